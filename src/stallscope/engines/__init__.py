@@ -1,0 +1,1 @@
+"""What each inference engine calls things, translated into one vocabulary."""

@@ -1,0 +1,111 @@
+"""Where a server is, and plain GET requests to it. No redirect or proxy is ever followed."""
+
+import http.client
+import re
+import ssl
+import time
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cached_property
+from urllib.parse import urlsplit
+
+from stallscope.errors import InputError
+
+MAX_BODY_BYTES = 16 * 2**20
+
+# People paste the base URL of an OpenAI client, or a whole endpoint.
+_API_SUFFIX = re.compile(r"(/v1(/chat/completions|/completions|/models)?)?/*$")
+_VISIBLE_ASCII = re.compile(r"[!-~]*")
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    body: bytes
+
+
+@dataclass(frozen=True)
+class Address:
+    secure: bool
+    host: str
+    port: int
+    prefix: str = ""
+    api_key: str | None = field(default=None, repr=False)
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.secure else 'http'}://{self.authority}{self.prefix}"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        # An idle connection would hold one of the few HTTP threads that some servers have.
+        headers = {"Host": self.authority, "User-Agent": "stallscope", "Connection": "close"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        return headers
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext | None:
+        return ssl.create_default_context() if self.secure else None
+
+    def get(self, path: str, timeout_s: float) -> Reply:
+        """Raises OSError, also for a reply that is not HTTP, too long or too slow."""
+        deadline = time.monotonic() + timeout_s
+        connection = (
+            http.client.HTTPSConnection(self.host, self.port, timeout=timeout_s, context=self.tls)
+            if self.secure
+            else http.client.HTTPConnection(self.host, self.port, timeout=timeout_s)
+        )
+        try:
+            with closing(connection):
+                connection.request("GET", self.prefix + path, headers=self.headers)
+                with connection.getresponse() as response:
+                    return Reply(response.status, _read_body(response, deadline))
+        except http.client.RemoteDisconnected:
+            raise
+        except http.client.HTTPException as error:
+            raise OSError("the reply is not valid HTTP") from error
+
+
+def _read_body(response: http.client.HTTPResponse, deadline: float) -> bytes:
+    body = bytearray()
+    while piece := response.read1(2**16):
+        body += piece
+        if len(body) > MAX_BODY_BYTES:
+            raise OSError(f"the reply is over the limit of {MAX_BODY_BYTES // 2**20} MiB")
+        if time.monotonic() > deadline:
+            raise TimeoutError("timed out")
+    return bytes(body)
+
+
+def parse_address(url: str, api_key: str | None = None) -> Address:
+    url = url.strip()
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        port = parts.port
+        host = (parts.hostname or "").encode("idna").decode()
+    except ValueError as error:
+        raise InputError("the URL has a bad host or port; write http://HOST:PORT") from error
+    if parts.username is not None or parts.query:
+        raise InputError(
+            "the URL must have no user name, password or query; put a key in STALLSCOPE_API_KEY"
+        )
+    if parts.scheme not in ("http", "https"):
+        raise InputError(f"the URL must start with http:// or https://, not {parts.scheme}://")
+    if not host or not _VISIBLE_ASCII.fullmatch(host + parts.path):
+        raise InputError(f"{url!r} is not a URL; write http://HOST:PORT")
+    api_key = (api_key or "").strip()
+    if not _VISIBLE_ASCII.fullmatch(api_key):
+        raise InputError("the API key holds a space or a character that a header cannot carry")
+    secure = parts.scheme == "https"
+    return Address(
+        secure,
+        host,
+        (443 if secure else 80) if port is None else port,
+        _API_SUFFIX.sub("", parts.path, count=1),
+        api_key or None,
+    )

@@ -1,0 +1,29 @@
+"""The engines that stallscope knows, and how to tell which one a server runs."""
+
+from collections.abc import Collection
+
+from stallscope.engines import llamacpp, vllm
+from stallscope.engines.engine import Advice, Engine
+
+KNOWN = (vllm.ENGINE, llamacpp.ENGINE)
+
+OTHER = Engine(
+    name="other",
+    advice=Advice(
+        enable_metrics="give the URL of the engine itself, if it is "
+        + " or ".join(engine.name for engine in KNOWN),
+        more_slots="raise the limit on parallel requests, in the server or in a proxy before it",
+        smaller_prefill_steps="lower the number of prompt tokens that one step may take",
+    ),
+)
+
+
+def engine_named(name: str) -> Engine:
+    return next((engine for engine in KNOWN if engine.name == name), OTHER)
+
+
+def recognise(owners: Collection[str | None], metrics: bytes) -> Engine:
+    for engine in KNOWN:
+        if engine.owner in owners or any(name.encode() in metrics for name in engine.metrics):
+            return engine
+    return OTHER

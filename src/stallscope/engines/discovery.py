@@ -1,0 +1,73 @@
+"""Asks a server what it is, before any load is sent."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import msgspec
+
+from stallscope.engines.address import Address, Reply
+from stallscope.engines.catalogue import recognise
+from stallscope.engines.engine import Engine
+from stallscope.engines.refusals import explain_connection, explain_status
+from stallscope.errors import ServerError
+from stallscope.run.manifest import Server
+
+_TIMEOUT_S = 20.0
+_MAX_MODELS = 100
+_MAX_NAME = 1000
+
+
+class _Model(msgspec.Struct):
+    id: str
+    owned_by: str | None = None
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+@dataclass(frozen=True)
+class Discovery:
+    engine: Engine
+    server: Server
+    model: str
+
+
+def discover(address: Address, model: str | None, timeout_s: float) -> Discovery:
+    timeout_s = min(timeout_s, _TIMEOUT_S)
+    try:
+        listing = address.get("/v1/models", timeout_s)
+    except OSError as error:
+        raise ServerError(explain_connection(address, error)) from error
+    if listing.status in (401, 503) or 300 <= listing.status < 400:
+        raise ServerError(explain_status(address, listing.status, listing.body))
+    models = _listed_models(listing)
+    if not models and model is None:
+        raise ServerError(
+            f"{address.url}/v1/models lists no model (HTTP {listing.status}); check that the URL "
+            "is that of an OpenAI-style server, or name the model with --model"
+        )
+
+    @cache
+    def fetch(path: str) -> bytes | None:
+        try:
+            reply = listing if path == "/v1/models" else address.get(path, timeout_s)
+        except OSError:
+            return None
+        return reply.body if reply.status == 200 else None
+
+    # The page is asked for only if needed: a busy server may take a whole prefill to answer.
+    owners = {listed.owned_by for listed in models}
+    engine = recognise(owners, b"")
+    if engine.owner is None:
+        engine = recognise(owners, fetch("/metrics") or b"")
+    server = Server(address.url, engine.name, models=tuple(listed.id for listed in models))
+    return Discovery(engine, engine.describe(server, fetch), model or models[0].id)
+
+
+def _listed_models(listing: Reply) -> list[_Model]:
+    try:
+        models = msgspec.json.decode(listing.body, type=_Models).data
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return []
+    return [model for model in models[:_MAX_MODELS] if len(model.id) <= _MAX_NAME]

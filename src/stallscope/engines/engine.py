@@ -1,0 +1,63 @@
+"""The vocabulary that every engine is translated into."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from stallscope.run.manifest import Server
+from stallscope.run.tables import Role
+
+# Fetches a path of the server. None if the server does not offer it.
+Fetch = Callable[[str], bytes | None]
+
+
+class Signal(StrEnum):
+    """Names in the `metrics` table. A histogram adds `.sum`, `.count` and `.le.BOUND`."""
+
+    RUNNING = "running"
+    WAITING = "waiting"
+    KV_USAGE = "kv_usage"
+    STEPS = "steps"
+    PREEMPTIONS = "preemptions"
+    PROMPT_TOKENS = "prompt_tokens"
+    CACHED_PROMPT_TOKENS = "cached_prompt_tokens"
+    COMPUTED_PROMPT_TOKENS = "computed_prompt_tokens"
+    OUTPUT_TOKENS = "output_tokens"
+    PREFILL_TOTAL_S = "prefill_total_s"
+    DECODE_TOTAL_S = "decode_total_s"
+    STEP_TOKENS = "step_tokens"
+    QUEUE_S = "queue_s"
+    PREFILL_S = "prefill_s"
+    DECODE_S = "decode_s"
+    TTFT_S = "ttft_s"
+    TOKEN_GAP_S = "token_gap_s"
+    E2E_S = "e2e_s"
+
+
+@dataclass(frozen=True)
+class Advice:
+    """The engine's own words for each step that a finding can suggest."""
+
+    enable_metrics: str
+    more_slots: str
+    smaller_prefill_steps: str
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    advice: Advice
+    # `owned_by` in /v1/models.
+    owner: str | None = None
+    metrics: Mapping[str, Signal] = field(default_factory=dict)
+    # Start of a process name, to its role.
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    # Command-line flags that are safe to store, to the setting's name.
+    flags: Mapping[str, str] = field(default_factory=dict)
+    slots_setting: str | None = None
+    # Fields for a request body that fix the output length, count tokens in every chunk and keep
+    # earlier runs out of the prefix cache. Takes a string that is new for each run.
+    request_fields: Callable[[str], dict[str, object]] = lambda salt: {}
+    prefix_cache: str = "unknown: an earlier run with this seed may have warmed it"
+    # Adds what the engine's own routes say about it.
+    describe: Callable[[Server, Fetch], Server] = lambda server, fetch: server

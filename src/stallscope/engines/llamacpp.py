@@ -1,0 +1,86 @@
+"""llama.cpp's `llama-server`."""
+
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+
+from stallscope.engines.engine import Advice, Engine, Fetch, Signal
+from stallscope.run.manifest import Count, Server
+
+
+class _Generation(msgspec.Struct):
+    n_ctx: int
+
+
+class _Props(msgspec.Struct):
+    total_slots: Count
+    default_generation_settings: _Generation
+    build_info: str | None = None
+
+
+class _Shape(msgspec.Struct):
+    n_vocab: Count
+    n_embd: Count
+    n_params: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _Model(msgspec.Struct):
+    meta: _Shape
+
+
+class _Models(msgspec.Struct):
+    data: tuple[_Model]
+
+
+def _describe(server: Server, fetch: Fetch) -> Server:
+    with suppress(msgspec.DecodeError):
+        props = msgspec.json.decode(fetch("/props") or b"", type=_Props)
+        server = msgspec.structs.replace(
+            server,
+            version=props.build_info,
+            slots=props.total_slots,
+            settings={"context_per_slot": str(props.default_generation_settings.n_ctx)},
+        )
+    with suppress(msgspec.DecodeError):
+        shape = msgspec.json.decode(fetch("/v1/models") or b"", type=_Models).data[0].meta
+        if (share := shape.n_vocab * shape.n_embd / shape.n_params) < 1:
+            server = msgspec.structs.replace(server, output_layer_share=share)
+    return server
+
+
+_FLAGS = {
+    "parallel": ("-np", "--parallel"),
+    "threads": ("-t", "--threads"),
+    "batch_size": ("-b", "--batch-size"),
+    "ubatch_size": ("-ub", "--ubatch-size"),
+    "gpu_layers": ("-ngl", "--gpu-layers", "--n-gpu-layers"),
+}
+
+ENGINE = Engine(
+    name="llama.cpp",
+    owner="llamacpp",
+    advice=Advice(
+        enable_metrics="start llama-server with --metrics",
+        more_slots="raise --parallel (-np), and --ctx-size with it, since the slots share it",
+        smaller_prefill_steps="lower --batch-size (-b)",
+    ),
+    metrics={
+        "llamacpp:requests_processing": Signal.RUNNING,
+        "llamacpp:requests_deferred": Signal.WAITING,
+        "llamacpp:n_decode_total": Signal.STEPS,
+        "llamacpp:prompt_tokens_total": Signal.COMPUTED_PROMPT_TOKENS,
+        "llamacpp:tokens_predicted_total": Signal.OUTPUT_TOKENS,
+        "llamacpp:prompt_seconds_total": Signal.PREFILL_TOTAL_S,
+        "llamacpp:tokens_predicted_seconds_total": Signal.DECODE_TOTAL_S,
+    },
+    flags={flag: name for name, spellings in _FLAGS.items() for flag in spellings},
+    slots_setting="parallel",
+    request_fields=lambda salt: {
+        "ignore_eos": True,
+        "cache_prompt": False,
+        "timings_per_token": True,
+    },
+    prefix_cache="off: requests set cache_prompt to false",
+    describe=_describe,
+)

@@ -1,0 +1,60 @@
+"""Turns a failed connection or an HTTP error into a sentence that names the cause."""
+
+import socket
+import ssl
+from contextlib import suppress
+
+import msgspec
+
+from stallscope.engines.address import Address
+
+_MAX_QUOTE = 300
+
+
+class _Detail(msgspec.Struct):
+    message: str = ""
+
+
+class _ErrorBody(msgspec.Struct):
+    error: _Detail | str = ""
+    message: str = ""
+    detail: object = ""
+
+
+def explain_connection(address: Address, error: OSError) -> str:
+    if isinstance(error, ConnectionRefusedError):
+        reason = "connection refused; is the server running, and on this port?"
+    elif isinstance(error, socket.gaierror):
+        reason = f"the host name {address.host} does not resolve"
+    elif isinstance(error, ssl.SSLCertVerificationError):
+        reason = f"its certificate is not trusted ({error.verify_message}); set SSL_CERT_FILE"
+    elif isinstance(error, ssl.SSLError):
+        reason = "the TLS handshake failed; does it speak plain http://?"
+    elif isinstance(error, TimeoutError):
+        reason = "it did not answer in time"
+    else:
+        reason = error.strerror or str(error)
+    return f"cannot reach {address.url}: {reason}"
+
+
+def explain_status(address: Address, status: int, body: bytes) -> str:
+    said = quote_error(address, body)
+    message = f"HTTP {status}: {said}" if said else f"HTTP {status}"
+    if status in (401, 403):
+        problem = "rejected the API key" if address.api_key else "wants an API key"
+        return f"the server {problem} ({message}); set STALLSCOPE_API_KEY"
+    if 300 <= status < 400:
+        return f"the server redirects (HTTP {status}); give the final URL"
+    return f"the server answered {message}"
+
+
+def quote_error(address: Address, body: bytes) -> str:
+    """The message in an error body, shortened and without the API key."""
+    text = body.decode(errors="replace")
+    with suppress(msgspec.DecodeError, RecursionError):
+        parsed = msgspec.json.decode(text, type=_ErrorBody)
+        error = parsed.error if isinstance(parsed.error, str) else parsed.error.message
+        text = error or parsed.message or str(parsed.detail) or text
+    if address.api_key:
+        text = text.replace(address.api_key, "[key]")
+    return " ".join(text.split())[:_MAX_QUOTE]

@@ -1,0 +1,81 @@
+"""vLLM."""
+
+from contextlib import suppress
+
+import msgspec
+
+from stallscope.engines.engine import Advice, Engine, Fetch, Signal
+from stallscope.engines.prometheus import labels_of
+from stallscope.run.manifest import Server
+from stallscope.run.tables import Role
+
+_CACHE_SETTINGS = ("block_size", "cache_dtype", "enable_prefix_caching", "num_gpu_blocks")
+
+
+class _Version(msgspec.Struct):
+    version: str
+
+
+def _describe(server: Server, fetch: Fetch) -> Server:
+    labels = labels_of(fetch("/metrics") or b"", "vllm:cache_config_info")
+    settings = {name: labels[name] for name in _CACHE_SETTINGS if name in labels}
+    version = None
+    with suppress(msgspec.DecodeError):
+        version = msgspec.json.decode(fetch("/version") or b"", type=_Version).version
+    return msgspec.structs.replace(server, version=version, settings=settings)
+
+
+def _request_fields(salt: str) -> dict[str, object]:
+    return {
+        "ignore_eos": True,
+        "cache_salt": salt,
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+    }
+
+
+ENGINE = Engine(
+    name="vllm",
+    owner="vllm",
+    advice=Advice(
+        enable_metrics="start vLLM without --disable-log-stats, and let /metrics through any proxy",
+        more_slots="raise --max-num-seqs",
+        smaller_prefill_steps="lower --max-num-batched-tokens or --long-prefill-token-threshold",
+    ),
+    metrics={
+        "vllm:num_requests_running": Signal.RUNNING,
+        "vllm:num_requests_waiting": Signal.WAITING,
+        "vllm:kv_cache_usage_perc": Signal.KV_USAGE,
+        "vllm:gpu_cache_usage_perc": Signal.KV_USAGE,
+        "vllm:num_preemptions_total": Signal.PREEMPTIONS,
+        "vllm:prompt_tokens_total": Signal.PROMPT_TOKENS,
+        "vllm:prompt_tokens_cached_total": Signal.CACHED_PROMPT_TOKENS,
+        "vllm:generation_tokens_total": Signal.OUTPUT_TOKENS,
+        "vllm:iteration_tokens_total": Signal.STEP_TOKENS,
+        "vllm:request_queue_time_seconds": Signal.QUEUE_S,
+        "vllm:request_prefill_time_seconds": Signal.PREFILL_S,
+        "vllm:request_decode_time_seconds": Signal.DECODE_S,
+        "vllm:time_to_first_token_seconds": Signal.TTFT_S,
+        "vllm:inter_token_latency_seconds": Signal.TOKEN_GAP_S,
+        "vllm:time_per_output_token_seconds": Signal.TOKEN_GAP_S,
+        "vllm:e2e_request_latency_seconds": Signal.E2E_S,
+    },
+    roles={"VLLM::EngineCor": Role.ENGINE, "VLLM::Worker": Role.WORKER},
+    flags={
+        f"--{name.replace('_', '-')}": name
+        for name in (
+            "max_num_seqs",
+            "max_num_batched_tokens",
+            "max_model_len",
+            "long_prefill_token_threshold",
+            "tensor_parallel_size",
+            "pipeline_parallel_size",
+            "data_parallel_size",
+            "enforce_eager",
+            "dtype",
+        )
+    },
+    slots_setting="max_num_seqs",
+    request_fields=_request_fields,
+    prefix_cache="cold: requests carry a cache_salt that is new for this run",
+    describe=_describe,
+)

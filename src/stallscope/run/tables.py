@@ -1,0 +1,204 @@
+"""The tables of a run. Each class is one row type, stored as `<table>.arrows`.
+
+Counters are cumulative, as their source gives them. -1 stands for a value that could not be read.
+A column added later needs a default, so that runs without it still open.
+"""
+
+from enum import StrEnum
+from typing import ClassVar
+
+import msgspec
+
+UNKNOWN = -1
+
+
+class Row(msgspec.Struct, frozen=True, gc=False):
+    table: ClassVar[str]
+
+
+class Purpose(StrEnum):
+    LOAD = "load"
+    WARMUP = "warmup"
+    BATCH_PROBE = "batch-probe"
+
+
+class Request(Row, frozen=True):
+    """Written as a request leaves, so that one still open at a crash is known."""
+
+    table = "requests"
+    request: int
+    stage: int
+    purpose: str
+    scheduled_ns: int
+    sent_ns: int
+
+
+class Chunk(Row, frozen=True):
+    """One event of a stream, with the number of output tokens that it added."""
+
+    table = "chunks"
+    request: int
+    time_ns: int
+    tokens: int
+
+
+class Outcome(Row, frozen=True):
+    """How a request ended. `failure` is empty for a stream that finished."""
+
+    table = "outcomes"
+    request: int
+    end_ns: int
+    failure: str = ""
+    http_status: int = UNKNOWN
+    connect_ns: int = UNKNOWN
+    prompt_tokens: int = UNKNOWN
+    cached_tokens: int = UNKNOWN
+    output_tokens: int = UNKNOWN
+    server_prefill_ns: int = UNKNOWN
+    server_decode_ns: int = UNKNOWN
+
+
+class Metric(Row, frozen=True):
+    """One value of one scrape, read by the server between `asked_ns` and `time_ns`."""
+
+    table = "metrics"
+    asked_ns: int
+    time_ns: int
+    name: str
+    value: float
+
+
+class Role(StrEnum):
+    SERVER = "server"
+    FRONTEND = "frontend"
+    ENGINE = "engine"
+    WORKER = "worker"
+    HELPER = "helper"
+
+
+class Process(Row, frozen=True):
+    """A process of the server's tree, written when first seen and when it changes cgroup."""
+
+    table = "processes"
+    time_ns: int
+    pid: int
+    parent: int
+    name: str
+    role: str
+    cpu_cgroup: str
+    uses_accelerator: bool
+
+
+class ThreadTime(Row, frozen=True):
+    """Scheduler counters of one thread. No row means no change."""
+
+    table = "thread_times"
+    time_ns: int
+    pid: int
+    tid: int
+    run_ns: int
+    wait_ns: int
+
+
+class ThreadState(Row, frozen=True):
+    table = "thread_states"
+    time_ns: int
+    pid: int
+    tid: int
+    name: str
+    state: str
+    wchan: str
+    cpu: int
+    allowed_cpus: str
+    voluntary_switches: int
+    involuntary_switches: int
+    minor_faults: int
+    major_faults: int
+    read_bytes: int
+    written_bytes: int
+
+
+class CgroupCpu(Row, frozen=True):
+    """A cgroup that holds a server process, or an ancestor of one."""
+
+    table = "cgroup_cpu"
+    time_ns: int
+    path: str
+    version: int
+    quota_us: int
+    period_us: int
+    periods: int
+    throttled_periods: int
+    throttled_ns: int
+
+
+class CgroupMemory(Row, frozen=True):
+    table = "cgroup_memory"
+    time_ns: int
+    path: str
+    limit_bytes: int
+    used_bytes: int
+    limit_hits: int
+
+
+class Pressure(Row, frozen=True):
+    """Pressure stall totals of a v2 cgroup, or of the host where `path` is empty."""
+
+    table = "pressure"
+    time_ns: int
+    path: str
+    resource: str
+    some_ns: int
+    full_ns: int
+
+
+class CpuTime(Row, frozen=True):
+    table = "cpu_times"
+    time_ns: int
+    cpu: int
+    busy_ns: int
+    stolen_ns: int
+
+
+class Neighbour(Row, frozen=True):
+    """CPU time that a process outside the server used between `since_ns` and `time_ns`."""
+
+    table = "neighbours"
+    since_ns: int
+    time_ns: int
+    pid: int
+    name: str
+    cpu: int
+    run_ns: int
+
+
+class Gpu(Row, frozen=True):
+    """An NVML reading of a GPU that the server uses."""
+
+    table = "gpus"
+    time_ns: int
+    gpu: int
+    busy_percent: int
+    memory_busy_percent: int
+    memory_used_bytes: int
+    sm_clock_mhz: int
+    power_mw: int
+    throttle_reasons: int
+
+
+# In the order written: an outcome reaches the disk after its request and all of its chunks.
+TABLES: tuple[type[Row], ...] = (
+    Request,
+    Chunk,
+    Metric,
+    Process,
+    ThreadTime,
+    ThreadState,
+    CgroupCpu,
+    CgroupMemory,
+    Pressure,
+    CpuTime,
+    Neighbour,
+    Gpu,
+    Outcome,
+)

@@ -1,0 +1,104 @@
+"""Writes a run so that it can be read at any moment, whatever happens to the recorder."""
+
+import os
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from stallscope.errors import InputError
+from stallscope.run.manifest import MANIFEST_FILE, Blindspot, Ending, Manifest
+from stallscope.run.schema import arrow_schema, file_name
+from stallscope.run.tables import TABLES, Row
+
+Emit = Callable[[Row], None]
+
+# Held from the start and freed at the end, so that a full disk has room for the last manifest.
+_RESERVE_FILE = ".reserve"
+_RESERVE_BYTES = 32 * 1024
+
+
+def new_run_path() -> Path:
+    return Path("stallscope-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+
+def check_unused(path: Path) -> None:
+    try:
+        used = path.exists() and (not path.is_dir() or any(path.iterdir()))
+    except OSError as error:
+        raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
+    if used:
+        raise InputError(f"{path} already exists and is never overwritten; choose another --out")
+
+
+class RunWriter:
+    """Any thread may `emit`; one thread calls `flush` and `close`."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path = path
+        self.error: OSError | None = None
+        self._manifest = manifest
+        self._pending: dict[type[Row], deque[Row]] = {row_type: deque() for row_type in TABLES}
+        self._written: dict[str, int] = {}
+        check_unused(path)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            # Exclusive, so that of two recorders given one directory only the first gets it.
+            with (path / _RESERVE_FILE).open("xb") as reserve:
+                reserve.write(os.urandom(_RESERVE_BYTES))
+            self._write_manifest(manifest)
+        except OSError as error:
+            raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
+
+    def emit(self, row: Row) -> None:
+        self._pending[type(row)].append(row)
+
+    def flush(self) -> None:
+        """Append what was emitted. After a failed write, `error` is set and no more is tried."""
+        # Drained against the order of writing, so that no outcome gets ahead of its chunks.
+        drained = {row_type: _drain(self._pending[row_type]) for row_type in reversed(TABLES)}
+        if self.error:
+            return
+        try:
+            for row_type in TABLES:
+                if rows := drained[row_type]:
+                    self._append(row_type, rows)
+        except OSError as error:
+            self.error = error
+
+    def close(self, ending: Ending, missing: tuple[Blindspot, ...] = ()) -> None:
+        self.flush()
+        final = msgspec.structs.replace(
+            self._manifest,
+            ending=Ending.WRITE_FAILED if self.error else ending,
+            missing=self._manifest.missing + missing,
+            rows=self._written,
+        )
+        # If this fails too, the first manifest stays, and it already says that the run was cut.
+        with suppress(OSError):
+            (self.path / _RESERVE_FILE).unlink()
+            self._write_manifest(final)
+
+    def _append(self, row_type: type[Row], rows: list[Row]) -> None:
+        schema = arrow_schema(row_type)
+        columns = zip(*map(msgspec.structs.astuple, rows), strict=True)
+        batch = pa.record_batch([list(column) for column in columns], schema=schema)
+        with (self.path / file_name(row_type)).open("ab") as file:
+            if row_type.table not in self._written:
+                file.write(schema.serialize())
+            file.write(batch.serialize())
+        self._written[row_type.table] = self._written.get(row_type.table, 0) + len(rows)
+
+    def _write_manifest(self, manifest: Manifest) -> None:
+        draft = self.path / f".{MANIFEST_FILE}"
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+        draft.replace(self.path / MANIFEST_FILE)
+
+
+def _drain(queue: deque[Row]) -> list[Row]:
+    return [queue.popleft() for _ in range(len(queue))]
