@@ -1,0 +1,1 @@
+"""Workloads, arrivals and the streaming client."""

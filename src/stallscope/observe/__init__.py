@@ -1,0 +1,1 @@
+"""Samplers that watch a server from outside it, one for each source."""

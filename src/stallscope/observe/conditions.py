@@ -1,0 +1,31 @@
+"""The conditions that a run is stored with."""
+
+import os
+import platform
+import re
+
+import psutil
+
+from stallscope.observe import files
+from stallscope.run.manifest import Hardware
+
+
+def describe_hardware(gpus: tuple[str, ...]) -> Hardware:
+    model = re.search(r"^model name\s*: (.*)$", files.read("/proc/cpuinfo"), re.MULTILINE)
+    return Hardware(
+        system=f"{platform.system()} {platform.release()} {platform.machine()}",
+        cpu_model=model[1] if model else platform.machine(),
+        cpus=os.cpu_count() or 1,
+        memory_bytes=psutil.virtual_memory().total,
+        gpus=gpus,
+    )
+
+
+def describe_page_cache(on_server_host: bool) -> str:
+    if not on_server_host:
+        return "unknown: the server's host was not seen"
+    return f"left as found: the host had {psutil.virtual_memory().cached / 2**30:.1f} GiB cached"
+
+
+def describe_compile_cache(warmup_requests: int) -> str:
+    return f"left as found, then warmed by {warmup_requests} request(s)"

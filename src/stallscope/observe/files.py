@@ -1,0 +1,34 @@
+"""Reads the kernel's small text files, which vanish when a process or a cgroup does."""
+
+import os
+
+
+def read(path: str) -> str:
+    """The file's text, or an empty string if it is gone or not ours to read."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return ""
+    try:
+        return os.read(descriptor, 2**17).decode(errors="replace")
+    except OSError:
+        return ""
+    finally:
+        os.close(descriptor)
+
+
+def counters(text: str) -> dict[str, int]:
+    """The lines of the form `name 12` or `name: 12`."""
+    pairs = (line.split() for line in text.splitlines())
+    return {
+        pair[0].rstrip(":"): int(pair[1])
+        for pair in pairs
+        if len(pair) == 2 and pair[1].isdecimal()
+    }
+
+
+def numbered_entries(directory: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(directory) if name.isdecimal()]  # noqa: PTH208
+    except OSError:
+        return []

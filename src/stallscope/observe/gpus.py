@@ -1,0 +1,82 @@
+"""NVML readings of the GPUs that the server uses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from stallscope.observe.tree import ProcessTree
+from stallscope.run.clock import now_ns
+from stallscope.run.manifest import Blindspot
+from stallscope.run.tables import UNKNOWN, Gpu
+from stallscope.run.writer import Emit
+
+GPU_SIGNAL = "GPU"
+
+
+class Gpus:
+    # The driver itself refreshes utilisation only a few times a second.
+    every_ticks = 2
+
+    def __init__(self, handles: dict[int, Any]) -> None:
+        self.names = tuple(str(pynvml.nvmlDeviceGetName(handle)) for handle in handles.values())
+        self._handles = handles
+        self._samples = 0
+        self._slow: dict[int, tuple[int, int, int, int]] = {}
+
+    def sample(self, emit: Emit) -> None:
+        for index, handle in self._handles.items():
+            if self._samples % 5 == 0:
+                self._slow[index] = _slow_readings(handle)
+            try:
+                rates = pynvml.nvmlDeviceGetUtilizationRates(handle)
+                busy, memory_busy = rates.gpu, rates.memory
+            except pynvml.NVMLError:
+                busy = memory_busy = UNKNOWN
+            emit(Gpu(now_ns(), index, busy, memory_busy, *self._slow[index]))
+        self._samples += 1
+
+
+def open_gpus(tree: ProcessTree) -> Gpus | Blindspot:
+    try:
+        pynvml.nvmlInit()
+        handles = dict(
+            enumerate(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
+        )
+        if used := _used_by(tree, handles):
+            return Gpus(used)
+        reason = "the server uses none"
+    except pynvml.NVMLError:
+        reason = "NVML does not know the server's device" if tree.devices else "none found"
+    return Blindspot(GPU_SIGNAL, reason, "only NVIDIA GPUs are read, through the driver's NVML")
+
+
+def _used_by(tree: ProcessTree, handles: dict[int, Any]) -> dict[int, Any]:
+    by_pid = {
+        index: handle
+        for index, handle in handles.items()
+        if tree.members.keys()
+        & {p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
+    }
+    # In a container NVML reports the host's process ids; the open device files still tell.
+    return by_pid or {
+        index: handle
+        for index, handle in handles.items()
+        if f"/dev/nvidia{pynvml.nvmlDeviceGetMinorNumber(handle)}" in tree.devices
+    }
+
+
+def _slow_readings(handle: Any) -> tuple[int, int, int, int]:
+    return (
+        _reading(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used),
+        _reading(lambda: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM)),
+        _reading(lambda: pynvml.nvmlDeviceGetPowerUsage(handle)),
+        _reading(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)),
+    )
+
+
+def _reading(query: Callable[[], int]) -> int:
+    try:
+        return int(query())
+    except pynvml.NVMLError:
+        return UNKNOWN

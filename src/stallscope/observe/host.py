@@ -1,0 +1,96 @@
+"""Samples every source on the server's host from one thread."""
+
+import itertools
+import threading
+import time
+from typing import Protocol
+
+from stallscope.observe.cgroups import CpuLimits, MemoryLimits
+from stallscope.observe.cpus import CpuTimes, Neighbours
+from stallscope.observe.gpus import Gpus, open_gpus
+from stallscope.observe.pressure import PressureStalls, pressure_is_kept
+from stallscope.observe.threads import Threads, wait_is_kept
+from stallscope.observe.tree import ProcessTree
+from stallscope.run.manifest import Blindspot
+from stallscope.run.writer import Emit
+
+TICK_S = 0.1
+
+
+class Source(Protocol):
+    every_ticks: int
+
+    def sample(self, emit: Emit) -> None: ...
+
+
+class HostSampler:
+    def __init__(self, tree: ProcessTree) -> None:
+        self.missing = _unreadable(tree)
+        self.gpu_names: tuple[str, ...] = ()
+        self._threads = Threads(tree)
+        self._sources: list[Source] = [
+            tree,
+            self._threads,
+            CpuLimits(tree),
+            MemoryLimits(tree),
+            PressureStalls(tree),
+            CpuTimes(),
+            Neighbours(tree, self._threads),
+        ]
+        gpus = open_gpus(tree)
+        if isinstance(gpus, Gpus):
+            self.gpu_names = gpus.names
+            self._sources.append(gpus)
+        else:
+            self.missing.append(gpus)
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self, emit: Emit) -> None:
+        """Returns once every counter has its first reading."""
+        self._sample(0, emit)
+        self._thread = threading.Thread(target=self._run, args=(emit,), name="host", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread:
+            self._thread.join(timeout=5)
+
+    def _run(self, emit: Emit) -> None:
+        due = time.monotonic()
+        for tick in itertools.count(1):
+            due = max(due + TICK_S, time.monotonic())
+            if self._stopping.wait(due - time.monotonic()):
+                break
+            self._sample(tick, emit)
+        self._threads.sweep(emit)
+        self._sample(0, emit)
+
+    def _sample(self, tick: int, emit: Emit) -> None:
+        for source in self._sources:
+            if tick % source.every_ticks == 0:
+                source.sample(emit)
+
+
+def _unreadable(tree: ProcessTree) -> list[Blindspot]:
+    missing = []
+    if not any(map(wait_is_kept, tree.members)):
+        missing.append(
+            Blindspot(
+                "run-queue wait",
+                "the threads have no schedstat",
+                "use a kernel with CONFIG_SCHED_INFO, outside a sandbox such as gVisor",
+            )
+        )
+    if not any(member.cpu for member in tree.members.values()):
+        missing.append(
+            Blindspot(
+                "CPU limits",
+                "the server's cgroup is not mounted here",
+                "run stallscope on the host, or in the server's container",
+            )
+        )
+    if not pressure_is_kept():
+        missing.append(Blindspot("pressure", "the kernel keeps none", "boot it with psi=1"))
+    return missing

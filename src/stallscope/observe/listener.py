@@ -1,0 +1,79 @@
+"""Finds the process on this host that listens at a server's address."""
+
+import ipaddress
+import socket
+import sys
+
+import psutil
+
+from stallscope.engines.address import Address
+from stallscope.errors import InputError
+from stallscope.run.manifest import Blindspot
+
+HOST_SIGNALS = "host threads and cgroups"
+
+
+def check_pid(pid: int) -> None:
+    if not 0 < pid < 2**31 or not psutil.pid_exists(pid):
+        raise InputError(f"--pid {pid}: there is no such process on this host")
+
+
+def find_server(address: Address, pid: int | None) -> int | Blindspot:
+    """The root of the server's process tree, or why it cannot be watched."""
+    if not psutil.LINUX:
+        return Blindspot(HOST_SIGNALS, f"this is {sys.platform}", "run on the server's Linux host")
+    if pid is not None:
+        return pid
+    targets = _local_addresses(address.host)
+    if not targets:
+        return Blindspot(HOST_SIGNALS, "the server is on another host", "run stallscope there")
+    listening = [
+        socket_
+        for socket_ in psutil.net_connections("tcp")
+        if socket_.status == psutil.CONN_LISTEN
+        and socket_.laddr
+        and socket_.laddr[1] == address.port
+    ]
+    for accepted in (targets, {"0.0.0.0", "::"}):
+        if owners := {s.pid for s in listening if s.pid and s.laddr and s.laddr[0] in accepted}:
+            return _eldest(owners)
+    return Blindspot(
+        HOST_SIGNALS,
+        f"no process that this user can see listens on port {address.port}",
+        "pass the server's --pid, or run as its user",
+    )
+
+
+def command_line(pid: int) -> list[str]:
+    try:
+        return psutil.Process(pid).cmdline()
+    except psutil.Error:
+        return []
+
+
+def _local_addresses(host: str) -> set[str]:
+    try:
+        resolved = {str(info[4][0]) for info in socket.getaddrinfo(host, None)}
+    except OSError:
+        return set()
+    ours = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
+    parsed = {ip: ipaddress.ip_address(ip) for ip in resolved}
+    return {
+        ip for ip in parsed if ip in ours or parsed[ip].is_loopback or parsed[ip].is_unspecified
+    }
+
+
+def _eldest(owners: set[int]) -> int:
+    """Forked workers share their parent's socket, and any of them may be reported as its owner."""
+    pid = min(owners)
+    try:
+        process = psutil.Process(pid)
+        shared = {s.laddr for s in process.net_connections() if s.status == psutil.CONN_LISTEN}
+        for parent in process.parents():
+            # Pid 1 holds the sockets of every service that it activates.
+            if parent.pid == 1 or not shared & {s.laddr for s in parent.net_connections()}:
+                break
+            pid = parent.pid
+    except psutil.Error:
+        pass
+    return pid

@@ -1,0 +1,37 @@
+"""Pressure stall information, of the host and of the server's own v2 cgroups."""
+
+import re
+
+from stallscope.observe import files
+from stallscope.observe.tree import ProcessTree
+from stallscope.run.clock import now_ns
+from stallscope.run.tables import UNKNOWN, Pressure
+from stallscope.run.writer import Emit
+
+_TOTAL_US = re.compile(r"^(some|full) .* total=(\d+)$", re.MULTILINE)
+
+
+def pressure_is_kept() -> bool:
+    return bool(files.read("/proc/pressure/cpu"))
+
+
+class PressureStalls:
+    every_ticks = 10
+
+    def __init__(self, tree: ProcessTree) -> None:
+        self._tree = tree
+
+    def sample(self, emit: Emit) -> None:
+        cgroups = {
+            cgroup for member in self._tree.members.values() for cgroup in member.unified[:1]
+        }
+        for resource in ("cpu", "memory", "io"):
+            sources = {cgroup.path: f"{cgroup.directory}/{resource}.pressure" for cgroup in cgroups}
+            for path, file in (sources | {"": f"/proc/pressure/{resource}"}).items():
+                totals = {kind: int(us) * 1000 for kind, us in _TOTAL_US.findall(files.read(file))}
+                if "some" in totals:
+                    emit(
+                        Pressure(
+                            now_ns(), path, resource, totals["some"], totals.get("full", UNKNOWN)
+                        )
+                    )

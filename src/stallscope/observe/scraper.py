@@ -1,0 +1,95 @@
+"""Scrapes `/metrics` on its own thread, since an engine may answer only between two steps."""
+
+import itertools
+import threading
+import time
+
+from stallscope.engines.address import Address
+from stallscope.engines.engine import Engine, Signal
+from stallscope.engines.prometheus import SignalReader
+from stallscope.run.clock import now_ns
+from stallscope.run.manifest import Blindspot
+from stallscope.run.tables import Metric
+from stallscope.run.writer import Emit
+
+METRICS_SIGNAL = "engine metrics"
+
+# Each scrape costs the server some milliseconds in the loop that also streams tokens.
+_INTERVAL_S = 0.5
+_BUCKETS_EVERY = 20
+_TIMEOUT_S = 30.0
+_LINGER_S = 3.0
+
+
+class Scraper:
+    def __init__(self, address: Address, engine: Engine) -> None:
+        self.missing: list[Blindspot] = []
+        self._address = address
+        self._engine = engine
+        self._reader = SignalReader(engine.metrics)
+        self._lingers = False
+        self._latest: dict[str, float] = {}
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self, emit: Emit) -> None:
+        """Returns once every counter has its first reading, or has turned out to be missing."""
+        problem = self._scrape(emit, buckets=True) if self._engine.metrics else "unknown engine"
+        if problem:
+            self.missing.append(
+                Blindspot(METRICS_SIGNAL, problem, self._engine.advice.enable_metrics)
+            )
+            return
+        self._thread = threading.Thread(target=self._run, args=(emit,), name="metrics", daemon=True)
+        self._thread.start()
+
+    def stop(self, *, patient: bool, linger: bool) -> None:
+        """Takes a last reading, for which an impatient caller hardly waits."""
+        self._lingers = linger
+        self._stopping.set()
+        if thread := self._thread:
+            self._thread = None
+            thread.join(timeout=_TIMEOUT_S if patient else _INTERVAL_S)
+
+    def _run(self, emit: Emit) -> None:
+        for count in itertools.count(1):
+            if self._stopping.wait(_INTERVAL_S):
+                break
+            self._scrape(emit, buckets=count % _BUCKETS_EVERY == 0)
+        self._scrape(emit, buckets=True)
+        if self._lingers:
+            self._linger(emit)
+
+    def _linger(self, emit: Emit) -> None:
+        """A prompt is counted when it has been read, so one that delayed us may not be yet."""
+        deadline = time.monotonic() + _LINGER_S
+        counted = self._prompt_tokens()
+        while (
+            self._latest.get(Signal.RUNNING)
+            and self._prompt_tokens() == counted
+            and time.monotonic() < deadline
+        ):
+            time.sleep(_INTERVAL_S / 2)
+            if self._scrape(emit, buckets=True):
+                return
+
+    def _prompt_tokens(self) -> float | None:
+        return self._latest.get(
+            Signal.PROMPT_TOKENS, self._latest.get(Signal.COMPUTED_PROMPT_TOKENS)
+        )
+
+    def _scrape(self, emit: Emit, *, buckets: bool) -> str | None:
+        """Returns what went wrong, if anything."""
+        asked_ns = now_ns()
+        try:
+            reply = self._address.get("/metrics", _TIMEOUT_S)
+        except OSError as error:
+            return f"/metrics failed: {error.strerror or error}"
+        time_ns = now_ns()
+        if reply.status != 200:
+            return f"/metrics answered HTTP {reply.status}"
+        self._latest = self._reader.totals(reply.body)
+        values = self._latest | self._reader.buckets(reply.body) if buckets else self._latest
+        for name, value in values.items():
+            emit(Metric(asked_ns, time_ns, name, value))
+        return None if values else "/metrics has none of the engine's series"

@@ -1,0 +1,133 @@
+"""Run time, run-queue wait and state of every thread of the server."""
+
+import re
+from dataclasses import dataclass
+
+from stallscope.observe import files
+from stallscope.observe.procstat import parse_stat
+from stallscope.observe.tree import ProcessTree
+from stallscope.run.clock import NS_PER_S, now_ns
+from stallscope.run.tables import UNKNOWN, ThreadState, ThreadTime
+from stallscope.run.writer import Emit
+
+# Most of an engine's threads sleep for good. They are read once in a sweep, and their counters
+# are cumulative, so only the timing of a sudden wake-up is coarser.
+_SWEEP_EVERY = 10
+_BUSY_SHARE = 0.02
+_STAYS_BUSY_NS = 3 * NS_PER_S
+_STATES_PER_SWEEP = 12
+
+_STATUS = re.compile(r"\n(Cpus_allowed_list|(?:non)?voluntary_ctxt_switches):\s*(\S+)")
+
+
+def wait_is_kept(pid: int) -> bool:
+    return files.read(f"/proc/{pid}/schedstat").split()[:1] not in ([], ["0"])
+
+
+@dataclass(slots=True)
+class _Thread:
+    pid: int
+    tid: int
+    read_ns: int
+    run_ns: int = 0
+    wait_ns: int = 0
+    recorded: bool = False
+    share: float = 0.0
+    busy_until_ns: int = 0
+    described_ns: int = 0
+    described_run_ns: int = UNKNOWN
+
+
+class Threads:
+    every_ticks = 1
+
+    def __init__(self, tree: ProcessTree) -> None:
+        self._tree = tree
+        self._threads: dict[int, _Thread] = {}
+        self._busy: list[_Thread] = []
+        self._samples = 0
+        self._swept_ns = 0
+        self.waited_ns = 0
+
+    def sample(self, emit: Emit) -> None:
+        if self._samples % _SWEEP_EVERY == 0:
+            self.sweep(emit)
+        else:
+            for thread in self._busy:
+                self._read_times(thread, emit)
+            if self._busy and self._samples % 3 == 0:
+                _describe(max(self._busy, key=lambda thread: thread.share), emit)
+        self._samples += 1
+
+    def sweep(self, emit: Emit) -> None:
+        """Read every thread, new ones too."""
+        self._threads = {
+            tid: self._threads.get(tid) or _Thread(pid, tid, read_ns=self._swept_ns)
+            for pid in self._tree.members
+            for tid in files.numbered_entries(f"/proc/{pid}/task")
+        }
+        threads = self._threads.values()
+        for thread in threads:
+            self._read_times(thread, emit)
+        self._swept_ns = now_ns()
+        self._busy = [t for t in threads if t.tid == t.pid or t.busy_until_ns > self._swept_ns]
+        stale = [thread for thread in threads if thread.run_ns != thread.described_run_ns]
+        stale.sort(key=lambda thread: (thread.described_ns, thread.busy_until_ns == 0))
+        for thread in stale[:_STATES_PER_SWEEP] if self._samples else stale:
+            _describe(thread, emit)
+
+    def _read_times(self, thread: _Thread, emit: Emit) -> None:
+        fields = files.read(f"/proc/{thread.pid}/task/{thread.tid}/schedstat").split()
+        if not fields:
+            return
+        time_ns, run_ns, wait_ns = now_ns(), int(fields[0]), int(fields[1])
+        demand_ns = run_ns + wait_ns - thread.run_ns - thread.wait_ns
+        if demand_ns:
+            if thread.read_ns:
+                self._note_demand(thread, time_ns, demand_ns, wait_ns - thread.wait_ns)
+            if thread.read_ns and not thread.recorded:
+                # Where the quiet spell ended, or the change would be spread over all of it.
+                emit(
+                    ThreadTime(
+                        thread.read_ns, thread.pid, thread.tid, thread.run_ns, thread.wait_ns
+                    )
+                )
+            emit(ThreadTime(time_ns, thread.pid, thread.tid, run_ns, wait_ns))
+        else:
+            thread.share /= 2
+        thread.read_ns, thread.run_ns, thread.wait_ns = time_ns, run_ns, wait_ns
+        thread.recorded = bool(demand_ns)
+
+    def _note_demand(self, thread: _Thread, time_ns: int, demand_ns: int, wait_ns: int) -> None:
+        thread.share = demand_ns / (time_ns - thread.read_ns)
+        if thread.share > _BUSY_SHARE:
+            thread.busy_until_ns = time_ns + _STAYS_BUSY_NS
+            self.waited_ns += wait_ns
+
+
+def _describe(thread: _Thread, emit: Emit) -> None:
+    task = f"/proc/{thread.pid}/task/{thread.tid}"
+    stat = parse_stat(files.read(f"{task}/stat"))
+    if stat is None:
+        return
+    status = dict(_STATUS.findall(files.read(f"{task}/status")))
+    io = files.counters(files.read(f"{task}/io"))
+    thread.described_ns, thread.described_run_ns = now_ns(), thread.run_ns
+    emit(
+        ThreadState(
+            thread.described_ns,
+            thread.pid,
+            thread.tid,
+            stat.name,
+            stat.state,
+            wchan=files.read(f"{task}/wchan").removeprefix("0"),
+            cpu=stat.cpu,
+            allowed_cpus=status.get("Cpus_allowed_list", ""),
+            voluntary_switches=int(status.get("voluntary_ctxt_switches", UNKNOWN)),
+            involuntary_switches=int(status.get("nonvoluntary_ctxt_switches", UNKNOWN)),
+            minor_faults=stat.minor_faults,
+            major_faults=stat.major_faults,
+            read_bytes=io.get("read_bytes", UNKNOWN),
+            written_bytes=io.get("write_bytes", UNKNOWN),
+        )
+    )

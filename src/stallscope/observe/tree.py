@@ -1,0 +1,110 @@
+"""The server's process tree: who is in it, in which role and in which cgroups."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from stallscope.observe import files
+from stallscope.observe.hierarchy import Hierarchies, Membership
+from stallscope.observe.procstat import TaskStat, parse_stat
+from stallscope.run.clock import now_ns
+from stallscope.run.tables import Process, Role
+from stallscope.run.writer import Emit
+
+_ACCELERATOR_DEVICE = re.compile(r"/dev/(nvidia\d+|kfd|dxg|dri/renderD\d+|accel.*)")
+
+
+class ProcessTree:
+    """Other sources read `members` to learn what to sample."""
+
+    every_ticks = 10
+
+    def __init__(self, root: int, roles: Mapping[str, Role]) -> None:
+        self.members: dict[int, Membership] = {}
+        self.devices: set[str] = set()
+        self._root = root
+        self._roles = roles
+        self._hierarchies = Hierarchies(Path("/proc/self/mountinfo").read_text(errors="replace"))
+        self._outsiders: set[int] = set()
+        self._accelerated: dict[int, bool] = {}
+        self._recorded: dict[int, tuple[object, ...]] = {}
+        self._stats: dict[int, TaskStat] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._stats = self._find_tree()
+        self.members = {
+            pid: self._hierarchies.membership(files.read(f"/proc/{pid}/cgroup"))
+            for pid in self._stats
+        }
+        for pid in self._stats.keys() - self._accelerated.keys():
+            devices = _accelerator_devices(pid)
+            self._accelerated[pid] = bool(devices)
+            self.devices |= devices
+
+    def sample(self, emit: Emit) -> None:
+        self.refresh()
+        for pid, role in self.roles().items():
+            stat, cgroups = self._stats[pid], self.members[pid].cpu
+            cgroup = cgroups[0].path if cgroups else ""
+            facts = (stat.parent, stat.name, role, cgroup, self._accelerated[pid])
+            if self._recorded.get(pid) != facts:
+                self._recorded[pid] = facts
+                emit(Process(now_ns(), pid, *facts))
+
+    def roles(self) -> dict[int, Role]:
+        named = {
+            pid: role
+            for pid, stat in self._stats.items()
+            for start, role in self._roles.items()
+            if stat.name.startswith(start)
+        }
+        root_role = Role.FRONTEND if named else Role.SERVER
+        return {
+            pid: named.get(pid, root_role if pid == self._root else Role.HELPER)
+            for pid in self._stats
+        }
+
+    def engine_cpus(self) -> set[int]:
+        cpus: set[int] = set()
+        for pid, role in self.roles().items():
+            if role in (Role.SERVER, Role.ENGINE, Role.WORKER):
+                with suppress(psutil.Error):
+                    cpus.update(psutil.Process(pid).cpu_affinity())
+        return cpus
+
+    def _find_tree(self) -> dict[int, TaskStat]:
+        # A process never gains an ancestor, so each outsider is read only once.
+        alive = set(files.numbered_entries("/proc")) - ({os.getpid()} - {self._root})
+        self._outsiders &= alive
+        stats = {
+            pid: stat
+            for pid in alive - self._outsiders
+            if (stat := parse_stat(files.read(f"/proc/{pid}/stat")))
+        }
+        tree: dict[int, TaskStat] = {}
+        found = {self._root, *self._stats} & stats.keys()
+        while found:
+            tree |= {pid: stats.pop(pid) for pid in found}
+            found = {pid for pid, stat in stats.items() if stat.parent in tree}
+        self._outsiders |= stats.keys()
+        return tree
+
+
+def _accelerator_devices(pid: int) -> set[str]:
+    opened = set()
+    for descriptor in files.numbered_entries(f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            opened.add(str(Path(f"/proc/{pid}/fd/{descriptor}").readlink()))
+    # Another user's descriptors are closed to us, but a CUDA context names a thread of its own.
+    names = (
+        files.read(f"/proc/{pid}/task/{tid}/comm")
+        for tid in files.numbered_entries(f"/proc/{pid}/task")
+    )
+    if not opened and any(name.startswith("cuda") for name in names):
+        return {"cuda"}
+    return set(filter(_ACCELERATOR_DEVICE.fullmatch, opened))
