@@ -1,0 +1,157 @@
+"""Replays the recorded requests against the recorded step times, with some terms taken out."""
+
+from dataclasses import dataclass
+from enum import Flag, auto
+
+import numpy as np
+from msgspec.structs import astuple
+
+from stallscope.analysis.admission import place_free_s
+from stallscope.analysis.scheduler import Job, Pace, Scheduler, Setup
+from stallscope.analysis.series import Floats, Ints, ratio
+from stallscope.analysis.stepcost import StepCost
+from stallscope.analysis.timeline import Activity, Timeline
+from stallscope.run.manifest import Stage, Workload
+
+_TINY_S = 1e-9
+_OTHER_LOSSES = (Activity.OWN_THREADS, Activity.STOLEN, Activity.UNEXPLAINED)
+
+
+class Fix(Flag):
+    NOTHING = 0
+    NO_QUOTA = auto()
+    NO_NEIGHBOURS = auto()
+    NO_LONG_PROMPTS = auto()
+    ENOUGH_SLOTS = auto()
+    # Everything that slowed the engine and has no cause to its name.
+    NO_OTHER_LOSS = auto()
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    """`slowdown` and `slope_errors` move the model within its uncertainty."""
+
+    fix: Fix
+    slowdown: float = 1.0
+    slope_errors: float = 0.0
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """Means over the requests that succeeded."""
+
+    e2e_s: float
+    ttft_s: float
+    slot_wait_s: float
+
+
+def replay(timeline: Timeline, workload: Workload, what_if: WhatIf) -> Replayed:
+    requests = timeline.requests
+    recorded = timeline.step_cost
+    cost = recorded.with_slope(recorded.slope_s + what_if.slope_errors * recorded.slope_error_s)
+    prefill_s = timeline.seconds[Activity.PREFILL] + timeline.seconds[Activity.LONG_PREFILL]
+    work_s = decode_work_s(timeline, cost) + prefill_s
+    time_s = _time_s(timeline, what_if.fix) * what_if.slowdown
+    times = []
+    for number, stage in enumerate(workload.stages):
+        members = np.flatnonzero(requests.stage == number)
+        if not len(members):
+            continue
+        span_s = timeline.admission.arrived_s[members].min(), requests.last_s[members].max()
+        during = slice(*np.searchsorted(timeline.edges, span_s))
+        jobs = _jobs(timeline, stage, members, what_if.fix)
+        setup = _setup(timeline, stage, len(jobs), cost, what_if.fix)
+        scheduler = _play(jobs, setup, work_s[during], time_s[during])
+        times.append(_times_s(scheduler, setup)[:, requests.ok[members]])
+    return Replayed(*np.concatenate(times, axis=1).mean(axis=1).tolist())
+
+
+def _times_s(scheduler: Scheduler, setup: Setup) -> Floats:
+    """A row for each field of `Replayed`, a column for each request."""
+    scheduled_s, arrived_s, first_s, last_s = np.array(list(map(astuple, scheduler.served))).T
+    slot_wait_s = (
+        np.clip(place_free_s(first_s, last_s, setup.slots), arrived_s, first_s) - arrived_s
+    )
+    return np.array([last_s - scheduled_s, first_s - scheduled_s, slot_wait_s])
+
+
+def _play(jobs: list[Job], setup: Setup, work_s: Floats, time_s: Floats) -> Scheduler:
+    work_s, time_s = (
+        np.cumsum(np.concatenate([[0.0], amounts_s.clip(min=0) + _TINY_S, [_TINY_S]]))
+        for amounts_s in (work_s, time_s)
+    )
+    # Other batch sizes make for another amount of work. The first pass finds it, and the second
+    # stretches the recording over it, so that each part of the run keeps its weight.
+    stretch = 1.0
+    for _ in range(2):
+        scheduler = Scheduler(
+            jobs, setup, Pace((work_s * stretch).tolist(), (time_s * stretch).tolist())
+        )
+        scheduler.play()
+        stretch = scheduler.work_s / work_s[-1] or 1.0
+    return scheduler
+
+
+def decode_work_s(timeline: Timeline, cost: StepCost) -> Floats:
+    """What the scheduler's model charges for the decode steps that each slice really held."""
+    steps = timeline.progress.steps.per_slice(timeline.edges)
+    streams = ratio(timeline.progress.tokens.per_slice(timeline.edges), steps)
+    return cost.work_s(steps, streams + timeline.others_in_batch)
+
+
+def _time_s(timeline: Timeline, fix: Fix) -> Floats:
+    """What each slice would have taken."""
+    seconds = timeline.seconds
+    time_s = timeline.busy_s.copy()
+    if Fix.NO_QUOTA in fix:
+        time_s -= seconds[Activity.THROTTLED]
+    if Fix.NO_OTHER_LOSS in fix:
+        time_s -= sum(seconds[activity] for activity in _OTHER_LOSSES)
+    if Fix.NO_NEIGHBOURS in fix:
+        time_s -= seconds[Activity.CPU_WAIT]
+        if timeline.host and Fix.NO_QUOTA not in fix:
+            # A quota takes back what the neighbours leave, even one that never throttled.
+            time_s = np.clip(timeline.host.quota_floor_s, time_s, timeline.busy_s)
+    gone_s = np.zeros_like(time_s)
+    if Fix.NO_LONG_PROMPTS in fix:
+        gone_s += seconds[Activity.OTHERS_PREFILL]
+    if Fix.ENOUGH_SLOTS in fix:
+        gone_s += seconds[Activity.OTHERS_DECODE]
+    # Work that goes takes with it its share of the time that the host took.
+    net_s = timeline.busy_s - timeline.host.loss.total() if timeline.host else timeline.busy_s
+    return (time_s * (1 - ratio(gone_s, net_s))).clip(min=0)
+
+
+def _setup(timeline: Timeline, stage: Stage, jobs: int, cost: StepCost, fix: Fix) -> Setup:
+    slots, others = timeline.admission.slots, timeline.others_in_batch
+    if Fix.ENOUGH_SLOTS in fix:
+        present = timeline.traffic.occupancy.others_at(timeline.edges[:-1])
+        slots, others = None, float(ratio(present @ timeline.busy_s, timeline.busy_s.sum()))
+    return Setup(
+        closed_loop=stage.rate_per_s is None,
+        in_flight=stage.concurrency or jobs,
+        slots=slots.count if slots else jobs,
+        base_s=cost.base_s + cost.slope_s * others,
+        slope_s=cost.slope_s,
+    )
+
+
+def _jobs(timeline: Timeline, stage: Stage, members: Ints, fix: Fix) -> list[Job]:
+    requests, admission = timeline.requests, timeline.admission
+    scheduled_s = requests.scheduled_s[members]
+    room_s = place_free_s(scheduled_s, requests.last_s[members], stage.concurrency)
+    turnaround_s = np.where(np.isfinite(room_s), scheduled_s - room_s, 0).clip(min=0)
+    transit_s = (admission.arrived_s[members] - np.maximum(scheduled_s, room_s)).clip(min=0)
+    had_slot_s = admission.slot_s if Fix.ENOUGH_SLOTS in fix else admission.own_slot_s
+    # The scheduler itself waits for the step under way, and takes one more for the prefill.
+    steps_before_first = timeline.progress.steps.between(had_slot_s, requests.first_s)[members]
+    columns = (
+        scheduled_s,
+        turnaround_s,
+        transit_s,
+        timeline.prefill_s[members],
+        np.rint(requests.tokens - requests.first_chunk_tokens)[members].astype(int),
+        (steps_before_first - 0.9).clip(min=0).astype(int),
+        timeline.long_prompt[members] & (Fix.NO_LONG_PROMPTS in fix),
+    )
+    return [Job(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]

@@ -1,0 +1,104 @@
+"""Interval arithmetic. Times in the analysis are float seconds since the run started."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from stallscope.run.clock import NS_PER_S
+from stallscope.run.reader import Run
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+
+def run_seconds(run: Run, times_ns: ArrayLike) -> Floats:
+    return (np.asarray(times_ns, np.int64) - run.manifest.started_ns) / NS_PER_S
+
+
+@dataclass(frozen=True)
+class Total:
+    """A running total: linear between its readings, flat before the first and after the last."""
+
+    times: Floats
+    values: Floats
+
+    @classmethod
+    def of_slices(cls, edges: Floats, amounts: Floats) -> Self:
+        return cls(edges, np.concatenate([[0.0], np.cumsum(amounts)]))
+
+    def at(self, times: ArrayLike) -> Floats:
+        if not len(self.times):
+            return np.zeros(np.shape(times))
+        return np.asarray(np.interp(np.asarray(times, float), self.times, self.values))
+
+    def between(self, starts: ArrayLike, ends: ArrayLike) -> Floats:
+        return self.at(ends) - self.at(starts)
+
+    def per_slice(self, edges: Floats) -> Floats:
+        return np.diff(self.at(edges))
+
+
+@dataclass(frozen=True)
+class Level:
+    """A step function: `levels[i]` holds from `times[i]` until `times[i + 1]`."""
+
+    times: Floats
+    levels: Floats
+
+    @classmethod
+    def of_intervals(cls, starts: Floats, ends: Floats, weights: ArrayLike = 1.0) -> Self:
+        """The sum of the weights of the intervals that are open."""
+        weights = np.broadcast_to(np.asarray(weights, float), starts.shape)
+        times, position = np.unique(np.concatenate([starts, ends]), return_inverse=True)
+        changes = np.bincount(position, np.concatenate([weights, -weights]), len(times))
+        opened = np.bincount(position, np.repeat([1, -1], len(starts)), len(times))
+        # Where nothing is open the sum is exactly zero, whatever rounding has left.
+        return cls(times, np.where(np.cumsum(opened) > 0, np.cumsum(changes), 0.0))
+
+    def at(self, times: ArrayLike) -> Floats:
+        padded = np.concatenate([[0.0], self.levels])
+        return np.asarray(padded[np.searchsorted(self.times, np.asarray(times), side="right")])
+
+    def integral(self) -> Total:
+        return Total.of_slices(self.times, self.levels[:-1] * np.diff(self.times))
+
+    def occupied(self) -> "Level":
+        """1 where the level is above zero."""
+        return Level(self.times, (self.levels > 0).astype(float))
+
+
+def ratio(above: ArrayLike, below: ArrayLike) -> Floats:
+    """Zero where there is nothing to divide by."""
+    above, below = np.broadcast_arrays(np.asarray(above, float), np.asarray(below, float))
+    return np.asarray(np.divide(above, below, out=np.zeros(above.shape), where=below > 0))
+
+
+def around(edges: Floats, amounts: Floats, reach_s: float) -> Floats:
+    """For each slice, the amount that falls within `reach_s` of it."""
+    return Total.of_slices(edges, amounts).between(edges[:-1] - reach_s, edges[1:] + reach_s)
+
+
+def settle_backwards(amounts: Floats, room: Floats) -> Floats:
+    """Move what exceeds a slice's room into the slices before it.
+
+    The kernel counts a wait when it ends, so one reading can hold several intervals' worth.
+    """
+    overflow = np.cumsum((amounts - room)[::-1])
+    carried = (overflow - np.minimum(np.minimum.accumulate(overflow), 0))[::-1]
+    return np.asarray(amounts + np.append(carried[1:], 0.0) - carried)
+
+
+def weighted_quantile(values: Floats, weights: Floats, quantile: float) -> float:
+    order = np.argsort(values)
+    reached = np.cumsum(weights[order])
+    return float(values[order][np.searchsorted(reached, quantile * reached[-1])])
+
+
+def groups(keys: NDArray[Any]) -> dict[Any, Ints]:
+    """The positions of each key, in their order."""
+    unique, position, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    members = np.split(np.argsort(position, kind="stable"), np.cumsum(counts)[:-1])
+    return dict(zip(unique.tolist(), members, strict=False))

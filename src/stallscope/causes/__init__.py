@@ -1,0 +1,1 @@
+"""From an analysis to findings, one file for each family of causes."""

@@ -1,0 +1,105 @@
+"""The engine was ready to run and had no CPU: held back by a quota, or crowded out."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from stallscope.analysis.budget import spent_s
+from stallscope.analysis.gains import Gain
+from stallscope.analysis.host import Host
+from stallscope.analysis.quotas import Quota
+from stallscope.analysis.replay import Fix
+from stallscope.analysis.series import run_seconds
+from stallscope.analysis.timeline import Activity
+from stallscope.causes.suspect import Case, Suspect
+from stallscope.run.clock import NS_PER_S
+from stallscope.run.tables import CgroupCpu, Neighbour
+
+_NAMED_NEIGHBOURS = 3
+
+
+def cpu_quota(case: Case) -> Suspect | None:
+    host = case.timeline.host
+    if host is None or not len(case.run.tables[CgroupCpu]):
+        return None
+    lost_s = spent_s(case.timeline, Activity.THROTTLED)
+    if not host.quotas:
+        return Suspect(
+            "cpu-quota", Fix.NO_QUOTA, lost_s, "", "", "no cgroup of the engine has a quota"
+        )
+    quota = host.quotas[0]
+    whose = "an ancestor of the engine's cgroup" if quota.inherited else "the engine's cgroup"
+    throttling = f"was throttled in {quota.throttled_periods_share:.0%} of periods"
+    return Suspect(
+        "cpu-quota",
+        Fix.NO_QUOTA,
+        lost_s,
+        evidence=f"{quota.path}, {whose}, allows {quota.cpus:g} CPU and {throttling}. "
+        f"The engine stood throttled for {_share(case, Activity.THROTTLED):.0%} of its busy time.",
+        advice=_raise_quota(case, host, quota),
+        alibi=f"{quota.path} has a quota of {quota.cpus:g} CPU, and {throttling}",
+        doubt=lambda gain: _widen(gain, host, _share(case, Activity.THROTTLED)),
+    )
+
+
+def cpu_contention(case: Case) -> Suspect | None:
+    host = case.timeline.host
+    if host is None:
+        return None
+    thread, share = host.main_thread, _share(case, Activity.CPU_WAIT)
+    neighbours = _neighbours(case, host)
+    return Suspect(
+        "cpu-contention",
+        Fix.NO_NEIGHBOURS,
+        spent_s(case.timeline, Activity.CPU_WAIT),
+        evidence=f"The engine (thread {thread.tid}, {thread.name}) waited {share:.0%} of its busy "
+        f"time for CPU {thread.allowed_cpus}, not throttled, while other processes ran there"
+        + (f": {neighbours}." if neighbours else "; they are not visible from here."),
+        advice="Stop those processes or move them to other CPUs (taskset, a cpuset), or give the "
+        "engine CPUs of its own.",
+        alibi=f"the engine waited for other processes {share:.0%} of its busy time",
+        doubt=lambda gain: _widen(gain, host, share),
+    )
+
+
+def _share(case: Case, activity: Activity) -> float:
+    return float(case.timeline.seconds[activity].sum() / case.timeline.busy_s.sum())
+
+
+def _raise_quota(case: Case, host: Host, quota: Quota) -> str:
+    unthrottled = max(1 - _share(case, Activity.THROTTLED), 0.01)
+    needed = min(math.ceil(quota.cpus / unthrottled - 0.05), len(host.cpus) + 1)
+    setting = "cpu.cfs_quota_us" if quota.version == 1 else "cpu.max"
+    return (
+        f"Raise the CPU limit to {max(needed, math.floor(quota.cpus) + 1)} or more, or remove it "
+        f"({setting} of {quota.path}; docker update --cpus; resources.limits.cpu in Kubernetes)."
+    )
+
+
+def _neighbours(case: Case, host: Host) -> str:
+    edges = case.timeline.edges
+    used_s: Counter[tuple[int, str]] = Counter()
+    for row in case.run.rows(Neighbour):
+        since_s, until_s = run_seconds(case.run, [row.since_ns, row.time_ns])
+        if row.cpu in host.cpus and until_s > since_s:
+            overlap_s = max(min(until_s, edges[-1]) - max(since_s, edges[0]), 0)
+            used_s[row.pid, row.name] += row.run_ns / NS_PER_S * overlap_s / (until_s - since_s)
+    shares = {
+        who: seconds / (edges[-1] - edges[0])
+        for who, seconds in used_s.most_common(_NAMED_NEIGHBOURS)
+    }
+    return ", ".join(
+        f"{name} (pid {pid}, {share:.0%} of a CPU)"
+        for (pid, name), share in shares.items()
+        if share >= 0.02
+    )
+
+
+def _widen(gain: Gain, host: Host, lost_share: float) -> Gain:
+    if not host.uses_accelerator:
+        return gain
+    # A thread that drives a GPU was seen to need up to twice the CPU time for a step when it is
+    # often switched out. That time is booked as computing, so the gain can be larger.
+    high = gain.high / math.sqrt(max(1 - lost_share, 0.1))
+    # Without a reading of the device, all of the wait may have overlapped its work.
+    return replace(gain, high=high, low=gain.low if host.gpu_busy_s is not None else 1.0)

@@ -1,0 +1,98 @@
+"""Decides which suspects are findings, and orders them by what removing them would recover."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.analysis.budget import request_time_s
+from stallscope.analysis.replay import Fix
+from stallscope.analysis.series import Floats
+from stallscope.causes import cpu, scheduling
+from stallscope.causes.results import Finding, RuledOut
+from stallscope.causes.suspect import Case, Suspect
+
+CAUSES = (cpu.cpu_quota, cpu.cpu_contention, scheduling.prefill_interference, scheduling.queueing)
+
+NOTICEABLE_SHARE = 0.10
+# The tail is the slowest 5% of requests, if they take at least 1.5 times the median.
+_TAIL_SHARE = 0.05
+_TAIL_FACTOR = 1.5
+_LEAST_SHARE_FOR_TAIL = 0.03
+
+
+@dataclass(frozen=True)
+class Ranking:
+    findings: tuple[Finding, ...]
+    ruled_out: tuple[RuledOut, ...]
+    # With every finding fixed whose fix helps.
+    joint_speedup: float
+
+
+def rank_causes(case: Case) -> Ranking:
+    request_s = request_time_s(case.timeline)
+    suspects = [suspect for cause in CAUSES if (suspect := cause(case))]
+    costly = [suspect for suspect in suspects if _is_costly(suspect.lost_s, request_s)]
+    ruled_out = [
+        RuledOut(s.cause, s.alibi) for s in suspects if s.alibi and not any(s is c for c in costly)
+    ]
+    guilty = []
+    for suspect in costly:
+        others = [other for other in costly if other is not suspect]
+        if _is_symptom(suspect, others, request_s):
+            reason = "a symptom of the slowed engine; the replay at full speed has next to none"
+            ruled_out.append(RuledOut(suspect.cause, reason))
+        else:
+            guilty.append(suspect)
+    findings = [_finding(case, suspect, guilty, request_s) for suspect in guilty]
+    findings.sort(key=lambda finding: -finding.predicted_speedup)
+    return Ranking(tuple(findings), tuple(ruled_out), _joint_speedup(case, guilty))
+
+
+def _is_costly(lost_s: Floats, request_s: Floats) -> bool:
+    share = lost_s.sum() / request_s.sum()
+    tail = np.argsort(request_s)[-math.ceil(_TAIL_SHARE * len(request_s)) :]
+    tail_s, median_s = request_s[tail].mean(), np.median(request_s)
+    owns_tail = (
+        tail_s >= _TAIL_FACTOR * median_s
+        and lost_s[tail].mean() - np.median(lost_s) > (tail_s - median_s) / 2
+    )
+    return bool(share >= NOTICEABLE_SHARE or (share >= _LEAST_SHARE_FOR_TAIL and owns_tail))
+
+
+def _is_symptom(suspect: Suspect, others: list[Suspect], request_s: Floats) -> bool:
+    if suspect.share_left is None:
+        return False
+    left = suspect.share_left(_fixes(others) | Fix.NO_OTHER_LOSS)
+    return bool(left < min(NOTICEABLE_SHARE, suspect.lost_s.sum() / request_s.sum() / 2))
+
+
+def _finding(case: Case, suspect: Suspect, guilty: list[Suspect], request_s: Floats) -> Finding:
+    gain = suspect.doubt(case.predictor.gain(suspect.fix))
+    others = _fixes(other for other in guilty if other is not suspect)
+    return Finding(
+        cause=suspect.cause,
+        lost_share=float(suspect.lost_s.sum() / request_s.sum()),
+        lost_seconds=float(suspect.lost_s.sum()),
+        evidence=suspect.evidence,
+        advice=suspect.advice,
+        predicted_speedup=gain.speedup,
+        predicted_speedup_low=gain.low,
+        predicted_speedup_high=gain.high,
+        predicted_ttft_speedup=gain.ttft_speedup,
+        speedup_after_other_fixes=case.predictor.speedup(suspect.fix, after=others),
+    )
+
+
+def _joint_speedup(case: Case, guilty: list[Suspect]) -> float:
+    every = _fixes(guilty)
+    return max(
+        1.0, *(case.predictor.speedup(fix) for fix in (every, *(every & ~s.fix for s in guilty)))
+    )
+
+
+def _fixes(suspects: Iterable[Suspect]) -> Fix:
+    return functools.reduce(operator.or_, (suspect.fix for suspect in suspects), Fix.NOTHING)

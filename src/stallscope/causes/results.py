@@ -1,0 +1,65 @@
+"""What the commands return. The field names are the keys of `--json`."""
+
+import msgspec
+
+from stallscope.analysis.budget import BudgetLine
+from stallscope.analysis.latency import StageResult
+from stallscope.analysis.metrics import Histogram
+from stallscope.run.manifest import Ending
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """A speedup is mean `e2e_ms` now over mean `e2e_ms` with this cause removed."""
+
+    cause: str
+    lost_share: float
+    lost_seconds: float
+    evidence: str
+    advice: str
+    predicted_speedup: float
+    predicted_speedup_low: float
+    predicted_speedup_high: float
+    predicted_ttft_speedup: float
+    speedup_after_other_fixes: float
+
+
+class RuledOut(msgspec.Struct, frozen=True):
+    cause: str
+    reason: str
+
+
+class Limit(msgspec.Struct, frozen=True):
+    """What bounds a server that has no finding."""
+
+    kind: str
+    evidence: str
+
+
+class Measurement(msgspec.Struct, frozen=True, kw_only=True):
+    """`error` says why there is no usable result: the server died, or every request failed."""
+
+    run: str
+    url: str
+    engine: str
+    model: str
+    ending: Ending
+    cut_short: bool
+    error: str | None
+    stages: tuple[StageResult, ...]
+    engine_histograms: dict[str, Histogram]
+    warnings: tuple[str, ...]
+
+
+class Diagnosis(Measurement, frozen=True, kw_only=True):
+    """The figures that are None here are so when no request succeeded."""
+
+    verdict: str
+    budget: tuple[BudgetLine, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    ruled_out: tuple[RuledOut, ...] = ()
+    limit: Limit | None = None
+    not_seen: tuple[str, ...] = ()
+    unexplained_share: float | None = None
+    replay_error: float | None = None
+    joint_speedup: float | None = None
+    steps: int = 0

@@ -1,0 +1,119 @@
+"""Requests held up by other requests: waiting for a slot, or for someone's prompt to be read."""
+
+import numpy as np
+
+from stallscope.analysis.budget import WORK, request_time_s, spent_s
+from stallscope.analysis.replay import Fix
+from stallscope.analysis.series import Floats
+from stallscope.analysis.timeline import Activity, Timeline
+from stallscope.causes.suspect import Case, Suspect
+from stallscope.engines.engine import Signal
+
+_KV_FULL = 0.95
+# A step this much dearer with each sequence, as a share of one alone, leaves little to batching.
+_POOR_BATCHING = 0.5
+
+
+def queueing(case: Case) -> Suspect | None:
+    timeline = case.timeline
+    admission, requests = timeline.admission, timeline.requests
+    lost_s = _waiting_on_work_s(timeline, admission.arrived_s, admission.slot_s)
+    if admission.slots is None:
+        return Suspect(
+            "queueing", Fix.ENOUGH_SLOTS, lost_s, "", "", "no request was seen waiting for a slot"
+        )
+    waited_s = (admission.slot_s - admission.arrived_s)[requests.ok]
+    waiting = timeline.traffic.occupancy.waiting
+    behind_others = _waiting_on_work_s(timeline, admission.own_slot_s, admission.slot_s).sum()
+    working_s = _waiting_on_work_s(timeline, admission.arrived_s, requests.last_s).sum()
+
+    def share_left(fixes: Fix) -> float:
+        replayed = case.predictor.replayed(fixes)
+        return float(replayed.slot_wait_s / replayed.e2e_s + behind_others / max(working_s, 1e-9))
+
+    return Suspect(
+        "queueing",
+        Fix.ENOUGH_SLOTS,
+        lost_s,
+        evidence=f"The server runs {admission.slots.count} request(s) at a time "
+        f"({admission.slots.source}). Requests waited {waited_s.mean():.2f} s on average for a "
+        f"slot, {waited_s.max():.2f} s at most"
+        + (f", with up to {waiting.max():.0f} in its queue" if waiting.any() else "")
+        + (", mostly behind other clients." if behind_others > lost_s.sum() / 2 else "."),
+        advice=_more_room(case),
+        alibi=f"waiting for one of {admission.slots.count} slot(s) took "
+        f"{waited_s.sum() / request_time_s(timeline).sum():.0%} of request time",
+        share_left=share_left,
+    )
+
+
+def prefill_interference(case: Case) -> Suspect | None:
+    timeline = case.timeline
+    requests, traffic = timeline.requests, timeline.traffic
+    others_s = spent_s(timeline, Activity.OTHERS_PREFILL)
+    ours_s = spent_s(timeline, Activity.LONG_PREFILL, (requests.first_s, requests.last_s))
+    ordinary_s = spent_s(timeline, Activity.PREFILL, (requests.first_s, requests.last_s))
+    total_s = request_time_s(timeline).sum()
+    alibi = (
+        f"other clients' prompts took {others_s.sum() / total_s:.0%} of request time"
+        if len(traffic.prompts.tokens)
+        else "no other client sent a prompt"
+    )
+    if ordinary_s.sum() >= 0.05 * total_s:
+        alibi += (
+            f"; the load's own short prompts held its streams for {ordinary_s.sum() / total_s:.0%}"
+        )
+    return Suspect(
+        "prefill-interference",
+        Fix.NO_LONG_PROMPTS,
+        others_s + ours_s,
+        evidence=_others_prompts(timeline)
+        if others_s.sum() >= ours_s.sum()
+        else _our_prompts(timeline),
+        advice="Send the long prompts to another replica, or to a separate prefill instance; the "
+        "prediction is for that. To only shorten each stall, "
+        f"{case.advice.smaller_prefill_steps}.",
+        alibi=alibi if traffic.seen else None,
+    )
+
+
+def _waiting_on_work_s(timeline: Timeline, starts_s: Floats, ends_s: Floats) -> Floats:
+    """Time in which the engine itself was held up belongs to whatever held it up."""
+    return np.asarray(
+        np.sum([spent_s(timeline, work, (starts_s, ends_s)) for work in WORK], axis=0)
+    )
+
+
+def _more_room(case: Case) -> str:
+    usage = case.metrics.series.get(Signal.KV_USAGE)
+    if case.metrics.gained(Signal.PREEMPTIONS) or (usage and usage.values.max() >= _KV_FULL):
+        return "The KV cache was full, so more slots will not help: enlarge it, or add a replica."
+    cost = case.timeline.step_cost
+    advice = f"To start requests sooner, {case.advice.more_slots}."
+    if cost.slope_s > _POOR_BATCHING * (cost.base_s + cost.slope_s):
+        advice += (
+            " This engine gains little from larger batches, so each stream will then be slower; "
+            "to finish requests sooner, add a replica or compute."
+        )
+    return advice
+
+
+def _others_prompts(timeline: Timeline) -> str:
+    prompts, cost = timeline.traffic.prompts, timeline.step_cost
+    tokens = prompts.tokens[prompts.after_s < timeline.edges[-1]].sum()
+    seconds = timeline.seconds[Activity.OTHERS_PREFILL].sum()
+    evidence = (
+        f"The engine counted {tokens:,.0f} prompt tokens that this run did not send, and our "
+        f"requests stood still for {seconds:.1f} s while it read them. "
+    )
+    if cost.is_ceiling:
+        return evidence + "No step ran without them, so the gain is a rough figure."
+    return evidence + f"An undisturbed step takes {cost.step_s * 1000:.1f} ms."
+
+
+def _our_prompts(timeline: Timeline) -> str:
+    prefill_s = timeline.prefill_s[timeline.long_prompt].mean()
+    return (
+        f"Each long prompt of this load takes {prefill_s:.2f} s to read, and the streams under way "
+        f"wait for it. An undisturbed step takes {timeline.step_cost.step_s * 1000:.1f} ms."
+    )

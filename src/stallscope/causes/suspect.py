@@ -1,0 +1,42 @@
+"""What a cause is given to look at, and what it reports back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stallscope.analysis.gains import Gain, Predictor
+from stallscope.analysis.metrics import Metrics
+from stallscope.analysis.replay import Fix
+from stallscope.analysis.series import Floats
+from stallscope.analysis.timeline import Timeline
+from stallscope.engines.engine import Advice
+from stallscope.run.reader import Run
+
+
+@dataclass(frozen=True)
+class Case:
+    run: Run
+    timeline: Timeline
+    metrics: Metrics
+    predictor: Predictor
+    advice: Advice
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A cause that could be looked for. The ranking decides whether it is a finding.
+
+    `lost_s` has the seconds of each request that succeeded, and no second is in two suspects.
+    """
+
+    cause: str
+    fix: Fix
+    lost_s: Floats
+    evidence: str
+    advice: str
+    # Why it is no finding, if it is none. None if that cannot be told from what was seen.
+    alibi: str | None
+    # Widens the interval by what the replay cannot know about this cause.
+    doubt: Callable[[Gain], Gain] = lambda gain: gain
+    # For a cause that a slowed engine can bring about: the share of request time that it would
+    # still take once the given fixes are made.
+    share_left: Callable[[Fix], float] | None = None

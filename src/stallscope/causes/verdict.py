@@ -1,0 +1,106 @@
+"""From a run to a result. A pure function of the run, so any later version can redo it."""
+
+from collections import Counter
+
+import msgspec
+
+from stallscope.analysis.budget import State, draw_up_budget, request_time_s
+from stallscope.analysis.gains import Predictor
+from stallscope.analysis.latency import summarise_stages
+from stallscope.analysis.metrics import Metrics
+from stallscope.analysis.overview import Overview, build_overview
+from stallscope.analysis.requests import UNFINISHED, read_requests
+from stallscope.analysis.timeline import Timeline, build_timeline
+from stallscope.causes import caveats
+from stallscope.causes.limit import find_limit
+from stallscope.causes.ranking import Ranking, rank_causes
+from stallscope.causes.results import Diagnosis, Measurement
+from stallscope.causes.suspect import Case
+from stallscope.engines.catalogue import engine_named
+from stallscope.run.manifest import Ending
+from stallscope.run.reader import Run
+from stallscope.run.tables import Purpose
+
+_WORTH_MENTIONING = 1.05
+
+
+class Examination:
+    """`name` is what the result calls the run."""
+
+    def __init__(self, run: Run, name: str) -> None:
+        self._run, self._name = run, name
+        self._sent, self._gaps = read_requests(run)
+        self._metrics = Metrics(run)
+        self._timeline: Timeline | None = None
+
+    def measure(self) -> Measurement:
+        run, manifest = self._run, self._run.manifest
+        stages = summarise_stages(manifest.workload, self._sent, self._gaps)
+        return Measurement(
+            run=self._name,
+            url=manifest.server.url,
+            engine=manifest.server.engine,
+            model=manifest.workload.model,
+            ending=manifest.ending,
+            cut_short=manifest.ending is not Ending.COMPLETE or bool(run.damaged),
+            error=self._error(any(stage.requests.ok for stage in stages)),
+            stages=stages,
+            engine_histograms=self._metrics.histograms(),
+            warnings=tuple(caveats.load_warnings(run, self._sent, stages)),
+        )
+
+    def diagnose(self) -> Diagnosis:
+        run, measured = self._run, self.measure()
+        fields = msgspec.structs.asdict(measured)
+        if not any(stage.e2e_ms.mean for stage in measured.stages):
+            verdict = "No request finished, so there is nothing to diagnose."
+            return Diagnosis(**fields, verdict=verdict, not_seen=caveats.not_seen(run, None))
+        timeline = self._timeline = build_timeline(run, self._sent, self._gaps, self._metrics)
+        predictor = Predictor(timeline, run.manifest.workload)
+        case = Case(run, timeline, self._metrics, predictor, engine_named(measured.engine).advice)
+        budget, ranking = draw_up_budget(timeline), rank_causes(case)
+        nameless = caveats.nameless_losses(budget)
+        fields["warnings"] += (*nameless, *caveats.analysis_warnings(case))
+        unexplained_s = sum(line.seconds for line in budget if line.state is State.UNEXPLAINED)
+        return Diagnosis(
+            **fields,
+            verdict=_sentence(timeline, ranking, nameless),
+            budget=budget,
+            findings=ranking.findings,
+            ruled_out=ranking.ruled_out,
+            limit=None if ranking.findings or nameless else find_limit(timeline),
+            not_seen=caveats.not_seen(run, timeline),
+            unexplained_share=float(unexplained_s / request_time_s(timeline).sum()),
+            replay_error=abs(predictor.replay_error),
+            joint_speedup=ranking.joint_speedup,
+        )
+
+    def overview(self) -> Overview | None:
+        """Has the engine's timeline only after `diagnose`."""
+        return build_overview(self._sent, self._gaps, self._metrics, self._timeline)
+
+    def _error(self, any_ok: bool) -> str | None:
+        if self._run.manifest.ending is Ending.SERVER_GONE:
+            return "the server stopped answering during the run"
+        failures = Counter(self._sent.failure[self._sent.sent_for(Purpose.LOAD)])
+        return None if any_ok or set(failures) <= {UNFINISHED} else "every request failed"
+
+
+def format_duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def _sentence(timeline: Timeline, ranking: Ranking, nameless: list[str]) -> str:
+    mean_s = float(request_time_s(timeline).mean())
+    opening = f"Requests take {format_duration(mean_s)}"
+    if ranking.joint_speedup >= _WORTH_MENTIONING:
+        return f"{opening}; {format_duration(mean_s / ranking.joint_speedup)} is within reach."
+    if ranking.findings:
+        best = ranking.findings[0]
+        return (
+            f"{opening}, and {best.lost_share:.0%} of that goes to {best.cause}; "
+            "removing it would hardly shorten them."
+        )
+    if nameless:
+        return f"{opening}. No known cause was found, but {nameless[0]}"
+    return f"{opening}, and nothing that was seen costs them a noticeable share."
