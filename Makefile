@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-vllm
+
+demo: .venv/.installed
+	$(BIN)/stallscope demo
+
+test: .venv/.installed
+	$(BIN)/pytest
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-vllm: .venv/.installed .venv-vllm/.installed
+	$(BIN)/pytest -m vllm
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[lab,dev]'
+	touch $@
+
+# Without --no-deps, vLLM pulls in the CUDA stack. pip writes into the folder it builds from.
+.venv-vllm/.installed: tests/vllm_cpu/requirements.txt $(wildcard tests/vllm_cpu/plugin/*)
+	$(PYTHON) -m venv .venv-vllm
+	cp -R tests/vllm_cpu/plugin .venv-vllm/
+	.venv-vllm/bin/pip install --quiet --no-compile --no-deps -r $< .venv-vllm/plugin
+	touch $@

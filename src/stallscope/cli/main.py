@@ -1,0 +1,133 @@
+"""The `stallscope` command. Commands import what they need, so that --help is quick."""
+
+import inspect
+import signal
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import typer
+
+import stallscope
+from stallscope.cli import options as o
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"stallscope {stallscope.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Says where a slow LLM server's time went, why, and what a fix would gain."""
+
+
+def _load_command(name: str) -> Callable[..., None]:
+    """`bench` and `diagnose` take the same options, but for --pid."""
+
+    def command(
+        url: o.Url,
+        model: o.Model = None,
+        endpoint: o.Endpoint = "chat",
+        concurrency: o.Concurrency = None,
+        rate: o.Rate = None,
+        arrival: o.Arrival = "poisson",
+        requests: o.Requests = None,
+        duration: o.Duration = None,
+        input_tokens: o.InputTokens = 32,
+        output_tokens: o.OutputTokens = 32,
+        warmup: o.Warmup = None,
+        seed: o.Seed = 0,
+        timeout: o.Timeout = 300.0,
+        pid: o.Pid = None,
+        as_json: o.Json = False,
+        out: o.Out = None,
+        no_html: o.NoHtml = False,
+    ) -> None:
+        from stallscope.cli import output
+
+        with output.exit_statuses(as_json, html=not no_html), output.progress_line() as progress:
+            load = stallscope.Load(
+                model=model,
+                endpoint=cast(Any, endpoint),
+                concurrency=o.parse_concurrency(concurrency),
+                rate=rate,
+                arrival=cast(Any, arrival),
+                requests=requests,
+                duration=duration,
+                input_tokens=input_tokens,
+                output_tokens=output_tokens,
+                warmup=warmup,
+                seed=seed,
+                timeout=timeout,
+            )
+            workflow = (
+                stallscope.bench if name == "bench" else partial(stallscope.diagnose, pid=pid)
+            )
+            result = workflow(url, load, out=out, html=not no_html, progress=progress)
+        output.finish_recording(result, as_json)
+
+    if name == "bench":
+        signature = inspect.signature(command)
+        kept = [parameter for parameter in signature.parameters.values() if parameter.name != "pid"]
+        cast(Any, command).__signature__ = signature.replace(parameters=kept)
+    return command
+
+
+app.command(
+    "diagnose",
+    help="Load a server, watch it, and say where the time went and what a fix would gain.",
+    epilog="Example: stallscope diagnose http://127.0.0.1:8000 --concurrency 8",
+)(_load_command("diagnose"))
+
+app.command(
+    "bench",
+    help="Load a server and measure its latency and throughput.",
+    epilog="Example: stallscope bench http://127.0.0.1:8000 --concurrency 1,4,16 --requests 64",
+)(_load_command("bench"))
+
+
+@app.command()
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The directory of a run.")],
+    as_json: o.Json = False,
+    out: o.PageOut = None,
+    no_html: o.NoHtml = False,
+) -> None:
+    """Analyse a stored run again."""
+    from stallscope.cli import output
+
+    with output.exit_statuses(as_json, html=not no_html):
+        output.print_result(stallscope.analyse(run, out=out, html=not no_html), as_json)
+
+
+@app.command()
+def demo(as_json: o.Json = False, out: o.Out = None, no_html: o.NoHtml = False) -> None:
+    """Start a real llama.cpp server, slow it down, and check the predicted gain."""
+    from stallscope.cli import output
+    from stallscope.lab.demo import run_demo, summarise
+
+    with output.exit_statuses(as_json, html=not no_html):
+        present = partial(output.present_step, as_json=as_json)
+        result = run_demo(out, html=not no_html, announce=output.announce, present=present)
+    if as_json:
+        output.print_json(result)
+    else:
+        print(summarise(result))
+
+
+def main() -> None:
+    # A plain `kill` ends a recording as cleanly as Ctrl-C does, also in a background job, which
+    # starts with Ctrl-C ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    app(prog_name="stallscope")

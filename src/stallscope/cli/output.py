@@ -1,0 +1,96 @@
+"""Prints results and errors, and turns them into exit statuses."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import msgspec
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from stallscope.causes.results import Diagnosis, Measurement
+from stallscope.errors import InputError, Interrupted, ServerError
+from stallscope.report import terminal
+from stallscope.report.wording import printable
+from stallscope.run.manifest import Ending
+
+BAD_INPUT = 2
+SERVER_FAILED = 3
+INTERRUPTED = 130
+
+# What --json prints when there is no run, so that a script finds its keys.
+_NO_RUN: dict[str, object] = {
+    "run": None,
+    "stages": [],
+    "warnings": [],
+    "budget": [],
+    "findings": [],
+    "limit": None,
+    "not_seen": [],
+    "steps": 0,
+}
+
+
+def print_json(document: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def print_result(result: Measurement, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        terminal.show(result, Console())
+
+
+def finish_recording(result: Measurement, as_json: bool) -> None:
+    print_result(result, as_json)
+    if result.error:
+        _fail(result.error, SERVER_FAILED)
+    if result.ending is Ending.WRITE_FAILED:
+        _fail(f"cannot write to {result.run}; free some space or choose another --out", BAD_INPUT)
+
+
+@contextmanager
+def exit_statuses(as_json: bool, *, html: bool) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        _fail(str(error), BAD_INPUT)
+    except ServerError as error:
+        if as_json:
+            print_json(_NO_RUN | {"error": str(error)})
+        _fail(str(error), SERVER_FAILED)
+    except Interrupted as interrupted:
+        from stallscope.workflows.api import analyse
+
+        print_result(analyse(interrupted.run, html=html), as_json)
+        raise typer.Exit(INTERRUPTED) from None
+
+
+@contextmanager
+def progress_line() -> Iterator[Callable[[int, int], None]]:
+    """Shown on a terminal only."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda ok, failed: None
+        return
+    with console.status("Contacting the server", refresh_per_second=4) as status:
+        yield lambda ok, failed: status.update(f"Recording: {ok} requests done, {failed} failed")
+
+
+def announce(heading: str) -> None:
+    Console(stderr=True).print(Text(f"\n{heading}", style="bold cyan"))
+
+
+def present_step(diagnosis: Diagnosis, as_json: bool) -> None:
+    terminal.show_verdict(diagnosis, Console(stderr=as_json))
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    Console(stderr=True).print(
+        Text(f"stallscope: {printable(message)}", style="red"), soft_wrap=True
+    )
+    raise typer.Exit(status)

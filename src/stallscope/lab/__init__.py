@@ -1,0 +1,1 @@
+"""Real engines and real faults, to show and to test the diagnosis."""

@@ -1,0 +1,123 @@
+"""Faults for the lab's own servers. Each lasts for a `with` block and is undone after it."""
+
+import asyncio
+import itertools
+import os
+import secrets
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from stallscope.engines.address import parse_address
+from stallscope.engines.discovery import discover
+from stallscope.errors import InputError
+from stallscope.lab.processes import child
+from stallscope.lab.servers import LabServer
+from stallscope.load.background import Background
+from stallscope.load.client import Client
+from stallscope.load.options import Load, plan_workload
+from stallscope.load.prompts import Posts
+from stallscope.observe import files
+from stallscope.observe.hierarchy import Cgroup, Hierarchies
+
+_PERIOD_US = 100_000
+
+
+@contextmanager
+def busy_loops(cpu: int, count: int = 1) -> Iterator[None]:
+    with ExitStack() as stack:
+        for _ in range(count):
+            stack.enter_context(child([sys.executable, "-S", "-c", "while True: pass"], cpus={cpu}))
+        yield
+
+
+@contextmanager
+def pauses(server: LabServer, *, stopped_s: float, running_s: float) -> Iterator[None]:
+    async def stop_and_continue() -> None:
+        while True:
+            await asyncio.sleep(running_s)
+            os.kill(server.pid, signal.SIGSTOP)
+            try:
+                await asyncio.sleep(stopped_s)
+            finally:
+                os.kill(server.pid, signal.SIGCONT)
+
+    with Background(stop_and_continue):
+        yield
+
+
+@contextmanager
+def other_client(
+    server: LabServer,
+    *,
+    input_tokens: int,
+    output_tokens: int = 1,
+    streams: int = 1,
+    pause_s: float = 0.0,
+) -> Iterator[None]:
+    """Someone else's traffic: each stream pauses, sends a new prompt, and waits for the answer."""
+    address = parse_address(server.url)
+    load = Load(endpoint="completions", input_tokens=input_tokens, output_tokens=output_tokens)
+    found = discover(address, None, load.timeout)
+    posts = Posts(plan_workload(load, found.model, default_warmup=0), found.engine)
+    client = Client(address, load.timeout, emit=lambda row: None)
+
+    async def stream() -> None:
+        for request in itertools.count():
+            await asyncio.sleep(pause_s)
+            if await client.send(request, posts.of_workload(secrets.token_hex())):
+                await asyncio.sleep(0.1)
+
+    async def all_streams() -> None:
+        await asyncio.gather(*(stream() for _ in range(streams)))
+
+    with Background(all_streams):
+        yield
+
+
+def can_set_quota() -> bool:
+    """Under cgroup v2 that takes a cgroup that already hands the controller to its children."""
+    own = _cpu_cgroup(os.getpid())
+    if own is None or not os.access(own.directory, os.W_OK):
+        return False
+    delegated = files.read(f"{own.directory}/cgroup.subtree_control").split()
+    return own.version == 1 or "cpu" in delegated
+
+
+@contextmanager
+def cpu_quota(server: LabServer, cpus: float, *, on_parent: bool = False) -> Iterator[None]:
+    """Moves the server's tree into a new cgroup below its own, with a quota there or one above."""
+    home = _cpu_cgroup(server.pid)
+    if home is None or not can_set_quota():
+        raise InputError("a CPU quota needs root, and a cgroup that may have limited children")
+    limited = Path(home.directory, f"stallscope-lab-{secrets.token_hex(3)}")
+    quota_us = round(cpus * _PERIOD_US)
+    with ExitStack() as stack:
+        for directory in (limited, limited / "engine") if on_parent else (limited,):
+            directory.mkdir()
+            stack.callback(directory.rmdir)
+        if home.version == 1:
+            (limited / "cpu.cfs_period_us").write_text(str(_PERIOD_US))
+            (limited / "cpu.cfs_quota_us").write_text(str(quota_us))
+        else:
+            (limited / "cpu.max").write_text(f"{quota_us} {_PERIOD_US}")
+        stack.callback(_move_tree, server.pid, Path(home.directory))
+        _move_tree(server.pid, directory)
+        yield
+
+
+def _cpu_cgroup(pid: int) -> Cgroup | None:
+    hierarchies = Hierarchies(Path("/proc/self/mountinfo").read_text())
+    return next(iter(hierarchies.membership(files.read(f"/proc/{pid}/cgroup")).cpu), None)
+
+
+def _move_tree(pid: int, cgroup: Path) -> None:
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            with suppress(ProcessLookupError):
+                (cgroup / "cgroup.procs").write_text(str(process.pid))

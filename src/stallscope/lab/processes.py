@@ -1,0 +1,49 @@
+"""Child processes that never outlive the lab."""
+
+import ctypes
+import os
+import signal
+import subprocess
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO
+
+_PR_SET_PDEATHSIG = 1
+
+
+def spare_cpu() -> int:
+    """The CPU that an engine is pinned to. The recorder keeps to the others."""
+    return max(os.sched_getaffinity(0))
+
+
+@contextmanager
+def child(
+    command: Sequence[str],
+    *,
+    cpus: Collection[int] = (),
+    log: IO[bytes] | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Starts `command` in a process group of its own, and kills the group afterwards."""
+    prctl = ctypes.CDLL(None).prctl
+
+    def prepare() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if cpus:
+            os.sched_setaffinity(0, cpus)
+
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=log or subprocess.DEVNULL,
+        stderr=subprocess.STDOUT,
+        env={**os.environ, **(environment or {})},
+        process_group=0,
+        preexec_fn=prepare,
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

@@ -1,0 +1,1 @@
+"""Renders a result for the terminal and the browser."""

@@ -1,0 +1,80 @@
+"""A result as text."""
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from stallscope.causes.results import Diagnosis, Measurement
+from stallscope.report import wording
+from stallscope.report.wording import printable
+
+_BAR_WIDTH = 30
+_LEAST_SHARE = 0.005
+
+
+def show(result: Measurement, console: Console) -> None:
+    _line(console, f"{result.model} at {result.url} ({result.engine})", style="dim")
+    console.print(_stages(result))
+    if isinstance(result, Diagnosis):
+        console.print()
+        show_verdict(result, console)
+        _show_details(result, console)
+    for warning in result.warnings:
+        _line(console, f"Warning: {warning}", style="yellow")
+    console.print(Text(printable(f"Run: {result.run}"), style="dim"), soft_wrap=True)
+
+
+def show_verdict(diagnosis: Diagnosis, console: Console) -> None:
+    _line(console, diagnosis.verdict, style="bold")
+    for rank, finding in enumerate(diagnosis.findings, 1):
+        _line(
+            console,
+            f"{rank}. {finding.cause}   {finding.lost_share:.0%} of request time",
+            style="bold red",
+        )
+        for text in (finding.evidence, finding.advice, wording.prediction(finding)):
+            _line(console, text, indent=3)
+    if diagnosis.limit:
+        _line(console, f"Limit: {diagnosis.limit.kind}; {diagnosis.limit.evidence}.")
+
+
+def _show_details(diagnosis: Diagnosis, console: Console) -> None:
+    if diagnosis.budget:
+        console.print()
+        console.print(_budget(diagnosis))
+        _line(
+            console,
+            f"Unexplained: {diagnosis.unexplained_share:.0%}.   "
+            f"Replay error: {diagnosis.replay_error:.1%}.",
+        )
+        console.print()
+    ruled_out = [f"{item.cause} ({item.reason})" for item in diagnosis.ruled_out]
+    for heading, items in (("Ruled out:", ruled_out), ("Not seen:", diagnosis.not_seen)):
+        if items:
+            _line(console, heading, style="bold")
+        for item in items:
+            _line(console, item, indent=3)
+
+
+def _stages(result: Measurement) -> Table:
+    table = Table(box=None, pad_edge=False, caption=wording.STAGE_NOTE, caption_justify="left")
+    for number, heading in enumerate(wording.STAGE_HEADINGS):
+        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+    for stage in result.stages:
+        table.add_row(*wording.stage_row(stage))
+    return table
+
+
+def _budget(diagnosis: Diagnosis) -> Table:
+    table = Table("Phase", "State", box=None, pad_edge=False)
+    table.add_column("Seconds", justify="right")
+    table.add_column("Share", justify="right")
+    for line, share in wording.budget_rows(diagnosis.budget, _LEAST_SHARE):
+        bar = "#" * round(share * _BAR_WIDTH)
+        table.add_row(line.phase, line.state, f"{line.seconds:.2f}", f"{share:.0%}", bar)
+    return table
+
+
+def _line(console: Console, text: str, *, style: str = "", indent: int = 0) -> None:
+    console.print(Padding(Text(printable(text), style=style), (0, 0, 0, indent), expand=False))

@@ -1,0 +1,1 @@
+"""Record, analyse and report: the functions behind the commands."""

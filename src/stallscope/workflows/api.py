@@ -1,0 +1,111 @@
+"""The Python API: one function for each command."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from stallscope.causes.results import Diagnosis, Measurement
+from stallscope.causes.verdict import Examination
+from stallscope.load.options import Load
+from stallscope.run.manifest import Manifest
+from stallscope.run.reader import read_run
+from stallscope.workflows.recording import Progress, Recording, record
+
+PAGE_FILE = "report.html"
+
+PathLike = str | os.PathLike[str]
+Result = TypeVar("Result", bound=Measurement)
+
+
+def bench(
+    url: str,
+    load: Load | None = None,
+    *,
+    out: PathLike | None = None,
+    html: bool = True,
+    api_key: str | None = None,
+    progress: Progress | None = None,
+) -> Measurement:
+    """Send a load to the server at `url`, record it in the directory `out`, and measure it."""
+    recording = record(
+        "bench", url, load or Load(), pid=None, out=_path(out), api_key=api_key, progress=progress
+    )
+    examination, manifest = _examine(recording.path)
+    result = _with_recording(examination.measure(), recording, manifest)
+    return _with_page(result, examination, manifest, recording.path) if html else result
+
+
+def diagnose(
+    url: str,
+    load: Load | None = None,
+    *,
+    pid: int | None = None,
+    out: PathLike | None = None,
+    html: bool = True,
+    api_key: str | None = None,
+    progress: Progress | None = None,
+) -> Diagnosis:
+    """Like `bench`, but also watch the server's host, and say where the time went and why.
+
+    `pid` is the root of the server's process tree, if that is not what listens at `url`.
+    """
+    recording = record(
+        "diagnose", url, load or Load(), pid=pid, out=_path(out), api_key=api_key, progress=progress
+    )
+    examination, manifest = _examine(recording.path)
+    result = _with_recording(examination.diagnose(), recording, manifest)
+    return _with_page(result, examination, manifest, recording.path) if html else result
+
+
+def analyse(run: PathLike, *, out: PathLike | None = None, html: bool = True) -> Diagnosis:
+    """Analyse a stored run again. The page goes into the directory `out`, by default the run."""
+    examination, manifest = _examine(Path(run))
+    result = examination.diagnose()
+    return _with_page(result, examination, manifest, Path(out or run)) if html else result
+
+
+def _path(out: PathLike | None) -> Path | None:
+    return None if out is None else Path(out)
+
+
+def _examine(path: Path) -> tuple[Examination, Manifest]:
+    run = read_run(path)
+    return Examination(run, os.fsencode(path).decode(errors="replace")), run.manifest
+
+
+def _with_recording(result: Result, recording: Recording, manifest: Manifest) -> Result:
+    """Add what the server and the system said, which a run does not store."""
+    warnings, error = result.warnings, result.error
+    if recording.write_error:
+        warnings += (f"Recording stopped: {recording.write_error}.",)
+    if recording.failure and error:
+        error = f"{error}: {recording.failure}"
+        served, asked = manifest.server.models, manifest.workload.model
+        if served and asked not in served:
+            error += f". It has no model {asked!r}; it lists: {', '.join(served)}"
+    elif recording.failure:
+        warnings += (f"The first failure: {recording.failure}",)
+    return msgspec.structs.replace(result, warnings=warnings, error=error)
+
+
+def _with_page(
+    result: Result, examination: Examination, manifest: Manifest, directory: Path
+) -> Result:
+    from stallscope.report.page import render_page
+
+    page = render_page(result, manifest, examination.overview())
+    draft = directory / f".{PAGE_FILE}.{os.getpid()}"
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        with draft.open("x", encoding="utf-8") as file:
+            file.write(page)
+        draft.replace(directory / PAGE_FILE)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        problem = f"{PAGE_FILE} was not written ({error.strerror}); try `report --out DIR`."
+        return msgspec.structs.replace(result, warnings=(*result.warnings, problem))
+    return result
