@@ -1,9 +1,14 @@
-"""Reads the few series that matter out of a Prometheus page."""
+"""Reads the few series that matter out of a Prometheus page.
+
+Parsing a whole page of some 500 lines would cost more than all other sampling together. So lines
+are picked by name, and the name and labels of a series are parsed only the first time.
+"""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -17,54 +22,61 @@ class SignalReader:
     """Sums each wanted series over its labels, under its name in the common vocabulary."""
 
     def __init__(self, names: Mapping[str, Signal]) -> None:
-        self._names = names
-        self._totals = _lines_of(names, "(?:_sum|_count)?")
-        self._buckets = _lines_of(names, "_bucket")
-        self._series = {
+        self._totals = {
             name + suffix: signal + part
             for name, signal in names.items()
             for suffix, part in _PARTS.items()
         }
+        self._buckets = {f"{name}_bucket": signal for name, signal in names.items()}
+        self._total_lines = _lines_of(names, "(?:_sum|_count)?")
+        self._bucket_lines = _lines_of(names, "_bucket")
 
     def totals(self, page: bytes) -> dict[str, float]:
         """Gauges, counters, and the sum and count of each histogram."""
         return _sum_by_name(
-            (self._series[sample.name], sample)
-            for sample in _samples(self._totals, page)
-            if sample.name in self._series
+            (self._totals[series.name], series, value)
+            for series, value in _samples(self._total_lines, page)
+            if series.name in self._totals
         )
 
     def buckets(self, page: bytes) -> dict[str, float]:
         return _sum_by_name(
-            (f"{self._names[sample.name.removesuffix('_bucket')]}.le.{sample.labels['le']}", sample)
-            for sample in _samples(self._buckets, page)
-            if "le" in sample.labels and sample.name.removesuffix("_bucket") in self._names
+            (f"{self._buckets[series.name]}.le.{series.labels['le']}", series, value)
+            for series, value in _samples(self._bucket_lines, page)
+            if series.name in self._buckets and "le" in series.labels
         )
 
 
 def labels_of(page: bytes, name: str) -> dict[str, str]:
-    return next((sample.labels for sample in _samples(_lines_of({name: None}), page)), {})
+    return next((series.labels for series, _ in _samples(_lines_of([name]), page)), {})
 
 
-def _lines_of(names: Mapping[str, object], suffix: str = "") -> re.Pattern[bytes]:
-    return re.compile(rf"\n((?:{'|'.join(map(re.escape, names))}){suffix}[{{ ][^\r\n]*)".encode())
+def _lines_of(names: Iterable[str], suffix: str = "") -> re.Pattern[bytes]:
+    wanted = "|".join(map(re.escape, names))
+    return re.compile(rf"\n((?:{wanted}){suffix}(?:\{{[^\n]{{0,4096}}\}})?)[ \t]+(\S+)".encode())
 
 
-def _samples(lines: re.Pattern[bytes], page: bytes) -> Iterator[Sample]:
-    # Parsing a whole page of some 500 lines would cost more than all other sampling together.
-    for line in lines.findall(b"\n" + page):
+def _samples(lines: re.Pattern[bytes], page: bytes) -> Iterator[tuple[Sample, float]]:
+    for text, number in lines.findall(b"\n" + page):
         try:
-            for family in text_string_to_metric_families(line.decode(errors="replace")):
-                yield from family.samples
+            series, value = _series(text), float(number)
         except (ValueError, IndexError):
             continue
+        if math.isfinite(value):
+            yield series, value
 
 
-def _sum_by_name(samples: Iterator[tuple[str, Sample]]) -> dict[str, float]:
+@lru_cache(maxsize=4096)
+def _series(text: bytes) -> Sample:
+    (family,) = text_string_to_metric_families(f"{text.decode(errors='replace')} 0")
+    return family.samples[0]
+
+
+def _sum_by_name(samples: Iterator[tuple[str, Sample, float]]) -> dict[str, float]:
     # Some versions export a series under its old and its new name; only one of them counts.
     source: dict[str, str] = {}
     sums: dict[str, float] = defaultdict(float)
-    for name, sample in samples:
-        if source.setdefault(name, sample.name) == sample.name and math.isfinite(sample.value):
-            sums[name] += sample.value
+    for name, series, value in samples:
+        if source.setdefault(name, series.name) == series.name:
+            sums[name] += value
     return dict(sums)

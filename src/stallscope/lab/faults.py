@@ -80,12 +80,10 @@ def other_client(
 
 
 def can_set_quota() -> bool:
-    """Under cgroup v2 that takes a cgroup that already hands the controller to its children."""
     own = _cpu_cgroup(os.getpid())
     if own is None or not os.access(own.directory, os.W_OK):
         return False
-    delegated = files.read(f"{own.directory}/cgroup.subtree_control").split()
-    return own.version == 1 or "cpu" in delegated
+    return own.version == 1 or "cpu" in files.read(f"{own.directory}/cgroup.controllers").split()
 
 
 @contextmanager
@@ -100,10 +98,17 @@ def cpu_quota(server: LabServer, cpus: float, *, on_parent: bool = False) -> Ite
         for directory in (limited, limited / "engine") if on_parent else (limited,):
             directory.mkdir()
             stack.callback(directory.rmdir)
+            if home.version == 2:
+                # Only a threaded cgroup may take processes below one that has some itself.
+                (directory / "cgroup.type").write_text("threaded")
         if home.version == 1:
             (limited / "cpu.cfs_period_us").write_text(str(_PERIOD_US))
             (limited / "cpu.cfs_quota_us").write_text(str(quota_us))
         else:
+            delegation = Path(home.directory, "cgroup.subtree_control")
+            if "cpu" not in delegation.read_text().split():
+                delegation.write_text("+cpu")
+                stack.callback(delegation.write_text, "-cpu")
             (limited / "cpu.max").write_text(f"{quota_us} {_PERIOD_US}")
         stack.callback(_move_tree, server.pid, Path(home.directory))
         _move_tree(server.pid, directory)

@@ -15,7 +15,7 @@ from stallscope.run.writer import Emit
 _SWEEP_EVERY = 10
 _BUSY_SHARE = 0.02
 _STAYS_BUSY_NS = 3 * NS_PER_S
-_STATES_PER_SWEEP = 12
+_STATES_PER_SWEEP = 8
 
 _STATUS = re.compile(r"\n(Cpus_allowed_list|(?:non)?voluntary_ctxt_switches):\s*(\S+)")
 
