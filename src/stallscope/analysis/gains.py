@@ -11,8 +11,8 @@ from stallscope.analysis.series import Total
 from stallscope.analysis.timeline import Activity, Timeline
 from stallscope.run.manifest import Workload
 
-# What the replay leaves out, such as the cost of a switch between threads.
-_MODEL_ERROR = 0.05
+# What one run cannot show: cold caches after a switch, and the machine's drift between runs.
+_MODEL_ERROR = 0.1
 _BLOCKS = 5
 _CEILING_ERROR = 4.0
 

@@ -1,8 +1,11 @@
 """Requests held up by other requests: waiting for a slot, or for someone's prompt to be read."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from stallscope.analysis.budget import WORK, request_time_s, spent_s
+from stallscope.analysis.gains import Gain
 from stallscope.analysis.replay import Fix
 from stallscope.analysis.series import Floats
 from stallscope.analysis.timeline import Activity, Timeline
@@ -43,6 +46,7 @@ def queueing(case: Case) -> Suspect | None:
         advice=_more_room(case),
         alibi=f"waiting for one of {admission.slots.count} slot(s) took "
         f"{waited_s.sum() / request_time_s(timeline).sum():.0%} of request time",
+        doubt=lambda gain: _widen_for_batched_prefill(gain, timeline),
         share_left=share_left,
     )
 
@@ -82,6 +86,14 @@ def _waiting_on_work_s(timeline: Timeline, starts_s: Floats, ends_s: Floats) -> 
     return np.asarray(
         np.sum([spent_s(timeline, work, (starts_s, ends_s)) for work in WORK], axis=0)
     )
+
+
+def _widen_for_batched_prefill(gain: Gain, timeline: Timeline) -> Gain:
+    """The replay charges each prompt what it took. A GPU reads several together for less."""
+    if timeline.host and not timeline.host.uses_accelerator:
+        return gain
+    prefill_share = float(timeline.prefill_s.sum() / timeline.busy_s.sum()) * gain.speedup
+    return replace(gain, high=gain.high / (1 - min(prefill_share, 0.5)))
 
 
 def _more_room(case: Case) -> str:

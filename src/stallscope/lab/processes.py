@@ -1,4 +1,4 @@
-"""Child processes that never outlive the lab."""
+"""Child processes that end with their `with` block, or with the thread that started them."""
 
 import ctypes
 import os

@@ -22,6 +22,7 @@ _HOPELESS_FAILURES = 8
 # Not 1: engines run a step of one token as a decode step, on a faster path.
 _PROBE_PROMPT_TOKENS = (2, 10)
 _PROBE_ROUNDS = 8
+_LEAST_PROBE_ROUNDS = 3
 _PROBE_BUDGET_S = 4.0
 
 
@@ -33,13 +34,13 @@ class Driver:
         self.failed = 0
         self.first_failure: Failure | None = None
         self.server_gone = False
+        self.overlapped = False
         self._workload = workload
         self._emit = emit
         self._client = Client(address, workload.timeout_s, emit)
         self._posts = Posts(workload, engine)
         self._ids = itertools.count()
         self._in_flight = 0
-        self._overlapped = False
 
     async def warm_up(self) -> None:
         """Send the warm-up requests, as many at once as the widest stage will."""
@@ -70,13 +71,12 @@ class Driver:
 
         The replay needs that for batch sizes that the server's slots never let the run reach.
         """
-        if not (self._overlapped and self.ok):
-            return
-        deadline_ns = now_ns() + _PROBE_BUDGET_S * NS_PER_S
+        started_ns = now_ns()
         for index, tokens in itertools.product(range(_PROBE_ROUNDS), _PROBE_PROMPT_TOKENS):
             post = self._posts.sized(f"probe/{index}/{tokens}", "completions", tokens, 1)
             failure = await self._send(post, UNKNOWN, Purpose.BATCH_PROBE, now_ns())
-            if now_ns() > deadline_ns or (failure and failure.kind != "empty"):
+            budget_s = _PROBE_BUDGET_S * (1 if index >= _LEAST_PROBE_ROUNDS else 4)
+            if now_ns() - started_ns > budget_s * NS_PER_S or (failure and failure.kind != "empty"):
                 return
 
     async def _closed_loop(self, number: int, stage: Stage) -> None:
@@ -120,7 +120,7 @@ class Driver:
         request = next(self._ids)
         self._emit(Request(request, stage, purpose, due_ns, now_ns()))
         self._in_flight += 1
-        self._overlapped |= self._in_flight > 1
+        self.overlapped |= self._in_flight > 1
         failure = await self._client.send(request, post)
         self._in_flight -= 1
         if purpose is Purpose.LOAD:
