@@ -1,0 +1,114 @@
+"""Real faults on real llama.cpp. A shared machine may add its own, so these assert on large
+effects and on order; `benchmarks/accuracy.py` measures how close the predictions come."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from stallscope import Load, diagnose
+from stallscope.lab.faults import busy_loops, can_set_quota, cpu_quota, other_client
+from stallscope.lab.processes import spare_cpu
+from stallscope.lab.servers import llama_server
+from support import COMMAND, causes, checked, stallscope_json, wait_for_outcomes
+
+pytestmark = pytest.mark.llama
+needs_cgroups = pytest.mark.skipif(not can_set_quota(), reason="making cgroups needs root")
+
+SHORT = {"endpoint": "completions", "input_tokens": 4, "output_tokens": 16, "warmup": 0}
+
+
+@pytest.fixture(scope="module")
+def roomy():
+    with llama_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def narrow():
+    with llama_server(slots=1) as server:
+        yield server
+
+
+def run(server, **load):
+    return checked(diagnose(server.url, Load(**SHORT | load), html=False))
+
+
+def test_a_server_left_alone_is_blamed_for_nothing_of_its_own(roomy):
+    diagnosis = run(roomy, endpoint="chat", concurrency=2, requests=4)
+    assert set(causes(diagnosis)) <= {"cpu-contention"}
+    assert diagnosis.stages[0].output_tokens == 64
+
+
+def test_busy_neighbours(roomy):
+    with busy_loops(spare_cpu(), 2):
+        diagnosis = run(roomy, requests=3)
+    assert causes(diagnosis) == ["cpu-contention"]
+    assert diagnosis.findings[0].predicted_speedup > 2
+    assert "% of a CPU" in diagnosis.findings[0].evidence
+
+
+@needs_cgroups
+def test_a_quota_on_a_parent(roomy):
+    with cpu_quota(roomy, 0.2, on_parent=True):
+        diagnosis = run(roomy, requests=2)
+    assert causes(diagnosis)[0] == "cpu-quota"
+    assert "an ancestor" in diagnosis.findings[0].evidence
+
+
+@needs_cgroups
+def test_a_quota_that_never_throttles_is_not_blamed_for_neighbours(roomy):
+    with cpu_quota(roomy, 1.5), busy_loops(spare_cpu(), 2):
+        assert causes(run(roomy, requests=2)) == ["cpu-contention"]
+
+
+def test_too_few_slots(narrow):
+    diagnosis = run(narrow, concurrency=4, requests=8)
+    (finding,) = [finding for finding in diagnosis.findings if finding.cause == "queueing"]
+    assert finding.predicted_ttft_speedup > 2
+    assert "--parallel" in finding.advice
+
+
+def test_another_clients_long_prompts():
+    with llama_server() as server, other_client(server, input_tokens=300, pause_s=0.2):
+        assert causes(run(server, requests=1, output_tokens=24))[0] == "prefill-interference"
+
+
+def test_a_wrong_key(monkeypatch):
+    monkeypatch.setenv("STALLSCOPE_API_KEY", "wrong")
+    with llama_server("--api-key", "right") as server:
+        assert "rejected the API key" in stallscope_json("diagnose", server.url, status=3)["error"]
+
+
+def test_the_servers_death(tmp_path):
+    with llama_server(metrics=False) as server:
+        command = [
+            *COMMAND,
+            "diagnose",
+            server.url,
+            "--duration",
+            "100",
+            "--output-tokens",
+            "8",
+            "--out",
+            "run",
+        ]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as recorder:
+            wait_for_outcomes(tmp_path / "run", 2)
+            os.kill(server.pid, signal.SIGKILL)
+            assert recorder.wait(timeout=60) == 3
+    result = stallscope_json("report", "run")
+    assert (result["ending"], result["cut_short"]) == ("server-gone", True)
+    assert result["budget"]
+    assert any("--metrics" in spot for spot in result["not_seen"])
+
+
+def test_the_demo(tmp_path):
+    result = stallscope_json("demo", "--out", "demo")
+    assert result["disturbed"]["findings"][0]["cause"] == "cpu-contention"
+    now_ms, after_ms = (
+        result[run]["stages"][0]["e2e_ms"]["mean"] for run in ("disturbed", "recovered")
+    )
+    assert result["measured_speedup"] == pytest.approx(now_ms / after_ms)
+    assert (tmp_path / "demo/disturbed/report.html").exists()

@@ -1,0 +1,41 @@
+import re
+from html.parser import HTMLParser
+
+from stallscope import Load, diagnose
+from support import stallscope
+
+HOSTILE = "</script><img src=x onerror=alert(1)>[bold red]\x1b[2J"
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.feed(file.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data if self.lasttag != "script" else ""
+
+
+def test_a_servers_text_stays_text(mock, tmp_path):
+    mock.models = [HOSTILE]
+    diagnose(mock.url, Load(requests=1), out="run")
+    page = Page(tmp_path / "run/report.html")
+    assert HOSTILE in page.text
+    assert "img" not in page.tags
+    printed = stallscope("report", "run").stdout
+    assert "[bold red]" in printed
+    assert "\x1b" not in printed
+
+
+def test_the_page_stands_alone_with_its_budget_and_timeline(mock, tmp_path):
+    diagnosis = diagnose(mock.url, Load(requests=2), out="run")
+    page = Page(tmp_path / "run/report.html")
+    assert not page.attributes & {"src", "href"}
+    assert diagnosis.verdict in page.text
+    assert re.search(r"decode\s*computing", page.text)
+    assert 'Plotly.newPlot("timeline"' in (tmp_path / "run/report.html").read_text()

@@ -1,0 +1,78 @@
+"""Helpers that tests share."""
+
+import json
+import subprocess
+import sys
+import tarfile
+import time
+from pathlib import Path
+
+import pytest
+
+from stallscope.errors import InputError
+from stallscope.run.clock import WallClock
+from stallscope.run.manifest import Caches, Hardware, Manifest, Server, Stage, Workload
+from stallscope.run.reader import read_run
+from stallscope.run.tables import Outcome
+
+RECORDINGS = Path(__file__).parent / "recordings"
+SAMPLES = Path(__file__).parents[2] / "shared" / "samples"
+COMMAND = [sys.executable, "-m", "stallscope"]
+
+needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="no captured samples here")
+
+
+def stallscope(*arguments):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120
+    )
+
+
+def stallscope_json(*arguments, status=0):
+    done = stallscope(*arguments, "--json")
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return json.loads(done.stdout)
+
+
+def wait_for_outcomes(run, count):
+    deadline = time.monotonic() + 90
+    while time.monotonic() < deadline:
+        try:
+            if len(read_run(run).rows(Outcome)) >= count:
+                return
+        except InputError:
+            pass
+        time.sleep(0.1)
+    raise AssertionError(f"{run} never got {count} outcomes")
+
+
+def unpack(name, directory):
+    with tarfile.open(RECORDINGS / f"{name}.tar.xz") as archive:
+        archive.extractall(directory / "run", filter="data")
+    return directory / "run"
+
+
+def manifest():
+    return Manifest(
+        command="diagnose",
+        started_ns=0,
+        wall_clock=WallClock(0, 0),
+        versions={},
+        workload=Workload("m", "chat", "poisson", 8, 8, 0, 0, 10.0, (Stage(1, requests=1),)),
+        server=Server("http://127.0.0.1:1", "other"),
+        hardware=Hardware("Linux", "cpu", 2, 2**30),
+        caches=Caches("", "", ""),
+    )
+
+
+def causes(diagnosis):
+    return [finding.cause for finding in diagnosis.findings]
+
+
+def checked(diagnosis):
+    """What holds for any diagnosis: the budget adds up, and the replay matches the run."""
+    total_s = sum(stage.e2e_ms.mean * stage.requests.ok for stage in diagnosis.stages) / 1000
+    assert sum(line.seconds for line in diagnosis.budget) == pytest.approx(total_s, rel=0.01)
+    assert diagnosis.replay_error <= 0.03
+    return diagnosis
