@@ -1,22 +1,19 @@
 """What the host took from the engine in each slice of the timeline."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stallscope.analysis.quotas import Quota, find_quotas
-from stallscope.analysis.series import Floats, Total, around, groups, ratio, run_seconds
+from stallscope.analysis.readings import Slicer, cpu_times_s, least_gpu_busy_s, recorder_run_s
+from stallscope.analysis.series import Floats, ratio
 from stallscope.analysis.threads import Thread, engine_processes, parse_cpu_list, read_threads
-from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
-from stallscope.run.tables import CpuTime, Gpu
 
 # Below this share of the requests' time on a CPU, the process is a proxy and not the engine.
 _ENGINE_MIN_SHARE = 0.25
-# Counters that are read once a second, or in ticks, are compared over this much time each way.
-_REACH_S = 0.75
+# CPU time is counted in ticks, so it may fall short of the waits that it caused.
 _TICK_TOLERANCE = 1.25
-_IDLE_WEIGHT = 0.02
 
 
 @dataclass(frozen=True)
@@ -49,31 +46,9 @@ class Host:
     gpu_busy_s: Floats | None
 
 
-class _Slicer:
-    """Spreads a counter's growth over the slices, mostly over those in which we had a request.
-
-    Readings are 100 ms apart, and an even spread would lose part of a short request to idleness.
-    """
-
-    def __init__(self, edges: Floats, busy_s: Floats) -> None:
-        self.edges, self.busy_s, self.length_s = edges, busy_s, np.diff(edges)
-        self._weight = Total.of_slices(edges, busy_s + _IDLE_WEIGHT * (self.length_s - busy_s))
-
-    def __call__(self, counter: Total) -> Floats:
-        outside_s = counter.times - np.clip(counter.times, self.edges[0], self.edges[-1])
-        axis = self._weight.at(counter.times) + outside_s
-        amounts = Total(axis, counter.values).per_slice(self._weight.values)
-        return np.where(self.busy_s > 0, amounts.clip(min=0), 0.0)
-
-    def share(self, part: Floats, whole: Floats, tolerance: float = 1.0) -> Floats:
-        """How much of `whole` the amount of `part` nearby can account for, at most all."""
-        nearby = around(self.edges, part, _REACH_S), around(self.edges, whole, _REACH_S)
-        return np.minimum(ratio(*nearby) * tolerance, 1.0)
-
-
 def explain_host(run: Run, edges: Floats, busy_s: Floats) -> Host | None:
     """None if no thread was seen doing the engine's work."""
-    slicer = _Slicer(edges, busy_s)
+    slicer = Slicer(edges, busy_s)
     threads = read_threads(run)
     processes = engine_processes(run)
     accelerated = any(process.uses_accelerator for process in processes)
@@ -86,12 +61,16 @@ def explain_host(run: Run, edges: Floats, busy_s: Floats) -> Host | None:
     if not accelerated and sum(pair[1] for pair in demands) < _ENGINE_MIN_SHARE * busy_s.sum():
         return None
     workers = [thread for thread, demand_s in demands if demand_s >= 0.02 * most_s]
-    run_s, wait_s = _pace_setters(workers, slicer)
+    run_s, wait_s, any_waiting_s = _pace_setters(workers, slicer)
     leaders = [thread for thread, demand_s in demands if demand_s >= 0.5 * most_s]
     cpus = set().union(*(parse_cpu_list(thread.allowed_cpus) for thread in leaders))
     quotas = find_quotas(run, {process.cpu_cgroup for process in processes}, edges[0], edges[-1])
-    gpu_busy_s = _gpu_busy_s(run, slicer)
+    gpu_busy_s = least_gpu_busy_s(run, slicer)
     loss = _split_loss(run, slicer, threads, cpus, quotas, run_s, wait_s, accelerated)
+    # Neighbours stop a pool's threads at different times, and each stop holds up all the others.
+    at_barriers_s = np.minimum((any_waiting_s - wait_s).clip(min=0), run_s)
+    at_barriers_s *= ratio(loss.contended, wait_s)
+    loss = replace(loss, contended=loss.contended + at_barriers_s)
     engine_run_s = sum((slicer(thread.run_s) for thread in workers), np.zeros_like(busy_s))
     floors = [ratio(engine_run_s, quota.cpus_over_time.at(edges[:-1])) for quota in quotas]
     return Host(
@@ -107,25 +86,28 @@ def explain_host(run: Run, edges: Floats, busy_s: Floats) -> Host | None:
     )
 
 
-def _demand_s(thread: Thread, slicer: _Slicer) -> Floats:
+def _demand_s(thread: Thread, slicer: Slicer) -> Floats:
     return slicer(thread.run_s) + slicer(thread.wait_s)
 
 
-def _pace_setters(threads: list[Thread], slicer: _Slicer) -> tuple[Floats, Floats]:
-    """Run and wait of the engine. A pool meets at barriers, so its slowest member counts."""
+def _pace_setters(threads: list[Thread], slicer: Slicer) -> tuple[Floats, Floats, Floats]:
+    """Run and wait of the engine's slowest thread, and the time for which any of them waited."""
+    none_waiting = np.ones_like(slicer.busy_s)
     most_s, wait_s = np.zeros_like(slicer.busy_s), np.zeros_like(slicer.busy_s)
     for thread in threads:
         most_s = np.maximum(most_s, _demand_s(thread, slicer))
     for thread in threads:
         working = _demand_s(thread, slicer) >= 0.5 * most_s
-        wait_s = np.maximum(wait_s, slicer(thread.wait_s) * working)
+        waited_s = slicer(thread.wait_s) * working
+        wait_s = np.maximum(wait_s, waited_s)
+        none_waiting *= 1 - ratio(waited_s, np.maximum(most_s, slicer.busy_s))
     scale = np.minimum(ratio(slicer.busy_s, most_s), 1.0)
-    return (most_s - wait_s) * scale, wait_s * scale
+    return (most_s - wait_s) * scale, wait_s * scale, slicer.busy_s * (1 - none_waiting)
 
 
 def _split_loss(
     run: Run,
-    slicer: _Slicer,
+    slicer: Slicer,
     threads: list[Thread],
     cpus: set[int],
     quotas: list[Quota],
@@ -140,7 +122,8 @@ def _split_loss(
     queued_s = wait_s - throttled
 
     server_s = sum((slicer(thread.run_s) * _share_on(thread, cpus) for thread in threads), nothing)
-    busy_s, stolen_s = _cpu_times(run, slicer, cpus)
+    server_s = server_s + recorder_run_s(run, slicer, cpus)
+    busy_s, stolen_s = cpu_times_s(run, slicer, cpus)
     # A wait is a neighbour's doing only as far as someone else really ran on those CPUs.
     contended = queued_s * slicer.share(busy_s - server_s, queued_s, _TICK_TOLERANCE).clip(min=0)
     left_s = queued_s - contended
@@ -160,32 +143,7 @@ def _share_on(thread: Thread, cpus: set[int]) -> float:
     )
 
 
-def _cpu_times(run: Run, slicer: _Slicer, cpus: set[int]) -> tuple[Floats, Floats]:
-    """Busy time summed over `cpus`, and the most that the hypervisor took from one of them."""
-    times_s = run_seconds(run, run.column(CpuTime, "time_ns"))
-    busy, stolen = (run.column(CpuTime, name) / NS_PER_S for name in ("busy_ns", "stolen_ns"))
-    busy_s, stolen_s = np.zeros_like(slicer.busy_s), np.zeros_like(slicer.busy_s)
-    for cpu, rows in groups(run.column(CpuTime, "cpu")).items():
-        if cpu in cpus:
-            busy_s += slicer(Total(times_s[rows], busy[rows]))
-            stolen_s = np.maximum(stolen_s, slicer(Total(times_s[rows], stolen[rows])))
-    return busy_s, stolen_s
-
-
-def _gpu_busy_s(run: Run, slicer: _Slicer) -> Floats | None:
-    """Of the least busy GPU: the others spin in a collective while they wait for its rank."""
-    times_s = run_seconds(run, run.column(Gpu, "time_ns"))
-    percent = run.column(Gpu, "busy_percent")
-    each = []
-    for rows in groups(run.column(Gpu, "gpu")).values():
-        rows = rows[percent[rows] >= 0]
-        if len(rows) >= 2:
-            busy_s = np.diff(times_s[rows]) * percent[rows[1:]] / 100
-            each.append(np.minimum(slicer(Total.of_slices(times_s[rows], busy_s)), slicer.busy_s))
-    return min(each, key=np.sum, default=None)
-
-
-def _while_gpu_idle(loss: HostLoss, gpu_busy_s: Floats, slicer: _Slicer) -> HostLoss:
+def _while_gpu_idle(loss: HostLoss, gpu_busy_s: Floats, slicer: Slicer) -> HostLoss:
     """Host time that overlaps the GPU's work costs nothing."""
     kept = slicer.share(slicer.busy_s - gpu_busy_s, loss.total())
     return HostLoss(*(part * kept for part in vars(loss).values()))

@@ -6,7 +6,7 @@ import numpy as np
 from stallscope.analysis.budget import Phase
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.requests import Gaps, Requests, gaps_of
-from stallscope.analysis.series import Floats, Total, ratio
+from stallscope.analysis.series import Floats, Level, Total, ratio
 from stallscope.analysis.timeline import Timeline
 from stallscope.engines.engine import Signal
 from stallscope.run.tables import Purpose
@@ -63,7 +63,7 @@ def build_overview(
         if timeline
         else {},
         engine={
-            signal.value: _rounded(Total(series.time_s, series.values).at(middles_s))
+            signal.value: _rounded(Level(series.time_s, series.values).at(middles_s))
             for signal in (Signal.RUNNING, Signal.WAITING)
             if (series := metrics.series.get(signal))
         },

@@ -153,5 +153,15 @@ def _jobs(timeline: Timeline, stage: Stage, members: Ints, fix: Fix) -> list[Job
         np.rint(requests.tokens - requests.first_chunk_tokens)[members].astype(int),
         (steps_before_first - 0.9).clip(min=0).astype(int),
         timeline.long_prompt[members] & (Fix.NO_LONG_PROMPTS in fix),
+        _taken_together(timeline, members),
     )
     return [Job(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
+
+
+def _taken_together(timeline: Timeline, members: Ints) -> Ints:
+    """First tokens that are much closer to each other than a prefill is long came from one step."""
+    first_s = np.sort(timeline.requests.first_s[members])
+    prefill_s = np.min(timeline.requests.first_s[members] - timeline.admission.started_s[members])
+    step = np.cumsum(np.diff(first_s, prepend=first_s[0]) > prefill_s / 4)
+    following = np.searchsorted(first_s, timeline.admission.arrived_s[members])
+    return np.bincount(step)[step[following]]

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import msgspec
 
+_BURST_S = 0.02
+
 
 class Job(msgspec.Struct, frozen=True):
     """One request. `lag_steps` pass between getting a slot and the step of its first token."""
@@ -21,6 +23,8 @@ class Job(msgspec.Struct, frozen=True):
     decode_steps: int
     lag_steps: int = 0
     prefilled_elsewhere: bool = False
+    # How many requests the engine took together in its first prefill after this one arrived.
+    taken_together: int = 1
 
 
 class Served(msgspec.Struct):
@@ -78,7 +82,7 @@ class Scheduler:
             self._send(room_s=None)
         while self._travelling or self._waiting or self._starting or self._decoding:
             if not (self._waiting or self._starting or self._decoding):
-                self._now_s = max(self._now_s, self._travelling[0][0])
+                self._now_s = max(self._now_s, self._wake_s())
             self._admit()
             self._advance()
 
@@ -99,6 +103,13 @@ class Scheduler:
             self._elsewhere_free_s = arrived_s
         self.served.append(Served(scheduled_s, arrived_s))
         heapq.heappush(self._travelling, (arrived_s, index))
+
+    def _wake_s(self) -> float:
+        """Which of a burst make an idle engine's first step is a race; the recording decides it."""
+        first_s, index = self._travelling[0]
+        together = self._jobs[index].taken_together
+        burst = heapq.nsmallest(together, self._travelling) if together > 1 else []
+        return max((at_s for at_s, _ in burst if at_s <= first_s + _BURST_S), default=first_s)
 
     def _has_free_slot(self) -> bool:
         return len(self._starting) + len(self._decoding) < self._setup.slots

@@ -29,7 +29,7 @@ _ENDINGS = {
 _NAMELESS = {
     State.UNSENT: "went to waiting in the client; raise --concurrency or lower --rate",
     State.TRANSIT: "was spent outside the engine: in the network, a proxy or the API front end",
-    State.OWN_THREADS: "went to the server's own threads waiting for each other's CPUs",
+    State.OWN_THREADS: "went to waiting for CPUs held by the server's threads or the recorder",
     State.STOLEN: "was taken by the hypervisor",
     State.UNEXPLAINED: "is unexplained: the engine stalled for a reason that was not seen",
 }

@@ -12,7 +12,6 @@ from stallscope.analysis.replay import Fix
 from stallscope.analysis.series import run_seconds
 from stallscope.analysis.timeline import Activity
 from stallscope.causes.suspect import Case, Suspect
-from stallscope.run.clock import NS_PER_S
 from stallscope.run.tables import CgroupCpu, Neighbour
 
 _NAMED_NEIGHBOURS = 3
@@ -77,21 +76,20 @@ def _raise_quota(case: Case, host: Host, quota: Quota) -> str:
 
 
 def _neighbours(case: Case, host: Host) -> str:
+    """The busiest on the engine's CPUs, over the scans that fell into the load."""
     edges = case.timeline.edges
-    used_s: Counter[tuple[int, str]] = Counter()
+    used_ns: Counter[tuple[int, str]] = Counter()
+    scans = set()
     for row in case.run.rows(Neighbour):
         since_s, until_s = run_seconds(case.run, [row.since_ns, row.time_ns])
-        if row.cpu in host.cpus and until_s > since_s:
-            overlap_s = max(min(until_s, edges[-1]) - max(since_s, edges[0]), 0)
-            used_s[row.pid, row.name] += row.run_ns / NS_PER_S * overlap_s / (until_s - since_s)
-    shares = {
-        who: seconds / (edges[-1] - edges[0])
-        for who, seconds in used_s.most_common(_NAMED_NEIGHBOURS)
-    }
+        if edges[0] < until_s and since_s < min(until_s, edges[-1]):
+            scans.add((row.since_ns, row.time_ns))
+            used_ns[row.pid, row.name] += row.run_ns * (row.cpu in host.cpus)
+    scanned_ns = sum(until_ns - since_ns for since_ns, until_ns in scans)
     return ", ".join(
-        f"{name} (pid {pid}, {share:.0%} of a CPU)"
-        for (pid, name), share in shares.items()
-        if share >= 0.02
+        f"{name} (pid {pid}, {run_ns / scanned_ns:.0%} of a CPU)"
+        for (pid, name), run_ns in used_ns.most_common(_NAMED_NEIGHBOURS)
+        if run_ns >= 0.02 * scanned_ns
     )
 
 

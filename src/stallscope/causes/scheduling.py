@@ -45,7 +45,7 @@ def queueing(case: Case) -> Suspect | None:
         + (", mostly behind other clients." if behind_others > lost_s.sum() / 2 else "."),
         advice=_more_room(case),
         alibi=f"waiting for one of {admission.slots.count} slot(s) took "
-        f"{waited_s.sum() / request_time_s(timeline).sum():.0%} of request time",
+        f"{lost_s.sum() / request_time_s(timeline).sum():.0%} of request time by itself",
         doubt=lambda gain: _widen_for_batched_prefill(gain, timeline),
         share_left=share_left,
     )

@@ -103,4 +103,6 @@ def _sentence(timeline: Timeline, ranking: Ranking, nameless: list[str]) -> str:
         )
     if nameless:
         return f"{opening}. No known cause was found, but {nameless[0]}"
+    if timeline.host is None:
+        return f"{opening}. No cause was found, but the engine's host was not seen."
     return f"{opening}, and nothing that was seen costs them a noticeable share."

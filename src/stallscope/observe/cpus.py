@@ -1,14 +1,16 @@
 """How busy each CPU is, and which processes outside the server keep it so."""
 
 import heapq
+import os
 import re
+import time
 
 from stallscope.observe import files
 from stallscope.observe.procstat import parse_stat, ticks_to_ns
 from stallscope.observe.threads import Threads
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import now_ns
-from stallscope.run.tables import CpuTime, Neighbour
+from stallscope.run.tables import CpuTime, Neighbour, RecorderTime
 from stallscope.run.writer import Emit
 
 _CPU_LINE = re.compile(r"\ncpu(\d+) ([\d ]+)")
@@ -23,6 +25,8 @@ class CpuTimes:
 
     def sample(self, emit: Emit) -> None:
         time_ns = now_ns()
+        allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        emit(RecorderTime(time_ns, time.process_time_ns(), allowed))
         for cpu, ticks in _CPU_LINE.findall(files.read("/proc/stat")):
             user, nice, system, _idle, _iowait, irq, softirq, steal = map(int, ticks.split()[:8])
             busy = user + nice + system + irq + softirq

@@ -34,7 +34,8 @@ def timeline_figure(overview: Overview) -> Json:
     panels = {
         "Requests": _request_bars(overview),
         "Longest gap, ms": [
-            _line(overview, "between chunks", overview.longest_gap_ms, 0) | {"connectgaps": True}
+            _line(overview, "between chunks", overview.longest_gap_ms, 0)
+            | {"mode": "markers", "marker": {"size": 4}}
         ],
         "Engine time, %": [
             _area(overview, name, values) for name, values in overview.activity.items()
@@ -106,5 +107,5 @@ def _lines(overview: Overview, series: dict[str, list[float]]) -> list[Json]:
 
 
 def _line(overview: Overview, name: str, values: object, index: int) -> Json:
-    line = {"color": _LINE_COLOURS[index], "width": 1.5}
+    line = {"color": _LINE_COLOURS[index], "width": 1.5, "shape": "hvh"}
     return {"x": overview.times_s, "y": values, "name": name, "mode": "lines", "line": line}

@@ -94,7 +94,7 @@ def _read_table(path: Path, row_type: type[Row]) -> pa.Table:
     schema = arrow_schema(row_type)
     try:
         return pa.table(columns, names=schema.names).cast(schema)
-    except (pa.ArrowException, ValueError) as error:
+    except (pa.ArrowException, ValueError, KeyError) as error:
         raise InputError(f"{file} is not a {row_type.table} table: {error}") from error
 
 

@@ -160,6 +160,15 @@ class CpuTime(Row, frozen=True):
     stolen_ns: int
 
 
+class RecorderTime(Row, frozen=True):
+    """The recorder's own CPU time, so that it is never taken for a neighbour."""
+
+    table = "recorder_times"
+    time_ns: int
+    run_ns: int
+    allowed_cpus: str
+
+
 class Neighbour(Row, frozen=True):
     """CPU time that a process outside the server used between `since_ns` and `time_ns`."""
 
@@ -198,6 +207,7 @@ TABLES: tuple[type[Row], ...] = (
     CgroupMemory,
     Pressure,
     CpuTime,
+    RecorderTime,
     Neighbour,
     Gpu,
     Outcome,
