@@ -49,6 +49,13 @@ def test_a_table_cut_at_any_byte_gives_its_whole_batches(tmp_path):
     assert lengths == {0, 2, 4}
 
 
+def test_a_changed_table_is_not_believed(tmp_path):
+    file = write(tmp_path / "run", [[Chunk(0, 1, 1), Outcome(0, 2)]]) / "chunks.arrows"
+    file.write_bytes(file.read_bytes()[:-1] + b"\x07")
+    run = read_run(file.parent)
+    assert (run.damaged, run.rows(Chunk), run.rows(Outcome)) == (("chunks",), [], [Outcome(0, 2)])
+
+
 def test_a_run_that_was_never_closed_says_so(tmp_path):
     run = read_run(write(tmp_path / "run", [[Chunk(0, 1, 1)]], close=False))
     assert run.manifest.ending is Ending.RECORDER_GONE

@@ -99,6 +99,11 @@ def decode_work_s(timeline: Timeline, cost: StepCost) -> Floats:
     return cost.work_s(steps, streams + timeline.others_in_batch)
 
 
+def _others_leave(timeline: Timeline, fix: Fix) -> bool:
+    """Requests with long prompts go to another replica whole; other prompts are read elsewhere."""
+    return Fix.NO_LONG_PROMPTS in fix and timeline.others_are_long
+
+
 def _time_s(timeline: Timeline, fix: Fix) -> Floats:
     """What each slice would have taken."""
     seconds = timeline.seconds
@@ -115,7 +120,7 @@ def _time_s(timeline: Timeline, fix: Fix) -> Floats:
     gone_s = np.zeros_like(time_s)
     if Fix.NO_LONG_PROMPTS in fix:
         gone_s += seconds[Activity.OTHERS_PREFILL]
-    if Fix.ENOUGH_SLOTS in fix:
+    if Fix.ENOUGH_SLOTS in fix or _others_leave(timeline, fix):
         gone_s += seconds[Activity.OTHERS_DECODE]
     # Work that goes takes with it its share of the time that the host took.
     net_s = timeline.busy_s - timeline.host.loss.total() if timeline.host else timeline.busy_s
@@ -127,6 +132,8 @@ def _setup(timeline: Timeline, stage: Stage, jobs: int, cost: StepCost, fix: Fix
     if Fix.ENOUGH_SLOTS in fix:
         present = timeline.traffic.occupancy.others_at(timeline.edges[:-1])
         slots, others = None, float(ratio(present @ timeline.busy_s, timeline.busy_s.sum()))
+    if _others_leave(timeline, fix):
+        others = 0.0
     return Setup(
         closed_loop=stage.rate_per_s is None,
         in_flight=stage.concurrency or jobs,
@@ -142,7 +149,8 @@ def _jobs(timeline: Timeline, stage: Stage, members: Ints, fix: Fix) -> list[Job
     room_s = place_free_s(scheduled_s, requests.last_s[members], stage.concurrency)
     turnaround_s = np.where(np.isfinite(room_s), scheduled_s - room_s, 0).clip(min=0)
     transit_s = (admission.arrived_s[members] - np.maximum(scheduled_s, room_s)).clip(min=0)
-    had_slot_s = admission.slot_s if Fix.ENOUGH_SLOTS in fix else admission.own_slot_s
+    behind_others = Fix.ENOUGH_SLOTS not in fix and not _others_leave(timeline, fix)
+    had_slot_s = admission.own_slot_s if behind_others else admission.slot_s
     # The scheduler itself waits for the step under way, and takes one more for the prefill.
     steps_before_first = timeline.progress.steps.between(had_slot_s, requests.first_s)[members]
     columns = (

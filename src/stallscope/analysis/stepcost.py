@@ -76,11 +76,11 @@ class BatchHints:
     sent: Requests
     output_layer_share: float | None
     on_accelerator: bool
+    # No other client used the engine.
+    alone: bool
 
 
-def fit_step_cost(
-    decoding: Decoding, prefilling: Flags, hints: BatchHints, *, alone: bool
-) -> StepCost:
+def fit_step_cost(decoding: Decoding, prefilling: Flags, hints: BatchHints) -> StepCost:
     """Fitted on the slices without a prefill of ours and without a stall."""
     stepping = decoding.steps > 0
     candidates = stepping & ~prefilling
@@ -91,7 +91,7 @@ def fit_step_cost(
     cost = _fit(decoding, candidates, hints)
     # Most steps may be stalled if others send prompts, so start from the quicker ones.
     pace = ratio(decoding.net_s, cost.work_s(decoding.steps, decoding.batch))[candidates]
-    quick = weighted_quantile(pace, decoding.steps[candidates], 0.5 if alone else 0.15)
+    quick = weighted_quantile(pace, decoding.steps[candidates], 0.5 if hints.alone else 0.15)
     cost = replace(cost, step_s=cost.step_s * quick, slope_s=cost.slope_s * quick)
     for _ in range(3):
         clean = candidates & ~decoding.stalled(cost)
@@ -115,19 +115,19 @@ def _fit(decoding: Decoding, chosen: Flags, hints: BatchHints) -> StepCost:
         estimates.append(
             Estimate(slope_s, step_s * float(np.hypot(_DRIFT / reach, 0.3 / spread**0.5)))
         )
-    if probed := _probed_slope(hints.sent, step_s, mean_batch, hints.output_layer_share):
+    if probed := _probed_slope(hints, step_s, mean_batch):
         estimates.append(probed)
     weights = [1 / max(estimate.error, 1e-9) ** 2 for estimate in estimates]
     slope_s = float(np.average([estimate.value for estimate in estimates], weights=weights))
     return StepCost(step_s, mean_batch, 0.0, sum(weights) ** -0.5).with_slope(slope_s)
 
 
-def _probed_slope(
-    requests: Requests, step_s: float, batch: float, output_share: float | None
-) -> Estimate | None:
+def _probed_slope(hints: BatchHints, step_s: float, batch: float) -> Estimate | None:
     """From prompts of two tiny sizes: one more token in a step costs about one more sequence."""
-    probes = requests.where(requests.sent_for(Purpose.BATCH_PROBE) & (requests.prompt_tokens > 0))
-    probes = probes.where(probes.answered)
+    sent = hints.sent
+    probes = sent.where(
+        sent.sent_for(Purpose.BATCH_PROBE) & sent.answered & (sent.prompt_tokens > 0)
+    )
     timed_by_server = not np.isnan(probes.server_prefill_s).any()
     took_s = probes.server_prefill_s if timed_by_server else probes.first_s - probes.sent_s
     large = probes.prompt_tokens > probes.prompt_tokens.mean() if len(probes) else np.zeros(0, bool)
@@ -139,13 +139,13 @@ def _probed_slope(
     noise_s = np.hypot(*(np.std(took_s[side]) / side.sum() ** 0.5 for side in (large, ~large))) / (
         many - few
     )
-    # As a share of a one-sequence step, which cancels a host that slowed the probes too. The
-    # client's timing holds transit as well, so there the run's own step is the closer measure.
+    # As a share of a one-sequence step, which cancels a host that slowed the probes too. If a
+    # probe's time also holds transit or others' tokens, the run's own step is the closer measure.
     single_s = max(few_s - per_token_s * (few - 1), per_token_s, 1e-9)
-    if not timed_by_server:
+    if not (timed_by_server and hints.alone):
         single_s = max(min(single_s, step_s - per_token_s * (batch - 1)), per_token_s, 1e-9)
     # A prompt's tokens skip the output layer, which every decoding sequence goes through.
-    share = min(per_token_s / single_s / (1 - (output_share or 0.0)), 1.0)
+    share = min(per_token_s / single_s / (1 - (hints.output_layer_share or 0.0)), 1.0)
     single_step_s = step_s / (1 + share * (batch - 1))
     error = np.hypot(_PROBE_MISMATCH * share, noise_s / single_s)
     return Estimate(float(share * single_step_s), float(error * single_step_s))

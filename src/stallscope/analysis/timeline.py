@@ -11,9 +11,9 @@ from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.prefill import Windows, split_prefills
 from stallscope.analysis.progress import Progress, cut_slices, track_progress
 from stallscope.analysis.requests import Gaps, Requests, gaps_of, prompt_sizes
-from stallscope.analysis.series import Flags, Floats, Level, ratio
+from stallscope.analysis.series import Flags, Floats, Level, ratio, weighted_quantile
 from stallscope.analysis.stepcost import BatchHints, Decoding, StepCost, fit_step_cost
-from stallscope.analysis.traffic import Traffic, find_traffic
+from stallscope.analysis.traffic import OtherPrompts, Traffic, find_traffic
 from stallscope.engines.engine import Signal
 from stallscope.run.reader import Run
 from stallscope.run.tables import Purpose
@@ -58,6 +58,8 @@ class Timeline:
     step_cost: StepCost
     # Other clients' sequences in our batches, on average.
     others_in_batch: float
+    # Whether it is the length of their prompts that sets other clients apart from our load.
+    others_are_long: bool
     host: Host | None
     traffic: Traffic
 
@@ -70,12 +72,8 @@ def build_timeline(run: Run, sent: Requests, gaps: Gaps, metrics: Metrics) -> Ti
     admission = admit(requests, run.manifest.server.slots, progress, traffic, metrics)
     events_s = [admission.arrived_s, admission.started_s, requests.first_s, requests.last_s]
     edges = cut_slices(progress, np.concatenate([*events_s, [requests.last_s.max() + 1e-6]]))
-    busy_s = (
-        Level.of_intervals(admission.arrived_s, requests.last_s)
-        .occupied()
-        .integral()
-        .per_slice(edges)
-    )
+    in_engine = Level.of_intervals(admission.arrived_s, requests.last_s)
+    busy_s = in_engine.occupied().integral().per_slice(edges)
     host = explain_host(run, edges, busy_s)
     loss = host.loss if host else HostLoss(*np.zeros((5, len(busy_s))))
 
@@ -86,44 +84,74 @@ def build_timeline(run: Run, sent: Requests, gaps: Gaps, metrics: Metrics) -> Ti
         others = np.minimum(others, (admission.slots.count - streams).clip(min=0))
     decoding = Decoding(steps, streams + others, (busy_s - loss.total()).clip(min=0), loss.total())
     windows = Windows(admission.started_s, requests.first_s, prompt_sizes(run, requests))
-    prefilling = windows.per_slice(edges) > 0
-    hints = BatchHints(
-        sent, run.manifest.server.output_layer_share, bool(host and host.uses_accelerator)
-    )
-    cost = fit_step_cost(decoding, prefilling, hints, alone=traffic.alone)
+    accelerated = bool(host and host.uses_accelerator)
+    hints = BatchHints(sent, run.manifest.server.output_layer_share, accelerated, traffic.alone)
+    cost = fit_step_cost(decoding, windows.per_slice(edges) > 0, hints)
     cost = _under_ceiling(cost, decoding, windows, traffic, metrics, host, edges[-1])
+    work = _split_work(edges, decoding, cost, windows, traffic)
+    return Timeline(
+        requests=requests,
+        admission=admission,
+        prefill_s=work.prefill_s,
+        long_prompt=work.long_prompt,
+        edges=edges,
+        busy_s=busy_s,
+        seconds=work.seconds
+        | {
+            Activity.THROTTLED: loss.throttled,
+            Activity.CPU_WAIT: loss.contended,
+            Activity.OWN_THREADS: loss.own_threads,
+            Activity.STOLEN: loss.stolen,
+            Activity.UNEXPLAINED: loss.unexplained + work.unexplained_s,
+        },
+        progress=progress,
+        step_cost=cost,
+        others_in_batch=float(ratio((others * steps).sum(), steps.sum())),
+        others_are_long=_are_long(traffic.prompts, windows),
+        host=host,
+        traffic=traffic,
+    )
 
-    stalled = decoding.stalled(cost)
-    spare_s = (decoding.net_s - cost.work_s(steps, decoding.batch)).clip(min=0) * (
-        stalled | prefilling
-    )
-    prefills = split_prefills(edges, spare_s, stalled, steps > 0, windows, traffic.prompts)
-    long_prompt = (windows.tokens >= _LONG_PROMPT_TOKENS) & (
-        prefills.request_s >= _LONG_PROMPT_STEPS * cost.step_s
-    )
-    long_share = ratio(
-        windows.per_slice(edges, long_prompt.astype(float)), windows.per_slice(edges)
-    ).clip(0, 1)
+
+@dataclass(frozen=True)
+class _Work:
+    seconds: dict[Activity, Floats]
+    unexplained_s: Floats
+    prefill_s: Floats
+    long_prompt: Flags
+
+
+def _split_work(
+    edges: Floats, decoding: Decoding, cost: StepCost, windows: Windows, traffic: Traffic
+) -> _Work:
+    """What the engine did with the time that the host left it."""
+    stalled, stepping = decoding.stalled(cost), decoding.steps > 0
+    prompt_tokens = windows.per_slice(edges)
+    over_s = (decoding.net_s - cost.work_s(decoding.steps, decoding.batch)).clip(min=0)
+    spare_s = np.where(stalled | (prompt_tokens > 0), over_s, 0.0)
+    prefills = split_prefills(edges, spare_s, stalled, stepping, windows, traffic.prompts)
+    slow_prompt = prefills.request_s >= _LONG_PROMPT_STEPS * cost.step_s
+    long_prompt = slow_prompt & (windows.tokens >= _LONG_PROMPT_TOKENS)
+    long_tokens = windows.per_slice(edges, long_prompt.astype(float))
+    long_s = prefills.ours_s * ratio(long_tokens, prompt_tokens).clip(0, 1)
     left_s = (spare_s - prefills.ours_s - prefills.others_s).clip(min=0)
     occupancy = traffic.occupancy
-    serving_others = (steps == 0) & occupancy.seen_near(occupancy.others > 0, edges[:-1], edges[1:])
+    serving_others = ~stepping & occupancy.seen_near(occupancy.others > 0, edges[:-1], edges[1:])
     seconds = {
         Activity.DECODE: decoding.net_s - spare_s,
-        Activity.PREFILL: prefills.ours_s * (1 - long_share),
-        Activity.LONG_PREFILL: prefills.ours_s * long_share,
+        Activity.PREFILL: prefills.ours_s - long_s,
+        Activity.LONG_PREFILL: long_s,
         Activity.OTHERS_PREFILL: prefills.others_s,
         Activity.OTHERS_DECODE: left_s * serving_others,
-        Activity.THROTTLED: loss.throttled,
-        Activity.CPU_WAIT: loss.contended,
-        Activity.OWN_THREADS: loss.own_threads,
-        Activity.STOLEN: loss.stolen,
-        Activity.UNEXPLAINED: loss.unexplained + left_s * ~serving_others,
     }
-    others_in_batch = float(ratio((others * steps).sum(), steps.sum()))
-    return Timeline(
-        requests, admission, prefills.request_s, long_prompt, edges, busy_s, seconds,
-        progress, cost, others_in_batch, host, traffic,
-    )  # fmt: skip
+    return _Work(seconds, left_s * ~serving_others, prefills.request_s, long_prompt)
+
+
+def _are_long(others: OtherPrompts, ours: Windows) -> bool:
+    if not len(others.tokens):
+        return False
+    usual = weighted_quantile(others.tokens, others.tokens, 0.5)
+    return bool(usual >= min(_LONG_PROMPT_TOKENS, 2.5 * np.median(ours.tokens)))
 
 
 def _under_ceiling(

@@ -16,11 +16,15 @@ _KV_FULL = 0.95
 # A step this much dearer with each sequence, as a share of one alone, leaves little to batching.
 _POOR_BATCHING = 0.5
 
+_SEND_AWAY = "Send the requests with long prompts to another replica"
+_READ_ELSEWHERE = "Have a separate prefill instance read those prompts"
+
 
 def queueing(case: Case) -> Suspect | None:
     timeline = case.timeline
     admission, requests = timeline.admission, timeline.requests
     lost_s = _waiting_on_work_s(timeline, admission.arrived_s, admission.slot_s)
+    lost_s += _behind_ordinary_prompts_s(timeline)
     if admission.slots is None:
         return Suspect(
             "queueing", Fix.ENOUGH_SLOTS, lost_s, "", "", "no request was seen waiting for a slot"
@@ -28,6 +32,7 @@ def queueing(case: Case) -> Suspect | None:
     waited_s = (admission.slot_s - admission.arrived_s)[requests.ok]
     waiting = timeline.traffic.occupancy.waiting
     behind_others = _waiting_on_work_s(timeline, admission.own_slot_s, admission.slot_s).sum()
+    behind_others += _behind_ordinary_prompts_s(timeline).sum()
     working_s = _waiting_on_work_s(timeline, admission.arrived_s, requests.last_s).sum()
 
     def share_left(fixes: Fix) -> float:
@@ -54,10 +59,11 @@ def queueing(case: Case) -> Suspect | None:
 def prefill_interference(case: Case) -> Suspect | None:
     timeline = case.timeline
     requests, traffic = timeline.requests, timeline.traffic
-    others_s = spent_s(timeline, Activity.OTHERS_PREFILL)
+    others_s = spent_s(timeline, Activity.OTHERS_PREFILL) - _behind_ordinary_prompts_s(timeline)
     ours_s = spent_s(timeline, Activity.LONG_PREFILL, (requests.first_s, requests.last_s))
     ordinary_s = spent_s(timeline, Activity.PREFILL, (requests.first_s, requests.last_s))
     total_s = request_time_s(timeline).sum()
+    theirs = others_s.sum() >= ours_s.sum()
     alibi = (
         f"other clients' prompts took {others_s.sum() / total_s:.0%} of request time"
         if len(traffic.prompts.tokens)
@@ -71,10 +77,8 @@ def prefill_interference(case: Case) -> Suspect | None:
         "prefill-interference",
         Fix.NO_LONG_PROMPTS,
         others_s + ours_s,
-        evidence=_others_prompts(timeline)
-        if others_s.sum() >= ours_s.sum()
-        else _our_prompts(timeline),
-        advice="Send the long prompts to another replica, or to a separate prefill instance; the "
+        evidence=_others_prompts(timeline) if theirs else _our_prompts(timeline),
+        advice=f"{_SEND_AWAY if theirs and timeline.others_are_long else _READ_ELSEWHERE}; the "
         "prediction is for that. To only shorten each stall, "
         f"{case.advice.smaller_prefill_steps}.",
         alibi=alibi if traffic.seen else None,
@@ -86,6 +90,12 @@ def _waiting_on_work_s(timeline: Timeline, starts_s: Floats, ends_s: Floats) -> 
     return np.asarray(
         np.sum([spent_s(timeline, work, (starts_s, ends_s)) for work in WORK], axis=0)
     )
+
+
+def _behind_ordinary_prompts_s(timeline: Timeline) -> Floats:
+    """A request that holds a slot reads its prompt there. Unless that is long, it is queueing."""
+    held = timeline.admission.arrived_s, timeline.admission.slot_s
+    return spent_s(timeline, Activity.OTHERS_PREFILL, held) * (not timeline.others_are_long)
 
 
 def _widen_for_batched_prefill(gain: Gain, timeline: Timeline) -> Gain:

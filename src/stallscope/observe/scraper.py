@@ -28,7 +28,7 @@ class Scraper:
         self._engine = engine
         self._reader = SignalReader(engine.metrics)
         self._lingers = False
-        self.saw_queue = False
+        self.saw_several = False
         self._latest: dict[str, float] = {}
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
@@ -90,7 +90,8 @@ class Scraper:
         if reply.status != 200:
             return f"/metrics answered HTTP {reply.status}"
         self._latest = self._reader.totals(reply.body)
-        self.saw_queue |= self._latest.get(Signal.WAITING, 0) > 0
+        present = self._latest.get(Signal.RUNNING, 0) + self._latest.get(Signal.WAITING, 0)
+        self.saw_several |= present > 1
         values = self._latest | self._reader.buckets(reply.body) if buckets else self._latest
         for name, value in values.items():
             emit(Metric(asked_ns, time_ns, name, value))

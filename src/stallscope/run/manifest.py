@@ -79,6 +79,13 @@ class Ending(StrEnum):
     RECORDER_GONE = "recorder-gone"
 
 
+class Written(msgspec.Struct, frozen=True):
+    """What the recorder wrote to a table's file."""
+
+    size_bytes: int = 0
+    crc32: int = 0
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     command: str
@@ -91,4 +98,4 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     caches: Caches
     missing: tuple[Blindspot, ...] = ()
     ending: Ending = Ending.RECORDER_GONE
-    rows: dict[str, int] = {}
+    tables: dict[str, Written] = {}

@@ -1,5 +1,7 @@
 """Opens a run, whole or cut short."""
 
+import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,19 +11,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stallscope.errors import InputError
-from stallscope.run.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest
+from stallscope.run.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest, Written
 from stallscope.run.schema import arrow_schema, file_name
 from stallscope.run.tables import TABLES, Row
 
 MAX_MANIFEST_BYTES = 4 * 2**20
-MAX_TABLE_BYTES = 8 * 2**30
+MAX_TABLE_BYTES = 4 * 2**30
 
 R = TypeVar("R", bound=Row)
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run in memory. `damaged` names the tables that hold fewer rows than were written."""
+    """A run in memory. `damaged` names the tables whose files were later cut or changed."""
 
     manifest: Manifest
     tables: dict[type[Row], pa.Table]
@@ -42,17 +44,18 @@ class _Versioned(msgspec.Struct):
 
 
 def read_run(path: Path) -> Run:
+    tables, damaged = {}, []
     try:
         manifest = _read_manifest(path)
-        tables = {row_type: _read_table(path, row_type) for row_type in TABLES}
+        for row_type in TABLES:
+            file = path / file_name(row_type)
+            data, whole = _read_stream(file, manifest.tables.get(row_type.table, Written()))
+            tables[row_type] = _as_table(file, _intact_batches(file, data), row_type)
+            if not whole:
+                damaged.append(row_type.table)
     except OSError as error:
         raise InputError(f"cannot read the run {path}: {error.strerror}") from error
-    damaged = tuple(
-        row_type.table
-        for row_type, table in tables.items()
-        if table.num_rows < manifest.rows.get(row_type.table, 0)
-    )
-    return Run(manifest, tables, damaged)
+    return Run(manifest, tables, tuple(damaged))
 
 
 def _read_manifest(path: Path) -> Manifest:
@@ -77,9 +80,17 @@ def _read_manifest(path: Path) -> Manifest:
         raise InputError(f"{file} is not a stallscope manifest: {error}") from error
 
 
-def _read_table(path: Path, row_type: type[Row]) -> pa.Table:
-    file = path / file_name(row_type)
-    batches = _intact_batches(file) if file.is_file() else []
+def _read_stream(file: Path, written: Written) -> tuple[bytes, bool]:
+    """The bytes that can be trusted, and whether those are all that were written."""
+    _check_size(file, file.stat().st_size if file.is_file() else 0)
+    data = file.read_bytes() if file.is_file() else b""
+    if len(data) < written.size_bytes:
+        return data, False
+    unchanged = zlib.crc32(memoryview(data)[: written.size_bytes]) == written.crc32
+    return (data, True) if unchanged else (b"", False)
+
+
+def _as_table(file: Path, batches: list[pa.RecordBatch], row_type: type[Row]) -> pa.Table:
     if not batches:
         return arrow_schema(row_type).empty_table()
     stored = pa.Table.from_batches(batches)
@@ -98,18 +109,20 @@ def _read_table(path: Path, row_type: type[Row]) -> pa.Table:
         raise InputError(f"{file} is not a {row_type.table} table: {error}") from error
 
 
-def _intact_batches(file: Path) -> list[pa.RecordBatch]:
-    """The batches before the first that is cut or corrupt."""
+def _intact_batches(file: Path, data: bytes) -> list[pa.RecordBatch]:
+    """The batches before the first that is cut or malformed."""
     batches = []
-    size = 0
-    with pa.memory_map(str(file)) as source:
-        try:
-            for batch in pa.ipc.open_stream(source):
-                batch.validate(full=True)
-                size += batch.nbytes
-                if size > MAX_TABLE_BYTES:
-                    raise InputError(f"{file} is over the limit of {MAX_TABLE_BYTES // 2**30} GiB")
+    size_bytes = 0
+    with suppress(pa.ArrowException, OSError, UnicodeDecodeError):
+        for batch in pa.ipc.open_stream(data):
+            batch.validate(full=True)
+            size_bytes += batch.nbytes
+            _check_size(file, size_bytes)
+            if batch.column_names:
                 batches.append(batch)
-        except (pa.ArrowException, OSError, UnicodeDecodeError):
-            pass
     return batches
+
+
+def _check_size(file: Path, size_bytes: int) -> None:
+    if size_bytes > MAX_TABLE_BYTES:
+        raise InputError(f"{file} is over the limit of {MAX_TABLE_BYTES // 2**30} GiB")

@@ -3,6 +3,7 @@
 import os
 import secrets
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +13,7 @@ import msgspec
 import pyarrow as pa
 
 from stallscope.errors import InputError
-from stallscope.run.manifest import MANIFEST_FILE, Blindspot, Ending, Manifest
+from stallscope.run.manifest import MANIFEST_FILE, Blindspot, Ending, Manifest, Written
 from stallscope.run.schema import arrow_schema, file_name
 from stallscope.run.tables import TABLES, Row
 
@@ -44,7 +45,7 @@ class RunWriter:
         self.error: OSError | None = None
         self._manifest = manifest
         self._pending: dict[type[Row], deque[Row]] = {row_type: deque() for row_type in TABLES}
-        self._written: dict[str, int] = {}
+        self._written: dict[str, Written] = {}
         check_unused(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -77,7 +78,7 @@ class RunWriter:
             self._manifest,
             ending=Ending.WRITE_FAILED if self.error else ending,
             missing=self._manifest.missing + missing,
-            rows=self._written,
+            tables=self._written,
         )
         # If this fails too, the first manifest stays, and it already says that the run was cut.
         with suppress(OSError):
@@ -88,11 +89,13 @@ class RunWriter:
         schema = arrow_schema(row_type)
         columns = zip(*map(msgspec.structs.astuple, rows), strict=True)
         batch = pa.record_batch([list(column) for column in columns], schema=schema)
+        before = self._written.get(row_type.table, Written())
+        data = b"".join([b"" if before.size_bytes else schema.serialize(), batch.serialize()])
         with (self.path / file_name(row_type)).open("ab") as file:
-            if row_type.table not in self._written:
-                file.write(schema.serialize())
-            file.write(batch.serialize())
-        self._written[row_type.table] = self._written.get(row_type.table, 0) + len(rows)
+            file.write(data)
+        self._written[row_type.table] = Written(
+            before.size_bytes + len(data), zlib.crc32(data, before.crc32)
+        )
 
     def _write_manifest(self, manifest: Manifest) -> None:
         draft = self.path / f".{MANIFEST_FILE}"

@@ -134,7 +134,7 @@ def _run(
         scraper.start(writer.emit)
         run_flushing(Background(driver.run_stages))
         scraper.stop(patient=not (driver.server_gone or writer.error), linger=diagnosing)
-        batched = driver.overlapped or scraper.saw_queue
+        batched = driver.overlapped or scraper.saw_several
         if diagnosing and batched and driver.ok and not driver.server_gone:
             run_flushing(Background(driver.probe_batch_cost))
         ending = Ending.SERVER_GONE if driver.server_gone else Ending.COMPLETE
