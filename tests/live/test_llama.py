@@ -107,8 +107,7 @@ def test_the_servers_death(tmp_path):
 def test_the_demo(tmp_path):
     result = stallscope_json("demo", "--out", "demo")
     assert result["disturbed"]["findings"][0]["cause"] == "cpu-contention"
-    now_ms, after_ms = (
-        result[run]["stages"][0]["e2e_ms"]["mean"] for run in ("disturbed", "recovered")
-    )
-    assert result["measured_speedup"] == pytest.approx(now_ms / after_ms)
+    runs = (result[name] for name in ("healthy", "disturbed", "recovered"))
+    before, during, after = (run["stages"][0]["e2e_ms"]["mean"] for run in runs)
+    assert result["measured_speedup"] == pytest.approx(2 * during / (before + after))
     assert (tmp_path / "demo/disturbed/report.html").exists()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 
 import msgspec
 
@@ -19,7 +20,10 @@ _LOAD = Load(duration=12, input_tokens=16, output_tokens=24)
 
 
 class DemoResult(msgspec.Struct, frozen=True):
-    """`predicted_speedup` is that of the first finding, and None if there was none."""
+    """`predicted_speedup` is that of the first finding, and None if there was none.
+
+    `measured_speedup` is against the runs before and after, which cancels a drifting machine.
+    """
 
     healthy: Diagnosis
     disturbed: Diagnosis
@@ -59,7 +63,7 @@ def run_demo(
         disturbed,
         recovered,
         predicted_speedup=disturbed.findings[0].predicted_speedup if disturbed.findings else None,
-        measured_speedup=mean_e2e_ms(disturbed) / mean_e2e_ms(recovered),
+        measured_speedup=mean_e2e_ms(disturbed) / fmean(map(mean_e2e_ms, (healthy, recovered))),
     )
 
 
@@ -78,7 +82,7 @@ def summarise(result: DemoResult) -> str:
     return (
         f"\nPredicted gain: {predicted}\n"
         f"Measured gain:  {result.measured_speedup:.2f}x "
-        f"({mean_e2e_ms(result.disturbed):.0f} ms a request with the busy loop, "
-        f"{mean_e2e_ms(result.recovered):.0f} ms after it)\n"
+        f"({mean_e2e_ms(result.disturbed):.0f} ms with the loop, "
+        f"{mean_e2e_ms(result.healthy):.0f} before, {mean_e2e_ms(result.recovered):.0f} after)\n"
         f"The runs are in {Path(result.disturbed.run).parent}"
     )
