@@ -6,7 +6,7 @@ import numpy as np
 
 from stallscope.analysis.metrics import Metrics, Scraped
 from stallscope.analysis.requests import UNFINISHED, Requests, prompt_sizes
-from stallscope.analysis.series import Flags, Floats, Total
+from stallscope.analysis.series import Flags, Floats, Level, Total
 from stallscope.engines.engine import Signal
 from stallscope.run.reader import Run
 
@@ -82,8 +82,10 @@ def _other_prompts(counter: Scraped, requests: Requests, sizes: Floats) -> Other
 
 def _occupancy(metrics: Metrics, requests: Requests) -> Occupancy:
     running, waiting = metrics.series.get(Signal.RUNNING), metrics.series.get(Signal.WAITING)
-    if running is None or waiting is None or len(running.values) != len(waiting.values):
+    if running is None or waiting is None:
         return Occupancy(_NONE, _NONE, _NONE, _NONE)
+    # A run that was cut may end in the middle of a scrape.
+    waiting_now = Level(waiting.time_s, waiting.values).at(running.time_s)
     # Every request of ours that may have been in the engine counts as having been there.
     left_s = np.where(
         requests.failure == UNFINISHED, np.inf, np.fmax(requests.last_s, requests.sent_s)
@@ -92,8 +94,8 @@ def _occupancy(metrics: Metrics, requests: Requests) -> Occupancy:
     ours = _sum_until(requests.sent_s, ones, running.time_s) - _sum_until(
         left_s, ones, running.asked_s
     )
-    others = np.maximum(running.values + waiting.values - ours, 0)
-    return Occupancy(running.time_s, running.values, waiting.values, others)
+    others = np.maximum(running.values + waiting_now - ours, 0)
+    return Occupancy(running.time_s, running.values, waiting_now, others)
 
 
 def _sum_until(times_s: Floats, amounts: Floats, limits_s: Floats) -> Floats:

@@ -26,8 +26,9 @@ class Background:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with suppress(RuntimeError):  # The loop is closed once the work has ended.
-            self._loop.call_soon_threadsafe(self._task.cancel)
+        if not self._task.done():
+            with suppress(RuntimeError):  # The work may have ended, and the loop closed, just now.
+                self._loop.call_soon_threadsafe(self._task.cancel)
         self._executor.shutdown()
         self._future.result()
 

@@ -111,6 +111,7 @@ class StreamParser:
         return 0 if event.prompt_progress else self._read_event(event)
 
     def _read_event(self, event: _Event) -> int:
+        counting_as_it_goes = self.output_tokens > 0
         counted = self._read_counts(event)
         if not event.choices:
             return 0
@@ -118,9 +119,8 @@ class StreamParser:
         has_text = bool(choice.text) or _has_output(choice.delta)
         if choice.finish_reason:
             self.finished = True
-            # A closing event's total says nothing of when the uncounted tokens came.
-            if not has_text and self.tokens and counted > self.tokens + 1:
-                return 0
+            if self.tokens and not counting_as_it_goes:
+                counted = UNKNOWN  # A total at the end says nothing of when its tokens came.
         added = max(counted - self.tokens, 0) if counted > 0 else int(has_text)
         self.tokens += added
         return added

@@ -77,4 +77,8 @@ def _budget(diagnosis: Diagnosis) -> Table:
 
 
 def _line(console: Console, text: str, *, style: str = "", indent: int = 0) -> None:
-    console.print(Padding(Text(printable(text), style=style), (0, 0, 0, indent), expand=False))
+    line = Text(printable(text), style=style)
+    if console.is_terminal:
+        console.print(Padding(line, (0, 0, 0, indent), expand=False))
+    else:
+        console.print(Text(" " * indent) + line, soft_wrap=True)

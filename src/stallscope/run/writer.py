@@ -6,6 +6,7 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def check_unused(path: Path) -> None:
 
 
 class RunWriter:
-    """Any thread may `emit`; one thread calls `flush` and `close`."""
+    """Any thread may `emit`. Writing has a thread of its own, where Ctrl-C cannot tear it."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
@@ -46,6 +47,7 @@ class RunWriter:
         self._manifest = manifest
         self._pending: dict[type[Row], deque[Row]] = {row_type: deque() for row_type in TABLES}
         self._written: dict[str, Written] = {}
+        self._disk = ThreadPoolExecutor(1, thread_name_prefix="writer")
         check_unused(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -61,6 +63,13 @@ class RunWriter:
 
     def flush(self) -> None:
         """Append what was emitted. After a failed write, `error` is set and no more is tried."""
+        self._disk.submit(self._flush).result()
+
+    def close(self, ending: Ending, missing: tuple[Blindspot, ...] = ()) -> None:
+        with self._disk:
+            self._disk.submit(self._close, ending, missing).result()
+
+    def _flush(self) -> None:
         # Drained against the order of writing, so that no outcome gets ahead of its chunks.
         drained = {row_type: _drain(self._pending[row_type]) for row_type in reversed(TABLES)}
         if self.error:
@@ -72,8 +81,8 @@ class RunWriter:
         except OSError as error:
             self.error = error
 
-    def close(self, ending: Ending, missing: tuple[Blindspot, ...] = ()) -> None:
-        self.flush()
+    def _close(self, ending: Ending, missing: tuple[Blindspot, ...]) -> None:
+        self._flush()
         final = msgspec.structs.replace(
             self._manifest,
             ending=Ending.WRITE_FAILED if self.error else ending,
