@@ -1,30 +1,50 @@
 """An OpenAI-style server with known pacing. It tests protocol and timing, never a diagnosis."""
 
 import json
+import socket
 import threading
 import time
+import zlib
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+DONE = b"data: [DONE]\n\n"
+# In a script: drop the connection without ending the reply.
+HANG_UP = object()
 
-def event(text="x", finish=None, **more):
-    choice = {"index": 0, "delta": {"content": text}, "finish_reason": finish}
-    return f"data: {json.dumps({'choices': [choice], **more})}\n\n".encode()
+
+def data(document):
+    return f"data: {json.dumps(document)}\n\n".encode()
+
+
+def event(text="x", finish=None, index=0, delta=None, **more):
+    choice = {"index": index, "delta": delta or {"content": text}, "finish_reason": finish}
+    return data({"choices": [choice], **more})
+
+
+def usage(tokens, **more):
+    return data({"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": tokens, **more}})
 
 
 class MockServer(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.models = ["mock"]
+    def __init__(self, host="127.0.0.1", tls=None):
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        name = f"[{host}]" if ":" in host else host
+        self.url = f"{'https' if tls else 'http'}://{name}:{self.server_port}"
+        self.models, self.owner = ["mock"], None
         self.key = None
         self.first_s, self.gap_s = 0.02, 0.002
+        self.gzip = False
+        # Closes after each reply, without having said so.
+        self.closes = False
         # Replaces the normal answer: takes the request's number and yields the stream's bytes.
         self.script = None
-        self.bodies = []
-        self.paths = []
+        self.bodies, self.paths, self.headers, self.ports, self.times_s = [], [], [], [], []
         self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
 
@@ -36,26 +56,34 @@ class MockServer(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def answer(self, tokens):
+    def handle_error(self, request, client_address):
+        pass
+
+    @property
+    def prompts(self):
+        return [body.get("prompt") or body["messages"][-1]["content"] for body in self.bodies]
+
+    def answer(self, tokens, choices=1):
         time.sleep(self.first_s)
         for _ in range(tokens):
-            yield event()
+            yield b"".join(event(index=index) for index in range(choices))
             time.sleep(self.gap_s)
-        yield event("", "length")
-        usage = {"prompt_tokens": 9, "completion_tokens": tokens}
-        yield f"data: {json.dumps({'choices': [], 'usage': usage})}\n\n".encode()
+        yield b"".join(event("", "length", index) for index in range(choices))
+        yield usage(tokens * choices)
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def log_message(self, *arguments):
         pass
 
     def do_GET(self):
-        self.server.paths.append(self.path)
-        if self.path.endswith("/v1/models") and self.server.models:
-            self._reply(200, {"data": [{"id": name} for name in self.server.models]})
+        server = self.server
+        server.paths.append(self.path)
+        if self.path.endswith("/v1/models") and server.models:
+            self._reply(200, {"data": [{"id": m, "owned_by": server.owner} for m in server.models]})
         else:
             self._reply(404, {"detail": "Not Found"})
 
@@ -66,29 +94,52 @@ class _Handler(BaseHTTPRequestHandler):
             number = len(server.bodies)
             server.bodies.append(body)
             server.paths.append(self.path)
+            server.headers.append(self.headers)
+            server.ports.append(self.client_address[1])
+            server.times_s.append(time.monotonic())
         if server.key and self.headers["Authorization"] != f"Bearer {server.key}":
             self._reply(401, {"error": {"message": f"bad key {self.headers['Authorization']}"}})
         elif server.models and body["model"] not in server.models:
             self._reply(404, {"error": {"message": "The model does not exist."}})
+        elif server.script:
+            self._stream(server.script(number))
         else:
-            self._stream(
-                server.script(number) if server.script else server.answer(body["max_tokens"])
-            )
+            self._stream(server.answer(body.get("max_tokens", 3), body.get("n", 1)))
 
     def _stream(self, pieces):
         server = self.server
         with server.lock:
             server.in_flight += 1
             server.most_in_flight = max(server.most_in_flight, server.in_flight)
+        whole = False
         with suppress(OSError):
             self.send_response(200)
+            self.send_header("Transfer-Encoding", "chunked")
+            if server.gzip:
+                self.send_header("Content-Encoding", "gzip")
             self.end_headers()
-            for piece in pieces:
-                self.wfile.write(piece)
+            for piece in _gzipped(pieces) if server.gzip else pieces:
+                if piece is HANG_UP:
+                    break
+                self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
+            else:
+                whole = True
         with server.lock:
             server.in_flight -= 1
+        if whole:
+            self.wfile.write(b"0\r\n\r\n")
+        self.close_connection |= server.closes or not whole
 
     def _reply(self, status, document):
+        body = json.dumps(document).encode()
         self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(json.dumps(document).encode())
+        self.wfile.write(body)
+
+
+def _gzipped(pieces):
+    packer = zlib.compressobj(wbits=31)
+    for piece in pieces:
+        yield packer.compress(piece) + packer.flush(zlib.Z_SYNC_FLUSH)
+    yield packer.flush()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from stallscope.errors import InputError
+from stallscope import InputError, Load, bench
 from stallscope.run.clock import WallClock
 from stallscope.run.manifest import Caches, Hardware, Manifest, Server, Stage, Workload
 from stallscope.run.reader import read_run
@@ -33,6 +33,14 @@ def stallscope_json(*arguments, status=0):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return json.loads(done.stdout)
+
+
+def measure(mock, **load):
+    return bench(mock.url, Load(**{"output_tokens": 3, **load}), html=False)
+
+
+def warns(result, text):
+    return any(text in warning for warning in result.warnings)
 
 
 def wait_for_outcomes(run, count):
@@ -59,7 +67,14 @@ def manifest():
         started_ns=0,
         wall_clock=WallClock(0, 0),
         versions={},
-        workload=Workload("m", "chat", "poisson", 8, 8, 0, 0, 10.0, (Stage(1, requests=1),)),
+        workload=Workload(
+            model="m",
+            arrival="poisson",
+            warmup=0,
+            seed=0,
+            timeout_s=10.0,
+            stages=(Stage(1, requests=1),),
+        ),
         server=Server("http://127.0.0.1:1", "other"),
         hardware=Hardware("Linux", "cpu", 2, 2**30),
         caches=Caches("", "", ""),

@@ -1,11 +1,14 @@
 """A run thinned to what one chart can show. Times are seconds since the load began."""
 
+from collections.abc import Iterable
+
 import msgspec
 import numpy as np
 
 from stallscope.analysis.budget import Phase
+from stallscope.analysis.chunks import Gaps, Streams
 from stallscope.analysis.metrics import Metrics
-from stallscope.analysis.requests import Gaps, Requests, gaps_of
+from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import Floats, Level, Total, ratio
 from stallscope.analysis.timeline import Timeline
 from stallscope.engines.engine import Signal
@@ -35,7 +38,7 @@ class Overview(msgspec.Struct, frozen=True):
 
 
 def build_overview(
-    sent: Requests, gaps: Gaps, metrics: Metrics, timeline: Timeline | None
+    sent: Requests, streams: Streams, metrics: Metrics, timeline: Timeline | None
 ) -> Overview | None:
     requests = sent.where(sent.sent_for(Purpose.LOAD) & sent.answered)
     if not len(requests):
@@ -58,7 +61,7 @@ def build_overview(
     return Overview(
         spans=_spans(requests, timeline, origin_s),
         times_s=_rounded(middles_s - origin_s),
-        longest_gap_ms=_longest_gaps_ms(gaps_of(gaps, requests), bins),
+        longest_gap_ms=_longest_gaps_ms(streams.gaps(requests.id), bins),
         activity=percent(timeline.edges, {a.value: s for a, s in timeline.seconds.items()})
         if timeline
         else {},
@@ -104,10 +107,11 @@ def _spans(requests: Requests, timeline: Timeline | None, origin_s: float) -> li
     ]
 
 
-def _longest_gaps_ms(gaps: Gaps, bins: Floats) -> list[float | None]:
+def _longest_gaps_ms(blocks: Iterable[Gaps], bins: Floats) -> list[float | None]:
     longest_s = np.full(len(bins) - 1, -1.0)
-    ends_in = (np.searchsorted(bins, gaps.end_s) - 1).clip(0, len(longest_s) - 1)
-    np.maximum.at(longest_s, ends_in, gaps.end_s - gaps.start_s)
+    for gaps in blocks:
+        ends_in = (np.searchsorted(bins, gaps.end_s) - 1).clip(0, len(longest_s) - 1)
+        np.maximum.at(longest_s, ends_in, gaps.end_s - gaps.start_s)
     return [None if gap_ms < 0 else gap_ms for gap_ms in _rounded(longest_s * 1000)]
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.analysis.requests import Gaps
+from stallscope.analysis.chunks import Gaps
 from stallscope.analysis.series import Floats, Level, Total, ratio
 
 _SHORTEST_GAP_S = 1e-5

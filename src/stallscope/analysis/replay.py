@@ -55,6 +55,7 @@ def replay(timeline: Timeline, workload: Workload, what_if: WhatIf) -> Replayed:
     times = []
     for number, stage in enumerate(workload.stages):
         members = np.flatnonzero(requests.stage == number)
+        members = members[np.argsort(requests.sent_s[members], kind="stable")]
         if not len(members):
             continue
         span_s = timeline.admission.arrived_s[members].min(), requests.last_s[members].max()
@@ -135,7 +136,7 @@ def _setup(timeline: Timeline, stage: Stage, jobs: int, cost: StepCost, fix: Fix
     if _others_leave(timeline, fix):
         others = 0.0
     return Setup(
-        closed_loop=stage.rate_per_s is None,
+        closed_loop=stage.closed_loop,
         in_flight=stage.concurrency or jobs,
         slots=slots.count if slots else jobs,
         base_s=cost.base_s + cost.slope_s * others,
@@ -158,10 +159,11 @@ def _jobs(timeline: Timeline, stage: Stage, members: Ints, fix: Fix) -> list[Job
         turnaround_s,
         transit_s,
         timeline.prefill_s[members],
-        np.rint(requests.tokens - requests.first_chunk_tokens)[members].astype(int),
+        np.rint(requests.later_tokens)[members].astype(int),
         (steps_before_first - 0.9).clip(min=0).astype(int),
         timeline.long_prompt[members] & (Fix.NO_LONG_PROMPTS in fix),
         _taken_together(timeline, members),
+        requests.choices[members],
     )
     return [Job(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
 

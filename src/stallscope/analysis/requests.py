@@ -1,26 +1,18 @@
 """Joins the client's three tables into one set of columns, a row for each request."""
 
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stallscope.analysis.chunks import Streams
 from stallscope.analysis.series import Flags, Floats, Ints, ratio, run_seconds
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
-from stallscope.run.tables import UNKNOWN, Chunk, Outcome, Purpose, Request
+from stallscope.run.tables import UNKNOWN, Chunk, Outcome, Purpose, Request, TokenSource
 
 UNFINISHED = "unfinished"
-
-
-@dataclass(frozen=True)
-class Gaps:
-    """The time between two chunks of a request, and the tokens that the second one brought."""
-
-    request: Ints
-    start_s: Floats
-    end_s: Floats
-    tokens: Floats
 
 
 @dataclass(frozen=True)
@@ -30,17 +22,31 @@ class Requests:
     id: Ints
     stage: Ints
     purpose: NDArray[np.object_]
+    class_name: NDArray[np.object_]
+    turn: Ints
     failure: NDArray[np.object_]
     scheduled_s: Floats
     sent_s: Floats
     first_s: Floats
+    answer_s: Floats
     last_s: Floats
     connect_s: Floats
+    tpot_s: Floats
+    longest_gap_s: Floats
+    asked_prompt_tokens: Floats
     prompt_tokens: Floats
+    shared_tokens: Floats
     cached_tokens: Floats
+    choices: Ints
+    # Both are of all choices together.
+    asked_tokens: Floats
     tokens: Floats
-    first_chunk_tokens: Floats
-    counted_by_server: Flags
+    # The most tokens that one choice got after its first chunk.
+    later_tokens: Floats
+    # A server that counts only at the end has its total spread evenly over the chunks.
+    chunk_scale: Floats
+    counted_by: NDArray[np.object_]
+    kernel_stamped: Flags
     server_prefill_s: Floats
     server_decode_s: Floats
 
@@ -62,77 +68,76 @@ class Requests:
         return Requests(*(getattr(self, field.name)[chosen] for field in fields(self)))
 
 
-def read_requests(run: Run) -> tuple[Requests, Gaps]:
+def read_requests(run: Run) -> tuple[Requests, Streams]:
     ids, rows = np.unique(run.column(Request, "request"), return_index=True)
-    ended, outcome_rows = _join(ids, run.column(Outcome, "request"))
+    outcome_rows = np.flatnonzero(np.isin(run.column(Outcome, "request"), ids))
+    ended = np.searchsorted(ids, run.column(Outcome, "request")[outcome_rows])
+
+    def asked(name: str) -> NDArray[Any]:
+        return np.asarray(run.column(Request, name)[rows])
+
+    def outcome(name: str, otherwise: object, kind: type) -> NDArray[Any]:
+        values: NDArray[Any] = np.full(len(ids), otherwise, kind)
+        values[ended] = run.column(Outcome, name)[outcome_rows]
+        return values
 
     def reported(name: str) -> Floats:
-        values = np.full(len(ids), np.nan)
-        values[ended] = run.column(Outcome, name)[outcome_rows]
-        return np.where(values > UNKNOWN, values, np.nan)
+        return _known(outcome(name, UNKNOWN, np.int64))
 
-    owner, times_s, tokens = _chunks(run, ids)
-    seen = np.bincount(owner, tokens, len(ids))
-    # A server that counts only at the end has its total spread evenly over the chunks.
-    total = np.where(seen > 0, np.fmax(seen, reported("output_tokens")), 0.0)
-    tokens = tokens * ratio(total, seen)[owner]
-    opens, closes = np.diff(owner, prepend=-1) != 0, np.diff(owner, append=-1) != 0
+    streams = Streams(run, ids)
+    seen, counted = streams.per_request(np.add, streams.tokens), reported("output_tokens")
+    total = np.where((seen > 0) & (counted > 0), counted, seen)
+    later = np.nan_to_num(streams.tokens - streams.first_tokens) * ratio(total, seen)[streams.owner]
+    streamed_s = streams.per_request(np.add, np.nan_to_num(streams.last_s - streams.first_s))
+    all_later = streams.per_request(np.add, later)
 
-    def of_chunk(values: Floats, chosen: Flags) -> Floats:
-        column = np.full(len(ids), np.nan)
-        column[owner[chosen]] = values[chosen]
-        return column
-
-    failure = np.full(len(ids), UNFINISHED, object)
-    failure[ended] = run.column(Outcome, "failure")[outcome_rows]
+    failure = outcome("failure", UNFINISHED, object)
     # Chunks can be missing from a damaged run, and an answer without its end is no answer.
     if Chunk.table in run.damaged:
         kept_until_ns = run.column(Chunk, "time_ns").max(initial=0)
         failure[reported("end_ns") > kept_until_ns] = UNFINISHED
     failure[(failure == "") & (seen == 0)] = UNFINISHED
+    answer_ns = outcome("answer_ns", UNKNOWN, np.int64)
     requests = Requests(
         id=ids,
-        stage=run.column(Request, "stage")[rows],
-        purpose=run.column(Request, "purpose")[rows],
+        stage=asked("stage"),
+        purpose=asked("purpose"),
+        class_name=asked("class_name"),
+        turn=asked("turn"),
         failure=failure,
-        scheduled_s=run_seconds(run, run.column(Request, "scheduled_ns")[rows]),
-        sent_s=run_seconds(run, run.column(Request, "sent_ns")[rows]),
-        first_s=of_chunk(times_s, opens),
-        last_s=of_chunk(times_s, closes),
+        scheduled_s=run_seconds(run, asked("scheduled_ns")),
+        sent_s=run_seconds(run, asked("sent_ns")),
+        first_s=streams.per_request(np.fmin, streams.first_s),
+        answer_s=np.where(answer_ns > UNKNOWN, run_seconds(run, answer_ns), np.nan),
+        last_s=streams.per_request(np.fmax, streams.last_s),
         connect_s=reported("connect_ns") / NS_PER_S,
+        tpot_s=np.where(all_later > 0, ratio(streamed_s, all_later), np.nan),
+        longest_gap_s=streams.per_request(np.fmax, streams.longest_gap_s),
+        asked_prompt_tokens=_known(asked("input_tokens")),
         prompt_tokens=reported("prompt_tokens"),
+        shared_tokens=asked("shared_tokens").astype(float),
         cached_tokens=reported("cached_tokens"),
+        choices=streams.choices,
+        asked_tokens=_known(asked("output_tokens")) * asked("choices"),
         tokens=total,
-        first_chunk_tokens=of_chunk(tokens, opens),
-        counted_by_server=reported("output_tokens") > 0,
+        later_tokens=streams.per_request(np.fmax, later),
+        chunk_scale=ratio(total, seen),
+        counted_by=np.where(
+            counted > 0, outcome("counted_by", "", object), TokenSource.CHUNKS.value
+        ),
+        kernel_stamped=outcome("kernel_stamped", False, bool),
         server_prefill_s=reported("server_prefill_ns") / NS_PER_S,
         server_decode_s=reported("server_decode_ns") / NS_PER_S,
     )
-    return requests, Gaps(ids[owner[~opens]], times_s[~closes], times_s[~opens], tokens[~opens])
+    return requests, streams
 
 
-def gaps_of(gaps: Gaps, requests: Requests) -> Gaps:
-    chosen = np.isin(gaps.request, requests.id)
-    return Gaps(*(getattr(gaps, field.name)[chosen] for field in fields(gaps)))
-
-
-def prompt_sizes(run: Run, requests: Requests) -> Floats:
-    """Prompt tokens, with the usual size for a request whose stream ended before its usage."""
+def prompt_sizes(requests: Requests) -> Floats:
+    """Prompt tokens; for a stream that ended before its usage, the usual size or that asked for."""
     known = requests.prompt_tokens[(requests.prompt_tokens > 0) & requests.sent_for(Purpose.LOAD)]
-    usual = np.median(known) if len(known) else run.manifest.workload.input_tokens
-    return np.where(requests.prompt_tokens > 0, requests.prompt_tokens, usual)
+    guess = np.fmax(requests.asked_prompt_tokens, np.median(known) if len(known) else 1)
+    return np.where(requests.prompt_tokens > 0, requests.prompt_tokens, guess)
 
 
-def _join(ids: Ints, wanted: Ints) -> tuple[Ints, Ints]:
-    """For each of `wanted` that is among the sorted `ids`: its place there, and its own."""
-    rows = np.flatnonzero(np.isin(wanted, ids))
-    return np.searchsorted(ids, wanted[rows]), rows
-
-
-def _chunks(run: Run, ids: Ints) -> tuple[Ints, Floats, Floats]:
-    """Each chunk's request, time and tokens, by request and then by time."""
-    owner, rows = _join(ids, run.column(Chunk, "request"))
-    times_ns = run.column(Chunk, "time_ns")[rows]
-    order = np.lexsort((times_ns, owner))
-    tokens = np.maximum(run.column(Chunk, "tokens")[rows][order], 1).astype(float)
-    return owner[order], run_seconds(run, times_ns[order]), tokens
+def _known(values: Ints) -> Floats:
+    return np.where(values > UNKNOWN, values, np.nan)

@@ -25,6 +25,7 @@ class Job(msgspec.Struct, frozen=True):
     prefilled_elsewhere: bool = False
     # How many requests the engine took together in its first prefill after this one arrived.
     taken_together: int = 1
+    sequences: int = 1
 
 
 class Served(msgspec.Struct):
@@ -70,7 +71,7 @@ class Scheduler:
         self.work_s = 0.0
         self._jobs, self._setup, self._pace = jobs, setup, pace
         self._now_s = -math.inf
-        self._step = 0
+        self._step = self._batch = 0
         self._elsewhere_free_s = -math.inf
         self._travelling: list[tuple[float, int]] = []
         self._waiting: deque[int] = deque()
@@ -123,7 +124,7 @@ class Scheduler:
 
     def _advance(self) -> None:
         """Run one step with prefill in it, or all decode steps up to the next change."""
-        batch = len(self._decoding)
+        batch = self._batch
         step_s = self._setup.base_s + batch * self._setup.slope_s if batch else 0.0
         if not batch:
             self._step = max(self._step, self._starting[0][0])
@@ -136,9 +137,11 @@ class Scheduler:
         self._step += steps
         for index, job in zip(prefilled, jobs, strict=True):
             self.served[index].first_s = self._now_s
+            self._batch += job.sequences
             heapq.heappush(self._decoding, (self._step + job.decode_steps, index))
         for index in _pop_due(self._decoding, self._step):
             self.served[index].last_s = self._now_s
+            self._batch -= self._jobs[index].sequences
             self._send(room_s=self._now_s)
 
     def _steps_until_change(self, step_s: float) -> int:

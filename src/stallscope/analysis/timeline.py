@@ -6,11 +6,12 @@ from enum import StrEnum
 import numpy as np
 
 from stallscope.analysis.admission import Admission, admit
+from stallscope.analysis.chunks import Streams
 from stallscope.analysis.host import Host, HostLoss, explain_host
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.prefill import Windows, split_prefills
 from stallscope.analysis.progress import Progress, cut_slices, track_progress
-from stallscope.analysis.requests import Gaps, Requests, gaps_of, prompt_sizes
+from stallscope.analysis.requests import Requests, prompt_sizes
 from stallscope.analysis.series import Flags, Floats, Level, ratio, weighted_quantile
 from stallscope.analysis.stepcost import BatchHints, Decoding, StepCost, fit_step_cost
 from stallscope.analysis.traffic import OtherPrompts, Traffic, find_traffic
@@ -64,11 +65,11 @@ class Timeline:
     traffic: Traffic
 
 
-def build_timeline(run: Run, sent: Requests, gaps: Gaps, metrics: Metrics) -> Timeline:
+def build_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) -> Timeline:
     """At least one request of the load must have succeeded."""
     requests = sent.where(sent.sent_for(Purpose.LOAD) & sent.answered)
-    progress = track_progress(gaps_of(gaps, requests))
-    traffic = find_traffic(run, metrics, sent)
+    progress = track_progress(chunks.all_gaps(requests.id, requests.chunk_scale))
+    traffic = find_traffic(metrics, sent)
     admission = admit(requests, run.manifest.server.slots, progress, traffic, metrics)
     events_s = [admission.arrived_s, admission.started_s, requests.first_s, requests.last_s]
     edges = cut_slices(progress, np.concatenate([*events_s, [requests.last_s.max() + 1e-6]]))
@@ -83,7 +84,8 @@ def build_timeline(run: Run, sent: Requests, gaps: Gaps, metrics: Metrics) -> Ti
     if admission.slots:
         others = np.minimum(others, (admission.slots.count - streams).clip(min=0))
     decoding = Decoding(steps, streams + others, (busy_s - loss.total()).clip(min=0), loss.total())
-    windows = Windows(admission.started_s, requests.first_s, prompt_sizes(run, requests))
+    read_tokens = (prompt_sizes(requests) - np.nan_to_num(requests.cached_tokens)).clip(min=1)
+    windows = Windows(admission.started_s, requests.first_s, read_tokens)
     accelerated = bool(host and host.uses_accelerator)
     hints = BatchHints(sent, run.manifest.server.output_layer_share, accelerated, traffic.alone)
     cost = fit_step_cost(decoding, windows.per_slice(edges) > 0, hints)

@@ -8,7 +8,6 @@ from stallscope.analysis.metrics import Metrics, Scraped
 from stallscope.analysis.requests import UNFINISHED, Requests, prompt_sizes
 from stallscope.analysis.series import Flags, Floats, Level, Total
 from stallscope.engines.engine import Signal
-from stallscope.run.reader import Run
 
 _NONE = np.zeros(0)
 
@@ -55,13 +54,13 @@ class Traffic:
         return self.seen and not len(self.prompts.tokens) and not self.occupancy.others.any()
 
 
-def find_traffic(run: Run, metrics: Metrics, requests: Requests) -> Traffic:
-    """`requests` is everything that we sent, warm-up and probes too."""
-    sizes = prompt_sizes(run, requests)
+def find_traffic(metrics: Metrics, requests: Requests) -> Traffic:
+    """`requests` is everything that we sent, warm-up and probes too. Each choice is a sequence."""
+    sizes = prompt_sizes(requests) * requests.choices
     counter = metrics.series.get(Signal.PROMPT_TOKENS)
     if counter is None:
         counter = metrics.series.get(Signal.COMPUTED_PROMPT_TOKENS)
-        sizes = sizes - np.nan_to_num(requests.cached_tokens)
+        sizes = sizes - np.nan_to_num(requests.cached_tokens) * requests.choices
     if counter is None or len(counter.values) < 2:
         return Traffic(False, OtherPrompts(_NONE, _NONE, _NONE), _occupancy(metrics, requests))
     return Traffic(True, _other_prompts(counter, requests, sizes), _occupancy(metrics, requests))
@@ -90,9 +89,9 @@ def _occupancy(metrics: Metrics, requests: Requests) -> Occupancy:
     left_s = np.where(
         requests.failure == UNFINISHED, np.inf, np.fmax(requests.last_s, requests.sent_s)
     )
-    ones = np.ones(len(requests))
-    ours = _sum_until(requests.sent_s, ones, running.time_s) - _sum_until(
-        left_s, ones, running.asked_s
+    sequences = requests.choices.astype(float)
+    ours = _sum_until(requests.sent_s, sequences, running.time_s) - _sum_until(
+        left_s, sequences, running.asked_s
     )
     others = np.maximum(running.values + waiting_now - ours, 0)
     return Occupancy(running.time_s, running.values, waiting_now, others)

@@ -3,6 +3,8 @@
 import msgspec
 
 from stallscope.analysis.budget import BudgetLine
+from stallscope.analysis.cache import PrefixCache
+from stallscope.analysis.goodput import SloResult
 from stallscope.analysis.latency import StageResult
 from stallscope.analysis.metrics import Histogram
 from stallscope.run.manifest import Ending
@@ -36,7 +38,10 @@ class Limit(msgspec.Struct, frozen=True):
 
 
 class Measurement(msgspec.Struct, frozen=True, kw_only=True):
-    """`error` says why there is no usable result: the server died, or every request failed."""
+    """`error` says why there is no usable result: the server died, or every request failed.
+
+    `timestamps` says who stamped the chunks: the `kernel` as they arrived, or the `client` later.
+    """
 
     run: str
     url: str
@@ -46,6 +51,9 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     cut_short: bool
     error: str | None
     stages: tuple[StageResult, ...]
+    slo: SloResult | None
+    prefix_cache: PrefixCache
+    timestamps: str
     engine_histograms: dict[str, Histogram]
     warnings: tuple[str, ...]
 

@@ -5,8 +5,10 @@ from collections import Counter
 import msgspec
 
 from stallscope.analysis.budget import State, draw_up_budget, request_time_s
+from stallscope.analysis.cache import prefix_cache
 from stallscope.analysis.gains import Predictor
-from stallscope.analysis.latency import summarise_stages
+from stallscope.analysis.goodput import SloResult, judge
+from stallscope.analysis.latency import StageResult, summarise_stages
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.overview import Overview, build_overview
 from stallscope.analysis.requests import UNFINISHED, read_requests
@@ -16,8 +18,9 @@ from stallscope.causes.limit import find_limit
 from stallscope.causes.ranking import Ranking, rank_causes
 from stallscope.causes.results import Diagnosis, Measurement
 from stallscope.causes.suspect import Case
+from stallscope.causes.validity import load_warnings
 from stallscope.engines.catalogue import engine_named
-from stallscope.run.manifest import Ending
+from stallscope.run.manifest import Ending, Workload
 from stallscope.run.reader import Run
 from stallscope.run.tables import Purpose
 
@@ -29,24 +32,31 @@ class Examination:
 
     def __init__(self, run: Run, name: str) -> None:
         self._run, self._name = run, name
-        self._sent, self._gaps = read_requests(run)
+        self._sent, self._streams = read_requests(run)
         self._metrics = Metrics(run)
         self._timeline: Timeline | None = None
 
     def measure(self) -> Measurement:
         run, manifest = self._run, self._run.manifest
-        stages = summarise_stages(manifest.workload, self._sent, self._gaps)
+        stages = summarise_stages(run, self._sent, self._streams)
+        ok = self._sent.where(self._sent.sent_for(Purpose.LOAD) & self._sent.ok)
+        cache = prefix_cache(manifest, ok, self._metrics)
+        cut_short = manifest.ending is not Ending.COMPLETE or bool(run.damaged)
         return Measurement(
             run=self._name,
             url=manifest.server.url,
             engine=manifest.server.engine,
             model=manifest.workload.model,
             ending=manifest.ending,
-            cut_short=manifest.ending is not Ending.COMPLETE or bool(run.damaged),
+            cut_short=cut_short,
             error=self._error(any(stage.requests.ok for stage in stages)),
             stages=stages,
+            slo=_judge(manifest.workload, stages, cut_short),
+            prefix_cache=cache,
+            # Linux takes a moment to start stamping, so the very first replies may have none.
+            timestamps="kernel" if 2 * ok.kernel_stamped.sum() > len(ok) else "client",
             engine_histograms=self._metrics.histograms(),
-            warnings=tuple(caveats.load_warnings(run, self._sent, stages)),
+            warnings=tuple(load_warnings(run, self._sent, stages, cache)),
         )
 
     def diagnose(self) -> Diagnosis:
@@ -55,7 +65,7 @@ class Examination:
         if not any(stage.e2e_ms.mean for stage in measured.stages):
             verdict = "No request finished, so there is nothing to diagnose."
             return Diagnosis(**fields, verdict=verdict, not_seen=caveats.not_seen(run, None))
-        timeline = self._timeline = build_timeline(run, self._sent, self._gaps, self._metrics)
+        timeline = self._timeline = build_timeline(run, self._sent, self._streams, self._metrics)
         predictor = Predictor(timeline, run.manifest.workload)
         case = Case(run, timeline, self._metrics, predictor, engine_named(measured.engine).advice)
         budget, ranking = draw_up_budget(timeline), rank_causes(case)
@@ -77,13 +87,28 @@ class Examination:
 
     def overview(self) -> Overview | None:
         """Has the engine's timeline only after `diagnose`."""
-        return build_overview(self._sent, self._gaps, self._metrics, self._timeline)
+        return build_overview(self._sent, self._streams, self._metrics, self._timeline)
 
     def _error(self, any_ok: bool) -> str | None:
         if self._run.manifest.ending is Ending.SERVER_GONE:
             return "the server stopped answering during the run"
         failures = Counter(self._sent.failure[self._sent.sent_for(Purpose.LOAD)])
         return None if any_ok or set(failures) <= {UNFINISHED} else "every request failed"
+
+
+def _judge(
+    workload: Workload, stages: tuple[StageResult, ...], cut_short: bool
+) -> SloResult | None:
+    if workload.slo is None:
+        return None
+    verdicts = [
+        (
+            None if stage.ramp_to_per_s else stage.rate_per_s,
+            bool(stage.goodput and stage.goodput.met),
+        )
+        for stage in stages
+    ]
+    return judge(workload.slo, verdicts, searched=workload.find_max_rate, whole=not cut_short)
 
 
 def format_duration(seconds: float) -> str:

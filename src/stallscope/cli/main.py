@@ -10,6 +10,7 @@ from typing import Annotated, Any, cast
 import typer
 
 import stallscope
+from stallscope.cli import load_options
 from stallscope.cli import options as o
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -36,50 +37,39 @@ def _load_command(name: str) -> Callable[..., None]:
 
     def command(
         url: o.Url,
-        model: o.Model = None,
-        endpoint: o.Endpoint = "chat",
-        concurrency: o.Concurrency = None,
-        rate: o.Rate = None,
-        arrival: o.Arrival = "poisson",
-        requests: o.Requests = None,
-        duration: o.Duration = None,
-        input_tokens: o.InputTokens = 32,
-        output_tokens: o.OutputTokens = 32,
-        warmup: o.Warmup = None,
-        seed: o.Seed = 0,
-        timeout: o.Timeout = 300.0,
+        api_key_env: o.ApiKeyEnv = None,
+        header: o.Header = None,
+        ca_file: o.CaFile = None,
         pid: o.Pid = None,
         as_json: o.Json = False,
         out: o.Out = None,
         no_html: o.NoHtml = False,
+        **load: Any,
     ) -> None:
         from stallscope.cli import output
 
         with output.exit_statuses(as_json, html=not no_html), output.progress_line() as progress:
-            load = stallscope.Load(
-                model=model,
-                endpoint=cast(Any, endpoint),
-                concurrency=o.parse_concurrency(concurrency),
-                rate=rate,
-                arrival=cast(Any, arrival),
-                requests=requests,
-                duration=duration,
-                input_tokens=input_tokens,
-                output_tokens=output_tokens,
-                warmup=warmup,
-                seed=seed,
-                timeout=timeout,
-            )
             workflow = (
                 stallscope.bench if name == "bench" else partial(stallscope.diagnose, pid=pid)
             )
-            result = workflow(url, load, out=out, html=not no_html, progress=progress)
+            result = workflow(
+                url,
+                load_options.make_load(load),
+                out=out,
+                html=not no_html,
+                api_key=o.read_api_key(api_key_env),
+                headers=o.parse_headers(header or []),
+                ca_file=ca_file,
+                progress=progress,
+            )
         output.finish_recording(result, as_json)
 
-    if name == "bench":
-        signature = inspect.signature(command)
-        kept = [parameter for parameter in signature.parameters.values() if parameter.name != "pid"]
-        cast(Any, command).__signature__ = signature.replace(parameters=kept)
+    signature = inspect.signature(command)
+    dropped = ("load", "pid") if name == "bench" else ("load",)
+    url, *own = (p for p in signature.parameters.values() if p.name not in dropped)
+    own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
+    parameters = [url, *load_options.parameters(), *own]
+    cast(Any, command).__signature__ = signature.replace(parameters=parameters)
     return command
 
 

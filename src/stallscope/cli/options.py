@@ -1,5 +1,6 @@
 """The options that commands share."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,32 +9,28 @@ from typer import Argument, Option
 from stallscope.errors import InputError
 
 
-def _load(help_text: str, metavar: str, default: str | bool = True) -> Any:
-    return Option(help=help_text, metavar=metavar, show_default=default, rich_help_panel="Load")
+def _client(*flags: str, metavar: str, help_text: str, default: str | bool = False) -> Any:
+    return Option(
+        *flags, metavar=metavar, help=help_text, show_default=default, rich_help_panel="Client"
+    )
 
 
 Url = Annotated[str, Argument(metavar="URL", help="The server, such as http://127.0.0.1:8000.")]
-Model = Annotated[str | None, _load("The model to ask for.", "NAME", "the first listed")]
-Endpoint = Annotated[str, _load("chat or completions.", "KIND")]
-Concurrency = Annotated[
-    str | None, _load("Streams, one stage each; with --rate, a cap on them.", "N[,N...]", "1")
+ApiKeyEnv = Annotated[
+    str | None,
+    _client(
+        metavar="NAME",
+        help_text="The variable that holds the API key.",
+        default="STALLSCOPE_API_KEY",
+    ),
 ]
-Rate = Annotated[
-    float | None, _load("Send this many requests a second (open loop).", "PER_S", False)
+Header = Annotated[
+    list[str] | None,
+    _client("--header", "-H", metavar="'NAME: VALUE'", help_text="One more header. Never stored."),
 ]
-Arrival = Annotated[str, _load("poisson or constant, with --rate.", "KIND")]
-Requests = Annotated[int | None, _load("Requests in each stage.", "N", False)]
-Duration = Annotated[
-    float | None, _load("Seconds that a stage sends.", "S", "10 without --requests")
+CaFile = Annotated[
+    Path | None, _client(metavar="FILE", help_text="Trust these PEM certificates for https.")
 ]
-InputTokens = Annotated[int, _load("Words in a prompt, about a token each.", "N")]
-OutputTokens = Annotated[int, _load("Tokens in an answer.", "N")]
-Warmup = Annotated[
-    int | None, _load("Requests sent first and not counted.", "N", "bench 0, diagnose 1")
-]
-Seed = Annotated[int, _load("Fixes the prompts and the arrivals.", "N")]
-Timeout = Annotated[float, _load("Seconds that a request may go without a token.", "S")]
-
 Pid = Annotated[
     int | None,
     Option("--pid", metavar="PID", help="The server's process, if something else listens at URL."),
@@ -49,8 +46,18 @@ PageOut = Annotated[
 NoHtml = Annotated[bool, Option("--no-html", help="Do not write report.html.")]
 
 
-def parse_concurrency(text: str | None) -> list[int] | None:
-    try:
-        return None if text is None else [int(level) for level in text.split(",")]
-    except ValueError as error:
-        raise InputError(f"--concurrency takes numbers such as 4 or 1,2,4, not {text!r}") from error
+def read_api_key(variable: str | None) -> str | None:
+    if variable is not None and not os.environ.get(variable):
+        # Not quoted, since people put the key itself here.
+        raise InputError("--api-key-env takes the name of a variable, and that one is not set")
+    return None if variable is None else os.environ[variable]
+
+
+def parse_headers(lines: list[str]) -> dict[str, str]:
+    if not all(":" in line for line in lines):
+        raise InputError("--header takes a name, a colon and a value, as in 'X-Team: search'")
+    headers: dict[str, str] = {}
+    for name, _, value in (line.partition(":") for line in lines):
+        name, value = name.strip().title(), value.strip()
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return headers

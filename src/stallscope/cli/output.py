@@ -16,9 +16,12 @@ from stallscope.report import terminal
 from stallscope.report.wording import printable
 from stallscope.run.manifest import Ending
 
+SLO_MISSED = 1
 BAD_INPUT = 2
 SERVER_FAILED = 3
 INTERRUPTED = 130
+
+_PIPED_WIDTH = 200
 
 # What --json prints when there is no run, so that a script finds its keys.
 _NO_RUN: dict[str, object] = {
@@ -42,7 +45,9 @@ def print_result(result: Measurement, as_json: bool) -> None:
     if as_json:
         print_json(result)
     else:
-        terminal.show(result, Console())
+        console = Console()
+        # A log or a pipe has no width, and a folded table is of no use there.
+        terminal.show(result, console if console.is_terminal else Console(width=_PIPED_WIDTH))
 
 
 def finish_recording(result: Measurement, as_json: bool) -> None:
@@ -51,6 +56,10 @@ def finish_recording(result: Measurement, as_json: bool) -> None:
         _fail(result.error, SERVER_FAILED)
     if result.ending is Ending.WRITE_FAILED:
         _fail(f"cannot write to {result.run}; free some space or choose another --out", BAD_INPUT)
+    if result.ending is Ending.WORKER_GONE:
+        _fail("one of the load's processes died; it may have run out of memory", BAD_INPUT)
+    if result.slo and not result.slo.met:
+        _fail("the SLO was not met", SLO_MISSED)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import http.client
 import re
 import ssl
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +17,9 @@ MAX_BODY_BYTES = 16 * 2**20
 # People paste the base URL of an OpenAI client, or a whole endpoint.
 _API_SUFFIX = re.compile(r"(/v1(/chat/completions|/completions|/models)?)?/*$")
 _VISIBLE_ASCII = re.compile(r"[!-~]*")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[ -~\t]*")
+_FRAMING_HEADERS = ("Connection", "Content-Length", "Transfer-Encoding")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,9 @@ class Address:
     port: int
     prefix: str = ""
     api_key: str | None = field(default=None, repr=False)
+    # Names are in title case. The values may be secrets.
+    extra_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    ca_file: str | None = None
 
     @property
     def authority(self) -> str:
@@ -42,15 +49,14 @@ class Address:
 
     @property
     def headers(self) -> dict[str, str]:
-        # An idle connection would hold one of the few HTTP threads that some servers have.
-        headers = {"Host": self.authority, "User-Agent": "stallscope", "Connection": "close"}
+        headers = {"Host": self.authority, "User-Agent": "stallscope"}
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
-        return headers
+        return {**headers, **self.extra_headers}
 
     @cached_property
     def tls(self) -> ssl.SSLContext | None:
-        return ssl.create_default_context() if self.secure else None
+        return ssl.create_default_context(cafile=self.ca_file) if self.secure else None
 
     def get(self, path: str, timeout_s: float) -> Reply:
         """Raises OSError, also for a reply that is not HTTP, too long or too slow."""
@@ -60,9 +66,11 @@ class Address:
             if self.secure
             else http.client.HTTPConnection(self.host, self.port, timeout=timeout_s)
         )
+        # An idle connection would hold one of the few HTTP threads that some servers have.
+        headers = self.headers | {"Connection": "close", "Accept-Encoding": "identity"}
         try:
             with closing(connection):
-                connection.request("GET", self.prefix + path, headers=self.headers)
+                connection.request("GET", self.prefix + path, headers=headers)
                 with connection.getresponse() as response:
                     return Reply(response.status, _read_body(response, deadline))
         except http.client.RemoteDisconnected:
@@ -82,7 +90,12 @@ def _read_body(response: http.client.HTTPResponse, deadline: float) -> bytes:
     return bytes(body)
 
 
-def parse_address(url: str, api_key: str | None = None) -> Address:
+def parse_address(
+    url: str,
+    api_key: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    ca_file: str | None = None,
+) -> Address:
     url = url.strip()
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -108,4 +121,29 @@ def parse_address(url: str, api_key: str | None = None) -> Address:
         (443 if secure else 80) if port is None else port,
         _API_SUFFIX.sub("", parts.path, count=1),
         api_key or None,
+        dict(_checked_header(name, value) for name, value in (headers or {}).items()),
+        _checked_ca_file(ca_file, secure) if ca_file else None,
     )
+
+
+def _checked_header(name: str, value: str) -> tuple[str, str]:
+    name, value = name.strip().title(), value.strip()
+    if not _HEADER_NAME.fullmatch(name):
+        raise InputError("a header's name must be one word, as in --header 'X-Team: search'")
+    if not _HEADER_VALUE.fullmatch(value):
+        raise InputError(f"the header {name} holds a line break or a character outside ASCII")
+    if name in _FRAMING_HEADERS:
+        raise InputError(f"the header {name} is set by stallscope; see --no-keep-alive")
+    return name, value
+
+
+def _checked_ca_file(file: str, secure: bool) -> str:
+    if not secure:
+        raise InputError("--ca-file needs a URL that starts with https://")
+    try:
+        ssl.create_default_context(cafile=file)
+    except ssl.SSLError as error:
+        raise InputError(f"--ca-file {file} holds no certificate in PEM form") from error
+    except OSError as error:
+        raise InputError(f"cannot read --ca-file {file}: {error.strerror}") from error
+    return file

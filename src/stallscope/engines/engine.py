@@ -22,6 +22,8 @@ class Signal(StrEnum):
     PROMPT_TOKENS = "prompt_tokens"
     CACHED_PROMPT_TOKENS = "cached_prompt_tokens"
     COMPUTED_PROMPT_TOKENS = "computed_prompt_tokens"
+    CACHE_HIT_TOKENS = "cache_hit_tokens"
+    CACHE_QUERY_TOKENS = "cache_query_tokens"
     OUTPUT_TOKENS = "output_tokens"
     PREFILL_TOTAL_S = "prefill_total_s"
     DECODE_TOTAL_S = "decode_total_s"
@@ -55,9 +57,11 @@ class Engine:
     # Command-line flags that are safe to store, to the setting's name.
     flags: Mapping[str, str] = field(default_factory=dict)
     slots_setting: str | None = None
-    # Fields for a request body that fix the output length, count tokens in every chunk and keep
-    # earlier runs out of the prefix cache. Takes a string that is new for each run.
-    request_fields: Callable[[str], dict[str, object]] = lambda salt: {}
-    prefix_cache: str = "unknown: an earlier run with this seed may have warmed it"
+    # Request fields that put a count of tokens in every chunk, and that fix the answer's length.
+    counting_fields: Mapping[str, object] = field(default_factory=dict)
+    full_length_fields: Mapping[str, object] = field(default_factory=dict)
+    # The request field whose value a prefix must share to be reused, and the one that allows reuse.
+    cache_salt_field: str | None = None
+    cache_switch_field: str | None = None
     # Adds what the engine's own routes say about it.
     describe: Callable[[Server, Fetch], Server] = lambda server, fetch: server

@@ -76,11 +76,8 @@ ENGINE = Engine(
     },
     flags={flag: name for name, spellings in _FLAGS.items() for flag in spellings},
     slots_setting="parallel",
-    request_fields=lambda salt: {
-        "ignore_eos": True,
-        "cache_prompt": False,
-        "timings_per_token": True,
-    },
-    prefix_cache="off: requests set cache_prompt to false",
+    counting_fields={"timings_per_token": True},
+    full_length_fields={"ignore_eos": True},
+    cache_switch_field="cache_prompt",
     describe=_describe,
 )

@@ -9,6 +9,7 @@ import msgspec
 from stallscope.engines.address import Address
 
 _MAX_QUOTE = 300
+_LEAST_SECRET = 6
 
 
 class _Detail(msgspec.Struct):
@@ -27,7 +28,7 @@ def explain_connection(address: Address, error: OSError) -> str:
     elif isinstance(error, socket.gaierror):
         reason = f"the host name {address.host} does not resolve"
     elif isinstance(error, ssl.SSLCertVerificationError):
-        reason = f"its certificate is not trusted ({error.verify_message}); set SSL_CERT_FILE"
+        reason = f"its certificate is not trusted ({error.verify_message}); see --ca-file"
     elif isinstance(error, ssl.SSLError):
         reason = "the TLS handshake failed; does it speak plain http://?"
     elif isinstance(error, TimeoutError):
@@ -49,12 +50,13 @@ def explain_status(address: Address, status: int, body: bytes) -> str:
 
 
 def quote_error(address: Address, body: bytes) -> str:
-    """The message in an error body, shortened and without the API key."""
+    """The message in an error body, shortened and without the API key or our headers' values."""
     text = body.decode(errors="replace")
     with suppress(msgspec.DecodeError, RecursionError):
         parsed = msgspec.json.decode(text, type=_ErrorBody)
         error = parsed.error if isinstance(parsed.error, str) else parsed.error.message
         text = error or parsed.message or str(parsed.detail) or text
-    if address.api_key:
-        text = text.replace(address.api_key, "[key]")
+    words = " ".join(address.extra_headers.values()).split()
+    for secret in filter(None, [address.api_key, *(w for w in words if len(w) >= _LEAST_SECRET)]):
+        text = text.replace(secret, "[hidden]")
     return " ".join(text.split())[:_MAX_QUOTE]

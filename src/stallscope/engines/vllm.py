@@ -25,14 +25,6 @@ def _describe(server: Server, fetch: Fetch) -> Server:
     return msgspec.structs.replace(server, version=version, settings=settings)
 
 
-def _request_fields(salt: str) -> dict[str, object]:
-    return {
-        "ignore_eos": True,
-        "cache_salt": salt,
-        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-    }
-
-
 ENGINE = Engine(
     name="vllm",
     owner="vllm",
@@ -49,6 +41,8 @@ ENGINE = Engine(
         "vllm:num_preemptions_total": Signal.PREEMPTIONS,
         "vllm:prompt_tokens_total": Signal.PROMPT_TOKENS,
         "vllm:prompt_tokens_cached_total": Signal.CACHED_PROMPT_TOKENS,
+        "vllm:prefix_cache_hits_total": Signal.CACHE_HIT_TOKENS,
+        "vllm:prefix_cache_queries_total": Signal.CACHE_QUERY_TOKENS,
         "vllm:generation_tokens_total": Signal.OUTPUT_TOKENS,
         "vllm:iteration_tokens_total": Signal.STEP_TOKENS,
         "vllm:request_queue_time_seconds": Signal.QUEUE_S,
@@ -75,7 +69,8 @@ ENGINE = Engine(
         )
     },
     slots_setting="max_num_seqs",
-    request_fields=_request_fields,
-    prefix_cache="cold: requests carry a cache_salt that is new for this run",
+    counting_fields={"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
+    full_length_fields={"ignore_eos": True},
+    cache_salt_field="cache_salt",
     describe=_describe,
 )

@@ -1,7 +1,6 @@
 """Faults for the lab's own servers. Each lasts for a `with` block and is undone after it."""
 
 import asyncio
-import itertools
 import os
 import secrets
 import signal
@@ -18,9 +17,12 @@ from stallscope.errors import InputError
 from stallscope.lab.processes import child
 from stallscope.lab.servers import LabServer
 from stallscope.load.background import Background
-from stallscope.load.client import Client
-from stallscope.load.options import Load, plan_workload
-from stallscope.load.prompts import Posts
+from stallscope.load.options import Load
+from stallscope.load.plan import plan_load
+from stallscope.load.traffic.conversation import Conversation
+from stallscope.load.traffic.schedule import orders
+from stallscope.load.wire.client import Client
+from stallscope.load.wire.pool import Pool
 from stallscope.observe import files
 from stallscope.observe.hierarchy import Cgroup, Hierarchies
 
@@ -63,13 +65,15 @@ def other_client(
     address = parse_address(server.url)
     load = Load(endpoint="completions", input_tokens=input_tokens, output_tokens=output_tokens)
     found = discover(address, None, load.timeout)
-    posts = Posts(plan_workload(load, found.model, default_warmup=0), found.engine)
-    client = Client(address, load.timeout, emit=lambda row: None)
+    plan = plan_load(load, default_warmup=0).for_model(found.model)
+    client = Client(address, Pool(address, keep_alive=False), load.timeout, emit=lambda row: None)
+    waiting = orders(plan, plan.workload.stages[0])
 
     async def stream() -> None:
-        for request in itertools.count():
+        for order in waiting:
             await asyncio.sleep(pause_s)
-            if await client.send(request, posts.of_workload(secrets.token_hex())):
+            post = Conversation(plan, found.engine, order, "other").next_post()
+            if (await client.send(order.ordinal, post)).failure:
                 await asyncio.sleep(0.1)
 
     async def all_streams() -> None:

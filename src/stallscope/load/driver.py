@@ -1,24 +1,30 @@
-"""Runs a workload: the warm-up, then each stage in a closed or an open loop."""
+"""Runs a plan in one process: the warm-up, and its share of each stage."""
 
 import asyncio
 import itertools
-from collections.abc import Iterator
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
 
 from stallscope.engines.address import Address
 from stallscope.engines.engine import Engine
-from stallscope.load.arrivals import arrival_offsets_s
-from stallscope.load.client import UNREACHABLE, Client, Failure
 from stallscope.load.options import MAX_IN_FLIGHT
-from stallscope.load.prompts import Post, Posts
+from stallscope.load.plan import Plan
+from stallscope.load.tally import Tally
+from stallscope.load.traffic.conversation import Conversation, batch_probe
+from stallscope.load.traffic.schedule import Order, orders, priming_orders, warm_up_orders
+from stallscope.load.wire.client import UNREACHABLE, Client, Post, Reply
+from stallscope.load.wire.pool import Pool
 from stallscope.run.clock import NS_PER_S, now_ns
-from stallscope.run.manifest import Stage, Workload
-from stallscope.run.tables import UNKNOWN, Purpose, Request
-from stallscope.run.writer import Emit
+from stallscope.run.manifest import Stage
+from stallscope.run.tables import UNKNOWN, ClientTime, Emit, Purpose, Request
 
 # A stream rests after a failure, so that a server that refuses at once is not flooded.
 _REST_AFTER_FAILURE_S = 0.1
-# A stage with no fixed count gives up after this many failures if nothing has worked yet.
-_HOPELESS_FAILURES = 8
+_CHECK_CLIENT_EVERY_S = 0.1
+# The loop's timers count whole milliseconds.
+_TIMER_NS = 1_000_000
 # Not 1: engines run a step of one token as a decode step, on a faster path.
 _PROBE_PROMPT_TOKENS = (2, 10)
 _PROBE_ROUNDS = 8
@@ -26,118 +32,213 @@ _LEAST_PROBE_ROUNDS = 3
 _PROBE_BUDGET_S = 4.0
 
 
-class Driver:
-    """One use. Other threads may read the counts while it runs."""
+@dataclass(frozen=True)
+class Share:
+    """The part of a stage that falls to process number `worker` of `workers`."""
 
-    def __init__(self, address: Address, engine: Engine, workload: Workload, emit: Emit) -> None:
-        self.ok = 0
-        self.failed = 0
-        self.first_failure: Failure | None = None
-        self.server_gone = False
-        self.overlapped = False
-        self._workload = workload
-        self._emit = emit
-        self._client = Client(address, workload.timeout_s, emit)
-        self._posts = Posts(workload, engine)
-        self._ids = itertools.count()
+    worker: int = 0
+    workers: int = 1
+
+    def places(self, stage: Stage) -> int:
+        return len(range(self.worker, stage.concurrency or MAX_IN_FLIGHT, self.workers))
+
+    def of(self, stage: Stage, every: Iterator[Order]) -> Iterator[Order]:
+        """In proportion to its places, and the same whatever the server does."""
+        width = stage.concurrency or self.workers
+        return (o for i, o in enumerate(every) if i % width % self.workers == self.worker)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A stage, or a phase that is not measured."""
+
+    name: str
+    purpose: Purpose
+    stage: int = UNKNOWN
+    end_ns: float = float("inf")
+    most_tokens: int | None = None
+
+
+class Driver:
+    """Each coroutine may run on an event loop of its own, one after the other."""
+
+    def __init__(
+        self,
+        address: Address,
+        engine: Engine,
+        plan: Plan,
+        emit: Emit,
+        tally: Tally,
+        share: Share | None = None,
+    ) -> None:
+        self.tally = tally
+        self._engine, self._plan, self._emit, self._share = engine, plan, emit, share or Share()
+        self._pool = Pool(address, plan.workload.keep_alive)
+        count_tokens = plan.words.count if plan.words.tokenizer else None
+        self._client = Client(address, self._pool, plan.workload.timeout_s, emit, count_tokens)
         self._in_flight = 0
 
     async def warm_up(self) -> None:
-        """Send the warm-up requests, as many at once as the widest stage will."""
-        workload = self._workload
-        indices = iter(range(workload.warmup))
+        """As many requests at once as the widest stage will send; then fill a warm cache."""
+        workload = self._plan.workload
+        width = max(stage.concurrency or 1 for stage in workload.stages)
 
-        async def stream() -> None:
-            for index in indices:
-                post = self._posts.of_workload(f"warmup/{index}")
-                if await self._send(post, UNKNOWN, Purpose.WARMUP, now_ns()):
+        async def stream(waiting: Iterator[Order], part: _Part) -> None:
+            for order in waiting:
+                post = self._begin(order, part).next_post()
+                failure = (await self._send(post, part, now_ns(), order)).failure
+                if failure and failure.kind != "empty":
                     return
 
-        width = max(stage.concurrency or 1 for stage in workload.stages)
-        await asyncio.gather(*(stream() for _ in range(min(width, workload.warmup))))
+        phases = [(warm_up_orders(self._plan), _Part("warmup", Purpose.WARMUP))]
+        if workload.cache == "warm":
+            phases += [(priming_orders(self._plan), _Part("", Purpose.PRIMING, most_tokens=1))]
+        with closing(self._pool):
+            for waiting, part in phases:
+                await asyncio.gather(*(stream(waiting, part) for _ in range(width)))
 
-    async def run_stages(self) -> None:
-        for number, stage in enumerate(self._workload.stages):
-            if stage.rate_per_s:
-                await self._open_loop(number, stage, stage.rate_per_s)
-            else:
-                await self._closed_loop(number, stage)
-        # A server that died during the last requests has refused none yet.
-        if self.failed and not self.server_gone:
-            self.server_gone = not await self._client.is_listening()
+    async def run_stage(self, number: int, stage: Stage, start_ns: int | None = None) -> None:
+        """`start_ns` is the moment that several processes have agreed on."""
+        ours = itertools.takewhile(
+            lambda _: not self.tally.hopeless(counted=stage.requests is not None),
+            self._share.of(stage, orders(self._plan, stage)),
+        )
+        streams = min(self._share.places(stage), stage.requests or MAX_IN_FLIGHT)
+        with closing(self._pool):
+            await self._pool.fill(streams if stage.closed_loop else 1)
+            await _sleep_until(start_ns := start_ns or now_ns())
+            end_ns = start_ns + (stage.duration_s or float("inf")) * NS_PER_S
+            part = _Part(str(number), Purpose.LOAD, number, end_ns)
+            async with self._checking_client(number):
+                if stage.closed_loop:
+                    await asyncio.gather(*(self._stream(ours, part) for _ in range(streams)))
+                else:
+                    await self._open_loop(ours, part, start_ns, self._share.places(stage))
+
+    async def check_server(self) -> None:
+        """A server that died during the last requests has refused none yet."""
+        if self.tally.failed and not self.tally.server_gone:
+            self.tally.server_gone = not await self._client.is_listening()
 
     async def probe_batch_cost(self) -> None:
         """Time prompts of two tiny sizes, which shows what a larger batch would cost.
 
         The replay needs that for batch sizes that the server's slots never let the run reach.
         """
-        started_ns = now_ns()
-        for index, tokens in itertools.product(range(_PROBE_ROUNDS), _PROBE_PROMPT_TOKENS):
-            post = self._posts.sized(f"probe/{index}/{tokens}", "completions", tokens, 1)
-            failure = await self._send(post, UNKNOWN, Purpose.BATCH_PROBE, now_ns())
-            budget_s = _PROBE_BUDGET_S * (1 if index >= _LEAST_PROBE_ROUNDS else 4)
-            if now_ns() - started_ns > budget_s * NS_PER_S or (failure and failure.kind != "empty"):
-                return
-
-    async def _closed_loop(self, number: int, stage: Stage) -> None:
-        indices = self._indices(stage)
-        end_ns = _end_ns(stage, now_ns())
-
-        async def stream() -> None:
-            for index in indices:
-                post = self._posts.of_workload(f"{number}/{index}")
-                if await self._send(post, number, Purpose.LOAD, now_ns()):
-                    await asyncio.sleep(_REST_AFTER_FAILURE_S)
-                if now_ns() >= end_ns:
+        started_ns, part = now_ns(), _Part("probe", Purpose.BATCH_PROBE)
+        with closing(self._pool):
+            for index, tokens in itertools.product(range(_PROBE_ROUNDS), _PROBE_PROMPT_TOKENS):
+                post = batch_probe(self._plan, self._engine, tokens, index)
+                failure = (await self._send(post, part, now_ns())).failure
+                budget_s = _PROBE_BUDGET_S * (1 if index >= _LEAST_PROBE_ROUNDS else 4)
+                if now_ns() - started_ns > budget_s * NS_PER_S or (
+                    failure and failure.kind != "empty"
+                ):
                     return
 
-        await asyncio.gather(*(stream() for _ in range(stage.concurrency or 1)))
+    async def _stream(self, waiting: Iterator[Order], part: _Part) -> None:
+        always_free = asyncio.Semaphore(0)
+        for order in waiting:
+            conversation = self._begin(order, part)
+            post = conversation.next_post()
+            if await self._converse(conversation, post, order, part, now_ns(), always_free):
+                await asyncio.sleep(_REST_AFTER_FAILURE_S)
+            if now_ns() >= part.end_ns:
+                return
 
-    async def _open_loop(self, number: int, stage: Stage, rate_per_s: float) -> None:
-        places = asyncio.Semaphore(stage.concurrency or MAX_IN_FLIGHT)
-        offsets_s = arrival_offsets_s(self._workload.arrival, rate_per_s, self._workload.seed)
-        start_ns = now_ns()
+    async def _open_loop(
+        self, waiting: Iterator[Order], part: _Part, start_ns: int, places: int
+    ) -> None:
+        free = asyncio.Semaphore(places)
         async with asyncio.TaskGroup() as group:
-            for index, offset_s in zip(self._indices(stage), offsets_s, strict=False):
-                due_ns = start_ns + round(offset_s * NS_PER_S)
-                if due_ns >= _end_ns(stage, start_ns):
-                    break
-                post = self._posts.of_workload(f"{number}/{index}")
+            for order in waiting:
+                due_ns = start_ns + round(order.offset_s * NS_PER_S)
+                conversation = self._begin(order, part)
+                post = conversation.next_post()
                 await _sleep_until(due_ns)
-                await places.acquire()
-                task = group.create_task(self._send(post, number, Purpose.LOAD, due_ns))
-                task.add_done_callback(lambda _: places.release())
+                await free.acquire()
+                group.create_task(self._converse(conversation, post, order, part, due_ns, free))
+                # Lets the request leave before the next prompt is made.
+                await asyncio.sleep(0)
 
-    def _indices(self, stage: Stage) -> Iterator[int]:
-        def worth_sending(index: int) -> bool:
-            if stage.requests:
-                return index < stage.requests and not self.server_gone
-            return not self.server_gone and (self.ok > 0 or self.failed < _HOPELESS_FAILURES)
+    async def _converse(
+        self,
+        conversation: Conversation,
+        post: Post,
+        order: Order,
+        part: _Part,
+        due_ns: int,
+        free: asyncio.Semaphore,
+    ) -> bool:
+        """Starts with one of the `free` places, and holds none while the user thinks.
 
-        return itertools.takewhile(worth_sending, itertools.count())
+        Returns whether the last request failed.
+        """
+        for turn in itertools.count():
+            reply = await self._send(post, part, due_ns, order, turn)
+            free.release()
+            due_ns = now_ns() + round(order.source.spec.think_s * NS_PER_S)
+            if turn + 1 == order.turns or due_ns >= part.end_ns or self.tally.server_gone:
+                break
+            conversation.hear(reply)
+            post = conversation.next_post()
+            await _sleep_until(due_ns)
+            await free.acquire()
+        return reply.failure is not None
 
-    async def _send(self, post: Post, stage: int, purpose: Purpose, due_ns: int) -> Failure | None:
-        request = next(self._ids)
-        self._emit(Request(request, stage, purpose, due_ns, now_ns()))
+    def _begin(self, order: Order, part: _Part) -> Conversation:
+        return Conversation(self._plan, self._engine, order, part.name, part.most_tokens)
+
+    async def _send(
+        self, post: Post, part: _Part, due_ns: int, order: Order | None = None, turn: int = 0
+    ) -> Reply:
+        tally = self.tally
+        request = tally.next_request + self._share.worker
+        tally.next_request += self._share.workers
+        name = order.source.spec.name if order else ""
+        lengths = post.input_tokens, post.shared_tokens, post.output_tokens, post.choices
+        self._emit(
+            Request(request, part.stage, part.purpose, due_ns, now_ns(), name, turn, *lengths)
+        )
         self._in_flight += 1
-        self.overlapped |= self._in_flight > 1
-        failure = await self._client.send(request, post)
+        tally.overlapped |= self._in_flight > 1
+        reply = await self._client.send(request, post)
         self._in_flight -= 1
-        if purpose is Purpose.LOAD:
-            self.ok += failure is None
-            self.failed += failure is not None
-        if failure and purpose is not Purpose.BATCH_PROBE:
-            self.first_failure = self.first_failure or failure
-            self.server_gone |= failure.kind == UNREACHABLE
-        return failure
+        failure = reply.failure
+        if part.purpose is Purpose.LOAD:
+            tally.ok += failure is None
+            tally.failed += failure is not None
+        if failure and part.purpose in (Purpose.LOAD, Purpose.WARMUP):
+            tally.first_failure = tally.first_failure or failure
+            tally.timed_out += failure.kind == "timeout"
+            tally.server_gone |= failure.kind == UNREACHABLE
+        return reply
 
+    @asynccontextmanager
+    async def _checking_client(self, number: int) -> AsyncIterator[None]:
+        """Records whether this process keeps up, which no request's own times can show."""
 
-def _end_ns(stage: Stage, start_ns: int) -> float:
-    return start_ns + stage.duration_s * NS_PER_S if stage.duration_s else float("inf")
+        async def check() -> None:
+            then_ns, ran_ns = now_ns(), time.process_time_ns()
+            while True:
+                await asyncio.sleep(_CHECK_CLIENT_EVERY_S)
+                elapsed_ns, run_ns = now_ns() - then_ns, time.process_time_ns() - ran_ns
+                then_ns, ran_ns = then_ns + elapsed_ns, ran_ns + run_ns
+                late_ns = max(elapsed_ns - round(_CHECK_CLIENT_EVERY_S * NS_PER_S), 0)
+                self._emit(
+                    ClientTime(then_ns, number, self._share.worker, elapsed_ns, run_ns, late_ns)
+                )
+
+        task = asyncio.create_task(check())
+        try:
+            yield
+        finally:
+            task.cancel()
 
 
 async def _sleep_until(due_ns: int) -> None:
-    await asyncio.sleep(0)
-    # The loop's timers count whole milliseconds, and may fire a little early.
-    while (left_ns := due_ns - now_ns()) > 0:
-        await asyncio.sleep(left_ns / NS_PER_S)
+    while (left_ns := due_ns - now_ns()) > _TIMER_NS:
+        await asyncio.sleep(max(left_ns // _TIMER_NS - 1, 1) * _TIMER_NS / NS_PER_S)
+    if left_ns > 0:
+        # What arrives in this last millisecond has its time from the kernel.
+        time.sleep(left_ns / NS_PER_S)

@@ -1,96 +1,138 @@
 """The load that a user asks for, checked before anything is sent."""
 
-import math
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, TypeVar, get_args
 
 from stallscope.errors import InputError
-from stallscope.run.manifest import Stage, Workload
+from stallscope.load.checks import (
+    MAX_REQUESTS,
+    MAX_SECONDS,
+    MAX_TOKENS,
+    check_choice,
+    check_count,
+    check_name,
+    check_number,
+)
+from stallscope.load.slo import parse_slo
+from stallscope.load.traffic.lengths import parse_lengths
+from stallscope.run.manifest import Arrival, CacheMode, Endpoint
 
-DEFAULT_DURATION_S = 10.0
 MAX_IN_FLIGHT = 10_000
-MAX_STAGES = 100
-_MAX_TOKENS = 10_000_000
-_MAX_REQUESTS = 100_000_000
-_MAX_RATE_PER_S = 100_000
-_MAX_SECONDS = 7 * 24 * 3600
+MAX_RATE_PER_S = 100_000
+_MAX_STAGES = 100
+_MAX_TURNS = 1000
+_MAX_WORKERS = 256
+
+PathLike = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
     """What to send. The defaults are one stream of short requests for ten seconds.
 
-    Each value of `concurrency` is one stage. Without `rate` it is the number of streams, each of
-    which sends its next request when the last one ends; with `rate` it caps the requests in flight.
-    A stage stops sending after `requests` or `duration` seconds, whichever comes first.
+    Each value of `concurrency` or `rate` is one stage. Without `rate`, `concurrency` is the number
+    of streams, each of which sends its next request when the last one ends; with `rate` it caps the
+    requests in flight. A stage stops sending after `requests` or `duration` seconds, whichever
+    comes first. The fields are the command's options, which docs/load.md describes.
     """
 
     model: str | None = None
-    endpoint: Literal["chat", "completions"] = "chat"
+    endpoint: Endpoint = "chat"
+    input_tokens: int | str = 32
+    output_tokens: int | str | None = None
+    prefix_tokens: int = 0
+    prefixes: int = 1
+    turns: int = 1
+    think_time: float = 0.0
+    dataset: PathLike | None = None
+    column: str | None = None
+    extra_body: Mapping[str, Any] | None = None
+    mix: PathLike | Mapping[str, Mapping[str, Any]] | None = None
+    tokenizer: PathLike | None = None
+    cache: CacheMode = "auto"
+    seed: int | None = None
+
     concurrency: int | Sequence[int] | None = None
-    rate: float | None = None
-    arrival: Literal["poisson", "constant"] = "poisson"
+    rate: float | Sequence[float] | None = None
+    arrival: Arrival = "poisson"
+    burstiness: float | None = None
+    ramp_to: float | None = None
+    speed: float | None = None
     requests: int | None = None
     duration: float | None = None
-    input_tokens: int = 32
-    output_tokens: int = 32
     warmup: int | None = None
-    seed: int = 0
+
+    slo: str | None = None
+    slo_share: float = 0.95
+    find_max_rate: bool = False
+
     timeout: float = 300.0
+    workers: int | None = None
+    keep_alive: bool = True
 
     def __post_init__(self) -> None:
-        _check_choice("endpoint", self.endpoint, ("chat", "completions"))
-        _check_choice("arrival", self.arrival, ("poisson", "constant"))
-        levels = _levels(self)
-        if not 1 <= len(levels) <= MAX_STAGES:
-            raise InputError(f"--concurrency takes 1 to {MAX_STAGES} values")
-        for level in levels:
-            _check_count("concurrency", level, 1, MAX_IN_FLIGHT)
-        _check_count("requests", self.requests, 1, _MAX_REQUESTS)
-        _check_count("input-tokens", self.input_tokens, 1, _MAX_TOKENS)
-        _check_count("output-tokens", self.output_tokens, 1, _MAX_TOKENS)
-        _check_count("warmup", self.warmup, 0, _MAX_REQUESTS)
-        _check_count("seed", self.seed, 0, 2**63 - 1)
-        _check_positive("rate", self.rate, _MAX_RATE_PER_S)
-        _check_positive("duration", self.duration, _MAX_SECONDS)
-        _check_positive("timeout", self.timeout, _MAX_SECONDS)
-        if self.model is not None and not (self.model and self.model.isprintable()):
-            raise InputError(f"--model must be a printable name, not {self.model!r}")
+        _check_requests(self)
+        _check_arrivals(self)
+        check_number("slo-share", self.slo_share, 1)
+        if self.slo is not None:
+            parse_slo(self.slo, self.slo_share)
+        if self.find_max_rate:
+            _check_search(self)
+        check_number("timeout", self.timeout, MAX_SECONDS)
+        check_count("workers", self.workers, 1, _MAX_WORKERS)
 
 
-def plan_workload(load: Load, model: str, default_warmup: int) -> Workload:
-    unbounded = load.requests is None and load.duration is None
-    duration_s = DEFAULT_DURATION_S if unbounded else load.duration
-    return Workload(
-        model=model,
-        endpoint=load.endpoint,
-        arrival=load.arrival,
-        input_tokens=load.input_tokens,
-        output_tokens=load.output_tokens,
-        warmup=default_warmup if load.warmup is None else load.warmup,
-        seed=load.seed,
-        timeout_s=load.timeout,
-        stages=tuple(Stage(level, load.rate, load.requests, duration_s) for level in _levels(load)),
-    )
+def listed(value: T | Sequence[T]) -> Sequence[T]:
+    return value if isinstance(value, Sequence) else [value]
 
 
-def _levels(load: Load) -> Sequence[int | None]:
-    if load.concurrency is None:
-        return [None if load.rate else 1]
-    return load.concurrency if isinstance(load.concurrency, Sequence) else [load.concurrency]
+def _check_requests(load: Load) -> None:
+    check_name("model", load.model)
+    check_name("column", load.column)
+    check_choice("endpoint", load.endpoint, get_args(Endpoint))
+    check_choice("cache", load.cache, get_args(CacheMode))
+    parse_lengths("input-tokens", load.input_tokens)
+    if load.output_tokens is not None:
+        parse_lengths("output-tokens", load.output_tokens)
+    check_count("prefix-tokens", load.prefix_tokens, 0, MAX_TOKENS)
+    check_count("prefixes", load.prefixes, 1, MAX_IN_FLIGHT)
+    check_count("turns", load.turns, 1, _MAX_TURNS)
+    check_number("think-time", load.think_time, MAX_SECONDS, low=0)
+    check_count("seed", load.seed, 0, 2**63 - 1)
+    if not isinstance(load.extra_body, Mapping | None):
+        raise InputError('--extra-body must be an object, such as {"temperature": 0.7}')
+    if not isinstance(load.dataset, str | os.PathLike | None):
+        raise InputError(f"--dataset must be a file's path, not {load.dataset!r}")
 
 
-def _check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"--{option} must be {' or '.join(choices)}, not {value!r}")
+def _check_arrivals(load: Load) -> None:
+    levels, rates = listed(load.concurrency), listed(load.rate)
+    if not 1 <= len(levels) * len(rates) <= _MAX_STAGES:
+        raise InputError(f"--concurrency and --rate must make 1 to {_MAX_STAGES} stages")
+    for level in levels:
+        check_count("concurrency", level, 1, MAX_IN_FLIGHT)
+    for rate in rates:
+        check_number("rate", rate, MAX_RATE_PER_S)
+    check_choice("arrival", load.arrival, get_args(Arrival))
+    check_number("burstiness", load.burstiness, 100, low=0.01)
+    check_number("ramp-to", load.ramp_to, MAX_RATE_PER_S)
+    check_number("speed", load.speed, 1_000_000)
+    check_count("requests", load.requests, 1, MAX_REQUESTS)
+    check_number("duration", load.duration, MAX_SECONDS)
+    check_count("warmup", load.warmup, 0, MAX_REQUESTS)
+    if load.burstiness and load.arrival != "bursty":
+        raise InputError("--burstiness needs --arrival bursty")
+    if load.rate is None and load.ramp_to:
+        raise InputError("--ramp-to needs --rate, the rate to start from")
+    if load.rate is None and load.arrival == "bursty" and not load.find_max_rate:
+        raise InputError("--arrival bursty needs --rate")
 
 
-def _check_count(option: str, value: int | None, low: int, high: int) -> None:
-    if value is not None and not (isinstance(value, int) and low <= value <= high):
-        raise InputError(f"--{option} must be a whole number from {low} to {high:,}, not {value!r}")
-
-
-def _check_positive(option: str, value: float | None, high: float) -> None:
-    if value is not None and not (math.isfinite(value) and 0 < value <= high):
-        raise InputError(f"--{option} must be above 0 and at most {high:,}, not {value}")
+def _check_search(load: Load) -> None:
+    if load.slo is None:
+        raise InputError("--find-max-rate needs --slo")
+    if len(listed(load.rate)) * len(listed(load.concurrency)) > 1 or load.ramp_to:
+        raise InputError("--find-max-rate chooses the stages itself; give one --rate to start at")

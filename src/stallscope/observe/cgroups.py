@@ -4,8 +4,7 @@ from stallscope.observe import files
 from stallscope.observe.hierarchy import Cgroup
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import now_ns
-from stallscope.run.tables import UNKNOWN, CgroupCpu, CgroupMemory
-from stallscope.run.writer import Emit
+from stallscope.run.tables import UNKNOWN, CgroupCpu, CgroupMemory, Emit
 
 # Version 1 spells "no limit" as the largest multiple of the page size.
 _NO_MEMORY_LIMIT = 2**62

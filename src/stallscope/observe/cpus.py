@@ -4,14 +4,14 @@ import heapq
 import os
 import re
 import time
+from collections.abc import Callable
 
 from stallscope.observe import files
 from stallscope.observe.procstat import parse_stat, ticks_to_ns
 from stallscope.observe.threads import Threads
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import now_ns
-from stallscope.run.tables import CpuTime, Neighbour, RecorderTime
-from stallscope.run.writer import Emit
+from stallscope.run.tables import CpuTime, Emit, Neighbour, RecorderTime
 
 _CPU_LINE = re.compile(r"\ncpu(\d+) ([\d ]+)")
 _NOTABLE_WAIT_NS = 50_000_000
@@ -21,12 +21,17 @@ _REST_FACTOR = 300
 
 
 class CpuTimes:
+    """`workers_ns` gives the CPU time of the recorder's other processes."""
+
     every_ticks = 10
+
+    def __init__(self, workers_ns: Callable[[], int]) -> None:
+        self._workers_ns = workers_ns
 
     def sample(self, emit: Emit) -> None:
         time_ns = now_ns()
         allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-        emit(RecorderTime(time_ns, time.process_time_ns(), allowed))
+        emit(RecorderTime(time_ns, time.process_time_ns() + self._workers_ns(), allowed))
         for cpu, ticks in _CPU_LINE.findall(files.read("/proc/stat")):
             user, nice, system, _idle, _iowait, irq, softirq, steal = map(int, ticks.split()[:8])
             busy = user + nice + system + irq + softirq

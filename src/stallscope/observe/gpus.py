@@ -8,8 +8,7 @@ import pynvml
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import now_ns
 from stallscope.run.manifest import Blindspot
-from stallscope.run.tables import UNKNOWN, Gpu
-from stallscope.run.writer import Emit
+from stallscope.run.tables import UNKNOWN, Emit, Gpu
 
 GPU_SIGNAL = "GPU"
 

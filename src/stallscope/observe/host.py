@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 from stallscope.observe.cgroups import CpuLimits, MemoryLimits
@@ -12,7 +13,7 @@ from stallscope.observe.pressure import PressureStalls, pressure_is_kept
 from stallscope.observe.threads import Threads, wait_is_kept
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.manifest import Blindspot
-from stallscope.run.writer import Emit
+from stallscope.run.tables import Emit
 
 TICK_S = 0.1
 
@@ -24,7 +25,7 @@ class Source(Protocol):
 
 
 class HostSampler:
-    def __init__(self, tree: ProcessTree) -> None:
+    def __init__(self, tree: ProcessTree, workers_ns: Callable[[], int] = lambda: 0) -> None:
         self.missing = _unreadable(tree)
         self.gpu_names: tuple[str, ...] = ()
         self._threads = Threads(tree)
@@ -34,7 +35,7 @@ class HostSampler:
             CpuLimits(tree),
             MemoryLimits(tree),
             PressureStalls(tree),
-            CpuTimes(),
+            CpuTimes(workers_ns),
             Neighbours(tree, self._threads),
         ]
         gpus = open_gpus(tree)

@@ -5,8 +5,7 @@ import re
 from stallscope.observe import files
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import now_ns
-from stallscope.run.tables import UNKNOWN, Pressure
-from stallscope.run.writer import Emit
+from stallscope.run.tables import UNKNOWN, Emit, Pressure
 
 _TOTAL_US = re.compile(r"^(some|full) .* total=(\d+)$", re.MULTILINE)
 

@@ -9,8 +9,7 @@ from stallscope.engines.engine import Engine, Signal
 from stallscope.engines.prometheus import SignalReader
 from stallscope.run.clock import now_ns
 from stallscope.run.manifest import Blindspot
-from stallscope.run.tables import Metric
-from stallscope.run.writer import Emit
+from stallscope.run.tables import Emit, Metric
 
 METRICS_SIGNAL = "engine metrics"
 

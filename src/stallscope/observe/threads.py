@@ -7,8 +7,7 @@ from stallscope.observe import files
 from stallscope.observe.procstat import parse_stat
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import NS_PER_S, now_ns
-from stallscope.run.tables import UNKNOWN, ThreadState, ThreadTime
-from stallscope.run.writer import Emit
+from stallscope.run.tables import UNKNOWN, Emit, ThreadState, ThreadTime
 
 # Most of an engine's threads sleep for good. They are read once in a sweep, and their counters
 # are cumulative, so only the timing of a sudden wake-up is coarser.

@@ -12,8 +12,7 @@ from stallscope.observe import files
 from stallscope.observe.hierarchy import Hierarchies, Membership
 from stallscope.observe.procstat import TaskStat, parse_stat
 from stallscope.run.clock import now_ns
-from stallscope.run.tables import Process, Role
-from stallscope.run.writer import Emit
+from stallscope.run.tables import Emit, Process, Role
 
 _ACCELERATOR_DEVICE = re.compile(r"/dev/(nvidia\d+|kfd|dxg|dri/renderD\d+|accel.*)")
 

@@ -5,7 +5,7 @@ from plotly.offline import get_plotlyjs
 
 from stallscope.analysis.overview import Overview
 from stallscope.causes.results import Diagnosis, Measurement
-from stallscope.report import wording
+from stallscope.report import sheets, wording
 from stallscope.report.chart import COLOURS, timeline_figure
 from stallscope.run.manifest import Manifest
 
@@ -25,5 +25,6 @@ def render_page(result: Measurement, manifest: Manifest, overview: Overview | No
         figure=timeline_figure(overview) if overview else None,
         plotly=get_plotlyjs() if overview else "",
         wording=wording,
+        sheets=sheets,
         colours=COLOURS,
     )

@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stallscope.causes.results import Diagnosis, Measurement
-from stallscope.report import wording
+from stallscope.report import sheets, wording
 from stallscope.report.wording import printable
 
 _BAR_WIDTH = 30
@@ -15,7 +15,13 @@ _LEAST_SHARE = 0.005
 
 def show(result: Measurement, console: Console) -> None:
     _line(console, f"{result.model} at {result.url} ({result.engine})", style="dim")
-    console.print(_stages(result))
+    for sheet in sheets.sheets(result):
+        console.print(_table(sheet))
+        console.print()
+    for note in sheets.notes(result):
+        _line(console, note, style="dim")
+    if result.slo:
+        _line(console, sheets.slo_sentence(result.slo), style="bold")
     if isinstance(result, Diagnosis):
         console.print()
         show_verdict(result, console)
@@ -57,12 +63,12 @@ def _show_details(diagnosis: Diagnosis, console: Console) -> None:
             _line(console, item, indent=3)
 
 
-def _stages(result: Measurement) -> Table:
-    table = Table(box=None, pad_edge=False, caption=wording.STAGE_NOTE, caption_justify="left")
-    for number, heading in enumerate(wording.STAGE_HEADINGS):
+def _table(sheet: sheets.Sheet) -> Table:
+    table = Table(box=None, pad_edge=False, collapse_padding=True)
+    for number, heading in enumerate(sheet.headings):
         table.add_column(heading, justify="right" if number else "left", overflow="fold")
-    for stage in result.stages:
-        table.add_row(*wording.stage_row(stage))
+    for row in sheet.rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
     return table
 
 

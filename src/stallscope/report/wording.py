@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 
 from stallscope.analysis.budget import BudgetLine
-from stallscope.analysis.latency import Spread, StageResult
 from stallscope.causes.results import Finding
+from stallscope.run.manifest import RequestClass
 
 _DIFFERENT = 1.15
-
-STAGE_HEADINGS = ("Load", "OK", "Failed", "Tokens/s", "TTFT ms", "TPOT ms", "E2E ms", "Gap ms")
-STAGE_NOTE = "Times are p50 / p99."
 
 
 def printable(text: str) -> str:
@@ -30,23 +27,17 @@ def prediction(finding: Finding) -> str:
     return text + "."
 
 
-def stage_row(stage: StageResult) -> tuple[str, ...]:
-    if stage.rate_per_s:
-        load = f"{stage.rate_per_s:g}/s" + (
-            f", up to {stage.concurrency}" if stage.concurrency else ""
-        )
-    else:
-        load = f"{stage.concurrency} at once"
-    counts = (
-        str(stage.requests.ok),
-        str(stage.requests.failed),
-        f"{stage.output_tokens_per_s:.1f}",
-    )
-    return (
-        load,
-        *counts,
-        *map(_spread, (stage.ttft_ms, stage.tpot_ms, stage.e2e_ms, stage.chunk_gap_ms)),
-    )
+def request_class(spec: RequestClass) -> str:
+    parts = [
+        f"{spec.dataset.name} ({spec.dataset.rows} rows)"
+        if spec.dataset
+        else f"{spec.endpoint}, {spec.input_tokens} tokens in",
+        f"{spec.output_tokens} out" if spec.output_tokens else "",
+        f"{spec.prefixes} prefix(es) of {spec.prefix_tokens}" if spec.prefix_tokens else "",
+        f"{spec.turns} turns, {spec.think_s:g} s apart" if spec.turns > 1 else "",
+        *(name if value is None else f"{name} {value:g}" for name, value in spec.sampling.items()),
+    ]
+    return ", ".join(filter(None, parts))
 
 
 def budget_rows(budget: Sequence[BudgetLine], least_share: float) -> list[tuple[BudgetLine, float]]:
@@ -54,9 +45,3 @@ def budget_rows(budget: Sequence[BudgetLine], least_share: float) -> list[tuple[
     return [
         (line, line.seconds / total_s) for line in budget if line.seconds >= least_share * total_s
     ]
-
-
-def _spread(spread: Spread) -> str:
-    if spread.p50 is None or spread.p99 is None:
-        return "-"
-    return " / ".join(f"{ms:.0f}" if ms >= 10 else f"{ms:.1f}" for ms in (spread.p50, spread.p99))

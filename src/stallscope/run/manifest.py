@@ -11,27 +11,81 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+Endpoint = Literal["chat", "completions"]
+Arrival = Literal["poisson", "constant", "bursty"]
+CacheMode = Literal["auto", "cold", "warm"]
+SloMetric = Literal["ttft", "first_answer", "tpot", "e2e", "chunk_gap"]
 
 
 class Stage(msgspec.Struct, frozen=True):
-    """Closed loop without `rate_per_s`; with it, `concurrency` caps the requests in flight."""
+    """`concurrency` is the streams of a closed loop, and caps an open one's requests in flight."""
 
     concurrency: Count | None
-    rate_per_s: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    rate_per_s: Positive | None = None
     requests: Count | None = None
     duration_s: float | None = None
+    ramp_to_per_s: Positive | None = None
+    # Requests are due at a trace's own times, played this many times as fast.
+    trace_speed: Positive | None = None
+
+    @property
+    def closed_loop(self) -> bool:
+        return self.rate_per_s is None and self.trace_speed is None
 
 
-class Workload(msgspec.Struct, frozen=True):
+class DatasetFile(msgspec.Struct, frozen=True):
+    """Enough to tell whether two runs used the same file. `skipped` rows held no request."""
+
+    name: str
+    crc32: int
+    rows: int
+    skipped: int = 0
+    first_skipped: str = ""
+
+
+class RequestClass(msgspec.Struct, frozen=True):
+    """Lengths are spelled as on the command line. `sampling` keeps only numbers and switches."""
+
+    name: str
+    weight: float
+    requests: int | None
+    model: str | None
+    endpoint: Endpoint
+    input_tokens: str | None
+    output_tokens: str | None
+    prefix_tokens: int
+    prefixes: int
+    turns: int
+    think_s: float
+    sampling: dict[str, float | bool | None]
+    dataset: DatasetFile | None
+
+
+class Slo(msgspec.Struct, frozen=True):
+    """A stage meets it if `share` of its requests succeed within every limit."""
+
+    limits_ms: dict[SloMetric, Positive]
+    share: Annotated[float, msgspec.Meta(gt=0, le=1)]
+
+
+class Workload(msgspec.Struct, frozen=True, kw_only=True):
+    """Without a `seed`, the words of the prompts were new and all else was drawn as with 0."""
+
     model: str
-    endpoint: Literal["chat", "completions"]
-    arrival: Literal["poisson", "constant"]
-    input_tokens: Count
-    output_tokens: Count
+    arrival: Arrival
     warmup: int
-    seed: int
+    seed: int | None
     timeout_s: float
     stages: tuple[Stage, ...]
+    burstiness: float | None = None
+    classes: tuple[RequestClass, ...] = ()
+    cache: CacheMode = "auto"
+    slo: Slo | None = None
+    find_max_rate: bool = False
+    workers: int = 1
+    keep_alive: bool = False
+    tokenizer: bool = False
 
 
 class Server(msgspec.Struct, frozen=True):
@@ -75,6 +129,7 @@ class Ending(StrEnum):
     INTERRUPTED = "interrupted"
     SERVER_GONE = "server-gone"
     WRITE_FAILED = "write-failed"
+    WORKER_GONE = "worker-gone"
     # What a manifest says until the recorder closes it.
     RECORDER_GONE = "recorder-gone"
 

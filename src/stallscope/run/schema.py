@@ -5,9 +5,16 @@ from functools import cache
 import msgspec
 import pyarrow as pa
 
-from stallscope.run.tables import Row
+from stallscope.run.tables import Int16, Int32, Row
 
-_ARROW_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string(), bool: pa.bool_()}
+_ARROW_TYPES: dict[object, pa.DataType] = {
+    int: pa.int64(),
+    Int32: pa.int32(),
+    Int16: pa.int16(),
+    float: pa.float64(),
+    str: pa.string(),
+    bool: pa.bool_(),
+}
 
 
 @cache

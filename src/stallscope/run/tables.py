@@ -4,26 +4,39 @@ Counters are cumulative, as their source gives them. -1 stands for a value that 
 A column added later needs a default, so that runs without it still open.
 """
 
+from collections.abc import Callable
 from enum import StrEnum
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import msgspec
 
 UNKNOWN = -1
+
+# For the one table that has a row for every token.
+Int32 = Annotated[int, "int32"]
+Int16 = Annotated[int, "int16"]
 
 
 class Row(msgspec.Struct, frozen=True, gc=False):
     table: ClassVar[str]
 
 
+Emit = Callable[[Row], None]
+
+
 class Purpose(StrEnum):
     LOAD = "load"
     WARMUP = "warmup"
+    PRIMING = "priming"
     BATCH_PROBE = "batch-probe"
 
 
 class Request(Row, frozen=True):
-    """Written as a request leaves, so that one still open at a crash is known."""
+    """Written as a request leaves, so that one still open at a crash is known.
+
+    The lengths are those asked for, `output_tokens` for each of the `choices`. Of the prompt,
+    `shared_tokens` are meant to be in earlier prompts too.
+    """
 
     table = "requests"
     request: int
@@ -31,19 +44,38 @@ class Request(Row, frozen=True):
     purpose: str
     scheduled_ns: int
     sent_ns: int
+    class_name: str = ""
+    turn: int = 0
+    input_tokens: int = UNKNOWN
+    shared_tokens: int = 0
+    output_tokens: int = UNKNOWN
+    choices: int = 1
 
 
 class Chunk(Row, frozen=True):
-    """One event of a stream, with the number of output tokens that it added."""
+    """One event of a stream, with the number of output tokens that it added to a choice."""
 
     table = "chunks"
-    request: int
+    request: Int32
     time_ns: int
-    tokens: int
+    tokens: Int32
+    choice: Int16 = 0
+
+
+class TokenSource(StrEnum):
+    SERVER = "server"
+    # The lengths of the lists of logprobs or token ids in the stream.
+    TOKEN_LISTS = "token-lists"
+    TOKENIZER = "tokenizer"
+    CHUNKS = "chunks"
 
 
 class Outcome(Row, frozen=True):
-    """How a request ended. `failure` is empty for a stream that finished."""
+    """How a request ended. `failure` is empty for a stream that finished.
+
+    `answer_ns` is when the first token came that was not reasoning. `counted_by` is the source of
+    `output_tokens`, where that is known.
+    """
 
     table = "outcomes"
     request: int
@@ -56,6 +88,21 @@ class Outcome(Row, frozen=True):
     output_tokens: int = UNKNOWN
     server_prefill_ns: int = UNKNOWN
     server_decode_ns: int = UNKNOWN
+    answer_ns: int = UNKNOWN
+    counted_by: str = TokenSource.SERVER.value
+    kernel_stamped: bool = False
+
+
+class ClientTime(Row, frozen=True):
+    """A load process's CPU time since its last row, and how late its timer then fired."""
+
+    table = "client_times"
+    time_ns: int
+    stage: int
+    worker: int
+    elapsed_ns: int
+    run_ns: int
+    late_ns: int
 
 
 class Metric(Row, frozen=True):
@@ -199,6 +246,7 @@ class Gpu(Row, frozen=True):
 TABLES: tuple[type[Row], ...] = (
     Request,
     Chunk,
+    ClientTime,
     Metric,
     Process,
     ThreadTime,

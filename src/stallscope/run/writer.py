@@ -5,7 +5,6 @@ import secrets
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -14,11 +13,9 @@ import msgspec
 import pyarrow as pa
 
 from stallscope.errors import InputError
-from stallscope.run.manifest import MANIFEST_FILE, Blindspot, Ending, Manifest, Written
+from stallscope.run.manifest import MANIFEST_FILE, Blindspot, Ending, Manifest, Workload, Written
 from stallscope.run.schema import arrow_schema, file_name
 from stallscope.run.tables import TABLES, Row
-
-Emit = Callable[[Row], None]
 
 # Held from the start and freed at the end, so that a full disk has room for the last manifest.
 _RESERVE_FILE = ".reserve"
@@ -64,6 +61,14 @@ class RunWriter:
     def flush(self) -> None:
         """Append what was emitted. After a failed write, `error` is set and no more is tried."""
         self._disk.submit(self._flush).result()
+
+    def amend(self, workload: Workload) -> None:
+        """For a load whose stages are chosen as it goes."""
+        self._manifest = msgspec.structs.replace(self._manifest, workload=workload)
+        try:
+            self._disk.submit(self._write_manifest, self._manifest).result()
+        except OSError as error:
+            self.error = error
 
     def close(self, ending: Ending, missing: tuple[Blindspot, ...] = ()) -> None:
         with self._disk:

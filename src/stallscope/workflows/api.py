@@ -1,6 +1,7 @@
 """The Python API: one function for each command."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -9,14 +10,17 @@ import msgspec
 
 from stallscope.causes.results import Diagnosis, Measurement
 from stallscope.causes.verdict import Examination
-from stallscope.load.options import Load
+from stallscope.engines.address import Address, parse_address
+from stallscope.load.options import Load, PathLike
 from stallscope.run.manifest import Manifest
 from stallscope.run.reader import read_run
-from stallscope.workflows.recording import Progress, Recording, record
+from stallscope.workflows.loading import Progress
+from stallscope.workflows.recording import Recording, record
 
 PAGE_FILE = "report.html"
 
-PathLike = str | os.PathLike[str]
+_KEY_VARIABLES = ("STALLSCOPE_API_KEY", "OPENAI_API_KEY")
+
 Result = TypeVar("Result", bound=Measurement)
 
 
@@ -27,11 +31,17 @@ def bench(
     out: PathLike | None = None,
     html: bool = True,
     api_key: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    ca_file: PathLike | None = None,
     progress: Progress | None = None,
 ) -> Measurement:
-    """Send a load to the server at `url`, record it in the directory `out`, and measure it."""
+    """Send a load to the server at `url`, record it in the directory `out`, and measure it.
+
+    Without `api_key`, the key is that in STALLSCOPE_API_KEY or OPENAI_API_KEY, if any.
+    """
+    address = _address(url, api_key, headers, ca_file)
     recording = record(
-        "bench", url, load or Load(), pid=None, out=_path(out), api_key=api_key, progress=progress
+        "bench", address, load or Load(), pid=None, out=_path(out), progress=progress
     )
     examination, manifest = _examine(recording.path)
     result = _with_recording(examination.measure(), recording, manifest)
@@ -46,14 +56,17 @@ def diagnose(
     out: PathLike | None = None,
     html: bool = True,
     api_key: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    ca_file: PathLike | None = None,
     progress: Progress | None = None,
 ) -> Diagnosis:
     """Like `bench`, but also watch the server's host, and say where the time went and why.
 
     `pid` is the root of the server's process tree, if that is not what listens at `url`.
     """
+    address = _address(url, api_key, headers, ca_file)
     recording = record(
-        "diagnose", url, load or Load(), pid=pid, out=_path(out), api_key=api_key, progress=progress
+        "diagnose", address, load or Load(), pid=pid, out=_path(out), progress=progress
     )
     examination, manifest = _examine(recording.path)
     result = _with_recording(examination.diagnose(), recording, manifest)
@@ -65,6 +78,13 @@ def analyse(run: PathLike, *, out: PathLike | None = None, html: bool = True) ->
     examination, manifest = _examine(Path(run))
     result = examination.diagnose()
     return _with_page(result, examination, manifest, Path(out or run)) if html else result
+
+
+def _address(
+    url: str, api_key: str | None, headers: Mapping[str, str] | None, ca_file: PathLike | None
+) -> Address:
+    api_key = api_key or next(filter(None, map(os.getenv, _KEY_VARIABLES)), None)
+    return parse_address(url, api_key, headers, os.fspath(ca_file) if ca_file else None)
 
 
 def _path(out: PathLike | None) -> Path | None:

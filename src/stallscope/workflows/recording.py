@@ -2,33 +2,29 @@
 
 import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from stallscope import __version__
-from stallscope.engines.address import Address, parse_address
+from stallscope.engines.address import Address
 from stallscope.engines.discovery import Discovery, discover
 from stallscope.engines.settings import with_command_line
 from stallscope.errors import Interrupted
-from stallscope.load.background import Background
-from stallscope.load.driver import Driver
-from stallscope.load.options import Load, plan_workload
+from stallscope.load.options import Load
+from stallscope.load.plan import Plan, plan_load
+from stallscope.load.tally import Tally
+from stallscope.load.traffic.caching import describe_isolation
 from stallscope.observe import conditions
 from stallscope.observe.host import HostSampler
 from stallscope.observe.listener import check_pid, command_line, find_server
 from stallscope.observe.scraper import Scraper
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import map_wall_clock, now_ns
-from stallscope.run.manifest import Blindspot, Caches, Ending, Manifest, Workload
+from stallscope.run.manifest import Blindspot, Caches, Ending, Manifest
 from stallscope.run.writer import RunWriter, check_unused, new_run_path
-
-_FLUSH_EVERY_S = 1.0
-_KEY_VARIABLES = ("STALLSCOPE_API_KEY", "OPENAI_API_KEY")
-
-# Called about once a second with the numbers of requests that have succeeded and failed.
-Progress = Callable[[int, int], None]
+from stallscope.workflows.loading import Loading, Progress
 
 
 @dataclass(frozen=True)
@@ -50,61 +46,58 @@ class _Host:
 
 def record(
     command: str,
-    url: str,
+    address: Address,
     load: Load,
     *,
     pid: int | None,
     out: Path | None,
-    api_key: str | None,
     progress: Progress | None,
 ) -> Recording:
     """`bench` records the client and the engine's metrics; `diagnose` adds the host."""
     diagnosing = command == "diagnose"
-    address = parse_address(
-        url, api_key or next(filter(None, map(os.getenv, _KEY_VARIABLES)), None)
-    )
     path = out or new_run_path()
     check_unused(path)
     if pid is not None:
         check_pid(pid)
-    found = discover(address, load.model, load.timeout)
-    workload = plan_workload(load, found.model, default_warmup=int(diagnosing))
-    host = _find_host(address, found, pid) if diagnosing else _Host()
-    writer = RunWriter(path, _manifest(command, found, workload, host))
-    driver = Driver(address, found.engine, workload, writer.emit)
+    plan = plan_load(load, default_warmup=int(diagnosing))
+    found = discover(address, plan.named_model, load.timeout)
+    plan, tally = plan.for_model(found.model), Tally()
+    host = _find_host(address, found, pid, tally) if diagnosing else _Host()
+    writer = RunWriter(path, _manifest(command, found, plan, host))
+    loading = Loading(address, found.engine, plan, writer, tally, progress)
     with _away_from(host.engine_cpus):
-        _run(writer, driver, Scraper(address, found.engine), host.sampler, diagnosing, progress)
+        _run(writer, loading, Scraper(address, found.engine), host.sampler, diagnosing)
     return Recording(
         path,
-        failure=driver.first_failure.message if driver.first_failure else None,
+        failure=tally.first_failure.message if tally.first_failure else None,
         write_error=writer.error.strerror if writer.error else None,
     )
 
 
-def _find_host(address: Address, found: Discovery, pid: int | None) -> _Host:
+def _find_host(address: Address, found: Discovery, pid: int | None, tally: Tally) -> _Host:
     root = find_server(address, pid)
     if isinstance(root, Blindspot):
         return _Host(missing=(root,))
     tree = ProcessTree(root, found.engine.roles)
-    sampler = HostSampler(tree)
+    sampler = HostSampler(tree, lambda: tally.workers_ns)
     return _Host(
         sampler, tuple(command_line(root)), frozenset(tree.engine_cpus()), tuple(sampler.missing)
     )
 
 
-def _manifest(command: str, found: Discovery, workload: Workload, host: _Host) -> Manifest:
+def _manifest(command: str, found: Discovery, plan: Plan, host: _Host) -> Manifest:
     return Manifest(
         command=command,
         started_ns=now_ns(),
         wall_clock=map_wall_clock(),
         versions={"stallscope": __version__, "python": platform.python_version()},
-        workload=workload,
+        workload=plan.workload,
         server=with_command_line(found.server, found.engine, host.arguments),
         hardware=conditions.describe_hardware(host.sampler.gpu_names if host.sampler else ()),
         caches=Caches(
-            prefix=found.engine.prefix_cache,
+            prefix=describe_isolation(plan, found.engine),
             page=conditions.describe_page_cache(host.sampler is not None),
-            compile=conditions.describe_compile_cache(workload.warmup),
+            compile=conditions.describe_compile_cache(plan.workload.warmup),
         ),
         missing=host.missing,
     )
@@ -112,32 +105,23 @@ def _manifest(command: str, found: Discovery, workload: Workload, host: _Host) -
 
 def _run(
     writer: RunWriter,
-    driver: Driver,
+    loading: Loading,
     scraper: Scraper,
     sampler: HostSampler | None,
     diagnosing: bool,
-    progress: Progress | None,
 ) -> None:
-    def run_flushing(phase: Background) -> None:
-        with phase:
-            writer.flush()
-            while not writer.error and not phase.wait(_FLUSH_EVERY_S):
-                writer.flush()
-                if progress:
-                    progress(driver.ok, driver.failed)
-
-    ending = Ending.RECORDER_GONE
+    ending, tally = Ending.RECORDER_GONE, loading.tally
     try:
         if sampler:
             sampler.start(writer.emit)
-        run_flushing(Background(driver.warm_up))
+        loading.warm_up()
         scraper.start(writer.emit)
-        run_flushing(Background(driver.run_stages))
-        scraper.stop(patient=not (driver.server_gone or writer.error), linger=diagnosing)
-        batched = driver.overlapped or scraper.saw_several
-        if diagnosing and batched and driver.ok and not driver.server_gone:
-            run_flushing(Background(driver.probe_batch_cost))
-        ending = Ending.SERVER_GONE if driver.server_gone else Ending.COMPLETE
+        loading.run_stages()
+        scraper.stop(patient=not loading.stopped, linger=diagnosing)
+        if diagnosing and tally.ok and (tally.overlapped or scraper.saw_several):
+            loading.probe_batch_cost()
+        ending = Ending.SERVER_GONE if tally.server_gone else Ending.COMPLETE
+        ending = Ending.WORKER_GONE if tally.worker_lost else ending
     except KeyboardInterrupt:
         ending = Ending.INTERRUPTED
         raise Interrupted(writer.path) from None

@@ -1,0 +1,52 @@
+"""The little that must be known of a request body that a user wrote."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from stallscope.errors import InputError
+from stallscope.load.checks import MAX_TOKENS
+
+MAX_DEPTH = 64
+_MAX_CHOICES = 1024
+_LENGTH_FIELDS = ("max_completion_tokens", "max_tokens")
+
+
+def checked_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields that can be sent as JSON, with a usable length and number of choices."""
+    level: list[Any] = [fields]
+    for _ in range(MAX_DEPTH):
+        members = (value.values() if isinstance(value, Mapping) else value for value in level)
+        level = [item for items in members for item in items if isinstance(item, dict | list)]
+        if not level:
+            break
+    else:
+        raise InputError(f"the request is nested over the limit of {MAX_DEPTH} levels")
+    # llama.cpp takes -1 for an answer without a limit.
+    bounds = {"n": (1, _MAX_CHOICES), **dict.fromkeys(_LENGTH_FIELDS, (-1, MAX_TOKENS))}
+    checked = dict(fields)
+    for name, (low, high) in bounds.items():
+        if isinstance(value := checked.get(name), float) and value.is_integer():
+            value = checked[name] = int(value)
+        if value is not None and not (type(value) is int and value and low <= value <= high):
+            raise InputError(f"{name} must be a whole number from 1 to {high:,}, not {value!r:.40}")
+    try:
+        msgspec.json.encode(checked)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the request cannot be sent as JSON: {error}") from error
+    return checked
+
+
+def asked_tokens(body: Mapping[str, Any]) -> int | None:
+    return next((body[name] for name in _LENGTH_FIELDS if (body.get(name) or 0) > 0), None)
+
+
+def with_opening(body: dict[str, Any], text: str) -> dict[str, Any]:
+    """With `text` before the first words of the prompt. A prompt of token ids stays as it is."""
+    if "messages" not in body:
+        return body | {"prompt": text + body["prompt"]} if type(body["prompt"]) is str else body
+    first, *rest = body["messages"]
+    content = first.get("content") or ""
+    parts = [{"type": "text", "text": text}, *content] if isinstance(content, list) else None
+    return body | {"messages": [first | {"content": parts or f"{text}{content}"}, *rest]}

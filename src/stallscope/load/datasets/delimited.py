@@ -1,0 +1,79 @@
+"""The rows of a CSV or TSV file, under a header that may have a title above it."""
+
+import csv
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from stallscope.load.datasets.columns import KNOWN, plain_name
+from stallscope.load.datasets.files import MAX_ROW_BYTES, BadRow, Rows, text_lines
+
+_SEPARATORS = ",;\t|"
+# For a table of one column, in which a comma is part of the text.
+_NO_SEPARATOR = "\x1f"
+_HEADER_WITHIN = 50
+_LONGEST_HEADER = 64 * 1024
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    separator: str
+    names: list[str]
+
+
+def has_header(file: Path) -> bool:
+    """Whether a file of unknown kind starts as a table of several columns that we know."""
+    first = next((line for line in text_lines(file) if line.strip()), "")
+    return any(len(KNOWN.intersection(h.names)) > 1 for h in _candidates([first]))
+
+
+def table_rows(file: Path, column: str | None) -> Rows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    header = _find_header(file, column)
+    names = header.names
+    lines = itertools.islice(text_lines(file), header.line, None)
+    reader = csv.reader(lines, delimiter=header.separator, strict=True, skipinitialspace=True)
+    line = header.line + 1
+    try:
+        for cells in reader:
+            cells = [cell.strip() for cell in cells]
+            if any(cells[len(names) :]):
+                raise BadRow(
+                    line,
+                    f"it has {len(cells)} cells under a header of {len(names)}; "
+                    f"put quotes around a text that holds {header.separator!r}",
+                )
+            if any(cells) and not _repeats(cells, names):
+                yield line, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise BadRow(line, f"its quotes do not match ({error})") from error
+
+
+def _repeats(cells: list[str], names: list[str]) -> bool:
+    return len(cells[0]) == len(names[0]) and list(map(plain_name, cells)) == names
+
+
+def _find_header(file: Path, column: str | None) -> _Header:
+    wanted = KNOWN if column is None else {plain_name(column)}
+    candidates = list(_candidates(itertools.islice(text_lines(file), _HEADER_WITHIN)))
+    header = max(candidates, key=lambda h: len(wanted.intersection(h.names)), default=None)
+    if header is None or wanted.isdisjoint(header.names):
+        widest = max(candidates, key=lambda h: len(h.names), default=_Header(1, "", []))
+        raise BadRow(
+            widest.line,
+            f"found no header with a column called {column or 'prompt'!r}, only "
+            f"{', '.join(widest.names)[:200]!r}; add a header, or name the column with --column",
+        )
+    if twice := [name for name in wanted if header.names.count(name) > 1]:
+        raise BadRow(header.line, f"the header has the column {twice[0]!r} twice")
+    return header if len(header.names) > 1 else _Header(header.line, _NO_SEPARATOR, header.names)
+
+
+def _candidates(lines: Iterable[str]) -> Iterator[_Header]:
+    for number, line in enumerate(lines, 1):
+        for separator in _SEPARATORS if line.strip() and len(line) < _LONGEST_HEADER else "":
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            yield _Header(number, separator, list(map(plain_name, cells)))

@@ -1,0 +1,119 @@
+"""The rows of a text, JSON or Parquet file, each with its place in the file."""
+
+import codecs
+import mmap
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from stallscope.errors import InputError
+
+MAX_ROW_BYTES = 64 * 2**20
+MAX_FILE_BYTES = 2 * 2**30
+
+_JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_WRAPPERS = ("data", "rows", "prompts", "requests")
+
+# A line number, or for Parquet a row number, and the row.
+Rows = Iterator[tuple[int, object]]
+
+
+class BadRow(Exception):
+    def __init__(self, place: int, problem: str) -> None:
+        super().__init__(problem)
+        self.place = place
+
+
+def text_lines(file: Path) -> Iterator[str]:
+    """Every line, with its end."""
+    with file.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_BYTES + 1), ""), 1):
+            if len(line) > MAX_ROW_BYTES:
+                raise BadRow(number, "it is over the limit of 64 MiB")
+            if "\0" in line or (not line.isascii() and _NOT_TEXT.search(line)):
+                raise BadRow(number, "it is not UTF-8 text; unpack the file, or save it as UTF-8")
+            yield line
+
+
+def text_rows(file: Path) -> Rows:
+    return ((n, line.strip()) for n, line in enumerate(text_lines(file), 1) if line.strip())
+
+
+def json_lines_rows(file: Path) -> Rows:
+    for number, line in enumerate(text_lines(file), 1):
+        if line.strip():
+            try:
+                yield number, msgspec.json.decode(line)
+            except _JSON_ERRORS as error:
+                raise BadRow(number, _not_json(error)) from error
+
+
+def json_rows(file: Path) -> Rows:
+    """One document, which is a list of rows, an object around such a list, or a single row."""
+    with file.open("rb") as stream:
+        data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    start = len(codecs.BOM_UTF8) if data[:3] == codecs.BOM_UTF8 else 0
+    document, line = memoryview(data)[start:], 1
+    try:
+        for piece in map(bytes, _pieces(document)):
+            at = data.find(piece, start)
+            line += data[start:at].count(b"\n")
+            if len(piece) > MAX_ROW_BYTES:
+                raise BadRow(line, "it is over the limit of 64 MiB")
+            yield line, _decode_piece(piece, line)
+            line, start = line + piece.count(b"\n"), at + len(piece)
+    except _JSON_ERRORS as error:
+        at = int(match[1]) if (match := re.search(r"\(byte (\d+)\)", str(error))) else len(data)
+        raise BadRow(data[:at].rstrip().count(b"\n") + 1, _not_json(error)) from error
+
+
+def _pieces(document: memoryview) -> list[msgspec.Raw]:
+    top: list[msgspec.Raw] | dict[str, msgspec.Raw]
+    top = msgspec.json.decode(document, type=list[msgspec.Raw] | dict[str, msgspec.Raw])
+    if isinstance(top, list):
+        return top
+    for name in _WRAPPERS:
+        if name in top and memoryview(top[name])[0] == ord("["):
+            return msgspec.json.decode(top[name], type=list[msgspec.Raw])
+    return [msgspec.json.decode(document, type=msgspec.Raw)]
+
+
+def _decode_piece(piece: bytes, line: int) -> object:
+    try:
+        return msgspec.json.decode(piece)
+    except _JSON_ERRORS as error:
+        raise BadRow(line, _not_json(error)) from error
+
+
+def _not_json(error: Exception) -> str:
+    if isinstance(error, UnicodeDecodeError):
+        return "it is not UTF-8 text; save the file as UTF-8"
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    return f"it is not valid JSON ({re.sub(r' [(]byte [0-9]+[)]', '', str(error))})"
+
+
+def parquet_rows(file: Path) -> Rows:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    number = unpacked_bytes = 0
+    try:
+        for batch in pq.ParquetFile(file).iter_batches(batch_size=256):
+            if (unpacked_bytes := unpacked_bytes + batch.nbytes) > MAX_FILE_BYTES:
+                raise InputError(f"{file} unpacks to over the limit of 2 GiB")
+            for row in batch.to_pylist():
+                number += 1
+                yield number, _without_nulls(row)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"{file} is not a readable Parquet file: {error}") from error
+
+
+def _without_nulls(value: object) -> object:
+    """Parquet gives every row the fields of all the others."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,0 +1,139 @@
+"""Reads a dataset of any kind, and checks every row before a request is sent."""
+
+import heapq
+import itertools
+import math
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from stallscope.errors import InputError
+from stallscope.load.datasets import delimited, files
+from stallscope.load.datasets.entries import Entry, read_entry
+from stallscope.load.datasets.files import BadRow, Rows
+from stallscope.run.manifest import DatasetFile
+
+MAX_ROWS = 10_000_000
+
+# Mooncake's own comes first.
+_BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 8, 4, 1024, 2048)
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_PEEK_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`entries` are in the file's order, or by time. `block_tokens` is the size of a hash id's."""
+
+    file: DatasetFile
+    entries: list[Entry]
+    block_tokens: int | None
+
+    @property
+    def timed(self) -> bool:
+        return self.entries[0].time_s is not None
+
+
+def read_dataset(file: Path, column: str | None, needed: int | None) -> Dataset:
+    """Keeps only the first `needed` entries."""
+    reading = _Reading(file, column)
+    try:
+        crc32 = _checksum(file)
+        entries = (
+            heapq.nsmallest(needed, reading, _by_time) if needed else sorted(reading, key=_by_time)
+        )
+    except BadRow as error:
+        raise InputError(f"{file}, {reading.unit} {error.place}: {error}") from error
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    if not entries:
+        why = f"; {reading.first_skipped} has no prompt, or a length of 0" * bool(reading.skipped)
+        raise InputError(f"{file} holds no request{why}")
+    name = os.fsencode(file.name).decode(errors="replace")
+    stored = DatasetFile(name, crc32, reading.rows, reading.skipped, reading.first_skipped)
+    return Dataset(stored, entries, _block_tokens(entries))
+
+
+class _Reading:
+    def __init__(self, file: Path, column: str | None) -> None:
+        self.rows = self.skipped = 0
+        self.first_skipped = ""
+        self.unit = "line"
+        self._file, self._column = file, column
+
+    def __iter__(self) -> Iterator[Entry]:
+        rows, typed = self._open()
+        timed = None
+        for place, row in rows:
+            self.rows += 1
+            try:
+                if self.rows > MAX_ROWS:
+                    raise InputError(f"the file is over the limit of {MAX_ROWS:,} rows")
+                entry = read_entry(row, self._column, typed=typed)
+            except InputError as error:
+                raise BadRow(place, str(error)) from error
+            if entry is None:
+                self.skipped += 1
+                self.first_skipped = self.first_skipped or f"{self.unit} {place}"
+                continue
+            if timed is not None and timed != (entry.time_s is not None):
+                raise BadRow(place, "some rows have a timestamp and others have none")
+            timed = entry.time_s is not None
+            yield entry
+
+    def _open(self) -> tuple[Rows, bool]:
+        """The rows, and whether they are JSON as the user wrote it."""
+        file, suffix = self._file, self._file.suffix.lower()
+        with file.open("rb") as stream:
+            head = stream.read(_PEEK_BYTES)
+        if suffix == ".parquet" or (head.startswith(b"PAR1") and b"\0" in head):
+            self.unit = "row"
+            return files.parquet_rows(file), False
+        if suffix in (".csv", ".tsv"):
+            return delimited.table_rows(file, self._column), False
+        text = head.decode("utf-8-sig", errors="replace").lstrip()
+        squeezed = "".join(text[:256].split())
+        if suffix in _JSON_SUFFIXES or squeezed.startswith(('{"', '[{"')):
+            whole = text.startswith(("[", "{")) and not _is_json_lines(text, suffix)
+            return (files.json_rows if whole else files.json_lines_rows)(file), True
+        if self._column or delimited.has_header(file):
+            return delimited.table_rows(file, self._column), False
+        return files.text_rows(file), False
+
+
+def _is_json_lines(text: str, suffix: str) -> bool:
+    lines = list(itertools.islice(filter(str.strip, text.splitlines()), 2))
+    with suppress(msgspec.DecodeError, RecursionError):
+        msgspec.json.decode(lines[0])
+        return len(lines) > 1
+    return suffix != ".json" and lines[0].startswith("{") and lines[0].strip() != "{"
+
+
+def _by_time(entry: Entry) -> float:
+    return entry.time_s or 0.0
+
+
+def _checksum(file: Path) -> int:
+    if not file.is_file():
+        raise InputError(f"{file} {'is not a file' if file.exists() else 'does not exist'}")
+    if file.stat().st_size > files.MAX_FILE_BYTES:
+        raise InputError(f"{file} is over the limit of 2 GiB; use a part of it")
+    crc32 = 0
+    with file.open("rb") as stream:
+        while piece := stream.read(2**20):
+            crc32 = zlib.crc32(piece, crc32)
+    return crc32
+
+
+def _block_tokens(entries: list[Entry]) -> int | None:
+    """A trace does not state its block size, but its rows have an id for about every block."""
+    hashed = [entry for entry in entries if entry.blocks]
+    for size in _BLOCK_SIZES if hashed else ():
+        if all(abs(entry.input_tokens / size - len(entry.blocks)) < 1 for entry in hashed):
+            return size
+    return min((math.ceil(e.input_tokens / len(e.blocks)) for e in hashed), default=None)

@@ -1,0 +1,90 @@
+"""Turns the options into everything that a driver needs. Files are read, and no server is asked."""
+
+import os
+import secrets
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from stallscope.errors import InputError
+from stallscope.load.options import Load, listed
+from stallscope.load.slo import parse_slo
+from stallscope.load.traffic.mix import Source, read_sources
+from stallscope.load.traffic.words import Words, load_words
+from stallscope.run.manifest import Stage, Workload
+
+DEFAULT_DURATION_S = 10.0
+_DEFAULT_BURSTINESS = 0.25
+_FIRST_SEARCH_RATE_PER_S = 1.0
+_STREAMS_PER_WORKER = 256
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`nonce` is new for each run. The workload's model is empty until the server has named one."""
+
+    workload: Workload
+    sources: tuple[Source, ...]
+    words: Words
+    nonce: str
+
+    @property
+    def named_model(self) -> str | None:
+        """None if some class leaves the choice to the server."""
+        models = [source.spec.model for source in self.sources]
+        return self.workload.model or (models[0] if all(models) else None)
+
+    def for_model(self, model: str) -> "Plan":
+        return replace(self, workload=msgspec.structs.replace(self.workload, model=model))
+
+
+def plan_load(load: Load, default_warmup: int) -> Plan:
+    sources, words = read_sources(load), load_words(load.tokenizer)
+    stages = _stages(load, sources)
+    bursty = load.arrival == "bursty"
+    workload = Workload(
+        model=load.model or "",
+        arrival=load.arrival,
+        warmup=default_warmup if load.warmup is None else load.warmup,
+        seed=load.seed,
+        timeout_s=load.timeout,
+        stages=stages,
+        burstiness=(load.burstiness or _DEFAULT_BURSTINESS) if bursty else None,
+        classes=tuple(source.spec for source in sources),
+        cache=load.cache,
+        slo=None if load.slo is None else parse_slo(load.slo, load.slo_share),
+        find_max_rate=load.find_max_rate,
+        workers=load.workers or _enough_workers(stages),
+        keep_alive=load.keep_alive,
+        tokenizer=words.tokenizer is not None,
+    )
+    return Plan(workload, sources, words, secrets.token_urlsafe(32))
+
+
+def _stages(load: Load, sources: tuple[Source, ...]) -> tuple[Stage, ...]:
+    dataset = sources[0].dataset if load.mix is None else None
+    rates = listed(load.rate or (_FIRST_SEARCH_RATE_PER_S if load.find_max_rate else None))
+    replayed = dataset is not None and dataset.timed and rates[0] is None
+    if load.speed and not replayed:
+        raise InputError("--speed needs a --dataset with timestamps, and no --rate")
+    requests, duration_s = load.requests, load.duration
+    if requests is None and duration_s is None:
+        if dataset and not load.find_max_rate:
+            requests = sum(entry.requests(load.turns) for entry in dataset.entries)
+        else:
+            duration_s = DEFAULT_DURATION_S
+    speed = (load.speed or 1.0) if replayed else None
+    return tuple(
+        Stage(
+            level or (None if rate or speed else 1), rate, requests, duration_s, load.ramp_to, speed
+        )
+        for level in listed(load.concurrency)
+        for rate in rates
+    )
+
+
+def _enough_workers(stages: tuple[Stage, ...]) -> int:
+    """Half of the CPUs at most, since the server may need the rest."""
+    streams = max((stage.concurrency or 1) if stage.closed_loop else 1 for stage in stages)
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(min(-(-streams // _STREAMS_PER_WORKER), (cpus or 1) // 2), 1)

@@ -1,0 +1,28 @@
+"""What a load has met so far."""
+
+from dataclasses import dataclass
+
+from stallscope.load.wire.response import Failure
+
+# A stage gives up after this many failures if nothing has worked yet.
+_HOPELESS_FAILURES = 8
+
+
+@dataclass
+class Tally:
+    """Other threads may read it while the load runs."""
+
+    ok: int = 0
+    failed: int = 0
+    timed_out: int = 0
+    first_failure: Failure | None = None
+    server_gone: bool = False
+    overlapped: bool = False
+    next_request: int = 0
+    worker_lost: bool = False
+    workers_ns: int = 0
+
+    def hopeless(self, counted: bool) -> bool:
+        """A fixed number of requests is sent whatever comes back, unless nothing does."""
+        failures = self.timed_out if counted else self.failed
+        return self.server_gone or (not self.ok and failures >= _HOPELESS_FAILURES)

@@ -1,0 +1,1 @@
+"""What to send, and when: classes of requests, their prompts and their arrivals."""

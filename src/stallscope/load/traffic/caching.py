@@ -1,0 +1,54 @@
+"""Keeps a request from reusing what it should not find in the server's prefix cache."""
+
+from dataclasses import dataclass, field
+
+from stallscope.engines.engine import Engine
+from stallscope.load.plan import Plan
+from stallscope.load.traffic.mix import Source
+from stallscope.load.traffic.words import Words
+
+_MARK_WORDS = 4
+
+
+@dataclass(frozen=True)
+class Isolation:
+    """Request fields where the engine has them; otherwise `mark` goes before the prompt."""
+
+    fields: dict[str, object] = field(default_factory=dict)
+    mark: str = ""
+
+
+def isolate(plan: Plan, engine: Engine, source: Source, lap: str, request: str) -> Isolation:
+    """`lap` names one stage's pass through a class, in which requests may share prefixes."""
+    mode = plan.workload.cache
+    if mode == "warm":
+        return Isolation(_switch(engine, True))
+    alone = mode == "cold" or not (source.shares or source.dataset)
+    salt = f"{plan.nonce}/{request if alone else lap}"
+    if engine.cache_salt_field:
+        return Isolation({engine.cache_salt_field: salt})
+    if engine.cache_switch_field and (alone or not source.shares):
+        return Isolation(_switch(engine, False))
+    if engine.cache_switch_field or mode == "cold":
+        return Isolation(_switch(engine, True), Words().text(_MARK_WORDS, salt) + " ")
+    return Isolation()
+
+
+def describe_isolation(plan: Plan, engine: Engine) -> str:
+    workload = plan.workload
+    if workload.cache == "warm":
+        return "warm: the prompts, or their shared prefixes, were sent once before"
+    if workload.cache == "cold":
+        return "cold: no request can reuse another's prompt"
+    synthetic = not any(source.dataset for source in plan.sources)
+    if (
+        engine.cache_salt_field
+        or engine.cache_switch_field
+        or (synthetic and workload.seed is None)
+    ):
+        return "fresh: requests can reuse only what their own stage sent"
+    return "unknown: an earlier run or stage may have sent these prompts; --cache cold prevents it"
+
+
+def _switch(engine: Engine, allowed: bool) -> dict[str, object]:
+    return {engine.cache_switch_field: allowed} if engine.cache_switch_field else {}

@@ -1,0 +1,177 @@
+"""Makes the request bodies of one conversation, each from the replies so far."""
+
+import random
+from typing import Any
+
+import msgspec
+
+from stallscope.engines.engine import Engine
+from stallscope.load.datasets.bodies import asked_tokens, with_opening
+from stallscope.load.datasets.entries import Entry
+from stallscope.load.plan import Plan
+from stallscope.load.traffic.caching import Isolation, isolate
+from stallscope.load.traffic.schedule import Order
+from stallscope.load.wire.client import Post, Reply
+from stallscope.run.tables import UNKNOWN
+
+DEFAULT_OUTPUT_TOKENS = 32
+
+_PATHS = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
+_STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
+
+
+class _Prompt(msgspec.Struct, frozen=True):
+    text: str
+    tokens: int
+    shared_tokens: int
+
+
+class Conversation:
+    """Lengths depend on the seed and the order alone, so every stage gets the same ones.
+
+    `part` names the stage, or the phase before it. `most_tokens` cuts the answers short.
+    """
+
+    def __init__(
+        self, plan: Plan, engine: Engine, order: Order, part: str, most_tokens: int | None = None
+    ) -> None:
+        self._plan, self._engine, self._order, self._part = plan, engine, order, part
+        self._source, self._entry = order.source, order.entry or Entry()
+        self._most_tokens = most_tokens
+        self._spec = spec = order.source.spec
+        workload = plan.workload
+        self._draws = random.Random(f"{workload.seed or 0}/{spec.name}/{order.ordinal}")
+        seed = plan.nonce if workload.seed is None else workload.seed
+        self._key = f"{seed}/{'' if workload.cache == 'warm' else part}/{spec.name}"
+        self._messages = [_message("system", self._entry.system)] if self._entry.system else []
+        self._history_tokens = self._turn = 0
+
+    def next_post(self) -> Post:
+        dataset = self._source.dataset
+        lap = self._order.ordinal // len(dataset.entries) if dataset else 0
+        name = f"{self._part}/{self._spec.name}"
+        request = f"{name}/{self._order.ordinal}/{self._turn}"
+        isolation = isolate(self._plan, self._engine, self._source, f"{name}/{lap}", request)
+        if self._entry.body is not None:
+            return self._post(self._whole_body(self._entry.body), isolation, UNKNOWN, 0)
+        prompt = self._prompt()
+        self._messages.append(_message("user", prompt.text))
+        tokens = UNKNOWN if prompt.tokens == UNKNOWN else self._history_tokens + prompt.tokens
+        shared_tokens = self._history_tokens + prompt.shared_tokens
+        self._history_tokens += max(prompt.tokens, 0)
+        return self._post(self._own_body(), isolation, tokens, shared_tokens)
+
+    def hear(self, reply: Reply) -> None:
+        """After a failure the conversation goes on, so that the stage sends what was asked."""
+        self._turn += 1
+        self._messages.append(_message("assistant", reply.text or "..."))
+        self._history_tokens += reply.tokens // (self._source.extra_body.get("n") or 1)
+
+    def _prompt(self) -> _Prompt:
+        own, spec, words = self._own_prompt(), self._spec, self._plan.words
+        if self._turn or not spec.prefix_tokens:
+            return own
+        key = f"{self._key}/prefix/{self._order.ordinal % spec.prefixes}"
+        tokens = UNKNOWN if own.tokens == UNKNOWN else own.tokens + spec.prefix_tokens
+        text = words.text(spec.prefix_tokens, key) + own.text
+        return _Prompt(text, tokens, spec.prefix_tokens + own.shared_tokens)
+
+    def _own_prompt(self) -> _Prompt:
+        entry, words, dataset = self._entry, self._plan.words, self._source.dataset
+        follows = self._spec.prefix_tokens > 0 and not self._turn
+        if entry.turns:
+            return _Prompt(" " * follows + entry.turns[self._turn], UNKNOWN, 0)
+        tokens = left = entry.input_tokens or self._source.input_tokens.draw(self._draws)
+        pieces: list[str] = []
+        for block in entry.blocks:
+            if size := min((dataset and dataset.block_tokens) or 0, left):
+                key = f"{self._key}/block/{block}"
+                pieces.append(words.text(size, key, follows=follows or bool(pieces)))
+                left -= size
+        if left:
+            # Behind a shared prefix the rest is new in every stage, also with a warm cache.
+            part = self._part if self._spec.prefix_tokens else ""
+            key = f"{self._key}/{part}/{self._order.ordinal}/{self._turn}"
+            pieces.append(words.text(left, key, follows=follows or bool(pieces)))
+        return _Prompt("".join(pieces), tokens, tokens - left)
+
+    def _output_tokens(self) -> int | None:
+        """What the row states, else the option, else the length of a recorded answer."""
+        entry, lengths = self._entry, self._source.output_tokens
+        if entry.output_tokens:
+            return entry.output_tokens
+        if lengths:
+            return lengths.draw(self._draws)
+        recorded = entry.answers[self._turn] if self._turn < len(entry.answers) else ""
+        return self._plan.words.count(recorded) or None
+
+    def _own_body(self) -> dict[str, Any]:
+        extra = self._source.extra_body
+        body: dict[str, Any] = {
+            "model": self._spec.model or self._plan.workload.model,
+            "max_tokens": self._output_tokens() or DEFAULT_OUTPUT_TOKENS,
+            **self._engine.full_length_fields,
+        }
+        if extra.get("n") in (None, 1):  # Engines refuse several greedy choices.
+            body["temperature"] = 0
+        if self._spec.endpoint == "completions":
+            return body | {"prompt": "\n".join(m["content"] for m in self._messages)}
+        return body | {"messages": self._messages}
+
+    def _whole_body(self, given: dict[str, Any]) -> dict[str, Any]:
+        model = self._spec.model or given.get("model") or self._plan.workload.model
+        body = {**given, "model": model, "stream": True}
+        if asked_tokens(body) is None and (tokens := self._output_tokens()):
+            body["max_tokens"] = tokens
+        return body
+
+    def _post(
+        self, body: dict[str, Any], isolation: Isolation, input_tokens: int, shared_tokens: int
+    ) -> Post:
+        ours: dict[str, Any] = {**_STREAMING, **self._engine.counting_fields, **isolation.fields}
+        if isinstance(options := body.get("stream_options"), dict):
+            body["stream_options"] = ours["stream_options"] | options
+        body = _with_extra(ours | body, self._source.extra_body)
+        if self._most_tokens:
+            body.pop("max_completion_tokens", None)
+            body["max_tokens"] = self._most_tokens
+        return Post(
+            _PATHS["chat" if "messages" in body else "completions"],
+            msgspec.json.encode(with_opening(body, isolation.mark) if isolation.mark else body),
+            input_tokens=input_tokens,
+            shared_tokens=shared_tokens,
+            output_tokens=asked_tokens(body) or UNKNOWN,
+            choices=body.get("n") or 1,
+            keep_text=self._turn + 1 < self._order.turns,
+        )
+
+
+def batch_probe(plan: Plan, engine: Engine, tokens: int, number: int) -> Post:
+    """A bare prompt of so many tokens that no cache holds, answered with one token."""
+    body = {
+        **_STREAMING,
+        **engine.counting_fields,
+        **engine.full_length_fields,
+        **({engine.cache_switch_field: False} if engine.cache_switch_field else {}),
+        "model": plan.workload.model,
+        "prompt": plan.words.text(tokens, f"{plan.nonce}/probe/{number}/{tokens}"),
+        "max_tokens": 1,
+        "temperature": 0,
+    }
+    return Post(_PATHS["completions"], msgspec.json.encode(body), tokens, output_tokens=1)
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def _with_extra(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    """A null takes a field away. A number of logprobs is spelled as the endpoint needs it."""
+    for name, value in extra.items():
+        if value is None:
+            body.pop(name, None)
+        elif name == "logprobs" and type(value) is int and "messages" in body:
+            body |= {"logprobs": True, "top_logprobs": value}
+        else:
+            body[name] = value
+    return body

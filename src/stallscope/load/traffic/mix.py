@@ -1,0 +1,128 @@
+"""The classes of a load: one from the options, or several from a mixture."""
+
+import dataclasses
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from stallscope.errors import InputError
+from stallscope.load.checks import MAX_REQUESTS, check_count, check_number
+from stallscope.load.datasets.bodies import checked_fields
+from stallscope.load.datasets.reader import Dataset, read_dataset
+from stallscope.load.options import Load
+from stallscope.load.traffic.lengths import Lengths, parse_lengths
+from stallscope.run.manifest import RequestClass
+
+_MAX_CLASSES = 32
+_MAX_MIX_BYTES = 2**20
+_MAX_NAME = 64
+_CLASS_OPTIONS = (
+    *("model", "endpoint", "input_tokens", "output_tokens", "prefix_tokens", "prefixes"),
+    *("turns", "think_time", "dataset", "column", "extra_body"),
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A class with what its requests are made of. Only `spec` is stored in the run."""
+
+    spec: RequestClass
+    extra_body: dict[str, Any]
+    dataset: Dataset | None
+
+    @cached_property
+    def input_tokens(self) -> Lengths:
+        return parse_lengths("input-tokens", self.spec.input_tokens)
+
+    @cached_property
+    def output_tokens(self) -> Lengths | None:
+        given = self.spec.output_tokens
+        return None if given is None else parse_lengths("output-tokens", given)
+
+    @property
+    def shares(self) -> bool:
+        """Whether prompts start alike on purpose."""
+        blocks = self.dataset is not None and self.dataset.block_tokens is not None
+        return self.spec.prefix_tokens > 0 or self.spec.turns > 1 or blocks
+
+
+def read_sources(load: Load) -> tuple[Source, ...]:
+    if load.mix is None:
+        return (_source("", load),)
+    if isinstance(load.mix, Mapping):
+        origin, classes, folder = "the mix", load.mix, Path()
+    else:
+        origin, classes, folder = str(load.mix), _read_toml(Path(load.mix)), Path(load.mix).parent
+    if not 1 <= len(classes) <= _MAX_CLASSES:
+        raise InputError(f"{origin} must have 1 to {_MAX_CLASSES} classes, each a [table]")
+    sources = []
+    for name, options in classes.items():
+        try:
+            sources.append(_class_source(name, options, load, folder))
+        except InputError as error:
+            raise InputError(f"{origin}, class {name[:_MAX_NAME]!r}: {error}") from error
+    return tuple(sources)
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(_MAX_MIX_BYTES + 1)
+        if len(data) > _MAX_MIX_BYTES:
+            raise InputError(f"{file} is over the limit of 1 MiB")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not TOML in UTF-8: {error}") from error
+
+
+def _class_source(name: str, given: object, load: Load, folder: Path) -> Source:
+    if not (0 < len(name) <= _MAX_NAME and name.isprintable()):
+        raise InputError(f"a name must have 1 to {_MAX_NAME} printable characters")
+    if not isinstance(given, Mapping):
+        raise InputError(f"it must be a table; write [{name}] above its options")
+    options = {key.strip().lower().replace("-", "_"): value for key, value in given.items()}
+    weight, requests = options.pop("weight", 1), options.pop("requests", None)
+    check_number("weight", weight, MAX_REQUESTS)
+    check_count("requests", requests, 1, MAX_REQUESTS)
+    if unknown := sorted(options.keys() - set(_CLASS_OPTIONS)):
+        raise InputError(
+            f"no option is called {unknown[0]!r}; there are weight, requests, "
+            f"{', '.join(_CLASS_OPTIONS)}. Sampling options go in extra_body"
+        )
+    if isinstance(options.get("dataset"), str):
+        options["dataset"] = folder / options["dataset"]
+    if isinstance(options.get("extra_body"), Mapping):
+        options["extra_body"] = {**(load.extra_body or {}), **options["extra_body"]}
+    return _source(name, dataclasses.replace(load, **options), weight, requests)
+
+
+def _source(name: str, load: Load, weight: float = 1, requests: int | None = None) -> Source:
+    extra_body = checked_fields(load.extra_body or {})
+    if taken := extra_body.keys() & {"messages", "prompt", "stream"}:
+        raise InputError(f"--extra-body cannot set {min(taken)!r}; see --dataset for whole bodies")
+    dataset = None
+    if load.dataset is not None:
+        # The warm-up takes its rows from the end, so that the stage's own stay unseen.
+        needed = load.requests and load.requests + (load.warmup or 1)
+        dataset = read_dataset(Path(load.dataset), load.column, needed)
+    spec = RequestClass(
+        name=name,
+        weight=weight,
+        requests=requests,
+        model=load.model,
+        endpoint=load.endpoint,
+        input_tokens=None if dataset else str(load.input_tokens),
+        output_tokens=None if load.output_tokens is None else str(load.output_tokens),
+        prefix_tokens=load.prefix_tokens,
+        prefixes=load.prefixes,
+        turns=load.turns,
+        think_s=load.think_time,
+        sampling={k: v if isinstance(v, int | float) else None for k, v in extra_body.items()},
+        dataset=dataset.file if dataset else None,
+    )
+    return Source(spec, extra_body, dataset)

@@ -1,0 +1,1 @@
+"""The streaming HTTP client: connections, replies and event streams."""

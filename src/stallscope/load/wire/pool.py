@@ -1,0 +1,89 @@
+"""Keeps connections between requests, where the server really does too.
+
+A request that meets a closing connection is lost, and nothing is ever sent twice. So a connection
+is reused only once one has been seen to outlive its reply, and not after a long rest.
+"""
+
+import asyncio
+import socket
+from contextlib import suppress
+
+from stallscope.engines.address import Address
+from stallscope.load.wire.connection import Connection, Target, connect
+
+# Some servers announce keep-alive and close after every stream all the same.
+_TRIAL_S = 0.02
+# Under the shortest usual limit of servers, which is 2 s.
+_LONGEST_REST_S = 1.5
+
+
+class Pool:
+    """`reusing` is None until the first reply has shown what the server does."""
+
+    def __init__(self, address: Address, keep_alive: bool) -> None:
+        self.reusing: bool | None = None if keep_alive else False
+        self._address = address
+        self._targets: list[Target] = []
+        self._resting: dict[Connection, asyncio.TimerHandle] = {}
+        self._on_trial = False
+
+    async def fill(self, count: int) -> None:
+        """Connect ahead, so that streams that start together do not wait for each other."""
+
+        async def add() -> None:
+            with suppress(OSError):
+                async with asyncio.timeout(_LONGEST_REST_S / 2):
+                    self._rest(await self.connect())
+
+        await asyncio.gather(*(add() for _ in range(count)))
+
+    def take(self) -> Connection | None:
+        while self._resting:
+            connection, timer = self._resting.popitem()
+            timer.cancel()
+            if connection.is_quiet():
+                return connection
+            connection.close()
+        return None
+
+    async def connect(self) -> Connection:
+        """The name is resolved once, and the address that last worked is tried first."""
+        address = self._address
+        if not self._targets:
+            found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+            self._targets = [(family, target) for family, _, _, _, target in found]
+        errors = []
+        for target in list(self._targets):
+            try:
+                connection = await connect(target, address.tls, address.host)
+            except OSError as error:
+                errors.append(error)
+            else:
+                self._targets.sort(key=lambda other: other != target)
+                return connection
+        raise errors[0]
+
+    async def give_back(self, connection: Connection) -> None:
+        """For a connection whose reply came whole and did not ask to close."""
+        connection.ignore()
+        connection.used = True
+        if self.reusing is None and not self._on_trial:
+            self._on_trial = True
+            await asyncio.sleep(_TRIAL_S)
+            self.reusing = connection.is_quiet()
+        if self.reusing:
+            self._rest(connection)
+        else:
+            connection.close()
+
+    def close(self) -> None:
+        for connection in list(self._resting):
+            self._drop(connection)
+
+    def _rest(self, connection: Connection) -> None:
+        loop = asyncio.get_running_loop()
+        self._resting[connection] = loop.call_later(_LONGEST_REST_S, self._drop, connection)
+
+    def _drop(self, connection: Connection) -> None:
+        self._resting.pop(connection).cancel()
+        connection.close()

@@ -1,0 +1,181 @@
+"""Reads one HTTP reply, holds it to its limits, and decides whether the request worked."""
+
+import asyncio
+import zlib
+from dataclasses import dataclass
+
+import httptools
+
+from stallscope.engines.address import Address
+from stallscope.engines.refusals import explain_status, quote_error
+from stallscope.load.wire.answer import Answer
+from stallscope.load.wire.stream import StreamError, StreamParser
+from stallscope.run.clock import NS_PER_S, now_ns
+from stallscope.run.tables import UNKNOWN
+
+_MAX_ERROR_BYTES = 64 * 1024
+_MAX_HEADER_BYTES = 2**20
+_MAX_BYTES_WITHOUT_TOKEN = 32 * 2**20
+_INFLATE_BYTES = 2**20
+_ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
+# How long a server may take over the usage after the last finish reason, and over the end of the
+# reply after [DONE]. The request has succeeded either way.
+_USAGE_WAIT_S = 2.0
+_CLOSING_WAIT_S = 0.05
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Expected:
+    choices: int
+    most_tokens: int
+    timeout_s: float
+
+
+class Response:
+    """Resolves `ended` with the failure, or with None for a stream that finished."""
+
+    def __init__(self, address: Address, answer: Answer, expected: Expected) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[Failure | None] = self._loop.create_future()
+        self.status = UNKNOWN
+        self.reusable = False
+        self.silent = True
+        self._address, self._answer, self._expected = address, answer, expected
+        self._stream = StreamParser(answer)
+        self._http = httptools.HttpResponseParser(self)
+        self._headers = {b"content-encoding": b"identity", b"content-type": b""}
+        self._inflater: zlib._Decompress | None = None
+        self._streaming = self._complete = False
+        self._started_ns = self._received_ns = now_ns()
+        self._tokens = self._bytes_without_token = 0
+        self._refusal = bytearray()
+        self._timer = self._loop.call_later(0, self._check_silence)
+        self.ended.add_done_callback(self._release)
+
+    def receive(self, data: bytes, time_ns: int) -> None:
+        self._received_ns = time_ns
+        self._bytes_without_token += len(data)
+        try:
+            self._http.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.reusable = False
+            self._fail("bad-stream", "the reply is not valid HTTP")
+        if self._bytes_without_token > _MAX_HEADER_BYTES:
+            self._check_flood()
+
+    def on_message_begin(self) -> None:
+        self.silent = False
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if (name := name.lower()) in self._headers:
+            self._headers[name] = value.strip().lower()
+
+    def on_headers_complete(self) -> None:
+        self.status = self._http.get_status_code()
+        self._streaming = self.status == 200 and not self.ended.done()
+        if (encoding := self._headers[b"content-encoding"]) in (b"gzip", b"x-gzip", b"deflate"):
+            self._inflater = zlib.decompressobj(_ANY_ZLIB_HEADER)
+        elif encoding not in (b"identity", b""):
+            name = quote_error(self._address, encoding)
+            self._fail("bad-stream", f"the reply is compressed as {name}, not gzip or deflate")
+
+    def on_body(self, body: bytes) -> None:
+        if (inflater := self._inflater) is None:
+            self._read(body)
+            return
+        try:
+            while not self.ended.done() and (plain := inflater.decompress(body, _INFLATE_BYTES)):
+                self._bytes_without_token += len(plain)
+                self._read(plain)
+                self._check_flood()
+                body = inflater.unconsumed_tail
+            if inflater.unused_data:
+                raise zlib.error("data after the end")
+        except zlib.error as error:
+            self._fail("bad-stream", f"the compressed reply is damaged ({error})")
+
+    def on_message_complete(self) -> None:
+        if self.status >= 200:
+            self.reusable = self._http.should_keep_alive() and not self.ended.done()
+            self._complete = True
+            if self._streaming:
+                self._read(b"\n\n")
+            self.end()
+
+    def end(self) -> None:
+        """No more will come, or be waited for."""
+        answer, whole = self._answer, self._complete or self._stream.done
+        if self.status not in (200, UNKNOWN):
+            message = explain_status(self._address, self.status, bytes(self._refusal))
+            self._fail("http-error", message)
+        elif answer.aborted:
+            self._fail("error-event", "the server aborted the request")
+        elif not answer.choices and self._headers[b"content-type"].startswith(b"application/json"):
+            self._fail("bad-stream", "the server answered with a JSON document, not a stream")
+        elif not answer.finished and whole:
+            self._fail("no-finish", "the stream ended without a finish reason")
+        elif not answer.finished or (not whole and answer.choices < self._expected.choices):
+            self._fail("cut", "the connection closed before the stream had finished")
+        elif not answer.tokens:
+            self._fail("empty", "the stream finished without any output")
+        elif not self.ended.done():
+            self._streaming = False
+            self.ended.set_result(None)
+
+    def _read(self, body: bytes) -> None:
+        if not self._streaming:
+            self._refusal += body
+            if len(self._refusal) > _MAX_ERROR_BYTES:
+                self.end()
+            return
+        try:
+            self._stream.feed(body, self._received_ns)
+        except StreamError as error:
+            self._fail(error.kind, f"the stream failed: {quote_error(self._address, error.said)}")
+        if (tokens := self._answer.tokens) > self._tokens:
+            self._tokens, self._bytes_without_token = tokens, 0
+            if tokens > self._expected.most_tokens:
+                self._fail("endless", f"the stream went past {self._expected.most_tokens:,} tokens")
+        if self._stream.done and self._streaming:
+            self._streaming = False
+            self._timer.cancel()
+            self._timer = self._loop.call_later(_CLOSING_WAIT_S, self.end)
+
+    def _check_flood(self) -> None:
+        if self.status < 200 and self._bytes_without_token > _MAX_HEADER_BYTES:
+            self._fail("bad-stream", "the reply's headers are over the limit of 1 MiB")
+        elif self._bytes_without_token > _MAX_BYTES_WITHOUT_TOKEN:
+            self._fail("endless", "the stream sent 32 MiB without a token")
+
+    def _check_silence(self) -> None:
+        """Comments and empty events are no progress: a server can send them for ever."""
+        answer, timeout_s = self._answer, self._expected.timeout_s
+        silent_s = (now_ns() - max(answer.latest_ns, self._started_ns)) / NS_PER_S
+        refused = self.status > 200
+        settled = refused or (answer.finished and answer.choices >= self._expected.choices)
+        if settled and silent_s >= min(_USAGE_WAIT_S, timeout_s):
+            self.end()
+        elif silent_s >= timeout_s:
+            self._fail("timeout", f"no token came for {timeout_s:g} s (--timeout)")
+        else:
+            wait_s = min(timeout_s - silent_s + 0.001, _USAGE_WAIT_S)
+            self._timer = self._loop.call_later(wait_s, self._check_silence)
+
+    def _fail(self, kind: str, message: str) -> None:
+        self._streaming = False
+        if not self.ended.done():
+            self.ended.set_result(Failure(kind, message))
+
+    def _release(self, _: object) -> None:
+        self._timer.cancel()
+        # The parser refers back to this object, which would keep both until a garbage collection.
+        self._http = _SPENT
+
+
+_SPENT = httptools.HttpResponseParser(None)

@@ -1,0 +1,160 @@
+"""Spreads a stage over several processes, which follow one schedule on the host's one clock.
+
+A worker reads its assignment and then the starting time from its input, and writes reports to its
+output. It stops when its input closes, so none outlives the recorder.
+"""
+
+import asyncio
+import dataclasses
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import IO, Any, cast
+
+import msgspec
+
+from stallscope.engines.address import Address
+from stallscope.engines.catalogue import engine_named
+from stallscope.load.background import Background
+from stallscope.load.driver import Driver, Share
+from stallscope.load.plan import Plan
+from stallscope.load.tally import Tally
+from stallscope.run.clock import now_ns
+from stallscope.run.manifest import Stage
+from stallscope.run.tables import TABLES, Emit, Row
+
+_REPORT_EVERY_S = 0.2
+# For each worker to open its connections.
+_HEAD_START_NS = 150_000_000
+_DECODERS = {table: msgspec.msgpack.Decoder(list[table]) for table in TABLES}  # type: ignore[valid-type]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    address: Address
+    engine: str
+    plan: Plan
+    number: int
+    stage: Stage
+
+
+@dataclass(frozen=True)
+class _Report:
+    rows: dict[type[Row], bytes]
+    tally: Tally
+    last: bool
+
+
+async def run_in_workers(assignment: Assignment, tally: Tally, emit: Emit) -> None:
+    stage = assignment.stage
+    count = min(assignment.plan.workload.workers, stage.concurrency or sys.maxsize)
+    # A copy of the address, without the TLS context that it may have made.
+    assignment = dataclasses.replace(assignment, address=dataclasses.replace(assignment.address))
+    before, latest = dataclasses.replace(tally), [Tally() for _ in range(count)]
+    ready, lock = threading.Barrier(count), threading.Lock()
+    start_ns: list[int] = []
+
+    def follow(worker: int, orders: IO[bytes], reports: IO[bytes]) -> None:
+        try:
+            _write(orders, (assignment, Share(worker, count), before.next_request))
+            pickle.load(reports)
+            ready.wait()
+            start_ns.append(now_ns() + _HEAD_START_NS)
+            _write(orders, start_ns[0])
+            last = False
+            while not last:
+                report: _Report = pickle.load(reports)
+                for table, packed in report.rows.items():
+                    for row in _DECODERS[table].decode(packed):
+                        emit(row)
+                with lock:
+                    latest[worker], last = report.tally, report.last
+                    _add_up(tally, before, latest)
+        except (
+            EOFError,
+            OSError,
+            ValueError,
+            pickle.UnpicklingError,
+            threading.BrokenBarrierError,
+        ):
+            ready.abort()
+            tally.worker_lost = True
+
+    with ExitStack() as processes, ThreadPoolExecutor(count) as threads, ExitStack() as inputs:
+        following = []
+        for worker in range(count):
+            process = processes.enter_context(_start())
+            orders, reports = cast(tuple[IO[bytes], IO[bytes]], (process.stdin, process.stdout))
+            inputs.callback(_close, orders)
+            following.append(asyncio.wrap_future(threads.submit(follow, worker, orders, reports)))
+        await asyncio.gather(*following)
+
+
+def _start() -> subprocess.Popen[bytes]:
+    # In a session of its own, so that Ctrl-C reaches the recorder alone.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        start_new_session=True,
+    )
+
+
+def _add_up(tally: Tally, before: Tally, workers: list[Tally]) -> None:
+    parts = [before, *workers]
+    tally.ok = sum(part.ok for part in parts)
+    tally.failed = sum(part.failed for part in parts)
+    tally.workers_ns = sum(part.workers_ns for part in parts)
+    tally.first_failure = next(filter(None, (part.first_failure for part in parts)), None)
+    tally.server_gone = any(part.server_gone for part in parts)
+    tally.overlapped = len(workers) > 1 or any(part.overlapped for part in parts)
+    tally.next_request = max(part.next_request for part in parts)
+
+
+def _write(stream: IO[bytes], message: object) -> None:
+    stream.write(pickle.dumps(message))
+    stream.flush()
+
+
+def _close(stream: IO[bytes]) -> None:
+    with suppress(OSError):
+        stream.close()
+
+
+def serve() -> None:
+    with suppress(EOFError, BrokenPipeError):
+        _work()
+
+
+def _work() -> None:
+    orders, reports = sys.stdin.buffer, sys.stdout.buffer
+    job, share, first_request = pickle.load(orders)
+    rows: deque[Row] = deque()
+    tally = Tally(next_request=first_request)
+    driver = Driver(job.address, engine_named(job.engine), job.plan, rows.append, tally, share)
+    _write(reports, "ready")
+    start_ns = pickle.load(orders)
+    dismissal = threading.Thread(target=os.read, args=(orders.fileno(), 1), daemon=True)
+    dismissal.start()
+
+    def report(last: bool) -> None:
+        tables: dict[type[Row], Any] = {table: [] for table in TABLES}
+        for _ in range(len(rows)):
+            row = rows.popleft()
+            tables[type(row)].append(row)
+        packed = {table: msgspec.msgpack.encode(some) for table, some in tables.items() if some}
+        tally.workers_ns = time.process_time_ns()
+        _write(reports, _Report(packed, tally, last))
+
+    with Background(lambda: driver.run_stage(job.number, job.stage, start_ns)) as stage:
+        while not stage.wait(_REPORT_EVERY_S) and dismissal.is_alive():
+            report(last=False)
+    report(last=True)

@@ -1,0 +1,107 @@
+"""Runs the phases of a load on a thread of their own, and keeps the run on disk meanwhile."""
+
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from stallscope.analysis.latency import summarise_stages
+from stallscope.analysis.requests import read_requests
+from stallscope.engines.address import Address
+from stallscope.engines.engine import Engine
+from stallscope.load.background import Background
+from stallscope.load.driver import Driver
+from stallscope.load.options import MAX_IN_FLIGHT, MAX_RATE_PER_S
+from stallscope.load.plan import Plan
+from stallscope.load.slo import next_rate
+from stallscope.load.tally import Tally
+from stallscope.load.workers import Assignment, run_in_workers
+from stallscope.run.manifest import Stage
+from stallscope.run.reader import read_run
+from stallscope.run.writer import RunWriter
+
+_FLUSH_EVERY_S = 1.0
+
+# Called about once a second with the numbers of requests that have succeeded and failed.
+Progress = Callable[[int, int], None]
+
+
+class Loading:
+    def __init__(
+        self,
+        address: Address,
+        engine: Engine,
+        plan: Plan,
+        writer: RunWriter,
+        tally: Tally,
+        progress: Progress | None,
+    ) -> None:
+        self.tally = tally
+        self._plan, self._writer, self._progress = plan, writer, progress
+        self._driver = Driver(address, engine, plan, writer.emit, tally)
+        self._assignment = partial(Assignment, address, engine.name, plan)
+        _allow_many_sockets()
+
+    @property
+    def stopped(self) -> bool:
+        return self.tally.server_gone or self.tally.worker_lost or self._writer.error is not None
+
+    def warm_up(self) -> None:
+        self._run(self._driver.warm_up)
+
+    def run_stages(self) -> None:
+        workload = self._plan.workload
+        stages = self._search() if workload.find_max_rate else iter(workload.stages)
+        for number, stage in enumerate(stages):
+            if workload.workers > 1:
+                assignment = self._assignment(number, stage)
+                self._run(partial(run_in_workers, assignment, self.tally, self._writer.emit))
+            else:
+                self._run(partial(self._driver.run_stage, number, stage))
+        self._run(self._driver.check_server)
+
+    def probe_batch_cost(self) -> None:
+        self._run(self._driver.probe_batch_cost)
+
+    def _search(self) -> Iterator[Stage]:
+        """Each rate is chosen from the run on disk, judged just as the result will judge it."""
+        workload = self._plan.workload
+        while True:
+            yield workload.stages[-1]
+            self._writer.flush()
+            if self.stopped or not self.tally.ok:
+                return
+            run = read_run(self._writer.path)
+            met_at = {
+                stage.rate_per_s or 0.0: bool(stage.goodput and stage.goodput.met)
+                for stage in summarise_stages(run, *read_requests(run))
+            }
+            if (rate := next_rate(met_at, MAX_RATE_PER_S)) is None:
+                return
+            stage = msgspec.structs.replace(workload.stages[0], rate_per_s=rate)
+            workload = msgspec.structs.replace(workload, stages=(*workload.stages, stage))
+            self._writer.amend(workload)
+
+    def _run(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._writer.flush()
+        if self.stopped:
+            return
+        with Background(work) as phase:
+            while not self._writer.error and not phase.wait(_FLUSH_EVERY_S):
+                self._writer.flush()
+                if self._progress:
+                    self._progress(self.tally.ok, self.tally.failed)
+
+
+def _allow_many_sockets() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2 * MAX_IN_FLIGHT if hard < 0 else min(2 * MAX_IN_FLIGHT, hard)
+        if 0 <= soft < wanted:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
