@@ -1,0 +1,108 @@
+"""Streams vLLM-shaped chat chunks on a fixed beat, and keeps its own record of each request.
+
+`GET /record` returns the record so far and clears it.
+"""
+
+import argparse
+import asyncio
+import json
+import time
+
+import httptools
+import uvloop
+
+FIRST_S, GAP_S = 0.05, 0.015
+
+_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_ENVELOPE = {
+    "id": "chatcmpl-9f3b1c2d4e5f60718293a4b5c6d7e8f9",
+    "object": "chat.completion.chunk",
+    "created": 1790000000,
+    "model": "mock",
+}
+
+
+def framed(payload):
+    line = f"data: {payload}\n\n".encode()
+    return b"%x\r\n%s\r\n" % (len(line), line)
+
+
+def event(**fields):
+    return framed(json.dumps(_ENVELOPE | fields, separators=(",", ":")))
+
+
+def token(finish):
+    delta = {"content": " word"}
+    return event(choices=[{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}])
+
+
+_TOKEN, _LAST = token(None), token("length")
+
+
+class Handler(asyncio.Protocol):
+    def __init__(self, record):
+        self._record = record
+        self._parser = httptools.HttpRequestParser(self)
+
+    def connection_made(self, transport):
+        self._transport = transport
+
+    def data_received(self, data):
+        self._parser.feed_data(data)
+
+    def on_url(self, url):
+        self._path, self._body = url, b""
+
+    def on_body(self, body):
+        self._body += body
+
+    def on_message_complete(self):
+        if self._parser.get_method() == b"POST":
+            body = json.loads(self._body)
+            self._tokens = self._left = body.get("max_completion_tokens") or body["max_tokens"]
+            self._arrived_s = time.monotonic()
+            self._transport.write(_HEAD)
+            asyncio.get_running_loop().call_later(FIRST_S, self._send)
+        elif self._path == b"/record":
+            self._reply(200, self._record)
+            self._record.clear()
+        else:
+            known = self._path in (b"/health", b"/v1/models")
+            self._reply(200 if known else 404, {"data": [{"id": "mock", "object": "model"}]})
+
+    def _send(self):
+        now_s = time.monotonic()
+        if self._transport.is_closing():
+            return
+        if self._left == self._tokens:
+            self._first_s = now_s
+        self._left -= 1
+        if self._left:
+            self._transport.write(_TOKEN)
+            due_s = self._first_s + (self._tokens - self._left) * GAP_S
+            asyncio.get_running_loop().call_later(max(due_s - now_s, 0.001), self._send)
+            return
+        counts = {"prompt_tokens": 32, "completion_tokens": self._tokens}
+        usage = event(choices=[], usage=counts | {"total_tokens": 32 + self._tokens})
+        self._transport.write(_LAST + usage + framed("[DONE]") + b"0\r\n\r\n")
+        self._record.append((self._arrived_s, self._first_s, now_s, self._tokens))
+
+    def _reply(self, status, document):
+        body = json.dumps(document).encode()
+        head = b"HTTP/1.1 %d .\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+        self._transport.write(head % (status, len(body)) + body)
+
+
+async def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--host")
+    parser.add_argument("--port", type=int)
+    options, record = parser.parse_args(), []
+    server = await asyncio.get_running_loop().create_server(
+        lambda: Handler(record), options.host, options.port, backlog=4096
+    )
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
