@@ -10,6 +10,8 @@ import time
 from statistics import fmean
 from urllib.parse import urlsplit
 
+import uvloop
+
 PATH = "/v1/chat/completions"
 
 
@@ -24,9 +26,12 @@ async def with_aiohttp(url, body, streams, waiting, answers):
         for _ in waiting:
             answers.append(times_s := [time.monotonic()])
             async with session.post(url + PATH, json=body) as response:
-                async for line in response.content:
-                    if has_token(line):
-                        times_s.append(time.monotonic())
+                rest = b""
+                async for data in response.content.iter_any():
+                    *lines, rest = (rest + data).split(b"\n")
+                    for line in lines:
+                        if has_token(line):
+                            times_s.append(time.monotonic())
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         await asyncio.gather(*(stream(session) for _ in range(streams)))
@@ -68,12 +73,7 @@ def main(kind, url, streams, requests, tokens):
     body = {"model": "mock", "messages": messages, "max_tokens": int(tokens), "stream": True}
     answers = []
     job = url, body, int(streams), iter(range(int(requests))), answers
-    if kind == "aiohttp":
-        asyncio.run(with_aiohttp(*job))
-    else:
-        import uvloop
-
-        uvloop.run(with_uvloop(*job))
+    uvloop.run((with_aiohttp if kind == "aiohttp" else with_uvloop)(*job))
     ttft_ms = 1000 * fmean(times_s[1] - times_s[0] for times_s in answers)
     tpot_ms = 1000 * fmean((t[-1] - t[1]) / (len(t) - 2) for t in answers)
     print(json.dumps([ttft_ms, tpot_ms]))

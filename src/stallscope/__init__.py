@@ -29,7 +29,7 @@ __all__ = [
     "diagnose",
 ]
 
-_HOMES = ("errors", "load.options", "causes.results", "workflows.api")
+_HOMES = ("errors", "load.options", "workflows.api", "causes.results")
 
 if not TYPE_CHECKING:
 

@@ -1,5 +1,6 @@
 """The `stallscope` command. Commands import what they need, so that --help is quick."""
 
+import gc
 import inspect
 import signal
 from collections.abc import Callable
@@ -120,4 +121,6 @@ def main() -> None:
     # starts with Ctrl-C ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    # Full collections would slow the start, and stall the load for tens of milliseconds.
+    gc.set_threshold(50_000)
     app(prog_name="stallscope")

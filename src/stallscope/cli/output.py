@@ -1,20 +1,25 @@
-"""Prints results and errors, and turns them into exit statuses."""
+"""Prints results and errors, and turns them into exit statuses.
+
+The reports are imported when needed, so that the first request leaves sooner.
+"""
+
+from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from stallscope.causes.results import Diagnosis, Measurement
 from stallscope.errors import InputError, Interrupted, ServerError
-from stallscope.report import terminal
-from stallscope.report.wording import printable
 from stallscope.run.manifest import Ending
+
+if TYPE_CHECKING:
+    from stallscope.causes.results import Diagnosis, Measurement
 
 SLO_MISSED = 1
 BAD_INPUT = 2
@@ -45,6 +50,8 @@ def print_result(result: Measurement, as_json: bool) -> None:
     if as_json:
         print_json(result)
     else:
+        from stallscope.report import terminal
+
         console = Console()
         # A log or a pipe has no width, and a folded table is of no use there.
         terminal.show(result, console if console.is_terminal else Console(width=_PIPED_WIDTH))
@@ -95,10 +102,14 @@ def announce(heading: str) -> None:
 
 
 def present_step(diagnosis: Diagnosis, as_json: bool) -> None:
+    from stallscope.report import terminal
+
     terminal.show_verdict(diagnosis, Console(stderr=as_json))
 
 
 def _fail(message: str, status: int) -> NoReturn:
+    from stallscope.report.wording import printable
+
     Console(stderr=True).print(
         Text(f"stallscope: {printable(message)}", style="red"), soft_wrap=True
     )

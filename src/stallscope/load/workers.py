@@ -12,11 +12,10 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import IO, Any, cast
+from typing import IO, cast
 
 import msgspec
 
@@ -26,6 +25,7 @@ from stallscope.load.background import Background
 from stallscope.load.driver import Driver, Share
 from stallscope.load.plan import Plan
 from stallscope.load.tally import Tally
+from stallscope.run.backlog import Backlog
 from stallscope.run.clock import now_ns
 from stallscope.run.manifest import Stage
 from stallscope.run.tables import TABLES, Emit, Row
@@ -137,20 +137,16 @@ def serve() -> None:
 def _work() -> None:
     orders, reports = sys.stdin.buffer, sys.stdout.buffer
     job, share, first_request = pickle.load(orders)
-    rows: deque[Row] = deque()
+    rows = Backlog()
     tally = Tally(next_request=first_request)
-    driver = Driver(job.address, engine_named(job.engine), job.plan, rows.append, tally, share)
+    driver = Driver(job.address, engine_named(job.engine), job.plan, rows.emit, tally, share)
     _write(reports, "ready")
     start_ns = pickle.load(orders)
     dismissal = threading.Thread(target=os.read, args=(orders.fileno(), 1), daemon=True)
     dismissal.start()
 
     def report(last: bool) -> None:
-        tables: dict[type[Row], Any] = {table: [] for table in TABLES}
-        for _ in range(len(rows)):
-            row = rows.popleft()
-            tables[type(row)].append(row)
-        packed = {table: msgspec.msgpack.encode(some) for table, some in tables.items() if some}
+        packed = {table: msgspec.msgpack.encode(some) for table, some in rows.drain().items()}
         tally.workers_ns = time.process_time_ns()
         _write(reports, _Report(packed, tally, last))
 

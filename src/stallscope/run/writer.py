@@ -4,18 +4,19 @@ import os
 import secrets
 import time
 import zlib
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 import msgspec
 import pyarrow as pa
 
 from stallscope.errors import InputError
+from stallscope.run.backlog import Backlog
 from stallscope.run.manifest import MANIFEST_FILE, Blindspot, Ending, Manifest, Workload, Written
 from stallscope.run.schema import arrow_schema, file_name
-from stallscope.run.tables import TABLES, Row
+from stallscope.run.tables import Row
 
 # Held from the start and freed at the end, so that a full disk has room for the last manifest.
 _RESERVE_FILE = ".reserve"
@@ -42,7 +43,8 @@ class RunWriter:
         self.path = path
         self.error: OSError | None = None
         self._manifest = manifest
-        self._pending: dict[type[Row], deque[Row]] = {row_type: deque() for row_type in TABLES}
+        self._pending = Backlog()
+        self.emit = self._pending.emit
         self._written: dict[str, Written] = {}
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="writer")
         check_unused(path)
@@ -54,9 +56,6 @@ class RunWriter:
             self._write_manifest(manifest)
         except OSError as error:
             raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
-
-    def emit(self, row: Row) -> None:
-        self._pending[type(row)].append(row)
 
     def flush(self) -> None:
         """Append what was emitted. After a failed write, `error` is set and no more is tried."""
@@ -75,14 +74,12 @@ class RunWriter:
             self._disk.submit(self._close, ending, missing).result()
 
     def _flush(self) -> None:
-        # Drained against the order of writing, so that no outcome gets ahead of its chunks.
-        drained = {row_type: _drain(self._pending[row_type]) for row_type in reversed(TABLES)}
+        drained = self._pending.drain()
         if self.error:
             return
         try:
-            for row_type in TABLES:
-                if rows := drained[row_type]:
-                    self._append(row_type, rows)
+            for row_type, rows in drained.items():
+                self._append(row_type, rows)
         except OSError as error:
             self.error = error
 
@@ -101,8 +98,8 @@ class RunWriter:
 
     def _append(self, row_type: type[Row], rows: list[Row]) -> None:
         schema = arrow_schema(row_type)
-        columns = zip(*map(msgspec.structs.astuple, rows), strict=True)
-        batch = pa.record_batch([list(column) for column in columns], schema=schema)
+        columns = [list(map(attrgetter(name), rows)) for name in schema.names]
+        batch = pa.record_batch(columns, schema=schema)
         before = self._written.get(row_type.table, Written())
         data = b"".join([b"" if before.size_bytes else schema.serialize(), batch.serialize()])
         with (self.path / file_name(row_type)).open("ab") as file:
@@ -115,7 +112,3 @@ class RunWriter:
         draft = self.path / f".{MANIFEST_FILE}"
         draft.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
         draft.replace(self.path / MANIFEST_FILE)
-
-
-def _drain(queue: deque[Row]) -> list[Row]:
-    return [queue.popleft() for _ in range(len(queue))]

@@ -1,15 +1,18 @@
-"""The Python API: one function for each command."""
+"""The Python API: one function for each command.
+
+The analysis is imported after the recording, so that the first request leaves sooner.
+"""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from stallscope.causes.results import Diagnosis, Measurement
-from stallscope.causes.verdict import Examination
 from stallscope.engines.address import Address, parse_address
 from stallscope.load.options import Load, PathLike
 from stallscope.run.manifest import Manifest
@@ -17,11 +20,15 @@ from stallscope.run.reader import read_run
 from stallscope.workflows.loading import Progress
 from stallscope.workflows.recording import Recording, record
 
+if TYPE_CHECKING:
+    from stallscope.causes.results import Diagnosis, Measurement
+    from stallscope.causes.verdict import Examination
+
 PAGE_FILE = "report.html"
 
 _KEY_VARIABLES = ("STALLSCOPE_API_KEY", "OPENAI_API_KEY")
 
-Result = TypeVar("Result", bound=Measurement)
+Result = TypeVar("Result", bound="Measurement")
 
 
 def bench(
@@ -92,6 +99,8 @@ def _path(out: PathLike | None) -> Path | None:
 
 
 def _examine(path: Path) -> tuple[Examination, Manifest]:
+    from stallscope.causes.verdict import Examination
+
     run = read_run(path)
     return Examination(run, os.fsencode(path).decode(errors="replace")), run.manifest
 

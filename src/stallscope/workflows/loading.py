@@ -8,8 +8,6 @@ from typing import Any
 
 import msgspec
 
-from stallscope.analysis.latency import summarise_stages
-from stallscope.analysis.requests import read_requests
 from stallscope.engines.address import Address
 from stallscope.engines.engine import Engine
 from stallscope.load.background import Background
@@ -68,6 +66,9 @@ class Loading:
 
     def _search(self) -> Iterator[Stage]:
         """Each rate is chosen from the run on disk, judged just as the result will judge it."""
+        from stallscope.analysis.latency import summarise_stages
+        from stallscope.analysis.requests import read_requests
+
         workload = self._plan.workload
         while True:
             yield workload.stages[-1]

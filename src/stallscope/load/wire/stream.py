@@ -9,6 +9,7 @@ from stallscope.load.wire.events import Event, decode_event
 
 MAX_EVENT_BYTES = 16 * 2**20
 
+_NEWLINE, _RETURN = b"\n\r"
 _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -32,9 +33,30 @@ class StreamParser:
         self._held = bytearray()
         self._is_error = False
         self._after_return = False
+        self._between_events = True
 
     def feed(self, data: bytes, time_ns: int) -> None:
-        if self._after_return or b"\r" in data:
+        # Nearly every read is one whole event.
+        if (
+            self._between_events
+            and data.startswith(b"data:")
+            and data[data.find(_NEWLINE) :] == b"\n\n"
+            and _RETURN not in data
+        ):
+            try:
+                event = decode_event(payload := data[5:])
+            except _MALFORMED:
+                pass
+            else:
+                self._read_event(event, payload, time_ns)
+                return
+        self._feed_lines(data, time_ns)
+        self._between_events = not (
+            self._partial or self._held or self._is_error or self._after_return or self.done
+        )
+
+    def _feed_lines(self, data: bytes, time_ns: int) -> None:
+        if self._after_return or _RETURN in data:
             data = self._plain_newlines(data)
         lines = data.split(b"\n")
         rest = lines.pop()

@@ -1,0 +1,21 @@
+"""Rows that any thread has emitted, until one thread takes them."""
+
+import itertools
+
+from stallscope.run.tables import TABLES, Emit, Row
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self._rows: list[Row] = []
+        # Not a method of ours: it is called for every token.
+        self.emit: Emit = self._rows.append
+
+    def drain(self) -> dict[type[Row], list[Row]]:
+        """The rows so far, in the order of `TABLES`."""
+        rows = self._rows[:]
+        del self._rows[: len(rows)]
+        tables: dict[type[Row], list[Row]] = {table: [] for table in TABLES}
+        for table, alike in itertools.groupby(rows, type):
+            tables[table] += alike
+        return {table: rows for table, rows in tables.items() if rows}
