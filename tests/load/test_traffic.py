@@ -142,6 +142,12 @@ def test_a_warm_cache_has_seen_each_prompt_before(mock):
     assert result.stages[0].requests.ok == 3
 
 
+def test_hits_on_the_chat_template_alone_do_not_make_a_cache_warm(mock):
+    counts = usage(1, prompt_tokens_details={"cached_tokens": 3})
+    mock.script = lambda _: [event("x", "stop"), counts]
+    assert warns(measure(mock, requests=2, input_tokens=6, cache="warm"), "not warm")
+
+
 @pytest.mark.parametrize(
     ("cache", "cached", "warning"), [("auto", 8, "--cache cold"), ("warm", 0, "not warm")]
 )

@@ -111,7 +111,9 @@ def _cache_warnings(manifest: Manifest, cache: PrefixCache, stages: int) -> Iter
         if cache.state.startswith("unknown") and stages > 1:
             yield "Each stage may have found its prompts in the prefix cache; try --cache cold."
     elif mode == "warm":
-        if hits < (cache.shared_share or 1) / 2:
+        # With shared prefixes only those are warmed; otherwise the whole prompts are.
+        prefixed = any(spec.prefix_tokens for spec in manifest.workload.classes)
+        if hits < ((prefixed and cache.shared_share) or 1) / 2:
             yield f"The prefix cache was not warm: it held {hits:.0%} of the prompt tokens{whose}."
     elif hits > (0.5 if cache.shared_share is None else 0.25 + 0.75 * cache.shared_share):
         yield (

@@ -64,6 +64,8 @@ def sheets(result: Measurement) -> list[Sheet]:
 
 
 def notes(result: Measurement) -> list[str]:
+    if not any(stage.requests.ok for stage in result.stages):
+        return []
     stamped = "by the kernel" if result.timestamps == "kernel" else "as the client read them"
     sources = dict.fromkeys(name for stage in result.stages for name in stage.token_sources)
     lines = [f"Times are in ms from the scheduled send; chunks were stamped {stamped}."]
@@ -71,7 +73,7 @@ def notes(result: Measurement) -> list[str]:
         lines.append(f"Tokens were counted {' and '.join(_COUNTED.get(s, s) for s in sources)}.")
     if (hits := result.prefix_cache.hit_share) is not None:
         lines[-1] += f" The prefix cache held {hits:.0%} of the prompts."
-    if any("p99" in figures.ttft_ms.too_few_for for _, figures in _labelled(result)):
+    if any(_TOO_FEW in _percentile(figures.ttft_ms, "p99") for _, figures in _labelled(result)):
         lines.append(f"{_TOO_FEW} Too few samples for this percentile: it may well be higher.")
     return lines
 
