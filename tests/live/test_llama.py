@@ -6,8 +6,9 @@ import signal
 import subprocess
 
 import pytest
+from counters import counter
 
-from stallscope import Load, diagnose
+from stallscope import Load, bench, diagnose
 from stallscope.lab.faults import busy_loops, can_set_quota, cpu_quota, other_client
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.servers import llama_server
@@ -39,6 +40,15 @@ def test_a_server_left_alone_is_blamed_for_nothing_of_its_own(roomy):
     diagnosis = run(roomy, endpoint="chat", concurrency=2, requests=4)
     assert set(causes(diagnosis)) <= {"cpu-contention"}
     assert diagnosis.stages[0].output_tokens == 64
+
+
+def test_tokens_match_the_servers_counters(roomy):
+    names = ("llamacpp:prompt_tokens_total", "llamacpp:tokens_predicted_total")
+    before = [counter(roomy, name) for name in names]
+    load = Load(concurrency=2, requests=4, input_tokens="4-12", output_tokens="4-12", cache="cold")
+    (stage,) = bench(roomy.url, load, html=False).stages
+    gained = [counter(roomy, name) - old for name, old in zip(names, before, strict=True)]
+    assert gained == [4 * stage.input_length.real.mean, stage.output_tokens]
 
 
 def test_busy_neighbours(roomy):

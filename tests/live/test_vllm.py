@@ -3,8 +3,9 @@
 from pathlib import Path
 
 import pytest
+from counters import counter
 
-from stallscope import Load, diagnose
+from stallscope import Load, bench, diagnose
 from stallscope.lab.faults import busy_loops, can_set_quota, cpu_quota, other_client
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.servers import vllm_cpu_server
@@ -28,6 +29,25 @@ def test_healthy(server):
     diagnosis = run(server, requests=3)
     assert set(causes(diagnosis)) <= {"cpu-contention"}
     assert diagnosis.engine_histograms["e2e_s"].count == 3
+
+
+def test_a_mixtures_tokens_match_the_servers_counter(server):
+    sampling = {"n": 8, "temperature": 1.0, "logprobs": True, "top_logprobs": 20}
+    mix = {"chat": {}, "heavy": {"requests": 1, "extra_body": sampling}}
+    before = counter(server, "vllm:generation_tokens_total")
+    load = Load(mix=mix, concurrency=2, requests=4, input_tokens=8, output_tokens=6)
+    (stage,) = bench(server.url, load, html=False).stages
+    assert [part.output_tokens for part in stage.classes] == [3 * 6, 8 * 6]
+    assert counter(server, "vllm:generation_tokens_total") - before == stage.output_tokens
+
+
+def test_the_prefix_cache_is_hit_only_when_asked(server):
+    def hit_share(cache):
+        load = Load(requests=2, input_tokens=300, output_tokens=2, seed=1, cache=cache)
+        return bench(server.url, load, html=False).prefix_cache.hit_share
+
+    assert [hit_share(cache) for cache in ("auto", "auto", "cold")] == [0, 0, 0]
+    assert hit_share("warm") > 0.7
 
 
 def test_busy_neighbours(server):
