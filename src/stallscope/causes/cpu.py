@@ -57,7 +57,7 @@ def cpu_contention(case: Case) -> Suspect | None:
         advice="Stop those processes or move them to other CPUs (taskset, a cpuset), or give the "
         "engine CPUs of its own.",
         alibi=f"the engine waited for other processes {share:.0%} of its busy time",
-        doubt=lambda gain: _widen(gain, host, share),
+        doubt=lambda gain: _widen(gain, host, share) if host.uses_accelerator else gain,
     )
 
 
@@ -94,10 +94,9 @@ def _neighbours(case: Case, host: Host) -> str:
 
 
 def _widen(gain: Gain, host: Host, lost_share: float) -> Gain:
-    if not host.uses_accelerator:
-        return gain
-    # A thread that drives a GPU was seen to need up to twice the CPU time for a step when it is
-    # often switched out. That time is booked as computing, so the gain can be larger.
+    # A thread that is throttled, or drives a GPU and is often switched out, was seen to need up to
+    # twice the CPU time for a step. That time is booked as computing, so the gain can be larger.
     high = gain.high / math.sqrt(max(1 - lost_share, 0.1))
     # Without a reading of the device, all of the wait may have overlapped its work.
-    return replace(gain, high=high, low=gain.low if host.gpu_busy_s is not None else 1.0)
+    blind = host.uses_accelerator and host.gpu_busy_s is None
+    return replace(gain, high=high, low=1.0 if blind else gain.low)

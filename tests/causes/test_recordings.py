@@ -1,0 +1,156 @@
+"""The analysis on real recordings. It is given the run alone, never the name or the truth."""
+
+import json
+from dataclasses import replace
+
+import msgspec
+import pytest
+
+from stallscope import analyse
+from stallscope.causes.verdict import Examination
+from stallscope.run.reader import read_run
+from stallscope.run.tables import (
+    TABLES,
+    CgroupCpu,
+    Chunk,
+    ClientTime,
+    Gpu,
+    Metric,
+    Outcome,
+    Request,
+)
+from support import RECORDINGS, causes, checked, unpack
+
+TRUTH = json.loads((RECORDINGS / "truth.json").read_text())
+FAULTY = [name for name, truth in TRUTH.items() if truth["cause"]]
+HOST_TABLES = set(TABLES) - {Request, Chunk, Outcome, Metric}
+
+# Predictions more than 20% off the measured gain; docs/accuracy.md gives the reasons.
+KNOWN_MISSES = {"h200-0.5b-two-slots", "llama-one-slot", "llama-quota", "llama-quota-makes-queue"}
+
+
+@pytest.fixture
+def diagnosed(tmp_path):
+    def diagnose(name, without=()):
+        run = read_run(unpack(name, tmp_path))
+        tables = run.tables | {table: run.tables[table].slice(0, 0) for table in without}
+        return Examination(replace(run, tables=tables), "run").diagnose()
+
+    return diagnose
+
+
+def reason(diagnosis, cause):
+    return {item.cause: item.reason for item in diagnosis.ruled_out}[cause]
+
+
+@pytest.mark.parametrize("name", TRUTH)
+def test_the_injected_cause_comes_first_and_nothing_else_is_blamed(diagnosed, name):
+    diagnosis, cause = checked(diagnosed(name)), TRUTH[name]["cause"]
+    assert causes(diagnosis)[:1] == ([cause] if cause else [])
+    assert diagnosis.unexplained_share <= 0.1 or name == "llama-paused"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(
+            name, marks=pytest.mark.xfail(name in KNOWN_MISSES, reason="known miss", strict=True)
+        )
+        for name in FAULTY
+    ],
+)
+def test_the_predicted_gain_is_near_the_measured_one(diagnosed, name):
+    predicted = diagnosed(name).findings[0].predicted_speedup
+    assert predicted == pytest.approx(TRUTH[name]["measured_speedup"], rel=0.2)
+
+
+@pytest.mark.parametrize("name", [name for name in FAULTY if TRUTH[name]["cause"] == "cpu-quota"])
+def test_the_interval_allows_for_a_throttled_engine_computing_slowly(diagnosed, name):
+    best = diagnosed(name).findings[0]
+    assert (
+        best.predicted_speedup_low < TRUTH[name]["measured_speedup"] < best.predicted_speedup_high
+    )
+
+
+def test_a_cause_that_is_not_known_stays_unexplained(diagnosed):
+    diagnosis = diagnosed("llama-paused")
+    assert diagnosis.unexplained_share == pytest.approx(0.3, abs=0.05)
+    assert "unexplained" in diagnosis.verdict
+
+
+def test_a_queue_that_a_quota_made_is_its_symptom(diagnosed):
+    diagnosis = diagnosed("llama-quota-makes-queue")
+    assert causes(diagnosis) == ["cpu-quota"]
+    assert "symptom" in reason(diagnosis, "queueing")
+
+
+def test_an_idle_quota_is_ruled_out(diagnosed):
+    assert "1.5 CPU" in reason(diagnosed("llama-idle-quota"), "cpu-quota")
+
+
+def test_two_fixes_together_gain_more_than_each(diagnosed):
+    diagnosis = diagnosed("llama-quota-beside-neighbour")
+    quota, contention = diagnosis.findings
+    assert contention.predicted_speedup < 1.1 < 1.8 < contention.speedup_after_other_fixes
+    assert diagnosis.joint_speedup > 1.5 * quota.predicted_speedup * contention.predicted_speedup
+
+
+def test_a_quota_that_cannot_be_read_is_not_taken_for_a_neighbour(diagnosed):
+    diagnosis = diagnosed("llama-quota", without=[CgroupCpu])
+    assert causes(diagnosis) == []
+    assert diagnosis.unexplained_share > 0.6
+
+
+def test_waits_that_overlap_the_gpu_cost_nothing(diagnosed):
+    seen, blind = diagnosed("h200-8b-neighbours"), diagnosed("h200-8b-neighbours", without=[Gpu])
+    measured = TRUTH["h200-8b-neighbours"]["measured_speedup"]
+    assert seen.findings[0].predicted_speedup < 1.2 * measured < blind.findings[0].predicted_speedup
+    assert blind.findings[0].predicted_speedup_low == 1
+
+
+@pytest.mark.parametrize("name", ["llama-one-slot", "llama-long-prompts", "h200-0.5b-long-prompts"])
+def test_the_url_alone_is_enough_for_the_scheduler(diagnosed, name):
+    diagnosis = checked(diagnosed(name, without=HOST_TABLES))
+    assert causes(diagnosis) == [TRUTH[name]["cause"]]
+    assert not {"cpu-quota", "cpu-contention"} & {item.cause for item in diagnosis.ruled_out}
+
+
+def test_without_metrics_a_stall_is_not_guessed_at(diagnosed):
+    diagnosis = diagnosed("llama-long-prompts", without=[Metric])
+    assert causes(diagnosis) == []
+    assert diagnosis.unexplained_share > 0.3
+
+
+def test_slots_show_in_the_streams_alone(tmp_path):
+    run = read_run(unpack("h200-0.5b-two-slots", tmp_path))
+    server = msgspec.structs.replace(run.manifest.server, slots=None)
+    manifest = msgspec.structs.replace(run.manifest, server=server)
+    for tables in (run.tables, run.tables | {Metric: run.tables[Metric].slice(0, 0)}):
+        (finding,) = (
+            Examination(replace(run, manifest=manifest, tables=tables), "").diagnose().findings
+        )
+        assert "runs 2 request(s)" in finding.evidence
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("llama-healthy", "cpu"), ("h200-0.5b-healthy", "host-work"), ("h200-8b-healthy", "gpu")],
+)
+def test_a_healthy_server_has_a_limit(diagnosed, name, kind):
+    assert diagnosed(name).limit.kind == kind
+
+
+def test_histograms_hold_this_run_alone(diagnosed):
+    diagnosis = diagnosed("h200-8b-healthy")
+    stage, e2e = diagnosis.stages[0], diagnosis.engine_histograms["e2e_s"]
+    assert e2e.count == e2e.buckets["+Inf"] == stage.requests.ok
+    assert 1000 * e2e.mean == pytest.approx(stage.e2e_ms.mean, rel=0.05)
+
+
+@pytest.mark.parametrize("table", [t.table for t in TABLES if t is not ClientTime])
+def test_a_run_that_lost_a_table_still_opens(tmp_path, table):
+    run = unpack("h200-0.5b-neighbours", tmp_path)
+    (run / f"{table}.arrows").unlink()
+    diagnosis = analyse(run, html=False)
+    assert diagnosis.cut_short
+    assert set(causes(diagnosis)) <= {"cpu-contention"}
