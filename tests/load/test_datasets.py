@@ -167,6 +167,13 @@ def test_a_mooncake_trace_keeps_its_times_lengths_and_shared_blocks(mock):
     assert stage.offered_per_s == pytest.approx(1 / 0.3)
 
 
+def test_block_ids_may_have_a_point_unless_digits_were_lost():
+    row = {"timestamp": 0, "input_length": 600, "output_length": 2}
+    assert read("a.jsonl", lines(row | {"hash_ids": [0.0, 7.0]}))[0].blocks == (0, 7)
+    with pytest.raises(InputError, match="line 1: hash_ids must be whole"):
+        read("a.jsonl", lines(row | {"hash_ids": [0, 1e19]}))
+
+
 def test_a_burstgpt_trace_is_in_seconds_and_its_failures_are_skipped():
     header = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
     rows = "45,GPT-4,10,20,30,API log\n5,ChatGPT,7,3,10,API log\n9,ChatGPT,8,0,8,API log\n"

@@ -23,8 +23,10 @@ def check_count(option: str, value: object, low: int, high: int) -> None:
 def check_number(option: str, value: object, high: float, low: float = 1e-6) -> None:
     number = value if isinstance(value, int | float) else math.nan
     if value is not None and not low <= number <= high:
-        lowest = "above 0" if low == 1e-6 else f"at least {low:g}"
-        raise InputError(f"--{option} must be {lowest} and at most {high:,}, not {value!r}")
+        lowest = "above 0" if low == 1e-6 else f"of at least {low:g}"
+        raise InputError(
+            f"--{option} must be a number {lowest} and at most {high:,}, not {value!r}"
+        )
 
 
 def check_name(option: str, value: object) -> None:

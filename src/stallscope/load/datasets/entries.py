@@ -162,16 +162,25 @@ def _trace_entry(cells: dict[str, Any], name: str, has_time_column: bool) -> Ent
     if has_time_column and not time:
         raise InputError("timestamp is empty")
     blocks = _nested(columns.BLOCKS, cells.get(columns.BLOCKS, []))
-    if not (isinstance(blocks, list) and all(type(block) in (int, str) for block in blocks)):
-        raise InputError("hash_ids must be a list of whole numbers")
+    if not isinstance(blocks, list):
+        raise InputError("hash_ids must be a list")
     entry = Entry(
         input_tokens=read_count(name, cells[name]),
         output_tokens=read_count(output, cells[output]) if output else 0,
-        blocks=tuple(blocks),
+        blocks=tuple(map(_block_id, blocks)),
         time_s=_time_s(cells, time) if time else None,
     )
     # Traces keep the requests that failed, with a length of 0.
     return entry if entry.input_tokens and (entry.output_tokens or not output) else None
+
+
+def _block_id(value: object) -> int | str:
+    # Above 2**53, a float has lost the digits that tell two hashes apart.
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    if not isinstance(value, int | str):
+        raise InputError(f"hash_ids must be whole numbers, not {value!r:.40}")
+    return value
 
 
 def _time_s(cells: dict[str, Any], name: str) -> float:

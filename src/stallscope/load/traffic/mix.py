@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stallscope.errors import InputError
-from stallscope.load.checks import MAX_REQUESTS, check_count, check_number
+from stallscope.load.checks import MAX_REQUESTS, check_count
 from stallscope.load.datasets.bodies import checked_fields
 from stallscope.load.datasets.reader import Dataset, read_dataset
 from stallscope.load.options import Load
@@ -87,7 +87,8 @@ def _class_source(name: str, given: object, load: Load, folder: Path) -> Source:
         raise InputError(f"it must be a table; write [{name}] above its options")
     options = {key.strip().lower().replace("-", "_"): value for key, value in given.items()}
     weight, requests = options.pop("weight", 1), options.pop("requests", None)
-    check_number("weight", weight, MAX_REQUESTS)
+    if type(weight) not in (int, float) or not 0 < weight <= MAX_REQUESTS:
+        raise InputError(f"weight must be a number above 0 and up to 100,000,000, not {weight!r}")
     check_count("requests", requests, 1, MAX_REQUESTS)
     if unknown := sorted(options.keys() - set(_CLASS_OPTIONS)):
         raise InputError(
