@@ -75,6 +75,7 @@ def trial(contender, values, streams, requests):
     values = values | {"streams": streams, "requests": requests, "tokens": TOKENS}
     command = [Template(word).substitute(values) for word in shlex.split(contender.command)]
     environment = os.environ | QUIET | ({"HF_HUB_OFFLINE": "1"} if contender.offline else {})
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "c.yml").write_text(Template(contender.config).substitute(values))
@@ -110,6 +111,7 @@ def one_round(contenders, values):
         )
         chunk_us = 1e6 * (long.cpu_s - short.cpu_s) / (long.chunks - short.chunks)
         aiohttp_us = aiohttp_us or chunk_us
+        print(name, short, long, wide, sep="\n  ", file=sys.stderr)
         rows[name] = [
             *(chunk_us, chunk_us / aiohttp_us, long.first_request_s, long.peak_mb),
             *(long.ttft_error_ms, long.tpot_error, wide.streams_held),
@@ -123,6 +125,8 @@ def compare(options, values):
         program = options.peers.resolve() / name / "bin" / name
         contenders[name] = contender, {"bin": program, "tokenizer": fetch_model_files()}
     chosen = {n: c for n, c in contenders.items() if options.only in n or n == "bare aiohttp"}
+    for contender, own in chosen.values():  # Compiles its bytecode and fills the page cache.
+        trial(contender, values | own, 2, 2)
     rounds = [one_round(chosen, values) for _ in range(options.rounds)]
     print(f"| Client | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 1)}|")
     for name in chosen:

@@ -1,4 +1,4 @@
-"""Streams vLLM-shaped chat chunks on a fixed beat, and keeps its own record of each request.
+"""Streams vLLM-shaped chunks on a fixed beat, and keeps its own record of each request.
 
 `GET /record` returns the record so far and clears it.
 """
@@ -31,12 +31,12 @@ def event(**fields):
     return framed(json.dumps(_ENVELOPE | fields, separators=(",", ":")))
 
 
-def token(finish):
-    delta = {"content": " word"}
-    return event(choices=[{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}])
+def token_and_last(**content):
+    choice = {"index": 0, **content, "logprobs": None}
+    return [event(choices=[choice | {"finish_reason": finish}]) for finish in (None, "length")]
 
 
-_TOKEN, _LAST = token(None), token("length")
+_CHAT, _TEXT = token_and_last(delta={"content": " word"}), token_and_last(text=" word")
 
 
 class Handler(asyncio.Protocol):
@@ -60,6 +60,7 @@ class Handler(asyncio.Protocol):
         if self._parser.get_method() == b"POST":
             body = json.loads(self._body)
             self._tokens = self._left = body.get("max_completion_tokens") or body["max_tokens"]
+            self._token, self._last = _CHAT if "messages" in body else _TEXT
             self._arrived_s = time.monotonic()
             self._transport.write(_HEAD)
             asyncio.get_running_loop().call_later(FIRST_S, self._send)
@@ -78,13 +79,13 @@ class Handler(asyncio.Protocol):
             self._first_s = now_s
         self._left -= 1
         if self._left:
-            self._transport.write(_TOKEN)
+            self._transport.write(self._token)
             due_s = self._first_s + (self._tokens - self._left) * GAP_S
             asyncio.get_running_loop().call_later(max(due_s - now_s, 0.001), self._send)
             return
         counts = {"prompt_tokens": 32, "completion_tokens": self._tokens}
         usage = event(choices=[], usage=counts | {"total_tokens": 32 + self._tokens})
-        self._transport.write(_LAST + usage + framed("[DONE]") + b"0\r\n\r\n")
+        self._transport.write(self._last + usage + framed("[DONE]") + b"0\r\n\r\n")
         self._record.append((self._arrived_s, self._first_s, now_s, self._tokens))
 
     def _reply(self, status, document):
