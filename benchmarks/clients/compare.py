@@ -9,6 +9,7 @@ difference in chunks. It counts every process, from start to exit. Cells are med
 import argparse
 import json
 import os
+import resource
 import shlex
 import subprocess
 import sys
@@ -66,7 +67,8 @@ def watch(process):
         time.sleep(0.5)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = status
-    if len(cpu_s) == 1:
+    # A child starts with its parent's peak.
+    if len(cpu_s) == 1 and usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
         memory.append((time.monotonic(), usage.ru_maxrss * 1024 / 1e6))
     return max(usage.ru_utime + usage.ru_stime, sum(cpu_s.values())), memory
 
