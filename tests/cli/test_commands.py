@@ -49,6 +49,14 @@ def test_a_wrong_model_is_named_with_the_right_ones(mock):
     assert result["stages"][0]["requests"]["failed"] > 0
 
 
+def test_a_name_that_the_terminal_cannot_show_is_escaped(mock, monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    (tmp_path / "mix.toml").write_text('["größe"]\nrequests = 1\n[chat]\n', encoding="utf-8")
+    done = stallscope("bench", mock.url, *SHORT, "--mix", "mix.toml")
+    assert done.returncode == 0, done.stderr
+    assert r"gr\xf6\xdfe" in done.stdout
+
+
 def test_a_key_is_sent_but_never_stored_or_shown(mock, monkeypatch, tmp_path):
     mock.key = "right-secret"
     assert "wants an API key" in stallscope_json("bench", mock.url, *SHORT, status=3)["error"]

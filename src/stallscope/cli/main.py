@@ -3,8 +3,10 @@
 import gc
 import inspect
 import signal
+import sys
 from collections.abc import Callable
 from functools import partial
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -123,4 +125,5 @@ def main() -> None:
         signal.signal(number, signal.default_int_handler)
     # Full collections would slow the start, and stall the load for tens of milliseconds.
     gc.set_threshold(50_000)
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     app(prog_name="stallscope")
