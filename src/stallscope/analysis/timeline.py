@@ -69,7 +69,7 @@ def build_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     """At least one request of the load must have succeeded."""
     requests = sent.where(sent.sent_for(Purpose.LOAD) & sent.answered)
     progress = track_progress(chunks.all_gaps(requests.id, requests.chunk_scale))
-    traffic = find_traffic(metrics, sent)
+    traffic = find_traffic(metrics, sent, requests.last_s.max())
     admission = admit(requests, run.manifest.server.slots, progress, traffic, metrics)
     events_s = [admission.arrived_s, admission.started_s, requests.first_s, requests.last_s]
     edges = cut_slices(progress, np.concatenate([*events_s, [requests.last_s.max() + 1e-6]]))

@@ -1,6 +1,6 @@
 """Other clients' traffic: what the engine's metrics count beyond our own requests."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -54,16 +54,18 @@ class Traffic:
         return self.seen and not len(self.prompts.tokens) and not self.occupancy.others.any()
 
 
-def find_traffic(metrics: Metrics, requests: Requests) -> Traffic:
+def find_traffic(metrics: Metrics, requests: Requests, load_end_s: float) -> Traffic:
     """`requests` is everything that we sent, warm-up and probes too. Each choice is a sequence."""
     sizes = prompt_sizes(requests) * requests.choices
+    occupancy = _occupancy(metrics, requests)
     counter = metrics.series.get(Signal.PROMPT_TOKENS)
     if counter is None:
         counter = metrics.series.get(Signal.COMPUTED_PROMPT_TOKENS)
         sizes = sizes - np.nan_to_num(requests.cached_tokens) * requests.choices
     if counter is None or len(counter.values) < 2:
-        return Traffic(False, OtherPrompts(_NONE, _NONE, _NONE), _occupancy(metrics, requests))
-    return Traffic(True, _other_prompts(counter, requests, sizes), _occupancy(metrics, requests))
+        return Traffic(False, OtherPrompts(_NONE, _NONE, _NONE), occupancy)
+    prompts = _other_prompts(counter, requests, sizes)
+    return Traffic(True, _with_half_read(prompts, occupancy, load_end_s), occupancy)
 
 
 def _other_prompts(counter: Scraped, requests: Requests, sizes: Floats) -> OtherPrompts:
@@ -77,6 +79,17 @@ def _other_prompts(counter: Scraped, requests: Requests, sizes: Floats) -> Other
     added = np.diff(np.maximum(others, 0))
     grew = added > 0
     return OtherPrompts(counter.asked_s[:-1][grew], counter.time_s[1:][grew], added[grew])
+
+
+def _with_half_read(prompts: OtherPrompts, occupancy: Occupancy, end_s: float) -> OtherPrompts:
+    """The first prompt counted after the load was read during it, if its request was there."""
+    late = np.searchsorted(prompts.after_s, end_s)
+    scrapes = np.searchsorted(occupancy.time_s, end_s)
+    if late == len(prompts.tokens) or not scrapes or not occupancy.others[scrapes - 1]:
+        return prompts
+    after_s = prompts.after_s.copy()
+    after_s[late] = after_s[:late].max(initial=occupancy.time_s[scrapes - 1])
+    return replace(prompts, after_s=after_s)
 
 
 def _occupancy(metrics: Metrics, requests: Requests) -> Occupancy:
