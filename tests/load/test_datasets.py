@@ -174,6 +174,12 @@ def test_block_ids_may_have_a_point_unless_digits_were_lost():
         read("a.jsonl", lines(row | {"hash_ids": [0, 1e19]}))
 
 
+def test_a_boolean_is_no_block_id():
+    row = {"timestamp": 0, "input_length": 600, "output_length": 2, "hash_ids": [0, True]}
+    with pytest.raises(InputError, match="line 1: hash_ids must be whole"):
+        read("a.jsonl", lines(row))
+
+
 def test_a_burstgpt_trace_is_in_seconds_and_its_failures_are_skipped():
     header = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
     rows = "45,GPT-4,10,20,30,API log\n5,ChatGPT,7,3,10,API log\n9,ChatGPT,8,0,8,API log\n"

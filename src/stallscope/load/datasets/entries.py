@@ -178,7 +178,7 @@ def _block_id(value: object) -> int | str:
     # Above 2**53, a float has lost the digits that tell two hashes apart.
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
-    if not isinstance(value, int | str):
+    if isinstance(value, bool) or not isinstance(value, int | str):
         raise InputError(f"hash_ids must be whole numbers, not {value!r:.40}")
     return value
 
