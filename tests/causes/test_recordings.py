@@ -29,12 +29,15 @@ HOST_TABLES = set(TABLES) - {Request, Chunk, Outcome, Metric}
 KNOWN_MISSES = {"h200-0.5b-two-slots", "llama-one-slot", "llama-quota", "llama-quota-makes-queue"}
 
 
+def examined(run, without):
+    tables = run.tables | {table: run.tables[table].slice(0, 0) for table in without}
+    return Examination(replace(run, tables=tables), "run").diagnose()
+
+
 @pytest.fixture
 def diagnosed(tmp_path):
     def diagnose(name, without=()):
-        run = read_run(unpack(name, tmp_path))
-        tables = run.tables | {table: run.tables[table].slice(0, 0) for table in without}
-        return Examination(replace(run, tables=tables), "run").diagnose()
+        return examined(read_run(unpack(name, tmp_path)), without)
 
     return diagnose
 
@@ -44,7 +47,7 @@ def reason(diagnosis, cause):
 
 
 @pytest.mark.parametrize("name", TRUTH)
-def test_the_injected_cause_comes_first_and_nothing_else_is_blamed(diagnosed, name):
+def test_the_injected_cause_comes_first_and_no_fault_gives_no_finding(diagnosed, name):
     diagnosis, cause = checked(diagnosed(name)), TRUTH[name]["cause"]
     assert causes(diagnosis)[:1] == ([cause] if cause else [])
     assert diagnosis.unexplained_share <= 0.1 or name == "llama-paused"
@@ -125,10 +128,8 @@ def test_slots_show_in_the_streams_alone(tmp_path):
     run = read_run(unpack("h200-0.5b-two-slots", tmp_path))
     server = msgspec.structs.replace(run.manifest.server, slots=None)
     manifest = msgspec.structs.replace(run.manifest, server=server)
-    for tables in (run.tables, run.tables | {Metric: run.tables[Metric].slice(0, 0)}):
-        (finding,) = (
-            Examination(replace(run, manifest=manifest, tables=tables), "").diagnose().findings
-        )
+    for without in ([], [Metric]):
+        (finding,) = examined(replace(run, manifest=manifest), without).findings
         assert "runs 2 request(s)" in finding.evidence
 
 

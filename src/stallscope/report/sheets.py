@@ -73,7 +73,7 @@ def notes(result: Measurement) -> list[str]:
         lines.append(f"Tokens were counted {' and '.join(_COUNTED.get(s, s) for s in sources)}.")
     if (hits := result.prefix_cache.hit_share) is not None:
         lines[-1] += f" The prefix cache held {hits:.0%} of the prompts."
-    if any(_TOO_FEW in _percentile(figures.ttft_ms, "p99") for _, figures in _labelled(result)):
+    if any(_marked(figures.ttft_ms, "p99") for _, figures in _labelled(result)):
         lines.append(f"{_TOO_FEW} Too few samples for this percentile: it may well be higher.")
     return lines
 
@@ -117,9 +117,12 @@ def _number(value: float | None) -> str:
     return f"{value:.{0 if value >= 100 else 1 if value >= 1 else 2}f}"
 
 
+def _marked(spread: Spread, name: str) -> bool:
+    return spread.count > 0 and name in spread.too_few_for
+
+
 def _percentile(spread: Spread, name: str) -> str:
-    marked = spread.count and name in spread.too_few_for
-    return _number(getattr(spread, name)) + (_TOO_FEW if marked else "")
+    return _number(getattr(spread, name)) + (_TOO_FEW if _marked(spread, name) else "")
 
 
 def _pair(first: float | None, second: float | None) -> str:

@@ -88,7 +88,9 @@ def _class_source(name: str, given: object, load: Load, folder: Path) -> Source:
     options = {key.strip().lower().replace("-", "_"): value for key, value in given.items()}
     weight, requests = options.pop("weight", 1), options.pop("requests", None)
     if type(weight) not in (int, float) or not 0 < weight <= MAX_REQUESTS:
-        raise InputError(f"weight must be a number above 0 and up to 100,000,000, not {weight!r}")
+        raise InputError(
+            f"weight must be a number above 0 and up to {MAX_REQUESTS:,}, not {weight!r}"
+        )
     check_count("requests", requests, 1, MAX_REQUESTS)
     if unknown := sorted(options.keys() - set(_CLASS_OPTIONS)):
         raise InputError(
