@@ -7,37 +7,15 @@ one just before it and one just after, which cancels most of a drift in the mach
 """
 
 import argparse
-import os
 import statistics
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
-import psutil
+from cases import llama_cases, vllm_cpu_cases
+from gpu_cases import vllm_gpu_cases
 
-from stallscope import Load, diagnose
-from stallscope.lab.faults import busy_loops, can_set_quota, cpu_quota, other_client, pauses
-from stallscope.lab.processes import spare_cpu
-from stallscope.lab.servers import LabServer, llama_server, serve, vllm_cpu_server
-
-
-@dataclass(frozen=True)
-class Case:
-    """`cause` is what must come first, or None if there must be no finding."""
-
-    name: str
-    cause: str | None
-    server: LabServer
-    load: Load
-    fault: Callable = nullcontext
-    # The server without the fault, where that is another one.
-    fixed: LabServer | None = None
-    # A second fault, which stays in the runs that measure the gain.
-    background: Callable[[LabServer], object] = nullcontext
+from stallscope import diagnose
 
 
 class Score(msgspec.Struct):
@@ -52,173 +30,20 @@ class Score(msgspec.Struct):
     measured_speedup: float | None
 
 
-def llama_cases(stack, _options):
-    roomy, narrow = stack.enter_context(llama_server()), stack.enter_context(llama_server(slots=1))
-    cpu = spare_cpu()
-    short = Load(input_tokens=8, output_tokens=16, duration=8)
-    four = replace(short, concurrency=4, duration=None, requests=16)
-    steady = replace(short, rate=0.7, arrival="constant", duration=None, requests=10)
-    long_prompts = partial(other_client, roomy, input_tokens=400)
-    cases = [
-        Case("healthy", None, roomy, Load()),
-        Case("healthy-4-streams", None, roomy, four),
-        Case("healthy-open-loop", None, roomy, replace(steady, arrival="poisson", rate=0.5)),
-        Case("healthy-1-slot", None, narrow, steady),
-        Case("paused", None, roomy, short, partial(pauses, roomy, stopped_s=0.3, running_s=0.7)),
-        Case("neighbour", "cpu-contention", roomy, short, partial(busy_loops, cpu)),
-        Case(
-            "neighbours-4-streams",
-            "cpu-contention",
-            roomy,
-            replace(four, requests=8),
-            partial(busy_loops, cpu, 2),
-        ),
-        Case("one-slot", "queueing", narrow, four, fixed=roomy),
-        Case(
-            "slot-shared-with-others",
-            "queueing",
-            narrow,
-            replace(short, duration=15),
-            fixed=roomy,
-            background=lambda server: other_client(
-                server, input_tokens=4, output_tokens=32, streams=2
-            ),
-        ),
-        Case(
-            "long-prompts", "prefill-interference", roomy, Load(), partial(long_prompts, pause_s=2)
-        ),
-        Case(
-            "long-prompts-nonstop",
-            "prefill-interference",
-            roomy,
-            replace(short, output_tokens=6, warmup=0),
-            long_prompts,
-        ),
-    ]
-    if can_set_quota():
-        quota = partial(cpu_quota, roomy)
-        cases += [
-            Case("idle-quota", None, roomy, short, partial(quota, 1.5)),
-            Case("quota", "cpu-quota", roomy, short, partial(quota, 0.25)),
-            Case("quota-on-parent", "cpu-quota", roomy, short, partial(quota, 0.5, on_parent=True)),
-            Case("quota-makes-queue", "cpu-quota", narrow, steady, partial(cpu_quota, narrow, 0.3)),
-            Case(
-                "quota-beside-neighbour",
-                "cpu-quota",
-                roomy,
-                short,
-                partial(quota, 0.25),
-                background=lambda _: busy_loops(cpu),
-            ),
-            Case(
-                "neighbour-under-idle-quota",
-                "cpu-contention",
-                roomy,
-                short,
-                partial(busy_loops, cpu),
-                background=lambda _: quota(0.7),
-            ),
-        ]
-    return cases
-
-
-def vllm_cpu_cases(stack, options):
-    roomy = stack.enter_context(vllm_cpu_server(options.vllm))
-    narrow = stack.enter_context(vllm_cpu_server(options.vllm, slots=1))
-    short = Load(input_tokens=8, output_tokens=12, duration=8)
-    four = replace(short, concurrency=4, duration=None, requests=12)
-    cases = [
-        Case("healthy", None, roomy, short),
-        Case("healthy-4-streams", None, roomy, four),
-        Case("neighbour", "cpu-contention", roomy, short, partial(busy_loops, spare_cpu())),
-        Case("one-slot", "queueing", narrow, four, fixed=roomy),
-        Case(
-            "long-prompts",
-            "prefill-interference",
-            roomy,
-            short,
-            partial(other_client, roomy, input_tokens=600, pause_s=2),
-        ),
-    ]
-    if can_set_quota():
-        cases.append(Case("quota", "cpu-quota", roomy, short, partial(cpu_quota, roomy, 0.4)))
-    return cases
-
-
-def vllm_gpu_cases(stack, options):
-    """`--models` holds the configurations of two models; their weights are random."""
-    shapes = [("qwen2.5-0.5b", 64), ("qwen3-8b", 64), ("qwen2.5-0.5b", 2)]
-    # The pool stays open: a lab process dies with the thread that started it.
-    pool = stack.enter_context(ThreadPoolExecutor(len(shapes)))
-    small, large, narrow = pool.map(
-        stack.enter_context, [_gpu_server(options.models / name, slots) for name, slots in shapes]
-    )
-    eight = Load(concurrency=8, input_tokens=128, output_tokens=128, duration=3, warmup=8)
-    cases = [Case("0.5b-two-slots", "queueing", narrow, eight, fixed=small)]
-    for offset, (size, server, tokens) in enumerate(
-        [("0.5b", small, 30_000), ("8b", large, 12_000)]
-    ):
-        cpu = spare_cpu() - 2 * offset
-        (engine,) = [p for p in psutil.Process(server.pid).children() if "EngineCor" in p.name()]
-        os.sched_setaffinity(engine.pid, {cpu})
-        prompts = partial(other_client, server, input_tokens=tokens)
-        with prompts(pause_s=0.5):  # Triton compiles on first use.
-            diagnose(server.url, eight, out=options.out / f"{size}-warm-up", html=False)
-        cases += [
-            Case(f"{size}-healthy", None, server, eight),
-            Case(f"{size}-healthy-1-stream", None, server, Load(duration=3)),
-            Case(f"{size}-neighbour", "cpu-contention", server, eight, partial(busy_loops, cpu)),
-            Case(
-                f"{size}-neighbours", "cpu-contention", server, eight, partial(busy_loops, cpu, 3)
-            ),
-            Case(
-                f"{size}-long-prompts",
-                "prefill-interference",
-                server,
-                eight,
-                partial(prompts, pause_s=1),
-            ),
-            Case(
-                f"{size}-long-prompts-nonstop",
-                "prefill-interference",
-                server,
-                replace(eight, warmup=0),
-                prompts,
-            ),
-        ]
-    if can_set_quota():
-        cases.append(
-            Case(
-                "0.5b-quota",
-                "cpu-quota",
-                small,
-                eight,
-                partial(cpu_quota, small, 0.5, on_parent=True),
-            )
-        )
-    return cases
-
-
-def _gpu_server(model, slots):
-    flags = (
-        "--load-format dummy --attention-backend TRITON_ATTN --served-model-name m "
-        "--max-model-len 32768 --kv-cache-memory-bytes 8000000000 --gpu-memory-utilization 0.3"
-    )
-    command = ["vllm", "serve", str(model), "--max-num-seqs", str(slots), *flags.split()]
-    return serve(command, environment={"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"})
-
-
 def score(case, directory):
-    def run(server, name, fault=nullcontext):
-        with case.background(server), fault():
+    def control(name):
+        server = case.fixed or case.server
+        with case.background(server):
             return diagnose(server.url, case.load, out=directory / name, html=False)
 
     def mean_ms(diagnosis):
         return diagnosis.stages[0].e2e_ms.mean
 
-    controls = [run(case.fixed or case.server, "before")] if case.cause else []
-    result = run(case.server, "run", case.fault)
-    controls += [run(case.fixed or case.server, "after")] if case.cause else []
+    controls = [control("before")] if case.cause and not case.cold else []
+    with case.background(case.server), case.fault():
+        out = directory / "run"
+        result = diagnose(case.server.url, case.load, out=out, html=False, **case.options)
+    controls += [control("after")] if case.cause else []
     total_s = mean_ms(result) * result.stages[0].requests.ok / 1000
     best = result.findings[0] if result.findings else None
     return Score(
@@ -263,6 +88,7 @@ def main():
     parser.add_argument("--only", default="", help="run the cases with this in their name")
     parser.add_argument("--vllm", type=Path, default=Path(".venv-vllm/bin/vllm"))
     parser.add_argument("--models", type=Path, default=Path("models"))
+    parser.add_argument("--no-probe", action="store_true", help="start vLLM without the probe")
     options = parser.parse_args()
     scores = []
     print("| Case | Cause | Right | Predicted | Measured | Error | Unexplained | Replay error |")

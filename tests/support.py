@@ -1,6 +1,7 @@
 """Helpers that tests share."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -91,3 +92,20 @@ def checked(diagnosis):
     assert sum(line.seconds for line in diagnosis.budget) == pytest.approx(total_s, rel=0.01)
     assert diagnosis.replay_error <= 0.03
     return diagnosis
+
+
+def build_library(source, target):
+    """One of the stand-ins in `tests/native`."""
+    if not shutil.which("cc"):
+        pytest.skip("no C compiler")
+    source = Path(__file__).parent / "native" / source
+    subprocess.run(["cc", "-O0", "-shared", "-fPIC", "-o", target, source], check=True)
+    return target
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.02)
+    return value

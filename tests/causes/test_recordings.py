@@ -8,9 +8,9 @@ import pytest
 
 from stallscope import analyse
 from stallscope.causes.verdict import Examination
+from stallscope.run.catalogue import TABLES
 from stallscope.run.reader import read_run
 from stallscope.run.tables import (
-    TABLES,
     CgroupCpu,
     Chunk,
     ClientTime,

@@ -14,8 +14,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from stallscope.run.catalogue import TABLES
 from stallscope.run.reader import read_run
-from stallscope.run.tables import TABLES, Neighbour
+from stallscope.run.tables import Neighbour
 from stallscope.run.writer import RunWriter
 
 HERE = Path(__file__).parent

@@ -16,6 +16,8 @@ import stallscope
 from stallscope.cli import load_options
 from stallscope.cli import options as o
 
+_DIAGNOSE_ONLY = ("launch", "pid", "ready_timeout", "deep", "kernels", "dcgm")
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
@@ -36,14 +38,19 @@ def _root(
 
 
 def _load_command(name: str) -> Callable[..., None]:
-    """`bench` and `diagnose` take the same options, but for --pid."""
+    """`bench` and `diagnose` take the same options, but for those about the server's inside."""
 
     def command(
         url: o.Url,
+        launch: o.Command = None,
         api_key_env: o.ApiKeyEnv = None,
         header: o.Header = None,
         ca_file: o.CaFile = None,
         pid: o.Pid = None,
+        ready_timeout: o.ReadyTimeout = None,
+        deep: o.Deep = False,
+        kernels: o.Kernels = None,
+        dcgm: o.Dcgm = None,
         as_json: o.Json = False,
         out: o.Out = None,
         no_html: o.NoHtml = False,
@@ -51,11 +58,22 @@ def _load_command(name: str) -> Callable[..., None]:
     ) -> None:
         from stallscope.cli import output
 
-        with output.exit_statuses(as_json, html=not no_html), output.progress_line() as progress:
-            workflow = (
-                stallscope.bench if name == "bench" else partial(stallscope.diagnose, pid=pid)
-            )
-            result = workflow(
+        diagnose = partial(
+            stallscope.diagnose,
+            pid=pid,
+            launch=launch or None,
+            ready_timeout=ready_timeout,
+            deep=deep,
+            kernels=kernels,
+            dcgm=dcgm,
+        )
+        opening = "Starting the server" if launch else "Contacting the server"
+        with (
+            output.exit_statuses(as_json, html=not no_html),
+            output.progress_line(opening) as progress,
+        ):
+            o.check_after_dashes(launch or [])
+            result = (stallscope.bench if name == "bench" else diagnose)(
                 url,
                 load_options.make_load(load),
                 out=out,
@@ -68,7 +86,7 @@ def _load_command(name: str) -> Callable[..., None]:
         output.finish_recording(result, as_json)
 
     signature = inspect.signature(command)
-    dropped = ("load", "pid") if name == "bench" else ("load",)
+    dropped = ("load", *(_DIAGNOSE_ONLY if name == "bench" else ()))
     url, *own = (p for p in signature.parameters.values() if p.name not in dropped)
     own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
     parameters = [url, *load_options.parameters(), *own]
@@ -79,7 +97,7 @@ def _load_command(name: str) -> Callable[..., None]:
 app.command(
     "diagnose",
     help="Load a server, watch it, and say where the time went and what a fix would gain.",
-    epilog="Example: stallscope diagnose http://127.0.0.1:8000 --concurrency 8",
+    epilog="Example: stallscope diagnose http://127.0.0.1:8000 --concurrency 8 -- vllm serve MODEL",
 )(_load_command("diagnose"))
 
 app.command(

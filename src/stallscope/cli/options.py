@@ -1,6 +1,8 @@
 """The options that commands share."""
 
 import os
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,11 +11,16 @@ from typer import Argument, Option
 from stallscope.errors import InputError
 
 
-def _client(*flags: str, metavar: str, help_text: str, default: str | bool = False) -> Any:
+def _in_panel(
+    panel: str, *flags: str, metavar: str | None = None, help_text: str, default: str | bool = False
+) -> Any:
     return Option(
-        *flags, metavar=metavar, help=help_text, show_default=default, rich_help_panel="Client"
+        *flags, metavar=metavar, help=help_text, show_default=default, rich_help_panel=panel
     )
 
+
+_client = partial(_in_panel, "Client")
+_inside = partial(_in_panel, "Looking inside")
 
 Url = Annotated[str, Argument(metavar="URL", help="The server, such as http://127.0.0.1:8000.")]
 ApiKeyEnv = Annotated[
@@ -35,6 +42,30 @@ Pid = Annotated[
     int | None,
     Option("--pid", metavar="PID", help="The server's process, if something else listens at URL."),
 ]
+Command = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[-- SERVER COMMAND...]",
+        help="Start this server, with the probe if it is vLLM, and stop it afterwards.",
+        show_default=False,
+    ),
+]
+ReadyTimeout = Annotated[
+    float | None,
+    _inside(metavar="S", help_text="How long that server may take to answer.", default="1800"),
+]
+Deep = Annotated[
+    bool,
+    _inside("--deep", help_text="Record CUDA calls, scheduler switches and stacks. Needs root."),
+]
+Kernels = Annotated[
+    str | None,
+    _inside(
+        metavar="after|stalls",
+        help_text="Have the probe record kernels for a few steps: after the load, or at stalls.",
+    ),
+]
+Dcgm = Annotated[str | None, _inside(metavar="URL", help_text="Read this DCGM exporter too.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Out = Annotated[
     Path | None,
@@ -51,6 +82,12 @@ def read_api_key(variable: str | None) -> str | None:
         # Not quoted, since people put the key itself here.
         raise InputError("--api-key-env takes the name of a variable, and that one is not set")
     return None if variable is None else os.environ[variable]
+
+
+def check_after_dashes(command: list[str]) -> None:
+    """A stray word, as in `--concurrency 1 4`, must not be run as a program."""
+    if command and sys.argv[-len(command) - 1 :] != ["--", *command]:
+        raise InputError(f"unexpected argument {command[0]!r}; a server's command goes after --")
 
 
 def parse_headers(lines: list[str]) -> dict[str, str]:

@@ -78,7 +78,7 @@ def exit_statuses(as_json: bool, *, html: bool) -> Iterator[None]:
     except ServerError as error:
         if as_json:
             print_json(_NO_RUN | {"error": str(error)})
-        _fail(str(error), SERVER_FAILED)
+        _fail(str(error), SERVER_FAILED, "\n".join(getattr(error, "__notes__", ())))
     except Interrupted as interrupted:
         from stallscope.workflows.api import analyse
 
@@ -87,13 +87,13 @@ def exit_statuses(as_json: bool, *, html: bool) -> Iterator[None]:
 
 
 @contextmanager
-def progress_line() -> Iterator[Callable[[int, int], None]]:
+def progress_line(opening: str) -> Iterator[Callable[[int, int], None]]:
     """Shown on a terminal only."""
     console = Console(stderr=True)
     if not console.is_terminal:
         yield lambda ok, failed: None
         return
-    with console.status("Contacting the server", refresh_per_second=4) as status:
+    with console.status(opening, refresh_per_second=4) as status:
         yield lambda ok, failed: status.update(f"Recording: {ok} requests done, {failed} failed")
 
 
@@ -107,10 +107,11 @@ def present_step(diagnosis: Diagnosis, as_json: bool) -> None:
     terminal.show_verdict(diagnosis, Console(stderr=as_json))
 
 
-def _fail(message: str, status: int) -> NoReturn:
+def _fail(message: str, status: int, quoted: str = "") -> NoReturn:
     from stallscope.report.wording import printable
 
-    Console(stderr=True).print(
-        Text(f"stallscope: {printable(message)}", style="red"), soft_wrap=True
-    )
+    console = Console(stderr=True, soft_wrap=True)
+    console.print(Text(f"stallscope: {printable(message)}", style="red"))
+    for line in quoted.splitlines():
+        console.print(Text(f"  | {printable(line)}"))
     raise typer.Exit(status)

@@ -63,5 +63,9 @@ class Engine:
     # The request field whose value a prefix must share to be reused, and the one that allows reuse.
     cache_salt_field: str | None = None
     cache_switch_field: str | None = None
+    # The header whose value the engine puts into its id for a request.
+    request_id_header: str | None = None
+    # The entry point group through which the engine loads the probe.
+    plugin_group: str | None = None
     # Adds what the engine's own routes say about it.
     describe: Callable[[Server, Fetch], Server] = lambda server, fetch: server

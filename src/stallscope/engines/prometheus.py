@@ -51,6 +51,10 @@ def labels_of(page: bytes, name: str) -> dict[str, str]:
     return next((series.labels for series, _ in _samples(_lines_of([name]), page)), {})
 
 
+def samples_of(page: bytes, names: Iterable[str]) -> Iterator[tuple[Sample, float]]:
+    return _samples(_lines_of(names), page)
+
+
 def _lines_of(names: Iterable[str], suffix: str = "") -> re.Pattern[bytes]:
     wanted = "|".join(map(re.escape, names))
     return re.compile(rf"\n((?:{wanted}){suffix}(?:\{{[^\n]{{0,4096}}\}})?)[ \t]+(\S+)".encode())

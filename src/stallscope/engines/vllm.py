@@ -72,5 +72,7 @@ ENGINE = Engine(
     counting_fields={"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
     full_length_fields={"ignore_eos": True},
     cache_salt_field="cache_salt",
+    request_id_header="X-Request-Id",
+    plugin_group="vllm.general_plugins",
     describe=_describe,
 )

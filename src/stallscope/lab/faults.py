@@ -1,19 +1,21 @@
 """Faults for the lab's own servers. Each lasts for a `with` block and is undone after it."""
 
 import asyncio
+import json
 import os
 import secrets
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import psutil
 
 from stallscope.engines.address import parse_address
 from stallscope.engines.discovery import discover
-from stallscope.errors import InputError
+from stallscope.errors import InputError, ServerError
 from stallscope.lab.processes import child
 from stallscope.lab.servers import LabServer
 from stallscope.load.background import Background
@@ -26,7 +28,22 @@ from stallscope.load.wire.pool import Pool
 from stallscope.observe import files
 from stallscope.observe.hierarchy import Cgroup, Hierarchies
 
+VLLM_FAULT_FLAGS = (
+    *("--worker-extension-cls", "stallscope.lab.vllm_faults.WorkerFaults"),
+    *("--middleware", "stallscope.lab.vllm_faults.BlockingMiddleware"),
+)
+
 _PERIOD_US = 100_000
+_MULTIPLY = """
+import os, signal, torch
+matrix = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
+(matrix @ matrix).sum().item()
+os.kill(os.getpid(), signal.SIGSTOP)
+while True:
+    for _ in range(50):
+        matrix @ matrix
+    torch.cuda.synchronize()
+"""
 
 
 @contextmanager
@@ -60,10 +77,16 @@ def other_client(
     output_tokens: int = 1,
     streams: int = 1,
     pause_s: float = 0.0,
+    sampling: dict[str, float] | None = None,
 ) -> Iterator[None]:
     """Someone else's traffic: each stream pauses, sends a new prompt, and waits for the answer."""
     address = parse_address(server.url)
-    load = Load(endpoint="completions", input_tokens=input_tokens, output_tokens=output_tokens)
+    load = Load(
+        endpoint="completions",
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        extra_body=sampling,
+    )
     found = discover(address, None, load.timeout)
     plan = plan_load(load, default_warmup=0).for_model(found.model)
     client = Client(address, Pool(address, keep_alive=False), load.timeout, emit=lambda row: None)
@@ -81,6 +104,43 @@ def other_client(
 
     with Background(all_streams):
         yield
+
+
+@contextmanager
+def gpu_neighbour() -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """A second process on the GPU. It multiplies matrices only within the block that is yielded."""
+    with child([sys.executable, "-c", _MULTIPLY]) as process:
+        # It stops itself once it has a CUDA context.
+        if not os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]):
+            raise InputError("a neighbour on the GPU needs PyTorch with CUDA")
+
+        @contextmanager
+        def working() -> Iterator[None]:
+            process.send_signal(signal.SIGCONT)
+            try:
+                yield
+            finally:
+                process.send_signal(signal.SIGSTOP)
+
+        yield working
+
+
+@contextmanager
+def worker_fault(server: LabServer, name: str) -> Iterator[None]:
+    """One of `vllm_faults.WorkerFaults`, in a probed server that was given `VLLM_FAULT_FLAGS`."""
+
+    def call(method: str) -> None:
+        address = parse_address(server.url)
+        with closing(HTTPConnection(address.host, address.port, timeout=60)) as connection:
+            connection.request("POST", "/collective_rpc", json.dumps({"method": method}))
+            if (status := connection.getresponse().status) != 200:
+                raise ServerError(f"the worker's fault {method} failed with HTTP {status}")
+
+    call(name)
+    try:
+        yield
+    finally:
+        call("end_fault")
 
 
 def can_set_quota() -> bool:

@@ -1,24 +1,31 @@
 """Real engines on the loopback interface."""
 
+import os
 import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from stallscope.engines.address import parse_address
 from stallscope.errors import ServerError
 from stallscope.lab.downloads import fetch_gguf, fetch_llama_server, fetch_model_files
 from stallscope.lab.processes import child, spare_cpu
+from stallscope.launch.plugin import probe_environment
+
+# Room for 192 tokens.
+SMALL_CPU_CACHE = ("--max-model-len=128", "--block-size=32", "--num-gpu-blocks-override=7")
 
 _START_TIMEOUT_S = 600
 
+# The development routes let the lab call its faults in a worker.
+_VLLM_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_SERVER_DEV_MODE": "1"}
 _VLLM_CPU_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
+    **_VLLM_ENVIRONMENT,
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -35,6 +42,11 @@ _VLLM_CPU_ENVIRONMENT = {
 class LabServer:
     url: str
     pid: int
+    log: IO[bytes]
+
+    def read_log(self) -> str:
+        size_bytes = os.fstat(self.log.fileno()).st_size
+        return os.pread(self.log.fileno(), size_bytes, 0).decode(errors="replace")
 
 
 def llama_server(
@@ -49,35 +61,51 @@ def llama_server(
     return serve(command, cpus={spare_cpu()})
 
 
-def vllm_cpu_server(executable: Path, *, slots: int = 4) -> AbstractContextManager[LabServer]:
+def vllm_cpu_command(executable: Path, *flags: str, slots: int = 4) -> list[str]:
     """vLLM with the same model, from the environment that `make test-vllm` builds."""
-    command = [
+    return [
+        *("env", *(f"{name}={value}" for name, value in _VLLM_CPU_ENVIRONMENT.items())),
         *(str(executable), "serve", str(fetch_model_files()), "--served-model-name", "smollm2"),
         *("--enforce-eager", '-cc.custom_ops=["none"]', "--dtype", "float32"),
         *("--max-model-len", "2048", "--max-num-batched-tokens", "256"),
-        *("--max-num-seqs", str(slots), "--kv-cache-memory-bytes", str(2**28)),
+        *("--max-num-seqs", str(slots), "--kv-cache-memory-bytes", str(2**28), *flags),
     ]
-    return serve(command, cpus={spare_cpu()}, environment=_VLLM_CPU_ENVIRONMENT)
+
+
+def vllm_cpu_server(
+    executable: Path, *flags: str, slots: int = 4, probed: bool = False
+) -> AbstractContextManager[LabServer]:
+    command = vllm_cpu_command(executable, *flags, slots=slots)
+    return serve(command, cpus={spare_cpu()}, probed=probed)
+
+
+def vllm_gpu_command(model: Path, *flags: str) -> list[str]:
+    """The architecture in the folder `model`, with random weights, on a part of the GPU."""
+    return [
+        *("env", *(f"{name}={value}" for name, value in _VLLM_ENVIRONMENT.items())),
+        *("vllm", "serve", str(model), "--served-model-name", "m", "--load-format", "dummy"),
+        *("--attention-backend", "TRITON_ATTN", "--max-model-len", "32768", "--max-num-seqs", "64"),
+        *("--kv-cache-memory-bytes", "6000000000", "--gpu-memory-utilization", "0.1", *flags),
+    ]
 
 
 @contextmanager
 def serve(
-    command: Sequence[str],
-    *,
-    cpus: Collection[int] = (),
-    environment: Mapping[str, str] | None = None,
+    command: Sequence[str], *, cpus: Collection[int] = (), probed: bool = False
 ) -> Iterator[LabServer]:
     """Runs a server that takes --host and --port, from when it is ready until the block ends."""
     port = free_port()
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    probing: AbstractContextManager[dict[str, str]]
+    probing = probe_environment() if probed else nullcontext({})
     with (
         tempfile.TemporaryFile() as log,
+        probing as environment,
         child(command, cpus=cpus, log=log, environment=environment) as process,
     ):
-        server = LabServer(f"http://127.0.0.1:{port}", process.pid)
+        server = LabServer(f"http://127.0.0.1:{port}", process.pid, log)
         if not _becomes_ready(server, process):
-            log.seek(0)
-            last_words = log.read()[-2000:].decode(errors="replace")
+            last_words = server.read_log()[-2000:]
             raise ServerError(f"{command[0]} did not start. Its log ends:\n{last_words}")
         yield server
 

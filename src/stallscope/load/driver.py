@@ -30,6 +30,7 @@ _PROBE_PROMPT_TOKENS = (2, 10)
 _PROBE_ROUNDS = 8
 _LEAST_PROBE_ROUNDS = 3
 _PROBE_BUDGET_S = 4.0
+_WINDOW_TOKENS = 24
 
 
 @dataclass(frozen=True)
@@ -75,27 +76,25 @@ class Driver:
         self._engine, self._plan, self._emit, self._share = engine, plan, emit, share or Share()
         self._pool = Pool(address, plan.workload.keep_alive)
         count_tokens = plan.words.count if plan.words.tokenizer else None
-        self._client = Client(address, self._pool, plan.workload.timeout_s, emit, count_tokens)
+        header, workload = engine.request_id_header, plan.workload
+        id_header = (header, workload.request_tag) if header else None
+        self._client = Client(
+            address, self._pool, workload.timeout_s, emit, count_tokens, id_header
+        )
         self._in_flight = 0
 
     async def warm_up(self) -> None:
         """As many requests at once as the widest stage will send; then fill a warm cache."""
-        workload = self._plan.workload
-        width = max(stage.concurrency or 1 for stage in workload.stages)
+        await self._unmeasured(warm_up_orders(self._plan), _Part("warmup", Purpose.WARMUP))
+        if self._plan.workload.cache == "warm":
+            part = _Part("", Purpose.PRIMING, most_tokens=1)
+            await self._unmeasured(priming_orders(self._plan), part)
 
-        async def stream(waiting: Iterator[Order], part: _Part) -> None:
-            for order in waiting:
-                post = self._begin(order, part).next_post()
-                failure = (await self._send(post, part, now_ns(), order)).failure
-                if failure and failure.kind != "empty":
-                    return
-
-        phases = [(warm_up_orders(self._plan), _Part("warmup", Purpose.WARMUP))]
-        if workload.cache == "warm":
-            phases += [(priming_orders(self._plan), _Part("", Purpose.PRIMING, most_tokens=1))]
-        with closing(self._pool):
-            for waiting, part in phases:
-                await asyncio.gather(*(stream(waiting, part) for _ in range(width)))
+    async def fill_kernel_window(self) -> None:
+        """One more round of the last stage's requests, cut short."""
+        part = _Part("kernels", Purpose.KERNEL_WINDOW, most_tokens=_WINDOW_TOKENS)
+        every = orders(self._plan, self._plan.workload.stages[-1])
+        await self._unmeasured(itertools.islice(every, self._width), part)
 
     async def run_stage(self, number: int, stage: Stage, start_ns: int | None = None) -> None:
         """`start_ns` is the moment that several processes have agreed on."""
@@ -135,6 +134,21 @@ class Driver:
                     failure and failure.kind != "empty"
                 ):
                     return
+
+    @property
+    def _width(self) -> int:
+        return max(stage.concurrency or 1 for stage in self._plan.workload.stages)
+
+    async def _unmeasured(self, waiting: Iterator[Order], part: _Part) -> None:
+        async def stream() -> None:
+            for order in waiting:
+                post = self._begin(order, part).next_post()
+                failure = (await self._send(post, part, now_ns(), order)).failure
+                if failure and failure.kind != "empty":
+                    return
+
+        with closing(self._pool):
+            await asyncio.gather(*(stream() for _ in range(self._width)))
 
     async def _stream(self, waiting: Iterator[Order], part: _Part) -> None:
         always_free = asyncio.Semaphore(0)

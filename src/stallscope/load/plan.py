@@ -57,6 +57,7 @@ def plan_load(load: Load, default_warmup: int) -> Plan:
         workers=load.workers or _enough_workers(stages),
         keep_alive=load.keep_alive,
         tokenizer=words.tokenizer is not None,
+        request_tag=f"stallscope-{secrets.token_hex(4)}-",
     )
     return Plan(workload, sources, words, secrets.token_urlsafe(32))
 

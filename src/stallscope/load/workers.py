@@ -26,9 +26,10 @@ from stallscope.load.driver import Driver, Share
 from stallscope.load.plan import Plan
 from stallscope.load.tally import Tally
 from stallscope.run.backlog import Backlog
+from stallscope.run.catalogue import TABLES
 from stallscope.run.clock import now_ns
 from stallscope.run.manifest import Stage
-from stallscope.run.tables import TABLES, Emit, Row
+from stallscope.run.tables import Emit, Row
 
 _REPORT_EVERY_S = 0.2
 # For each worker to open its connections.

@@ -7,17 +7,19 @@ import re
 import psutil
 
 from stallscope.observe import files
+from stallscope.observe.gpus import Gpus
 from stallscope.run.manifest import Hardware
 
 
-def describe_hardware(gpus: tuple[str, ...]) -> Hardware:
+def describe_hardware(gpus: Gpus | None) -> Hardware:
     model = re.search(r"^model name\s*: (.*)$", files.read("/proc/cpuinfo"), re.MULTILINE)
     return Hardware(
         system=f"{platform.system()} {platform.release()} {platform.machine()}",
         cpu_model=model[1] if model else platform.machine(),
         cpus=os.cpu_count() or 1,
         memory_bytes=psutil.virtual_memory().total,
-        gpus=gpus,
+        gpus=gpus.names if gpus else (),
+        gpu_bytes_per_s=gpus.bytes_per_s if gpus else None,
     )
 
 

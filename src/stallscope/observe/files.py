@@ -1,6 +1,8 @@
 """Reads the kernel's small text files, which vanish when a process or a cgroup does."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
 
 def read(path: str) -> str:
@@ -32,3 +34,16 @@ def numbered_entries(directory: str) -> list[int]:
         return [int(name) for name in os.listdir(directory) if name.isdecimal()]  # noqa: PTH208
     except OSError:
         return []
+
+
+def opened_by(pid: int) -> set[str]:
+    """Paths are as the process sees them. Another user's are closed to all but root."""
+    opened = set()
+    for descriptor in numbered_entries(f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            opened.add(str(Path(f"/proc/{pid}/fd/{descriptor}").readlink()))
+    return opened
+
+
+def process_name(pid: int) -> str:
+    return read(f"/proc/{pid}/comm").removesuffix("\n")

@@ -19,12 +19,17 @@ class Gpus:
 
     def __init__(self, handles: dict[int, Any]) -> None:
         self.names = tuple(str(pynvml.nvmlDeviceGetName(handle)) for handle in handles.values())
-        self._handles = handles
+        self.handles = handles
+        self.bytes_per_s = _peak_bandwidth(next(iter(handles.values())))
         self._samples = 0
-        self._slow: dict[int, tuple[int, int, int, int]] = {}
+        self._slow: dict[int, tuple[int, ...]] = {}
+        self._limits = {index: _limits(handle) for index, handle in handles.items()}
+
+    def uuids(self) -> dict[str, int]:
+        return {str(pynvml.nvmlDeviceGetUUID(h)): index for index, h in self.handles.items()}
 
     def sample(self, emit: Emit) -> None:
-        for index, handle in self._handles.items():
+        for index, handle in self.handles.items():
             if self._samples % 5 == 0:
                 self._slow[index] = _slow_readings(handle)
             try:
@@ -32,7 +37,7 @@ class Gpus:
                 busy, memory_busy = rates.gpu, rates.memory
             except pynvml.NVMLError:
                 busy = memory_busy = UNKNOWN
-            emit(Gpu(now_ns(), index, busy, memory_busy, *self._slow[index]))
+            emit(Gpu(now_ns(), index, busy, memory_busy, *self._slow[index], *self._limits[index]))
         self._samples += 1
 
 
@@ -65,7 +70,22 @@ def _used_by(tree: ProcessTree, handles: dict[int, Any]) -> dict[int, Any]:
     }
 
 
-def _slow_readings(handle: Any) -> tuple[int, int, int, int]:
+def _peak_bandwidth(handle: Any) -> float | None:
+    """Memory moves data on both edges of its clock."""
+    mhz = _reading(lambda: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM))
+    bits = _reading(lambda: pynvml.nvmlDeviceGetMemoryBusWidth(handle))
+    return 2 * mhz * 1e6 * bits / 8 if min(mhz, bits) > 0 else None
+
+
+def _limits(handle: Any) -> tuple[int, ...]:
+    return (
+        _reading(lambda: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM)),
+        _reading(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(handle)),
+        _reading(lambda: pynvml.nvmlDeviceGetPowerManagementDefaultLimit(handle)),
+    )
+
+
+def _slow_readings(handle: Any) -> tuple[int, ...]:
     return (
         _reading(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used),
         _reading(lambda: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM)),

@@ -8,6 +8,8 @@ from typing import Protocol
 
 from stallscope.observe.cgroups import CpuLimits, MemoryLimits
 from stallscope.observe.cpus import CpuTimes, Neighbours
+from stallscope.observe.gpm import open_counters
+from stallscope.observe.gpu_processes import GpuProcesses
 from stallscope.observe.gpus import Gpus, open_gpus
 from stallscope.observe.pressure import PressureStalls, pressure_is_kept
 from stallscope.observe.threads import Threads, wait_is_kept
@@ -27,7 +29,7 @@ class Source(Protocol):
 class HostSampler:
     def __init__(self, tree: ProcessTree, workers_ns: Callable[[], int] = lambda: 0) -> None:
         self.missing = _unreadable(tree)
-        self.gpu_names: tuple[str, ...] = ()
+        self.gpus: Gpus | None = None
         self._threads = Threads(tree)
         self._sources: list[Source] = [
             tree,
@@ -40,8 +42,13 @@ class HostSampler:
         ]
         gpus = open_gpus(tree)
         if isinstance(gpus, Gpus):
-            self.gpu_names = gpus.names
-            self._sources.append(gpus)
+            self.gpus = gpus
+            self._sources += [gpus, GpuProcesses(gpus.handles, tree)]
+            counters = open_counters(gpus.handles)
+            if isinstance(counters, Blindspot):
+                self.missing.append(counters)
+            else:
+                self._sources.append(counters)
         else:
             self.missing.append(gpus)
         self._stopping = threading.Event()

@@ -70,11 +70,14 @@ class ProcessTree:
 
     def engine_cpus(self) -> set[int]:
         cpus: set[int] = set()
-        for pid, role in self.roles().items():
-            if role in (Role.SERVER, Role.ENGINE, Role.WORKER):
-                with suppress(psutil.Error):
-                    cpus.update(psutil.Process(pid).cpu_affinity())
+        for pid in self.engine_pids():
+            with suppress(psutil.Error):
+                cpus.update(psutil.Process(pid).cpu_affinity())
         return cpus
+
+    def engine_pids(self) -> list[int]:
+        working = Role.SERVER, Role.ENGINE, Role.WORKER
+        return [pid for pid, role in self.roles().items() if role in working]
 
     def _find_tree(self) -> dict[int, TaskStat]:
         # A process never gains an ancestor, so each outsider is read only once.
@@ -95,10 +98,7 @@ class ProcessTree:
 
 
 def _accelerator_devices(pid: int) -> set[str]:
-    opened = set()
-    for descriptor in files.numbered_entries(f"/proc/{pid}/fd"):
-        with suppress(OSError):
-            opened.add(str(Path(f"/proc/{pid}/fd/{descriptor}").readlink()))
+    opened = files.opened_by(pid)
     # Another user's descriptors are closed to us, but a CUDA context names a thread of its own.
     names = (
         files.read(f"/proc/{pid}/task/{tid}/comm")

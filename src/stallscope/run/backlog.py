@@ -2,7 +2,8 @@
 
 import itertools
 
-from stallscope.run.tables import TABLES, Emit, Row
+from stallscope.run.catalogue import TABLES
+from stallscope.run.tables import Emit, Row
 
 
 class Backlog:

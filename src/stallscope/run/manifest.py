@@ -9,6 +9,7 @@ from stallscope.run.clock import WallClock
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
+SERVER_LOG_FILE = "server.log"
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -86,6 +87,8 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     workers: int = 1
     keep_alive: bool = False
     tokenizer: bool = False
+    # With its number after it, a request's id for an engine that takes one.
+    request_tag: str = ""
 
 
 class Server(msgspec.Struct, frozen=True):
@@ -98,6 +101,8 @@ class Server(msgspec.Struct, frozen=True):
     slots: Count | None = None
     output_layer_share: Annotated[float, msgspec.Meta(ge=0, lt=1)] | None = None
     settings: dict[str, str] = {}
+    # How long it took to answer, if stallscope started it.
+    ready_after_s: float | None = None
 
 
 class Hardware(msgspec.Struct, frozen=True):
@@ -108,6 +113,8 @@ class Hardware(msgspec.Struct, frozen=True):
     cpus: int
     memory_bytes: int
     gpus: tuple[str, ...] = ()
+    # The peak bandwidth of the first GPU's memory.
+    gpu_bytes_per_s: float | None = None
 
 
 class Caches(msgspec.Struct, frozen=True):
@@ -151,6 +158,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     server: Server
     hardware: Hardware
     caches: Caches
+    deep: bool = False
     missing: tuple[Blindspot, ...] = ()
     ending: Ending = Ending.RECORDER_GONE
     tables: dict[str, Written] = {}

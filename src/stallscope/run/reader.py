@@ -11,9 +11,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stallscope.errors import InputError
+from stallscope.run.catalogue import TABLES
 from stallscope.run.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest, Written
 from stallscope.run.schema import arrow_schema, file_name
-from stallscope.run.tables import TABLES, Row
+from stallscope.run.tables import Row
 
 MAX_MANIFEST_BYTES = 4 * 2**20
 MAX_TABLE_BYTES = 4 * 2**30

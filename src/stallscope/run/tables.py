@@ -1,4 +1,4 @@
-"""The tables of a run. Each class is one row type, stored as `<table>.arrows`.
+"""The tables of the client and the host. Each class is one row type, stored as `<table>.arrows`.
 
 Counters are cumulative, as their source gives them. -1 stands for a value that could not be read.
 A column added later needs a default, so that runs without it still open.
@@ -29,6 +29,7 @@ class Purpose(StrEnum):
     WARMUP = "warmup"
     PRIMING = "priming"
     BATCH_PROBE = "batch-probe"
+    KERNEL_WINDOW = "kernel-window"
 
 
 class Request(Row, frozen=True):
@@ -240,23 +241,33 @@ class Gpu(Row, frozen=True):
     sm_clock_mhz: int
     power_mw: int
     throttle_reasons: int
+    max_sm_clock_mhz: int = UNKNOWN
+    power_limit_mw: int = UNKNOWN
+    default_power_limit_mw: int = UNKNOWN
 
 
-# In the order written: an outcome reaches the disk after its request and all of its chunks.
-TABLES: tuple[type[Row], ...] = (
-    Request,
-    Chunk,
-    ClientTime,
-    Metric,
-    Process,
-    ThreadTime,
-    ThreadState,
-    CgroupCpu,
-    CgroupMemory,
-    Pressure,
-    CpuTime,
-    RecorderTime,
-    Neighbour,
-    Gpu,
-    Outcome,
-)
+class GpuCounters(Row, frozen=True):
+    """Means since the last row, from NVML's GPM or a DCGM exporter. Shares are of the peak."""
+
+    table = "gpu_counters"
+    time_ns: int
+    gpu: int
+    source: str
+    sm_share: float
+    tensor_share: float
+    dram_share: float
+    pcie_sent_bytes_per_s: float
+    pcie_received_bytes_per_s: float
+
+
+class GpuProcess(Row, frozen=True):
+    """A process on one of the server's GPUs. `busy_percent` is its kernels' share of the time."""
+
+    table = "gpu_processes"
+    time_ns: int
+    gpu: int
+    pid: int
+    name: str
+    in_server: bool
+    memory_bytes: int
+    busy_percent: int

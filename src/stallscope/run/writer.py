@@ -14,7 +14,15 @@ import pyarrow as pa
 
 from stallscope.errors import InputError
 from stallscope.run.backlog import Backlog
-from stallscope.run.manifest import MANIFEST_FILE, Blindspot, Ending, Manifest, Workload, Written
+from stallscope.run.manifest import (
+    MANIFEST_FILE,
+    SERVER_LOG_FILE,
+    Blindspot,
+    Ending,
+    Manifest,
+    Workload,
+    Written,
+)
 from stallscope.run.schema import arrow_schema, file_name
 from stallscope.run.tables import Row
 
@@ -27,9 +35,11 @@ def new_run_path() -> Path:
     return Path("stallscope-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
-def check_unused(path: Path) -> None:
+def check_unused(path: Path, but_for: str = "") -> None:
     try:
-        used = path.exists() and (not path.is_dir() or any(path.iterdir()))
+        used = path.exists() and (
+            not path.is_dir() or any(entry.name != but_for for entry in path.iterdir())
+        )
     except OSError as error:
         raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
     if used:
@@ -47,7 +57,7 @@ class RunWriter:
         self.emit = self._pending.emit
         self._written: dict[str, Written] = {}
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="writer")
-        check_unused(path)
+        check_unused(path, but_for=SERVER_LOG_FILE)
         try:
             path.mkdir(parents=True, exist_ok=True)
             # Exclusive, so that of two recorders given one directory only the first gets it.

@@ -6,7 +6,7 @@ The analysis is imported after the recording, so that the first request leaves s
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -17,6 +17,7 @@ from stallscope.engines.address import Address, parse_address
 from stallscope.load.options import Load, PathLike
 from stallscope.run.manifest import Manifest
 from stallscope.run.reader import read_run
+from stallscope.workflows.instruments import Access
 from stallscope.workflows.loading import Progress
 from stallscope.workflows.recording import Recording, record
 
@@ -47,9 +48,7 @@ def bench(
     Without `api_key`, the key is that in STALLSCOPE_API_KEY or OPENAI_API_KEY, if any.
     """
     address = _address(url, api_key, headers, ca_file)
-    recording = record(
-        "bench", address, load or Load(), pid=None, out=_path(out), progress=progress
-    )
+    recording = record(address, load or Load(), None, out=_path(out), progress=progress)
     examination, manifest = _examine(recording.path)
     result = _with_recording(examination.measure(), recording, manifest)
     return _with_page(result, examination, manifest, recording.path) if html else result
@@ -60,6 +59,11 @@ def diagnose(
     load: Load | None = None,
     *,
     pid: int | None = None,
+    launch: Sequence[str] | None = None,
+    ready_timeout: float | None = None,
+    deep: bool = False,
+    kernels: str | None = None,
+    dcgm: str | None = None,
     out: PathLike | None = None,
     html: bool = True,
     api_key: str | None = None,
@@ -70,11 +74,12 @@ def diagnose(
     """Like `bench`, but also watch the server's host, and say where the time went and why.
 
     `pid` is the root of the server's process tree, if that is not what listens at `url`.
+    `launch` is a command that starts the server, which is stopped again afterwards.
     """
     address = _address(url, api_key, headers, ca_file)
-    recording = record(
-        "diagnose", address, load or Load(), pid=pid, out=_path(out), progress=progress
-    )
+    exporter = parse_address(dcgm.strip().rstrip("/").removesuffix("/metrics")) if dcgm else None
+    access = Access(pid, launch, ready_timeout, deep, kernels, exporter)
+    recording = record(address, load or Load(), access, out=_path(out), progress=progress)
     examination, manifest = _examine(recording.path)
     result = _with_recording(examination.diagnose(), recording, manifest)
     return _with_page(result, examination, manifest, recording.path) if html else result

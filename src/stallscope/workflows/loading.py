@@ -19,6 +19,7 @@ from stallscope.load.tally import Tally
 from stallscope.load.workers import Assignment, run_in_workers
 from stallscope.run.manifest import Stage
 from stallscope.run.reader import read_run
+from stallscope.run.tables import Emit
 from stallscope.run.writer import RunWriter
 
 _FLUSH_EVERY_S = 1.0
@@ -36,10 +37,12 @@ class Loading:
         writer: RunWriter,
         tally: Tally,
         progress: Progress | None,
+        emit: Emit,
     ) -> None:
         self.tally = tally
         self._plan, self._writer, self._progress = plan, writer, progress
-        self._driver = Driver(address, engine, plan, writer.emit, tally)
+        self._emit = emit
+        self._driver = Driver(address, engine, plan, emit, tally)
         self._assignment = partial(Assignment, address, engine.name, plan)
         _allow_many_sockets()
 
@@ -56,13 +59,16 @@ class Loading:
         for number, stage in enumerate(stages):
             if workload.workers > 1:
                 assignment = self._assignment(number, stage)
-                self._run(partial(run_in_workers, assignment, self.tally, self._writer.emit))
+                self._run(partial(run_in_workers, assignment, self.tally, self._emit))
             else:
                 self._run(partial(self._driver.run_stage, number, stage))
         self._run(self._driver.check_server)
 
     def probe_batch_cost(self) -> None:
         self._run(self._driver.probe_batch_cost)
+
+    def fill_kernel_window(self) -> None:
+        self._run(self._driver.fill_kernel_window)
 
     def _search(self) -> Iterator[Stage]:
         """Each rate is chosen from the run on disk, judged just as the result will judge it."""

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from stallscope import __version__
 from stallscope.engines.address import Address
 from stallscope.engines.discovery import Discovery, discover
@@ -17,13 +19,11 @@ from stallscope.load.plan import Plan, plan_load
 from stallscope.load.tally import Tally
 from stallscope.load.traffic.caching import describe_isolation
 from stallscope.observe import conditions
-from stallscope.observe.host import HostSampler
-from stallscope.observe.listener import check_pid, command_line, find_server
 from stallscope.observe.scraper import Scraper
-from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import map_wall_clock, now_ns
-from stallscope.run.manifest import Blindspot, Caches, Ending, Manifest
+from stallscope.run.manifest import SERVER_LOG_FILE, Caches, Ending, Manifest
 from stallscope.run.writer import RunWriter, check_unused, new_run_path
+from stallscope.workflows.instruments import Access, Instruments
 from stallscope.workflows.loading import Loading, Progress
 
 
@@ -36,37 +36,29 @@ class Recording:
     write_error: str | None
 
 
-@dataclass(frozen=True)
-class _Host:
-    sampler: HostSampler | None = None
-    arguments: tuple[str, ...] = ()
-    engine_cpus: frozenset[int] = frozenset()
-    missing: tuple[Blindspot, ...] = ()
-
-
 def record(
-    command: str,
     address: Address,
     load: Load,
+    access: Access | None,
     *,
-    pid: int | None,
     out: Path | None,
     progress: Progress | None,
 ) -> Recording:
-    """`bench` records the client and the engine's metrics; `diagnose` adds the host."""
-    diagnosing = command == "diagnose"
+    """Without `access`, as for `bench`, only the client and the engine's metrics are recorded."""
     path = out or new_run_path()
     check_unused(path)
-    if pid is not None:
-        check_pid(pid)
-    plan = plan_load(load, default_warmup=int(diagnosing))
-    found = discover(address, plan.named_model, load.timeout)
-    plan, tally = plan.for_model(found.model), Tally()
-    host = _find_host(address, found, pid, tally) if diagnosing else _Host()
-    writer = RunWriter(path, _manifest(command, found, plan, host))
-    loading = Loading(address, found.engine, plan, writer, tally, progress)
-    with _away_from(host.engine_cpus):
-        _run(writer, loading, Scraper(address, found.engine), host.sampler, diagnosing)
+    if access:
+        access.check(address)
+    plan, tally = plan_load(load, default_warmup=int(access is not None)), Tally()
+    with (access or Access()).serving(address, path / SERVER_LOG_FILE) as ready_after_s:
+        found = discover(address, plan.named_model, load.timeout)
+        plan = plan.for_model(found.model)
+        instruments = Instruments(address, found.engine, access, lambda: tally.workers_ns)
+        writer = RunWriter(path, _manifest(found, plan, instruments, ready_after_s))
+        emit = instruments.listen_to_load(writer.emit)
+        loading = Loading(address, found.engine, plan, writer, tally, progress, emit)
+        with _away_from(instruments.engine_cpus):
+            _run(writer, loading, Scraper(address, found.engine), instruments)
     return Recording(
         path,
         failure=tally.first_failure.message if tally.first_failure else None,
@@ -74,52 +66,44 @@ def record(
     )
 
 
-def _find_host(address: Address, found: Discovery, pid: int | None, tally: Tally) -> _Host:
-    root = find_server(address, pid)
-    if isinstance(root, Blindspot):
-        return _Host(missing=(root,))
-    tree = ProcessTree(root, found.engine.roles)
-    sampler = HostSampler(tree, lambda: tally.workers_ns)
-    return _Host(
-        sampler, tuple(command_line(root)), frozenset(tree.engine_cpus()), tuple(sampler.missing)
-    )
-
-
-def _manifest(command: str, found: Discovery, plan: Plan, host: _Host) -> Manifest:
+def _manifest(
+    found: Discovery, plan: Plan, instruments: Instruments, ready_after_s: float | None
+) -> Manifest:
+    server = with_command_line(found.server, found.engine, instruments.arguments)
+    access, sampler = instruments.access, instruments.sampler
     return Manifest(
-        command=command,
+        command="diagnose" if access else "bench",
         started_ns=now_ns(),
         wall_clock=map_wall_clock(),
         versions={"stallscope": __version__, "python": platform.python_version()},
         workload=plan.workload,
-        server=with_command_line(found.server, found.engine, host.arguments),
-        hardware=conditions.describe_hardware(host.sampler.gpu_names if host.sampler else ()),
+        server=msgspec.structs.replace(server, ready_after_s=ready_after_s),
+        hardware=conditions.describe_hardware(sampler.gpus if sampler else None),
         caches=Caches(
             prefix=describe_isolation(plan, found.engine),
-            page=conditions.describe_page_cache(host.sampler is not None),
+            page=conditions.describe_page_cache(sampler is not None),
             compile=conditions.describe_compile_cache(plan.workload.warmup),
         ),
-        missing=host.missing,
+        deep=bool(access and access.deep),
+        missing=tuple(instruments.missing),
     )
 
 
-def _run(
-    writer: RunWriter,
-    loading: Loading,
-    scraper: Scraper,
-    sampler: HostSampler | None,
-    diagnosing: bool,
-) -> None:
+def _run(writer: RunWriter, loading: Loading, scraper: Scraper, instruments: Instruments) -> None:
     ending, tally = Ending.RECORDER_GONE, loading.tally
+    diagnosing = instruments.access is not None
     try:
-        if sampler:
-            sampler.start(writer.emit)
+        instruments.start(writer.emit)
         loading.warm_up()
         scraper.start(writer.emit)
+        instruments.ask_for_kernels("stalls")
         loading.run_stages()
         scraper.stop(patient=not loading.stopped, linger=diagnosing)
         if diagnosing and tally.ok and (tally.overlapped or scraper.saw_several):
             loading.probe_batch_cost()
+        # Last, since CUPTI may leave the engine slower than it found it.
+        if tally.ok and instruments.ask_for_kernels("after"):
+            loading.fill_kernel_window()
         ending = Ending.SERVER_GONE if tally.server_gone else Ending.COMPLETE
         ending = Ending.WORKER_GONE if tally.worker_lost else ending
     except KeyboardInterrupt:
@@ -128,10 +112,9 @@ def _run(
     finally:
         try:
             scraper.stop(patient=False, linger=False)
-            if sampler:
-                sampler.stop()
+            instruments.stop()
         finally:
-            writer.close(ending, tuple(scraper.missing))
+            writer.close(ending, (*scraper.missing, *instruments.missed_meanwhile()))
 
 
 @contextmanager

@@ -54,6 +54,8 @@ class Client:
     emit: Emit
     # For a server that does not count its tokens.
     count_tokens: Callable[[str], int] | None = None
+    # A header, and the start of its value. The request's number follows.
+    id_header: tuple[str, str] | None = None
 
     async def send(self, request: int, post: Post) -> Reply:
         answer = Answer(request, self.emit, keep_text=post.keep_text or bool(self.count_tokens))
@@ -68,7 +70,7 @@ class Client:
             connect_ns = now_ns() - started_ns
         response = Response(self.address, answer, self._expected(post))
         try:
-            connection.send(self._head(post) + post.body, response.receive, response.end)
+            connection.send(self._head(request, post) + post.body, response.receive, response.end)
             reply = self._conclude(
                 request, answer, response, await response.ended, connection, connect_ns
             )
@@ -99,12 +101,13 @@ class Client:
         most = _MOST_TOKENS_UNASKED if post.output_tokens == UNKNOWN else most
         return Expected(post.choices, most * post.choices, self.timeout_s)
 
-    def _head(self, post: Post) -> bytes:
+    def _head(self, request: int, post: Post) -> bytes:
         headers = {
             "Content-Type": "application/json",
             "Accept": "text/event-stream",
             # As users' own clients do, so that a proxy treats us as it treats them.
             "Accept-Encoding": "gzip, deflate",
+            **({self.id_header[0]: f"{self.id_header[1]}{request}"} if self.id_header else {}),
             **self.address.headers,
             "Content-Length": str(len(post.body)),
         }

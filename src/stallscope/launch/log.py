@@ -1,0 +1,56 @@
+"""The log of a server that stallscope started."""
+
+import mmap
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from stallscope.errors import InputError
+
+_SECRET_NAME = re.compile(r"(?i)(key|token|secret|password)$")
+# A shorter value would be found all over the log.
+_SHORTEST_SECRET = 6
+_TAIL_BYTES, _TAIL_LINES = 4000, 15
+
+
+def create_log(path: Path) -> IO[bytes]:
+    """For its owner alone: a server may log what it is sent."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b")
+    except OSError as error:
+        raise InputError(f"cannot write a run to {path.parent}: {error.strerror}") from error
+
+
+def secrets_in(command: Sequence[str], environment: Mapping[str, str]) -> set[str]:
+    """The values of flags and variables with names such as `--api-key` and `HF_TOKEN`."""
+    found = {value for name, value in environment.items() if _SECRET_NAME.search(name)}
+    in_secret_flag = False
+    # Split again, for a command that is handed to a shell as one argument.
+    for word in " ".join(command).split():
+        name, joined, value = word.partition("=")
+        if joined and _SECRET_NAME.search(name):
+            found.add(value.strip("'\""))
+        if word.startswith("-"):
+            in_secret_flag = not joined and bool(_SECRET_NAME.search(word))
+        elif in_secret_flag:
+            found.add(word.strip("'\""))
+    return found
+
+
+def blot_out(log: IO[bytes], secrets: Iterable[str]) -> None:
+    """In place, so that it works on a full disk. vLLM logs its arguments, keys and all."""
+    long = sorted((s for s in secrets if len(s) >= _SHORTEST_SECRET), key=len, reverse=True)
+    if long and os.fstat(log.fileno()).st_size:
+        with mmap.mmap(log.fileno(), 0) as text:
+            pattern = b"|".join(re.escape(os.fsencode(secret)) for secret in long)
+            for start, end in [match.span() for match in re.finditer(pattern, text)]:
+                text[start:end] = b"*" * (end - start)
+
+
+def last_words(path: Path) -> str:
+    with path.open("rb") as log:
+        log.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+        return "\n".join(log.read().decode(errors="replace").splitlines()[-_TAIL_LINES:])

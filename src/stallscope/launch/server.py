@@ -1,0 +1,97 @@
+"""Runs a server command for the length of a `with` block."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stallscope.engines.address import Address
+from stallscope.errors import InputError, ServerError
+from stallscope.launch import keeper
+from stallscope.launch.log import blot_out, create_log, last_words, secrets_in
+from stallscope.launch.plugin import probe_environment
+
+DEFAULT_READY_TIMEOUT_S = 1800.0
+
+_POLL_S = 0.25
+# What a server, or a proxy before it, answers while the model loads.
+_NOT_YET = (502, 503, 504)
+
+
+class _NotReady(Exception):
+    pass
+
+
+def check_launch(command: Sequence[str], address: Address, timeout_s: float) -> None:
+    if os.name != "posix":
+        raise InputError("a server can be started only on Linux or macOS")
+    if isinstance(command, str) or not command or any("\0" in word for word in command):
+        raise InputError("the server's command must be a list of words")
+    if not shutil.which(command[0]):
+        raise InputError(f"cannot run {command[0]}: there is no such program, or it may not be run")
+    if not 0 < timeout_s < float("inf"):
+        raise InputError("--ready-timeout must be a number of seconds above 0")
+    with suppress(OSError), socket.create_connection((address.host, address.port), 2):
+        if _status(address) not in _NOT_YET:
+            raise InputError(
+                f"something already answers at {address.url}; stop it, choose another port, or "
+                "leave out the command to diagnose it as it is"
+            )
+
+
+@contextmanager
+def launched(
+    command: Sequence[str], address: Address, log_path: Path, timeout_s: float
+) -> Iterator[float]:
+    """Yields the seconds that the server took to answer at `address`."""
+    secrets = {*secrets_in(command, os.environ), address.api_key or ""}
+    try:
+        with create_log(log_path) as log, probe_environment() as environment:
+            process = subprocess.Popen(
+                [sys.executable, "-P", keeper.__file__, *command],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env={"PYTHONUNBUFFERED": "1", **os.environ, **environment},
+                # Ctrl-C must reach us first: the recording ends before the server does.
+                start_new_session=True,
+            )
+            try:
+                yield _wait_until_ready(process, address, timeout_s)
+            finally:
+                try:
+                    process.communicate()
+                finally:
+                    blot_out(log, secrets)
+    except _NotReady as problem:
+        error = ServerError(f"{Path(command[0]).name} {problem}; its log is {log_path}")
+        error.add_note(last_words(log_path))
+        raise error from None
+
+
+def _wait_until_ready(
+    process: subprocess.Popen[bytes], address: Address, timeout_s: float
+) -> float:
+    started = time.monotonic()
+    while _status(address) in (None, *_NOT_YET):
+        if (status := process.poll()) is not None:
+            raise _NotReady(f"exited with status {status} before it answered at {address.url}")
+        if time.monotonic() - started > timeout_s:
+            raise _NotReady(
+                f"did not answer at {address.url} within {timeout_s:g} s; check its port, or "
+                "raise --ready-timeout"
+            )
+        time.sleep(_POLL_S)
+    return time.monotonic() - started
+
+
+def _status(address: Address) -> int | None:
+    try:
+        return address.get("/v1/models", timeout_s=2).status
+    except OSError:
+        return None

@@ -1,0 +1,130 @@
+"""Copies what the probe writes in the server's processes into the run."""
+
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from stallscope.observe import files
+from stallscope.observe.watcher import Watcher
+from stallscope.run.probe_tables import EngineSetting, Memory, ProbeNotice, ProbeRow, Sequence
+from stallscope.run.spool import (
+    LOCK_FILE,
+    MAX_FRAME_BYTES,
+    Order,
+    leave_order,
+    segment_numbers,
+    segment_path,
+    take_frames,
+)
+from stallscope.run.tables import Emit
+
+PROBE_SIGNAL = "some of the probe's records"
+
+_ANSWER_WITHIN_S = 3.0
+# Each segment repeats them.
+_STANDING = (EngineSetting, Memory, ProbeNotice, Sequence)
+
+
+class Spool:
+    """The directory of one probed process."""
+
+    def __init__(self, pid: int, directory: Path) -> None:
+        self.pid, self.directory = pid, directory
+        self._number = self._offset = self._newest = 0
+        self._buffer = bytearray()
+        self._standing: set[ProbeRow] = set()
+
+    def order(self, order: Order) -> None:
+        self._newest = max(segment_numbers(self.directory), default=0)
+        self._number = self._number or self._newest + 1
+        leave_order(self.directory, order)
+
+    def answered(self) -> bool:
+        return segment_path(self.directory, self._newest + 1).exists()
+
+    def read(self) -> list[ProbeRow]:
+        """Raises OSError if a segment was gone before it was read, and ValueError for a bad one."""
+        rows: list[ProbeRow] = []
+        # Listed first: a segment that has a successor is whole.
+        numbers = [n for n in segment_numbers(self.directory) if n >= self._number]
+        for number in range(self._number, max(numbers, default=0) + 1):
+            if number > self._number:
+                self._number, self._offset, self._buffer = number, 0, bytearray()
+            if not (path := segment_path(self.directory, number)).is_file():
+                self._number, self._offset, self._buffer = numbers[-1], 0, bytearray()
+                raise FileNotFoundError("the recorder fell behind the probe")
+            with path.open("rb") as file:
+                file.seek(self._offset)
+                self._buffer += file.read(MAX_FRAME_BYTES)
+                self._offset = file.tell()
+            rows += filter(self._is_new, take_frames(self._buffer))
+        # In a container the process knows itself by another id.
+        return [r if r.pid == self.pid else msgspec.structs.replace(r, pid=self.pid) for r in rows]
+
+    def _is_new(self, row: ProbeRow) -> bool:
+        if not isinstance(row, _STANDING):
+            return True
+        known = row in self._standing
+        self._standing.add(row)
+        return not known
+
+
+def find_spools(pids: Iterable[int]) -> list[Spool]:
+    # A forked child holds its parent's lock too. Parents come first, and keep it.
+    owners: dict[str, int] = {}
+    for pid in pids:
+        for path in files.opened_by(pid):
+            if path.endswith(f"/{LOCK_FILE}"):
+                owners.setdefault(path, pid)
+    return [Spool(pid, Path(f"/proc/{pid}/root{path}").parent) for path, pid in owners.items()]
+
+
+class Probes(Watcher):
+    every_s = 0.25
+
+    def __init__(self, spools: list[Spool]) -> None:
+        super().__init__()
+        self._spools = spools
+        self._lock = threading.Lock()
+
+    def open(self) -> bool:
+        self.order(Order())
+        return True
+
+    def order(self, order: Order) -> None:
+        """Returns once every process has written what it had until now, and follows the order."""
+        with self._lock:
+            waiting = [spool for spool in self._spools if self._tell(spool, order)]
+            deadline = time.monotonic() + _ANSWER_WITHIN_S
+            while waiting and time.monotonic() < deadline:
+                time.sleep(0.002)
+                waiting = [s for s in waiting if not s.answered() and s.directory.exists()]
+            for spool in waiting:
+                self._lose(spool, "its probe does not answer, as after a full disk")
+
+    def poll(self, emit: Emit) -> None:
+        for spool in self._spools:
+            try:
+                for row in spool.read():
+                    emit(row)
+            except (OSError, ValueError) as error:
+                self._lose(spool, getattr(error, "strerror", None) or str(error))
+
+    def close(self, emit: Emit) -> None:
+        # This order also calls off kernel windows that have not come.
+        self.order(Order())
+        self.poll(emit)
+
+    def _tell(self, spool: Spool, order: Order) -> bool:
+        try:
+            spool.order(order)
+        except OSError as error:
+            self._lose(spool, f"cannot write to its directory: {error.strerror}")
+            return False
+        return True
+
+    def _lose(self, spool: Spool, reason: str) -> None:
+        self.miss(PROBE_SIGNAL, f"process {spool.pid}: {reason}", "see the server's log")

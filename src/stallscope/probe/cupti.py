@@ -1,0 +1,127 @@
+"""CUPTI's records of kernels and copies, through the library that PyTorch has loaded."""
+
+import ctypes
+import re
+import struct
+from collections import deque
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from time import monotonic_ns
+from typing import Any
+
+from stallscope.run.probe_tables import Kernel
+
+# Never GRAPH_TRACE: enabled after the graphs were built, it crashes the server in cuGraphLaunch.
+_MEMCPY, _CONCURRENT_KERNEL = 1, 10
+_FORCED = 1
+_BUFFER_BYTES = 8 * 2**20
+_MAX_BUFFERS = 4
+# The leading fields of CUpti_ActivityKernel9 and 10, and of CUpti_ActivityMemcpy5 and 6:
+# start, end, device, stream, correlation and name; kind, bytes, start, end, device, stream, ...
+_KERNEL = struct.Struct("<16xQQ8xI4xI40xI8xQ")
+_COPY = struct.Struct("<4xB3xQQQI4xII")
+_KNOWN_MAJORS = ("12", "13")
+_COPY_NAMES = {1: "Memcpy HtoD", 2: "Memcpy DtoH", 8: "Memcpy DtoD", 10: "Memcpy PtoP"}
+
+_SIZE, _POINTER = ctypes.c_size_t, ctypes.c_void_p
+_Requested = ctypes.CFUNCTYPE(None, *map(ctypes.POINTER, (_POINTER, _SIZE, _SIZE)))
+_Completed = ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_uint32, _POINTER, _SIZE, _SIZE)
+
+
+class CuptiError(Exception):
+    pass
+
+
+def find_library() -> str:
+    found = re.search(r"/\S*libcupti\S*\.so\.(\d+)\S*", Path("/proc/self/maps").read_text())
+    if not found:
+        raise CuptiError("PyTorch has loaded no libcupti")
+    if found[1] not in _KNOWN_MAJORS:
+        raise CuptiError(f"the records of CUPTI {found[1]} are not known")
+    return found[0]
+
+
+class Cupti:
+    """Start and stop it from the engine's own thread, between two steps, and keep it for good."""
+
+    def __init__(self, library: str) -> None:
+        self._library = ctypes.CDLL(library)
+        self._lent: dict[int, ctypes.Array[ctypes.c_uint64]] = {}
+        self._filled: deque[tuple[int, int]] = deque()
+        self._callbacks = _Requested(self._lend), _Completed(self._take_back)
+        self._offset_ns = self.clock_error_ns = 0
+
+    def start(self) -> None:
+        # Each time, since PyTorch's profiler registers its own.
+        self._call("cuptiActivityRegisterCallbacks", *self._callbacks)
+        for kind in (_CONCURRENT_KERNEL, _MEMCPY):
+            self._call("cuptiActivityEnable", kind)
+        self.clock_error_ns, self._offset_ns = min(self._compare_clocks() for _ in range(3))
+
+    def stop(self) -> None:
+        for kind in (_CONCURRENT_KERNEL, _MEMCPY):
+            self._call("cuptiActivityDisable", kind)
+        self._call("cuptiActivityFlushAll", _FORCED)
+
+    def records(self, pid: int) -> Iterator[Kernel]:
+        """Without those that were still running at the stop, which have no end."""
+        while self._filled:
+            address, size_bytes = self._filled.popleft()
+            record = _POINTER()
+            arguments = _POINTER(address), _SIZE(size_bytes), ctypes.byref(record)
+            data = memoryview(self._lent[address]).cast("B")
+            while self._library.cuptiActivityGetNextRecord(*arguments) == 0:
+                kernel = self._read(pid, data[(record.value or 0) - address :])
+                if kernel and self._offset_ns < kernel.start_ns <= kernel.end_ns:
+                    yield kernel
+            del self._lent[address]
+
+    def _read(self, pid: int, data: memoryview) -> Kernel | None:
+        kind, shift = int.from_bytes(data[:4], "little"), self._offset_ns
+        if kind == _CONCURRENT_KERNEL:
+            start, end, *place, name = _KERNEL.unpack_from(data)
+            return Kernel(
+                pid, _name_at(name), place[0], place[1], place[2], start + shift, end + shift
+            )
+        if kind == _MEMCPY:
+            direction, size_bytes, start, end, *place = _COPY.unpack_from(data)
+            name = _COPY_NAMES.get(direction, "Memcpy")
+            return Kernel(
+                pid, name, place[0], place[1], place[2], start + shift, end + shift, size_bytes
+            )
+        return None
+
+    def _compare_clocks(self) -> tuple[int, int]:
+        theirs, before_ns = ctypes.c_uint64(), monotonic_ns()
+        self._call("cuptiGetTimestamp", ctypes.byref(theirs))
+        error_ns = (monotonic_ns() - before_ns) // 2
+        return error_ns, before_ns + error_ns - theirs.value
+
+    def _lend(self, address: Any, *sizes: Any) -> None:
+        """A null address makes CUPTI drop records."""
+        address[0], sizes[0][0], sizes[1][0] = None, 0, 0
+        if len(self._lent) < _MAX_BUFFERS:
+            buffer = (ctypes.c_uint64 * (_BUFFER_BYTES // 8))()
+            self._lent[ctypes.addressof(buffer)] = buffer
+            address[0], sizes[0][0] = ctypes.addressof(buffer), _BUFFER_BYTES
+
+    def _take_back(self, _context: int, _stream: int, address: int, _size: int, valid: int) -> None:
+        if address in self._lent:
+            self._filled.append((address, valid))
+
+    def _call(self, function: str, *arguments: object) -> None:
+        if status := getattr(self._library, function)(*arguments):
+            raise CuptiError(f"{function} failed with status {status}")
+
+
+@lru_cache(maxsize=4096)
+def _name_at(address: int) -> str:
+    """CUPTI keeps each name for the life of the process. A trace file has them demangled."""
+    name = ctypes.string_at(address) if address else b""
+    demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    demangle.restype = _POINTER
+    if name.startswith(b"_Z") and (plain := demangle(name, None, None, None)):
+        name = ctypes.string_at(plain)
+        ctypes.CDLL(None).free(_POINTER(plain))
+    return name.decode(errors="replace")

@@ -1,0 +1,89 @@
+"""A part of the probe: its hooks, its bounded buffer, and its way of failing."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stallscope.run.probe_tables import ProbeNotice, ProbeRow
+from stallscope.run.spool import Order
+
+# Many seconds' worth. It fills only if the disk stalls.
+MAX_BUFFERED = 16_384
+
+Hook = Callable[..., Any]
+
+# Below vLLM's logger, so that it goes where the server's own messages go.
+_log = logging.getLogger("vllm.stallscope")
+
+
+class Part:
+    """Hooks run in the server's threads and only fill `buffer`. `drain` runs in the probe's."""
+
+    name = ""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.buffer: deque[Any] = deque(maxlen=MAX_BUFFERED)
+        self.notices: list[ProbeNotice] = []
+        self.failed = False
+        self._undo: list[Callable[[], object]] = []
+
+    def attach(self) -> None:
+        """Puts the hooks in place."""
+
+    def drain(self) -> Iterable[ProbeRow]:
+        return self.take()
+
+    def standing(self) -> Iterable[ProbeRow]:
+        """What a reader that starts now needs from the past."""
+        return ()
+
+    def obey(self, order: Order) -> None:
+        """Acts on what a recorder asks of this part."""
+
+    def detach(self) -> None:
+        undo, self._undo = self._undo, []
+        for step in reversed(undo):
+            step()
+
+    def on_detach(self, step: Callable[[], object]) -> None:
+        self._undo.append(step)
+
+    def hook(self, owner: object, name: str, wrap: Callable[[Hook], Hook]) -> None:
+        original, own = getattr(owner, name), name in vars(owner)
+        wrapper = wrap(original)
+        setattr(owner, name, wrapper)
+
+        def unhook() -> None:
+            # If another plugin has wrapped ours since, ours must stay in the chain.
+            if vars(owner).get(name) is wrapper:
+                setattr(owner, name, original) if own else delattr(owner, name)
+
+        self.on_detach(unhook)
+
+    def take(self) -> list[Any]:
+        count = len(self.buffer)
+        if count == MAX_BUFFERED:
+            self.notify("its buffer overflowed, and rows were lost")
+        return [self.buffer.popleft() for _ in range(count)]
+
+    def fail(self, error: BaseException) -> None:
+        if not self.failed:
+            self.failed = True
+            self.detach()
+            self.notify(f"switched off after {type(error).__name__}: {str(error)[:200]}")
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+
+    def notify(self, reason: str) -> None:
+        if (notice := ProbeNotice(self.pid, self.name, reason)) not in self.notices:
+            self.notices.append(notice)
+            _log.warning("stallscope probe, %s: %s. The server goes on.", self.name, reason)

@@ -1,0 +1,56 @@
+"""Folds the members of successive steps into runs, since most steps repeat the one before."""
+
+from collections.abc import Callable, Collection, Mapping, Sized
+
+from stallscope.run.probe_tables import Seat
+
+
+class Seating:
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._closed: list[Seat] = []
+        # For each sequence: its tokens and whether they are a prompt's, and the first such step.
+        self._open: dict[int, tuple[tuple[int, bool], int]] = {}
+        self._next_step = 0
+        self._repeatable: Mapping[str, int] | None = None
+
+    def seat(
+        self,
+        step: int,
+        tokens: Mapping[str, int],
+        drafts: Mapping[str, Sized],
+        new: Collection[str],
+        number_of: Callable[[str], int],
+    ) -> tuple[int, int]:
+        """Returns the step's prefill and decode tokens. Drafts of speculation count as decode."""
+        if step != self._next_step:
+            self._change({})
+        elif tokens == self._repeatable and not new and not drafts:
+            self._next_step += 1
+            return 0, len(tokens)
+        shares = {
+            number_of(name): (count, name in new or count > 1 + len(drafts.get(name, ())))
+            for name, count in tokens.items()
+        }
+        self._next_step = step
+        self._change(shares)
+        self._next_step += 1
+        total, prefill = sum(tokens.values()), sum(n for n, prompt in shares.values() if prompt)
+        self._repeatable = tokens if not prefill and total == len(tokens) else None
+        return prefill, total - prefill
+
+    def close(self) -> list[Seat]:
+        self._change({})
+        closed, self._closed = self._closed, []
+        return closed
+
+    def _change(self, shares: dict[int, tuple[int, bool]]) -> None:
+        self._repeatable = None
+        for sequence, (share, first) in list(self._open.items()):
+            if shares.get(sequence) != share:
+                self._closed.append(
+                    Seat(self._pid, sequence, first, self._next_step - first, *share)
+                )
+                del self._open[sequence]
+        for sequence in shares.keys() - self._open.keys():
+            self._open[sequence] = shares[sequence], self._next_step

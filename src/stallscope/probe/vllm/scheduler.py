@@ -1,0 +1,190 @@
+"""Every step as vLLM's scheduler sees it: who is in it, with how many tokens, and who waits."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from time import monotonic_ns
+from typing import Any
+
+from stallscope.probe.part import Hook, Part
+from stallscope.probe.seating import Seating
+from stallscope.run.probe_tables import (
+    EngineSetting,
+    Preemption,
+    ProbeRow,
+    Sequence,
+    Setting,
+    Step,
+)
+from stallscope.run.tables import UNKNOWN
+
+# Set on a step's batch, which travels to the workers.
+STEP_ATTRIBUTE = "stallscope_step"
+
+_MAX_NAME = 160
+# With n above 1, each choice is a request of its own, with its index before the id.
+_CHOICE_PREFIX = re.compile(r"\d+_")
+_DEFAULTS = {
+    "logprobs": None,
+    "prompt_logprobs": None,
+    "temperature": 0,
+    "top_p": 1,
+    "top_k": 0,
+    "min_p": 0,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "repetition_penalty": 1,
+}
+# These hold users' text or tokens, so only their presence is noted.
+_SWITCHES = ("structured_outputs", "logit_bias", "bad_words", "allowed_token_ids")
+
+
+class Steps(Part):
+    name = "engine steps"
+
+    def __init__(self, core: Any) -> None:
+        super().__init__()
+        self._core = core
+        self._numbers, self._sequence_numbers = itertools.count(), itertools.count()
+        self._live: dict[str, Sequence] = {}
+        self._under_way: dict[int, tuple[Any, ...]] = {}
+        self._seating = Seating(self.pid)
+
+    def attach(self) -> None:
+        self._under_way.clear()
+        self.hook(self._core.scheduler, "add_request", self._wrap_add_request)
+        self.hook(self._core.scheduler, "update_from_output", self._wrap_update)
+        self.hook(self._core.scheduler, "schedule", self._wrap_schedule)
+
+    def drain(self) -> Iterator[ProbeRow]:
+        # Looked up first: a request that is gone now is in no step that is not yet in the buffer.
+        present = self._core.scheduler.requests
+        gone = [name for name in self._live if name not in present]
+        rows: list[ProbeRow] = []
+        for read, fields in self.take():
+            read(rows, *fields)
+        for name in gone:
+            del self._live[name]
+        yield from rows
+        yield from self._seating.close()
+
+    def standing(self) -> Iterator[ProbeRow]:
+        yield from self._live.values()
+        config = self._core.vllm_config
+        settings = {
+            Setting.SLOTS: config.scheduler_config.max_num_seqs,
+            Setting.STEP_TOKENS: config.scheduler_config.max_num_batched_tokens,
+            Setting.KV_TOKENS: config.cache_config.num_gpu_blocks * config.cache_config.block_size,
+            Setting.OVERLAP: bool(config.scheduler_config.async_scheduling),
+            Setting.EAGER: config.model_config.enforce_eager,
+            Setting.PIPELINE_STAGES: config.parallel_config.pipeline_parallel_size,
+        }
+        yield from (EngineSetting(self.pid, name, int(value)) for name, value in settings.items())
+
+    # The wrappers run in every step, so they only note what they see, and use no `with`.
+
+    def _wrap_add_request(self, original: Hook) -> Hook:
+        def add_request(request: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                facts = request.request_id, request.num_prompt_tokens, request.sampling_params
+                self.buffer.append((self._read_arrival, (monotonic_ns(), *facts)))
+            except Exception as error:
+                self.fail(error)
+            return original(request, *args, **kwargs)
+
+        return add_request
+
+    def _wrap_schedule(self, original: Hook) -> Hook:
+        scheduler, note, read = self._core.scheduler, self.buffer.append, self._read_batch
+        numbers = self._numbers
+
+        def schedule(*args: Any, **kwargs: Any) -> Any:
+            start_ns = monotonic_ns()
+            batch = original(*args, **kwargs)
+            try:
+                if batch.total_num_scheduled_tokens or batch.preempted_req_ids:
+                    batch.stallscope_step = number = next(numbers)
+                    waiting, new = len(scheduler.waiting), batch.scheduled_new_reqs
+                    fields = (
+                        number,
+                        start_ns,
+                        monotonic_ns(),
+                        batch.num_scheduled_tokens,
+                        batch.scheduled_spec_decode_tokens,
+                        new and {request.req_id for request in new},
+                        batch.preempted_req_ids,
+                        waiting,
+                        scheduler.kv_cache_manager.usage if waiting else UNKNOWN,
+                    )
+                    note((read, fields))
+            except Exception as error:
+                self.fail(error)
+            return batch
+
+        return schedule
+
+    def _wrap_update(self, original: Hook) -> Hook:
+        note, read = self.buffer.append, self._read_results
+
+        def update_from_output(*args: Any, **kwargs: Any) -> Any:
+            start_ns = monotonic_ns()
+            outputs = original(*args, **kwargs)
+            try:
+                note((read, (getattr(args[0], STEP_ATTRIBUTE, None), start_ns, monotonic_ns())))
+            except Exception as error:
+                self.fail(error)
+            return outputs
+
+        return update_from_output
+
+    def _read_arrival(
+        self, rows: list[ProbeRow], time_ns: int, name: str, prompt_tokens: int, sampling: Any
+    ) -> None:
+        choice = _CHOICE_PREFIX.match(name)
+        shown = name[choice.end() if choice else 0 :][:_MAX_NAME].encode(errors="replace").decode()
+        number, options = next(self._sequence_numbers), describe_options(sampling)
+        self._live[name] = Sequence(self.pid, number, shown, time_ns, prompt_tokens, options)
+        rows.append(self._live[name])
+
+    def _read_batch(
+        self,
+        rows: list[ProbeRow],
+        step: int,
+        start_ns: int,
+        scheduled_ns: int,
+        tokens: dict[str, int],
+        drafts: dict[str, list[int]],
+        new: set[str],
+        preempted: set[str] | None,
+        waiting: int,
+        kv_usage: float,
+    ) -> None:
+        def number_of(name: str) -> int:
+            if name not in self._live:
+                self._read_arrival(rows, UNKNOWN, name, UNKNOWN, None)
+            return self._live[name].sequence
+
+        prefill, decode = self._seating.seat(step, tokens, drafts, new, number_of)
+        rows += [Preemption(self.pid, number_of(name), step) for name in preempted or ()]
+        self._under_way[step] = (
+            start_ns,
+            scheduled_ns,
+            (len(tokens), prefill, decode, waiting, kv_usage),
+        )
+
+    def _read_results(
+        self, rows: list[ProbeRow], step: int, collected_ns: int, end_ns: int
+    ) -> None:
+        if begun := self._under_way.pop(step, None):
+            start_ns, scheduled_ns, batch = begun
+            rows.append(Step(self.pid, step, start_ns, scheduled_ns, collected_ns, end_ns, *batch))
+
+
+def describe_options(sampling: Any) -> str:
+    values = {name: getattr(sampling, name, None) for name in _DEFAULTS}
+    numbers = [
+        f"{name}={value:g}"
+        for name, value in values.items()
+        if value not in (None, _DEFAULTS[name])
+    ]
+    return " ".join(numbers + [name for name in _SWITCHES if getattr(sampling, name, None)])

@@ -1,0 +1,210 @@
+"""The tables that the probe fills from inside the engine.
+
+The probe and the recorder may be of different versions, and rows travel between them as arrays.
+So a new column goes last, with a default.
+"""
+
+from enum import StrEnum
+
+from stallscope.run.tables import UNKNOWN, Row
+
+
+class ProbeRow(Row, frozen=True, array_like=True):
+    pid: int
+
+
+class Setting(StrEnum):
+    SLOTS = "slots"
+    STEP_TOKENS = "step_tokens"
+    KV_TOKENS = "kv_tokens"
+    # 1 if a step is prepared while the one before it runs.
+    OVERLAP = "overlap"
+    # 1 if the engine was told to use no CUDA graph.
+    EAGER = "eager"
+    PIPELINE_STAGES = "pipeline_stages"
+    WEIGHT_BYTES = "weight_bytes"
+
+
+class EngineSetting(ProbeRow, frozen=True):
+    table = "engine_settings"
+    name: str
+    value: int
+
+
+class Sequence(ProbeRow, frozen=True):
+    """One choice of a request. `name` is the request's id in the engine.
+
+    `options` lists the sampling options that are not at their defaults, as `logprobs=20 top_p=0.9`.
+    """
+
+    table = "sequences"
+    sequence: int
+    name: str
+    arrived_ns: int
+    prompt_tokens: int
+    options: str
+
+
+class Seat(ProbeRow, frozen=True):
+    """A sequence had `tokens` in each of `steps` steps in a row."""
+
+    table = "seats"
+    sequence: int
+    first_step: int
+    steps: int
+    tokens: int
+    prefill: bool
+
+
+class Preemption(ProbeRow, frozen=True):
+    table = "preemptions"
+    sequence: int
+    step: int
+
+
+class Step(ProbeRow, frozen=True):
+    """The scheduler's side of a step: it chose the batch, and later took in the results.
+
+    `kv_usage` is read only when requests are left `waiting`.
+    """
+
+    table = "steps"
+    step: int
+    start_ns: int
+    scheduled_ns: int
+    collected_ns: int
+    end_ns: int
+    sequences: int
+    prefill_tokens: int
+    decode_tokens: int
+    waiting: int
+    kv_usage: float
+
+
+class Graph(StrEnum):
+    FULL = "full"
+    PIECEWISE = "piecewise"
+    EAGER = "eager"
+
+
+class Execution(ProbeRow, frozen=True):
+    """One rank's side of a step.
+
+    The host prepares inputs until `forward_ns`, launches the model until `launched_ns`, and
+    launches the sampling from `sample_ns`. The device's times say when it got to `forward_ns`,
+    `launched_ns` and `end_ns`. `run_ns` is the thread's CPU time from the start to the end.
+    """
+
+    table = "executions"
+    rank: int
+    step: int
+    graph: str
+    start_ns: int
+    forward_ns: int
+    launched_ns: int
+    sample_ns: int
+    end_ns: int
+    run_ns: int
+    device_forward_ns: int = UNKNOWN
+    device_launched_ns: int = UNKNOWN
+    device_end_ns: int = UNKNOWN
+    clock_error_ns: int = UNKNOWN
+
+
+class PauseKind(StrEnum):
+    GC = "gc"
+    COMPILE = "compile"
+    # Opening or closing a kernel window.
+    PROBE = "probe"
+
+
+class Pause(ProbeRow, frozen=True):
+    table = "pauses"
+    kind: str
+    name: str
+    start_ns: int
+    end_ns: int
+
+
+class LoopTick(ProbeRow, frozen=True):
+    """A timer in the API server's event loop: how late it fired, and the loop's CPU time."""
+
+    table = "loop_ticks"
+    since_ns: int
+    time_ns: int
+    late_ns: int
+    run_ns: int
+
+
+class MemoryPhase(StrEnum):
+    LOAD = "load"
+    KV_CACHE = "kv-cache"
+    GRAPH_CAPTURE = "graph-capture"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+class Memory(ProbeRow, frozen=True):
+    """A rank's memory after a phase of its start, or at a new high while it serves.
+
+    `outside_bytes` is what the process holds on the GPU beyond the allocator's `reserved_bytes`.
+    """
+
+    table = "memory"
+    rank: int
+    phase: str
+    time_ns: int
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_bytes: int
+    kv_bytes: int
+    outside_bytes: int
+    pinned_requested_bytes: int
+    pinned_taken_bytes: int
+
+
+class Kernel(ProbeRow, frozen=True):
+    """A kernel, or a copy of `copied_bytes`. The kernels of a graph share one `correlation`."""
+
+    table = "kernels"
+    name: str
+    device: int
+    stream: int
+    correlation: int
+    start_ns: int
+    end_ns: int
+    copied_bytes: int = UNKNOWN
+
+
+class KernelWindow(ProbeRow, frozen=True):
+    """A span in which kernels were recorded, and the host was slowed by that."""
+
+    table = "kernel_windows"
+    trigger: str
+    start_ns: int
+    end_ns: int
+    clock_error_ns: int
+
+
+class ProbeNotice(ProbeRow, frozen=True):
+    """A part of the probe is off, or lost rows."""
+
+    table = "probe_notices"
+    part: str
+    reason: str
+
+
+PROBE_TABLES: tuple[type[ProbeRow], ...] = (
+    EngineSetting,
+    Sequence,
+    Seat,
+    Preemption,
+    Step,
+    Execution,
+    Pause,
+    LoopTick,
+    Memory,
+    Kernel,
+    KernelWindow,
+    ProbeNotice,
+)

@@ -1,0 +1,137 @@
+"""What `diagnose` may do to see the server, and the samplers that this gives it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from stallscope.engines.address import Address
+from stallscope.engines.engine import Engine
+from stallscope.errors import InputError
+from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch, launched
+from stallscope.observe.dcgm import Dcgm
+from stallscope.observe.deep.stacks import Pulse, Stacks
+from stallscope.observe.host import HostSampler
+from stallscope.observe.listener import check_pid, command_line, find_server
+from stallscope.observe.probes import Probes, find_spools
+from stallscope.observe.tree import ProcessTree
+from stallscope.observe.watcher import Watcher
+from stallscope.run.manifest import Blindspot
+from stallscope.run.spool import Order
+from stallscope.run.tables import Emit
+
+_KERNEL_ORDERS = {"after": "now", "stalls": "stalls"}
+
+
+@dataclass(frozen=True)
+class Access:
+    pid: int | None = None
+    launch: Sequence[str] | None = None
+    ready_timeout_s: float | None = None
+    deep: bool = False
+    kernels: str | None = None
+    dcgm: Address | None = None
+
+    def check(self, address: Address) -> None:
+        if self.kernels not in (None, *_KERNEL_ORDERS):
+            raise InputError(f"--kernels takes {' or '.join(_KERNEL_ORDERS)}")
+        if self.launch is None and self.ready_timeout_s is not None:
+            raise InputError("--ready-timeout needs a server's command after --")
+        if self.launch is not None and self.pid is not None:
+            raise InputError("--pid is for a server that already runs; leave it or the command out")
+        if self.launch is not None:
+            check_launch(self.launch, address, self._timeout_s)
+        if self.pid is not None:
+            check_pid(self.pid)
+
+    def serving(self, address: Address, log: Path) -> AbstractContextManager[float | None]:
+        """Yields how long a launched server took to answer."""
+        if self.launch is None:
+            return nullcontext()
+        return launched(self.launch, address, log, self._timeout_s)
+
+    @property
+    def _timeout_s(self) -> float:
+        return DEFAULT_READY_TIMEOUT_S if self.ready_timeout_s is None else self.ready_timeout_s
+
+
+class Instruments:
+    """All that watches the server but the client and the scraper. Nothing, without `access`."""
+
+    def __init__(
+        self, address: Address, engine: Engine, access: Access | None, workers_ns: Callable[[], int]
+    ) -> None:
+        self.access = access
+        self.sampler: HostSampler | None = None
+        self.arguments: tuple[str, ...] = ()
+        self.engine_cpus: frozenset[int] = frozenset()
+        self.missing: list[Blindspot] = []
+        self._engine_pids: list[int] = []
+        self._probes: Probes | None = None
+        self._watchers: list[Watcher] = []
+        if access:
+            self._find_host(find_server(address, access.pid), engine, workers_ns)
+            self._add_options(access)
+
+    def listen_to_load(self, emit: Emit) -> Emit:
+        """Where the load's rows go: stacks are taken when its tokens stop."""
+        if not (self.access and self.access.deep and self._engine_pids):
+            return emit
+        pulse = Pulse(emit)
+        self._watchers.append(Stacks(self._engine_pids, pulse))
+        return pulse.emit
+
+    def start(self, emit: Emit) -> None:
+        for source in self._sources():
+            source.start(emit)
+
+    def ask_for_kernels(self, when: str) -> bool:
+        """Whether the user chose this moment, and the probe now knows."""
+        if not (self._probes and self.access and self.access.kernels == when):
+            return False
+        self._probes.order(Order(kernels=_KERNEL_ORDERS[when]))
+        return True
+
+    def stop(self) -> None:
+        with ExitStack() as stack:
+            for source in self._sources():
+                stack.callback(source.stop)
+
+    def missed_meanwhile(self) -> list[Blindspot]:
+        return [spot for watcher in self._watchers for spot in watcher.missing]
+
+    def _sources(self) -> list[Watcher | HostSampler]:
+        return [*self._watchers, self.sampler] if self.sampler else [*self._watchers]
+
+    def _find_host(
+        self, root: int | Blindspot, engine: Engine, workers_ns: Callable[[], int]
+    ) -> None:
+        if isinstance(root, Blindspot):
+            self.missing.append(root)
+            return
+        tree = ProcessTree(root, engine.roles)
+        self.sampler = HostSampler(tree, workers_ns)
+        self.missing += self.sampler.missing
+        self.arguments = tuple(command_line(root))
+        self.engine_cpus, self._engine_pids = frozenset(tree.engine_cpus()), tree.engine_pids()
+        if spools := find_spools(tree.members):
+            self._probes = Probes(spools)
+            self._watchers.append(self._probes)
+
+    def _add_options(self, access: Access) -> None:
+        gpus = self.sampler.gpus if self.sampler else None
+        if access.dcgm:
+            self._watchers.append(Dcgm(access.dcgm, gpus.uuids() if gpus else {}))
+        if access.kernels and not (self._probes and gpus):
+            unlock = "start vLLM through stallscope, on an NVIDIA GPU"
+            self.missing.append(Blindspot("kernels", "they need the probe and a GPU", unlock))
+        if access.deep and self._engine_pids:
+            # Here, because numpy delays the first request.
+            from stallscope.observe.deep.calls import CudaCalls
+            from stallscope.observe.deep.switches import Switches
+
+            self._watchers += [CudaCalls(self._engine_pids), Switches(self._engine_pids)]
+        elif access.deep:
+            signal = "CUDA calls, scheduler switches and stacks"
+            unlock = "run as root on the server's Linux host"
+            self.missing.append(Blindspot(signal, "the server's processes were not seen", unlock))

@@ -1,0 +1,87 @@
+"""The shape of vLLM's scheduler and worker, and of CUDA events, for the probe's protocol."""
+
+import time
+from types import SimpleNamespace as Bag
+
+
+def batch(tokens, new=(), drafts=None, preempted=()):
+    return Bag(
+        num_scheduled_tokens=tokens,
+        total_num_scheduled_tokens=sum(tokens.values()),
+        scheduled_new_reqs=[Bag(req_id=name) for name in new],
+        scheduled_spec_decode_tokens=drafts or {},
+        preempted_req_ids=set(preempted),
+    )
+
+
+class Scheduler:
+    def __init__(self):
+        self.requests, self.waiting = {}, []
+        self.kv_cache_manager = Bag(usage=0.97)
+
+    def add_request(self, request):
+        self.requests[request.request_id] = request
+
+    def schedule(self, planned):
+        return planned
+
+    def update_from_output(self, planned, output):
+        return output
+
+
+def core():
+    config = Bag(
+        scheduler_config=Bag(max_num_seqs=4, max_num_batched_tokens=256, async_scheduling=True),
+        cache_config=Bag(num_gpu_blocks=7, block_size=32),
+        model_config=Bag(enforce_eager=False),
+        parallel_config=Bag(pipeline_parallel_size=1),
+    )
+    return Bag(scheduler=Scheduler(), vllm_config=config)
+
+
+class Event:
+    """Has no way to wait. It completes `lag_ns` after it is recorded, on a clock of its own."""
+
+    made = 0
+
+    def __init__(self, enable_timing):
+        Event.made += 1
+
+    def record(self, stream):
+        self.done_ns = time.monotonic_ns() + stream.lag_ns
+
+    def query(self):
+        return time.monotonic_ns() >= self.done_ns
+
+    def elapsed_time(self, other):
+        assert self.query() and other.query()
+        return (other.done_ns - self.done_ns) / 1e6
+
+
+def cuda(lag_ns):
+    return Bag(
+        Event=Event,
+        Stream=lambda: Bag(lag_ns=0),
+        current_stream=lambda: Bag(lag_ns=lag_ns, device=0),
+        set_device=lambda device: None,
+    )
+
+
+class Worker:
+    rank, device = 0, Bag(type="cuda")
+
+    def __init__(self):
+        graphs = Bag(run_fullgraph=lambda: None, run_pw_graph=lambda: None)
+        self.model_runner = Bag(
+            kv_connector=Bag(pre_forward=lambda: None), cudagraph_manager=graphs
+        )
+
+    def execute_model(self, planned):
+        runner, tokens = self.model_runner, planned.total_num_scheduled_tokens
+        if tokens:
+            runner.kv_connector.pre_forward()
+            graphs = runner.cudagraph_manager
+            (graphs.run_pw_graph if planned.scheduled_new_reqs else graphs.run_fullgraph)()
+
+    def sample_tokens(self):
+        return "tokens"

@@ -1,0 +1,67 @@
+"""The probe's CUDA code against a real GPU. It needs PyTorch, and no vLLM."""
+
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from stallscope.observe.host import HostSampler
+from stallscope.observe.tree import ProcessTree
+from stallscope.probe.events import DeviceClock
+from stallscope.probe.windows import KernelWindows
+from stallscope.run.probe_tables import Kernel
+from stallscope.run.spool import Order
+from stallscope.run.tables import GpuProcess
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+@pytest.fixture
+def multiply():
+    matrix = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
+
+    def work(times=20):
+        for _ in range(times):
+            product = matrix @ matrix
+        return product[0, 0]
+
+    work().item()
+    return work
+
+
+def test_events_fall_between_the_launch_and_the_result(multiply):
+    clock = DeviceClock(torch.cuda)
+    events, before_ns = clock.take(), time.monotonic_ns()
+    for event in events:
+        event.record(clock.stream)
+        result = multiply()
+    result.item()
+    after_ns = time.monotonic_ns()
+    with ThreadPoolExecutor(1) as other_thread:
+        errors_ns = [other_thread.submit(clock.anchor).result() for _ in range(5)]
+        times_ns = other_thread.submit(clock.times_ns, events).result()
+    assert before_ns - errors_ns[-1] < times_ns[0] < times_ns[1] < times_ns[2] < after_ns
+
+
+def test_a_window_holds_the_kernels_and_copies_of_its_steps(multiply):
+    part, before_ns = KernelWindows(threading.Lock()), time.monotonic_ns()
+    part.obey(Order(kernels="now"))
+    part.between_steps(has_work=True)
+    multiply(5).item()
+    part.between_steps(has_work=False)
+    rows = [row for row in part.drain() if isinstance(row, Kernel)]
+    assert not part.notices
+    assert sum(row.copied_bytes < 0 for row in rows) >= 5
+    assert [row.copied_bytes for row in rows if row.name == "Memcpy DtoH"] == [2]
+    assert all(before_ns < row.start_ns <= row.end_ns < time.monotonic_ns() for row in rows)
+
+
+def test_nvml_lists_this_process(multiply):
+    rows, sampler = [], HostSampler(ProcessTree(os.getpid(), {}))
+    sampler.start(rows.append)
+    multiply(5000).item()
+    sampler.stop()
+    assert any(isinstance(row, GpuProcess) and row.memory_bytes > 0 for row in rows)

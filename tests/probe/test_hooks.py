@@ -1,0 +1,228 @@
+"""The probe's parts against the shape of vLLM. Real vLLM is in tests/live."""
+
+import ctypes
+import gc
+import sys
+import threading
+import time
+from types import SimpleNamespace as Bag
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fake_vllm
+from fake_vllm import batch
+from stallscope.probe import windows
+from stallscope.probe.part import MAX_BUFFERED
+from stallscope.probe.pauses import Collections, TritonCompiles
+from stallscope.probe.seating import Seating
+from stallscope.probe.vllm import worker as worker_module
+from stallscope.probe.vllm.scheduler import Steps
+from stallscope.probe.vllm.worker import Executions
+from stallscope.run.probe_tables import Kernel, KernelWindow, Preemption, Seat, Sequence, Step
+from stallscope.run.spool import Order
+from support import build_library, wait_until
+
+
+def of(kind, rows):
+    return [row for row in rows if isinstance(row, kind)]
+
+
+@pytest.fixture
+def engine():
+    core = fake_vllm.core()
+    steps = Steps(core)
+    steps.attach()
+
+    def step(planned):
+        return core.scheduler.update_from_output(core.scheduler.schedule(planned), "output")
+
+    return Bag(scheduler=core.scheduler, steps=steps, step=step)
+
+
+def test_steps_have_their_members_and_options_but_no_text(engine):
+    sampling = Bag(logprobs=20, temperature=0, top_p=0.9, bad_words=["private"])
+    for name in ("0_cmpl-a", "1_cmpl-a"):
+        engine.scheduler.add_request(
+            Bag(request_id=name, num_prompt_tokens=9, sampling_params=sampling)
+        )
+    engine.step(batch({"0_cmpl-a": 9}, new=["0_cmpl-a"]))
+    engine.step(batch({"0_cmpl-a": 3, "1_cmpl-a": 9}, ["1_cmpl-a"], {"0_cmpl-a": [5, 6]}))
+    engine.scheduler.waiting.append("1_cmpl-a")
+    engine.step(batch({"0_cmpl-a": 1}, preempted=["1_cmpl-a"]))
+    engine.step(batch({}))
+    rows = list(engine.steps.drain())
+    assert [(s.name, s.options) for s in of(Sequence, rows)] == [
+        ("cmpl-a", "logprobs=20 top_p=0.9 bad_words")
+    ] * 2
+    assert [(s.prefill_tokens, s.decode_tokens, s.waiting, s.kv_usage) for s in of(Step, rows)] == [
+        (9, 0, 0, -1),
+        (9, 3, 0, -1),
+        (0, 1, 1, 0.97),
+    ]
+    assert [(p.sequence, p.step) for p in of(Preemption, rows)] == [(1, 2)]
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.dictionaries(st.sampled_from("abc"), st.sampled_from([1, 1, 1, 7])),
+            st.sampled_from([1, 1, 1, 3]),
+            st.booleans(),
+        )
+    )
+)
+def test_seats_unfold_into_the_steps_that_they_came_from(plan):
+    seating, seats, wanted, step = Seating(1), [], [], 0
+    for tokens, advance, flush in plan:
+        step += advance
+        prefill, decode = seating.seat(step, tokens, {}, (), ord)
+        assert (prefill, decode) == tuple(sum(n for n in tokens.values() if n == k) for k in (7, 1))
+        wanted += [(step, ord(name), count, count > 1) for name, count in tokens.items()]
+        seats += seating.close() if flush else []
+    unfolded = [
+        (seat.first_step + offset, seat.sequence, seat.tokens, seat.prefill)
+        for seat in seats + seating.close()
+        for offset in range(seat.steps)
+    ]
+    assert sorted(unfolded) == sorted(wanted)
+
+
+def test_a_batch_of_another_shape_switches_the_part_off_with_one_message(engine, caplog):
+    assert [engine.step(Bag()) for _ in range(3)] == ["output"] * 3
+    assert len(caplog.records) == 1
+    assert "total_num_scheduled_tokens" in engine.steps.notices[0].reason
+    assert not {"schedule", "add_request"} & vars(engine.scheduler).keys()
+
+
+def test_the_servers_own_error_passes_through_unchanged(engine):
+    with pytest.raises(TypeError):
+        engine.scheduler.schedule()
+    assert not engine.steps.failed
+
+
+def test_the_buffer_and_the_list_of_requests_are_bounded(engine):
+    for number in range(MAX_BUFFERED):
+        engine.step(batch({f"request-{number}": 1}))
+    assert len(engine.steps.buffer) == MAX_BUFFERED
+    assert len(of(Seat, engine.steps.drain())) == MAX_BUFFERED // 2
+    assert "rows were lost" in engine.steps.notices[0].reason
+    list(engine.steps.drain())
+    assert not of(Sequence, engine.steps.standing())
+
+
+@pytest.fixture
+def rank(monkeypatch):
+    def start(lag_ns):
+        monkeypatch.setitem(sys.modules, "torch", Bag(cuda=fake_vllm.cuda(lag_ns)))
+        monkeypatch.setattr(worker_module, "courier", lambda: Bag(add=lambda part: None))
+        worker = fake_vllm.Worker()
+        part = Executions(worker, Bag())
+        part.attach()
+
+        def step(number, planned, sampled=True):
+            planned.stallscope_step = number
+            worker.execute_model(planned)
+            return worker.sample_tokens() if sampled else None
+
+        return part, step
+
+    return start
+
+
+def test_device_times_are_on_the_hosts_clock(rank):
+    part, step = rank(lag_ns=30_000_000)
+    assert step(0, batch({"a": 9}, new=["a"])) == "tokens"
+    step(1, batch({"a": 1}), sampled=False)
+    step(2, batch({"a": 1}))
+    time.sleep(0.05)
+    first, unsampled, last = part.drain()
+    assert [first.graph, last.graph] == ["piecewise", "full"]
+    assert unsampled.device_end_ns == unsampled.device_launched_ns
+    slack_ns = last.clock_error_ns + 1000
+    assert last.forward_ns - slack_ns <= last.device_forward_ns - 30_000_000
+    assert last.device_forward_ns - 30_000_000 <= last.launched_ns + slack_ns
+
+
+def test_events_are_never_waited_for(rank):
+    part, step = rank(lag_ns=10**12)
+    step(0, batch({"a": 1}))
+    assert list(part.drain()) == []
+    assert not part.failed
+
+
+def test_events_are_used_again(rank):
+    part, step = rank(lag_ns=0)
+    before = fake_vllm.Event.made
+    for number in range(50):
+        step(number, batch({"a": 1}))
+        assert len(list(part.drain())) == 1
+    assert fake_vllm.Event.made - before == 3
+
+
+def test_a_long_collection_is_noted():
+    heap, part = [[] for _ in range(300_000)], Collections()
+    part.attach()
+    gc.collect()
+    part.detach()
+    assert heap and "generation 2" in [pause.name for pause in part.drain()]
+
+
+def test_a_triton_compilation_is_noted_with_its_kernel(monkeypatch):
+    class JITFunction:
+        fn = Bag(__name__="attend")
+
+        def _do_compile(self, key):
+            return key
+
+    monkeypatch.setitem(sys.modules, "triton.runtime.jit", Bag(JITFunction=JITFunction))
+    part = TritonCompiles()
+    part.attach()
+    assert JITFunction()._do_compile("compiled") == "compiled"
+    assert [pause.name for pause in part.drain()] == ["Triton: attend"]
+
+
+@pytest.fixture
+def cupti(tmp_path, monkeypatch):
+    path = str(build_library("cupti.c", tmp_path / "libcupti.so.13"))
+    monkeypatch.setattr(windows, "find_library", lambda: path)
+    return ctypes.c_int.in_dll(ctypes.CDLL(path), "enabled")
+
+
+def test_a_window_gives_kernels_and_copies_on_the_hosts_clock(cupti):
+    lock = threading.Lock()
+    part, before_ns = windows.KernelWindows(lock), time.monotonic_ns()
+    part.obey(Order(kernels="now"))
+    part.between_steps(has_work=True)
+    assert cupti.value == 1 << 10 | 1 << 1 and lock.locked()
+    wait_until(lambda: part.between_steps(has_work=True) or not part.armed)
+    assert cupti.value == 0 and not lock.locked()
+    rows = list(part.drain())
+    kernel, copy = of(Kernel, rows)
+    assert (kernel.name, kernel.device, kernel.stream, kernel.correlation) == (
+        "gemm(float*, int)",
+        *(1, 7, 42),
+    )
+    assert (copy.name, copy.copied_bytes, copy.end_ns - copy.start_ns) == (
+        "Memcpy DtoH",
+        4096,
+        2000,
+    )
+    assert before_ns < kernel.end_ns < time.monotonic_ns()
+    assert len(of(KernelWindow, rows)) == 1
+
+
+def test_a_window_opens_at_a_stall_but_not_after_idleness(cupti, monkeypatch):
+    part, clock = windows.KernelWindows(threading.Lock()), [10**10]
+    monkeypatch.setattr(windows, "monotonic_ns", lambda: clock[0])
+    part.obey(Order(kernels="stalls"))
+
+    def after(ms, has_work=True):
+        clock[0] += ms * 10**6
+        part.between_steps(has_work)
+        return bool(cupti.value)
+
+    assert [after(3), after(3), after(4), after(3, False), after(900), after(3)] == [False] * 6
+    assert after(200)
+    assert not after(3, has_work=False)
