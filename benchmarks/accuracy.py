@@ -34,7 +34,8 @@ def score(case, directory):
     def control(name):
         server = case.fixed or case.server
         with case.background(server):
-            return diagnose(server.url, case.load, out=directory / name, html=False)
+            load = case.fixed_load or case.load
+            return diagnose(server.url, load, out=directory / name, html=False)
 
     def mean_ms(diagnosis):
         return diagnosis.stages[0].e2e_ms.mean

@@ -22,6 +22,8 @@ class Case:
     fault: Callable = nullcontext
     # The server without the fault, where that is another one.
     fixed: LabServer | None = None
+    # The load without the fault, where the fault is in the load.
+    fixed_load: Load | None = None
     # A second fault, which stays in the runs that measure the gain.
     background: Callable[[LabServer], object] = nullcontext
     # The fault is the server's cold state, so no run may come before it.

@@ -8,6 +8,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -35,7 +36,8 @@ def start_servers(stack, models, names=tuple(SERVERS), probed=True):
     """Side by side, since a start is mostly one CPU's work. Each engine thread gets its own CPU."""
     # The pool stays open: a lab process dies with the thread that started it.
     pool = stack.enter_context(ThreadPoolExecutor(len(names)))
-    extra = faults.VLLM_FAULT_FLAGS if probed else ()
+    extra = [*faults.VLLM_FAULT_FLAGS, "--worker-extension-cls=alternation.Alternation"] * probed
+    os.environ["PYTHONPATH"] = f"{Path(__file__).parent.resolve()}:{os.getenv('PYTHONPATH', '')}"
     commands = [vllm_gpu_command(models / SERVERS[n][0], *SERVERS[n][1:], *extra) for n in names]
     servers = list(pool.map(stack.enter_context, [serve(c, probed=probed) for c in commands]))
     for index, server in enumerate(servers):
@@ -82,7 +84,6 @@ def cases_on(servers, gpu_neighbour, out):
         Case("0.5b-neighbours", "cpu-contention", small, EIGHT, partial(busy_loops, small, 3)),
         Case("0.5b-eager", "launch-bound", servers.eager, replace(ONE, warmup=0), fixed=small),
         Case("0.5b-small-kv", "kv-preemption", servers.small_cache, many, fixed=small),
-        Case("0.5b-gpu-neighbour", "gpu-contention", small, EIGHT, gpu_neighbour),
         Case("8b-gpu-neighbour", "gpu-contention", large, EIGHT, gpu_neighbour),
         Case("8b-sync", "host-sync", large, EIGHT, _in_worker(large, "synchronise_in_sampler")),
         Case("0.5b-gc", "gc-pause", small, EIGHT, _in_worker(small, "collect_large_heap")),
@@ -96,7 +97,9 @@ def cases_on(servers, gpu_neighbour, out):
             partial(large_prompts, pause_s=1),
         ),
         Case("8b-neighbours", "cpu-contention", large, EIGHT, partial(busy_loops, large, 3)),
-        Case("0.5b-heavy-class", "heavy-sampling", small, replace(EIGHT, mix=mix), cold=True),
+        Case(
+            "0.5b-heavy-class", "heavy-sampling", small, replace(EIGHT, mix=mix), fixed_load=EIGHT
+        ),
     ]
 
 

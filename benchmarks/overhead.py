@@ -4,10 +4,12 @@
 
 One stream runs throughout while the observer is switched on and off. Each block with it is
 compared with the mean of the blocks before and after; the interval is the 95% one of the mean.
+The probe is measured whole in blocks of half a second, and more finely as the sum of its hooks,
+in blocks of a few steps, and of all the CPU time of its writer.
 """
 
 import argparse
-import statistics
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,14 +17,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from alternation import BLOCK_STEPS
 from gpu_cases import ONE, engine_pid, start_servers
 
 from stallscope import Load, bench, diagnose
+from stallscope.lab.faults import call_worker
 from stallscope.observe.deep.calls import CudaCalls
 from stallscope.observe.deep.switches import Switches
 from stallscope.observe.probes import find_spools
 from stallscope.run.clock import now_ns
-from stallscope.run.probe_tables import KernelWindow, Pause, Step
+from stallscope.run.probe_tables import Execution, KernelWindow, Pause, Step
 from stallscope.run.reader import read_run
 from stallscope.run.spool import Order
 from stallscope.run.tables import Chunk
@@ -42,7 +46,7 @@ def probe_blocks(server):
     try:
         on, start_ns = False, switch(False)
         while True:
-            time.sleep(0.3)
+            time.sleep(0.1)
             end_ns = switch(not on)
             yield start_ns, end_ns
             on, start_ns = not on, end_ns
@@ -67,13 +71,43 @@ def deep_blocks(server):
         yield timed
 
 
+def one_long_request(server, seconds, out):
+    trial = bench(server.url, replace(ONE, duration=None, requests=1), out=out, html=False)
+    tokens = round(seconds * 1000 / trial.stages[0].tpot_ms.mean)
+    return Load(input_tokens=128, output_tokens=tokens, requests=1)
+
+
+def compare(tpot_ms, on):
+    """The mean TPOT without, the share that the blocks `on` add to it, and the interval's reach."""
+    on = np.array(on)
+    without_ms = (tpot_ms[on - 1] + tpot_ms[on + 1]) / 2
+    costs = (tpot_ms[on] - without_ms) / without_ms.mean()
+    return without_ms.mean(), costs.mean(), 2 * costs.std(ddof=1) / len(on) ** 0.5
+
+
+def by_parts(server, seconds, out):
+    def timed(method, load):
+        call_worker(server, method)
+        bench(server.url, load, out=out / method, html=False)
+        return json.loads(call_worker(server, "end_timing"))["results"][0]
+
+    load = one_long_request(server, seconds, out / "trial")
+    plain = timed("time_steps", replace(load, output_tokens=load.output_tokens // 8))
+    writer = plain["writer_ns"] / (plain["stamps_ns"][-1] - plain["stamps_ns"][0])
+    steps_ms = np.diff(timed("alternate_probe", load)["stamps_ns"]) / 1e6
+    blocks_ms = steps_ms[: len(steps_ms) // BLOCK_STEPS * BLOCK_STEPS].reshape(-1, BLOCK_STEPS)
+    # The first step of a block holds the switch, and the second takes in the results of the first.
+    on = range(1, len(blocks_ms) - 1, 2)
+    without_ms, hooks, reach = compare(blocks_ms[:, 2:].mean(axis=1), on)
+    return (
+        f"TPOT {without_ms:.2f} ms, hooks {hooks:+.2%} and writer {writer:.2%}: {hooks + writer:+.2%} "
+        f"({hooks + writer - reach:+.2%} to {hooks + writer + reach:+.2%}), {len(on)} blocks"
+    )
+
+
 def interleaved(server, blocks, seconds, out):
     """`blocks` start with the observer off, and alternate."""
-    trial = bench(
-        server.url, replace(ONE, duration=None, requests=1), out=out / "trial", html=False
-    )
-    tokens = round(seconds * 1000 / trial.stages[0].tpot_ms.mean)
-    load = Load(input_tokens=128, output_tokens=tokens, requests=1)
+    load = one_long_request(server, seconds, out / "trial")
     with ThreadPoolExecutor(1) as pool:
         running, spans = pool.submit(bench, server.url, load, out=out / "run", html=False), []
         while not running.done():
@@ -85,11 +119,10 @@ def interleaved(server, blocks, seconds, out):
     tpot_ms = (times_ns[last] - times_ns[first]) / np.maximum(so_far[last] - so_far[first], 1) / 1e6
     whole = (first > 0) & (last < len(times_ns) - 1)
     on = [i for i in range(1, len(spans) - 1, 2) if whole[i - 1 : i + 2].all()]
-    costs = [2 * tpot_ms[i] / (tpot_ms[i - 1] + tpot_ms[i + 1]) - 1 for i in on]
-    mean, reach = statistics.mean(costs), 2 * statistics.stdev(costs) / len(costs) ** 0.5
+    without_ms, cost, reach = compare(tpot_ms, on)
     return (
-        f"TPOT {statistics.mean(tpot_ms[i - 1] for i in on):.2f} ms, {mean:+.2%} "
-        f"({mean - reach:+.2%} to {mean + reach:+.2%}), {len(costs)} blocks"
+        f"TPOT {without_ms:.2f} ms, {cost:+.2%} ({cost - reach:+.2%} to {cost + reach:+.2%}), "
+        f"{len(on)} blocks"
     )
 
 
@@ -102,7 +135,9 @@ def kernel_windows(server, out):
         ends_ns = run.column(Step, "end_ns")
         inside = ends_ns[(ends_ns > window.start_ns) & (ends_ns < window.end_ns)]
         paused = [(p.end_ns - p.start_ns) // 10**6 for p in run.rows(Pause) if p.kind == "probe"]
+        launch_ns = run.column(Execution, "launched_ns") - run.column(Execution, "forward_ns")
         yield (
+            f"a graph's launch takes {np.median(launch_ns) / 1e3:.0f} us; "
             f"TPOT before the window {result.stages[0].tpot_ms.mean:.2f} ms, in it "
             f"{np.median(np.diff(inside)) / 1e6:.2f} ms; opening and closing took {paused} ms"
         )
@@ -117,6 +152,7 @@ def main():
     with ExitStack() as stack:
         for name, server in vars(start_servers(stack, options.models, ("small", "large"))).items():
             out = options.out / name
+            print(name, "by parts", by_parts(server, options.seconds, out / "parts"), flush=True)
             for blocks in (probe_blocks, deep_blocks):
                 cost = interleaved(server, blocks(server), options.seconds, out / blocks.__name__)
                 print(name, blocks.__name__, cost, flush=True)

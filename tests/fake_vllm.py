@@ -1,6 +1,5 @@
-"""The shape of vLLM's scheduler and worker, and of CUDA events, for the probe's protocol."""
+"""The shape of vLLM's scheduler and worker, for the probe's protocol."""
 
-import time
 from types import SimpleNamespace as Bag
 
 
@@ -39,32 +38,8 @@ def core():
     return Bag(scheduler=Scheduler(), vllm_config=config)
 
 
-class Event:
-    """Has no way to wait. It completes `lag_ns` after it is recorded, on a clock of its own."""
-
-    made = 0
-
-    def __init__(self, enable_timing):
-        Event.made += 1
-
-    def record(self, stream):
-        self.done_ns = time.monotonic_ns() + stream.lag_ns
-
-    def query(self):
-        return time.monotonic_ns() >= self.done_ns
-
-    def elapsed_time(self, other):
-        assert self.query() and other.query()
-        return (other.done_ns - self.done_ns) / 1e6
-
-
-def cuda(lag_ns):
-    return Bag(
-        Event=Event,
-        Stream=lambda: Bag(lag_ns=0),
-        current_stream=lambda: Bag(lag_ns=lag_ns, device=0),
-        set_device=lambda device: None,
-    )
+def torch(lag_ns):
+    return Bag(cuda=Bag(current_stream=lambda: Bag(cuda_stream=lag_ns)))
 
 
 class Worker:

@@ -33,10 +33,10 @@ def multiply():
 
 
 def test_events_fall_between_the_launch_and_the_result(multiply):
-    clock = DeviceClock(torch.cuda)
+    clock = DeviceClock(torch.cuda.current_stream().cuda_stream)
     events, before_ns = clock.take(), time.monotonic_ns()
     for event in events:
-        event.record(clock.stream)
+        assert clock.record(event, clock.stream) == 0
         result = multiply()
     result.item()
     after_ns = time.monotonic_ns()

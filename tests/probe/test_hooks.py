@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import fake_vllm
 from fake_vllm import batch
-from stallscope.probe import windows
+from stallscope.probe import events, windows
 from stallscope.probe.part import MAX_BUFFERED
 from stallscope.probe.pauses import Collections, TritonCompiles
 from stallscope.probe.seating import Seating
@@ -113,9 +113,15 @@ def test_the_buffer_and_the_list_of_requests_are_bounded(engine):
 
 
 @pytest.fixture
-def rank(monkeypatch):
+def driver(tmp_path, monkeypatch):
+    monkeypatch.setattr(events, "DRIVER", str(build_library("cuda.c", tmp_path / "libcuda.so")))
+    return ctypes.CDLL(events.DRIVER)
+
+
+@pytest.fixture
+def rank(driver, monkeypatch):
     def start(lag_ns):
-        monkeypatch.setitem(sys.modules, "torch", Bag(cuda=fake_vllm.cuda(lag_ns)))
+        monkeypatch.setitem(sys.modules, "torch", fake_vllm.torch(lag_ns))
         monkeypatch.setattr(worker_module, "courier", lambda: Bag(add=lambda part: None))
         worker = fake_vllm.Worker()
         part = Executions(worker, Bag())
@@ -152,13 +158,14 @@ def test_events_are_never_waited_for(rank):
     assert not part.failed
 
 
-def test_events_are_used_again(rank):
+def test_events_are_used_again(rank, driver):
     part, step = rank(lag_ns=0)
-    before = fake_vllm.Event.made
+    made = ctypes.c_int.in_dll(driver, "made")
+    before = made.value
     for number in range(50):
         step(number, batch({"a": 1}))
         assert len(list(part.drain())) == 1
-    assert fake_vllm.Event.made - before == 3
+    assert made.value - before == 3
 
 
 def test_a_long_collection_is_noted():

@@ -128,19 +128,20 @@ def gpu_neighbour() -> Iterator[Callable[[], AbstractContextManager[None]]]:
 @contextmanager
 def worker_fault(server: LabServer, name: str) -> Iterator[None]:
     """One of `vllm_faults.WorkerFaults`, in a probed server that was given `VLLM_FAULT_FLAGS`."""
-
-    def call(method: str) -> None:
-        address = parse_address(server.url)
-        with closing(HTTPConnection(address.host, address.port, timeout=60)) as connection:
-            connection.request("POST", "/collective_rpc", json.dumps({"method": method}))
-            if (status := connection.getresponse().status) != 200:
-                raise ServerError(f"the worker's fault {method} failed with HTTP {status}")
-
-    call(name)
+    call_worker(server, name)
     try:
         yield
     finally:
-        call("end_fault")
+        call_worker(server, "end_fault")
+
+
+def call_worker(server: LabServer, method: str) -> bytes:
+    address = parse_address(server.url)
+    with closing(HTTPConnection(address.host, address.port, timeout=60)) as connection:
+        connection.request("POST", "/collective_rpc", json.dumps({"method": method}))
+        if (response := connection.getresponse()).status != 200:
+            raise ServerError(f"the worker's {method} failed with HTTP {response.status}")
+        return response.read()
 
 
 def can_set_quota() -> bool:

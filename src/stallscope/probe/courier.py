@@ -15,7 +15,7 @@ from stallscope.probe.segments import Segments
 from stallscope.run.probe_tables import ProbeRow
 from stallscope.run.spool import PROBE_VARIABLE, Order, encode_frame
 
-FLUSH_EVERY_S = 0.25
+FLUSH_EVERY_S = 0.5
 
 
 class Courier(Part):
@@ -25,7 +25,7 @@ class Courier(Part):
 
     def __init__(self, parent: Path) -> None:
         super().__init__()
-        self._parts: list[Part] = []
+        self.parts: list[Part] = []
         self._recording = True
         self._told = 0
         with self.guarded():
@@ -33,7 +33,7 @@ class Courier(Part):
 
     def add(self, part: Part) -> None:
         part.failed |= self.failed
-        self._parts.append(part)
+        self.parts.append(part)
         if self._recording and not part.failed:
             with part.guarded():
                 part.attach()
@@ -47,7 +47,7 @@ class Courier(Part):
         with self.guarded():
             # Read first, so that all that happened before the order is written before the answer.
             order = self._segments.new_order()
-            notices = [notice for part in self._parts for notice in part.notices]
+            notices = [notice for part in self.parts for notice in part.notices]
             rows = self._gather(lambda part: part.drain()) if self._recording else []
             self._segments.append(encode_frame([*rows, *notices * (len(notices) > self._told)]))
             self._told = len(notices)
@@ -58,7 +58,7 @@ class Courier(Part):
                 self._segments.begin_next(encode_frame([*standing, *notices]))
 
     def detach(self) -> None:
-        for part in self._parts:
+        for part in self.parts:
             part.failed = True
             part.detach()
 
@@ -89,7 +89,7 @@ class Courier(Part):
                 part.obey(order)
 
     def _working(self) -> list[Part]:
-        return [part for part in self._parts if not part.failed]
+        return [part for part in self.parts if not part.failed]
 
 
 def courier() -> Courier:

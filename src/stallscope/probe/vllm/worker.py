@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from stallscope.probe.courier import courier
-from stallscope.probe.events import DeviceClock
+from stallscope.probe.events import CudaError, DeviceClock, Events
 from stallscope.probe.part import MAX_BUFFERED, Hook, Part
 from stallscope.probe.pauses import TorchCompiles, TritonCompiles
 from stallscope.probe.vllm.memory import MemoryUse
@@ -21,7 +21,7 @@ from stallscope.probe.windows import KernelWindows
 from stallscope.run.probe_tables import Execution, Graph, ProbeRow
 
 _GRAPHS = {"FULL": Graph.FULL, "PIECEWISE": Graph.PIECEWISE}
-_MAX_UNREAD = MAX_BUFFERED // 8
+_MAX_UNREAD = MAX_BUFFERED // 4
 
 
 def probe_worker(worker: Any, memory: MemoryUse) -> None:
@@ -40,8 +40,12 @@ class _Underway(msgspec.Struct, gc=False):
     launched_ns: int = 0
     sample_ns: int = 0
     end_ns: int = 0
-    events: tuple[Any, ...] = ()
+    events: Events = ()
     recorded: int = 0
+
+    @property
+    def last_event(self) -> Any:
+        return self.events[self.recorded - 1]
 
 
 class Executions(Part):
@@ -58,7 +62,7 @@ class Executions(Part):
     def attach(self) -> None:
         worker, runner = self._worker, self._worker.model_runner
         if worker.device.type == "cuda" and not self._clock:
-            self._clock = DeviceClock(sys.modules["torch"].cuda)
+            self._clock = DeviceClock(sys.modules["torch"].cuda.current_stream().cuda_stream)
             self._windows = KernelWindows(self._clock.lock)
             courier().add(self._windows)
         self._now = None
@@ -84,17 +88,18 @@ class Executions(Part):
             finally:
                 clock.lock.release()
             yield from rows
-        # Events of a step that is given up are not used again, since they may still be pending.
-        given_up = max(len(self._unread) - _MAX_UNREAD, 0) if clock else len(self._unread)
-        yield from map(self._row, self._unread[:given_up])
-        del self._unread[:given_up]
+        if not clock:
+            yield from map(self._row, self._unread)
+            self._unread.clear()
+        elif len(self._unread) > _MAX_UNREAD:
+            raise CudaError("the events of thousands of steps could not be read")
 
     def _read_events(self, clock: DeviceClock) -> list[Execution]:
         if (error_ns := clock.anchor()) is None:
             return []
         # The stream runs in order, so all steps before one that is done are done too.
         done = len(self._unread)
-        while done and not _is_done(self._unread[done - 1]):
+        while done and not clock.is_done(self._unread[done - 1].last_event):
             done -= 1
         rows = []
         for step in self._unread[:done]:
@@ -201,11 +206,8 @@ class Executions(Part):
         if clock := self._clock:
             try:
                 events = step.events = step.events or clock.take()
-                events[index].record(clock.stream)
+                if status := clock.record(events[index], clock.stream):
+                    raise CudaError(f"cuEventRecord failed with status {status}")
                 step.recorded = index + 1
             except Exception as error:
                 self.fail(error)
-
-
-def _is_done(step: _Underway) -> bool:
-    return bool(step.events[step.recorded - 1].query())

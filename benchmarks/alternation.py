@@ -1,0 +1,47 @@
+"""A vLLM worker extension that takes the probe's hooks in and out every few steps.
+
+A host-bound engine changes speed by a tenth within a second, which longer blocks cannot cancel.
+"""
+
+import threading
+import time
+
+from stallscope.lab.vllm_faults import WorkerFaults
+from stallscope.probe.courier import courier
+
+BLOCK_STEPS = 6
+
+
+class Alternation(WorkerFaults):
+    def time_steps(self):
+        self.stamps_ns, self.writer_ns = [], _writer_cpu_ns()
+        self._after_sampler(lambda _: self.stamps_ns.append(time.monotonic_ns()))
+
+    def alternate_probe(self):
+        """The first block is without the hooks."""
+        self.stamps_ns, self.writer_ns = [], _writer_cpu_ns()
+
+        def after_step(_):
+            self.stamps_ns.append(time.monotonic_ns())
+            block, step = divmod(len(self.stamps_ns) - 1, BLOCK_STEPS)
+            if not step:
+                _switch(on=block % 2)
+
+        self._after_sampler(after_step)
+
+    def end_timing(self):
+        self.end_fault()
+        _switch(on=False)
+        _switch(on=True)
+        return {"stamps_ns": self.stamps_ns, "writer_ns": _writer_cpu_ns() - self.writer_ns}
+
+
+def _switch(on):
+    for part in courier().parts:
+        if part.name in ("engine steps", "device times", "garbage collections"):
+            part.attach() if on else part.detach()
+
+
+def _writer_cpu_ns():
+    (thread,) = [thread for thread in threading.enumerate() if thread.name == "stallscope"]
+    return time.clock_gettime_ns(time.pthread_getcpuclockid(thread.ident))
