@@ -20,12 +20,16 @@ from stallscope.lab.processes import spare_cpu
 from stallscope.lab.servers import serve, vllm_gpu_command
 from stallscope.lab.vllm_faults import BLOCK_HEADER
 
+_ROOM_FOR_8B = "--kv-cache-memory-bytes=5000000000"
 SERVERS = {
     "small": ("qwen2.5-0.5b",),
-    "large": ("qwen3-8b",),
+    "large": ("qwen3-8b", _ROOM_FOR_8B),
+    "serial": ("qwen3-8b", _ROOM_FOR_8B, "--no-async-scheduling"),
     "eager": ("qwen2.5-0.5b", "--enforce-eager"),
     "narrow": ("qwen2.5-0.5b", "--max-num-seqs=2"),
     "small_cache": ("qwen2.5-0.5b", "--kv-cache-memory-bytes=100000000", "--max-model-len=4096"),
+    # vLLM's older model runner, which mixtures of experts use, in a worker process of its own.
+    "older_runner": ("qwen2.5-0.5b", "--distributed-executor-backend=mp"),
 }
 HEAVY = {"n": 8, "logprobs": 20, "temperature": 1.0}
 EIGHT = Load(concurrency=8, input_tokens=128, output_tokens=128, duration=3, warmup=8)
@@ -38,7 +42,13 @@ def start_servers(stack, models, names=tuple(SERVERS), probed=True):
     pool = stack.enter_context(ThreadPoolExecutor(len(names)))
     extra = [*faults.VLLM_FAULT_FLAGS, "--worker-extension-cls=alternation.Alternation"] * probed
     os.environ["PYTHONPATH"] = f"{Path(__file__).parent.resolve()}:{os.getenv('PYTHONPATH', '')}"
-    commands = [vllm_gpu_command(models / SERVERS[n][0], *SERVERS[n][1:], *extra) for n in names]
+    commands = [
+        [
+            *["env", "VLLM_USE_V2_MODEL_RUNNER=0"] * (name == "older_runner"),
+            *vllm_gpu_command(models / SERVERS[name][0], *SERVERS[name][1:], *extra),
+        ]
+        for name in names
+    ]
     servers = list(pool.map(stack.enter_context, [serve(c, probed=probed) for c in commands]))
     for index, server in enumerate(servers):
         os.sched_setaffinity(engine_pid(server), {spare_cpu() - 2 * index})
@@ -61,7 +71,7 @@ def vllm_gpu_cases(stack, options):
 
 def cases_on(servers, gpu_neighbour, out):
     """A generator, since Triton must be warmed after the first case and before the others."""
-    small, large = servers.small, servers.large
+    small, large, older = servers.small, servers.large, servers.older_runner
     with_logprobs = replace(EIGHT, duration=None, requests=32, warmup=0, extra_body={"logprobs": 1})
     yield Case("0.5b-cold-compile", "jit-compile", small, with_logprobs, cold=True)
 
@@ -79,6 +89,14 @@ def cases_on(servers, gpu_neighbour, out):
         Case("0.5b-healthy", None, small, EIGHT),
         Case("0.5b-healthy-1-stream", None, small, ONE),
         Case("0.5b-healthy-32-streams", None, small, many),
+        Case("0.5b-older-runner-healthy", None, older, EIGHT),
+        Case(
+            "0.5b-older-runner-gc",
+            "gc-pause",
+            older,
+            EIGHT,
+            _in_worker(older, "collect_large_heap"),
+        ),
         Case("0.5b-long-prompts-nonstop", "prefill-interference", small, EIGHT, small_prompts),
         Case("0.5b-heavy-neighbour", "heavy-sampling", small, EIGHT, heavy),
         Case("0.5b-neighbours", "cpu-contention", small, EIGHT, partial(busy_loops, small, 3)),
@@ -86,6 +104,7 @@ def cases_on(servers, gpu_neighbour, out):
         Case("0.5b-small-kv", "kv-preemption", servers.small_cache, many, fixed=small),
         Case("8b-gpu-neighbour", "gpu-contention", large, EIGHT, gpu_neighbour),
         Case("8b-sync", "host-sync", large, EIGHT, _in_worker(large, "synchronise_in_sampler")),
+        Case("8b-no-overlap", "host-sync", servers.serial, EIGHT, fixed=large),
         Case("0.5b-gc", "gc-pause", small, EIGHT, _in_worker(small, "collect_large_heap")),
         Case("0.5b-blocked-frontend", "frontend-bound", small, EIGHT, options=blocked),
         Case("0.5b-two-slots", "queueing", servers.narrow, EIGHT, fixed=small),

@@ -99,9 +99,10 @@ def by_parts(server, seconds, out):
     # The first step of a block holds the switch, and the second takes in the results of the first.
     on = range(1, len(blocks_ms) - 1, 2)
     without_ms, hooks, reach = compare(blocks_ms[:, 2:].mean(axis=1), on)
+    cost = hooks + writer
     return (
-        f"TPOT {without_ms:.2f} ms, hooks {hooks:+.2%} and writer {writer:.2%}: {hooks + writer:+.2%} "
-        f"({hooks + writer - reach:+.2%} to {hooks + writer + reach:+.2%}), {len(on)} blocks"
+        f"TPOT {without_ms:.2f} ms, hooks {hooks:+.2%} and writer {writer:.2%}: {cost:+.2%} "
+        f"({cost - reach:+.2%} to {cost + reach:+.2%}), {len(on)} blocks"
     )
 
 

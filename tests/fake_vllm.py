@@ -18,9 +18,6 @@ class Scheduler:
         self.requests, self.waiting = {}, []
         self.kv_cache_manager = Bag(usage=0.97)
 
-    def add_request(self, request):
-        self.requests[request.request_id] = request
-
     def schedule(self, planned):
         return planned
 
@@ -35,7 +32,7 @@ def core():
         model_config=Bag(enforce_eager=False),
         parallel_config=Bag(pipeline_parallel_size=1),
     )
-    return Bag(scheduler=Scheduler(), vllm_config=config)
+    return Bag(scheduler=Scheduler(), vllm_config=config, preprocess_add_request=lambda r: (r, 0))
 
 
 def torch(lag_ns):

@@ -13,7 +13,6 @@ from stallscope.run.reader import read_run
 from stallscope.run.tables import (
     CgroupCpu,
     Chunk,
-    ClientTime,
     Gpu,
     Metric,
     Outcome,
@@ -148,10 +147,12 @@ def test_histograms_hold_this_run_alone(diagnosed):
     assert 1000 * e2e.mean == pytest.approx(stage.e2e_ms.mean, rel=0.05)
 
 
-@pytest.mark.parametrize("table", [t.table for t in TABLES if t is not ClientTime])
-def test_a_run_that_lost_a_table_still_opens(tmp_path, table):
-    run = unpack("h200-0.5b-neighbours", tmp_path)
-    (run / f"{table}.arrows").unlink()
-    diagnosis = analyse(run, html=False)
-    assert diagnosis.cut_short
-    assert set(causes(diagnosis)) <= {"cpu-contention"}
+@pytest.mark.parametrize("name", ["h200-0.5b-neighbours"])
+def test_a_run_that_lost_any_table_still_opens(tmp_path, name):
+    run = unpack(name, tmp_path)
+    for file in sorted(run.glob("*.arrows")):
+        file.rename(tmp_path / "aside")
+        diagnosis = analyse(run, html=False)
+        assert diagnosis.cut_short
+        assert set(causes(diagnosis)) <= {TRUTH[name]["cause"]}, file.name
+        (tmp_path / "aside").rename(file)

@@ -38,21 +38,22 @@ def engine():
     def step(planned):
         return core.scheduler.update_from_output(core.scheduler.schedule(planned), "output")
 
-    return Bag(scheduler=core.scheduler, steps=steps, step=step)
+    return Bag(core=core, scheduler=core.scheduler, steps=steps, step=step)
 
 
 def test_steps_have_their_members_and_options_but_no_text(engine):
     sampling = Bag(logprobs=20, temperature=0, top_p=0.9, bad_words=["private"])
     for name in ("0_cmpl-a", "1_cmpl-a"):
-        engine.scheduler.add_request(
+        engine.core.preprocess_add_request(
             Bag(request_id=name, num_prompt_tokens=9, sampling_params=sampling)
         )
+    rows = [*engine.steps.drain(), *engine.steps.drain()]
     engine.step(batch({"0_cmpl-a": 9}, new=["0_cmpl-a"]))
     engine.step(batch({"0_cmpl-a": 3, "1_cmpl-a": 9}, ["1_cmpl-a"], {"0_cmpl-a": [5, 6]}))
     engine.scheduler.waiting.append("1_cmpl-a")
     engine.step(batch({"0_cmpl-a": 1}, preempted=["1_cmpl-a"]))
     engine.step(batch({}))
-    rows = list(engine.steps.drain())
+    rows += engine.steps.drain()
     assert [(s.name, s.options) for s in of(Sequence, rows)] == [
         ("cmpl-a", "logprobs=20 top_p=0.9 bad_words")
     ] * 2
@@ -93,7 +94,7 @@ def test_a_batch_of_another_shape_switches_the_part_off_with_one_message(engine,
     assert [engine.step(Bag()) for _ in range(3)] == ["output"] * 3
     assert len(caplog.records) == 1
     assert "total_num_scheduled_tokens" in engine.steps.notices[0].reason
-    assert not {"schedule", "add_request"} & vars(engine.scheduler).keys()
+    assert not {"schedule", "update_from_output"} & vars(engine.scheduler).keys()
 
 
 def test_the_servers_own_error_passes_through_unchanged(engine):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.analysis.metrics import Metrics
+from stallscope.analysis.preemption import cache_ran_out
 from stallscope.analysis.progress import Progress
 from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import Flags, Floats, Level
@@ -54,7 +55,7 @@ def admit(
     arrived_s = np.minimum(
         requests.sent_s + _transit_s(requests, latest_s, traffic, metrics), latest_s
     )
-    slots = _find_slots(declared_slots, requests, traffic)
+    slots = _find_slots(declared_slots, requests, traffic, cache_ran_out(metrics))
     free_s = place_free_s(requests.first_s, requests.last_s, slots.count if slots else None)
     own_slot_s = np.clip(free_s, arrived_s, latest_s)
     if traffic.alone:
@@ -83,12 +84,14 @@ def _transit_s(requests: Requests, latest_s: Floats, traffic: Traffic, metrics: 
     return connect_s
 
 
-def _find_slots(declared: int | None, requests: Requests, traffic: Traffic) -> Slots | None:
+def _find_slots(
+    declared: int | None, requests: Requests, traffic: Traffic, cache_full: bool
+) -> Slots | None:
     occupancy = traffic.occupancy
     most = round(occupancy.running.max(initial=0))
     full = (occupancy.running == most) & (occupancy.waiting > 0)
     # Two scrapes in a row, since a request also waits for a moment when a step is under way.
-    if most and (full[1:] & full[:-1]).any() and most != declared:
+    if most and (full[1:] & full[:-1]).any() and most != declared and not cache_full:
         return Slots(most, "the most that its metrics showed running while others waited")
     if declared and declared >= most:
         return Slots(declared, "its setting")

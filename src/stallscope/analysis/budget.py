@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from stallscope.analysis.series import Floats, Total
-from stallscope.analysis.timeline import Activity, Timeline
+from stallscope.analysis.timeline import Activity, Holdup, Timeline
 
 
 class Phase(StrEnum):
@@ -28,6 +28,18 @@ class State(StrEnum):
     OWN_THREADS = "own-threads"
     STOLEN = "stolen"
     UNEXPLAINED = "unexplained"
+    PREEMPTED = "preempted"
+    FRONTEND = "frontend"
+    HOST_WORK = "host-work"
+    HEAVY_SAMPLING = "heavy-sampling"
+    RECOMPUTING = "recomputing"
+    GC = "gc"
+    COMPILING = "compiling"
+    LAUNCHING = "launching"
+    HOST_SYNC = "host-sync"
+    GPU_SHARED = "gpu-shared"
+    GPU_THROTTLED = "gpu-throttled"
+    OBSERVER = "observer"
 
 
 class BudgetLine(msgspec.Struct, frozen=True):
@@ -43,7 +55,7 @@ def spent_s(
     timeline: Timeline, activity: Activity, between: tuple[Floats, Floats] | None = None
 ) -> Floats:
     """For each request that succeeded, what an activity took: by default, while in the engine."""
-    starts_s, ends_s = between or (timeline.admission.arrived_s, timeline.requests.last_s)
+    starts_s, ends_s = between or (timeline.admission.arrived_s, timeline.stay.left_s)
     ok = timeline.requests.ok
     total = Total.of_slices(timeline.edges, timeline.seconds[activity])
     return total.between(starts_s[ok], ends_s[ok])
@@ -54,33 +66,63 @@ def request_time_s(timeline: Timeline) -> Floats:
     return (requests.last_s - requests.scheduled_s)[requests.ok]
 
 
+def waiting_on_work_s(timeline: Timeline, starts_s: Floats, ends_s: Floats) -> Floats:
+    """Time in which the engine itself was held up belongs to whatever held it up."""
+    return np.asarray(
+        np.sum([spent_s(timeline, work, (starts_s, ends_s)) for work in WORK], axis=0)
+    )
+
+
+def held_up_s(timeline: Timeline, holdup: Holdup) -> Floats:
+    """For each request that succeeded, on its way in and out together."""
+    ways_s = timeline.stay.holdups.get(holdup, np.zeros((2, len(timeline.requests))))
+    return np.asarray(np.sum(ways_s, axis=0)[timeline.requests.ok])
+
+
+def sat_out_s(timeline: Timeline, amounts_s: Floats) -> Floats:
+    """For each request that succeeded, the slices' amounts while it was preempted."""
+    total, requests = Total.of_slices(timeline.edges, amounts_s), timeline.requests
+    return timeline.stay.preempted.per_request(total, len(requests))[requests.ok]
+
+
 def draw_up_budget(timeline: Timeline) -> tuple[BudgetLine, ...]:
-    requests, admission = timeline.requests, timeline.admission
+    requests, admission, stay = timeline.requests, timeline.admission, timeline.stay
+    ok = requests.ok
     lines: dict[tuple[Phase, State], float] = defaultdict(float)
-    lines[Phase.CLIENT, State.UNSENT] = np.sum(
-        requests.sent_s - requests.scheduled_s, where=requests.ok
-    )
-    lines[Phase.OUTSIDE, State.TRANSIT] = np.sum(
-        admission.arrived_s - requests.sent_s, where=requests.ok
-    )
+    lines[Phase.CLIENT, State.UNSENT] = (requests.sent_s - requests.scheduled_s)[ok].sum()
+    outside_s = admission.arrived_s - requests.sent_s + requests.last_s - stay.left_s
+    lines[Phase.OUTSIDE, State.TRANSIT] = outside_s[ok].sum()
+    for holdup in Holdup:
+        lines[Phase.OUTSIDE, State(holdup.value)] = held_up_s(timeline, holdup).sum()
+        lines[Phase.OUTSIDE, State.TRANSIT] -= held_up_s(timeline, holdup).sum()
     in_engine = {
         Phase.QUEUE: (admission.arrived_s, admission.started_s),
-        Phase.PREFILL: (admission.started_s, requests.first_s),
-        Phase.DECODE: (requests.first_s, requests.last_s),
+        Phase.PREFILL: (admission.started_s, stay.first_s),
+        Phase.DECODE: (stay.first_s, stay.left_s),
     }
-    for phase, interval in in_engine.items():
+    for phase, (starts_s, ends_s) in in_engine.items():
         for activity in Activity:
-            lines[phase, _state(phase, activity)] += spent_s(timeline, activity, interval).sum()
+            for state, amounts_s in _states(timeline, phase, activity):
+                total = Total.of_slices(timeline.edges, amounts_s)
+                lines[phase, state] += total.between(starts_s[ok], ends_s[ok]).sum()
+                if phase is Phase.DECODE and activity in WORK:
+                    preempted_s = sat_out_s(timeline, amounts_s).sum()
+                    lines[phase, state] -= preempted_s
+                    lines[phase, State.PREEMPTED] += preempted_s
     return tuple(
         BudgetLine(phase, state, float(seconds))
         for (phase, state), seconds in lines.items()
-        if seconds > 1e-9
+        if seconds > 1e-6
     )
 
 
-def _state(phase: Phase, activity: Activity) -> State:
+def _states(timeline: Timeline, phase: Phase, activity: Activity) -> list[tuple[State, Floats]]:
     """Our own prefill is the work of a request in prefill, and someone else's for the rest."""
+    seconds = timeline.seconds[activity]
     ours = activity in (Activity.PREFILL, Activity.LONG_PREFILL)
     if activity is Activity.OTHERS_PREFILL or (ours and phase is not Phase.PREFILL):
-        return State.OTHER_PREFILL
-    return State.COMPUTING if activity in WORK else State(activity.value)
+        return [(State.OTHER_PREFILL, seconds)]
+    if activity not in WORK:
+        return [(State(activity.value), seconds)]
+    on_host_s = seconds * timeline.host_work_share
+    return [(State.COMPUTING, seconds - on_host_s), (State.HOST_WORK, on_host_s)]

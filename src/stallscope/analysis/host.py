@@ -46,8 +46,13 @@ class Host:
     gpu_busy_s: Floats | None
 
 
-def explain_host(run: Run, edges: Floats, busy_s: Floats) -> Host | None:
-    """None if no thread was seen doing the engine's work."""
+def explain_host(
+    run: Run, edges: Floats, busy_s: Floats, *, device_timed: bool = False
+) -> Host | None:
+    """None if no thread was seen doing the engine's work.
+
+    A caller that has the device's own times takes out what overlapped its work.
+    """
     slicer = Slicer(edges, busy_s)
     threads = read_threads(run)
     processes = engine_processes(run)
@@ -74,7 +79,9 @@ def explain_host(run: Run, edges: Floats, busy_s: Floats) -> Host | None:
     engine_run_s = sum((slicer(thread.run_s) for thread in workers), np.zeros_like(busy_s))
     floors = [ratio(engine_run_s, quota.cpus_over_time.at(edges[:-1])) for quota in quotas]
     return Host(
-        loss=loss if gpu_busy_s is None else _while_gpu_idle(loss, gpu_busy_s, slicer),
+        loss=loss
+        if device_timed or gpu_busy_s is None
+        else _while_gpu_idle(loss, gpu_busy_s, slicer),
         main_thread=main,
         cpus=cpus,
         run_s=run_s,

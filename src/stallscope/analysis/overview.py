@@ -90,7 +90,7 @@ def _spans(requests: Requests, timeline: Timeline | None, origin_s: float) -> li
         requests.sent_s,
         arrived_s,
         started_s,
-        requests.first_s,
+        np.maximum(requests.first_s, started_s),
         requests.last_s,
     ]
     slowest = np.argsort(requests.last_s - requests.scheduled_s)[-_MAX_REQUESTS // 3 :]

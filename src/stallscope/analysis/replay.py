@@ -10,11 +10,10 @@ from stallscope.analysis.admission import place_free_s
 from stallscope.analysis.scheduler import Job, Pace, Scheduler, Setup
 from stallscope.analysis.series import Floats, Ints, ratio
 from stallscope.analysis.stepcost import StepCost
-from stallscope.analysis.timeline import Activity, Timeline
+from stallscope.analysis.timeline import Activity, Holdup, Timeline
 from stallscope.run.manifest import Stage, Workload
 
 _TINY_S = 1e-9
-_OTHER_LOSSES = (Activity.OWN_THREADS, Activity.STOLEN, Activity.UNEXPLAINED)
 
 
 class Fix(Flag):
@@ -25,6 +24,41 @@ class Fix(Flag):
     ENOUGH_SLOTS = auto()
     # Everything that slowed the engine and has no cause to its name.
     NO_OTHER_LOSS = auto()
+    ENOUGH_KV = auto()
+    NO_HEAVY_SAMPLING = auto()
+    NO_GC = auto()
+    NO_COMPILING = auto()
+    GRAPHS = auto()
+    NO_SYNC = auto()
+    FREE_FRONTEND = auto()
+    FULL_CLOCK = auto()
+    GPU_ALONE = auto()
+
+
+# Time that goes, and work that goes with its share of what the host took.
+_LOSSES_FIXED = {
+    Activity.THROTTLED: Fix.NO_QUOTA,
+    Activity.OWN_THREADS: Fix.NO_OTHER_LOSS,
+    Activity.STOLEN: Fix.NO_OTHER_LOSS,
+    Activity.UNEXPLAINED: Fix.NO_OTHER_LOSS,
+    Activity.OBSERVER: Fix.NO_OTHER_LOSS,
+    Activity.GPU_THROTTLED: Fix.FULL_CLOCK,
+    Activity.GPU_SHARED: Fix.GPU_ALONE,
+    Activity.GC: Fix.NO_GC,
+    Activity.COMPILING: Fix.NO_COMPILING,
+}
+_WORK_FIXED = {
+    Activity.OTHERS_PREFILL: Fix.NO_LONG_PROMPTS,
+    Activity.RECOMPUTING: Fix.ENOUGH_KV,
+    Activity.HEAVY_SAMPLING: Fix.NO_HEAVY_SAMPLING,
+    Activity.LAUNCHING: Fix.GRAPHS,
+    Activity.HOST_SYNC: Fix.NO_SYNC,
+}
+_HOLDUPS_FIXED = {
+    Holdup.BUSY: Fix.FREE_FRONTEND,
+    Holdup.HEAVY_SAMPLING: Fix.NO_HEAVY_SAMPLING,
+    Holdup.GC: Fix.NO_GC,
+}
 
 
 @dataclass(frozen=True)
@@ -43,14 +77,15 @@ class Replayed:
     e2e_s: float
     ttft_s: float
     slot_wait_s: float
+    # Requests in the engine when one arrives, itself included.
+    present: float
 
 
 def replay(timeline: Timeline, workload: Workload, what_if: WhatIf) -> Replayed:
     requests = timeline.requests
     recorded = timeline.step_cost
     cost = recorded.with_slope(recorded.slope_s + what_if.slope_errors * recorded.slope_error_s)
-    prefill_s = timeline.seconds[Activity.PREFILL] + timeline.seconds[Activity.LONG_PREFILL]
-    work_s = decode_work_s(timeline, cost) + prefill_s
+    work_s = decode_work_s(timeline, cost) + timeline.prefill_work_s
     time_s = _time_s(timeline, what_if.fix) * what_if.slowdown
     times = []
     for number, stage in enumerate(workload.stages):
@@ -58,22 +93,25 @@ def replay(timeline: Timeline, workload: Workload, what_if: WhatIf) -> Replayed:
         members = members[np.argsort(requests.sent_s[members], kind="stable")]
         if not len(members):
             continue
-        span_s = timeline.admission.arrived_s[members].min(), requests.last_s[members].max()
+        span_s = timeline.admission.arrived_s[members].min(), timeline.stay.left_s[members].max()
         during = slice(*np.searchsorted(timeline.edges, span_s))
         jobs = _jobs(timeline, stage, members, what_if.fix)
         setup = _setup(timeline, stage, len(jobs), cost, what_if.fix)
         scheduler = _play(jobs, setup, work_s[during], time_s[during])
-        times.append(_times_s(scheduler, setup)[:, requests.ok[members]])
+        times.append(_times_s(scheduler, setup, jobs)[:, requests.ok[members]])
     return Replayed(*np.concatenate(times, axis=1).mean(axis=1).tolist())
 
 
-def _times_s(scheduler: Scheduler, setup: Setup) -> Floats:
+def _times_s(scheduler: Scheduler, setup: Setup, jobs: list[Job]) -> Floats:
     """A row for each field of `Replayed`, a column for each request."""
     scheduled_s, arrived_s, first_s, last_s = np.array(list(map(astuple, scheduler.served))).T
     slot_wait_s = (
         np.clip(place_free_s(first_s, last_s, setup.slots), arrived_s, first_s) - arrived_s
     )
-    return np.array([last_s - scheduled_s, first_s - scheduled_s, slot_wait_s])
+    return_s = np.array([job.return_s for job in jobs])
+    ahead = np.searchsorted(np.sort(arrived_s), arrived_s, side="right")
+    present = ahead - np.searchsorted(np.sort(last_s), arrived_s, side="right")
+    return np.array([last_s + return_s - scheduled_s, first_s - scheduled_s, slot_wait_s, present])
 
 
 def _play(jobs: list[Job], setup: Setup, work_s: Floats, time_s: Floats) -> Scheduler:
@@ -108,22 +146,18 @@ def _others_leave(timeline: Timeline, fix: Fix) -> bool:
 def _time_s(timeline: Timeline, fix: Fix) -> Floats:
     """What each slice would have taken."""
     seconds = timeline.seconds
-    time_s = timeline.busy_s.copy()
-    if Fix.NO_QUOTA in fix:
-        time_s -= seconds[Activity.THROTTLED]
-    if Fix.NO_OTHER_LOSS in fix:
-        time_s -= sum(seconds[activity] for activity in _OTHER_LOSSES)
+    nothing = np.zeros_like(timeline.busy_s)
+    time_s = timeline.busy_s - sum(
+        (seconds[a] for a, f in _LOSSES_FIXED.items() if f in fix), nothing
+    )
     if Fix.NO_NEIGHBOURS in fix:
         time_s -= seconds[Activity.CPU_WAIT]
         if timeline.host and Fix.NO_QUOTA not in fix:
             # A quota takes back what the neighbours leave, even one that never throttled.
             time_s = np.clip(timeline.host.quota_floor_s, time_s, timeline.busy_s)
-    gone_s = np.zeros_like(time_s)
-    if Fix.NO_LONG_PROMPTS in fix:
-        gone_s += seconds[Activity.OTHERS_PREFILL]
+    gone_s = sum((seconds[a] for a, f in _WORK_FIXED.items() if f in fix), nothing)
     if Fix.ENOUGH_SLOTS in fix or _others_leave(timeline, fix):
-        gone_s += seconds[Activity.OTHERS_DECODE]
-    # Work that goes takes with it its share of the time that the host took.
+        gone_s = gone_s + seconds[Activity.OTHERS_DECODE]
     net_s = timeline.busy_s - timeline.host.loss.total() if timeline.host else timeline.busy_s
     return (time_s * (1 - ratio(gone_s, net_s))).clip(min=0)
 
@@ -141,37 +175,48 @@ def _setup(timeline: Timeline, stage: Stage, jobs: int, cost: StepCost, fix: Fix
         slots=slots.count if slots else jobs,
         base_s=cost.base_s + cost.slope_s * others,
         slope_s=cost.slope_s,
+        prefill_floor_s=timeline.prefill_floor_s,
     )
 
 
 def _jobs(timeline: Timeline, stage: Stage, members: Ints, fix: Fix) -> list[Job]:
-    requests, admission = timeline.requests, timeline.admission
+    requests, admission, stay = timeline.requests, timeline.admission, timeline.stay
     scheduled_s = requests.scheduled_s[members]
     room_s = place_free_s(scheduled_s, requests.last_s[members], stage.concurrency)
     turnaround_s = np.where(np.isfinite(room_s), scheduled_s - room_s, 0).clip(min=0)
-    transit_s = (admission.arrived_s[members] - np.maximum(scheduled_s, room_s)).clip(min=0)
+    spared = [np.array(ways) for kind, ways in stay.holdups.items() if _HOLDUPS_FIXED[kind] in fix]
+    spared_in_s, spared_out_s = np.sum([np.zeros((2, len(requests))), *spared], axis=0)
+    arrived_s = (admission.arrived_s - spared_in_s)[members]
     behind_others = Fix.ENOUGH_SLOTS not in fix and not _others_leave(timeline, fix)
     had_slot_s = admission.own_slot_s if behind_others else admission.slot_s
     # The scheduler itself waits for the step under way, and takes one more for the prefill.
-    steps_before_first = timeline.progress.steps.between(had_slot_s, requests.first_s)[members]
+    steps = timeline.progress.steps
+    steps_before_first = steps.between(had_slot_s, stay.first_s)
+    sat_out = stay.preempted.per_request(steps, len(requests))
+    if Fix.ENOUGH_KV in fix:
+        steps_before_first -= steps.between(admission.slot_s, stay.room_s)
+        sat_out *= 0
     columns = (
         scheduled_s,
         turnaround_s,
-        transit_s,
+        (arrived_s - np.maximum(scheduled_s, room_s)).clip(min=0),
         timeline.prefill_s[members],
-        np.rint(requests.later_tokens)[members].astype(int),
-        (steps_before_first - 0.9).clip(min=0).astype(int),
+        np.rint(stay.decode_steps + sat_out)[members].astype(int),
+        (steps_before_first[members] - 0.9).clip(min=0).astype(int),
         timeline.long_prompt[members] & (Fix.NO_LONG_PROMPTS in fix),
         _taken_together(timeline, members),
-        requests.choices[members],
+        # A request that sits out some of its steps is in the batch for a share of them.
+        (stay.sequences * (1 - ratio(sat_out, stay.decode_steps + sat_out)))[members],
+        (requests.last_s - stay.left_s - spared_out_s)[members],
     )
     return [Job(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
 
 
 def _taken_together(timeline: Timeline, members: Ints) -> Ints:
     """First tokens that are much closer to each other than a prefill is long came from one step."""
-    first_s = np.sort(timeline.requests.first_s[members])
-    prefill_s = np.min(timeline.requests.first_s[members] - timeline.admission.started_s[members])
+    first_s = timeline.stay.first_s[members]
+    prefill_s = np.min(first_s - timeline.admission.started_s[members])
+    first_s = np.sort(first_s)
     step = np.cumsum(np.diff(first_s, prepend=first_s[0]) > prefill_s / 4)
     following = np.searchsorted(first_s, timeline.admission.arrived_s[members])
     return np.bincount(step)[step[following]]

@@ -61,6 +61,11 @@ class Requests:
     def answered(self) -> Flags:
         return np.asarray(self.tokens > 0)
 
+    @property
+    def span_s(self) -> tuple[float, float]:
+        """Some must have been answered."""
+        return float(self.scheduled_s.min()), float(np.nanmax(self.last_s))
+
     def sent_for(self, purpose: Purpose) -> Flags:
         return np.asarray(self.purpose == purpose.value)
 

@@ -25,7 +25,9 @@ class Job(msgspec.Struct, frozen=True):
     prefilled_elsewhere: bool = False
     # How many requests the engine took together in its first prefill after this one arrived.
     taken_together: int = 1
-    sequences: int = 1
+    sequences: float = 1
+    # From the last step until the client has the token.
+    return_s: float = 0.0
 
 
 class Served(msgspec.Struct):
@@ -54,13 +56,17 @@ class Pace:
 
 @dataclass(frozen=True)
 class Setup:
-    """A step of n sequences is `base_s + n * slope_s` of work, plus any prefill in it."""
+    """A step of n sequences is `base_s + n * slope_s` of work, plus any prefill in it.
+
+    One with a prefill is at least `prefill_floor_s`.
+    """
 
     closed_loop: bool
     in_flight: int
     slots: int
     base_s: float
     slope_s: float
+    prefill_floor_s: float = 0.0
 
 
 class Scheduler:
@@ -71,7 +77,7 @@ class Scheduler:
         self.work_s = 0.0
         self._jobs, self._setup, self._pace = jobs, setup, pace
         self._now_s = -math.inf
-        self._step = self._batch = 0
+        self._step, self._batch = 0, 0.0
         self._elsewhere_free_s = -math.inf
         self._travelling: list[tuple[float, int]] = []
         self._waiting: deque[int] = deque()
@@ -125,13 +131,15 @@ class Scheduler:
     def _advance(self) -> None:
         """Run one step with prefill in it, or all decode steps up to the next change."""
         batch = self._batch
-        step_s = self._setup.base_s + batch * self._setup.slope_s if batch else 0.0
-        if not batch:
+        step_s = self._setup.base_s + batch * self._setup.slope_s if self._decoding else 0.0
+        if not self._decoding:
             self._step = max(self._step, self._starting[0][0])
         prefilled = _pop_due(self._starting, self._step)
         steps = 1 if prefilled else self._steps_until_change(step_s)
         jobs = [self._jobs[index] for index in prefilled]
-        work_s = steps * step_s + sum(job.prefill_s for job in jobs if not job.prefilled_elsewhere)
+        prefills_s = [job.prefill_s for job in jobs if not job.prefilled_elsewhere]
+        floor_s = self._setup.prefill_floor_s if prefills_s else 0.0
+        work_s = max(steps * step_s + sum(prefills_s), floor_s)
         self._now_s += self._pace.time_at(self.work_s + work_s) - self._pace.time_at(self.work_s)
         self.work_s += work_s
         self._step += steps
@@ -142,7 +150,7 @@ class Scheduler:
         for index in _pop_due(self._decoding, self._step):
             self.served[index].last_s = self._now_s
             self._batch -= self._jobs[index].sequences
-            self._send(room_s=self._now_s)
+            self._send(room_s=self._now_s + self._jobs[index].return_s)
 
     def _steps_until_change(self, step_s: float) -> int:
         steps = min(queue[0][0] for queue in (self._decoding, self._starting) if queue) - self._step

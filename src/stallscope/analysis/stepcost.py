@@ -17,7 +17,8 @@ _DRIFT = 0.1
 # How far tiny prompts are from decode steps of as many sequences.
 _PROBE_MISMATCH = 0.2
 # An accelerator's decode step mostly reads the weights, once for the whole batch.
-_ACCELERATOR_SLOPE = 0.03
+_ACCELERATOR_SLOPE = 0.01
+_ACCELERATOR_SLOPE_ERROR = 0.03
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,11 @@ class BatchHints:
     alone: bool
 
 
+def cheapest_step_tokens(*, on_cpu: bool) -> int:
+    """About the most prompt tokens that cost as much as a decode step."""
+    return 16 if on_cpu else 256
+
+
 def fit_step_cost(decoding: Decoding, prefilling: Flags, hints: BatchHints) -> StepCost:
     """Fitted on the slices without a prefill of ours and without a stall."""
     stepping = decoding.steps > 0
@@ -105,10 +111,10 @@ def _fit(decoding: Decoding, chosen: Flags, hints: BatchHints) -> StepCost:
     step_s = float(net_s.sum() / steps.sum())
     mean_batch = max(float(np.average(batch, weights=steps)), 1.0)
     steepest_s = step_s / mean_batch
-    likely_s = (
-        min(_ACCELERATOR_SLOPE * step_s, steepest_s / 2) if hints.on_accelerator else steepest_s / 2
-    )
-    estimates = [Estimate(likely_s, likely_s)]
+    estimates = [Estimate(steepest_s / 2, steepest_s / 2)]
+    if hints.on_accelerator:
+        likely = _ACCELERATOR_SLOPE, _ACCELERATOR_SLOPE_ERROR
+        estimates = [Estimate(*(min(share * step_s, steepest_s / 2) for share in likely))]
     if (spread := float((steps * (batch - mean_batch) ** 2).sum())) > 1:
         slope_s = float((net_s * (batch - mean_batch)).sum() / spread)
         reach = float(np.ptp(batch))

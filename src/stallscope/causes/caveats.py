@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from stallscope.analysis.budget import BudgetLine, State
-from stallscope.analysis.timeline import Timeline
+from stallscope.analysis.gpus import held_back
 from stallscope.causes.ranking import NOTICEABLE_SHARE
 from stallscope.causes.suspect import Case
-from stallscope.engines.engine import Signal
+from stallscope.engines.catalogue import engine_named
 from stallscope.run.manifest import Blindspot
+from stallscope.run.probe_tables import KernelWindow, ProbeNotice, Step
 from stallscope.run.reader import Run
-from stallscope.run.tables import Process
+from stallscope.run.tables import Gpu, Process
 
 _TRUSTED_REPLAY_ERROR = 0.05
 
@@ -18,6 +19,7 @@ _NAMELESS = {
     State.UNSENT: "went to waiting in the client; raise --concurrency or lower --rate",
     State.TRANSIT: "was spent outside the engine: in the network, a proxy or the API front end",
     State.OWN_THREADS: "went to waiting for CPUs held by the server's threads or the recorder",
+    State.OBSERVER: "went to opening and closing kernel windows; try --kernels after",
     State.STOLEN: "was taken by the hypervisor",
     State.UNEXPLAINED: "is unexplained: the engine stalled for a reason that was not seen",
 }
@@ -39,26 +41,47 @@ def nameless_losses(budget: tuple[BudgetLine, ...]) -> list[str]:
 def analysis_warnings(case: Case) -> Iterator[str]:
     if abs(error := case.predictor.replay_error) > _TRUSTED_REPLAY_ERROR:
         yield f"The replay is {error:+.0%} off the run, so the predicted gains are rough."
-    if preemptions := case.metrics.gained(Signal.PREEMPTIONS):
-        yield f"The engine preempted requests {preemptions:.0f} time(s): its KV cache ran out."
-    if (case.timeline.requests.choices > 1).any():
+    timed = case.inside and case.inside.device
+    if case.gpu_neighbours.busiest and not timed:
+        name, percent = case.gpu_neighbours.busiest[0]
+        yield f"{name} had the GPU {percent:.0f}% of the time. The probe shows what that costs."
+    if (lowered := held_back(case.run)).any() and not timed:
+        yield f"The GPU's clock was up to {lowered.max():.0%} low. The probe shows what that costs."
+    server, eager = case.run.manifest.server, case.advice.eager_setting
+    on_gpu = case.timeline.host and case.timeline.host.uses_accelerator
+    if on_gpu and not timed and engine_named(server.engine).flags.get(eager) in server.settings:
+        yield f"The server runs with {eager}. The probe shows what that costs."
+    if len(case.run.tables[KernelWindow]):
+        yield "After a kernel window, each graph's launch stays slower until the server restarts."
+    if (case.timeline.requests.choices > 1).any() and not case.inside:
         yield "A request with n above 1 takes several slots, so a queue behind it may be missed."
     if (others := case.timeline.others_in_batch) >= 0.5:
         yield f"Other clients had {others:.1f} request(s) in our batches on average."
 
 
-def not_seen(run: Run, timeline: Timeline | None) -> tuple[str, ...]:
+def not_seen(run: Run, case: Case | None, steps_unused: str | None) -> tuple[str, ...]:
+    """`steps_unused` is why the probe's steps were of no use."""
     spots = list(run.manifest.missing)
     if run.manifest.command == "bench":
         spots.append(
             Blindspot("host threads and cgroups", "bench does not record them", "run diagnose")
         )
-    elif timeline and not timeline.host and (processes := run.rows(Process)):
+    elif case and not case.timeline.host and (processes := run.rows(Process)):
         reason = f"the process watched ({processes[0].name}) was not seen doing the engine's work"
         spots.append(
             Blindspot("the engine's threads and cgroups", reason, "pass the engine's --pid")
         )
-    return (
-        *(f"{spot.signal} ({spot.reason}; {spot.unlock})" for spot in spots),
-        "engine steps (inferred from the timing of tokens, not recorded inside the engine)",
-    )
+    notices = dict.fromkeys((notice.part, notice.reason) for notice in run.rows(ProbeNotice))
+    spots += [
+        Blindspot(f"the probe's {p}", reason, "see the server's log") for p, reason in notices
+    ]
+    lines = [f"{spot.signal} ({spot.reason}; {spot.unlock})" for spot in spots]
+    inferred = "inferred from the timing of tokens"
+    if steps_unused:
+        lines.append(f"engine steps ({inferred}; of those recorded, {steps_unused})")
+    elif not len(run.tables[Step]):
+        unlock = engine_named(run.manifest.server.engine).advice.start_probe
+        lines.append(f"engine steps ({inferred}; {unlock or 'this engine has no probe'})")
+    if not run.manifest.deep and len(run.tables[Gpu]):
+        lines.append("CUDA calls, scheduler switches and stacks (add --deep, as root)")
+    return tuple(lines)

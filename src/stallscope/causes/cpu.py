@@ -38,6 +38,7 @@ def cpu_quota(case: Case) -> Suspect | None:
         advice=_raise_quota(case, host, quota),
         alibi=f"{quota.path} has a quota of {quota.cpus:g} CPU, and {throttling}",
         doubt=lambda gain: _widen(gain, host, _share(case, Activity.THROTTLED)),
+        culprit=f"the cgroup {quota.path}",
     )
 
 
@@ -58,6 +59,7 @@ def cpu_contention(case: Case) -> Suspect | None:
         "engine CPUs of its own.",
         alibi=f"the engine waited for other processes {share:.0%} of its busy time",
         doubt=lambda gain: _widen(gain, host, share) if host.uses_accelerator else gain,
+        culprit=neighbours or None,
     )
 
 

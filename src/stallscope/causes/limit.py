@@ -1,22 +1,29 @@
-"""What bounds a server with nothing to fix, as far as that shows from outside it."""
+"""What bounds a server with nothing to fix."""
 
-from stallscope.analysis.timeline import Timeline
+from stallscope.analysis.footprint import GpuUse
 from stallscope.causes.results import Limit
+from stallscope.causes.suspect import Case
+from stallscope.run.probe_tables import Setting
 
 _SATURATED = 0.7
+# Of the peak, while kernels run.
+_BANDWIDTH_BOUND = 0.5
+_COMPUTE_BOUND = 0.4
 
 
-def find_limit(timeline: Timeline) -> Limit | None:
-    host, cost = timeline.host, timeline.step_cost
+def find_limit(case: Case, gpu: GpuUse | None) -> Limit | None:
+    host, cost = case.timeline.host, case.timeline.step_cost
     if host is None or not cost.step_s:
         return None
-    busy_s = timeline.busy_s.sum()
+    busy_s = case.timeline.busy_s.sum()
     on_cpu = host.run_s.sum() / busy_s
     step = f"a step of {cost.batch:.0f} stream(s) takes {cost.step_s * 1000:.1f} ms"
     if host.gpu_busy_s is not None:
         on_gpu = host.gpu_busy_s.sum() / busy_s
+        if case.gpu_neighbours.busiest:
+            return None
         if on_gpu >= _SATURATED:
-            return Limit("gpu", f"kernels ran {on_gpu:.0%} of the busy time, and {step}")
+            return _on_gpu(case, gpu, f"kernels ran {on_gpu:.0%} of the busy time, and {step}")
         if on_cpu >= _SATURATED:
             evidence = (
                 f"the engine's thread ran {on_cpu:.0%} of the busy time, kernels only {on_gpu:.0%}"
@@ -25,3 +32,34 @@ def find_limit(timeline: Timeline) -> Limit | None:
     elif on_cpu >= _SATURATED and not host.uses_accelerator:
         return Limit("cpu", f"the engine computed {on_cpu:.0%} of the busy time, and {step}")
     return None
+
+
+def _on_gpu(case: Case, gpu: GpuUse | None, evidence: str) -> Limit:
+    floor = _weights_floor(case)
+    if gpu and gpu.utilization and gpu.dram_share is not None:
+        dram, tensor = gpu.dram_share / gpu.utilization, (gpu.tensor_share or 0) / gpu.utilization
+        evidence += f". They used {dram:.0%} of the memory bandwidth"
+        if tensor >= max(dram, _COMPUTE_BOUND):
+            return Limit("compute", f"{evidence} and {tensor:.0%} of the tensor cores")
+        bound = dram >= _BANDWIDTH_BOUND
+    else:
+        bound = floor is not None
+    return Limit("memory-bandwidth", evidence + (floor or "")) if bound else Limit("gpu", evidence)
+
+
+def _weights_floor(case: Case) -> str | None:
+    """Only where reading every weight is most of a step. A step of experts reads far fewer."""
+    bandwidth, timeline = case.run.manifest.hardware.gpu_bytes_per_s, case.timeline
+    weights = case.inside.steps.settings.get(Setting.WEIGHT_BYTES) if case.inside else None
+    if not (bandwidth and weights):
+        return None
+    floor_s, steps = weights / bandwidth, timeline.progress.steps.per_slice(timeline.edges).sum()
+    if (
+        not floor_s * steps / timeline.busy_s.sum() >= _BANDWIDTH_BOUND
+        or floor_s > timeline.step_cost.step_s
+    ):
+        return None
+    return (
+        f". Reading the {weights / 1e9:.1f} GB of weights at {bandwidth / 1e12:.2f} TB/s takes "
+        f"{floor_s * 1000:.1f} ms"
+    )

@@ -11,11 +11,25 @@ import numpy as np
 from stallscope.analysis.budget import request_time_s
 from stallscope.analysis.replay import Fix
 from stallscope.analysis.series import Floats
-from stallscope.causes import cpu, scheduling
+from stallscope.causes import cpu, gpu, requests, scheduling, stops
 from stallscope.causes.results import Finding, RuledOut
 from stallscope.causes.suspect import Case, Suspect
 
-CAUSES = (cpu.cpu_quota, cpu.cpu_contention, scheduling.prefill_interference, scheduling.queueing)
+CAUSES = (
+    cpu.cpu_quota,
+    cpu.cpu_contention,
+    scheduling.prefill_interference,
+    scheduling.queueing,
+    requests.kv_preemption,
+    requests.heavy_sampling,
+    stops.gc_pause,
+    stops.jit_compile,
+    stops.frontend_bound,
+    gpu.launch_bound,
+    gpu.host_sync,
+    gpu.gpu_contention,
+    gpu.gpu_throttled,
+)
 
 NOTICEABLE_SHARE = 0.10
 # The tail is the slowest 5% of requests, if they take at least 1.5 times the median.
@@ -84,6 +98,7 @@ def _finding(case: Case, suspect: Suspect, guilty: list[Suspect], request_s: Flo
         predicted_speedup_high=gain.high,
         predicted_ttft_speedup=gain.ttft_speedup,
         speedup_after_other_fixes=case.predictor.speedup(suspect.fix, after=others),
+        culprit=suspect.culprit,
     )
 
 

@@ -4,7 +4,11 @@ import msgspec
 
 from stallscope.analysis.budget import BudgetLine
 from stallscope.analysis.cache import PrefixCache
+from stallscope.analysis.deep import Deep
+from stallscope.analysis.footprint import GpuUse, PhaseMemory, Window
 from stallscope.analysis.goodput import SloResult
+from stallscope.analysis.inside.seconds import DeviceSecond
+from stallscope.analysis.inside.stalls import Stall
 from stallscope.analysis.latency import StageResult
 from stallscope.analysis.metrics import Histogram
 from stallscope.run.manifest import Ending
@@ -23,6 +27,7 @@ class Finding(msgspec.Struct, frozen=True):
     predicted_speedup_high: float
     predicted_ttft_speedup: float
     speedup_after_other_fixes: float
+    culprit: str | None = None
 
 
 class RuledOut(msgspec.Struct, frozen=True):
@@ -71,3 +76,9 @@ class Diagnosis(Measurement, frozen=True, kw_only=True):
     replay_error: float | None = None
     joint_speedup: float | None = None
     steps: int = 0
+    device_seconds: tuple[DeviceSecond, ...] = ()
+    stalls: tuple[Stall, ...] = ()
+    gpu: GpuUse | None = None
+    memory: tuple[PhaseMemory, ...] = ()
+    kernel_windows: tuple[Window, ...] = ()
+    deep: Deep | None = None

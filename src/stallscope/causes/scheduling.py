@@ -2,17 +2,15 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from stallscope.analysis.budget import WORK, request_time_s, spent_s
+from stallscope.analysis.budget import request_time_s, spent_s, waiting_on_work_s
 from stallscope.analysis.gains import Gain
+from stallscope.analysis.inside.culprits import name_costliest
+from stallscope.analysis.preemption import cache_ran_out
 from stallscope.analysis.replay import Fix
 from stallscope.analysis.series import Floats
 from stallscope.analysis.timeline import Activity, Timeline
 from stallscope.causes.suspect import Case, Suspect
-from stallscope.engines.engine import Signal
 
-_KV_FULL = 0.95
 # A step this much dearer with each sequence, as a share of one alone, leaves little to batching.
 _POOR_BATCHING = 0.5
 
@@ -23,7 +21,7 @@ _READ_ELSEWHERE = "Have a separate prefill instance read those prompts"
 def queueing(case: Case) -> Suspect | None:
     timeline = case.timeline
     admission, requests = timeline.admission, timeline.requests
-    lost_s = _waiting_on_work_s(timeline, admission.arrived_s, admission.slot_s)
+    lost_s = waiting_on_work_s(timeline, admission.arrived_s, admission.slot_s)
     lost_s += _behind_ordinary_prompts_s(timeline)
     if admission.slots is None:
         return Suspect(
@@ -31,9 +29,9 @@ def queueing(case: Case) -> Suspect | None:
         )
     waited_s = (admission.slot_s - admission.arrived_s)[requests.ok]
     waiting = timeline.traffic.occupancy.waiting
-    behind_others = _waiting_on_work_s(timeline, admission.own_slot_s, admission.slot_s).sum()
+    behind_others = waiting_on_work_s(timeline, admission.own_slot_s, admission.slot_s).sum()
     behind_others += _behind_ordinary_prompts_s(timeline).sum()
-    working_s = _waiting_on_work_s(timeline, admission.arrived_s, requests.last_s).sum()
+    working_s = waiting_on_work_s(timeline, admission.arrived_s, timeline.stay.left_s).sum()
 
     def share_left(fixes: Fix) -> float:
         replayed = case.predictor.replayed(fixes)
@@ -58,10 +56,10 @@ def queueing(case: Case) -> Suspect | None:
 
 def prefill_interference(case: Case) -> Suspect | None:
     timeline = case.timeline
-    requests, traffic = timeline.requests, timeline.traffic
+    traffic, decoding = timeline.traffic, (timeline.stay.first_s, timeline.stay.left_s)
     others_s = spent_s(timeline, Activity.OTHERS_PREFILL) - _behind_ordinary_prompts_s(timeline)
-    ours_s = spent_s(timeline, Activity.LONG_PREFILL, (requests.first_s, requests.last_s))
-    ordinary_s = spent_s(timeline, Activity.PREFILL, (requests.first_s, requests.last_s))
+    ours_s = spent_s(timeline, Activity.LONG_PREFILL, decoding)
+    ordinary_s = spent_s(timeline, Activity.PREFILL, decoding)
     total_s = request_time_s(timeline).sum()
     theirs = others_s.sum() >= ours_s.sum()
     alibi = (
@@ -82,14 +80,15 @@ def prefill_interference(case: Case) -> Suspect | None:
         "prediction is for that. To only shorten each stall, "
         f"{case.advice.smaller_prefill_steps}.",
         alibi=alibi if traffic.seen else None,
+        culprit=_reader(case, Activity.OTHERS_PREFILL if theirs else Activity.LONG_PREFILL),
     )
 
 
-def _waiting_on_work_s(timeline: Timeline, starts_s: Floats, ends_s: Floats) -> Floats:
-    """Time in which the engine itself was held up belongs to whatever held it up."""
-    return np.asarray(
-        np.sum([spent_s(timeline, work, (starts_s, ends_s)) for work in WORK], axis=0)
-    )
+def _reader(case: Case, activity: Activity) -> str | None:
+    if not (inside := case.inside):
+        return None
+    cost_s = inside.seconds[activity]
+    return name_costliest(inside, case.timeline.requests, inside.batches.reader, cost_s)
 
 
 def _behind_ordinary_prompts_s(timeline: Timeline) -> Floats:
@@ -99,16 +98,15 @@ def _behind_ordinary_prompts_s(timeline: Timeline) -> Floats:
 
 
 def _widen_for_batched_prefill(gain: Gain, timeline: Timeline) -> Gain:
-    """The replay charges each prompt what it took. A GPU reads several together for less."""
-    if timeline.host and not timeline.host.uses_accelerator:
+    """From outside, each prompt is charged what it took. A GPU reads several together for less."""
+    if timeline.prefill_floor_s or (timeline.host and not timeline.host.uses_accelerator):
         return gain
     prefill_share = float(timeline.prefill_s.sum() / timeline.busy_s.sum()) * gain.speedup
     return replace(gain, high=gain.high / (1 - min(prefill_share, 0.5)))
 
 
 def _more_room(case: Case) -> str:
-    usage = case.metrics.series.get(Signal.KV_USAGE)
-    if case.metrics.gained(Signal.PREEMPTIONS) or (usage and usage.values.max() >= _KV_FULL):
+    if cache_ran_out(case.metrics):
         return "The KV cache was full, so more slots will not help: enlarge it, or add a replica."
     cost = case.timeline.step_cost
     advice = f"To start requests sooner, {case.advice.more_slots}."

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from stallscope.analysis.budget import request_time_s
 from stallscope.analysis.gains import Gain, Predictor
+from stallscope.analysis.gpus import GpuNeighbours
+from stallscope.analysis.inside.engine import Inside
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.replay import Fix
 from stallscope.analysis.series import Floats
@@ -19,6 +22,16 @@ class Case:
     metrics: Metrics
     predictor: Predictor
     advice: Advice
+    gpu_neighbours: GpuNeighbours
+    # None unless the timeline is the probe's.
+    inside: Inside | None
+
+    @property
+    def span_s(self) -> tuple[float, float]:
+        return self.timeline.requests.span_s
+
+    def share(self, lost_s: Floats) -> float:
+        return float(lost_s.sum() / request_time_s(self.timeline).sum())
 
 
 @dataclass(frozen=True)
@@ -40,3 +53,5 @@ class Suspect:
     # For a cause that a slowed engine can bring about: the share of request time that it would
     # still take once the given fixes are made.
     share_left: Callable[[Fix], float] | None = None
+    # The request, process or setting behind it, where one is known.
+    culprit: str | None = None

@@ -6,13 +6,20 @@ import msgspec
 
 from stallscope.analysis.budget import State, draw_up_budget, request_time_s
 from stallscope.analysis.cache import prefix_cache
+from stallscope.analysis.deep import summarise_deep
+from stallscope.analysis.footprint import gpu_use, kernel_windows, memory_by_phase
 from stallscope.analysis.gains import Predictor
 from stallscope.analysis.goodput import SloResult, judge
+from stallscope.analysis.gpus import find_gpu_neighbours
+from stallscope.analysis.inferred import infer_timeline
+from stallscope.analysis.inside.engine import look_inside
+from stallscope.analysis.inside.seconds import split_seconds
+from stallscope.analysis.inside.stalls import find_stalls
 from stallscope.analysis.latency import StageResult, summarise_stages
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.overview import Overview, build_overview
 from stallscope.analysis.requests import UNFINISHED, read_requests
-from stallscope.analysis.timeline import Timeline, build_timeline
+from stallscope.analysis.timeline import Timeline
 from stallscope.causes import caveats
 from stallscope.causes.limit import find_limit
 from stallscope.causes.ranking import Ranking, rank_causes
@@ -21,6 +28,7 @@ from stallscope.causes.suspect import Case
 from stallscope.causes.validity import load_warnings
 from stallscope.engines.catalogue import engine_named
 from stallscope.run.manifest import Ending, Workload
+from stallscope.run.probe_tables import Step
 from stallscope.run.reader import Run
 from stallscope.run.tables import Purpose
 
@@ -62,12 +70,13 @@ class Examination:
     def diagnose(self) -> Diagnosis:
         run, measured = self._run, self.measure()
         fields = msgspec.structs.asdict(measured)
+        fields |= {"steps": len(run.tables[Step]), "memory": memory_by_phase(run)}
         if not any(stage.e2e_ms.mean for stage in measured.stages):
             verdict = "No request finished, so there is nothing to diagnose."
-            return Diagnosis(**fields, verdict=verdict, not_seen=caveats.not_seen(run, None))
-        timeline = self._timeline = build_timeline(run, self._sent, self._streams, self._metrics)
-        predictor = Predictor(timeline, run.manifest.workload)
-        case = Case(run, timeline, self._metrics, predictor, engine_named(measured.engine).advice)
+            return Diagnosis(**fields, verdict=verdict, not_seen=caveats.not_seen(run, None, None))
+        case, steps_unused = self._open_case()
+        timeline, predictor, inside = case.timeline, case.predictor, case.inside
+        self._timeline, gpu = timeline, gpu_use(run, *case.span_s)
         budget, ranking = draw_up_budget(timeline), rank_causes(case)
         nameless = caveats.nameless_losses(budget)
         fields["warnings"] += (*nameless, *caveats.analysis_warnings(case))
@@ -78,16 +87,35 @@ class Examination:
             budget=budget,
             findings=ranking.findings,
             ruled_out=ranking.ruled_out,
-            limit=None if ranking.findings or nameless else find_limit(timeline),
-            not_seen=caveats.not_seen(run, timeline),
+            limit=None if ranking.findings or nameless else find_limit(case, gpu),
+            not_seen=caveats.not_seen(run, case, steps_unused),
             unexplained_share=float(unexplained_s / request_time_s(timeline).sum()),
             replay_error=abs(predictor.replay_error),
             joint_speedup=ranking.joint_speedup,
+            device_seconds=split_seconds(run, timeline, inside) if inside else (),
+            stalls=find_stalls(run, timeline, inside) if inside else (),
+            gpu=gpu,
+            kernel_windows=kernel_windows(run, case.span_s[0]),
+            deep=summarise_deep(run, *case.span_s) if run.manifest.deep else None,
         )
 
     def overview(self) -> Overview | None:
         """Has the engine's timeline only after `diagnose`."""
         return build_overview(self._sent, self._streams, self._metrics, self._timeline)
+
+    def _open_case(self) -> tuple[Case, str | None]:
+        """With why the recorded steps could not be used, if there are some and they could not."""
+        run, sent, metrics = self._run, self._sent, self._metrics
+        load = sent.where(sent.sent_for(Purpose.LOAD) & sent.answered)
+        neighbours = find_gpu_neighbours(run, *load.span_s)
+        seen = look_inside(run, sent, neighbours) if len(run.tables[Step]) else None
+        if isinstance(seen, tuple):
+            (timeline, inside), unused = seen, None
+        else:
+            timeline, inside, unused = infer_timeline(run, sent, self._streams, metrics), None, seen
+        predictor = Predictor(timeline, run.manifest.workload)
+        advice = engine_named(run.manifest.server.engine).advice
+        return Case(run, timeline, metrics, predictor, advice, neighbours, inside), unused
 
     def _error(self, any_ok: bool) -> str | None:
         if self._run.manifest.ending is Ending.SERVER_GONE:

@@ -43,6 +43,15 @@ class Advice:
     enable_metrics: str
     more_slots: str
     smaller_prefill_steps: str
+    more_kv: str = "raise its size, or shorten the requests"
+    # The rest is needed only for an engine that has a probe.
+    start_probe: str = ""
+    limit_sampling: str = ""
+    keep_compile_cache: str = ""
+    more_frontends: str = ""
+    eager_setting: str = ""
+    more_graphs: str = ""
+    overlap_steps: str = ""
 
 
 @dataclass(frozen=True)

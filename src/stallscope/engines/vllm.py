@@ -32,6 +32,16 @@ ENGINE = Engine(
         enable_metrics="start vLLM without --disable-log-stats, and let /metrics through any proxy",
         more_slots="raise --max-num-seqs",
         smaller_prefill_steps="lower --max-num-batched-tokens or --long-prefill-token-threshold",
+        more_kv="raise --gpu-memory-utilization or --kv-cache-memory-bytes, use --kv-cache-dtype "
+        "fp8, or add a replica",
+        start_probe="start the server through stallscope, or with STALLSCOPE_PROBE=1",
+        limit_sampling="--max-logprobs and VLLM_MAX_N_SEQUENCES set limits",
+        keep_compile_cache="keep VLLM_CACHE_ROOT and TRITON_CACHE_DIR across restarts",
+        more_frontends="raise --api-server-count or --stream-interval",
+        eager_setting="--enforce-eager",
+        more_graphs="raise --max-cudagraph-capture-size, or use an attention backend that allows "
+        "the cudagraph_mode FULL_AND_PIECEWISE",
+        overlap_steps="use --async-scheduling, and drop any option that the log says turns it off",
     ),
     metrics={
         "vllm:num_requests_running": Signal.RUNNING,

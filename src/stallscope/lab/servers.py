@@ -85,7 +85,7 @@ def vllm_gpu_command(model: Path, *flags: str) -> list[str]:
         *("env", *(f"{name}={value}" for name, value in _VLLM_ENVIRONMENT.items())),
         *("vllm", "serve", str(model), "--served-model-name", "m", "--load-format", "dummy"),
         *("--attention-backend", "TRITON_ATTN", "--max-model-len", "32768", "--max-num-seqs", "64"),
-        *("--kv-cache-memory-bytes", "6000000000", "--gpu-memory-utilization", "0.1", *flags),
+        *("--kv-cache-memory-bytes", "1000000000", "--gpu-memory-utilization", "0.1", *flags),
     ]
 
 

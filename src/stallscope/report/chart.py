@@ -1,6 +1,11 @@
 """The page's timeline, as a Plotly figure: panels above one another on one time axis."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from stallscope.analysis.budget import Phase
+from stallscope.analysis.inside.seconds import BUSY_PARTS, DeviceSecond
 from stallscope.analysis.overview import Overview
 
 Json = dict[str, object]
@@ -24,13 +29,30 @@ COLOURS = {
     "own-threads": "#f0e442",
     "stolen": "#7a5c99",
     "unexplained": "#999999",
+    "preempted": "#8c510a",
+    "recomputing": "#bf812d",
+    "frontend": "#882255",
+    "host-work": "#c9d6e3",
+    "heavy-sampling": "#aa4499",
+    "sampling": "#aa4499",
+    "gc": "#332288",
+    "compiling": "#117733",
+    "launching": "#ddcc77",
+    "host-sync": "#cc6677",
+    "gpu-shared": "#661100",
+    "other_processes": "#661100",
+    "gpu-throttled": "#ee8866",
+    "observer": "#555555",
+    "copies": "#44aa99",
+    "rank_wait": "#999933",
+    "no-requests": "#f2f2f2",
 }
 _LINE_COLOURS = ("#0072b2", "#e69f00", "#009e73")
 _PANEL_PX = 150
 _GAP_PX = 34
 
 
-def timeline_figure(overview: Overview) -> Json:
+def timeline_figure(overview: Overview, seconds: Sequence[DeviceSecond]) -> Json:
     panels = {
         "Requests": _request_bars(overview),
         "Longest gap, ms": [
@@ -40,6 +62,7 @@ def timeline_figure(overview: Overview) -> Json:
         "Engine time, %": [
             _area(overview, name, values) for name, values in overview.activity.items()
         ],
+        "Device time, %": _device_bars(seconds),
         "Engine requests": _lines(overview, overview.engine),
         "Host, %": _lines(overview, overview.host),
     }
@@ -89,6 +112,26 @@ def _request_bars(overview: Overview) -> list[Json]:
         for phase, spans in by_phase.items()
         if spans
     ]
+
+
+def _device_bars(seconds: Sequence[DeviceSecond]) -> list[Json]:
+    """Stacked by hand, since the request bars need the figure's bars overlaid."""
+    reasons = dict.fromkeys(reason for second in seconds for reason in second.idle)
+    parts = [(name, name, [getattr(s, name) for s in seconds]) for name in BUSY_PARTS]
+    parts += [(f"idle: {r}", r, [s.idle.get(r, 0.0) for s in seconds]) for r in reasons]
+    middles_s, below = [s.start_s + s.length_s / 2 for s in seconds], np.zeros(len(seconds))
+    traces: list[Json] = []
+    for name, colour, shares in parts:
+        if any(shares):
+            percent = np.round(shares, 4) * 100
+            place = {"x": middles_s, "width": [s.length_s for s in seconds], "base": below.tolist()}
+            style = {"type": "bar", "name": name, "marker": {"color": COLOURS[colour]}}
+            traces.append({"y": percent.tolist(), **place, **style})
+            below = below + percent
+    if counted := [100 * s.utilization for s in seconds if s.utilization is not None]:
+        line = {"name": "utilization.gpu", "mode": "lines+markers", "line": {"color": "#000000"}}
+        traces.append({"x": middles_s, "y": counted, **line})
+    return traces
 
 
 def _area(overview: Overview, name: str, values: list[float]) -> Json:

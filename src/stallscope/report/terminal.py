@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stallscope.causes.results import Diagnosis, Measurement
-from stallscope.report import sheets, wording
+from stallscope.report import inside, sheets, wording
 from stallscope.report.wording import printable
 
 _BAR_WIDTH = 30
@@ -39,7 +39,7 @@ def show_verdict(diagnosis: Diagnosis, console: Console) -> None:
             f"{rank}. {finding.cause}   {finding.lost_share:.0%} of request time",
             style="bold red",
         )
-        for text in (finding.evidence, finding.advice, wording.prediction(finding)):
+        for text in (*wording.explanation(finding), wording.prediction(finding)):
             _line(console, text, indent=3)
     if diagnosis.limit:
         _line(console, f"Limit: {diagnosis.limit.kind}; {diagnosis.limit.evidence}.")
@@ -54,6 +54,13 @@ def _show_details(diagnosis: Diagnosis, console: Console) -> None:
             f"Unexplained: {diagnosis.unexplained_share:.0%}.   "
             f"Replay error: {diagnosis.replay_error:.1%}.",
         )
+        console.print()
+    for section in inside.sections(diagnosis, brief=True):
+        _line(console, section.title, style="bold")
+        if section.sheet:
+            console.print(_table(section.sheet))
+        for text in section.lines:
+            _line(console, text, indent=3)
         console.print()
     ruled_out = [f"{item.cause} ({item.reason})" for item in diagnosis.ruled_out]
     for heading, items in (("Ruled out:", ruled_out), ("Not seen:", diagnosis.not_seen)):

@@ -14,6 +14,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def explanation(finding: Finding) -> list[str]:
+    named = finding.culprit is None or finding.culprit in finding.evidence + finding.advice
+    return [finding.evidence, *[f"Culprit: {finding.culprit}."] * (not named), finding.advice]
+
+
 def prediction(finding: Finding) -> str:
     speedup = finding.predicted_speedup
     text = (

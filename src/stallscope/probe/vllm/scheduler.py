@@ -22,6 +22,7 @@ from stallscope.run.tables import UNKNOWN
 STEP_ATTRIBUTE = "stallscope_step"
 
 _MAX_NAME = 160
+_ON_ITS_WAY_NS = 120 * 10**9
 # With n above 1, each choice is a request of its own, with its index before the id.
 _CHOICE_PREFIX = re.compile(r"\d+_")
 _DEFAULTS = {
@@ -47,24 +48,32 @@ class Steps(Part):
         self._core = core
         self._numbers, self._sequence_numbers = itertools.count(), itertools.count()
         self._live: dict[str, Sequence] = {}
+        self._seated: set[str] = set()
         self._under_way: dict[int, tuple[Any, ...]] = {}
         self._seating = Seating(self.pid)
 
     def attach(self) -> None:
         self._under_way.clear()
-        self.hook(self._core.scheduler, "add_request", self._wrap_add_request)
+        # In the thread that receives requests. The scheduler hears of one only between two steps.
+        self.hook(self._core, "preprocess_add_request", self._wrap_receive)
         self.hook(self._core.scheduler, "update_from_output", self._wrap_update)
         self.hook(self._core.scheduler, "schedule", self._wrap_schedule)
 
     def drain(self) -> Iterator[ProbeRow]:
         # Looked up first: a request that is gone now is in no step that is not yet in the buffer.
-        present = self._core.scheduler.requests
-        gone = [name for name in self._live if name not in present]
+        # One that was never seated may still be on its way to the scheduler.
+        present, forgotten_ns = self._core.scheduler.requests, monotonic_ns() - _ON_ITS_WAY_NS
+        gone = [
+            name
+            for name, row in self._live.items()
+            if name not in present and (name in self._seated or row.arrived_ns < forgotten_ns)
+        ]
         rows: list[ProbeRow] = []
         for read, fields in self.take():
             read(rows, *fields)
         for name in gone:
             del self._live[name]
+            self._seated.discard(name)
         yield from rows
         yield from self._seating.close()
 
@@ -81,18 +90,19 @@ class Steps(Part):
         }
         yield from (EngineSetting(self.pid, name, int(value)) for name, value in settings.items())
 
-    # The wrappers run in every step, so they only note what they see, and use no `with`.
-
-    def _wrap_add_request(self, original: Hook) -> Hook:
-        def add_request(request: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
+    def _wrap_receive(self, original: Hook) -> Hook:
+        def preprocess_add_request(*args: Any, **kwargs: Any) -> Any:
+            time_ns = monotonic_ns()
+            result = original(*args, **kwargs)
+            with self.guarded():
+                request = result[0]
                 facts = request.request_id, request.num_prompt_tokens, request.sampling_params
-                self.buffer.append((self._read_arrival, (monotonic_ns(), *facts)))
-            except Exception as error:
-                self.fail(error)
-            return original(request, *args, **kwargs)
+                self.buffer.append((self._read_arrival, (time_ns, *facts)))
+            return result
 
-        return add_request
+        return preprocess_add_request
+
+    # The next two run in every step, so they only note what they see, and use no `with`.
 
     def _wrap_schedule(self, original: Hook) -> Hook:
         scheduler, note, read = self._core.scheduler, self.buffer.append, self._read_batch
@@ -162,6 +172,7 @@ class Steps(Part):
         def number_of(name: str) -> int:
             if name not in self._live:
                 self._read_arrival(rows, UNKNOWN, name, UNKNOWN, None)
+            self._seated.add(name)
             return self._live[name].sequence
 
         prefill, decode = self._seating.seat(step, tokens, drafts, new, number_of)

@@ -125,7 +125,8 @@ class Executions(Part):
                     # A rank that does not sample, or a model that pools.
                     self._finish(self._now, self._now.launched_ns, self._now.launched_ns)
                 number = getattr(batch, STEP_ATTRIBUTE, None)
-                if windows and windows.armed:
+                # An empty step in which nothing ended only waits for the one before it.
+                if windows and windows.armed and (number is not None or batch.finished_req_ids):
                     windows.between_steps(number is not None)
                 if number is not None:
                     self._now = _Underway(number, thread_time_ns(), monotonic_ns())

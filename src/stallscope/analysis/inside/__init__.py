@@ -1,0 +1,1 @@
+"""The engine's timeline from the probe's records, where the rest of the analysis infers it."""

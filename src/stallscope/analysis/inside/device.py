@@ -1,0 +1,101 @@
+"""How long the GPU worked in each step.
+
+Between two events the device worked throughout only if the host stayed ahead of it. Elsewhere its
+work is estimated: from spans of the same kind that were fed, or from what NVML counted.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.analysis.inside.periods import Periods
+from stallscope.analysis.inside.steps import Steps, previous
+from stallscope.analysis.series import Flags, Floats, Total, groups, ratio, run_seconds
+from stallscope.analysis.stepcost import cheapest_step_tokens
+from stallscope.run.reader import Run
+from stallscope.run.tables import Gpu
+
+# An idle device gets to an event this long after the host.
+_LATENCY_S = 50e-6
+# With a backlog of this share of the launching time at its end, a forward pass was not starved.
+_AHEAD_SHARE = 0.1
+_QUICK = 0.1
+# The driver averages over up to this long.
+_NVML_WINDOW_S = 0.2
+
+
+@dataclass(frozen=True)
+class DeviceWork:
+    """Seconds in each step. `inputs_s` has the copies and small kernels before the model."""
+
+    inputs_s: Floats
+    forward_s: Floats
+    sampling_s: Floats
+    # The model's kernels ran as fast as the host launched them.
+    starved: Flags
+
+    @property
+    def busy_s(self) -> Floats:
+        return self.inputs_s + self.forward_s + self.sampling_s
+
+
+def measure_device_work(
+    run: Run, steps: Steps, periods: Periods, heavy: Flags, shared: Flags
+) -> DeviceWork:
+    """`heavy` steps sample more. In `shared` ones NVML also counts another process."""
+    launches, device, tokens = steps.launches, steps.device, steps.tokens
+    assert launches and device
+    host, slack_s = launches.host, _LATENCY_S + launches.clock_error_s
+    ready_s = np.maximum(previous(device.end_s), launches.start_s)
+    gap_s = (device.forward_s - ready_s).clip(min=0)
+    forward_s, sampling_s = device.launched_s - device.forward_s, device.end_s - device.launched_s
+    backlog_s = device.launched_s - host.launched_s
+    launching_s = host.launched_s - host.forward_s
+    starved = ~launches.full_graph & (backlog_s < slack_s + _AHEAD_SHARE * launching_s)
+
+    queued = previous(device.end_s) > host.forward_s + slack_s
+    # On a shared GPU the first event also waits for the other process's turn to end.
+    least_s = np.maximum(_quickest(gap_s[queued]), (device.forward_s - host.forward_s) * shared)
+    inputs_s = np.where(queued, gap_s, np.minimum(gap_s, least_s))
+    fed = device.end_s - host.end_s > slack_s
+    for kind in (heavy, ~heavy):
+        usual_s = _quickest(sampling_s[kind & ~starved])
+        sampling_s = np.where(kind & ~fed, np.minimum(sampling_s, usual_s), sampling_s)
+
+    known_s = inputs_s + sampling_s + forward_s * ~starved
+    weights = np.where(starved, cheapest_step_tokens(on_cpu=False) + tokens, 0.0)
+    estimate_s = weights * _left_per_weight_s(run, periods, known_s, weights, shared)
+    # No pass is quicker than one that only decodes.
+    estimate_s = np.maximum(estimate_s, _quickest(forward_s[~starved]))
+    forward_s = np.where(starved, np.minimum(estimate_s, forward_s), forward_s)
+    fits = np.minimum(ratio(periods.length_s, inputs_s + forward_s + sampling_s), 1)
+    return DeviceWork(inputs_s * fits, forward_s * fits, sampling_s * fits, starved)
+
+
+def utilisation(run: Run) -> Total | None:
+    """The seconds that `utilization.gpu` adds up to, for the mean of the server's GPUs."""
+    times_s = run_seconds(run, run.column(Gpu, "time_ns"))
+    percent = run.column(Gpu, "busy_percent")
+    each = [
+        Total.of_slices(times_s[rows], np.diff(times_s[rows]) * percent[rows[1:]] / 100)
+        for rows in groups(run.column(Gpu, "gpu")).values()
+        if len(rows) > 1 and (percent[rows] >= 0).all()
+    ]
+    if not each:
+        return None
+    return Total(each[0].times, np.mean([total.at(each[0].times) for total in each], axis=0))
+
+
+def _quickest(spans_s: Floats) -> float:
+    return float(np.quantile(spans_s, _QUICK)) if len(spans_s) else 0.0
+
+
+def _left_per_weight_s(
+    run: Run, periods: Periods, known_s: Floats, weights: Floats, shared: Flags
+) -> float:
+    """Of the time that NVML counted, what the known spans leave to the starved ones."""
+    if shared.any() or (counted := utilisation(run)) is None:
+        return 0.0
+    span_s = counted.times[0], counted.times[-1] - _NVML_WINDOW_S
+    left_s = counted.values[-1] - periods.total(known_s).between(*span_s)
+    return float(ratio(left_s, periods.total(weights).between(*span_s)))

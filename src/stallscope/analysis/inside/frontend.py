@@ -1,0 +1,90 @@
+"""When the API server's event loop kept requests and tokens waiting, and with what."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.analysis.inside.members import Members
+from stallscope.analysis.inside.pauses import paused_s, read_pauses
+from stallscope.analysis.series import Floats, Level, Total, ratio, run_seconds
+from stallscope.analysis.timeline import Holdup
+from stallscope.run.clock import NS_PER_S
+from stallscope.run.probe_tables import LoopTick, PauseKind
+from stallscope.run.reader import Run
+
+_SATURATED = 0.8
+_LATE_S = 0.003
+_OWN_WORK_S = 0.005
+# A token with this many logprobs was seen to cost the loop as much as one more token.
+_LOGPROBS_PER_TOKEN = 10
+
+
+@dataclass(frozen=True)
+class Frontend:
+    """The loop was stuck, either `working` flat out or `blocked` off its CPU.
+
+    `heavy_share` is the part of its work that heavy sequences add.
+    """
+
+    working: Total
+    blocked: Total
+    collecting: Total
+    running: Total
+    heavy_share: float
+
+    @property
+    def heavy_saturates(self) -> bool:
+        """Without them the loop would not be saturated, and no backlog would form."""
+        return self.heavy_share > 1 - _SATURATED
+
+    def holdups(self, starts_s: Floats, ends_s: Floats) -> dict[Holdup, Floats]:
+        """The loop's work for the request itself is no loss: the quickest passage, if short."""
+        took_s = ends_s - starts_s
+        gc_s = self.collecting.between(starts_s, ends_s)
+        blocked_s = np.minimum(self.blocked.between(starts_s, ends_s), took_s - gc_s).clip(min=0)
+        left_s = took_s - gc_s - blocked_s
+        own_s = min(left_s.min(), _OWN_WORK_S)
+        working_s = np.minimum(self.working.between(starts_s, ends_s) - gc_s, left_s - own_s)
+        working_s = working_s.clip(min=0)
+        to_heavy = self.heavy_saturates
+        return {
+            Holdup.GC: gc_s,
+            Holdup.BUSY: blocked_s + working_s * (not to_heavy),
+            Holdup.HEAVY_SAMPLING: working_s * to_heavy,
+        }
+
+
+def read_frontend(run: Run, members: Members) -> Frontend:
+    since_s, time_s = (run_seconds(run, run.column(LoopTick, n)) for n in ("since_ns", "time_ns"))
+    late_s, run_s = (run.column(LoopTick, name) / NS_PER_S for name in ("late_ns", "run_ns"))
+    length_s = (time_s - since_s).clip(min=0)
+    # What made a timer late began, on average, some way before it was due.
+    stuck_s = np.where(late_s >= _LATE_S, late_s + np.minimum(late_s, (length_s - late_s) / 2), 0)
+    stuck_s = np.where(run_s >= _SATURATED * length_s, length_s, stuck_s).clip(0, length_s)
+    on_cpu = np.minimum(ratio(run_s, _SATURATED * stuck_s), 1)
+    pids = set(run.column(LoopTick, "pid").tolist())
+
+    def total(starts_s: Floats, weights: Floats) -> Total:
+        # Each API server has a loop of its own, and a request meets one of them.
+        return Level.of_intervals(starts_s, time_s, weights / max(len(pids), 1)).integral()
+
+    return Frontend(
+        working=total(time_s - stuck_s, on_cpu),
+        blocked=total(time_s - stuck_s, 1 - on_cpu),
+        collecting=paused_s(run, read_pauses(run, pids, PauseKind.GC)),
+        running=total(time_s - length_s, ratio(run_s, length_s)),
+        heavy_share=_heavy_share(members),
+    )
+
+
+def _heavy_share(members: Members) -> float:
+    seats = members.seats
+    tokens = np.bincount(seats.sequence, (seats.end - seats.first) * ~seats.prefill)
+    logprobs = np.array([_logprobs(row.options) for row in members.rows])
+    work = tokens * (1 + logprobs / _LOGPROBS_PER_TOKEN)
+    return float(ratio(((work - tokens / members.choices) * members.heavy).sum(), work.sum()))
+
+
+def _logprobs(options: str) -> int:
+    values = [word.partition("=")[2] for word in options.split() if word.startswith("logprobs=")]
+    return int(values[0]) if values and values[0].isdecimal() and len(values[0]) < 9 else 0

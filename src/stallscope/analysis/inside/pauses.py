@@ -1,0 +1,24 @@
+"""Garbage collections, compilations and the probe's own pauses, as running totals."""
+
+from collections.abc import Collection
+
+from stallscope.analysis.series import Level, Total, run_seconds
+from stallscope.run.probe_tables import Execution, Pause, Step
+from stallscope.run.reader import Run
+
+
+def engine_pids(run: Run) -> set[int]:
+    return {*run.column(Step, "pid").tolist(), *run.column(Execution, "pid").tolist()}
+
+
+def read_pauses(run: Run, pids: Collection[int], *kinds: str) -> list[Pause]:
+    return [
+        p for p in run.rows(Pause) if p.pid in pids and p.kind in kinds and p.end_ns > p.start_ns
+    ]
+
+
+def paused_s(run: Run, pauses: list[Pause]) -> Total:
+    """Time in which any of them was under way: they nest, and ranks pause together."""
+    starts_s = run_seconds(run, [pause.start_ns for pause in pauses])
+    ends_s = run_seconds(run, [pause.end_ns for pause in pauses])
+    return Level.of_intervals(starts_s, ends_s).occupied().integral()
