@@ -31,6 +31,8 @@ from stallscope.run.reader import read_run
 from stallscope.run.spool import Order
 from stallscope.run.tables import Chunk
 
+_SETTLE_NS = 40_000_000
+
 
 def probe_blocks(server):
     """Off means that every hook is removed. A block ends with the flush that writes its rows."""
@@ -48,7 +50,9 @@ def probe_blocks(server):
         while True:
             time.sleep(0.1)
             end_ns = switch(not on)
-            yield start_ns, end_ns
+            # A flush delays a token or two, and the next ones catch up. The flush that ends a
+            # block without the probe puts the hooks back, which only this benchmark needs.
+            yield start_ns + _SETTLE_NS, end_ns + (_SETTLE_NS if on else -_SETTLE_NS)
             on, start_ns = not on, end_ns
     finally:
         switch(True)
@@ -57,7 +61,7 @@ def probe_blocks(server):
 def deep_blocks(server):
     def block():
         start_ns = now_ns()
-        time.sleep(0.5)
+        time.sleep(1)
         return start_ns, now_ns()
 
     while True:
@@ -82,7 +86,16 @@ def compare(tpot_ms, on):
     on = np.array(on)
     without_ms = (tpot_ms[on - 1] + tpot_ms[on + 1]) / 2
     costs = (tpot_ms[on] - without_ms) / without_ms.mean()
-    return without_ms.mean(), costs.mean(), 2 * costs.std(ddof=1) / len(on) ** 0.5
+    return (
+        without_ms.mean(),
+        costs.mean(),
+        _student_t(len(on) - 1) * costs.std(ddof=1) / len(on) ** 0.5,
+    )
+
+
+def _student_t(freedom):
+    """The 97.5% point, to within 2% from three degrees of freedom on."""
+    return {1: 12.7, 2: 4.3}.get(freedom, 1.96 + 2.4 / freedom + 3.7 / freedom**2)
 
 
 def by_parts(server, seconds, out):

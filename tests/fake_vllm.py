@@ -1,5 +1,6 @@
 """The shape of vLLM's scheduler and worker, for the probe's protocol."""
 
+import time
 from types import SimpleNamespace as Bag
 
 
@@ -39,21 +40,30 @@ def torch(lag_ns):
     return Bag(cuda=Bag(current_stream=lambda: Bag(cuda_stream=lag_ns)))
 
 
+def set_forward_context(cudagraph_runtime_mode):
+    pass
+
+
+class Runner:
+    def __init__(self):
+        self.cudagraph_manager = Bag(run_fullgraph=lambda: None)
+
+    def execute_model(self, planned):
+        if planned.scheduled_new_reqs:
+            set_forward_context(cudagraph_runtime_mode=Bag(name="PIECEWISE"))
+        elif planned.total_num_scheduled_tokens:
+            self.cudagraph_manager.run_fullgraph()
+
+
 class Worker:
     rank, device = 0, Bag(type="cuda")
 
-    def __init__(self):
-        graphs = Bag(run_fullgraph=lambda: None, run_pw_graph=lambda: None)
-        self.model_runner = Bag(
-            kv_connector=Bag(pre_forward=lambda: None), cudagraph_manager=graphs
-        )
+    def __init__(self, preparing_s=0.0):
+        self.model_runner, self._preparing_s = Runner(), preparing_s
 
     def execute_model(self, planned):
-        runner, tokens = self.model_runner, planned.total_num_scheduled_tokens
-        if tokens:
-            runner.kv_connector.pre_forward()
-            graphs = runner.cudagraph_manager
-            (graphs.run_pw_graph if planned.scheduled_new_reqs else graphs.run_fullgraph)()
+        time.sleep(self._preparing_s)
+        self.model_runner.execute_model(planned)
 
     def sample_tokens(self):
         return "tokens"

@@ -120,13 +120,14 @@ def driver(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def rank(driver, monkeypatch):
-    def start(lag_ns):
+def rank(driver, monkeypatch, request):
+    def start(lag_ns, preparing_s=0.0):
         monkeypatch.setitem(sys.modules, "torch", fake_vllm.torch(lag_ns))
         monkeypatch.setattr(worker_module, "courier", lambda: Bag(add=lambda part: None))
-        worker = fake_vllm.Worker()
+        worker = fake_vllm.Worker(preparing_s)
         part = Executions(worker, Bag())
         part.attach()
+        request.addfinalizer(part.detach)
 
         def step(number, planned, sampled=True):
             planned.stallscope_step = number
@@ -167,6 +168,19 @@ def test_events_are_used_again(rank, driver):
         step(number, batch({"a": 1}))
         assert len(list(part.drain())) == 1
     assert made.value - before == 3
+
+
+@pytest.mark.parametrize(("lag_ns", "timed"), [(0, 1 + 3 + 4), (20_000_000, 33)])
+def test_replays_are_timed_sparsely_only_while_the_device_waits(rank, lag_ns, timed):
+    part, step = rank(lag_ns, preparing_s=0.002)
+    for _ in range(2):
+        step(0, batch({"a": 9}, new=["a"]))
+        for number in range(1, 33):
+            step(number, batch({"a": 1}))
+        time.sleep(0.03)
+        rows = list(part.drain())
+    assert [row.step for row in rows] == list(range(33))
+    assert sum(row.device_end_ns > 0 for row in rows) == timed
 
 
 def test_a_long_collection_is_noted():

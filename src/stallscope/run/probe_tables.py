@@ -92,7 +92,8 @@ class Execution(ProbeRow, frozen=True):
 
     The host prepares inputs until `forward_ns`, launches the model until `launched_ns`, and
     launches the sampling from `sample_ns`. The device's times say when it got to `forward_ns`,
-    `launched_ns` and `end_ns`. `run_ns` is the thread's CPU time from the start to the end.
+    `launched_ns` and `end_ns`; a host-bound engine has them for only some of its graph replays.
+    `run_ns` is the thread's CPU time from the start to the end.
     """
 
     table = "executions"

@@ -20,6 +20,9 @@ _LATENCY_S = 50e-6
 # With a backlog of this share of the launching time at its end, a forward pass was not starved.
 _AHEAD_SHARE = 0.1
 _QUICK = 0.1
+_QUEUED_SHARE = 0.75
+# The output layer and the sampler, against the rest of a decode step.
+_SAMPLING_SHARE = 0.1
 # The driver averages over up to this long.
 _NVML_WINDOW_S = 0.2
 
@@ -33,6 +36,7 @@ class DeviceWork:
     sampling_s: Floats
     # The model's kernels ran as fast as the host launched them.
     starved: Flags
+    sampling_measured: Flags
 
     @property
     def busy_s(self) -> Floats:
@@ -53,23 +57,32 @@ def measure_device_work(
     launching_s = host.launched_s - host.forward_s
     starved = ~launches.full_graph & (backlog_s < slack_s + _AHEAD_SHARE * launching_s)
 
-    queued = previous(device.end_s) > host.forward_s + slack_s
+    queued = launches.timed & (previous(device.end_s) > host.forward_s + slack_s)
     # On a shared GPU the first event also waits for the other process's turn to end.
     least_s = np.maximum(_quickest(gap_s[queued]), (device.forward_s - host.forward_s) * shared)
     inputs_s = np.where(queued, gap_s, np.minimum(gap_s, least_s))
-    fed = device.end_s - host.end_s > slack_s
+    fed = launches.timed & (device.end_s - host.end_s > slack_s)
+    # Most of the sampling was in the queue by the time that the device got to it.
+    nearly_fed = fed | launches.timed & (backlog_s > _QUEUED_SHARE * (host.end_s - host.launched_s))
+    unknown = np.zeros(len(steps), bool)
     for kind in (heavy, ~heavy):
-        usual_s = _quickest(sampling_s[kind & ~starved])
+        unknown |= kind & ~(kind & nearly_fed).any()
+        usual_s = _quickest(sampling_s[kind & nearly_fed], otherwise=np.inf)
         sampling_s = np.where(kind & ~fed, np.minimum(sampling_s, usual_s), sampling_s)
 
-    known_s = inputs_s + sampling_s + forward_s * ~starved
-    weights = np.where(starved, cheapest_step_tokens(on_cpu=False) + tokens, 0.0)
-    estimate_s = weights * _left_per_weight_s(run, periods, known_s, weights, shared)
+    step_tokens = cheapest_step_tokens(on_cpu=False)
+    weights = np.array([(step_tokens + tokens) * starved, step_tokens * _SAMPLING_SHARE * unknown])
+    known_s = inputs_s + sampling_s * ~unknown + forward_s * ~starved
+    estimates_s = weights * _left_per_weight_s(run, periods, known_s, weights.sum(axis=0), shared)
     # No pass is quicker than one that only decodes.
-    estimate_s = np.maximum(estimate_s, _quickest(forward_s[~starved]))
-    forward_s = np.where(starved, np.minimum(estimate_s, forward_s), forward_s)
+    least_s = _quickest(forward_s[~starved]) * np.array([[1], [_SAMPLING_SHARE]])
+    forward_s, sampling_s = np.where(
+        [starved, unknown],
+        np.minimum(np.maximum(estimates_s, least_s), [forward_s, sampling_s]),
+        [forward_s, sampling_s],
+    )
     fits = np.minimum(ratio(periods.length_s, inputs_s + forward_s + sampling_s), 1)
-    return DeviceWork(inputs_s * fits, forward_s * fits, sampling_s * fits, starved)
+    return DeviceWork(inputs_s * fits, forward_s * fits, sampling_s * fits, starved, fed)
 
 
 def utilisation(run: Run) -> Total | None:
@@ -86,8 +99,8 @@ def utilisation(run: Run) -> Total | None:
     return Total(each[0].times, np.mean([total.at(each[0].times) for total in each], axis=0))
 
 
-def _quickest(spans_s: Floats) -> float:
-    return float(np.quantile(spans_s, _QUICK)) if len(spans_s) else 0.0
+def _quickest(spans_s: Floats, otherwise: float = 0.0) -> float:
+    return float(np.quantile(spans_s, _QUICK)) if len(spans_s) else otherwise
 
 
 def _left_per_weight_s(

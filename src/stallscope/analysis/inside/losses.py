@@ -33,12 +33,9 @@ HOST_LOSSES = (
 )
 
 _GRAPH_LAUNCH_S = 80e-6
-# Launching a model kernel by kernel evicts the rest of the step's code from the CPU's caches. With
-# a graph that rest was seen to take this share of the time.
+# Host code slows down when the CPU's caches are cold: after launching a model kernel by kernel,
+# and after other processes had the CPU. This share of its time was seen to remain otherwise.
 _WARM_SHARE = 0.8
-# A thread that is often switched out also works more slowly: on some hosts not at all, on others
-# by a fifth or more.
-_SWITCHED_COLD_SHARE = 0.15
 _SEQUENCES_THAT_DOUBLE_IT = 10
 # Up to this, a long time between two launches may be work, such as taking in requests.
 _LONGEST_BETWEEN_S = 0.01
@@ -116,11 +113,16 @@ def losses_with_device(
     unpaused_s = (launching_s - paused_for_s).clip(min=0)
     # A wait for the device may sleep or spin.
     working_s = np.minimum(launches.run_s, (unpaused_s - waits_s).clip(min=0))
+    # Far ahead of the device, a launch spins until the driver's queue has room.
+    one_by_one = ~launches.full_graph
+    if (ahead := one_by_one & ~work.starved).any():
+        most_s = 2 * np.quantile(working_s[one_by_one], 0.25)
+        working_s = np.where(ahead, np.minimum(working_s, most_s), working_s)
     host_s = working_s + usual_between_s
     odd_s = (between_s - usual_between_s - (paused_for_s - launching_s).clip(min=0)).clip(min=0)
     away_s = (unpaused_s - launches.run_s).clip(min=0) + odd_s
     for activity, absent_s in _explain_absence(periods, away_s, host).items():
-        colder_s = np.minimum(absent_s, working_s) * _SWITCHED_COLD_SHARE
+        colder_s = np.minimum(absent_s, host_s) * (1 - _WARM_SHARE)
         ledger.take(activity, absent_s + colder_s)
         host_s, away_s = host_s - colder_s, away_s - absent_s
     ordinary_s = np.minimum(away_s, _USUAL_OFF_CPU * host_s + np.minimum(odd_s, _LONGEST_BETWEEN_S))

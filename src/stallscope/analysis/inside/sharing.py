@@ -35,7 +35,7 @@ def find_slowdown(
 ) -> Slowdown:
     """`decoding` marks the steps that read no prompt."""
     shared = shared_steps(neighbours, periods)
-    taken = _share_taken(neighbours, work.sampling_s[shared & decoding & ~work.starved])
+    taken = _share_taken(neighbours, work.sampling_s[shared & decoding & work.sampling_measured])
     slower = 1 - _clock_share(run, periods)
     # A step that waits for memory gains from a faster clock only until it meets the bandwidth.
     dram = mean_counter(run, "dram_share", periods.begin_s[0], periods.end_s[-1]) or 0.0

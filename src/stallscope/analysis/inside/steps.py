@@ -24,12 +24,16 @@ class Marks:
 
 @dataclass(frozen=True)
 class Launches:
-    """The worker's side. `rank_wait_s` is how long the mean rank waited for the last to start."""
+    """The worker's side. `rank_wait_s` is how long the mean rank waited for the last to start.
+
+    The device's marks are measured in the steps that are `timed`, and follow from those elsewhere.
+    """
 
     start_s: Floats
     host: Marks
     run_s: Floats
     full_graph: Flags
+    timed: Flags
     device: Marks | None
     clock_error_s: Floats
     rank_wait_s: Floats
@@ -89,10 +93,9 @@ def _read_launches(run: Run, numbers: Ints, scheduled_s: Floats) -> Launches | N
     rows = np.flatnonzero(np.isin(of_step, numbers))
     if len(np.unique(of_step[rows])) < _ENOUGH_COVERED * len(numbers):
         return None
-    timed = bool((run.column(Execution, "device_end_ns")[rows] >= 0).all())
-    began_s = run_seconds(
-        run, run.column(Execution, "device_forward_ns" if timed else "forward_ns")
-    )
+    on_device = run.column(Execution, "device_end_ns") >= 0
+    began_ns = [run.column(Execution, name) for name in ("device_forward_ns", "forward_ns")]
+    began_s = run_seconds(run, np.where(on_device, *began_ns))
     rows = rows[np.lexsort((began_s[rows], of_step[rows]))]
     place = np.searchsorted(numbers, of_step[rows])
     is_last = np.diff(place, append=-1) != 0
@@ -111,16 +114,31 @@ def _read_launches(run: Run, numbers: Ints, scheduled_s: Floats) -> Launches | N
         names = ("forward_ns", "launched_ns", "end_ns")
         return Marks(*np.maximum.accumulate([times_s(prefix + name) for name in names]))
 
+    host, timed = marks(""), spread(on_device[last].astype(float), 0.0) > 0
     mean_began_s = np.bincount(place, began_s[rows])[executed] / np.bincount(place)[executed]
     return Launches(
         start_s=times_s("start_ns"),
-        host=marks(""),
+        host=host,
         run_s=spread(run.column(Execution, "run_ns")[last].clip(min=0) / NS_PER_S, 0.0),
         full_graph=spread(run.column(Execution, "graph")[last] == Graph.FULL.value, 1.0) > 0,
-        device=marks("device_") if timed else None,
-        clock_error_s=spread(run.column(Execution, "clock_error_ns")[last] / NS_PER_S, 0.0),
+        timed=timed,
+        device=_filled_in(marks("device_"), host, timed) if timed.any() else None,
+        clock_error_s=spread(
+            run.column(Execution, "clock_error_ns")[last].clip(min=0) / NS_PER_S, 0.0
+        ),
         rank_wait_s=spread(began_s[last] - mean_began_s, 0.0),
     )
+
+
+def _filled_in(device: Marks, host: Marks, timed: Flags) -> Marks:
+    """A step goes untimed only if it repeats the last timed one, on a device that waits for it."""
+    like = np.maximum.accumulate(np.where(timed, np.arange(len(timed)), timed.argmax()))
+    ran = host.launched_s > host.forward_s
+    launched_s = host.forward_s + (device.launched_s - device.forward_s)[like] * ran
+    behind_s = np.minimum(device.end_s - host.end_s, device.end_s - device.launched_s)[like]
+    guessed_s = host.forward_s, launched_s, np.maximum(launched_s, host.end_s + behind_s * ran)
+    measured_s = device.forward_s, device.launched_s, device.end_s
+    return Marks(*np.where(timed, measured_s, guessed_s))
 
 
 def previous(values: Floats, back: int = 1) -> Floats:

@@ -51,6 +51,8 @@ def _inferred_wait_s(start_s: Floats, end_s: Floats, device_free_s: Floats) -> F
     contrast_s = np.median(backlog_s[deep]) - np.median(backlog_s[~deep])
     own_s = np.median(span_s[~deep])
     drained = device_free_s[deep] < end_s[deep] + _DRAINED_S
-    if drained.mean() < _ALWAYS or np.median(span_s[deep]) - own_s < _FOLLOWS * contrast_s:
+    grows = np.median(span_s[deep]) - own_s >= _FOLLOWS * contrast_s
+    mostly_waits = np.median(backlog_s[deep]) >= _FOLLOWS * np.median(span_s[deep])
+    if not (grows and mostly_waits and drained.mean() >= _ALWAYS):
         return nothing
     return np.asarray(np.minimum(backlog_s, (span_s - own_s).clip(min=0)) * deep)

@@ -9,6 +9,7 @@ import platform
 import struct
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 SOFTWARE, CPU_CLOCK, CONTEXT_SWITCHES, DUMMY = 1, 0, 3, 9
@@ -71,8 +72,10 @@ class Ring:
     def close(self) -> None:
         if self._map:
             self._map.close()
-        while self._descriptors:
-            os.close(self._descriptors.pop())
+        # The kernel waits out a grace period for each uprobe, and several can share one.
+        with ThreadPoolExecutor(max(len(self._descriptors), 1)) as pool:
+            pool.map(os.close, self._descriptors)
+        self._descriptors.clear()
 
 
 def records(data: bytes) -> Iterator[tuple[int, int]]:

@@ -1,0 +1,107 @@
+"""Which steps get CUDA events, and the reading of them.
+
+An event costs the host as much as a kernel launch. That is free while the device is the slower
+side. While the host is, graph replays that repeat one another are timed only now and then.
+"""
+
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from stallscope.probe.events import CudaError, DeviceClock, Events
+from stallscope.run.probe_tables import Execution, Graph
+
+SPARSE_EVERY = 8
+
+# So many replays after any other step are timed, since the device may still be busy with that.
+_AFTER_A_CHANGE = 3
+# The host is the slower side if the device starts the model at once, and needs less than this
+# share of the host's time for it.
+_AT_ONCE_NS = 100_000
+_DEVICE_SHARE = 0.7
+_MAX_UNREAD = 4096
+# Reading holds the GIL. In short turns, it fits into the lead that the host has on the device.
+_TIMED_STEPS_IN_TURN = 16
+_REST_S = 0.01
+
+
+class Underway(msgspec.Struct, gc=False):
+    """A step as the hooks note it. `recorded` is how many of the `events` are in the stream."""
+
+    step: int
+    had_run_ns: int
+    start_ns: int
+    graph: str = ""
+    forward_ns: int = 0
+    launched_ns: int = 0
+    sample_ns: int = 0
+    end_ns: int = 0
+    ran_ns: int = 0
+    events: Events = ()
+    recorded: int = 0
+
+    def row(self, pid: int, rank: int, device_ns: tuple[int, ...]) -> Execution:
+        host_ns = self.start_ns, self.forward_ns, self.launched_ns, self.sample_ns, self.end_ns
+        run_ns = self.ran_ns - self.had_run_ns
+        return Execution(pid, rank, self.step, self.graph, *host_ns, run_ns, *device_ns)
+
+
+class DeviceTimer:
+    """`wants` and `record` are for the engine's thread, and `read` for the probe's."""
+
+    def __init__(self, clock: DeviceClock) -> None:
+        self._clock = clock
+        self._sparse = False
+        self._replays = 0
+        self._unread: list[Underway] = []
+
+    def wants(self, full_graph: bool) -> bool:
+        self._replays = replays = self._replays + 1 if full_graph else 0
+        return not self._sparse or replays <= _AFTER_A_CHANGE or not replays % SPARSE_EVERY
+
+    def record(self, step: Underway) -> None:
+        clock = self._clock
+        events = step.events = step.events or clock.take()
+        if status := clock.record(events[step.recorded], clock.stream):
+            raise CudaError(f"cuEventRecord failed with status {status}")
+        step.recorded += 1
+
+    def read(self, steps: list[Underway]) -> Iterator[tuple[Underway, tuple[int, ...]]]:
+        """The steps that the device is done with, each with its times and their error, if any."""
+        self._unread += steps
+        if len(self._unread) > _MAX_UNREAD:
+            raise CudaError("the events of thousands of steps could not be read")
+        if self._unread and self._clock.lock.acquire(blocking=False):
+            try:
+                done = self._read_done()
+            finally:
+                self._clock.lock.release()
+            del self._unread[: len(done)]
+            yield from done
+
+    def _read_done(self) -> list[tuple[Underway, tuple[int, ...]]]:
+        clock, unread = self._clock, self._unread
+        if (error_ns := clock.anchor()) is None:
+            return []
+        timed, end = [i for i, step in enumerate(unread) if step.events], len(unread)
+        # The stream runs in order, so all steps before one that is done are done too.
+        while timed and not clock.is_done((last := unread[timed[-1]]).events[last.recorded - 1]):
+            end = timed.pop()
+        times_ns: dict[int, tuple[int, ...]] = {}
+        host_bound = []
+        for count, index in enumerate(timed, 1):
+            step = unread[index]
+            forward_ns, launched_ns, *end_ns = clock.times_ns(step.events[: step.recorded])
+            times_ns[index] = forward_ns, launched_ns, max([launched_ns, *end_ns]), error_ns
+            clock.give_back(step.events)
+            if step.graph == Graph.FULL:
+                host_bound.append(
+                    forward_ns - step.forward_ns < _AT_ONCE_NS + error_ns
+                    and launched_ns - forward_ns < _DEVICE_SHARE * (step.end_ns - step.start_ns)
+                )
+            if not count % _TIMED_STEPS_IN_TURN and not self._sparse:
+                time.sleep(_REST_S)
+        if host_bound:
+            self._sparse = sum(host_bound) >= 0.75 * len(host_bound)
+        return [(unread[index], times_ns.get(index, ())) for index in range(end)]
