@@ -29,15 +29,16 @@ def usage(tokens, **more):
 class MockServer(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, host="127.0.0.1", tls=None):
+    def __init__(self, host="127.0.0.1", tls=None, port=0):
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        super().__init__((host, 0), _Handler)
+        super().__init__((host, port), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         name = f"[{host}]" if ":" in host else host
         self.url = f"{'https' if tls else 'http'}://{name}:{self.server_port}"
         self.models, self.owner = ["mock"], None
         self.key = None
+        self.pages, self.page_headers = {}, []
         self.first_s, self.gap_s = 0.02, 0.002
         self.gzip = False
         # Closes after each reply, without having said so.
@@ -82,7 +83,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.paths.append(self.path)
-        if self.path.endswith("/v1/models") and server.models:
+        server.page_headers.append(self.headers)
+        if self.path in server.pages:
+            self._reply(200, server.pages[self.path])
+        elif self.path.endswith("/v1/models") and server.models:
             self._reply(200, {"data": [{"id": m, "owned_by": server.owner} for m in server.models]})
         else:
             self._reply(404, {"detail": "Not Found"})
@@ -131,7 +135,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection |= server.closes or not whole
 
     def _reply(self, status, document):
-        body = json.dumps(document).encode()
+        body = document if isinstance(document, bytes) else json.dumps(document).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()

@@ -1,0 +1,162 @@
+"""From the probe's buffers, through its files, into a recorder."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stallscope.observe.probes import Spool, find_spools
+from stallscope.probe import segments
+from stallscope.probe.courier import Courier
+from stallscope.probe.part import Part
+from stallscope.run.probe_tables import EngineSetting, Pause, ProbeNotice, Sequence
+from stallscope.run.spool import LOCK_FILE, Order, encode_frame, take_frames
+
+NUMBERS = st.integers(-(2**63), 2**63 - 1)
+ROWS = st.builds(Sequence, NUMBERS, NUMBERS, st.text(), NUMBERS, NUMBERS, st.text())
+
+
+class Counting(Part):
+    name = "counting"
+
+    def attach(self):
+        self.attached = True
+        self.on_detach(lambda: setattr(self, "attached", False))
+
+    def standing(self):
+        return [EngineSetting(7, "slots", 4)]
+
+    def note(self, number):
+        self.buffer.append(Pause(7, "gc", "", number, number))
+
+
+@pytest.fixture
+def probe(tmp_path):
+    courier, part = Courier(tmp_path / "spool"), Counting()
+    courier.add(part)
+    (directory,) = (tmp_path / "spool").iterdir()
+    return courier, part, Spool(1234, directory)
+
+
+@given(st.lists(st.lists(ROWS, max_size=3)), st.integers(1, 50))
+def test_frames_come_through_however_they_are_cut(frames, size):
+    data, buffer, rows = b"".join(map(encode_frame, frames)), bytearray(), []
+    for start in range(0, len(data), size):
+        buffer += data[start : start + size]
+        rows += take_frames(buffer)
+    assert (rows, buffer) == ([row for frame in frames for row in frame], b"")
+
+
+@given(st.binary(max_size=40))
+def test_other_bytes_give_no_rows(data):
+    try:
+        assert take_frames(bytearray(len(data).to_bytes(4, "little") + data)) == []
+    except ValueError as error:
+        assert "malformed" in str(error)
+
+
+def test_a_recorder_gets_what_stands_and_what_follows_once_under_the_hosts_pid(probe):
+    courier, part, spool = probe
+    part.note(1)
+    spool.order(Order())
+    assert not spool.answered()
+    courier.flush()
+    assert spool.answered()
+    part.note(2)
+    spool.order(Order())
+    courier.flush()
+    assert spool.read() == [EngineSetting(1234, "slots", 4), Pause(1234, "gc", "", 2, 2)]
+    assert spool.read() == []
+
+
+def test_the_directory_stays_small_and_a_late_reader_is_told(probe, monkeypatch):
+    courier, part, spool = probe
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 1)
+    spool.order(Order())
+    for number in range(20):
+        part.note(number)
+        courier.flush()
+    assert len(list(spool.directory.glob("*.frames"))) == segments.KEPT_SEGMENTS
+    with pytest.raises(OSError, match="fell behind"):
+        spool.read()
+    part.note(99)
+    courier.flush()
+    assert spool.read()[-1].start_ns == 99
+
+
+def test_an_order_switches_the_hooks(probe):
+    courier, part, spool = probe
+    for recording in (False, True):
+        spool.order(Order(recording=recording))
+        courier.flush()
+        assert part.attached is recording
+
+
+def test_a_part_that_fails_leaves_the_others_and_a_notice(probe, caplog):
+    courier, part, spool = probe
+    broken = Counting()
+    broken.drain = lambda: 1 / 0
+    courier.add(broken)
+    spool.order(Order())
+    for number in range(3):
+        part.note(number)
+        courier.flush()
+    rows = spool.read()
+    assert (part.attached, broken.attached, len(caplog.records)) == (True, False, 1)
+    assert [row.start_ns for row in rows if isinstance(row, Pause)] == [1, 2]
+    (notice,) = [row for row in rows if isinstance(row, ProbeNotice)]
+    assert "ZeroDivisionError" in notice.reason
+
+
+def test_a_full_disk_switches_the_probe_off_with_one_message(probe, caplog):
+    courier, part, spool = probe
+    (spool.directory / "0.frames").symlink_to("/dev/full")
+    for number in range(3):
+        part.note(number)
+        courier.flush()
+    assert not part.attached
+    (message,) = caplog.messages
+    assert "No space left" in message
+
+
+def test_a_directory_that_cannot_be_made_attaches_nothing(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    courier, part = Courier(tmp_path / "file/spool"), Counting()
+    courier.add(part)
+    assert not hasattr(part, "attached") and len(caplog.messages) == 1
+
+
+def test_a_live_probe_is_found_and_a_dead_ones_files_are_cleared(probe, tmp_path):
+    _, _, spool = probe
+    (dead := tmp_path / "spool/stallscope-probe-dead").mkdir()
+    for directory in (dead, spool.directory):
+        (directory / LOCK_FILE).touch()
+        os.utime(directory / LOCK_FILE, (time.time() - 3600,) * 2)
+    Courier(tmp_path / "spool")
+    assert spool.directory.exists() and not dead.exists()
+    assert spool.directory.name in [found.directory.name for found in find_spools([os.getpid()])]
+
+
+@pytest.mark.parametrize("value", [None, "", "0"])
+def test_without_its_variable_the_plugin_imports_nothing(value):
+    script = (
+        "import sys, stallscope.probe as p; p.register(); "
+        "print(sorted(m for m in sys.modules if m.startswith(('stallscope', 'msgspec'))))"
+    )
+    environment = {} if value is None else {"STALLSCOPE_PROBE": value}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert printed.strip() == "['stallscope', 'stallscope.probe']"
+
+
+def test_a_vllm_without_the_hooks_gets_messages_and_no_error(tmp_path):
+    script = "import stallscope.probe as p; p.register(); p.register(); print('serving')"
+    environment = {"STALLSCOPE_PROBE": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert (done.returncode, done.stdout) == (0, b"serving\n")
+    assert done.stderr.count(b"device times: switched off") == 1
+    assert not list(Path(tmp_path).iterdir())
