@@ -189,12 +189,16 @@ def _jobs(timeline: Timeline, stage: Stage, members: Ints, fix: Fix) -> list[Job
     arrived_s = (admission.arrived_s - spared_in_s)[members]
     behind_others = Fix.ENOUGH_SLOTS not in fix and not _others_leave(timeline, fix)
     had_slot_s = admission.own_slot_s if behind_others else admission.slot_s
+    if admission.slots and Fix.ENOUGH_SLOTS not in fix:
+        # In the replay a preempted request keeps its slot, and the wait for that is played.
+        free_s = place_free_s(stay.first_s, stay.left_s, admission.slots.count)
+        had_slot_s = np.clip(free_s, had_slot_s, np.maximum(stay.room_s, had_slot_s))
     # The scheduler itself waits for the step under way, and takes one more for the prefill.
     steps = timeline.progress.steps
     steps_before_first = steps.between(had_slot_s, stay.first_s)
     sat_out = stay.preempted.per_request(steps, len(requests))
     if Fix.ENOUGH_KV in fix:
-        steps_before_first -= steps.between(admission.slot_s, stay.room_s)
+        steps_before_first -= steps.between(np.maximum(admission.slot_s, had_slot_s), stay.room_s)
         sat_out *= 0
     columns = (
         scheduled_s,
