@@ -14,12 +14,12 @@ BLOCK_STEPS = 6
 
 class Alternation(WorkerFaults):
     def time_steps(self):
-        self.stamps_ns, self.writer_ns = [], _writer_cpu_ns()
+        self._begin_timing()
         self._after_sampler(lambda _: self.stamps_ns.append(time.monotonic_ns()))
 
     def alternate_probe(self):
         """The first block is without the hooks."""
-        self.stamps_ns, self.writer_ns = [], _writer_cpu_ns()
+        self._begin_timing()
 
         def after_step(_):
             self.stamps_ns.append(time.monotonic_ns())
@@ -33,7 +33,14 @@ class Alternation(WorkerFaults):
         self.end_fault()
         _switch(on=False)
         _switch(on=True)
-        return {"stamps_ns": self.stamps_ns, "writer_ns": _writer_cpu_ns() - self.writer_ns}
+        return {
+            "stamps_ns": self.stamps_ns,
+            "writer_ns": _writer_cpu_ns() - self.writer_ns,
+            "elapsed_ns": time.monotonic_ns() - self.began_ns,
+        }
+
+    def _begin_timing(self):
+        self.stamps_ns, self.writer_ns, self.began_ns = [], _writer_cpu_ns(), time.monotonic_ns()
 
 
 def _switch(on):

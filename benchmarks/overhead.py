@@ -32,6 +32,7 @@ from stallscope.run.spool import Order
 from stallscope.run.tables import Chunk
 
 _SETTLE_NS = 40_000_000
+_FEWEST_BLOCKS = 4
 
 
 def probe_blocks(server):
@@ -83,30 +84,26 @@ def one_long_request(server, seconds, out):
 
 def compare(tpot_ms, on):
     """The mean TPOT without, the share that the blocks `on` add to it, and the interval's reach."""
+    if len(on) < _FEWEST_BLOCKS:
+        raise SystemExit(f"only {len(on)} blocks fitted in; raise --seconds")
     on = np.array(on)
     without_ms = (tpot_ms[on - 1] + tpot_ms[on + 1]) / 2
     costs = (tpot_ms[on] - without_ms) / without_ms.mean()
-    return (
-        without_ms.mean(),
-        costs.mean(),
-        _student_t(len(on) - 1) * costs.std(ddof=1) / len(on) ** 0.5,
-    )
-
-
-def _student_t(freedom):
-    """The 97.5% point, to within 2% from three degrees of freedom on."""
-    return {1: 12.7, 2: 4.3}.get(freedom, 1.96 + 2.4 / freedom + 3.7 / freedom**2)
+    # Student's 97.5% point, to within 2% from three degrees of freedom on.
+    t = 1.96 + 2.4 / (len(on) - 1) + 3.7 / (len(on) - 1) ** 2
+    return without_ms.mean(), costs.mean(), t * costs.std(ddof=1) / len(on) ** 0.5
 
 
 def by_parts(server, seconds, out):
     def timed(method, load):
         call_worker(server, method)
         bench(server.url, load, out=out / method, html=False)
-        return json.loads(call_worker(server, "end_timing"))["results"][0]
+        (out / f"{method}.json").write_bytes(reply := call_worker(server, "end_timing"))
+        return json.loads(reply)["results"][0]
 
     load = one_long_request(server, seconds, out / "trial")
-    plain = timed("time_steps", replace(load, output_tokens=load.output_tokens // 8))
-    writer = plain["writer_ns"] / (plain["stamps_ns"][-1] - plain["stamps_ns"][0])
+    plain = timed("time_steps", replace(load, output_tokens=load.output_tokens // 4))
+    writer = plain["writer_ns"] / plain["elapsed_ns"]
     steps_ms = np.diff(timed("alternate_probe", load)["stamps_ns"]) / 1e6
     blocks_ms = steps_ms[: len(steps_ms) // BLOCK_STEPS * BLOCK_STEPS].reshape(-1, BLOCK_STEPS)
     # The first step of a block holds the switch, and the second takes in the results of the first.
@@ -161,7 +158,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
     parser.add_argument("--models", type=Path, default=Path("models"))
-    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--seconds", type=float, default=90, help="a round of --deep takes 15")
     options = parser.parse_args()
     with ExitStack() as stack:
         for name, server in vars(start_servers(stack, options.models, ("small", "large"))).items():

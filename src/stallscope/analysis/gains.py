@@ -1,7 +1,7 @@
 """What a fix would gain, and how far that figure can be trusted."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +25,11 @@ class Gain:
     low: float
     high: float
     ttft_speedup: float
+
+    def widened(self, factor: float) -> "Gain":
+        return replace(
+            self, low=min(self.low, max(self.low / factor, 1.0)), high=self.high * factor
+        )
 
 
 class Predictor:

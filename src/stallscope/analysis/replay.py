@@ -58,6 +58,7 @@ _HOLDUPS_FIXED = {
     Holdup.BUSY: Fix.FREE_FRONTEND,
     Holdup.HEAVY_SAMPLING: Fix.NO_HEAVY_SAMPLING,
     Holdup.GC: Fix.NO_GC,
+    Holdup.LONG_PROMPT: Fix.NO_LONG_PROMPTS,
 }
 
 

@@ -43,11 +43,12 @@ class Activity(StrEnum):
 
 
 class Holdup(StrEnum):
-    """What the API server's event loop did while a request or its last token waited for it."""
+    """What the API server did while a request or its last token waited for it."""
 
     BUSY = "frontend"
     HEAVY_SAMPLING = "heavy-sampling"
     GC = "gc"
+    LONG_PROMPT = "other-prefill"
 
 
 @dataclass(frozen=True)

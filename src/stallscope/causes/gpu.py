@@ -13,6 +13,9 @@ from stallscope.causes.suspect import Case, Suspect
 from stallscope.run.probe_tables import Setting
 from stallscope.run.tables import Gpu
 
+# How much faster the rest of the host's work gets with a graph differs from host to host.
+_WARM_ERROR = 1.2
+
 
 def launch_bound(case: Case) -> Suspect | None:
     inside = case.inside
@@ -43,6 +46,7 @@ def launch_bound(case: Case) -> Suspect | None:
         f"{launching_ms:.1f} ms, and they keep the GPU busy for about {kernels_ms:.1f} ms.",
         advice=f"{advice}, so that a step is one launch.",
         alibi=f"launching decode steps kernel by kernel cost {case.share(lost_s):.0%}",
+        doubt=lambda gain: gain.widened(_WARM_ERROR),
         culprit=culprit,
     )
 

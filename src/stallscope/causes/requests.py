@@ -1,7 +1,5 @@
 """Requests that cost the others more than a place in the batch: by sampling, or by KV cache."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from stallscope.analysis.budget import (
@@ -10,7 +8,6 @@ from stallscope.analysis.budget import (
     spent_s,
     waiting_on_work_s,
 )
-from stallscope.analysis.gains import Gain
 from stallscope.analysis.inside.culprits import name_costliest
 from stallscope.analysis.inside.engine import Inside
 from stallscope.analysis.inside.members import NOBODY
@@ -46,15 +43,6 @@ def heavy_sampling(case: Case) -> Suspect | None:
             f"{in_frontend_s.sum() / lost_s.sum():.0%} of the loss."
         )
 
-    def doubt(gain: Gain) -> Gain:
-        return (
-            gain
-            if inside.work.heavy_compared
-            else replace(
-                gain, high=gain.high * _UNCOMPARED_ERROR, low=max(gain.low / _UNCOMPARED_ERROR, 1.0)
-            )
-        )
-
     return Suspect(
         "heavy-sampling",
         Fix.NO_HEAVY_SAMPLING,
@@ -65,7 +53,7 @@ def heavy_sampling(case: Case) -> Suspect | None:
         alibi=f"requests that ask more of the sampler than ours cost {case.share(lost_s):.0%}"
         if culprit
         else "no request asked more of the sampler than this load's plainest",
-        doubt=doubt,
+        doubt=lambda gain: gain if inside.work.heavy_compared else gain.widened(_UNCOMPARED_ERROR),
         culprit=culprit,
     )
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from stallscope.analysis.budget import request_time_s, spent_s, waiting_on_work_s
+from stallscope.analysis.budget import held_up_s, request_time_s, spent_s, waiting_on_work_s
 from stallscope.analysis.gains import Gain
 from stallscope.analysis.inside.culprits import name_costliest
 from stallscope.analysis.preemption import cache_ran_out
 from stallscope.analysis.replay import Fix
 from stallscope.analysis.series import Floats
-from stallscope.analysis.timeline import Activity, Timeline
+from stallscope.analysis.timeline import Activity, Holdup, Timeline
 from stallscope.causes.suspect import Case, Suspect
 
 # A step this much dearer with each sequence, as a share of one alone, leaves little to batching.
@@ -58,6 +58,7 @@ def prefill_interference(case: Case) -> Suspect | None:
     timeline = case.timeline
     traffic, decoding = timeline.traffic, (timeline.stay.first_s, timeline.stay.left_s)
     others_s = spent_s(timeline, Activity.OTHERS_PREFILL) - _behind_ordinary_prompts_s(timeline)
+    others_s += held_up_s(timeline, Holdup.LONG_PROMPT)
     ours_s = spent_s(timeline, Activity.LONG_PREFILL, decoding)
     ordinary_s = spent_s(timeline, Activity.PREFILL, decoding)
     total_s = request_time_s(timeline).sum()

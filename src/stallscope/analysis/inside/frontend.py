@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.analysis.inside.members import Members
+from stallscope.analysis.inside.members import NOBODY, Members
 from stallscope.analysis.inside.pauses import paused_s, read_pauses
 from stallscope.analysis.series import Floats, Level, Total, ratio, run_seconds
 from stallscope.analysis.timeline import Holdup
@@ -15,6 +15,9 @@ from stallscope.run.reader import Run
 _SATURATED = 0.8
 _LATE_S = 0.003
 _OWN_WORK_S = 0.005
+# Tokenising takes up to about this long for a token, and a prompt this long makes others wait.
+_TOKENISING_S = 5e-6
+_SLOW_TO_TOKENISE = 2000
 # A token with this many logprobs was seen to cost the loop as much as one more token.
 _LOGPROBS_PER_TOKEN = 10
 
@@ -31,6 +34,8 @@ class Frontend:
     collecting: Total
     running: Total
     heavy_share: float
+    # When the engine got other clients' long prompts, in order, and their tokens.
+    long_prompts: tuple[Floats, Floats]
 
     @property
     def heavy_saturates(self) -> bool:
@@ -53,6 +58,18 @@ class Frontend:
             Holdup.HEAVY_SAMPLING: working_s * to_heavy,
         }
 
+    def inbound_holdups(self, sent_s: Floats, arrived_s: Floats) -> dict[Holdup, Floats]:
+        """Prompts are tokenised in turn, so a long one that got through first was in the way."""
+        holdups = self.holdups(sent_s, arrived_s)
+        received_s, tokens = self.long_prompts
+        first, end = np.searchsorted(received_s, [sent_s, arrived_s], side="right")
+        so_far_s = np.append(0, np.cumsum(tokens)) * _TOKENISING_S
+        behind_s = np.minimum(
+            so_far_s[end] - so_far_s[first], np.append(0, received_s)[end] - sent_s
+        )
+        left_s = arrived_s - sent_s - sum(holdups.values())
+        return holdups | {Holdup.LONG_PROMPT: np.minimum(behind_s, left_s).clip(min=0)}
+
 
 def read_frontend(run: Run, members: Members) -> Frontend:
     since_s, time_s = (run_seconds(run, run.column(LoopTick, n)) for n in ("since_ns", "time_ns"))
@@ -64,6 +81,10 @@ def read_frontend(run: Run, members: Members) -> Frontend:
     on_cpu = np.minimum(ratio(run_s, _SATURATED * stuck_s), 1)
     pids = set(run.column(LoopTick, "pid").tolist())
 
+    tokens = np.array([row.prompt_tokens for row in members.rows]) / members.choices
+    long = np.flatnonzero((members.owner == NOBODY) & (tokens >= _SLOW_TO_TOKENISE))
+    long = long[np.argsort(members.arrived_s[long])]
+
     def total(starts_s: Floats, weights: Floats) -> Total:
         # Each API server has a loop of its own, and a request meets one of them.
         return Level.of_intervals(starts_s, time_s, weights / max(len(pids), 1)).integral()
@@ -74,6 +95,7 @@ def read_frontend(run: Run, members: Members) -> Frontend:
         collecting=paused_s(run, read_pauses(run, pids, PauseKind.GC)),
         running=total(time_s - length_s, ratio(run_s, length_s)),
         heavy_share=_heavy_share(members),
+        long_prompts=(members.arrived_s[long], tokens[long]),
     )
 
 

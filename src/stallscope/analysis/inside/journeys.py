@@ -68,7 +68,7 @@ def follow_requests(
     free_s = place_free_s(first_s, left_s, slots)
     own_slot_s = np.clip(free_s, arrived_s, slot_s)
     decodes = members.reduce(np.add, (seats.end - seats.first) * ~seats.prefill, 0)
-    inbound = frontend.holdups(requests.sent_s, arrived_s)
+    inbound = frontend.inbound_holdups(requests.sent_s, arrived_s)
     outbound = frontend.holdups(left_s, requests.last_s)
     stay = Stay(
         room_s=np.clip(_last_of(no_room, periods, *waited), slot_s, started_s),
@@ -78,7 +78,7 @@ def follow_requests(
         # What further choices cost is heavy sampling.
         sequences=np.ones(len(requests)),
         preempted=_preempted(members, periods, ended, first_s, left_s),
-        holdups={kind: (inbound[kind], outbound[kind]) for kind in inbound},
+        holdups={kind: (inbound[kind], outbound.get(kind, 0 * left_s)) for kind in inbound},
     )
     limit = Slots(slots, "its setting") if slots > 0 else None
     return Admission(limit, arrived_s, own_slot_s, slot_s, started_s), stay

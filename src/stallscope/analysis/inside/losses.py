@@ -37,6 +37,8 @@ _GRAPH_LAUNCH_S = 80e-6
 # and after other processes had the CPU. This share of its time was seen to remain otherwise.
 _WARM_SHARE = 0.8
 _SEQUENCES_THAT_DOUBLE_IT = 10
+# Launching a step takes over this many times the host's other work for one sequence.
+_LAUNCH_FACTOR = 5
 # Up to this, a long time between two launches may be work, such as taking in requests.
 _LONGEST_BETWEEN_S = 0.01
 # Handing over the GIL takes a healthy thread off its CPU for some of its time.
@@ -160,7 +162,9 @@ def _between_launches_s(steps: Steps, periods: Periods, overlaps: bool) -> tuple
     free_s = np.where(periods.resumed, periods.begin_s, free_s)
     between_s = (launches.start_s - free_s).clip(min=0)
     size = 1 + steps.sequences / _SEQUENCES_THAT_DOUBLE_IT
-    usual_s = size * np.quantile(between_s / size, 0.25)
+    # A thread that competes for its CPU tends to lose it just here, in nearly every step.
+    quickest_s = min(np.quantile(between_s / size, 0.1), np.median(launches.run_s) / _LAUNCH_FACTOR)
+    usual_s = size * quickest_s
     return between_s, np.where(between_s > 2 * usual_s + _USUAL_JITTER_S, usual_s, between_s)
 
 

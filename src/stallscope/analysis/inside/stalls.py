@@ -19,6 +19,8 @@ from stallscope.run.reader import Run
 MAX_STALLS = 20
 MAX_VICTIMS = 64
 
+# Victims are looked for only in the longest of each kind.
+_CANDIDATES = 200
 _SHORTEST_S = 0.05
 _STEPS = 5
 _CAUSES = {
@@ -87,7 +89,8 @@ def _slow_steps(timeline: Timeline, inside: Inside, least_s: float) -> Iterator[
             blamed = int((batches.reader if activity in _PROMPTS else batches.heavy)[step])
         goes_on = spans and spans[-1][1:] == (step - 1, activity, blamed)
         spans.append((spans.pop()[0] if goes_on else step, step, activity, blamed))
-    for first, last, activity, blamed in spans:
+    spans.sort(key=lambda span: periods.begin_s[span[0]] - periods.end_s[span[1]])
+    for first, last, activity, blamed in spans[:_CANDIDATES]:
         start_s, end_s = float(periods.begin_s[first]), float(periods.end_s[last])
         victims = _present(timeline.admission.arrived_s, timeline.stay.left_s, start_s, end_s)
         if isinstance(blamed, int) and blamed != NOBODY:
@@ -112,7 +115,8 @@ def _stuck_loop(run: Run, timeline: Timeline, inside: Inside, least_s: float) ->
     late_s = run.column(LoopTick, "late_ns") / NS_PER_S
     stuck = Level.of_intervals((ends_s - late_s)[late_s >= least_s], ends_s[late_s >= least_s])
     heavy = inside.batches.heavy[inside.batches.heavy != NOBODY]
-    for i in np.flatnonzero(stuck.levels > 0):
+    length_s = np.diff(stuck.times) * (stuck.levels[:-1] > 0)
+    for i in np.argsort(-length_s)[: min(np.count_nonzero(length_s), _CANDIDATES)]:
         span_s = float(stuck.times[i]), float(stuck.times[i + 1])
         victims = _present(requests.sent_s, requests.last_s, *span_s)
         half_s = (span_s[1] - span_s[0]) / 2
