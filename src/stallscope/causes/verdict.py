@@ -12,8 +12,8 @@ from stallscope.analysis.gains import Predictor
 from stallscope.analysis.goodput import SloResult, judge
 from stallscope.analysis.gpus import find_gpu_neighbours
 from stallscope.analysis.inferred import infer_timeline
-from stallscope.analysis.inside.engine import look_inside
 from stallscope.analysis.inside.seconds import split_seconds
+from stallscope.analysis.inside.slices import look_inside
 from stallscope.analysis.inside.stalls import find_stalls
 from stallscope.analysis.latency import StageResult, summarise_stages
 from stallscope.analysis.metrics import Metrics

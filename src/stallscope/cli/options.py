@@ -45,7 +45,7 @@ Pid = Annotated[
 Command = Annotated[
     list[str] | None,
     Argument(
-        metavar="[-- SERVER COMMAND...]",
+        metavar="-- SERVER COMMAND",
         help="Start this server, with the probe if it is vLLM, and stop it afterwards.",
         show_default=False,
     ),

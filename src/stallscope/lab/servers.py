@@ -17,7 +17,7 @@ from stallscope.lab.downloads import fetch_gguf, fetch_llama_server, fetch_model
 from stallscope.lab.processes import child, spare_cpu
 from stallscope.launch.plugin import probe_environment
 
-# Room for 192 tokens.
+# A KV cache of 224 tokens.
 SMALL_CPU_CACHE = ("--max-model-len=128", "--block-size=32", "--num-gpu-blocks-override=7")
 
 _START_TIMEOUT_S = 600

@@ -17,6 +17,8 @@ _FIELDS = tuple(
     for name in ("SM_ACTIVE", "PIPE_TENSOR_ACTIVE", "DRAM_ACTIVE", "PCIE_TX_BYTES", "PCIE_RX_BYTES")
 )
 _TIMEOUT_S = 5.0
+# DCGM writes a huge number for a field that it could not read.
+_NO_READING = 1e14
 
 
 class Dcgm(Watcher):
@@ -48,7 +50,7 @@ def read_counters(page: bytes, ours: Mapping[str, int], time_ns: int) -> list[Gp
         label = series.labels.get("gpu", "")
         numbered = int(label) if label.isdecimal() and len(label) < 6 else None
         index = ours.get(series.labels.get("UUID", "")) if ours else numbered
-        if index is not None:
+        if index is not None and 0 <= value < _NO_READING:
             by_gpu[index][series.name] = value
     return [
         GpuCounters(time_ns, index, "dcgm", *(values.get(name, UNKNOWN) for name in _FIELDS))

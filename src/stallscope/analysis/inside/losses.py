@@ -13,7 +13,7 @@ from stallscope.analysis.inside.device import DeviceWork
 from stallscope.analysis.inside.pauses import engine_pids, paused_s, read_pauses
 from stallscope.analysis.inside.periods import Periods
 from stallscope.analysis.inside.sharing import Slowdown
-from stallscope.analysis.inside.steps import Steps, previous
+from stallscope.analysis.inside.steps import Launches, Steps, previous
 from stallscope.analysis.series import Flags, Floats, Total, ratio
 from stallscope.analysis.timeline import Activity
 from stallscope.run.probe_tables import PauseKind, Setting
@@ -113,23 +113,12 @@ def losses_with_device(
     launching_s = launches.host.end_s - launches.start_s
     paused_for_s = sum(paused.values(), np.zeros_like(launching_s))
     unpaused_s = (launching_s - paused_for_s).clip(min=0)
-    # A wait for the device may sleep or spin.
-    working_s = np.minimum(launches.run_s, (unpaused_s - waits_s).clip(min=0))
-    # Far ahead of the device, a launch spins until the driver's queue has room.
-    one_by_one = ~launches.full_graph
-    if (ahead := one_by_one & ~work.starved).any():
-        most_s = 2 * np.quantile(working_s[one_by_one], 0.25)
-        working_s = np.where(ahead, np.minimum(working_s, most_s), working_s)
-    host_s = working_s + usual_between_s
+    working_s = _working_s(launches, work, unpaused_s - waits_s)
     odd_s = (between_s - usual_between_s - (paused_for_s - launching_s).clip(min=0)).clip(min=0)
-    away_s = (unpaused_s - launches.run_s).clip(min=0) + odd_s
-    for activity, absent_s in _explain_absence(periods, away_s, host).items():
-        colder_s = np.minimum(absent_s, host_s) * (1 - _WARM_SHARE)
-        ledger.take(activity, absent_s + colder_s)
-        host_s, away_s = host_s - colder_s, away_s - absent_s
-    ordinary_s = np.minimum(away_s, _USUAL_OFF_CPU * host_s + np.minimum(odd_s, _LONGEST_BETWEEN_S))
-    ledger.take(Activity.UNEXPLAINED, away_s - ordinary_s - waits_s - _USUAL_JITTER_S)
-    host_s = host_s + ordinary_s
+    off_cpu_s = (unpaused_s - launches.run_s).clip(min=0)
+    host_s = _take_absence(
+        ledger, periods, host, working_s + usual_between_s, off_cpu_s, odd_s, waits_s
+    )
 
     shares = {
         Activity.GPU_SHARED: slowdown.by_neighbours,
@@ -149,6 +138,37 @@ def losses_with_device(
     saved_s = (host_s - in_graph_s).clip(min=0) * (decoding & work.starved)
     ledger.take(Activity.LAUNCHING, saved_s)
     return Losses(ledger.lost_s, ledger.left_s, host_s - saved_s, ledger.device_s, usual_between_s)
+
+
+def _working_s(launches: Launches, work: DeviceWork, at_most_s: Floats) -> Floats:
+    """The CPU time of a launch, without spinning in a wait for the device."""
+    working_s = np.minimum(launches.run_s, at_most_s.clip(min=0))
+    # Far ahead of the device, a launch spins until the driver's queue has room.
+    one_by_one = ~launches.full_graph
+    if not (ahead := one_by_one & ~work.starved).any():
+        return working_s
+    most_s = 2 * np.quantile(working_s[one_by_one], 0.25)
+    return np.where(ahead, np.minimum(working_s, most_s), working_s)
+
+
+def _take_absence(
+    ledger: _Ledger,
+    periods: Periods,
+    counters: dict[Activity, Total],
+    host_s: Floats,
+    off_cpu_s: Floats,
+    odd_s: Floats,
+    waits_s: Floats,
+) -> Floats:
+    """Books time off the CPU in a launch, and `odd_s` between two. Returns the host's need."""
+    away_s = off_cpu_s + odd_s
+    for activity, absent_s in _explain_absence(periods, away_s, counters).items():
+        colder_s = np.minimum(absent_s, host_s) * (1 - _WARM_SHARE)
+        ledger.take(activity, absent_s + colder_s)
+        host_s, away_s = host_s - colder_s, away_s - absent_s
+    ordinary_s = np.minimum(away_s, _USUAL_OFF_CPU * host_s + np.minimum(odd_s, _LONGEST_BETWEEN_S))
+    ledger.take(Activity.UNEXPLAINED, away_s - ordinary_s - waits_s - _USUAL_JITTER_S)
+    return host_s + ordinary_s
 
 
 def _between_launches_s(steps: Steps, periods: Periods, overlaps: bool) -> tuple[Floats, Floats]:
