@@ -142,13 +142,13 @@ def losses_with_device(
 
 def _working_s(launches: Launches, work: DeviceWork, at_most_s: Floats) -> Floats:
     """The CPU time of a launch, without spinning in a wait for the device."""
-    working_s = np.minimum(launches.run_s, at_most_s.clip(min=0))
+    working_s: Floats = np.minimum(launches.run_s, at_most_s.clip(min=0))
     # Far ahead of the device, a launch spins until the driver's queue has room.
     one_by_one = ~launches.full_graph
     if not (ahead := one_by_one & ~work.starved).any():
         return working_s
     most_s = 2 * np.quantile(working_s[one_by_one], 0.25)
-    return np.where(ahead, np.minimum(working_s, most_s), working_s)
+    return np.asarray(np.where(ahead, np.minimum(working_s, most_s), working_s))
 
 
 def _take_absence(
