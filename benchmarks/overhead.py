@@ -1,6 +1,6 @@
 """What the probe, `--deep` and a kernel window cost in TPOT, on vLLM on a GPU.
 
-    python benchmarks/overhead.py OUT_DIR --models DIR [--seconds S]
+    python benchmarks/overhead.py OUT_DIR --models DIR [--seconds S] [--only MEASURE...]
 
 One stream runs throughout while the observer is switched on and off. Each block with it is
 compared with the mean of the blocks before and after; the interval is the 95% one of the mean.
@@ -155,20 +155,24 @@ def kernel_windows(server, out):
 
 
 def main():
+    measures = {
+        "parts": lambda *run: [by_parts(*run)],
+        "probe": lambda server, *run: [interleaved(server, probe_blocks(server), *run)],
+        "deep": lambda server, *run: [interleaved(server, deep_blocks(server), *run)],
+        # Last, since CUPTI leaves the server slower.
+        "kernels": lambda server, _, out: kernel_windows(server, out),
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
     parser.add_argument("--models", type=Path, default=Path("models"))
-    parser.add_argument("--seconds", type=float, default=90, help="a round of --deep takes 15")
+    parser.add_argument("--seconds", type=float, default=90, help="a round of deep takes 15")
+    parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
     options = parser.parse_args()
     with ExitStack() as stack:
-        for name, server in vars(start_servers(stack, options.models, ("small", "large"))).items():
-            out = options.out / name
-            print(name, "by parts", by_parts(server, options.seconds, out / "parts"), flush=True)
-            for blocks in (probe_blocks, deep_blocks):
-                cost = interleaved(server, blocks(server), options.seconds, out / blocks.__name__)
-                print(name, blocks.__name__, cost, flush=True)
-            for line in kernel_windows(server, out / "kernels"):
-                print(name, line, flush=True)
+        for size, server in vars(start_servers(stack, options.models, ("small", "large"))).items():
+            for name in (name for name in measures if name in options.only):
+                for line in measures[name](server, options.seconds, options.out / size / name):
+                    print(size, name, line, flush=True)
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def test_a_server_that_fails_to_start_shows_its_last_words(port):
 
 
 def test_a_server_that_is_never_ready_is_stopped(port):
-    done = stallscope(*launching(port, "--ready-timeout", 2, delay_s=600))
+    done = stallscope(*launching(port, "--ready-timeout", 4, delay_s=600))
     assert (done.returncode, "--ready-timeout" in done.stderr) == (3, True)
     assert survivors() == []
 

@@ -21,7 +21,7 @@ def test_only_the_servers_gpus_are_read_under_their_own_index():
 def test_an_exporter_is_read_without_the_servers_key(mock):
     with MockServer() as exporter:
         exporter.pages["/metrics"] = PAGE
-        url, load = f"{exporter.url}/metrics", Load(duration=2.5)
+        url, load = f"{exporter.url}/metrics", Load(duration=3.5)
         diagnosis = diagnose(mock.url, load, dcgm=url, api_key="secret", html=False)
     assert diagnosis.gpu.dram_share == 0.75
     assert exporter.page_headers and not any("Authorization" in h for h in exporter.page_headers)

@@ -47,11 +47,12 @@ def follow_requests(
     # A sequence's last chunk is the one before its first decode step, or its last seat of all.
     before_decode = seats.prefill & (seats.end <= first_decode[seats.sequence])
     last_chunk = members.reduce(np.maximum, np.where(before_decode, seats.end - 1, 0), 0)
+    last_chunk = np.maximum(last_chunk, first_seat)
     began, answered, ended = (
         of_requests(how, step, start).astype(int)
         for how, step, start in [
             (np.minimum, first_seat, count),
-            (np.minimum, np.maximum(last_chunk, first_seat), count),
+            (np.minimum, last_chunk, count),
             (np.maximum, members.last_step, 0),
         ]
     )
@@ -74,7 +75,8 @@ def follow_requests(
         room_s=np.clip(_last_of(no_room, periods, *waited), slot_s, started_s),
         first_s=first_s,
         left_s=left_s,
-        decode_steps=of_requests(np.maximum, decodes, 0),
+        # A choice that starts some steps after the first ends as many later.
+        decode_steps=of_requests(np.maximum, decodes + last_chunk, 0) - answered,
         # What further choices cost is heavy sampling.
         sequences=np.ones(len(requests)),
         preempted=_preempted(members, periods, ended, first_s, left_s),
