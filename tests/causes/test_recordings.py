@@ -166,9 +166,11 @@ def test_histograms_hold_this_run_alone(diagnosed):
 )
 def test_a_run_that_lost_any_table_still_opens(tmp_path, name):
     run = unpack(name, tmp_path)
+    # That server also had four slots for six streams.
+    real = {TRUTH[name]["cause"], *(["queueing"] if name == "vllm-cpu-small-kv" else [])}
     for file in sorted(run.glob("*.arrows")):
         file.rename(tmp_path / "aside")
         diagnosis = analyse(run, html=False)
         assert diagnosis.cut_short
-        assert set(causes(diagnosis)) - {"queueing"} <= {TRUTH[name]["cause"]}, file.name
+        assert set(causes(diagnosis)) <= real, file.name
         (tmp_path / "aside").rename(file)
