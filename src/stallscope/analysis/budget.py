@@ -93,8 +93,9 @@ def draw_up_budget(timeline: Timeline) -> tuple[BudgetLine, ...]:
     outside_s = admission.arrived_s - requests.sent_s + requests.last_s - stay.left_s
     lines[Phase.OUTSIDE, State.TRANSIT] = outside_s[ok].sum()
     for holdup in Holdup:
-        lines[Phase.OUTSIDE, State(holdup.value)] = held_up_s(timeline, holdup).sum()
-        lines[Phase.OUTSIDE, State.TRANSIT] -= held_up_s(timeline, holdup).sum()
+        held_s = held_up_s(timeline, holdup).sum()
+        lines[Phase.OUTSIDE, State(holdup.value)] = held_s
+        lines[Phase.OUTSIDE, State.TRANSIT] -= held_s
     in_engine = {
         Phase.QUEUE: (admission.arrived_s, admission.started_s),
         Phase.PREFILL: (admission.started_s, stay.first_s),

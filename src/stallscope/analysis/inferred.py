@@ -33,12 +33,11 @@ from stallscope.analysis.timeline import (
 from stallscope.analysis.traffic import Traffic, find_traffic
 from stallscope.engines.engine import Signal
 from stallscope.run.reader import Run
-from stallscope.run.tables import Purpose
 
 
 def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) -> Timeline:
     """At least one request of the load must have succeeded."""
-    requests = sent.where(sent.sent_for(Purpose.LOAD) & sent.answered)
+    requests = sent.answered_load()
     ran, sat_out = split_off_preempted(chunks.all_gaps(requests.id, requests.chunk_scale), metrics)
     progress = track_progress(ran)
     traffic = find_traffic(metrics, sent, requests.last_s.max())

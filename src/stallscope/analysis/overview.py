@@ -12,7 +12,6 @@ from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import Floats, Level, Total, ratio
 from stallscope.analysis.timeline import Timeline
 from stallscope.engines.engine import Signal
-from stallscope.run.tables import Purpose
 
 _MAX_REQUESTS = 300
 _MAX_BINS = 600
@@ -40,10 +39,10 @@ class Overview(msgspec.Struct, frozen=True):
 def build_overview(
     sent: Requests, streams: Streams, metrics: Metrics, timeline: Timeline | None
 ) -> Overview | None:
-    requests = sent.where(sent.sent_for(Purpose.LOAD) & sent.answered)
+    requests = sent.answered_load()
     if not len(requests):
         return None
-    origin_s, end_s = requests.scheduled_s.min(), requests.last_s.max()
+    origin_s, end_s = requests.span_s
     bins = np.linspace(
         origin_s, end_s, int(np.clip((end_s - origin_s) / _SHORTEST_BIN_S, 1, _MAX_BINS)) + 1
     )

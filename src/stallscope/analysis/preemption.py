@@ -18,13 +18,15 @@ _MISSED_STEPS = 2.5
 
 def split_off_preempted(gaps: Gaps, metrics: Metrics) -> tuple[Gaps, Gaps]:
     """The gaps in which a stream ran, and those that it sat out: as many as counted, at most."""
-    counted, length_s = round(metrics.gained(Signal.PREEMPTIONS)), gaps.end_s - gaps.start_s
-    sat_out = np.zeros(len(length_s), bool)
-    if counted and len(length_s):
-        long = length_s > _LONG_GAP_FACTOR * np.median(length_s)
-        steps = track_progress(_where(gaps, ~long)).steps.between(gaps.start_s, gaps.end_s)
-        missed = np.where(long, steps - gaps.tokens, 0)
-        sat_out[np.argsort(-missed)[: min(counted, (missed >= _MISSED_STEPS).sum())]] = True
+    counted = round(metrics.gained(Signal.PREEMPTIONS))
+    sat_out = np.zeros(len(gaps.end_s), bool)
+    if not (counted and len(sat_out)):
+        return gaps, _where(gaps, sat_out)
+    length_s = gaps.end_s - gaps.start_s
+    long = length_s > _LONG_GAP_FACTOR * np.median(length_s)
+    steps = track_progress(_where(gaps, ~long)).steps.between(gaps.start_s, gaps.end_s)
+    missed = np.where(long, steps - gaps.tokens, 0)
+    sat_out[np.argsort(-missed)[: min(counted, (missed >= _MISSED_STEPS).sum())]] = True
     return _where(gaps, ~sat_out), _where(gaps, sat_out)
 
 

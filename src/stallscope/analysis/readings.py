@@ -54,14 +54,20 @@ def cpu_times_s(run: Run, slicer: Slicer, cpus: set[int]) -> tuple[Floats, Float
     return busy_s, stolen_s
 
 
-def least_gpu_busy_s(run: Run, slicer: Slicer) -> Floats | None:
-    """Of the least busy GPU: the others spin in a collective while they wait for its rank."""
+def gpu_busy_totals(run: Run) -> dict[int, Total]:
+    """For each GPU, the seconds that its readings of `utilization.gpu` add up to."""
     times_s = run_seconds(run, run.column(Gpu, "time_ns"))
     percent = run.column(Gpu, "busy_percent")
-    each = []
-    for rows in groups(run.column(Gpu, "gpu")).values():
+    totals = {}
+    for gpu, rows in groups(run.column(Gpu, "gpu")).items():
         rows = rows[percent[rows] >= 0]
         if len(rows) >= 2:
             busy_s = np.diff(times_s[rows]) * percent[rows[1:]] / 100
-            each.append(np.minimum(slicer(Total.of_slices(times_s[rows], busy_s)), slicer.busy_s))
+            totals[gpu] = Total.of_slices(times_s[rows], busy_s)
+    return totals
+
+
+def least_gpu_busy_s(run: Run, slicer: Slicer) -> Floats | None:
+    """Of the least busy GPU: the others spin in a collective while they wait for its rank."""
+    each = [np.minimum(slicer(total), slicer.busy_s) for total in gpu_busy_totals(run).values()]
     return min(each, key=np.sum, default=None)

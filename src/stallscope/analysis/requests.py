@@ -66,6 +66,9 @@ class Requests:
         """Some must have been answered."""
         return float(self.scheduled_s.min()), float(np.nanmax(self.last_s))
 
+    def answered_load(self) -> "Requests":
+        return self.where(self.sent_for(Purpose.LOAD) & self.answered)
+
     def sent_for(self, purpose: Purpose) -> Flags:
         return np.asarray(self.purpose == purpose.value)
 

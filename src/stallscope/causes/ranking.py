@@ -61,7 +61,7 @@ def rank_causes(case: Case) -> Ranking:
             ruled_out.append(RuledOut(suspect.cause, reason))
         else:
             guilty.append(suspect)
-    findings = [_finding(case, suspect, guilty, request_s) for suspect in guilty]
+    findings = [_finding(case, suspect, guilty) for suspect in guilty]
     findings.sort(key=lambda finding: -finding.predicted_speedup)
     return Ranking(tuple(findings), tuple(ruled_out), _joint_speedup(case, guilty))
 
@@ -84,12 +84,12 @@ def _is_symptom(suspect: Suspect, others: list[Suspect], request_s: Floats) -> b
     return bool(left < min(NOTICEABLE_SHARE, suspect.lost_s.sum() / request_s.sum() / 2))
 
 
-def _finding(case: Case, suspect: Suspect, guilty: list[Suspect], request_s: Floats) -> Finding:
+def _finding(case: Case, suspect: Suspect, guilty: list[Suspect]) -> Finding:
     gain = suspect.doubt(case.predictor.gain(suspect.fix))
     others = _fixes(other for other in guilty if other is not suspect)
     return Finding(
         cause=suspect.cause,
-        lost_share=float(suspect.lost_s.sum() / request_s.sum()),
+        lost_share=case.share(suspect.lost_s),
         lost_seconds=float(suspect.lost_s.sum()),
         evidence=suspect.evidence,
         advice=suspect.advice,

@@ -26,7 +26,7 @@ _UNCOMPARED_ERROR = 1.25
 def heavy_sampling(case: Case) -> Suspect | None:
     if not (inside := case.inside):
         return None
-    timeline, with_heavy = case.timeline, inside.during & (inside.batches.heavy != NOBODY)
+    timeline, with_heavy = case.timeline, inside.during & inside.batches.with_heavy
     in_engine_s = spent_s(timeline, Activity.HEAVY_SAMPLING)
     in_frontend_s = held_up_s(timeline, Holdup.HEAVY_SAMPLING)
     lost_s = in_engine_s + in_frontend_s
@@ -96,7 +96,7 @@ def kv_preemption(case: Case) -> Suspect | None:
 
 
 def _step_comparison(inside: Inside) -> str:
-    chosen = inside.during & inside.batches.decoding & (inside.batches.heavy != NOBODY)
+    chosen = inside.during & inside.batches.decoding & inside.batches.with_heavy
     if not chosen.any():
         return ""
     with_ms = inside.losses.net_s[chosen].mean() * 1000

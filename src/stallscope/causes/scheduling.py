@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stallscope.analysis.budget import held_up_s, request_time_s, spent_s, waiting_on_work_s
+from stallscope.analysis.budget import held_up_s, spent_s, waiting_on_work_s
 from stallscope.analysis.gains import Gain
 from stallscope.analysis.inside.culprits import name_costliest
 from stallscope.analysis.preemption import cache_ran_out
@@ -48,7 +48,7 @@ def queueing(case: Case) -> Suspect | None:
         + (", mostly behind other clients." if behind_others > lost_s.sum() / 2 else "."),
         advice=_more_room(case),
         alibi=f"waiting for one of {admission.slots.count} slot(s) took "
-        f"{lost_s.sum() / request_time_s(timeline).sum():.0%} of request time by itself",
+        f"{case.share(lost_s):.0%} of request time by itself",
         doubt=lambda gain: _widen_for_batched_prefill(gain, timeline),
         share_left=share_left,
     )
@@ -61,17 +61,14 @@ def prefill_interference(case: Case) -> Suspect | None:
     others_s += held_up_s(timeline, Holdup.LONG_PROMPT)
     ours_s = spent_s(timeline, Activity.LONG_PREFILL, decoding)
     ordinary_s = spent_s(timeline, Activity.PREFILL, decoding)
-    total_s = request_time_s(timeline).sum()
     theirs = others_s.sum() >= ours_s.sum()
     alibi = (
-        f"other clients' prompts took {others_s.sum() / total_s:.0%} of request time"
+        f"other clients' prompts took {case.share(others_s):.0%} of request time"
         if len(traffic.prompts.tokens)
         else "no other client sent a prompt"
     )
-    if ordinary_s.sum() >= 0.05 * total_s:
-        alibi += (
-            f"; the load's own short prompts held its streams for {ordinary_s.sum() / total_s:.0%}"
-        )
+    if case.share(ordinary_s) >= 0.05:
+        alibi += f"; the load's own short prompts held its streams for {case.share(ordinary_s):.0%}"
     return Suspect(
         "prefill-interference",
         Fix.NO_LONG_PROMPTS,

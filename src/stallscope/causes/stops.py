@@ -2,6 +2,7 @@
 
 from stallscope.analysis.budget import held_up_s, spent_s
 from stallscope.analysis.inside.culprits import longest_pauses
+from stallscope.analysis.inside.pauses import frontend_pids
 from stallscope.analysis.replay import Fix
 from stallscope.analysis.series import Floats
 from stallscope.analysis.timeline import Activity, Holdup
@@ -40,7 +41,7 @@ def frontend_bound(case: Case) -> Suspect | None:
         float(total.between(from_s, until_s)) / (until_s - from_s)
         for total in (frontend.working, frontend.blocked, frontend.running)
     )
-    pids = ", ".join(map(str, sorted(set(case.run.column(LoopTick, "pid").tolist()))))
+    pids = ", ".join(map(str, sorted(frontend_pids(case.run))))
     if blocked > working:
         state = f"stood still off its CPU for {blocked:.0%} of the time"
         advice = (

@@ -106,8 +106,7 @@ class Examination:
     def _open_case(self) -> tuple[Case, str | None]:
         """With why the recorded steps could not be used, if there are some and they could not."""
         run, sent, metrics = self._run, self._sent, self._metrics
-        load = sent.where(sent.sent_for(Purpose.LOAD) & sent.answered)
-        neighbours = find_gpu_neighbours(run, *load.span_s)
+        neighbours = find_gpu_neighbours(run, *sent.answered_load().span_s)
         seen = look_inside(run, sent, neighbours) if len(run.tables[Step]) else None
         if isinstance(seen, tuple):
             (timeline, inside), unused = seen, None

@@ -48,7 +48,7 @@ class SignalReader:
 
 
 def labels_of(page: bytes, name: str) -> dict[str, str]:
-    return next((series.labels for series, _ in _samples(_lines_of([name]), page)), {})
+    return next((series.labels for series, _ in samples_of(page, [name])), {})
 
 
 def samples_of(page: bytes, names: Iterable[str]) -> Iterator[tuple[Sample, float]]:

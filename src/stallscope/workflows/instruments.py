@@ -1,4 +1,7 @@
-"""What `diagnose` may do to see the server, and the samplers that this gives it."""
+"""What `diagnose` may do to see the server, and the samplers that this gives it.
+
+The sources of `--deep` are imported only for it, so that the first request leaves sooner.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -10,7 +13,6 @@ from stallscope.engines.engine import Engine
 from stallscope.errors import InputError
 from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch, launched
 from stallscope.observe.dcgm import Dcgm
-from stallscope.observe.deep.stacks import Pulse, Stacks
 from stallscope.observe.host import HostSampler
 from stallscope.observe.listener import check_pid, command_line, find_server
 from stallscope.observe.probes import Probes, find_spools
@@ -77,6 +79,8 @@ class Instruments:
         """Where the load's rows go: stacks are taken when its tokens stop."""
         if not (self.access and self.access.deep and self._engine_pids):
             return emit
+        from stallscope.observe.deep.stacks import Pulse, Stacks
+
         pulse = Pulse(emit)
         self._watchers.append(Stacks(self._engine_pids, pulse))
         return pulse.emit
@@ -126,7 +130,6 @@ class Instruments:
             unlock = "start vLLM through stallscope, on an NVIDIA GPU"
             self.missing.append(Blindspot("kernels", "they need the probe and a GPU", unlock))
         if access.deep and self._engine_pids:
-            # Here, because numpy delays the first request.
             from stallscope.observe.deep.calls import CudaCalls
             from stallscope.observe.deep.switches import Switches
 

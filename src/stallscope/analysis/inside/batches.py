@@ -28,6 +28,10 @@ class Batches:
         return self.our_tokens + self.others_tokens + self.recomputed_tokens + self.heavy_tokens
 
     @property
+    def with_heavy(self) -> Flags:
+        return np.asarray(self.heavy != NOBODY)
+
+    @property
     def decoding(self) -> Flags:
         """The steps that do nothing else."""
         return np.asarray((self.prompt_tokens == 0) & (self.streams > 0))

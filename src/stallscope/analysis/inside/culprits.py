@@ -6,10 +6,10 @@ import numpy as np
 
 from stallscope.analysis.inside.engine import Inside
 from stallscope.analysis.inside.members import NOBODY, costly_options
-from stallscope.analysis.inside.pauses import engine_pids, read_pauses
+from stallscope.analysis.inside.pauses import engine_pids, frontend_pids, read_pauses
 from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import Floats, Ints, run_seconds
-from stallscope.run.probe_tables import LoopTick, PauseKind
+from stallscope.run.probe_tables import PauseKind
 from stallscope.run.reader import Run
 
 
@@ -54,7 +54,7 @@ def longest_pauses(
 ) -> list[tuple[str, int, float]]:
     """The name, count and seconds of those in the span, the costliest first."""
     engines = engine_pids(run)
-    pauses = read_pauses(run, engines | set(run.column(LoopTick, "pid").tolist()), kind)
+    pauses = read_pauses(run, engines | frontend_pids(run), kind)
     starts_s = run_seconds(run, [pause.start_ns for pause in pauses]).clip(min=from_s)
     ends_s = run_seconds(run, [pause.end_ns for pause in pauses]).clip(max=until_s)
     counts: Counter[str] = Counter()

@@ -10,7 +10,8 @@ import numpy as np
 
 from stallscope.analysis.inside.periods import Periods
 from stallscope.analysis.inside.steps import Steps, previous
-from stallscope.analysis.series import Flags, Floats, Total, groups, ratio, run_seconds
+from stallscope.analysis.readings import gpu_busy_totals
+from stallscope.analysis.series import Flags, Floats, Total, ratio
 from stallscope.analysis.stepcost import cheapest_step_tokens
 from stallscope.run.reader import Run
 from stallscope.run.tables import Gpu
@@ -87,13 +88,8 @@ def measure_device_work(
 
 def utilisation(run: Run) -> Total | None:
     """The seconds that `utilization.gpu` adds up to, for the mean of the server's GPUs."""
-    times_s = run_seconds(run, run.column(Gpu, "time_ns"))
-    percent = run.column(Gpu, "busy_percent")
-    each = [
-        Total.of_slices(times_s[rows], np.diff(times_s[rows]) * percent[rows[1:]] / 100)
-        for rows in groups(run.column(Gpu, "gpu")).values()
-        if len(rows) > 1 and (percent[rows] >= 0).all()
-    ]
+    with_gaps = set(run.column(Gpu, "gpu")[run.column(Gpu, "busy_percent") < 0].tolist())
+    each = [total for gpu, total in gpu_busy_totals(run).items() if gpu not in with_gaps]
     if not each:
         return None
     return Total(each[0].times, np.mean([total.at(each[0].times) for total in each], axis=0))

@@ -13,7 +13,7 @@ from stallscope.analysis.inside.journeys import are_all_seated
 from stallscope.analysis.inside.losses import Losses
 from stallscope.analysis.inside.members import NOBODY, Members, read_members
 from stallscope.analysis.inside.periods import Periods, cut_periods
-from stallscope.analysis.inside.sharing import Slowdown, find_slowdown, shared_steps
+from stallscope.analysis.inside.sharing import Slowdown, find_slowdown
 from stallscope.analysis.inside.steps import Steps, read_steps
 from stallscope.analysis.inside.syncs import find_waits
 from stallscope.analysis.inside.work import Work, split_work
@@ -120,9 +120,9 @@ def _account(
     if not (launches and marks):
         unslowed = Slowdown(*np.zeros((2, len(steps))))
         return None, unslowed, {}, accounting.losses_without_device(run, periods, counters)
-    heavy, shared = batches.heavy != NOBODY, shared_steps(neighbours, periods)
+    heavy, shared = batches.with_heavy, neighbours.busy_near(periods.end_s)
     device = measure_device_work(run, steps, periods, heavy, shared)
-    slowdown = find_slowdown(run, neighbours, periods, device, batches.decoding)
+    slowdown = find_slowdown(run, neighbours, periods, device, shared, batches.decoding)
     waits_s = find_waits(run, launches, marks)
     waited_s = np.sum(list(waits_s.values()), axis=0)
     losses = accounting.losses_with_device(
@@ -140,9 +140,7 @@ def _our_prompts(
     token_s = np.append(0, np.cumsum(ratio(work.our_prompts_s, batches.our_tokens)))
     cost_s = seats.tokens * (token_s[seats.end] - token_s[seats.first])
     prefill_s = np.bincount(owner[ours], cost_s[ours], len(requests)).astype(float)
-    tokens = np.bincount(
-        owner[ours], (seats.tokens * (seats.end - seats.first))[ours], len(requests)
-    )
+    tokens = np.bincount(owner[ours], (seats.tokens * seats.steps)[ours], len(requests))
     slow = prefill_s >= LONG_PROMPT_STEPS * work.cost.step_s
     long = slow & (tokens / requests.choices >= LONG_PROMPT_TOKENS)
     return (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.analysis.inside.members import NOBODY, Members
-from stallscope.analysis.inside.pauses import paused_s, read_pauses
+from stallscope.analysis.inside.pauses import frontend_pids, paused_s, read_pauses
 from stallscope.analysis.series import Floats, Level, Total, ratio, run_seconds
 from stallscope.analysis.timeline import Holdup
 from stallscope.run.clock import NS_PER_S
@@ -79,7 +79,7 @@ def read_frontend(run: Run, members: Members) -> Frontend:
     stuck_s = np.where(late_s >= _LATE_S, late_s + np.minimum(late_s, (length_s - late_s) / 2), 0)
     stuck_s = np.where(run_s >= _SATURATED * length_s, length_s, stuck_s).clip(0, length_s)
     on_cpu = np.minimum(ratio(run_s, _SATURATED * stuck_s), 1)
-    pids = set(run.column(LoopTick, "pid").tolist())
+    pids = frontend_pids(run)
 
     tokens = np.array([row.prompt_tokens for row in members.rows]) / members.choices
     long = np.flatnonzero((members.owner == NOBODY) & (tokens >= _SLOW_TO_TOKENISE))
@@ -101,7 +101,7 @@ def read_frontend(run: Run, members: Members) -> Frontend:
 
 def _heavy_share(members: Members) -> float:
     seats = members.seats
-    tokens = np.bincount(seats.sequence, (seats.end - seats.first) * ~seats.prefill)
+    tokens = np.bincount(seats.sequence, seats.steps * ~seats.prefill)
     logprobs = np.array([_logprobs(row.options) for row in members.rows])
     work = tokens * (1 + logprobs / _LOGPROBS_PER_TOKEN)
     return float(ratio(((work - tokens / members.choices) * members.heavy).sum(), work.sum()))

@@ -21,7 +21,7 @@ def are_all_seated(members: Members, requests: Requests) -> bool:
     """Whether the probe's records hold every request, and all steps of those that succeeded."""
     seats, owner = members.seats, members.owner[members.seats.sequence]
     ours = owner != NOBODY
-    made = (seats.end - seats.first) * np.where(seats.prefill, 1, seats.tokens)
+    made = seats.steps * np.where(seats.prefill, 1, seats.tokens)
     tokens = np.bincount(owner[ours], made[ours], len(requests))
     return bool((tokens >= np.where(requests.ok, _TOKENS_SEATED * requests.tokens, 1)).all())
 
@@ -68,7 +68,7 @@ def follow_requests(
     slots = steps.settings.get(Setting.SLOTS, 0)
     free_s = place_free_s(first_s, left_s, slots)
     own_slot_s = np.clip(free_s, arrived_s, slot_s)
-    decodes = members.reduce(np.add, (seats.end - seats.first) * ~seats.prefill, 0)
+    decodes = members.reduce(np.add, seats.steps * ~seats.prefill, 0)
     inbound = frontend.inbound_holdups(requests.sent_s, arrived_s)
     outbound = frontend.holdups(left_s, requests.last_s)
     stay = Stay(

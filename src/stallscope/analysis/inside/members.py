@@ -29,6 +29,10 @@ class Seats:
     tokens: Floats
     prefill: Flags
 
+    @property
+    def steps(self) -> Ints:
+        return self.end - self.first
+
 
 @dataclass(frozen=True)
 class Members:

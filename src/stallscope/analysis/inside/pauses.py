@@ -2,13 +2,19 @@
 
 from collections.abc import Collection
 
+import numpy as np
+
 from stallscope.analysis.series import Level, Total, run_seconds
-from stallscope.run.probe_tables import Execution, Pause, Step
+from stallscope.run.probe_tables import Execution, LoopTick, Pause, Step
 from stallscope.run.reader import Run
 
 
 def engine_pids(run: Run) -> set[int]:
-    return {*run.column(Step, "pid").tolist(), *run.column(Execution, "pid").tolist()}
+    return set(np.union1d(run.column(Step, "pid"), run.column(Execution, "pid")).tolist())
+
+
+def frontend_pids(run: Run) -> set[int]:
+    return set(np.unique(run.column(LoopTick, "pid")).tolist())
 
 
 def read_pauses(run: Run, pids: Collection[int], *kinds: str) -> list[Pause]:

@@ -26,15 +26,15 @@ class Slowdown:
     by_clock: Floats
 
 
-def shared_steps(neighbours: GpuNeighbours, periods: Periods) -> Flags:
-    return neighbours.busy_near(periods.end_s)
-
-
 def find_slowdown(
-    run: Run, neighbours: GpuNeighbours, periods: Periods, work: DeviceWork, decoding: Flags
+    run: Run,
+    neighbours: GpuNeighbours,
+    periods: Periods,
+    work: DeviceWork,
+    shared: Flags,
+    decoding: Flags,
 ) -> Slowdown:
-    """`decoding` marks the steps that read no prompt."""
-    shared = shared_steps(neighbours, periods)
+    """`shared` marks the steps near a neighbour's kernels, `decoding` those without a prompt."""
     taken = _share_taken(neighbours, work.sampling_s[shared & decoding & work.sampling_measured])
     slower = 1 - _clock_share(run, periods)
     # A step that waits for memory gains from a faster clock only until it meets the bandwidth.
@@ -61,7 +61,8 @@ def _share_taken(neighbours: GpuNeighbours, sampling_s: Floats) -> float:
 def _clock_share(run: Run, periods: Periods) -> Floats:
     """Of the slowest GPU, where the reason is one that can be fixed."""
     times_s, share = run_seconds(run, run.column(Gpu, "time_ns")), np.ones(len(periods.end_s))
+    held = held_back(run)
     for rows in groups(run.column(Gpu, "gpu")).values():
-        lost = Level(times_s[rows], held_back(run)[rows])
+        lost = Level(times_s[rows], held[rows])
         share = np.minimum(share, 1 - lost.at(periods.end_s))
     return share

@@ -27,7 +27,6 @@ from stallscope.analysis.timeline import (
 from stallscope.analysis.traffic import Occupancy, OtherPrompts, Traffic
 from stallscope.run.probe_tables import PauseKind
 from stallscope.run.reader import Run
-from stallscope.run.tables import Purpose
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def look_inside(
     run: Run, sent: Requests, neighbours: GpuNeighbours
 ) -> tuple[Timeline, Inside] | str:
     """A string says why the probe's steps cannot be used. The run must have some."""
-    requests = sent.where(sent.sent_for(Purpose.LOAD) & sent.answered)
+    requests = sent.answered_load()
     if isinstance(records := read_records(run, requests), str):
         return records
     steps, periods = records.steps, records.periods
@@ -132,7 +131,7 @@ def _traffic(inside: Inside) -> Traffic:
         & ~members.recomputing
         & (during[seats.first] | during[seats.end - 1])
     )
-    amounts = seats.tokens * (seats.end - seats.first) * read
+    amounts = seats.tokens * seats.steps * read
     tokens = np.bincount(seats.sequence, amounts, len(members.rows)).astype(float)
     readers = tokens > 0
     last = members.reduce(np.maximum, np.where(read, seats.end - 1, 0), 0)[readers]

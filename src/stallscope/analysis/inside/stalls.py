@@ -114,7 +114,7 @@ def _stuck_loop(run: Run, timeline: Timeline, inside: Inside, least_s: float) ->
     ends_s = run_seconds(run, run.column(LoopTick, "time_ns"))
     late_s = run.column(LoopTick, "late_ns") / NS_PER_S
     stuck = Level.of_intervals((ends_s - late_s)[late_s >= least_s], ends_s[late_s >= least_s])
-    heavy = inside.batches.heavy[inside.batches.heavy != NOBODY]
+    heavy = inside.batches.heavy[inside.batches.with_heavy]
     length_s = np.diff(stuck.times) * (stuck.levels[:-1] > 0)
     for i in np.argsort(-length_s)[: min(np.count_nonzero(length_s), _CANDIDATES)]:
         span_s = float(stuck.times[i]), float(stuck.times[i + 1])

@@ -1,12 +1,11 @@
 """Shares out what the losses leave of each step: decoding, prompts, and heavy sampling."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from stallscope.analysis.inside.batches import Batches
 from stallscope.analysis.inside.losses import Losses
-from stallscope.analysis.inside.members import NOBODY
 from stallscope.analysis.inside.steps import Steps
 from stallscope.analysis.series import Flags, Floats, ratio
 from stallscope.analysis.stepcost import (
@@ -44,7 +43,7 @@ def split_work(
     steps: Steps, batches: Batches, losses: Losses, during: Flags, hints: BatchHints
 ) -> Work:
     """`during` marks the steps of the load."""
-    net_s, decoding, with_heavy = losses.net_s, batches.decoding, batches.heavy != NOBODY
+    net_s, decoding, with_heavy = losses.net_s, batches.decoding, batches.with_heavy
     plain = decoding & ~with_heavy
     enough = plain & during if _are_enough(plain & during, net_s) else plain
     if compared := _are_enough(enough, net_s) or not (decoding & with_heavy).any():
@@ -103,8 +102,7 @@ def _fit(batches: Batches, net_s: Floats, chosen: Flags, hints: BatchHints) -> S
     batch = max(float(batches.streams[batches.streams > 0].mean()), 1.0)
     tokens = cheapest_step_tokens(on_cpu=not hints.on_accelerator) + batch
     by_tokens_s = tokens * net_s.sum() / (batches.prompt_tokens + batches.streams).sum()
-    cost = StepCost(min(float(by_tokens_s), float(net_s.mean())), batch, 0.0, 0.0)
-    return replace(cost, is_ceiling=True)
+    return StepCost(min(float(by_tokens_s), float(net_s.mean())), batch, 0.0, 0.0, is_ceiling=True)
 
 
 def _excess_s(net_s: Floats, usual_s: Floats, chosen: Flags) -> Floats:
