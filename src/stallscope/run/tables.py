@@ -12,9 +12,10 @@ import msgspec
 
 UNKNOWN = -1
 
-# For the one table that has a row for every token.
+# For the tables that have a row for every token, or every event of a trace.
 Int32 = Annotated[int, "int32"]
 Int16 = Annotated[int, "int16"]
+Name = Annotated[str, "dictionary"]
 
 
 class Row(msgspec.Struct, frozen=True, gc=False):
