@@ -1,0 +1,191 @@
+"""The bytes and operations of one engine step, and the least time that they take."""
+
+import math
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from stallscope.run.model import Attention, Experts, ModelShape, Weights
+
+Bound = Literal["memory-bandwidth", "compute"]
+
+
+class Step(msgspec.Struct, frozen=True, kw_only=True):
+    """`sequences` each decode a token over `context_tokens`, beside the prefill of one prompt."""
+
+    sequences: float = 1
+    context_tokens: float = 0
+    prefill_tokens: float = 0
+    # The tokens of that prompt that were cached before the step.
+    prefilled_tokens: float = 0
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+
+    @property
+    def tokens(self) -> float:
+        return self.sequences + self.prefill_tokens
+
+
+class Traffic(msgspec.Struct, frozen=True):
+    """Bytes that all devices together move. `state` is read and written."""
+
+    dense: int
+    experts: int
+    scales: int
+    kv: int
+    state: int
+
+    @property
+    def weights(self) -> int:
+        return self.dense + self.experts + self.scales
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv + self.state
+
+
+class Operations(msgspec.Struct, frozen=True):
+    """A multiplication and an addition are two."""
+
+    dense: int
+    experts: int
+    attention: int
+
+    @property
+    def total(self) -> int:
+        return self.dense + self.experts + self.attention
+
+
+class Cost(msgspec.Struct, frozen=True):
+    traffic: Traffic
+    operations: Operations
+    # The stages of a pipeline take turns, so only a tensor split shortens a step.
+    devices_at_once: int
+
+
+class Floor(msgspec.Struct, frozen=True):
+    """Without a peak of operations, `compute_s` and `bound` are not known."""
+
+    memory_s: float
+    compute_s: float | None
+
+    @property
+    def seconds(self) -> float:
+        return max(self.memory_s, self.compute_s or 0.0)
+
+    @property
+    def bound(self) -> Bound | None:
+        if self.compute_s is None:
+            return None
+        return "compute" if self.compute_s > self.memory_s else "memory-bandwidth"
+
+
+def step_cost(model: ModelShape, step: Step) -> Cost:
+    return Cost(_traffic(model, step), _operations(model, step), step.tensor_parallel)
+
+
+def step_floor(cost: Cost, bytes_per_s: float, flops_per_s: float | None = None) -> Floor:
+    """The peaks are those of one device."""
+    memory_s = cost.traffic.total / cost.devices_at_once / bytes_per_s
+    operations = cost.operations.total / cost.devices_at_once
+    return Floor(memory_s, operations / flops_per_s if flops_per_s else None)
+
+
+def distinct_experts(experts: Experts, tokens: float) -> float:
+    """The mean for one layer if routing is even. Any skew selects fewer."""
+    return experts.count * (1 - math.pow(1 - experts.per_token / experts.count, tokens))
+
+
+def active_parameters(model: ModelShape) -> int:
+    """Those that one token goes through."""
+    return model.dense.parameters + model.output.parameters + round(_routed_parameters(model))
+
+
+def cast(model: ModelShape, element_bytes: int) -> ModelShape:
+    """The model as an engine holds it that converts every float on loading."""
+
+    def converted(weights: Weights) -> Weights:
+        return replace(weights, plain_bytes=weights.plain_parameters * element_bytes)
+
+    experts = model.experts
+    return replace(
+        model,
+        dense=converted(model.dense),
+        output=converted(model.output),
+        experts=experts and replace(experts, weights=converted(experts.weights)),
+        kv_element_bytes=element_bytes,
+    )
+
+
+def _traffic(model: ModelShape, step: Step) -> Traffic:
+    dense, routed, share = model.dense + model.output, Weights(), 0.0
+    if experts := model.experts:
+        routed, share = experts.weights, distinct_experts(experts, step.tokens) / experts.count
+    kv_elements = sum(_kv_elements(attention, step) for attention in model.attention)
+    return Traffic(
+        dense=dense.value_bytes,
+        experts=round(routed.value_bytes * share),
+        scales=dense.scale_bytes + round(routed.scale_bytes * share),
+        kv=round(kv_elements * model.kv_element_bytes),
+        state=round(2 * model.state_bytes * _all_sequences(step)),
+    )
+
+
+def _operations(model: ModelShape, step: Step) -> Operations:
+    # Of a prompt, only the last token goes through the output layer.
+    dense = model.dense.parameters * step.tokens + model.output.parameters * _all_sequences(step)
+    return Operations(
+        dense=round(2 * dense),
+        experts=round(2 * _routed_parameters(model) * step.tokens),
+        attention=round(2 * sum(_products(attention, step) for attention in model.attention)),
+    )
+
+
+def _all_sequences(step: Step) -> float:
+    return step.sequences + (step.prefill_tokens > 0)
+
+
+def _routed_parameters(model: ModelShape) -> float:
+    experts = model.experts
+    return experts.weights.parameters * experts.per_token / experts.count if experts else 0.0
+
+
+def _kv_elements(attention: Attention, step: Step) -> float:
+    tokens = step.sequences * _visible(attention, step.context_tokens)
+    if step.prefill_tokens:
+        tokens += _visible(attention, step.prefilled_tokens) + step.prefill_tokens
+    # Every rank needs a whole head, so a split wider than the heads copies them.
+    heads = max(attention.kv_heads, step.tensor_parallel)
+    latent = attention.latent_width + attention.rotary_width
+    width = latent or attention.key_width + attention.value_width
+    return attention.layers * tokens * heads * width
+
+
+def _products(attention: Attention, step: Step) -> float:
+    width = attention.key_width + attention.value_width
+    # Latent attention decodes on the cached vector itself, and expands it only for a prefill.
+    decode_width = 2 * attention.latent_width + attention.rotary_width or width
+    decode_pairs = step.sequences * _visible(attention, step.context_tokens)
+    start = step.prefilled_tokens
+    prefill_pairs = _pairs(attention, start + step.prefill_tokens) - _pairs(attention, start)
+    per_head = decode_pairs * decode_width + prefill_pairs * width
+    return attention.layers * attention.heads * per_head
+
+
+def _visible(attention: Attention, tokens: float) -> float:
+    window = attention.window_tokens
+    if window is None or tokens <= window:
+        return tokens
+    return tokens % window or window if attention.chunked else window
+
+
+def _pairs(attention: Attention, tokens: float) -> float:
+    """The pairs of query and key among the first `tokens` of a sequence."""
+    window = attention.window_tokens
+    if window is None or tokens <= window:
+        return tokens * (tokens + 1) / 2
+    if attention.chunked:
+        chunks, rest = divmod(tokens, window)
+        return chunks * _pairs(attention, window) + _pairs(attention, rest)
+    return _pairs(attention, window) + (tokens - window) * window

@@ -1,0 +1,79 @@
+"""What the cost of a model's step depends on. It holds no path and no name of a model."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+Size = Annotated[int, msgspec.Meta(ge=0, le=2**56)]
+Width = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+ElementBytes = Annotated[float, msgspec.Meta(gt=0, le=8)]
+Source = Literal["safetensors", "gguf", "config"]
+
+
+class Weights(msgspec.Struct, frozen=True):
+    """Plain weights are floats that an engine may cast. Packed ones are quantised."""
+
+    plain_parameters: Size = 0
+    plain_bytes: Size = 0
+    packed_parameters: Size = 0
+    packed_bytes: Size = 0
+    scale_bytes: Size = 0
+
+    @property
+    def parameters(self) -> int:
+        return self.plain_parameters + self.packed_parameters
+
+    @property
+    def value_bytes(self) -> int:
+        return self.plain_bytes + self.packed_bytes
+
+    def __add__(self, other: "Weights") -> "Weights":
+        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
+        return Weights(*map(sum, pairs))
+
+
+class Experts(msgspec.Struct, frozen=True):
+    """`weights` are those of all routed experts. Each layer has `count` of them."""
+
+    weights: Weights
+    count: Width
+    per_token: Width
+
+
+class Attention(msgspec.Struct, frozen=True, kw_only=True):
+    """Layers that attend alike. Widths are the elements of one head."""
+
+    layers: Width
+    heads: Width
+    kv_heads: Width
+    key_width: Width
+    value_width: Width
+    window_tokens: Width | None = None
+    # The window starts anew at each multiple of its length, and does not slide.
+    chunked: bool = False
+    # Latent attention caches one vector of both widths for all heads.
+    latent_width: Size = 0
+    rotary_width: Size = 0
+
+
+class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
+    """The text decoder. `dense` is what every token goes through, but for the `output` layer."""
+
+    architecture: str
+    source: Source
+    parameters: Size
+    layers: Width
+    dense: Weights
+    output: Weights
+    experts: Experts | None = None
+    attention: tuple[Attention, ...] = ()
+    kv_element_bytes: ElementBytes = 2
+    # What the linear-attention and Mamba layers keep for one sequence.
+    state_bytes: Size = 0
+    # The narrowest type that the checkpoint lets an engine multiply in.
+    compute_bits: Literal[4, 8, 16] = 16
+    # Of vision and audio towers and draft layers, which are not in `parameters`.
+    skipped_parameters: Size = 0
+    # False if the architecture is unknown, and its tensors only look like those of a known one.
+    recognised: bool = True
+    caveats: tuple[str, ...] = ()
