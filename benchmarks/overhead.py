@@ -33,6 +33,7 @@ from stallscope.run.tables import Chunk
 
 _SETTLE_NS = 40_000_000
 _FEWEST_BLOCKS = 4
+_STALL_FACTOR = 3
 
 
 def probe_blocks(server):
@@ -110,10 +111,18 @@ def by_parts(server, seconds, out):
     on = range(1, len(blocks_ms) - 1, 2)
     without_ms, hooks, reach = compare(blocks_ms[:, 2:].mean(axis=1), on)
     cost = hooks + writer
+    stalled = blocks_ms[:, 2:].max(axis=1) > _STALL_FACTOR * without_ms
+    calm = [i for i in on if not stalled[i - 1 : i + 2].any()]
+    _, calm_hooks, calm_reach = compare(blocks_ms[:, 2:].mean(axis=1), calm)
     return (
-        f"TPOT {without_ms:.2f} ms, hooks {hooks:+.2%} and writer {writer:.2%}: {cost:+.2%} "
-        f"({cost - reach:+.2%} to {cost + reach:+.2%}), {len(on)} blocks"
+        f"TPOT {without_ms:.2f} ms, hooks {hooks:+.2%} and writer {writer:.2%}: "
+        f"{_interval(cost, reach)}, {len(on)} blocks; {_interval(calm_hooks + writer, calm_reach)} "
+        f"without {stalled[1::2].sum()} stalls with the hooks and {stalled[::2].sum()} without"
     )
+
+
+def _interval(cost, reach):
+    return f"{cost:+.2%} ({cost - reach:+.2%} to {cost + reach:+.2%})"
 
 
 def interleaved(server, blocks, seconds, out):
@@ -131,10 +140,7 @@ def interleaved(server, blocks, seconds, out):
     whole = (first > 0) & (last < len(times_ns) - 1)
     on = [i for i in range(1, len(spans) - 1, 2) if whole[i - 1 : i + 2].all()]
     without_ms, cost, reach = compare(tpot_ms, on)
-    return (
-        f"TPOT {without_ms:.2f} ms, {cost:+.2%} ({cost - reach:+.2%} to {cost + reach:+.2%}), "
-        f"{len(on)} blocks"
-    )
+    return f"TPOT {without_ms:.2f} ms, {_interval(cost, reach)}, {len(on)} blocks"
 
 
 def kernel_windows(server, out):

@@ -170,16 +170,16 @@ def test_events_are_used_again(rank, driver):
     assert made.value - before == 3
 
 
-@pytest.mark.parametrize(("lag_ns", "timed"), [(0, 1 + 3 + 4), (20_000_000, 33)])
+@pytest.mark.parametrize(("lag_ns", "timed"), [(0, 1 + 3 + 1), (20_000_000, 41)])
 def test_replays_are_timed_sparsely_only_while_the_device_waits(rank, lag_ns, timed):
     part, step = rank(lag_ns, preparing_s=0.002)
     for _ in range(2):
         step(0, batch({"a": 9}, new=["a"]))
-        for number in range(1, 33):
+        for number in range(1, 41):
             step(number, batch({"a": 1}))
         time.sleep(0.03)
         rows = list(part.drain())
-    assert [row.step for row in rows] == list(range(33))
+    assert [row.step for row in rows] == list(range(41))
     assert sum(row.device_end_ns > 0 for row in rows) == timed
 
 

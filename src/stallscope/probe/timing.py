@@ -12,7 +12,7 @@ import msgspec
 from stallscope.probe.events import CudaError, DeviceClock, Events
 from stallscope.run.probe_tables import Execution, Graph
 
-SPARSE_EVERY = 8
+SPARSE_EVERY = 32
 
 # So many replays after any other step are timed, since the device may still be busy with that.
 _AFTER_A_CHANGE = 3
@@ -48,17 +48,26 @@ class Underway(msgspec.Struct, gc=False):
 
 
 class DeviceTimer:
-    """`wants` and `record` are for the engine's thread, and `read` for the probe's."""
+    """`begin` and `record` are for the engine's thread, and `read` for the probe's.
+
+    The engine's thread may count `skips` down for a replay, in place of calling `begin`.
+    """
 
     def __init__(self, clock: DeviceClock) -> None:
+        self.skips = 0
         self._clock = clock
         self._sparse = False
         self._replays = 0
         self._unread: list[Underway] = []
 
-    def wants(self, full_graph: bool) -> bool:
-        self._replays = replays = self._replays + 1 if full_graph else 0
-        return not self._sparse or replays <= _AFTER_A_CHANGE or not replays % SPARSE_EVERY
+    def begin(self, step: Underway) -> None:
+        full_graph = step.graph == Graph.FULL
+        if full_graph and self.skips:
+            self.skips -= 1
+            return
+        self._replays = self._replays + 1 if full_graph else 0
+        self.skips = (SPARSE_EVERY - 1) * (self._sparse and self._replays >= _AFTER_A_CHANGE)
+        self.record(step)
 
     def record(self, step: Underway) -> None:
         clock = self._clock

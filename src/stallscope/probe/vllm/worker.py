@@ -98,8 +98,13 @@ class Executions(Part):
         return execute_model
 
     def _wrap_full_graph(self, original: Hook) -> Hook:
+        timer = self._timer
+
         def run_fullgraph(*args: Any, **kwargs: Any) -> Any:
-            if step := self._now:
+            if (step := self._now) and timer and timer.skips:
+                timer.skips -= 1
+                step.graph, step.forward_ns = _FULL, monotonic_ns()
+            elif step:
                 self._begin_forward(step, _FULL)
             return original(*args, **kwargs)
 
@@ -150,8 +155,11 @@ class Executions(Part):
 
     def _begin_forward(self, step: Underway, graph: str) -> None:
         step.graph, step.forward_ns = graph, monotonic_ns()
-        if (timer := self._timer) and timer.wants(graph is _FULL):
-            self._record(step)
+        try:
+            if self._timer:
+                self._timer.begin(step)
+        except Exception as error:
+            self.fail(error)
 
     def _record(self, step: Underway) -> None:
         try:
