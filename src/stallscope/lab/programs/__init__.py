@@ -1,0 +1,1 @@
+"""Small PyTorch programs, each with a fault and its fix. Only these modules need PyTorch."""
