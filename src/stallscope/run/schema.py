@@ -5,7 +5,7 @@ from functools import cache
 import msgspec
 import pyarrow as pa
 
-from stallscope.run.tables import Int16, Int32, Row
+from stallscope.run.tables import Int16, Int32, Name, Row
 
 _ARROW_TYPES: dict[object, pa.DataType] = {
     int: pa.int64(),
@@ -13,6 +13,7 @@ _ARROW_TYPES: dict[object, pa.DataType] = {
     Int16: pa.int16(),
     float: pa.float64(),
     str: pa.string(),
+    Name: pa.string(),
     bool: pa.bool_(),
 }
 
@@ -22,6 +23,16 @@ def arrow_schema(row_type: type[Row]) -> pa.Schema:
     return pa.schema(
         pa.field(field.name, _ARROW_TYPES[field.type], nullable=False)
         for field in msgspec.structs.fields(row_type)
+    )
+
+
+@cache
+def trace_schema(row_type: type[Row]) -> pa.Schema:
+    """A trace's names are all known before it is written, so each is stored once."""
+    coded = pa.dictionary(pa.int32(), pa.string())
+    return pa.schema(
+        field.with_type(coded) if field.type == pa.string() else field
+        for field in arrow_schema(row_type)
     )
 
 

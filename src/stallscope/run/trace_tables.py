@@ -13,6 +13,8 @@ from stallscope.run.probe_tables import Kernel
 from stallscope.run.tables import UNKNOWN, Int16, Int32, Name, Row
 
 TRACE_COMMAND = "trace"
+# With a number after it, the name of a graph launch whose kernels were not traced one by one.
+GRAPH_PREFIX = "Graph "
 
 
 class SpanKind(IntEnum):

@@ -1,0 +1,121 @@
+"""Opens the run of a trace, with each column in one piece so that using it makes no copy."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from stallscope.errors import InputError
+from stallscope.run.manifest import Written
+from stallscope.run.schema import file_name, trace_schema
+from stallscope.run.stored import (
+    Tables,
+    check_file,
+    conform,
+    intact_batches,
+    read_manifest,
+    reading,
+)
+from stallscope.run.tables import Row
+from stallscope.run.trace_tables import TRACE_COMMAND, TRACE_TABLES, TraceManifest
+
+
+@dataclass(frozen=True)
+class TraceRun(Tables):
+    """Its columns are read-only. `damaged` names the tables that were later cut or changed."""
+
+    manifest: TraceManifest
+    tables: dict[type[Row], pa.Table]
+    damaged: tuple[str, ...] = ()
+
+
+class _Commanded(msgspec.Struct):
+    command: str
+
+
+def is_trace_run(path: Path) -> bool:
+    try:
+        return read_manifest(path, _Commanded).command == TRACE_COMMAND
+    except (InputError, OSError):
+        return False
+
+
+def read_trace_run(path: Path) -> TraceRun:
+    tables, damaged = {}, []
+    with reading(path):
+        manifest = read_manifest(path, TraceManifest)
+        for row_type in TRACE_TABLES:
+            file = path / file_name(row_type)
+            trusted, whole = check_file(file, manifest.tables.get(row_type.table, Written()))
+            tables[row_type] = _join(file, intact_batches(file) if trusted else (), row_type)
+            if not whole:
+                damaged.append(row_type.table)
+    run = TraceRun(manifest, tables, tuple(damaged))
+    _check_references(path, run)
+    return run
+
+
+def _join(file: Path, batches: Iterable[pa.RecordBatch], row_type: type[Row]) -> pa.Table:
+    schema = trace_schema(row_type)
+    columns = [
+        _Names() if pa.types.is_dictionary(field.type) else _Numbers(field.type) for field in schema
+    ]
+    for batch in batches:
+        stored = conform(file, pa.Table.from_batches([batch]), row_type, schema)
+        for column, values in zip(columns, stored.columns, strict=True):
+            for chunk in values.chunks:
+                column.extend(chunk)
+    return pa.Table.from_arrays([column.finish() for column in columns], schema=schema)
+
+
+class _Numbers:
+    """Grows in place, where joining Arrow's chunks would hold the table twice."""
+
+    def __init__(self, kind: pa.DataType) -> None:
+        self._kind = kind
+        self.data = bytearray()
+
+    def extend(self, values: pa.Array) -> None:
+        self.data += values.to_numpy().data
+
+    def finish(self) -> pa.Array:
+        rows = len(self.data) // self._kind.byte_width
+        buffer = pa.py_buffer(memoryview(self.data).toreadonly())
+        return pa.Array.from_buffers(self._kind, rows, [None, buffer])
+
+
+class _Names:
+    def __init__(self) -> None:
+        self._codes = _Numbers(pa.int32())
+        self._places: dict[str, int] = {}
+        self._dictionary: pa.Array = None
+        self._recoded = np.empty(0, np.int32)
+
+    def extend(self, values: pa.Array) -> None:
+        if self._dictionary is None or not values.dictionary.equals(self._dictionary):
+            self._dictionary = values.dictionary
+            places = self._places
+            names = self._dictionary.to_pylist()
+            recoded = [places.setdefault(name or "", len(places)) for name in names]
+            self._recoded = np.array(recoded, np.int32)
+        self._codes.data += self._recoded[values.indices.to_numpy()].data
+
+    def finish(self) -> pa.Array:
+        names = pa.array(list(self._places), pa.string())
+        return pa.DictionaryArray.from_arrays(self._codes.finish(), names, safe=False)
+
+
+def _check_references(path: Path, run: TraceRun) -> None:
+    processes = run.manifest.processes
+    if any(process.file >= len(run.manifest.files) for process in processes):
+        raise InputError(f"{path} has a process of a file that its manifest does not list")
+    for row_type, table in run.tables.items():
+        if table.num_rows and "pid" in table.column_names:
+            pids = run.column(row_type, "pid")
+            if pids.min() < 0 or pids.max() >= len(processes):
+                raise InputError(
+                    f"{path} has {row_type.table} of a process that its manifest does not list"
+                )

@@ -1,0 +1,23 @@
+"""How much is read. Each limit is well above what a profiler writes."""
+
+MAX_FILES = 4096
+MAX_FOLDER_DEPTH = 3
+MAX_PROCESSES = 4096
+MAX_THREADS = 100_000
+
+MAX_EVENT_BYTES = 16 * 2**20
+MAX_METADATA_BYTES = 64 * 2**20
+MAX_CSV_BYTES = 2**30
+
+# Of one column of one table.
+MAX_NAMES = 1_000_000
+MAX_NAME_BYTES = 256 * 2**20
+
+# Traces shrink to between a tenth and a sixtieth. Any ratio passes for a small one.
+MAX_PACKING_RATIO = 400
+ANY_RATIO_BYTES = 256 * 2**20
+MAX_UNPACKED_BYTES = 64 * 2**30
+
+# So that a base, a time and a duration add up within 64 bits.
+MAX_TIME_NS = 4 * 10**18
+MAX_DURATION_NS = 10**15

@@ -1,0 +1,1 @@
+"""The JSON of the PyTorch profiler, which its library Kineto writes."""
