@@ -8,10 +8,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from stallscope.analysis.floors import Roofline
     from stallscope.causes.results import Diagnosis, Finding, Measurement
     from stallscope.errors import InputError, Interrupted, ServerError, StallscopeError
     from stallscope.load.options import Load
     from stallscope.workflows.api import analyse, bench, diagnose
+    from stallscope.workflows.roofline import roofline
 
 __version__ = "0.1.0"
 
@@ -22,14 +24,16 @@ __all__ = [
     "Interrupted",
     "Load",
     "Measurement",
+    "Roofline",
     "ServerError",
     "StallscopeError",
     "analyse",
     "bench",
     "diagnose",
+    "roofline",
 ]
 
-_HOMES = ("errors", "load.options", "workflows.api", "causes.results")
+_HOMES = ("errors", "load.options", "workflows.api", "workflows.roofline", "causes.results")
 
 if not TYPE_CHECKING:
 

@@ -114,7 +114,8 @@ def cast(model: ModelShape, element_bytes: int) -> ModelShape:
         dense=converted(model.dense),
         output=converted(model.output),
         experts=experts and replace(experts, weights=converted(experts.weights)),
-        kv_element_bytes=element_bytes,
+        # A checkpoint may ask for a quantised cache, whatever the floats are.
+        kv_element_bytes=element_bytes if model.kv_element_bytes >= 2 else model.kv_element_bytes,
     )
 
 

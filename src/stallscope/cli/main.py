@@ -15,6 +15,7 @@ import typer
 import stallscope
 from stallscope.cli import load_options
 from stallscope.cli import options as o
+from stallscope.cli.roofline import roofline
 
 _DIAGNOSE_ONLY = ("launch", "pid", "ready_timeout", "deep", "kernels", "dcgm")
 
@@ -119,6 +120,9 @@ def report(
 
     with output.exit_statuses(as_json, html=not no_html):
         output.print_result(stallscope.analyse(run, out=out, html=not no_html), as_json)
+
+
+app.command(epilog="Example: stallscope roofline Qwen/Qwen3-8B --device H200 --batch 8")(roofline)
 
 
 @app.command()

@@ -9,6 +9,10 @@ Width = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 ElementBytes = Annotated[float, msgspec.Meta(gt=0, le=8)]
 Source = Literal["safetensors", "gguf", "config"]
 
+# The bytes of one element, with its share of any scale.
+FLOAT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+KV_BYTES: dict[str, float] = {**FLOAT_BYTES, "fp8": 1, "q8_0": 34 / 32, "q4_0": 18 / 32}
+
 
 class Weights(msgspec.Struct, frozen=True):
     """Plain weights are floats that an engine may cast. Packed ones are quantised."""

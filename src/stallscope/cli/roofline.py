@@ -1,0 +1,79 @@
+"""The `roofline` command."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import stallscope
+from stallscope.cli import options as o
+from stallscope.errors import InputError
+
+RESULT_FILE = "roofline.json"
+
+_peak = partial(Option, show_default=False, rich_help_panel="Device")
+_step = partial(Option, metavar="N", rich_help_panel="Step")
+_type = partial(Option, metavar="TYPE", show_default=False, rich_help_panel="Step")
+
+_MODEL = "A folder, a config.json, a .gguf or .safetensors file, or OWNER/NAME on the hub."
+_DEVICE = "One like 'H100 SXM', or cpu or cuda to measure. By default this host's GPU, else cpu."
+
+
+def roofline(
+    model: Annotated[str, Argument(metavar="MODEL", help=_MODEL)],
+    bandwidth_gbs: Annotated[
+        float | None, _peak(metavar="X", help="One device's memory bandwidth, in GB/s.")
+    ] = None,
+    tflops: Annotated[float | None, _peak(metavar="X", help="One device's dense TFLOP/s.")] = None,
+    device: Annotated[str | None, _peak(metavar="NAME", help=_DEVICE)] = None,
+    batch: Annotated[int, _step(help="Sequences that decode; 0 for a prefill alone.")] = 1,
+    context: Annotated[int, _step(help="Tokens that each of them has cached.")] = 0,
+    prefill_tokens: Annotated[int, _step(help="Tokens of a new prompt in the same step.")] = 0,
+    tensor_parallel: Annotated[int, _step(help="Devices that split each layer.")] = 1,
+    pipeline_parallel: Annotated[int, _step(help="Stages that the layers are dealt to.")] = 1,
+    dtype: Annotated[str | None, _type(help="Cast to bfloat16, float16 or float32.")] = None,
+    kv_dtype: Annotated[str | None, _type(help="One of those, or fp8, q8_0 or q4_0.")] = None,
+    as_json: o.Json = False,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help=f"Also write {RESULT_FILE} there.")
+    ] = None,
+    no_html: Annotated[bool, Option("--no-html", help="No effect: there is no page.")] = False,
+) -> None:
+    """Give the least time that a step of a model can take, from its config and headers."""
+    from rich.console import Console
+
+    from stallscope.cli import output
+    from stallscope.report.roofline import show
+
+    with output.exit_statuses(as_json, html=False):
+        result = stallscope.roofline(
+            model,
+            bandwidth_gbs=bandwidth_gbs,
+            tflops=tflops,
+            device=device,
+            batch=batch,
+            context=context,
+            prefill_tokens=prefill_tokens,
+            tensor_parallel=tensor_parallel,
+            pipeline_parallel=pipeline_parallel,
+            dtype=dtype,
+            kv_dtype=kv_dtype,
+        )
+        if out:
+            _write(result, out)
+    if as_json:
+        output.print_json(result)
+    else:
+        show(result, Console())
+
+
+def _write(result: object, directory: Path) -> None:
+    import msgspec
+
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        with (directory / RESULT_FILE).open("xb") as file:
+            file.write(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+    except OSError as error:
+        raise InputError(f"cannot write {directory / RESULT_FILE}: {error.strerror}") from error

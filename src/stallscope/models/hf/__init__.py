@@ -1,0 +1,1 @@
+"""Models in the layout of Hugging Face: a `config.json` and safetensors files."""

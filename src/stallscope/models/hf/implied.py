@@ -1,0 +1,79 @@
+"""The bytes of the weights that a config implies."""
+
+import fnmatch
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from stallscope.errors import InputError
+from stallscope.models.hf.layout import Matrix
+from stallscope.models.hf.quantisation import Quantisation, Scheme
+from stallscope.models.parts import Role
+from stallscope.run.model import Weights
+
+# A repeated group, or many repeats, can take exponential time to match.
+_COSTLY = re.compile(r"\)[*+{]|(?:[^*+{]*[*+{]){6}")
+
+
+def implied_weights(
+    matrices: Iterable[Matrix], element_bytes: int, quantisation: Quantisation | None
+) -> Iterator[tuple[Role, Weights]]:
+    scheme_of = _chooser(quantisation) if quantisation else lambda matrix: None
+    for matrix in matrices:
+        count = matrix.rows * matrix.columns * matrix.copies
+        scheme = scheme_of(matrix)
+        weights = _packed(matrix, scheme) if scheme else Weights(count, count * element_bytes)
+        yield matrix.role, weights
+
+
+def _packed(matrix: Matrix, scheme: Scheme) -> Weights:
+    count = matrix.rows * matrix.columns * matrix.copies
+    blocks = math.ceil(matrix.rows / scheme.block[0]) * math.ceil(matrix.columns / scheme.block[1])
+    scale_bytes = blocks * scheme.block_bytes + matrix.columns * scheme.column_bytes
+    return Weights(0, 0, count, count * scheme.bits // 8, round(scale_bytes * matrix.copies))
+
+
+def _chooser(quantisation: Quantisation) -> Callable[[Matrix], Scheme | None]:
+    if not (scheme := quantisation.uniform):
+        raise InputError("its quantisation differs by layer, so the safetensors files are needed")
+    is_left_plain = _matcher(quantisation.left_plain)
+
+    def scheme_of(matrix: Matrix) -> Scheme | None:
+        if matrix.module is None or (scheme.experts_only and matrix.role is not Role.EXPERT):
+            return None
+        if matrix.role is Role.OUTPUT:
+            return scheme if quantisation.packs_output else None
+        return None if is_left_plain(matrix.module) else scheme
+
+    return scheme_of
+
+
+def _matcher(entries: tuple[str, ...]) -> Callable[[str], bool]:
+    """An entry is a run of a module's dotted names, a glob, or a pattern after `re:`."""
+    entries = tuple(_in_our_names(entry) for entry in entries)
+    names = {entry.strip(".") for entry in entries}
+    patterns = [_compiled(entry) for entry in entries if entry.startswith("re:") or "*" in entry]
+
+    def matches(module: str) -> bool:
+        words = module.split(".")
+        runs = (".".join(words[a:b]) for b in range(len(words) + 1) for a in range(b))
+        return not names.isdisjoint(runs) or any(each.match(module) for each in patterns)
+
+    return matches
+
+
+def _in_our_names(entry: str) -> str:
+    entry = re.sub(r"^(model\.language_model|language_model\.model)\.", "model.", entry)
+    entry = re.sub(r"block_sparse_moe|feed_forward", "mlp", entry)
+    return re.sub(r"in_proj_qkv\b", "in_proj_qkvz", entry)
+
+
+def _compiled(entry: str) -> re.Pattern[str]:
+    if not entry.startswith("re:"):
+        return re.compile(f"{fnmatch.translate(entry)}|{fnmatch.translate(entry + '.*')}")
+    try:
+        if not _COSTLY.search(entry[:1000]) and len(entry) <= 1000:
+            return re.compile(entry.removeprefix("re:"))
+    except (re.error, OverflowError, RecursionError):
+        pass
+    raise InputError(f"quantization_config has a pattern that cannot be used: {entry[:100]}")

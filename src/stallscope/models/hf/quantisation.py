@@ -1,0 +1,142 @@
+"""What a config's `quantization_config` says about how weights are stored."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from stallscope.errors import InputError
+from stallscope.models.store import checked
+
+Bits = Annotated[int, msgspec.Meta(ge=1, le=16)]
+Group = Annotated[int, msgspec.Meta(ge=-1, le=2**24)]
+Block = tuple[Annotated[int, msgspec.Meta(ge=1)], Annotated[int, msgspec.Meta(ge=1)]]
+
+# A block's side that spans the whole matrix.
+WHOLE = 2**62
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """Each `block` of rows and columns has `block_bytes` of scales and zero points."""
+
+    bits: int
+    block: tuple[int, int]
+    block_bytes: float
+    column_bytes: int = 0
+    experts_only: bool = False
+    compute_bits: Literal[4, 8, 16] = 16
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """`uniform` is the scheme of every linear layer that is not left plain, if there is one."""
+
+    schemes: frozenset[Scheme]
+    uniform: Scheme | None
+    left_plain: tuple[str, ...]
+    packs_output: bool
+    kv_in_8_bits: bool
+
+
+class _Values(msgspec.Struct):
+    num_bits: Bits
+    type: str = "int"
+    strategy: str | None = None
+    group_size: Group | None = None
+    block_structure: Block | None = None
+    symmetric: bool = True
+
+
+class _Group(msgspec.Struct):
+    weights: _Values | None = None
+    input_activations: _Values | None = None
+    targets: list[str] = []
+
+
+class _Stated(msgspec.Struct):
+    quant_method: str | None = None
+    quant_algo: str | None = None
+    bits: Bits | None = None
+    group_size: Group | None = None
+    weight_block_size: Block | None = None
+    config_groups: dict[str, _Group] | None = None
+    load_in_4bit: bool = False
+    bnb_4bit_use_double_quant: bool = False
+    lm_head: bool = False
+    dynamic: dict[str, Any] | None = None
+    extra_config: dict[str, Any] | None = None
+    kv_cache_scheme: Any = None
+    kv_cache_quant_algo: str | None = None
+    modules_to_not_convert: list[str] | None = None
+    ignored_layers: list[str] | None = None
+    ignore: list[str] | None = None
+    exclude_modules: list[str] | None = None
+    llm_int8_skip_modules: list[str] | None = None
+
+
+_FP8 = Scheme(8, (WHOLE, WHOLE), 4, compute_bits=8)
+_MODELOPT = {"FP8": _FP8, "NVFP4": Scheme(4, (1, 16), 1, compute_bits=4)}
+
+
+def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
+    if not fields:
+        return None
+    nested = checked(fields.get("quantization", {}), dict[str, Any], "quantization_config")
+    stated = checked(fields | nested, _Stated, "quantization_config")
+    method = (stated.quant_method or ("modelopt" if stated.quant_algo else "mlx")).lower()
+    lists = [stated.modules_to_not_convert, stated.ignored_layers, stated.ignore]
+    lists += [stated.exclude_modules, stated.llm_int8_skip_modules]
+    schemes = frozenset(_schemes(method, stated))
+    targets = {name for group in (stated.config_groups or {}).values() for name in group.targets}
+    varies = stated.dynamic or stated.extra_config or targets - {"Linear"} or method == "mlx"
+    return Quantisation(
+        schemes=schemes,
+        uniform=next(iter(schemes)) if len(schemes) == 1 and not varies else None,
+        left_plain=tuple(name for names in lists for name in names or ()),
+        packs_output=stated.lm_head,
+        kv_in_8_bits=bool(stated.kv_cache_scheme or stated.kv_cache_quant_algo == "FP8"),
+    )
+
+
+def _schemes(method: str, stated: _Stated) -> list[Scheme]:
+    group = _group_of(stated.group_size or 128)
+    match method, stated.bits:
+        case (("gptq" | "awq" | "auto-round"), int(bits)):
+            indices = 4 * (method == "gptq")
+            return [Scheme(bits, group, 2 + bits / 8, indices)]
+        case "mlx", int(bits):
+            return [Scheme(bits, group, 4)]
+        case "fp8", _:
+            return [Scheme(8, stated.weight_block_size or _FP8.block, 4, compute_bits=8)]
+        case "fbgemm_fp8", _:
+            return [Scheme(8, (1, WHOLE), 4, compute_bits=8)]
+        case "mxfp4", _:
+            return [Scheme(4, (1, 32), 1, experts_only=True)]
+        case "bitsandbytes", _ if stated.load_in_4bit:
+            return [Scheme(4, (1, 64), 1 + 4 / 256 if stated.bnb_4bit_use_double_quant else 4)]
+        case "bitsandbytes", _:
+            return [Scheme(8, (1, WHOLE), 4, compute_bits=8)]
+        case "modelopt", _:
+            return [_MODELOPT[stated.quant_algo]] if stated.quant_algo in _MODELOPT else []
+        case "compressed-tensors", _:
+            groups = (stated.config_groups or {}).values()
+            return [_compressed(each, each.weights) for each in groups if each.weights]
+    raise InputError(f"the quantisation {(stated.quant_method or 'given')[:64]} is not understood")
+
+
+def _compressed(group: _Group, weights: _Values) -> Scheme:
+    block = weights.block_structure or _group_of(weights.group_size or -1)
+    tiny_scales = weights.type == "float" and weights.num_bits == 4
+    block_bytes = (1 if tiny_scales else 2) + (0 if weights.symmetric else weights.num_bits / 8)
+    block = _FP8.block if weights.strategy == "tensor" else block
+    return Scheme(weights.num_bits, block, block_bytes, compute_bits=_compute_bits(group))
+
+
+def _compute_bits(group: _Group) -> Literal[4, 8, 16]:
+    bits = group.input_activations.num_bits if group.input_activations else 16
+    return 4 if bits <= 4 else 8 if bits <= 8 else 16
+
+
+def _group_of(columns: int) -> tuple[int, int]:
+    return 1, columns if columns > 0 else WHOLE

@@ -1,0 +1,97 @@
+"""Where a model's files lie, and the limits on reading them."""
+
+import json
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import IO, Any, Protocol, TypeVar
+
+import msgspec
+
+from stallscope.errors import InputError
+
+MAX_HEADER_BYTES = 100 * 2**20
+MAX_LAYERS = 1024
+MAX_SHARDS = 2000
+
+_LFS_POINTER = b"version https://git-lfs"
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5,6})(\.\w+)")
+
+T = TypeVar("T")
+
+
+class Store(Protocol):
+    """A folder, or a repository of the hub."""
+
+    def names(self) -> list[str]: ...
+
+    def size(self, name: str) -> int | None: ...
+
+    def open(self, name: str) -> AbstractContextManager[IO[bytes]]: ...
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def names(self) -> list[str]:
+        return sorted(entry.name for entry in self._path.iterdir())
+
+    def size(self, name: str) -> int:
+        return (self._path / name).stat().st_size
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        path = self._path / name
+        # Opening a pipe would wait for ever.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise InputError(f"{name} is not a regular file")
+        with path.open("rb") as file:
+            if file.peek().startswith(_LFS_POINTER):
+                raise InputError(f"{name} is only a Git LFS pointer; run `git lfs pull`")
+            yield file
+
+
+def read_json(store: Store, name: str, max_bytes: int) -> dict[str, Any]:
+    with store.open(name) as file:
+        content = file.read(max_bytes + 1)
+    if len(content) > max_bytes:
+        raise InputError(f"{name} is larger than the limit of {max_bytes >> 20} MiB")
+    try:
+        # Not msgspec, which refuses the `Infinity` that real configs have.
+        document = json.loads(content.decode())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not plain UTF-8 JSON: {error}") from error
+    return checked(document, dict[str, Any], name)
+
+
+def checked(document: object, kind: type[T], name: str) -> T:
+    try:
+        return msgspec.convert(document, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InputError(f"{name} has a wrong value: {error}") from error
+
+
+def shards_of(name: str) -> list[str]:
+    """All the files of the set that `name` belongs to."""
+    if not (match := _SHARD.fullmatch(name)):
+        return [name]
+    stem, count, suffix = match.groups()
+    if not 0 < int(count) <= MAX_SHARDS:
+        raise InputError(f"{name} is one of {int(count):,} shards; the limit is {MAX_SHARDS:,}")
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def require_shards(store: Store, shards: list[str], remedy: str = "") -> None:
+    if missing := sorted(set(shards) - set(store.names())):
+        count = f"{len(missing)} of {len(shards)} file(s) of weights"
+        raise InputError(f"{count} are missing, such as {missing[0][:200]}{remedy}")
+
+
+def cut_short(store: Store, name: str, needed_bytes: int) -> list[str]:
+    """A caveat and no error: the header is whole, and all that is needed."""
+    size = store.size(name)
+    cut = size is not None and size < needed_bytes
+    return ["A file is shorter than its header says; the figures are for the whole file."] * cut

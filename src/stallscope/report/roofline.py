@@ -1,0 +1,116 @@
+"""A roofline as text."""
+
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from stallscope.analysis.floors import Roofline
+from stallscope.report.wording import printable
+
+_SOURCES = {
+    "safetensors": "its safetensors headers",
+    "gguf": "its GGUF header",
+    "config": "its config alone",
+}
+_ORIGINS = {
+    "given": "as given",
+    "table": "the maker's figure",
+    "nvml": "from its memory's clock and bus",
+    "measured": "measured now",
+}
+_PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
+
+
+def show(result: Roofline, console: Console) -> None:
+    def line(text: str, style: str = "") -> None:
+        console.print(Text(printable(text), style=style), soft_wrap=True)
+
+    line(f"{result.model} ({result.architecture}, from {_SOURCES[result.source]})", "dim")
+    line(_parameters(result))
+    line(_step(result))
+    console.print("", _table(result), "")
+    line(_verdict(result), "bold")
+    for text in _reasons(result):
+        line(f"   {text}")
+    for warning in result.warnings:
+        line(f"Warning: {warning}", "yellow")
+
+
+def _parameters(result: Roofline) -> str:
+    text = f"{result.parameters:,} parameters, of which a token uses {result.active_parameters:,}."
+    if result.skipped_parameters:
+        text += f" {result.skipped_parameters:,} more, in towers or draft layers, are not read."
+    return text
+
+
+def _step(result: Roofline) -> str:
+    step, parts = result.step, []
+    if step.sequences:
+        context = f"{step.context_tokens:,} tokens of context"
+        context = context if step.context_tokens else "no context (see --context)"
+        parts.append(f"decodes {step.sequences:,} sequence(s) with {context}")
+    if step.prefill_tokens:
+        parts.append(f"prefills {step.prefill_tokens:,} tokens")
+    return f"One step {' and '.join(parts)}:"
+
+
+def _table(result: Roofline) -> Table:
+    moved, done = result.bytes_per_step, result.operations_per_step
+    selected = result.experts and f"{result.experts.distinct:.1f} of {result.experts.count}"
+    table = Table("Part", box=None, pad_edge=False)
+    table.add_column("Bytes", justify="right")
+    table.add_column("Operations", justify="right")
+    for part, size, operations in (
+        ("Dense weights", moved.dense, done.dense),
+        (f"Experts, {selected} a layer", moved.experts, done.experts),
+        ("Scales", moved.scales, 0),
+        ("KV cache", moved.kv, done.attention),
+        ("Recurrent state", moved.state, 0),
+        ("Total", moved.total, done.total),
+    ):
+        if size:
+            table.add_row(part, _scaled(size, "B"), _scaled(operations, "FLOP") * bool(operations))
+    return table
+
+
+def _verdict(result: Roofline) -> str:
+    bound = {"memory-bandwidth": ", bound by memory bandwidth", "compute": ", bound by compute"}
+    return (
+        f"Floor: {_figure(result.floor_ms)} ms a step{bound.get(result.bound or '', '')}; "
+        f"at most {_figure(result.max_tokens_per_s)} tokens/s."
+    )
+
+
+def _reasons(result: Roofline) -> Iterator[str]:
+    peaks, step = result.peaks, result.step
+    origin = "; ".join(filter(None, (peaks.device, _ORIGINS[peaks.bandwidth_source])))
+    rate = f"{_figure(peaks.bandwidth_gbs)} GB/s ({origin})"
+    yield f"Memory: {_figure(result.memory_ms)} ms at {rate}."
+    if result.compute_ms and peaks.tflops and peaks.tflops_source:
+        rate = f"{_figure(peaks.tflops)} TFLOP/s ({_ORIGINS[peaks.tflops_source]})"
+        yield f"Compute: {_figure(result.compute_ms)} ms at {rate}."
+    else:
+        yield (
+            f"Compute: bounds it instead below {_figure(result.balance_tflops)} TFLOP/s. "
+            "Give --tflops or --device to tell."
+        )
+    if step.tensor_parallel > 1:
+        yield f"{step.tensor_parallel} devices share the step. Their communication is not counted."
+    if step.pipeline_parallel > 1:
+        yield (
+            f"The {step.pipeline_parallel} stages take turns, so a step is no shorter, but as "
+            "many batches can be under way at once."
+        )
+    if result.experts and step.tokens > 1:
+        yield "Routing is taken to be even. Tokens that agree on experts read fewer."
+
+
+def _scaled(value: float, unit: str) -> str:
+    factor, prefix = next((pair for pair in _PREFIXES if value >= pair[0]), (1, ""))
+    return f"{_figure(value / factor)} {prefix}{unit}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,86 @@
+"""The Python API of `stallscope roofline`."""
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stallscope.analysis.floors import Roofline, work_out
+from stallscope.analysis.roofline import Step, cast
+from stallscope.errors import InputError
+from stallscope.load.checks import MAX_TOKENS, check_choice, check_count, check_name, check_number
+from stallscope.models.reading import read_model
+from stallscope.run.model import FLOAT_BYTES, KV_BYTES, ModelShape
+from stallscope.workflows.peaks import choose_peaks
+
+_MAX_BATCH = 1_000_000
+_MAX_DEVICES = 1024
+_MAX_PEAK = 10**9
+
+
+def roofline(
+    model: str | os.PathLike[str],
+    *,
+    bandwidth_gbs: float | None = None,
+    tflops: float | None = None,
+    device: str | None = None,
+    batch: int = 1,
+    context: int = 0,
+    prefill_tokens: int = 0,
+    tensor_parallel: int = 1,
+    pipeline_parallel: int = 1,
+    dtype: str | None = None,
+    kv_dtype: str | None = None,
+) -> Roofline:
+    """The least time that a step takes in which `batch` sequences of `context` tokens decode.
+
+    `model` is a folder, a config, a GGUF or safetensors file, or a name on the Hugging Face hub.
+    Without `bandwidth_gbs` or `device`, the peaks are this host's GPU's, or else its memory's.
+    """
+    check_number("bandwidth-gbs", bandwidth_gbs, _MAX_PEAK)
+    check_number("tflops", tflops, _MAX_PEAK)
+    check_name("device", device)
+    step = _step(batch, context, prefill_tokens, tensor_parallel, pipeline_parallel)
+    for option, value, choices in (("dtype", dtype, FLOAT_BYTES), ("kv-dtype", kv_dtype, KV_BYTES)):
+        if value is not None:
+            check_choice(option, value, tuple(choices))
+    # A path object is never a hub name.
+    name = model if isinstance(model, str) else str(Path(model).absolute())
+    shape = _in_types(read_model(name, hub=True), dtype, kv_dtype)
+    _check_splits(shape, step)
+    peaks = choose_peaks(device, bandwidth_gbs, tflops, shape.compute_bits)
+    return work_out(os.fsencode(model).decode(errors="replace"), shape, step, peaks)
+
+
+def _step(batch: int, context: int, prefill_tokens: int, tensor: int, pipeline: int) -> Step:
+    check_count("prefill-tokens", prefill_tokens, 0, MAX_TOKENS)
+    check_count("batch", batch, 0 if prefill_tokens else 1, _MAX_BATCH)
+    check_count("context", context, 0, MAX_TOKENS)
+    check_count("tensor-parallel", tensor, 1, _MAX_DEVICES)
+    check_count("pipeline-parallel", pipeline, 1, _MAX_DEVICES)
+    return Step(
+        sequences=batch,
+        context_tokens=context,
+        prefill_tokens=prefill_tokens,
+        tensor_parallel=tensor,
+        pipeline_parallel=pipeline,
+    )
+
+
+def _in_types(shape: ModelShape, dtype: str | None, kv_dtype: str | None) -> ModelShape:
+    if dtype and shape.source == "gguf":
+        raise InputError("--dtype is not for GGUF files, whose weights are used as they are stored")
+    if dtype:
+        shape = cast(shape, FLOAT_BYTES[dtype])
+    elif shape.kv_element_bytes == FLOAT_BYTES["float32"]:
+        caveat = "The weights are 32-bit floats. If the engine halves them, add --dtype bfloat16."
+        shape = replace(shape, caveats=(*shape.caveats, caveat))
+    return replace(shape, kv_element_bytes=KV_BYTES[kv_dtype]) if kv_dtype else shape
+
+
+def _check_splits(shape: ModelShape, step: Step) -> None:
+    if step.pipeline_parallel > shape.layers:
+        raise InputError(f"--pipeline-parallel must be at most the {shape.layers} layers")
+    for attention in shape.attention:
+        if attention.heads % step.tensor_parallel:
+            raise InputError(f"--tensor-parallel must divide the {attention.heads} attention heads")
