@@ -1,6 +1,7 @@
 """The bytes and operations of one engine step, and the least time that they take."""
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
@@ -108,15 +109,21 @@ def cast(model: ModelShape, element_bytes: int) -> ModelShape:
     def converted(weights: Weights) -> Weights:
         return replace(weights, plain_bytes=weights.plain_parameters * element_bytes)
 
-    experts = model.experts
-    return replace(
-        model,
-        dense=converted(model.dense),
-        output=converted(model.output),
-        experts=experts and replace(experts, weights=converted(experts.weights)),
-        # A checkpoint may ask for a quantised cache, whatever the floats are.
-        kv_element_bytes=element_bytes if model.kv_element_bytes >= 2 else model.kv_element_bytes,
-    )
+    # A checkpoint may ask for a quantised cache, whatever the floats are.
+    kv_bytes = element_bytes if model.kv_element_bytes >= 2 else model.kv_element_bytes
+    layers = _with_layers(model, converted)
+    return replace(layers, output=converted(model.output), kv_element_bytes=kv_bytes)
+
+
+def in_8_bits(model: ModelShape) -> ModelShape:
+    """A plain model whose layers are quantised on loading. Their few scales are left out."""
+    layers = _with_layers(model, lambda plain: Weights(0, 0, plain.parameters, plain.parameters))
+    return replace(layers, compute_bits=8)
+
+
+def _with_layers(model: ModelShape, change: Callable[[Weights], Weights]) -> ModelShape:
+    experts = model.experts and replace(model.experts, weights=change(model.experts.weights))
+    return replace(model, dense=change(model.dense), experts=experts)
 
 
 def _traffic(model: ModelShape, step: Step) -> Traffic:

@@ -1,6 +1,7 @@
 """What bounds a server with nothing to fix."""
 
 from stallscope.analysis.footprint import GpuUse
+from stallscope.causes.floor import StepFloor, cpu_reading, gpu_floor
 from stallscope.causes.results import Limit
 from stallscope.causes.suspect import Case
 from stallscope.run.probe_tables import Setting
@@ -28,38 +29,48 @@ def find_limit(case: Case, gpu: GpuUse | None) -> Limit | None:
             evidence = (
                 f"the engine's thread ran {on_cpu:.0%} of the busy time, kernels only {on_gpu:.0%}"
             )
-            return Limit("host-work", f"{evidence}, and {step}")
+            floor = gpu_floor(case)
+            return Limit("host-work", f"{evidence}, and {step}{floor.evidence if floor else ''}")
     elif on_cpu >= _SATURATED and not host.uses_accelerator:
-        return Limit("cpu", f"the engine computed {on_cpu:.0%} of the busy time, and {step}")
+        evidence = f"the engine computed {on_cpu:.0%} of the busy time, and {step}"
+        return Limit("cpu", evidence + cpu_reading(case))
     return None
 
 
 def _on_gpu(case: Case, gpu: GpuUse | None, evidence: str) -> Limit:
-    floor = _weights_floor(case)
+    floor = gpu_floor(case) if case.run.manifest.model else _weights_floor(case)
+    estimate = floor.evidence if floor else ""
     if gpu and gpu.utilization and gpu.dram_share is not None:
         dram, tensor = gpu.dram_share / gpu.utilization, (gpu.tensor_share or 0) / gpu.utilization
         evidence += f". They used {dram:.0%} of the memory bandwidth"
         if tensor >= max(dram, _COMPUTE_BOUND):
-            return Limit("compute", f"{evidence} and {tensor:.0%} of the tensor cores")
+            return Limit("compute", f"{evidence} and {tensor:.0%} of the tensor cores{estimate}")
         bound = dram >= _BANDWIDTH_BOUND
     else:
-        bound = floor is not None
-    return Limit("memory-bandwidth", evidence + (floor or "")) if bound else Limit("gpu", evidence)
+        bound = floor is not None and _fills_the_steps(case, floor.reading_s)
+    return Limit("memory-bandwidth" if bound else "gpu", evidence + estimate)
 
 
-def _weights_floor(case: Case) -> str | None:
-    """Only where reading every weight is most of a step. A step of experts reads far fewer."""
-    bandwidth, timeline = case.run.manifest.hardware.gpu_bytes_per_s, case.timeline
+def _fills_the_steps(case: Case, each_s: float) -> bool:
+    timeline = case.timeline
+    steps = timeline.progress.steps.per_slice(timeline.edges).sum()
+    return bool(each_s * steps / timeline.busy_s.sum() >= _BANDWIDTH_BOUND)
+
+
+def _weights_floor(case: Case) -> StepFloor | None:
+    """Without the model's shape, only where reading every weight is most of a step.
+
+    A step of experts reads far fewer.
+    """
+    bandwidth = case.run.manifest.hardware.gpu_bytes_per_s
     weights = case.inside.steps.settings.get(Setting.WEIGHT_BYTES) if case.inside else None
     if not (bandwidth and weights):
         return None
-    floor_s, steps = weights / bandwidth, timeline.progress.steps.per_slice(timeline.edges).sum()
-    if (
-        not floor_s * steps / timeline.busy_s.sum() >= _BANDWIDTH_BOUND
-        or floor_s > timeline.step_cost.step_s
-    ):
+    floor_s = weights / bandwidth
+    if floor_s > case.timeline.step_cost.step_s or not _fills_the_steps(case, floor_s):
         return None
-    return (
+    evidence = (
         f". Reading the {weights / 1e9:.1f} GB of weights at {bandwidth / 1e12:.2f} TB/s takes "
         f"{floor_s * 1000:.1f} ms"
     )
+    return StepFloor(floor_s, evidence)

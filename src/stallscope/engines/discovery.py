@@ -7,7 +7,7 @@ import msgspec
 
 from stallscope.engines.address import Address, Reply
 from stallscope.engines.catalogue import recognise
-from stallscope.engines.engine import Engine
+from stallscope.engines.engine import Engine, Fetch
 from stallscope.engines.refusals import explain_connection, explain_status
 from stallscope.errors import ServerError
 from stallscope.run.manifest import Server
@@ -31,6 +31,8 @@ class Discovery:
     engine: Engine
     server: Server
     model: str
+    # Remembers the pages that it has fetched.
+    fetch: Fetch
 
 
 def discover(address: Address, model: str | None, timeout_s: float) -> Discovery:
@@ -62,7 +64,7 @@ def discover(address: Address, model: str | None, timeout_s: float) -> Discovery
     if engine.owner is None:
         engine = recognise(owners, fetch("/metrics") or b"")
     server = Server(address.url, engine.name, models=tuple(listed.id for listed in models))
-    return Discovery(engine, engine.describe(server, fetch), model or models[0].id)
+    return Discovery(engine, engine.describe(server, fetch), model or models[0].id, fetch)
 
 
 def _listed_models(listing: Reply) -> list[_Model]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from stallscope.engines.serving import Invocation, Serving
 from stallscope.run.manifest import Server
 from stallscope.run.tables import Role
 
@@ -78,3 +79,5 @@ class Engine:
     plugin_group: str | None = None
     # Adds what the engine's own routes say about it.
     describe: Callable[[Server, Fetch], Server] = lambda server, fetch: server
+    # None if a setting changes the bytes of a step in a way that is not known.
+    serving: Callable[[Invocation, Fetch], Serving | None] = lambda invocation, fetch: None

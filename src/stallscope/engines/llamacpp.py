@@ -1,12 +1,19 @@
 """llama.cpp's `llama-server`."""
 
+import re
 from contextlib import suppress
 from typing import Annotated
 
 import msgspec
 
 from stallscope.engines.engine import Advice, Engine, Fetch, Signal
+from stallscope.engines.serving import Invocation, Serving, flags_of
 from stallscope.run.manifest import Count, Server
+from stallscope.run.model import KV_BYTES
+
+# With these, a step is not one pass of the batch through the model as its file describes it.
+_OTHER_STEPS = re.compile(r"--(spec-.*|.*-draft|override-kv)|-(md|hfd|hfrd)")
+_KV_BYTES = {"f16": 2, "bf16": 2, "f32": 4, **KV_BYTES}
 
 
 class _Generation(msgspec.Struct):
@@ -17,6 +24,10 @@ class _Props(msgspec.Struct):
     total_slots: Count
     default_generation_settings: _Generation
     build_info: str | None = None
+
+
+class _Weights(msgspec.Struct):
+    model_path: str
 
 
 class _Shape(msgspec.Struct):
@@ -47,6 +58,23 @@ def _describe(server: Server, fetch: Fetch) -> Server:
         if (share := shape.n_vocab * shape.n_embd / shape.n_params) < 1:
             server = msgspec.structs.replace(server, output_layer_share=share)
     return server
+
+
+def _serving(invocation: Invocation, fetch: Fetch) -> Serving | None:
+    # Each flag has a variable, which the command line overrides.
+    given = {
+        "--" + name.removeprefix("LLAMA_ARG_").lower().replace("_", "-"): value
+        for name, value in invocation.environment.items()
+        if name.startswith("LLAMA_ARG_")
+    } | dict(flags_of(invocation.arguments))
+    kinds = [given.get(f"-ct{side}") or given.get(f"--cache-type-{side}", "f16") for side in "kv"]
+    if any(map(_OTHER_STEPS.fullmatch, given)) or not _KV_BYTES.keys() >= set(kinds):
+        return None
+    try:
+        path = msgspec.json.decode(fetch("/props") or b"", type=_Weights).model_path
+    except msgspec.DecodeError:
+        return None
+    return Serving(path, kv_element_bytes=sum(_KV_BYTES[kind] for kind in kinds) / 2)
 
 
 _FLAGS = {
@@ -80,4 +108,5 @@ ENGINE = Engine(
     full_length_fields={"ignore_eos": True},
     cache_switch_field="cache_prompt",
     describe=_describe,
+    serving=_serving,
 )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from stallscope.engines.engine import Engine
+from stallscope.engines.serving import flags_of
 from stallscope.run.manifest import Server
 
 _PLAIN_VALUE = re.compile(r"-?\d{1,9}|\w{1,16}")
@@ -13,10 +14,8 @@ _PLAIN_VALUE = re.compile(r"-?\d{1,9}|\w{1,16}")
 
 def with_command_line(server: Server, engine: Engine, arguments: Sequence[str]) -> Server:
     settings = dict(server.settings)
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        flag, joined, value = argument.partition("=")
-        if name := engine.flags.get(flag.replace("_", "-")):
-            value = value if joined else following
+    for flag, value in flags_of(arguments):
+        if name := engine.flags.get(flag):
             settings[name] = value if _PLAIN_VALUE.fullmatch(value) else "on"
     asked = settings.get(engine.slots_setting or "", "")
     slots = server.slots or (int(asked) if re.fullmatch(r"[1-9]\d{0,8}", asked) else None)

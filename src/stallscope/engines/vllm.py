@@ -1,19 +1,70 @@
 """vLLM."""
 
+import re
 from contextlib import suppress
 
 import msgspec
 
 from stallscope.engines.engine import Advice, Engine, Fetch, Signal
 from stallscope.engines.prometheus import labels_of
+from stallscope.engines.serving import Invocation, Serving, flags_of
 from stallscope.run.manifest import Server
+from stallscope.run.model import KV_BYTES
 from stallscope.run.tables import Role
 
 _CACHE_SETTINGS = ("block_size", "cache_dtype", "enable_prefix_caching", "num_gpu_blocks")
+# With these, a step is not one pass of the batch through the model that the server names.
+_OTHER_STEPS = re.compile(
+    r"--(spec-|specul|hf-over|hf-config|quantization-c|diffusion).*|-(sc|dc)(\..*)?"
+    r"|--(config|revision|download-dir)"
+)
+# A long flag may be cut short.
+_OTHER_SPLITS = re.compile(
+    r"--(pipeline|data|(decode|prefill)-context)-parallel(-size)?|-(pp|dp|dcp|pcp)"
+)
+_FLAGS_OF_BYTES = {
+    "tensor": re.compile(r"--tensor-p[\w-]*|-tp"),
+    "quantization": re.compile(r"--quantization|-q"),
+    "dtype": re.compile(r"--dtype"),
+    "kv": re.compile(r"--kv-cache-dtype"),
+}
 
 
 class _Version(msgspec.Struct):
     version: str
+
+
+class _Model(msgspec.Struct):
+    root: str
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+def _serving(invocation: Invocation, fetch: Fetch) -> Serving | None:
+    given = {"tensor": "1", "quantization": "None", "dtype": "auto", "kv": "auto"}
+    for flag, value in flags_of(invocation.arguments):
+        if _OTHER_STEPS.fullmatch(flag) or (_OTHER_SPLITS.fullmatch(flag) and value != "1"):
+            return None
+        given |= {name: value for name, flags in _FLAGS_OF_BYTES.items() if flags.fullmatch(flag)}
+    kv = re.sub(r"^fp8_e\dm\d$", "fp8", given["kv"])
+    if kv not in ("auto", *KV_BYTES) or not re.fullmatch(r"[1-9]\d{0,3}", given["tensor"]):
+        return None
+    try:
+        # Adapters are listed after the model.
+        root = msgspec.json.decode(fetch("/v1/models") or b"", type=_Models).data[0].root
+    except (msgspec.DecodeError, IndexError):
+        return None
+    return Serving(
+        model=root,
+        # Left to itself, it halves 32-bit weights.
+        float_bytes=4 if given["dtype"] in ("float", "float32") else 2,
+        kv_element_bytes=KV_BYTES.get(kv),
+        quantised=given["quantization"] != "None",
+        to_fp8=given["quantization"].startswith("fp8"),
+        tensor_parallel=int(given["tensor"]),
+    )
 
 
 def _describe(server: Server, fetch: Fetch) -> Server:
@@ -85,4 +136,5 @@ ENGINE = Engine(
     request_id_header="X-Request-Id",
     plugin_group="vllm.general_plugins",
     describe=_describe,
+    serving=_serving,
 )

@@ -4,7 +4,7 @@ import importlib.util
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -45,12 +45,15 @@ class Repository:
         return io.BufferedReader(_Ranges(hf_hub_url(self._name, name, revision=self._revision)))
 
 
-def cached_snapshot(name: str, environment: Mapping[str, str]) -> Path | None:
+def cached_snapshot(
+    name: str, environment: Mapping[str, str], as_it_sees: Callable[[Path], Path] = Path
+) -> Path | None:
     """Found as the hub's client would find it in a process with that environment."""
     caches = environment.get("XDG_CACHE_HOME") or f"{environment.get('HOME', '~')}/.cache"
     home = environment.get("HF_HOME") or f"{caches}/huggingface"
     cache = environment.get("HF_HUB_CACHE") or environment.get("HUGGINGFACE_HUB_CACHE")
-    repository = Path(cache or f"{home}/hub").expanduser() / f"models--{name.replace('/', '--')}"
+    folder = as_it_sees(Path(cache or f"{home}/hub").expanduser())
+    repository = folder / f"models--{name.replace('/', '--')}"
     main = repository / "refs" / "main"
     commit = main.read_text("ascii", "replace").strip() if main.is_file() else ""
     return repository / "snapshots" / commit if re.fullmatch(r"[0-9a-f]{40}", commit) else None

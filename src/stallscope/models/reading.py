@@ -16,7 +16,7 @@ from stallscope.models.hub import HubError, Repository, cached_snapshot
 from stallscope.models.store import Folder, Store, shards_of
 from stallscope.run.model import ModelShape
 
-HUB_NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]{0,95})/\w[\w.-]{0,95})(?::(?P<tag>[\w.-]+))?")
+_HUB_NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]{0,95})/\w[\w.-]{0,95})(?::(?P<tag>[\w.-]+))?")
 
 _FILE_SUFFIXES = (".json", gguf.SUFFIX, headers.SUFFIX)
 _MAX_LISTED = 12
@@ -45,7 +45,7 @@ def _read(name: str, hub: bool) -> ModelShape:
         return _read_store(Folder(path))
     if path.exists() or path.is_symlink():
         return _read_file(Folder(path.parent), path.name)
-    match = HUB_NAME.fullmatch(name)
+    match = _HUB_NAME.fullmatch(name)
     if not match or match["name"].endswith(_FILE_SUFFIXES) or Path(match["owner"]).exists():
         raise InputError(
             "there is no such file or folder. A hub name is OWNER/NAME, where OWNER is no folder"

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from stallscope.run.clock import WallClock
+from stallscope.run.model import ModelShape
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -103,6 +104,8 @@ class Server(msgspec.Struct, frozen=True):
     settings: dict[str, str] = {}
     # How long it took to answer, if stallscope started it.
     ready_after_s: float | None = None
+    # Known only with the manifest's `model`.
+    tensor_parallel: Count = 1
 
 
 class Hardware(msgspec.Struct, frozen=True):
@@ -158,6 +161,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     server: Server
     hardware: Hardware
     caches: Caches
+    # In the types that the server holds it in.
+    model: ModelShape | None = None
     deep: bool = False
     missing: tuple[Blindspot, ...] = ()
     ending: Ending = Ending.RECORDER_GONE

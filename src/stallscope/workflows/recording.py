@@ -19,6 +19,7 @@ from stallscope.load.plan import Plan, plan_load
 from stallscope.load.tally import Tally
 from stallscope.load.traffic.caching import describe_isolation
 from stallscope.observe import conditions
+from stallscope.observe.listener import find_server
 from stallscope.observe.scraper import Scraper
 from stallscope.run.clock import map_wall_clock, now_ns
 from stallscope.run.manifest import SERVER_LOG_FILE, Caches, Ending, Manifest
@@ -54,7 +55,8 @@ def record(
         found = discover(address, plan.named_model, load.timeout)
         plan = plan.for_model(found.model)
         instruments = Instruments(address, found.engine, access, lambda: tally.workers_ns)
-        writer = RunWriter(path, _manifest(found, plan, instruments, ready_after_s))
+        manifest = _manifest(found, plan, instruments, ready_after_s)
+        writer = RunWriter(path, _with_model(manifest, address, found, access))
         emit = instruments.listen_to_load(writer.emit)
         loading = Loading(address, found.engine, plan, writer, tally, progress, emit)
         with _away_from(instruments.engine_cpus):
@@ -87,6 +89,16 @@ def _manifest(
         deep=bool(access and access.deep),
         missing=tuple(instruments.missing),
     )
+
+
+def _with_model(
+    manifest: Manifest, address: Address, found: Discovery, access: Access | None
+) -> Manifest:
+    if not (access and isinstance(pid := find_server(address, access.pid), int)):
+        return manifest
+    from stallscope.workflows.served import with_served_model
+
+    return with_served_model(manifest, found, pid)
 
 
 def _run(writer: RunWriter, loading: Loading, scraper: Scraper, instruments: Instruments) -> None:

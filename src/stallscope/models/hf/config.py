@@ -81,7 +81,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     sliding_window: Amount | None = None
     use_sliding_window: bool | None = None
     sliding_window_pattern: Dimension | str | None = None
-    max_window_layers: Amount | None = None
+    max_window_layers: Amount = 28
     attention_chunk_size: Amount | None = None
     full_attention_interval: Dimension | None = None
 
@@ -128,6 +128,9 @@ def read_config(store: Store, name: str) -> Config:
     shared = ("model_type", "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
     text = identity.text_config or identity.llm_config or outer
     fields = text | {key: outer[key] for key in shared if key in outer and text.get(key) is None}
+    if outer.get("tie_word_embeddings") not in (None, fields.get("tie_word_embeddings")):
+        # Engines differ in which of the two they believe, so the headers decide.
+        fields["tie_word_embeddings"] = None
     for key, spellings in _SPELLINGS.items():
         for spelling in spellings:
             if fields.get(key) is None and fields.get(spelling) is not None:

@@ -65,13 +65,19 @@ FAMILIES = {
     "gemma": _GEMMA,
     "gemma2": _GEMMA2,
     "gemma3_text": _GEMMA3,
-    "gemma4_text": replace(_GEMMA3, has_layout=False).given(global_head_dim=512),
+    "gemma4_text": replace(_GEMMA3, has_layout=False).given(
+        global_head_dim=512, sliding_window=512
+    ),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "kimi_k2"), _DEEPSEEK),
     "glm4_moe_lite": _DEEPSEEK.given(first_k_dense_replace=1),
     "glm4": Family(norms=4).given(head_dim=128, **_QKV_BIAS),
     "glm4_moe": Family(qk_norm="each-head").given(use_qk_norm=False, attention_out_bias=False),
     "gpt_oss": Family(sinks=True).given(
-        head_dim=64, attention_bias=True, mlp_bias=True, sliding_window_pattern=2
+        head_dim=64,
+        attention_bias=True,
+        mlp_bias=True,
+        sliding_window=128,
+        sliding_window_pattern=2,
     ),
     "minimax_m2": _OLMO2.given(head_dim=128),
     "olmo2": _OLMO2,

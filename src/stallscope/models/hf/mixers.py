@@ -72,7 +72,7 @@ def _implied(config: Config, index: int) -> Mixer:
     if isinstance(pattern := config.sliding_window_pattern, str):
         raise InputError("a sliding_window_pattern of letters is not understood")
     late = config.family and config.family.late_windows
-    early = late and index < (config.max_window_layers or 0)
+    early = late and index < config.max_window_layers
     return Mixer.FULL if early or (pattern and (index + 1) % pattern == 0) else Mixer.SLIDING
 
 

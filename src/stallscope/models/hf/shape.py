@@ -67,7 +67,8 @@ def _doubts(config: Config, parts: Parts) -> Iterator[str]:
             "so it is assumed to attend and to route like Llama and Mixtral."
         )
     elif layout.has_layout(config):
-        matrices = layout.implied_matrices(config, config.family)
+        tied = config.tie_word_embeddings or not parts.has_own_output
+        matrices = layout.implied_matrices(replace(config, tie_word_embeddings=tied), config.family)
         implied = sum(each.rows * each.columns * each.copies for each in matrices)
         if abs(parts.parameters - implied) > _TOLERANCE * implied:
             yield (

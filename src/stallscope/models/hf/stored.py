@@ -10,7 +10,7 @@ from stallscope.models.hf.quantisation import Quantisation
 from stallscope.models.parts import Role
 from stallscope.run.model import Weights
 
-_EMBEDDING = re.compile(r"(?:^|(?<=\.))(?:embed_tokens|wte|embed_in|embeddings)\.")
+_EMBEDDING = re.compile(r"(?:^|(?<=\.))(?:embed_tokens|wte|embed_in|embeddings?)\.")
 _LOOKUP = re.compile(r"(?:wpe|embed_positions|embed_tokens_per_layer)\.")
 _OUTPUT = re.compile(r"(?:^|\.)(?:lm_head|embed_out)\.")
 _ASIDE = re.compile(

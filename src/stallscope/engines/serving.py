@@ -1,0 +1,33 @@
+"""Which weights a server runs, and the settings that change the bytes of its steps."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """How the server's process was started. It may hold secrets, and is never stored."""
+
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Serving:
+    """`model` is a path of the server's, or a hub name. What is None is as the files have it."""
+
+    model: str
+    float_bytes: int | None = None
+    kv_element_bytes: float | None = None
+    # A quantisation was asked for, which plain weights get on loading; and whether it is FP8.
+    quantised: bool = False
+    to_fp8: bool = False
+    tensor_parallel: int = 1
+
+
+def flags_of(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each flag, with `-` for `_`, and its value or else the next word."""
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        flag, joined, value = argument.partition("=")
+        if flag.startswith("-"):
+            yield flag.replace("_", "-"), value if joined else following
