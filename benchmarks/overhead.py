@@ -33,7 +33,7 @@ from stallscope.run.tables import Chunk
 
 _SETTLE_NS = 40_000_000
 _FEWEST_BLOCKS = 4
-_STALL_FACTOR = 3
+_LONG_ANSWER = Load(input_tokens=128, output_tokens=4096, requests=1)
 
 
 def probe_blocks(server):
@@ -77,12 +77,6 @@ def deep_blocks(server):
         yield timed
 
 
-def one_long_request(server, seconds, out):
-    trial = bench(server.url, replace(ONE, duration=None, requests=1), out=out, html=False)
-    tokens = round(seconds * 1000 / trial.stages[0].tpot_ms.mean)
-    return Load(input_tokens=128, output_tokens=tokens, requests=1)
-
-
 def compare(tpot_ms, on):
     """The mean TPOT without, the share that the blocks `on` add to it, and the interval's reach."""
     if len(on) < _FEWEST_BLOCKS:
@@ -96,28 +90,25 @@ def compare(tpot_ms, on):
 
 
 def by_parts(server, seconds, out):
-    def timed(method, load):
+    def timed(method, name):
         call_worker(server, method)
-        bench(server.url, load, out=out / method, html=False)
-        (out / f"{method}.json").write_bytes(reply := call_worker(server, "end_timing"))
+        bench(server.url, _LONG_ANSWER, out=out / name, html=False)
+        (out / f"{name}.json").write_bytes(reply := call_worker(server, "end_timing"))
         return json.loads(reply)["results"][0]
 
-    load = one_long_request(server, seconds, out / "trial")
-    plain = timed("time_steps", replace(load, output_tokens=load.output_tokens // 4))
+    plain = timed("time_steps", "plain")
     writer = plain["writer_ns"] / plain["elapsed_ns"]
-    steps_ms = np.diff(timed("alternate_probe", load)["stamps_ns"]) / 1e6
-    blocks_ms = steps_ms[: len(steps_ms) // BLOCK_STEPS * BLOCK_STEPS].reshape(-1, BLOCK_STEPS)
+    blocks_ms, on, until = np.empty((0, BLOCK_STEPS)), [], time.monotonic() + seconds
+    while time.monotonic() < until:
+        steps_ms = np.diff(timed("alternate_probe", str(len(on)))["stamps_ns"]) / 1e6
+        more = steps_ms[: len(steps_ms) // BLOCK_STEPS * BLOCK_STEPS].reshape(-1, BLOCK_STEPS)
+        on += range(len(blocks_ms) + 1, len(blocks_ms) + len(more) - 1, 2)
+        blocks_ms = np.concatenate([blocks_ms, more])
     # The first step of a block holds the switch, and the second takes in the results of the first.
-    on = range(1, len(blocks_ms) - 1, 2)
     without_ms, hooks, reach = compare(blocks_ms[:, 2:].mean(axis=1), on)
-    cost = hooks + writer
-    stalled = blocks_ms[:, 2:].max(axis=1) > _STALL_FACTOR * without_ms
-    calm = [i for i in on if not stalled[i - 1 : i + 2].any()]
-    _, calm_hooks, calm_reach = compare(blocks_ms[:, 2:].mean(axis=1), calm)
     return (
         f"TPOT {without_ms:.2f} ms, hooks {hooks:+.2%} and writer {writer:.2%}: "
-        f"{_interval(cost, reach)}, {len(on)} blocks; {_interval(calm_hooks + writer, calm_reach)} "
-        f"without {stalled[1::2].sum()} stalls with the hooks and {stalled[::2].sum()} without"
+        f"{_interval(hooks + writer, reach)}, {len(on)} blocks"
     )
 
 
@@ -127,7 +118,7 @@ def _interval(cost, reach):
 
 def interleaved(server, blocks, seconds, out):
     """`blocks` start with the observer off, and alternate."""
-    load = one_long_request(server, seconds, out / "trial")
+    load = replace(_LONG_ANSWER, requests=None, duration=seconds)
     with ThreadPoolExecutor(1) as pool:
         running, spans = pool.submit(bench, server.url, load, out=out / "run", html=False), []
         while not running.done():
@@ -137,7 +128,8 @@ def interleaved(server, blocks, seconds, out):
     times_ns, so_far = run.column(Chunk, "time_ns"), np.cumsum(run.column(Chunk, "tokens"))
     first, last = np.searchsorted(times_ns, np.array(spans).T).clip(max=len(times_ns) - 1)
     tpot_ms = (times_ns[last] - times_ns[first]) / np.maximum(so_far[last] - so_far[first], 1) / 1e6
-    whole = (first > 0) & (last < len(times_ns) - 1)
+    requests = run.column(Chunk, "request")
+    whole = (first > 0) & (last < len(times_ns) - 1) & (requests[first - 1] == requests[last])
     on = [i for i in range(1, len(spans) - 1, 2) if whole[i - 1 : i + 2].all()]
     without_ms, cost, reach = compare(tpot_ms, on)
     return f"TPOT {without_ms:.2f} ms, {_interval(cost, reach)}, {len(on)} blocks"

@@ -16,9 +16,10 @@ SPARSE_EVERY = 32
 
 # So many replays after any other step are timed, since the device may still be busy with that.
 _AFTER_A_CHANGE = 3
-# The host is the slower side if the device starts the model at once, and needs less than this
-# share of the host's time for it.
+# The host is the slower side if the device starts the model at once. That also happens to a host
+# that waits for each result, so a long pass must take less than this share of the host's time.
 _AT_ONCE_NS = 100_000
+_SHORT_PASS_NS = 3_000_000
 _DEVICE_SHARE = 0.7
 _MAX_UNREAD = 4096
 # Reading holds the GIL. In short turns, it fits into the lead that the host has on the device.
@@ -105,9 +106,10 @@ class DeviceTimer:
             times_ns[index] = forward_ns, launched_ns, max([launched_ns, *end_ns]), error_ns
             clock.give_back(step.events)
             if step.graph == Graph.FULL:
+                longest_ns = max(_SHORT_PASS_NS, _DEVICE_SHARE * (step.end_ns - step.start_ns))
                 host_bound.append(
                     forward_ns - step.forward_ns < _AT_ONCE_NS + error_ns
-                    and launched_ns - forward_ns < _DEVICE_SHARE * (step.end_ns - step.start_ns)
+                    and launched_ns - forward_ns < longest_ns
                 )
             if not count % _TIMED_STEPS_IN_TURN and not self._sparse:
                 time.sleep(_REST_S)
