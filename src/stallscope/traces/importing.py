@@ -22,7 +22,7 @@ def import_traces(paths: Sequence[Path], out: Path, progress: Progress | None = 
     candidates = find_files(paths)
     # Beside the run, since the system's temporary directory is often small or in memory.
     with writing_trace_run(out) as writer, tempfile.TemporaryFile(dir=out) as scratch:
-        store = Store(scratch)
+        store = Store(out, scratch)
         left_out = _read_all(candidates, store, progress or (lambda done, total: None))
         _check_each_gave_a_trace(paths, candidates, left_out)
         store.write(writer)
@@ -47,6 +47,8 @@ def _read_all(
 
     for candidate in candidates:
         try:
+            if candidate.repeats_others:
+                raise NoTraceError(candidate.path, "is a merged copy of the ranks beside it")
             _read(candidate.path, store, on_read)
         except NoTraceError as error:
             if candidate.named:

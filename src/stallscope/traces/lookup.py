@@ -1,5 +1,6 @@
 """Dictionaries that fill themselves, so that a known key costs no call of Python code."""
 
+import struct
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -25,7 +26,7 @@ class Lookup(dict[K, int]):
         return value
 
     def each(self, keys: Sequence[K]) -> NDArray[np.int32]:
-        return np.fromiter(map(self.__getitem__, keys), np.int32, len(keys))
+        return _each(self, keys)
 
 
 class Numbering(dict[str, int]):
@@ -47,4 +48,8 @@ class Numbering(dict[str, int]):
         return number
 
     def each(self, texts: Sequence[str]) -> NDArray[np.int32]:
-        return np.fromiter(map(self.__getitem__, texts), np.int32, len(texts))
+        return _each(self, texts)
+
+
+def _each(numbers: dict[K, int], keys: Sequence[K]) -> NDArray[np.int32]:
+    return np.frombuffer(struct.pack(f"{len(keys)}i", *map(numbers.__getitem__, keys)), np.int32)

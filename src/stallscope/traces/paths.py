@@ -4,7 +4,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -20,6 +20,7 @@ class Candidate:
     size_bytes: int
     named: bool
     folders: tuple[Path, ...]
+    repeats_others: bool = False
 
 
 def find_files(paths: Sequence[Path]) -> list[Candidate]:
@@ -39,7 +40,19 @@ def find_files(paths: Sequence[Path]) -> list[Candidate]:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
         if len(found) > MAX_FILES:
             raise InputError(f"there are over {MAX_FILES} files in {path}; name the traces in it")
-    return list(found.values())
+    files = [candidate.path for candidate in found.values()]
+    return [
+        replace(each, repeats_others=not each.named and _merged_from(each.path, files))
+        for each in found.values()
+    ]
+
+
+def _merged_from(path: Path, files: list[Path]) -> bool:
+    """SGLang writes `merged-ID.trace.json.gz` beside each rank's `ID-TP-0.trace.json.gz`."""
+    found = re.match(r"merged-(.+)\.trace\.json", path.name)
+    return found is not None and any(
+        file.parent == path.parent and file.name.startswith(f"{found[1]}-TP-") for file in files
+    )
 
 
 def _files(path: Path) -> Iterator[Path]:

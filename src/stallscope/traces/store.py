@@ -6,6 +6,7 @@ A file may give its clock's base after its events, and a table's names precede i
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import msgspec
@@ -59,7 +60,10 @@ class _Table:
 
 
 class Store:
-    def __init__(self, scratch: IO[bytes]) -> None:
+    """A reader may keep temporary files of its own in `folder`."""
+
+    def __init__(self, folder: Path, scratch: IO[bytes]) -> None:
+        self.folder = folder
         self.files: list[TraceFile] = []
         self.processes: list[TracedProcess] = []
         self._scratch = scratch

@@ -21,9 +21,9 @@ class Args(msgspec.Struct, frozen=True, gc=False):
     """What few events need stays text until one does."""
 
     correlation: Whole = UNKNOWN
-    device: Whole | None = None
+    device: Whole | str | None = None
     stream: Whole | str | None = None
-    size_bytes: Whole = field(default=0, name="bytes")
+    size_bytes: Whole | None = field(default=0, name="bytes")
     shapes: Raw = field(default=_ABSENT, name="Input Dims")
     old_shapes: Raw = field(default=_ABSENT, name="Input dims")
     types: Raw = field(default=_ABSENT, name="Input type")
@@ -46,7 +46,7 @@ class Event(msgspec.Struct, frozen=True, gc=False):
     name: str = ""
     pid: int | str = ""
     tid: int | str = ""
-    ts: int | float = _NAN
+    ts: Whole | float = _NAN
     dur: float = _NAN
     args: Args = Args()
 

@@ -9,11 +9,11 @@ import msgspec
 
 from stallscope.run.trace_tables import TracedDevice
 from stallscope.traces.limits import MAX_TIME_NS
+from stallscope.traces.naming import device_name
 
 T = TypeVar("T")
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _Base = Annotated[int, msgspec.Meta(ge=0, le=MAX_TIME_NS)]
-_MAX_NAME_LENGTH = 100
 
 
 class Distributed(msgspec.Struct, frozen=True):
@@ -65,7 +65,7 @@ def _traced(device: _Device) -> TracedDevice:
     major = device.compute_major or device.major
     return TracedDevice(
         device.id,
-        "".join(filter(str.isprintable, device.name[:_MAX_NAME_LENGTH])),
+        device_name(device.name),
         f"{major}.{device.compute_minor or device.minor}" if major else "",
         device.num_sms or device.multi_processor_count,
         device.total_global_mem,

@@ -1,16 +1,21 @@
 """Reads one file of the PyTorch profiler."""
 
+import re
+from pathlib import Path
+
 from stallscope.errors import InputError
-from stallscope.run.trace_tables import TracedDevice, TracedProcess, TraceFile
-from stallscope.traces.naming import rank_in
+from stallscope.run.trace_tables import HostSpan, SpanKind, TracedDevice, TracedProcess, TraceFile
+from stallscope.traces.naming import rank_of_file
 from stallscope.traces.pytorch.metadata import Metadata, read_metadata
 from stallscope.traces.pytorch.rows import RowMaker
 from stallscope.traces.pytorch.stream import EventStream
+from stallscope.traces.pytorch.threads import same_threads
 from stallscope.traces.source import NoTraceError, Source
 from stallscope.traces.store import Reading, Store
 
 # Kineto begins with a few events for each device and thread, not this many.
 _MAX_FOREIGN_EVENTS = 100_000
+_AXIS = re.compile(r"([TP]P)(\d{1,4})")
 
 
 def read_pytorch(source: Source, store: Store) -> Reading:
@@ -38,22 +43,31 @@ def read_pytorch(source: Source, store: Store) -> Reading:
     file = TraceFile(
         source.name, "pytorch", source.size_bytes, stream.cut_short, skipped, with_stacks
     )
-    return Reading(file, _processes(source.name, rows, metadata), metadata.base_ns)
+    aliases = same_threads(
+        rows.threads[SpanKind.CALL],
+        rows.threads[SpanKind.OPERATOR],
+        lambda: store.of_this_file(HostSpan),
+    )
+    return Reading(file, _processes(source.path, rows, metadata), metadata.base_ns, aliases)
 
 
-def _processes(file_name: str, rows: RowMaker, metadata: Metadata) -> tuple[TracedProcess, ...]:
+def _processes(path: Path, rows: RowMaker, metadata: Metadata) -> tuple[TracedProcess, ...]:
+    labels = list(rows.labels) or [""]
     rank, world_size = metadata.distributed.rank, metadata.distributed.world_size
     if rank is None or not 0 <= rank < 2**31:
-        rank = rank_in(file_name)
+        rank = rank_of_file(path)
+    devices: list[list[TracedDevice]] = [[] for _ in labels]
+    for pid, index in sorted(rows.devices):
+        devices[pid].append(metadata.devices.get(index, TracedDevice(index)))
+    ranks = _merged_ranks(labels) if any(labels) else [rank]
     return tuple(
-        TracedProcess(
-            file=0,
-            rank=rank_in(label) if label else rank,
-            world_size=world_size,
-            devices=tuple(
-                metadata.devices.get(index, TracedDevice(index))
-                for index in sorted(rows.devices[pid])
-            ),
-        )
-        for pid, label in enumerate(rows.labels or [""])
+        TracedProcess(0, rank, world_size, tuple(used))
+        for rank, used in zip(ranks, devices, strict=True)
     )
+
+
+def _merged_ranks(labels: list[str]) -> list[int | None]:
+    """SGLang numbers the tensor ranks within each stage of a pipeline."""
+    places = [{axis: int(at) for axis, at in _AXIS.findall(label)} for label in labels]
+    width = 1 + max(place.get("TP", 0) for place in places)
+    return [place.get("PP", 0) * width + place["TP"] if "TP" in place else None for place in places]

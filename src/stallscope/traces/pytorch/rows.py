@@ -1,11 +1,9 @@
-"""Turns blocks of events into columns."""
+"""Turns blocks of events into the rows of the tables."""
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
-from decimal import Decimal
+from collections.abc import Iterator
 from enum import IntEnum
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,18 +12,23 @@ from numpy.typing import NDArray
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.tables import UNKNOWN
 from stallscope.run.trace_tables import HostSpan, Matmul, SpanKind
-from stallscope.traces.limits import MAX_DURATION_NS, MAX_PROCESSES, MAX_THREADS, MAX_TIME_NS
+from stallscope.traces.limits import MAX_PROCESSES, MAX_THREADS
 from stallscope.traces.lookup import Lookup, Numbering
-from stallscope.traces.naming import call_name
+from stallscope.traces.naming import call_name, copy_name, memset_name
 from stallscope.traces.pytorch import sizes
+from stallscope.traces.pytorch.columns import Timed, integers, numbers_or_tracks
 from stallscope.traces.pytorch.events import Event
+from stallscope.traces.pytorch.threads import Thread
 from stallscope.traces.store import Store
 
 MIN_PYTHON_US = 20
 
-_KERNELS = ("kernel",)
-_COPIES = ("gpu_memcpy", "memcpy")
-_MEMSETS = ("gpu_memset", "memset")
+_COPIES = {
+    "gpu_memcpy": copy_name,
+    "memcpy": copy_name,
+    "gpu_memset": memset_name,
+    "memset": memset_name,
+}
 _SPANS = {
     "cuda_runtime": SpanKind.CALL,
     "cuda_driver": SpanKind.CALL,
@@ -36,13 +39,13 @@ _SPANS = {
     "python_function": SpanKind.PYTHON,
     "overhead": SpanKind.OVERHEAD,
 }
-_KNOWN = {*_KERNELS, *_COPIES, *_MEMSETS, *_SPANS, "trace"}
-# Before 2022 these were written as operators.
+# A trace in which nothing ran still has the profiler's own span, of category `Trace`.
+_KNOWN = {"kernel", *_COPIES, *_SPANS, "trace"}
+# Older versions wrote these as operators.
 _ANNOTATIONS = ("ProfilerStep#", "enumerate(DataLoader)", "Optimizer.", "nccl:")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 # SGLang's merged trace puts `[TP01-DP00]` before the `pid` of each rank's events.
 _RANK_LABEL = re.compile(r"\[[^\]]*\]")
-_LAST_NUMBER = re.compile(r"(\d{1,18})\D*$")
 
 
 class _Role(IntEnum):
@@ -52,26 +55,19 @@ class _Role(IntEnum):
     GLOO = 3
 
 
-@dataclass(frozen=True)
-class _Timed:
-    events: list[Event]
-    pid: NDArray[np.int32]
-    start_ns: NDArray[np.int64]
-    end_ns: NDArray[np.int64]
-
-
 class RowMaker:
     """`labels` numbers the file's processes. Only a merged trace has more than one."""
 
     def __init__(self, store: Store) -> None:
         self.labels = Numbering("processes", MAX_PROCESSES)
-        self.devices: defaultdict[int, set[int]] = defaultdict(set)
+        self.devices: set[tuple[int, int]] = set()
+        self.threads: defaultdict[SpanKind, set[Thread]] = defaultdict(set)
         self.categories: set[str] = set()
         self.kept = self.skipped = 0
         self._store = store
         self._pids = Lookup[int | str](lambda pid: self.labels[_label(pid)])
         threads = Numbering("threads", MAX_THREADS)
-        self._threads = Lookup[int | str](lambda tid: threads[str(tid)])
+        self._tids = Lookup[int | str](lambda tid: threads[str(tid)])
         self._roles = Lookup(_role)
         names = store.names(HostSpan)
         self._names: dict[SpanKind, Lookup[str] | Numbering] = dict.fromkeys(SpanKind, names)
@@ -84,112 +80,102 @@ class RowMaker:
             if event.ph == "X":
                 groups[event.cat].append(event)
         for spelling, group in groups.items():
-            if (category := spelling.lower()) not in _KNOWN:
-                continue
-            self.categories.add(category)
-            if category in _SPANS:
-                self._add_spans(group, _SPANS[category])
-            elif category != "trace":
-                self._add_kernels(self._timed(group), category)
+            if (category := spelling.lower()) in _KNOWN:
+                self.categories.add(category)
+                self._add_group(group, category)
 
-    def _timed(self, events: list[Event]) -> _Timed:
-        starts_us = [event.ts for event in events]
-        rough_us = _floats(starts_us)
-        duration_us = _floats([event.dur for event in events])
-        sound = (np.abs(rough_us) < MAX_TIME_NS / 1000) & (duration_us >= 0)
-        sound &= duration_us < MAX_DURATION_NS / 1000
-        if not (sound.all() and all(event.name for event in events)):
-            kept = [event for event in compress(events, sound) if event.name]
-            self.skipped += len(events) - len(kept)
-            return self._timed(kept)
-        self.kept += len(events)
-        start_ns = _nanoseconds(starts_us, rough_us)
-        end_ns = start_ns + np.rint(duration_us * 1000).astype(np.int64)
-        return _Timed(events, self._pids.each([event.pid for event in events]), start_ns, end_ns)
+    def _add_group(self, events: list[Event], category: str) -> None:
+        if category == "trace":
+            return
+        if category == "python_function":
+            # Not `>=`, so that a call without a duration is counted as skipped.
+            events = [event for event in events if not event.dur < MIN_PYTHON_US]
+        timed = Timed(events)
+        self.kept += len(timed.events)
+        self.skipped += len(events) - len(timed.events)
+        if not timed.events:
+            return
+        pids = self._pids.each([event.pid for event in timed.events])
+        if category in _SPANS:
+            self._add_spans(timed, pids, _SPANS[category])
+        else:
+            self._add_kernels(timed, pids, category)
 
-    def _add_kernels(self, timed: _Timed, category: str) -> None:
-        events = timed.events
+    def _add_kernels(self, timed: Timed, pids: NDArray[np.int32], category: str) -> None:
+        events, names = timed.events, timed.names
         all_args = [event.args for event in events]
-        devices = _numbers([args.device for args in all_args], events, "pid")
-        for pid in set(timed.pid.tolist()):
-            self.devices[pid].update(devices[timed.pid == pid].tolist())
-        names = [event.name for event in events]
+        devices = numbers_or_tracks([args.device for args in all_args], events, "pid")
+        self.devices |= _pairs(pids, devices)
         copied_bytes: Any = UNKNOWN
-        if category not in _KERNELS:
-            names = [_copy_name(name, category) for name in names]
-            copied_bytes = [max(args.size_bytes, 0) for args in all_args]
+        if category in _COPIES:
+            names = list(map(_COPIES[category], names))
+            copied_bytes = [max(args.size_bytes or 0, 0) for args in all_args]
         self._store.add(
             Kernel,
             len(events),
-            pid=timed.pid,
+            pid=pids,
             name=self._store.names(Kernel).each(names),
             device=devices,
-            stream=_numbers([args.stream for args in all_args], events, "tid"),
-            correlation=_integers([args.correlation for args in all_args]),
+            stream=numbers_or_tracks([args.stream for args in all_args], events, "tid"),
+            correlation=integers([args.correlation for args in all_args]),
             start_ns=timed.start_ns,
             end_ns=timed.end_ns,
             copied_bytes=copied_bytes,
         )
-        self._store.add_rows(
-            [
-                sizes.kernel_message(args, int(timed.pid[row]), int(timed.start_ns[row]))
-                for row, args in enumerate(all_args)
-                if args.collective
-            ]
-        )
+        rows = [row for row, args in enumerate(all_args) if args.collective]
+        collectives = _chosen(timed, rows, pids, timed.start_ns)
+        self._store.add_rows([sizes.kernel_message(*each) for each in collectives])
 
-    def _add_spans(self, events: list[Event], kind: SpanKind) -> None:
-        if kind is SpanKind.PYTHON:
-            events = [event for event in events if not event.dur < MIN_PYTHON_US]
-        timed = self._timed(events)
-        events = timed.events
-        names = [event.name for event in events]
-        threads = self._threads.each([event.tid for event in events])
+    def _add_spans(self, timed: Timed, pids: NDArray[np.int32], kind: SpanKind) -> None:
+        threads = self._tids.each([event.tid for event in timed.events])
+        self.threads[kind] |= _pairs(pids, threads)
         kinds: Any = kind
         correlations: Any = UNKNOWN
         if kind is SpanKind.CALL:
-            correlations = _integers([event.args.correlation for event in events])
+            correlations = integers([event.args.correlation for event in timed.events])
         elif kind in (SpanKind.OPERATOR, SpanKind.ANNOTATION):
-            roles = self._roles.each(names)
-            kinds = np.where(roles >= _Role.ANNOTATION, SpanKind.ANNOTATION, kind)
-            self._add_sizes(timed, threads, roles)
+            roles = self._roles.each(timed.names)
+            kinds = np.where(roles >= _Role.ANNOTATION.value, SpanKind.ANNOTATION.value, kind.value)
+            self._add_sizes(timed, pids, threads, roles)
         self._store.add(
             HostSpan,
-            len(events),
-            pid=timed.pid,
+            len(threads),
+            pid=pids,
             thread=threads,
             kind=kinds,
-            name=self._names[kind].each(names),
+            name=self._names[kind].each(timed.names),
             start_ns=timed.start_ns,
             end_ns=timed.end_ns,
             correlation=correlations,
         )
 
-    def _add_sizes(self, timed: _Timed, threads: NDArray[np.int32], roles: NDArray[Any]) -> None:
-        def having(role: _Role) -> Any:
-            rows = np.flatnonzero(roles == role)
-            columns = (
-                rows,
-                timed.pid[rows],
-                threads[rows],
-                timed.start_ns[rows],
-                timed.end_ns[rows],
-            )
-            return zip(*(column.tolist() for column in columns), strict=True)
-
+    def _add_sizes(
+        self, timed: Timed, pids: NDArray[Any], threads: NDArray[Any], roles: NDArray[Any]
+    ) -> None:
+        rows = np.flatnonzero(roles == _Role.MATMUL.value).tolist()
+        products = _chosen(timed, rows, pids, threads, timed.start_ns, timed.end_ns)
         self._store.add_rows(
             [
                 Matmul(pid, thread, start_ns, end_ns, *size)
-                for row, pid, thread, start_ns, end_ns in having(_Role.MATMUL)
-                if (size := sizes.matmul_size(timed.events[row]))
+                for event, pid, thread, start_ns, end_ns in products
+                if (size := sizes.matmul_size(event))
             ]
         )
-        self._store.add_rows(
-            [
-                sizes.gloo_message(timed.events[row], pid, start_ns)
-                for row, pid, _, start_ns, _ in having(_Role.GLOO)
-            ]
-        )
+        rows = np.flatnonzero(roles == _Role.GLOO.value).tolist()
+        collectives = _chosen(timed, rows, pids, timed.start_ns)
+        self._store.add_rows([sizes.gloo_message(*each) for each in collectives])
+
+
+def _chosen(timed: Timed, rows: list[int], *columns: NDArray[Any]) -> Iterator[Any]:
+    """Each of these rows' event, with its value in each column."""
+    events = [timed.events[row] for row in rows]
+    return zip(events, *(column[rows].tolist() for column in columns), strict=True)
+
+
+def _pairs(pids: NDArray[Any], values: NDArray[Any]) -> set[tuple[int, int]]:
+    changes = np.flatnonzero((pids[1:] != pids[:-1]) | (values[1:] != values[:-1]))
+    rows = np.append(changes, len(pids) - 1)
+    return set(zip(pids[rows].tolist(), values[rows].tolist(), strict=True))
 
 
 def _label(pid: int | str) -> str:
@@ -203,32 +189,3 @@ def _role(name: str) -> int:
     if name.startswith(sizes.GLOO_PREFIX):
         return _Role.GLOO
     return _Role.ANNOTATION if name.startswith(_ANNOTATIONS) else _Role.PLAIN
-
-
-def _copy_name(name: str, category: str) -> str:
-    return name
-
-
-def _floats(values: list[Any]) -> NDArray[np.float64]:
-    return np.fromiter(values, np.float64, len(values))
-
-
-def _integers(values: list[Any]) -> NDArray[np.int64]:
-    return np.fromiter(values, np.int64, len(values))
-
-
-def _numbers(values: list[Any], events: list[Event], track: str) -> NDArray[np.int64]:
-    """Where the arguments lack a device or a stream, the event's track has it: `stream 7`."""
-    try:
-        return _integers(values)
-    except (TypeError, ValueError, OverflowError):
-        texts = (_LAST_NUMBER.search(str(getattr(event, track))) for event in events)
-        return _integers([int(found[1]) if found else 0 for found in texts])
-
-
-def _nanoseconds(times_us: list[Any], rough_us: NDArray[np.float64]) -> NDArray[np.int64]:
-    if times_us and isinstance(times_us[-1], Decimal):
-        return _integers([round(time_us * 1000) for time_us in times_us])
-    # The product of the whole time would be rounded.
-    whole_us = np.floor(rough_us)
-    return whole_us.astype(np.int64) * 1000 + np.rint((rough_us - whole_us) * 1000).astype(np.int64)

@@ -40,7 +40,8 @@ def matmul_size(event: Event) -> tuple[int, int, int, int, float] | None:
     return _matmul_size(MATMULS[event.name], *_recorded(event.args))
 
 
-def kernel_message(args: Args, pid: int, start_ns: int) -> Message:
+def kernel_message(event: Event, pid: int, start_ns: int) -> Message:
+    args = event.args
     elements = max(_count(args.elements_in, _MAX_SIZE), _count(args.elements_out, _MAX_SIZE))
     group = args.group_name if args.group_name not in (None, "") else args.group_ranks
     return Message(

@@ -1,0 +1,1 @@
+"""The exports of Nsight Systems and Nsight Compute."""

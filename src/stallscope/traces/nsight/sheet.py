@@ -1,0 +1,116 @@
+"""The table in the output of `ncu --csv`, among the lines of the profiler and of the program."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stallscope.errors import InputError
+from stallscope.traces.limits import MAX_CSV_BYTES, MAX_EVENT_BYTES, MAX_METADATA_BYTES
+from stallscope.traces.nsight.metrics import METRICS
+from stallscope.traces.source import Source
+
+HEADER = re.compile(r'(?:^|[,;\t|])[ "]*(?:kernel|function)[ _]?name[ "]*([,;\t|])', re.I)
+_BLOCK_BYTES = 2**20
+_LAUNCH_KEYS = ("id", "processid", "blocksize", "gridsize")
+_BRACKETED_UNIT = re.compile(r"(.*?)\s*\[([^]]*)\]")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`launch` tells the launches of one `kernel` apart."""
+
+    line: int
+    launch: tuple[object, ...]
+    kernel: str
+    metric: str
+    unit: str
+    text: str
+
+
+class Sheet:
+    """Yields the cells of the metrics that are used, from the raw page or the details page."""
+
+    def __init__(self, source: Source) -> None:
+        self.delimiter = ""
+        self.cut_short = False
+        self.complaint = ""
+        self._source = source
+        self._header_line = 0
+        self._places: dict[str, int] = {}
+        self._units: dict[str, str] = {}
+
+    def __iter__(self) -> Iterator[Cell]:
+        for number, line in enumerate(self._lines(), 1):
+            if line.startswith("=="):
+                if line.startswith(("==ERROR==", "==WARNING== No kernels")):
+                    self.complaint = self.complaint or line
+            elif header := HEADER.search(line[:4096]):
+                self._begin(number, line, header[1])
+            elif self.delimiter:
+                yield from self._cells(number, line)
+
+    def _begin(self, number: int, line: str, delimiter: str) -> None:
+        self.delimiter, self._header_line = delimiter, number
+        self._places, self._units = {}, {}
+        for place, title in enumerate(self._split(line)):
+            name = title.lower()
+            # The graphical program exports `gpu__time_duration.sum [us]`.
+            if name not in METRICS and (found := _BRACKETED_UNIT.match(name)):
+                name, self._units[found[1]] = found[1], found[2]
+            if name in METRICS or "__" not in name:
+                self._places[name if name in METRICS else re.sub("[ _]", "", name)] = place
+
+    def _cells(self, number: int, line: str) -> Iterator[Cell]:
+        cells = self._split(line)
+        row = {name: cells[place] for name, place in self._places.items() if place < len(cells)}
+        if not line.endswith(("\n", "\r")) and (line.count('"') % 2 or self._lacks_values(row)):
+            self.cut_short = True
+            return
+        kernel = row.get("kernelname") or row.get("functionname")
+        if "metricname" in self._places:
+            launch = (self._header_line, *(row.get(key, "") for key in _LAUNCH_KEYS))
+            metric, text = (
+                row.get("metricname", "").lower(),
+                row.get("metricvalue", row.get("average")),
+            )
+            if kernel and metric in METRICS and text is not None:
+                yield Cell(number, launch, kernel, metric, row.get("metricunit", ""), text)
+        elif kernel and not self._lacks_values(row):
+            for metric in filter(METRICS.__contains__, row):
+                yield Cell(
+                    number, (number,), kernel, metric, self._units.get(metric, ""), row[metric]
+                )
+        elif not any(self._units.get(metric) for metric in METRICS):
+            self._units = row
+
+    def _lacks_values(self, row: dict[str, str]) -> bool:
+        return any(
+            name not in row for name in self._places if name in METRICS or name == "metricvalue"
+        )
+
+    def _split(self, line: str) -> list[str]:
+        # Line by line, so that a lone quote in the program's output cannot swallow the table.
+        try:
+            cells = next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=True))
+        except csv.Error:
+            return []
+        return [cell.strip() for cell in cells]
+
+    def _lines(self) -> Iterator[str]:
+        rest, read_bytes = b"", 0
+        while data := self._source.read(_BLOCK_BYTES):
+            read_bytes += len(data)
+            if (
+                not self.delimiter
+                and max(read_bytes - MAX_METADATA_BYTES, len(rest) - MAX_EVENT_BYTES) > 0
+            ):
+                return
+            if read_bytes > MAX_CSV_BYTES or len(rest) > MAX_EVENT_BYTES:
+                raise InputError(
+                    f"{self._source.path} is over the limit of {MAX_CSV_BYTES // 2**20} MiB, or of "
+                    f"{MAX_EVENT_BYTES // 2**20} MiB a line; profile fewer launches with `ncu -c`"
+                )
+            *lines, rest = (rest + data).splitlines(keepends=True)
+            yield from (line.decode("utf-8-sig", "replace") for line in lines)
+        yield rest.decode("utf-8-sig", "replace")
