@@ -61,7 +61,7 @@ class Header:
 
 def read_header(file: IO[bytes], name: str) -> Header:
     if file.read(4) != b"GGUF":
-        raise InputError(f"{name} is not a GGUF file")
+        raise InputError(f"{name} is not a GGUF file, nor named .json or .safetensors")
     reader = _Reader(file, name)
     version, tensor_count, value_count = reader.unpack("IQQ")
     if version not in (2, 3):

@@ -4,6 +4,7 @@ import fnmatch
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 from stallscope.errors import InputError
 from stallscope.models.hf.layout import Matrix
@@ -11,6 +12,8 @@ from stallscope.models.hf.quantisation import Quantisation, Scheme
 from stallscope.models.parts import Role
 from stallscope.run.model import Weights
 
+_MAX_PATTERNS = 2000
+_MAX_PATTERN_LENGTH = 500
 # A repeated group, or many repeats, can take exponential time to match.
 _COSTLY = re.compile(r"\)[*+{]|(?:[^*+{]*[*+{]){6}")
 
@@ -52,7 +55,13 @@ def _matcher(entries: tuple[str, ...]) -> Callable[[str], bool]:
     """An entry is a run of a module's dotted names, a glob, or a pattern after `re:`."""
     entries = tuple(_in_our_names(entry) for entry in entries)
     names = {entry.strip(".") for entry in entries}
-    patterns = [_compiled(entry) for entry in entries if entry.startswith("re:") or "*" in entry]
+    wild = [entry for entry in entries if entry.startswith("re:") or "*" in entry]
+    if len(wild) > _MAX_PATTERNS or any(len(entry) > _MAX_PATTERN_LENGTH for entry in wild):
+        raise InputError(
+            f"quantization_config is over the limit of {_MAX_PATTERNS:,} patterns of "
+            f"{_MAX_PATTERN_LENGTH} characters"
+        )
+    patterns = [_compiled(entry) for entry in wild]
 
     def matches(module: str) -> bool:
         words = module.split(".")
@@ -71,9 +80,7 @@ def _in_our_names(entry: str) -> str:
 def _compiled(entry: str) -> re.Pattern[str]:
     if not entry.startswith("re:"):
         return re.compile(f"{fnmatch.translate(entry)}|{fnmatch.translate(entry + '.*')}")
-    try:
-        if not _COSTLY.search(entry[:1000]) and len(entry) <= 1000:
+    if not _COSTLY.search(entry):
+        with suppress(re.error, OverflowError, RecursionError):
             return re.compile(entry.removeprefix("re:"))
-    except (re.error, OverflowError, RecursionError):
-        pass
     raise InputError(f"quantization_config has a pattern that cannot be used: {entry[:100]}")

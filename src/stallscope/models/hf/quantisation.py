@@ -127,7 +127,8 @@ def _schemes(method: str, stated: _Stated) -> list[Scheme]:
 
 def _compressed(group: _Group, weights: _Values) -> Scheme:
     block = weights.block_structure or _group_of(weights.group_size or -1)
-    tiny_scales = weights.type == "float" and weights.num_bits == 4
+    # NVFP4 and the MX formats keep a scale in one byte.
+    tiny_scales = weights.type == "float" and weights.group_size in (16, 32)
     block_bytes = (1 if tiny_scales else 2) + (0 if weights.symmetric else weights.num_bits / 8)
     block = _FP8.block if weights.strategy == "tensor" else block
     return Scheme(weights.num_bits, block, block_bytes, compute_bits=_compute_bits(group))
