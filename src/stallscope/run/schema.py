@@ -1,9 +1,15 @@
 """How a row type is laid out on disk."""
 
+from array import array
+from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
+from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from stallscope.run.tables import Int16, Int32, Name, Row
 
@@ -34,6 +40,23 @@ def trace_schema(row_type: type[Row]) -> pa.Schema:
         field.with_type(coded) if field.type == pa.string() else field
         for field in arrow_schema(row_type)
     )
+
+
+def text_array(texts: Sequence[str]) -> pa.Array:
+    """`pa.array` would import pandas where that is installed, and that is slow."""
+    encoded = [text.encode() for text in texts]
+    offsets = array("i", accumulate(map(len, encoded), initial=0))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.string(), len(texts), buffers)
+
+
+def numbers_of(values: pa.Array) -> NDArray[Any]:
+    """A read-only view of integers or floats. `to_numpy` would import pandas too."""
+    kind = np.dtype(str(values.type))
+    data = values.buffers()[1] or b""
+    numbers = np.frombuffer(data, kind, len(values), values.offset * kind.itemsize)
+    numbers.flags.writeable = False
+    return numbers
 
 
 def file_name(row_type: type[Row]) -> str:

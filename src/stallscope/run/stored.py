@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 
 from stallscope.errors import InputError
 from stallscope.run.manifest import FORMAT_VERSION, MANIFEST_FILE, Written
+from stallscope.run.schema import numbers_of
 from stallscope.run.tables import Row
 
 MAX_MANIFEST_BYTES = 4 * 2**20
 MAX_TABLE_BYTES = 4 * 2**30
 _BLOCK_BYTES = 2**20
+_NUMBERS = (pa.int16(), pa.int32(), pa.int64(), pa.float64())
 
 R = TypeVar("R", bound=Row)
 M = TypeVar("M", bound=msgspec.Struct)
@@ -32,7 +34,10 @@ class Tables:
 
     def column(self, row_type: type[Row], name: str) -> NDArray[Any]:
         """One column as an array, for the tables that are too long for `rows`."""
-        values: NDArray[Any] = self.tables[row_type][name].to_numpy()
+        stored = self.tables[row_type][name]
+        if stored.num_chunks == 1 and stored.type in _NUMBERS:
+            return numbers_of(stored.chunk(0))
+        values: NDArray[Any] = stored.to_numpy()
         return values
 
     def names(self, row_type: type[Row], column: str) -> tuple[NDArray[np.int32], list[str]]:
@@ -41,7 +46,7 @@ class Tables:
         coded = stored.chunk(0) if stored.num_chunks == 1 else stored.combine_chunks()
         if not pa.types.is_dictionary(coded.type):
             coded = coded.dictionary_encode()
-        return coded.indices.to_numpy(), coded.dictionary.to_pylist()
+        return numbers_of(coded.indices), coded.dictionary.to_pylist()
 
 
 class _Versioned(msgspec.Struct):

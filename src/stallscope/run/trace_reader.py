@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from stallscope.errors import InputError
 from stallscope.run.manifest import Written
-from stallscope.run.schema import file_name, trace_schema
+from stallscope.run.schema import file_name, numbers_of, text_array, trace_schema
 from stallscope.run.stored import (
     Tables,
     check_file,
@@ -49,7 +49,10 @@ def read_trace_run(path: Path) -> TraceRun:
         manifest = read_manifest(path, TraceManifest)
         for row_type in TRACE_TABLES:
             file = path / file_name(row_type)
-            trusted, whole = check_file(file, manifest.tables.get(row_type.table, Written()))
+            written = manifest.tables.get(row_type.table, Written())
+            # Nothing is appended to a trace's run, so bytes beyond the checksum are not ours.
+            grown = file.is_file() and file.stat().st_size > written.size_bytes
+            trusted, whole = (False, False) if grown else check_file(file, written)
             tables[row_type] = _join(file, intact_batches(file) if trusted else (), row_type)
             if not whole:
                 damaged.append(row_type.table)
@@ -79,12 +82,11 @@ class _Numbers:
         self.data = bytearray()
 
     def extend(self, values: pa.Array) -> None:
-        self.data += values.to_numpy().data
+        self.data += numbers_of(values).data
 
     def finish(self) -> pa.Array:
         rows = len(self.data) // self._kind.byte_width
-        buffer = pa.py_buffer(memoryview(self.data).toreadonly())
-        return pa.Array.from_buffers(self._kind, rows, [None, buffer])
+        return pa.Array.from_buffers(self._kind, rows, [None, pa.py_buffer(self.data)])
 
 
 class _Names:
@@ -101,10 +103,10 @@ class _Names:
             names = self._dictionary.to_pylist()
             recoded = [places.setdefault(name or "", len(places)) for name in names]
             self._recoded = np.array(recoded, np.int32)
-        self._codes.data += self._recoded[values.indices.to_numpy()].data
+        self._codes.data += self._recoded[numbers_of(values.indices)].data
 
     def finish(self) -> pa.Array:
-        names = pa.array(list(self._places), pa.string())
+        names = text_array(list(self._places))
         return pa.DictionaryArray.from_arrays(self._codes.finish(), names, safe=False)
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from stallscope.errors import InputError
 from stallscope.run.manifest import MANIFEST_FILE, Written
-from stallscope.run.schema import file_name, trace_schema
+from stallscope.run.schema import file_name, text_array, trace_schema
 from stallscope.run.stored import MAX_MANIFEST_BYTES, checksum
 from stallscope.run.tables import Row
 from stallscope.run.trace_tables import TraceManifest
@@ -40,7 +40,7 @@ class TraceWriter:
         if (first := next(batches, None)) is None:
             return
         schema = trace_schema(row_type)
-        dictionaries = {column: pa.array(texts, pa.string()) for column, texts in names.items()}
+        dictionaries = {column: text_array(texts) for column, texts in names.items()}
         file = self._path / file_name(row_type)
         with self._create(file) as sink, pa.ipc.new_stream(sink, schema) as stream:
             for columns in chain([first], batches):
@@ -77,10 +77,11 @@ def writing_trace_run(path: Path) -> Iterator[TraceWriter]:
         except OSError as error:
             raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
     except BaseException:
-        with suppress(OSError):
-            for file in writer.created:
+        for file in writer.created:
+            with suppress(OSError):
                 file.unlink()
-            for directory in new_directories:
+        for directory in new_directories:
+            with suppress(OSError):
                 directory.rmdir()
         raise
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from stallscope.traces.nsight.compute import read_nsight_compute
 from stallscope.traces.nsight.systems import read_nsight_systems
 from stallscope.traces.pytorch.reading import read_pytorch
-from stallscope.traces.source import NoTraceError, Source
+from stallscope.traces.source import CUT_TOO_EARLY, NOT_A_TRACE, NoTraceError, Source
 from stallscope.traces.store import Reading, Store
 
 Reader = Callable[[Source, Store], Reading]
@@ -52,6 +52,7 @@ _BY_START = {
     rb"version https://git-lfs": "is a pointer of Git LFS; fetch the file with `git lfs pull`",
     # Its first field is a packet, and no text has these control characters.
     rb"\n.{0,64}[\x00-\x08]": _PERFETTO,
+    rb"[^\0]{0,1024}\0": NOT_A_TRACE,
     rb"\s*\Z": "is empty; stop the profiler and let it finish writing, then give the file again",
 }
 
@@ -69,7 +70,7 @@ def reader_for(source: Source) -> Reader:
 
 def _refusal(source: Source, start: bytes) -> str | None:
     if source.cut_short and not start.strip():
-        return "is cut off before its first event; copy or record it again"
+        return CUT_TOO_EARLY
     reasons = [
         *(_BY_SUFFIX[suffix] for suffix in source.path.suffixes if start and suffix in _BY_SUFFIX),
         *(reason for magic, reason in _BY_START.items() if re.match(magic, start, re.DOTALL)),

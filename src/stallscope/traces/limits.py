@@ -8,6 +8,8 @@ MAX_THREADS = 100_000
 MAX_EVENT_BYTES = 16 * 2**20
 MAX_METADATA_BYTES = 64 * 2**20
 MAX_CSV_BYTES = 2**30
+# Of the program's own output, above the header of a CSV.
+MAX_PREAMBLE_BYTES = 16 * 2**20
 
 # Of one column of one table.
 MAX_NAMES = 1_000_000

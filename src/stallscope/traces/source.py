@@ -11,6 +11,12 @@ from pathlib import Path
 from stallscope.errors import InputError
 from stallscope.traces.limits import ANY_RATIO_BYTES, MAX_PACKING_RATIO, MAX_UNPACKED_BYTES
 
+CUT_TOO_EARLY = "is cut off before its first event; copy or record it again"
+NOT_A_TRACE = (
+    "is not a trace; give the PyTorch profiler's JSON, an SQLite export of Nsight Systems, "
+    "or the output of `ncu --csv`"
+)
+
 _UNPACKERS: dict[bytes, Callable[[BufferedReader], BufferedIOBase]] = {
     b"\x1f\x8b": lambda file: gzip.GzipFile(fileobj=file),
     b"\xfd7zXZ\x00": lzma.LZMAFile,
@@ -33,7 +39,7 @@ class Source:
         self.path = path
         self.name = base_name(path)
         self.size_bytes = path.stat().st_size
-        self.on_read = on_read
+        self._on_read = on_read
         self.cut_short = False
         self._file = file
         start = file.peek(8)
@@ -65,8 +71,12 @@ class Source:
                 f"{self.path} unpacks to over {self._room_bytes // 2**20} MiB, the limit for its "
                 "size; if it is a real trace, unpack it first or record a shorter one"
             )
-        self.on_read(self._file.tell())
+        self._on_read(self._file.tell())
         return data
+
+    def on_share(self, share: float) -> None:
+        """For a reader that opens the file by itself."""
+        self._on_read(max(self._file.tell(), int(share * self.size_bytes)))
 
     def _read(self, size_bytes: int) -> bytes:
         parts = []

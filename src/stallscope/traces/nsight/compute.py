@@ -7,7 +7,7 @@ from stallscope.run.trace_tables import TraceFile
 from stallscope.traces.nsight import metrics
 from stallscope.traces.nsight.numbers import decimal_marks, readings
 from stallscope.traces.nsight.sheet import Cell, Sheet
-from stallscope.traces.source import NoTraceError, Source
+from stallscope.traces.source import NOT_A_TRACE, NoTraceError, Source
 from stallscope.traces.store import Reading, Store
 
 _NO_VALUES = ("", "-", "n/a", "na", "nan", "-nan", "inf", "null", "none", "#n/a")
@@ -30,7 +30,8 @@ def read_nsight_compute(source: Source, store: Store) -> Reading:
         launches[cell.launch, cell.kernel][metrics.METRICS[cell.metric]] = value
     store.add_rows([metrics.counters(kernel, values) for (_, kernel), values in launches.items()])
     cut_short = sheet.cut_short or source.cut_short
-    return Reading(TraceFile(source.name, "nsight-compute", source.size_bytes, cut_short))
+    file = TraceFile(source.name, "nsight-compute", source.size_bytes, cut_short, sheet.skipped)
+    return Reading(file)
 
 
 def _has_value(cell: Cell) -> bool:
@@ -75,7 +76,4 @@ def _why_empty(sheet: Sheet) -> str:
             "lists kernels, but no duration, traffic or throughput from Nsight Compute; "
             "record them with `ncu --csv --set basic`"
         )
-    return (
-        "is not a trace; give the PyTorch profiler's JSON, an SQLite export of Nsight Systems, "
-        "or the output of `ncu --csv`"
-    )
+    return NOT_A_TRACE

@@ -41,6 +41,9 @@ class Database:
             )
             yield from iter(lambda: rows.fetchmany(_BLOCK_ROWS), [])
 
+    def count(self, table: str) -> int:
+        return int(next(iter(self.rows(table, ["COUNT(*)"])), [0])[0])
+
     def rows(self, table: str, values: list[str]) -> list[Any]:
         """For the short tables."""
         return next(self.blocks(table, values), [])

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
 _SPELLINGS = {
     mark: re.compile(
-        rf"\+?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group}]\d{{2,3}})*[{group}]\d{{3}})(?:[{mark}]\d*)?"
-        rf"|[{mark}]\d+)(?:[eE][-+]?\d{{1,2}})?"
+        rf"\+?(?:[1-9]\d{{0,2}}(?:[{group}]\d{{2,3}})*[{group}]\d{{3}}(?:[{mark}]\d*)?"
+        rf"|(?:\d+(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d{{1,2}})?)"
     )
     for mark, group in (".,", ",.")
 }

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stallscope.errors import InputError
-from stallscope.traces.limits import MAX_CSV_BYTES, MAX_EVENT_BYTES, MAX_METADATA_BYTES
+from stallscope.traces.limits import MAX_CSV_BYTES, MAX_EVENT_BYTES, MAX_PREAMBLE_BYTES
 from stallscope.traces.nsight.metrics import METRICS
 from stallscope.traces.source import Source
 
-HEADER = re.compile(r'(?:^|[,;\t|])[ "]*(?:kernel|function)[ _]?name[ "]*([,;\t|])', re.I)
+_HEADER = re.compile(r'(?:^|[,;\t|])[ "]*(?:kernel|function)[ _]?name[ "]*([,;\t|])', re.I)
 _BLOCK_BYTES = 2**20
+# `--print-summary` gives the second.
+_VALUES = ("metricvalue", "average")
 _LAUNCH_KEYS = ("id", "processid", "blocksize", "gridsize")
 _BRACKETED_UNIT = re.compile(r"(.*?)\s*\[([^]]*)\]")
 
@@ -34,6 +36,7 @@ class Sheet:
     def __init__(self, source: Source) -> None:
         self.delimiter = ""
         self.cut_short = False
+        self.skipped = 0
         self.complaint = ""
         self._source = source
         self._header_line = 0
@@ -45,7 +48,7 @@ class Sheet:
             if line.startswith("=="):
                 if line.startswith(("==ERROR==", "==WARNING== No kernels")):
                     self.complaint = self.complaint or line
-            elif header := HEADER.search(line[:4096]):
+            elif header := _HEADER.search(line[:4096]):
                 self._begin(number, line, header[1])
             elif self.delimiter:
                 yield from self._cells(number, line)
@@ -61,33 +64,32 @@ class Sheet:
             if name in METRICS or "__" not in name:
                 self._places[name if name in METRICS else re.sub("[ _]", "", name)] = place
 
-    def _cells(self, number: int, line: str) -> Iterator[Cell]:
+    def _cells(self, number: int, line: str) -> list[Cell]:
         cells = self._split(line)
         row = {name: cells[place] for name, place in self._places.items() if place < len(cells)}
-        if not line.endswith(("\n", "\r")) and (line.count('"') % 2 or self._lacks_values(row)):
-            self.cut_short = True
-            return
         kernel = row.get("kernelname") or row.get("functionname")
-        if "metricname" in self._places:
-            launch = (self._header_line, *(row.get(key, "") for key in _LAUNCH_KEYS))
-            metric, text = (
-                row.get("metricname", "").lower(),
-                row.get("metricvalue", row.get("average")),
-            )
-            if kernel and metric in METRICS and text is not None:
-                yield Cell(number, launch, kernel, metric, row.get("metricunit", ""), text)
-        elif kernel and not self._lacks_values(row):
-            for metric in filter(METRICS.__contains__, row):
-                yield Cell(
-                    number, (number,), kernel, metric, self._units.get(metric, ""), row[metric]
-                )
+        whole = all(name in row for name in self._places if name in METRICS or name in _VALUES)
+        if not line.endswith(("\n", "\r")) and (line.count('"') % 2 or not whole):
+            self.cut_short = True
+        elif not whole:
+            self.skipped += bool(kernel and row.get("id", "").isdigit())
+        elif kernel:
+            return self._of_kernel(number, kernel, row)
         elif not any(self._units.get(metric) for metric in METRICS):
             self._units = row
+        return []
 
-    def _lacks_values(self, row: dict[str, str]) -> bool:
-        return any(
-            name not in row for name in self._places if name in METRICS or name == "metricvalue"
-        )
+    def _of_kernel(self, number: int, kernel: str, row: dict[str, str]) -> list[Cell]:
+        if "metricname" not in row:
+            return [
+                Cell(number, (number,), kernel, metric, self._units.get(metric, ""), text)
+                for metric, text in row.items()
+                if metric in METRICS
+            ]
+        launch = (self._header_line, *(row.get(key) for key in _LAUNCH_KEYS))
+        metric, unit = row["metricname"].lower(), row.get("metricunit", "")
+        texts = [row[title] for title in _VALUES if title in row and metric in METRICS]
+        return [Cell(number, launch, kernel, metric, unit, text) for text in texts]
 
     def _split(self, line: str) -> list[str]:
         # Line by line, so that a lone quote in the program's output cannot swallow the table.
@@ -101,10 +103,7 @@ class Sheet:
         rest, read_bytes = b"", 0
         while data := self._source.read(_BLOCK_BYTES):
             read_bytes += len(data)
-            if (
-                not self.delimiter
-                and max(read_bytes - MAX_METADATA_BYTES, len(rest) - MAX_EVENT_BYTES) > 0
-            ):
+            if not self.delimiter and read_bytes >= MAX_PREAMBLE_BYTES:
                 return
             if read_bytes > MAX_CSV_BYTES or len(rest) > MAX_EVENT_BYTES:
                 raise InputError(
@@ -113,4 +112,5 @@ class Sheet:
                 )
             *lines, rest = (rest + data).splitlines(keepends=True)
             yield from (line.decode("utf-8-sig", "replace") for line in lines)
-        yield rest.decode("utf-8-sig", "replace")
+        if rest.strip():
+            yield rest.decode("utf-8-sig", "replace")

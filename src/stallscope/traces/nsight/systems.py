@@ -45,7 +45,7 @@ def read_nsight_systems(source: Source, store: Store) -> Reading:
                 "is an SQLite database, but no export of Nsight Systems; "
                 "make one with `nsys export --type sqlite FILE.nsys-rep`",
             )
-        export = _Export(database, store)
+        export = _Export(database, store, source.on_share)
         export.add_device_work()
         export.add_spans(_CALLS, SpanKind.CALL, call_name, "nameId")
         export.add_spans(_RANGES, SpanKind.ANNOTATION, _range_name, "text", "textId")
@@ -57,8 +57,11 @@ def read_nsight_systems(source: Source, store: Store) -> Reading:
 
 
 class _Export:
-    def __init__(self, database: Database, store: Store) -> None:
+    def __init__(self, database: Database, store: Store, on_share: Callable[[float], None]) -> None:
         self.skipped = 0
+        self._on_share = on_share
+        self._read_rows = 0
+        self._all_rows = sum(map(database.count, (*_ON_DEVICE, _CALLS, _RANGES)))
         self._database = database
         self._store = store
         self._devices: defaultdict[int, set[int]] = defaultdict(set)
@@ -144,6 +147,8 @@ class _Export:
         ):
             rows = [row for row in block if row[0]]
             self.skipped += len(block) - len(rows)
+            self._read_rows += len(block)
+            self._on_share(self._read_rows / self._all_rows)
             if rows:
                 _, keys, *rest = zip(*rows, strict=True)
                 arrays = (np.fromiter(column, np.int64, len(rows)) for column in rest)

@@ -39,9 +39,8 @@ class Args(msgspec.Struct, frozen=True, gc=False):
 
 
 class Event(msgspec.Struct, frozen=True, gc=False):
-    """`ts` and `dur` are microseconds."""
+    """`ts` and `dur` are microseconds. The category alone tells a span from a flow."""
 
-    ph: str = "X"
     cat: str = ""
     name: str = ""
     pid: int | str = ""
@@ -73,15 +72,17 @@ class EventDecoder:
 
 def _rounded(events: Sequence[Event]) -> bool:
     sample = events[:: len(events) // 64 + 1]
-    return any(type(event.ts) is float and event.ts >= EXACT_FLOAT_US for event in sample)
+    return any(event.ts >= EXACT_FLOAT_US for event in sample) and any(
+        type(event.ts) is float and event.ts >= EXACT_FLOAT_US for event in events
+    )
 
 
-_STRING = r'"(?:[^"\\]|\\.)*+"'
+_STRING = r'"(?:[^"\\]|\\.)*+"?'
 _NAME = re.compile(r'("name"\s*:\s*")(.*?)("\s*(?:,\s*"\w+"\s*:|}\s*$))', re.DOTALL)
 _NO_NUMBER = re.compile(
     rf"({_STRING})|-?\b(?:inf|infinity|nan)\b(?:\(ind\))?|(?<=:)\s*(?=[,}}])", re.I | re.S
 )
-_ARGS = re.compile(r',\s*"args"\s*:\s*{.*', re.DOTALL)
+_ARGS = re.compile(r',\s*"args"\s*:.*', re.DOTALL)
 _NEEDED = re.compile(r'"(?:correlation|device|stream|bytes)"\s*:\s*\d+')
 
 

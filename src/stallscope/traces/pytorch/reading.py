@@ -10,33 +10,25 @@ from stallscope.traces.pytorch.metadata import Metadata, read_metadata
 from stallscope.traces.pytorch.rows import RowMaker
 from stallscope.traces.pytorch.stream import EventStream
 from stallscope.traces.pytorch.threads import same_threads
-from stallscope.traces.source import NoTraceError, Source
+from stallscope.traces.source import CUT_TOO_EARLY, NoTraceError, Source
 from stallscope.traces.store import Reading, Store
 
 # Kineto begins with a few events for each device and thread, not this many.
 _MAX_FOREIGN_EVENTS = 100_000
+_FOREIGN = (
+    "is JSON with no event of `torch.profiler`; give the file that its `export_chrome_trace` wrote"
+)
 _AXIS = re.compile(r"([TP]P)(\d{1,4})")
 
 
 def read_pytorch(source: Source, store: Store) -> Reading:
     stream, rows = EventStream(source), RowMaker(store)
-    events = 0
-    for block in stream:
-        rows.add(block)
-        events += len(block)
-        if not rows.categories and events + stream.skipped > _MAX_FOREIGN_EVENTS:
-            break
+    _read_events(source.path, stream, rows)
     skipped = stream.skipped + rows.skipped
-    if not rows.categories and b'"schemaVersion"' not in stream.metadata:
-        raise NoTraceError(
-            source.path,
-            "is JSON with no event of the PyTorch profiler; "
-            "give the file that `export_chrome_trace` wrote",
-        )
     if skipped and not rows.kept:
         raise InputError(
-            f"none of the {skipped:,} events of {source.path} has a name, and a time and a "
-            "duration in microseconds; record it again"
+            f"no event of {source.path} has a name, and a time and a duration in microseconds "
+            f"that can be true ({skipped:,} were skipped); record it again"
         )
     metadata = read_metadata(stream.metadata)
     with_stacks = "python_function" in rows.categories
@@ -49,6 +41,17 @@ def read_pytorch(source: Source, store: Store) -> Reading:
         lambda: store.of_this_file(HostSpan),
     )
     return Reading(file, _processes(source.path, rows, metadata), metadata.base_ns, aliases)
+
+
+def _read_events(path: Path, stream: EventStream, rows: RowMaker) -> None:
+    events = 0
+    for block in stream:
+        rows.add(block)
+        events += len(block)
+        if not rows.categories and events + stream.skipped > _MAX_FOREIGN_EVENTS:
+            raise NoTraceError(path, _FOREIGN)
+    if not rows.categories and b'"schemaVersion"' not in stream.metadata:
+        raise NoTraceError(path, CUT_TOO_EARLY if stream.cut_short and not events else _FOREIGN)
 
 
 def _processes(path: Path, rows: RowMaker, metadata: Metadata) -> tuple[TracedProcess, ...]:

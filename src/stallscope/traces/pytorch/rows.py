@@ -77,8 +77,7 @@ class RowMaker:
     def add(self, events: list[Event]) -> None:
         groups = defaultdict(list)
         for event in events:
-            if event.ph == "X":
-                groups[event.cat].append(event)
+            groups[event.cat].append(event)
         for spelling, group in groups.items():
             if (category := spelling.lower()) in _KNOWN:
                 self.categories.add(category)

@@ -36,7 +36,7 @@ _MAX_SIZE = 2**62
 
 
 def matmul_size(event: Event) -> tuple[int, int, int, int, float] | None:
-    """`batch`, `m`, `k`, `n` and the bytes of an element, which are unknown without types."""
+    """`batch`, `m`, `k`, `n` and the bytes of an element, if shapes and types were recorded."""
     return _matmul_size(MATMULS[event.name], *_recorded(event.args))
 
 
@@ -79,7 +79,8 @@ def _matmul_size(left: int, shapes: bytes, types: bytes) -> tuple[int, int, int,
     if "float4" in kind.lower():
         # Two values are packed into each element of the recorded shape.
         return batch, m, 2 * k, n, 0.5
-    return batch, m, k, n, _element_bytes(kind)
+    element_bytes = _element_bytes(kind)
+    return (batch, m, k, n, element_bytes) if element_bytes > 0 else None
 
 
 def _tensors(shapes: bytes, types: bytes) -> list[tuple[list[int], str]]:

@@ -15,7 +15,7 @@ import msgspec
 from stallscope.errors import InputError
 from stallscope.traces.limits import MAX_EVENT_BYTES, MAX_METADATA_BYTES
 from stallscope.traces.pytorch.events import Event, EventDecoder, mended
-from stallscope.traces.source import NoTraceError, Source
+from stallscope.traces.source import CUT_TOO_EARLY, NoTraceError, Source
 
 BLOCK_BYTES = 2**19
 
@@ -26,7 +26,7 @@ _SEEMING_END = re.compile(rb"(?s:.*)}(?=\s*+,\s*+{\s*+" + _KEY.encode() + rb")")
 _NEXT_END = re.compile(r"}(?=\s*+,\s*+{\s*+" + _KEY + r'|\s*+]\s*+(?:}|,\s*+"))')
 _GAP = re.compile(r"[ \t\r\n,]*")
 _BYTE_GAP = re.compile(_GAP.pattern.encode())
-_REFUSALS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_REFUSALS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, ArithmeticError)
 # Only where a value ends is wanted of it, and `int` refuses a long number.
 _skip_value = json.JSONDecoder(strict=False, parse_int=len).raw_decode
 
@@ -45,6 +45,9 @@ class EventStream:
         self._closed = False
 
     def __iter__(self) -> Iterator[list[Event]]:
+        # glibc keeps twice the largest buffer that it has seen freed. With less, each block's
+        # pages go back to the system and are faulted in again, for a fifth of the time.
+        bytes(8 * self._block_bytes)
         self._read_head()
         more = True
         while more and not self._closed:
@@ -74,7 +77,7 @@ class EventStream:
                 return
         cut = self._source.cut_short or not self._buffer.rstrip().endswith(b"}")
         if cut and len(self._buffer) < MAX_METADATA_BYTES:
-            reason = "is cut off before its first event; copy or record it again"
+            reason = CUT_TOO_EARLY
         else:
             reason = (
                 "is JSON without `traceEvents`, so not a profiler's trace; "
@@ -83,11 +86,14 @@ class EventStream:
         raise NoTraceError(self._source.path, reason)
 
     def _read_tail(self) -> None:
-        while self._read_more():
-            if len(self._buffer) > MAX_METADATA_BYTES:
-                raise self._over_limit("text after its events", MAX_METADATA_BYTES)
-        tail = self._buffer.rstrip()
-        whole = tail.endswith(b"}") if self.metadata else not tail
+        while len(self._buffer) <= MAX_METADATA_BYTES and self._read_more():
+            pass
+        if _EVENTS.search(self._buffer):
+            raise InputError(f"{self._source.path} is several traces joined; give them one by one")
+        if len(self._buffer) > MAX_METADATA_BYTES:
+            raise self._over_limit("text after its events", MAX_METADATA_BYTES)
+        tail = self._buffer.strip()
+        whole = tail.count(b"}") > tail.count(b"{") if self.metadata else not tail
         self.cut_short = self._source.cut_short or not whole
         self.metadata += tail
 
@@ -97,7 +103,8 @@ class EventStream:
         if not gap or not end:
             return None
         with suppress(*_REFUSALS):
-            events = self._decode(b"".join([b"[", self._buffer[gap.end() : end.end()], b"]"]))
+            array = b"".join([b"[", memoryview(self._buffer)[gap.end() : end.end()], b"]"])
+            events = self._decode(array)
             del self._buffer[: end.end()]
             return events
         return None
