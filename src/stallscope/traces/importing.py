@@ -2,9 +2,9 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from pathlib import Path
 
-from stallscope import __version__
 from stallscope.errors import InputError
 from stallscope.run.trace_tables import TraceManifest
 from stallscope.run.trace_writer import writing_trace_run
@@ -27,7 +27,7 @@ def import_traces(paths: Sequence[Path], out: Path, progress: Progress | None = 
         _check_each_gave_a_trace(paths, candidates, left_out)
         store.write(writer)
         manifest = TraceManifest(
-            versions={"stallscope": __version__},
+            versions={"stallscope": version("stallscope")},
             files=tuple(store.files),
             processes=tuple(store.processes),
             left_out=_notes(left_out),
