@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from stallscope.analysis.floors import Roofline
     from stallscope.causes.results import Diagnosis, Finding, Measurement
+    from stallscope.causes.trace.results import TraceDiagnosis
     from stallscope.errors import InputError, Interrupted, ServerError, StallscopeError
     from stallscope.load.options import Load
     from stallscope.workflows.api import analyse, bench, diagnose
     from stallscope.workflows.roofline import roofline
+    from stallscope.workflows.tracing import trace
 
 __version__ = "0.1.0"
 
@@ -27,19 +29,29 @@ __all__ = [
     "Roofline",
     "ServerError",
     "StallscopeError",
+    "TraceDiagnosis",
     "analyse",
     "bench",
     "diagnose",
     "roofline",
+    "trace",
 ]
 
-_HOMES = ("errors", "load.options", "workflows.api", "workflows.roofline", "causes.results")
+_HOMES = {
+    "analysis.floors": ("Roofline",),
+    "causes.results": ("Diagnosis", "Finding", "Measurement"),
+    "causes.trace.results": ("TraceDiagnosis",),
+    "errors": ("InputError", "Interrupted", "ServerError", "StallscopeError"),
+    "load.options": ("Load",),
+    "workflows.api": ("analyse", "bench", "diagnose"),
+    "workflows.roofline": ("roofline",),
+    "workflows.tracing": ("trace",),
+}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in __all__:
-            for home in _HOMES:
-                if hasattr(module := importlib.import_module(f"stallscope.{home}"), name):
-                    return getattr(module, name)
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"stallscope.{home}"), name)
         raise AttributeError(f"module 'stallscope' has no attribute {name!r}")

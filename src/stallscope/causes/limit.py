@@ -1,8 +1,8 @@
 """What bounds a server with nothing to fix."""
 
 from stallscope.analysis.footprint import GpuUse
+from stallscope.causes.findings import Limit
 from stallscope.causes.floor import StepFloor, cpu_reading, gpu_floor
-from stallscope.causes.results import Limit
 from stallscope.causes.suspect import Case
 from stallscope.run.probe_tables import Setting
 

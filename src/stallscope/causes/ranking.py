@@ -12,7 +12,8 @@ from stallscope.analysis.budget import request_time_s
 from stallscope.analysis.replay import Fix
 from stallscope.analysis.series import Floats
 from stallscope.causes import cpu, gpu, requests, scheduling, stops
-from stallscope.causes.results import Finding, RuledOut
+from stallscope.causes.findings import RuledOut
+from stallscope.causes.results import Finding
 from stallscope.causes.suspect import Case, Suspect
 
 CAUSES = (

@@ -11,6 +11,8 @@ from stallscope.analysis.inside.seconds import DeviceSecond
 from stallscope.analysis.inside.stalls import Stall
 from stallscope.analysis.latency import StageResult
 from stallscope.analysis.metrics import Histogram
+from stallscope.causes.findings import Limit, RuledOut
+from stallscope.causes.trace.results import TraceDiagnosis
 from stallscope.run.manifest import Ending
 
 
@@ -28,18 +30,6 @@ class Finding(msgspec.Struct, frozen=True):
     predicted_ttft_speedup: float
     speedup_after_other_fixes: float
     culprit: str | None = None
-
-
-class RuledOut(msgspec.Struct, frozen=True):
-    cause: str
-    reason: str
-
-
-class Limit(msgspec.Struct, frozen=True):
-    """What bounds a server that has no finding."""
-
-    kind: str
-    evidence: str
 
 
 class Measurement(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,6 +53,15 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...]
 
 
+class Profile(msgspec.Struct, frozen=True):
+    """The same few requests without the engine's profiler and with it, and what it recorded."""
+
+    tpot_ms: float | None
+    profiled_tpot_ms: float | None
+    slowdown: float | None
+    trace: TraceDiagnosis
+
+
 class Diagnosis(Measurement, frozen=True, kw_only=True):
     """The figures that are None here are so when no request succeeded."""
 
@@ -82,3 +81,4 @@ class Diagnosis(Measurement, frozen=True, kw_only=True):
     memory: tuple[PhaseMemory, ...] = ()
     kernel_windows: tuple[Window, ...] = ()
     deep: Deep | None = None
+    profile: Profile | None = None

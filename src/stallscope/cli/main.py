@@ -16,8 +16,18 @@ import stallscope
 from stallscope.cli import load_options
 from stallscope.cli import options as o
 from stallscope.cli.roofline import roofline
+from stallscope.cli.trace import trace
 
-_DIAGNOSE_ONLY = ("launch", "pid", "ready_timeout", "deep", "kernels", "dcgm")
+_DIAGNOSE_ONLY = (
+    "launch",
+    "pid",
+    "ready_timeout",
+    "deep",
+    "kernels",
+    "dcgm",
+    "profile",
+    "profile_dir",
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -52,6 +62,8 @@ def _load_command(name: str) -> Callable[..., None]:
         deep: o.Deep = False,
         kernels: o.Kernels = None,
         dcgm: o.Dcgm = None,
+        profile: o.Profile = False,
+        profile_dir: o.ProfileDir = None,
         as_json: o.Json = False,
         out: o.Out = None,
         no_html: o.NoHtml = False,
@@ -67,6 +79,8 @@ def _load_command(name: str) -> Callable[..., None]:
             deep=deep,
             kernels=kernels,
             dcgm=dcgm,
+            profile=profile,
+            profile_dir=profile_dir,
         )
         opening = "Starting the server" if launch else "Contacting the server"
         with (
@@ -122,6 +136,7 @@ def report(
         output.print_result(stallscope.analyse(run, out=out, html=not no_html), as_json)
 
 
+app.command(epilog="Example: stallscope trace traces/ --what-if faster:attention=2")(trace)
 app.command(epilog="Example: stallscope roofline Qwen/Qwen3-8B --device H200 --batch 8")(roofline)
 
 

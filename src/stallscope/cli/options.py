@@ -66,6 +66,13 @@ Kernels = Annotated[
     ),
 ]
 Dcgm = Annotated[str | None, _inside(metavar="URL", help_text="Read this DCGM exporter too.")]
+Profile = Annotated[
+    bool, _inside("--profile", help_text="Afterwards, have vLLM's profiler trace a few requests.")
+]
+ProfileDir = Annotated[
+    Path | None,
+    _inside(metavar="DIR", help_text="Where its traces appear, if its command does not say."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Out = Annotated[
     Path | None,

@@ -20,6 +20,7 @@ from stallscope.run.manifest import Ending
 
 if TYPE_CHECKING:
     from stallscope.causes.results import Diagnosis, Measurement
+    from stallscope.causes.trace.results import TraceDiagnosis
 
 SLO_MISSED = 1
 BAD_INPUT = 2
@@ -46,7 +47,7 @@ def print_json(document: object) -> None:
     sys.stdout.buffer.flush()
 
 
-def print_result(result: Measurement, as_json: bool) -> None:
+def print_result(result: Measurement | TraceDiagnosis, as_json: bool) -> None:
     if as_json:
         print_json(result)
     else:
@@ -95,6 +96,26 @@ def progress_line(opening: str) -> Iterator[Callable[[int, int], None]]:
         return
     with console.status(opening, refresh_per_second=4) as status:
         yield lambda ok, failed: status.update(f"Recording: {ok} requests done, {failed} failed")
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+    """Shown on a terminal only."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield None
+        return
+    from rich.progress import DownloadColumn, Progress
+
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task("Reading", total=None)
+
+        def show(done: int, total: int) -> None:
+            doing = "Reading" if done < total else "Analysing"
+            bar.update(task, description=doing, completed=done, total=total)
+
+        yield show
 
 
 def announce(heading: str) -> None:

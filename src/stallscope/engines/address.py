@@ -1,4 +1,4 @@
-"""Where a server is, and plain GET requests to it. No redirect or proxy is ever followed."""
+"""Where a server is, and requests without a body to it. No redirect or proxy is ever followed."""
 
 import http.client
 import re
@@ -59,6 +59,12 @@ class Address:
         return ssl.create_default_context(cafile=self.ca_file) if self.secure else None
 
     def get(self, path: str, timeout_s: float) -> Reply:
+        return self._ask("GET", path, timeout_s)
+
+    def post(self, path: str, timeout_s: float) -> Reply:
+        return self._ask("POST", path, timeout_s)
+
+    def _ask(self, method: str, path: str, timeout_s: float) -> Reply:
         """Raises OSError, also for a reply that is not HTTP, too long or too slow."""
         deadline = time.monotonic() + timeout_s
         connection = (
@@ -70,7 +76,7 @@ class Address:
         headers = self.headers | {"Connection": "close", "Accept-Encoding": "identity"}
         try:
             with closing(connection):
-                connection.request("GET", self.prefix + path, headers=headers)
+                connection.request(method, self.prefix + path, headers=headers)
                 with connection.getresponse() as response:
                     return Reply(response.status, _read_body(response, deadline))
         except http.client.RemoteDisconnected:

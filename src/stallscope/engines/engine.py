@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from stallscope.engines.profiler import Profiler
 from stallscope.engines.serving import Invocation, Serving
 from stallscope.run.manifest import Server
 from stallscope.run.tables import Role
@@ -77,6 +78,7 @@ class Engine:
     request_id_header: str | None = None
     # The entry point group through which the engine loads the probe.
     plugin_group: str | None = None
+    profiler: Profiler | None = None
     # Adds what the engine's own routes say about it.
     describe: Callable[[Server, Fetch], Server] = lambda server, fetch: server
     # None if a setting changes the bytes of a step in a way that is not known.

@@ -8,6 +8,7 @@ import msgspec
 from stallscope.engines.engine import Advice, Engine, Fetch, Signal
 from stallscope.engines.prometheus import labels_of
 from stallscope.engines.serving import Invocation, Serving, flags_of
+from stallscope.engines.vllm_profiler import PROFILER
 from stallscope.run.manifest import Server
 from stallscope.run.model import KV_BYTES
 from stallscope.run.tables import Role
@@ -135,6 +136,7 @@ ENGINE = Engine(
     cache_salt_field="cache_salt",
     request_id_header="X-Request-Id",
     plugin_group="vllm.general_plugins",
+    profiler=PROFILER,
     describe=_describe,
     serving=_serving,
 )

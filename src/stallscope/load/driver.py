@@ -96,6 +96,11 @@ class Driver:
         every = orders(self._plan, self._plan.workload.stages[-1])
         await self._unmeasured(itertools.islice(every, self._width), part)
 
+    async def short_round(self, number: int) -> None:
+        """A stage whose requests are cut short, and are all sent at once."""
+        part = _Part(f"round-{number}", Purpose.LOAD, number, most_tokens=_WINDOW_TOKENS)
+        await self._unmeasured(orders(self._plan, self._plan.workload.stages[number]), part)
+
     async def run_stage(self, number: int, stage: Stage, start_ns: int | None = None) -> None:
         """`start_ns` is the moment that several processes have agreed on."""
         ours = itertools.takewhile(

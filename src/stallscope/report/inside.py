@@ -1,14 +1,13 @@
 """What the probe, NVML and `--deep` saw, as sections of text for the terminal and the page."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 from stallscope.analysis.deep import Absence, Deep
 from stallscope.analysis.footprint import GpuUse, PhaseMemory, Window
 from stallscope.analysis.inside.seconds import BUSY_PARTS, DeviceSecond
 from stallscope.analysis.inside.stalls import Stall
 from stallscope.causes.results import Diagnosis
-from stallscope.report.sheets import Sheet
+from stallscope.report.sheets import Section, Sheet
 
 _BRIEF_SECONDS, _PAGE_SECONDS = 12, 600
 _BRIEF_ITEMS = 3
@@ -16,13 +15,6 @@ _NAMED_VICTIMS = 8
 _KERNEL_NAME = 100
 _LEAST_SHARE = 0.005
 _HEADINGS = ("Decode", "Prefill", "Sampling", "Copies", "Other rank", "Other process")
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    sheet: Sheet | None = None
-    lines: list[str] = field(default_factory=list)
 
 
 def sections(diagnosis: Diagnosis, *, brief: bool) -> list[Section]:

@@ -1,16 +1,41 @@
 """A result as one HTML file that works offline."""
 
-import jinja2
-from plotly.offline import get_plotlyjs
+from typing import TYPE_CHECKING
 
-from stallscope.analysis.overview import Overview
+import jinja2
+
 from stallscope.causes.results import Diagnosis, Measurement
-from stallscope.report import inside, sheets, wording
-from stallscope.report.chart import COLOURS, timeline_figure
+from stallscope.causes.trace.results import TraceDiagnosis
+from stallscope.report import inside, sheets, trace, wording
 from stallscope.run.manifest import Manifest
 
+if TYPE_CHECKING:
+    from stallscope.analysis.overview import Overview
 
-def render_page(result: Measurement, manifest: Manifest, overview: Overview | None) -> str:
+
+def render_page(result: Measurement, manifest: Manifest, overview: "Overview | None") -> str:
+    from plotly.offline import get_plotlyjs
+
+    from stallscope.report.chart import COLOURS, timeline_figure
+
+    diagnosis = result if isinstance(result, Diagnosis) else None
+    seconds = diagnosis.device_seconds if diagnosis else ()
+    return _template("page.html").render(
+        result=result,
+        diagnosis=diagnosis,
+        sections=inside.sections(diagnosis, brief=False) if diagnosis else [],
+        manifest=manifest,
+        figure=timeline_figure(overview, seconds) if overview else None,
+        plotly=get_plotlyjs() if overview else "",
+        colours=COLOURS,
+    )
+
+
+def render_trace_page(result: TraceDiagnosis) -> str:
+    return _template("trace.html").render(result=result)
+
+
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("stallscope.report", "."),
         autoescape=True,
@@ -18,16 +43,5 @@ def render_page(result: Measurement, manifest: Manifest, overview: Overview | No
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    diagnosis = result if isinstance(result, Diagnosis) else None
-    seconds = diagnosis.device_seconds if diagnosis else ()
-    return environment.get_template("page.html").render(
-        result=result,
-        diagnosis=diagnosis,
-        sections=inside.sections(diagnosis, brief=False) if diagnosis else [],
-        manifest=manifest,
-        figure=timeline_figure(overview, seconds) if overview else None,
-        plotly=get_plotlyjs() if overview else "",
-        wording=wording,
-        sheets=sheets,
-        colours=COLOURS,
-    )
+    environment.globals |= {"sheets": sheets, "trace": trace, "wording": wording}
+    return environment.get_template(name)

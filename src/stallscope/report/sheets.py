@@ -1,7 +1,7 @@
 """The measured figures as tables of text, with a row for each stage and each of its classes."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from stallscope.analysis.goodput import SloResult
 from stallscope.analysis.latency import Figures, Length, StageResult
@@ -23,7 +23,14 @@ _COUNTED = {
 @dataclass(frozen=True)
 class Sheet:
     headings: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    sheet: Sheet | None = None
+    lines: list[str] = field(default_factory=list)
 
 
 def sheets(result: Measurement) -> list[Sheet]:

@@ -1,19 +1,38 @@
 """A result as text."""
 
+from collections.abc import Sequence
+
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from stallscope.causes.results import Diagnosis, Measurement
-from stallscope.report import inside, sheets, wording
+from stallscope.causes.results import Diagnosis, Finding, Measurement
+from stallscope.causes.trace.results import TraceDiagnosis, TraceFinding
+from stallscope.report import inside, sheets, trace, wording
 from stallscope.report.wording import printable
 
 _BAR_WIDTH = 30
 _LEAST_SHARE = 0.005
 
 
-def show(result: Measurement, console: Console) -> None:
+def show(result: Measurement | TraceDiagnosis, console: Console) -> None:
+    if isinstance(result, TraceDiagnosis):
+        _show_trace(result, console)
+    else:
+        _show_load(result, console)
+    _show_warnings(result, console)
+    console.print(Text(printable(f"Run: {result.run}"), style="dim"), soft_wrap=True)
+
+
+def _show_trace(result: TraceDiagnosis, console: Console) -> None:
+    _line(console, trace.heading(result), style="dim")
+    show_verdict(result, console)
+    console.print()
+    _show_sections(trace.sections(result, brief=True), result, console)
+
+
+def _show_load(result: Measurement, console: Console) -> None:
     _line(console, f"{result.model} at {result.url} ({result.engine})", style="dim")
     for sheet in sheets.sheets(result):
         console.print(_table(sheet))
@@ -26,17 +45,25 @@ def show(result: Measurement, console: Console) -> None:
         console.print()
         show_verdict(result, console)
         _show_details(result, console)
+    if isinstance(result, Diagnosis) and result.profile:
+        console.print()
+        _line(console, f"The engine's profile. {wording.distortion(result.profile)}", style="bold")
+        _show_trace(result.profile.trace, console)
+        _show_warnings(result.profile.trace, console)
+
+
+def _show_warnings(result: Measurement | TraceDiagnosis, console: Console) -> None:
     for warning in result.warnings:
         _line(console, f"Warning: {warning}", style="yellow")
-    console.print(Text(printable(f"Run: {result.run}"), style="dim"), soft_wrap=True)
 
 
-def show_verdict(diagnosis: Diagnosis, console: Console) -> None:
+def show_verdict(diagnosis: Diagnosis | TraceDiagnosis, console: Console) -> None:
     _line(console, diagnosis.verdict, style="bold")
-    for rank, finding in enumerate(diagnosis.findings, 1):
+    findings: Sequence[Finding | TraceFinding] = diagnosis.findings
+    for rank, finding in enumerate(findings, 1):
         _line(
             console,
-            f"{rank}. {finding.cause}   {finding.lost_share:.0%} of request time",
+            f"{rank}. {finding.cause}   {wording.finding_heading(finding)}",
             style="bold red",
         )
         for text in (*wording.explanation(finding), wording.prediction(finding)):
@@ -55,7 +82,13 @@ def _show_details(diagnosis: Diagnosis, console: Console) -> None:
             f"Replay error: {diagnosis.replay_error:.1%}.",
         )
         console.print()
-    for section in inside.sections(diagnosis, brief=True):
+    _show_sections(inside.sections(diagnosis, brief=True), diagnosis, console)
+
+
+def _show_sections(
+    sections: list[sheets.Section], diagnosis: Diagnosis | TraceDiagnosis, console: Console
+) -> None:
+    for section in sections:
         _line(console, section.title, style="bold")
         if section.sheet:
             console.print(_table(section.sheet))

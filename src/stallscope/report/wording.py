@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from stallscope.analysis.budget import BudgetLine
-from stallscope.causes.results import Finding
+from stallscope.causes.results import Finding, Profile
+from stallscope.causes.trace.results import TraceFinding
 from stallscope.run.manifest import RequestClass
 
 _DIFFERENT = 1.15
@@ -14,18 +15,36 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def explanation(finding: Finding) -> list[str]:
+def finding_heading(finding: Finding | TraceFinding) -> str:
+    if isinstance(finding, Finding):
+        return f"{finding.lost_share:.0%} of request time"
+    if finding.lost_share < (1 - 1 / finding.predicted_speedup) / 4:
+        return "its time is counted under another finding"
+    return f"{finding.lost_share:.0%} of the time"
+
+
+def distortion(profile: Profile) -> str:
+    if not profile.slowdown:
+        return "The profiled requests were too short to tell how far profiling slowed them."
+    return (
+        f"Profiling took TPOT from {profile.tpot_ms:.3g} to {profile.profiled_tpot_ms:.3g} ms "
+        f"({profile.slowdown - 1:+.0%}). The figures above are without it."
+    )
+
+
+def explanation(finding: Finding | TraceFinding) -> list[str]:
     named = finding.culprit is None or finding.culprit in finding.evidence + finding.advice
+    named |= isinstance(finding, TraceFinding)
     return [finding.evidence, *[f"Culprit: {finding.culprit}."] * (not named), finding.advice]
 
 
-def prediction(finding: Finding) -> str:
+def prediction(finding: Finding | TraceFinding) -> str:
     speedup = finding.predicted_speedup
     text = (
         f"Predicted: {speedup:.2f}x as fast "
         f"({finding.predicted_speedup_low:.2f} to {finding.predicted_speedup_high:.2f})"
     )
-    if finding.predicted_ttft_speedup > _DIFFERENT * speedup:
+    if isinstance(finding, Finding) and finding.predicted_ttft_speedup > _DIFFERENT * speedup:
         text += f", the first token {finding.predicted_ttft_speedup:.1f}x"
     if finding.speedup_after_other_fixes > _DIFFERENT * max(speedup, 1):
         text += f"; {finding.speedup_after_other_fixes:.2f}x once the other findings are fixed"

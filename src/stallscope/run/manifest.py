@@ -11,6 +11,9 @@ from stallscope.run.model import ModelShape
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 SERVER_LOG_FILE = "server.log"
+# With --profile, two runs inside the run.
+PROFILE_LOAD = "profile/load"
+PROFILE_TRACE = "profile/trace"
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]

@@ -165,7 +165,10 @@ class Memory(ProbeRow, frozen=True):
 
 
 class Kernel(ProbeRow, frozen=True):
-    """A kernel, or a copy of `copied_bytes`. The kernels of a graph share one `correlation`."""
+    """A kernel, or a copy of `copied_bytes`. The kernels of a graph share one `correlation`.
+
+    `threads` are those of the whole grid.
+    """
 
     table = "kernels"
     name: str
@@ -175,6 +178,7 @@ class Kernel(ProbeRow, frozen=True):
     start_ns: int
     end_ns: int
     copied_bytes: int = UNKNOWN
+    threads: int = UNKNOWN
 
 
 class KernelWindow(ProbeRow, frozen=True):

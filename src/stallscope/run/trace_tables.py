@@ -10,6 +10,7 @@ import msgspec
 
 from stallscope.run.manifest import FORMAT_VERSION, Written
 from stallscope.run.probe_tables import Kernel
+from stallscope.run.question import Question
 from stallscope.run.tables import UNKNOWN, Int16, Int32, Name, Row
 
 TRACE_COMMAND = "trace"
@@ -101,6 +102,7 @@ class TraceFile(msgspec.Struct, frozen=True):
     skipped_events: int = 0
     # Python's calls were traced, which slows the host several times over.
     with_stacks: bool = False
+    with_shapes: bool = False
 
 
 class TracedDevice(msgspec.Struct, frozen=True):
@@ -133,4 +135,5 @@ class TraceManifest(msgspec.Struct, frozen=True, kw_only=True):
     processes: tuple[TracedProcess, ...]
     # Files of a folder that were left out, each with the reason.
     left_out: tuple[str, ...] = ()
+    question: Question = Question()
     tables: dict[str, Written] = {}

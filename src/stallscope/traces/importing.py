@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from stallscope.errors import InputError
+from stallscope.run.question import Question
 from stallscope.run.trace_tables import TraceManifest
 from stallscope.run.trace_writer import writing_trace_run
 from stallscope.traces.formats import reader_for
@@ -17,7 +18,12 @@ Progress = Callable[[int, int], None]
 _MAX_NOTES = 50
 
 
-def import_traces(paths: Sequence[Path], out: Path, progress: Progress | None = None) -> None:
+def import_traces(
+    paths: Sequence[Path],
+    out: Path,
+    progress: Progress | None = None,
+    question: Question | None = None,
+) -> None:
     """`progress` is called with the bytes that have been read, and those of all the files."""
     candidates = find_files(paths)
     # Beside the run, since the system's temporary directory is often small or in memory.
@@ -31,6 +37,7 @@ def import_traces(paths: Sequence[Path], out: Path, progress: Progress | None = 
             files=tuple(store.files),
             processes=tuple(store.processes),
             left_out=_notes(left_out),
+            question=question or Question(),
         )
         writer.write_manifest(manifest)
 

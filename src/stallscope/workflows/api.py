@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -15,17 +14,19 @@ import msgspec
 
 from stallscope.engines.address import Address, parse_address
 from stallscope.load.options import Load, PathLike
-from stallscope.run.manifest import Manifest
+from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
 from stallscope.run.reader import read_run
+from stallscope.run.trace_reader import is_trace_run
 from stallscope.workflows.instruments import Access
 from stallscope.workflows.loading import Progress
+from stallscope.workflows.pages import run_name, with_page
 from stallscope.workflows.recording import Recording, record
+from stallscope.workflows.tracing import analyse_trace
 
 if TYPE_CHECKING:
     from stallscope.causes.results import Diagnosis, Measurement
+    from stallscope.causes.trace.results import TraceDiagnosis
     from stallscope.causes.verdict import Examination
-
-PAGE_FILE = "report.html"
 
 _KEY_VARIABLES = ("STALLSCOPE_API_KEY", "OPENAI_API_KEY")
 
@@ -64,6 +65,8 @@ def diagnose(
     deep: bool = False,
     kernels: str | None = None,
     dcgm: str | None = None,
+    profile: bool = False,
+    profile_dir: PathLike | None = None,
     out: PathLike | None = None,
     html: bool = True,
     api_key: str | None = None,
@@ -78,17 +81,23 @@ def diagnose(
     """
     address = _address(url, api_key, headers, ca_file)
     exporter = parse_address(dcgm.strip().rstrip("/").removesuffix("/metrics")) if dcgm else None
-    access = Access(pid, launch, ready_timeout, deep, kernels, exporter)
+    access = Access(
+        pid, launch, ready_timeout, deep, kernels, exporter, profile, _path(profile_dir)
+    )
     recording = record(address, load or Load(), access, out=_path(out), progress=progress)
     examination, manifest = _examine(recording.path)
-    result = _with_recording(examination.diagnose(), recording, manifest)
+    result = _with_recording(_diagnose(examination, recording.path), recording, manifest)
     return _with_page(result, examination, manifest, recording.path) if html else result
 
 
-def analyse(run: PathLike, *, out: PathLike | None = None, html: bool = True) -> Diagnosis:
+def analyse(
+    run: PathLike, *, out: PathLike | None = None, html: bool = True
+) -> Diagnosis | TraceDiagnosis:
     """Analyse a stored run again. The page goes into the directory `out`, by default the run."""
+    if is_trace_run(Path(run)):
+        return analyse_trace(Path(run), Path(out or run) if html else None)
     examination, manifest = _examine(Path(run))
-    result = examination.diagnose()
+    result = _diagnose(examination, Path(run))
     return _with_page(result, examination, manifest, Path(out or run)) if html else result
 
 
@@ -107,7 +116,7 @@ def _examine(path: Path) -> tuple[Examination, Manifest]:
     from stallscope.causes.verdict import Examination
 
     run = read_run(path)
-    return Examination(run, os.fsencode(path).decode(errors="replace")), run.manifest
+    return Examination(run, run_name(path)), run.manifest
 
 
 def _with_recording(result: Result, recording: Recording, manifest: Manifest) -> Result:
@@ -130,16 +139,15 @@ def _with_page(
 ) -> Result:
     from stallscope.report.page import render_page
 
-    page = render_page(result, manifest, examination.overview())
-    draft = directory / f".{PAGE_FILE}.{os.getpid()}"
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        with draft.open("x", encoding="utf-8") as file:
-            file.write(page)
-        draft.replace(directory / PAGE_FILE)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        problem = f"{PAGE_FILE} was not written ({error.strerror}); try `report --out DIR`."
-        return msgspec.structs.replace(result, warnings=(*result.warnings, problem))
-    return result
+    return with_page(result, render_page(result, manifest, examination.overview()), directory)
+
+
+def _diagnose(examination: Examination, path: Path) -> Diagnosis:
+    diagnosis = examination.diagnose()
+    if not (path / PROFILE_LOAD).exists():
+        return diagnosis
+    from stallscope.causes.profile import with_profile
+
+    traced = is_trace_run(path / PROFILE_TRACE)
+    trace = analyse_trace(path / PROFILE_TRACE, None) if traced else None
+    return with_profile(diagnosis, read_run(path / PROFILE_LOAD), trace)

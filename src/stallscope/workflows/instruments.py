@@ -33,10 +33,16 @@ class Access:
     deep: bool = False
     kernels: str | None = None
     dcgm: Address | None = None
+    profile: bool = False
+    profile_dir: Path | None = None
 
     def check(self, address: Address) -> None:
         if self.kernels not in (None, *_KERNEL_ORDERS):
             raise InputError(f"--kernels takes {' or '.join(_KERNEL_ORDERS)}")
+        if self.profile and self.kernels:
+            raise InputError("--profile and --kernels both need CUPTI; choose one")
+        if self.profile_dir and not self.profile:
+            raise InputError("--profile-dir needs --profile")
         if self.launch is None and self.ready_timeout_s is not None:
             raise InputError("--ready-timeout needs a server's command after --")
         if self.launch is not None and self.pid is not None:
@@ -64,6 +70,7 @@ class Instruments:
         self, address: Address, engine: Engine, access: Access | None, workers_ns: Callable[[], int]
     ) -> None:
         self.access = access
+        self.root: int | None = None
         self.sampler: HostSampler | None = None
         self.arguments: tuple[str, ...] = ()
         self.engine_cpus: frozenset[int] = frozenset()
@@ -113,7 +120,7 @@ class Instruments:
         if isinstance(root, Blindspot):
             self.missing.append(root)
             return
-        tree = ProcessTree(root, engine.roles)
+        self.root, tree = root, ProcessTree(root, engine.roles)
         self.sampler = HostSampler(tree, workers_ns)
         self.missing += self.sampler.missing
         self.arguments = tuple(command_line(root))

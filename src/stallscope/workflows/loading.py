@@ -70,6 +70,9 @@ class Loading:
     def fill_kernel_window(self) -> None:
         self._run(self._driver.fill_kernel_window)
 
+    def short_round(self, number: int) -> None:
+        self._run(partial(self._driver.short_round, number))
+
     def _search(self) -> Iterator[Stage]:
         """Each rate is chosen from the run on disk, judged just as the result will judge it."""
         from stallscope.analysis.latency import summarise_stages

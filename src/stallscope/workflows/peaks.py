@@ -15,14 +15,14 @@ def choose_peaks(
     elif device in ("cpu", "cuda"):
         raise InputError(f"--device {device} measures the bandwidth; leave it or the figure out")
     else:
-        peaks = _from_table(device, compute_bits) if device else Peaks(None, 0, "given")
+        peaks = from_table(device, compute_bits) if device else Peaks(None, 0, "given")
         peaks = replace(peaks, bandwidth_gbs=bandwidth_gbs, bandwidth_source="given")
     return peaks if tflops is None else replace(peaks, tflops=tflops, tflops_source="given")
 
 
 def _of_device(device: str | None, bits: int) -> Peaks:
     if device not in (None, "cpu", "cuda"):
-        return _from_table(str(device), bits)
+        return from_table(str(device), bits)
     from stallscope.observe import bandwidth
 
     if device == "cuda":
@@ -33,18 +33,18 @@ def _of_device(device: str | None, bits: int) -> Peaks:
     if len(set(gpus.names)) > 1:
         raise InputError(f"this host has GPUs of several kinds; name one, as in --device {name!r}")
     if find_device(name):
-        return _from_table(name, bits)
+        return from_table(name, bits)
     if not gpus.bytes_per_s:
         raise InputError(f"the bandwidth of {name} is not known; give --bandwidth-gbs")
     return _found(name, gpus.bytes_per_s, "nvml", bits)
 
 
 def _found(name: str, bytes_per_s: float, source: PeakSource, bits: int) -> Peaks:
-    peaks = _from_table(name, bits) if find_device(name) else Peaks(name, 0, source)
+    peaks = from_table(name, bits) if find_device(name) else Peaks(name, 0, source)
     return replace(peaks, bandwidth_gbs=bytes_per_s / 1e9, bandwidth_source=source)
 
 
-def _from_table(name: str, bits: int) -> Peaks:
+def from_table(name: str, bits: int) -> Peaks:
     if found := find_device(name):
         tflops = found.flops_at(bits) / 1e12
         return Peaks(found.name, found.bytes_per_s / 1e9, "table", tflops, "table")

@@ -19,13 +19,13 @@ from stallscope.load.plan import Plan, plan_load
 from stallscope.load.tally import Tally
 from stallscope.load.traffic.caching import describe_isolation
 from stallscope.observe import conditions
-from stallscope.observe.listener import find_server
 from stallscope.observe.scraper import Scraper
 from stallscope.run.clock import map_wall_clock, now_ns
 from stallscope.run.manifest import SERVER_LOG_FILE, Caches, Ending, Manifest
 from stallscope.run.writer import RunWriter, check_unused, new_run_path
 from stallscope.workflows.instruments import Access, Instruments
 from stallscope.workflows.loading import Loading, Progress
+from stallscope.workflows.profiling import record_profile, with_profiler
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,25 @@ def record(
     if access:
         access.check(address)
     plan, tally = plan_load(load, default_warmup=int(access is not None)), Tally()
-    with (access or Access()).serving(address, path / SERVER_LOG_FILE) as ready_after_s:
+    with (
+        with_profiler(access or Access()) as started,
+        started.serving(address, path / SERVER_LOG_FILE) as ready_after_s,
+    ):
         found = discover(address, plan.named_model, load.timeout)
         plan = plan.for_model(found.model)
         instruments = Instruments(address, found.engine, access, lambda: tally.workers_ns)
         manifest = _manifest(found, plan, instruments, ready_after_s)
-        writer = RunWriter(path, _with_model(manifest, address, found, access))
+        if instruments.root is not None:
+            from stallscope.workflows.served import with_served_model
+
+            manifest = with_served_model(manifest, found, instruments.root)
+        writer = RunWriter(path, manifest)
         emit = instruments.listen_to_load(writer.emit)
         loading = Loading(address, found.engine, plan, writer, tally, progress, emit)
         with _away_from(instruments.engine_cpus):
             _run(writer, loading, Scraper(address, found.engine), instruments)
+            if started.profile and tally.ok and not loading.stopped:
+                record_profile(path, address, found.engine, plan, manifest, instruments)
     return Recording(
         path,
         failure=tally.first_failure.message if tally.first_failure else None,
@@ -89,16 +98,6 @@ def _manifest(
         deep=bool(access and access.deep),
         missing=tuple(instruments.missing),
     )
-
-
-def _with_model(
-    manifest: Manifest, address: Address, found: Discovery, access: Access | None
-) -> Manifest:
-    if not (access and isinstance(pid := find_server(address, access.pid), int)):
-        return manifest
-    from stallscope.workflows.served import with_served_model
-
-    return with_served_model(manifest, found, pid)
 
 
 def _run(writer: RunWriter, loading: Loading, scraper: Scraper, instruments: Instruments) -> None:

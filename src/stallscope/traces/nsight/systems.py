@@ -35,6 +35,7 @@ _MEMORIES = "Pageable,Pinned,Device,Array,Managed,Device Static,Managed Static"
 _SERIAL = re.compile(r", (?:seq|op_id|sizes|input_op_ids) = .*", re.DOTALL)
 # A global id has a thread in its lowest 24 bits, and a process in the 24 above them.
 _ID_BITS = 24
+_SIZES = ("gridX", "gridY", "gridZ", "blockX", "blockY", "blockZ")
 
 
 def read_nsight_systems(source: Source, store: Store) -> Reading:
@@ -120,6 +121,7 @@ class _Export:
             "stream": ("streamId", 0),
             "correlation": ("correlationId", UNKNOWN),
             "copied_bytes": ("bytes", least_bytes),
+            **{size: (size, 0) for size in _SIZES},
         }
         for columns in self._blocks(table, key, codes, numbers):
             for pid, device in zip(
@@ -127,6 +129,8 @@ class _Export:
             ):
                 self._devices[pid].add(device)
             columns["copied_bytes"] = np.maximum(columns["copied_bytes"], least_bytes)
+            threads = np.prod([columns.pop(size) for size in _SIZES], axis=0)
+            columns["threads"] = np.where(threads > 0, threads, UNKNOWN)
             self._store.add(Kernel, len(columns["pid"]), **columns)
 
     def _blocks(

@@ -24,6 +24,8 @@ class Args(msgspec.Struct, frozen=True, gc=False):
     device: Whole | str | None = None
     stream: Whole | str | None = None
     size_bytes: Whole | None = field(default=0, name="bytes")
+    grid: Raw = _ABSENT
+    block: Raw = _ABSENT
     shapes: Raw = field(default=_ABSENT, name="Input Dims")
     old_shapes: Raw = field(default=_ABSENT, name="Input dims")
     types: Raw = field(default=_ABSENT, name="Input type")

@@ -33,7 +33,13 @@ def read_pytorch(source: Source, store: Store) -> Reading:
     metadata = read_metadata(stream.metadata)
     with_stacks = "python_function" in rows.categories
     file = TraceFile(
-        source.name, "pytorch", source.size_bytes, stream.cut_short, skipped, with_stacks
+        source.name,
+        "pytorch",
+        source.size_bytes,
+        stream.cut_short,
+        skipped,
+        with_stacks,
+        rows.with_shapes,
     )
     aliases = same_threads(
         rows.threads[SpanKind.CALL],

@@ -17,11 +17,13 @@ from stallscope.traces.lookup import Lookup, Numbering
 from stallscope.traces.naming import call_name, copy_name, memset_name
 from stallscope.traces.pytorch import sizes
 from stallscope.traces.pytorch.columns import Timed, integers, numbers_or_tracks
-from stallscope.traces.pytorch.events import Event
+from stallscope.traces.pytorch.events import Args, Event
 from stallscope.traces.pytorch.threads import Thread
 from stallscope.traces.store import Store
 
 MIN_PYTHON_US = 20
+# The grid of a shorter kernel tells nothing of its speed, and most kernels are shorter.
+_MIN_SIZED_NS = 20_000
 
 _COPIES = {
     "gpu_memcpy": copy_name,
@@ -64,6 +66,7 @@ class RowMaker:
         self.threads: defaultdict[SpanKind, set[Thread]] = defaultdict(set)
         self.categories: set[str] = set()
         self.kept = self.skipped = 0
+        self.with_shapes = False
         self._store = store
         self._pids = Lookup[int | str](lambda pid: self.labels[_label(pid)])
         threads = Numbering("threads", MAX_THREADS)
@@ -120,6 +123,7 @@ class RowMaker:
             start_ns=timed.start_ns,
             end_ns=timed.end_ns,
             copied_bytes=copied_bytes,
+            threads=_threads(timed, all_args),
         )
         rows = [row for row, args in enumerate(all_args) if args.collective]
         collectives = _chosen(timed, rows, pids, timed.start_ns)
@@ -134,6 +138,7 @@ class RowMaker:
             correlations = integers([event.args.correlation for event in timed.events])
         elif kind in (SpanKind.OPERATOR, SpanKind.ANNOTATION):
             roles = self._roles.each(timed.names)
+            self.with_shapes |= any(map(sizes.has_shapes, timed.events[:8]))
             kinds = np.where(roles >= _Role.ANNOTATION.value, SpanKind.ANNOTATION.value, kind.value)
             self._add_sizes(timed, pids, threads, roles)
         self._store.add(
@@ -163,6 +168,13 @@ class RowMaker:
         rows = np.flatnonzero(roles == _Role.GLOO.value).tolist()
         collectives = _chosen(timed, rows, pids, timed.start_ns)
         self._store.add_rows([sizes.gloo_message(*each) for each in collectives])
+
+
+def _threads(timed: Timed, all_args: list[Args]) -> NDArray[np.int64]:
+    threads = np.full(len(all_args), UNKNOWN)
+    rows = np.flatnonzero(timed.end_ns - timed.start_ns >= _MIN_SIZED_NS)
+    threads[rows] = [sizes.threads_of(all_args[row]) for row in rows.tolist()]
+    return threads
 
 
 def _chosen(timed: Timed, rows: list[int], *columns: NDArray[Any]) -> Iterator[Any]:

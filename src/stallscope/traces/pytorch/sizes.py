@@ -1,4 +1,4 @@
-"""How much a matrix product or a collective worked on, from the shapes that were recorded."""
+"""How much a kernel, a product or a collective worked on, from the sizes that were recorded."""
 
 import math
 import re
@@ -40,6 +40,14 @@ def matmul_size(event: Event) -> tuple[int, int, int, int, float] | None:
     return _matmul_size(MATMULS[event.name], *_recorded(event.args))
 
 
+def threads_of(args: Args) -> int:
+    return _threads(bytes(args.grid), bytes(args.block))
+
+
+def has_shapes(event: Event) -> bool:
+    return _recorded(event.args)[0] != b"null"
+
+
 def kernel_message(event: Event, pid: int, start_ns: int) -> Message:
     args = event.args
     elements = max(_count(args.elements_in, _MAX_SIZE), _count(args.elements_out, _MAX_SIZE))
@@ -65,6 +73,14 @@ def gloo_message(event: Event, pid: int, start_ns: int) -> Message:
 def _recorded(args: Args) -> tuple[bytes, bytes]:
     shapes = bytes(args.shapes)
     return bytes(args.old_shapes) if shapes == b"null" else shapes, bytes(args.types)
+
+
+@lru_cache(1024)
+def _threads(*sizes: bytes) -> int:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        counts = (math.prod(msgspec.json.decode(size, type=_Shape)[:3]) for size in sizes)
+        return min(math.prod(counts), _MAX_SIZE)
+    return UNKNOWN
 
 
 @lru_cache(1024)

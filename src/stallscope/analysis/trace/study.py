@@ -1,0 +1,100 @@
+"""A trace ready for questions: its graph, what it would take unprofiled, and its critical path."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import msgspec
+import numpy as np
+
+from stallscope.analysis.devices import DevicePeaks, find_device
+from stallscope.analysis.series import Floats
+from stallscope.analysis.trace.assembly import Model, Rank
+from stallscope.analysis.trace.changes import without_profiler
+from stallscope.analysis.trace.floors import Floors, find_floors
+from stallscope.analysis.trace.graph import State
+from stallscope.analysis.trace.lines import CriticalLine
+from stallscope.analysis.trace.replay import Change, Path, Replayer
+from stallscope.analysis.trace.steps import Phase
+from stallscope.run.trace_reader import TraceRun
+
+
+class Study:
+    """Gains and shares are of `usual_s`: the window's length without the profiler's cost."""
+
+    def __init__(self, run: TraceRun, model: Model) -> None:
+        self.run, self.model, self.ranks = run, model, model.ranks
+        self._replayer = Replayer(model.graph, [rank.window for rank in model.ranks])
+        self._unprofiled = self.everywhere(without_profiler)
+        self.traced_s = self._replayer.traced_s()
+        self.replayed_s = self._replayer.duration_s(Change())
+        self.usual_s = self._replayer.duration_s(self._unprofiled)
+        self.steps = float(np.mean([len(rank.steps) - rank.first_step for rank in self.ranks]))
+        self.on_gpu = any(len(rank.process.operations) for rank in self.ranks)
+
+    def everywhere(self, change: Callable[[Rank], Change]) -> Change:
+        return sum(map(change, self.ranks), Change())
+
+    def duration_s(self, change: Change) -> float:
+        if not change:
+            return self.usual_s
+        # Savings overlap only roughly, so together they could take out more than there is.
+        return max(self._replayer.duration_s(self._unprofiled + change), self.usual_s / 1000)
+
+    def speedup(self, change: Change) -> float:
+        return max(self.usual_s / self.duration_s(change), 1.0)
+
+    def path(self, change: Change) -> Path:
+        timed = next(n for n in range(len(self.ranks)) if n not in change.left_out)
+        return self._replayer.critical_path(self._unprofiled + change, timed)
+
+    @cached_property
+    def critical(self) -> Path:
+        return self.path(Change())
+
+    @cached_property
+    def peaks(self) -> DevicePeaks | None:
+        question, devices = self.run.manifest.question, [r.process.device for r in self.ranks]
+        device = next(filter(None, devices), None)
+        known = find_device(question.device or (device.name if device else ""))
+        if not (
+            bandwidth := question.bytes_per_s or (None if known else device and device.bytes_per_s)
+        ):
+            return known
+        unknown = DevicePeaks("the device", 0, np.inf, np.inf, np.inf, None, None)
+        return msgspec.structs.replace(known or unknown, bytes_per_s=bandwidth)
+
+    @cached_property
+    def floors(self) -> list[Floors]:
+        return [find_floors(self.run, rank, self.peaks) for rank in self.ranks]
+
+    def seconds_by_state(self, path: Path) -> Floats:
+        return np.asarray(self._by_phase_and_state(path).sum(axis=0))
+
+    def budget(self) -> tuple[CriticalLine, ...]:
+        seconds = self._by_phase_and_state(self.critical)
+        return tuple(
+            CriticalLine(
+                Phase(phase).name.lower(), State(state).label, float(seconds[phase, state])
+            )
+            for phase, state in zip(*np.nonzero(seconds), strict=True)
+        )
+
+    def critical_work_s(self, rank: Rank) -> Floats:
+        """For each of its operations. A collective's is the time in which it moved data."""
+        path, nodes = self.critical, rank.window.nodes
+        ours = (path.node >= nodes.start) & (path.node < nodes.stop)
+        seconds = path.work_s + path.lag_s * (path.lag_state == State.COLLECTIVES)
+        by_node = np.bincount(path.node[ours] - nodes.start, seconds[ours], len(nodes))
+        return np.asarray(by_node[rank.streams.node - nodes.start])
+
+    def _by_phase_and_state(self, path: Path) -> Floats:
+        nodes = self.model.graph.nodes
+        phase = np.zeros(len(nodes), np.int8)
+        for rank in self.ranks:
+            steps, streams = rank.steps, rank.streams
+            phase[rank.host.node] = steps.phase[steps.at(rank.host.time_s).clip(min=0)]
+            phase[streams.node] = phase[streams.entry] = steps.phase[steps.of_operation.clip(min=0)]
+        row, size = phase[path.node] * len(State), len(Phase) * len(State)
+        seconds = np.bincount(row + path.lag_state, path.lag_s, size)
+        seconds += np.bincount(row + nodes.work_state[path.node], path.work_s, size)
+        return np.asarray(seconds, float).reshape(len(Phase), len(State))

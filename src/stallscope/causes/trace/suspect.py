@@ -1,0 +1,50 @@
+"""What a cause reports of a trace."""
+
+from dataclasses import dataclass
+
+from stallscope.analysis.trace.replay import Change
+from stallscope.analysis.trace.study import Study
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """`fix` is the name of `change` among the what-ifs. Without a change, `alibi` says why.
+
+    The real gain over 1 is expected within `doubt` times the replayed one.
+    """
+
+    cause: str
+    fix: str
+    change: Change
+    evidence: str = ""
+    advice: str = ""
+    alibi: str = ""
+    doubt: tuple[float, float] = (0.7, 1.2)
+    culprit: str | None = None
+    # The cause that cannot be fixed before this one is.
+    unlocks: str | None = None
+
+
+def per_step(study: Study, amount: float) -> str:
+    """Of seconds that one rank spent in the whole trace."""
+    steps = study.ranks[0].steps
+    return duration(amount / len(steps)) + (" a step" if steps.source else "")
+
+
+def how_often(study: Study, count: float) -> str:
+    steps = study.ranks[0].steps
+    times = count / len(steps)
+    said = (
+        "once"
+        if 0.95 <= times < 1.05
+        else f"{times:,.0f} times"
+        if times > 9
+        else f"{times:.2g} times"
+    )
+    return said + (" a step" if steps.source else "")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995e-3:
+        return f"{seconds * 1e6:.3g} us"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:,.2f} s"

@@ -1,0 +1,203 @@
+"""A trace's result as sections of text, for the terminal and the page."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from stallscope.analysis.trace.difference import Difference, Shift
+from stallscope.analysis.trace.lines import KernelLine, Layer
+from stallscope.analysis.trace.names import label_of
+from stallscope.causes.trace.results import TraceDiagnosis
+from stallscope.causes.trace.suspect import duration
+from stallscope.report.sheets import Section, Sheet
+
+_BRIEF_ROWS, _BRIEF_LINES = 8, 3
+_LEAST_SHARE = 0.005
+_LONGEST_LABEL = 64
+_CHANGES = {
+    "on-time": "the late rank on time",
+    "prepare-first": "input prepared before the receive",
+    "prefetch": "batches ready",
+    "resident": "data kept on the GPU",
+    "fast-link": "a fast link",
+    "no-sync": "no synchronisation",
+    "graph": "launches captured in a graph",
+    "tune": "slow kernels near their floor",
+    "fuse": "small kernels fused",
+    "kernels-2x": "all kernels twice as fast",
+}
+
+
+def heading(result: TraceDiagnosis) -> str:
+    more = f" and {len(result.files) - 1} more" * (len(result.files) > 1)
+    device = f" on {result.device}" if result.device else ""
+    work = f"{result.kernels:,} kernels, GPU busy for {duration(result.gpu_busy_us / 1e6)}"
+    return f"{result.files[0] if result.files else 'No file'}{more}{device}: {work}"
+
+
+def sections(result: TraceDiagnosis, *, brief: bool) -> list[Section]:
+    rows, lines = (_BRIEF_ROWS, _BRIEF_LINES) if brief else (None, None)
+    every = [
+        *(_difference(result.diff, rows) if result.diff else []),
+        _what_ifs(result),
+        _critical_path(result),
+        _steps(result),
+        _idle(result, lines),
+        _ranks(result, rows),
+        _kernels((result.critical_kernels or result.top_kernels)[:rows]),
+        *(_layer(layer, brief) for layer in result.layers),
+        _runs(result, lines),
+    ]
+    return [s for s in every if (s.sheet.rows if s.sheet else s.lines)]
+
+
+def _label(name: str) -> str:
+    label = label_of(name)
+    return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."
+
+
+def _us(microseconds: float) -> str:
+    return duration(microseconds / 1e6)
+
+
+def _what_ifs(result: TraceDiagnosis) -> Section:
+    rows = [
+        (" + ".join(_CHANGES.get(name, name) for name in each.changes), f"{each.speedup:.2f}x")
+        for each in result.what_if
+    ]
+    return Section("What if", Sheet(("Change", "Speedup"), rows))
+
+
+def _critical_path(result: TraceDiagnosis) -> Section:
+    total_s = sum(line.seconds for line in result.budget)
+    rows = [
+        (
+            f"{line.phase}: {line.state}".removeprefix("step: "),
+            duration(line.seconds),
+            f"{share:.0%}",
+        )
+        for line in result.budget
+        if (share := line.seconds / total_s) >= _LEAST_SHARE
+    ]
+    checks = (
+        f"Unexplained: {result.unexplained_share or 0:.0%}.   Replay error: "
+        f"{result.replay_error or 0:.1%}."
+    )
+    return Section("The critical path", Sheet(("State", "Time", "Share"), rows), [checks])
+
+
+def _steps(result: TraceDiagnosis) -> Section:
+    rows = [
+        (
+            p.phase,
+            str(p.count),
+            _us(p.step_ms * 1e3),
+            _us(p.gpu_busy_ms * 1e3),
+            f"{p.operations:,}",
+            str(p.in_graphs),
+        )
+        for p in result.phases
+    ]
+    headings = ("Phase", "Steps", "Median", "GPU busy", "Operations", "As a graph")
+    return Section(f"Steps as traced, from {result.steps_from}", Sheet(headings, rows))
+
+
+def _idle(result: TraceDiagnosis, most: int | None) -> Section:
+    total_s = sum(idle.seconds for idle in result.idle)
+    rows = [
+        (idle.reason, duration(idle.seconds), f"{idle.gaps:,}")
+        for idle in result.idle
+        if idle.seconds >= _LEAST_SHARE * total_s
+    ]
+    lines = [
+        f"At {duration(gap.start_s)}{f' on rank {gap.rank}' * (len(result.ranks) > 1)}, "
+        f"{duration(gap.seconds)} of {gap.reason} before {_label(gap.before)}"
+        + (f"; the host was in {gap.host}." if gap.host else ".")
+        for gap in result.longest_gaps[:most]
+    ]
+    return Section(
+        "Why the GPU was idle, as traced", Sheet(("Reason", "Time", "Gaps"), rows), lines
+    )
+
+
+def _ranks(result: TraceDiagnosis, most: int | None) -> Section:
+    rows = [
+        (
+            str(r.rank),
+            f"{r.exchanges:,}",
+            *map(duration, (r.waiting_s, r.moving_s, r.unsplit_s)),
+            f"{r.came_last:,}",
+        )
+        for r in sorted(result.ranks, key=lambda rank: -rank.came_last)[:most]
+    ]
+    headings = ("Rank", "Count", "Waiting", "Moving data", "Not split", "Came last")
+    return Section("Collectives and messages", Sheet(headings, rows))
+
+
+def _kernels(kernels: Sequence[KernelLine]) -> Section:
+    def distance(kernel: KernelLine) -> str:
+        if not kernel.floor_us:
+            return "-"
+        mark = "" if kernel.floor_from == "counters" else "~"
+        return f"{mark}{kernel.total_us / kernel.floor_us:.1f}x"
+
+    rows = [
+        (
+            _label(k.name),
+            _us(k.critical_us),
+            _us(k.total_us),
+            f"{k.count:,}",
+            "x".join(map(str, k.tile)) or "-",
+            " ".join(k.types) or "-",
+            distance(k),
+        )
+        for k in kernels
+    ]
+    sources = Counter(k.floor_from for k in kernels if k.floor_from not in (None, "counters"))
+    lines = [
+        f"~ The floor is an estimate from the {' or '.join(map(str, sources))}, not from counters."
+    ]
+    headings = ("Kernel", "Critical", "Total", "Count", "Tile", "Types", "Over floor")
+    return Section(
+        "Kernels, by time on the critical path", Sheet(headings, rows), lines * bool(sources)
+    )
+
+
+def _layer(layer: Layer, brief: bool) -> Section:
+    title = f"The layers of a {layer.phase.removesuffix('step') or 'usual'} step"
+    line = (
+        f"{layer.count} layers of {sum(k.per_layer for k in layer.kernels)} operations and "
+        f"{_us(layer.layer_us)} each, and {_us(layer.other_us)} outside them."
+    )
+    rows = [(_label(k.name), str(k.per_layer), _us(k.mean_us)) for k in layer.kernels]
+    return Section(title, None if brief else Sheet(("Kernel", "In a layer", "Mean"), rows), [line])
+
+
+def _runs(result: TraceDiagnosis, most: int | None) -> Section:
+    lines = [
+        f"{run.length} kernels in {_us(run.mean_us)}, {run.count:,} time(s): "
+        + ", ".join(name[:_LONGEST_LABEL] for name in run.kernels)
+        for run in result.fusable_runs[:most]
+    ]
+    return Section("Runs of small kernels", lines=lines)
+
+
+def _difference(difference: Difference, most: int | None) -> list[Section]:
+    def sheet(first: str, shifts: Sequence[Shift]) -> Sheet:
+        rows = [(_label(s.name), _us(s.before_us), _us(s.after_us)) for s in shifts[:most]]
+        return Sheet((first, "Before", "Now"), rows)
+
+    lines = [
+        f"{word}: {', '.join(causes)}."
+        for word, causes in (("Gone", difference.causes_gone), ("New", difference.causes_new))
+        if causes
+    ]
+    if difference.speedup:
+        traced = f"{difference.traced_speedup:.2f}x as traced"
+        lines.insert(0, f"A step is now {difference.speedup:.2f}x as fast ({traced}).")
+    title = f"Against {', '.join(difference.files[:2])}: a step's critical path"
+    return [
+        Section(title, sheet("State", difference.states), lines),
+        Section(
+            "The kernels that changed most, for each step", sheet("Kernel", difference.kernels)
+        ),
+    ]

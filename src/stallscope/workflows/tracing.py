@@ -1,0 +1,100 @@
+"""The Python API for profilers' files."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stallscope.errors import InputError
+from stallscope.run.question import MAX_WHAT_IFS, Question, parse_asked
+from stallscope.workflows.pages import run_name, with_page
+
+if TYPE_CHECKING:
+    from stallscope.causes.trace.results import TraceDiagnosis
+    from stallscope.load.options import PathLike
+
+# Inside a trace's run, the run of the trace that it was compared with.
+_AGAINST = "against"
+
+
+def trace(
+    paths: PathLike | Sequence[PathLike],
+    *,
+    model: PathLike | None = None,
+    device: str | None = None,
+    bandwidth_gbs: float | None = None,
+    what_if: Sequence[str] = (),
+    against: PathLike | Sequence[PathLike] = (),
+    out: PathLike | None = None,
+    html: bool = True,
+    progress: Callable[[int, int], None] | None = None,
+) -> TraceDiagnosis:
+    """Read profilers' files or folders into a run in `out`, and say where the time went and why.
+
+    `against` is an earlier trace to compare with. `progress` gets the bytes read and their total.
+    """
+    from stallscope.run.writer import new_run_path
+    from stallscope.traces.importing import import_traces
+
+    question = _question(model, device, bandwidth_gbs, what_if)
+    path = new_run_path() if out is None else Path(out)
+    existed = path.exists()
+    import_traces(_paths(paths), path, progress, question)
+    try:
+        if earlier := _paths(against):
+            import_traces(earlier, path / _AGAINST, progress, question)
+    except BaseException:
+        # The directory was empty, so all that it holds is ours.
+        shutil.rmtree(path, ignore_errors=True)
+        if existed:
+            path.mkdir(exist_ok=True)
+        raise
+    return analyse_trace(path, path if html else None)
+
+
+def analyse_trace(path: Path, page_folder: Path | None) -> TraceDiagnosis:
+    from stallscope.causes.trace.verdict import TraceExamination
+    from stallscope.run.trace_reader import is_trace_run, read_trace_run
+
+    examination = TraceExamination(read_trace_run(path), run_name(path))
+    result = examination.result
+    if is_trace_run(other := path / _AGAINST):
+        result = examination.against(TraceExamination(read_trace_run(other), run_name(other)))
+    if page_folder is None:
+        return result
+    from stallscope.report.page import render_trace_page
+
+    return with_page(result, render_trace_page(result), page_folder)
+
+
+def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
+
+
+def _question(
+    model: PathLike | None, device: str | None, bandwidth_gbs: float | None, what_if: Sequence[str]
+) -> Question:
+    what_ifs = (what_if,) if isinstance(what_if, str) else tuple(what_if)
+    if len(what_ifs) > MAX_WHAT_IFS:
+        raise InputError(f"--what-if can be given {MAX_WHAT_IFS} times at most")
+    for text in what_ifs:
+        parse_asked(text)
+    if bandwidth_gbs is not None and not 1e-3 <= bandwidth_gbs < math.inf:
+        raise InputError("--bandwidth-gbs must be a number above 0")
+    if device is not None:
+        from stallscope.workflows.peaks import from_table
+
+        device = from_table(device, 16).device
+    shape = None
+    if model is not None:
+        from stallscope.analysis.roofline import cast
+        from stallscope.models.reading import read_model
+
+        shape = read_model(os.fspath(model), hub=True)
+        # Engines on a GPU halve 32-bit weights, and the lower floor is the safe one.
+        shape = shape if shape.source == "gguf" else cast(shape, 2)
+    return Question(shape, device, bandwidth_gbs and bandwidth_gbs * 1e9, what_ifs)
