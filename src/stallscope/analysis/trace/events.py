@@ -35,8 +35,8 @@ class Spans:
         return len(self.name)
 
     def where(self, chosen: Flags | Ints) -> "Spans":
-        columns = self.name, self.thread, self.start_s, self.end_s
-        return Spans(self.names, *(column[chosen] for column in columns))
+        times_s = self.start_s[chosen], self.end_s[chosen]
+        return Spans(self.names, self.name[chosen], self.thread[chosen], *times_s)
 
     def named(self, pattern: re.Pattern[str]) -> "Spans":
         codes = [code for code in np.unique(self.name) if pattern.search(self.names[code])]

@@ -52,7 +52,7 @@ class Window:
 class Path:
     """The critical path inside the windows: the nodes on it, and the time spent before each."""
 
-    node: Ints
+    node: Codes
     lag_s: Floats
     lag_state: Codes
     work_s: Floats
@@ -133,7 +133,7 @@ class Replayer:
         ends_s = [[self._times_s(gained_s, nodes).max() for nodes in _ends(w)] for w in timed]
         return float(np.diff(ends_s).mean())
 
-    def _opened_s(self, gained_s: Floats, nodes: Ints) -> Floats:
+    def _opened_s(self, gained_s: Floats, nodes: Codes) -> Floats:
         opened_s = [self._times_s(gained_s, window.opening).max() for window in self._windows]
         stops = [window.nodes.stop for window in self._windows]
         return np.asarray(np.append(opened_s, np.inf)[np.searchsorted(stops, nodes, "right")])

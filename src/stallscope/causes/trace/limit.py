@@ -27,7 +27,7 @@ def find_limit(study: Study, fixed: Change) -> Limit | None:
     kind = max(shares, key=lambda kind: shares[kind])
     if shares[kind] <= seconds[State.UNEXPLAINED]:
         return None
-    evidence = f"{_PARTS[kind][0]} make up {shares[kind] / seconds.sum():.0%} of the critical path"
+    evidence = f"{shares[kind] / seconds.sum():.0%} of the critical path is {_PARTS[kind][0]}"
     rank = study.ranks[0]
     busy = rank.streams.work_s[rank.steps.of_operation >= rank.first_step].sum() / study.usual_s
     if kind == "host-work" and busy >= _BUSY_SHARE and not fixed:

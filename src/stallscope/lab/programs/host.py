@@ -27,8 +27,8 @@ class _Decoder:
             hidden = hidden + silu(rms_norm(hidden, (self.width,)) @ up) @ down
         return hidden
 
-    def sample(self, hidden: Tensor) -> None:
-        self.token.copy_(hidden.argmax(-1))
+    def sample(self, hidden: Tensor) -> Tensor:
+        return self.token.copy_(hidden.argmax(-1))
 
 
 def blocking_copy(size: float) -> dict[str, Step]:
@@ -37,13 +37,13 @@ def blocking_copy(size: float) -> dict[str, Step]:
     table = random(model.width, model.width).cpu()
     row = random(1, model.width)
 
-    def look_up() -> None:
-        row.copy_(table[model.token.cpu()])
+    def look_up() -> Tensor:
+        return row.copy_(table[model.token.cpu()])
 
-    def forward(midway: Step = lambda: None) -> None:
+    def forward(midway: Step = lambda: None) -> Tensor:
         hidden = model.through(model.start, slice(4))
         midway()
-        model.sample(model.through(hidden + row, slice(4, None)))
+        return model.sample(model.through(hidden + row, slice(4, None)))
 
     graph = captured(forward)
     return {
@@ -56,8 +56,8 @@ def blocking_copy(size: float) -> dict[str, Step]:
 def eager_launches(size: float) -> dict[str, Step]:
     model = _Decoder(size)
 
-    def forward() -> None:
-        model.sample(model.through(model.start, slice(None)))
+    def forward() -> Tensor:
+        return model.sample(model.through(model.start, slice(None)))
 
     graph = captured(forward)
     return {
