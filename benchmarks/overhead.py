@@ -63,7 +63,7 @@ def probe_blocks(server):
 def deep_blocks(server):
     def block():
         start_ns = now_ns()
-        time.sleep(1)
+        time.sleep(2)
         return start_ns, now_ns()
 
     while True:
@@ -118,18 +118,22 @@ def _interval(cost, reach):
 
 def interleaved(server, blocks, seconds, out):
     """`blocks` start with the observer off, and alternate."""
-    load = replace(_LONG_ANSWER, requests=None, duration=seconds)
+    # Short answers, so that the context adds as much to each block.
+    load = replace(_LONG_ANSWER, output_tokens=512, requests=None, duration=seconds)
     with ThreadPoolExecutor(1) as pool:
         running, spans = pool.submit(bench, server.url, load, out=out / "run", html=False), []
         while not running.done():
             spans.append(next(blocks))
         blocks.close()
     run = read_run(Path(running.result().run))
-    times_ns, so_far = run.column(Chunk, "time_ns"), np.cumsum(run.column(Chunk, "tokens"))
+    times_ns, requests = run.column(Chunk, "time_ns"), run.column(Chunk, "request")
+    # The time to an answer's first token is no part of TPOT.
+    later = np.diff(requests, prepend=-1) == 0
+    spent_ns = np.cumsum(np.diff(times_ns, prepend=0) * later)
+    so_far = np.cumsum(run.column(Chunk, "tokens") * later)
     first, last = np.searchsorted(times_ns, np.array(spans).T).clip(max=len(times_ns) - 1)
-    tpot_ms = (times_ns[last] - times_ns[first]) / np.maximum(so_far[last] - so_far[first], 1) / 1e6
-    requests = run.column(Chunk, "request")
-    whole = (first > 0) & (last < len(times_ns) - 1) & (requests[first - 1] == requests[last])
+    tpot_ms = (spent_ns[last] - spent_ns[first]) / np.maximum(so_far[last] - so_far[first], 1) / 1e6
+    whole = (first > 0) & (last < len(times_ns) - 1)
     on = [i for i in range(1, len(spans) - 1, 2) if whole[i - 1 : i + 2].all()]
     without_ms, cost, reach = compare(tpot_ms, on)
     return f"TPOT {without_ms:.2f} ms, {_interval(cost, reach)}, {len(on)} blocks"

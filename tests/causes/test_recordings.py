@@ -26,7 +26,6 @@ HOST_TABLES = set(TABLES) - {Request, Chunk, Outcome, Metric}
 
 # Predictions more than 20% off the measured gain; docs/accuracy.md gives the reasons.
 KNOWN_MISSES = {
-    "h100-0.5b-eager",
     "h200-0.5b-two-slots",
     "llama-one-slot",
     "llama-quota",

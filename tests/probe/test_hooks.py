@@ -75,10 +75,14 @@ def test_steps_have_their_members_and_options_but_no_text(engine):
     )
 )
 def test_seats_unfold_into_the_steps_that_they_came_from(plan):
-    seating, seats, wanted, step = Seating(1), [], [], 0
+    seating, seats, wanted, step, last = Seating(1), [], [], 0, None
     for tokens, advance, flush in plan:
         step += advance
-        prefill, decode = seating.seat(step, tokens, {}, (), ord)
+        if tokens == last and advance == 1 and set(tokens.values()) == {1}:
+            prefill, decode = 0, seating.repeat(step)
+        else:
+            prefill, decode = seating.seat(step, tokens, {}, (), ord)
+        last = tokens
         assert (prefill, decode) == tuple(sum(n for n in tokens.values() if n == k) for k in (7, 1))
         wanted += [(step, ord(name), count, count > 1) for name, count in tokens.items()]
         seats += seating.close() if flush else []
@@ -90,10 +94,21 @@ def test_seats_unfold_into_the_steps_that_they_came_from(plan):
     assert sorted(unfolded) == sorted(wanted)
 
 
+def test_repeated_steps_keep_their_members_across_a_flush(engine):
+    rows = []
+    for number in range(6):
+        engine.step(batch({"a": 1, "b": 1}))
+        rows += engine.steps.drain() if number % 3 == 2 else []
+    assert [(s.step, s.sequences, s.decode_tokens) for s in of(Step, rows)] == [
+        (number, 2, 2) for number in range(6)
+    ]
+    assert sorted((s.first_step, s.steps) for s in of(Seat, rows)) == [(0, 3)] * 2 + [(3, 3)] * 2
+
+
 def test_a_batch_of_another_shape_switches_the_part_off_with_one_message(engine, caplog):
     assert [engine.step(Bag()) for _ in range(3)] == ["output"] * 3
     assert len(caplog.records) == 1
-    assert "total_num_scheduled_tokens" in engine.steps.notices[0].reason
+    assert "num_scheduled_tokens" in engine.steps.notices[0].reason
     assert not {"schedule", "update_from_output"} & vars(engine.scheduler).keys()
 
 
@@ -151,6 +166,17 @@ def test_device_times_are_on_the_hosts_clock(rank):
     slack_ns = last.clock_error_ns + 1000
     assert last.forward_ns - slack_ns <= last.device_forward_ns - 30_000_000
     assert last.device_forward_ns - 30_000_000 <= last.launched_ns + slack_ns
+
+
+def test_a_steps_cpu_time_leaves_out_its_sleep_and_the_pause_before_it(rank):
+    part, step = rank(lag_ns=0, preparing_s=0.03)
+    for number in range(4):
+        step(number, batch({"a": 1}))
+        if number == 1:
+            sum(range(2_000_000))
+    rows = list(part.drain())
+    assert len(rows) == 4
+    assert all(0 <= row.run_ns < 10_000_000 < row.end_ns - row.start_ns for row in rows)
 
 
 def test_events_are_never_waited_for(rank):

@@ -12,7 +12,7 @@ class Seating:
         # For each sequence: its tokens and whether they are a prompt's, and the first such step.
         self._open: dict[int, tuple[tuple[int, bool], int]] = {}
         self._next_step = 0
-        self._repeatable: Mapping[str, int] | None = None
+        self._decoding: dict[int, tuple[int, bool]] = {}
 
     def seat(
         self,
@@ -25,9 +25,6 @@ class Seating:
         """Returns the step's prefill and decode tokens. Drafts of speculation count as decode."""
         if step != self._next_step:
             self._change({})
-        elif tokens == self._repeatable and not new and not drafts:
-            self._next_step += 1
-            return 0, len(tokens)
         shares = {
             number_of(name): (count, name in new or count > 1 + len(drafts.get(name, ())))
             for name, count in tokens.items()
@@ -36,8 +33,17 @@ class Seating:
         self._change(shares)
         self._next_step += 1
         total, prefill = sum(tokens.values()), sum(n for n, prompt in shares.values() if prompt)
-        self._repeatable = tokens if not prefill and total == len(tokens) else None
+        self._decoding = shares if not prefill and total == len(tokens) else {}
         return prefill, total - prefill
+
+    def repeat(self, step: int) -> int:
+        """The same sequences decode a token again. Returns how many, or 0 if steps were lost."""
+        if step != self._next_step:
+            return 0
+        if not self._open:
+            self._change(self._decoding)
+        self._next_step += 1
+        return len(self._decoding)
 
     def close(self) -> list[Seat]:
         self._change({})
@@ -45,7 +51,6 @@ class Seating:
         return closed
 
     def _change(self, shares: dict[int, tuple[int, bool]]) -> None:
-        self._repeatable = None
         for sequence, (share, first) in list(self._open.items()):
             if shares.get(sequence) != share:
                 self._closed.append(

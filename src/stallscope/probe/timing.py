@@ -31,8 +31,8 @@ class Underway(msgspec.Struct, gc=False):
     """A step as the hooks note it. `recorded` is how many of the `events` are in the stream."""
 
     step: int
-    had_run_ns: int
     start_ns: int
+    had_run_ns: int = 0
     graph: str = ""
     forward_ns: int = 0
     launched_ns: int = 0
@@ -43,9 +43,19 @@ class Underway(msgspec.Struct, gc=False):
     recorded: int = 0
 
     def row(self, pid: int, rank: int, device_ns: tuple[int, ...]) -> Execution:
-        host_ns = self.start_ns, self.forward_ns, self.launched_ns, self.sample_ns, self.end_ns
-        run_ns = self.ran_ns - self.had_run_ns
-        return Execution(pid, rank, self.step, self.graph, *host_ns, run_ns, *device_ns)
+        return Execution(
+            pid,
+            rank,
+            self.step,
+            self.graph,
+            self.start_ns,
+            self.forward_ns,
+            self.launched_ns,
+            self.sample_ns,
+            self.end_ns,
+            max(self.ran_ns - self.had_run_ns, 0),
+            *device_ns,
+        )
 
 
 class DeviceTimer:

@@ -33,9 +33,10 @@ HOST_LOSSES = (
 )
 
 _GRAPH_LAUNCH_S = 80e-6
-# Host code slows down when the CPU's caches are cold: after launching a model kernel by kernel,
-# and after other processes had the CPU. This share of its time was seen to remain otherwise.
+# Host code slows down when the CPU's caches are cold: after other processes had the CPU, and
+# after launching a model kernel by kernel. These shares of its time were seen to remain otherwise.
 _WARM_SHARE = 0.8
+_WITH_GRAPH_SHARE = 0.68
 _SEQUENCES_THAT_DOUBLE_IT = 10
 # Launching a step takes over this many times the host's other work for one sequence.
 _LAUNCH_FACTOR = 5
@@ -134,7 +135,7 @@ def losses_with_device(
 
     # A step with a prompt in it is launched kernel by kernel on any healthy server.
     model_share = ratio(launches.host.launched_s - launches.host.forward_s, launching_s)
-    in_graph_s = (host_s - working_s * model_share) * _WARM_SHARE + _GRAPH_LAUNCH_S
+    in_graph_s = (host_s - working_s * model_share) * _WITH_GRAPH_SHARE + _GRAPH_LAUNCH_S
     saved_s = (host_s - in_graph_s).clip(min=0) * (decoding & work.starved)
     ledger.take(Activity.LAUNCHING, saved_s)
     return Losses(ledger.lost_s, ledger.left_s, host_s - saved_s, ledger.device_s, usual_between_s)

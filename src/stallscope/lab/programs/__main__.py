@@ -1,6 +1,6 @@
 """Times every variant of the programs without the profiler, and then traces each.
 
-    python -m stallscope.lab.programs OUT_DIR [--size X] [--only NAME...] [--backend gloo|nccl]
+    python -m stallscope.lab.programs OUT_DIR [--size X] [--only NAME...] [--no-shapes]
 
 Each program gets a folder with `step_ms.json` and a folder of traces for each variant.
 """
@@ -21,7 +21,14 @@ from torch.profiler import profile, schedule
 from stallscope.lab.programs.parts import DEVICE, Step, wait_for_device
 
 _HOMES = {
-    "host": ("blocking_copy", "eager_launches", "read_back", "copied_weights", "starving_loader"),
+    "host": (
+        "blocking_copy",
+        "eager_launches",
+        "tiny_graph",
+        "read_back",
+        "copied_weights",
+        "starving_loader",
+    ),
     "device": ("small_kernels", "pinned_reads", "poor_tiles"),
     "ranks": ("early_receive", "late_rank", "large_messages"),
 }
@@ -46,10 +53,10 @@ def _step_ms(variants: dict[str, Step]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in rounds.items()}
 
 
-def _trace(step: Step, file: Path) -> None:
+def _trace(step: Step, file: Path, shapes: bool) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     plan = schedule(wait=0, warmup=_WARM_STEPS, active=_TRACED_STEPS, repeat=1)
-    with profile(schedule=plan, record_shapes=True) as profiler:
+    with profile(schedule=plan, record_shapes=shapes) as profiler:
         for number in range(1, _WARM_STEPS + _TRACED_STEPS + 1):
             step()
             if number == _WARM_STEPS:
@@ -69,7 +76,7 @@ def _record(rank: int, homes: list[str], options: argparse.Namespace) -> None:
     times = {name: _step_ms(variants) for name, variants in programs.items()}
     for name, variants in programs.items():
         for variant, step in variants.items():
-            _trace(step, options.out / name / variant / f"rank{rank}.json.gz")
+            _trace(step, options.out / name / variant / f"rank{rank}.json.gz", options.shapes)
         if not rank:
             (options.out / name / "step_ms.json").write_text(json.dumps(times[name]))
             print(name, times[name], flush=True)
@@ -94,6 +101,7 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="+", choices=names, default=names if DEVICE == "cuda" else on_cpu
     )
+    parser.add_argument("--no-shapes", dest="shapes", action="store_false")
     parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
     options = parser.parse_args()
     if set(options.only) & set(_HOMES["ranks"]):

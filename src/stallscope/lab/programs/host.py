@@ -66,6 +66,27 @@ def eager_launches(size: float) -> dict[str, Step]:
     }
 
 
+def tiny_graph(size: float) -> dict[str, Step]:
+    """A small model runs in a graph, but its sampler does not."""
+    model = _Decoder(size / 6)
+    hidden = model.start.clone()
+
+    def forward() -> Tensor:
+        return hidden.copy_(model.through(model.start, slice(None)))
+
+    def sample() -> Tensor:
+        scores = hidden.float()
+        for _ in range(16):
+            scores = (scores - scores.amax()).exp()
+        return model.sample(scores)
+
+    graph, whole = captured(forward), captured(lambda: (forward(), sample()))
+    return {
+        "faulty": lambda: (graph(), sample().item()),
+        "fixed": lambda: (whole(), model.token.item()),
+    }
+
+
 def read_back(size: float) -> dict[str, Step]:
     """The host reads each step's loss before it prepares the next."""
     forward, bias = dense_work(5), torch.zeros(8, device=DEVICE)

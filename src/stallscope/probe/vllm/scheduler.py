@@ -21,6 +21,9 @@ from stallscope.run.tables import UNKNOWN
 # Set on a step's batch, which travels to the workers.
 STEP_ATTRIBUTE = "stallscope_step"
 
+# A note is its kind, its step, a time, and the rest.
+_ARRIVAL, _BATCH, _REPEAT, _RESULTS = range(4)
+
 _MAX_NAME = 160
 _ON_ITS_WAY_NS = 120 * 10**9
 # With n above 1, each choice is a request of its own, with its index before the id.
@@ -68,9 +71,7 @@ class Steps(Part):
             for name, row in self._live.items()
             if name not in present and (name in self._seated or row.arrived_ns < forgotten_ns)
         ]
-        rows: list[ProbeRow] = []
-        for read, fields in self.take():
-            read(rows, *fields)
+        rows = self._read_notes()
         for name in gone:
             del self._live[name]
             self._seated.discard(name)
@@ -97,7 +98,7 @@ class Steps(Part):
             with self.guarded():
                 request = result[0]
                 facts = request.request_id, request.num_prompt_tokens, request.sampling_params
-                self.buffer.append((self._read_arrival, (time_ns, *facts)))
+                self.buffer.append((_ARRIVAL, None, time_ns, facts))
             return result
 
         return preprocess_add_request
@@ -105,28 +106,30 @@ class Steps(Part):
     # The next two run in every step, so they only note what they see, and use no `with`.
 
     def _wrap_schedule(self, original: Hook) -> Hook:
-        scheduler, note, read = self._core.scheduler, self.buffer.append, self._read_batch
-        numbers = self._numbers
+        scheduler, note, numbers = self._core.scheduler, self.buffer.append, self._numbers
+        decoding: dict[str, int] | None = None
 
         def schedule(*args: Any, **kwargs: Any) -> Any:
+            nonlocal decoding
             start_ns = monotonic_ns()
             batch = original(*args, **kwargs)
             try:
-                if batch.total_num_scheduled_tokens or batch.preempted_req_ids:
+                tokens = batch.num_scheduled_tokens
+                # Most steps repeat the last. Keeping their batches would cost cache misses.
+                if tokens == decoding and not (scheduler.waiting or batch.preempted_req_ids):
                     batch.stallscope_step = number = next(numbers)
-                    waiting, new = len(scheduler.waiting), batch.scheduled_new_reqs
-                    fields = (
-                        number,
-                        start_ns,
-                        monotonic_ns(),
-                        batch.num_scheduled_tokens,
-                        batch.scheduled_spec_decode_tokens,
-                        new and {request.req_id for request in new},
-                        batch.preempted_req_ids,
-                        waiting,
-                        scheduler.kv_cache_manager.usage if waiting else UNKNOWN,
-                    )
-                    note((read, fields))
+                    note((_REPEAT, number, start_ns, monotonic_ns()))
+                elif tokens or batch.preempted_req_ids:
+                    batch.stallscope_step = number = next(numbers)
+                    new = {request.req_id for request in batch.scheduled_new_reqs}
+                    plain = tokens and not new and batch.total_num_scheduled_tokens == len(tokens)
+                    decoding, waiting = tokens if plain else None, len(scheduler.waiting)
+                    usage = scheduler.kv_cache_manager.usage if waiting else UNKNOWN
+                    members = tokens, batch.scheduled_spec_decode_tokens, new
+                    others = batch.preempted_req_ids, waiting, usage
+                    note((_BATCH, number, start_ns, (monotonic_ns(), *members, *others)))
+                else:
+                    decoding = None
             except Exception as error:
                 self.fail(error)
             return batch
@@ -134,18 +137,34 @@ class Steps(Part):
         return schedule
 
     def _wrap_update(self, original: Hook) -> Hook:
-        note, read = self.buffer.append, self._read_results
+        note = self.buffer.append
 
         def update_from_output(*args: Any, **kwargs: Any) -> Any:
             start_ns = monotonic_ns()
             outputs = original(*args, **kwargs)
             try:
-                note((read, (getattr(args[0], STEP_ATTRIBUTE, None), start_ns, monotonic_ns())))
+                note((_RESULTS, getattr(args[0], STEP_ATTRIBUTE, None), start_ns, monotonic_ns()))
             except Exception as error:
                 self.fail(error)
             return outputs
 
         return update_from_output
+
+    def _read_notes(self) -> list[ProbeRow]:
+        rows: list[ProbeRow] = []
+        under_way, pid = self._under_way, self.pid
+        for kind, step, time_ns, rest in self.take():
+            if kind is _REPEAT:
+                if count := self._seating.repeat(step):
+                    under_way[step] = time_ns, rest, (count, 0, count, 0, UNKNOWN)
+            elif kind is _RESULTS:
+                if begun := under_way.pop(step, None):
+                    rows.append(Step(pid, step, begun[0], begun[1], time_ns, rest, *begun[2]))
+            elif kind is _BATCH:
+                self._read_batch(rows, step, time_ns, *rest)
+            else:
+                self._read_arrival(rows, time_ns, *rest)
+        return rows
 
     def _read_arrival(
         self, rows: list[ProbeRow], time_ns: int, name: str, prompt_tokens: int, sampling: Any
@@ -182,13 +201,6 @@ class Steps(Part):
             scheduled_ns,
             (len(tokens), prefill, decode, waiting, kv_usage),
         )
-
-    def _read_results(
-        self, rows: list[ProbeRow], step: int, collected_ns: int, end_ns: int
-    ) -> None:
-        if begun := self._under_way.pop(step, None):
-            start_ns, scheduled_ns, batch = begun
-            rows.append(Step(self.pid, step, start_ns, scheduled_ns, collected_ns, end_ns, *batch))
 
 
 def describe_options(sampling: Any) -> str:

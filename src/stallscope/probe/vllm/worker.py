@@ -19,6 +19,10 @@ from stallscope.probe.vllm.scheduler import STEP_ATTRIBUTE
 from stallscope.probe.windows import KernelWindows
 from stallscope.run.probe_tables import Graph, ProbeRow
 
+# Reading a thread's CPU time is a system call. A step that follows another this closely goes on
+# from that one's reading, as if the thread had run in between.
+_SHORT_PAUSE_NS = 700_000
+
 _FULL = Graph.FULL.value
 _GRAPHS = {"FULL": _FULL, "PIECEWISE": Graph.PIECEWISE.value}
 
@@ -37,6 +41,7 @@ class Executions(Part):
         self._timer: DeviceTimer | None = None
         self._windows: KernelWindows | None = None
         self._now: Underway | None = None
+        self._counted_until_ns = self._off_cpu_ns = 0
 
     def attach(self) -> None:
         worker, runner = self._worker, self._worker.model_runner
@@ -44,7 +49,7 @@ class Executions(Part):
             clock = DeviceClock(sys.modules["torch"].cuda.current_stream().cuda_stream)
             self._timer, self._windows = DeviceTimer(clock), KernelWindows(clock.lock)
             courier().add(self._windows)
-        self._now = None
+        self._now, self._counted_until_ns = None, 0
         # vLLM has two model runners. The newer sets a forward context unless it has a full graph.
         if hasattr(runner, "_model_forward"):
             self.hook(runner, "_model_forward", self._wrap_model_forward)
@@ -58,13 +63,16 @@ class Executions(Part):
 
     def drain(self) -> Iterator[ProbeRow]:
         steps, rank = self.take(), self._worker.rank
+        for step in steps:
+            step.had_run_ns = step.had_run_ns or step.start_ns - self._off_cpu_ns
+            self._off_cpu_ns = step.end_ns - step.ran_ns
         for step, device_ns in self._timer.read(steps) if self._timer else ((s, ()) for s in steps):
             yield step.row(self.pid, rank, device_ns)
 
     # The wrappers run in every step, with cold caches. Each call in them costs microseconds.
 
     def _wrap_execute(self, original: Hook) -> Hook:
-        windows, memory = self._windows, self._memory
+        windows = self._windows
 
         def execute_model(batch: Any, *args: Any, **kwargs: Any) -> Any:
             try:
@@ -78,14 +86,16 @@ class Executions(Part):
                 if windows and windows.armed and (number is not None or batch.finished_req_ids):
                     windows.between_steps(number is not None)
                 if batch.total_num_scheduled_tokens > len(batch.num_scheduled_tokens):
-                    memory.prefilled = True
+                    self._memory.prefilled = True
             except Exception as error:
                 self.fail(error)
                 number = None
             if number is None:
                 self._now = None
                 return original(batch, *args, **kwargs)
-            self._now = step = Underway(number, thread_time_ns(), monotonic_ns())
+            self._now = step = Underway(number, monotonic_ns())
+            if step.start_ns > self._counted_until_ns:
+                step.had_run_ns = thread_time_ns()
             result = original(batch, *args, **kwargs)
             if not step.forward_ns:
                 self._now = None
@@ -144,10 +154,11 @@ class Executions(Part):
             result = original(*args, **kwargs)
             if step := self._now:
                 self._now = None
-                step.sample_ns, step.end_ns = sample_ns, monotonic_ns()
+                step.sample_ns = sample_ns
+                step.end_ns = end_ns = monotonic_ns()
                 if step.events:
                     self._record(step)
-                step.ran_ns = thread_time_ns()
+                step.ran_ns, self._counted_until_ns = thread_time_ns(), end_ns + _SHORT_PAUSE_NS
                 note(step)
             return result
 
