@@ -31,6 +31,10 @@ class TraceRun(Tables):
     tables: dict[type[Row], pa.Table]
     damaged: tuple[str, ...] = ()
 
+    def forget(self, row_type: type[Row], *columns: str) -> None:
+        """Frees their memory."""
+        self.tables[row_type] = self.tables[row_type].drop_columns(columns)
+
 
 class _Commanded(msgspec.Struct):
     command: str

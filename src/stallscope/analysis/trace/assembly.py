@@ -15,7 +15,9 @@ from stallscope.analysis.trace.replay import Window
 from stallscope.analysis.trace.steps import Steps, find_steps
 from stallscope.analysis.trace.streams import Streams, chain_streams
 from stallscope.analysis.trace.waits import Waits, find_waits, launch_times, quiet_since
+from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
+from stallscope.run.trace_tables import HostSpan
 
 # A call that returns this long after what it waited for was waiting for something else.
 _LONGEST_RETURN_S = 200e-6
@@ -64,8 +66,14 @@ class Model:
 
 
 def build_model(run: TraceRun) -> Model | None:
-    """A process that only stood by, as a front end beside its workers, is left out."""
+    """A process that only stood by, as a front end beside its workers, is left out.
+
+    The run cannot be used for a second model.
+    """
     found = [(process, find_exchanges(run, process)) for process in read_processes(run)]
+    # The processes now hold all this, and a large trace has no room for it twice.
+    run.forget(HostSpan, *run.tables[HostSpan].column_names)
+    run.forget(Kernel, "pid", "device", "stream", "correlation")
     working = [(p, exchanges) for p, exchanges in found if len(p.operations) or len(exchanges)]
     if not (chosen := working or [pair for pair in found if len(pair[0].operators)]):
         return None

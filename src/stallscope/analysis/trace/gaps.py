@@ -13,6 +13,7 @@ from stallscope.analysis.trace.sites import doing_at
 from stallscope.analysis.trace.streams import LONGEST_LATENCY_S
 
 _LONGEST = 10
+_OWN_GAP_S = 5e-6
 
 
 class Reason(IntEnum):
@@ -34,6 +35,11 @@ def explain_gaps(ranks: list[Rank]) -> tuple[tuple[Idle, ...], tuple[Gap, ...]]:
         operations = rank.process.operations
         ending, start_s = _gaps(rank)
         length_s = operations.start_s[ending] - start_s
+        # Nearly all gaps are the device's own step from one kernel to the next.
+        own = (length_s <= rank.streams.delay_s[ending] + 1e-9) & (length_s <= _OWN_GAP_S)
+        seconds[Reason.KERNEL_GAPS] += length_s[own].sum()
+        counts[Reason.KERNEL_GAPS] += own.sum()
+        ending, start_s, length_s = ending[~own], start_s[~own], length_s[~own]
         most_s, reason = np.zeros(len(ending)), np.zeros(len(ending), np.int8)
         for candidate, part_s in _split(rank, ending, start_s).items():
             seconds[candidate] += part_s.sum()
@@ -83,7 +89,7 @@ def _split(rank: Rank, ending: Ints, start_s: Floats) -> dict[Reason, Floats]:
     span_s = start_s[chosen], came_s[chosen]
 
     def host_time_s(amounts_s: Floats) -> Floats:
-        return Total(host.time_s, np.cumsum(amounts_s)).between(*span_s)
+        return Total(host.time_s, np.cumsum(amounts_s, dtype=float)).between(*span_s)
 
     working = ~host.loading & ~host.resting
     known_s = {

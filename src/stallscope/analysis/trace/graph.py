@@ -4,7 +4,7 @@ A process's host is one chain and each of its streams another. An edge needs `la
 target needs `work_s`; `slack_s` is how much earlier than that the edge's source came.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from typing import Self, TypeVar
 
@@ -78,11 +78,13 @@ class Builder:
     """Adding a part gives its numbers in the whole."""
 
     def __init__(self) -> None:
-        self._nodes, self._links = [Nodes.unchained(np.zeros(1))], list[Links]()
-        self._node_count, self._link_count = 1, 0
+        self._nodes, self._links = list[Nodes](), list[Links]()
+        self._node_count = self._link_count = 0
+        self.add(Nodes.unchained(np.zeros(1)))
 
     def add(self, nodes: Nodes) -> Codes:
-        self._nodes.append(nodes)
+        slack_s, lag_s, work_s = map(short, (nodes.slack_s, nodes.lag_s, nodes.work_s))
+        self._nodes.append(replace(nodes, slack_s=slack_s, lag_s=lag_s, work_s=work_s))
         self._node_count += len(nodes)
         return np.arange(self._node_count - len(nodes), self._node_count, dtype=np.int32)
 
@@ -98,13 +100,18 @@ class Builder:
             return np.broadcast_to(np.asarray(values, kind), target.shape)
 
         ends = each(source, np.int32), each(target, np.int32)
-        times_s = (np.maximum(each(values, float), 0.0) for values in (slack_s, lag_s))
+        times_s = (np.maximum(each(values, np.float32), 0) for values in (slack_s, lag_s))
         self._links.append(Links(*ends, *times_s, each(state, np.int8)))  # type: ignore[call-arg]
         self._link_count += len(target)
         return np.arange(self._link_count - len(target), self._link_count, dtype=np.int32)
 
     def finish(self) -> Graph:
         return Graph(_joined(self._nodes), _joined(self._links))
+
+
+def short(lengths_s: Floats) -> Floats:
+    """Lengths, unlike moments, need only seven digits. Sum them in 64 bits."""
+    return np.asarray(lengths_s, np.float32)
 
 
 def _joined(parts: list[Part]) -> Part:

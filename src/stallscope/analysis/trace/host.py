@@ -10,7 +10,7 @@ import numpy as np
 
 from stallscope.analysis.series import Flags, Floats, Ints, Level, Total
 from stallscope.analysis.trace.events import Codes, Process, Spans
-from stallscope.analysis.trace.graph import Builder, Nodes, State
+from stallscope.analysis.trace.graph import Builder, Nodes, State, short
 from stallscope.analysis.trace.names import Call
 from stallscope.analysis.trace.steps import Steps
 
@@ -76,7 +76,8 @@ def chain_host(
     state = np.where(loading, State.INPUT, State.HOST_WORK).astype(np.int8)
     launch_state = np.full(len(time_s), State.LAUNCHING, np.int8)
     node = builder.add(Nodes(time_s, slack_s, other_s, state, dispatch_s, launch_state))
-    return Host(node, time_s, dispatch_s, profiler_s, other_s, loading, resting, loaders)
+    lengths_s = short(dispatch_s), short(profiler_s), short(other_s)
+    return Host(node, time_s, *lengths_s, loading, resting, loaders)
 
 
 def covered(starts_s: Floats, ends_s: Floats) -> Total:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
-from stallscope.analysis.series import Flags, Floats, Ints
+from stallscope.analysis.series import Flags, Floats
 from stallscope.analysis.trace.events import Codes
 from stallscope.analysis.trace.graph import START, Graph
 
@@ -50,9 +50,8 @@ class Window:
 
 @dataclass(frozen=True)
 class Path:
-    """The critical path inside the windows: the nodes on it, and the time spent before each."""
+    """For each node, the time that the critical path spent before it, inside the windows."""
 
-    node: Codes
     lag_s: Floats
     lag_state: Codes
     work_s: Floats
@@ -68,7 +67,7 @@ class Replayer:
         marked = self._heads.copy()
         for some in (links.source, links.target, *(n for w in windows for n in _ends(w))):
             marked[some] = True
-        self._junctions = np.flatnonzero(marked)
+        self._junctions = np.flatnonzero(marked).astype(np.int32)
         self._place = np.cumsum(marked, dtype=np.int32) - 1
         self._chained = np.flatnonzero(~self._heads[self._junctions]).astype(np.int32)
         self._source = np.concatenate([self._chained - 1, self._place[links.source]])
@@ -86,32 +85,39 @@ class Replayer:
 
     def critical_path(self, change: Change, process: int) -> Path:
         nodes, links = self._graph.nodes, self._graph.links
-        weights_s, along_s = self._weights(change)
-        gained_s, before = self._search(weights_s)
-        closing = self._windows[process].closing
-        last = closing[np.argmax(self._times_s(gained_s, closing))]
-        edges = self._edges_to(self._place[last], before, weights_s)
-        link = edges[edges >= len(self._chained)] - len(self._chained)
-        chained = np.flatnonzero(self._on_chains(edges[edges < len(self._chained)]))
-        node = np.concatenate([chained, links.target[link]])
-        lag_s = np.concatenate(
-            [
-                nodes.lag_s[chained] - _dense(change.lag, len(nodes))[chained],
-                links.lag_s[link] - _dense(change.links, len(links))[link],
-            ]
-        ).clip(min=0)
-        work_s = (nodes.work_s[node] - _dense(change.work, len(nodes))[node]).clip(min=0)
-        since_junction_s = along_s[node] - along_s[self._junctions[self._place[node]]]
-        room_s = self._times_s(gained_s, node) - since_junction_s - self._opened_s(gained_s, node)
-        work_s = np.minimum(work_s, room_s).clip(min=0)
-        state = np.concatenate([nodes.lag_state[chained], links.state[link]])
-        return Path(node, np.minimum(lag_s, room_s - work_s).clip(min=0), state, work_s)
+        room_s, link = self._trace_back(change, self._windows[process])
+        work_s, lag_s = _left(nodes.work_s, change.work), _left(nodes.lag_s, change.lag)
+        lag_s[links.target[link]] = _left(links.lag_s, change.links)[link]
+        lag_state = nodes.lag_state.copy()
+        lag_state[links.target[link]] = links.state[link]
+        np.minimum(work_s, room_s, out=work_s)
+        return Path(np.minimum(lag_s, room_s - work_s), lag_state, work_s)
+
+    def _trace_back(self, change: Change, timed: Window) -> tuple[Floats, Codes]:
+        """For each node on the path, how far into its window it is. And the links on the path."""
+        weights_s, gained_s = self._weights(change)
+        at_junctions_s, before = self._search(weights_s)
+        last = timed.closing[np.argmax(self._times_s(at_junctions_s, timed.closing))]
+        edges, chained = self._edges_to(self._place[last], before, weights_s), len(self._chained)
+        link = edges[edges >= chained] - chained
+        on_path = self._on_chains(edges[edges < chained])
+        on_path[self._graph.links.target[link]] = True
+        gained_s += (at_junctions_s - gained_s[self._junctions])[self._place]
+        room_s = np.subtract(self._graph.nodes.time_s, gained_s, out=gained_s)
+        opened_s, closed_s = room_s[timed.opening].max(), room_s[last]
+        for window in self._windows:
+            own_s = room_s[window.opening].max()
+            same_clock = abs(own_s - opened_s) < (closed_s - opened_s) / 4
+            room_s[window.nodes.start : window.nodes.stop] -= opened_s if same_clock else own_s
+        room_s[~on_path] = 0
+        return room_s.clip(min=0).astype(np.float32), link
 
     def _weights(self, change: Change) -> tuple[Floats, Floats]:
         """Those of the edges between junctions, and the running sum of those along the chains."""
         nodes, links = self._graph.nodes, self._graph.links
         along_s = _dense(change.work, len(nodes))
-        linked_s = links.slack_s + _dense(change.links, len(links)) + along_s[links.target]
+        linked_s = _dense(change.links, len(links))
+        linked_s += links.slack_s + along_s[links.target]
         along_s += _dense(change.lag, len(nodes))
         along_s += nodes.slack_s
         along_s[self._heads] = 0
@@ -133,24 +139,19 @@ class Replayer:
         ends_s = [[self._times_s(gained_s, nodes).max() for nodes in _ends(w)] for w in timed]
         return float(np.diff(ends_s).mean())
 
-    def _opened_s(self, gained_s: Floats, nodes: Codes) -> Floats:
-        opened_s = [self._times_s(gained_s, window.opening).max() for window in self._windows]
-        stops = [window.nodes.stop for window in self._windows]
-        return np.asarray(np.append(opened_s, np.inf)[np.searchsorted(stops, nodes, "right")])
-
-    def _edges_to(self, junction: int, before: Codes, weights_s: Floats) -> Ints:
-        walk, earlier = [], before.data
+    def _edges_to(self, junction: int, before: Codes, weights_s: Floats) -> Codes:
+        passed, earlier = bytearray(len(before)), before.data
         while junction > START:
-            walk.append(junction)
-            junction = earlier[junction]
-        passed = np.zeros(len(before), bool)
-        passed[walk] = True
-        edges = np.flatnonzero(passed[self._target] & (before[self._target] == self._source))
-        # Two junctions may be joined by several edges.
-        edges = edges[np.argsort(weights_s[edges], kind="stable")]
-        return edges[np.unique(self._target[edges], return_index=True)[1]]
+            passed[junction], junction = True, earlier[junction]
+        taken = np.frombuffer(passed, bool)[self._target] & (before[self._target] == self._source)
+        edges = np.flatnonzero(taken).astype(np.int32)
+        # Two junctions may be joined by several edges. The last one written is the lightest.
+        edges = edges[np.argsort(weights_s[edges])[::-1]]
+        into = np.full(len(before), -1, np.int32)
+        into[self._target[edges]] = edges
+        return into[into >= 0]
 
-    def _on_chains(self, edges: Ints) -> Flags:
+    def _on_chains(self, edges: Codes) -> Flags:
         taken = np.zeros(len(self._junctions) + 1, bool)
         taken[self._chained[edges]] = True
         return np.append(False, taken[self._place[:-1] + 1])
@@ -165,3 +166,10 @@ def _dense(savings: tuple[Saving, ...], size: int) -> Floats:
     for places, seconds in savings:
         saved_s[places] = np.maximum(saved_s[places], seconds)
     return saved_s
+
+
+def _left(needed_s: Floats, savings: tuple[Saving, ...]) -> Floats:
+    left_s = needed_s.copy()
+    for places, seconds in savings:
+        left_s[places] = np.minimum(left_s[places], needed_s[places] - seconds).clip(min=0)
+    return left_s

@@ -6,7 +6,7 @@ import numpy as np
 
 from stallscope.analysis.series import Floats, Ints
 from stallscope.analysis.trace.events import Codes, Operations, Process
-from stallscope.analysis.trace.graph import START, Builder, Nodes, State
+from stallscope.analysis.trace.graph import START, Builder, Nodes, State, short
 from stallscope.analysis.trace.host import Host
 from stallscope.analysis.trace.names import Call, Family
 
@@ -30,10 +30,10 @@ class Streams:
     work_s: Floats
     delay_s: Floats
     lag_s: Floats
-    usual_gap_s: float
     profiler_s: Floats
+    usual_gap_s: float
     # The operations that have a link from the host, and those links.
-    launched: Ints
+    launched: Codes
     launch_links: Codes
 
 
@@ -74,7 +74,8 @@ def chain_streams(builder: Builder, process: Process, host: Host, issue_s: Float
     builder.link(node[awaited], entry[waiter], slack_s, delay_s[waiter], state[waiter])
     builder.link(START, entry[opens & (operations.call < 0)])
     work_s = (end_s - start_s) * ~operations.of(Family.COLLECTIVE)
-    return Streams(node, entry, work_s, delay_s, lag_s, usual_gap_s, profiler_s, first, links)
+    lengths_s = short(work_s), short(delay_s), short(lag_s), short(profiler_s)
+    return Streams(node, entry, *lengths_s, usual_gap_s, first.astype(np.int32), links)
 
 
 def _add_nodes(

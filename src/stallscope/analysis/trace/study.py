@@ -81,11 +81,9 @@ class Study:
 
     def critical_work_s(self, rank: Rank) -> Floats:
         """For each of its operations. A collective's is the time in which it moved data."""
-        path, nodes = self.critical, rank.window.nodes
-        ours = (path.node >= nodes.start) & (path.node < nodes.stop)
-        seconds = path.work_s + path.lag_s * (path.lag_state == State.COLLECTIVES)
-        by_node = np.bincount(path.node[ours] - nodes.start, seconds[ours], len(nodes))
-        return np.asarray(by_node[rank.streams.node - nodes.start])
+        path, node = self.critical, rank.streams.node
+        moving_s = path.lag_s[node] * (path.lag_state[node] == State.COLLECTIVES)
+        return np.asarray(path.work_s[node] + moving_s)
 
     def _by_phase_and_state(self, path: Path) -> Floats:
         nodes = self.model.graph.nodes
@@ -94,7 +92,7 @@ class Study:
             steps, streams = rank.steps, rank.streams
             phase[rank.host.node] = steps.phase[steps.at(rank.host.time_s).clip(min=0)]
             phase[streams.node] = phase[streams.entry] = steps.phase[steps.of_operation.clip(min=0)]
-        row, size = phase[path.node] * len(State), len(Phase) * len(State)
+        row, size = phase * len(State), len(Phase) * len(State)
         seconds = np.bincount(row + path.lag_state, path.lag_s, size)
-        seconds += np.bincount(row + nodes.work_state[path.node], path.work_s, size)
+        seconds += np.bincount(row + nodes.work_state, path.work_s, size)
         return np.asarray(seconds, float).reshape(len(Phase), len(State))
