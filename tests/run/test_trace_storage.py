@@ -13,7 +13,7 @@ from stallscope.run.trace_writer import writing_trace_run
 from stallscope.run.writer import RunWriter
 from support import manifest
 
-KERNELS = [Kernel(0, name, 0, 0, 0, 0, 0, 0) for name in "baab"]
+KERNELS = [Kernel(0, name, 0, 0, 0, 0, 0, 0, 0) for name in "baab"]
 
 
 @pytest.fixture

@@ -147,7 +147,11 @@ def _window(process: Process, steps: Steps, host: Host, streams: Streams) -> tup
     if len(steps) >= _FEWEST_STEPS and early.any() and small:
         last = early & (np.roll(operations.opens_lane, -1) | ~np.roll(early, -1))
         return 1, Window(nodes, streams.node[last], closing)
-    return 0, Window(nodes, streams.entry[[operations.start_s.argmin()]], closing)
+    # A first operation that starts late was behind work from before the trace.
+    first = operations.start_s.argmin()
+    prompt = operations.call[first] >= 0 and streams.delay_s[first] < _LONGEST_RETURN_S
+    opening = host.node_at(steps.start_s[:1]) if prompt and steps.source else streams.entry[[first]]
+    return 0, Window(nodes, opening, closing)
 
 
 def _link_meetings(

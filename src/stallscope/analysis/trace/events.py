@@ -19,6 +19,8 @@ Codes = NDArray[np.integer[Any]]
 
 # Profilers are known to give a few events the time zero.
 _STRAY_NS = 7 * 86_400 * NS_PER_S
+_LATENCY_S = 10e-6
+_FEWEST_PROMPT = 5
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Operations:
 
 @dataclass(frozen=True)
 class Process:
-    """`skew_s` was added to the device's times, which had kernels start before their launch."""
+    """`skew_s` was added to the device's times, to bring them onto the host's clock."""
 
     pid: int
     rank: int
@@ -143,9 +145,7 @@ class _Reader:
         for code in np.unique(calls.name):
             kinds[code] = call_of(calls.names[code])
         operations = self._operations(kernel_rows, span_rows[kind == SpanKind.CALL])
-        launched = operations.call >= 0
-        early_s = calls.start_s[operations.call[launched]] - operations.start_s[launched]
-        skew_s = max(float(np.quantile(early_s, 0.99)), 0.0) if launched.any() else 0.0
+        skew_s = _skew_s(operations, calls, kinds[calls.name])
         for times_s in (operations.start_s, operations.end_s):
             times_s += skew_s
         traced = manifest.processes[pid]
@@ -191,6 +191,20 @@ class _Reader:
             ),
             *self._times_s(Kernel, rows),
         )
+
+
+def _skew_s(operations: Operations, calls: Spans, call_kind: Codes) -> float:
+    """On one clock no kernel precedes its launch, and an idle device starts one at once."""
+    first = np.flatnonzero((operations.call >= 0) & (np.diff(operations.call, prepend=-1) != 0))
+    if not len(first):
+        return 0.0
+    latency_s = operations.start_s[first] - calls.start_s[operations.call[first]]
+    least_s = float(np.quantile(latency_s, 0.01))
+    idle = operations.start_s[first] - operations.end_s[first - 1] > _LATENCY_S
+    idle &= call_kind[operations.call[first]] == Call.OTHER
+    prompt = latency_s[idle] < least_s + 4 * _LATENCY_S
+    lagging = least_s > 4 * _LATENCY_S and prompt.sum() >= max(idle.sum() / 3, _FEWEST_PROMPT)
+    return _LATENCY_S * lagging - least_s if least_s < 0 or lagging else 0.0
 
 
 def look_up(wanted: Codes, keys: Codes) -> Codes:

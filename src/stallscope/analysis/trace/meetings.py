@@ -13,6 +13,8 @@ from stallscope.analysis.series import Floats, Ints, groups
 from stallscope.analysis.trace.exchanges import Exchanges, Pattern
 
 _MOST_SHIFT = 64
+# The shares of two ranks' collectives that must end together, for each way of pairing them.
+_IN_ORDER, _BY_CLOCK = 0.7, 0.4
 # The ends of one collective agree within the first, and this share of its length.
 _TOGETHER_S = 50e-6
 _TOGETHER_ON_HOST_S = 2e-3
@@ -73,10 +75,20 @@ def _meet(ranks: list[Ints], end_s: Floats, reach_s: Floats, meeting: Ints) -> N
             apart_s = end_s[theirs] - end_s[ours]
             offset_s = np.median(apart_s)
             together = np.abs(apart_s - offset_s) <= np.maximum(reach_s[ours], reach_s[theirs])
-            if together.mean() > 0.5 and abs(offset_s) < _MOST_OFFSET_S:
+            if together.mean() <= _IN_ORDER or abs(offset_s) > _MOST_OFFSET_S:
+                # One trace has lost events. Only the clock can help then.
+                ours, theirs = _nearest(first, other, end_s), other
+                apart_s = np.abs(end_s[theirs] - end_s[ours])
+                together = apart_s <= np.minimum(reach_s[theirs], _TOGETHER_ON_HOST_S)
+            if together.mean() >= _BY_CLOCK:
                 meeting[ours[together]] = meeting[theirs[together]] = ours[together]
             else:
                 ranks.append(other)
+
+
+def _nearest(among: Ints, to: Ints, end_s: Floats) -> Ints:
+    among = among[np.argsort(end_s[among])]
+    return among[np.searchsorted((end_s[among[1:]] + end_s[among[:-1]]) / 2, end_s[to])]
 
 
 def _aligned(first: Ints, other: Ints, end_s: Floats) -> tuple[Ints, Ints]:
@@ -90,7 +102,9 @@ def _aligned(first: Ints, other: Ints, end_s: Floats) -> tuple[Ints, Ints]:
         ours, theirs = (indices[:512] for indices in shifted(by))
         apart_s = end_s[theirs] - end_s[ours]
         offset_s = np.median(apart_s)
-        return float(np.median(np.abs(apart_s - offset_s)) + abs(offset_s) / 100)
+        spread_s = np.mean(np.abs(apart_s - offset_s)) * (min(len(first), 512) / len(ours)) ** 2
+        # Equal counts most likely began together, whatever the clocks say.
+        return float(spread_s + abs(offset_s) / 100 * (by != 0 or len(first) != len(other)))
 
     by_clock = np.searchsorted(end_s[first], end_s[other[0]])
     by_clock -= np.searchsorted(end_s[other], end_s[first[0]])

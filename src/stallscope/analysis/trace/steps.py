@@ -8,6 +8,7 @@ import numpy as np
 
 from stallscope.analysis.series import Floats, Ints
 from stallscope.analysis.trace.events import Codes, Process, Spans
+from stallscope.analysis.trace.names import Call
 from stallscope.engines.annotations import Batch, read_batch
 
 _PROFILER_STEP = re.compile(r"^ProfilerStep")
@@ -84,6 +85,12 @@ def find_layers(names: Codes) -> Layers | None:
         return None
     # A divisor of the true count always holds a little more.
     count = int(options[np.array(held) >= _NEARLY_ALL * max(held)].max())
+    once_each = np.flatnonzero(counts[kind] == count)
+    places = once_each[np.argsort(kind[once_each], kind="stable")].reshape(-1, count)
+    apart = np.diff(places)
+    period = np.median(apart)
+    if np.mean(np.abs(apart - period) <= period / 4) < _REGULAR_SHARE:
+        return None
     inside = np.flatnonzero(counts[kind] % count == 0)
     return Layers(count, int(inside[0]), int(inside[-1]))
 
@@ -118,8 +125,18 @@ def _plain_starts(process: Process, issued_s: Floats) -> tuple[str | None, Float
     launched = length_s[process.operations.call >= 0].sum() >= _NEARLY_ALL * length_s.sum()
     if (launched or not len(process.calls)) and len(starts := _repeats(names)):
         return "repetition", np.unique(times_s[starts])
+    if len(start_s := _graph_launches_s(process)) >= _FEWEST_REPEATS:
+        return "graph launches", np.unique(np.append(start_s, times_s[0]))
     spans = process.calls, operators, process.annotations, process.python, process.overhead
     return None, np.concatenate([issued_s, *(s.start_s[:1] for s in spans)]).min(keepdims=True)
+
+
+def _graph_launches_s(process: Process) -> Floats:
+    """Those of whole models, and not of the pieces in which prefills run."""
+    operations = process.operations
+    in_graph = operations.call[process.launched_by(Call.GRAPH_LAUNCH)]
+    sizes = np.bincount(in_graph, minlength=len(process.calls))
+    return np.asarray(process.calls.start_s[sizes > sizes.max(initial=0) / 2])
 
 
 def _repeats(names: Codes) -> Ints:

@@ -7,12 +7,13 @@ import msgspec
 import numpy as np
 
 from stallscope.analysis.devices import DevicePeaks, find_device
-from stallscope.analysis.series import Floats
+from stallscope.analysis.series import Floats, ratio
 from stallscope.analysis.trace.assembly import Model, Rank
 from stallscope.analysis.trace.changes import without_profiler
 from stallscope.analysis.trace.floors import Floors, find_floors
+from stallscope.analysis.trace.gaps import explain_gaps
 from stallscope.analysis.trace.graph import State
-from stallscope.analysis.trace.lines import CriticalLine
+from stallscope.analysis.trace.lines import CriticalLine, Gap, Idle
 from stallscope.analysis.trace.replay import Change, Path, Replayer
 from stallscope.analysis.trace.steps import Phase
 from stallscope.run.trace_reader import TraceRun
@@ -62,6 +63,17 @@ class Study:
             return known
         unknown = DevicePeaks("the device", 0, np.inf, np.inf, np.inf, None, None)
         return msgspec.structs.replace(known or unknown, bytes_per_s=bandwidth)
+
+    @cached_property
+    def gaps(self) -> tuple[tuple[Idle, ...], tuple[Gap, ...]]:
+        return explain_gaps(self.ranks)
+
+    @property
+    def unexplained_idle_share(self) -> float:
+        """Of the devices' time as traced. The critical path may go round it."""
+        seconds = sum(idle.seconds for idle in self.gaps[0] if idle.reason == "unexplained")
+        whole_s = sum(np.ptp(r.process.operations.end_s) for r in self.ranks if len(r.streams.node))
+        return float(ratio(seconds, whole_s))
 
     @cached_property
     def floors(self) -> list[Floors]:

@@ -7,6 +7,7 @@ from stallscope.analysis.trace.assembly import Model, Rank
 from stallscope.analysis.trace.changes import replayed_steps
 from stallscope.analysis.trace.host import covered
 from stallscope.analysis.trace.lines import PhaseSteps, RankTime
+from stallscope.analysis.trace.names import Family
 from stallscope.analysis.trace.steps import Phase
 
 
@@ -20,10 +21,9 @@ def summarise_steps(rank: Rank) -> tuple[PhaseSteps, ...]:
         edges_s = np.maximum.accumulate(end_s)
     else:
         edges_s = np.append(steps.start_s, rank.host.time_s[-1])
+    work_s = np.where(operations.of(Family.COLLECTIVE), operations.length_s, rank.streams.work_s)
     length_s = np.diff(edges_s) - covered(*steps.rests).per_slice(edges_s)
-    busy_s = np.minimum(
-        np.bincount(steps.of_operation + 1, rank.streams.work_s, len(edges_s))[1:], length_s
-    )
+    busy_s = np.minimum(np.bincount(steps.of_operation + 1, work_s, len(edges_s))[1:], length_s)
     sizes, replayed = (
         np.bincount(steps.of_operation + 1, minlength=len(edges_s))[1:],
         replayed_steps(rank),

@@ -36,17 +36,15 @@ def file_warnings(run: TraceRun) -> Iterator[str]:
 
 
 def study_warnings(study: Study, unexplained_share: float) -> Iterator[str]:
-    if unexplained_share >= _NOTICEABLE_SHARE:
+    if (share := max(unexplained_share, study.unexplained_idle_share)) >= _NOTICEABLE_SHARE:
         yield (
-            f"{unexplained_share:.0%} of the critical path is unexplained: work was ready and did "
+            f"{share:.0%} of the time is unexplained: work was ready and did "
             "not start. Another process on the GPU, or work that was not traced, can do that."
         )
     if any(rank.process.file.with_stacks for rank in study.ranks) and study.on_gpu:
         yield "Python stacks were recorded, which slows the host several times; its share is rough."
-    if (skew_s := max(rank.process.skew_s for rank in study.ranks)) > _NOTICEABLE_SKEW_S:
-        yield (
-            f"Kernels started up to {duration(skew_s)} before their launch, and were moved by that."
-        )
+    if (skew_s := max(abs(rank.process.skew_s) for rank in study.ranks)) > _NOTICEABLE_SKEW_S:
+        yield f"The device's clock was {duration(skew_s)} off the host's, and was corrected."
     if study.run.manifest.question.model and not study.ranks[0].steps.batches:
         yield "--model was not used: no engine's annotations give the steps' tokens."
     matched = (study.model.meetings.meeting >= 0) | (study.model.meetings.partner >= 0)

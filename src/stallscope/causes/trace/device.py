@@ -107,8 +107,10 @@ def slow_kernel(study: Study) -> Suspect | None:
     advice += (
         f" The prediction is for {_REACHABLE:.0%} of the device's peak, which tuning may not reach."
     )
+    # Counters bound this kernel, but not another that does the same with less work.
+    doubt = 0.15, 5.0 if basis is Basis.COUNTERS else 1.3
     alibi = f"{label_of(name)} is {mean_s / floor_s:.1f}x its floor"
-    return Suspect("slow-kernel", "tune", change, evidence, advice, alibi, (0.15, 1.3), name)
+    return Suspect("slow-kernel", "tune", change, evidence, advice, alibi, doubt, name)
 
 
 def small_kernels(study: Study) -> Suspect | None:

@@ -19,13 +19,16 @@ _PARTS = {
 # From this share of the kernels' time on, the floor is what bounds them.
 _NEAR = 0.5
 _BUSY_SHARE = 0.75
+_TOO_UNCLEAR = 0.25
 
 
 def find_limit(study: Study, fixed: Change) -> Limit | None:
     seconds = study.seconds_by_state(study.path(fixed) if fixed else study.critical)
     shares = {kind: seconds[list(states)].sum() for kind, (_, states) in _PARTS.items()}
     kind = max(shares, key=lambda kind: shares[kind])
-    if shares[kind] <= seconds[State.UNEXPLAINED]:
+    if shares[kind] <= seconds[State.UNEXPLAINED] or (
+        kind == "host-work" and study.unexplained_idle_share > _TOO_UNCLEAR
+    ):
         return None
     evidence = f"{shares[kind] / seconds.sum():.0%} of the critical path is {_PARTS[kind][0]}"
     rank = study.ranks[0]

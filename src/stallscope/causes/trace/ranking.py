@@ -68,7 +68,7 @@ def rank_causes(study: Study) -> Ranking:
     gains = _Gains(study, {s.fix: s.change for s in suspects} | {_FASTER: faster})
     kept: list[Suspect] = []
     for suspect in suspects:
-        if _is_finding(suspect, kept, suspects, gains):
+        if _is_finding(suspect, kept, suspects, gains, _least_share(study, suspect)):
             kept.append(suspect)
     fixes = [suspect.fix for suspect in kept]
     findings = [_finding(suspect, kept, gains) for suspect in kept]
@@ -84,13 +84,21 @@ def rank_causes(study: Study) -> Ranking:
     )
 
 
-def _is_finding(suspect: Suspect, kept: list[Suspect], every: list[Suspect], gains: _Gains) -> bool:
+def _least_share(study: Study, suspect: Suspect) -> float:
+    """Where the device stood still unseen, its host may only have been waiting for it."""
+    blames_host = suspect.cause in ("launch-bound", "host-sync")
+    return max(_NOTICEABLE_SHARE, study.unexplained_idle_share * blames_host)
+
+
+def _is_finding(
+    suspect: Suspect, kept: list[Suspect], every: list[Suspect], gains: _Gains, least: float
+) -> bool:
     fix, before = suspect.fix, [earlier.fix for earlier in kept]
     if not suspect.evidence:
         return False
     share = gains.share(fix, *before)
     if unlocked := [other.fix for other in every if other.cause == suspect.unlocks]:
-        if gains.share(unlocked[0], *before) >= _WORTH_A_GRAPH:
+        if gains.share(unlocked[0], *before) >= max(_WORTH_A_GRAPH, least):
             return True
     elif suspect.cause == "pipeline-bubble":
         # Slow kernels hide it, and it hides what faster ones would gain.
@@ -98,7 +106,7 @@ def _is_finding(suspect: Suspect, kept: list[Suspect], every: list[Suspect], gai
     elif suspect.cause == "small-kernels" and "graph" in before:
         # Fewer kernels are another way to fewer launches.
         share = max(share, gains.share(fix) / 2)
-    return share >= _NOTICEABLE_SHARE
+    return share >= least
 
 
 def _finding(suspect: Suspect, kept: list[Suspect], gains: _Gains) -> TraceFinding:

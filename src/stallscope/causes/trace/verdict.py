@@ -4,11 +4,11 @@ import msgspec
 
 from stallscope.analysis.trace.assembly import build_model
 from stallscope.analysis.trace.difference import Side, compare_sides
-from stallscope.analysis.trace.gaps import explain_gaps
 from stallscope.analysis.trace.graph import State
 from stallscope.analysis.trace.kernels import KernelTotals, fold_layers, fusable_runs, gpu_busy_us
 from stallscope.analysis.trace.study import Study
 from stallscope.analysis.trace.summary import summarise_ranks, summarise_steps
+from stallscope.causes.findings import Limit
 from stallscope.causes.trace import caveats
 from stallscope.causes.trace.asked import replay_asked
 from stallscope.causes.trace.limit import find_limit
@@ -16,6 +16,8 @@ from stallscope.causes.trace.ranking import Ranking, rank_causes
 from stallscope.causes.trace.results import TraceDiagnosis
 from stallscope.causes.trace.suspect import duration
 from stallscope.run.trace_reader import TraceRun
+
+_UNCLEAR_SHARE = 0.1
 
 
 class TraceExamination:
@@ -61,17 +63,18 @@ class TraceExamination:
 
 def _diagnosed(opening: TraceDiagnosis, study: Study, totals: KernelTotals) -> TraceDiagnosis:
     ranking, rank = rank_causes(study), study.ranks[0]
+    limit = find_limit(study, ranking.fixed)
     asked, unmatched = replay_asked(study)
     seconds = study.seconds_by_state(study.critical)
     unexplained = float(seconds[State.UNEXPLAINED] / max(seconds.sum(), 1e-12))
-    idle, longest_gaps = explain_gaps(study.ranks)
+    idle, longest_gaps = study.gaps
     return msgspec.structs.replace(
         opening,
         warnings=(*opening.warnings, *caveats.study_warnings(study, unexplained), *unmatched),
-        verdict=_sentence(study, ranking),
+        verdict=_sentence(study, ranking, limit),
         findings=ranking.findings,
         ruled_out=ranking.ruled_out,
-        limit=find_limit(study, ranking.fixed),
+        limit=limit,
         not_seen=tuple(caveats.not_seen(study)),
         what_if=tuple(dict.fromkeys((*ranking.what_ifs, *asked))),
         joint_speedup=ranking.joint_speedup,
@@ -92,7 +95,7 @@ def _diagnosed(opening: TraceDiagnosis, study: Study, totals: KernelTotals) -> T
     )
 
 
-def _sentence(study: Study, ranking: Ranking) -> str:
+def _sentence(study: Study, ranking: Ranking, limit: Limit | None) -> str:
     step_s = study.usual_s / study.steps
     subject = "The mean step" if study.ranks[0].steps.source else "The traced work"
     opening = f"{subject} takes about {duration(step_s)}"
@@ -100,6 +103,10 @@ def _sentence(study: Study, ranking: Ranking) -> str:
         opening += f" without the profiler ({duration(study.traced_s / study.steps)} as traced)"
     if ranking.findings:
         return f"{opening}; {duration(step_s / ranking.joint_speedup)} is within reach."
+    if study.unexplained_idle_share >= _UNCLEAR_SHARE:
+        return f"{opening}. No cause was found, but much of the GPU's idle time is unexplained."
     if not study.on_gpu:
         return f"{opening} on the host. The trace has no GPU events."
+    if limit and limit.kind in ("host-work", "communication"):
+        return f"{opening}. No known cause was found, but the GPU waits for {limit.kind}."
     return f"{opening}, and nothing that was seen costs a noticeable share."

@@ -75,7 +75,8 @@ def counters(name: str, values: Mapping[str, float]) -> KernelCounters:
         dram_bytes,
         values.get("dram_share", UNKNOWN),
         values.get("compute_share", UNKNOWN),
-        total(("host",), ("host_read", "host_written"), ("link_read", "link_written")),
+        # The sectors were seen to count half as much again as crossed the link.
+        total(("link_read", "link_written"), ("host",), ("host_read", "host_written")),
         values.get("occupancy", UNKNOWN),
     )
 
