@@ -39,6 +39,8 @@ class MockServer(ThreadingHTTPServer):
         self.models, self.owner = ["mock"], None
         self.key = None
         self.pages, self.page_headers = {}, []
+        # For a POST without a body, a function that returns its status.
+        self.orders = {}
         self.first_s, self.gap_s = 0.02, 0.002
         self.gzip = False
         # Closes after each reply, without having said so.
@@ -93,6 +95,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server = self.server
+        if not self.path.endswith("completions"):
+            server.paths.append(self.path)
+            self._reply(server.orders.get(self.path, lambda: 404)(), {})
+            return
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
             number = len(server.bodies)

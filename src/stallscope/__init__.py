@@ -7,6 +7,8 @@ starts quickly.
 import importlib
 from typing import TYPE_CHECKING
 
+from stallscope.version import VERSION
+
 if TYPE_CHECKING:
     from stallscope.analysis.floors import Roofline
     from stallscope.causes.results import Diagnosis, Finding, Measurement
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     from stallscope.workflows.roofline import roofline
     from stallscope.workflows.tracing import trace
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "Diagnosis",

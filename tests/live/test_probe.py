@@ -41,6 +41,18 @@ def test_a_launched_server_with_too_small_a_cache():
     assert not any(f"--port={port}" in p.cmdline() for p in psutil.process_iter())
 
 
+def test_a_launched_server_is_profiled_after_the_measurement():
+    port = free_port()
+    command = vllm_cpu_command(BIN / "vllm", "--host=127.0.0.1", f"--port={port}")
+    diagnosis = diagnose(f"127.0.0.1:{port}", Load(**SHORT), launch=command, profile=True)
+    assert diagnosis.stages[0].requests.ok == SHORT["requests"]
+    assert [(p.phase, p.count) for p in diagnosis.profile.trace.phases] == [
+        ("prefill", 1),
+        ("decode", SHORT["output_tokens"] - 1),
+    ]
+    assert diagnosis.profile.slowdown > 0
+
+
 def test_a_torch_compilation_is_noted():
     script = (
         "import torch, torch._dynamo; from stallscope.probe.pauses import TorchCompiles\n"

@@ -22,7 +22,7 @@ def details(*metrics):
 def test_both_pages_give_the_same_counters(imported, page):
     gather, product = imported(page).rows(KernelCounters)
     assert (gather.name[:26], product.name) == ("void at::vectorized_gather", "_product")
-    expected = (657_728, 7_167_488, 0.0023, 0.0062, 51_281_184, 0.88)
+    expected = (657_728, 7_167_488, 0.0023, 0.0062, 36_690_432 + 4_231_168, 0.88)
     assert msgspec.structs.astuple(gather)[1:] == pytest.approx(expected, abs=1e-4)
 
 

@@ -8,7 +8,7 @@ from stallscope.causes.ranking import NOTICEABLE_SHARE
 from stallscope.causes.suspect import Case
 from stallscope.engines.catalogue import engine_named
 from stallscope.run.manifest import Blindspot
-from stallscope.run.probe_tables import KernelWindow, ProbeNotice, Step
+from stallscope.run.probe_tables import Kernel, KernelWindow, ProbeNotice, Step
 from stallscope.run.reader import Run
 from stallscope.run.tables import Gpu, Process
 
@@ -53,6 +53,8 @@ def analysis_warnings(case: Case) -> Iterator[str]:
         yield f"The server runs with {eager}. The probe shows what that costs."
     if len(case.run.tables[KernelWindow]):
         yield "After a kernel window, each graph's launch stays slower until the server restarts."
+        if not len(case.run.tables[Kernel]):
+            yield "The kernel window is empty: another profiler has used CUPTI in this server."
     if (case.timeline.requests.choices > 1).any() and not case.inside:
         yield "A request with n above 1 takes several slots, so a queue behind it may be missed."
     if (others := case.timeline.others_in_batch) >= 0.5:

@@ -102,7 +102,6 @@ class TraceFile(msgspec.Struct, frozen=True):
     skipped_events: int = 0
     # Python's calls were traced, which slows the host several times over.
     with_stacks: bool = False
-    with_shapes: bool = False
 
 
 class TracedDevice(msgspec.Struct, frozen=True):

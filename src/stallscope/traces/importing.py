@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 
 from stallscope.errors import InputError
@@ -13,6 +12,7 @@ from stallscope.traces.formats import reader_for
 from stallscope.traces.paths import Candidate, find_files
 from stallscope.traces.source import NoTraceError, Source, base_name
 from stallscope.traces.store import Store
+from stallscope.version import VERSION
 
 Progress = Callable[[int, int], None]
 _MAX_NOTES = 50
@@ -33,7 +33,7 @@ def import_traces(
         _check_each_gave_a_trace(paths, candidates, left_out)
         store.write(writer)
         manifest = TraceManifest(
-            versions={"stallscope": version("stallscope")},
+            versions={"stallscope": VERSION},
             files=tuple(store.files),
             processes=tuple(store.processes),
             left_out=_notes(left_out),

@@ -14,7 +14,7 @@ from stallscope.analysis.trace.pipeline import Preparations, find_preparations
 from stallscope.analysis.trace.replay import Window
 from stallscope.analysis.trace.steps import Steps, find_steps
 from stallscope.analysis.trace.streams import Streams, chain_streams
-from stallscope.analysis.trace.waits import Waits, find_waits, launch_times, quiet_since
+from stallscope.analysis.trace.waits import Waits, find_waits, launch_times_s, quiet_since
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import HostSpan
@@ -85,15 +85,12 @@ def build_model(run: TraceRun) -> Model | None:
 
 
 def _add_rank(builder: Builder, process: Process, exchanges: Exchanges) -> Rank:
-    steps, waits, calls = find_steps(process), find_waits(process), process.calls
-    issue_s, queue_full = launch_times(process, waits)
+    steps, waits = find_steps(process), find_waits(process)
+    issue_s = launch_times_s(process, waits)
     on_host = exchanges.operation < 0
     came_s, left_s = exchanges.start_s[on_host], exchanges.end_s[on_host]
     held_s = quiet_since(process, exchanges.thread[on_host], came_s, left_s)
-    waiting = (
-        np.concatenate([waits.begin_s, held_s, calls.start_s[queue_full]]),
-        np.concatenate([waits.end_s, left_s, issue_s[queue_full]]),
-    )
+    waiting = np.append(waits.begin_s, held_s), np.append(waits.end_s, left_s)
     preparations = find_preparations(process, steps, exchanges, issue_s)
     moments_s = np.concatenate([issue_s[~np.isnan(issue_s)], came_s, *preparations.moments_s])
     host = chain_host(builder, process, steps, moments_s, waiting)

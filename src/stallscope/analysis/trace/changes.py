@@ -37,7 +37,7 @@ def avoidable_waits(rank: Rank) -> Flags:
     sending = (exchanges.operation < 0) & (exchanges.pattern != Pattern.RECEIVE)
     sent_s = np.append(exchanges.start_s[sending], np.inf)
     needed = sent_s[np.searchsorted(sent_s, waits.end_s)] - waits.end_s < _SENT_WITHIN_S
-    return np.asarray((rank.wait_links >= 0) & ~needed)
+    return np.asarray((rank.wait_links >= 0) & waits.synchronises & ~needed)
 
 
 def without_waits(rank: Rank, chosen: Flags) -> Change:

@@ -107,7 +107,7 @@ def _split(rank: Rank, ending: Ints, start_s: Floats) -> dict[Reason, Floats]:
     in_call_s = np.minimum(left_s, covered(waits.begin_s, waits.end_s).between(*span_s))
     known_s[Reason.UNEXPLAINED] = left_s - in_call_s
     # A host that was held until the device ran dry could have done its work meanwhile.
-    drained_s = np.sort(waits.ready_s[waits.blocked])
+    drained_s = np.sort(waits.ready_s[waits.blocked & waits.synchronises])
     after_wait = np.diff(np.searchsorted(drained_s, [span_s[0] - 1e-6, span_s[1]]), axis=0)[0] > 0
     known_s[Reason.LAUNCHING] += in_call_s
     known_s[Reason.HOST_SYNC] = (known_s[Reason.LAUNCHING] + known_s[Reason.HOST_WORK]) * after_wait

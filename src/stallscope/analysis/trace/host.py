@@ -25,9 +25,9 @@ _PROFILERS_OWN = re.compile("Buffer Request|Buffer Flush|Instrumentation")
 # A longer stretch without a new operator or call is the program's own work, not dispatch.
 _LONGEST_DISPATCH_S = 150e-6
 # How many times as long PyTorch's profiler makes dispatch, and the most that it adds for an event.
-_PLAIN, _WITH_SHAPES, _WITH_STACKS = (1.6, 8e-6), (1.8, 8e-6), (3.0, 50e-6)
+_PLAIN, _WITH_STACKS = (1.8, 10e-6), (3.0, 50e-6)
 # Without CUPTI, NVIDIA's driver launches a graph in about this long.
-GRAPH_LAUNCH_S = 20e-6
+_GRAPH_LAUNCH_S = 20e-6
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,12 @@ def chain_host(
     every = [moments_s, steps.start_s, *waiting, *loads, *steps.rests, *last_s]
     time_s = np.unique(np.concatenate(every))
     length_s = np.diff(time_s, prepend=time_s[0])
-    free = _within(time_s, *waiting)
-    loading, resting = _within(time_s, *loads) & ~free, _within(time_s, *steps.rests) & ~free
+    # The host was not idle before a moment at which it did something.
+    acted_s = np.sort(np.concatenate([moments_s, steps.start_s, waiting[0]]))
+    since_s = acted_s[(np.searchsorted(acted_s, waiting[1]) - 1).clip(min=0)]
+    free = _within(time_s, np.clip(since_s, *waiting), waiting[1])
+    resting = _within(time_s, *steps.rests) & ~free
+    loading = _within(time_s, *loads) & ~free & ~resting
     launching = ~(free | loading | resting) & bool(len(process.operations))
     dispatch_s, profiler_s = (part * launching for part in _dispatch_s(process, time_s))
     other_s = (length_s * ~free - dispatch_s).clip(min=0)
@@ -94,9 +98,7 @@ def _dispatch_s(process: Process, time_s: Floats) -> tuple[Floats, Floats]:
         return np.diff(total.at(time_s), prepend=total.at(time_s[:1]))
 
     calls, file = process.calls, process.file
-    factor, most_s = (
-        _WITH_STACKS if file.with_stacks else _WITH_SHAPES if file.with_shapes else _PLAIN
-    )
+    factor, most_s = _WITH_STACKS if file.with_stacks else _PLAIN
     begun_s = np.sort(np.concatenate([calls.start_s, process.operators.start_s]), kind="stable")
     stretch_s = np.minimum(np.diff(begun_s), _LONGEST_DISPATCH_S * factor / _PLAIN[0])
     busy_s = each(Total.of_slices(begun_s, stretch_s))
@@ -105,7 +107,7 @@ def _dispatch_s(process: Process, time_s: Floats) -> tuple[Floats, Floats]:
     graphs = calls.where(process.call_kind == Call.GRAPH_LAUNCH)
     own = process.overhead.named(_PROFILERS_OWN)
     slowed = graphs.named(re.compile("^cu"))
-    excess_from_s = np.minimum(slowed.start_s + GRAPH_LAUNCH_S, slowed.end_s)
+    excess_from_s = np.minimum(slowed.start_s + _GRAPH_LAUNCH_S, slowed.end_s)
     excess_s = each(
         covered(np.append(excess_from_s, own.start_s), np.append(slowed.end_s, own.end_s))
     )

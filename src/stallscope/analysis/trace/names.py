@@ -36,10 +36,11 @@ class Call(IntEnum):
 
 
 _FAMILIES = {
-    Family.COLLECTIVE: r"^(nccl|rccl|msccl)|cross_device_reduce|all_?reduce|all_?gather"
-    r"|reduce_?scatter|all_?to_?all|deep_ep",
+    # Inductor names a kernel after the operators around it too.
     Family.REDUCTION: r"^triton_(red|per)_",
     Family.ELEMENTWISE: r"^triton_poi_",
+    Family.COLLECTIVE: r"^(nccl|rccl|msccl)|cross_device_reduce|all_?reduce|all_?gather"
+    r"|reduce_?scatter|all_?to_?all|deep_ep",
     Family.EXPERTS: r"matmul_ogs|fused_moe|moe.*(gemm|marlin)|marlin_moe|^bmm_.*dynbatch|fmoe",
     Family.ATTENTION: r"attention|attn|flash_?fwd|flash_?bwd|fmha|mla_|batch(decode|prefill)",
     Family.MATMUL: r"gemm|gemv|splitkreduce|nvjet|xmma|^cijk_|matmul"

@@ -28,6 +28,8 @@ class Waits:
     call: Ints
     awaited: Codes
     is_copy: Flags
+    # Otherwise it is a launch that found the queue full.
+    synchronises: Flags
     begin_s: Floats
     end_s: Floats
     # When the awaited operation ended, or `begin_s` if that is later.
@@ -41,7 +43,8 @@ class Waits:
 def find_waits(process: Process) -> Waits:
     operations, calls, kind = process.operations, process.calls, process.call_kind
     copied = _blocking_copies(process)
-    call = np.flatnonzero((copied >= 0) | (kind == Call.DRAIN) | (kind == Call.EVENT_WAIT))
+    synchronises = (copied >= 0) | (kind == Call.DRAIN) | (kind == Call.EVENT_WAIT)
+    call = np.flatnonzero(synchronises | _found_queue_full(process))
     end_s, by_end = calls.end_s[call], np.argsort(operations.end_s)
     last = np.searchsorted(operations.end_s[by_end], end_s + _SKEW_S) - 1
     awaited = np.where(copied[call] >= 0, copied[call], np.append(by_end, -1)[last])
@@ -50,20 +53,37 @@ def find_waits(process: Process) -> Waits:
     # An event that was already done may be of any earlier step, whatever ends during the call.
     passed = (kind[call] == Call.EVENT_WAIT) & (done_s < begin_s + _SHORTEST_WAIT_S)
     awaited[passed], done_s[passed] = -1, -np.inf
-    return Waits(call, awaited, copied[call] >= 0, begin_s, end_s, np.clip(done_s, begin_s, end_s))
+    return Waits(
+        call,
+        awaited,
+        copied[call] >= 0,
+        synchronises[call],
+        begin_s,
+        end_s,
+        np.clip(done_s, begin_s, end_s),
+    )
 
 
-def launch_times(process: Process, waits: Waits) -> tuple[Floats, Flags]:
-    """For each call, when it gave the device its work, if any; and if the queue was full."""
-    operations, calls = process.operations, process.calls
-    first_s = np.full(len(calls) + 1, np.inf)
-    np.minimum.at(first_s, operations.call, operations.start_s)
-    launches = np.isfinite(first_s := first_s[:-1])
-    issue_s = np.where(launches, np.clip(first_s, calls.start_s, calls.end_s), np.nan)
+def launch_times_s(process: Process, waits: Waits) -> Floats:
+    """For each call, when it gave the device its work. NaN if it gave none."""
+    calls, first_s = process.calls, _first_starts_s(process)
+    issue_s = np.where(np.isfinite(first_s), np.clip(first_s, calls.start_s, calls.end_s), np.nan)
     copies = waits.call[waits.is_copy]
     issue_s[copies] = calls.start_s[copies]
-    slow = (issue_s - calls.start_s > _LONG_LAUNCH_S) & (first_s - calls.end_s > _BACKLOG_S)
-    return issue_s, slow & (process.call_kind != Call.GRAPH_LAUNCH)
+    return issue_s
+
+
+def _first_starts_s(process: Process) -> Floats:
+    first_s = np.full(len(process.calls) + 1, np.inf)
+    np.minimum.at(first_s, process.operations.call, process.operations.start_s)
+    return first_s[:-1]
+
+
+def _found_queue_full(process: Process) -> Flags:
+    calls, first_s = process.calls, _first_starts_s(process)
+    behind = np.isfinite(first_s) & (first_s - calls.end_s > _BACKLOG_S)
+    slow = calls.end_s - calls.start_s > _LONG_LAUNCH_S
+    return np.asarray(slow & behind & (process.call_kind != Call.GRAPH_LAUNCH))
 
 
 def quiet_since(process: Process, thread: Codes, start_s: Floats, end_s: Floats) -> Floats:

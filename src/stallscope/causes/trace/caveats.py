@@ -13,6 +13,7 @@ from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import KernelCounters
 
 _NOTICEABLE_SHARE = 0.1
+_TRUSTED_REPLAY_ERROR = 0.02
 _NOTICEABLE_SKEW_S = 20e-6
 
 
@@ -41,6 +42,8 @@ def study_warnings(study: Study, unexplained_share: float) -> Iterator[str]:
             f"{share:.0%} of the time is unexplained: work was ready and did "
             "not start. Another process on the GPU, or work that was not traced, can do that."
         )
+    if study.replay_error >= _TRUSTED_REPLAY_ERROR:
+        yield f"Some events contradict one another: the replay is {study.replay_error:.0%} off."
     if any(rank.process.file.with_stacks for rank in study.ranks) and study.on_gpu:
         yield "Python stacks were recorded, which slows the host several times; its share is rough."
     if (skew_s := max(abs(rank.process.skew_s) for rank in study.ranks)) > _NOTICEABLE_SKEW_S:
@@ -59,11 +62,10 @@ def not_seen(study: Study) -> Iterator[str]:
     ranks, meetings = study.ranks, study.model.meetings
     if not ranks[0].steps.source:
         yield "steps (nothing marks them or repeats; call the profiler's step() after each)"
-    if len(meetings.process) and len(ranks) < max(ranks_of(study.run), 2):
+    if len(meetings.process) and len(ranks) < (world := max(ranks_of(study.run), 2)):
         yield (
-            f"the other ranks ({len(ranks)} of {max(ranks_of(study.run), 2)} or "
-            "more were given, so "
-            "waiting for the rest counts as moving data; give the folder of all ranks)"
+            f"the other ranks ({len(ranks)} of {world} were given, so waiting "
+            "for the rest counts as moving data; give the folder of all ranks)"
         )
     elif (study.model.of_exchanges("size_bytes") < 0).any():
         yield "the size of some messages (profile with record_shapes=True)"
@@ -83,7 +85,6 @@ def not_seen(study: Study) -> Iterator[str]:
         )
     elif (unknown_s := length_s[study.floors[0].basis == 0].sum()) > length_s.sum() / 2:
         yield (
-            f"the floor of {unknown_s / length_s.sum():.0%} of the kernel time, "
-            "so a slow kernel may "
+            f"the floor of {unknown_s / length_s.sum():.0%} of the kernel time, so a slow one may "
             "be missed (give --model or an Nsight Compute CSV, or profile with record_shapes=True)"
         )

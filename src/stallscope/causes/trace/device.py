@@ -127,9 +127,8 @@ def small_kernels(study: Study) -> Suspect | None:
         "small-kernels",
         "fuse",
         change,
-        evidence=f"{figures.capitalize()}, {duration(seconds / len(small))} a kernel. The "
-        "costliest "
-        f"has {first.length} and comes {how_often(study, first.count)}: "
+        evidence=f"{figures.capitalize()}, {duration(seconds / len(small))} a kernel. "
+        f"The costliest has {first.length} and comes {how_often(study, first.count)}: "
         f"{', '.join(first.kernels)}.",
         advice="Fuse them, with torch.compile or a kernel of your own. The prediction is for three "
         "kernels becoming one.",

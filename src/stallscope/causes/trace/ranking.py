@@ -7,7 +7,7 @@ from stallscope.analysis.trace import changes
 from stallscope.analysis.trace.replay import Change
 from stallscope.analysis.trace.study import Study
 from stallscope.causes.findings import RuledOut
-from stallscope.causes.trace import device, host, ranks
+from stallscope.causes.trace import device, host, launches, ranks
 from stallscope.causes.trace.results import TraceFinding, WhatIf
 from stallscope.causes.trace.suspect import Suspect
 
@@ -19,15 +19,13 @@ _CAUSES = (
     device.transfer_bound,
     ranks.slow_link,
     host.host_sync,
-    host.launch_bound,
+    launches.launch_bound,
     device.slow_kernel,
     device.small_kernels,
 )
-_NOTICEABLE_SHARE = 0.1
-# A wait that keeps a pass out of a graph is to blame if the graph would take out this share.
-_WORTH_A_GRAPH = 0.25
 _WORTH_SHOWING = 1.02
-# Gains within this factor are a tie, and a pair beyond it is more than its parts.
+_CLEARLY = 1.15
+# Beyond this factor, a pair is more than its parts.
 _DIFFERENT = 1.05
 _PAIRS_SHOWN = 3
 _FASTER = "kernels-2x"
@@ -61,22 +59,19 @@ class _Gains:
 
 
 def rank_causes(study: Study) -> Ranking:
-    suspects = [suspect for cause in _CAUSES if (suspect := cause(study))]
+    suspects = _suspects(study)
     faster = study.everywhere(
         lambda rank: changes.faster(rank, rank.process.operations.is_kernel, 2)
     )
     gains = _Gains(study, {s.fix: s.change for s in suspects} | {_FASTER: faster})
     kept: list[Suspect] = []
     for suspect in suspects:
-        if _is_finding(suspect, kept, suspects, gains, _least_share(study, suspect)):
+        if suspect.evidence and _is_finding(suspect, kept, suspects, gains):
             kept.append(suspect)
     fixes = [suspect.fix for suspect in kept]
-    findings = [_finding(suspect, kept, gains) for suspect in kept]
-    lead = {f.cause: _DIFFERENT ** -(place / 2) for place, f in enumerate(findings)}
-    findings.sort(key=lambda finding: -finding.predicted_speedup * lead[finding.cause])
     ruled_out = [RuledOut(s.cause, _alibi(s, gains)) for s in suspects if s.fix not in fixes]
     return Ranking(
-        tuple(findings),
+        _best_first([_finding(suspect, kept, gains) for suspect in kept]),
         tuple(ruled_out),
         _what_ifs(gains, fixes),
         gains.change(*fixes),
@@ -84,29 +79,41 @@ def rank_causes(study: Study) -> Ranking:
     )
 
 
-def _least_share(study: Study, suspect: Suspect) -> float:
-    """Where the device stood still unseen, its host may only have been waiting for it."""
-    blames_host = suspect.cause in ("launch-bound", "host-sync")
-    return max(_NOTICEABLE_SHARE, study.unexplained_idle_share * blames_host)
+def _suspects(study: Study) -> list[Suspect]:
+    ordered: list[Suspect] = []
+    for suspect in filter(None, (cause(study) for cause in _CAUSES)):
+        symptoms = [place for place, other in enumerate(ordered) if other.cause == suspect.explains]
+        ordered.insert(min(symptoms, default=len(ordered)), suspect)
+    return ordered
 
 
-def _is_finding(
-    suspect: Suspect, kept: list[Suspect], every: list[Suspect], gains: _Gains, least: float
-) -> bool:
+def _is_finding(suspect: Suspect, kept: list[Suspect], every: list[Suspect], gains: _Gains) -> bool:
     fix, before = suspect.fix, [earlier.fix for earlier in kept]
-    if not suspect.evidence:
-        return False
     share = gains.share(fix, *before)
-    if unlocked := [other.fix for other in every if other.cause == suspect.unlocks]:
-        if gains.share(unlocked[0], *before) >= max(_WORTH_A_GRAPH, least):
+    for locked in every:
+        unlocked = locked.cause == suspect.unlocks
+        if unlocked and gains.share(locked.fix, *before) >= locked.least_share:
             return True
-    elif suspect.cause == "pipeline-bubble":
+    if suspect.cause == "pipeline-bubble":
         # Slow kernels hide it, and it hides what faster ones would gain.
         share = max(share, gains.share(fix, _FASTER, *before) * gains.speedup(_FASTER, *before))
-    elif suspect.cause == "small-kernels" and "graph" in before:
+    if suspect.cause == "small-kernels" and "graph" in before:
         # Fewer kernels are another way to fewer launches.
         share = max(share, gains.share(fix) / 2)
-    return share >= least
+    return share >= suspect.least_share
+
+
+def _best_first(findings: list[TraceFinding]) -> tuple[TraceFinding, ...]:
+    """A later cause goes before an earlier one only if it gains clearly more."""
+    ordered: list[TraceFinding] = []
+    for finding in findings:
+        worse = [
+            place
+            for place, other in enumerate(ordered)
+            if finding.predicted_speedup > _CLEARLY * other.predicted_speedup
+        ]
+        ordered.insert(min(worse, default=len(ordered)), finding)
+    return tuple(ordered)
 
 
 def _finding(suspect: Suspect, kept: list[Suspect], gains: _Gains) -> TraceFinding:

@@ -9,7 +9,7 @@ from stallscope.analysis.trace.exchanges import Pattern
 from stallscope.analysis.trace.floors import ranks_of
 from stallscope.analysis.trace.replay import Change
 from stallscope.analysis.trace.study import Study
-from stallscope.causes.trace.suspect import Suspect, duration, how_often, per_step
+from stallscope.causes.trace.suspect import NOTICEABLE_SHARE, Suspect, duration, how_often, per_step
 
 # One rank is late if it kept the others waiting in this share of steps, and of all such time.
 _USUALLY = 0.7
@@ -53,22 +53,27 @@ def rank_straggler(study: Study) -> Suspect | None:
         )
     times = np.sum(meetings.process[last] == late)
     lateness = duration(seconds / study.steps) + " a step" * bool(study.ranks[late].steps.source)
-    why, advice = _why_late(study, late, seconds)
+    explained = _why_late(study, late, seconds)
+    why, advice = explained or (
+        "The trace does not show why.",
+        "Check what shares its GPU and CPUs.",
+    )
     return Suspect(
         "rank-straggler",
         "on-time",
         changes.on_time(model, late),
-        evidence=f"{name.capitalize()} came last to {times:,} of {len(last):,} "
-        "collectives, and kept "
-        f"the others waiting for {lateness}. {why}",
+        evidence=f"{name.capitalize()} came last to {times:,} of {len(last):,} collectives, "
+        f"and kept the others waiting for {lateness}. {why}",
         advice=advice,
         alibi=f"{name} is late by {lateness}",
         doubt=(0.7, 1.1),
         culprit=name,
+        # Ranks that share a GPU take turns, and one of them has to be the last.
+        least_share=NOTICEABLE_SHARE + (0 if explained else study.unexplained_idle_share),
     )
 
 
-def _why_late(study: Study, late: int, late_s: float) -> tuple[str, str]:
+def _why_late(study: Study, late: int, late_s: float) -> tuple[str, str] | None:
     def needs_s(rank: Rank) -> tuple[float, float, float]:
         host = rank.host
         own_s = (host.other_s + host.dispatch_s)[~host.loading & ~host.resting].sum()
@@ -78,7 +83,7 @@ def _why_late(study: Study, late: int, late_s: float) -> tuple[str, str]:
     more_s = every_s[late] - np.median(np.delete(every_s, late, axis=0), axis=0)
     kind = int(more_s.argmax())
     if more_s[kind] < _EXPLAINING_SHARE * late_s:
-        return "The trace does not show why.", "Check what shares that rank's GPU and CPUs."
+        return None
     what, advice = (
         (
             "Its kernels and copies take",
@@ -110,8 +115,7 @@ def pipeline_bubble(study: Study) -> Suspect | None:
         "prepare-first",
         study.everywhere(changes.prepared_first),
         evidence=f"{name.capitalize()} waits {waited} to receive from the stage before it, "
-        "and only "
-        f"then spends {prepared} on the host before it starts its model.",
+        f"and only then spends {prepared} on the host before it starts its model.",
         advice="Prepare the input first, and receive just before the forward pass. That holds as "
         "far as the preparation needs nothing of what is received, which a trace cannot show.",
         alibi=f"{name} prepares for {prepared} after a receive",

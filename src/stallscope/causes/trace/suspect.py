@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from stallscope.analysis.trace.replay import Change
 from stallscope.analysis.trace.study import Study
 
+NOTICEABLE_SHARE = 0.1
+
 
 @dataclass(frozen=True)
 class Suspect:
@@ -23,6 +25,10 @@ class Suspect:
     culprit: str | None = None
     # The cause that cannot be fixed before this one is.
     unlocks: str | None = None
+    # It is a finding if its fix takes out this share of the time.
+    least_share: float = NOTICEABLE_SHARE
+    # The earlier cause that is only a symptom of this one.
+    explains: str | None = None
 
 
 def per_step(study: Study, amount: float) -> str:
@@ -34,13 +40,8 @@ def per_step(study: Study, amount: float) -> str:
 def how_often(study: Study, count: float) -> str:
     steps = study.ranks[0].steps
     times = count / len(steps)
-    said = (
-        "once"
-        if 0.95 <= times < 1.05
-        else f"{times:,.0f} times"
-        if times > 9
-        else f"{times:.2g} times"
-    )
+    said = f"{times:,.0f} times" if times > 9 else f"{times:.2g} times"
+    said = "once" if 0.95 <= times < 1.05 else said
     return said + (" a step" if steps.source else "")
 
 

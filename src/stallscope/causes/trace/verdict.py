@@ -6,6 +6,8 @@ from stallscope.analysis.trace.assembly import build_model
 from stallscope.analysis.trace.difference import Side, compare_sides
 from stallscope.analysis.trace.graph import State
 from stallscope.analysis.trace.kernels import KernelTotals, fold_layers, fusable_runs, gpu_busy_us
+from stallscope.analysis.trace.lines import KernelLine
+from stallscope.analysis.trace.names import label_of
 from stallscope.analysis.trace.study import Study
 from stallscope.analysis.trace.summary import summarise_ranks, summarise_steps
 from stallscope.causes.findings import Limit
@@ -17,7 +19,9 @@ from stallscope.causes.trace.results import TraceDiagnosis
 from stallscope.causes.trace.suspect import duration
 from stallscope.run.trace_reader import TraceRun
 
+_SHORTEST_S = 0.5e-6
 _UNCLEAR_SHARE = 0.1
+_DOMINANT_SHARE = 0.4
 
 
 class TraceExamination:
@@ -26,7 +30,7 @@ class TraceExamination:
     def __init__(self, run: TraceRun, name: str) -> None:
         busy_us, model = gpu_busy_us(run), build_model(run)
         study = Study(run, model) if model else None
-        study = study if study and study.usual_s > 0 else None
+        study = study if study and min(study.usual_s, study.traced_s) > _SHORTEST_S else None
         totals = KernelTotals(run, study)
         devices = (device.name for process in run.manifest.processes for device in process.devices)
         self.result = TraceDiagnosis(
@@ -63,6 +67,8 @@ class TraceExamination:
 
 def _diagnosed(opening: TraceDiagnosis, study: Study, totals: KernelTotals) -> TraceDiagnosis:
     ranking, rank = rank_causes(study), study.ranks[0]
+    # Off the critical path, the longer kernel comes first.
+    critical_kernels = totals.largest(totals.critical_us + totals.total_us / 100)
     limit = find_limit(study, ranking.fixed)
     asked, unmatched = replay_asked(study)
     seconds = study.seconds_by_state(study.critical)
@@ -71,7 +77,7 @@ def _diagnosed(opening: TraceDiagnosis, study: Study, totals: KernelTotals) -> T
     return msgspec.structs.replace(
         opening,
         warnings=(*opening.warnings, *caveats.study_warnings(study, unexplained), *unmatched),
-        verdict=_sentence(study, ranking, limit),
+        verdict=_sentence(study, ranking, limit, critical_kernels),
         findings=ranking.findings,
         ruled_out=ranking.ruled_out,
         limit=limit,
@@ -80,7 +86,7 @@ def _diagnosed(opening: TraceDiagnosis, study: Study, totals: KernelTotals) -> T
         joint_speedup=ranking.joint_speedup,
         budget=study.budget(),
         unexplained_share=unexplained,
-        replay_error=abs(study.replayed_s / study.traced_s - 1),
+        replay_error=study.replay_error,
         steps=len(rank.steps) if rank.steps.source else 0,
         steps_from=rank.steps.source,
         step_ms=study.usual_s / study.steps * 1000,
@@ -89,13 +95,15 @@ def _diagnosed(opening: TraceDiagnosis, study: Study, totals: KernelTotals) -> T
         idle=idle,
         longest_gaps=longest_gaps,
         ranks=summarise_ranks(study.model),
-        critical_kernels=totals.largest(totals.critical_us),
+        critical_kernels=critical_kernels,
         layers=fold_layers(rank),
         fusable_runs=fusable_runs(rank),
     )
 
 
-def _sentence(study: Study, ranking: Ranking, limit: Limit | None) -> str:
+def _sentence(
+    study: Study, ranking: Ranking, limit: Limit | None, kernels: tuple[KernelLine, ...]
+) -> str:
     step_s = study.usual_s / study.steps
     subject = "The mean step" if study.ranks[0].steps.source else "The traced work"
     opening = f"{subject} takes about {duration(step_s)}"
@@ -109,4 +117,11 @@ def _sentence(study: Study, ranking: Ranking, limit: Limit | None) -> str:
         return f"{opening} on the host. The trace has no GPU events."
     if limit and limit.kind in ("host-work", "communication"):
         return f"{opening}. No known cause was found, but the GPU waits for {limit.kind}."
+    for kernel in kernels[:1]:
+        share = kernel.critical_us / 1e6 / study.usual_s
+        if share >= _DOMINANT_SHARE and kernel.floor_us is None:
+            return (
+                f"{opening}. No cause was found, but {label_of(kernel.name)} takes {share:.0%} of "
+                "it, and its floor is not known."
+            )
     return f"{opening}, and nothing that was seen costs a noticeable share."

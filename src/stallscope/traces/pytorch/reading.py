@@ -33,13 +33,7 @@ def read_pytorch(source: Source, store: Store) -> Reading:
     metadata = read_metadata(stream.metadata)
     with_stacks = "python_function" in rows.categories
     file = TraceFile(
-        source.name,
-        "pytorch",
-        source.size_bytes,
-        stream.cut_short,
-        skipped,
-        with_stacks,
-        rows.with_shapes,
+        source.name, "pytorch", source.size_bytes, stream.cut_short, skipped, with_stacks
     )
     aliases = same_threads(
         rows.threads[SpanKind.CALL],

@@ -66,7 +66,6 @@ class RowMaker:
         self.threads: defaultdict[SpanKind, set[Thread]] = defaultdict(set)
         self.categories: set[str] = set()
         self.kept = self.skipped = 0
-        self.with_shapes = False
         self._store = store
         self._pids = Lookup[int | str](lambda pid: self.labels[_label(pid)])
         threads = Numbering("threads", MAX_THREADS)
@@ -138,7 +137,6 @@ class RowMaker:
             correlations = integers([event.args.correlation for event in timed.events])
         elif kind in (SpanKind.OPERATOR, SpanKind.ANNOTATION):
             roles = self._roles.each(timed.names)
-            self.with_shapes |= any(map(sizes.has_shapes, timed.events[:8]))
             kinds = np.where(roles >= _Role.ANNOTATION.value, SpanKind.ANNOTATION.value, kind.value)
             self._add_sizes(timed, pids, threads, roles)
         self._store.add(

@@ -15,6 +15,7 @@ from stallscope.traces.pytorch.events import Args, Event
 # The place of the left matrix among each operator's inputs.
 MATMULS = {
     "aten::mm": 0,
+    "aten::mv": 0,
     "aten::bmm": 0,
     "aten::_scaled_mm": 0,
     "aten::addmm": 1,
@@ -42,10 +43,6 @@ def matmul_size(event: Event) -> tuple[int, int, int, int, float] | None:
 
 def threads_of(args: Args) -> int:
     return _threads(bytes(args.grid), bytes(args.block))
-
-
-def has_shapes(event: Event) -> bool:
-    return _recorded(event.args)[0] != b"null"
 
 
 def kernel_message(event: Event, pid: int, start_ns: int) -> Message:
@@ -88,6 +85,8 @@ def _matmul_size(left: int, shapes: bytes, types: bytes) -> tuple[int, int, int,
     match _tensors(shapes, types)[left : left + 2]:
         case [([m, k], kind), ([_, n], _)]:
             batch = 1
+        case [([m, k], kind), ([_], _)]:
+            batch = n = 1
         case [([batch, m, k], kind), ([_, _, n], _)]:
             pass
         case _:
