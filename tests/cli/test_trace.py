@@ -58,6 +58,14 @@ def test_a_trace_without_gpu_events_says_so():
     assert "no GPU events" in result.verdict and warns(result, "no GPU events")
 
 
+def test_counters_alone_list_their_kernels():
+    result = trace(Path(__file__).parents[1] / "traces/ncu-raw.csv")
+    product = result.top_kernels[0]
+    assert (result.kernels, product.name, product.floor_from) == (2, "_product", "counters")
+    assert product.floor_us / product.total_us == pytest.approx(0.303, abs=0.001)
+    assert warns(result, "no timeline")
+
+
 def test_a_change_that_names_nothing_is_a_warning():
     assert warns(trace(write_trace(), what_if=["faster:attention=2"]), "matches nothing")
 

@@ -13,3 +13,9 @@ class Limit(msgspec.Struct, frozen=True):
 
     kind: str
     evidence: str
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995e-3:
+        return f"{seconds * 1e6:.3g} us"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:,.2f} s"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from stallscope.analysis.trace.difference import Difference, Shift
 from stallscope.analysis.trace.lines import KernelLine, Layer
 from stallscope.analysis.trace.names import label_of
+from stallscope.causes.findings import duration
 from stallscope.causes.trace.results import TraceDiagnosis
-from stallscope.causes.trace.suspect import duration
 from stallscope.report.sheets import Section, Sheet
 
 _BRIEF_ROWS, _BRIEF_LINES = 8, 3

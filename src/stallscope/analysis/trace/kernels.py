@@ -12,6 +12,7 @@ from stallscope.analysis.trace.steps import Phase, find_layers
 from stallscope.analysis.trace.study import Study
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
+from stallscope.run.trace_tables import KernelCounters
 
 _LISTED = 20
 _RUNS_LISTED = 5
@@ -19,7 +20,10 @@ _LONGEST_RUN_NAMED = 12
 
 
 class KernelTotals:
-    """Sums for each name, over all that was traced. Copies are left out."""
+    """Sums for each name, over all that was traced. Copies are left out.
+
+    Without a timeline, the launches that have counters are summed.
+    """
 
     def __init__(self, run: TraceRun, study: Study | None) -> None:
         codes, self.names = run.names(Kernel, "name")
@@ -29,8 +33,28 @@ class KernelTotals:
         self.total_us = np.bincount(codes[kernel], length_ns, size) / 1000
         self.critical_us, self._floor_s, self._with_floor_s = np.zeros((3, size))
         self._basis = np.full(size, Basis.COUNTERS)
-        for rank, floors in zip(study.ranks, study.floors, strict=True) if study else ():
-            assert study
+        if study:
+            self._add_path_and_floors(study)
+        elif not size:
+            self._take_counters(run)
+
+    def _take_counters(self, run: TraceRun) -> None:
+        codes, self.names = run.names(KernelCounters, "name")
+        length_s = run.column(KernelCounters, "duration_ns").clip(min=0) / 1e9
+        share = np.maximum(
+            *(run.column(KernelCounters, n) for n in ("dram_share", "compute_share"))
+        )
+        size = len(self.names)
+        self.count = np.bincount(codes, minlength=size)
+        self.total_us, self.critical_us, self._floor_s, self._with_floor_s = np.zeros((4, size))
+        np.add.at(self.total_us, codes, length_s * 1e6)
+        np.add.at(self._floor_s, codes, length_s * share.clip(min=0))
+        np.add.at(self._with_floor_s, codes, length_s * (share > 0))
+        self._basis = np.full(size, Basis.COUNTERS)
+
+    def _add_path_and_floors(self, study: Study) -> None:
+        size = len(self.names)
+        for rank, floors in zip(study.ranks, study.floors, strict=True):
             operations, known = rank.process.operations, floors.basis > Basis.NONE
             critical_s = study.critical_work_s(rank) * operations.is_kernel
             self.critical_us += np.bincount(operations.name, critical_s, size) * 1e6

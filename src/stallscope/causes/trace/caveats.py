@@ -7,7 +7,7 @@ import numpy as np
 from stallscope.analysis.trace.floors import ranks_of
 from stallscope.analysis.trace.names import Call, Family
 from stallscope.analysis.trace.study import Study
-from stallscope.causes.trace.suspect import duration
+from stallscope.causes.findings import duration
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import KernelCounters

@@ -10,7 +10,8 @@ from stallscope.analysis.trace.kernels import fusable_runs
 from stallscope.analysis.trace.names import Family, label_of, tile_of, types_of
 from stallscope.analysis.trace.replay import Change
 from stallscope.analysis.trace.study import Study
-from stallscope.causes.trace.suspect import Suspect, duration, how_often, per_step
+from stallscope.causes.findings import duration
+from stallscope.causes.trace.suspect import Suspect, how_often, per_step
 from stallscope.run.probe_tables import Kernel
 
 # A good kernel reaches this share of the peak, after this long a start.

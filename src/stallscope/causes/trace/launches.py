@@ -6,7 +6,8 @@ from stallscope.analysis.series import Flags, Floats
 from stallscope.analysis.trace import changes
 from stallscope.analysis.trace.assembly import Rank
 from stallscope.analysis.trace.study import Study
-from stallscope.causes.trace.suspect import NOTICEABLE_SHARE, Suspect, duration
+from stallscope.causes.findings import duration
+from stallscope.causes.trace.suspect import NOTICEABLE_SHARE, Suspect
 
 # The profiler's part in a launch is not known well enough to blame launches for less.
 _LEAST_SHARE = 0.25

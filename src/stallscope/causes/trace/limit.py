@@ -8,8 +8,7 @@ from stallscope.analysis.trace.graph import State
 from stallscope.analysis.trace.replay import Change
 from stallscope.analysis.trace.steps import Phase
 from stallscope.analysis.trace.study import Study
-from stallscope.causes.findings import Limit
-from stallscope.causes.trace.suspect import duration
+from stallscope.causes.findings import Limit, duration
 
 _PARTS = {
     "gpu": ("kernels and copies", (State.KERNELS, State.KERNEL_GAPS, State.COPIES)),

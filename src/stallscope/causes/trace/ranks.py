@@ -9,7 +9,8 @@ from stallscope.analysis.trace.exchanges import Pattern
 from stallscope.analysis.trace.floors import ranks_of
 from stallscope.analysis.trace.replay import Change
 from stallscope.analysis.trace.study import Study
-from stallscope.causes.trace.suspect import NOTICEABLE_SHARE, Suspect, duration, how_often, per_step
+from stallscope.causes.findings import duration
+from stallscope.causes.trace.suspect import NOTICEABLE_SHARE, Suspect, how_often, per_step
 
 # One rank is late if it kept the others waiting in this share of steps, and of all such time.
 _USUALLY = 0.7

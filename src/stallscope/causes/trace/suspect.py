@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from stallscope.analysis.trace.replay import Change
 from stallscope.analysis.trace.study import Study
+from stallscope.causes.findings import duration
 
 NOTICEABLE_SHARE = 0.1
 
@@ -43,9 +44,3 @@ def how_often(study: Study, count: float) -> str:
     said = f"{times:,.0f} times" if times > 9 else f"{times:.2g} times"
     said = "once" if 0.95 <= times < 1.05 else said
     return said + (" a step" if steps.source else "")
-
-
-def duration(seconds: float) -> str:
-    if seconds < 0.9995e-3:
-        return f"{seconds * 1e6:.3g} us"
-    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:,.2f} s"

@@ -10,13 +10,12 @@ from stallscope.analysis.trace.lines import KernelLine
 from stallscope.analysis.trace.names import label_of
 from stallscope.analysis.trace.study import Study
 from stallscope.analysis.trace.summary import summarise_ranks, summarise_steps
-from stallscope.causes.findings import Limit
+from stallscope.causes.findings import Limit, duration
 from stallscope.causes.trace import caveats
 from stallscope.causes.trace.asked import replay_asked
 from stallscope.causes.trace.limit import find_limit
 from stallscope.causes.trace.ranking import Ranking, rank_causes
 from stallscope.causes.trace.results import TraceDiagnosis
-from stallscope.causes.trace.suspect import duration
 from stallscope.run.trace_reader import TraceRun
 
 _SHORTEST_S = 0.5e-6
