@@ -7,19 +7,16 @@ starts quickly.
 import importlib
 from typing import TYPE_CHECKING
 
-from stallscope.version import VERSION
-
 if TYPE_CHECKING:
     from stallscope.analysis.floors import Roofline
     from stallscope.causes.results import Diagnosis, Finding, Measurement
     from stallscope.causes.trace.results import TraceDiagnosis
     from stallscope.errors import InputError, Interrupted, ServerError, StallscopeError
     from stallscope.load.options import Load
+    from stallscope.version import __version__ as __version__
     from stallscope.workflows.api import analyse, bench, diagnose
     from stallscope.workflows.roofline import roofline
     from stallscope.workflows.tracing import trace
-
-__version__ = VERSION
 
 __all__ = [
     "Diagnosis",
@@ -45,6 +42,7 @@ _HOMES = {
     "causes.trace.results": ("TraceDiagnosis",),
     "errors": ("InputError", "Interrupted", "ServerError", "StallscopeError"),
     "load.options": ("Load",),
+    "version": ("__version__",),
     "workflows.api": ("analyse", "bench", "diagnose"),
     "workflows.roofline": ("roofline",),
     "workflows.tracing": ("trace",),

@@ -1,3 +1,3 @@
 """Kept apart, since a checkout on PYTHONPATH has no package metadata."""
 
-VERSION = "0.1.0"
+__version__ = "0.1.0"

@@ -58,6 +58,22 @@ def test_a_trace_without_gpu_events_says_so():
     assert "no GPU events" in result.verdict and warns(result, "no GPU events")
 
 
+@pytest.mark.parametrize(("kind", "slow"), [("c10::BFloat16", True), ("float", False)])
+def test_a_products_floor_follows_its_type(kind, slow):
+    shapes = {"Input Dims": [[4096, 4096]] * 2, "Input type": [kind] * 2}
+    events = [
+        {"cat": "cpu_op", "name": "aten::mm", "ts": 0, "dur": 20, "args": shapes},
+        {"cat": "cuda_runtime", "name": "cudaLaunchKernel", "ts": 5, "dur": 5},
+        {"cat": "kernel", "name": "gemm", "ts": 12, "dur": 2700},
+    ]
+    events = [{"ph": "X", "args": {"correlation": 1}} | event for event in events]
+    Path("trace.json").write_text(json.dumps({"traceEvents": events}))
+    result = trace("trace.json", device="H100 SXM")
+    assert [finding.cause for finding in result.findings] == ["slow-kernel"] * slow
+    floor_us = 2 * 4096**3 / 989.4e6 * (1 if slow else 15)
+    assert result.top_kernels[0].floor_us == pytest.approx(floor_us, rel=0.001)
+
+
 def test_counters_alone_list_their_kernels():
     result = trace(Path(__file__).parents[1] / "traces/ncu-raw.csv")
     product = result.top_kernels[0]

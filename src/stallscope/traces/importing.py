@@ -12,7 +12,7 @@ from stallscope.traces.formats import reader_for
 from stallscope.traces.paths import Candidate, find_files
 from stallscope.traces.source import NoTraceError, Source, base_name
 from stallscope.traces.store import Store
-from stallscope.version import VERSION
+from stallscope.version import __version__
 
 Progress = Callable[[int, int], None]
 _MAX_NOTES = 50
@@ -33,7 +33,7 @@ def import_traces(
         _check_each_gave_a_trace(paths, candidates, left_out)
         store.write(writer)
         manifest = TraceManifest(
-            versions={"stallscope": VERSION},
+            versions={"stallscope": __version__},
             files=tuple(store.files),
             processes=tuple(store.processes),
             left_out=_notes(left_out),

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import msgspec
 
-from stallscope import __version__
 from stallscope.engines.address import Address
 from stallscope.engines.discovery import Discovery, discover
 from stallscope.engines.settings import with_command_line
@@ -23,6 +22,7 @@ from stallscope.observe.scraper import Scraper
 from stallscope.run.clock import map_wall_clock, now_ns
 from stallscope.run.manifest import SERVER_LOG_FILE, Caches, Ending, Manifest
 from stallscope.run.writer import RunWriter, check_unused, new_run_path
+from stallscope.version import __version__
 from stallscope.workflows.instruments import Access, Instruments
 from stallscope.workflows.loading import Loading, Progress
 from stallscope.workflows.profiling import record_profile, with_profiler

@@ -7,10 +7,11 @@ import numpy as np
 
 from stallscope.analysis.devices import DevicePeaks
 from stallscope.analysis.roofline import Cost, Step, step_cost
-from stallscope.analysis.series import Flags, Floats, Ints, groups, ratio
+from stallscope.analysis.series import Flags, Floats, Ints, ratio
 from stallscope.analysis.trace.assembly import Rank
+from stallscope.analysis.trace.counters import busiest_share, match_counters
 from stallscope.analysis.trace.events import Codes
-from stallscope.analysis.trace.names import Family, short_name
+from stallscope.analysis.trace.names import Family
 from stallscope.engines.annotations import Batch
 from stallscope.run.model import ModelShape
 from stallscope.run.probe_tables import Kernel
@@ -27,6 +28,8 @@ _USUAL_LINK_BYTES_PER_S = 63e9
 _LINK_RANGE = (0.05, 2.0)
 _LEAST_SLOWER_THAN_DEVICE = 15
 _COUNTED_LINK_SHARE = 0.2
+# Without tensor cores, which would change the result.
+_SLOWER_IN_32_BITS = 15
 _NO_STREAMING = ("scatter", "put", "backward", "distribution", "double")
 
 
@@ -121,9 +124,8 @@ def _from_shapes(floors: Floors, run: TraceRun, rank: Rank, peaks: DevicePeaks) 
     # No device has a peak in the table for 64-bit products.
     inside = (product >= 0) & (issued_s < end_s[product]) & (size[product] <= 4)
     moved = batch * (m * k + k * n + m * n) * size
-    peak = np.select(
-        [size < 2, size > 2], [peaks.flops_at(8), peaks.flops_per_s / 2], peaks.flops_per_s
-    )
+    peak = np.where(size < 2, peaks.flops_at(8), peaks.flops_per_s)
+    peak /= np.where(size > 2, _SLOWER_IN_32_BITS, 1)
     floor_s = np.maximum(moved / peaks.bytes_per_s, 2 * batch * m * k * n / peak)
     _share_out(floors, rank, Basis.SHAPES, chosen[inside], product[inside], floor_s, moved)
 
@@ -139,7 +141,9 @@ def _share_out(
 ) -> None:
     length_s = rank.process.operations.length_s[chosen]
     share = ratio(length_s, np.bincount(of, length_s)[of])
-    floors.note(chosen, basis, floor_s[of] * share, moved[of] * share)
+    # A kernel that beats its floor proves the estimate wrong.
+    held = floor_s[of] * share <= length_s
+    floors.note(chosen[held], basis, (floor_s[of] * share)[held], (moved[of] * share)[held])
 
 
 def _from_grids(floors: Floors, run: TraceRun, rank: Rank, peaks: DevicePeaks) -> None:
@@ -168,36 +172,15 @@ def _from_grids(floors: Floors, run: TraceRun, rank: Rank, peaks: DevicePeaks) -
 
 
 def _from_counters(floors: Floors, run: TraceRun, rank: Rank, peaks: DevicePeaks | None) -> None:
-    """Each launch takes the counters of that function's launch that took most nearly as long."""
-    operations = rank.process.operations
+    chosen, row = match_counters(run, rank.process.operations)
+    counted_s = run.column(KernelCounters, "duration_ns")[row] / 1e9
+    dram, host = (run.column(KernelCounters, name)[row] for name in ("dram_bytes", "host_bytes"))
     link = (peaks and peaks.host_link_bytes_per_s) or _USUAL_LINK_BYTES_PER_S
-    rows = [row for row in run.rows(KernelCounters) if row.duration_ns > 0]
-    for function, places in groups(np.array([short_name(row.name) for row in rows])).items():
-        same = sorted((rows[place] for place in places), key=lambda row: row.duration_ns)
-        counted_s, share, dram, host = np.array(
-            [
-                (
-                    r.duration_ns / 1e9,
-                    max(r.dram_share, r.compute_share),
-                    r.dram_bytes,
-                    r.host_bytes,
-                )
-                for r in same
-            ]
-        ).T
-        codes = [code for code, name in enumerate(operations.names) if short_name(name) == function]
-        chosen = np.flatnonzero(np.isin(operations.name, codes))
-        length_s = operations.length_s[chosen]
-        nearest = np.searchsorted(np.sqrt(counted_s[1:] * counted_s[:-1]), length_s)
-        alike = (length_s < 2 * counted_s[nearest]) & (counted_s[nearest] < 2 * length_s)
-        alike &= share[nearest] > 0
-        chosen, nearest = chosen[alike], nearest[alike]
-        from_host = host > _COUNTED_LINK_SHARE * link * counted_s
-        floor_s = np.maximum(
-            share * counted_s, 2 * host / peaks.bytes_per_s * from_host if peaks else 0
-        )
-        moved = np.maximum(np.where(from_host, host, dram), 0)
-        floors.note(chosen, Basis.COUNTERS, floor_s[nearest], moved[nearest])
-        floors.reads_host[chosen] = np.where(host < 0, False, from_host)[nearest] | (
-            floors.reads_host[chosen] & (host < 0)[nearest]
-        )
+    from_host = host > _COUNTED_LINK_SHARE * link * counted_s
+    guessed = floors.reads_host[chosen] & (host < 0)
+    floors.reads_host[chosen] = from_host | guessed
+    floor_s = busiest_share(run)[row] * counted_s
+    if peaks:
+        floor_s = np.maximum(floor_s, 2 * host * from_host / peaks.bytes_per_s)
+    moved = np.maximum(np.where(from_host, host, dram), 0)
+    floors.note(chosen[~guessed], Basis.COUNTERS, floor_s[~guessed], moved[~guessed])

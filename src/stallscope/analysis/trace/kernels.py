@@ -4,6 +4,7 @@ import numpy as np
 
 from stallscope.analysis.series import Floats, groups
 from stallscope.analysis.trace.assembly import Rank
+from stallscope.analysis.trace.counters import busiest_share
 from stallscope.analysis.trace.floors import Basis
 from stallscope.analysis.trace.fusion import small_runs
 from stallscope.analysis.trace.lines import FusableRun, KernelLine, Layer, LayerKernel
@@ -41,14 +42,12 @@ class KernelTotals:
     def _take_counters(self, run: TraceRun) -> None:
         codes, self.names = run.names(KernelCounters, "name")
         length_s = run.column(KernelCounters, "duration_ns").clip(min=0) / 1e9
-        share = np.maximum(
-            *(run.column(KernelCounters, n) for n in ("dram_share", "compute_share"))
-        )
+        share = busiest_share(run)
         size = len(self.names)
         self.count = np.bincount(codes, minlength=size)
         self.total_us, self.critical_us, self._floor_s, self._with_floor_s = np.zeros((4, size))
         np.add.at(self.total_us, codes, length_s * 1e6)
-        np.add.at(self._floor_s, codes, length_s * share.clip(min=0))
+        np.add.at(self._floor_s, codes, length_s * share)
         np.add.at(self._with_floor_s, codes, length_s * (share > 0))
         self._basis = np.full(size, Basis.COUNTERS)
 

@@ -1,5 +1,7 @@
 """The device works, but on copies, on kernels far from their floor, or on many small ones."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from stallscope.analysis.series import Flags, Floats
@@ -7,7 +9,7 @@ from stallscope.analysis.trace import changes, fusion
 from stallscope.analysis.trace.assembly import Rank
 from stallscope.analysis.trace.floors import Basis, Floors
 from stallscope.analysis.trace.kernels import fusable_runs
-from stallscope.analysis.trace.names import Family, label_of, tile_of, types_of
+from stallscope.analysis.trace.names import Family, label_of, tile_of
 from stallscope.analysis.trace.replay import Change
 from stallscope.analysis.trace.study import Study
 from stallscope.causes.findings import duration
@@ -30,48 +32,40 @@ _SOURCES = {
 def transfer_bound(study: Study) -> Suspect | None:
     if not study.on_gpu:
         return None
-    copies, reads = Change(), Change()
+    change, options = Change(), []
     for rank, floors in zip(study.ranks, study.floors, strict=True):
-        copies += changes.without_copies(rank, _large_copies(study, rank))
-        reads += changes.shortened(rank, floors.reads_host, _good_s(floors)[floors.reads_host])
-    rank, floors = study.ranks[0], study.floors[0]
-    operations, large = rank.process.operations, _large_copies(study, rank)
-    if (
-        floors.reads_host.any()
-        and operations.length_s[floors.reads_host].sum() > operations.length_s[large].sum()
-    ):
-        chosen, name = _longest_name(rank, floors.reads_host)
-        seconds, basis = operations.length_s[chosen].sum(), Basis(floors.basis[chosen].min())
-        evidence = (
-            f"{label_of(name)} takes {per_step(study, seconds)} and moves "
-            f"{floors.moved_bytes[chosen].sum() / seconds / 1e9:.3g} GB/s, {_SOURCES[basis]}. "
-        )
-        evidence += (
-            "It reads them from the host's memory."
-            if basis is Basis.COUNTERS
-            else "That is the speed of the link to the host, so it most likely reads pinned host "
-            "memory. The counter pcie__read_bytes of Nsight Compute would settle it."
-        )
-        advice = (
-            "Keep that data in GPU memory, or copy what a step needs ahead of it on another stream."
-        )
-        return Suspect(
-            "transfer-bound", "resident", copies + reads, evidence, advice, "", (0.7, 1.1), name
-        )
-    if not large.any():
-        return Suspect(
-            "transfer-bound", "resident", copies + reads, alibi="no large copy to or from the host"
-        )
-    chosen, name = _longest_name(rank, large)
-    size = study.run.column(Kernel, "copied_bytes")[operations.row[chosen]].sum()
+        large, reads = _large_copies(study, rank), floors.reads_host
+        change += changes.without_copies(rank, large)
+        change += changes.shortened(rank, reads, _good_s(floors)[reads])
+        options += [(rank, floors, chosen) for chosen in (large, reads) if chosen.any()]
+    suspect = Suspect("transfer-bound", "resident", change, doubt=(0.6, 1.1))
+    if not options:
+        return replace(suspect, alibi="no large copy to or from the host")
+    rank, floors, chosen = max(options, key=lambda o: o[0].streams.work_s[o[2]].sum())
+    chosen, name = _longest_name(rank, chosen)
+    operations = rank.process.operations
     seconds = max(operations.length_s[chosen].sum(), 1e-9)
-    figures = f"{name} takes {per_step(study, seconds)}, at {size / seconds / 1e9:.3g} GB/s"
+    size = np.maximum(
+        study.run.column(Kernel, "copied_bytes")[operations.row[chosen]], floors.moved_bytes[chosen]
+    ).sum()
+    figures = (
+        f"{label_of(name)} takes {per_step(study, seconds)}, at {size / seconds / 1e9:.3g} GB/s"
+    )
     advice = "Keep that data in GPU memory, or copy it ahead on another stream, beside the kernels."
     if "Pageable" in name:
         advice += " Pin the host's buffer first: a copy of pageable memory is slower, and blocks."
-    evidence = f"{figures}, and the kernels wait for it."
-    return Suspect(
-        "transfer-bound", "resident", copies + reads, evidence, advice, figures, (0.6, 1.1), name
+    evidence = figures + _transfer_evidence(Basis(floors.basis[chosen].min()))
+    return replace(suspect, evidence=evidence, advice=advice, alibi=figures, culprit=name)
+
+
+def _transfer_evidence(basis: Basis) -> str:
+    if basis is Basis.NONE:
+        return ", and the kernels wait for it."
+    if basis is Basis.COUNTERS:
+        return f", {_SOURCES[basis]}. It reads the host's memory."
+    return (
+        f", {_SOURCES[basis]}. That is the speed of the link to the host, so it most likely reads "
+        "pinned host memory. The counter pcie__read_bytes of Nsight Compute would settle it."
     )
 
 
@@ -95,18 +89,12 @@ def slow_kernel(study: Study) -> Suspect | None:
     mean_s, floor_s = rank.process.operations.length_s[chosen].mean(), floors.seconds[chosen].mean()
     basis, tile = Basis(floors.basis[chosen].min()), "x".join(map(str, tile_of(name)))
     evidence = (
-        f"{label_of(name)} takes {duration(mean_s)}, "
-        f"{how_often(study, chosen.sum())}. Its floor is "
-        f"{duration(floor_s)}, {_SOURCES[basis]}."
+        f"{label_of(name)} takes {duration(mean_s)}, {how_often(study, chosen.sum())}. "
+        f"Its floor is {duration(floor_s)}, {_SOURCES[basis]}."
     )
     advice = (
-        f"Tune its tiles{f', now {tile},' if tile else ''} for these shapes, or use "
-        "another backend."
-    )
-    if types_of(name) == ("fp32",):
-        advice = "Let it use the tensor cores: run in bfloat16, or allow TF32."
-    advice += (
-        f" The prediction is for {_REACHABLE:.0%} of the device's peak, which tuning may not reach."
+        f"Tune its tiles{f', now {tile},' * bool(tile)} for these shapes, or use another backend. "
+        f"The prediction is for {_REACHABLE:.0%} of the device's peak, which tuning may not reach."
     )
     # Counters bound this kernel, but not another that does the same with less work.
     doubt = 0.15, 5.0 if basis is Basis.COUNTERS else 1.3
