@@ -26,6 +26,9 @@ class Signal(StrEnum):
     COMPUTED_PROMPT_TOKENS = "computed_prompt_tokens"
     CACHE_HIT_TOKENS = "cache_hit_tokens"
     CACHE_QUERY_TOKENS = "cache_query_tokens"
+    DRAFTS = "drafts"
+    DRAFT_TOKENS = "draft_tokens"
+    ACCEPTED_TOKENS = "accepted_tokens"
     OUTPUT_TOKENS = "output_tokens"
     PREFILL_TOTAL_S = "prefill_total_s"
     DECODE_TOTAL_S = "decode_total_s"
@@ -46,6 +49,13 @@ class Advice:
     more_slots: str
     smaller_prefill_steps: str
     more_kv: str = "raise its size, or shorten the requests"
+    fewer_threads: str = "lower the engine's number of threads (OMP_NUM_THREADS)"
+    keep_resident: str = "have the engine load or lock it in memory"
+    enable_prefix_cache: str = "turn prefix caching on"
+    larger_prefix_cache: str = "enlarge the KV cache"
+    less_speculation: str = "draft fewer tokens, or turn speculation off"
+    more_connections: str = ""
+    bind_memory: str = "start it under numactl --cpunodebind=N --membind=N"
     # The rest is needed only for an engine that has a probe.
     start_probe: str = ""
     limit_sampling: str = ""

@@ -92,6 +92,13 @@ ENGINE = Engine(
         enable_metrics="start llama-server with --metrics",
         more_slots="raise --parallel (-np), and --ctx-size with it, since the slots share it",
         smaller_prefill_steps="lower --batch-size (-b)",
+        fewer_threads="lower --threads (-t) and --threads-batch (-tb)",
+        keep_resident="start llama-server with --mlock or --no-mmap",
+        enable_prefix_cache="send cache_prompt true, and drop --no-cache-prompt",
+        larger_prefix_cache="raise --cache-ram, or --parallel to a slot for each prefix",
+        less_speculation="lower --spec-draft-n-max, or use --spec-type none",
+        more_connections="--threads-http in llama-server",
+        bind_memory="start it under numactl --cpunodebind=N --membind=N, with --numa numactl",
     ),
     metrics={
         "llamacpp:requests_processing": Signal.RUNNING,
