@@ -30,6 +30,7 @@ def load_command(name: str) -> Callable[..., None]:
         api_key_env: o.ApiKeyEnv = None,
         header: o.Header = None,
         ca_file: o.CaFile = None,
+        metrics: o.Metrics = None,
         pid: o.Pid = None,
         ready_timeout: o.ReadyTimeout = None,
         deep: o.Deep = False,
@@ -64,6 +65,7 @@ def load_command(name: str) -> Callable[..., None]:
             result = (stallscope.bench if name == "bench" else diagnose)(
                 url,
                 load_options.make_load(load),
+                metrics=metrics,
                 out=out,
                 html=not no_html,
                 api_key=o.read_api_key(api_key_env),

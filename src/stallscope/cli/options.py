@@ -38,6 +38,10 @@ Header = Annotated[
 CaFile = Annotated[
     Path | None, _client(metavar="FILE", help_text="Trust these PEM certificates for https.")
 ]
+Metrics = Annotated[
+    str | None,
+    Option("--metrics", metavar="URL", help="The engine's own /metrics, if a proxy sits at URL."),
+]
 Pid = Annotated[
     int | None,
     Option("--pid", metavar="PID", help="The server's process, if something else listens at URL."),

@@ -6,7 +6,7 @@ import ssl
 import time
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from urllib.parse import urlsplit
 
@@ -19,6 +19,7 @@ _API_SUFFIX = re.compile(r"(/v1(/chat/completions|/completions|/models)?)?/*$")
 _VISIBLE_ASCII = re.compile(r"[!-~]*")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[ -~\t]*")
+_LOOPBACK = re.compile(r"localhost|::1|127(\.\d+){3}")
 _FRAMING_HEADERS = ("Connection", "Content-Length", "Transfer-Encoding")
 
 
@@ -130,6 +131,19 @@ def parse_address(
         dict(_checked_header(name, value) for name, value in (headers or {}).items()),
         _checked_ca_file(ca_file, secure) if ca_file else None,
     )
+
+
+def parse_metrics_address(url: str, front: Address) -> Address:
+    """The engine behind the proxy at `front`. Secrets go to no other host, nor out in the clear."""
+    try:
+        engine = parse_address(url.strip().rstrip("/").removesuffix("/metrics"))
+    except InputError as error:
+        raise InputError(f"--metrics: {error}") from error
+    engine = replace(engine, ca_file=front.ca_file)
+    exposed = front.secure and not engine.secure and not _LOOPBACK.fullmatch(engine.host)
+    if engine.host != front.host or exposed:
+        return engine
+    return replace(engine, api_key=front.api_key, extra_headers=front.extra_headers)
 
 
 def _checked_header(name: str, value: str) -> tuple[str, str]:

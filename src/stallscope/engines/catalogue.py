@@ -10,7 +10,7 @@ KNOWN = (vllm.ENGINE, llamacpp.ENGINE)
 OTHER = Engine(
     name="other",
     advice=Advice(
-        enable_metrics="give the URL of the engine itself, if it is "
+        enable_metrics="name the engine itself with --metrics URL, if it is "
         + " or ".join(engine.name for engine in KNOWN),
         more_slots="raise the limit on parallel requests, in the server or in a proxy before it",
         smaller_prefill_steps="lower the number of prompt tokens that one step may take",

@@ -1,5 +1,6 @@
 """Asks a server what it is, before any load is sent."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -35,7 +36,10 @@ class Discovery:
     fetch: Fetch
 
 
-def discover(address: Address, model: str | None, timeout_s: float) -> Discovery:
+def discover(
+    address: Address, model: str | None, timeout_s: float, metrics: Address | None = None
+) -> Discovery:
+    """`metrics` is the engine itself, if a proxy sits at `address`."""
     timeout_s = min(timeout_s, _TIMEOUT_S)
     try:
         listing = address.get("/v1/models", timeout_s)
@@ -50,21 +54,39 @@ def discover(address: Address, model: str | None, timeout_s: float) -> Discovery
             "is that of an OpenAI-style server, or name the model with --model"
         )
 
+    # A gateway may list models of its own making.
+    own_listing = _listing_behind(metrics, timeout_s) if metrics else None
+    listing = own_listing or listing
+
     @cache
     def fetch(path: str) -> bytes | None:
-        try:
-            reply = listing if path == "/v1/models" else address.get(path, timeout_s)
-        except OSError:
-            return None
-        return reply.body if reply.status == 200 else None
+        for source in filter(None, (metrics, address)):
+            with suppress(OSError):
+                reply = listing if path == "/v1/models" else source.get(path, timeout_s)
+                if reply.status == 200:
+                    return reply.body
+        return None
 
     # The page is asked for only if needed: a busy server may take a whole prefill to answer.
-    owners = {listed.owned_by for listed in models}
+    owners = {listed.owned_by for listed in _listed_models(listing)}
     engine = recognise(owners, b"")
     if engine.owner is None:
         engine = recognise(owners, fetch("/metrics") or b"")
-    server = Server(address.url, engine.name, models=tuple(listed.id for listed in models))
+    server = Server(
+        address.url,
+        engine.name,
+        models=tuple(listed.id for listed in models),
+        metrics_url=metrics.url if metrics else None,
+    )
     return Discovery(engine, engine.describe(server, fetch), model or models[0].id, fetch)
+
+
+def _listing_behind(metrics: Address, timeout_s: float) -> Reply | None:
+    try:
+        listing = metrics.get("/v1/models", timeout_s)
+    except OSError as error:
+        raise ServerError(f"--metrics: {explain_connection(metrics, error)}") from error
+    return listing if _listed_models(listing) else None
 
 
 def _listed_models(listing: Reply) -> list[_Model]:

@@ -109,6 +109,8 @@ class Server(msgspec.Struct, frozen=True):
     ready_after_s: float | None = None
     # Known only with the manifest's `model`.
     tensor_parallel: Count = 1
+    # The engine itself, if the user named it apart from a proxy at `url`.
+    metrics_url: str | None = None
 
 
 class Hardware(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from stallscope.engines.address import Address, parse_address
+from stallscope.engines.address import Address, parse_address, parse_metrics_address
 from stallscope.load.options import Load, PathLike
 from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
 from stallscope.run.reader import read_run
@@ -37,6 +37,7 @@ def bench(
     url: str,
     load: Load | None = None,
     *,
+    metrics: str | None = None,
     out: PathLike | None = None,
     html: bool = True,
     api_key: str | None = None,
@@ -47,9 +48,13 @@ def bench(
     """Send a load to the server at `url`, record it in the directory `out`, and measure it.
 
     Without `api_key`, the key is that in STALLSCOPE_API_KEY or OPENAI_API_KEY, if any.
+    `metrics` is the URL of the engine's own /metrics, if a proxy sits at `url`.
     """
     address = _address(url, api_key, headers, ca_file)
-    recording = record(address, load or Load(), None, out=_path(out), progress=progress)
+    direct = None if metrics is None else parse_metrics_address(metrics, address)
+    recording = record(
+        address, load or Load(), None, out=_path(out), progress=progress, metrics=direct
+    )
     examination, manifest = _examine(recording.path)
     result = _with_recording(examination.measure(), recording, manifest)
     return _with_page(result, examination, manifest, recording.path) if html else result
@@ -67,6 +72,7 @@ def diagnose(
     dcgm: str | None = None,
     profile: bool = False,
     profile_dir: PathLike | None = None,
+    metrics: str | None = None,
     out: PathLike | None = None,
     html: bool = True,
     api_key: str | None = None,
@@ -84,7 +90,10 @@ def diagnose(
     access = Access(
         pid, launch, ready_timeout, deep, kernels, exporter, profile, _path(profile_dir)
     )
-    recording = record(address, load or Load(), access, out=_path(out), progress=progress)
+    direct = None if metrics is None else parse_metrics_address(metrics, address)
+    recording = record(
+        address, load or Load(), access, out=_path(out), progress=progress, metrics=direct
+    )
     examination, manifest = _examine(recording.path)
     result = _with_recording(_diagnose(examination, recording.path), recording, manifest)
     return _with_page(result, examination, manifest, recording.path) if html else result

@@ -44,6 +44,7 @@ def record(
     *,
     out: Path | None,
     progress: Progress | None,
+    metrics: Address | None = None,
 ) -> Recording:
     """Without `access`, as for `bench`, only the client and the engine's metrics are recorded."""
     path = out or new_run_path()
@@ -55,9 +56,10 @@ def record(
         with_profiler(access or Access()) as started,
         started.serving(address, path / SERVER_LOG_FILE) as ready_after_s,
     ):
-        found = discover(address, plan.named_model, load.timeout)
+        found = discover(address, plan.named_model, load.timeout, metrics)
         plan = plan.for_model(found.model)
-        instruments = Instruments(address, found.engine, access, lambda: tally.workers_ns)
+        direct = metrics or address
+        instruments = Instruments(direct, found.engine, access, lambda: tally.workers_ns)
         manifest = _manifest(found, plan, instruments, ready_after_s)
         if instruments.root is not None:
             from stallscope.workflows.served import with_served_model
@@ -67,7 +69,7 @@ def record(
         emit = instruments.listen_to_load(writer.emit)
         loading = Loading(address, found.engine, plan, writer, tally, progress, emit)
         with _away_from(instruments.engine_cpus):
-            _run(writer, loading, Scraper(address, found.engine), instruments)
+            _run(writer, loading, Scraper(direct, found.engine), instruments)
             if started.profile and tally.ok and not loading.stopped:
                 record_profile(path, address, found.engine, plan, manifest, instruments)
     return Recording(
