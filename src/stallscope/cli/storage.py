@@ -1,0 +1,52 @@
+"""The `storage` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from stallscope.cli import options as o
+from stallscope.errors import InputError
+
+RESULT_FILE = "storage.json"
+
+_FILE = "A large file that a program maps, such as weights or a table. It is only read."
+
+
+def storage(
+    file: Annotated[Path, Argument(metavar="FILE", help=_FILE, readable=False)],
+    seconds: Annotated[float, Option(metavar="S", help="How long to read at each depth.")] = 5,
+    as_json: o.Json = False,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help=f"Also write {RESULT_FILE} there.")
+    ] = None,
+    no_html: Annotated[bool, Option("--no-html", help="No effect: there is no page.")] = False,
+) -> None:
+    """Say how much of a file is in memory, time its drive, and predict what prefetching gains."""
+    from rich.console import Console
+
+    from stallscope.cli import output
+    from stallscope.report.storage import show
+    from stallscope.run.writer import check_unused
+    from stallscope.workflows.storage import storage as measure
+
+    with output.exit_statuses(as_json, html=False):
+        if out:
+            check_unused(out)
+        result = measure(file, seconds=seconds)
+        if out:
+            _write(result, out / RESULT_FILE)
+    if as_json:
+        output.print_json(result)
+    else:
+        show(result, Console())
+
+
+def _write(result: object, file: Path) -> None:
+    import msgspec
+
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}") from error

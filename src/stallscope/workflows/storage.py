@@ -1,0 +1,24 @@
+"""The Python API for a file and the drive under it."""
+
+import os
+import sys
+from pathlib import Path
+
+from stallscope.causes.storage import Storage, judge_storage
+from stallscope.errors import InputError
+
+_LEAST_S, _MOST_S = 0.1, 3600
+
+
+def storage(file: str | os.PathLike[str], *, seconds: float = 5) -> Storage:
+    """Say how much of `file` is in memory, and what prefetching scattered pages of it would gain.
+
+    It is read at each of two depths for `seconds`. Neither it nor the page cache is changed.
+    """
+    if not _LEAST_S <= seconds <= _MOST_S:
+        raise InputError(f"--seconds must be between {_LEAST_S} and {_MOST_S}")
+    if not sys.platform.startswith("linux"):
+        raise InputError("storage works on Linux only")
+    from stallscope.observe.drive import measure_file
+
+    return judge_storage(measure_file(Path(file), seconds))
