@@ -12,6 +12,7 @@ from stallscope.analysis.inside.stalls import Stall
 from stallscope.analysis.latency import StageResult
 from stallscope.analysis.metrics import Histogram
 from stallscope.causes.findings import Limit, RuledOut
+from stallscope.causes.startup.results import Startup
 from stallscope.causes.trace.results import TraceDiagnosis
 from stallscope.run.manifest import Ending
 
@@ -82,3 +83,4 @@ class Diagnosis(Measurement, frozen=True, kw_only=True):
     kernel_windows: tuple[Window, ...] = ()
     deep: Deep | None = None
     profile: Profile | None = None
+    startup: Startup | None = None

@@ -24,6 +24,8 @@ from stallscope.causes import caveats
 from stallscope.causes.limit import find_limit
 from stallscope.causes.ranking import Ranking, rank_causes
 from stallscope.causes.results import Diagnosis, Measurement
+from stallscope.causes.startup.settings import with_settings
+from stallscope.causes.startup.verdict import judge_startup
 from stallscope.causes.suspect import Case
 from stallscope.causes.validity import load_warnings
 from stallscope.engines.catalogue import engine_named
@@ -71,6 +73,7 @@ class Examination:
         run, measured = self._run, self.measure()
         fields = msgspec.structs.asdict(measured)
         fields |= {"steps": len(run.tables[Step]), "memory": memory_by_phase(run)}
+        fields["startup"] = judge_startup(run.manifest.log, run.manifest.server)
         if not any(stage.e2e_ms.mean for stage in measured.stages):
             verdict = "No request finished, so there is nothing to diagnose."
             return Diagnosis(**fields, verdict=verdict, not_seen=caveats.not_seen(run, None, None))
@@ -85,7 +88,7 @@ class Examination:
             **fields,
             verdict=_sentence(timeline, ranking, nameless),
             budget=budget,
-            findings=ranking.findings,
+            findings=with_settings(ranking.findings, fields["startup"]),
             ruled_out=ranking.ruled_out,
             limit=None if ranking.findings or nameless else find_limit(case, gpu),
             not_seen=caveats.not_seen(run, case, steps_unused),

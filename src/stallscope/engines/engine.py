@@ -56,6 +56,8 @@ class Advice:
     less_speculation: str = "draft fewer tokens, or turn speculation off"
     more_connections: str = ""
     bind_memory: str = "start it under numactl --cpunodebind=N --membind=N"
+    faster_load: str = ""
+    enable_compile_cache: str = ""
     # The rest is needed only for an engine that has a probe.
     start_probe: str = ""
     limit_sampling: str = ""

@@ -97,6 +97,7 @@ ENGINE = Engine(
         enable_prefix_cache="send cache_prompt true, and drop --no-cache-prompt",
         larger_prefix_cache="raise --cache-ram, or --parallel to a slot for each prefix",
         less_speculation="lower --spec-draft-n-max, or use --spec-type none",
+        faster_load="On a network file system, try --no-mmap.",
         more_connections="--threads-http in llama-server",
         bind_memory="start it under numactl --cpunodebind=N --membind=N, with --numa numactl",
     ),

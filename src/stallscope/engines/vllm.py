@@ -90,6 +90,9 @@ ENGINE = Engine(
         enable_prefix_cache="drop --no-enable-prefix-caching",
         larger_prefix_cache="raise --gpu-memory-utilization or --kv-cache-memory-bytes",
         less_speculation="lower num_speculative_tokens in --speculative-config, or drop that flag",
+        faster_load="On a network file system, try --safetensors-load-strategy prefetch or eager.",
+        enable_compile_cache="unset VLLM_DISABLE_COMPILE_CACHE and "
+        "TORCHINDUCTOR_FORCE_DISABLE_CACHES",
         start_probe="start the server through stallscope, or with STALLSCOPE_PROBE=1",
         limit_sampling="--max-logprobs and VLLM_MAX_N_SEQUENCES set limits",
         keep_compile_cache="keep VLLM_CACHE_ROOT and TRITON_CACHE_DIR across restarts",

@@ -8,6 +8,7 @@ from stallscope.analysis.inside.seconds import BUSY_PARTS, DeviceSecond
 from stallscope.analysis.inside.stalls import Stall
 from stallscope.causes.results import Diagnosis
 from stallscope.report.sheets import Section, Sheet
+from stallscope.report.startup import startup_sections
 
 _BRIEF_SECONDS, _PAGE_SECONDS = 12, 600
 _BRIEF_ITEMS = 3
@@ -28,6 +29,7 @@ def sections(diagnosis: Diagnosis, *, brief: bool) -> list[Section]:
         _memory(diagnosis.memory),
         *(_window(window, most) for window in diagnosis.kernel_windows[:most]),
         *([_deep(diagnosis.deep, most)] if diagnosis.deep else []),
+        *startup_sections(diagnosis.startup, brief=brief),
     ]
     return [section for section in every if section.sheet or section.lines]
 

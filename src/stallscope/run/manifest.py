@@ -7,6 +7,7 @@ import msgspec
 
 from stallscope.run.clock import WallClock
 from stallscope.run.model import ModelShape
+from stallscope.run.startup import Amount, LogFacts, Setting
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -111,6 +112,9 @@ class Server(msgspec.Struct, frozen=True):
     tensor_parallel: Count = 1
     # The engine itself, if the user named it apart from a proxy at `url`.
     metrics_url: str | None = None
+    weight_bytes: Amount | None = None
+    # Those of a list of variables that can slow an engine, if they were set in its process.
+    variables: tuple[Setting, ...] = ()
 
 
 class Hardware(msgspec.Struct, frozen=True):
@@ -168,6 +172,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     caches: Caches
     # In the types that the server holds it in.
     model: ModelShape | None = None
+    log: LogFacts | None = None
     deep: bool = False
     missing: tuple[Blindspot, ...] = ()
     ending: Ending = Ending.RECORDER_GONE

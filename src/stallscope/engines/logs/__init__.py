@@ -1,0 +1,1 @@
+"""Reads an engine's log into numbers and known words."""

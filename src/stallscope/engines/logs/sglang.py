@@ -1,0 +1,132 @@
+"""SGLang's log, from its source. No real one has been read."""
+
+from stallscope.engines.logs import words
+from stallscope.engines.logs.dialect import (
+    GIB,
+    PREFIX_CHARS,
+    TIME_OF_DAY,
+    Dialect,
+    Found,
+    is_under_way,
+    pattern,
+    seconds_of_day,
+)
+from stallscope.engines.logs.start import Line, Start
+from stallscope.run.startup import Phase
+
+_HEAD = pattern(rf"\[\d{{4}}-\d\d-\d\d {TIME_OF_DAY}(?P<rank>(?: [A-Z_]{{2,9}}\d{{1,4}})*)\] ")
+# The arguments are printed as a call in older versions, and as a dictionary in newer ones.
+_ARGUMENT = pattern(r"[(\s{]'?(\w{1,40})(?:=|': )'?(\w{1,40})")
+_ELAPSED, _HELD = pattern(r"elapsed(?:=|: )<N> s"), pattern(r"mem usage=<N> GB")
+_RUNNING, _WAITING = pattern(r"#running-req: <I>"), pattern(r"#queue-req: <I>")
+_KV, _SPEED = pattern(r"token usage: <N>"), pattern(r"gen throughput \(token/s\): <N>")
+
+
+def _split(text: str) -> Line | None:
+    head = _HEAD.search(text, 0, PREFIX_CHARS)
+    return head and Line(text[head.end() :], seconds_of_day(head), writer=head["rank"])
+
+
+def _finish(start: Start) -> None:
+    marks_s = start.marks_s
+    start.phase(Phase.IMPORTS, marks_s.get("scheduler") if start.opened else None)
+    start.phase(Phase.WEIGHT_LOAD, start.most("load"))
+    start.phase(Phase.GRAPH_CAPTURE, start.most("capture"))
+    start.phase(Phase.WARM_UP, start.between("answering", "warm"))
+    if held_gib := start.most("held"):
+        start.facts["weight_bytes"] = held_gib * (start.most("ranks") or 1) * GIB
+    if cached := start.tally.tokens["cached"]:
+        start.tally.prefix_hit_share = cached / (cached + start.tally.tokens["new"])
+
+
+LOG = Dialect("sglang", _split, _finish)
+
+
+@LOG.on(r"server_args=", begins=is_under_way)
+def _arguments(start: Start, found: Found) -> None:
+    """They are printed after the engine has changed them, so what was asked is not known."""
+    start.opened, given = True, dict(reversed(_ARGUMENT.findall(found.string)))
+    tensor, pipeline = (given.get(name, "1")[:4] for name in ("tp_size", "pp_size"))
+    if tensor.isdecimal() and pipeline.isdecimal():
+        start.add("ranks", int(tensor) * int(pipeline))
+    if given.get("load_format") == "dummy":
+        start.facts["weight_source"] = "random"
+    if (backend := given.get("attention_backend", "None")) != "None":
+        start.uses("attention_backend", words.attention_backend(backend))
+    if "True" in (given.get("disable_cuda_graph"), given.get("disable_decode_cuda_graph")):
+        start.uses("cuda_graphs", "none", slow=True)
+    for name, flag in (("async_scheduling", "overlap_schedule"), ("prefix_caching", "radix_cache")):
+        if (off := given.get(f"disable_{flag}")) in ("True", "False"):
+            start.uses(name, "off" if off == "True" else "on", slow=off == "True")
+    if (gib := given.get("cpu_offload_gb", "0")).isdecimal() and int(gib):
+        start.uses("weights_on_cpu", f"{int(gib):g} GiB", slow=True)
+
+
+@LOG.on(r"Attention backend not (?:set|specified)\. Use (\w{1,40}) backend by default")
+def _attention(start: Start, found: Found) -> None:
+    start.uses("attention_backend", words.attention_backend(found[1]))
+
+
+@LOG.on(r"Cuda graph is disabled ", begins=lambda start: start.answering)
+def _eager(start: Start, found: Found) -> None:
+    start.uses("cuda_graphs", "none", fell_back=True)
+
+
+@LOG.on(r"Load weight begin")
+def _loading(start: Start, found: Found) -> None:
+    start.mark("scheduler")
+    start.marks_s.pop(f"loading{start.line.writer}", None)
+    start.mark(f"loading{start.line.writer}")
+
+
+@LOG.on(r"Load weight end")
+def _loaded(start: Start, found: Found) -> None:
+    began_s = start.marks_s.get(f"loading{start.line.writer}")
+    if elapsed := _ELAPSED.search(found.string):
+        start.add("load", float(elapsed[1]))
+    # Weights that were read during the graphs' capture cost no time of their own.
+    elif began_s is not None and start.now_s is not None and "overlap" not in found.string:
+        start.add("load", start.now_s - began_s)
+    if held := _HELD.search(found.string):
+        start.add("held", float(held[1]))
+
+
+@LOG.on(r"Capture [\w -]{0,60}graph end")
+def _captured(start: Start, found: Found) -> None:
+    if elapsed := _ELAPSED.search(found.string):
+        start.add("capture", float(elapsed[1]))
+
+
+@LOG.on(r"INFO: +Uvicorn running on", telling=False)
+def _answering(start: Start, found: Found) -> None:
+    start.answer()
+
+
+@LOG.on(r"The server is fired up and ready to roll")
+def _warm(start: Start, found: Found) -> None:
+    start.answer()
+    start.mark("warm")
+
+
+@LOG.on(r"Decode batch")
+def _report(start: Start, found: Found) -> None:
+    running, waiting, kv, speed = (
+        p.search(found.string) for p in (_RUNNING, _WAITING, _KV, _SPEED)
+    )
+    if running and waiting and kv and speed:
+        start.tally.report(int(running[1]), int(waiting[1]), float(kv[1]), float(speed[1]))
+
+
+@LOG.on(r"Prefill batch.{1,40}#new-token: <I>, #cached-token: <I>")
+def _prefill(start: Start, found: Found) -> None:
+    start.tally.tokens.update(new=int(found[1]), cached=int(found[2]))
+
+
+@LOG.on(r"(?:KV cache pool is full|Decode out of memory).{1,40}#retracted_reqs: <I>")
+def _retracted(start: Start, found: Found) -> None:
+    # Every rank of a scheduler says it.
+    if " TP" not in start.line.writer or " TP0" in start.line.writer:
+        start.tally.preemptions += int(found[1])
+
+
+LOG.marks(r"Init torch distributed begin", "scheduler")
