@@ -51,11 +51,15 @@ def print_result(result: Measurement | TraceDiagnosis, as_json: bool) -> None:
     if as_json:
         print_json(result)
     else:
-        from stallscope.report import terminal
+        from stallscope.causes.watch.results import WatchDiagnosis
+        from stallscope.report import terminal, watch
 
-        console = Console()
         # A log or a pipe has no width, and a folded table is of no use there.
-        terminal.show(result, console if console.is_terminal else Console(width=_PIPED_WIDTH))
+        console = Console() if Console().is_terminal else Console(width=_PIPED_WIDTH)
+        if isinstance(result, WatchDiagnosis):
+            watch.show_watch(result, console)
+        else:
+            terminal.show(result, console)
 
 
 def finish_recording(result: Measurement, as_json: bool) -> None:

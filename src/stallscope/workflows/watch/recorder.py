@@ -1,0 +1,132 @@
+"""Records segment after segment, through the server's restarts, until it is told to stop."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from stallscope.errors import InputError, ServerError
+from stallscope.observe.scraper import Scraper
+from stallscope.observe.tree import ProcessTree
+from stallscope.run.clock import NS_PER_S, now_ns
+from stallscope.run.manifest import Ending
+from stallscope.workflows.watch.retention import SEGMENT_SHARE, Retention, disk_bytes
+from stallscope.workflows.watch.segment import Relay, Segment
+from stallscope.workflows.watch.target import Finder, Target
+
+_TICK_S = 0.25
+_FLUSH_EVERY_S = 1.0
+_RETRY_S = 1.0
+_RETRY_TIMEOUT_S = 5.0
+_GONE_AFTER_S = 2.0
+# A remainder of less than this share of a segment is added to the last one.
+_STRETCH = 1.25
+
+
+@dataclass(frozen=True)
+class Limits:
+    duration_s: float | None
+    cap_bytes: int
+    segment_s: float = 60.0
+
+
+class Recorder:
+    """`summarise` takes a closed segment's number, and returns what its stalls cost."""
+
+    def __init__(
+        self, path: Path, finder: Finder, limits: Limits, summarise: Callable[[int], float]
+    ) -> None:
+        self.stopping = threading.Event()
+        self.ended_ns: int | None = None
+        self._path, self._finder, self._limits, self._summarise = path, finder, limits, summarise
+        self._retention = Retention(path, limits.cap_bytes)
+        self._deadline_ns = math.inf
+        self._number = 0
+        self._allowed_cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+
+    def run(self, first: Target) -> Ending:
+        """Needs a thread of its own, where Ctrl-C cannot tear a change of segments."""
+        target: Target | None = first
+        try:
+            while target:
+                ending = self._follow(target)
+                if ending is not Ending.SERVER_GONE:
+                    return ending
+                target = self._wait_for_server()
+        except (InputError, OSError):
+            return Ending.WRITE_FAILED
+        self.ended_ns = now_ns()
+        return Ending.SERVER_GONE
+
+    def _follow(self, target: Target) -> Ending:
+        """Through one life of the server."""
+        self._keep_away(target)
+        relay = Relay()
+        scraper = Scraper(target.direct, target.engine) if target.direct else None
+        if scraper:
+            scraper.start(relay.emit)
+        segment, ending = None, None
+        try:
+            while ending is None:
+                self._number += 1
+                missing = tuple(scraper.missing) if scraper else ()
+                previous, segment = segment, Segment(self._path, self._number, target, missing)
+                relay.switch_to(segment.writer.emit)
+                if previous:
+                    self._close(previous, segment.started_ns, Ending.COMPLETE)
+                ending = self._fill(segment, target, scraper)
+        finally:
+            self.ended_ns = now_ns()
+            if scraper:
+                scraper.stop(patient=False, linger=False)
+            if segment:
+                self._close(segment, self.ended_ns, ending or Ending.WRITE_FAILED)
+        return Ending.WRITE_FAILED if segment and segment.writer.error else ending
+
+    def _fill(self, segment: Segment, target: Target, scraper: Scraper | None) -> Ending | None:
+        """None if another segment is to follow."""
+        limits, flushed_s = self._limits, time.monotonic()
+        if limits.duration_s and self._number == 1:
+            self._deadline_ns = segment.started_ns + limits.duration_s * NS_PER_S
+        due_ns = segment.started_ns + limits.segment_s * NS_PER_S
+        if self._deadline_ns < segment.started_ns + _STRETCH * limits.segment_s * NS_PER_S:
+            due_ns = math.inf
+        while not self._is_over_after(_TICK_S):
+            if target.has_exited() or (scraper and scraper.refused_for_s() > _GONE_AFTER_S):
+                return Ending.SERVER_GONE if target.direct else Ending.COMPLETE
+            if now_ns() >= due_ns:
+                return None
+            if time.monotonic() - flushed_s >= _FLUSH_EVERY_S:
+                segment.flush()
+                flushed_s = time.monotonic()
+                if segment.writer.error:
+                    return Ending.WRITE_FAILED
+                if disk_bytes(segment.writer.path) > SEGMENT_SHARE * limits.cap_bytes:
+                    return None
+        early = self.stopping.is_set() and limits.duration_s is not None
+        return Ending.INTERRUPTED if early else Ending.COMPLETE
+
+    def _close(self, segment: Segment, ended_ns: int, ending: Ending) -> None:
+        segment.close(ended_ns, ending)
+        self._retention.add(segment.number, self._summarise(segment.number))
+
+    def _wait_for_server(self) -> Target | None:
+        while not self._is_over_after(_RETRY_S):
+            with suppress(ServerError):
+                return self._finder.find(_RETRY_TIMEOUT_S)
+        return None
+
+    def _is_over_after(self, wait_s: float) -> bool:
+        left_s = (self._deadline_ns - now_ns()) / NS_PER_S
+        return self.stopping.wait(max(min(wait_s, left_s), 0)) or left_s <= wait_s
+
+    def _keep_away(self, target: Target) -> None:
+        """This thread, and those that it starts, leave a pinned engine its CPUs."""
+        if target.root and self._allowed_cpus:
+            taken = ProcessTree(target.root.pid, target.engine.roles).engine_cpus()
+            with suppress(OSError):
+                os.sched_setaffinity(0, self._allowed_cpus - taken or self._allowed_cpus)

@@ -1,0 +1,99 @@
+"""One stretch of a watch, recorded as an ordinary run.
+
+Each has samplers of its own, so that it stands alone and nothing in them can grow for days.
+"""
+
+import platform
+import threading
+from pathlib import Path
+
+import msgspec
+
+from stallscope.observe import conditions
+from stallscope.run.backlog import Backlog
+from stallscope.run.clock import NS_PER_S, map_wall_clock, now_ns
+from stallscope.run.manifest import Blindspot, Caches, Ending, Manifest, Stage, Workload
+from stallscope.run.tables import Emit, Metric, Row
+from stallscope.run.watch import SEGMENT_COMMAND, segment_name
+from stallscope.run.writer import RunWriter
+from stallscope.version import __version__
+from stallscope.workflows.watch.target import Target
+
+VERSIONS = {"stallscope": __version__, "python": platform.python_version()}
+
+_UNTOUCHED = "as the server's own traffic left it"
+
+
+class Relay:
+    """Takes the scraper's rows. A segment opens with the last ones, so that no count is lost."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, Metric] = {}
+        self._emit: Emit = lambda row: None
+        self._lock = threading.Lock()
+
+    def emit(self, row: Row) -> None:
+        with self._lock:
+            if isinstance(row, Metric):
+                self._latest[row.name] = row
+            self._emit(row)
+
+    def switch_to(self, emit: Emit) -> None:
+        with self._lock:
+            self._emit = emit
+            for row in self._latest.values():
+                emit(row)
+
+
+class Segment:
+    """It begins once every counter has a reading, and the one before it ends at that moment."""
+
+    def __init__(
+        self, watch: Path, number: int, target: Target, missing: tuple[Blindspot, ...]
+    ) -> None:
+        self.number = number
+        self._instruments = instruments = target.instruments()
+        self._workload = Workload(
+            model=next(iter(target.server.models), ""),
+            arrival="poisson",
+            warmup=0,
+            seed=None,
+            timeout_s=0.0,
+            stages=(),
+        )
+        self._backlog = Backlog()
+        instruments.start(self._backlog.emit)
+        self.started_ns = now_ns()
+        manifest = Manifest(
+            command=SEGMENT_COMMAND,
+            started_ns=self.started_ns,
+            wall_clock=map_wall_clock(),
+            versions=VERSIONS,
+            workload=self._workload,
+            server=target.server,
+            hardware=conditions.describe_hardware(
+                instruments.sampler.gpus if instruments.sampler else None
+            ),
+            caches=Caches(_UNTOUCHED, _UNTOUCHED, _UNTOUCHED),
+            missing=(*instruments.missing, *missing),
+        )
+        try:
+            self.writer = RunWriter(watch / segment_name(number), manifest)
+        except BaseException:
+            instruments.stop()
+            raise
+
+    def flush(self) -> None:
+        for rows in self._backlog.drain().values():
+            for row in rows:
+                self.writer.emit(row)
+        self.writer.flush()
+
+    def close(self, ended_ns: int, ending: Ending) -> None:
+        stage = Stage(concurrency=None, duration_s=(ended_ns - self.started_ns) / NS_PER_S)
+        try:
+            self._instruments.stop()
+            self.flush()
+            self.writer.amend(msgspec.structs.replace(self._workload, stages=(stage,)))
+        finally:
+            self.writer.close(ending, tuple(self._instruments.missed_meanwhile()))

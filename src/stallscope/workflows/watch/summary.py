@@ -1,0 +1,97 @@
+"""Folds a watch's segments into its summary, and reads the result from that."""
+
+from pathlib import Path
+
+import msgspec
+
+from stallscope.causes.watch.entry import enter_segment
+from stallscope.causes.watch.ledger import Ledger
+from stallscope.causes.watch.results import WatchDiagnosis
+from stallscope.causes.watch.verdict import conclude
+from stallscope.errors import InputError
+from stallscope.run.manifest import Manifest
+from stallscope.run.reader import read_run
+from stallscope.run.stored import MAX_MANIFEST_BYTES, read_manifest, reading
+from stallscope.run.watch import (
+    SEGMENT_COMMAND,
+    SUMMARY_FILE,
+    WatchManifest,
+    command_of,
+    replace_file,
+    segment_name,
+    stored_segments,
+)
+from stallscope.workflows.pages import run_name, with_page
+
+
+class Summary:
+    def __init__(self, path: Path, started_ns: int) -> None:
+        self.ledger = Ledger()
+        self._path, self._started_ns = path, started_ns
+
+    def fold(self, number: int) -> float:
+        """Returns what the segment's stalls cost."""
+        self.ledger.last_segment = number
+        try:
+            run = read_run(self._path / segment_name(number))
+            return enter_segment(self.ledger, run, self._started_ns)
+        # One bad segment must not end a watch of days. It is kept, and `report` on it says why.
+        except (InputError, ArithmeticError, LookupError, ValueError):
+            self.ledger.unreadable += 1
+            return 1.0
+
+    def fold_and_save(self, number: int) -> float:
+        cost_s = self.fold(number)
+        replace_file(self._path / SUMMARY_FILE, self.ledger)
+        return cost_s
+
+
+def analyse_watch(path: Path, page_directory: Path | None) -> WatchDiagnosis:
+    """Of a whole watch, which may have been killed or still be running, or of one segment."""
+    with reading(path):
+        alone = command_of(path) == SEGMENT_COMMAND
+        manifest, ledger = _read_segment(path) if alone else _read_watch(path)
+        kept = {n: run_name(path / segment_name(n)) for n in stored_segments(path)}
+    result = conclude(manifest, ledger, run_name(path), kept)
+    if page_directory is None:
+        return result
+    from stallscope.report.watch import render_watch_page
+
+    return with_page(result, render_watch_page(result), page_directory)
+
+
+def _read_watch(path: Path) -> tuple[WatchManifest, Ledger]:
+    manifest = read_manifest(path, WatchManifest)
+    summary = Summary(path, manifest.started_ns)
+    summary.ledger = _stored_ledger(path / SUMMARY_FILE)
+    for number in stored_segments(path):
+        if number > summary.ledger.last_segment:
+            summary.fold(number)
+    return manifest, summary.ledger
+
+
+def _read_segment(path: Path) -> tuple[WatchManifest, Ledger]:
+    run, ledger = read_run(path), Ledger()
+    own: Manifest = run.manifest
+    enter_segment(ledger, run, own.started_ns)
+    manifest = WatchManifest(
+        started_ns=own.started_ns,
+        wall_clock=own.wall_clock,
+        versions=own.versions,
+        server=own.server,
+        ending=own.ending,
+    )
+    return manifest, ledger
+
+
+def _stored_ledger(file: Path) -> Ledger:
+    if not file.is_file():
+        return Ledger()
+    if file.stat().st_size > MAX_MANIFEST_BYTES:
+        raise InputError(f"{file} is over the limit of {MAX_MANIFEST_BYTES // 2**20} MiB")
+    try:
+        return msgspec.json.decode(file.read_text("utf-8-sig"), type=Ledger)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{file} is damaged ({error}); remove it to analyse the segments that are left"
+        ) from error
