@@ -1,6 +1,6 @@
 """A result as text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 from rich.padding import Padding
@@ -10,6 +10,7 @@ from rich.text import Text
 from stallscope.causes.results import Diagnosis, Finding, Measurement
 from stallscope.causes.trace.results import TraceDiagnosis, TraceFinding
 from stallscope.report import inside, sheets, trace, wording
+from stallscope.report.memory import host_memory_line
 from stallscope.report.wording import printable
 
 _BAR_WIDTH = 30
@@ -33,8 +34,8 @@ def _show_trace(result: TraceDiagnosis, console: Console) -> None:
 
 
 def _show_load(result: Measurement, console: Console) -> None:
-    _line(console, f"{result.model} at {result.url} ({result.engine})", style="dim")
-    for sheet in sheets.sheets(result):
+    _line(console, _heading(result), style="dim")
+    for sheet in sheets.sheets(result) if result.stages else ():
         console.print(_table(sheet))
         console.print()
     for note in sheets.notes(result):
@@ -50,6 +51,11 @@ def _show_load(result: Measurement, console: Console) -> None:
         _line(console, f"The engine's profile. {wording.distortion(result.profile)}", style="bold")
         _show_trace(result.profile.trace, console)
         _show_warnings(result.profile.trace, console)
+
+
+def _heading(result: Measurement) -> str:
+    where = f"at {result.url}" if result.url else ""
+    return " ".join(filter(None, (result.model or "A server", where, f"({result.engine})")))
 
 
 def _show_warnings(result: Measurement | TraceDiagnosis, console: Console) -> None:
@@ -76,13 +82,19 @@ def _show_details(diagnosis: Diagnosis, console: Console) -> None:
     if diagnosis.budget:
         console.print()
         console.print(_budget(diagnosis))
-        _line(
-            console,
-            f"Unexplained: {diagnosis.unexplained_share:.0%}.   "
-            f"Replay error: {diagnosis.replay_error:.1%}.",
-        )
+        _line(console, "   ".join(_doubts(diagnosis)))
+        console.print()
+    if held := host_memory_line(diagnosis.host_memory):
+        _line(console, held)
         console.print()
     _show_sections(inside.sections(diagnosis, brief=True), diagnosis, console)
+
+
+def _doubts(diagnosis: Diagnosis) -> Iterator[str]:
+    if diagnosis.unexplained_share is not None:
+        yield f"Unexplained: {diagnosis.unexplained_share:.0%}."
+    if diagnosis.replay_error is not None:
+        yield f"Replay error: {diagnosis.replay_error:.1%}."
 
 
 def _show_sections(

@@ -1,0 +1,1 @@
+"""What saved /metrics pages say about the time between them."""

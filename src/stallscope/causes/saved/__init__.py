@@ -1,0 +1,1 @@
+"""The diagnosis of saved /metrics pages and logs."""

@@ -1,0 +1,62 @@
+"""The run of `explain`: a manifest alone, with the numbers that were read from the saved files."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from stallscope.errors import InputError
+from stallscope.run.manifest import FORMAT_VERSION, MANIFEST_FILE
+from stallscope.run.startup import Amount, LogFacts
+from stallscope.run.stored import read_manifest, reading
+from stallscope.run.writer import check_unused
+
+EXPLAIN_COMMAND = "explain"
+
+
+class Page(msgspec.Struct, frozen=True, kw_only=True):
+    """One /metrics page. `values` are named as in the `metrics` table."""
+
+    file: str
+    engine: str
+    models: tuple[str, ...] = ()
+    # When the server started, in seconds of its wall clock.
+    started_s: Amount | None = None
+    values: dict[str, Amount]
+
+
+class SavedManifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The pages are in the order given."""
+
+    format_version: int = FORMAT_VERSION
+    command: str = EXPLAIN_COMMAND
+    versions: dict[str, str] = {}
+    pages: Annotated[tuple[Page, ...], msgspec.Meta(max_length=2)] = ()
+    log_file: str | None = None
+    log: LogFacts | None = None
+
+
+class _Commanded(msgspec.Struct):
+    command: str
+
+
+def is_explained_run(path: Path) -> bool:
+    try:
+        return read_manifest(path, _Commanded).command == EXPLAIN_COMMAND
+    except (InputError, OSError):
+        return False
+
+
+def read_saved(path: Path) -> SavedManifest:
+    with reading(path):
+        return read_manifest(path, SavedManifest)
+
+
+def write_saved(path: Path, manifest: SavedManifest) -> None:
+    check_unused(path)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        with (path / MANIFEST_FILE).open("xb") as file:
+            file.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    except OSError as error:
+        raise InputError(f"cannot write a run to {path}: {error.strerror}") from error

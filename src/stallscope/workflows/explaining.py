@@ -1,0 +1,78 @@
+"""The Python API for a log and /metrics pages that were saved earlier."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stallscope.errors import InputError
+from stallscope.run.saved import SavedManifest, is_explained_run, read_saved, write_saved
+from stallscope.run.writer import check_unused, new_run_path
+from stallscope.version import __version__
+from stallscope.workflows.pages import run_name, with_page
+
+if TYPE_CHECKING:
+    from stallscope.causes.results import Diagnosis
+    from stallscope.load.options import PathLike
+
+__all__ = ["analyse_explained", "explain", "is_explained_run"]
+
+_WANTED = "give one or two saved /metrics pages, a server's log, or both"
+
+
+def explain(
+    files: PathLike | Sequence[PathLike], *, out: PathLike | None = None, html: bool = True
+) -> Diagnosis:
+    """Diagnose a server from its log, one or two saved /metrics pages, or both, in any order.
+
+    The numbers that were read are kept as a run in the directory `out`.
+    """
+    from stallscope.causes.saved.verdict import judge_saved
+
+    path = new_run_path() if out is None else Path(out)
+    check_unused(path)
+    given = [files] if isinstance(files, str | os.PathLike) else files
+    manifest = _read(list(map(Path, given)))
+    # Files that do not belong together are refused here, and leave no run behind.
+    result = judge_saved(manifest, run_name(path))
+    write_saved(path, manifest)
+    return _with_page(result, manifest, path) if html else result
+
+
+def analyse_explained(path: Path, page_directory: Path | None) -> Diagnosis:
+    from stallscope.causes.saved.verdict import judge_saved
+
+    manifest = read_saved(path)
+    result = judge_saved(manifest, run_name(path))
+    return _with_page(result, manifest, page_directory) if page_directory else result
+
+
+def _read(paths: list[Path]) -> SavedManifest:
+    from stallscope.engines.logs.reading import read_log
+    from stallscope.engines.saved import read_page
+
+    if not 1 <= len(paths) <= 3:
+        raise InputError(f"{len(paths)} files were given; {_WANTED}")
+    pages, logs = [], []
+    for path in paths:
+        if page := read_page(path):
+            pages.append(page)
+            continue
+        try:
+            logs.append((run_name(path), read_log(path)))
+        except InputError as error:
+            raise InputError(f"{error}. It is not a whole /metrics page either") from error
+    if len(pages) > 2 or len(logs) > 1:
+        raise InputError(f"the files are {len(pages)} page(s) and {len(logs)} log(s); {_WANTED}")
+    log_file, log = logs[0] if logs else (None, None)
+    return SavedManifest(
+        versions={"stallscope": __version__}, pages=tuple(pages), log_file=log_file, log=log
+    )
+
+
+def _with_page(result: Diagnosis, manifest: SavedManifest, directory: Path) -> Diagnosis:
+    from stallscope.report.explained import render_explained_page
+
+    return with_page(result, render_explained_page(result, manifest), directory)

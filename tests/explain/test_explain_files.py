@@ -1,0 +1,264 @@
+"""`explain` on real pages, as people save them. Those of the GPU hold only the series it reads."""
+
+import gzip
+import re
+from itertools import count, permutations
+from pathlib import Path
+
+import msgspec
+import pytest
+from rich.console import Console
+
+from stallscope import InputError, analyse, explain
+from stallscope.engines.saved import MAX_PAGE_BYTES
+from stallscope.report import terminal
+from support import SAMPLES, causes, needs_samples, stallscope, stallscope_json, warns
+
+PAGES = Path(__file__).parent / "pages"
+LOG = PAGES / "llama-one-slot.log.gz"
+HEADERS = "HTTP/1.1 200 OK\r\ncontent-type: text/plain; version=0.0.4\r\n\r\n"
+
+
+def pair(name, later="after"):
+    return [PAGES / f"{name}.{when}.prom.gz" for when in ("before", later)]
+
+
+def text_of(path):
+    return gzip.decompress(path.read_bytes()).decode()
+
+
+@pytest.fixture
+def explained():
+    """Takes paths, or what a file is to hold."""
+    numbers = count()
+
+    def saved(content):
+        path = Path(f"file{next(numbers)}")
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    def run(*files, html=False):
+        paths = [file if isinstance(file, Path) else saved(file) for file in files]
+        return explain(paths, out=f"run{next(numbers)}", html=html)
+
+    return run
+
+
+def unnamed(result):
+    return msgspec.structs.replace(result, run="")
+
+
+def shown(result):
+    console = Console(width=200)
+    with console.capture() as capture:
+        terminal.show(result, console)
+    return capture.get()
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("gpu-healthy-c8", []),
+        ("gpu-small-kv", ["kv-preemption"]),
+        ("gpu-long-prompt-neighbour", ["prefill-interference"]),
+        # The pages cannot show these faults, and must not blame another.
+        ("gpu-cpu-contention", []),
+        ("gpu-logprobs-neighbour", []),
+        ("llama-healthy", []),
+        ("llama-one-slot", []),
+    ],
+)
+def test_a_real_pair_gives_its_fault_or_nothing(explained, name, expected):
+    result = explained(*pair(name))
+    assert causes(result) == expected
+    assert result.warnings == ()
+    assert any(text.startswith("host and GPU") for text in result.not_seen)
+
+
+def test_the_budget_is_the_time_that_the_engine_gives_its_requests(explained):
+    before, after = (
+        float(re.search(r"e2e_request_latency_seconds_sum\S+ (\S+)", text_of(page))[1])
+        for page in pair("gpu-small-kv")
+    )
+    budget = explained(*pair("gpu-small-kv")).budget
+    assert sum(line.seconds for line in budget) == pytest.approx(after - before)
+
+
+def test_a_queue_that_is_seen_but_not_timed_is_a_warning(explained):
+    result = explained(*pair("llama-one-slot", "during"))
+    assert warns(result, "3 request(s) were waiting, with 1 running")
+    assert not result.findings
+    assert not result.ruled_out
+
+
+@needs_samples
+@pytest.mark.parametrize("name", ["small-kv", "long-prompt-neighbour", "healthy-c8"])
+def test_whole_pages_give_what_the_trimmed_ones_do(explained, name):
+    whole = [SAMPLES / "vllm-0.26.0-gpu" / f"{name}.{when}.prom.gz" for when in ("before", "after")]
+    assert unnamed(explained(*whole)) == unnamed(explained(*pair(f"gpu-{name}")))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        pytest.param(lambda text: text, id="plain"),
+        pytest.param(lambda text: text.replace("\n", "\r\n"), id="crlf"),
+        pytest.param(lambda text: text.replace("\n", "\r"), id="cr"),
+        pytest.param(lambda text: "\ufeff" + text, id="bom"),
+        pytest.param(lambda text: HEADERS + text, id="curl-i"),
+        pytest.param(lambda text: f"Tuesday\n\n$ curl -s host/metrics\n{text}$ ", id="title"),
+        pytest.param(lambda text: text.replace("\n", " \n\n    "), id="indented"),
+        pytest.param(lambda text: text.replace("vllm:", "\x1b[01;31m\x1b[Kvllm:\x1b[m"), id="grep"),
+        pytest.param(lambda text: text.replace("\n", " 1798218255840\n"), id="timestamps"),
+        pytest.param(lambda text: text.rstrip(), id="no-last-newline"),
+    ],
+)
+def test_however_a_page_was_saved_the_result_is_the_same(explained, save):
+    before, after = pair("gpu-small-kv")
+    result = explained(before, save(text_of(after)))
+    assert unnamed(result) == unnamed(explained(before, after))
+
+
+def test_the_order_of_dated_pages_does_not_matter(explained):
+    before, after = pair("gpu-long-prompt-neighbour")
+    assert unnamed(explained(after, before)) == unnamed(explained(before, after))
+
+
+def test_undated_pages_in_reverse_are_turned_round_with_a_warning(explained):
+    before, after = pair("llama-one-slot")
+    expected = explained(before, after, LOG)
+    for files in permutations((before, after, LOG)):
+        result = explained(*files)
+        assert (result.verdict, result.budget) == (expected.verdict, expected.budget)
+        assert warns(result, "taken as the later page") == (
+            files.index(after) < files.index(before)
+        )
+
+
+def test_after_a_restart_the_newer_page_counts_alone_in_either_order(explained):
+    older = pair("gpu-healthy-c8")[1]
+    newer = re.sub(r"(process_start_time_seconds) \S+", r"\1 2e9", text_of(pair("gpu-small-kv")[1]))
+    for result in (explained(older, newer), explained(newer, older)):
+        assert warns(result, "restarted between the pages")
+        assert result.budget == explained(newer).budget
+
+
+def test_counters_that_went_both_ways_mean_a_restart(explained):
+    first, second = pair("llama-healthy")[1], pair("llama-one-slot")[1]
+    result = explained(first, second)
+    assert warns(result, "restarted between the pages")
+    assert result.budget == explained(second).budget
+
+
+def test_the_same_page_twice_gives_no_figures(explained):
+    page = pair("gpu-small-kv")[1]
+    result = explained(page, page)
+    assert result.verdict.startswith("No counter moved")
+    assert (result.budget, result.findings, result.ruled_out) == ((), (), ())
+
+
+def test_one_page_gives_the_totals_since_the_start(explained):
+    result = explained(pair("gpu-small-kv")[1])
+    assert causes(result) == ["kv-preemption"]
+    assert warns(result, "totals since the server started")
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_page_that_is_cut_short_is_not_read_as_zeros(explained, which):
+    files = pair("gpu-healthy-c8")
+    text = text_of(files[which])
+    files[which] = text[: text.index("vllm:request_queue_time")]
+    result = explained(*files)
+    assert warns(result, "cut short or filtered")
+    assert not result.findings
+    assert "queueing" not in [item.cause for item in result.ruled_out]
+
+
+def test_a_log_alone_gives_the_start_and_the_times_that_it_states(explained):
+    result = explained(LOG, html=True)
+    decode_ms = re.findall(r"^ +eval time = +(\S+) ms", text_of(LOG), re.M)
+    assert result.verdict.startswith("The log's 13 request(s)")
+    assert result.budget[1].seconds == pytest.approx(sum(map(float, decode_ms)) / 1000)
+    assert result.startup.total_s == pytest.approx(0.32, abs=0.01)
+    assert "Start-up took 0.3 s" in shown(result)
+    assert "Start-up took 0.3 s" in Path(result.run, "report.html").read_text()
+
+
+@needs_samples
+def test_what_a_log_shows_without_its_cost_is_no_finding(explained):
+    result = explained(SAMPLES / "vllm-0.26.0-gpu" / "small-kv.log")
+    assert warns(result, "were waiting")
+    assert warns(result, "kernel compile(s) after the start")
+    assert not result.findings
+    assert result.verdict.endswith("went to cold-compile.")
+
+
+def _refused():
+    page = pair("gpu-small-kv")[1]
+    text = text_of(page)
+    yield "engines", [page, pair("llama-healthy")[1]], "different servers"
+    yield "models", [page, text.replace('name="m"', 'name="other"')], "different servers"
+    yield "other-log", [page, LOG], "different servers"
+    yield "three-pages", [page] * 3, r"3 page\(s\)"
+    yield "two-logs", [LOG] * 2, r"2 log\(s\)"
+    yield "appended", [text + text], "more than one page"
+    yield "exporter", ["# TYPE node_load1 gauge\nnode_load1 1\n"], "without the series of"
+    yield "empty", [""], "is empty"
+    yield "utf-16", [text.encode("utf-16")], "UTF-8"
+    yield "cut-gzip", [page.read_bytes()[:500]], "not a whole /metrics page"
+    yield "missing", [Path("absent")], "No such file"
+    yield "directory", [PAGES], "not a regular file"
+    yield "huge", [gzip.compress(text.encode() + b" " * MAX_PAGE_BYTES, 1)], "over the limit"
+
+
+@pytest.mark.parametrize(("files", "message"), [pytest.param(f, m, id=i) for i, f, m in _refused()])
+def test_bad_input_is_refused_and_leaves_no_run(explained, files, message):
+    with pytest.raises(InputError, match=message):
+        explained(*files)
+    assert not list(Path().glob("run*"))
+
+
+def test_a_model_s_name_stays_text(explained):
+    text = text_of(pair("gpu-small-kv")[1]).replace('name="m"', 'name="<script>\x07[red]"')
+    result = explained(text, html=True)
+    assert "<script>" not in Path(result.run, "report.html").read_text()
+    assert shown(result).startswith("<script>\\x07[red] (vllm)")
+
+
+def test_the_terminal_leaves_out_what_only_a_load_has(explained):
+    text = shown(explained(*pair("gpu-small-kv")))
+    assert "1. kv-preemption   40% of request time" in text
+    assert "Unexplained: 4%.\n" in text
+    assert "TTFT" not in text
+
+
+def test_a_stored_run_gives_the_same_result_and_holds_no_line_of_the_log(explained):
+    result = explained(*pair("llama-one-slot"), LOG)
+    assert analyse(result.run, html=False) == result
+    assert "helpful assistant" in text_of(LOG)
+    assert "helpful assistant" not in Path(result.run, "manifest.json").read_text()
+
+
+def test_the_command():
+    document = stallscope_json("explain", *pair("gpu-small-kv"), "--out", "run")
+    assert document["findings"][0]["cause"] == "kv-preemption"
+    assert sorted(path.name for path in Path("run").iterdir()) == ["manifest.json", "report.html"]
+    refused = stallscope("explain", "absent")
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "cannot read absent" in refused.stderr
+
+
+def test_constructed_sglang_pages_are_split_at_the_first_token(explained):
+    def page(requests, late=""):
+        means_s = {"queue_time": 2, "time_to_first_token": 2.5, "e2e_request_latency": 4}
+        return late + "".join(
+            f"sglang:{name}_seconds_sum {mean_s * requests}\n"
+            f"sglang:{name}_seconds_count {requests}\n"
+            for name, mean_s in means_s.items()
+        )
+
+    result = explained(page(10), page(30, "sglang:cached_tokens_total 64\n"))
+    seconds = {line.phase: line.seconds for line in result.budget}
+    assert seconds == pytest.approx({"queue": 40, "prefill": 10, "decode": 30})
+    assert "--max-running-requests" in result.findings[0].advice
+    assert result.warnings == ()
