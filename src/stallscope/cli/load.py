@@ -12,6 +12,7 @@ from stallscope.cli import options as o
 _DIAGNOSE_ONLY = (
     "launch",
     "pid",
+    "log",
     "ready_timeout",
     "deep",
     "kernels",
@@ -32,6 +33,7 @@ def load_command(name: str) -> Callable[..., None]:
         ca_file: o.CaFile = None,
         metrics: o.Metrics = None,
         pid: o.Pid = None,
+        log: o.Log = None,
         ready_timeout: o.ReadyTimeout = None,
         deep: o.Deep = False,
         kernels: o.Kernels = None,
@@ -48,6 +50,7 @@ def load_command(name: str) -> Callable[..., None]:
         diagnose = partial(
             stallscope.diagnose,
             pid=pid,
+            log=log,
             launch=launch or None,
             ready_timeout=ready_timeout,
             deep=deep,

@@ -46,6 +46,10 @@ Pid = Annotated[
     int | None,
     Option("--pid", metavar="PID", help="The server's process, if something else listens at URL."),
 ]
+Log = Annotated[
+    Path | None,
+    _inside("--log", metavar="FILE", help_text="The server's log: its start-up and its settings."),
+]
 Command = Annotated[
     list[str] | None,
     Argument(

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 
-from stallscope.engines import llamacpp, vllm
+from stallscope.engines import llamacpp, ollama, sglang, vllm
 from stallscope.engines.engine import Advice, Engine
 
-KNOWN = (vllm.ENGINE, llamacpp.ENGINE)
+# Those that have a /metrics page.
+KNOWN = (vllm.ENGINE, llamacpp.ENGINE, sglang.ENGINE)
+_EVERY = (*KNOWN, ollama.ENGINE)
 
 OTHER = Engine(
     name="other",
@@ -19,11 +21,11 @@ OTHER = Engine(
 
 
 def engine_named(name: str) -> Engine:
-    return next((engine for engine in KNOWN if engine.name == name), OTHER)
+    return next((engine for engine in _EVERY if engine.name == name), OTHER)
 
 
 def recognise(owners: Collection[str | None], metrics: bytes) -> Engine:
-    for engine in KNOWN:
+    for engine in _EVERY:
         if engine.owner in owners or any(name.encode() in metrics for name in engine.metrics):
             return engine
     return OTHER

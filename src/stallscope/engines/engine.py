@@ -1,12 +1,13 @@
 """The vocabulary that every engine is translated into."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from stallscope.engines.profiler import Profiler
 from stallscope.engines.serving import Invocation, Serving
 from stallscope.run.manifest import Server
+from stallscope.run.startup import Setting
 from stallscope.run.tables import Role
 
 # Fetches a path of the server. None if the server does not offer it.
@@ -93,5 +94,7 @@ class Engine:
     profiler: Profiler | None = None
     # Adds what the engine's own routes say about it.
     describe: Callable[[Server, Fetch], Server] = lambda server, fetch: server
+    # Its settings by its routes, given its command line, if that was seen, and the model's name.
+    in_effect: Callable[[Sequence[str], str, Fetch], Iterable[Setting]] = lambda *given: ()
     # None if a setting changes the bytes of a step in a way that is not known.
     serving: Callable[[Invocation, Fetch], Serving | None] = lambda invocation, fetch: None

@@ -10,6 +10,7 @@ from stallscope.engines.engine import Advice, Engine, Fetch, Signal
 from stallscope.engines.serving import Invocation, Serving, flags_of
 from stallscope.run.manifest import Count, Server
 from stallscope.run.model import KV_BYTES
+from stallscope.run.startup import Amount
 
 # With these, a step is not one pass of the batch through the model as its file describes it.
 _OTHER_STEPS = re.compile(r"--(spec-.*|.*-draft|override-kv)|-(md|hfd|hfrd)")
@@ -34,6 +35,7 @@ class _Shape(msgspec.Struct):
     n_vocab: Count
     n_embd: Count
     n_params: Annotated[int, msgspec.Meta(ge=1)]
+    size: Amount | None = None
 
 
 class _Model(msgspec.Struct):
@@ -55,6 +57,7 @@ def _describe(server: Server, fetch: Fetch) -> Server:
         )
     with suppress(msgspec.DecodeError):
         shape = msgspec.json.decode(fetch("/v1/models") or b"", type=_Models).data[0].meta
+        server = msgspec.structs.replace(server, weight_bytes=shape.size)
         if (share := shape.n_vocab * shape.n_embd / shape.n_params) < 1:
             server = msgspec.structs.replace(server, output_layer_share=share)
     return server

@@ -16,6 +16,9 @@ from stallscope.run.tables import Emit, Process, Role
 
 _ACCELERATOR_DEVICE = re.compile(r"/dev/(nvidia\d+|kfd|dxg|dri/renderD\d+|accel.*)")
 
+# A process that is started for a request opens the device some time after it is first seen.
+_YOUNG_LOOKS = 30
+
 
 class ProcessTree:
     """Other sources read `members` to learn what to sample."""
@@ -31,7 +34,9 @@ class ProcessTree:
         self._outsiders: set[int] = set()
         self._accelerated: dict[int, bool] = {}
         self._recorded: dict[int, tuple[object, ...]] = {}
+        self._looks: dict[int, int] = {}
         self._stats: dict[int, TaskStat] = {}
+        self._first = frozenset(self._find_tree())
         self.refresh()
 
     def refresh(self) -> None:
@@ -40,7 +45,10 @@ class ProcessTree:
             pid: self._hierarchies.membership(files.read(f"/proc/{pid}/cgroup"))
             for pid in self._stats
         }
-        for pid in self._stats.keys() - self._accelerated.keys():
+        self._looks = {pid: self._looks.get(pid, 0) + 1 for pid in self._stats}
+        for pid, looks in self._looks.items():
+            if self._accelerated.get(pid) or looks > (1 if pid in self._first else _YOUNG_LOOKS):
+                continue
             devices = _accelerator_devices(pid)
             self._accelerated[pid] = bool(devices)
             self.devices |= devices
@@ -76,8 +84,9 @@ class ProcessTree:
         return cpus
 
     def engine_pids(self) -> list[int]:
-        working = Role.SERVER, Role.ENGINE, Role.WORKER
-        return [pid for pid, role in self.roles().items() if role in working]
+        """Where no process is known by its name, any of them may be the one that runs the model."""
+        roles = self.roles()
+        return [pid for pid in roles if roles[pid] in (Role.ENGINE, Role.WORKER)] or list(roles)
 
     def _find_tree(self) -> dict[int, TaskStat]:
         # A process never gains an ancestor, so each outsider is read only once.

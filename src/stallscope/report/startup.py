@@ -7,17 +7,22 @@ from stallscope.report.sheets import Section, Sheet
 from stallscope.run.startup import Setting
 
 _BAR_WIDTH = 40
+# A terminal may lack blocks, and in a page only they have one width.
+_TERMINAL_INK, _PAGE_INK = ".#", "░█"
 
 
 def startup_sections(startup: Startup | None, *, brief: bool) -> list[Section]:
-    """`brief` leaves out the settings that are as they should be."""
+    """`brief`, for a terminal, leaves out the settings that are as they should be."""
     if startup is None:
         return []
-    every = [_waterfall(startup), _settings(startup.settings, brief)]
+    every = [
+        _waterfall(startup, _TERMINAL_INK if brief else _PAGE_INK),
+        _settings(startup.settings, brief),
+    ]
     return [section for section in every if section.sheet or section.lines]
 
 
-def _waterfall(startup: Startup) -> Section:
+def _waterfall(startup: Startup, ink: str) -> Section:
     lines = [line for finding in startup.findings for line in _finding(finding)]
     lines += [f"Ruled out: {alibi.cause} ({alibi.reason})." for alibi in startup.ruled_out]
     lines += startup.notes
@@ -26,17 +31,16 @@ def _waterfall(startup: Startup) -> Section:
     rows, begun_s = [], 0.0
     for part in startup.phases:
         share = part.seconds / total_s
-        bar = _bar(begun_s / total_s, share)
+        bar = _bar(begun_s / total_s, share, ink)
         rows.append((part.phase.value, f"{part.seconds:.1f}", f"{share:.0%}", bar))
         begun_s += part.seconds
     sheet = Sheet(("Phase", "Seconds", "Share", ""), rows)
     return Section(f"Start-up took {total_s:.1f} s", sheet, lines)
 
 
-def _bar(begun: float, share: float) -> str:
-    # Full and light blocks have one width in any font.
+def _bar(begun: float, share: float, ink: str) -> str:
     first, last = round(begun * _BAR_WIDTH), round((begun + share) * _BAR_WIDTH)
-    return ("░" * first + "█" * (last - first)).ljust(_BAR_WIDTH, "░")
+    return (ink[0] * first + ink[1] * (last - first)).ljust(_BAR_WIDTH, ink[0])
 
 
 def _finding(finding: StartupFinding) -> Iterator[str]:

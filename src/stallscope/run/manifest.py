@@ -113,8 +113,8 @@ class Server(msgspec.Struct, frozen=True):
     # The engine itself, if the user named it apart from a proxy at `url`.
     metrics_url: str | None = None
     weight_bytes: Amount | None = None
-    # Those of a list of variables that can slow an engine, if they were set in its process.
-    variables: tuple[Setting, ...] = ()
+    # By its routes, and those of a list of slowing variables that are set in its process.
+    in_effect: tuple[Setting, ...] = ()
 
 
 class Hardware(msgspec.Struct, frozen=True):

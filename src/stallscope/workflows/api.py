@@ -16,7 +16,9 @@ from stallscope.engines.address import Address, parse_address, parse_metrics_add
 from stallscope.load.options import Load, PathLike
 from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
 from stallscope.run.reader import read_run
+from stallscope.run.saved import is_explained_run
 from stallscope.run.trace_reader import is_trace_run
+from stallscope.run.watch import is_watch_run
 from stallscope.workflows.instruments import Access
 from stallscope.workflows.loading import Progress
 from stallscope.workflows.pages import run_name, with_page
@@ -65,6 +67,7 @@ def diagnose(
     load: Load | None = None,
     *,
     pid: int | None = None,
+    log: PathLike | None = None,
     launch: Sequence[str] | None = None,
     ready_timeout: float | None = None,
     deep: bool = False,
@@ -83,12 +86,13 @@ def diagnose(
     """Like `bench`, but also watch the server's host, and say where the time went and why.
 
     `pid` is the root of the server's process tree, if that is not what listens at `url`.
+    `log` is that server's log, which shows its start-up and its settings.
     `launch` is a command that starts the server, which is stopped again afterwards.
     """
     address = _address(url, api_key, headers, ca_file)
     exporter = parse_address(dcgm.strip().rstrip("/").removesuffix("/metrics")) if dcgm else None
     access = Access(
-        pid, launch, ready_timeout, deep, kernels, exporter, profile, _path(profile_dir)
+        pid, launch, ready_timeout, deep, kernels, exporter, profile, _path(profile_dir), _path(log)
     )
     direct = None if metrics is None else parse_metrics_address(metrics, address)
     recording = record(
@@ -105,6 +109,14 @@ def analyse(
     """Analyse a stored run again. The page goes into the directory `out`, by default the run."""
     if is_trace_run(Path(run)):
         return analyse_trace(Path(run), Path(out or run) if html else None)
+    if is_explained_run(Path(run)):
+        from stallscope.workflows.explaining import analyse_explained
+
+        return analyse_explained(Path(run), Path(out or run) if html else None)
+    if is_watch_run(Path(run)):
+        from stallscope.workflows.watch.summary import analyse_watch
+
+        return analyse_watch(Path(run), Path(out or run) if html else None)
     examination, manifest = _examine(Path(run))
     result = _diagnose(examination, Path(run))
     return _with_page(result, examination, manifest, Path(out or run)) if html else result

@@ -35,6 +35,7 @@ class Access:
     dcgm: Address | None = None
     profile: bool = False
     profile_dir: Path | None = None
+    log: Path | None = None
 
     def check(self, address: Address) -> None:
         if self.kernels not in (None, *_KERNEL_ORDERS):
@@ -47,6 +48,8 @@ class Access:
             raise InputError("--ready-timeout needs a server's command after --")
         if self.launch is not None and self.pid is not None:
             raise InputError("--pid is for a server that already runs; leave it or the command out")
+        if self.launch is not None and self.log is not None:
+            raise InputError("--log is for a server that already runs; a command's output is read")
         if self.launch is not None:
             check_launch(self.launch, address, self._timeout_s)
         if self.pid is not None:

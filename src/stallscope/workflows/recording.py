@@ -11,6 +11,7 @@ import msgspec
 
 from stallscope.engines.address import Address
 from stallscope.engines.discovery import Discovery, discover
+from stallscope.engines.logs.reading import read_log
 from stallscope.engines.settings import with_command_line
 from stallscope.errors import Interrupted
 from stallscope.load.options import Load
@@ -23,6 +24,7 @@ from stallscope.run.clock import map_wall_clock, now_ns
 from stallscope.run.manifest import SERVER_LOG_FILE, Caches, Ending, Manifest
 from stallscope.run.writer import RunWriter, check_unused, new_run_path
 from stallscope.version import __version__
+from stallscope.workflows import starting
 from stallscope.workflows.instruments import Access, Instruments
 from stallscope.workflows.loading import Loading, Progress
 from stallscope.workflows.profiling import record_profile, with_profiler
@@ -51,6 +53,7 @@ def record(
     check_unused(path)
     if access:
         access.check(address)
+    log = read_log(access.log) if access and access.log else None
     plan, tally = plan_load(load, default_warmup=int(access is not None)), Tally()
     with (
         with_profiler(access or Access()) as started,
@@ -61,6 +64,13 @@ def record(
         direct = metrics or address
         instruments = Instruments(direct, found.engine, access, lambda: tally.workers_ns)
         manifest = _manifest(found, plan, instruments, ready_after_s)
+        if access:
+            manifest = starting.with_settings(manifest, found, instruments)
+            manifest = (
+                starting.with_launched_log(manifest, path / SERVER_LOG_FILE, instruments.root)
+                if access.launch
+                else starting.with_given_log(manifest, log)
+            )
         if instruments.root is not None:
             from stallscope.workflows.served import with_served_model
 
@@ -112,7 +122,8 @@ def _run(writer: RunWriter, loading: Loading, scraper: Scraper, instruments: Ins
         instruments.ask_for_kernels("stalls")
         loading.run_stages()
         scraper.stop(patient=not loading.stopped, linger=diagnosing)
-        if diagnosing and tally.ok and (tally.overlapped or scraper.saw_several):
+        batched = tally.overlapped or scraper.saw_several
+        if diagnosing and tally.ok and (batched or tally.drafted or scraper.saw_drafts):
             loading.probe_batch_cost()
         # Last, since CUPTI may leave the engine slower than it found it.
         if tally.ok and instruments.ask_for_kernels("after"):

@@ -19,9 +19,9 @@ _NOTICEABLE_S = 2.0
 
 def judge_startup(log: LogFacts | None, server: Server | None = None) -> Startup | None:
     """`server` adds what was seen of the live one. None if there is nothing to say."""
-    variables = server.variables if server else ()
+    live = server.in_effect if server else ()
     if log is None:
-        return Startup(settings=variables) if variables else None
+        return Startup(settings=_settings(live)) if live else None
     if server and server.weight_bytes and not log.weight_bytes:
         log = replace(log, weight_bytes=server.weight_bytes)
     phases_s = _from_launch(log, server.ready_after_s if server else None)
@@ -35,7 +35,7 @@ def judge_startup(log: LogFacts | None, server: Server | None = None) -> Startup
         phases=tuple(PhaseTime(phase, seconds) for phase, seconds in phases_s.items() if total_s),
         findings=tuple(sorted(findings, key=lambda finding: -finding.lost_seconds)),
         ruled_out=tuple(o for o in alibis.values() if all(f.cause != o.cause for f in findings)),
-        settings=_settings(log, variables),
+        settings=_settings((*log.settings, *live)),
         notes=(*_notes(log, server), *(o for o in judged if isinstance(o, str))),
     )
 
@@ -54,7 +54,8 @@ def _from_launch(log: LogFacts, ready_after_s: float | None) -> dict[Phase, floa
 def _judge(suspect: Suspect, total_s: float) -> StartupFinding | RuledOut:
     most_s, lost_s, least_s = (min(saved_s, total_s) for saved_s in suspect.saved_s)
     if lost_s < max(_NOTICEABLE_S, _NOTICEABLE_SHARE * total_s):
-        return RuledOut(suspect.cause, f"it cost about {duration(lost_s)}")
+        bar = f"{_NOTICEABLE_S:g} s" if lost_s < _NOTICEABLE_S else f"{_NOTICEABLE_SHARE:.0%}"
+        return RuledOut(suspect.cause, f"it cost {duration(lost_s)}, under {bar} of the start")
     return StartupFinding(
         cause=suspect.cause,
         lost_share=lost_s / total_s,
@@ -67,8 +68,13 @@ def _judge(suspect: Suspect, total_s: float) -> StartupFinding | RuledOut:
     )
 
 
-def _settings(log: LogFacts, variables: tuple[Setting, ...]) -> tuple[Setting, ...]:
-    named = {setting.name: setting for setting in (*log.settings, *variables)}
+def _settings(every: tuple[Setting, ...]) -> tuple[Setting, ...]:
+    """Of two with one name the later counts, unless the first knew of a fallback to that value."""
+    named: dict[str, Setting] = {}
+    for setting in every:
+        first = named.get(setting.name)
+        if not (first and first.fell_back and first.in_effect == setting.in_effect):
+            named[setting.name] = setting
     return tuple(sorted(named.values(), key=lambda s: (not s.fell_back, not s.may_slow)))
 
 
@@ -81,7 +87,9 @@ def _notes(log: LogFacts, server: Server | None) -> Iterator[str]:
         yield "The log times no phase of the start."
     elif Phase.OTHER not in log.phases_s:
         yield "The log's lines have no times, so only phases that state their own length are shown."
+    elif server and server.ready_after_s:
+        return
     elif log.answering_after_s is None:
         yield "The log ends before the server answers."
-    elif Phase.IMPORTS in log.phases_s and not (server and server.ready_after_s):
+    elif Phase.IMPORTS in log.phases_s:
         yield "The imports before the log's first line are not counted."

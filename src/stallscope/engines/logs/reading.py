@@ -11,6 +11,7 @@ from stallscope.errors import InputError
 from stallscope.run.startup import LogFacts
 
 _DIALECTS = (vllm.LOG, llamacpp.LOG, sglang.LOG)
+LOGGING_ENGINES = frozenset(dialect.engine for dialect in _DIALECTS)
 # After this many telling messages of one engine, the others are no longer tried.
 _CERTAIN = 5
 
@@ -27,7 +28,7 @@ def read_log(path: Path) -> LogFacts:
     if not best.told:
         raise InputError(
             f"{path} has no start-up or serving line of vLLM, llama.cpp or SGLang; give the "
-            "server's stdout and stderr at level INFO, as UTF-8 text or gzip"
+            "stdout and stderr of one of those, at level INFO, as UTF-8 text or gzip"
         )
     return best.facts()
 

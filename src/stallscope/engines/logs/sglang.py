@@ -12,6 +12,7 @@ from stallscope.engines.logs.dialect import (
     seconds_of_day,
 )
 from stallscope.engines.logs.start import Line, Start
+from stallscope.engines.sglang import settings_of
 from stallscope.run.startup import Phase
 
 _HEAD = pattern(rf"\[\d{{4}}-\d\d-\d\d {TIME_OF_DAY}(?P<rank>(?: [A-Z_]{{2,9}}\d{{1,4}})*)\] ")
@@ -51,15 +52,7 @@ def _arguments(start: Start, found: Found) -> None:
         start.add("ranks", int(tensor) * int(pipeline))
     if given.get("load_format") == "dummy":
         start.facts["weight_source"] = "random"
-    if (backend := given.get("attention_backend", "None")) != "None":
-        start.uses("attention_backend", words.attention_backend(backend))
-    if "True" in (given.get("disable_cuda_graph"), given.get("disable_decode_cuda_graph")):
-        start.uses("cuda_graphs", "none", slow=True)
-    for name, flag in (("async_scheduling", "overlap_schedule"), ("prefix_caching", "radix_cache")):
-        if (off := given.get(f"disable_{flag}")) in ("True", "False"):
-            start.uses(name, "off" if off == "True" else "on", slow=off == "True")
-    if (gib := given.get("cpu_offload_gb", "0")).isdecimal() and int(gib):
-        start.uses("weights_on_cpu", f"{int(gib):g} GiB", slow=True)
+    start.settings |= {setting.name: setting for setting in settings_of(given)}
 
 
 @LOG.on(r"Attention backend not (?:set|specified)\. Use (\w{1,40}) backend by default")

@@ -1,0 +1,56 @@
+"""Ollama. It has no /metrics, and runs each model in a child process from its first request on."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from stallscope.engines.engine import Advice, Engine, Fetch
+from stallscope.run.manifest import Server
+from stallscope.run.startup import Amount, Setting
+
+
+class _Version(msgspec.Struct):
+    version: str
+
+
+class _Model(msgspec.Struct):
+    name: str
+    size: Amount
+    size_vram: Amount
+
+
+class _Loaded(msgspec.Struct):
+    models: list[_Model]
+
+
+def _describe(server: Server, fetch: Fetch) -> Server:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        version = msgspec.json.decode(fetch("/api/version") or b"", type=_Version).version
+        return msgspec.structs.replace(server, version=version[:100])
+    return server
+
+
+def _in_effect(command: Sequence[str], model: str, fetch: Fetch) -> Iterator[Setting]:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        for loaded in msgspec.json.decode(fetch("/api/ps") or b"", type=_Loaded).models:
+            if loaded.name in (model, f"{model}:latest") and loaded.size > loaded.size_vram:
+                share = 1 - loaded.size_vram / loaded.size
+                # With nothing on a GPU, there may be none to fall back from.
+                yield Setting("weights_on_cpu", f"{share:.0%}", None, share < 1, may_slow=True)
+
+
+ENGINE = Engine(
+    name="ollama",
+    # The name space of a model whose name has none.
+    owner="library",
+    advice=Advice(
+        enable_metrics="Ollama has no /metrics, so its other clients are not seen",
+        more_slots="raise OLLAMA_NUM_PARALLEL",
+        smaller_prefill_steps="lower the model's num_batch",
+        fewer_threads="lower the model's num_thread",
+        keep_resident="set the model's use_mmap to false",
+    ),
+    describe=_describe,
+    in_effect=_in_effect,
+)
