@@ -17,6 +17,7 @@ from stallscope.run.tables import (
     Metric,
     Outcome,
     Request,
+    ThreadState,
 )
 from support import RECORDINGS, causes, checked, unpack
 
@@ -54,7 +55,7 @@ def reason(diagnosis, cause):
 def test_the_injected_cause_comes_first_and_no_fault_gives_no_finding(diagnosed, name):
     diagnosis, cause = checked(diagnosed(name)), TRUTH[name]["cause"]
     assert causes(diagnosis)[:1] == ([cause] if cause else [])
-    assert diagnosis.unexplained_share <= 0.1 or name == "llama-paused"
+    assert diagnosis.unexplained_share <= 0.1
 
 
 @pytest.mark.parametrize(
@@ -79,8 +80,8 @@ def test_the_interval_allows_for_a_throttled_engine_computing_slowly(diagnosed, 
     )
 
 
-def test_a_cause_that_is_not_known_stays_unexplained(diagnosed):
-    diagnosis = diagnosed("llama-paused")
+def test_a_stall_whose_reason_was_not_seen_stays_unexplained(diagnosed):
+    diagnosis = diagnosed("llama-paused", without=[ThreadState])
     assert diagnosis.unexplained_share == pytest.approx(0.3, abs=0.05)
     assert "unexplained" in diagnosis.verdict
 

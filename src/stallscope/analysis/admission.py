@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stallscope.analysis.cap import find_cap
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.preemption import cache_ran_out
 from stallscope.analysis.progress import Progress
 from stallscope.analysis.requests import Requests
-from stallscope.analysis.series import Flags, Floats, Level
+from stallscope.analysis.series import Flags, Floats, Level, place_free_s
 from stallscope.analysis.traffic import Occupancy, Traffic
 from stallscope.engines.engine import Signal
 
@@ -30,12 +31,14 @@ class Slots:
 class Admission:
     """For each request, in this order in time:
 
-    It reaches the engine; our own earlier requests leave it a slot; other clients' requests do
-    too; its prefill starts.
+    It reaches the engine, or the `cap` on connections before it; it is through that; our own
+    earlier requests leave it a slot; other clients' requests do too; its prefill starts.
     """
 
     slots: Slots | None
+    cap: int | None
     arrived_s: Floats
+    through_s: Floats
     own_slot_s: Floats
     slot_s: Floats
     started_s: Floats
@@ -52,22 +55,24 @@ def admit(
         requests.first_s - requests.server_prefill_s, requests.sent_s, requests.first_s
     )
     latest_s = np.fmin(reported_start_s, requests.first_s)
-    arrived_s = np.minimum(
-        requests.sent_s + _transit_s(requests, latest_s, traffic, metrics), latest_s
-    )
+    cap = find_cap(requests, latest_s, traffic.occupancy, declared_slots)
+    transit_s = 0.0 if cap else _transit_s(requests, latest_s, traffic, metrics)
+    arrived_s = np.minimum(requests.sent_s + transit_s, latest_s)
+    through_s = np.clip(place_free_s(latest_s, requests.last_s, cap), arrived_s, latest_s)
     slots = _find_slots(declared_slots, requests, traffic, cache_ran_out(metrics))
     free_s = place_free_s(requests.first_s, requests.last_s, slots.count if slots else None)
-    own_slot_s = np.clip(free_s, arrived_s, latest_s)
-    if traffic.alone:
+    own_slot_s = np.clip(free_s, through_s, latest_s)
+    if traffic.alone and not cap:
         late = _reached_engine_late(requests, own_slot_s, reported_start_s, progress)
         arrived_s = np.where(late, reported_start_s, arrived_s)
-        own_slot_s = np.maximum(own_slot_s, arrived_s)
+        through_s, own_slot_s = arrived_s, np.maximum(own_slot_s, arrived_s)
 
     usual_prefill_s = metrics.mean(Signal.PREFILL_S) or (requests.first_s - own_slot_s).min()
     likely_start_s = np.where(np.isnan(reported_start_s), latest_s - usual_prefill_s, latest_s)
     held = _held_by_others(traffic.occupancy, slots, own_slot_s, latest_s)
     slot_s = np.where(held, np.maximum(likely_start_s, own_slot_s), own_slot_s)
-    return Admission(slots, arrived_s, own_slot_s, slot_s, np.fmax(reported_start_s, slot_s))
+    started_s = np.fmax(reported_start_s, slot_s)
+    return Admission(slots, cap, arrived_s, through_s, own_slot_s, slot_s, started_s)
 
 
 def _transit_s(requests: Requests, latest_s: Floats, traffic: Traffic, metrics: Metrics) -> Floats:
@@ -110,14 +115,6 @@ def _slots_from_streams(requests: Requests) -> Slots | None:
     # A server that reads prompts one by one, or delivers late, also starts its streams in turn.
     streaming = np.median(requests.last_s - requests.first_s) > 0.25 * np.median(after_s)
     return slots if most and streaming and held.sum() >= 2 else None
-
-
-def place_free_s(started_s: Floats, ended_s: Floats, places: int | None) -> Floats:
-    """With so many places, the k-th to start takes that of the (k - places)-th to end."""
-    free_s = np.full(len(started_s), -np.inf)
-    if places and places < len(started_s):
-        free_s[np.argsort(started_s, kind="stable")[places:]] = np.sort(ended_s)[:-places]
-    return free_s
 
 
 def _reached_engine_late(

@@ -26,7 +26,17 @@ class State(StrEnum):
     THROTTLED = "throttled"
     CPU_WAIT = "cpu-wait"
     OWN_THREADS = "own-threads"
+    OVERSUBSCRIBED = "oversubscribed"
     STOLEN = "stolen"
+    PAUSED = "paused"
+    PAGING = "paging"
+    STORAGE = "storage"
+    REMOTE_MEMORY = "remote-memory"
+    MEMORY_BUS = "memory-bus"
+    REREADING = "rereading"
+    SPECULATING = "speculating"
+    CAPPED = "capped"
+    BUFFERED = "buffered"
     UNEXPLAINED = "unexplained"
     PREEMPTED = "preempted"
     FRONTEND = "frontend"
@@ -85,6 +95,14 @@ def sat_out_s(timeline: Timeline, amounts_s: Floats) -> Floats:
     return timeline.stay.preempted.per_request(total, len(requests))[requests.ok]
 
 
+def buffered_s(timeline: Timeline, amounts_s: Floats) -> Floats:
+    """For each request that succeeded, the slices' amounts while its first token was held back."""
+    total, stay = Total.of_slices(timeline.edges, amounts_s), timeline.stay
+    until_s = np.minimum(stay.first_s + timeline.buffered_s, stay.left_s)
+    held_s = total.between(stay.first_s, until_s)[timeline.requests.ok]
+    return (held_s - sat_out_s(timeline, amounts_s)).clip(min=0)
+
+
 def draw_up_budget(timeline: Timeline) -> tuple[BudgetLine, ...]:
     requests, admission, stay = timeline.requests, timeline.admission, timeline.stay
     ok = requests.ok
@@ -97,7 +115,8 @@ def draw_up_budget(timeline: Timeline) -> tuple[BudgetLine, ...]:
         lines[Phase.OUTSIDE, State(holdup.value)] = held_s
         lines[Phase.OUTSIDE, State.TRANSIT] -= held_s
     in_engine = {
-        Phase.QUEUE: (admission.arrived_s, admission.started_s),
+        Phase.OUTSIDE: (admission.arrived_s, admission.through_s),
+        Phase.QUEUE: (admission.through_s, admission.started_s),
         Phase.PREFILL: (admission.started_s, stay.first_s),
         Phase.DECODE: (stay.first_s, stay.left_s),
     }
@@ -107,9 +126,10 @@ def draw_up_budget(timeline: Timeline) -> tuple[BudgetLine, ...]:
                 total = Total.of_slices(timeline.edges, amounts_s)
                 lines[phase, state] += total.between(starts_s[ok], ends_s[ok]).sum()
                 if phase is Phase.DECODE and activity in WORK:
-                    preempted_s = sat_out_s(timeline, amounts_s).sum()
-                    lines[phase, state] -= preempted_s
-                    lines[phase, State.PREEMPTED] += preempted_s
+                    for waiting, part in (State.PREEMPTED, sat_out_s), (State.BUFFERED, buffered_s):
+                        waited_s = part(timeline, amounts_s).sum()
+                        lines[phase, state] -= waited_s
+                        lines[phase, waiting] += waited_s
     return tuple(
         BudgetLine(phase, state, float(seconds))
         for (phase, state), seconds in lines.items()
@@ -121,6 +141,8 @@ def _states(timeline: Timeline, phase: Phase, activity: Activity) -> list[tuple[
     """Our own prefill is the work of a request in prefill, and someone else's for the rest."""
     seconds = timeline.seconds[activity]
     ours = activity in (Activity.PREFILL, Activity.LONG_PREFILL)
+    if phase is Phase.OUTSIDE and activity in WORK:
+        return [(State.CAPPED, seconds)]
     if activity is Activity.OTHERS_PREFILL or (ours and phase is not Phase.PREFILL):
         return [(State.OTHER_PREFILL, seconds)]
     if activity not in WORK:

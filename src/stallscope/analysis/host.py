@@ -1,49 +1,56 @@
 """What the host took from the engine in each slice of the timeline."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
+from stallscope.analysis.activity import HOST_LOSSES, Activity
+from stallscope.analysis.pool import CrowdedPool, find_crowded_pool
 from stallscope.analysis.quotas import Quota, find_quotas
 from stallscope.analysis.readings import Slicer, cpu_times_s, least_gpu_busy_s, recorder_run_s
 from stallscope.analysis.series import Floats, ratio
+from stallscope.analysis.states import Sightings, read_sightings, thread_total
 from stallscope.analysis.threads import Thread, engine_processes, parse_cpu_list, read_threads
+from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
 
 # Below this share of the requests' time on a CPU, the process is a proxy and not the engine.
 _ENGINE_MIN_SHARE = 0.25
 # CPU time is counted in ticks, so it may fall short of the waits that it caused.
 _TICK_TOLERANCE = 1.25
-
-
-@dataclass(frozen=True)
-class HostLoss:
-    """Seconds in each slice. No second is in two of them."""
-
-    throttled: Floats
-    contended: Floats
-    own_threads: Floats
-    stolen: Floats
-    unexplained: Floats
-
-    def total(self) -> Floats:
-        return self.throttled + self.contended + self.own_threads + self.stolen + self.unexplained
+_MOST_FAULT_CPU_S = 0.005
 
 
 @dataclass(frozen=True)
 class Host:
-    """`run_s` and `wait_s` are those of the threads that set the engine's pace in each slice."""
+    """`run_s` and `wait_s` are those of the threads that set the engine's pace in each slice.
 
-    loss: HostLoss
+    `loss` has seconds for each of `HOST_LOSSES`, and no second is in two of them.
+    """
+
+    loss: dict[Activity, Floats]
     main_thread: Thread
+    # Those that do at least half as much as the main one.
+    leaders: list[Thread]
+    sightings: Sightings
     cpus: set[int]
     run_s: Floats
     wait_s: Floats
+    pool: CrowdedPool | None
     quotas: list[Quota]
     # The least time that each slice's work can take under the quotas.
     quota_floor_s: Floats
     uses_accelerator: bool
     gpu_busy_s: Floats | None
+
+    @property
+    def lost_s(self) -> Floats:
+        return np.asarray(np.sum(list(self.loss.values()), axis=0))
+
+    def with_stalls(self, slicer: Slicer, stalled_s: Floats) -> dict[Activity, Floats]:
+        """`loss`, and more that the engine's progress shows, named by its threads' states."""
+        stalls = self.sightings.name(slicer, stalled_s)
+        return {kind: lost_s + stalls.get(kind, 0.0) for kind, lost_s in self.loss.items()}
 
 
 def explain_host(
@@ -63,19 +70,35 @@ def explain_host(
     if not demands:
         return None
     main, most_s = max(demands, key=lambda pair: pair[1])
-    if not accelerated and sum(pair[1] for pair in demands) < _ENGINE_MIN_SHARE * busy_s.sum():
+    leaders = [thread for thread, demand_s in demands if demand_s >= 0.5 * most_s]
+    sightings = read_sightings(run, {thread.tid for thread in leaders})
+    free_s = busy_s.sum() - sum(slicer(total).sum() for total in sightings.seconds.values())
+    if not accelerated and sum(pair[1] for pair in demands) < _ENGINE_MIN_SHARE * free_s:
         return None
     workers = [thread for thread, demand_s in demands if demand_s >= 0.02 * most_s]
     run_s, wait_s, any_waiting_s = _pace_setters(workers, slicer)
-    leaders = [thread for thread, demand_s in demands if demand_s >= 0.5 * most_s]
     cpus = set().union(*(parse_cpu_list(thread.allowed_cpus) for thread in leaders))
     quotas = find_quotas(run, {process.cpu_cgroup for process in processes}, edges[0], edges[-1])
     gpu_busy_s = least_gpu_busy_s(run, slicer)
-    loss = _split_loss(run, slicer, threads, cpus, quotas, run_s, wait_s, accelerated)
+    loss = dict.fromkeys(HOST_LOSSES, np.zeros_like(busy_s))
+    loss |= _split_wait(run, slicer, threads, cpus, quotas, run_s, wait_s)
+    asleep_s, stolen_s = (busy_s - run_s - wait_s).clip(min=0), cpu_times_s(run, slicer, cpus)[1]
+    for kind, lost_s in _split_sleep(slicer, sightings, asleep_s, stolen_s, accelerated).items():
+        loss[kind] = loss[kind] + lost_s
+    faulting_s = _faulting_s(run, slicer, main, run_s)
+    loss[Activity.PAGING] = loss[Activity.PAGING] + faulting_s
+    pool = None if accelerated else find_crowded_pool(run, slicer, main, workers, cpus)
+    if pool:
+        # Waiting for the pool's other threads is the engine's work, but for what they waste.
+        in_pool_s = np.minimum(
+            loss[Activity.OWN_THREADS], (pool.run_s - run_s).clip(min=0) * _TICK_TOLERANCE
+        )
+        loss[Activity.OWN_THREADS] = loss[Activity.OWN_THREADS] - in_pool_s
+        loss[Activity.OVERSUBSCRIBED] = (run_s - faulting_s + in_pool_s) * pool.wasted_share
+        any_waiting_s = wait_s
     # Neighbours stop a pool's threads at different times, and each stop holds up all the others.
-    at_barriers_s = np.minimum((any_waiting_s - wait_s).clip(min=0), run_s)
-    at_barriers_s *= ratio(loss.contended, wait_s)
-    loss = replace(loss, contended=loss.contended + at_barriers_s)
+    at_barriers_s = np.minimum((any_waiting_s - wait_s).clip(min=0), run_s - faulting_s)
+    loss[Activity.CPU_WAIT] = loss[Activity.CPU_WAIT] * (1 + ratio(at_barriers_s, wait_s))
     engine_run_s = sum((slicer(thread.run_s) for thread in workers), np.zeros_like(busy_s))
     floors = [ratio(engine_run_s, quota.cpus_over_time.at(edges[:-1])) for quota in quotas]
     return Host(
@@ -83,9 +106,12 @@ def explain_host(
         if device_timed or gpu_busy_s is None
         else _while_gpu_idle(loss, gpu_busy_s, slicer),
         main_thread=main,
+        leaders=leaders,
+        sightings=sightings,
         cpus=cpus,
         run_s=run_s,
         wait_s=wait_s,
+        pool=pool,
         quotas=quotas,
         quota_floor_s=np.max([np.zeros_like(busy_s), *floors], axis=0),
         uses_accelerator=accelerated,
@@ -112,7 +138,7 @@ def _pace_setters(threads: list[Thread], slicer: Slicer) -> tuple[Floats, Floats
     return (most_s - wait_s) * scale, wait_s * scale, slicer.busy_s * (1 - none_waiting)
 
 
-def _split_loss(
+def _split_wait(
     run: Run,
     slicer: Slicer,
     threads: list[Thread],
@@ -120,8 +146,8 @@ def _split_loss(
     quotas: list[Quota],
     run_s: Floats,
     wait_s: Floats,
-    accelerated: bool,
-) -> HostLoss:
+) -> dict[Activity, Floats]:
+    """Why the engine stood in the run queue."""
     nothing = np.zeros_like(wait_s)
     # The kernel counts throttled time as run-queue wait too; only the cgroup tells them apart.
     throttling_s = np.max([nothing, *(slicer(quota.throttled_s) for quota in quotas)], axis=0)
@@ -130,18 +156,45 @@ def _split_loss(
 
     server_s = sum((slicer(thread.run_s) * _share_on(thread, cpus) for thread in threads), nothing)
     server_s = server_s + recorder_run_s(run, slicer, cpus)
-    busy_s, stolen_s = cpu_times_s(run, slicer, cpus)
+    busy_s, _ = cpu_times_s(run, slicer, cpus)
     # A wait is a neighbour's doing only as far as someone else really ran on those CPUs.
     contended = queued_s * slicer.share(busy_s - server_s, queued_s, _TICK_TOLERANCE).clip(min=0)
     left_s = queued_s - contended
     own_threads = left_s * slicer.share(server_s - run_s, left_s, _TICK_TOLERANCE).clip(min=0)
+    return {
+        Activity.THROTTLED: throttled,
+        Activity.CPU_WAIT: contended,
+        Activity.OWN_THREADS: own_threads,
+        Activity.UNEXPLAINED: left_s - own_threads,
+    }
 
-    # An engine with a device sleeps while the device works, which is no loss.
-    asleep_s = nothing if accelerated else (slicer.busy_s - run_s - wait_s).clip(min=0)
-    stolen = asleep_s * slicer.share(stolen_s, asleep_s)
-    return HostLoss(
-        throttled, contended, own_threads, stolen, left_s - own_threads + asleep_s - stolen
+
+def _split_sleep(
+    slicer: Slicer, sightings: Sightings, asleep_s: Floats, stolen_s: Floats, accelerated: bool
+) -> dict[Activity, Floats]:
+    """Why the engine wanted no CPU although it had work."""
+    if not accelerated:
+        stolen = asleep_s * slicer.share(stolen_s, asleep_s)
+        return sightings.name(slicer, asleep_s - stolen) | {Activity.STOLEN: stolen}
+    # It sleeps while its device works, which is no loss: only what was seen counts.
+    named = {}
+    for kind, total in sightings.seconds.items():
+        seen_s = total.per_slice(slicer.edges)
+        brief = kind is not Activity.PAUSED
+        named[kind] = (
+            asleep_s * slicer.share(seen_s, asleep_s) if brief else seen_s.clip(0, asleep_s)
+        )
+        asleep_s = asleep_s - named[kind]
+    return named
+
+
+def _faulting_s(run: Run, slicer: Slicer, main: Thread, run_s: Floats) -> Floats:
+    """A major fault costs CPU time too: for reclaiming, reading ahead and mapping."""
+    faults, system_ns = (
+        slicer(thread_total(run, {main.tid}, column)) for column in ("major_faults", "system_ns")
     )
+    in_kernel_s = run_s * slicer.share(system_ns / NS_PER_S, run_s)
+    return in_kernel_s * slicer.share(faults * _MOST_FAULT_CPU_S, in_kernel_s)
 
 
 def _share_on(thread: Thread, cpus: set[int]) -> float:
@@ -150,7 +203,9 @@ def _share_on(thread: Thread, cpus: set[int]) -> float:
     )
 
 
-def _while_gpu_idle(loss: HostLoss, gpu_busy_s: Floats, slicer: Slicer) -> HostLoss:
+def _while_gpu_idle(
+    loss: dict[Activity, Floats], gpu_busy_s: Floats, slicer: Slicer
+) -> dict[Activity, Floats]:
     """Host time that overlaps the GPU's work costs nothing."""
-    kept = slicer.share(slicer.busy_s - gpu_busy_s, loss.total())
-    return HostLoss(*(part * kept for part in vars(loss).values()))
+    kept = slicer.share(slicer.busy_s - gpu_busy_s, np.sum(list(loss.values()), axis=0))
+    return {kind: lost_s * kept for kind, lost_s in loss.items()}

@@ -6,13 +6,16 @@ import numpy as np
 
 from stallscope.analysis.admission import Admission, admit
 from stallscope.analysis.chunks import Gaps, Streams
-from stallscope.analysis.host import Host, HostLoss, explain_host
+from stallscope.analysis.delivery import as_made, find_buffering
+from stallscope.analysis.host import Host, explain_host
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.preemption import split_off_preempted, waited_for_kv
 from stallscope.analysis.prefill import Windows, split_prefills
 from stallscope.analysis.progress import cut_slices, track_progress
+from stallscope.analysis.readings import Slicer
 from stallscope.analysis.requests import Requests, prompt_sizes
 from stallscope.analysis.series import Flags, Floats, Level, ratio
+from stallscope.analysis.speculation import by_step, count_drafts
 from stallscope.analysis.stepcost import (
     BatchHints,
     Decoding,
@@ -34,11 +37,16 @@ from stallscope.analysis.traffic import Traffic, find_traffic
 from stallscope.engines.engine import Signal
 from stallscope.run.reader import Run
 
+_LONGEST_DRAFT_STEPS = 8
+
 
 def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) -> Timeline:
     """At least one request of the load must have succeeded."""
     requests = sent.answered_load()
-    ran, sat_out = split_off_preempted(chunks.all_gaps(requests.id, requests.chunk_scale), metrics)
+    buffered_s = find_buffering(run, requests, chunks, metrics)
+    requests, gaps = as_made(requests, chunks, buffered_s)
+    speculating = count_drafts(requests, metrics) is not None
+    ran, sat_out = split_off_preempted(by_step(gaps) if speculating else gaps, metrics)
     progress = track_progress(ran)
     traffic = find_traffic(metrics, sent, requests.last_s.max())
     admission = admit(requests, run.manifest.server.slots, progress, traffic, metrics)
@@ -48,14 +56,14 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     in_engine = Level.of_intervals(admission.arrived_s, requests.last_s)
     busy_s = in_engine.occupied().integral().per_slice(edges)
     host = explain_host(run, edges, busy_s)
-    loss = host.loss if host else HostLoss(*np.zeros((5, len(busy_s))))
+    taken_s = host.lost_s if host else np.zeros_like(busy_s)
 
     steps = progress.steps.per_slice(edges)
     streams = ratio(progress.tokens.per_slice(edges), steps)
     others = traffic.occupancy.others_at(edges[:-1])
     if admission.slots:
         others = np.minimum(others, (admission.slots.count - streams).clip(min=0))
-    decoding = Decoding(steps, streams + others, (busy_s - loss.total()).clip(min=0), loss.total())
+    decoding = Decoding(steps, streams + others, (busy_s - taken_s).clip(min=0), taken_s)
     read_tokens = (prompt_sizes(requests) - np.nan_to_num(requests.cached_tokens)).clip(min=1)
     windows = Windows(admission.started_s, requests.first_s, read_tokens)
     accelerated = bool(host and host.uses_accelerator)
@@ -63,13 +71,11 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     cost = fit_step_cost(decoding, windows.per_slice(edges) > 0, hints)
     cost = _under_ceiling(cost, decoding, windows, traffic, metrics, host, edges[-1])
     work = _split_work(edges, decoding, cost, windows, traffic)
-    lost_s = {
-        Activity.THROTTLED: loss.throttled,
-        Activity.CPU_WAIT: loss.contended,
-        Activity.OWN_THREADS: loss.own_threads,
-        Activity.STOLEN: loss.stolen,
-        Activity.UNEXPLAINED: loss.unexplained + work.unexplained_s,
-    }
+    if speculating:
+        work = _with_uneven_steps(work, decoding, cost)
+    lost_s = {Activity.UNEXPLAINED: work.unexplained_s}
+    if host:
+        lost_s = host.with_stalls(Slicer(edges, busy_s), work.unexplained_s)
     return Timeline(
         requests=requests,
         admission=admission,
@@ -86,6 +92,7 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
         others_are_long=prompts_are_long(traffic.prompts.tokens, windows.tokens),
         host=host,
         traffic=traffic,
+        buffered_s=buffered_s,
     )
 
 
@@ -142,6 +149,14 @@ def _split_work(
         Activity.OTHERS_DECODE: left_s * serving_others,
     }
     return _Work(seconds, left_s * ~serving_others, prefills.request_s, long_prompt)
+
+
+def _with_uneven_steps(work: _Work, decoding: Decoding, cost: StepCost) -> _Work:
+    """A step whose drafts were all refused is long and gives one token. That is no stall."""
+    refused = (decoding.steps > 0) & (decoding.net_s < _LONGEST_DRAFT_STEPS * cost.step_s)
+    drafting_s = work.unexplained_s * refused
+    seconds = work.seconds | {Activity.DECODE: work.seconds[Activity.DECODE] + drafting_s}
+    return replace(work, seconds=seconds, unexplained_s=work.unexplained_s - drafting_s)
 
 
 def _under_ceiling(

@@ -82,7 +82,7 @@ def _host_seconds(timeline: Timeline) -> dict[str, Floats]:
 
 def _spans(requests: Requests, timeline: Timeline | None, origin_s: float) -> list[Span]:
     """Of an even sample of the requests and of the slowest."""
-    arrived_s = timeline.admission.arrived_s if timeline else requests.sent_s
+    arrived_s = timeline.admission.through_s if timeline else requests.sent_s
     started_s = timeline.admission.started_s if timeline else requests.sent_s
     marks_s = [
         requests.scheduled_s,

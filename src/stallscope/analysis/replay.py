@@ -6,9 +6,8 @@ from enum import Flag, auto
 import numpy as np
 from msgspec.structs import astuple
 
-from stallscope.analysis.admission import place_free_s
 from stallscope.analysis.scheduler import Job, Pace, Scheduler, Setup
-from stallscope.analysis.series import Floats, Ints, ratio
+from stallscope.analysis.series import Floats, Ints, place_free_s, ratio
 from stallscope.analysis.stepcost import StepCost
 from stallscope.analysis.timeline import Activity, Holdup, Timeline
 from stallscope.run.manifest import Stage, Workload
@@ -33,12 +32,27 @@ class Fix(Flag):
     FREE_FRONTEND = auto()
     FULL_CLOCK = auto()
     GPU_ALONE = auto()
+    FEWER_THREADS = auto()
+    NO_PAUSES = auto()
+    RESIDENT = auto()
+    NO_DISK = auto()
+    LOCAL_MEMORY = auto()
+    FREE_BUS = auto()
+    FREE_CLIENT = auto()
+    NO_BUFFER = auto()
+    NO_CAP = auto()
+    CACHED_PREFIXES = auto()
+    NO_SPECULATION = auto()
 
 
 # Time that goes, and work that goes with its share of what the host took.
 _LOSSES_FIXED = {
     Activity.THROTTLED: Fix.NO_QUOTA,
     Activity.OWN_THREADS: Fix.NO_OTHER_LOSS,
+    Activity.OVERSUBSCRIBED: Fix.FEWER_THREADS,
+    Activity.PAUSED: Fix.NO_PAUSES,
+    Activity.PAGING: Fix.RESIDENT,
+    Activity.STORAGE: Fix.NO_DISK,
     Activity.STOLEN: Fix.NO_OTHER_LOSS,
     Activity.UNEXPLAINED: Fix.NO_OTHER_LOSS,
     Activity.OBSERVER: Fix.NO_OTHER_LOSS,
@@ -53,11 +67,15 @@ _WORK_FIXED = {
     Activity.HEAVY_SAMPLING: Fix.NO_HEAVY_SAMPLING,
     Activity.LAUNCHING: Fix.GRAPHS,
     Activity.HOST_SYNC: Fix.NO_SYNC,
+    Activity.SPECULATING: Fix.NO_SPECULATION,
+    Activity.REMOTE_MEMORY: Fix.LOCAL_MEMORY,
+    Activity.MEMORY_BUS: Fix.FREE_BUS,
 }
 _HOLDUPS_FIXED = {
     Holdup.BUSY: Fix.FREE_FRONTEND,
     Holdup.HEAVY_SAMPLING: Fix.NO_HEAVY_SAMPLING,
     Holdup.GC: Fix.NO_GC,
+    Holdup.PAUSED: Fix.NO_PAUSES,
     Holdup.LONG_PROMPT: Fix.NO_LONG_PROMPTS,
 }
 
@@ -80,6 +98,11 @@ class Replayed:
     slot_wait_s: float
     # Requests in the engine when one arrives, itself included.
     present: float
+    client_wait_s: float
+
+
+def fix_for(activity: Activity) -> Fix:
+    return ({Activity.CPU_WAIT: Fix.NO_NEIGHBOURS} | _LOSSES_FIXED | _WORK_FIXED)[activity]
 
 
 def replay(timeline: Timeline, workload: Workload, what_if: WhatIf) -> Replayed:
@@ -109,10 +132,14 @@ def _times_s(scheduler: Scheduler, setup: Setup, jobs: list[Job]) -> Floats:
     slot_wait_s = (
         np.clip(place_free_s(first_s, last_s, setup.slots), arrived_s, first_s) - arrived_s
     )
-    return_s = np.array([job.return_s for job in jobs])
+    return_s, on_the_way_s, buffered_s = np.array(
+        [(job.return_s, job.transit_s - job.late_s, job.buffered_s) for job in jobs]
+    ).T
+    ttft_s = np.minimum(first_s + buffered_s, last_s) - scheduled_s
+    client_wait_s = arrived_s - on_the_way_s - scheduled_s
     ahead = np.searchsorted(np.sort(arrived_s), arrived_s, side="right")
     present = ahead - np.searchsorted(np.sort(last_s), arrived_s, side="right")
-    return np.array([last_s + return_s - scheduled_s, first_s - scheduled_s, slot_wait_s, present])
+    return np.array([last_s + return_s - scheduled_s, ttft_s, slot_wait_s, present, client_wait_s])
 
 
 def _play(jobs: list[Job], setup: Setup, work_s: Floats, time_s: Floats) -> Scheduler:
@@ -159,7 +186,7 @@ def _time_s(timeline: Timeline, fix: Fix) -> Floats:
     gone_s = sum((seconds[a] for a, f in _WORK_FIXED.items() if f in fix), nothing)
     if Fix.ENOUGH_SLOTS in fix or _others_leave(timeline, fix):
         gone_s = gone_s + seconds[Activity.OTHERS_DECODE]
-    net_s = timeline.busy_s - timeline.host.loss.total() if timeline.host else timeline.busy_s
+    net_s = timeline.busy_s - timeline.host.lost_s if timeline.host else timeline.busy_s
     return (time_s * (1 - ratio(gone_s, net_s))).clip(min=0)
 
 
@@ -170,10 +197,12 @@ def _setup(timeline: Timeline, stage: Stage, jobs: int, cost: StepCost, fix: Fix
         slots, others = None, float(ratio(present @ timeline.busy_s, timeline.busy_s.sum()))
     if _others_leave(timeline, fix):
         others = 0.0
+    cap = None if Fix.NO_CAP in fix else timeline.admission.cap
+    capped_in_client = stage.closed_loop or Fix.FREE_CLIENT not in fix
     return Setup(
         closed_loop=stage.closed_loop,
-        in_flight=stage.concurrency or jobs,
-        slots=slots.count if slots else jobs,
+        in_flight=(stage.concurrency if capped_in_client else None) or jobs,
+        slots=min(slots.count if slots else jobs, cap or jobs),
         base_s=cost.base_s + cost.slope_s * others,
         slope_s=cost.slope_s,
         prefill_floor_s=timeline.prefill_floor_s,
@@ -188,6 +217,9 @@ def _jobs(timeline: Timeline, stage: Stage, members: Ints, fix: Fix) -> list[Job
     spared = [np.array(ways) for kind, ways in stay.holdups.items() if _HOLDUPS_FIXED[kind] in fix]
     spared_in_s, spared_out_s = np.sum([np.zeros((2, len(requests))), *spared], axis=0)
     arrived_s = (admission.arrived_s - spared_in_s)[members]
+    transit_s = (arrived_s - np.maximum(scheduled_s, room_s)).clip(min=0)
+    late_s = (requests.sent_s[members] - np.maximum(scheduled_s, room_s)).clip(0, transit_s)
+    free_client = Fix.FREE_CLIENT in fix
     behind_others = Fix.ENOUGH_SLOTS not in fix and not _others_leave(timeline, fix)
     had_slot_s = admission.own_slot_s if behind_others else admission.slot_s
     if admission.slots and Fix.ENOUGH_SLOTS not in fix:
@@ -204,8 +236,8 @@ def _jobs(timeline: Timeline, stage: Stage, members: Ints, fix: Fix) -> list[Job
     columns = (
         scheduled_s,
         turnaround_s,
-        (arrived_s - np.maximum(scheduled_s, room_s)).clip(min=0),
-        timeline.prefill_s[members],
+        transit_s - late_s * free_client,
+        (timeline.prefill_s - timeline.reread_s * (Fix.CACHED_PREFIXES in fix))[members],
         np.rint(stay.decode_steps + sat_out)[members].astype(int),
         (steps_before_first[members] - 0.9).clip(min=0).astype(int),
         timeline.long_prompt[members] & (Fix.NO_LONG_PROMPTS in fix),
@@ -213,6 +245,8 @@ def _jobs(timeline: Timeline, stage: Stage, members: Ints, fix: Fix) -> list[Job
         # A request that sits out some of its steps is in the batch for a share of them.
         (stay.sequences * (1 - ratio(sat_out, stay.decode_steps + sat_out)))[members],
         (requests.last_s - stay.left_s - spared_out_s)[members],
+        late_s * (not free_client),
+        (np.zeros(len(requests)) + timeline.buffered_s * (Fix.NO_BUFFER not in fix))[members],
     )
     return [Job(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
 

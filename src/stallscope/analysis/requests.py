@@ -49,6 +49,8 @@ class Requests:
     kernel_stamped: Flags
     server_prefill_s: Floats
     server_decode_s: Floats
+    draft_tokens: Floats
+    accepted_tokens: Floats
 
     def __len__(self) -> int:
         return len(self.id)
@@ -136,6 +138,8 @@ def read_requests(run: Run) -> tuple[Requests, Streams]:
         kernel_stamped=outcome("kernel_stamped", False, bool),
         server_prefill_s=reported("server_prefill_ns") / NS_PER_S,
         server_decode_s=reported("server_decode_ns") / NS_PER_S,
+        draft_tokens=reported("draft_tokens"),
+        accepted_tokens=reported("accepted_tokens"),
     )
     return requests, streams
 

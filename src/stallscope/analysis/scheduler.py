@@ -28,6 +28,9 @@ class Job(msgspec.Struct, frozen=True):
     sequences: float = 1
     # From the last step until the client has the token.
     return_s: float = 0.0
+    # Of `transit_s`, what it was late in the client; and how long a buffer held its first token.
+    late_s: float = 0.0
+    buffered_s: float = 0.0
 
 
 class Served(msgspec.Struct):

@@ -91,6 +91,14 @@ def settle_backwards(amounts: Floats, room: Floats) -> Floats:
     return np.asarray(amounts + np.append(carried[1:], 0.0) - carried)
 
 
+def place_free_s(started_s: Floats, ended_s: Floats, places: int | None) -> Floats:
+    """With so many places, the k-th to start takes that of the (k - places)-th to end."""
+    free_s = np.full(len(started_s), -np.inf)
+    if places and places < len(started_s):
+        free_s[np.argsort(started_s, kind="stable")[places:]] = np.sort(ended_s)[:-places]
+    return free_s
+
+
 def weighted_quantile(values: Floats, weights: Floats, quantile: float) -> float:
     order = np.argsort(values)
     reached = np.cumsum(weights[order])

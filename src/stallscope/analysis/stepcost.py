@@ -81,6 +81,16 @@ class BatchHints:
     alone: bool
 
 
+@dataclass(frozen=True)
+class Probed:
+    """From prompts of two tiny sizes: a step of one token, and each further one with its error."""
+
+    single_s: float
+    per_token_s: float
+    noise_s: float
+    timed_by_server: bool
+
+
 def cheapest_step_tokens(*, on_cpu: bool) -> int:
     """About the most prompt tokens that cost as much as a decode step."""
     return 16 if on_cpu else 256
@@ -128,9 +138,7 @@ def _fit(decoding: Decoding, chosen: Flags, hints: BatchHints) -> StepCost:
     return StepCost(step_s, mean_batch, 0.0, sum(weights) ** -0.5).with_slope(slope_s)
 
 
-def _probed_slope(hints: BatchHints, step_s: float, batch: float) -> Estimate | None:
-    """From prompts of two tiny sizes: one more token in a step costs about one more sequence."""
-    sent = hints.sent
+def time_probes(sent: Requests) -> Probed | None:
     probes = sent.where(
         sent.sent_for(Purpose.BATCH_PROBE) & sent.answered & (sent.prompt_tokens > 0)
     )
@@ -145,13 +153,21 @@ def _probed_slope(hints: BatchHints, step_s: float, batch: float) -> Estimate | 
     noise_s = np.hypot(*(np.std(took_s[side]) / side.sum() ** 0.5 for side in (large, ~large))) / (
         many - few
     )
+    single_s = max(few_s - per_token_s * (few - 1), per_token_s, 1e-9)
+    return Probed(float(single_s), float(per_token_s), float(noise_s), timed_by_server)
+
+
+def _probed_slope(hints: BatchHints, step_s: float, batch: float) -> Estimate | None:
+    """One more token in a step costs about one more sequence."""
+    if not (probed := time_probes(hints.sent)):
+        return None
     # As a share of a one-sequence step, which cancels a host that slowed the probes too. If a
     # probe's time also holds transit or others' tokens, the run's own step is the closer measure.
-    single_s = max(few_s - per_token_s * (few - 1), per_token_s, 1e-9)
-    if not (timed_by_server and hints.alone):
+    single_s, per_token_s = probed.single_s, probed.per_token_s
+    if not (probed.timed_by_server and hints.alone):
         single_s = max(min(single_s, step_s - per_token_s * (batch - 1)), per_token_s, 1e-9)
     # A prompt's tokens skip the output layer, which every decoding sequence goes through.
     share = min(per_token_s / single_s / (1 - (hints.output_layer_share or 0.0)), 1.0)
     single_step_s = step_s / (1 + share * (batch - 1))
-    error = np.hypot(_PROBE_MISMATCH * share, noise_s / single_s)
+    error = np.hypot(_PROBE_MISMATCH * share, probed.noise_s / single_s)
     return Estimate(float(share * single_step_s), float(error * single_step_s))

@@ -1,10 +1,11 @@
 """One timeline of the engine: slices of time, each split among the states that it was in."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 import numpy as np
 
+from stallscope.analysis.activity import Activity as Activity
 from stallscope.analysis.admission import Admission
 from stallscope.analysis.host import Host
 from stallscope.analysis.progress import Progress
@@ -19,35 +20,13 @@ LONG_PROMPT_TOKENS = 256
 LONG_PROMPT_STEPS = 10
 
 
-class Activity(StrEnum):
-    DECODE = "decode"
-    PREFILL = "prefill"
-    LONG_PREFILL = "long-prefill"
-    OTHERS_PREFILL = "others-prefill"
-    OTHERS_DECODE = "others-decode"
-    THROTTLED = "throttled"
-    CPU_WAIT = "cpu-wait"
-    OWN_THREADS = "own-threads"
-    STOLEN = "stolen"
-    UNEXPLAINED = "unexplained"
-    # The rest show only with the probe.
-    HEAVY_SAMPLING = "heavy-sampling"
-    RECOMPUTING = "recomputing"
-    GC = "gc"
-    COMPILING = "compiling"
-    LAUNCHING = "launching"
-    HOST_SYNC = "host-sync"
-    GPU_SHARED = "gpu-shared"
-    GPU_THROTTLED = "gpu-throttled"
-    OBSERVER = "observer"
-
-
 class Holdup(StrEnum):
     """What the API server did while a request or its last token waited for it."""
 
     BUSY = "frontend"
     HEAVY_SAMPLING = "heavy-sampling"
     GC = "gc"
+    PAUSED = "paused"
     LONG_PROMPT = "other-prefill"
 
 
@@ -111,6 +90,16 @@ class Timeline:
     prefill_floor_s: float = 0.0
     # Of the ordinary work in each slice, the share in which the device waited for the host.
     host_work_share: Floats | float = 0.0
+    # For each request: how long a buffer held its first token, and the part of `prefill_s` that a
+    # cache could have spared it.
+    buffered_s: Floats | float = 0.0
+    reread_s: Floats | float = 0.0
+
+    def relabelled(self, work: Activity, waste: Activity, share: Floats | float) -> "Timeline":
+        """With a share of what counted as work known to be waste."""
+        moved_s = self.seconds[work] * np.clip(share, 0, 1)
+        changed = {work: self.seconds[work] - moved_s, waste: self.seconds[waste] + moved_s}
+        return replace(self, seconds=self.seconds | changed)
 
 
 def every_activity(seconds: dict[Activity, Floats]) -> dict[Activity, Floats]:

@@ -16,7 +16,6 @@ _TRUSTED_REPLAY_ERROR = 0.05
 
 # States that cost time but have no cause to their name.
 _NAMELESS = {
-    State.UNSENT: "went to waiting in the client; raise --concurrency or lower --rate",
     State.TRANSIT: "was spent outside the engine: in the network, a proxy or the API front end",
     State.OWN_THREADS: "went to waiting for CPUs held by the server's threads or the recorder",
     State.OBSERVER: "went to opening and closing kernel windows; try --kernels after",

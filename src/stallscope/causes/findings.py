@@ -19,3 +19,8 @@ def duration(seconds: float) -> str:
     if seconds < 0.9995e-3:
         return f"{seconds * 1e6:.3g} us"
     return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:,.2f} s"
+
+
+def size(size_bytes: float) -> str:
+    unit, name = (1e9, "GB") if size_bytes >= 0.9995e9 else (1e6, "MB")
+    return f"{size_bytes / unit:.3g} {name}" if size_bytes >= 1e4 else f"{size_bytes:,.0f} bytes"

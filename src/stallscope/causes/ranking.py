@@ -8,19 +8,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.analysis.budget import request_time_s
-from stallscope.analysis.replay import Fix
+from stallscope.analysis.budget import held_up_s, request_time_s, spent_s
+from stallscope.analysis.replay import Fix, fix_for
 from stallscope.analysis.series import Floats
-from stallscope.causes import cpu, gpu, requests, scheduling, stops
+from stallscope.analysis.timeline import Activity, Holdup
+from stallscope.causes import caches, gpu, outside, placement, requests, scheduling, stops
 from stallscope.causes.findings import RuledOut
+from stallscope.causes.host.charges import host_charges
+from stallscope.causes.host.scene import HostScene
 from stallscope.causes.results import Finding
 from stallscope.causes.suspect import Case, Suspect
 
 CAUSES = (
-    cpu.cpu_quota,
-    cpu.cpu_contention,
+    outside.client_saturated,
+    outside.connection_cap,
+    outside.proxy_buffering,
     scheduling.prefill_interference,
     scheduling.queueing,
+    caches.prefix_cache_miss,
+    caches.speculation_loss,
+    placement.numa_remote,
+    placement.host_memory_bandwidth,
     requests.kv_preemption,
     requests.heavy_sampling,
     stops.gc_pause,
@@ -49,7 +57,7 @@ class Ranking:
 
 def rank_causes(case: Case) -> Ranking:
     request_s = request_time_s(case.timeline)
-    suspects = [suspect for cause in CAUSES if (suspect := cause(case))]
+    suspects = [*_on_host(case), *(suspect for cause in CAUSES if (suspect := cause(case)))]
     costly = [suspect for suspect in suspects if _is_costly(suspect.lost_s, request_s)]
     ruled_out = [
         RuledOut(s.cause, s.alibi) for s in suspects if s.alibi and not any(s is c for c in costly)
@@ -65,6 +73,29 @@ def rank_causes(case: Case) -> Ranking:
     findings = [_finding(case, suspect, guilty) for suspect in guilty]
     findings.sort(key=lambda finding: -finding.predicted_speedup)
     return Ranking(tuple(findings), tuple(ruled_out), _joint_speedup(case, guilty))
+
+
+def _on_host(case: Case) -> list[Suspect]:
+    timeline = case.timeline
+    if not (host := timeline.host):
+        return []
+    scene = HostScene(
+        case.run, host, timeline.edges, timeline.busy_s, timeline.seconds, case.advice
+    )
+    in_frontend_s = {Activity.PAUSED: held_up_s(timeline, Holdup.PAUSED)}
+    return [
+        Suspect(
+            charge.cause,
+            fix_for(charge.activity),
+            spent_s(timeline, charge.activity) + in_frontend_s.get(charge.activity, 0.0),
+            charge.evidence,
+            charge.advice,
+            charge.alibi,
+            charge.doubt,
+            culprit=charge.culprit,
+        )
+        for charge in host_charges(scene)
+    ]
 
 
 def _is_costly(lost_s: Floats, request_s: Floats) -> bool:

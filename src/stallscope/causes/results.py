@@ -10,6 +10,7 @@ from stallscope.analysis.goodput import SloResult
 from stallscope.analysis.inside.seconds import DeviceSecond
 from stallscope.analysis.inside.stalls import Stall
 from stallscope.analysis.latency import StageResult
+from stallscope.analysis.memory import ProcessFootprint
 from stallscope.analysis.metrics import Histogram
 from stallscope.causes.findings import Limit, RuledOut
 from stallscope.causes.startup.results import Startup
@@ -80,6 +81,7 @@ class Diagnosis(Measurement, frozen=True, kw_only=True):
     stalls: tuple[Stall, ...] = ()
     gpu: GpuUse | None = None
     memory: tuple[PhaseMemory, ...] = ()
+    host_memory: tuple[ProcessFootprint, ...] = ()
     kernel_windows: tuple[Window, ...] = ()
     deep: Deep | None = None
     profile: Profile | None = None

@@ -21,13 +21,13 @@ _READ_ELSEWHERE = "Have a separate prefill instance read those prompts"
 def queueing(case: Case) -> Suspect | None:
     timeline = case.timeline
     admission, requests = timeline.admission, timeline.requests
-    lost_s = waiting_on_work_s(timeline, admission.arrived_s, admission.slot_s)
+    lost_s = waiting_on_work_s(timeline, admission.through_s, admission.slot_s)
     lost_s += _behind_ordinary_prompts_s(timeline)
     if admission.slots is None:
         return Suspect(
             "queueing", Fix.ENOUGH_SLOTS, lost_s, "", "", "no request was seen waiting for a slot"
         )
-    waited_s = (admission.slot_s - admission.arrived_s)[requests.ok]
+    waited_s = (admission.slot_s - admission.through_s)[requests.ok]
     waiting = timeline.traffic.occupancy.waiting
     behind_others = waiting_on_work_s(timeline, admission.own_slot_s, admission.slot_s).sum()
     behind_others += _behind_ordinary_prompts_s(timeline).sum()
@@ -91,7 +91,7 @@ def _reader(case: Case, activity: Activity) -> str | None:
 
 def _behind_ordinary_prompts_s(timeline: Timeline) -> Floats:
     """A request that holds a slot reads its prompt there. Unless that is long, it is queueing."""
-    held = timeline.admission.arrived_s, timeline.admission.slot_s
+    held = timeline.admission.through_s, timeline.admission.slot_s
     return spent_s(timeline, Activity.OTHERS_PREFILL, held) * (not timeline.others_are_long)
 
 

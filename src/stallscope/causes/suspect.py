@@ -11,6 +11,7 @@ from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.replay import Fix
 from stallscope.analysis.series import Floats
 from stallscope.analysis.timeline import Timeline
+from stallscope.analysis.waste import Waste
 from stallscope.engines.engine import Advice
 from stallscope.run.reader import Run
 
@@ -25,6 +26,7 @@ class Case:
     gpu_neighbours: GpuNeighbours
     # None unless the timeline is the probe's.
     inside: Inside | None
+    waste: Waste
 
     @property
     def span_s(self) -> tuple[float, float]:

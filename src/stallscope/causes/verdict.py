@@ -1,12 +1,14 @@
 """From a run to a result. A pure function of the run, so any later version can redo it."""
 
 from collections import Counter
+from dataclasses import replace
 
 import msgspec
 
 from stallscope.analysis.budget import State, draw_up_budget, request_time_s
 from stallscope.analysis.cache import prefix_cache
 from stallscope.analysis.deep import summarise_deep
+from stallscope.analysis.delivery import find_buffering
 from stallscope.analysis.footprint import gpu_use, kernel_windows, memory_by_phase
 from stallscope.analysis.gains import Predictor
 from stallscope.analysis.goodput import SloResult, judge
@@ -16,10 +18,12 @@ from stallscope.analysis.inside.seconds import split_seconds
 from stallscope.analysis.inside.slices import look_inside
 from stallscope.analysis.inside.stalls import find_stalls
 from stallscope.analysis.latency import StageResult, summarise_stages
+from stallscope.analysis.memory import host_footprints
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.overview import Overview, build_overview
 from stallscope.analysis.requests import UNFINISHED, read_requests
 from stallscope.analysis.timeline import Timeline
+from stallscope.analysis.waste import find_waste
 from stallscope.causes import caveats
 from stallscope.causes.limit import find_limit
 from stallscope.causes.ranking import Ranking, rank_causes
@@ -73,6 +77,7 @@ class Examination:
         run, measured = self._run, self.measure()
         fields = msgspec.structs.asdict(measured)
         fields |= {"steps": len(run.tables[Step]), "memory": memory_by_phase(run)}
+        fields["host_memory"] = host_footprints(run)
         fields["startup"] = judge_startup(run.manifest.log, run.manifest.server)
         if not any(stage.e2e_ms.mean for stage in measured.stages):
             verdict = "No request finished, so there is nothing to diagnose."
@@ -115,9 +120,15 @@ class Examination:
             (timeline, inside), unused = seen, None
         else:
             timeline, inside, unused = infer_timeline(run, sent, self._streams, metrics), None, seen
+        if inside:
+            held_s = find_buffering(
+                run, timeline.requests, self._streams, metrics, timeline.stay.first_s
+            )
+            timeline = replace(timeline, buffered_s=held_s)
+        timeline, waste = find_waste(run, timeline, sent, metrics)
         predictor = Predictor(timeline, run.manifest.workload)
         advice = engine_named(run.manifest.server.engine).advice
-        return Case(run, timeline, metrics, predictor, advice, neighbours, inside), unused
+        return Case(run, timeline, metrics, predictor, advice, neighbours, inside, waste), unused
 
     def _error(self, any_ok: bool) -> str | None:
         if self._run.manifest.ending is Ending.SERVER_GONE:

@@ -175,6 +175,7 @@ class Driver:
                 conversation = self._begin(order, part)
                 post = conversation.next_post()
                 await _sleep_until(due_ns)
+                self.tally.overlapped |= free.locked()
                 await free.acquire()
                 group.create_task(self._converse(conversation, post, order, part, due_ns, free))
                 # Lets the request leave before the next prompt is made.
@@ -224,6 +225,7 @@ class Driver:
         reply = await self._client.send(request, post)
         self._in_flight -= 1
         failure = reply.failure
+        tally.drafted |= reply.drafted
         if part.purpose is Purpose.LOAD:
             tally.ok += failure is None
             tally.failed += failure is not None

@@ -17,7 +17,9 @@ class Tally:
     timed_out: int = 0
     first_failure: Failure | None = None
     server_gone: bool = False
+    # Requests were in flight together, or would have been but for a cap.
     overlapped: bool = False
+    drafted: bool = False
     next_request: int = 0
     worker_lost: bool = False
     workers_ns: int = 0

@@ -75,7 +75,9 @@ def read_memory(cgroup: Cgroup) -> CgroupMemory | None:
         limit, used = _number(text("limit_in_bytes")), _number(text("usage_in_bytes"))
         hits = _number(text("failcnt"))
     else:
-        limit, used = _number(text("max")), _number(text("current"))
+        limits = [_number(text(name)) for name in ("max", "high")]
+        limit = min((size for size in limits if size != UNKNOWN), default=UNKNOWN)
+        used = _number(text("current"))
         events = files.counters(text("events"))
         hits = events.get("max", 0) + events.get("high", 0)
     if used == UNKNOWN:

@@ -1,8 +1,11 @@
 """Reads the kernel's small text files, which vanish when a process or a cgroup does."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
+
+_SIZE = re.compile(r"^(\w+):\s+(\d+) kB$", re.MULTILINE)
 
 
 def read(path: str) -> str:
@@ -27,6 +30,11 @@ def counters(text: str) -> dict[str, int]:
         for pair in pairs
         if len(pair) == 2 and pair[1].isdecimal()
     }
+
+
+def sizes(text: str) -> dict[str, int]:
+    """The lines of the form `name: 12 kB`, in bytes."""
+    return {name: int(kb) * 1024 for name, kb in _SIZE.findall(text)}
 
 
 def numbered_entries(directory: str) -> list[int]:

@@ -11,13 +11,13 @@ from stallscope.observe.cpus import CpuTimes, Neighbours
 from stallscope.observe.gpm import open_counters
 from stallscope.observe.gpu_processes import GpuProcesses
 from stallscope.observe.gpus import Gpus, open_gpus
+from stallscope.observe.paging import Disks, FreeMemory, MappedFiles
+from stallscope.observe.placement import Traffic, take_stock
 from stallscope.observe.pressure import PressureStalls, pressure_is_kept
 from stallscope.observe.threads import Threads, wait_is_kept
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.manifest import Blindspot
-from stallscope.run.tables import Emit
-
-TICK_S = 0.1
+from stallscope.run.tables import TICK_S, Emit
 
 
 class Source(Protocol):
@@ -30,7 +30,7 @@ class HostSampler:
     def __init__(self, tree: ProcessTree, workers_ns: Callable[[], int] = lambda: 0) -> None:
         self.missing = _unreadable(tree)
         self.gpus: Gpus | None = None
-        self._threads = Threads(tree)
+        self._tree, self._threads = tree, Threads(tree)
         self._sources: list[Source] = [
             tree,
             self._threads,
@@ -39,6 +39,10 @@ class HostSampler:
             PressureStalls(tree),
             CpuTimes(workers_ns),
             Neighbours(tree, self._threads),
+            FreeMemory(),
+            Disks(),
+            MappedFiles(tree, self._threads),
+            Traffic(),
         ]
         gpus = open_gpus(tree)
         if isinstance(gpus, Gpus):
@@ -74,6 +78,7 @@ class HostSampler:
             self._sample(tick, emit)
         self._threads.sweep(emit)
         self._sample(0, emit)
+        take_stock(self._tree, emit)
 
     def _sample(self, tick: int, emit: Emit) -> None:
         for source in self._sources:

@@ -15,6 +15,7 @@ class TaskStat(msgspec.Struct, frozen=True):
     major_faults: int
     run_ticks: int
     cpu: int
+    system_ticks: int
 
 
 def parse_stat(text: str) -> TaskStat | None:
@@ -31,6 +32,7 @@ def parse_stat(text: str) -> TaskStat | None:
         major_faults=int(field[12]),
         run_ticks=int(field[14]) + int(field[15]),
         cpu=int(field[39]),
+        system_ticks=int(field[15]),
     )
 
 

@@ -27,8 +27,9 @@ class Scraper:
         self._engine = engine
         self._reader = SignalReader(engine.metrics)
         self._lingers = False
-        self.saw_several = False
+        self.saw_several = self.saw_drafts = False
         self._latest: dict[str, float] = {}
+        self._refused_since_s: float | None = None
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -50,6 +51,11 @@ class Scraper:
         if thread := self._thread:
             self._thread = None
             thread.join(timeout=_TIMEOUT_S if patient else _INTERVAL_S)
+
+    def refused_for_s(self) -> float:
+        """How long every scrape has failed. One that timed out met a stalled server, not none."""
+        since_s = self._refused_since_s
+        return 0.0 if since_s is None or not self._thread else time.monotonic() - since_s
 
     def _run(self, emit: Emit) -> None:
         for count in itertools.count(1):
@@ -84,14 +90,20 @@ class Scraper:
         try:
             reply = self._address.get("/metrics", _TIMEOUT_S)
         except OSError as error:
+            self._note_refusal(not isinstance(error, TimeoutError))
             return f"/metrics failed: {error.strerror or error}"
         time_ns = now_ns()
+        self._note_refusal(reply.status != 200)
         if reply.status != 200:
             return f"/metrics answered HTTP {reply.status}"
         self._latest = self._reader.totals(reply.body)
         present = self._latest.get(Signal.RUNNING, 0) + self._latest.get(Signal.WAITING, 0)
         self.saw_several |= present > 1
+        self.saw_drafts |= self._latest.get(Signal.DRAFT_TOKENS, 0) > 0
         values = self._latest | self._reader.buckets(reply.body) if buckets else self._latest
         for name, value in values.items():
             emit(Metric(asked_ns, time_ns, name, value))
         return None if values else "/metrics has none of the engine's series"
+
+    def _note_refusal(self, refused: bool) -> None:
+        self._refused_since_s = (self._refused_since_s or time.monotonic()) if refused else None

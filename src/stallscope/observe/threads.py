@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from stallscope.observe import files
-from stallscope.observe.procstat import parse_stat
+from stallscope.observe.procstat import parse_stat, ticks_to_ns
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import NS_PER_S, now_ns
 from stallscope.run.tables import UNKNOWN, Emit, ThreadState, ThreadTime
@@ -15,6 +15,9 @@ _SWEEP_EVERY = 10
 _BUSY_SHARE = 0.02
 _STAYS_BUSY_NS = 3 * NS_PER_S
 _STATES_PER_SWEEP = 8
+# A thread that wanted a CPU for less of the last tick than this is looked at.
+_AWAKE_SHARE = 0.95
+_LOOKS_PER_TICK = 8
 
 _STATUS = re.compile(r"\n(Cpus_allowed_list|(?:non)?voluntary_ctxt_switches):\s*(\S+)")
 
@@ -35,6 +38,7 @@ class _Thread:
     busy_until_ns: int = 0
     described_ns: int = 0
     described_run_ns: int = UNKNOWN
+    major_faults: int = UNKNOWN
 
 
 class Threads:
@@ -47,6 +51,7 @@ class Threads:
         self._samples = 0
         self._swept_ns = 0
         self.waited_ns = 0
+        self.major_faults = 0
 
     def sample(self, emit: Emit) -> None:
         if self._samples % _SWEEP_EVERY == 0:
@@ -55,7 +60,8 @@ class Threads:
             for thread in self._busy:
                 self._read_times(thread, emit)
             if self._busy and self._samples % 3 == 0:
-                _describe(max(self._busy, key=lambda thread: thread.share), emit)
+                self._describe(max(self._busy, key=lambda thread: thread.share), emit)
+        self._catch_held(emit)
         self._samples += 1
 
     def sweep(self, emit: Emit) -> None:
@@ -70,10 +76,31 @@ class Threads:
             self._read_times(thread, emit)
         self._swept_ns = now_ns()
         self._busy = [t for t in threads if t.tid == t.pid or t.busy_until_ns > self._swept_ns]
+        self._busy.sort(key=lambda thread: -thread.run_ns)
         stale = [thread for thread in threads if thread.run_ns != thread.described_run_ns]
         stale.sort(key=lambda thread: (thread.described_ns, thread.busy_until_ns == 0))
         for thread in stale[:_STATES_PER_SWEEP] if self._samples else stale:
-            _describe(thread, emit)
+            self._describe(thread, emit)
+
+    def _catch_held(self, emit: Emit) -> None:
+        """A stopped thread moves no counter, so its state is all that tells of it."""
+        sleepy = [thread for thread in self._busy if thread.share < _AWAKE_SHARE]
+        for thread in sleepy[:_LOOKS_PER_TICK]:
+            stat, wchan = glance = _glance(thread)
+            state = stat.rpartition(")")[2][1:2]
+            # The threads of a frozen v2 cgroup look asleep.
+            if state in ("T", "t", "D") or "freez" in wchan:
+                thread.busy_until_ns = now_ns() + _STAYS_BUSY_NS
+                self._describe(thread, emit, glance)
+
+    def _describe(self, thread: _Thread, emit: Emit, glance: tuple[str, str] | None = None) -> None:
+        if (row := _read_state(thread.pid, thread.tid, *glance or _glance(thread))) is None:
+            return
+        if thread.major_faults != UNKNOWN:
+            self.major_faults += row.major_faults - thread.major_faults
+        thread.described_ns, thread.described_run_ns = row.time_ns, thread.run_ns
+        thread.major_faults = row.major_faults
+        emit(row)
 
     def _read_times(self, thread: _Thread, emit: Emit) -> None:
         fields = files.read(f"/proc/{thread.pid}/task/{thread.tid}/schedstat").split()
@@ -104,29 +131,32 @@ class Threads:
             self.waited_ns += wait_ns
 
 
-def _describe(thread: _Thread, emit: Emit) -> None:
+def _glance(thread: _Thread) -> tuple[str, str]:
+    """Its `stat` and its `wchan`, in quick succession: a wait for a page is short."""
     task = f"/proc/{thread.pid}/task/{thread.tid}"
-    stat = parse_stat(files.read(f"{task}/stat"))
+    return files.read(f"{task}/stat"), files.read(f"{task}/wchan")
+
+
+def _read_state(pid: int, tid: int, stat_text: str, wchan: str) -> ThreadState | None:
+    task, stat = f"/proc/{pid}/task/{tid}", parse_stat(stat_text)
     if stat is None:
-        return
+        return None
     status = dict(_STATUS.findall(files.read(f"{task}/status")))
     io = files.counters(files.read(f"{task}/io"))
-    thread.described_ns, thread.described_run_ns = now_ns(), thread.run_ns
-    emit(
-        ThreadState(
-            thread.described_ns,
-            thread.pid,
-            thread.tid,
-            stat.name,
-            stat.state,
-            wchan=files.read(f"{task}/wchan").removeprefix("0"),
-            cpu=stat.cpu,
-            allowed_cpus=status.get("Cpus_allowed_list", ""),
-            voluntary_switches=int(status.get("voluntary_ctxt_switches", UNKNOWN)),
-            involuntary_switches=int(status.get("nonvoluntary_ctxt_switches", UNKNOWN)),
-            minor_faults=stat.minor_faults,
-            major_faults=stat.major_faults,
-            read_bytes=io.get("read_bytes", UNKNOWN),
-            written_bytes=io.get("write_bytes", UNKNOWN),
-        )
+    return ThreadState(
+        now_ns(),
+        pid,
+        tid,
+        stat.name,
+        stat.state,
+        wchan=wchan.removeprefix("0"),
+        cpu=stat.cpu,
+        allowed_cpus=status.get("Cpus_allowed_list", ""),
+        voluntary_switches=int(status.get("voluntary_ctxt_switches", UNKNOWN)),
+        involuntary_switches=int(status.get("nonvoluntary_ctxt_switches", UNKNOWN)),
+        minor_faults=stat.minor_faults,
+        major_faults=stat.major_faults,
+        read_bytes=io.get("read_bytes", UNKNOWN),
+        written_bytes=io.get("write_bytes", UNKNOWN),
+        system_ns=ticks_to_ns(stat.system_ticks),
     )

@@ -2,6 +2,7 @@
 
 from stallscope.run import deep_tables as deep
 from stallscope.run import tables
+from stallscope.run.memory_tables import MEMORY_TABLES
 from stallscope.run.probe_tables import PROBE_TABLES
 
 # In the order written: an outcome reaches the disk after its request and all of its chunks.
@@ -22,6 +23,8 @@ TABLES: tuple[type[tables.Row], ...] = (
     tables.Gpu,
     tables.GpuCounters,
     tables.GpuProcess,
+    tables.PromptMatch,
+    *MEMORY_TABLES,
     *PROBE_TABLES,
     deep.CudaCall,
     deep.OffCpu,

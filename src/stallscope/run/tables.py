@@ -11,6 +11,8 @@ from typing import Annotated, ClassVar
 import msgspec
 
 UNKNOWN = -1
+# Between two readings of a thread. Not 0.1, which would keep in step with what throttles it.
+TICK_S = 0.093
 
 # For the tables that have a row for every token, or every event of a trace.
 Int32 = Annotated[int, "int32"]
@@ -93,6 +95,22 @@ class Outcome(Row, frozen=True):
     answer_ns: int = UNKNOWN
     counted_by: str = TokenSource.SERVER.value
     kernel_stamped: bool = False
+    draft_tokens: int = UNKNOWN
+    accepted_tokens: int = UNKNOWN
+
+
+class PromptMatch(Row, frozen=True):
+    """How one of a dataset's first prompts compares with the most alike before it.
+
+    Its first `matching_chars` are the same. After them, `repeated_chars` more are in both.
+    """
+
+    table = "prompt_matches"
+    class_name: str
+    ordinal: int
+    chars: int
+    matching_chars: int
+    repeated_chars: int
 
 
 class ClientTime(Row, frozen=True):
@@ -150,6 +168,8 @@ class ThreadTime(Row, frozen=True):
 
 
 class ThreadState(Row, frozen=True):
+    """Written now and then, and at every tick that finds the thread stopped or blocked."""
+
     table = "thread_states"
     time_ns: int
     pid: int
@@ -165,6 +185,7 @@ class ThreadState(Row, frozen=True):
     major_faults: int
     read_bytes: int
     written_bytes: int
+    system_ns: int = UNKNOWN
 
 
 class CgroupCpu(Row, frozen=True):

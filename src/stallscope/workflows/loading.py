@@ -19,7 +19,7 @@ from stallscope.load.tally import Tally
 from stallscope.load.workers import Assignment, run_in_workers
 from stallscope.run.manifest import Stage
 from stallscope.run.reader import read_run
-from stallscope.run.tables import Emit
+from stallscope.run.tables import Emit, PromptMatch
 from stallscope.run.writer import RunWriter
 
 _FLUSH_EVERY_S = 1.0
@@ -51,6 +51,9 @@ class Loading:
         return self.tally.server_gone or self.tally.worker_lost or self._writer.error is not None
 
     def warm_up(self) -> None:
+        for source in self._plan.sources:
+            for match in source.matches:
+                self._emit(PromptMatch(source.spec.name, *msgspec.structs.astuple(match)))
         self._run(self._driver.warm_up)
 
     def run_stages(self) -> None:

@@ -7,10 +7,12 @@ import numpy as np
 from stallscope.analysis.inside.members import NOBODY, Members
 from stallscope.analysis.inside.pauses import frontend_pids, paused_s, read_pauses
 from stallscope.analysis.series import Floats, Level, Total, ratio, run_seconds
-from stallscope.analysis.timeline import Holdup
+from stallscope.analysis.states import read_sightings
+from stallscope.analysis.timeline import Activity, Holdup
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.probe_tables import LoopTick, PauseKind
 from stallscope.run.reader import Run
+from stallscope.run.tables import TICK_S
 
 _SATURATED = 0.8
 _LATE_S = 0.003
@@ -32,6 +34,7 @@ class Frontend:
     working: Total
     blocked: Total
     collecting: Total
+    paused: Total
     running: Total
     heavy_share: float
     # When the engine got other clients' long prompts, in order, and their tokens.
@@ -41,6 +44,9 @@ class Frontend:
     def heavy_saturates(self) -> bool:
         """Without them the loop would not be saturated, and no backlog would form."""
         return self.heavy_share > 1 - _SATURATED
+
+    def stuck_s(self, starts_s: Floats, ends_s: Floats) -> Floats:
+        return self.working.between(starts_s, ends_s) + self.blocked.between(starts_s, ends_s)
 
     def holdups(self, starts_s: Floats, ends_s: Floats) -> dict[Holdup, Floats]:
         """The loop's work for the request itself is no loss: the quickest passage, if short."""
@@ -52,9 +58,12 @@ class Frontend:
         working_s = np.minimum(self.working.between(starts_s, ends_s) - gc_s, left_s - own_s)
         working_s = working_s.clip(min=0)
         to_heavy = self.heavy_saturates
+        # A sighting stands for one tick, and the pause may have begun up to a tick before it.
+        stopped = self.paused.between(starts_s - TICK_S, ends_s + TICK_S) > 0
         return {
             Holdup.GC: gc_s,
-            Holdup.BUSY: blocked_s + working_s * (not to_heavy),
+            Holdup.PAUSED: blocked_s * stopped,
+            Holdup.BUSY: blocked_s * ~stopped + working_s * (not to_heavy),
             Holdup.HEAVY_SAMPLING: working_s * to_heavy,
         }
 
@@ -93,6 +102,7 @@ def read_frontend(run: Run, members: Members) -> Frontend:
         working=total(time_s - stuck_s, on_cpu),
         blocked=total(time_s - stuck_s, 1 - on_cpu),
         collecting=paused_s(run, read_pauses(run, pids, PauseKind.GC)),
+        paused=read_sightings(run, ()).seconds[Activity.PAUSED],
         running=total(time_s - length_s, ratio(run_s, length_s)),
         heavy_share=_heavy_share(members),
         long_prompts=(members.arrived_s[long], tokens[long]),

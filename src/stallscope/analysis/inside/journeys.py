@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from stallscope.analysis.admission import Admission, Slots, place_free_s
+from stallscope.analysis.admission import Admission, Slots
+from stallscope.analysis.cap import cap_from_arrivals
 from stallscope.analysis.inside.frontend import Frontend
 from stallscope.analysis.inside.members import NOBODY, Members
 from stallscope.analysis.inside.periods import Periods
 from stallscope.analysis.inside.steps import Steps
 from stallscope.analysis.preemption import KV_FULL
 from stallscope.analysis.requests import Requests
-from stallscope.analysis.series import Flags, Floats, Ints, Total, groups
+from stallscope.analysis.series import Flags, Floats, Ints, Total, groups, place_free_s
 from stallscope.analysis.timeline import Intervals, Stay
 from stallscope.run.probe_tables import Setting
 
@@ -60,14 +61,18 @@ def follow_requests(
     arrived_s = _arrivals_s(requests, received_s, paused)
     left_s = np.clip(steps.delivered_s[ended], arrived_s, requests.last_s)
     started_s = np.clip(periods.begin_s[began], arrived_s, left_s)
+    through_s, cap = arrived_s, cap_from_arrivals(requests, arrived_s, frontend.stuck_s)
+    if cap:
+        capped_s = place_free_s(through_s, requests.last_s, cap).clip(requests.sent_s, through_s)
+        arrived_s = through_s - (capped_s - requests.sent_s)
     first_s = np.clip(periods.end_s[answered], started_s, left_s)
 
     waited = np.searchsorted(steps.start_s, received_s), began
     no_slot, no_room = _blocked_steps(steps, members, first_seat)
-    slot_s = np.clip(_last_of(no_slot, periods, *waited), arrived_s, started_s)
+    slot_s = np.clip(_last_of(no_slot, periods, *waited), through_s, started_s)
     slots = steps.settings.get(Setting.SLOTS, 0)
     free_s = place_free_s(first_s, left_s, slots)
-    own_slot_s = np.clip(free_s, arrived_s, slot_s)
+    own_slot_s = np.clip(free_s, through_s, slot_s)
     decodes = members.reduce(np.add, seats.steps * ~seats.prefill, 0)
     inbound = frontend.inbound_holdups(requests.sent_s, arrived_s)
     outbound = frontend.holdups(left_s, requests.last_s)
@@ -83,7 +88,7 @@ def follow_requests(
         holdups={kind: (inbound[kind], outbound.get(kind, 0 * left_s)) for kind in inbound},
     )
     limit = Slots(slots, "its setting") if slots > 0 else None
-    return Admission(limit, arrived_s, own_slot_s, slot_s, started_s), stay
+    return Admission(limit, cap, arrived_s, through_s, own_slot_s, slot_s, started_s), stay
 
 
 def _arrivals_s(requests: Requests, received_s: Floats, paused: Total) -> Floats:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.analysis.host import HostLoss
 from stallscope.analysis.inside.device import DeviceWork
 from stallscope.analysis.inside.pauses import engine_pids, paused_s, read_pauses
 from stallscope.analysis.inside.periods import Periods
@@ -24,13 +23,6 @@ PAUSES = {
     PauseKind.COMPILE: Activity.COMPILING,
     PauseKind.GC: Activity.GC,
 }
-HOST_LOSSES = (
-    Activity.THROTTLED,
-    Activity.CPU_WAIT,
-    Activity.OWN_THREADS,
-    Activity.STOLEN,
-    Activity.UNEXPLAINED,
-)
 
 _GRAPH_LAUNCH_S = 80e-6
 # Host code slows down when the CPU's caches are cold: after other processes had the CPU, and
@@ -197,8 +189,3 @@ def _explain_absence(
     why = {a: counters[a].between(*nearby) for a in counters if a is not Activity.UNEXPLAINED}
     whole_s = np.maximum(periods.total(away_s).between(*nearby), sum(why.values(), 0.0 * away_s))
     return {activity: away_s * ratio(seconds, whole_s) for activity, seconds in why.items()}
-
-
-def as_totals(edges: Floats, loss: HostLoss) -> dict[Activity, Total]:
-    parts = zip(HOST_LOSSES, vars(loss).values(), strict=True)
-    return {activity: Total.of_slices(edges, seconds) for activity, seconds in parts}

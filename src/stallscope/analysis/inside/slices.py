@@ -4,19 +4,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from stallscope.analysis.activity import HOST_LOSSES
 from stallscope.analysis.admission import Admission
 from stallscope.analysis.gpus import GpuNeighbours
-from stallscope.analysis.host import Host, HostLoss, explain_host
-from stallscope.analysis.inside import losses as accounting
+from stallscope.analysis.host import Host, explain_host
 from stallscope.analysis.inside.engine import Inside, cost_steps, read_records
 from stallscope.analysis.inside.journeys import follow_requests
-from stallscope.analysis.inside.losses import HOST_LOSSES
 from stallscope.analysis.inside.members import NOBODY
 from stallscope.analysis.inside.pauses import engine_pids, paused_s, read_pauses
 from stallscope.analysis.inside.periods import Periods
 from stallscope.analysis.progress import Progress
+from stallscope.analysis.readings import Slicer
 from stallscope.analysis.requests import Requests, prompt_sizes
-from stallscope.analysis.series import Floats, Level, ratio
+from stallscope.analysis.series import Floats, Level, Total, ratio
 from stallscope.analysis.stepcost import BatchHints
 from stallscope.analysis.timeline import (
     Activity,
@@ -59,7 +59,7 @@ def look_inside(
     slices = _cut(periods, admission, stay)
     during = (periods.end_s > slices.edges[0]) & (periods.begin_s < slices.edges[-1])
     host = explain_host(run, slices.edges, slices.busy_s, device_timed=steps.device is not None)
-    counters = accounting.as_totals(slices.edges, host.loss) if host else {}
+    counters = {a: Total.of_slices(slices.edges, s) for a, s in host.loss.items()} if host else {}
     accelerated = bool(steps.device or (host and host.uses_accelerator))
     hints = BatchHints(sent, run.manifest.server.output_layer_share, accelerated, alone=True)
     inside = cost_steps(run, records, requests, during, counters, neighbours, hints)
@@ -87,7 +87,11 @@ def _timeline(
     # The engine had a request of ours, and was in no step.
     seconds[Activity.UNEXPLAINED] += (slices.busy_s - sum(seconds.values())).clip(min=0)
     if host:
-        loss = HostLoss(*(seconds[activity] for activity in HOST_LOSSES))
+        stalls = host.sightings.name(
+            Slicer(slices.edges, slices.busy_s), seconds.pop(Activity.UNEXPLAINED)
+        )
+        seconds |= {kind: seconds.get(kind, 0.0) + lost_s for kind, lost_s in stalls.items()}
+        loss = {activity: seconds[activity] for activity in HOST_LOSSES}
         gpu_busy_s = slices.of(inside.device.busy_s) if inside.device else host.gpu_busy_s
         host = replace(host, loss=loss, gpu_busy_s=gpu_busy_s)
     stepping = (batches.our_streams > 0).astype(float)

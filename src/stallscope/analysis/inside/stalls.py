@@ -30,6 +30,10 @@ _CAUSES = {
     Activity.HEAVY_SAMPLING: "heavy-sampling",
     Activity.THROTTLED: "cpu-quota",
     Activity.CPU_WAIT: "cpu-contention",
+    Activity.OVERSUBSCRIBED: "thread-oversubscription",
+    Activity.PAUSED: "process-paused",
+    Activity.PAGING: "page-faults",
+    Activity.STORAGE: "storage-latency",
     Activity.GC: "gc-pause",
     Activity.COMPILING: "jit-compile",
     Activity.LAUNCHING: "launch-bound",
@@ -120,7 +124,9 @@ def _stuck_loop(run: Run, timeline: Timeline, inside: Inside, least_s: float) ->
         span_s = float(stuck.times[i]), float(stuck.times[i + 1])
         victims = _present(requests.sent_s, requests.last_s, *span_s)
         half_s = (span_s[1] - span_s[0]) / 2
-        if frontend.collecting.between(*span_s) > half_s:
+        if frontend.paused.between(*span_s) > half_s:
+            yield _Spell(*span_s, "process-paused", "the API server", victims)
+        elif frontend.collecting.between(*span_s) > half_s:
             yield _Spell(*span_s, "gc-pause", PauseKind.GC, victims)
         elif frontend.heavy_saturates and frontend.working.between(*span_s) > half_s:
             before = inside.batches.heavy[: inside.periods.at(stuck.times[i : i + 1])[0] + 1]

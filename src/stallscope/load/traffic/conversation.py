@@ -133,8 +133,9 @@ class Conversation:
             body["stream_options"] = ours["stream_options"] | options
         body = _with_extra(ours | body, self._source.extra_body)
         if self._most_tokens:
+            tokens = min(asked_tokens(body) or self._most_tokens, self._most_tokens)
             body.pop("max_completion_tokens", None)
-            body["max_tokens"] = self._most_tokens
+            body["max_tokens"] = tokens
         return Post(
             _PATHS["chat" if "messages" in body else "completions"],
             msgspec.json.encode(with_opening(body, isolation.mark) if isolation.mark else body),

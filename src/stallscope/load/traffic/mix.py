@@ -14,6 +14,7 @@ from stallscope.load.datasets.bodies import checked_fields
 from stallscope.load.datasets.reader import Dataset, read_dataset
 from stallscope.load.options import Load
 from stallscope.load.traffic.lengths import Lengths, parse_lengths
+from stallscope.load.traffic.matching import Match, compare_prompts, have_text_in_common
 from stallscope.run.manifest import RequestClass
 
 _MAX_CLASSES = 32
@@ -42,11 +43,17 @@ class Source:
         given = self.spec.output_tokens
         return None if given is None else parse_lengths("output-tokens", given)
 
+    @cached_property
+    def matches(self) -> list[Match]:
+        """Empty unless the dataset's prompts have enough in common for a cache to matter."""
+        matches = compare_prompts(self.dataset.entries) if self.dataset else []
+        return matches if have_text_in_common(matches) else []
+
     @property
     def shares(self) -> bool:
-        """Whether prompts start alike on purpose."""
+        """Whether prompts are alike on purpose."""
         blocks = self.dataset is not None and self.dataset.block_tokens is not None
-        return self.spec.prefix_tokens > 0 or self.spec.turns > 1 or blocks
+        return self.spec.prefix_tokens > 0 or self.spec.turns > 1 or blocks or bool(self.matches)
 
 
 def read_sources(load: Load) -> tuple[Source, ...]:

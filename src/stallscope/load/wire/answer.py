@@ -25,6 +25,7 @@ class Answer:
         self.latest_ns = self.answer_ns = UNKNOWN
         self.prompt_tokens = self.cached_tokens = UNKNOWN
         self.prefill_ns = self.decode_ns = UNKNOWN
+        self.draft_tokens = self.accepted_tokens = UNKNOWN
         self.text: list[str] = []
         self._request, self._emit, self._keep_text = request, emit, keep_text
         self._sequences: dict[int, _Sequence] = {}
@@ -126,6 +127,9 @@ class Answer:
             counted = timings.predicted_n or 0
             self.prefill_ns = _to_ns(timings.prompt_ms)
             self.decode_ns = _to_ns(timings.predicted_ms)
+            if timings.draft_n:
+                self.draft_tokens = timings.draft_n
+                self.accepted_tokens = timings.draft_n_accepted or 0
         if metrics := event.metrics:
             self.prefill_ns = _to_ns(metrics.time_to_first_token_ms)
             self.decode_ns = _to_ns(metrics.generation_time_ms)

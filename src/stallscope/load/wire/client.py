@@ -42,6 +42,7 @@ class Reply:
     failure: Failure | None
     text: str
     tokens: int
+    drafted: bool = False
 
 
 @dataclass(frozen=True)
@@ -147,9 +148,12 @@ class Client:
                 answer_ns=answer.answer_ns,
                 counted_by=source.value,
                 kernel_stamped=connection.kernel_stamped,
+                draft_tokens=answer.draft_tokens,
+                accepted_tokens=answer.accepted_tokens,
             )
         )
-        return Reply(failure, text, answer.tokens if tokens == UNKNOWN else tokens)
+        tokens = answer.tokens if tokens == UNKNOWN else tokens
+        return Reply(failure, text, tokens, drafted=answer.draft_tokens > 0)
 
 
 def _kind_of(error: OSError) -> str:

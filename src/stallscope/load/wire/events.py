@@ -49,6 +49,8 @@ class Timings(msgspec.Struct, gc=False):
     prompt_ms: _Millis | None = None
     predicted_ms: _Millis | None = None
     predicted_n: _Tokens | None = None
+    draft_n: _Tokens | None = None
+    draft_n_accepted: _Tokens | None = None
 
 
 class RequestMetrics(msgspec.Struct, gc=False):

@@ -1,0 +1,51 @@
+"""The server was stopped from outside: by a signal, a debugger or the cgroup freezer."""
+
+from collections import Counter
+
+from stallscope.analysis.activity import Activity
+from stallscope.analysis.states import FROZEN
+from stallscope.causes.host.scene import Charge, HostScene
+from stallscope.run.tables import Process, ThreadState
+
+_HOW = {
+    "signal": (
+        "stopped by a signal (state T)",
+        "Find what sends it SIGSTOP, such as cpulimit, a job scheduler or a checkpoint script.",
+    ),
+    "tracer": (
+        "stopped by a tracer (state t)",
+        "Detach the debugger or profiler that TracerPid in /proc/PID/status names; give py-spy "
+        "--nonblocking.",
+    ),
+    "freezer": (
+        "in a frozen cgroup",
+        "Find what writes to its cgroup.freeze or freezer.state, such as docker pause, systemctl "
+        "freeze, a checkpoint or a platform that suspends idle containers.",
+    ),
+}
+
+
+def process_paused(scene: HostScene) -> Charge:
+    run, rows = scene.run, scene.host.sightings.rows[Activity.PAUSED]
+    pids, states, places = (
+        run.column(ThreadState, name)[rows] for name in ("pid", "state", "wchan")
+    )
+    if not len(pids):
+        return Charge("process-paused", Activity.PAUSED, "", "", "no thread was seen stopped")
+    how = Counter(map(_how, states, places)).most_common(1)[0][0]
+    names = {process.pid: process.name for process in run.rows(Process)}
+    who = ", ".join(f"{names.get(pid, '?')} (pid {pid})" for pid in sorted(set(pids.tolist()))[:3])
+    seen_s = scene.gained(scene.host.sightings.seconds[Activity.PAUSED])
+    return Charge(
+        "process-paused",
+        Activity.PAUSED,
+        evidence=f"{who} was {_HOW[how][0]} for about {seen_s:.1f} s, in which it neither ran nor "
+        "waited for a CPU.",
+        advice=_HOW[how][1],
+        alibi=f"the engine was stopped for {scene.share(Activity.PAUSED):.0%} of its busy time",
+        culprit=who,
+    )
+
+
+def _how(state: str, place: str) -> str:
+    return "freezer" if FROZEN.search(place) else "tracer" if state == "t" else "signal"

@@ -1,0 +1,26 @@
+"""The server's memory on the host."""
+
+from stallscope.analysis.memory import ProcessFootprint
+from stallscope.causes.findings import size
+
+_KINDS = {
+    "anonymous_bytes": "anonymous",
+    "file_bytes": "of files",
+    "shared_bytes": "shared",
+    "swapped_bytes": "swapped",
+}
+_AMONG = {"locked_bytes": "locked", "pinned_bytes": "pinned"}
+_NOTICEABLE_BYTES = 10**6
+
+
+def host_memory_line(processes: tuple[ProcessFootprint, ...]) -> str | None:
+    """PSS splits a shared page among its users, so unlike RSS it may be added up."""
+
+    def totals(kinds: dict[str, str]) -> str:
+        sums = {name: sum(getattr(p, kind) or 0 for p in processes) for kind, name in kinds.items()}
+        return ", ".join(f"{size(n)} {name}" for name, n in sums.items() if n >= _NOTICEABLE_BYTES)
+
+    if not (held := totals(_KINDS)):
+        return None
+    among = f"; of that {fixed}" if (fixed := totals(_AMONG)) else ""
+    return f"Host memory (PSS of {len(processes)} process(es)): {held}{among}."
