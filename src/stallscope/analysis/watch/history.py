@@ -1,6 +1,7 @@
 """The whole watch in a fixed number of bins, which grow longer as it does."""
 
 import math
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -13,7 +14,7 @@ MAX_BINS = 240
 class History(msgspec.Struct):
     """Each series has its seconds in each bin. One that ends early has none after that."""
 
-    bin_s: float = 0.5
+    bin_s: Annotated[float, msgspec.Meta(ge=0.5, le=1e18)] = 0.5
     series: dict[str, list[float]] = {}
 
     def add(self, edges: Floats, amounts: dict[str, Floats]) -> None:

@@ -41,7 +41,6 @@ class Pace:
     to show for it. `streams` stood still for the reading."""
 
     step_s: float
-    batch: float
     reading_s: Floats
     frozen_s: Floats
     streams: Floats
@@ -86,26 +85,26 @@ def find_pace(ticks: Ticks, edges: Floats, work_s: Floats) -> Pace | None:
     batch = max(weighted_quantile(ticks.batch[plain], ticks.steps[plain], 0.5), 1.0)
     # On a CPU, a larger batch can take longer in proportion.
     due_s = step_s * (ticks.batch / batch).clip(min=1)
-    stalled = took_s > _STALL_FACTOR * due_s * ticks.steps.clip(min=1)
-    behind_s = np.where(stalled, took_s - due_s * ticks.steps, 0.0)
+    each_s = took_s / ticks.steps.clip(min=1)
+    stalled, behind_s = each_s > _STALL_FACTOR * step_s, (took_s - due_s * ticks.steps).clip(min=0)
     reading_s, frozen_s, streams = (np.zeros(len(took_s)) for _ in range(3))
     long_tokens = 0.0
     for start, end in spells(stalled):
         # A prompt is counted with its first token, which may be just after the stall.
         spell, until = slice(start, end), slice(start, end + 1)
         tokens, lost_s = ticks.long_tokens[until].sum(), behind_s[spell].sum()
-        if lost_s < LONG_PROMPT_STEPS * step_s:
+        if lost_s <= LONG_PROMPT_STEPS * step_s:
             continue
         if tokens >= LONG_PROMPT_TOKENS:
-            reading_s[spell], streams[spell] = behind_s[spell], ticks.streams[spell].min()
+            reading_s[spell], streams[spell] = behind_s[spell], ticks.streams[spell]
             long_tokens += tokens
         elif end < len(took_s):
             # A token of a prompt never takes longer than a whole step of one stream.
             prompts_s = ticks.prompt_tokens[until].sum() * step_s
-            frozen_s[spell] = behind_s[spell] * max(1 - prompts_s / lost_s, 0)
+            beyond_doubt = each_s[spell] > _STALL_FACTOR * due_s[spell]
+            frozen_s[spell] = behind_s[spell] * beyond_doubt * max(1 - prompts_s / lost_s, 0)
     return Pace(
         step_s,
-        batch,
         reading_s=spread_over(ticks.time_s, reading_s, edges, work_s),
         frozen_s=spread_over(ticks.time_s, frozen_s, edges, work_s),
         streams=Level(ticks.time_s, np.append(streams, 0.0)).at((edges[:-1] + edges[1:]) / 2),

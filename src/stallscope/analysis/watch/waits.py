@@ -37,7 +37,7 @@ def find_waits(stretch: Stretch, metrics: Metrics, slots: int | None) -> Waits:
     busy = stretch.busy_s > 0
     most = slots or float(stretch.running[busy].max(initial=0))
     full = _near(stretch, busy & (stretch.running >= _FULL_SHARE * most), _NEAR_S)
-    no_room = _cache_full(stretch, metrics) & ~(full & bool(slots))
+    no_room = _cache_full(stretch, metrics)
     reading_s = stretch.lost.get(Activity.LONG_PREFILL, np.zeros_like(queued_s))
     # A request that has no slot would wait as long for any other work.
     for_slot = full & ~no_room & (stretch.running > 0)

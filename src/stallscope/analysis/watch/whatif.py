@@ -27,7 +27,7 @@ class WhatIf:
         census = stretch.presence.census if stretch.presence else None
         # Clients that wait for each answer send faster to a faster engine, so their queue stays.
         arrives_anyway = census is not None and not is_steady(census)
-        end_s = stretch.edges[-1]
+        end_s = float(stretch.edges[-1])
         self._queue = rebuild_queue(census, end_s) if census and arrives_anyway else None
 
     def without(self, activities: Collection[Activity], backlog: int | None = None) -> Outcome:

@@ -22,7 +22,7 @@ def post_accounts(
     def without(name: str, activities: Collection[Activity]) -> Outcome:
         outcome = what_if.without(activities, before.get(name))
         if outcome.backlog is not None:
-            ledger.backlogs[name] = int(outcome.backlog)
+            ledger.backlogs[name] = outcome.backlog
         return outcome
 
     total_s = float((stretch.held * stretch.busy_s).sum()) + stretch.asleep_s

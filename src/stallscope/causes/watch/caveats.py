@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from stallscope.analysis.budget import State
+from stallscope.analysis.stepcost import cheapest_step_tokens
+from stallscope.analysis.watch.pace import STEP_COUNTERS
 from stallscope.analysis.watch.stretch import Basis
 from stallscope.causes.ranking import NOTICEABLE_SHARE
 from stallscope.causes.watch.ledger import Ledger
@@ -26,6 +28,8 @@ _ENDINGS = {
 # Restarts do not come this often; a balancer that takes turns among replicas does.
 _RESETS_PER_S = 0.05
 _LEAST_RESETS = 3
+_HEAVY_STEPS = 1.5
+_PRICE = "`stallscope diagnose` can say what that costs."
 
 
 def has_mixed_replicas(ledger: Ledger) -> bool:
@@ -39,6 +43,22 @@ def nameless_losses(ledger: Ledger, basis: Basis) -> list[str]:
         for state in sorted(shares, key=lambda state: -shares[state])
         if shares[state] >= NOTICEABLE_SHARE
     ]
+
+
+def unpriced(ledger: Ledger) -> Iterator[str]:
+    """What may well cost time, though a watch cannot say how much."""
+    for seconds, what in (
+        (ledger.gpu_shared_s, f"{ledger.gpu_neighbour} also used the GPU"),
+        (ledger.gpu_slowed_s, "The GPU's clock was held down"),
+    ):
+        if seconds > NOTICEABLE_SHARE * ledger.busy_s:
+            yield f"{what} in {seconds / ledger.busy_s:.0%} of the busy time. {_PRICE}"
+    gains, on_cpu = ledger.gains, bool(ledger.host_busy_s and not ledger.accelerated)
+    steps = max(gains.get(name, 0.0) for name in STEP_COUNTERS)
+    tokens = gains.get(Signal.PROMPT_TOKENS, gains.get(Signal.COMPUTED_PROMPT_TOKENS, 0.0))
+    tokens -= gains.get(Signal.CACHED_PROMPT_TOKENS, 0.0)
+    if steps and tokens > _HEAVY_STEPS * cheapest_step_tokens(on_cpu=on_cpu) * steps:
+        yield f"A step read {tokens / steps:,.0f} prompt tokens on average. {_PRICE}"
 
 
 def warnings(manifest: WatchManifest, ledger: Ledger, coverage: Coverage) -> Iterator[str]:
@@ -57,10 +77,9 @@ def warnings(manifest: WatchManifest, ledger: Ledger, coverage: Coverage) -> Ite
     elif ledger.resets:
         yield f"The counters were reset {ledger.resets} time(s), and were counted on from zero."
     if ledger.unreadable:
-        yield (
-            f"{ledger.unreadable} segment(s) are left out: they could not be read, or lack the "
-            "metrics that the others have."
-        )
+        yield f"{ledger.unreadable} segment(s) could not be read, and are left out."
+    if ledger.ungauged and ledger.basis is Basis.REQUESTS:
+        yield f"{ledger.ungauged} segment(s) have no metrics, and count one request at a time."
     if ledger.damaged:
         yield f"In {ledger.damaged} segment(s), a table was cut or changed after it was written."
 
@@ -81,7 +100,7 @@ def not_seen(manifest: WatchManifest, ledger: Ledger, basis: Basis) -> Iterator[
         )
     if basis is Basis.REQUESTS and f"{Signal.E2E_S}.count" not in ledger.gains:
         yield "each request's latency (this engine counts none, so their number is a lower bound)"
-    if not ledger.steps:
+    if ledger.busy_s and not ledger.steps:
         unlock = engine_named(manifest.server.engine).advice.start_probe
         yield (
             "engine steps (counted twice a second at best, so shorter stalls pass as work; "

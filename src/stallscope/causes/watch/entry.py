@@ -5,9 +5,10 @@ import numpy as np
 
 from stallscope.analysis.activity import Activity
 from stallscope.analysis.budget import State
+from stallscope.analysis.gpus import find_gpu_neighbours, held_back
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.watch.figures import count_resets, counters
-from stallscope.analysis.watch.stretch import Stretch, read_stretch
+from stallscope.analysis.watch.stretch import Basis, Stretch, read_stretch
 from stallscope.analysis.watch.waits import find_waits
 from stallscope.causes.watch.accounts import post_accounts
 from stallscope.causes.watch.incidents import Names, find_incidents, note_incident
@@ -40,14 +41,12 @@ def enter_segment(ledger: Ledger, run: Run, watch_started_ns: int) -> float:
 
     at_s = max((run.manifest.started_ns - watch_started_ns) / NS_PER_S, 0.0)
     _enter_coverage(ledger, sitting, at_s)
-    if ledger.basis is not stretch.basis and ledger.total_s:
-        # Busy seconds cannot be added to request-seconds.
-        ledger.unreadable += 1
-        return 0.0
-    ledger.basis = stretch.basis
+    ledger.ungauged += stretch.basis is Basis.BUSY
+    if ledger.basis is not Basis.REQUESTS:
+        ledger.basis = stretch.basis
     post_accounts(ledger, stretch, charges, crowded, at_s)
     _enter_budget(ledger, sitting, at_s)
-    _enter_engine(ledger, stretch)
+    _enter_engine(ledger, run, stretch)
     for incident in incidents:
         note_incident(ledger, msgspec.structs.replace(incident, start_s=at_s + incident.start_s))
     # What led up to a server's death is worth as much as a stall of all that time.
@@ -103,9 +102,15 @@ def _enter_budget(ledger: Ledger, sitting: Sitting, at_s: float) -> None:
     ledger.history.add(at_s + stretch.edges, series)
 
 
-def _enter_engine(ledger: Ledger, stretch: Stretch) -> None:
+def _enter_engine(ledger: Ledger, run: Run, stretch: Stretch) -> None:
     busy_s = float(stretch.busy_s.sum())
     ledger.busy_s += busy_s
+    neighbours = find_gpu_neighbours(run, 0, stretch.edges[-1])
+    if neighbours.busiest:
+        ledger.gpu_shared_s += float(stretch.busy_s[neighbours.busy_near(stretch.edges[1:])].sum())
+        ledger.gpu_neighbour = neighbours.busiest[0][0]
+    if len(lowered := held_back(run)):
+        ledger.gpu_slowed_s += busy_s * float((lowered > 0).mean())
     if host := stretch.host:
         ledger.host_busy_s += busy_s
         ledger.on_cpu_s += max(float(host.run_s.sum()), 0.0)

@@ -43,6 +43,7 @@ class Ledger(msgspec.Struct):
     segments: Number = 0
     unreadable: Number = 0
     damaged: Number = 0
+    ungauged: Number = 0
     basis: Basis | None = None
     until_s: Amount = 0.0
     watched_s: Amount = 0.0
@@ -66,6 +67,10 @@ class Ledger(msgspec.Struct):
     on_cpu_s: Amount = 0.0
     on_gpu_s: Amount | None = None
     accelerated: bool = False
+    # The part in which another process had the GPU too, and in which its clock was held down.
+    gpu_shared_s: Amount = 0.0
+    gpu_neighbour: str = ""
+    gpu_slowed_s: Amount = 0.0
     gains: dict[str, Amount] = {}
     incident_count: Number = 0
     incidents: list[Incident] = []

@@ -19,7 +19,7 @@ from stallscope.run.reader import Run
 
 # What one more stream adds to a step, as a share of a step of one: likely, most and least.
 _SLOPE_ON_GPU = (0.05, 0.25, 0.0)
-_SLOPE_ON_CPU = (0.6, 1.0, 0.1)
+_SLOPE_ON_CPU = (0.6, 1.0, 0.0)
 _SLOPE_UNSEEN = (0.3, 1.0, 0.0)
 
 
@@ -77,6 +77,8 @@ def _queueing(sitting: Sitting) -> Crowding:
     advice = f"To start requests sooner, {sitting.advice.more_slots}."
     if stretch.host and not stretch.host.uses_accelerator:
         advice += " A CPU gains little from larger batches: to finish them sooner, add a replica."
+    elif not stretch.host:
+        advice += " But first watch on its host: an engine that is slowed there has a queue too."
     return Crowding(
         "queueing",
         float(waits.slot_s.sum()),
@@ -101,11 +103,13 @@ def _kv_preemption(sitting: Sitting) -> Crowding:
 def _prefill_interference(sitting: Sitting, tokens: float) -> Crowding:
     stretch, waits = sitting.stretch, sitting.waits
     lost_s = float((waits.streams_s + waits.behind_prompts_s).sum())
+    share = float(ratio(lost_s, (stretch.held * stretch.busy_s).sum()))
     reading_s = float(stretch.lost[Activity.LONG_PREFILL].sum())
     return Crowding(
         "prefill-interference",
         lost_s,
-        (lost_s, lost_s * 0.7, lost_s * 1.15),
+        # Only stalls are counted, so the gain may be as large again.
+        (lost_s, lost_s * 0.7, lost_s * (2 - share)),
         f"The engine fell {duration(reading_s)} behind its pace while it read {tokens:,.0f} tokens "
         "of long prompts, and other requests waited for that.",
         "Send the requests with long prompts to another replica or a prefill instance; the "

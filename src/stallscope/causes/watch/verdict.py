@@ -39,6 +39,7 @@ def conclude(
     if judged:
         ranking = rank_accounts(ledger, basis, lambda at_s: _date(manifest, at_s))
     nameless = caveats.nameless_losses(ledger, basis) if judged else []
+    doubts = [*nameless, *caveats.unpriced(ledger)] if judged else []
     incidents = tuple(
         msgspec.structs.replace(i, time=_date(manifest, i.start_s), detail=kept.get(i.segment))
         for i in ledger.incidents
@@ -60,13 +61,13 @@ def conclude(
         prefix_cache=_prefix_cache(ledger),
         timestamps="engine",
         engine_histograms=histograms(ledger.gains),
-        warnings=(*caveats.warnings(manifest, ledger, coverage), *nameless),
-        verdict=_sentence(ledger, basis, ranking, nameless, judged)
+        warnings=(*caveats.warnings(manifest, ledger, coverage), *doubts),
+        verdict=_sentence(ledger, basis, ranking, doubts, judged)
         + _of_incidents(ledger, incidents),
         budget=tuple(line for line in _budget(ledger) if line.seconds > 1e-6),
         findings=ranking.findings,
         ruled_out=ranking.ruled_out,
-        limit=_limit(ledger) if judged and not (ranking.findings or nameless) else None,
+        limit=_limit(ledger) if judged and not (ranking.findings or doubts) else None,
         not_seen=tuple(caveats.not_seen(manifest, ledger, basis)),
         unexplained_share=ledger.in_state(State.UNEXPLAINED) / ledger.total_s if judged else None,
         joint_speedup=ranking.joint_speedup if judged else None,
@@ -143,7 +144,7 @@ def _limit(ledger: Ledger) -> Limit | None:
 
 
 def _sentence(
-    ledger: Ledger, basis: Basis, ranking: Ranking, nameless: list[str], judged: bool
+    ledger: Ledger, basis: Basis, ranking: Ranking, doubts: list[str], judged: bool
 ) -> str:
     watched = f"In {span(ledger.watched_s)}"
     if caveats.has_mixed_replicas(ledger):
@@ -158,8 +159,8 @@ def _sentence(
     if ranking.findings:
         best = ranking.findings[0]
         return f"{opening}, and {best.lost_share:.0%} of {basis} went to {best.cause}."
-    if nameless:
-        return f"{opening}. No known cause was found, but {nameless[0]}"
+    if doubts:
+        return f"{opening}. No cause was proved. {doubts[0]}"
     if ledger.host_busy_s < ledger.busy_s / 2:
         return f"{opening}. No cause was found, but the engine's host was not seen."
     return f"{opening}, and nothing that was seen cost a noticeable share."

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 DEFAULT_DISK_MB = 500
 
-_DISK_MB = (1, 10**9)
+_DISK_MB = (5, 10**9)
 _DURATION_S = (0.5, 10**9)
 _TIMEOUT_S = 20.0
 
@@ -66,7 +66,7 @@ def watch(
     record_watch(path, finder, Limits(duration, int(max_disk_mb * 1e6)))
     from stallscope.workflows.watch.summary import analyse_watch
 
-    return analyse_watch(path, path if html else None)
+    return analyse_watch(path, path if html else None, anew=False)
 
 
 def record_watch(path: Path, finder: Finder, limits: Limits) -> None:

@@ -66,12 +66,15 @@ class Recorder:
         """Through one life of the server."""
         self._keep_away(target)
         relay = Relay()
-        scraper = Scraper(target.direct, target.engine) if target.direct else None
-        if scraper:
-            scraper.start(relay.emit)
-        segment, ending = None, None
+        scraper: Scraper | None = None
+        segment: Segment | None = None
+        ending = None
         try:
             while ending is None:
+                # A page that failed as the server came up may work by now.
+                if target.direct and (scraper is None or scraper.missing):
+                    scraper = Scraper(target.direct, target.engine)
+                    scraper.start(relay.emit)
                 self._number += 1
                 missing = tuple(scraper.missing) if scraper else ()
                 previous, segment = segment, Segment(self._path, self._number, target, missing)

@@ -46,13 +46,17 @@ class Summary:
         return cost_s
 
 
-def analyse_watch(path: Path, page_directory: Path | None) -> WatchDiagnosis:
-    """Of a whole watch, which may have been killed or still be running, or of one segment."""
+def analyse_watch(path: Path, page_directory: Path | None, *, anew: bool = True) -> WatchDiagnosis:
+    """Of a whole watch, which may have been killed or still be running, or of one segment.
+
+    The sums are made `anew` only if no segment was deleted.
+    """
     with reading(path):
         alone = command_of(path) == SEGMENT_COMMAND
-        manifest, ledger = _read_segment(path) if alone else _read_watch(path)
+        manifest, ledger = _read_segment(path) if alone else _read_watch(path, anew)
         kept = {n: run_name(path / segment_name(n)) for n in stored_segments(path)}
-    result = conclude(manifest, ledger, run_name(path), kept)
+    name = run_name(path)
+    result = conclude(manifest, ledger, name, {ledger.last_segment: name} if alone else kept)
     if page_directory is None:
         return result
     from stallscope.report.watch import render_watch_page
@@ -60,11 +64,13 @@ def analyse_watch(path: Path, page_directory: Path | None) -> WatchDiagnosis:
     return with_page(result, render_watch_page(result), page_directory)
 
 
-def _read_watch(path: Path) -> tuple[WatchManifest, Ledger]:
+def _read_watch(path: Path, anew: bool) -> tuple[WatchManifest, Ledger]:
     manifest = read_manifest(path, WatchManifest)
     summary = Summary(path, manifest.started_ns)
-    summary.ledger = _stored_ledger(path / SUMMARY_FILE)
-    for number in stored_segments(path):
+    stored, numbers = _stored_ledger(path / SUMMARY_FILE), stored_segments(path)
+    if not anew or sum(number <= stored.last_segment for number in numbers) < stored.last_segment:
+        summary.ledger = stored
+    for number in numbers:
         if number > summary.ledger.last_segment:
             summary.fold(number)
     return manifest, summary.ledger

@@ -10,7 +10,7 @@ from stallscope.engines.catalogue import KNOWN, OTHER
 from stallscope.engines.discovery import discover
 from stallscope.engines.engine import Engine
 from stallscope.engines.settings import with_command_line
-from stallscope.errors import InputError
+from stallscope.errors import InputError, ServerError
 from stallscope.observe.listener import check_pid, command_line, find_server
 from stallscope.run.manifest import Blindspot, Server
 from stallscope.workflows.instruments import Access, Instruments
@@ -18,6 +18,7 @@ from stallscope.workflows.instruments import Access, Instruments
 # A batch job may embed an engine, whose processes then have the usual names.
 _JOB = replace(OTHER, roles={name: role for e in KNOWN for name, role in e.roles.items()})
 _NOWHERE = Address(secure=False, host="", port=0)
+_NOT_FOR_A_WATCH = ", or name the model with --model"
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ class Finder:
         """Raises ServerError while the server does not answer."""
         if self._address is None:
             return Target(None, _JOB, Server("", _JOB.name, models=self._job_name()), self._named)
-        found = discover(self._address, None, timeout_s, self._metrics)
+        try:
+            found = discover(self._address, None, timeout_s, self._metrics)
+        except ServerError as error:
+            raise ServerError(str(error).removesuffix(_NOT_FOR_A_WATCH)) from error
         direct = self._metrics or self._address
         if self._named and not _alive(self._named):
             self._named = self._successor() or self._named

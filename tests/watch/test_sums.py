@@ -1,0 +1,139 @@
+"""What holds for any readings, and for any number of segments."""
+
+import tempfile
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stallscope.analysis.watch.history import MAX_BINS, History
+from stallscope.causes.watch.entry import enter_segment
+from stallscope.causes.watch.incidents import note_incident
+from stallscope.causes.watch.ledger import MAX_INCIDENTS, Ledger
+from stallscope.causes.watch.results import Incident
+from stallscope.causes.watch.verdict import conclude
+from stallscope.engines.engine import Signal
+from stallscope.report.watch import render_watch_page
+from stallscope.run.catalogue import TABLES
+from stallscope.run.reader import Run
+from stallscope.run.schema import arrow_schema
+from stallscope.run.tables import Metric
+from stallscope.run.watch import WatchManifest, segment_name, stored_segments
+from stallscope.workflows.watch.retention import Retention, disk_bytes
+from support import manifest, warns
+
+EMPTY = {table: arrow_schema(table).empty_table() for table in TABLES}
+NAMES = [
+    *(Signal.RUNNING, Signal.WAITING, Signal.STEPS, Signal.PROMPT_TOKENS, Signal.OUTPUT_TOKENS),
+    *(Signal.KV_USAGE, Signal.PREEMPTIONS, Signal.DECODE_TOTAL_S, Signal.PREFILL_TOTAL_S),
+    *(f"{Signal.E2E_S}.{part}" for part in ("count", "sum", "le.1.0", "le.+Inf")),
+]
+
+
+def watched(series):
+    """The ledger and the result for pages that came twice a second."""
+    rows = [
+        msgspec.structs.asdict(Metric(n * 500_000_000, n * 500_000_000, str(name), float(value)))
+        for name, values in series.items()
+        for n, value in enumerate(values)
+    ]
+    own, ledger = manifest(), Ledger()
+    table = pa.Table.from_pylist(rows, arrow_schema(Metric))
+    enter_segment(ledger, Run(own, EMPTY | {Metric: table}), 0)
+    whole = WatchManifest(started_ns=0, wall_clock=own.wall_clock, versions={}, server=own.server)
+    return ledger, conclude(whole, ledger, "run", {})
+
+
+readings = st.integers(0, 9) | st.sampled_from([0, 300, 1e18, -1, float("nan"), float("inf")])
+
+
+@settings(max_examples=100)
+@given(st.dictionaries(st.sampled_from(NAMES), st.lists(readings, min_size=1, max_size=12)))
+def test_any_pages_give_a_summary_that_can_be_read_back(series):
+    ledger, result = watched({Signal.RUNNING: [1, 2, 0, 2, 2, 2, 2, 1]} | series)
+    assert msgspec.json.decode(msgspec.json.encode(ledger), type=Ledger) == ledger
+    total_s = sum(line.seconds for line in result.budget)
+    assert total_s == pytest.approx(ledger.total_s, abs=1e-4)
+    assert sum(finding.lost_seconds for finding in result.findings) <= total_s * 1.001
+    for found in result.findings:
+        assert 1 <= found.predicted_speedup_low <= found.predicted_speedup
+        assert found.predicted_speedup <= found.predicted_speedup_high
+    assert msgspec.json.encode(result)
+
+
+def test_the_budget_is_the_integral_of_the_gauges():
+    _, result = watched({Signal.RUNNING: [2] * 21, Signal.WAITING: [3] * 21})
+    assert {line.phase: line.seconds for line in result.budget} == pytest.approx(
+        {"queue": 30, "running": 20}
+    )
+
+
+def test_a_counter_that_is_reset_counts_on():
+    _, result = watched({Signal.RUNNING: [1] * 6, Signal.OUTPUT_TOKENS: [50, 60, 70, 5, 15, 25]})
+    assert (result.stages[0].output_tokens, result.coverage.counter_resets) == (45, 1)
+    assert warns(result, "reset 1 time")
+
+
+def test_replicas_that_take_turns_are_not_judged():
+    turns = {Signal.RUNNING: [1] * 20, Signal.WAITING: [5] * 20, Signal.STEPS: [900, 10] * 10}
+    _, result = watched(turns)
+    assert not result.findings
+    assert warns(result, "several replicas")
+
+
+def test_percentiles_are_the_bounds_of_buckets():
+    parts = {"count": 100, "sum": 70, "le.0.5": 40, "le.1.0": 99, "le.+Inf": 100}
+    _, result = watched({f"{Signal.E2E_S}.{part}": [7, 7 + n] for part, n in parts.items()})
+    e2e_ms = result.stages[0].e2e_ms
+    assert (e2e_ms.count, e2e_ms.mean, e2e_ms.p50, e2e_ms.p99) == (100, 700, 1000, 1000)
+    assert e2e_ms.max is None
+
+
+def test_a_servers_words_stay_text_on_the_page():
+    _, result = watched({Signal.RUNNING: [1] * 9})
+    page = render_watch_page(msgspec.structs.replace(result, model="<b>model</b>"))
+    assert "<b>" not in page
+    assert "&lt;b&gt;model" in page
+
+
+@given(st.lists(st.tuples(st.floats(0, 1e6), st.floats(0.01, 60)), min_size=1, max_size=8))
+def test_the_history_keeps_every_second_in_a_fixed_number_of_bins(segments):
+    history = History()
+    for start_s, length_s in segments:
+        history.add(np.array([start_s, start_s + length_s]), {"busy": np.array([length_s])})
+    assert len(history.series["busy"]) <= MAX_BINS
+    assert sum(history.series["busy"]) == pytest.approx(sum(s for _, s in segments), abs=0.05)
+
+
+def test_the_costliest_stalls_and_the_latest_are_kept():
+    ledger, costs = Ledger(), [(37 * n) % 500 + 1.0 for n in range(500)]
+    for n, cost_s in enumerate(costs):
+        note_incident(ledger, Incident(10.0 * n, 2.0, cost_s, "cpu-quota", "", n))
+    kept = [incident.lost_seconds for incident in ledger.incidents]
+    assert (ledger.incident_count, len(kept), kept[-1]) == (500, MAX_INCIDENTS, costs[-1])
+    assert set(kept) >= set(sorted(costs)[1 - MAX_INCIDENTS :])
+
+
+def test_a_stall_across_two_segments_is_one():
+    ledger = Ledger()
+    note_incident(ledger, Incident(55.0, 5.0, 5.0, "process-paused", "", 1))
+    note_incident(ledger, Incident(60.0, 8.0, 16.0, "process-paused", "", 2))
+    assert ledger.incidents == [Incident(55.0, 13.0, 21.0, "process-paused", "", 2)]
+
+
+def test_quiet_segments_go_before_a_stall_and_its_neighbours():
+    cap_bytes = 200_000
+    with tempfile.TemporaryDirectory() as scratch:
+        watch = Path(scratch)
+        retention = Retention(watch, cap_bytes)
+        for number in range(1, 101):
+            (watch / segment_name(number)).mkdir(parents=True)
+            (watch / segment_name(number) / "table").write_bytes(bytes(12_000))
+            retention.add(number, 9.0 if number == 20 else 0.0)
+            kept = stored_segments(watch)
+            assert sum(disk_bytes(watch / segment_name(n)) for n in kept) <= cap_bytes
+    assert kept == [19, 20, 21, 98, 99, 100]
