@@ -10,13 +10,17 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from stallscope.analysis.floors import Roofline
     from stallscope.causes.results import Diagnosis, Finding, Measurement
+    from stallscope.causes.storage import Storage
     from stallscope.causes.trace.results import TraceDiagnosis
     from stallscope.errors import InputError, Interrupted, ServerError, StallscopeError
     from stallscope.load.options import Load
     from stallscope.version import __version__ as __version__
     from stallscope.workflows.api import analyse, bench, diagnose
+    from stallscope.workflows.explaining import explain
     from stallscope.workflows.roofline import roofline
+    from stallscope.workflows.storage import storage
     from stallscope.workflows.tracing import trace
+    from stallscope.workflows.watch.api import watch
 
 __all__ = [
     "Diagnosis",
@@ -28,24 +32,32 @@ __all__ = [
     "Roofline",
     "ServerError",
     "StallscopeError",
+    "Storage",
     "TraceDiagnosis",
     "analyse",
     "bench",
     "diagnose",
+    "explain",
     "roofline",
+    "storage",
     "trace",
+    "watch",
 ]
 
 _HOMES = {
     "analysis.floors": ("Roofline",),
     "causes.results": ("Diagnosis", "Finding", "Measurement"),
+    "causes.storage": ("Storage",),
     "causes.trace.results": ("TraceDiagnosis",),
     "errors": ("InputError", "Interrupted", "ServerError", "StallscopeError"),
     "load.options": ("Load",),
     "version": ("__version__",),
     "workflows.api": ("analyse", "bench", "diagnose"),
+    "workflows.explaining": ("explain",),
     "workflows.roofline": ("roofline",),
+    "workflows.storage": ("storage",),
     "workflows.tracing": ("trace",),
+    "workflows.watch.api": ("watch",),
 }
 
 if not TYPE_CHECKING:

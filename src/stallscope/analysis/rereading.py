@@ -63,7 +63,9 @@ def find_reuse(run: Run, timeline: Timeline, metrics: Metrics) -> Reuse | None:
 
 def with_rereading(timeline: Timeline, reuse: Reuse) -> Timeline:
     read = (reuse.prompt - reuse.found).clip(min=1)
-    spared = ((reuse.missed + reuse.displaced) / read).clip(0, 1 - 1 / read)
+    # However few tokens are left, they take a step.
+    most = 1 - np.maximum(1 / read, ratio(timeline.step_cost.base_s, timeline.prefill_s))
+    spared = np.minimum((reuse.missed + reuse.displaced) / read, most).clip(min=0)
     if not spared.any():
         return timeline
     windows = Windows(timeline.admission.started_s, timeline.stay.first_s, read)

@@ -1,11 +1,15 @@
 """Shortcuts that fail: prompts that are read again, and drafts that cost more than they save."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from stallscope.analysis.activity import Activity
 from stallscope.analysis.budget import spent_s
+from stallscope.analysis.gains import Gain
 from stallscope.analysis.replay import Fix
 from stallscope.analysis.rereading import Reuse
+from stallscope.analysis.series import ratio
 from stallscope.causes.findings import duration
 from stallscope.causes.suspect import Case, Suspect
 from stallscope.run.tables import PromptMatch
@@ -32,6 +36,7 @@ def prefix_cache_miss(case: Case) -> Suspect | None:
         alibi=f"reading shared tokens again took {case.share(lost_s):.0%} of request time"
         if reuse.alike.any() or reuse.displaced.any()
         else "this load's prompts share no prefix",
+        doubt=lambda gain: _if_the_rest_is_slow(gain, case, reuse),
         culprit=culprit,
     )
 
@@ -56,6 +61,16 @@ def speculation_loss(case: Case) -> Suspect | None:
         alibi=comparison,
         doubt=lambda gain: gain.widened(_DRAFTER_DOUBT),
     )
+
+
+def _if_the_rest_is_slow(gain: Gain, case: Case, reuse: Reuse) -> Gain:
+    """An engine may read a few tokens behind a long prefix no faster than it decodes them."""
+    timeline, cost = case.timeline, case.timeline.step_cost
+    left = reuse.prompt - reuse.found - reuse.missed - reuse.displaced
+    slow_s = left * min(cost.slope_s + 2 * cost.slope_error_s, cost.step_s)
+    spared_s = np.clip(timeline.prefill_s - slow_s, 0, timeline.reread_s).sum()
+    share = float(ratio(spared_s, np.sum(timeline.reread_s)))
+    return replace(gain, low=min(gain.low, 1 / (1 - share * (1 - 1 / gain.low))))
 
 
 def _prompts_differ_early(case: Case) -> tuple[str, str, str]:

@@ -10,6 +10,7 @@ from stallscope.analysis.goodput import SloResult
 from stallscope.analysis.inside.seconds import DeviceSecond
 from stallscope.analysis.inside.stalls import Stall
 from stallscope.analysis.latency import StageResult
+from stallscope.analysis.links import Link
 from stallscope.analysis.memory import ProcessFootprint
 from stallscope.analysis.metrics import Histogram
 from stallscope.causes.findings import Limit, RuledOut
@@ -80,6 +81,7 @@ class Diagnosis(Measurement, frozen=True, kw_only=True):
     device_seconds: tuple[DeviceSecond, ...] = ()
     stalls: tuple[Stall, ...] = ()
     gpu: GpuUse | None = None
+    gpu_links: tuple[Link, ...] = ()
     memory: tuple[PhaseMemory, ...] = ()
     host_memory: tuple[ProcessFootprint, ...] = ()
     kernel_windows: tuple[Window, ...] = ()

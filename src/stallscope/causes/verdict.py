@@ -18,6 +18,7 @@ from stallscope.analysis.inside.seconds import split_seconds
 from stallscope.analysis.inside.slices import look_inside
 from stallscope.analysis.inside.stalls import find_stalls
 from stallscope.analysis.latency import StageResult, summarise_stages
+from stallscope.analysis.links import links_under_load
 from stallscope.analysis.memory import host_footprints
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.overview import Overview, build_overview
@@ -103,6 +104,7 @@ class Examination:
             device_seconds=split_seconds(run, timeline, inside) if inside else (),
             stalls=find_stalls(run, timeline, inside) if inside else (),
             gpu=gpu,
+            gpu_links=links_under_load(run, *case.span_s),
             kernel_windows=kernel_windows(run, case.span_s[0]),
             deep=summarise_deep(run, *case.span_s) if run.manifest.deep else None,
         )

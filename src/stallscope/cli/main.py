@@ -12,9 +12,13 @@ import typer
 
 import stallscope
 from stallscope.cli import options as o
+from stallscope.cli.explain import explain
+from stallscope.cli.lab import lab
 from stallscope.cli.load import load_command
 from stallscope.cli.roofline import roofline
+from stallscope.cli.storage import storage
 from stallscope.cli.trace import trace
+from stallscope.cli.watch import watch
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -47,6 +51,9 @@ app.command(
     epilog="Example: stallscope bench http://127.0.0.1:8000 --concurrency 1,4,16 --requests 64",
 )(load_command("bench"))
 
+app.command(epilog="Example: stallscope watch http://127.0.0.1:8000 --duration 600")(watch)
+app.command(epilog="Example: stallscope explain server.log before.prom after.prom")(explain)
+
 
 @app.command()
 def report(
@@ -64,6 +71,8 @@ def report(
 
 app.command(epilog="Example: stallscope trace traces/ --what-if faster:attention=2")(trace)
 app.command(epilog="Example: stallscope roofline Qwen/Qwen3-8B --device H200 --batch 8")(roofline)
+app.command(epilog="Example: stallscope storage /models/table.bin")(storage)
+app.add_typer(lab, name="lab")
 
 
 @app.command()

@@ -6,6 +6,7 @@ import signal
 import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import IO
 
 _PR_SET_PDEATHSIG = 1
@@ -13,7 +14,27 @@ _PR_SET_PDEATHSIG = 1
 
 def spare_cpu() -> int:
     """The CPU that an engine is pinned to. The recorder keeps to the others."""
-    return max(os.sched_getaffinity(0))
+    return max(_cpus())
+
+
+def other_cpus() -> set[int]:
+    """Empty on a machine of one CPU."""
+    return _cpus() - {spare_cpu()}
+
+
+@contextmanager
+def keeping_off_spare_cpu() -> Iterator[None]:
+    """For this thread, and those that it starts meanwhile."""
+    os.sched_setaffinity(0, other_cpus() or _cpus())
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, _cpus())
+
+
+@cache
+def _cpus() -> set[int]:
+    return os.sched_getaffinity(0)
 
 
 @contextmanager

@@ -50,11 +50,11 @@ class LabServer:
 
 
 def llama_server(
-    *flags: str, slots: int = 4, threads: int = 1, metrics: bool = True
+    *flags: str, slots: int = 4, threads: int = 1, metrics: bool = True, model: Path | None = None
 ) -> AbstractContextManager[LabServer]:
     """llama.cpp with a 135M model, pinned to one CPU."""
     command = [
-        *(str(fetch_llama_server()), "--model", str(fetch_gguf()), "--alias", "smollm2"),
+        *(str(fetch_llama_server()), "--model", str(model or fetch_gguf()), "--alias", "smollm2"),
         *("--parallel", str(slots), "--ctx-size", str(2048 * slots), "--threads", str(threads)),
         *("--offline", "--cache-ram", "0", *(["--metrics"] if metrics else []), *flags),
     ]
@@ -96,6 +96,14 @@ def serve(
     """Runs a server that takes --host and --port, from when it is ready until the block ends."""
     port = free_port()
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with listening(command, port, cpus=cpus, probed=probed) as server:
+        yield server
+
+
+@contextmanager
+def listening(
+    command: Sequence[str], port: int, *, cpus: Collection[int] = (), probed: bool = False
+) -> Iterator[LabServer]:
     probing: AbstractContextManager[dict[str, str]]
     probing = probe_environment() if probed else nullcontext({})
     with (

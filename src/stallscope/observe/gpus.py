@@ -72,29 +72,29 @@ def _used_by(tree: ProcessTree, handles: dict[int, Any]) -> dict[int, Any]:
 
 def _peak_bandwidth(handle: Any) -> float | None:
     """Memory moves data on both edges of its clock."""
-    mhz = _reading(lambda: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM))
-    bits = _reading(lambda: pynvml.nvmlDeviceGetMemoryBusWidth(handle))
+    mhz = reading(lambda: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM))
+    bits = reading(lambda: pynvml.nvmlDeviceGetMemoryBusWidth(handle))
     return 2 * mhz * 1e6 * bits / 8 if min(mhz, bits) > 0 else None
 
 
 def _limits(handle: Any) -> tuple[int, ...]:
     return (
-        _reading(lambda: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM)),
-        _reading(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(handle)),
-        _reading(lambda: pynvml.nvmlDeviceGetPowerManagementDefaultLimit(handle)),
+        reading(lambda: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM)),
+        reading(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(handle)),
+        reading(lambda: pynvml.nvmlDeviceGetPowerManagementDefaultLimit(handle)),
     )
 
 
 def _slow_readings(handle: Any) -> tuple[int, ...]:
     return (
-        _reading(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used),
-        _reading(lambda: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM)),
-        _reading(lambda: pynvml.nvmlDeviceGetPowerUsage(handle)),
-        _reading(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)),
+        reading(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used),
+        reading(lambda: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM)),
+        reading(lambda: pynvml.nvmlDeviceGetPowerUsage(handle)),
+        reading(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)),
     )
 
 
-def _reading(query: Callable[[], int]) -> int:
+def reading(query: Callable[[], int]) -> int:
     try:
         return int(query())
     except pynvml.NVMLError:

@@ -9,6 +9,7 @@ from typing import Protocol
 from stallscope.observe.cgroups import CpuLimits, MemoryLimits
 from stallscope.observe.cpus import CpuTimes, Neighbours
 from stallscope.observe.gpm import open_counters
+from stallscope.observe.gpu_links import GpuLinks
 from stallscope.observe.gpu_processes import GpuProcesses
 from stallscope.observe.gpus import Gpus, open_gpus
 from stallscope.observe.paging import Disks, FreeMemory, MappedFiles
@@ -47,7 +48,7 @@ class HostSampler:
         gpus = open_gpus(tree)
         if isinstance(gpus, Gpus):
             self.gpus = gpus
-            self._sources += [gpus, GpuProcesses(gpus.handles, tree)]
+            self._sources += [gpus, GpuLinks(gpus.handles), GpuProcesses(gpus.handles, tree)]
             counters = open_counters(gpus.handles)
             if isinstance(counters, Blindspot):
                 self.missing.append(counters)

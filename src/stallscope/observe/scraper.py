@@ -35,7 +35,7 @@ class Scraper:
 
     def start(self, emit: Emit) -> None:
         """Returns once every counter has its first reading, or has turned out to be missing."""
-        problem = self._scrape(emit, buckets=True) if self._engine.metrics else "unknown engine"
+        problem = self._scrape(emit, buckets=True) if self._engine.metrics else "none are known"
         if problem:
             self.missing.append(
                 Blindspot(METRICS_SIGNAL, problem, self._engine.advice.enable_metrics)

@@ -6,7 +6,9 @@ from stallscope.analysis.deep import Absence, Deep
 from stallscope.analysis.footprint import GpuUse, PhaseMemory, Window
 from stallscope.analysis.inside.seconds import BUSY_PARTS, DeviceSecond
 from stallscope.analysis.inside.stalls import Stall
+from stallscope.analysis.links import Link
 from stallscope.causes.results import Diagnosis
+from stallscope.report.memory import host_memory_section
 from stallscope.report.sheets import Section, Sheet
 from stallscope.report.startup import startup_sections
 
@@ -25,8 +27,10 @@ def sections(diagnosis: Diagnosis, *, brief: bool) -> list[Section]:
         _device(
             diagnosis.device_seconds, diagnosis.gpu, _BRIEF_SECONDS if brief else _PAGE_SECONDS
         ),
+        Section("The GPUs' links", lines=list(map(_link, diagnosis.gpu_links))),
         _stalls(diagnosis.stalls, most),
         _memory(diagnosis.memory),
+        host_memory_section(diagnosis.host_memory),
         *(_window(window, most) for window in diagnosis.kernel_windows[:most]),
         *([_deep(diagnosis.deep, most)] if diagnosis.deep else []),
         *startup_sections(diagnosis.startup, brief=brief),
@@ -76,6 +80,20 @@ def _counters(gpu: GpuUse) -> Iterator[str]:
         means.append("PCIe {:.0f} MB/s in and {:.0f} out".format(*rates))
     if means:
         yield f"On average: {', '.join(means)}."
+
+
+def _link(link: Link) -> str:
+    now, best = (
+        f"{generation or '?'}.0 x{width or '?'}"
+        for generation, width in (
+            (link.generation, link.width),
+            (link.max_generation, link.max_width),
+        )
+    )
+    parts = [f"GPU {link.gpu}: PCIe {now} under load" + f" (it can do {best})" * (now != best)]
+    parts += [f"NUMA node {link.numa_node}"] * (link.numa_node is not None)
+    parts += [f"to the others {link.peers}"] * bool(link.peers)
+    return f"{', '.join(parts)}."
 
 
 def _stalls(stalls: Sequence[Stall], most: int | None) -> Section:

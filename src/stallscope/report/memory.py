@@ -2,6 +2,7 @@
 
 from stallscope.analysis.memory import ProcessFootprint
 from stallscope.causes.findings import size
+from stallscope.report.sheets import Section
 
 _KINDS = {
     "anonymous_bytes": "anonymous",
@@ -13,14 +14,14 @@ _AMONG = {"locked_bytes": "locked", "pinned_bytes": "pinned"}
 _NOTICEABLE_BYTES = 10**6
 
 
-def host_memory_line(processes: tuple[ProcessFootprint, ...]) -> str | None:
+def host_memory_section(processes: tuple[ProcessFootprint, ...]) -> Section:
     """PSS splits a shared page among its users, so unlike RSS it may be added up."""
 
     def totals(kinds: dict[str, str]) -> str:
         sums = {name: sum(getattr(p, kind) or 0 for p in processes) for kind, name in kinds.items()}
         return ", ".join(f"{size(n)} {name}" for name, n in sums.items() if n >= _NOTICEABLE_BYTES)
 
-    if not (held := totals(_KINDS)):
-        return None
+    held = totals(_KINDS)
     among = f"; of that {fixed}" if (fixed := totals(_AMONG)) else ""
-    return f"Host memory (PSS of {len(processes)} process(es)): {held}{among}."
+    line = f"PSS of the server's {len(processes)} process(es): {held}{among}."
+    return Section("Host memory", lines=[line] if held else [])

@@ -10,7 +10,6 @@ from rich.text import Text
 from stallscope.causes.results import Diagnosis, Finding, Measurement
 from stallscope.causes.trace.results import TraceDiagnosis, TraceFinding
 from stallscope.report import inside, sheets, trace, wording
-from stallscope.report.memory import host_memory_line
 from stallscope.report.wording import printable
 
 _BAR_WIDTH = 30
@@ -83,9 +82,6 @@ def _show_details(diagnosis: Diagnosis, console: Console) -> None:
         console.print()
         console.print(_budget(diagnosis))
         _line(console, "   ".join(_doubts(diagnosis)))
-        console.print()
-    if held := host_memory_line(diagnosis.host_memory):
-        _line(console, held)
         console.print()
     _show_sections(inside.sections(diagnosis, brief=True), diagnosis, console)
 

@@ -22,6 +22,7 @@ TABLES: tuple[type[tables.Row], ...] = (
     tables.Neighbour,
     tables.Gpu,
     tables.GpuCounters,
+    tables.GpuLink,
     tables.GpuProcess,
     tables.PromptMatch,
     *MEMORY_TABLES,

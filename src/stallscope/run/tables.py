@@ -282,6 +282,20 @@ class GpuCounters(Row, frozen=True):
     pcie_received_bytes_per_s: float
 
 
+class GpuLink(Row, frozen=True):
+    """A GPU's PCIe link, its NUMA node, and the path to each other GPU, such as `1:NV 2:SYS`."""
+
+    table = "gpu_links"
+    time_ns: int
+    gpu: int
+    generation: int
+    width: int
+    max_generation: int
+    max_width: int
+    numa_node: int
+    peers: str
+
+
 class GpuProcess(Row, frozen=True):
     """A process on one of the server's GPUs. `busy_percent` is its kernels' share of the time."""
 

@@ -12,6 +12,8 @@ from stallscope.engines.engine import Signal
 _WORK = (Signal.STEPS, Signal.PROMPT_TOKENS, Signal.COMPUTED_PROMPT_TOKENS, Signal.OUTPUT_TOKENS)
 _MAX_REQUESTS = 1e9
 
+SILENCE_S = 1.5
+
 
 @dataclass(frozen=True)
 class Census:
@@ -70,6 +72,9 @@ def gauged_presence(metrics: Metrics, edges: Floats) -> Presence | None:
     middles_s = (edges[:-1] + edges[1:]) / 2
     following = np.searchsorted(census.time_s, middles_s)
     before, after = (following - 1).clip(min=0), following.clip(max=len(held) - 1)
+    # Requests that came during a silence are still in the socket when the scrape is answered.
+    silent = census.time_s[after] - census.time_s[before] > SILENCE_S
+    after = np.where(silent & (held[after] == 0), after + 1, after).clip(max=len(held) - 1)
     ends = (held[before] > 0).astype(float) + (held[after] > 0)
     work = np.sum([counted(metrics, census.time_s, name) for name in _WORK], axis=0)
     staying = np.minimum(held[before], held[after]) - (census.left[after] - census.left[before])
@@ -84,6 +89,14 @@ def gauged_presence(metrics: Metrics, edges: Floats) -> Presence | None:
         certain=(staying > 0) & ~unanswered,
         possible=(ends > 0) | (work[after] > work[before]),
     )
+
+
+def silent_slices(metrics: Metrics, edges: Floats) -> Flags:
+    """Those in which the engine had long left a scrape unanswered."""
+    if (gauge := metrics.series.get(Signal.RUNNING)) is None:
+        return np.zeros(len(edges) - 1, bool)
+    time_s = np.append(gauge.time_s, max(edges[-1], gauge.time_s[-1]))
+    return Level(time_s, np.append(np.diff(time_s), 0.0)).at(edges[:-1]) > SILENCE_S
 
 
 def timed_presence(

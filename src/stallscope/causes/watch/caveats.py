@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from stallscope.analysis.budget import State
 from stallscope.analysis.stepcost import cheapest_step_tokens
+from stallscope.analysis.watch.census import SILENCE_S
 from stallscope.analysis.watch.pace import STEP_COUNTERS
 from stallscope.analysis.watch.stretch import Basis
 from stallscope.causes.ranking import NOTICEABLE_SHARE
@@ -68,6 +69,11 @@ def warnings(manifest: WatchManifest, ledger: Ledger, coverage: Coverage) -> Ite
         yield (
             f"The server went away and came back {ledger.restarts} time(s). It was unreachable "
             f"for {coverage.unreachable_s:.1f} s, which is in no figure."
+        )
+    if ledger.silent_s > SILENCE_S:
+        yield (
+            f"For {ledger.silent_s:.1f} s the server seemed idle but did not answer /metrics. "
+            "Requests that came then may have waited unseen."
         )
     if has_mixed_replicas(ledger):
         yield (

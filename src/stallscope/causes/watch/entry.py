@@ -7,6 +7,7 @@ from stallscope.analysis.activity import Activity
 from stallscope.analysis.budget import State
 from stallscope.analysis.gpus import find_gpu_neighbours, held_back
 from stallscope.analysis.metrics import Metrics
+from stallscope.analysis.watch.census import silent_slices
 from stallscope.analysis.watch.figures import count_resets, counters
 from stallscope.analysis.watch.stretch import Basis, Stretch, read_stretch
 from stallscope.analysis.watch.waits import find_waits
@@ -49,9 +50,12 @@ def enter_segment(ledger: Ledger, run: Run, watch_started_ns: int) -> float:
     _enter_engine(ledger, run, stretch)
     for incident in incidents:
         note_incident(ledger, msgspec.structs.replace(incident, start_s=at_s + incident.start_s))
+    unbusy_s = (np.diff(stretch.edges) - stretch.busy_s).clip(min=0)
+    silent_s = float(unbusy_s[silent_slices(metrics, stretch.edges)].sum())
+    ledger.silent_s += silent_s
     # What led up to a server's death is worth as much as a stall of all that time.
-    died = run.manifest.ending is Ending.SERVER_GONE
-    return sum(incident.lost_seconds for incident in incidents) + died * float(stretch.edges[-1])
+    dying_s = float(stretch.edges[-1]) * ledger.gone
+    return sum(incident.lost_seconds for incident in incidents) + silent_s + dying_s
 
 
 def _enter_coverage(ledger: Ledger, sitting: Sitting, at_s: float) -> None:

@@ -48,6 +48,8 @@ class Ledger(msgspec.Struct):
     until_s: Amount = 0.0
     watched_s: Amount = 0.0
     unreachable_s: Amount = 0.0
+    # Without an answer from /metrics, and without a request that was known of.
+    silent_s: Amount = 0.0
     gone: bool = False
     saw_host: bool = False
     restarts: Number = 0

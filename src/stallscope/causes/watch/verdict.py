@@ -7,6 +7,7 @@ import msgspec
 
 from stallscope.analysis.budget import Phase, State
 from stallscope.analysis.cache import PrefixCache
+from stallscope.analysis.watch.census import SILENCE_S
 from stallscope.analysis.watch.figures import histograms, phase_seconds, watched_stage
 from stallscope.analysis.watch.stretch import Basis
 from stallscope.causes.findings import Limit, duration
@@ -152,6 +153,8 @@ def _sentence(
     if basis is Basis.BUSY and not ledger.saw_host:
         return f"{watched} neither the server's metrics nor its host could be seen."
     who = "the job" if basis is Basis.JOB else "the server"
+    if not judged and ledger.silent_s > SILENCE_S:
+        return f"{watched} {who} was idle, or silent: it left /metrics unanswered for a while."
     if not judged:
         return f"{watched} {who} was idle, or busy too briefly to judge."
     busy = ledger.busy_s / max(ledger.watched_s, ledger.busy_s)

@@ -1,0 +1,70 @@
+"""Healthy servers, some with a thing that looks like a fault and costs nothing."""
+
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+from stallscope.lab import cgroups, faults, proxies
+from stallscope.lab.cases.engine import shared_prefix
+from stallscope.lab.cases.setup import LLAMA, Kind, Setup, Variants
+from stallscope.lab.processes import other_cpus
+
+
+def healthy(draws: Random, setup: Setup) -> Variants:
+    return _harmless("nothing", setup)
+
+
+def idle_quota(draws: Random, setup: Setup) -> Variants:
+    cpus = round(draws.uniform(1.1, 2), 1)
+    limited = setup.injecting(lambda at: faults.cpu_quota(at.server, cpus))
+    return _harmless(f"a quota of {cpus} CPUs", limited)
+
+
+def idle_limit(draws: Random, setup: Setup) -> Variants:
+    gigabytes = draws.randint(1, 4)
+    limited = setup.injecting(lambda at: cgroups.memory_limit(at.server.pid, gigabytes * 10**9))
+    return _harmless(f"a memory limit of {gigabytes} GB", limited)
+
+
+def distant_hog(draws: Random, setup: Setup) -> Variants:
+    count = draws.randint(1, 2)
+    crowded = setup.injecting(lambda _: faults.busy_loops(min(other_cpus()), count))
+    return _harmless(f"{count} loop(s) on another CPU", crowded)
+
+
+def scary_warning(draws: Random, setup: Setup) -> Variants:
+    """vLLM on the CPU logs a Triton error in every case."""
+    flags = "--n-gpu-layers", str(draws.randint(30, 99))
+    return _harmless("the log warns that there is no GPU", setup.serving(*flags))
+
+
+def plain_nginx(draws: Random, setup: Setup) -> Variants:
+    setup = replace(setup, proxy=proxies.nginx, names_metrics=draws.random() < 0.5)
+    return _harmless("nginx with its defaults", setup)
+
+
+def wide_gateway(draws: Random, setup: Setup) -> Variants:
+    most = draws.randint(4, 8)
+    setup = replace(setup, proxy=partial(proxies.gateway, connections=most))
+    return _harmless(f"a gateway with {most} connections", setup)
+
+
+def cached_prefix(draws: Random, setup: Setup) -> Variants:
+    return _harmless("a long prefix that the cache keeps", shared_prefix(draws, setup))
+
+
+def _harmless(how: str, setup: Setup) -> Variants:
+    return Variants(how, setup, setup)
+
+
+HEALTHY = Kind("healthy", None, healthy)
+KINDS = (
+    *[HEALTHY] * 3,
+    Kind("idle-quota", None, idle_quota, needs=("a cpu cgroup",)),
+    Kind("idle-limit", None, idle_limit, (LLAMA,), ("a v1 memory cgroup",)),
+    Kind("distant-hog", None, distant_hog, needs=("two CPUs",)),
+    Kind("scary-warning", None, scary_warning, (LLAMA,)),
+    Kind("plain-nginx", None, plain_nginx, needs=("nginx",)),
+    Kind("wide-gateway", None, wide_gateway),
+    Kind("cached-prefix", None, cached_prefix),
+)

@@ -1,0 +1,106 @@
+"""Faults in the engine's settings and in its traffic."""
+
+from dataclasses import replace
+from random import Random
+
+from stallscope.lab import faults
+from stallscope.lab.cases.loads import with_streams
+from stallscope.lab.cases.setup import LLAMA, MODEL, VLLM, Kind, Setup, Variants
+from stallscope.lab.servers import SMALL_CPU_CACHE
+from stallscope.load.traffic.words import Words
+
+
+def few_slots(draws: Random, setup: Setup) -> Variants:
+    # A vLLM server takes a minute to start, so all its cases share one with one slot.
+    slots = draws.choice([1, 2]) if setup.engine == LLAMA else 1
+    setup = with_streams(setup, draws.randint(slots + 1, 4))
+    return Variants(f"{slots} slot(s)", setup.serving(slots=slots), setup)
+
+
+def long_prompts(draws: Random, setup: Setup) -> Variants:
+    tokens, pause_s = draws.randint(300, 500), draws.uniform(1.0, 2.5)
+    if not setup.load.rate and setup.load.concurrency == 4:
+        setup = with_streams(setup, 3)
+    faulty = setup.injecting(
+        lambda at: faults.other_client(at.server, input_tokens=tokens, pause_s=pause_s)
+    )
+    return Variants(f"another client's {tokens} tokens, {pause_s:.1f} s apart", faulty, setup)
+
+
+def small_cache(draws: Random, setup: Setup) -> Variants:
+    lengths = {"input_tokens": draws.randint(24, 30), "output_tokens": draws.randint(46, 56)}
+    setup = with_streams(setup.loading(endpoint="completions", **lengths), 4, least_rounds=1)
+    return Variants("a KV cache of 224 tokens", setup.serving(*SMALL_CPU_CACHE), setup)
+
+
+def large_heap(draws: Random, setup: Setup) -> Variants:
+    objects = draws.randint(3, 6) * 10**6
+    faulty = setup.injecting(
+        lambda at: faults.worker_fault(at.server, "collect_large_heap", objects)
+    )
+    return Variants(f"collections of {objects:,} objects", faulty, setup)
+
+
+def shared_prefix(draws: Random, setup: Setup) -> Setup:
+    # vLLM on the CPU has blocks of 128 tokens.
+    tokens = draws.randint(130, 220) if setup.engine == LLAMA else draws.randint(260, 300)
+    setup = with_streams(setup.loading(output_tokens=draws.randint(6, 10)), 1)
+    setup = setup.loading(prefix_tokens=tokens, requests=5)
+    if setup.engine == LLAMA:
+        # With flash attention, a CPU reads a few tokens about as slowly as a whole prompt.
+        setup = setup.serving("--flash-attn", draws.choice(["off", "off", "on"]))
+    return replace(setup, span_s=setup.span_s + 1)
+
+
+def cache_off(draws: Random, setup: Setup) -> Variants:
+    setup = shared_prefix(draws, setup)
+    if setup.engine == LLAMA:
+        faulty = setup.loading(extra_body={"cache_prompt": False})
+    else:
+        faulty = setup.serving("--no-enable-prefix-caching")
+    return Variants(f"no cache for a prefix of {setup.load.prefix_tokens} tokens", faulty, setup)
+
+
+def prefixes_in_turn(draws: Random, setup: Setup) -> Variants:
+    setup = shared_prefix(draws, setup).loading(prefixes=2, requests=6).serving(slots=1)
+    return Variants(
+        "two prefixes take turns in one slot", setup, setup.serving("--cache-ram", "512")
+    )
+
+
+def stamp_first(draws: Random, setup: Setup) -> Variants:
+    setup = shared_prefix(draws, setup)
+    shared = Words().text(setup.load.prefix_tokens, str(draws.random()))
+    greeting = Words().text(draws.randint(0, 12), "greeting")
+    stamps = [f"{hour}:{draws.randint(10, 59)} is the time." for hour in range(1, 7)]
+    setup = setup.loading(prefix_tokens=0)
+    return Variants(
+        "a time comes before the text that the prompts share",
+        replace(setup, prompts=tuple(f"{greeting} {stamp} {shared}" for stamp in stamps)),
+        replace(setup, prompts=tuple(f"{greeting} {shared} {stamp}" for stamp in stamps)),
+    )
+
+
+def wasted_drafts(draws: Random, setup: Setup) -> Variants:
+    if draws.random() < 0.5:
+        length = draws.randint(3, 8)
+        flags = f"draft-simple -md {MODEL} -td 1 --spec-draft-p-min 0 --spec-draft-n-max {length}"
+        how = f"the model drafts {length} tokens for itself"
+    else:
+        length = draws.randint(8, 16)
+        flags = f"ngram-simple --spec-ngram-simple-size-n 1 --spec-ngram-simple-size-m {length}"
+        how = f"{length} tokens are drafted from one that matches"
+    return Variants(how, setup.serving("--spec-type", *flags.split()), setup)
+
+
+SLOTS = Kind("slots", "queueing", few_slots)
+LONG_PROMPTS = Kind("long-prompts", "prefill-interference", long_prompts)
+STAMP_FIRST = Kind("stamp-first", "prefix-cache-miss", stamp_first)
+KINDS = (
+    *(SLOTS, LONG_PROMPTS, STAMP_FIRST),
+    Kind("cache-off", "prefix-cache-miss", cache_off),
+    Kind("prefixes-in-turn", "prefix-cache-miss", prefixes_in_turn, (LLAMA,)),
+    Kind("drafts", "speculation-loss", wasted_drafts, (LLAMA,)),
+    Kind("small-kv", "kv-preemption", small_cache, (VLLM,)),
+    Kind("large-heap", "gc-pause", large_heap, (VLLM,)),
+)

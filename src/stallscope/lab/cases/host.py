@@ -1,0 +1,134 @@
+"""Faults on the engine's host."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from random import Random
+
+from stallscope.lab import cgroups, faults
+from stallscope.lab.cases.setup import LLAMA, VLLM, Kind, Setup, Target, Variants
+from stallscope.lab.pages import page_out
+from stallscope.lab.processes import spare_cpu
+from stallscope.lab.timing import draw_timing, switched
+from stallscope.load.background import Background
+
+_NEIGHBOURS = {"spinning": faults.SPINNING, "copying": faults.COPYING, "calling": faults.CALLING}
+
+
+def neighbours(draws: Random, setup: Setup) -> Variants:
+    count, doing = draws.choice([1, 1, 2, 3]), draws.choice(list(_NEIGHBOURS))
+    timing = draw_timing(draws, setup.span_s)
+
+    @contextmanager
+    def inject(_: Target) -> Iterator[None]:
+        with faults.busy_loops(spare_cpu(), count, _NEIGHBOURS[doing]) as pids:
+            stop = faults.stopper(pids)
+            with switched(lambda on: stop(not on), timing):
+                yield
+
+    return Variants(f"{count} {doing} loop(s) on its CPU {timing}", setup.injecting(inject), setup)
+
+
+def quota(draws: Random, setup: Setup) -> Variants:
+    cpus, on_parent = round(draws.uniform(0.25, 0.65), 2), draws.random() < 0.3
+    period_us, timing = draws.choice([50_000, 100_000, 250_000]), draw_timing(draws, setup.span_s)
+
+    @contextmanager
+    def inject(target: Target) -> Iterator[None]:
+        limited = cgroups.quota(target.server.pid, cpus, on_parent=on_parent, period_us=period_us)
+        with limited as switch, switched(switch, timing):
+            yield
+
+    how = f"{cpus} CPU in periods of {period_us // 1000} ms{' on the parent' * on_parent} {timing}"
+    return Variants(how, setup.injecting(inject), setup)
+
+
+def stopped(draws: Random, setup: Setup) -> Variants:
+    timing, whole = draw_timing(draws, setup.span_s, constant=False), draws.random() < 0.5
+
+    @contextmanager
+    def inject(target: Target) -> Iterator[None]:
+        tree = cgroups.tree_of(target.server.pid)
+        chosen = tree if whole else [max(tree, key=lambda process: process.memory_info().rss)]
+        with switched(faults.stopper([process.pid for process in chosen]), timing):
+            yield
+
+    how = f"SIGSTOP to the {'whole server' if whole else 'engine'} {timing}"
+    return Variants(how, setup.injecting(inject), setup)
+
+
+def frozen(draws: Random, setup: Setup) -> Variants:
+    timing = draw_timing(draws, setup.span_s, constant=False)
+
+    @contextmanager
+    def inject(target: Target) -> Iterator[None]:
+        with cgroups.freezer(target.server.pid) as switch, switched(switch, timing):
+            yield
+
+    return Variants(f"a frozen cgroup {timing}", setup.injecting(inject), setup)
+
+
+def too_many_threads(draws: Random, setup: Setup) -> Variants:
+    threads = draws.randint(4, 10)
+    return Variants(f"{threads} threads on one CPU", setup.serving(threads=threads), setup)
+
+
+def memory_limit(draws: Random, setup: Setup) -> Variants:
+    share = draws.uniform(0.6, 0.9)
+
+    @contextmanager
+    def inject(target: Target) -> Iterator[None]:
+        with cgroups.memory_limit(target.server.pid, round(share * target.model().stat().st_size)):
+            page_out(target.server.pid, target.model())
+            yield
+
+    return Variants(f"room for {share:.0%} of the model", setup.injecting(inject), setup)
+
+
+def evictions(draws: Random, setup: Setup) -> Variants:
+    every_s = draws.uniform(0.15, 0.4)
+
+    def inject(target: Target) -> Background:
+        async def evict() -> None:
+            while True:
+                page_out(target.server.pid, target.model())
+                await asyncio.sleep(every_s)
+
+        return Background(evict)
+
+    return Variants(f"the model paged out every {every_s:.2f} s", setup.injecting(inject), setup)
+
+
+def cold_table(draws: Random, setup: Setup) -> Variants:
+    rows = draws.randint(800, 1600)
+
+    def gathering(prefetch: str) -> Setup:
+        return setup.injecting(
+            lambda at: faults.worker_fault(at.server, "gather_rows", at.table(), rows, prefetch)
+        )
+
+    how = f"{rows} rows a step from a cold mapped table; fixed by prefetching"
+    return Variants(how, gathering(""), gathering("prefetch"))
+
+
+def disk_in_step(draws: Random, setup: Setup) -> Variants:
+    how = draws.choice(["read", "write"])
+    rows = draws.randint(800, 1600) // (1 if how == "read" else 4)
+    faulty = setup.injecting(
+        lambda at: faults.worker_fault(at.server, "use_disk", at.table(), rows, how)
+    )
+    return Variants(f"{rows} synchronous {how}s a step", faulty, setup)
+
+
+NEIGHBOURS = Kind("neighbours", "cpu-contention", neighbours)
+QUOTA = Kind("quota", "cpu-quota", quota, needs=("a cpu cgroup",))
+STOPPED = Kind("stopped", "process-paused", stopped)
+FROZEN = Kind("frozen", "process-paused", frozen, needs=("a freezer",))
+THREADS = Kind("threads", "thread-oversubscription", too_many_threads, (LLAMA,))
+EVICTIONS = Kind("evictions", "page-faults", evictions, (LLAMA,), ("root",))
+KINDS = (
+    *(NEIGHBOURS, QUOTA, STOPPED, FROZEN, THREADS, EVICTIONS),
+    Kind("memory-limit", "page-faults", memory_limit, (LLAMA,), ("a v1 memory cgroup",)),
+    Kind("cold-table", "page-faults", cold_table, (VLLM,)),
+    Kind("disk-in-step", "storage-latency", disk_in_step, (VLLM,)),
+)

@@ -1,0 +1,54 @@
+"""Faults between the client and the engine."""
+
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+from stallscope.lab import proxies
+from stallscope.lab.cases.loads import round_s, with_rate, with_streams
+from stallscope.lab.cases.setup import VLLM, Kind, Setup, Variants
+from stallscope.lab.vllm_faults import BLOCK_HEADER
+
+
+def compressing(draws: Random, setup: Setup) -> Variants:
+    setup = replace(setup, names_metrics=draws.random() < 0.5)
+    faulty = replace(setup, proxy=partial(proxies.nginx, directives=proxies.COMPRESSED))
+    return Variants("nginx compresses the stream", faulty, replace(setup, proxy=proxies.nginx))
+
+
+def collecting(draws: Random, setup: Setup) -> Variants:
+    size = draws.choice([4096, 8192, 2**20])
+    setup = replace(setup, names_metrics=draws.random() < 0.5)
+    faulty = replace(setup, proxy=partial(proxies.gateway, buffer_bytes=size))
+    return Variants(f"a gateway holds {size} bytes", faulty, replace(setup, proxy=proxies.gateway))
+
+
+def few_connections(draws: Random, setup: Setup) -> Variants:
+    most = draws.choice([1, 1, 2])
+    setup = replace(with_streams(setup, 4), names_metrics=draws.random() < 0.5)
+    faulty = replace(setup, proxy=partial(proxies.gateway, connections=most))
+    how = f"a gateway with {most} connection(s)"
+    return Variants(how, faulty, replace(setup, proxy=proxies.gateway))
+
+
+def narrow_client(draws: Random, setup: Setup) -> Variants:
+    rate = draws.uniform(2, 4) / round_s(setup, 1)
+    setup = with_rate(setup, rate).loading(arrival="constant")
+    setup = replace(setup, span_s=4 * round_s(setup, 1))
+    return Variants("the client allows one request in flight", setup.loading(concurrency=1), setup)
+
+
+def blocked_frontend(draws: Random, setup: Setup) -> Variants:
+    held_ms = draws.randint(500, 1200)
+    faulty = replace(setup, headers={BLOCK_HEADER: str(held_ms)})
+    return Variants(f"each request holds the API server for {held_ms} ms", faulty, setup)
+
+
+COMPRESSING = Kind("compressing", "proxy-buffering", compressing, needs=("nginx",))
+COLLECTING = Kind("collecting", "proxy-buffering", collecting)
+CONNECTIONS = Kind("connections", "connection-cap", few_connections)
+KINDS = (
+    *(COMPRESSING, COLLECTING, CONNECTIONS),
+    Kind("narrow-client", "client-saturated", narrow_client),
+    Kind("blocked-frontend", "frontend-bound", blocked_frontend, (VLLM,)),
+)

@@ -1,0 +1,1 @@
+"""Runs the lab's cases, and scores the diagnoses of their recordings."""

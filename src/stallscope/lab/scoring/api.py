@@ -1,0 +1,99 @@
+"""`lab run` and `lab score`."""
+
+import re
+import shutil
+import sys
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from stallscope.errors import InputError, Interrupted, ServerError
+from stallscope.lab.cases.deck import KINDS, PAIR, Case, deck_of, draw_case
+from stallscope.lab.cases.setup import ENGINES, LLAMA, VLLM, EngineName
+from stallscope.lab.scoring.card import Scorecard, ScoredCase, draw_up_card
+from stallscope.lab.scoring.marking import mark_case
+from stallscope.lab.scoring.rig import NEEDS, Rig
+from stallscope.lab.scoring.trial import run_case
+from stallscope.lab.scoring.truth import TRUTH_FILE
+from stallscope.run.writer import check_unused
+
+_MOST_SEEDS = 10_000
+
+
+def choose_cases(engine: str, seeds: str | None, only: Collection[str]) -> list[Case]:
+    """Without `seeds`, one case of each kind."""
+    names: dict[str, EngineName] = {name: name for name in ENGINES}
+    if (name := names.get(engine.strip().lower())) is None:
+        raise InputError(f"--engine must be {LLAMA} or {VLLM}, not {engine!r}")
+    known = sorted({PAIR, *(kind.name for kind in KINDS if name in kind.engines)})
+    if unknown := sorted(set(only) - set(known)):
+        raise InputError(f"{name} has no kind {unknown[0]!r}; there are {', '.join(known)}")
+    numbers = _parse_seeds(seeds) if seeds else range(len(deck_of(name)))
+    cases = [draw_case(name, seed) for seed in numbers]
+    if not (chosen := [case for case in cases if not only or case.name in only]):
+        raise InputError("none of those seeds draws such a case")
+    return chosen
+
+
+def run_lab(
+    cases: Sequence[Case],
+    out: Path,
+    *,
+    vllm: Path,
+    doctor: Path | None = None,
+    progress: Callable[[ScoredCase], None] = lambda case: None,
+) -> Scorecard:
+    """An interrupt ends it early, with the card of the cases that were done."""
+    if sys.platform != "linux":
+        raise InputError("the lab needs Linux")
+    check_unused(out)
+    if cases[0].engine == VLLM and not shutil.which(vllm):
+        raise InputError(f"there is no vLLM at {vllm}; `make test-vllm` builds one for the CPU")
+    _check_doctor(doctor)
+    scored, skipped = [], []
+    with ExitStack() as stack:
+        rig = Rig(stack, vllm)
+        for case in cases:
+            name = f"{case.engine}-{case.seed}"
+            if lacking := [need for kind in case.kinds for need in kind.needs if not NEEDS[need]()]:
+                skipped.append(f"{name} ({case.name}) needs {lacking[0]}")
+                continue
+            try:
+                run_case(rig, case, out / name)
+                scored.append(mark_case(out / name, doctor))
+                progress(scored[-1])
+            except ServerError as error:
+                skipped.append(f"{name} ({case.name}) failed: {error}")
+            except (KeyboardInterrupt, Interrupted):
+                skipped.append(f"{name} and those after it: interrupted")
+                break
+    return draw_up_card(scored, skipped)
+
+
+def score_stored(directories: Sequence[Path], doctor: Path | None = None) -> Scorecard:
+    """Each directory is one case, or holds several."""
+    _check_doctor(doctor)
+    found: dict[Path, None] = {}
+    for directory in directories:
+        files = [*directory.glob(TRUTH_FILE), *sorted(directory.glob(f"*/{TRUTH_FILE}"))]
+        if not files:
+            raise InputError(f"{directory} holds no case of `stallscope lab run`")
+        found |= dict.fromkeys(file.parent.resolve() for file in files)
+    return draw_up_card([mark_case(directory, doctor) for directory in found])
+
+
+def _check_doctor(doctor: Path | None) -> None:
+    if doctor and not shutil.which(doctor.absolute()):
+        raise InputError(f"there is no program at {doctor}")
+
+
+def _parse_seeds(text: str) -> list[int]:
+    seeds: dict[int, None] = {}
+    for part in text.split(","):
+        if not (match := re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part)):
+            raise InputError(f"--seeds must be like 7 or 0-99,200, not {text!r:.40}")
+        numbers = range(int(match[1]), int(match[2] or match[1]) + 1)
+        if not 0 < len(numbers) <= _MOST_SEEDS - len(seeds):
+            raise InputError(f"--seeds must rise, and name {_MOST_SEEDS:,} at most")
+        seeds |= dict.fromkeys(numbers)
+    return list(seeds)

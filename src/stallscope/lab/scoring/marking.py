@@ -1,0 +1,40 @@
+"""Diagnoses a recording blind at each level of access, and only then looks at the truth."""
+
+from pathlib import Path
+
+from stallscope.causes.results import Diagnosis
+from stallscope.causes.verdict import Examination
+from stallscope.lab.scoring.card import Answer, ScoredCase
+from stallscope.lab.scoring.doctor import ask_doctor
+from stallscope.lab.scoring.levels import at_each_level
+from stallscope.lab.scoring.thresholds import alerts
+from stallscope.lab.scoring.truth import METRICS_FILE, RUN_DIRECTORY, Truth, read_truth
+from stallscope.run.reader import read_run
+
+THRESHOLDS, DOCTOR = "thresholds", "vllm-doctor"
+
+
+def mark_case(directory: Path, doctor: Path | None = None) -> ScoredCase:
+    run, page = read_run(directory / RUN_DIRECTORY), directory / METRICS_FILE
+    diagnoses = {
+        name: Examination(seen, "").diagnose() for name, seen in at_each_level(run).items()
+    }
+    truth = read_truth(directory)
+    answers = {name: _answer(diagnosis, truth) for name, diagnosis in diagnoses.items()}
+    answers[THRESHOLDS] = Answer(tuple(alerts(run)))
+    if doctor and run.manifest.server.engine == "vllm" and page.is_file():
+        answers[DOCTOR] = Answer(tuple(ask_doctor(doctor, page.read_bytes())))
+    return ScoredCase(truth, answers)
+
+
+def _answer(diagnosis: Diagnosis, truth: Truth) -> Answer:
+    found = tuple(finding.cause for finding in diagnosis.findings)
+    named = [finding for finding in diagnosis.findings if finding.cause in truth.causes]
+    predicted = holds = None
+    if len(named) == len(truth.causes) == 1 and truth.measured_speedup:
+        predicted = named[0].predicted_speedup
+        low, high = named[0].predicted_speedup_low, named[0].predicted_speedup_high
+        holds = low <= truth.measured_speedup <= high
+    elif len(named) == len(truth.causes) == len(found) == 2:
+        predicted = named[0].predicted_speedup * named[1].speedup_after_other_fixes
+    return Answer(found, predicted, holds, diagnosis.unexplained_share)

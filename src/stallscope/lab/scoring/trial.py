@@ -1,0 +1,113 @@
+"""Runs one case: with its faults fixed, with them, and fixed again."""
+
+import json
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import msgspec
+
+from stallscope.analysis.latency import StageResult
+from stallscope.causes.results import Measurement
+from stallscope.engines.address import parse_address
+from stallscope.errors import ServerError
+from stallscope.lab.cases.deck import Case
+from stallscope.lab.cases.setup import Setup, Target
+from stallscope.lab.processes import keeping_off_spare_cpu
+from stallscope.lab.scoring.rig import Rig
+from stallscope.lab.scoring.truth import METRICS_FILE, RUN_DIRECTORY, Truth, write_truth
+from stallscope.load.options import Load
+from stallscope.workflows.api import bench, diagnose
+
+_WARM_UP = Load(requests=1, input_tokens=4, output_tokens=2, endpoint="completions", cache="cold")
+
+
+def run_case(rig: Rig, case: Case, directory: Path) -> Truth:
+    variants = case.variants
+    truth = Truth(case.engine, case.seed, case.name, variants.how, case.causes)
+    controls = [_control(rig, variants.fixed)] if case.causes else []
+    faulty = _diagnose(rig, variants.faulty, directory)
+    if case.causes:
+        controls.append(_control(rig, variants.fixed))
+        e2e_ms = [stage.e2e_ms.mean or 0 for stage in controls]
+        ttft_ms = [stage.ttft_ms.mean or 0 for stage in controls]
+        truth = msgspec.structs.replace(
+            truth,
+            measured_speedup=(faulty.e2e_ms.mean or 0) / fmean(e2e_ms),
+            measured_ttft_speedup=(faulty.ttft_ms.mean or 0) / fmean(ttft_ms),
+            control_ratio=max(e2e_ms) / min(e2e_ms),
+        )
+    write_truth(directory, truth)
+    return truth
+
+
+def _control(rig: Rig, setup: Setup) -> StageResult:
+    with _running(rig, setup) as (_, url, load):
+        return _bench(rig, url, load)
+
+
+def _diagnose(rig: Rig, setup: Setup, directory: Path) -> StageResult:
+    with _running(rig, setup) as (target, url, load):
+        server, log = target.server, rig.scratch / "server.log"
+        log.write_text(server.read_log())
+        with _saving_metrics(server.url, setup.span_s / 2, directory / METRICS_FILE):
+            result = diagnose(
+                url,
+                load,
+                pid=server.pid if setup.proxy else None,
+                metrics=f"{server.url}/metrics" if setup.names_metrics else None,
+                headers=setup.headers,
+                log=log,
+                out=directory / RUN_DIRECTORY,
+                html=False,
+            )
+    return _whole_stage(result)
+
+
+@contextmanager
+def _running(rig: Rig, setup: Setup) -> Iterator[tuple[Target, str, Load]]:
+    load = setup.load
+    if setup.prompts:
+        dataset = rig.scratch / "prompts.jsonl"
+        dataset.write_text("".join(f"{json.dumps({'prompt': text})}\n" for text in setup.prompts))
+        load = replace(load, dataset=dataset)
+    with rig.target(setup.server) as target, ExitStack() as stack:
+        _bench(rig, target.server.url, _WARM_UP)
+        url = stack.enter_context(setup.proxy(target.server)) if setup.proxy else target.server.url
+        stack.enter_context(keeping_off_spare_cpu())
+        for injection in setup.injections:
+            stack.enter_context(injection(target))
+        yield target, url, load
+
+
+def _bench(rig: Rig, url: str, load: Load) -> StageResult:
+    out = rig.scratch / "control"
+    shutil.rmtree(out, ignore_errors=True)
+    return _whole_stage(bench(url, load, out=out, html=False))
+
+
+def _whole_stage(result: Measurement) -> StageResult:
+    if result.error or result.stages[0].requests.failed:
+        raise ServerError(result.error or f"requests failed: {' '.join(result.warnings)}")
+    return result.stages[0]
+
+
+@contextmanager
+def _saving_metrics(url: str, after_s: float, file: Path) -> Iterator[None]:
+    """One page from the middle of the load, for tools that look at a moment."""
+
+    def save() -> None:
+        with suppress(OSError):
+            file.write_bytes(parse_address(url).get("/metrics", timeout_s=30).body)
+
+    timer = threading.Timer(after_s, save)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()

@@ -1,0 +1,48 @@
+"""What the lab did in a case, and measured. It lies beside the run, unseen by the analysis."""
+
+from pathlib import Path
+
+import msgspec
+
+from stallscope.errors import InputError
+
+TRUTH_FILE = "truth.json"
+RUN_DIRECTORY = "run"
+METRICS_FILE = "metrics.prom"
+
+_MOST_BYTES = 2**16
+# A fault whose removal gained less than this, for whole requests and first tokens alike, was none.
+_LEAST_EFFECT = 1.15
+
+
+class Truth(msgspec.Struct, frozen=True):
+    """A speedup is against the mean of two runs with the faults fixed, one before and one after.
+
+    `control_ratio` is the slower of those two over the faster, which shows the machine's noise.
+    """
+
+    engine: str
+    seed: int
+    kind: str
+    how: str
+    causes: tuple[str, ...]
+    measured_speedup: float | None = None
+    measured_ttft_speedup: float | None = None
+    control_ratio: float | None = None
+
+    @property
+    def too_weak(self) -> bool:
+        gains = [gain for gain in (self.measured_speedup, self.measured_ttft_speedup) if gain]
+        return bool(gains) and max(gains) < _LEAST_EFFECT
+
+
+def write_truth(directory: Path, truth: Truth) -> None:
+    (directory / TRUTH_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(truth)) + b"\n")
+
+
+def read_truth(directory: Path) -> Truth:
+    try:
+        with (directory / TRUTH_FILE).open("rb") as file:
+            return msgspec.json.decode(file.read(_MOST_BYTES), type=Truth)
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {directory / TRUTH_FILE}: {error}") from error
