@@ -1,6 +1,6 @@
-"""Injects faults into real engines, diagnoses them blind, and checks each predicted gain.
+"""Injects faults into vLLM on a GPU, diagnoses them blind, and checks each predicted gain.
 
-    python benchmarks/accuracy.py llama|vllm-cpu|vllm-gpu OUT_DIR [--repeats N] [--only TEXT]
+    python benchmarks/accuracy.py OUT_DIR --models DIR [--repeats N] [--only TEXT]
 
 The measured gain of a case is its mean request time over that of two runs without the fault,
 one just before it and one just after, which cancels most of a drift in the machine's speed.
@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
-from cases import llama_cases, vllm_cpu_cases
 from gpu_cases import vllm_gpu_cases
 
 from stallscope import diagnose
@@ -32,16 +31,14 @@ class Score(msgspec.Struct):
 
 def score(case, directory):
     def control(name):
-        server = case.fixed or case.server
-        with case.background(server):
-            load = case.fixed_load or case.load
-            return diagnose(server.url, load, out=directory / name, html=False)
+        server, load = case.fixed or case.server, case.fixed_load or case.load
+        return diagnose(server.url, load, out=directory / name, html=False)
 
     def mean_ms(diagnosis):
         return diagnosis.stages[0].e2e_ms.mean
 
     controls = [control("before")] if case.cause and not case.cold else []
-    with case.background(case.server), case.fault():
+    with case.fault():
         out = directory / "run"
         result = diagnose(case.server.url, case.load, out=out, html=False, **case.options)
     controls += [control("after")] if case.cause else []
@@ -81,13 +78,10 @@ def table_row(scores):
 
 
 def main():
-    engines = {"llama": llama_cases, "vllm-cpu": vllm_cpu_cases, "vllm-gpu": vllm_gpu_cases}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("engine", choices=engines)
     parser.add_argument("out", type=Path)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--only", default="", help="run the cases with this in their name")
-    parser.add_argument("--vllm", type=Path, default=Path(".venv-vllm/bin/vllm"))
     parser.add_argument("--models", type=Path, default=Path("models"))
     parser.add_argument("--no-probe", action="store_true", help="start vLLM without the probe")
     options = parser.parse_args()
@@ -95,7 +89,7 @@ def main():
     print("| Case | Cause | Right | Predicted | Measured | Error | Unexplained | Replay error |")
     print("|---" * 8 + "|")
     with ExitStack() as stack:
-        for case in engines[options.engine](stack, options):
+        for case in vllm_gpu_cases(stack, options):
             if options.only in case.name:
                 repeats = [
                     score(case, options.out / f"{case.name}-{n}") for n in range(options.repeats)

@@ -5,19 +5,20 @@ empty for the first case.
 """
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
-from cases import Case
 
 from stallscope import Load, bench
 from stallscope.lab import faults
 from stallscope.lab.processes import spare_cpu
-from stallscope.lab.servers import serve, vllm_gpu_command
+from stallscope.lab.servers import LabServer, serve, vllm_gpu_command
 from stallscope.lab.vllm_faults import BLOCK_HEADER
 
 _ROOM_FOR_8B = "--kv-cache-memory-bytes=5000000000"
@@ -34,6 +35,25 @@ SERVERS = {
 HEAVY = {"n": 8, "logprobs": 20, "temperature": 1.0}
 EIGHT = Load(concurrency=8, input_tokens=128, output_tokens=128, duration=3, warmup=8)
 ONE = Load(input_tokens=128, output_tokens=128, duration=3)
+
+
+@dataclass(frozen=True)
+class Case:
+    """`cause` is what must come first, or None if there must be no finding."""
+
+    name: str
+    cause: str | None
+    server: LabServer
+    load: Load
+    fault: Callable = nullcontext
+    # The server without the fault, where that is another one.
+    fixed: LabServer | None = None
+    # The load without the fault, where the fault is in the load.
+    fixed_load: Load | None = None
+    # The fault is the server's cold state, so no run may come before it.
+    cold: bool = False
+    # For the faulty run alone.
+    options: dict = field(default_factory=dict)
 
 
 def start_servers(stack, models, names=tuple(SERVERS), probed=True):

@@ -1,5 +1,5 @@
 """Real faults on real llama.cpp. A shared machine may add its own, so these assert on large
-effects and on order; `benchmarks/accuracy.py` measures how close the predictions come."""
+effects and on order; `stallscope lab run` measures how close the predictions come."""
 
 import os
 import signal
