@@ -85,8 +85,10 @@ def explain_host(
     asleep_s, stolen_s = (busy_s - run_s - wait_s).clip(min=0), cpu_times_s(run, slicer, cpus)[1]
     for kind, lost_s in _split_sleep(slicer, sightings, asleep_s, stolen_s, accelerated).items():
         loss[kind] = loss[kind] + lost_s
-    faulting_s = _faulting_s(run, slicer, main, run_s)
+    faulting_s, issuing_s = _in_kernel_s(run, slicer, main, run_s, loss[Activity.STORAGE])
     loss[Activity.PAGING] = loss[Activity.PAGING] + faulting_s
+    loss[Activity.STORAGE] = loss[Activity.STORAGE] + issuing_s
+    working_s = run_s - faulting_s - issuing_s
     pool = None if accelerated else find_crowded_pool(run, slicer, main, workers, cpus)
     if pool:
         # Waiting for the pool's other threads is the engine's work, but for what they waste.
@@ -94,10 +96,10 @@ def explain_host(
             loss[Activity.OWN_THREADS], (pool.run_s - run_s).clip(min=0) * _TICK_TOLERANCE
         )
         loss[Activity.OWN_THREADS] = loss[Activity.OWN_THREADS] - in_pool_s
-        loss[Activity.OVERSUBSCRIBED] = (run_s - faulting_s + in_pool_s) * pool.wasted_share
+        loss[Activity.OVERSUBSCRIBED] = (working_s + in_pool_s) * pool.wasted_share
         any_waiting_s = wait_s
     # Neighbours stop a pool's threads at different times, and each stop holds up all the others.
-    at_barriers_s = np.minimum((any_waiting_s - wait_s).clip(min=0), run_s - faulting_s)
+    at_barriers_s = np.minimum((any_waiting_s - wait_s).clip(min=0), working_s)
     loss[Activity.CPU_WAIT] = loss[Activity.CPU_WAIT] * (1 + ratio(at_barriers_s, wait_s))
     engine_run_s = sum((slicer(thread.run_s) for thread in workers), np.zeros_like(busy_s))
     floors = [ratio(engine_run_s, quota.cpus_over_time.at(edges[:-1])) for quota in quotas]
@@ -188,13 +190,17 @@ def _split_sleep(
     return named
 
 
-def _faulting_s(run: Run, slicer: Slicer, main: Thread, run_s: Floats) -> Floats:
-    """A major fault costs CPU time too: for reclaiming, reading ahead and mapping."""
+def _in_kernel_s(
+    run: Run, slicer: Slicer, main: Thread, run_s: Floats, on_storage_s: Floats
+) -> tuple[Floats, Floats]:
+    """The CPU time of major faults, and of issuing I/O, which counts up to the wait for it."""
     faults, system_ns = (
         slicer(thread_total(run, {main.tid}, column)) for column in ("major_faults", "system_ns")
     )
     in_kernel_s = run_s * slicer.share(system_ns / NS_PER_S, run_s)
-    return in_kernel_s * slicer.share(faults * _MOST_FAULT_CPU_S, in_kernel_s)
+    faulting_s = in_kernel_s * slicer.share(faults * _MOST_FAULT_CPU_S, in_kernel_s)
+    left_s = in_kernel_s - faulting_s
+    return faulting_s, left_s * slicer.share(on_storage_s, left_s)
 
 
 def _share_on(thread: Thread, cpus: set[int]) -> float:

@@ -13,6 +13,7 @@ from stallscope.causes.host.scene import Charge, HostScene
 from stallscope.run.tables import CgroupCpu, Neighbour
 
 _NAMED_NEIGHBOURS = 3
+_NOTABLE_SHARE = 0.02
 
 
 def cpu_quota(scene: HostScene) -> Charge | None:
@@ -103,11 +104,16 @@ def _neighbours(scene: HostScene, host: Host) -> str:
             scans.add((row.since_ns, row.time_ns))
             used_ns[row.pid, row.name] += row.run_ns * (row.cpu in host.cpus)
     scanned_ns = sum(until_ns - since_ns for since_ns, until_ns in scans)
-    return ", ".join(
-        f"{name} (pid {pid}, {run_ns / scanned_ns:.0%} of a CPU)"
-        for (pid, name), run_ns in used_ns.most_common(_NAMED_NEIGHBOURS)
-        if run_ns >= 0.02 * scanned_ns
-    )
+    seen = [(who, run_ns / scanned_ns) for who, run_ns in used_ns.most_common() if run_ns]
+    named = [(who, share) for who, share in seen[:_NAMED_NEIGHBOURS] if share >= _NOTABLE_SHARE]
+    parts = [f"{name} (pid {pid}, {share:.0%} of a CPU)" for (pid, name), share in named]
+    rest = seen[len(named) :]
+    if (share := sum(share for _, share in rest)) >= 2 * _NOTABLE_SHARE:
+        (pid, name), _ = rest[0]
+        parts.append(
+            f"{len(rest)} that each used little, such as {name} (pid {pid}), {share:.0%} in all"
+        )
+    return ", ".join(parts)
 
 
 def _widen(gain: Gain, host: Host, lost_share: float) -> Gain:

@@ -36,7 +36,7 @@ def storage_latency(scene: HostScene) -> Charge:
     places = Counter(filter(None, np.asarray(scene.run.column(ThreadState, "wchan"))[rows]))
     read, written = scene.counted("read_bytes"), scene.counted("written_bytes")
     evidence = (
-        f"The engine's thread was blocked on I/O for {share:.0%} of its busy time, outside page "
+        f"The engine's thread spent {share:.0%} of its busy time on blocking I/O, outside page "
         f"faults{f' (mostly in {places.most_common(1)[0][0]})' if places else ''}. It read "
         f"{size(read)} from disks and wrote {size(written)}."
     )
