@@ -86,9 +86,9 @@ def _score(pairs: list[tuple[Truth, Answer]]) -> Score:
         if len(truth.causes) < 2:
             confusion[(*truth.causes, NOTHING)[0]][(*answer.found, NOTHING)[0]] += 1
     errors = [
-        abs(answer.predicted_speedup / truth.measured_speedup - 1)
+        abs(answer.predicted_speedup / truth.gain - 1)
         for truth, answer in faulty
-        if answer.predicted_speedup and truth.measured_speedup
+        if answer.predicted_speedup and truth.gain
     ]
     return Score(
         right_first=_rate([is_right(t, a) for t, a in faulty]),

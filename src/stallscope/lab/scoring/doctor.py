@@ -32,8 +32,11 @@ class _Report(msgspec.Struct):
     checks: list[_Check]
 
 
-def ask_doctor(program: Path, page: bytes) -> list[str]:
-    """The causes that it names, in its own order."""
+def ask_doctor(program: Path, page: bytes, *, shares_text: bool) -> list[str]:
+    """The causes that it names, in its own order.
+
+    It takes any low hit rate for a fault, so that rule applies only to a load that `shares_text`.
+    """
     with _serving(page) as url, tempfile.TemporaryDirectory() as home:
         try:
             output = subprocess.run(
@@ -46,7 +49,8 @@ def ask_doctor(program: Path, page: bytes) -> list[str]:
             checks = msgspec.json.decode(output, type=_Report).checks
         except (OSError, ValueError, subprocess.TimeoutExpired) as error:
             raise InputError(f"{program} gave no report: {error}") from error
-    return list(dict.fromkeys(_CAUSES[c.id] for c in checks if c.finding and c.id in _CAUSES))
+    named = dict.fromkeys(_CAUSES[c.id] for c in checks if c.finding and c.id in _CAUSES)
+    return [cause for cause in named if shares_text or cause != "prefix-cache-miss"]
 
 
 @contextmanager

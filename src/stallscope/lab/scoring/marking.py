@@ -10,6 +10,7 @@ from stallscope.lab.scoring.levels import at_each_level
 from stallscope.lab.scoring.thresholds import alerts
 from stallscope.lab.scoring.truth import METRICS_FILE, RUN_DIRECTORY, Truth, read_truth
 from stallscope.run.reader import read_run
+from stallscope.run.tables import PromptMatch, Request
 
 THRESHOLDS, DOCTOR = "thresholds", "vllm-doctor"
 
@@ -23,7 +24,8 @@ def mark_case(directory: Path, doctor: Path | None = None) -> ScoredCase:
     answers = {name: _answer(diagnosis, truth) for name, diagnosis in diagnoses.items()}
     answers[THRESHOLDS] = Answer(tuple(alerts(run)))
     if doctor and run.manifest.server.engine == "vllm" and page.is_file():
-        answers[DOCTOR] = Answer(tuple(ask_doctor(doctor, page.read_bytes())))
+        shares = bool(run.column(Request, "shared_tokens").any() or len(run.tables[PromptMatch]))
+        answers[DOCTOR] = Answer(tuple(ask_doctor(doctor, page.read_bytes(), shares_text=shares)))
     return ScoredCase(truth, answers)
 
 
@@ -31,7 +33,9 @@ def _answer(diagnosis: Diagnosis, truth: Truth) -> Answer:
     found = tuple(finding.cause for finding in diagnosis.findings)
     named = [finding for finding in diagnosis.findings if finding.cause in truth.causes]
     predicted = holds = None
-    if len(named) == len(truth.causes) == 1 and truth.measured_speedup:
+    if named and truth.delays_first_token_only:
+        predicted = named[0].predicted_ttft_speedup
+    elif len(named) == len(truth.causes) == 1 and truth.measured_speedup:
         predicted = named[0].predicted_speedup
         low, high = named[0].predicted_speedup_low, named[0].predicted_speedup_high
         holds = low <= truth.measured_speedup <= high

@@ -28,10 +28,8 @@ def case_line(case: ScoredCase) -> str:
     mark = "weak" if truth.too_weak else "ok" if is_right(truth, answer) else "MISS"
     line = f"{mark:4} {truth.engine}-{truth.seed} {truth.kind}: {truth.how}"
     line += f" -> {', '.join(answer.found) or 'no finding'}"
-    if answer.predicted_speedup and truth.measured_speedup:
-        line += (
-            f"; {answer.predicted_speedup:.2f}x predicted, {truth.measured_speedup:.2f}x measured"
-        )
+    if answer.predicted_speedup and truth.gain:
+        line += f"; {answer.predicted_speedup:.2f}x predicted, {truth.gain:.2f}x measured"
     return printable(line)
 
 

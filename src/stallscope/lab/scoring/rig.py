@@ -1,9 +1,10 @@
 """The servers and files that the cases run on."""
 
 import os
+import signal
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -53,4 +54,11 @@ class Rig:
             flags = [*VLLM_FAULT_FLAGS, *spec.flags]
             starting = vllm_cpu_server(self._vllm, *flags, slots=spec.slots, probed=True)
             self._kept[spec] = self._stack.enter_context(starting)
-        yield Target(self._kept[spec], self._model, self._table)
+        server = self._kept[spec]
+        os.killpg(server.pid, signal.SIGCONT)
+        try:
+            yield Target(server, self._model, self._table)
+        finally:
+            # Even an idle one takes 3% of the CPU, which the next needs.
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGSTOP)

@@ -31,6 +31,15 @@ class Truth(msgspec.Struct, frozen=True):
     control_ratio: float | None = None
 
     @property
+    def delays_first_token_only(self) -> bool:
+        return self.causes == ("proxy-buffering",)
+
+    @property
+    def gain(self) -> float | None:
+        """What a prediction is held against."""
+        return self.measured_ttft_speedup if self.delays_first_token_only else self.measured_speedup
+
+    @property
     def too_weak(self) -> bool:
         gains = [gain for gain in (self.measured_speedup, self.measured_ttft_speedup) if gain]
         return bool(gains) and max(gains) < _LEAST_EFFECT

@@ -1,0 +1,23 @@
+"""A quick subset of the lab, on real llama.cpp. A shared machine may add a neighbour of its own."""
+
+import pytest
+
+from stallscope.lab.cases.deck import deck_of
+from support import stallscope, stallscope_json
+
+pytestmark = pytest.mark.llama
+
+KINDS = ["stopped", "collecting", "healthy"]
+
+
+def test_faults_are_injected_and_named_and_the_cases_can_be_scored_again():
+    names = [kind and kind.name for kind in deck_of("llama.cpp")]
+    seeds = ",".join(str(names.index(name)) for name in KINDS)
+    card = stallscope_json("lab", "run", "--seeds", seeds, "--out", "cases")
+
+    assert [case["truth"]["kind"] for case in card["cases"]] == KINDS, card["skipped"]
+    for case in card["cases"]:
+        found = set(case["answers"]["host"]["found"]) - {"cpu-contention"}
+        assert found == set(case["truth"]["causes"]), case["truth"]["how"]
+    assert stallscope_json("lab", "score", "cases")["scores"] == card["scores"]
+    assert "Right cause first" in stallscope("lab", "score", "cases").stdout
