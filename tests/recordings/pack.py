@@ -1,30 +1,43 @@
-"""Turns the first repeat of cases from `benchmarks/accuracy.py` into fixtures.
+"""Turns recordings into fixtures.
 
-    python tests/recordings/pack.py PREFIX OUT_DIR [CASE...]
+    python tests/recordings/pack.py gpu PREFIX OUT_DIR [CASE...]   of `benchmarks/accuracy.py`
+    python tests/recordings/pack.py lab CASE_DIR...                of `stallscope lab run`
+    python tests/recordings/pack.py watch OUT_DIR                  of `benchmarks/watching.py`
 
-Cgroups and bystanders of the recording host get neutral names; every number stays as recorded.
-What was injected goes into `truth.json`, which the analysis never sees.
+Directories, cgroups and bystanders of the recording host get neutral names; every number stays as
+recorded. What was injected goes into `truth.json`, which the analysis never sees.
 """
 
 import json
+import re
+import shutil
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
+from stallscope.lab.scoring.truth import RUN_DIRECTORY, TRUTH_FILE
 from stallscope.run.catalogue import TABLES
+from stallscope.run.manifest import MANIFEST_FILE, Manifest
+from stallscope.run.memory_tables import MappedFile
 from stallscope.run.reader import read_run
+from stallscope.run.stored import read_manifest
 from stallscope.run.tables import Neighbour
+from stallscope.run.watch import WatchManifest, replace_file, segment_name, stored_segments
 from stallscope.run.writer import RunWriter
 
 HERE = Path(__file__).parent
+DIRECTORIES = re.compile(r"/(?:root|home|work|tmp)/(?:[\w.-]+/)*")
 
 
 def anonymous(row, aliases):
     if isinstance(row, Neighbour) and not row.name.startswith("python"):
         return replace(row, name="other")
+    if isinstance(row, MappedFile):
+        return replace(row, path=f"/data/{Path(row.path).name}")
     for field in {"path", "cpu_cgroup"} & set(row.__struct_fields__):
         parts = getattr(row, field).split("/")
         names = [part and aliases.setdefault(part, f"group{len(aliases)}") for part in parts]
@@ -32,29 +45,39 @@ def anonymous(row, aliases):
     return row
 
 
+def without_directories(value, kind):
+    text = DIRECTORIES.sub("/data/", msgspec.json.encode(value).decode())
+    return msgspec.json.decode(text, type=kind)
+
+
 def without_owner(member):
     return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
-def pack(source, target):
+def copy_run(source, target):
     run, aliases = read_run(source), {}
-    with tempfile.TemporaryDirectory() as scratch, tarfile.open(target, "w:xz") as archive:
-        writer = RunWriter(Path(scratch), run.manifest)
-        for row_type in TABLES:
-            for row in run.rows(row_type):
-                writer.emit(anonymous(row, aliases))
-        writer.close(run.manifest.ending)
-        for file in sorted(writer.path.iterdir()):
-            archive.add(file, file.name, filter=without_owner)
+    writer = RunWriter(target, without_directories(run.manifest, Manifest))
+    for row_type in TABLES:
+        for row in run.rows(row_type):
+            writer.emit(anonymous(row, aliases))
+    writer.close(run.manifest.ending)
 
 
-def main(prefix, out, *cases):
+def archive(directory, target):
+    with tarfile.open(target, "w:xz") as file:
+        for path in sorted(Path(directory).iterdir()):
+            file.add(path, path.name, filter=without_owner)
+
+
+def pack_gpu(prefix, out, *cases):
     file = HERE / "truth.json"
     truth = json.loads(file.read_text()) if file.exists() else {}
     for score in json.loads(Path(out, "scores.json").read_text()):
         if score["run"].endswith("-0") and (not cases or score["name"] in cases):
             name, speedup = f"{prefix}-{score['name']}", score["measured_speedup"]
-            pack(Path(out, score["run"], "run"), HERE / f"{name}.tar.xz")
+            with tempfile.TemporaryDirectory() as scratch:
+                copy_run(Path(out, score["run"], "run"), Path(scratch))
+                archive(scratch, HERE / f"{name}.tar.xz")
             truth[name] = {
                 "cause": score["cause"],
                 "measured_speedup": speedup and round(speedup, 3),
@@ -62,5 +85,25 @@ def main(prefix, out, *cases):
     file.write_text(json.dumps(truth, indent=1, sort_keys=True) + "\n")
 
 
+def pack_lab(*cases):
+    with tempfile.TemporaryDirectory() as scratch:
+        for case in map(Path, cases):
+            copy_run(case / RUN_DIRECTORY, Path(scratch, case.name, RUN_DIRECTORY))
+            shutil.copy(case / TRUTH_FILE, Path(scratch, case.name))
+        archive(scratch, HERE / "lab.tar.xz")
+
+
+def pack_watch(out):
+    """Without the summaries, so that each segment is analysed again."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for source in Path(out).glob("*/run"):
+            target = Path(scratch, source.parent.name)
+            for name in map(segment_name, stored_segments(source)):
+                copy_run(source / name, target / name)
+            manifest = without_directories(read_manifest(source, WatchManifest), WatchManifest)
+            replace_file(target / MANIFEST_FILE, manifest)
+        archive(scratch, HERE / "watch.tar.xz")
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    {"gpu": pack_gpu, "lab": pack_lab, "watch": pack_watch}[sys.argv[1]](*sys.argv[2:])
