@@ -40,25 +40,27 @@ def find_reuse(run: Run, timeline: Timeline, metrics: Metrics) -> Reuse | None:
     if workload.cache == "cold":
         return None
     prompt = prompt_sizes(requests)
-    alike, displaced = requests.shared_tokens.copy(), np.zeros(len(requests))
+    alike, repeated_share = requests.shared_tokens.copy(), np.zeros(len(requests))
     for spec in workload.classes:
         ours = requests.class_name == spec.name
         opening = ours & (requests.turn == 0)
         matching, repeated = _dataset_shares(run, spec.name)
         # A trace's blocks count as shared also when they come for the first time.
         alike[opening] = np.maximum(spec.prefix_tokens, matching * prompt)[opening]
-        displaced[opening] = repeated * prompt[opening]
+        repeated_share[opening] = ratio(repeated, 1 - matching)
         if workload.cache != "warm":
             unseen = _first_of_their_kind(timeline, spec) & opening
-            alike[unseen] = displaced[unseen] = 0
+            alike[unseen] = repeated_share[unseen] = 0
     alike = np.minimum(alike, prompt)
     if (found := _found(requests, alike, metrics)) is None:
         return None
     block = run.manifest.server.settings.get("block_size", "")
     slack = max(_LEAST_SLACK_TOKENS, int(block[:9]) if block.isdecimal() else 0)
     missed = np.where(alike - found > slack, alike - found - slack / 2, 0.0)
+    # A chat template's opening is in the prompt, and found, but is not in the dataset's text.
+    displaced = repeated_share.clip(max=1) * (prompt - np.maximum(alike, found)).clip(min=0)
     displaced = np.where(displaced > slack, displaced - slack / 2, 0.0)
-    return Reuse(prompt, alike, found, missed, np.minimum(displaced, (prompt - found).clip(min=0)))
+    return Reuse(prompt, alike, found, missed, displaced)
 
 
 def with_rereading(timeline: Timeline, reuse: Reuse) -> Timeline:
