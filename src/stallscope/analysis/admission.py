@@ -9,7 +9,7 @@ from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.preemption import cache_ran_out
 from stallscope.analysis.progress import Progress
 from stallscope.analysis.requests import Requests
-from stallscope.analysis.series import Flags, Floats, Level, place_free_s
+from stallscope.analysis.series import Flags, Floats, Level, Total, place_free_s, ratio
 from stallscope.analysis.traffic import Occupancy, Traffic
 from stallscope.engines.engine import Signal
 
@@ -50,13 +50,14 @@ def admit(
     progress: Progress,
     traffic: Traffic,
     metrics: Metrics,
+    paused: Total,
 ) -> Admission:
     reported_start_s = np.clip(
         requests.first_s - requests.server_prefill_s, requests.sent_s, requests.first_s
     )
     latest_s = np.fmin(reported_start_s, requests.first_s)
     cap = find_cap(requests, latest_s, traffic.occupancy, declared_slots)
-    transit_s = 0.0 if cap else _transit_s(requests, latest_s, traffic, metrics)
+    transit_s = 0.0 if cap else _transit_s(requests, latest_s, traffic, metrics, paused)
     arrived_s = np.minimum(requests.sent_s + transit_s, latest_s)
     through_s = np.clip(place_free_s(latest_s, requests.last_s, cap), arrived_s, latest_s)
     slots = _find_slots(declared_slots, requests, traffic, cache_ran_out(metrics))
@@ -75,7 +76,9 @@ def admit(
     return Admission(slots, cap, arrived_s, through_s, own_slot_s, slot_s, started_s)
 
 
-def _transit_s(requests: Requests, latest_s: Floats, traffic: Traffic, metrics: Metrics) -> Floats:
+def _transit_s(
+    requests: Requests, latest_s: Floats, traffic: Traffic, metrics: Metrics, paused: Total
+) -> Floats:
     connect_s = np.nan_to_num(requests.connect_s)
     if not np.isnan(requests.server_prefill_s).all():
         # Only a request that found the engine idle shows transit alone, and one may not have.
@@ -85,7 +88,13 @@ def _transit_s(requests: Requests, latest_s: Floats, traffic: Traffic, metrics: 
     engine_ttft_s = metrics.mean(Signal.TTFT_S)
     only_these = metrics.gained(f"{Signal.TTFT_S}.count") == len(requests)
     if only_these and engine_ttft_s and ttft_s.mean() > 0:
-        return np.maximum(connect_s, ttft_s * float(1 - engine_ttft_s / ttft_s.mean()))
+        outside_s = max(ttft_s.sum() - engine_ttft_s * len(requests), 0.0)
+        # A stopped server starts its clock for a request only when it runs again.
+        stopped_s = paused.between(requests.sent_s, requests.first_s)
+        stopped_s = stopped_s * min(float(ratio(outside_s, stopped_s.sum())), 1.0)
+        rest_s = ttft_s - stopped_s
+        share = ratio(outside_s - stopped_s.sum(), rest_s.sum())
+        return np.maximum(connect_s, stopped_s + rest_s * share)
     return connect_s
 
 

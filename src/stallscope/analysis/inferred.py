@@ -14,8 +14,9 @@ from stallscope.analysis.prefill import Windows, split_prefills
 from stallscope.analysis.progress import cut_slices, track_progress
 from stallscope.analysis.readings import Slicer
 from stallscope.analysis.requests import Requests, prompt_sizes
-from stallscope.analysis.series import Flags, Floats, Level, ratio
+from stallscope.analysis.series import Flags, Floats, Level, Total, ratio
 from stallscope.analysis.speculation import by_step, count_drafts
+from stallscope.analysis.states import read_sightings
 from stallscope.analysis.stepcost import (
     BatchHints,
     Decoding,
@@ -27,6 +28,7 @@ from stallscope.analysis.timeline import (
     LONG_PROMPT_STEPS,
     LONG_PROMPT_TOKENS,
     Activity,
+    Holdup,
     Intervals,
     Stay,
     Timeline,
@@ -49,7 +51,8 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     ran, sat_out = split_off_preempted(by_step(gaps) if speculating else gaps, metrics)
     progress = track_progress(ran)
     traffic = find_traffic(metrics, sent, requests.last_s.max())
-    admission = admit(requests, run.manifest.server.slots, progress, traffic, metrics)
+    paused = read_sightings(run, ()).seconds[Activity.PAUSED]
+    admission = admit(requests, run.manifest.server.slots, progress, traffic, metrics, paused)
     admission, room_s = _with_wait_for_kv(admission, requests, metrics)
     events_s = [admission.arrived_s, admission.started_s, requests.first_s, requests.last_s]
     edges = cut_slices(progress, np.concatenate([*events_s, [requests.last_s.max() + 1e-6]]))
@@ -79,7 +82,7 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     return Timeline(
         requests=requests,
         admission=admission,
-        stay=_stay(requests, room_s, sat_out),
+        stay=_stay(requests, room_s, sat_out, _paused_on_the_way_s(requests, admission, paused)),
         prefill_s=work.prefill_s,
         long_prompt=work.long_prompt,
         edges=edges,
@@ -106,14 +109,26 @@ def _with_wait_for_kv(
     return replace(admission, started_s=np.maximum(admission.started_s, room_s)), room_s
 
 
-def _stay(requests: Requests, room_s: Floats, sat_out: Gaps) -> Stay:
+def _paused_on_the_way_s(requests: Requests, admission: Admission, paused: Total) -> Floats:
+    """The quickest passage is no loss."""
+    transit_s = admission.arrived_s - requests.sent_s
+    stopped_s = paused.between(requests.sent_s, admission.arrived_s)
+    return np.asarray(np.minimum(stopped_s, transit_s - transit_s.min()))
+
+
+def _stay(requests: Requests, room_s: Floats, sat_out: Gaps, paused_s: Floats) -> Stay:
     owner = np.searchsorted(requests.id, sat_out.request)
     # The choices of one request may sit out at the same time.
     single = requests.choices[owner] == 1
     preempted = Intervals(owner[single], sat_out.start_s[single], sat_out.end_s[single])
-    sequences = requests.choices.astype(float)
     return Stay(
-        room_s, requests.first_s, requests.last_s, requests.later_tokens, sequences, preempted
+        room_s=room_s,
+        first_s=requests.first_s,
+        left_s=requests.last_s,
+        decode_steps=requests.later_tokens,
+        sequences=requests.choices.astype(float),
+        preempted=preempted,
+        holdups={Holdup.PAUSED: (paused_s, np.zeros_like(paused_s))},
     )
 
 
