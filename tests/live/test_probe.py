@@ -122,11 +122,11 @@ def test_busy_neighbours(server):
         assert causes(run(server, requests=2)) == ["cpu-contention"]
 
 
-def test_a_stopped_engine_stays_unexplained(server):
+def test_a_stopped_engine(server):
     with pauses(engine(server), stopped_s=0.6, running_s=0.6):
         diagnosis = run(server)
-    assert set(causes(diagnosis)) <= {"cpu-contention"}
-    assert diagnosis.unexplained_share > 0.25
+    assert causes(diagnosis)[0] == "process-paused"
+    assert diagnosis.unexplained_share < 0.1
 
 
 def test_without_our_ids_the_steps_are_inferred(server):
