@@ -58,7 +58,9 @@ def wait_for_outcomes(run, count):
 
 def unpack(name, directory):
     with tarfile.open(RECORDINGS / f"{name}.tar.xz") as archive:
-        archive.extractall(directory / "run", filter="data")
+        # Debian 12's Python 3.11.2 has no filters.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(directory / "run")
     return directory / "run"
 
 
