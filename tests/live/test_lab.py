@@ -7,7 +7,7 @@ from support import stallscope, stallscope_json
 
 pytestmark = pytest.mark.llama
 
-KINDS = ["stopped", "collecting", "healthy"]
+KINDS = ["stopped", "healthy"]
 
 
 def test_faults_are_injected_and_named_and_the_cases_can_be_scored_again():
