@@ -16,7 +16,7 @@ from stallscope.analysis.readings import Slicer
 from stallscope.analysis.requests import Requests, prompt_sizes
 from stallscope.analysis.series import Flags, Floats, Level, Total, ratio
 from stallscope.analysis.speculation import by_step, count_drafts
-from stallscope.analysis.states import read_sightings
+from stallscope.analysis.states import time_stopped
 from stallscope.analysis.stepcost import (
     BatchHints,
     Decoding,
@@ -51,7 +51,7 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     ran, sat_out = split_off_preempted(by_step(gaps) if speculating else gaps, metrics)
     progress = track_progress(ran)
     traffic = find_traffic(metrics, sent, requests.last_s.max())
-    paused = read_sightings(run, ()).seconds[Activity.PAUSED]
+    paused = time_stopped(run)
     admission = admit(requests, run.manifest.server.slots, progress, traffic, metrics, paused)
     admission, room_s = _with_wait_for_kv(admission, requests, metrics)
     events_s = [admission.arrived_s, admission.started_s, requests.first_s, requests.last_s]

@@ -48,7 +48,7 @@ def read_sightings(run: Run, pace_setters: Collection[int]) -> Sightings:
     """Any stopped thread counts. Waits count only in threads that the others wait for."""
     times_s = run_seconds(run, run.column(ThreadState, "time_ns"))
     state, wchan = run.column(ThreadState, "state"), run.column(ThreadState, "wchan")
-    paused = np.isin(state, ["T", "t"]) | _matches(wchan, FROZEN)
+    paused = _paused_rows(run)
     blocked = (state == "D") & ~paused & np.isin(run.column(ThreadState, "tid"), list(pace_setters))
 
     def grew(*columns: str) -> Flags:
@@ -68,6 +68,11 @@ def read_sightings(run: Run, pace_setters: Collection[int]) -> Sightings:
     return Sightings(rows, {kind: _covered(times_s[chosen]) for kind, chosen in rows.items()})
 
 
+def time_stopped(run: Run) -> Total:
+    """The time for which any thread was seen stopped or frozen."""
+    return _covered(run_seconds(run, run.column(ThreadState, "time_ns"))[_paused_rows(run)])
+
+
 def thread_total(run: Run, tids: Collection[int], *columns: str) -> Total:
     """The growth of counters in `thread_states`, summed over these threads."""
     times_s = run_seconds(run, run.column(ThreadState, "time_ns"))
@@ -81,6 +86,11 @@ def thread_total(run: Run, tids: Collection[int], *columns: str) -> Total:
             ends_s.append(times_s[rows[1:]][moved])
             rates.append(grown[moved] / length_s[moved])
     return Level.of_intervals(*map(np.concatenate, (starts_s, ends_s, rates))).integral()
+
+
+def _paused_rows(run: Run) -> Flags:
+    state, wchan = run.column(ThreadState, "state"), run.column(ThreadState, "wchan")
+    return np.isin(state, ["T", "t"]) | _matches(wchan, FROZEN)
 
 
 def _covered(times_s: Floats) -> Total:

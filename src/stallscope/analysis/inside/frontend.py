@@ -7,8 +7,8 @@ import numpy as np
 from stallscope.analysis.inside.members import NOBODY, Members
 from stallscope.analysis.inside.pauses import frontend_pids, paused_s, read_pauses
 from stallscope.analysis.series import Floats, Level, Total, ratio, run_seconds
-from stallscope.analysis.states import read_sightings
-from stallscope.analysis.timeline import Activity, Holdup
+from stallscope.analysis.states import time_stopped
+from stallscope.analysis.timeline import Holdup
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.probe_tables import LoopTick, PauseKind
 from stallscope.run.reader import Run
@@ -102,7 +102,7 @@ def read_frontend(run: Run, members: Members) -> Frontend:
         working=total(time_s - stuck_s, on_cpu),
         blocked=total(time_s - stuck_s, 1 - on_cpu),
         collecting=paused_s(run, read_pauses(run, pids, PauseKind.GC)),
-        paused=read_sightings(run, ()).seconds[Activity.PAUSED],
+        paused=time_stopped(run),
         running=total(time_s - length_s, ratio(run_s, length_s)),
         heavy_share=_heavy_share(members),
         long_prompts=(members.arrived_s[long], tokens[long]),

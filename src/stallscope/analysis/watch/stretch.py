@@ -11,7 +11,7 @@ from stallscope.analysis.inside.pauses import engine_pids, paused_s, read_pauses
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.readings import Slicer
 from stallscope.analysis.series import Floats, around, ratio, run_seconds
-from stallscope.analysis.states import read_sightings
+from stallscope.analysis.states import time_stopped
 from stallscope.analysis.watch.census import Presence, gauged_presence, timed_presence
 from stallscope.analysis.watch.pace import Pace, Ticks, find_pace, probed_ticks, scraped_ticks
 from stallscope.analysis.watch.probed import read_probed
@@ -137,7 +137,7 @@ def _on_host(
     if host:
         return busy_s, host, dict(host.loss)
     # Threads that are stopped throughout move no counter.
-    stopped_s = read_sightings(run, ()).seconds[Activity.PAUSED].per_slice(edges)
+    stopped_s = time_stopped(run).per_slice(edges)
     busy_s = presence.likely_s if presence else np.minimum(stopped_s, busy_s) * (basis is Basis.JOB)
     return busy_s, None, {Activity.PAUSED: np.minimum(stopped_s, busy_s)}
 
