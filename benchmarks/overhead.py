@@ -10,6 +10,7 @@ in blocks of a few steps, and of all the CPU time of its writer.
 
 import argparse
 import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,10 +19,10 @@ from pathlib import Path
 
 import numpy as np
 from alternation import BLOCK_STEPS
-from gpu_cases import ONE, engine_pid, start_servers
 
 from stallscope import Load, bench, diagnose
 from stallscope.lab.faults import call_worker
+from stallscope.lab.gpu_servers import LARGE, SMALL, engine_pid, side_by_side, vllm_gpu_command
 from stallscope.observe.deep.calls import CudaCalls
 from stallscope.observe.deep.switches import Switches
 from stallscope.observe.probes import find_spools
@@ -33,6 +34,7 @@ from stallscope.run.tables import Chunk
 
 _SETTLE_NS = 40_000_000
 _FEWEST_BLOCKS = 4
+_ONE_STREAM = Load(input_tokens=128, output_tokens=128, duration=3)
 _LONG_ANSWER = Load(input_tokens=128, output_tokens=4096, requests=1)
 
 
@@ -142,7 +144,9 @@ def interleaved(server, blocks, seconds, out):
 def kernel_windows(server, out):
     """Three runs with a window after each, so that the later ones show what CUPTI leaves behind."""
     for number in range(3):
-        result = diagnose(server.url, ONE, out=out / str(number), html=False, kernels="after")
+        result = diagnose(
+            server.url, _ONE_STREAM, out=out / str(number), html=False, kernels="after"
+        )
         run = read_run(Path(result.run))
         (window,) = run.rows(KernelWindow)
         ends_ns = run.column(Step, "end_ns")
@@ -170,8 +174,13 @@ def main():
     parser.add_argument("--seconds", type=float, default=90, help="a round of deep takes 15")
     parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
     options = parser.parse_args()
-    with ExitStack() as stack:
-        for size, server in vars(start_servers(stack, options.models, ("small", "large"))).items():
+    os.environ["PYTHONPATH"] = f"{Path(__file__).parent.resolve()}:{os.getenv('PYTHONPATH', '')}"
+    extension, sizes = "--worker-extension-cls=alternation.Alternation", (SMALL, LARGE)
+    commands = [vllm_gpu_command(Path("vllm"), options.models / size, extension) for size in sizes]
+    with side_by_side(commands) as servers:
+        for size, server in zip(sizes, servers, strict=True):
+            if isinstance(server, Exception):
+                raise server
             for name in (name for name in measures if name in options.only):
                 for line in measures[name](server, options.seconds, options.out / size / name):
                     print(size, name, line, flush=True)

@@ -21,7 +21,9 @@ _NoHtml = Annotated[bool, Option("--no-html", help="No effect: there is no page.
 
 @lab.command(epilog="Example: stallscope lab run --seeds 0-99 --only quota --only pair")
 def run(
-    engine: Annotated[str, Option(metavar="NAME", help="llama.cpp or vllm-cpu.")] = "llama.cpp",
+    engine: Annotated[
+        str, Option(metavar="NAME", help="llama.cpp, vllm-cpu or vllm-gpu.")
+    ] = "llama.cpp",
     seeds: Annotated[
         str | None,
         Option(metavar="N-M[,...]", help="A case for each.", show_default="one of each kind"),
@@ -29,9 +31,10 @@ def run(
     only: Annotated[
         list[str] | None, Option(metavar="KIND", help="Only cases of this kind. May be repeated.")
     ] = None,
-    vllm: Annotated[Path, Option(metavar="PROGRAM", help="vLLM for the CPU.")] = Path(
-        ".venv-vllm/bin/vllm"
-    ),
+    vllm: Annotated[Path | None, Option(metavar="PROGRAM", help="The vLLM to start.")] = None,
+    models: Annotated[
+        Path | None, Option(metavar="DIR", help="For vllm-gpu: holds qwen2.5-0.5b and qwen3-8b.")
+    ] = None,
     doctor: _Doctor = None,
     as_json: o.Json = False,
     out: o.Out = None,
@@ -47,7 +50,12 @@ def run(
         cases, out = choose_cases(engine, seeds, only or ()), out or new_run_path()
         output.announce(f"{len(cases)} case(s) on {cases[0].engine}, into {out}")
         card = run_lab(
-            cases, out, vllm=vllm, doctor=doctor, progress=lambda case: _tell(case_line(case))
+            cases,
+            out,
+            vllm=vllm,
+            models=models,
+            doctor=doctor,
+            progress=lambda case: _tell(case_line(case)),
         )
     _show(card, as_json)
     if not card.cases:

@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 
@@ -29,6 +29,8 @@ VLLM_FAULT_FLAGS = (
     *("--worker-extension-cls", "stallscope.lab.vllm_faults.WorkerFaults"),
     *("--middleware", "stallscope.lab.vllm_faults.BlockingMiddleware"),
 )
+
+HEAVY_SAMPLING = {"n": 8, "logprobs": 20, "temperature": 1.0}
 
 SPINNING = "while True: pass"
 COPYING = "block = bytearray(2**25)\nwhile True: bytes(block)"
@@ -105,22 +107,13 @@ def other_client(
 
 
 @contextmanager
-def gpu_neighbour() -> Iterator[Callable[[], AbstractContextManager[None]]]:
-    """A second process on the GPU. It multiplies matrices only within the block that is yielded."""
+def gpu_neighbour() -> Iterator[int]:
+    """The id of a stopped process, which multiplies matrices on the GPU when it is let go."""
     with child([sys.executable, "-c", _MULTIPLY]) as process:
         # It stops itself once it has a CUDA context.
         if not os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]):
             raise InputError("a neighbour on the GPU needs PyTorch with CUDA")
-
-        @contextmanager
-        def working() -> Iterator[None]:
-            process.send_signal(signal.SIGCONT)
-            try:
-                yield
-            finally:
-                process.send_signal(signal.SIGSTOP)
-
-        yield working
+        yield process.pid
 
 
 @contextmanager

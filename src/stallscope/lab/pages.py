@@ -1,15 +1,21 @@
-"""Takes the lab's own files out of the page cache. The host's other caches stay as they are."""
+"""The lab's own files, and their pages. The host's other caches stay as they are."""
 
 import ctypes
+import mmap
 import os
+import random
 import re
 import shutil
+import time
+from functools import cache
 from pathlib import Path
 
 from stallscope.errors import InputError
 
-TABLE_BYTES = 512 * 2**20
+TABLE_BYTES = 2**31
+ROW_BYTES = 4096
 
+_TIMED_ROWS = 300
 _PROCESS_MADVISE = 440
 _MADV_PAGEOUT = 21
 
@@ -30,6 +36,26 @@ def write_table(target: Path) -> Path:
         file.flush()
         os.fsync(file.fileno())
     return target
+
+
+def random_rows(size_bytes: int, count: int) -> list[int]:
+    return random.sample(range(0, size_bytes, ROW_BYTES), count)
+
+
+def transfer_rows(table: Path, count: int, how: str) -> None:
+    """Reads rows past the page cache, or writes them through it."""
+    row, flags = mmap.mmap(-1, ROW_BYTES), os.O_DIRECT if how == "read" else os.O_DSYNC
+    with os.fdopen(os.open(table, os.O_RDWR | flags), "rb+", buffering=0) as file:
+        for start in random_rows(TABLE_BYTES, count):
+            (os.preadv if how == "read" else os.pwritev)(file.fileno(), [row], start)
+
+
+@cache
+def rows_per_s(table: Path, how: str) -> float:
+    """Disks differ by a factor of a hundred, so a fault is drawn as a time."""
+    start_s = time.monotonic()
+    transfer_rows(table, _TIMED_ROWS, how)
+    return _TIMED_ROWS / (time.monotonic() - start_s)
 
 
 def page_out(pid: int, file: Path) -> None:

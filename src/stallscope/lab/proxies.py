@@ -11,7 +11,7 @@ from pathlib import Path
 from stallscope.engines.address import parse_address
 from stallscope.errors import InputError
 from stallscope.lab.processes import other_cpus
-from stallscope.lab.servers import LabServer, free_port, listening
+from stallscope.lab.servers import LabServer, free_port, starting
 
 COMPRESSED = "gzip on; gzip_types text/event-stream;"
 
@@ -52,5 +52,5 @@ def gateway(server: LabServer, *, connections: int = 1000, buffer_bytes: int = 0
 
 @contextmanager
 def _proxy(command: Sequence[str], port: int) -> Iterator[str]:
-    with listening(command, port, cpus=other_cpus()) as proxy:
-        yield proxy.url
+    with starting(command, port, cpus=other_cpus()) as when_ready:
+        yield when_ready().url

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,9 +23,9 @@ SMALL_CPU_CACHE = ("--max-model-len=128", "--block-size=32", "--num-gpu-blocks-o
 _START_TIMEOUT_S = 600
 
 # The development routes let the lab call its faults in a worker.
-_VLLM_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_SERVER_DEV_MODE": "1"}
+VLLM_ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_SERVER_DEV_MODE": "1"}
 _VLLM_CPU_ENVIRONMENT = {
-    **_VLLM_ENVIRONMENT,
+    **VLLM_ENVIRONMENT,
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -79,31 +79,27 @@ def vllm_cpu_server(
     return serve(command, cpus={spare_cpu()}, probed=probed)
 
 
-def vllm_gpu_command(model: Path, *flags: str) -> list[str]:
-    """The architecture in the folder `model`, with random weights, on a part of the GPU."""
-    return [
-        *("env", *(f"{name}={value}" for name, value in _VLLM_ENVIRONMENT.items())),
-        *("vllm", "serve", str(model), "--served-model-name", "m", "--load-format", "dummy"),
-        *("--attention-backend", "TRITON_ATTN", "--max-model-len", "32768", "--max-num-seqs", "64"),
-        *("--kv-cache-memory-bytes", "1000000000", "--gpu-memory-utilization", "0.1", *flags),
-    ]
-
-
 @contextmanager
 def serve(
     command: Sequence[str], *, cpus: Collection[int] = (), probed: bool = False
 ) -> Iterator[LabServer]:
     """Runs a server that takes --host and --port, from when it is ready until the block ends."""
-    port = free_port()
-    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
-    with listening(command, port, cpus=cpus, probed=probed) as server:
-        yield server
+    with starting(command, cpus=cpus, probed=probed) as when_ready:
+        yield when_ready()
 
 
 @contextmanager
-def listening(
-    command: Sequence[str], port: int, *, cpus: Collection[int] = (), probed: bool = False
-) -> Iterator[LabServer]:
+def starting(
+    command: Sequence[str],
+    port: int | None = None,
+    *,
+    cpus: Collection[int] = (),
+    probed: bool = False,
+) -> Iterator[Callable[[], LabServer]]:
+    """Yields a function that waits for the server. Without `port`, the command is given one."""
+    if port is None:
+        port = free_port()
+        command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     probing: AbstractContextManager[dict[str, str]]
     probing = probe_environment() if probed else nullcontext({})
     with (
@@ -112,10 +108,14 @@ def listening(
         child(command, cpus=cpus, log=log, environment=environment) as process,
     ):
         server = LabServer(f"http://127.0.0.1:{port}", process.pid, log)
-        if not _becomes_ready(server, process):
-            last_words = server.read_log()[-2000:]
-            raise ServerError(f"{command[0]} did not start. Its log ends:\n{last_words}")
-        yield server
+
+        def when_ready() -> LabServer:
+            if not _becomes_ready(server, process):
+                last_words = server.read_log()[-2000:]
+                raise ServerError(f"the server did not start. Its log ends:\n{last_words}")
+            return server
+
+        yield when_ready
 
 
 def free_port() -> int:

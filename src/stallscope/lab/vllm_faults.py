@@ -3,16 +3,17 @@
 import gc
 import mmap
 import os
-import random
+import secrets
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
+from stallscope.lab.pages import ROW_BYTES, random_rows, transfer_rows
+
 BLOCK_HEADER = "X-Lab-Block-Ms"
 
 _HEAP_OBJECTS = "2000000"
-_ROW_BYTES = 4096
 _COLLECT_EVERY_S = 0.3
 
 
@@ -28,15 +29,13 @@ class WorkerFaults:
     def collect_large_heap(self, objects: str = _HEAP_OBJECTS) -> None:
         """A large cache of small objects, which every full collection has to walk."""
         heap: list[list[int]] = [[] for _ in range(int(objects))]
-        due = time.monotonic()
+        self._now_and_then(lambda: heap and gc.collect(), _COLLECT_EVERY_S)
 
-        def collect(_: object) -> None:
-            nonlocal due
-            if heap and time.monotonic() > due:
-                gc.collect()
-                due = time.monotonic() + _COLLECT_EVERY_S
+    def compile_anew(self, every_s: str) -> None:
+        """Calls a Triton kernel with a constant that changes now and then."""
+        from stallscope.lab.programs.stamp import stamp
 
-        self._after_sampler(collect)
+        self._now_and_then(lambda: stamp(secrets.randbelow(2**31)), float(every_s))
 
     def gather_rows(self, path: str, count: str, prefetch: str = "") -> None:
         """Looks up random rows of a cold, mapped table in every step, one after the other.
@@ -47,35 +46,37 @@ class WorkerFaults:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             table = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
         table.madvise(mmap.MADV_RANDOM)
-        rows = _random_rows(len(table), int(count))
+        rows = random_rows(len(table), int(count))
 
         def gather(_: object) -> None:
             nonlocal rows
             for start in rows:
-                table[start : start + _ROW_BYTES]
-            rows = _random_rows(len(table), int(count))
+                table[start : start + ROW_BYTES]
+            rows = random_rows(len(table), int(count))
             for start in rows if prefetch else ():
-                table.madvise(mmap.MADV_WILLNEED, start, _ROW_BYTES)
+                table.madvise(mmap.MADV_WILLNEED, start, ROW_BYTES)
 
         self._after_sampler(gather)
 
     def use_disk(self, path: str, count: str, how: str) -> None:
-        """Reads rows past the page cache in every step, or writes them through it."""
-        row = mmap.mmap(-1, _ROW_BYTES)
-        flags = os.O_DIRECT if how == "read" else os.O_DSYNC
-
-        def transfer(_: object) -> None:
-            with os.fdopen(os.open(path, os.O_RDWR | flags), "rb+", buffering=0) as file:
-                for start in _random_rows(os.fstat(file.fileno()).st_size, int(count)):
-                    (os.preadv if how == "read" else os.pwritev)(file.fileno(), [row], start)
-
-        self._after_sampler(transfer)
+        self._after_sampler(lambda _: transfer_rows(Path(path), int(count), how))
 
     def end_fault(self) -> None:
         sampler = self.model_runner.sampler
         sampler.__class__ = type(sampler).__base__
         # A class is part of a cycle, and this one holds the fault's heap.
         gc.collect()
+
+    def _now_and_then(self, fault: Callable[[], object], pause_s: float) -> None:
+        due = time.monotonic()
+
+        def when_due(_: object) -> None:
+            nonlocal due
+            if time.monotonic() > due:
+                fault()
+                due = time.monotonic() + pause_s
+
+        self._after_sampler(when_due)
 
     def _after_sampler(self, fault: Callable[[Any], object]) -> None:
         sampler = self.model_runner.sampler
@@ -87,10 +88,6 @@ class WorkerFaults:
             return output
 
         sampler.__class__ = type(plain.__name__, (plain,), {"__call__": sample})
-
-
-def _random_rows(size_bytes: int, count: int) -> list[int]:
-    return random.sample(range(0, size_bytes, _ROW_BYTES), count)
 
 
 class BlockingMiddleware:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from random import Random
 
-from stallscope.lab.cases import decoys, engine, host, outside
+from stallscope.lab.cases import decoys, device, engine, host, outside
 from stallscope.lab.cases.loads import describe, draw_load
 from stallscope.lab.cases.setup import EngineName, Kind, Variants
 
 PAIR = "pair"
-KINDS = (*host.KINDS, *outside.KINDS, *engine.KINDS, *decoys.KINDS)
+KINDS = (*host.KINDS, *outside.KINDS, *engine.KINDS, *device.KINDS, *decoys.KINDS)
 
 _PAIRS_IN_DECK = 4
 # The first of a pair may change the load, by which the second is timed.
@@ -16,6 +16,7 @@ _FIRSTS = (
     *(engine.SLOTS, engine.LONG_PROMPTS, engine.STAMP_FIRST),
     *(outside.COMPRESSING, outside.COLLECTING, outside.CONNECTIONS),
     *(host.STOPPED, host.THREADS, host.EVICTIONS),
+    *(device.HEAVY_NEIGHBOUR, device.SHARED_GPU),
 )
 _SECONDS = (host.NEIGHBOURS, host.QUOTA, host.FROZEN)
 
@@ -50,7 +51,7 @@ def draw_case(engine_name: EngineName, seed: int) -> Case:
         variants = kind.recipe(Random(own_seed), faulty)
         faulty, fixed = variants.faulty, kind.recipe(Random(own_seed), fixed).fixed
         ways.append(variants.how)
-    how = "; ".join([*ways, describe(faulty.load)])
+    how = "; ".join([*ways, describe(faulty)])
     return Case(
         engine_name, seed, dealt.name if dealt else PAIR, kinds, Variants(how, faulty, fixed)
     )

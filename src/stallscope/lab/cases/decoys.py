@@ -6,7 +6,7 @@ from random import Random
 
 from stallscope.lab import cgroups, faults, proxies
 from stallscope.lab.cases.engine import shared_prefix
-from stallscope.lab.cases.setup import LLAMA, Kind, Setup, Variants
+from stallscope.lab.cases.setup import GPU, LLAMA, Kind, Setup, Variants
 from stallscope.lab.processes import other_cpus
 
 
@@ -15,7 +15,8 @@ def healthy(draws: Random, setup: Setup) -> Variants:
 
 
 def idle_quota(draws: Random, setup: Setup) -> Variants:
-    cpus = round(draws.uniform(1.1, 2), 1)
+    # On a GPU, the API server and the engine work side by side.
+    cpus = round(draws.uniform(1.1, 2) * (3 if setup.engine == GPU else 1), 1)
     limited = setup.injecting(lambda at: faults.cpu_quota(at.server, cpus))
     return _harmless(f"a quota of {cpus} CPUs", limited)
 
@@ -44,7 +45,7 @@ def plain_nginx(draws: Random, setup: Setup) -> Variants:
 
 
 def wide_gateway(draws: Random, setup: Setup) -> Variants:
-    most = draws.randint(4, 8)
+    most = draws.randint(4, 8) * (4 if setup.engine == GPU else 1)
     setup = replace(setup, proxy=partial(proxies.gateway, connections=most))
     return _harmless(f"a gateway with {most} connections", setup)
 

@@ -4,22 +4,31 @@ from dataclasses import replace
 from random import Random
 
 from stallscope.lab import faults
-from stallscope.lab.cases.loads import with_streams
-from stallscope.lab.cases.setup import LLAMA, MODEL, VLLM, Kind, Setup, Variants
+from stallscope.lab.cases.loads import with_model, with_streams
+from stallscope.lab.cases.setup import GPU, LLAMA, MODEL, VLLM, Kind, Setup, Variants
+from stallscope.lab.gpu_servers import LARGE, SMALL
 from stallscope.lab.servers import SMALL_CPU_CACHE
 from stallscope.load.traffic.words import Words
 
+# vLLM on the CPU has blocks of 128 tokens.
+_PREFIX_TOKENS = {LLAMA: (130, 220), VLLM: (260, 300), GPU: (2000, 6000)}
+_SMALL_GPU_CACHE = ("--kv-cache-memory-bytes=100000000", "--max-model-len=4096")
+_OWN_DRAFTS = ("--spec-method", "draft_model", "--spec-model", MODEL, "--spec-tokens", "3")
+
 
 def few_slots(draws: Random, setup: Setup) -> Variants:
-    # A vLLM server takes a minute to start, so all its cases share one with one slot.
-    slots = draws.choice([1, 2]) if setup.engine == LLAMA else 1
-    setup = with_streams(setup, draws.randint(slots + 1, 4))
+    # A vLLM server takes a minute to start, so all its cases share one.
+    slots = draws.choice([1, 2]) if setup.engine == LLAMA else 1 + (setup.engine == GPU)
+    streams = draws.randint(slots + 1, 8 if setup.engine == GPU else 4)
+    setup = with_streams(with_model(setup, SMALL), streams)
     return Variants(f"{slots} slot(s)", setup.serving(slots=slots), setup)
 
 
 def long_prompts(draws: Random, setup: Setup) -> Variants:
     tokens, pause_s = draws.randint(300, 500), draws.uniform(1.0, 2.5)
-    if not setup.load.rate and setup.load.concurrency == 4:
+    if setup.engine == GPU:
+        tokens, pause_s = tokens * (60 if setup.server.model == SMALL else 24), pause_s / 4
+    elif not setup.load.rate and setup.load.concurrency == 4:
         setup = with_streams(setup, 3)
     faulty = setup.injecting(
         lambda at: faults.other_client(at.server, input_tokens=tokens, pause_s=pause_s)
@@ -28,13 +37,19 @@ def long_prompts(draws: Random, setup: Setup) -> Variants:
 
 
 def small_cache(draws: Random, setup: Setup) -> Variants:
+    if setup.engine == GPU:
+        setup = with_model(setup, SMALL).loading(
+            input_tokens=draws.randint(200, 300), output_tokens=draws.randint(300, 400)
+        )
+        setup = with_streams(setup, draws.randint(24, 32), least_rounds=1)
+        return Variants("a KV cache of 8,000 tokens", setup.serving(*_SMALL_GPU_CACHE), setup)
     lengths = {"input_tokens": draws.randint(24, 30), "output_tokens": draws.randint(46, 56)}
     setup = with_streams(setup.loading(endpoint="completions", **lengths), 4, least_rounds=1)
     return Variants("a KV cache of 224 tokens", setup.serving(*SMALL_CPU_CACHE), setup)
 
 
 def large_heap(draws: Random, setup: Setup) -> Variants:
-    objects = draws.randint(3, 6) * 10**6
+    objects = draws.randint(3, 6) * (400_000 if setup.engine == GPU else 10**6)
     faulty = setup.injecting(
         lambda at: faults.worker_fault(at.server, "collect_large_heap", objects)
     )
@@ -42,9 +57,10 @@ def large_heap(draws: Random, setup: Setup) -> Variants:
 
 
 def shared_prefix(draws: Random, setup: Setup) -> Setup:
-    # vLLM on the CPU has blocks of 128 tokens.
-    tokens = draws.randint(130, 220) if setup.engine == LLAMA else draws.randint(260, 300)
-    setup = with_streams(setup.loading(output_tokens=draws.randint(6, 10)), 1)
+    tokens = draws.randint(*_PREFIX_TOKENS[setup.engine])
+    setup = with_streams(with_model(setup, LARGE).loading(output_tokens=draws.randint(6, 10)), 1)
+    if setup.engine == GPU:
+        return replace(setup.loading(prefix_tokens=tokens, requests=16), span_s=1.5)
     setup = setup.loading(prefix_tokens=tokens, requests=5)
     if setup.engine == LLAMA:
         # With flash attention, a CPU reads a few tokens about as slowly as a whole prompt.
@@ -72,7 +88,8 @@ def stamp_first(draws: Random, setup: Setup) -> Variants:
     setup = shared_prefix(draws, setup)
     shared = Words().text(setup.load.prefix_tokens, str(draws.random()))
     greeting = Words().text(draws.randint(0, 12), "greeting")
-    stamps = [f"{hour}:{draws.randint(10, 59)} is the time." for hour in range(1, 7)]
+    hours = range(1, max(setup.load.requests or 0, 6) + 1)
+    stamps = [f"{hour}:{draws.randint(10, 59)} is the time." for hour in hours]
     setup = setup.loading(prefix_tokens=0)
     return Variants(
         "a time comes before the text that the prompts share",
@@ -82,6 +99,9 @@ def stamp_first(draws: Random, setup: Setup) -> Variants:
 
 
 def wasted_drafts(draws: Random, setup: Setup) -> Variants:
+    if setup.engine == GPU:
+        setup = with_model(setup, SMALL)
+        return Variants("the model drafts 3 tokens for itself", setup.serving(*_OWN_DRAFTS), setup)
     if draws.random() < 0.5:
         length = draws.randint(3, 8)
         flags = f"draft-simple -md {MODEL} -td 1 --spec-draft-p-min 0 --spec-draft-n-max {length}"
@@ -100,7 +120,7 @@ KINDS = (
     *(SLOTS, LONG_PROMPTS, STAMP_FIRST),
     Kind("cache-off", "prefix-cache-miss", cache_off),
     Kind("prefixes-in-turn", "prefix-cache-miss", prefixes_in_turn, (LLAMA,)),
-    Kind("drafts", "speculation-loss", wasted_drafts, (LLAMA,)),
-    Kind("small-kv", "kv-preemption", small_cache, (VLLM,)),
-    Kind("large-heap", "gc-pause", large_heap, (VLLM,)),
+    Kind("drafts", "speculation-loss", wasted_drafts, (LLAMA, GPU)),
+    Kind("small-kv", "kv-preemption", small_cache, (VLLM, GPU)),
+    Kind("large-heap", "gc-pause", large_heap, (VLLM, GPU)),
 )

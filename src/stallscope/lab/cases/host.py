@@ -1,13 +1,17 @@
 """Faults on the engine's host."""
 
 import asyncio
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from random import Random
 
 from stallscope.lab import cgroups, faults
-from stallscope.lab.cases.setup import LLAMA, VLLM, Kind, Setup, Target, Variants
-from stallscope.lab.pages import page_out
+from stallscope.lab.cases.loads import step_s, with_model
+from stallscope.lab.cases.setup import GPU, LLAMA, VLLM, Kind, Setup, Target, Variants
+from stallscope.lab.gpu_servers import LARGE
+from stallscope.lab.pages import page_out, rows_per_s
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.timing import draw_timing, switched
 from stallscope.load.background import Background
@@ -100,24 +104,30 @@ def evictions(draws: Random, setup: Setup) -> Variants:
 
 
 def cold_table(draws: Random, setup: Setup) -> Variants:
-    rows = draws.randint(800, 1600)
+    setup = with_model(setup, LARGE)
+    wait_s = draws.uniform(0.6, 1.2) * step_s(setup)
 
     def gathering(prefetch: str) -> Setup:
         return setup.injecting(
-            lambda at: faults.worker_fault(at.server, "gather_rows", at.table(), rows, prefetch)
+            lambda at: faults.worker_fault(
+                at.server, "gather_rows", *_rows(at, wait_s, "read"), prefetch
+            )
         )
 
-    how = f"{rows} rows a step from a cold mapped table; fixed by prefetching"
+    how = f"{wait_s * 1000:.0f} ms of rows a step from a cold mapped table; fixed by prefetching"
     return Variants(how, gathering(""), gathering("prefetch"))
 
 
 def disk_in_step(draws: Random, setup: Setup) -> Variants:
-    how = draws.choice(["read", "write"])
-    rows = draws.randint(800, 1600) // (1 if how == "read" else 4)
+    how, wait_s = draws.choice(["read", "write"]), draws.uniform(0.6, 1.5) * step_s(setup)
     faulty = setup.injecting(
-        lambda at: faults.worker_fault(at.server, "use_disk", at.table(), rows, how)
+        lambda at: faults.worker_fault(at.server, "use_disk", *_rows(at, wait_s, how), how)
     )
-    return Variants(f"{rows} synchronous {how}s a step", faulty, setup)
+    return Variants(f"{wait_s * 1000:.0f} ms of synchronous {how}s a step", faulty, setup)
+
+
+def _rows(target: Target, wait_s: float, how: str) -> tuple[Path, int]:
+    return target.table(), math.ceil(wait_s * rows_per_s(target.table(), how))
 
 
 NEIGHBOURS = Kind("neighbours", "cpu-contention", neighbours)
@@ -129,6 +139,6 @@ EVICTIONS = Kind("evictions", "page-faults", evictions, (LLAMA,), ("root",))
 KINDS = (
     *(NEIGHBOURS, QUOTA, STOPPED, FROZEN, THREADS, EVICTIONS),
     Kind("memory-limit", "page-faults", memory_limit, (LLAMA,), ("a v1 memory cgroup",)),
-    Kind("cold-table", "page-faults", cold_table, (VLLM,)),
-    Kind("disk-in-step", "storage-latency", disk_in_step, (VLLM,)),
+    Kind("cold-table", "page-faults", cold_table, (VLLM, GPU)),
+    Kind("disk-in-step", "storage-latency", disk_in_step, (VLLM, GPU)),
 )

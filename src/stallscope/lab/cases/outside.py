@@ -1,12 +1,13 @@
 """Faults between the client and the engine."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from random import Random
 
 from stallscope.lab import proxies
-from stallscope.lab.cases.loads import round_s, with_rate, with_streams
-from stallscope.lab.cases.setup import VLLM, Kind, Setup, Variants
+from stallscope.lab.cases.loads import round_s, streams_of, with_rate, with_streams
+from stallscope.lab.cases.setup import GPU, VLLM, Kind, Setup, Variants
 from stallscope.lab.vllm_faults import BLOCK_HEADER
 
 
@@ -40,6 +41,8 @@ def narrow_client(draws: Random, setup: Setup) -> Variants:
 
 def blocked_frontend(draws: Random, setup: Setup) -> Variants:
     held_ms = draws.randint(500, 1200)
+    if setup.engine == GPU:
+        held_ms = round(held_ms * 0.8 * round_s(setup, 1) / math.sqrt(streams_of(setup)))
     faulty = replace(setup, headers={BLOCK_HEADER: str(held_ms)})
     return Variants(f"each request holds the API server for {held_ms} ms", faulty, setup)
 
@@ -50,5 +53,5 @@ CONNECTIONS = Kind("connections", "connection-cap", few_connections)
 KINDS = (
     *(COMPRESSING, COLLECTING, CONNECTIONS),
     Kind("narrow-client", "client-saturated", narrow_client),
-    Kind("blocked-frontend", "frontend-bound", blocked_frontend, (VLLM,)),
+    Kind("blocked-frontend", "frontend-bound", blocked_frontend, (VLLM, GPU)),
 )

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from stallscope.errors import InputError, Interrupted, ServerError
 from stallscope.lab.cases.deck import KINDS, PAIR, Case, deck_of, draw_case
-from stallscope.lab.cases.setup import ENGINES, LLAMA, VLLM, EngineName
+from stallscope.lab.cases.setup import ENGINES, GPU, LLAMA, VLLM, EngineName
+from stallscope.lab.gpu_servers import check_models
 from stallscope.lab.scoring.card import Scorecard, ScoredCase, draw_up_card
 from stallscope.lab.scoring.marking import mark_case
 from stallscope.lab.scoring.rig import NEEDS, Rig
@@ -24,7 +25,7 @@ def choose_cases(engine: str, seeds: str | None, only: Collection[str]) -> list[
     """Without `seeds`, one case of each kind."""
     names: dict[str, EngineName] = {name: name for name in ENGINES}
     if (name := names.get(engine.strip().lower())) is None:
-        raise InputError(f"--engine must be {LLAMA} or {VLLM}, not {engine!r}")
+        raise InputError(f"--engine must be {LLAMA}, {VLLM} or {GPU}, not {engine!r}")
     known = sorted({PAIR, *(kind.name for kind in KINDS if name in kind.engines)})
     if unknown := sorted(set(only) - set(known)):
         raise InputError(f"{name} has no kind {unknown[0]!r}; there are {', '.join(known)}")
@@ -39,7 +40,8 @@ def run_lab(
     cases: Sequence[Case],
     out: Path,
     *,
-    vllm: Path,
+    vllm: Path | None = None,
+    models: Path | None = None,
     doctor: Path | None = None,
     progress: Callable[[ScoredCase], None] = lambda case: None,
 ) -> Scorecard:
@@ -47,12 +49,19 @@ def run_lab(
     if sys.platform != "linux":
         raise InputError("the lab needs Linux")
     check_unused(out)
-    if cases[0].engine == VLLM and not shutil.which(vllm):
-        raise InputError(f"there is no vLLM at {vllm}; `make test-vllm` builds one for the CPU")
+    engine = cases[0].engine
+    vllm = vllm or Path("vllm" if engine == GPU else ".venv-vllm/bin/vllm")
+    if engine != LLAMA and not shutil.which(vllm):
+        hint = "name it with --vllm" if engine == GPU else "`make test-vllm` builds one for the CPU"
+        raise InputError(f"there is no vLLM at {vllm}; {hint}")
+    models = check_models(models) if engine == GPU else None
     _check_doctor(doctor)
     scored, skipped = [], []
     with ExitStack() as stack:
         rig = Rig(stack, vllm)
+        if models:
+            setups = (s for case in cases for s in (case.variants.faulty, case.variants.fixed))
+            rig.start_on_gpu(dict.fromkeys(setup.server for setup in setups), models)
         for case in cases:
             name = f"{case.engine}-{case.seed}"
             if lacking := [need for kind in case.kinds for need in kind.needs if not NEEDS[need]()]:
@@ -62,7 +71,7 @@ def run_lab(
                 run_case(rig, case, out / name)
                 scored.append(mark_case(out / name, doctor))
                 progress(scored[-1])
-            except ServerError as error:
+            except (ServerError, InputError, OSError) as error:
                 skipped.append(f"{name} ({case.name}) failed: {error}")
             except (KeyboardInterrupt, Interrupted):
                 skipped.append(f"{name} and those after it: interrupted")

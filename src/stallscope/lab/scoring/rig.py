@@ -3,15 +3,18 @@
 import os
 import signal
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 
+from stallscope.errors import ServerError
 from stallscope.lab import cgroups
-from stallscope.lab.cases.setup import LLAMA, MODEL, ServerSpec, Target
+from stallscope.lab.cases.setup import LLAMA, MODEL, VLLM, ServerSpec, Target
 from stallscope.lab.downloads import cache_directory, fetch_gguf
-from stallscope.lab.faults import VLLM_FAULT_FLAGS
+from stallscope.lab.faults import VLLM_FAULT_FLAGS, gpu_neighbour
+from stallscope.lab.gpu_servers import side_by_side, vllm_gpu_command
 from stallscope.lab.pages import private_copy, write_table
 from stallscope.lab.processes import other_cpus
 from stallscope.lab.proxies import find_nginx
@@ -24,6 +27,7 @@ NEEDS: dict[str, Callable[[], object]] = {
     "a freezer": lambda: cgroups.can_make("unified"),
     "nginx": find_nginx,
     "two CPUs": other_cpus,
+    "PyTorch": lambda: find_spec("torch"),
 }
 
 
@@ -32,33 +36,64 @@ class Rig:
 
     def __init__(self, stack: ExitStack, vllm: Path) -> None:
         self._stack, self._vllm = stack, vllm
-        self._kept: dict[ServerSpec, LabServer] = {}
+        self._kept: dict[ServerSpec, LabServer | ServerError] = {}
         # Not in the temporary directory, which may have no disk behind it.
         cache_directory().mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix="lab-", dir=cache_directory())
         self.scratch = Path(stack.enter_context(scratch)).resolve()
         self._model = cache(lambda: private_copy(fetch_gguf(), self.scratch / "model.gguf"))
-        self._table = cache(lambda: write_table(self.scratch / "table.bin"))
+        self._target = partial(
+            Target,
+            model=self._model,
+            table=cache(lambda: write_table(self.scratch / "table.bin")),
+            gpu_neighbour=cache(lambda: stack.enter_context(gpu_neighbour())),
+        )
+
+    def start_on_gpu(self, specs: Collection[ServerSpec], models: Path) -> None:
+        commands = [
+            vllm_gpu_command(
+                self._vllm,
+                models / spec.model,
+                *VLLM_FAULT_FLAGS,
+                *_flags(spec, models / spec.model),
+                slots=spec.slots,
+            )
+            for spec in specs
+        ]
+        self._kept |= zip(specs, self._stack.enter_context(side_by_side(commands)), strict=True)
 
     @contextmanager
     def target(self, spec: ServerSpec) -> Iterator[Target]:
         if spec.engine == LLAMA:
-            flags = [str(fetch_gguf()) if flag == MODEL else flag for flag in spec.flags]
             starting = llama_server(
-                *flags, slots=spec.slots, threads=spec.threads, model=self._model()
+                *_flags(spec, fetch_gguf()),
+                slots=spec.slots,
+                threads=spec.threads,
+                model=self._model(),
             )
             with starting as server:
-                yield Target(server, self._model, self._table)
+                yield self._target(server)
             return
         if spec not in self._kept:
             flags = [*VLLM_FAULT_FLAGS, *spec.flags]
             starting = vllm_cpu_server(self._vllm, *flags, slots=spec.slots, probed=True)
             self._kept[spec] = self._stack.enter_context(starting)
-        server = self._kept[spec]
-        os.killpg(server.pid, signal.SIGCONT)
-        try:
-            yield Target(server, self._model, self._table)
-        finally:
-            # Even an idle one takes 3% of the CPU, which the next needs.
-            with suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGSTOP)
+        if isinstance(kept := self._kept[spec], ServerError):
+            raise kept
+        with _awake(kept) if spec.engine == VLLM else nullcontext():
+            yield self._target(kept)
+
+
+@contextmanager
+def _awake(server: LabServer) -> Iterator[None]:
+    """Even an idle one takes 3% of the CPU, which the next needs."""
+    os.killpg(server.pid, signal.SIGCONT)
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGSTOP)
+
+
+def _flags(spec: ServerSpec, model: Path) -> list[str]:
+    return [str(model) if flag == MODEL else flag for flag in spec.flags]

@@ -16,7 +16,7 @@ from stallscope.causes.results import Measurement
 from stallscope.engines.address import parse_address
 from stallscope.errors import ServerError
 from stallscope.lab.cases.deck import Case
-from stallscope.lab.cases.setup import Setup, Target
+from stallscope.lab.cases.setup import GPU, Setup, Target
 from stallscope.lab.processes import keeping_off_spare_cpu
 from stallscope.lab.scoring.rig import Rig
 from stallscope.lab.scoring.truth import METRICS_FILE, RUN_DIRECTORY, Truth, write_truth
@@ -29,7 +29,8 @@ _WARM_UP = Load(requests=1, input_tokens=4, output_tokens=2, endpoint="completio
 def run_case(rig: Rig, case: Case, directory: Path) -> Truth:
     variants = case.variants
     truth = Truth(case.engine, case.seed, case.name, variants.how, case.causes)
-    controls = [_control(rig, variants.fixed)] if case.causes else []
+    # On a GPU, the first run of a load may meet a compilation.
+    controls = [_control(rig, variants.fixed)] if case.causes or case.engine == GPU else []
     faulty = _diagnose(rig, variants.faulty, directory)
     if case.causes:
         controls.append(_control(rig, variants.fixed))

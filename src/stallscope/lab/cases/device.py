@@ -1,0 +1,66 @@
+"""Faults that need a GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from random import Random
+
+from stallscope.lab import faults
+from stallscope.lab.cases.loads import with_model, with_streams
+from stallscope.lab.cases.setup import GPU, Kind, Setup, Target, Variants
+from stallscope.lab.gpu_servers import LARGE, SMALL
+from stallscope.lab.timing import draw_timing, switched
+
+
+def heavy_neighbour(draws: Random, setup: Setup) -> Variants:
+    choices, streams = draws.randint(6, 12), draws.randint(1, 2)
+    setup = with_streams(with_model(setup, SMALL), draws.choice([2, 4, 8]))
+    sampling = faults.HEAVY_SAMPLING | {"n": choices}
+    faulty = setup.injecting(
+        lambda at: faults.other_client(
+            at.server, input_tokens=128, output_tokens=128, streams=streams, sampling=sampling
+        )
+    )
+    return Variants(f"{streams} other client(s) with n={choices} and logprobs", faulty, setup)
+
+
+def eager(draws: Random, setup: Setup) -> Variants:
+    # It is ten times slower, so the load is short.
+    streams = draws.choice([1, 2, 8])
+    setup = with_streams(with_model(setup, SMALL).loading(output_tokens=48), streams)
+    setup = setup.loading(requests=3 * streams)
+    return Variants("--enforce-eager", setup.serving("--enforce-eager"), setup)
+
+
+def shared_gpu(draws: Random, setup: Setup) -> Variants:
+    setup = with_model(setup, LARGE)
+    timing = draw_timing(draws, setup.span_s)
+
+    @contextmanager
+    def inject(target: Target) -> Iterator[None]:
+        stop = faults.stopper([target.gpu_neighbour()])
+        with switched(lambda on: stop(not on), timing):
+            yield
+
+    return Variants(f"another process on the GPU {timing}", setup.injecting(inject), setup)
+
+
+def waiting_sampler(draws: Random, setup: Setup) -> Variants:
+    setup = with_model(setup, LARGE)
+    faulty = setup.injecting(lambda at: faults.worker_fault(at.server, "synchronise_in_sampler"))
+    return Variants("the sampler reads its tokens back", faulty, setup)
+
+
+def new_kernels(draws: Random, setup: Setup) -> Variants:
+    every_s = round(draws.uniform(0.1, 0.4), 2)
+    faulty = setup.injecting(lambda at: faults.worker_fault(at.server, "compile_anew", every_s))
+    return Variants(f"a kernel is specialised anew after {every_s} s", faulty, setup)
+
+
+HEAVY_NEIGHBOUR = Kind("heavy-neighbour", "heavy-sampling", heavy_neighbour, (GPU,))
+SHARED_GPU = Kind("shared-gpu", "gpu-contention", shared_gpu, (GPU,), ("PyTorch",))
+KINDS = (
+    *(HEAVY_NEIGHBOUR, SHARED_GPU),
+    Kind("eager", "launch-bound", eager, (GPU,)),
+    Kind("waiting-sampler", "host-sync", waiting_sampler, (GPU,)),
+    Kind("new-kernels", "jit-compile", new_kernels, (GPU,)),
+)
