@@ -106,8 +106,9 @@ def test_either_the_counters_or_the_weights_show_the_bandwidth_limit(recorded, l
     ("name", "found", "warning"),
     [
         ("0.5b-small-kv", ["kv-preemption"], ""),
-        ("0.5b-eager", [], "--enforce-eager"),
-        ("8b-gpu-neighbour", [], "had the GPU"),
+        ("0.5b-eager", ["launch-bound"], ""),
+        ("8b-gpu-neighbour", ["gpu-contention"], ""),
+        ("8b-sync", [], ""),
         ("0.5b-cold-compile", [], "unexplained"),
     ],
 )

@@ -22,7 +22,7 @@ class Activity(StrEnum):
     PAGING = "paging"
     STORAGE = "storage"
     UNEXPLAINED = "unexplained"
-    # The rest show only with the probe.
+    # The probe times the rest. Without it, `unprobed` estimates some.
     HEAVY_SAMPLING = "heavy-sampling"
     RECOMPUTING = "recomputing"
     GC = "gc"

@@ -13,8 +13,8 @@ from stallscope.analysis.series import Flags, Floats, Level, Total, groups, run_
 from stallscope.run.reader import Run
 from stallscope.run.tables import TICK_S, ThreadState
 
-FROZEN = re.compile(r"freez|refrigerator")
-
+# Some kernels inline the freezer's trap. A thread stopped there by a signal is in state T or t.
+_IN_FREEZER = re.compile(r"freez|refrigerator|^get_signal$")
 _FOR_A_PAGE = re.compile(r"fault|swap|reclaim|shrink|over_high|congestion")
 # A driver's lock is an uninterruptible sleep too, so the kernel's place must speak of I/O.
 _FOR_A_DISK = re.compile(
@@ -88,9 +88,17 @@ def thread_total(run: Run, tids: Collection[int], *columns: str) -> Total:
     return Level.of_intervals(*map(np.concatenate, (starts_s, ends_s, rates))).integral()
 
 
+def frozen_rows(run: Run) -> Flags:
+    trapped = _matches(run.column(ThreadState, "wchan"), _IN_FREEZER) & ~_stopped_rows(run)
+    return np.asarray(trapped | run.column(ThreadState, "frozen"))
+
+
+def _stopped_rows(run: Run) -> Flags:
+    return np.isin(run.column(ThreadState, "state"), ["T", "t"])
+
+
 def _paused_rows(run: Run) -> Flags:
-    state, wchan = run.column(ThreadState, "state"), run.column(ThreadState, "wchan")
-    return np.isin(state, ["T", "t"]) | _matches(wchan, FROZEN)
+    return _stopped_rows(run) | frozen_rows(run)
 
 
 def _covered(times_s: Floats) -> Total:

@@ -1,9 +1,10 @@
 """What a reader must know before trusting a diagnosis: warnings, and what was not seen."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from stallscope.analysis.budget import BudgetLine, State
 from stallscope.analysis.gpus import held_back
+from stallscope.analysis.unprobed import runs_eagerly
 from stallscope.causes.ranking import NOTICEABLE_SHARE
 from stallscope.causes.suspect import Case
 from stallscope.engines.catalogue import engine_named
@@ -37,18 +38,19 @@ def nameless_losses(budget: tuple[BudgetLine, ...]) -> list[str]:
     ]
 
 
-def analysis_warnings(case: Case) -> Iterator[str]:
+def analysis_warnings(case: Case, found: Collection[str]) -> Iterator[str]:
     if abs(error := case.predictor.replay_error) > _TRUSTED_REPLAY_ERROR:
         yield f"The replay is {error:+.0%} off the run, so the predicted gains are rough."
     timed = case.inside and case.inside.device
-    if case.gpu_neighbours.busiest and not timed:
+    if case.gpu_neighbours.busiest and not timed and "gpu-contention" not in found:
         name, percent = case.gpu_neighbours.busiest[0]
         yield f"{name} had the GPU {percent:.0f}% of the time. The probe shows what that costs."
     if (lowered := held_back(case.run)).any() and not timed:
         yield f"The GPU's clock was up to {lowered.max():.0%} low. The probe shows what that costs."
-    server, eager = case.run.manifest.server, case.advice.eager_setting
+    eager = case.advice.eager_setting
     on_gpu = case.timeline.host and case.timeline.host.uses_accelerator
-    if on_gpu and not timed and engine_named(server.engine).flags.get(eager) in server.settings:
+    unmeasured = on_gpu and not timed and "launch-bound" not in found
+    if unmeasured and runs_eagerly(case.run.manifest.server):
         yield f"The server runs with {eager}. The probe shows what that costs."
     if len(case.run.tables[KernelWindow]):
         yield "After a kernel window, each graph's launch stays slower until the server restarts."

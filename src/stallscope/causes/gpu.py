@@ -15,11 +15,13 @@ from stallscope.run.tables import Gpu
 
 # How much faster the rest of the host's work gets with a graph differs from host to host.
 _WARM_ERROR = 1.2
+_UNTIMED_ERROR = 1.4
 
 
 def launch_bound(case: Case) -> Suspect | None:
-    inside = case.inside
-    if not (inside and inside.device and (launches := inside.steps.launches)):
+    if not (inside := case.inside):
+        return _launch_bound_from_outside(case)
+    if not (inside.device and (launches := inside.steps.launches)):
         return None
     decoding = inside.during & inside.batches.decoding
     starved = decoding & inside.device.starved
@@ -48,6 +50,26 @@ def launch_bound(case: Case) -> Suspect | None:
         alibi=f"launching decode steps kernel by kernel cost {case.share(lost_s):.0%}",
         doubt=lambda gain: gain.widened(_WARM_ERROR),
         culprit=culprit,
+    )
+
+
+def _launch_bound_from_outside(case: Case) -> Suspect | None:
+    timeline, eager = case.timeline, case.advice.eager_setting
+    host, lost_s = timeline.host, spent_s(timeline, Activity.LAUNCHING)
+    if not (host and host.gpu_busy_s is not None and lost_s.any()):
+        return None
+    on_cpu, on_gpu = (s.sum() / timeline.busy_s.sum() for s in (host.run_s, host.gpu_busy_s))
+    return Suspect(
+        "launch-bound",
+        Fix.GRAPHS,
+        lost_s,
+        evidence=f"The server runs with {eager}, so it launches each step kernel by kernel. The "
+        f"engine's thread ran {on_cpu:.0%} of the busy time, and kernels only {on_gpu:.0%}. "
+        "The gain is an estimate; the probe times the launches.",
+        advice=f"Remove {eager}, so that a step is one launch.",
+        alibi=f"kernels ran {on_gpu:.0%} of the busy time even with {eager}",
+        doubt=lambda gain: gain.widened(_UNTIMED_ERROR),
+        culprit=eager,
     )
 
 
@@ -84,25 +106,29 @@ def host_sync(case: Case) -> Suspect | None:
 
 def gpu_contention(case: Case) -> Suspect | None:
     neighbours, inside = case.gpu_neighbours, case.inside
-    timed = inside and inside.device
-    if not neighbours.seen or (neighbours.busiest and not timed):
+    timed = bool(inside and inside.device)
+    if not neighbours.seen:
         return None
     lost_s = spent_s(case.timeline, Activity.GPU_SHARED)
-    if not (neighbours.busiest and inside):
+    if not neighbours.busiest:
         alibi = "no other process ran kernels on the GPU"
         return Suspect("gpu-contention", Fix.GPU_ALONE, lost_s, "", "", alibi)
     listed = ", ".join(
         f"{name}, {percent:.0f}% of the time" for name, percent in neighbours.busiest
     )
-    stretch = 1 / (1 - inside.slowdown.by_neighbours.max())
+    taken = inside.slowdown.by_neighbours.max() if inside else neighbours.share_of_busy
     return Suspect(
         "gpu-contention",
         Fix.GPU_ALONE,
         lost_s,
         evidence=f"The GPU also ran the kernels of {listed}. Processes take turns on it, so the "
-        f"engine's work there takes {stretch:.1f} times as long.",
+        f"engine's work there takes {1 / (1 - taken):.1f} times as long.",
         advice="Stop that process or move it to another GPU, or give each a MIG instance.",
-        alibi=f"the GPU also ran {listed}, but that cost only {case.share(lost_s):.0%}",
+        # From outside, a thread that spins while it waits for the GPU hides the loss.
+        alibi=f"the GPU also ran {listed}, but that cost only {case.share(lost_s):.0%}"
+        if timed
+        else None,
+        doubt=lambda gain: gain if timed else gain.widened(_UNTIMED_ERROR),
         culprit=neighbours.busiest[0][0],
     )
 

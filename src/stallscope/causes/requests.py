@@ -1,5 +1,7 @@
 """Requests that cost the others more than a place in the batch: by sampling, or by KV cache."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from stallscope.analysis.budget import (
@@ -14,6 +16,7 @@ from stallscope.analysis.inside.members import NOBODY
 from stallscope.analysis.preemption import cache_ran_out
 from stallscope.analysis.replay import Fix
 from stallscope.analysis.timeline import Activity, Holdup
+from stallscope.analysis.unprobed import heavy_choices
 from stallscope.causes.suspect import Case, Suspect
 from stallscope.engines.engine import Signal
 from stallscope.run.probe_tables import Setting
@@ -21,11 +24,12 @@ from stallscope.run.probe_tables import Setting
 # Time spent behind a long prompt is that prompt's.
 _PASSED_OVER_FOR = (Activity.DECODE, Activity.PREFILL, Activity.OTHERS_DECODE)
 _UNCOMPARED_ERROR = 1.25
+_UNSEEN_FACTOR = 2.5
 
 
 def heavy_sampling(case: Case) -> Suspect | None:
     if not (inside := case.inside):
-        return None
+        return _heavy_sampling_from_outside(case)
     timeline, with_heavy = case.timeline, inside.during & inside.batches.with_heavy
     in_engine_s = spent_s(timeline, Activity.HEAVY_SAMPLING)
     in_frontend_s = held_up_s(timeline, Holdup.HEAVY_SAMPLING)
@@ -48,8 +52,7 @@ def heavy_sampling(case: Case) -> Suspect | None:
         Fix.NO_HEAVY_SAMPLING,
         lost_s,
         evidence=evidence,
-        advice="Send those requests to another replica, or have them ask for less; "
-        f"{case.advice.limit_sampling}.",
+        advice=_ask_for_less(case),
         alibi=f"requests that ask more of the sampler than ours cost {case.share(lost_s):.0%}"
         if culprit
         else "no request asked more of the sampler than this load's plainest",
@@ -92,6 +95,31 @@ def kv_preemption(case: Case) -> Suspect | None:
         else "the KV cache never ran out",
         share_left=lambda fixes: case.share(lost_s) * _still_crowded(case, fixes),
         culprit=_largest_holder(case) if full else None,
+    )
+
+
+def _heavy_sampling_from_outside(case: Case) -> Suspect | None:
+    if not (choices := heavy_choices(case.sent, case.metrics)):
+        return None
+    stood_s = case.timeline.seconds[Activity.HEAVY_SAMPLING].sum()
+    return Suspect(
+        "heavy-sampling",
+        Fix.NO_HEAVY_SAMPLING,
+        spent_s(case.timeline, Activity.HEAVY_SAMPLING),
+        evidence=f"Other clients asked for n={choices:.0f} on average, with short prompts. Our "
+        f"requests stood still for {stood_s:.1f} s around the starts of theirs. What they add to "
+        "every step shows only with the probe, so the gain may well be larger.",
+        advice=_ask_for_less(case),
+        alibi=None,
+        doubt=lambda gain: replace(gain, high=gain.high * _UNSEEN_FACTOR),
+        culprit=f"other clients' requests with n={choices:.0f}",
+    )
+
+
+def _ask_for_less(case: Case) -> str:
+    return (
+        "Send those requests to another replica, or have them ask for less; "
+        f"{case.advice.limit_sampling}."
     )
 
 

@@ -24,6 +24,7 @@ from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.overview import Overview, build_overview
 from stallscope.analysis.requests import UNFINISHED, read_requests
 from stallscope.analysis.timeline import Timeline
+from stallscope.analysis.unprobed import with_estimates
 from stallscope.analysis.waste import find_waste
 from stallscope.causes import caveats
 from stallscope.causes.limit import find_limit
@@ -88,7 +89,8 @@ class Examination:
         self._timeline, gpu = timeline, gpu_use(run, *case.span_s)
         budget, ranking = draw_up_budget(timeline), rank_causes(case)
         nameless = caveats.nameless_losses(budget)
-        fields["warnings"] += (*nameless, *caveats.analysis_warnings(case))
+        found = [finding.cause for finding in ranking.findings]
+        fields["warnings"] += (*nameless, *caveats.analysis_warnings(case, found))
         unexplained_s = sum(line.seconds for line in budget if line.state is State.UNEXPLAINED)
         return Diagnosis(
             **fields,
@@ -127,10 +129,13 @@ class Examination:
                 run, timeline.requests, self._streams, metrics, timeline.stay.first_s
             )
             timeline = replace(timeline, buffered_s=held_s)
+        else:
+            timeline = with_estimates(timeline, run.manifest.server, sent, metrics, neighbours)
         timeline, waste = find_waste(run, timeline, sent, metrics)
         predictor = Predictor(timeline, run.manifest.workload)
         advice = engine_named(run.manifest.server.engine).advice
-        return Case(run, timeline, metrics, predictor, advice, neighbours, inside, waste), unused
+        case = Case(run, sent, timeline, metrics, predictor, advice, neighbours, inside, waste)
+        return case, unused
 
     def _error(self, any_ok: bool) -> str | None:
         if self._run.manifest.ending is Ending.SERVER_GONE:

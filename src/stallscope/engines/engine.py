@@ -34,6 +34,7 @@ class Signal(StrEnum):
     PREFILL_TOTAL_S = "prefill_total_s"
     DECODE_TOTAL_S = "decode_total_s"
     STEP_TOKENS = "step_tokens"
+    CHOICES = "choices"
     QUEUE_S = "queue_s"
     PREFILL_S = "prefill_s"
     DECODE_S = "decode_s"

@@ -117,6 +117,7 @@ ENGINE = Engine(
         "vllm:spec_decode_num_accepted_tokens_total": Signal.ACCEPTED_TOKENS,
         "vllm:generation_tokens_total": Signal.OUTPUT_TOKENS,
         "vllm:iteration_tokens_total": Signal.STEP_TOKENS,
+        "vllm:request_params_n": Signal.CHOICES,
         "vllm:request_queue_time_seconds": Signal.QUEUE_S,
         "vllm:request_prefill_time_seconds": Signal.PREFILL_S,
         "vllm:request_decode_time_seconds": Signal.DECODE_S,

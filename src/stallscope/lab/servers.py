@@ -15,6 +15,7 @@ from stallscope.engines.address import parse_address
 from stallscope.errors import ServerError
 from stallscope.lab.downloads import fetch_gguf, fetch_llama_server, fetch_model_files
 from stallscope.lab.processes import child, spare_cpu
+from stallscope.launch.log import last_words
 from stallscope.launch.plugin import probe_environment
 
 # A KV cache of 224 tokens.
@@ -111,8 +112,7 @@ def starting(
 
         def when_ready() -> LabServer:
             if not _becomes_ready(server, process):
-                last_words = server.read_log()[-2000:]
-                raise ServerError(f"the server did not start. Its log ends:\n{last_words}")
+                raise ServerError(f"the server did not start. Its log ends:\n{last_words(log)}")
             return server
 
         yield when_ready

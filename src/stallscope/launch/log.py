@@ -12,7 +12,8 @@ from stallscope.errors import InputError
 _SECRET_NAME = re.compile(r"(?i)(key|token|secret|password)$")
 # A shorter value would be found all over the log.
 _SHORTEST_SECRET = 6
-_TAIL_BYTES, _TAIL_LINES = 4000, 15
+_TAIL_BYTES, _TAIL_LINES, _LINE_CHARACTERS = 200_000, 15, 400
+_ERROR = re.compile(r"(Error|Exception): ")
 
 
 def create_log(path: Path) -> IO[bytes]:
@@ -50,7 +51,10 @@ def blot_out(log: IO[bytes], secrets: Iterable[str]) -> None:
                 text[start:end] = b"*" * (end - start)
 
 
-def last_words(path: Path) -> str:
-    with path.open("rb") as log:
-        log.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
-        return "\n".join(log.read().decode(errors="replace").splitlines()[-_TAIL_LINES:])
+def last_words(log: IO[bytes]) -> str:
+    """With the first error near the end, which a server's shutdown buries under others."""
+    start = max(os.fstat(log.fileno()).st_size - _TAIL_BYTES, 0)
+    lines = os.pread(log.fileno(), _TAIL_BYTES, start).decode(errors="replace").splitlines()
+    first = [line for line in lines[:-_TAIL_LINES] if _ERROR.search(line)][:1]
+    shown = [*first, *["..."] * len(first), *lines[-_TAIL_LINES:]]
+    return "\n".join(line[:_LINE_CHARACTERS] for line in shown)

@@ -70,7 +70,8 @@ def launched(
                     blot_out(log, secrets)
     except _NotReady as problem:
         error = ServerError(f"{Path(command[0]).name} {problem}; its log is {log_path}")
-        error.add_note(last_words(log_path))
+        with log_path.open("rb") as log:
+            error.add_note(last_words(log))
         raise error from None
 
 

@@ -75,11 +75,12 @@ class MappedFiles:
         if started_ns >= self._list_again_ns:
             self._files, self._list_again_ns = self._list(), started_ns + _LIST_EVERY_NS
             self._pages = {path: self._pages[path] for path in self._files.keys() & self._pages}
-        listed_ns = now_ns()
+        listed_ns, compared = now_ns(), bool(self._pages)
         for path, file in self._files.items():
             with suppress(OSError):
                 self._look(path, file, emit)
-        self._rest_until_ns = listed_ns + (now_ns() - listed_ns) * _REST_FACTOR
+        # One look shows no change, so the second does not wait.
+        self._rest_until_ns = listed_ns + (now_ns() - listed_ns) * _REST_FACTOR * compared
 
     def _list(self) -> dict[str, Path]:
         """Each file as the server names it, and as we reach it if it is in a container."""

@@ -85,16 +85,23 @@ class Threads:
     def _catch_held(self, emit: Emit) -> None:
         """A stopped thread moves no counter, so its state is all that tells of it."""
         sleepy = [thread for thread in self._busy if thread.share < _AWAKE_SHARE]
+        # The threads of a frozen v2 cgroup look asleep.
+        frozen = {pid for pid in {t.pid for t in sleepy} if self._tree.is_frozen(pid)}
         for thread in sleepy[:_LOOKS_PER_TICK]:
             stat, wchan = glance = _glance(thread)
             state = stat.rpartition(")")[2][1:2]
-            # The threads of a frozen v2 cgroup look asleep.
-            if state in ("T", "t", "D") or "freez" in wchan:
+            if state in ("T", "t", "D") or "freez" in wchan or thread.pid in frozen:
                 thread.busy_until_ns = now_ns() + _STAYS_BUSY_NS
-                self._describe(thread, emit, glance)
+                self._describe(thread, emit, glance, thread.pid in frozen)
 
-    def _describe(self, thread: _Thread, emit: Emit, glance: tuple[str, str] | None = None) -> None:
-        if (row := _read_state(thread.pid, thread.tid, *glance or _glance(thread))) is None:
+    def _describe(
+        self,
+        thread: _Thread,
+        emit: Emit,
+        glance: tuple[str, str] | None = None,
+        frozen: bool = False,
+    ) -> None:
+        if (row := _read_state(thread.pid, thread.tid, frozen, *glance or _glance(thread))) is None:
             return
         if thread.major_faults != UNKNOWN:
             self.major_faults += row.major_faults - thread.major_faults
@@ -137,7 +144,7 @@ def _glance(thread: _Thread) -> tuple[str, str]:
     return files.read(f"{task}/stat"), files.read(f"{task}/wchan")
 
 
-def _read_state(pid: int, tid: int, stat_text: str, wchan: str) -> ThreadState | None:
+def _read_state(pid: int, tid: int, frozen: bool, stat_text: str, wchan: str) -> ThreadState | None:
     task, stat = f"/proc/{pid}/task/{tid}", parse_stat(stat_text)
     if stat is None:
         return None
@@ -159,4 +166,5 @@ def _read_state(pid: int, tid: int, stat_text: str, wchan: str) -> ThreadState |
         read_bytes=io.get("read_bytes", UNKNOWN),
         written_bytes=io.get("write_bytes", UNKNOWN),
         system_ns=ticks_to_ns(stat.system_ticks),
+        frozen=frozen,
     )

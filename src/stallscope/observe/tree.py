@@ -76,6 +76,11 @@ class ProcessTree:
             for pid in self._stats
         }
 
+    def is_frozen(self, pid: int) -> bool:
+        """By the freezer of cgroup v2, also through an ancestor."""
+        own = self.members.get(pid, Membership()).unified[:1]
+        return any("frozen 1" in files.read(f"{cgroup.directory}/cgroup.events") for cgroup in own)
+
     def engine_cpus(self) -> set[int]:
         cpus: set[int] = set()
         for pid in self.engine_pids():

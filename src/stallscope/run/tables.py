@@ -186,6 +186,7 @@ class ThreadState(Row, frozen=True):
     read_bytes: int
     written_bytes: int
     system_ns: int = UNKNOWN
+    frozen: bool = False
 
 
 class CgroupCpu(Row, frozen=True):

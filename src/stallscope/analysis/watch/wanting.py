@@ -4,7 +4,7 @@ import numpy as np
 
 from stallscope.analysis.readings import gpu_busy_totals
 from stallscope.analysis.series import Floats, around, run_seconds
-from stallscope.analysis.states import FROZEN
+from stallscope.analysis.states import frozen_rows
 from stallscope.analysis.threads import Thread, read_threads
 from stallscope.run.reader import Run
 from stallscope.run.tables import ThreadState
@@ -31,8 +31,7 @@ def wanted_s(run: Run, edges: Floats) -> Floats:
 
 
 def _held_samples(run: Run, threads: list[Thread], edges: Floats) -> Floats:
-    held = np.isin(run.column(ThreadState, "state"), _HELD_STATES)
-    held |= np.array([bool(FROZEN.search(name)) for name in run.column(ThreadState, "wchan")], bool)
+    held = np.isin(run.column(ThreadState, "state"), _HELD_STATES) | frozen_rows(run)
     if threads:
         held &= np.isin(run.column(ThreadState, "pid"), [thread.pid for thread in threads])
     times_s = run_seconds(run, run.column(ThreadState, "time_ns")[held])

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from stallscope.analysis.activity import Activity
-from stallscope.analysis.states import FROZEN
+from stallscope.analysis.states import frozen_rows
 from stallscope.causes.host.scene import Charge, HostScene
 from stallscope.run.tables import Process, ThreadState
 
@@ -27,25 +27,23 @@ _HOW = {
 
 def process_paused(scene: HostScene) -> Charge:
     run, rows = scene.run, scene.host.sightings.rows[Activity.PAUSED]
-    pids, states, places = (
-        run.column(ThreadState, name)[rows] for name in ("pid", "state", "wchan")
-    )
+    pids, states = (run.column(ThreadState, name)[rows] for name in ("pid", "state"))
     if not len(pids):
         return Charge("process-paused", Activity.PAUSED, "", "", "no thread was seen stopped")
-    how = Counter(map(_how, states, places)).most_common(1)[0][0]
+    how = Counter(map(_how, states, frozen_rows(run)[rows])).most_common(1)[0][0]
     names = {process.pid: process.name for process in run.rows(Process)}
     who = ", ".join(f"{names.get(pid, '?')} (pid {pid})" for pid in sorted(set(pids.tolist()))[:3])
     seen_s = scene.gained(scene.host.sightings.seconds[Activity.PAUSED])
     return Charge(
         "process-paused",
         Activity.PAUSED,
-        evidence=f"{who} was {_HOW[how][0]} for about {seen_s:.1f} s, in which it neither ran nor "
-        "waited for a CPU.",
+        evidence=f"The engine was {_HOW[how][0]} for about {seen_s:.1f} s, in which it neither ran "
+        f"nor waited for a CPU: {who}.",
         advice=_HOW[how][1],
         alibi=f"the engine was stopped for {scene.share(Activity.PAUSED):.0%} of its busy time",
         culprit=who,
     )
 
 
-def _how(state: str, place: str) -> str:
-    return "freezer" if FROZEN.search(place) else "tracer" if state == "t" else "signal"
+def _how(state: str, frozen: bool) -> str:
+    return "freezer" if frozen else "tracer" if state == "t" else "signal"

@@ -13,7 +13,11 @@ from stallscope.load.traffic.words import Words
 # vLLM on the CPU has blocks of 128 tokens.
 _PREFIX_TOKENS = {LLAMA: (130, 220), VLLM: (260, 300), GPU: (2000, 6000)}
 _SMALL_GPU_CACHE = ("--kv-cache-memory-bytes=100000000", "--max-model-len=4096")
-_OWN_DRAFTS = ("--spec-method", "draft_model", "--spec-model", MODEL, "--spec-tokens", "3")
+# A draft model does not inherit the attention backend.
+_OWN_DRAFTS = (
+    *("--spec-method", "draft_model", "--spec-model", MODEL, "--spec-tokens", "3"),
+    *("--speculative-config", '{"attention_backend": "TRITON_ATTN"}'),
+)
 
 
 def few_slots(draws: Random, setup: Setup) -> Variants:
