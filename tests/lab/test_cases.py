@@ -1,6 +1,9 @@
 """Drawing cases, and the arithmetic of the scorecard."""
 
+import sys
 import time
+from pathlib import Path
+from threading import Event
 
 import pytest
 from hypothesis import given
@@ -9,7 +12,7 @@ from hypothesis import strategies as st
 from stallscope import InputError
 from stallscope.lab.cases.deck import deck_of, draw_case
 from stallscope.lab.cases.setup import ENGINES
-from stallscope.lab.scoring.api import choose_cases
+from stallscope.lab.scoring.api import choose_cases, run_lab
 from stallscope.lab.scoring.card import Answer, Rate, ScoredCase, draw_up_card
 from stallscope.lab.scoring.truth import Truth
 from stallscope.lab.timing import Timing, switched
@@ -96,3 +99,20 @@ def test_the_card_counts_each_outcome():
     assert score.both_of_pair == score.false_alarms == Rate(1, 2)
     assert score.median_prediction_error == pytest.approx(0.2)
     assert score.confusion == {"a": {"a": 2, "b": 1, "none": 1}, "none": {"none": 1, "a": 1}}
+
+
+def test_a_timed_fault_waits_for_the_load():
+    states, began = [], Event()
+    with switched(states.append, Timing(0.0, 60.0), began):
+        time.sleep(0.05)
+        assert states == [False]
+        began.set()
+        while True not in states:
+            time.sleep(0.01)
+
+
+@pytest.mark.parametrize("with_folder", [False, True])
+def test_a_gpu_needs_its_models_before_anything_starts(tmp_path, with_folder):
+    cases, models = choose_cases("vllm-gpu", "0", ()), tmp_path if with_folder else None
+    with pytest.raises(InputError, match="--models must name"):
+        run_lab(cases, tmp_path / "out", vllm=Path(sys.executable), models=models)

@@ -1,14 +1,12 @@
 """Turns recordings into fixtures.
 
-    python tests/recordings/pack.py gpu PREFIX OUT_DIR [CASE...]   of `benchmarks/accuracy.py`
-    python tests/recordings/pack.py lab CASE_DIR...                of `stallscope lab run`
-    python tests/recordings/pack.py watch OUT_DIR                  of `benchmarks/watching.py`
+    python tests/recordings/pack.py lab NAME CASE_DIR...   of `stallscope lab run`
+    python tests/recordings/pack.py watch OUT_DIR          of `benchmarks/watching.py`
 
 Directories, cgroups and bystanders of the recording host get neutral names; every number stays as
 recorded. What was injected goes into `truth.json`, which the analysis never sees.
 """
 
-import json
 import re
 import shutil
 import sys
@@ -69,28 +67,12 @@ def archive(directory, target):
             file.add(path, path.name, filter=without_owner)
 
 
-def pack_gpu(prefix, out, *cases):
-    file = HERE / "truth.json"
-    truth = json.loads(file.read_text()) if file.exists() else {}
-    for score in json.loads(Path(out, "scores.json").read_text()):
-        if score["run"].endswith("-0") and (not cases or score["name"] in cases):
-            name, speedup = f"{prefix}-{score['name']}", score["measured_speedup"]
-            with tempfile.TemporaryDirectory() as scratch:
-                copy_run(Path(out, score["run"], "run"), Path(scratch))
-                archive(scratch, HERE / f"{name}.tar.xz")
-            truth[name] = {
-                "cause": score["cause"],
-                "measured_speedup": speedup and round(speedup, 3),
-            }
-    file.write_text(json.dumps(truth, indent=1, sort_keys=True) + "\n")
-
-
-def pack_lab(*cases):
+def pack_lab(name, *cases):
     with tempfile.TemporaryDirectory() as scratch:
         for case in map(Path, cases):
             copy_run(case / RUN_DIRECTORY, Path(scratch, case.name, RUN_DIRECTORY))
             shutil.copy(case / TRUTH_FILE, Path(scratch, case.name))
-        archive(scratch, HERE / "lab.tar.xz")
+        archive(scratch, HERE / f"{name}.tar.xz")
 
 
 def pack_watch(out):
@@ -106,4 +88,4 @@ def pack_watch(out):
 
 
 if __name__ == "__main__":
-    {"gpu": pack_gpu, "lab": pack_lab, "watch": pack_watch}[sys.argv[1]](*sys.argv[2:])
+    {"lab": pack_lab, "watch": pack_watch}[sys.argv[1]](*sys.argv[2:])

@@ -6,6 +6,7 @@ import numpy as np
 
 from stallscope.analysis.activity import Activity
 from stallscope.analysis.chunks import Gaps
+from stallscope.analysis.inside.engine import Inside
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import Level, ratio
@@ -18,6 +19,8 @@ _SAME_STEP_S = 0.001
 _MOST_STEPS_PER_DRAFT = 2
 # An engine's speed drifts by this much between the load and the probes.
 _DRIFT = 1.1
+# What vLLM's host takes to launch a plain sampler.
+_SAMPLING_S = 0.0007
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,24 @@ def by_step(gaps: Gaps) -> Gaps:
     return Gaps(request[opens], start_s[opens], ends_s, tokens)
 
 
+def plain_step_s(inside: Inside) -> float | None:
+    """On a GPU, the part of a step before its sampler and drafter start, with plain sampling."""
+    steps, chosen = inside.steps, inside.during & inside.batches.decoding
+    if not (inside.device and steps.launches and chosen.any()):
+        return None
+    host_s = steps.launches.host.launched_s - steps.start_s + steps.delivered_s - steps.done_s
+    device_s = inside.device.inputs_s + inside.device.forward_s
+    return float(max(np.median(host_s[chosen]), np.median(device_s[chosen])) + _SAMPLING_S)
+
+
 def weigh_speculation(
-    timeline: Timeline, sent: Requests, metrics: Metrics, output_layer_share: float | None
+    timeline: Timeline,
+    sent: Requests,
+    metrics: Metrics,
+    output_layer_share: float | None,
+    plain_s: float | None,
 ) -> Speculation | None:
+    """`plain_s` is what the probe shows of a step without drafts."""
     if not (drafts := count_drafts(timeline.requests, metrics)):
         return None
     requests, decode_s = timeline.requests, float(timeline.seconds[Activity.DECODE].sum())
@@ -67,12 +85,26 @@ def weigh_speculation(
     )
     steps = float(ratio(requests.later_tokens.sum(), streams))
     token_s = float(ratio(decode_s, steps))
-    if not (probed := time_probes(sent)) or not timeline.traffic.alone:
+    drafting_s = token_s * float(ratio(steps, steps - drafts.accepted / max(streams, 1)))
+    plain_s = plain_s or _from_prompts_s(sent, streams, output_layer_share, drafting_s)
+    if not plain_s or not timeline.traffic.alone:
         return Speculation(drafts, token_s, None, 0.0)
-    # A prompt of a few tokens is never drafted for, so it shows a plain step. Whatever else is in
-    # its time, such as the way to the server, only makes the loss seem smaller.
-    slope_s = probed.per_token_s / (1 - (output_layer_share or 0.0))
-    plain_s = probed.single_s + slope_s * max(streams - 1, 0)
     lost_s = min(decode_s - plain_s * steps, _MOST_STEPS_PER_DRAFT * drafts.drafted * plain_s)
     share = float(ratio(lost_s, decode_s)) if token_s > _DRIFT * plain_s else 0.0
     return Speculation(drafts, token_s, plain_s, share)
+
+
+def _from_prompts_s(
+    sent: Requests, streams: float, output_layer_share: float | None, drafting_s: float
+) -> float | None:
+    """A prompt of a few tokens is never drafted for, so it shows a plain step.
+
+    Whatever else is in its time only makes the loss seem smaller. On a GPU that is most of it, and
+    a prompt that takes longer than a step with drafts, `drafting_s`, shows nothing.
+    """
+    if not (probed := time_probes(sent)):
+        return None
+    if not probed.timed_by_server and probed.single_s > _DRIFT * drafting_s:
+        return None
+    slope_s = probed.per_token_s / (1 - (output_layer_share or 0.0))
+    return probed.single_s + slope_s * max(streams - 1, 0)

@@ -19,6 +19,7 @@ _PROBE_MISMATCH = 0.2
 # An accelerator's decode step mostly reads the weights, once for the whole batch.
 _ACCELERATOR_SLOPE = 0.01
 _ACCELERATOR_SLOPE_ERROR = 0.03
+_GRAPH_STEP_S, _GRAPH_FACTOR = 0.01, 3.0
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def _fit(decoding: Decoding, chosen: Flags, hints: BatchHints) -> StepCost:
     mean_batch = max(float(np.average(batch, weights=steps)), 1.0)
     steepest_s = step_s / mean_batch
     estimates = [Estimate(steepest_s / 2, steepest_s / 2)]
-    if hints.on_accelerator:
+    if hints.on_accelerator or _replays_graphs(hints.sent, step_s):
         likely = _ACCELERATOR_SLOPE, _ACCELERATOR_SLOPE_ERROR
         estimates = [Estimate(*(min(share * step_s, steepest_s / 2) for share in likely))]
     if (spread := float((steps * (batch - mean_batch) ** 2).sum())) > 1:
@@ -136,6 +137,12 @@ def _fit(decoding: Decoding, chosen: Flags, hints: BatchHints) -> StepCost:
     weights = [1 / max(estimate.error, 1e-9) ** 2 for estimate in estimates]
     slope_s = float(np.average([estimate.value for estimate in estimates], weights=weights))
     return StepCost(step_s, mean_batch, 0.0, sum(weights) ** -0.5).with_slope(slope_s)
+
+
+def _replays_graphs(sent: Requests, step_s: float) -> bool:
+    """How a GPU shows from afar: a decode step is far quicker than even the shortest prompt."""
+    probed = time_probes(sent)
+    return bool(probed and step_s < min(_GRAPH_STEP_S, probed.single_s / _GRAPH_FACTOR))
 
 
 def time_probes(sent: Requests) -> Probed | None:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from stallscope.analysis.activity import Activity
+from stallscope.analysis.inside.engine import Inside
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.placement import Crowding, Distance, measure_crowding, measure_distance
 from stallscope.analysis.requests import Requests
 from stallscope.analysis.rereading import Reuse, find_reuse, with_rereading
-from stallscope.analysis.speculation import Speculation, weigh_speculation
+from stallscope.analysis.speculation import Speculation, plain_step_s, weigh_speculation
 from stallscope.analysis.timeline import Timeline
 from stallscope.run.reader import Run
 
@@ -23,13 +24,15 @@ class Waste:
 
 
 def find_waste(
-    run: Run, timeline: Timeline, sent: Requests, metrics: Metrics
+    run: Run, timeline: Timeline, sent: Requests, metrics: Metrics, inside: Inside | None
 ) -> tuple[Timeline, Waste]:
     """With the timeline in which that work has its own names."""
     host, distance, crowding = timeline.host, None, None
     if reuse := find_reuse(run, timeline, metrics):
         timeline = with_rereading(timeline, reuse)
-    if drafts := weigh_speculation(timeline, sent, metrics, run.manifest.server.output_layer_share):
+    plain_s = plain_step_s(inside) if inside else None
+    layer_share = run.manifest.server.output_layer_share
+    if drafts := weigh_speculation(timeline, sent, metrics, layer_share, plain_s):
         timeline = timeline.relabelled(Activity.DECODE, Activity.SPECULATING, drafts.lost_share)
     if host and not host.uses_accelerator:
         if crowding := measure_crowding(run, timeline):

@@ -52,6 +52,8 @@ def analysis_warnings(case: Case, found: Collection[str]) -> Iterator[str]:
     unmeasured = on_gpu and not timed and "launch-bound" not in found
     if unmeasured and runs_eagerly(case.run.manifest.server):
         yield f"The server runs with {eager}. The probe shows what that costs."
+    if (speculation := case.waste.speculation) and not speculation.plain_s:
+        yield "The server drafts tokens. No plain step was seen, so whether that pays is not known."
     if len(case.run.tables[KernelWindow]):
         yield "After a kernel window, each graph's launch stays slower until the server restarts."
         if not len(case.run.tables[Kernel]):

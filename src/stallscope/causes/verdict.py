@@ -131,7 +131,7 @@ class Examination:
             timeline = replace(timeline, buffered_s=held_s)
         else:
             timeline = with_estimates(timeline, run.manifest.server, sent, metrics, neighbours)
-        timeline, waste = find_waste(run, timeline, sent, metrics)
+        timeline, waste = find_waste(run, timeline, sent, metrics, inside)
         predictor = Predictor(timeline, run.manifest.workload)
         advice = engine_named(run.manifest.server.engine).advice
         case = Case(run, sent, timeline, metrics, predictor, advice, neighbours, inside, waste)

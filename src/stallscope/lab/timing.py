@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from random import Random
+from threading import Event
 
 from stallscope.lab.cgroups import Switch
 from stallscope.load.background import Background
@@ -37,8 +38,12 @@ def draw_timing(draws: Random, span_s: float, *, constant: bool = True) -> Timin
 
 
 @contextmanager
-def switched(switch: Switch, timing: Timing) -> Iterator[None]:
+def switched(switch: Switch, timing: Timing, began: Event | None = None) -> Iterator[None]:
+    """The time counts from when `began` is set."""
+
     async def follow() -> None:
+        while began and not began.is_set():
+            await asyncio.sleep(0.01)
         while True:
             await asyncio.sleep(timing.off_s)
             switch(True)

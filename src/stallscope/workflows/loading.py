@@ -24,7 +24,8 @@ from stallscope.run.writer import RunWriter
 
 _FLUSH_EVERY_S = 1.0
 
-# Called about once a second with the numbers of requests that have succeeded and failed.
+# Called when the load begins, and then about once a second, with the numbers of requests that
+# have succeeded and failed.
 Progress = Callable[[int, int], None]
 
 
@@ -41,6 +42,7 @@ class Loading:
     ) -> None:
         self.tally = tally
         self._plan, self._writer, self._progress = plan, writer, progress
+        self._begun = False
         self._emit = emit
         self._driver = Driver(address, engine, plan, emit, tally)
         self._assignment = partial(Assignment, address, engine.name, plan)
@@ -57,7 +59,8 @@ class Loading:
         self._run(self._driver.warm_up)
 
     def run_stages(self) -> None:
-        workload = self._plan.workload
+        workload, self._begun = self._plan.workload, True
+        self._report()
         stages = self._search() if workload.find_max_rate else iter(workload.stages)
         for number, stage in enumerate(stages):
             if workload.workers > 1:
@@ -105,8 +108,11 @@ class Loading:
         with Background(work) as phase:
             while not self._writer.error and not phase.wait(_FLUSH_EVERY_S):
                 self._writer.flush()
-                if self._progress:
-                    self._progress(self.tally.ok, self.tally.failed)
+                self._report()
+
+    def _report(self) -> None:
+        if self._progress and self._begun:
+            self._progress(self.tally.ok, self.tally.failed)
 
 
 def _allow_many_sockets() -> None:

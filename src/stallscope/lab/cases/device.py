@@ -38,7 +38,7 @@ def shared_gpu(draws: Random, setup: Setup) -> Variants:
     @contextmanager
     def inject(target: Target) -> Iterator[None]:
         stop = faults.stopper([target.gpu_neighbour()])
-        with switched(lambda on: stop(not on), timing):
+        with switched(lambda on: stop(not on), timing, target.began):
             yield
 
     return Variants(f"another process on the GPU {timing}", setup.injecting(inject), setup)

@@ -24,10 +24,10 @@ def neighbours(draws: Random, setup: Setup) -> Variants:
     timing = draw_timing(draws, setup.span_s)
 
     @contextmanager
-    def inject(_: Target) -> Iterator[None]:
+    def inject(target: Target) -> Iterator[None]:
         with faults.busy_loops(spare_cpu(), count, _NEIGHBOURS[doing]) as pids:
             stop = faults.stopper(pids)
-            with switched(lambda on: stop(not on), timing):
+            with switched(lambda on: stop(not on), timing, target.began):
                 yield
 
     return Variants(f"{count} {doing} loop(s) on its CPU {timing}", setup.injecting(inject), setup)
@@ -40,7 +40,7 @@ def quota(draws: Random, setup: Setup) -> Variants:
     @contextmanager
     def inject(target: Target) -> Iterator[None]:
         limited = cgroups.quota(target.server.pid, cpus, on_parent=on_parent, period_us=period_us)
-        with limited as switch, switched(switch, timing):
+        with limited as switch, switched(switch, timing, target.began):
             yield
 
     how = f"{cpus} CPU in periods of {period_us // 1000} ms{' on the parent' * on_parent} {timing}"
@@ -54,7 +54,7 @@ def stopped(draws: Random, setup: Setup) -> Variants:
     def inject(target: Target) -> Iterator[None]:
         tree = cgroups.tree_of(target.server.pid)
         chosen = tree if whole else [max(tree, key=lambda process: process.memory_info().rss)]
-        with switched(faults.stopper([process.pid for process in chosen]), timing):
+        with switched(faults.stopper([process.pid for process in chosen]), timing, target.began):
             yield
 
     how = f"SIGSTOP to the {'whole server' if whole else 'engine'} {timing}"
@@ -66,7 +66,7 @@ def frozen(draws: Random, setup: Setup) -> Variants:
 
     @contextmanager
     def inject(target: Target) -> Iterator[None]:
-        with cgroups.freezer(target.server.pid) as switch, switched(switch, timing):
+        with cgroups.freezer(target.server.pid) as switch, switched(switch, timing, target.began):
             yield
 
     return Variants(f"a frozen cgroup {timing}", setup.injecting(inject), setup)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
+from threading import Event
 from typing import Any, Literal
 
 from stallscope.lab.servers import LabServer
@@ -38,6 +39,8 @@ class Target:
     model: Callable[[], Path]
     table: Callable[[], Path]
     gpu_neighbour: Callable[[], int]
+    # Set when the measured load begins.
+    began: Event = field(default_factory=Event)
 
 
 Injection = Callable[[Target], AbstractContextManager[object]]

@@ -65,6 +65,7 @@ def _diagnose(rig: Rig, setup: Setup, directory: Path) -> StageResult:
                 log=log,
                 out=directory / RUN_DIRECTORY,
                 html=False,
+                progress=lambda *_: target.began.set(),
             )
     return _whole_stage(result)
 

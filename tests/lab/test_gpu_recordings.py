@@ -1,0 +1,55 @@
+"""Cases of the lab on an H100, diagnosed again."""
+
+import pytest
+
+from stallscope import analyse
+from stallscope.causes.verdict import Examination
+from stallscope.lab.scoring.api import score_stored
+from stallscope.lab.scoring.levels import HOST, LAUNCHED, URL, at_each_level
+from stallscope.run.reader import read_run
+from support import unpack
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    return unpack("lab-gpu", tmp_path_factory.mktemp("lab"))
+
+
+@pytest.fixture(scope="module")
+def card(stored):
+    return score_stored([stored])
+
+
+@pytest.mark.parametrize(
+    ("level", "unseen"),
+    [
+        (LAUNCHED, set()),
+        (HOST, {"drafts"}),
+        (URL, {"drafts", "frozen", "cold-table", "disk-in-step", "shared-gpu", "eager"}),
+    ],
+)
+def test_each_level_names_the_injected_cause_alone_or_none(card, level, unseen):
+    assert len(card.cases) == 14
+    for case in card.cases:
+        expected = () if case.truth.kind in unseen else case.truth.causes
+        assert case.answers[level].found == expected, case.truth
+
+
+def test_slots_on_a_gpu_are_worth_adding_as_seen_from_the_url(card):
+    (case,) = [case for case in card.cases if case.truth.kind == "slots"]
+    assert case.answers[URL].predicted_speedup == pytest.approx(case.truth.gain, rel=0.25)
+
+
+def test_drafts_that_cannot_be_weighed_are_not_ruled_out(stored):
+    run = at_each_level(read_run(stored / "vllm-gpu-85" / "run"))[HOST]
+    diagnosis = Examination(run, "").diagnose()
+    assert "speculation-loss" not in {item.cause for item in diagnosis.ruled_out}
+    assert any("drafts tokens" in warning for warning in diagnosis.warnings)
+
+
+@pytest.mark.parametrize(
+    ("seed", "evidence"), [(73, "in a frozen cgroup"), (74, "table.bin"), (85, "100% of 2,088")]
+)
+def test_a_finding_says_what_happened(stored, seed, evidence):
+    run = stored / f"vllm-gpu-{seed}" / "run"
+    assert evidence in analyse(run, html=False).findings[0].evidence
