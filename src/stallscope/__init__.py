@@ -12,10 +12,14 @@ if TYPE_CHECKING:
     from stallscope.causes.results import Diagnosis, Finding, Measurement
     from stallscope.causes.storage import Storage
     from stallscope.causes.trace.results import TraceDiagnosis
+    from stallscope.comparison.experiment_results import Experiment
+    from stallscope.comparison.results import Comparison
     from stallscope.errors import InputError, Interrupted, ServerError, StallscopeError
     from stallscope.load.options import Load
     from stallscope.version import __version__ as __version__
     from stallscope.workflows.api import analyse, bench, diagnose
+    from stallscope.workflows.comparing import compare
+    from stallscope.workflows.experiment.api import dry_run, experiment
     from stallscope.workflows.explaining import explain
     from stallscope.workflows.roofline import roofline
     from stallscope.workflows.storage import storage
@@ -23,7 +27,9 @@ if TYPE_CHECKING:
     from stallscope.workflows.watch.api import watch
 
 __all__ = [
+    "Comparison",
     "Diagnosis",
+    "Experiment",
     "Finding",
     "InputError",
     "Interrupted",
@@ -36,7 +42,10 @@ __all__ = [
     "TraceDiagnosis",
     "analyse",
     "bench",
+    "compare",
     "diagnose",
+    "dry_run",
+    "experiment",
     "explain",
     "roofline",
     "storage",
@@ -49,10 +58,14 @@ _HOMES = {
     "causes.results": ("Diagnosis", "Finding", "Measurement"),
     "causes.storage": ("Storage",),
     "causes.trace.results": ("TraceDiagnosis",),
+    "comparison.experiment_results": ("Experiment",),
+    "comparison.results": ("Comparison",),
     "errors": ("InputError", "Interrupted", "ServerError", "StallscopeError"),
     "load.options": ("Load",),
     "version": ("__version__",),
     "workflows.api": ("analyse", "bench", "diagnose"),
+    "workflows.comparing": ("compare",),
+    "workflows.experiment.api": ("dry_run", "experiment"),
     "workflows.explaining": ("explain",),
     "workflows.roofline": ("roofline",),
     "workflows.storage": ("storage",),

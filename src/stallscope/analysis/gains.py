@@ -43,8 +43,10 @@ class Predictor:
             self.replayed(Fix.NOTHING).e2e_s / measured_s - 1 if measured_s > 0 else 0.0
         )
 
-    def replayed(self, fix: Fix, slowdown: float = 1.0, slope_errors: float = 0.0) -> Replayed:
-        what_if = WhatIf(fix, slowdown, slope_errors)
+    def replayed(
+        self, fix: Fix, slowdown: float = 1.0, slope_errors: float = 0.0, slots: int | None = None
+    ) -> Replayed:
+        what_if = WhatIf(fix, slowdown, slope_errors, slots)
         if what_if not in self._replays:
             self._replays[what_if] = replay(self._timeline, self._workload, what_if)
         return self._replays[what_if]

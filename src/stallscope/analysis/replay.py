@@ -1,6 +1,6 @@
 """Replays the recorded requests against the recorded step times, with some terms taken out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Flag, auto
 
 import numpy as np
@@ -10,7 +10,7 @@ from stallscope.analysis.scheduler import Job, Pace, Scheduler, Setup
 from stallscope.analysis.series import Floats, Ints, place_free_s, ratio
 from stallscope.analysis.stepcost import StepCost
 from stallscope.analysis.timeline import Activity, Holdup, Timeline
-from stallscope.run.manifest import Stage, Workload
+from stallscope.run.manifest import Slo, Stage, Workload
 
 _TINY_S = 1e-9
 
@@ -82,11 +82,15 @@ _HOLDUPS_FIXED = {
 
 @dataclass(frozen=True)
 class WhatIf:
-    """`slowdown` and `slope_errors` move the model within its uncertainty."""
+    """`slowdown` and `slope_errors` move the model within its uncertainty.
+
+    `slots` is how many count as enough, if not all that could be used.
+    """
 
     fix: Fix
     slowdown: float = 1.0
     slope_errors: float = 0.0
+    slots: int | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,8 @@ class Replayed:
     # Requests in the engine when one arrives, itself included.
     present: float
     client_wait_s: float
+    # By the limits on TTFT, TPOT and whole requests.
+    within_slo: float
 
 
 def fix_for(activity: Activity) -> Fix:
@@ -121,12 +127,13 @@ def replay(timeline: Timeline, workload: Workload, what_if: WhatIf) -> Replayed:
         during = slice(*np.searchsorted(timeline.edges, span_s))
         jobs = _jobs(timeline, stage, members, what_if.fix)
         setup = _setup(timeline, stage, len(jobs), cost, what_if.fix)
+        setup = replace(setup, slots=min(setup.slots, what_if.slots or setup.slots))
         scheduler = _play(jobs, setup, work_s[during], time_s[during])
-        times.append(_times_s(scheduler, setup, jobs)[:, requests.ok[members]])
+        times.append(_times_s(scheduler, setup, jobs, workload.slo)[:, requests.ok[members]])
     return Replayed(*np.concatenate(times, axis=1).mean(axis=1).tolist())
 
 
-def _times_s(scheduler: Scheduler, setup: Setup, jobs: list[Job]) -> Floats:
+def _times_s(scheduler: Scheduler, setup: Setup, jobs: list[Job], slo: Slo | None) -> Floats:
     """A row for each field of `Replayed`, a column for each request."""
     scheduled_s, arrived_s, first_s, last_s = np.array(list(map(astuple, scheduler.served))).T
     slot_wait_s = (
@@ -139,7 +146,12 @@ def _times_s(scheduler: Scheduler, setup: Setup, jobs: list[Job]) -> Floats:
     client_wait_s = arrived_s - on_the_way_s - scheduled_s
     ahead = np.searchsorted(np.sort(arrived_s), arrived_s, side="right")
     present = ahead - np.searchsorted(np.sort(last_s), arrived_s, side="right")
-    return np.array([last_s + return_s - scheduled_s, ttft_s, slot_wait_s, present, client_wait_s])
+    e2e_s, steps = last_s + return_s - scheduled_s, np.array([job.decode_steps for job in jobs])
+    judged = {"ttft": ttft_s, "e2e": e2e_s, "tpot": ratio(last_s - first_s, steps)}
+    within = np.ones(len(jobs), bool)
+    for name, limit_ms in slo.limits_ms.items() if slo else ():
+        within &= judged.get(name, 0) <= limit_ms / 1000
+    return np.array([e2e_s, ttft_s, slot_wait_s, present, client_wait_s, within])
 
 
 def _play(jobs: list[Job], setup: Setup, work_s: Floats, time_s: Floats) -> Scheduler:

@@ -16,6 +16,7 @@ from stallscope.analysis.metrics import Histogram
 from stallscope.causes.findings import Limit, RuledOut
 from stallscope.causes.startup.results import Startup
 from stallscope.causes.trace.results import TraceDiagnosis
+from stallscope.run.experiment import Change
 from stallscope.run.manifest import Ending
 
 
@@ -33,6 +34,18 @@ class Finding(msgspec.Struct, frozen=True):
     predicted_ttft_speedup: float
     speedup_after_other_fixes: float
     culprit: str | None = None
+
+
+class Remedy(msgspec.Struct, frozen=True):
+    """Other values of one setting, each worth a trial. `plan` is the file that tests them."""
+
+    cause: str
+    changes: tuple[Change, ...]
+    predicted_speedup: float
+    metric: str = "e2e_ms"
+    plan: str | None = None
+    # Whether that file has the server's command.
+    has_command: bool = False
 
 
 class Measurement(msgspec.Struct, frozen=True, kw_only=True):
@@ -71,6 +84,7 @@ class Diagnosis(Measurement, frozen=True, kw_only=True):
     verdict: str
     budget: tuple[BudgetLine, ...] = ()
     findings: tuple[Finding, ...] = ()
+    remedies: tuple[Remedy, ...] = ()
     ruled_out: tuple[RuledOut, ...] = ()
     limit: Limit | None = None
     not_seen: tuple[str, ...] = ()

@@ -29,7 +29,8 @@ from stallscope.analysis.waste import find_waste
 from stallscope.causes import caveats
 from stallscope.causes.limit import find_limit
 from stallscope.causes.ranking import Ranking, rank_causes
-from stallscope.causes.results import Diagnosis, Measurement
+from stallscope.causes.remedies import find_hunches, find_remedies
+from stallscope.causes.results import Diagnosis, Measurement, Remedy
 from stallscope.causes.startup.settings import with_settings
 from stallscope.causes.startup.verdict import judge_startup
 from stallscope.causes.suspect import Case
@@ -89,14 +90,16 @@ class Examination:
         self._timeline, gpu = timeline, gpu_use(run, *case.span_s)
         budget, ranking = draw_up_budget(timeline), rank_causes(case)
         nameless = caveats.nameless_losses(budget)
-        found = [finding.cause for finding in ranking.findings]
+        findings = with_settings(ranking.findings, fields["startup"])
+        found = [finding.cause for finding in findings]
         fields["warnings"] += (*nameless, *caveats.analysis_warnings(case, found))
         unexplained_s = sum(line.seconds for line in budget if line.state is State.UNEXPLAINED)
         return Diagnosis(
             **fields,
             verdict=_sentence(timeline, ranking, nameless),
             budget=budget,
-            findings=with_settings(ranking.findings, fields["startup"]),
+            findings=findings,
+            remedies=find_remedies(case, findings),
             ruled_out=ranking.ruled_out,
             limit=None if ranking.findings or nameless else find_limit(case, gpu),
             not_seen=caveats.not_seen(run, case, steps_unused),
@@ -110,6 +113,10 @@ class Examination:
             kernel_windows=kernel_windows(run, case.span_s[0]),
             deep=summarise_deep(run, *case.span_s) if run.manifest.deep else None,
         )
+
+    def hunches(self) -> list[Remedy]:
+        """Some request must have succeeded."""
+        return list(find_hunches(self._open_case()[0]))
 
     def overview(self) -> Overview | None:
         """Has the engine's timeline only after `diagnose`."""

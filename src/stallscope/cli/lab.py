@@ -1,6 +1,5 @@
 """The `lab` commands."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -55,7 +54,7 @@ def run(
             vllm=vllm,
             models=models,
             doctor=doctor,
-            progress=lambda case: _tell(case_line(case)),
+            progress=lambda case: output.tell(case_line(case)),
         )
     _show(card, as_json)
     if not card.cases:
@@ -76,10 +75,6 @@ def score(
     with output.exit_statuses(as_json, html=False):
         card = score_stored(directories, doctor)
     _show(card, as_json)
-
-
-def _tell(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
 
 
 def _show(card: "Scorecard", as_json: bool) -> None:

@@ -19,6 +19,8 @@ _DIAGNOSE_ONLY = (
     "dcgm",
     "profile",
     "profile_dir",
+    "prove",
+    "time_budget",
 )
 
 
@@ -40,6 +42,8 @@ def load_command(name: str) -> Callable[..., None]:
         dcgm: o.Dcgm = None,
         profile: o.Profile = False,
         profile_dir: o.ProfileDir = None,
+        prove: o.Prove = False,
+        time_budget: o.TimeBudget = None,
         as_json: o.Json = False,
         out: o.Out = None,
         no_html: o.NoHtml = False,
@@ -58,6 +62,9 @@ def load_command(name: str) -> Callable[..., None]:
             dcgm=dcgm,
             profile=profile,
             profile_dir=profile_dir,
+            prove=prove,
+            time_budget=time_budget,
+            announce=output.tell,
         )
         opening = "Starting the server" if launch else "Contacting the server"
         with (

@@ -12,6 +12,7 @@ import typer
 
 import stallscope
 from stallscope.cli import options as o
+from stallscope.cli.compare import compare, experiment
 from stallscope.cli.explain import explain
 from stallscope.cli.lab import lab
 from stallscope.cli.load import load_command
@@ -69,6 +70,8 @@ def report(
         output.print_result(stallscope.analyse(run, out=out, html=not no_html), as_json)
 
 
+app.command(epilog="Example: stallscope compare before/ after/ --fail-on slower")(compare)
+app.command(epilog="Example: stallscope experiment plan.toml --dry-run")(experiment)
 app.command(epilog="Example: stallscope trace traces/ --what-if faster:attention=2")(trace)
 app.command(epilog="Example: stallscope roofline Qwen/Qwen3-8B --device H200 --batch 8")(roofline)
 app.command(epilog="Example: stallscope storage /models/table.bin")(storage)

@@ -21,6 +21,7 @@ def _in_panel(
 
 _client = partial(_in_panel, "Client")
 _inside = partial(_in_panel, "Looking inside")
+_proving = partial(_in_panel, "Proving the fix")
 
 Url = Annotated[str, Argument(metavar="URL", help="The server, such as http://127.0.0.1:8000.")]
 ApiKeyEnv = Annotated[
@@ -80,6 +81,14 @@ Profile = Annotated[
 ProfileDir = Annotated[
     Path | None,
     _inside(metavar="DIR", help_text="Where its traces appear, if its command does not say."),
+]
+Prove = Annotated[
+    bool,
+    _proving("--prove", help_text="Restart that server with each fix, and keep those that help."),
+]
+TimeBudget = Annotated[
+    float | None,
+    _proving(metavar="S", help_text="Begin no trial that would end later.", default="1800"),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Out = Annotated[

@@ -21,8 +21,10 @@ from stallscope.run.manifest import Ending
 if TYPE_CHECKING:
     from stallscope.causes.results import Diagnosis, Measurement
     from stallscope.causes.trace.results import TraceDiagnosis
+    from stallscope.comparison.experiment_results import Experiment
+    from stallscope.report.document import Document
 
-SLO_MISSED = 1
+GATE_FAILED = 1
 BAD_INPUT = 2
 SERVER_FAILED = 3
 INTERRUPTED = 130
@@ -47,31 +49,67 @@ def print_json(document: object) -> None:
     sys.stdout.buffer.flush()
 
 
-def print_result(result: Measurement | TraceDiagnosis, as_json: bool) -> None:
+def print_document(
+    result: object, document: Document, as_json: bool, as_markdown: bool, run: str | None = None
+) -> None:
+    from stallscope.report import terminal
+    from stallscope.report.document import markdown
+
     if as_json:
         print_json(result)
+    elif as_markdown:
+        print(markdown(document), end="")
+    else:
+        terminal.show_document(document, run, _console())
+
+
+def print_result(result: Measurement | TraceDiagnosis | Experiment, as_json: bool) -> None:
+    from stallscope.comparison.experiment_results import Experiment
+
+    if as_json:
+        print_json(result)
+    elif isinstance(result, Experiment):
+        from stallscope.report.experiment import document
+
+        print_document(result, document(result), False, False, result.run)
     else:
         from stallscope.causes.watch.results import WatchDiagnosis
         from stallscope.report import terminal, watch
 
-        # A log or a pipe has no width, and a folded table is of no use there.
-        console = Console() if Console().is_terminal else Console(width=_PIPED_WIDTH)
+        console = _console()
         if isinstance(result, WatchDiagnosis):
             watch.show_watch(result, console)
         else:
             terminal.show(result, console)
 
 
+def _console() -> Console:
+    # A log or a pipe has no width, and a folded table is of no use there.
+    return Console() if Console().is_terminal else Console(width=_PIPED_WIDTH)
+
+
+def tell(line: str) -> None:
+    from stallscope.report.wording import printable
+
+    print(printable(line), file=sys.stderr, flush=True)
+
+
 def finish_recording(result: Measurement, as_json: bool) -> None:
+    from stallscope.comparison.experiment_results import ProvedDiagnosis
+
     print_result(result, as_json)
     if result.error:
-        _fail(result.error, SERVER_FAILED)
+        fail(result.error, SERVER_FAILED)
     if result.ending is Ending.WRITE_FAILED:
-        _fail(f"cannot write to {result.run}; free some space or choose another --out", BAD_INPUT)
+        fail(f"cannot write to {result.run}; free some space or choose another --out", BAD_INPUT)
     if result.ending is Ending.WORKER_GONE:
-        _fail("one of the load's processes died; it may have run out of memory", BAD_INPUT)
+        fail("one of the load's processes died; it may have run out of memory", BAD_INPUT)
+    if isinstance(result, ProvedDiagnosis):
+        if result.proof.ending == "interrupted":
+            raise typer.Exit(INTERRUPTED)
+        result = result.proof.after
     if result.slo and not result.slo.met:
-        _fail("the SLO was not met", SLO_MISSED)
+        fail("the SLO was not met", GATE_FAILED)
 
 
 @contextmanager
@@ -79,11 +117,11 @@ def exit_statuses(as_json: bool, *, html: bool) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        _fail(str(error), BAD_INPUT)
+        fail(str(error), BAD_INPUT)
     except ServerError as error:
         if as_json:
             print_json(_NO_RUN | {"error": str(error)})
-        _fail(str(error), SERVER_FAILED, "\n".join(getattr(error, "__notes__", ())))
+        fail(str(error), SERVER_FAILED, "\n".join(getattr(error, "__notes__", ())))
     except Interrupted as interrupted:
         from stallscope.workflows.api import analyse
 
@@ -132,7 +170,7 @@ def present_step(diagnosis: Diagnosis, as_json: bool) -> None:
     terminal.show_verdict(diagnosis, Console(stderr=as_json))
 
 
-def _fail(message: str, status: int, quoted: str = "") -> NoReturn:
+def fail(message: str, status: int, quoted: str = "") -> NoReturn:
     from stallscope.report.wording import printable
 
     console = Console(stderr=True, soft_wrap=True)

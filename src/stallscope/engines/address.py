@@ -1,4 +1,4 @@
-"""Where a server is, and requests without a body to it. No redirect or proxy is ever followed."""
+"""Where a server is, and single requests to it. No redirect or proxy is ever followed."""
 
 import http.client
 import re
@@ -62,10 +62,10 @@ class Address:
     def get(self, path: str, timeout_s: float) -> Reply:
         return self._ask("GET", path, timeout_s)
 
-    def post(self, path: str, timeout_s: float) -> Reply:
-        return self._ask("POST", path, timeout_s)
+    def post(self, path: str, timeout_s: float, json: bytes | None = None) -> Reply:
+        return self._ask("POST", path, timeout_s, json)
 
-    def _ask(self, method: str, path: str, timeout_s: float) -> Reply:
+    def _ask(self, method: str, path: str, timeout_s: float, json: bytes | None = None) -> Reply:
         """Raises OSError, also for a reply that is not HTTP, too long or too slow."""
         deadline = time.monotonic() + timeout_s
         connection = (
@@ -75,9 +75,10 @@ class Address:
         )
         # An idle connection would hold one of the few HTTP threads that some servers have.
         headers = self.headers | {"Connection": "close", "Accept-Encoding": "identity"}
+        headers |= {"Content-Type": "application/json"} if json else {}
         try:
             with closing(connection):
-                connection.request(method, self.prefix + path, headers=headers)
+                connection.request(method, self.prefix + path, json, headers)
                 with connection.getresponse() as response:
                     return Reply(response.status, _read_body(response, deadline))
         except http.client.RemoteDisconnected:

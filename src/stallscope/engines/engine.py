@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from stallscope.engines.knobs import Knobs
 from stallscope.engines.profiler import Profiler
 from stallscope.engines.serving import Invocation, Serving
 from stallscope.run.manifest import Server
@@ -93,6 +94,7 @@ class Engine:
     # The entry point group through which the engine loads the probe.
     plugin_group: str | None = None
     profiler: Profiler | None = None
+    knobs: Knobs = field(default_factory=Knobs)
     # Adds what the engine's own routes say about it.
     describe: Callable[[Server, Fetch], Server] = lambda server, fetch: server
     # Its settings by its routes, given its command line, if that was seen, and the model's name.

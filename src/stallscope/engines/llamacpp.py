@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 
 from stallscope.engines.engine import Advice, Engine, Fetch, Signal
+from stallscope.engines.llamacpp_knobs import KNOBS
 from stallscope.engines.serving import Invocation, Serving, flags_of
 from stallscope.run.manifest import Count, Server
 from stallscope.run.model import KV_BYTES
@@ -85,6 +86,13 @@ _FLAGS = {
     "threads": ("-t", "--threads"),
     "batch_size": ("-b", "--batch-size"),
     "ubatch_size": ("-ub", "--ubatch-size"),
+    "threads_batch": ("-tb", "--threads-batch"),
+    "flash_attn": ("-fa", "--flash-attn"),
+    "cache_type_k": ("-ctk", "--cache-type-k"),
+    "cache_type_v": ("-ctv", "--cache-type-v"),
+    "cache_ram": ("-cram", "--cache-ram"),
+    "no_cache_prompt": ("--no-cache-prompt",),
+    "spec_type": ("--spec-type",),
     "gpu_layers": ("-ngl", "--gpu-layers", "--n-gpu-layers"),
 }
 
@@ -118,6 +126,7 @@ ENGINE = Engine(
     counting_fields={"timings_per_token": True},
     full_length_fields={"ignore_eos": True},
     cache_switch_field="cache_prompt",
+    knobs=KNOBS,
     describe=_describe,
     serving=_serving,
 )

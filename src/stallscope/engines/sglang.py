@@ -7,8 +7,10 @@ from typing import Annotated
 import msgspec
 
 from stallscope.engines.engine import Advice, Engine, Fetch, Signal
+from stallscope.engines.knobs import Knobs, Switch, dial
 from stallscope.engines.logs import words
 from stallscope.engines.serving import flags_of
+from stallscope.run.experiment import Change
 from stallscope.run.manifest import Server
 from stallscope.run.startup import Setting
 from stallscope.run.tables import Role
@@ -92,6 +94,19 @@ def _against(setting: Setting, flags: Mapping[str, str]) -> Setting:
     return Setting(name, value, value if given else None, fell_back=not given, may_slow=True)
 
 
+_KNOBS = Knobs(
+    programs=("sglang", "sglang.launch_server"),
+    shown_by={"--max-running-requests": "slots", "--attention-backend": "attention_backend"},
+    switches=(
+        Switch("launch-bound", Change(drop=("--disable-cuda-graph",)), "cuda_graphs", ("none",)),
+        Switch(
+            "prefix-cache-miss", Change(drop=("--disable-radix-cache",)), "prefix_caching", ("off",)
+        ),
+    ),
+    slots=dial("--max-running-requests"),
+    step_tokens=dial("--chunked-prefill-size"),
+)
+
 ENGINE = Engine(
     name="sglang",
     owner="sglang",
@@ -127,6 +142,7 @@ ENGINE = Engine(
     counting_fields={"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
     full_length_fields={"ignore_eos": True},
     cache_salt_field="cache_salt",
+    knobs=_KNOBS,
     describe=_describe,
     in_effect=_in_effect,
 )

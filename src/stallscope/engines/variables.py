@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from stallscope.run.startup import Setting
 
-_SWITCHES = (
+SWITCHES = (
     "CUDA_LAUNCH_BLOCKING",
     "GGML_CUDA_DISABLE_GRAPHS",
     "NCCL_IB_DISABLE",
@@ -26,12 +26,16 @@ _LEVELS = {
     "TORCH_DISTRIBUTED_DEBUG": "DETAIL",
     "VLLM_LOGGING_LEVEL": "DEBUG",
 }
+# Nsight's tools, and older vLLM's profiler, show by these being set at all.
+_PROFILERS = ("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID", "VLLM_TORCH_PROFILER_DIR")
 
 
 def slowing_variables(environment: Mapping[str, str]) -> Iterator[Setting]:
-    for name in _SWITCHES:
+    for name in SWITCHES:
         if re.fullmatch(r"[1-9]\d*|(?i:true)", environment.get(name, "")):
             yield Setting(name, "on", may_slow=True)
     for name, level in _LEVELS.items():
         if environment.get(name, "").upper() == level:
             yield Setting(name, level, may_slow=True)
+    for name in filter(environment.get, _PROFILERS):
+        yield Setting(name, "on", may_slow=True)

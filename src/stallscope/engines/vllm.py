@@ -8,6 +8,7 @@ import msgspec
 from stallscope.engines.engine import Advice, Engine, Fetch, Signal
 from stallscope.engines.prometheus import labels_of
 from stallscope.engines.serving import Invocation, Serving, flags_of
+from stallscope.engines.vllm_knobs import KNOBS
 from stallscope.engines.vllm_profiler import PROFILER
 from stallscope.run.manifest import Server
 from stallscope.run.model import KV_BYTES
@@ -139,6 +140,11 @@ ENGINE = Engine(
             "data_parallel_size",
             "enforce_eager",
             "dtype",
+            "quantization",
+            "gpu_memory_utilization",
+            "kv_cache_memory_bytes",
+            "speculative_config",
+            "profiler_config",
         )
     },
     slots_setting="max_num_seqs",
@@ -148,6 +154,7 @@ ENGINE = Engine(
     request_id_header="X-Request-Id",
     plugin_group="vllm.general_plugins",
     profiler=PROFILER,
+    knobs=KNOBS,
     describe=_describe,
     serving=_serving,
 )

@@ -13,7 +13,7 @@ _SECRET_NAME = re.compile(r"(?i)(key|token|secret|password)$")
 # A shorter value would be found all over the log.
 _SHORTEST_SECRET = 6
 _TAIL_BYTES, _TAIL_LINES, _LINE_CHARACTERS = 200_000, 15, 400
-_ERROR = re.compile(r"(Error|Exception): ")
+_ERROR = re.compile(r"(Error|Exception|error[\w ]*): ")
 
 
 def create_log(path: Path) -> IO[bytes]:
@@ -53,8 +53,24 @@ def blot_out(log: IO[bytes], secrets: Iterable[str]) -> None:
 
 def last_words(log: IO[bytes]) -> str:
     """With the first error near the end, which a server's shutdown buries under others."""
-    start = max(os.fstat(log.fileno()).st_size - _TAIL_BYTES, 0)
-    lines = os.pread(log.fileno(), _TAIL_BYTES, start).decode(errors="replace").splitlines()
+    lines = _last_lines(log)
     first = [line for line in lines[:-_TAIL_LINES] if _ERROR.search(line)][:1]
     shown = [*first, *["..."] * len(first), *lines[-_TAIL_LINES:]]
     return "\n".join(line[:_LINE_CHARACTERS] for line in shown)
+
+
+def first_error(path: Path) -> str | None:
+    """Of those near the end."""
+    with path.open("rb") as log:
+        errors = filter(_ERROR.search, _last_lines(log))
+        return next((line[:_LINE_CHARACTERS].strip() for line in errors), None)
+
+
+def log_holds(path: Path, pattern: re.Pattern[bytes]) -> bool:
+    with path.open("rb") as log:
+        return any(map(pattern.search, iter(lambda: log.readline(_TAIL_BYTES), b"")))
+
+
+def _last_lines(log: IO[bytes]) -> list[str]:
+    start = max(os.fstat(log.fileno()).st_size - _TAIL_BYTES, 0)
+    return os.pread(log.fileno(), _TAIL_BYTES, start).decode(errors="replace").splitlines()

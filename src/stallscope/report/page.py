@@ -6,7 +6,8 @@ import jinja2
 
 from stallscope.causes.results import Diagnosis, Measurement
 from stallscope.causes.trace.results import TraceDiagnosis
-from stallscope.report import inside, sheets, trace, wording
+from stallscope.report import experiment, inside, sheets, trace, wording
+from stallscope.report.document import Document
 from stallscope.run.manifest import Manifest
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def render_page(result: Measurement, manifest: Manifest, overview: "Overview | N
         result=result,
         diagnosis=diagnosis,
         sections=inside.sections(diagnosis, brief=False) if diagnosis else [],
+        next_steps=experiment.next_steps(diagnosis) if diagnosis else [],
         manifest=manifest,
         figure=timeline_figure(overview, seconds) if overview else None,
         plotly=get_plotlyjs() if overview else "",
@@ -33,6 +35,10 @@ def render_page(result: Measurement, manifest: Manifest, overview: "Overview | N
 
 def render_trace_page(result: TraceDiagnosis) -> str:
     return _template("trace.html").render(result=result)
+
+
+def render_document(document: Document) -> str:
+    return _template("document.html").render(document=document)
 
 
 def _template(name: str) -> jinja2.Template:

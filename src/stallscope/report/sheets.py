@@ -37,18 +37,18 @@ def sheets(result: Measurement) -> list[Sheet]:
     speed: Columns = {
         "OK": lambda f: str(f.requests.ok),
         "Failed": lambda f: str(f.requests.failed),
-        "Req/s": lambda f: _number(f.requests_per_s),
-        "Total\ntok/s": lambda f: _number(f.output_tokens_per_s),
-        "User\ntok/s": lambda f: _number(f.user_tokens_per_s.p50),
-        "TTFT\nmean": lambda f: _number(f.ttft_ms.mean),
+        "Req/s": lambda f: number(f.requests_per_s),
+        "Total\ntok/s": lambda f: number(f.output_tokens_per_s),
+        "User\ntok/s": lambda f: number(f.user_tokens_per_s.p50),
+        "TTFT\nmean": lambda f: number(f.ttft_ms.mean),
         "TTFT\np99": lambda f: _percentile(f.ttft_ms, "p99"),
-        "TPOT\nmean": lambda f: _number(f.tpot_ms.mean),
+        "TPOT\nmean": lambda f: number(f.tpot_ms.mean),
         "TPOT\np99": lambda f: _percentile(f.tpot_ms, "p99"),
-        "E2E\nmean": lambda f: _number(f.e2e_ms.mean),
+        "E2E\nmean": lambda f: number(f.e2e_ms.mean),
         "E2E\np99": lambda f: _percentile(f.e2e_ms, "p99"),
     }
     detail: Columns = {
-        "First answer\nmean": lambda f: _number(f.first_answer_ms.mean),
+        "First answer\nmean": lambda f: number(f.first_answer_ms.mean),
         "Chunk gap\np50 / max": lambda f: _pair(f.chunk_gap_ms.p50, f.chunk_gap_ms.max),
         "Client wait\nmean / max": lambda f: _pair(f.client_wait_ms.mean, f.client_wait_ms.max),
         "Tokens in\nreal / asked": lambda f: _length(f.input_length),
@@ -56,8 +56,8 @@ def sheets(result: Measurement) -> list[Sheet]:
     }
     objective: Columns = {
         "Within SLO": lambda f: f"{f.goodput.share:.1%}" if f.goodput else "-",
-        "Goodput req/s": lambda f: _number(f.goodput.requests_per_s if f.goodput else None),
-        "Goodput tok/s": lambda f: _number(f.goodput.output_tokens_per_s if f.goodput else None),
+        "Goodput req/s": lambda f: number(f.goodput.requests_per_s if f.goodput else None),
+        "Goodput tok/s": lambda f: number(f.goodput.output_tokens_per_s if f.goodput else None),
         "SLO": _outcome,
     }
     labelled = list(_labelled(result))
@@ -118,7 +118,7 @@ def _outcome(figures: Figures) -> str:
     return "missed: " + ", ".join(f"{count} {name}" for name, count in missed.items() if count)
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.{0 if value >= 100 else 1 if value >= 1 else 2}f}"
@@ -129,11 +129,11 @@ def _marked(spread: Spread, name: str) -> bool:
 
 
 def _percentile(spread: Spread, name: str) -> str:
-    return _number(getattr(spread, name)) + (_TOO_FEW if _marked(spread, name) else "")
+    return number(getattr(spread, name)) + (_TOO_FEW if _marked(spread, name) else "")
 
 
 def _pair(first: float | None, second: float | None) -> str:
-    return f"{_number(first)} / {_number(second)}"
+    return f"{number(first)} / {number(second)}"
 
 
 def _length(length: Length) -> str:

@@ -9,7 +9,8 @@ from rich.text import Text
 
 from stallscope.causes.results import Diagnosis, Finding, Measurement
 from stallscope.causes.trace.results import TraceDiagnosis, TraceFinding
-from stallscope.report import inside, sheets, trace, wording
+from stallscope.report import experiment, inside, sheets, trace, wording
+from stallscope.report.document import Document
 from stallscope.report.wording import printable
 
 _BAR_WIDTH = 30
@@ -22,7 +23,23 @@ def show(result: Measurement | TraceDiagnosis, console: Console) -> None:
     else:
         _show_load(result, console)
     _show_warnings(result, console)
-    console.print(Text(printable(f"Run: {result.run}"), style="dim"), soft_wrap=True)
+    if isinstance(result, Diagnosis) and (next_steps := experiment.next_steps(result)):
+        console.print()
+        _print_sections(next_steps, console)
+    _show_run(result.run, console)
+
+
+def show_document(document: Document, run: str | None, console: Console) -> None:
+    _line(console, document.headline, style="bold")
+    console.print()
+    _print_sections(document.sections, console)
+    _show_warnings(document, console)
+    if run:
+        _show_run(run, console)
+
+
+def _show_run(run: str, console: Console) -> None:
+    console.print(Text(printable(f"Run: {run}"), style="dim"), soft_wrap=True)
 
 
 def _show_trace(result: TraceDiagnosis, console: Console) -> None:
@@ -57,7 +74,7 @@ def _heading(result: Measurement) -> str:
     return " ".join(filter(None, (result.model or "A server", where, f"({result.engine})")))
 
 
-def _show_warnings(result: Measurement | TraceDiagnosis, console: Console) -> None:
+def _show_warnings(result: Measurement | TraceDiagnosis | Document, console: Console) -> None:
     for warning in result.warnings:
         _line(console, f"Warning: {warning}", style="yellow")
 
@@ -93,9 +110,7 @@ def _doubts(diagnosis: Diagnosis) -> Iterator[str]:
         yield f"Replay error: {diagnosis.replay_error:.1%}."
 
 
-def _show_sections(
-    sections: list[sheets.Section], diagnosis: Diagnosis | TraceDiagnosis, console: Console
-) -> None:
+def _print_sections(sections: list[sheets.Section], console: Console) -> None:
     for section in sections:
         _line(console, section.title, style="bold")
         if section.sheet:
@@ -103,6 +118,12 @@ def _show_sections(
         for text in section.lines:
             _line(console, text, indent=3)
         console.print()
+
+
+def _show_sections(
+    sections: list[sheets.Section], diagnosis: Diagnosis | TraceDiagnosis, console: Console
+) -> None:
+    _print_sections(sections, console)
     ruled_out = [f"{item.cause} ({item.reason})" for item in diagnosis.ruled_out]
     for heading, items in (("Ruled out:", ruled_out), ("Not seen:", diagnosis.not_seen)):
         if items:

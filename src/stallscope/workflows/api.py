@@ -6,7 +6,7 @@ The analysis is imported after the recording, so that the first request leaves s
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -14,6 +14,7 @@ import msgspec
 
 from stallscope.engines.address import Address, parse_address, parse_metrics_address
 from stallscope.load.options import Load, PathLike
+from stallscope.run.experiment import is_experiment
 from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
 from stallscope.run.reader import read_run
 from stallscope.run.saved import is_explained_run
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from stallscope.causes.results import Diagnosis, Measurement
     from stallscope.causes.trace.results import TraceDiagnosis
     from stallscope.causes.verdict import Examination
+    from stallscope.comparison.experiment_results import Experiment
 
 _KEY_VARIABLES = ("STALLSCOPE_API_KEY", "OPENAI_API_KEY")
 
@@ -75,6 +77,9 @@ def diagnose(
     dcgm: str | None = None,
     profile: bool = False,
     profile_dir: PathLike | None = None,
+    prove: bool = False,
+    time_budget: float | None = None,
+    announce: Callable[[str], None] | None = None,
     metrics: str | None = None,
     out: PathLike | None = None,
     html: bool = True,
@@ -88,6 +93,7 @@ def diagnose(
     `pid` is the root of the server's process tree, if that is not what listens at `url`.
     `log` is that server's log, which shows its start-up and its settings.
     `launch` is a command that starts the server, which is stopped again afterwards.
+    With `prove`, it goes on to test each fix, for `time_budget` seconds; `announce` gets the news.
     """
     address = _address(url, api_key, headers, ca_file)
     exporter = parse_address(dcgm.strip().rstrip("/").removesuffix("/metrics")) if dcgm else None
@@ -95,18 +101,40 @@ def diagnose(
         pid, launch, ready_timeout, deep, kernels, exporter, profile, _path(profile_dir), _path(log)
     )
     direct = None if metrics is None else parse_metrics_address(metrics, address)
+    load, proving = load or Load(), None
+    if prove or time_budget is not None:
+        from stallscope.workflows.experiment.opening import Opening
+
+        proving = Opening(address, load, access, prove, time_budget, announce)
+        load = proving.load
     recording = record(
-        address, load or Load(), access, out=_path(out), progress=progress, metrics=direct
+        address,
+        load,
+        access,
+        out=_path(out),
+        progress=progress,
+        metrics=direct,
+        afterwards=proving.ask_for_answers if proving else None,
     )
     examination, manifest = _examine(recording.path)
     result = _with_recording(_diagnose(examination, recording.path), recording, manifest)
+    if result.remedies or proving:
+        from stallscope.workflows.experiment.remedies import Subject, with_plans
+
+        subject = Subject(address.url, tuple(launch or ()), load, metrics, ready_timeout)
+        result = with_plans(result, subject, recording.path)
+        result = proving.prove(result, subject, recording.path) if proving else result
     return _with_page(result, examination, manifest, recording.path) if html else result
 
 
 def analyse(
     run: PathLike, *, out: PathLike | None = None, html: bool = True
-) -> Diagnosis | TraceDiagnosis:
+) -> Diagnosis | TraceDiagnosis | Experiment:
     """Analyse a stored run again. The page goes into the directory `out`, by default the run."""
+    if is_experiment(Path(run)):
+        from stallscope.workflows.experiment.api import analyse_experiment
+
+        return analyse_experiment(Path(run), Path(out or run) if html else None)
     if is_trace_run(Path(run)):
         return analyse_trace(Path(run), Path(out or run) if html else None)
     if is_explained_run(Path(run)):
@@ -119,14 +147,22 @@ def analyse(
         return analyse_watch(Path(run), Path(out or run) if html else None)
     examination, manifest = _examine(Path(run))
     result = _diagnose(examination, Path(run))
+    if result.remedies:
+        from stallscope.workflows.experiment.remedies import with_stored_plans
+
+        result = with_stored_plans(result, Path(run))
     return _with_page(result, examination, manifest, Path(out or run)) if html else result
 
 
 def _address(
     url: str, api_key: str | None, headers: Mapping[str, str] | None, ca_file: PathLike | None
 ) -> Address:
-    api_key = api_key or next(filter(None, map(os.getenv, _KEY_VARIABLES)), None)
-    return parse_address(url, api_key, headers, os.fspath(ca_file) if ca_file else None)
+    trusted = os.fspath(ca_file) if ca_file else None
+    return parse_address(url, default_key(api_key), headers, trusted)
+
+
+def default_key(api_key: str | None) -> str | None:
+    return api_key or next(filter(None, map(os.getenv, _KEY_VARIABLES)), None)
 
 
 def _path(out: PathLike | None) -> Path | None:

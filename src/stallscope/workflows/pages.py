@@ -10,27 +10,39 @@ import msgspec
 if TYPE_CHECKING:
     from stallscope.causes.results import Measurement
     from stallscope.causes.trace.results import TraceDiagnosis
+    from stallscope.comparison.experiment_results import Experiment
+    from stallscope.comparison.results import Comparison
+    from stallscope.report.document import Document
 
 PAGE_FILE = "report.html"
+_MARKDOWN_FILE = "report.md"
 
-Result = TypeVar("Result", bound="Measurement | TraceDiagnosis")
+Result = TypeVar("Result", bound="Measurement | TraceDiagnosis | Comparison | Experiment")
 
 
 def run_name(path: Path) -> str:
     return os.fsencode(path).decode(errors="replace")
 
 
-def with_page(result: Result, page: str, directory: Path) -> Result:
+def with_page(result: Result, page: str, directory: Path, name: str = PAGE_FILE) -> Result:
     """A page that cannot be written is a warning."""
-    draft = directory / f".{PAGE_FILE}.{os.getpid()}"
+    draft = directory / f".{name}.{os.getpid()}"
     try:
         directory.mkdir(parents=True, exist_ok=True)
         with draft.open("x", encoding="utf-8") as file:
             file.write(page)
-        draft.replace(directory / PAGE_FILE)
+        draft.replace(directory / name)
     except OSError as error:
         with suppress(OSError):
             draft.unlink()
-        problem = f"{PAGE_FILE} was not written ({error.strerror}); try `report --out DIR`."
+        problem = f"{name} was not written ({error.strerror}); try `report --out DIR`."
         return msgspec.structs.replace(result, warnings=(*result.warnings, problem))
     return result
+
+
+def with_documents(result: Result, document: "Document", directory: Path, html: bool) -> Result:
+    from stallscope.report.document import markdown
+    from stallscope.report.page import render_document
+
+    result = with_page(result, markdown(document), directory, _MARKDOWN_FILE)
+    return with_page(result, render_document(document), directory) if html else result

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +37,7 @@ class Recording:
     path: Path
     failure: str | None
     write_error: str | None
+    succeeded: bool
 
 
 def record(
@@ -47,8 +48,12 @@ def record(
     out: Path | None,
     progress: Progress | None,
     metrics: Address | None = None,
+    afterwards: Callable[[], None] | None = None,
 ) -> Recording:
-    """Without `access`, as for `bench`, only the client and the engine's metrics are recorded."""
+    """Without `access`, as for `bench`, only the client and the engine's metrics are recorded.
+
+    `afterwards` is called after a load that worked, while a launched server still runs.
+    """
     path = out or new_run_path()
     check_unused(path)
     if access:
@@ -82,10 +87,13 @@ def record(
             _run(writer, loading, Scraper(direct, found.engine), instruments)
             if started.profile and tally.ok and not loading.stopped:
                 record_profile(path, address, found.engine, plan, manifest, instruments)
+        if afterwards and tally.ok and not loading.stopped:
+            afterwards()
     return Recording(
         path,
         failure=tally.first_failure.message if tally.first_failure else None,
         write_error=writer.error.strerror if writer.error else None,
+        succeeded=tally.ok > 0,
     )
 
 

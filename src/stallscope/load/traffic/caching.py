@@ -30,7 +30,8 @@ def isolate(plan: Plan, engine: Engine, source: Source, lap: str, request: str) 
     if engine.cache_switch_field and (alone or not source.shares):
         return Isolation(_switch(engine, False))
     if engine.cache_switch_field or mode == "cold":
-        return Isolation(_switch(engine, True), Words().text(_MARK_WORDS, salt) + " ")
+        # Whether shared prefixes are reused is left to the server's own setting.
+        return Isolation({}, Words().text(_MARK_WORDS, salt) + " ")
     return Isolation()
 
 

@@ -25,6 +25,10 @@ class Lengths:
     first: int
     second: int = 0
 
+    @property
+    def mean(self) -> float:
+        return (self.first + self.second) / 2 if self.form == "uniform" else self.first
+
     def draw(self, draws: random.Random) -> int:
         if self.form == "fixed":
             return self.first

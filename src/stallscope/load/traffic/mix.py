@@ -1,7 +1,6 @@
 """The classes of a load: one from the options, or several from a mixture."""
 
 import dataclasses
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,12 +12,12 @@ from stallscope.load.checks import MAX_REQUESTS, check_count
 from stallscope.load.datasets.bodies import checked_fields
 from stallscope.load.datasets.reader import Dataset, read_dataset
 from stallscope.load.options import Load
+from stallscope.load.toml import plain_keys, read_toml
 from stallscope.load.traffic.lengths import Lengths, parse_lengths
 from stallscope.load.traffic.matching import Match, compare_prompts, have_text_in_common
 from stallscope.run.manifest import RequestClass
 
 _MAX_CLASSES = 32
-_MAX_MIX_BYTES = 2**20
 _MAX_NAME = 64
 _CLASS_OPTIONS = (
     *("model", "endpoint", "input_tokens", "output_tokens", "prefix_tokens", "prefixes"),
@@ -62,7 +61,7 @@ def read_sources(load: Load) -> tuple[Source, ...]:
     if isinstance(load.mix, Mapping):
         origin, classes, folder = "the mix", load.mix, Path()
     else:
-        origin, classes, folder = str(load.mix), _read_toml(Path(load.mix)), Path(load.mix).parent
+        origin, classes, folder = str(load.mix), read_toml(Path(load.mix)), Path(load.mix).parent
     if not 1 <= len(classes) <= _MAX_CLASSES:
         raise InputError(f"{origin} must have 1 to {_MAX_CLASSES} classes, each a [table]")
     sources = []
@@ -74,25 +73,12 @@ def read_sources(load: Load) -> tuple[Source, ...]:
     return tuple(sources)
 
 
-def _read_toml(file: Path) -> dict[str, Any]:
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(_MAX_MIX_BYTES + 1)
-        if len(data) > _MAX_MIX_BYTES:
-            raise InputError(f"{file} is over the limit of 1 MiB")
-        return tomllib.loads(data.decode("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not TOML in UTF-8: {error}") from error
-
-
 def _class_source(name: str, given: object, load: Load, folder: Path) -> Source:
     if not (0 < len(name) <= _MAX_NAME and name.isprintable()):
         raise InputError(f"a name must have 1 to {_MAX_NAME} printable characters")
     if not isinstance(given, Mapping):
         raise InputError(f"it must be a table; write [{name}] above its options")
-    options = {key.strip().lower().replace("-", "_"): value for key, value in given.items()}
+    options = plain_keys(given)
     weight, requests = options.pop("weight", 1), options.pop("requests", None)
     if type(weight) not in (int, float) or not 0 < weight <= MAX_REQUESTS:
         raise InputError(

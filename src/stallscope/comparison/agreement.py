@@ -1,0 +1,108 @@
+"""Whether B's logprobs are as near to A's as A's are to its own."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+import msgspec
+
+from stallscope.run.experiment import Answer, Position
+
+PARTS = ("prefill", "decode", "batch")
+PASSED, WRONG, UNCHECKED = "passed", "wrong", "unchecked"
+
+_TIMES_NOISE = 3.0
+# An engine may repeat itself to the bit, while another order of sums moves logprobs this far.
+_LEAST_LIMIT = 0.15
+_FARTHEST = 10.0
+
+Answers = Sequence[Answer]
+
+
+class Distance(msgspec.Struct, frozen=True):
+    """Mean absolute differences of logprobs: B from A, A from itself, and the most allowed."""
+
+    positions: int
+    difference: float
+    noise: float
+    limit: float
+
+
+class Agreement(msgspec.Struct, frozen=True):
+    status: str
+    reason: str
+    parts: dict[str, Distance] = {}
+
+
+def agreement(baseline: Sequence[Answers], variant: Answers) -> Agreement:
+    """`baseline` has the answers of one or more of A's starts."""
+    first = baseline[0] if baseline else ()
+    if not any(_is_sound(answer) for answer in first):
+        return Agreement(UNCHECKED, "the baseline gave no logprobs")
+    sound = {(answer.prompt, answer.batched) for answer in first if _is_sound(answer)}
+    if any(_is_broken(a) and (a.prompt, a.batched) in sound for a in variant):
+        return Agreement(WRONG, "it gave an error or no number where the baseline gave logprobs")
+    # A batch sums in another order than a request alone, as a changed setting may.
+    unbatched = [msgspec.structs.replace(a, batched=True) for a in first if not a.batched]
+    in_batch = _distances(unbatched, first)["batch"]
+    again = [_distances(first, answers) for answers in baseline[1:]]
+    parts = {}
+    for part, found in _distances(first, variant).items():
+        if found:
+            noise = max(fmean(own or [0]) for own in (in_batch, *(each[part] for each in again)))
+            limit = max(_TIMES_NOISE * noise, _LEAST_LIMIT)
+            parts[part] = Distance(len(found), fmean(found), noise, limit)
+    if not parts:
+        return Agreement(UNCHECKED, "it gave no logprobs")
+    name, worst = max(parts.items(), key=lambda item: item[1].difference / item[1].limit)
+    reason = (
+        f"in {name}, its logprobs are {worst.difference:.3f} from the baseline's, which are "
+        f"{worst.noise:.3f} from its own; the limit is {worst.limit:.3f}"
+    )
+    if missing := [part for part in PARTS if part not in parts]:
+        reason += f"; {' and '.join(missing)} could not be compared"
+    return Agreement(WRONG if worst.difference > worst.limit else PASSED, reason, parts)
+
+
+def _is_broken(answer: Answer) -> bool:
+    return answer.broke or any(
+        position.likeliest and not _known(position) for position in answer.positions
+    )
+
+
+def _is_sound(answer: Answer) -> bool:
+    return not _is_broken(answer) and any(map(_known, answer.positions))
+
+
+def _known(position: Position) -> dict[int, float]:
+    return {token: value for token, value in position.likeliest.items() if value is not None}
+
+
+def _distances(a: Answers, b: Answers) -> dict[str, list[float]]:
+    theirs = {(answer.prompt, answer.batched): answer for answer in b}
+    found: dict[str, list[float]] = {part: [] for part in PARTS}
+    for answer in a:
+        if other := theirs.get((answer.prompt, answer.batched)):
+            for place, distance in _along(answer, other):
+                found["batch" if answer.batched else "decode" if place else "prefill"].append(
+                    distance
+                )
+    return found
+
+
+def _along(a: Answer, b: Answer) -> Iterator[tuple[int, float]]:
+    """Up to the first token in which they differ, after which their contexts do."""
+    for place, (one, other) in enumerate(zip(a.positions, b.positions, strict=False)):
+        ours, theirs = _known(one), _known(other)
+        if ours and theirs:
+            yield place, max(_seen_from(ours, theirs), _seen_from(theirs, ours))
+        if one.token != other.token:
+            return
+
+
+def _seen_from(ours: dict[int, float], theirs: dict[int, float]) -> float:
+    """A token that is not among their likeliest is at most as likely as the last that is."""
+    least = min(theirs.values())
+    return fmean(
+        min(abs(value - theirs.get(token, min(least, value))), _FARTHEST)
+        for token, value in ours.items()
+    )

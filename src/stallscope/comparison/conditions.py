@@ -1,0 +1,145 @@
+"""The conditions of a run, by name, and those in which runs differ."""
+
+import math
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+import msgspec
+
+from stallscope.analysis.budget import State
+from stallscope.analysis.settings import every_setting
+from stallscope.causes.results import Diagnosis
+from stallscope.run.manifest import Workload
+from stallscope.run.probe_tables import KernelWindow, Pause, PauseKind
+from stallscope.run.reader import Run
+
+Conditions = dict[str, str | float]
+
+LOAD = "load."
+OUTPUT_LENGTH, PROMPT_LENGTH = "real.output_tokens", "real.prompt_tokens"
+
+_UNSET = "-"
+# How far a measured condition may differ: by a share of itself, or by an amount.
+_SLACK = {
+    OUTPUT_LENGTH: (0.02, 0.0),
+    PROMPT_LENGTH: (0.05, 1.0),
+    "real.failed_share": (0.0, 0.0),
+    "cache.prefix_hit_share": (0.0, 0.1),
+    "cache.page_gib": (0.5, 0.0),
+    "cache.page_fault_share": (0.0, 0.02),
+}
+
+
+class Difference(msgspec.Struct, frozen=True):
+    """A side whose own runs differ has each of its values, with ` / ` between them."""
+
+    name: str
+    a: str
+    b: str
+    intended: bool
+
+
+def conditions_of(run: Run, diagnosis: Diagnosis) -> Conditions:
+    every = (*_load(run.manifest.workload), *_real(diagnosis), *_server(run))
+    every += (*_caches(run, diagnosis), *_observers(run, diagnosis))
+    return {name: value for name, value in every if value is not None}
+
+
+def differences(
+    a: Sequence[Conditions], b: Sequence[Conditions], intended: Collection[str]
+) -> tuple[Difference, ...]:
+    found = []
+    for name in dict.fromkeys(name for conditions in (*a, *b) for name in conditions):
+        sides = [[conditions.get(name, _UNSET) for conditions in side] for side in (a, b)]
+        if texts := (_measured(name, sides) if name in _SLACK else _stated(sides)):
+            found.append(Difference(name, *texts, intended=is_among(name, intended)))
+    return tuple(found)
+
+
+def is_among(name: str, given: Collection[str]) -> bool:
+    """`slots`, `--slots`, `setting.slots` and `setting` all name `setting.slots`."""
+    words = {word.strip().lstrip("-").replace("-", "_").lower() for word in given}
+    return bool(words & {name.lower(), *name.lower().split(".")})
+
+
+def _stated(sides: list[list[str | float]]) -> tuple[str, str] | None:
+    a, b = (" / ".join(sorted(set(map(str, side)))) for side in sides)
+    return (a, b) if len({*sides[0], *sides[1]}) > 1 else None
+
+
+def _measured(name: str, sides: list[list[str | float]]) -> tuple[str, str] | None:
+    known = [[value for value in side if not isinstance(value, str)] for side in sides]
+    if not all(known):
+        return None
+    (a, b), (share, amount) = (sum(side) / len(side) for side in known), _SLACK[name]
+    return None if math.isclose(a, b, rel_tol=share, abs_tol=amount) else (f"{a:.4g}", f"{b:.4g}")
+
+
+_Named = Iterator[tuple[str, str | float | None]]
+
+
+def _load(workload: Workload) -> _Named:
+    for name in ("arrival", "burstiness", "seed", "workers", "keep_alive", "tokenizer"):
+        yield LOAD + name, _text(getattr(workload, name))
+    for name in workload.stages[0].__struct_fields__ if workload.stages else ():
+        values = [getattr(stage, name) for stage in workload.stages]
+        yield LOAD + name, ",".join(map(str, dict.fromkeys(values))) if any(values) else None
+    for spec in workload.classes:
+        prefix = f"{LOAD}{spec.name}." if spec.name else LOAD
+        fields = msgspec.structs.asdict(spec) | {"name": None, "requests": None}
+        fields["sampling"] = ", ".join(f"{k}={v}" for k, v in sorted(spec.sampling.items())) or None
+        fields["dataset"] = spec.dataset and f"{spec.dataset.name} ({spec.dataset.crc32:08x})"
+        yield from ((prefix + name, _text(value)) for name, value in fields.items())
+
+
+def _real(diagnosis: Diagnosis) -> _Named:
+    stages = diagnosis.stages
+    for name, field in ((OUTPUT_LENGTH, "output_length"), (PROMPT_LENGTH, "input_length")):
+        means = [mean for stage in stages if (mean := getattr(stage, field).real.mean)]
+        yield name, sum(means) / len(means) if means else None
+    failed = sum(stage.requests.failed for stage in stages)
+    yield "real.failed_share", failed / max(failed + sum(s.requests.ok for s in stages), 1)
+    yield "real.ending", "cut short" if diagnosis.cut_short else "complete"
+
+
+def _server(run: Run) -> _Named:
+    manifest, server = run.manifest, run.manifest.server
+    yield from ((f"version.{name}", version) for name, version in manifest.versions.items())
+    yield "version.engine", f"{server.engine} {server.version or ''}".strip()
+    yield "server.url", server.url
+    yield "server.model", manifest.workload.model
+    yield "server.weight_bytes", server.weight_bytes and f"{server.weight_bytes:.0f}"
+    yield from ((f"setting.{name}", value) for name, value in every_setting(run).items())
+    for name in ("system", "cpu_model", "cpus", "gpus"):
+        value = getattr(manifest.hardware, name)
+        yield f"host.{name}", (", ".join(value) or None) if name == "gpus" else str(value)
+
+
+def _caches(run: Run, diagnosis: Diagnosis) -> _Named:
+    manifest = run.manifest
+    yield "cache.prefix", manifest.caches.prefix.partition(":")[0]
+    yield "cache.prefix_hit_share", diagnosis.prefix_cache.hit_share
+    cached = re.search(r"(\d+\.\d+) GiB", manifest.caches.page)
+    yield "cache.page_gib", float(cached[1]) if cached else None
+    if total_s := sum(line.seconds for line in diagnosis.budget):
+        paging_s = sum(line.seconds for line in diagnosis.budget if line.state is State.PAGING)
+        yield "cache.page_fault_share", paging_s / total_s if cached else None
+    yield "cache.compile", manifest.log.compile_cache if manifest.log else None
+    yield "cache.warmup_requests", str(manifest.workload.warmup)
+    compiled = any(line.state is State.COMPILING and line.seconds for line in diagnosis.budget)
+    yield "cache.compiled_under_load", "yes" if compiled else None
+
+
+def _observers(run: Run, diagnosis: Diagnosis) -> _Named:
+    profiled = len(run.tables[KernelWindow]) or PauseKind.PROBE.value in run.column(Pause, "kind")
+    yield "observer.command", run.manifest.command
+    for name, on in (
+        ("probe", diagnosis.steps),
+        ("deep", run.manifest.deep),
+        ("kernels", profiled),
+    ):
+        yield f"observer.{name}", "on" if on else None
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)

@@ -1,0 +1,187 @@
+"""What an experiment's trials say of its variants and its hypothesis."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import msgspec
+
+from stallscope.comparison import agreement
+from stallscope.comparison.effects import find_effects
+from stallscope.comparison.experiment_results import (
+    Effect,
+    Experiment,
+    Speedup,
+    Status,
+    VariantResult,
+)
+from stallscope.comparison.metrics import METRICS, criterion_of
+from stallscope.comparison.results import Comparison, Verdict
+from stallscope.comparison.samples import RunSample
+from stallscope.comparison.sentences import times
+from stallscope.comparison.took_effect import check_settings, intended_conditions
+from stallscope.comparison.verdict import compare_sides, overall_verdict
+from stallscope.run.experiment import BASELINE, ExperimentManifest, Standing, Trial, VariantSpec
+
+# A prediction this near to the interval was right.
+_NEAR = 1.1
+
+
+class Findings:
+    """`samples` has each run by the directory that its trial names."""
+
+    def __init__(
+        self,
+        manifest: ExperimentManifest,
+        trials: Sequence[Trial],
+        samples: Mapping[str, RunSample],
+    ) -> None:
+        self._manifest, self._trials, self._samples = manifest, trials, samples
+        self._criterion = criterion_of(manifest.metric, 100 * manifest.margin)
+
+    def judge(self, name: str) -> Experiment:
+        manifest = self._manifest
+        variants = tuple(map(self._variant, manifest.variants))
+        counted = [v.name for v in variants if v.status in (Status.RESULT, Status.BOUND)]
+        effects = tuple(
+            effect
+            for workload in manifest.workloads
+            for effect in find_effects(
+                manifest.variants,
+                {variant: self.runs(variant, workload) for variant in counted},
+                workload,
+                self._criterion,
+            )
+        )
+        winners = [v for v in variants if v.status is Status.RESULT and v.verdict is Verdict.FASTER]
+        winner = _fastest(winners)
+        outcome, sentence = self._hypothesis(variants)
+        said = [sentence, *_interactions(effects), *_best(winner, variants)]
+        failure = variants[0].failure
+        return Experiment(
+            run=name,
+            hypothesis=manifest.hypothesis,
+            predicted_speedup=manifest.predicted_speedup,
+            metric=manifest.metric,
+            outcome=outcome,
+            summary=" ".join(said),
+            winner=winner.name if winner else None,
+            complete=manifest.is_done_by(self._trials),
+            error=f"the baseline failed: {failure.reason}" if failure else None,
+            variants=variants,
+            effects=effects,
+            warnings=tuple(_warnings(variants)),
+        )
+
+    def runs(self, variant: str, workload: str) -> list[RunSample]:
+        whole = (t for t in self._trials if t.variant == variant and not t.failure)
+        return [self._samples[t.runs[workload]] for t in whole if workload in t.runs]
+
+    def _variant(self, spec: VariantSpec) -> VariantResult:
+        trials = [trial for trial in self._trials if trial.variant == spec.name]
+        failure = next((trial.failure for trial in trials if trial.failure), None)
+        result = VariantResult(
+            name=spec.name, status=Status.RESULT, reason=None, trials=len(trials), failure=failure
+        )
+        own, base = (self.runs(name, self._manifest.workloads[0]) for name in (spec.name, BASELINE))
+        if failure:
+            reason = f"{'out of memory' if failure.out_of_memory else 'failed'} in {failure.phase}"
+            return _with(result, Status.FAILED, f"{reason}: {failure.reason}")
+        if not (own and base):
+            return _with(result, Status.NOT_RUN, None)
+        if spec.name == BASELINE:
+            return result
+        asked = [t.answers for t in self._trials if t.variant == BASELINE and t.answers]
+        result = msgspec.structs.replace(
+            result,
+            checks=check_settings(spec, trials, own[0], base[0]),
+            correctness=agreement.agreement(
+                asked, next((t.answers for t in trials if t.answers), ())
+            ),
+            comparisons={
+                name: compare_sides(a, b, self._criterion, intended_conditions(spec, b[0]))
+                for name in self._manifest.workloads
+                if (a := self.runs(BASELINE, name)) and (b := self.runs(spec.name, name))
+            },
+        )
+        return _rated(result, spec)
+
+    def _hypothesis(self, variants: Sequence[VariantResult]) -> tuple[str, str]:
+        """It is about all the factors together, at the best of their levels."""
+        specs, predicted = self._manifest.variants, self._manifest.predicted_speedup
+        every = max(len(spec.levels) for spec in specs)
+        tested = [v for v, spec in zip(variants, specs, strict=True) if len(spec.levels) == every]
+        if not (best := _fastest(tested)) or not (measured := best.measured):
+            why = tested[0].reason or "it has not run"
+            return "open", f"The hypothesis is open: {tested[0].name} gave no result ({why})."
+        figures = f"{best.name} gives {times(measured)}, and {predicted:.2f}x was predicted."
+        if best.status is Status.BOUND:
+            figures += " It skips work, so that is a bound."
+        margin = 1 + self._criterion.margin
+        expected = Verdict.FASTER if predicted > margin else Verdict.SAME
+        expected = Verdict.SLOWER if predicted < 1 / margin else expected
+        low, high = (measured.low or 0) / _NEAR, (measured.high or float("inf")) * _NEAR
+        if best.verdict is expected and low <= predicted <= high:
+            return "confirmed", f"The hypothesis is confirmed: {figures}"
+        if best.verdict is expected:
+            size = "larger" if (predicted < low) == (expected is Verdict.FASTER) else "smaller"
+            return size, f"The effect is real, but {size} than predicted: {figures}"
+        if best.verdict is Verdict.INCONCLUSIVE and low <= predicted <= high:
+            return "open", f"The hypothesis is open: {figures}"
+        return "refuted", f"The hypothesis is refuted: {figures}"
+
+
+def speedup_of(comparison: Comparison) -> Speedup | None:
+    if not (found := comparison.metrics.get(comparison.metric)):
+        return None
+    if METRICS[comparison.metric].more_is_better:
+        return Speedup(found.ratio, found.low, found.high)
+    return Speedup(1 / found.ratio, found.high and 1 / found.high, found.low and 1 / found.low)
+
+
+def _with(result: VariantResult, status: Status, reason: str | None) -> VariantResult:
+    return msgspec.structs.replace(result, status=status, reason=reason)
+
+
+def _rated(result: VariantResult, spec: VariantSpec) -> VariantResult:
+    if ignored := [check for check in result.checks if check.standing is Standing.IGNORED]:
+        reason = f"{ignored[0].setting} did not take effect: {ignored[0].evidence}"
+        return _with(result, Status.NOT_APPLIED, reason)
+    if result.correctness and result.correctness.status == agreement.WRONG and not spec.ablation:
+        return _with(result, Status.WRONG, f"its answers differ: {result.correctness.reason}")
+    comparisons = list(result.comparisons.values())
+    verdict = overall_verdict([comparison.verdict for comparison in comparisons])
+    if verdict is Verdict.FASTER and any(comparison.regression for comparison in comparisons):
+        verdict = Verdict.INCONCLUSIVE
+    result = msgspec.structs.replace(result, verdict=verdict, measured=speedup_of(comparisons[0]))
+    return _with(result, Status.BOUND, "it skips real work") if spec.ablation else result
+
+
+def _fastest(variants: Sequence[VariantResult]) -> VariantResult | None:
+    timed = [(variant.measured.speedup, variant) for variant in variants if variant.measured]
+    return max(timed, key=lambda pair: pair[0])[1] if timed else None
+
+
+def _interactions(effects: Sequence[Effect]) -> Iterator[str]:
+    alone = {(e.factors[0], e.workload, e.load): e.speedup for e in effects if e.kind == "alone"}
+    clear = {e.factors: e for e in effects if e.kind == "interaction" and e.clear}
+    for (a, b), effect in clear.items():
+        one, other = (alone[label, effect.workload, effect.load] for label in (a, b))
+        yield (
+            f"{a} and {b} interact: {one:.2f}x and {other:.2f}x alone, but "
+            f"{one * other * effect.speedup:.2f}x together."
+        )
+
+
+def _best(winner: VariantResult | None, variants: Sequence[VariantResult]) -> Iterator[str]:
+    if winner and winner.measured and len(variants) > 2:
+        yield f"The fastest result is {winner.name}, at {times(winner.measured)}."
+
+
+def _warnings(variants: Sequence[VariantResult]) -> Iterator[str]:
+    for variant in variants:
+        if variant.status is not Status.RESULT or not variant.correctness:
+            continue
+        if variant.correctness.status == agreement.UNCHECKED:
+            yield f"The answers of {variant.name} were not checked: {variant.correctness.reason}."
+        for check in variant.checks:
+            if check.standing is Standing.UNSEEN:
+                yield f"Whether {check.setting} took effect is not known: {check.evidence}."

@@ -1,0 +1,186 @@
+"""Intervals that allow for what requests of one run, and runs of one hour, have in common.
+
+All figures are logarithms, so that a difference is a ratio.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from scipy.special import stdtrit
+
+from stallscope.analysis.series import Floats, Ints
+from stallscope.comparison.metrics import METRICS, Metric, Served
+
+_MOST_BLOCKS = 8
+# Runs with about as many requests are cut at the same ones, so that their lengths cancel.
+_ABOUT_AS_MANY = 0.8
+# A machine's speed differs between runs by this many times what it does between blocks of one.
+_WANDER = 1.75
+_LEAST_ERROR = 0.001
+# A trend is followed across this many times the length of a run, or the usual pause between two.
+_TREND_REACH, _LONGEST_PAUSE = 10.0, 3.0
+_TREND_CONFIDENCE = 0.95
+_CONFOUNDED = 0.3
+# A trend is fitted to the runs if there are this many beyond one for each group.
+_SPARE_FOR_TREND = 4
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One run's stage. `at_s` is its middle by the wall clock; `width` requests ran at once."""
+
+    served: Served
+    at_s: float
+    width: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The bounds are None if nothing shows the noise. `run_sd` is that of one run's figure."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+    run_sd: float | None = None
+
+
+Groups = Sequence[Sequence[Observation]]
+
+
+def contrast(
+    groups: Groups, weights: Sequence[float], metric: Metric, confidence: float
+) -> Estimate | None:
+    """The weighted sum of the groups' means, such as B less A. None if a run lacks the figure."""
+    runs = [run for group in groups for run in group]
+    values = np.log([metric.value(run.served) for run in runs])
+    if not np.isfinite(values).all():
+        return None
+    member = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+    each = (np.array(weights) / np.bincount(member))[member]
+    raw, blocks = float(each @ values), _in_blocks(runs, metric)
+    within_sd = _within_sd(runs, metric, blocks)
+    clock, spare = _clock(runs), len(runs) - len(groups)
+    confounded = abs(each @ clock) > _CONFOUNDED * np.linalg.norm(each)
+    if spare >= (_SPARE_FOR_TREND if confounded and blocks is not None else 2):
+        trend = clock if confounded or spare >= _SPARE_FOR_TREND else None
+        centre, error, freedom, run_sd = _over_runs(values, member, each, trend, within_sd or 0.0)
+        centres = [centre]
+    elif blocks is None or within_sd is None:
+        return Estimate(raw)
+    else:
+        paces = _in_blocks(runs, METRICS["tpot_ms"])
+        paces = blocks if paces is None else paces
+        apart = values - (np.bincount(member, values) / np.bincount(member))[member]
+        # A deviation that so few runs show counts double.
+        seen_sd = 2 * math.sqrt(apart @ apart / max(spare, 1))
+        run_sd = math.hypot(within_sd, _WANDER * _scatter(paces), seen_sd)
+        error, freedom = run_sd * float(np.linalg.norm(each)), blocks.shape[1] - 1
+        drift = _drift(runs, paces, each) * (-1 if metric.more_is_better else 1)
+        centres = [raw, raw - drift]
+        if _are_paired(runs):
+            shared = min(len(run.served) for run in runs)
+            centres.append(each @ np.log([metric.value(r.served.part(0, shared)) for r in runs]))
+    half = _quantile(freedom, confidence) * max(error, _LEAST_ERROR)
+    return Estimate(raw, min(min(centres) - half, raw), max(max(centres) + half, raw), run_sd)
+
+
+def between_runs(a: Sequence[float], b: Sequence[float], confidence: float) -> Estimate:
+    """For a figure that a run has once, such as its memory."""
+    logs = np.log(a), np.log(b)
+    value, freedom = float(logs[1].mean() - logs[0].mean()), len(a) + len(b) - 2
+    if freedom < 2:
+        return Estimate(value)
+    run_sd = math.sqrt(sum(side.var() * len(side) for side in logs) / freedom)
+    half = _quantile(freedom, confidence) * run_sd * math.sqrt(1 / len(a) + 1 / len(b))
+    return Estimate(value, value - half, value + half, run_sd)
+
+
+def runs_for(half_width: float, run_sd: float, confidence: float) -> int:
+    """On each side, for an interval that narrow."""
+    runs = max(math.floor(2 * (_quantile(10**6, confidence) * run_sd / half_width) ** 2), 2)
+    while _quantile(2 * runs - 2, confidence) * run_sd * math.sqrt(2 / runs) > half_width:
+        runs += 1
+    return runs
+
+
+def _quantile(freedom: int, confidence: float) -> float:
+    return float(stdtrit(freedom, (1 + confidence) / 2))
+
+
+def _are_paired(runs: Sequence[Observation]) -> bool:
+    counts = [len(run.served) for run in runs]
+    return min(counts) >= _ABOUT_AS_MANY * max(counts)
+
+
+def _in_blocks(runs: Sequence[Observation], metric: Metric) -> Floats | None:
+    """A row for each run. Requests that ran together stay in one block."""
+    rounds = min(len(run.served) // run.width for run in runs)
+    if (count := min(rounds, _MOST_BLOCKS)) < 2:
+        return None
+    rows, paired = [], _are_paired(runs)
+    for run in runs:
+        taken = rounds if paired else len(run.served) // run.width
+        edges = np.linspace(0, taken, count + 1).round().astype(int) * run.width
+        rows.append([metric.value(run.served.part(*block)) for block in pairwise(edges)])
+    blocks: Floats = np.log(rows)
+    return blocks if np.isfinite(blocks).all() else None
+
+
+def _scatter(blocks: Floats) -> float:
+    """Of blocks, beyond their run's level and the pattern that the load gives every run."""
+    left = blocks - blocks.mean(axis=1, keepdims=True)
+    left -= left.mean(axis=0)
+    return math.sqrt((left**2).sum() / ((blocks.shape[0] - 1) * (blocks.shape[1] - 1)))
+
+
+def _within_sd(runs: Sequence[Observation], metric: Metric, blocks: Floats | None) -> float | None:
+    """What one run's figure would vary by if its blocks were independent."""
+    if blocks is None:
+        return None
+    deciding = metric.rests_on * min(len(run.served) for run in runs)
+    return _scatter(blocks) / math.sqrt(np.clip(deciding, 1, blocks.shape[1]))
+
+
+def _drift(runs: Sequence[Observation], paces: Floats, each: Floats) -> float:
+    """What a trend that shows within the runs adds between them."""
+    spans_s = np.array([run.served.lasted_s.sum() for run in runs])
+    places = np.arange(paces.shape[1]) - (paces.shape[1] - 1) / 2
+    times_s = np.outer(spans_s / paces.shape[1], places).ravel()
+    left = (paces - paces.mean(axis=1, keepdims=True)).ravel()
+    slope, freedom = times_s @ left / (times_s @ times_s), len(left) - len(runs) - 1
+    error = np.linalg.norm(left - slope * times_s) / math.sqrt(freedom * (times_s @ times_s))
+    if abs(slope) <= _quantile(freedom, _TREND_CONFIDENCE) * error:
+        return 0.0
+    reach_s = _TREND_REACH * spans_s.mean()
+    return float(
+        slope * np.clip(each @ [run.at_s - runs[0].at_s for run in runs], -reach_s, reach_s)
+    )
+
+
+def _clock(runs: Sequence[Observation]) -> Floats:
+    """The runs' times, as a vector of length one."""
+    times_s = np.array([run.at_s for run in runs])
+    order = np.argsort(times_s)
+    pauses_s = np.diff(times_s[order]) + 1e-3
+    clock = np.zeros(len(runs))
+    clock[order[1:]] = np.cumsum(pauses_s.clip(max=_LONGEST_PAUSE * np.median(pauses_s)))
+    clock -= clock.mean()
+    return clock / float(np.linalg.norm(clock))
+
+
+def _over_runs(
+    values: Floats, member: Ints, each: Floats, trend: Floats | None, least_sd: float
+) -> tuple[float, float, int, float]:
+    """The contrast, its error and degrees of freedom, and one run's deviation."""
+    design = np.eye(member.max() + 1)[member]
+    weights = each @ design
+    if trend is not None:
+        design, weights = np.column_stack([design, trend]), np.append(weights, 0)
+    inverse, freedom = np.linalg.pinv(design), len(values) - design.shape[1]
+    left = values - design @ inverse @ values
+    run_sd = max(math.sqrt(left @ left / freedom), least_sd)
+    error = run_sd * float(np.linalg.norm(weights @ inverse))
+    return float(weights @ inverse @ values), error, freedom, run_sd

@@ -1,0 +1,72 @@
+"""Which of an experiment's changes `--prove` keeps, and when it has seen enough."""
+
+from stallscope.causes.results import Diagnosis, Remedy
+from stallscope.comparison.experiment_results import Experiment, Status, VariantResult
+from stallscope.comparison.results import Comparison, Verdict
+from stallscope.comparison.stages import judge
+
+# Starts of one command were not seen to differ by so much, so one of each is proof.
+_BEYOND_RESTARTS = 1.3
+_WORTH_HAVING = 1.05
+_SLO_SLACK = 0.1
+
+
+def is_wanted(remedy: Remedy, diagnosis: Diagnosis) -> bool:
+    """Shorter stalls cost some speed, so they are pursued only for an SLO that asks for them."""
+    slo = diagnosis.slo
+    return remedy.metric == "e2e_ms" or bool(slo and not slo.met and "chunk_gap" in slo.limits_ms)
+
+
+def is_settled(experiment: Experiment, rounds: int) -> bool:
+    timed = [v.measured for v in experiment.variants[1:] if v.measured]
+    if not timed:
+        return True
+    best = max(timed, key=lambda measured: measured.speedup)
+    low, high = best.low or 0.0, best.high or float("inf")
+    # With several values, a second round guards the choice between them.
+    close = sum(other.speedup * _BEYOND_RESTARTS > best.speedup for other in timed) > 1
+    if rounds == 1:
+        return (low > _BEYOND_RESTARTS and not close) or high < 1 / _BEYOND_RESTARTS
+    return rounds % 2 == 0 and (low > 1 or all((m.high or 2) < _WORTH_HAVING for m in timed))
+
+
+def choose(experiment: Experiment) -> tuple[str | None, dict[str, str]]:
+    """The variant to keep, if any, and the reason for each one's fate."""
+    cases = {variant.name: _case_for(variant) for variant in experiment.variants[1:]}
+    fit = [v for v in experiment.variants[1:] if cases[v.name][0]]
+    chosen = max(fit, key=_merit).name if fit else None
+    return chosen, {
+        name: "another value did better" if helps and name != chosen else reason
+        for name, (helps, reason) in cases.items()
+    }
+
+
+def _case_for(variant: VariantResult) -> tuple[bool, str]:
+    if variant.status is not Status.RESULT or not variant.measured:
+        return False, variant.reason or "it did not run"
+    (comparison,) = variant.comparisons.values()
+    before, after = _within_slo(comparison)
+    if any(stage.failed[1] > stage.failed[0] for stage in comparison.stages):
+        return False, "more of its requests fail"
+    if after < before - _SLO_SLACK:
+        return False, f"{after:.0%} of requests meet the SLO, down from {before:.0%}"
+    if after > before + _SLO_SLACK:
+        return True, f"{after:.0%} of requests meet the SLO, up from {before:.0%}"
+    if variant.verdict is Verdict.FASTER and comparison.metric == "e2e_ms":
+        return True, "faster"
+    if comparison.regression:
+        return False, "slower" if variant.verdict is Verdict.SLOWER else "slower at some load"
+    first = judge("ttft_ms", comparison.metrics.get("ttft_ms"), comparison.margin)
+    if first is Verdict.FASTER and comparison.metrics["e2e_ms"].ratio <= 1 + comparison.margin:
+        return True, "the first token comes sooner, and whole requests seem no slower"
+    return False, "no gain was shown"
+
+
+def _within_slo(comparison: Comparison) -> tuple[float, float]:
+    shares = [stage.within_slo or (1.0, 1.0) for stage in comparison.stages]
+    return sum(a for a, _ in shares) / len(shares), sum(b for _, b in shares) / len(shares)
+
+
+def _merit(variant: VariantResult) -> tuple[float, float]:
+    (comparison,) = variant.comparisons.values()
+    return round(_within_slo(comparison)[1] / _SLO_SLACK), -comparison.metrics["e2e_ms"].ratio

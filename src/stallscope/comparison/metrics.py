@@ -1,0 +1,98 @@
+"""The figures that are compared, each as a function of some of a stage's requests."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from stallscope.analysis.requests import Requests
+from stallscope.analysis.series import Floats
+from stallscope.errors import InputError
+
+_TAIL = 0.01
+
+
+@dataclass(frozen=True)
+class Served:
+    """Requests that succeeded, in the order sent. `lasted_s` add up to the stage's duration."""
+
+    lasted_s: Floats
+    ttft_ms: Floats
+    tpot_ms: Floats
+    e2e_ms: Floats
+    longest_gap_ms: Floats
+    tokens: Floats
+    prompt_tokens: Floats
+
+    @classmethod
+    def of(cls, ok: Requests) -> "Served":
+        order = np.argsort(ok.scheduled_s, kind="stable")
+        due_s = ok.scheduled_s[order]
+        return cls(
+            lasted_s=np.diff(due_s, append=ok.last_s.max(initial=0)),
+            ttft_ms=1000 * (ok.first_s[order] - due_s),
+            tpot_ms=1000 * ok.tpot_s[order],
+            e2e_ms=1000 * (ok.last_s[order] - due_s),
+            longest_gap_ms=1000 * ok.longest_gap_s[order],
+            tokens=ok.tokens[order],
+            prompt_tokens=ok.prompt_tokens[order],
+        )
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def part(self, start: int, stop: int) -> "Served":
+        return Served(*(getattr(self, field.name)[start:stop] for field in fields(self)))
+
+
+@dataclass(frozen=True)
+class Metric:
+    """`rests_on` is the share of the requests that decide it. A value is NaN if there is none."""
+
+    value: Callable[[Served], float]
+    rests_on: float = 1.0
+    more_is_better: bool = False
+
+
+def mean(values: Floats) -> float:
+    known = values[values > 0]
+    return float(known.mean()) if len(known) else np.nan
+
+
+def _p99(values: Floats) -> float:
+    known = values[values > 0]
+    return float(np.quantile(known, 1 - _TAIL)) if len(known) else np.nan
+
+
+def _throughput(served: Served) -> float:
+    lasted_s = served.lasted_s.sum()
+    return float(served.tokens.sum() / lasted_s) if lasted_s > 0 else np.nan
+
+
+METRICS = {
+    "ttft_ms": Metric(lambda served: mean(served.ttft_ms)),
+    "tpot_ms": Metric(lambda served: mean(served.tpot_ms)),
+    "e2e_ms": Metric(lambda served: mean(served.e2e_ms)),
+    "output_tokens_per_s": Metric(_throughput, more_is_better=True),
+    "longest_gap_ms": Metric(lambda served: mean(served.longest_gap_ms)),
+    "ttft_p99_ms": Metric(lambda served: _p99(served.ttft_ms), _TAIL),
+    "tpot_p99_ms": Metric(lambda served: _p99(served.tpot_ms), _TAIL),
+    "e2e_p99_ms": Metric(lambda served: _p99(served.e2e_ms), _TAIL),
+}
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """What a verdict is about. A ratio within `margin` of 1, either way, is the same."""
+
+    metric: str = "e2e_ms"
+    margin: float = 0.02
+
+
+def criterion_of(metric: str, margin_percent: float) -> Criterion:
+    name = str(metric).strip().lower().replace("-", "_")
+    if not (known := [known for known in (name, f"{name}_ms") if known in METRICS]):
+        raise InputError(f"the metric must be one of {', '.join(METRICS)}; not {metric!r:.60}")
+    if not 0 < margin_percent <= 100:
+        raise InputError(f"the margin must be a percentage above 0, not {margin_percent!r}")
+    return Criterion(known[0], margin_percent / 100)

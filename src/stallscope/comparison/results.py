@@ -1,0 +1,68 @@
+"""What `compare` returns. The field names are the keys of `--json`."""
+
+from enum import StrEnum
+
+import msgspec
+
+from stallscope.comparison.conditions import Difference
+
+
+class Verdict(StrEnum):
+    FASTER = "faster"
+    SLOWER = "slower"
+    SAME = "same"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Ratio(msgspec.Struct, frozen=True):
+    """B over A. The bounds are None where the runs do not show how much the figure varies."""
+
+    ratio: float
+    low: float | None
+    high: float | None
+    a: float
+    b: float
+
+
+class StageComparison(msgspec.Struct, frozen=True):
+    """`failed` and `within_slo` are shares of the requests, of A and of B."""
+
+    load: str
+    concurrency: int | None
+    rate_per_s: float | None
+    verdict: Verdict
+    runs_needed: int | None
+    metrics: dict[str, Ratio]
+    requests: tuple[int, int]
+    failed: tuple[float, float]
+    within_slo: tuple[float, float] | None
+
+
+class BudgetMove(msgspec.Struct, frozen=True):
+    """Of the mean request."""
+
+    phase: str
+    state: str
+    a_ms: float
+    b_ms: float
+
+
+class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+    """`metrics` are geometric means over the stages.
+
+    `regression`: at some load B is slower, or more of its requests fail.
+    """
+
+    verdict: Verdict
+    summary: str
+    metric: str
+    margin: float
+    regression: bool
+    runs_needed: int | None
+    a: tuple[str, ...]
+    b: tuple[str, ...]
+    metrics: dict[str, Ratio]
+    stages: tuple[StageComparison, ...]
+    budget: tuple[BudgetMove, ...]
+    differences: tuple[Difference, ...]
+    warnings: tuple[str, ...]

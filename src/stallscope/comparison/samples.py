@@ -1,0 +1,84 @@
+"""What a comparison keeps of a run."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.analysis.metrics import Metrics
+from stallscope.analysis.requests import Requests, read_requests
+from stallscope.analysis.series import run_seconds
+from stallscope.analysis.settings import reported_settings
+from stallscope.causes.results import Diagnosis
+from stallscope.causes.verdict import Examination
+from stallscope.comparison.conditions import Conditions, conditions_of
+from stallscope.comparison.intervals import Observation
+from stallscope.comparison.metrics import Served
+from stallscope.engines.engine import Signal
+from stallscope.run.clock import NS_PER_S
+from stallscope.run.manifest import Stage
+from stallscope.run.reader import Run
+from stallscope.run.tables import Gpu, Purpose
+
+MEMORY = ("gpu_memory_bytes", "host_memory_bytes", "kv_usage")
+
+
+@dataclass(frozen=True)
+class StageSample(Observation):
+    """`memory` has those of `MEMORY` that were read. `within_slo` is None without an SLO."""
+
+    stage: Stage
+    failed: int
+    within_slo: float | None
+    memory: dict[str, float]
+
+
+@dataclass(frozen=True)
+class RunSample:
+    diagnosis: Diagnosis
+    stages: tuple[StageSample, ...]
+    conditions: Conditions
+    reported: dict[str, str]
+
+
+def sample_run(run: Run, name: str) -> RunSample:
+    diagnosis, manifest, metrics = Examination(run, name).diagnose(), run.manifest, Metrics(run)
+    sent, _ = read_requests(run)
+    load = sent.where(sent.sent_for(Purpose.LOAD) & sent.ok)
+    started_s = (manifest.started_ns + manifest.wall_clock.offset_ns) / NS_PER_S
+    stages = []
+    for number, (stage, result) in enumerate(
+        zip(manifest.workload.stages, diagnosis.stages, strict=False)
+    ):
+        ok = load.where(load.stage == number)
+        stages.append(
+            StageSample(
+                served=Served.of(ok),
+                at_s=started_s + (float(np.mean(ok.span_s)) if len(ok) else 0.0),
+                width=(stage.concurrency or 1) if stage.closed_loop else 1,
+                stage=stage,
+                failed=result.requests.failed,
+                within_slo=result.goodput.share if result.goodput else None,
+                memory=_memory(run, ok, metrics, diagnosis) if len(ok) else {},
+            )
+        )
+    return RunSample(
+        diagnosis, tuple(stages), conditions_of(run, diagnosis), reported_settings(run)
+    )
+
+
+def _memory(run: Run, ok: Requests, metrics: Metrics, diagnosis: Diagnosis) -> dict[str, float]:
+    """Peaks during the stage. The host's memory is read once, after the last."""
+    from_s, until_s = ok.span_s
+    times_s = run_seconds(run, run.column(Gpu, "time_ns"))
+    gpus, used = run.column(Gpu, "gpu"), run.column(Gpu, "memory_used_bytes")
+    during = (times_s >= from_s) & (times_s <= until_s)
+    on_gpus = sum(used[during & (gpus == gpu)].max(initial=0) for gpu in np.unique(gpus))
+    on_host = sum(
+        size or 0
+        for process in diagnosis.host_memory
+        for size in (process.anonymous_bytes, process.file_bytes, process.shared_bytes)
+    )
+    kv = metrics.series.get(Signal.KV_USAGE)
+    in_kv = kv.values[(kv.time_s >= from_s) & (kv.time_s <= until_s)].max(initial=0) if kv else 0
+    readings = zip(MEMORY, (on_gpus, on_host, in_kv), strict=True)
+    return {name: float(value) for name, value in readings if value > 0}

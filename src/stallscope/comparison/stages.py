@@ -1,0 +1,111 @@
+"""One load level of A against the same of B."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, geometric_mean
+
+from stallscope.comparison.intervals import Estimate, between_runs, contrast, runs_for
+from stallscope.comparison.metrics import METRICS, Criterion
+from stallscope.comparison.results import Ratio, StageComparison, Verdict
+from stallscope.comparison.samples import MEMORY, RunSample, StageSample
+from stallscope.errors import InputError
+from stallscope.run.manifest import Stage
+
+CONFIDENCE = 0.95
+# An interval this much narrower than an effect shows it four times in five.
+_POWER = 1.4
+
+Side = Sequence[StageSample]
+
+
+def matching_stages(sides: Sequence[Sequence[RunSample]]) -> list[list[list[StageSample]]]:
+    """For each load that every run has, each side's samples. Failing that, they go by position."""
+    runs = [run for side in sides for run in side]
+    by_level = [{_level(s.stage): s for s in run.stages} for run in runs]
+    shared = [level for level in by_level[0] if all(level in other for other in by_level)]
+    if shared:
+        columns = [[levels[level] for levels in by_level] for level in shared]
+    elif len({len(run.stages) for run in runs}) == 1:
+        columns = [list(column) for column in zip(*(run.stages for run in runs), strict=True)]
+    else:
+        raise InputError("the runs have no load level in common")
+    matched = []
+    for column in columns:
+        samples = iter(column)
+        matched.append([[next(samples) for _ in side] for side in sides])
+    return matched
+
+
+def compare_stage(a: Side, b: Side, criterion: Criterion, confidence: float) -> StageComparison:
+    estimates = {
+        name: estimate
+        for name, metric in METRICS.items()
+        if (estimate := contrast([a, b], (-1, 1), metric, confidence))
+    }
+    metrics = {
+        name: ratio_of(estimate, geometric_mean(METRICS[name].value(s.served) for s in a))
+        for name, estimate in estimates.items()
+    }
+    for name in MEMORY:
+        if all(name in sample.memory for sample in (*a, *b)):
+            sizes = [[sample.memory[name] for sample in side] for side in (a, b)]
+            estimate = between_runs(sizes[0], sizes[1], confidence)
+            metrics[name] = ratio_of(estimate, geometric_mean(sizes[0]))
+    verdict, needed = judge(criterion.metric, metrics.get(criterion.metric), criterion.margin), None
+    if verdict is Verdict.INCONCLUSIVE and (unclear := estimates.get(criterion.metric)):
+        needed = _runs_needed(unclear, criterion.margin, confidence, min(len(a), len(b)))
+    shares = [[s.within_slo for s in side if s.within_slo is not None] for side in (a, b)]
+    return StageComparison(
+        load=" against ".join(dict.fromkeys(load_label(side[0].stage) for side in (a, b))),
+        concurrency=a[0].stage.concurrency,
+        rate_per_s=a[0].stage.rate_per_s,
+        verdict=verdict,
+        runs_needed=needed,
+        metrics=metrics,
+        requests=(_served(a), _served(b)),
+        failed=(_failed_share(a), _failed_share(b)),
+        within_slo=(fmean(shares[0]), fmean(shares[1])) if all(shares) else None,
+    )
+
+
+def judge(metric: str, ratio: Ratio | None, margin: float) -> Verdict:
+    if ratio is None or ratio.low is None or ratio.high is None:
+        return Verdict.INCONCLUSIVE
+    if 1 / (1 + margin) <= ratio.low and ratio.high <= 1 + margin:
+        return Verdict.SAME
+    more = ratio.low > 1 and ratio.ratio > 1 + margin
+    less = ratio.high < 1 and ratio.ratio < 1 / (1 + margin)
+    if not (more or less):
+        return Verdict.INCONCLUSIVE
+    return Verdict.FASTER if more == METRICS[metric].more_is_better else Verdict.SLOWER
+
+
+def ratio_of(estimate: Estimate, a: float) -> Ratio:
+    low, high = (None if log is None else math.exp(log) for log in (estimate.low, estimate.high))
+    return Ratio(math.exp(estimate.value), low, high, a, a * math.exp(estimate.value))
+
+
+def _runs_needed(estimate: Estimate, margin: float, confidence: float, have: int) -> int:
+    """If the ratio stays about where it is."""
+    size, edge = abs(estimate.value), math.log1p(margin)
+    half_width = size / _POWER if size > edge else max(edge - size, edge / 2)
+    return max(runs_for(half_width, estimate.run_sd or 0.0, confidence), have + 1)
+
+
+def _level(stage: Stage) -> tuple[float | None, ...]:
+    return stage.concurrency, stage.rate_per_s, stage.ramp_to_per_s, stage.trace_speed
+
+
+def load_label(stage: Stage) -> str:
+    if stage.closed_loop:
+        return f"{stage.concurrency} at once"
+    return f"{stage.rate_per_s:g}/s" if stage.rate_per_s else "the trace's pace"
+
+
+def _served(side: Side) -> int:
+    return sum(len(sample.served) for sample in side)
+
+
+def _failed_share(side: Side) -> float:
+    failed = sum(sample.failed for sample in side)
+    return failed / max(failed + _served(side), 1)

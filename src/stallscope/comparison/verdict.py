@@ -1,0 +1,154 @@
+"""Whether B is faster than A, and whether that is a fair thing to say."""
+
+from collections.abc import Collection, Iterator, Sequence
+from statistics import geometric_mean
+
+from stallscope.comparison import sentences
+from stallscope.comparison.conditions import Difference, differences
+from stallscope.comparison.metrics import Criterion, mean
+from stallscope.comparison.results import BudgetMove, Comparison, Ratio, StageComparison, Verdict
+from stallscope.comparison.samples import RunSample, StageSample
+from stallscope.comparison.stages import CONFIDENCE, compare_stage, judge, matching_stages
+
+Side = Sequence[RunSample]
+
+# Answers and prompts may be this much longer on one side and still be the same work.
+_SAME_ANSWERS, _SAME_PROMPTS = 1.05, 1.25
+_WHOLE_REQUESTS = ("e2e_ms", "e2e_p99_ms")
+_MORE_FAILURES = 0.01
+_LEAST_BUDGET_SHARE = 0.001
+
+
+def compare_sides(a: Side, b: Side, criterion: Criterion, intended: Collection[str]) -> Comparison:
+    matched = matching_stages([a, b])
+    # Each further load is a further chance of a false alarm.
+    confidence = 1 - (1 - CONFIDENCE) / len(matched)
+    stages = tuple(compare_stage(one, other, criterion, confidence) for one, other in matched)
+    differing = differences([run.conditions for run in a], [run.conditions for run in b], intended)
+    failing = [stage for stage in stages if stage.failed[1] > stage.failed[0] + _MORE_FAILURES]
+    verdict, metrics = overall_verdict([stage.verdict for stage in stages]), _over_stages(stages)
+    summary = sentences.summary(verdict, stages, metrics, criterion)
+    needed = max((stage.runs_needed or 0 for stage in stages), default=0) or None
+    if objection := next(_objections(matched, differing, criterion), None):
+        verdict, summary, needed = Verdict.INCONCLUSIVE, f"{objection} {summary}", None
+    if failing:
+        verdict = verdict if verdict is Verdict.SLOWER else Verdict.INCONCLUSIVE
+        summary, needed = f"{sentences.failures(failing[0])} {summary}", None
+    return Comparison(
+        verdict=verdict,
+        summary=summary,
+        metric=criterion.metric,
+        margin=criterion.margin,
+        regression=bool(failing) or any(stage.verdict is Verdict.SLOWER for stage in stages),
+        runs_needed=needed if verdict is Verdict.INCONCLUSIVE else None,
+        a=tuple(run.diagnosis.run for run in a),
+        b=tuple(run.diagnosis.run for run in b),
+        metrics=metrics,
+        stages=stages,
+        budget=_budget_moves(a, b),
+        differences=differing,
+        warnings=tuple(_warnings(a, b, stages, differing, criterion)),
+    )
+
+
+def overall_verdict(verdicts: Sequence[Verdict]) -> Verdict:
+    seen = set(verdicts)
+    if len(changed := seen & {Verdict.FASTER, Verdict.SLOWER}) == 1:
+        return changed.pop()
+    return Verdict.SAME if seen == {Verdict.SAME} else Verdict.INCONCLUSIVE
+
+
+def _over_stages(stages: Sequence[StageComparison]) -> dict[str, Ratio]:
+    """The stages of a run share its luck, so their errors are not taken to cancel."""
+    usable = [stage.metrics for stage in stages if stage.metrics]
+    overall = {}
+    for name in dict.fromkeys(name for metrics in usable for name in metrics):
+        ratios = [metrics[name] for metrics in usable if name in metrics]
+        columns = ([getattr(r, field) for r in ratios] for field in Ratio.__struct_fields__)
+        ratio, low, high, a, b = (geometric_mean(c) if all(c) else 0.0 for c in columns)
+        overall[name] = Ratio(ratio, low or None, high or None, a, b)
+    return overall
+
+
+def _objections(
+    matched: list[list[list[StageSample]]],
+    differing: Sequence[Difference],
+    criterion: Criterion,
+) -> Iterator[str]:
+    """Why the two sides did not do the same work."""
+    meant = any(d.intended and d.name.startswith(("load.", "real.")) for d in differing)
+    for a, b in matched:
+        if len({(s.stage.concurrency, s.stage.rate_per_s) for s in (*a, *b)}) > 1 and not meant:
+            yield "The sides ran under different loads, so this is no fair comparison."
+        shared = min(len(sample.served) for sample in (*a, *b))
+        for column, limit, what in (
+            ("tokens", _SAME_ANSWERS, "answers"),
+            ("prompt_tokens", _SAME_PROMPTS, "prompts"),
+        ):
+            one, other = (
+                sum(mean(getattr(s.served, column)[:shared]) for s in side) / len(side)
+                for side in (a, b)
+            )
+            matters = what == "prompts" or criterion.metric in _WHOLE_REQUESTS
+            if matters and not meant and max(one / other, other / one) > limit:
+                yield (
+                    f"A's {what} have {one:.0f} tokens and B's {other:.0f}, so this is no fair "
+                    "comparison."
+                )
+
+
+def _budget_moves(a: Side, b: Side) -> tuple[BudgetMove, ...]:
+    one, other = _budget_ms(a), _budget_ms(b)
+    least_ms = _LEAST_BUDGET_SHARE * max(sum(one.values()), sum(other.values()))
+    moves = [
+        BudgetMove(*key, one.get(key, 0.0), other.get(key, 0.0))
+        for key in one | other
+        if max(one.get(key, 0.0), other.get(key, 0.0)) > least_ms
+    ]
+    return tuple(sorted(moves, key=lambda move: -abs(move.b_ms - move.a_ms)))
+
+
+def _budget_ms(side: Side) -> dict[tuple[str, str], float]:
+    requests = sum(stage.requests.ok for run in side for stage in run.diagnosis.stages)
+    each_ms: dict[tuple[str, str], float] = {}
+    for line in (line for run in side for line in run.diagnosis.budget):
+        key = str(line.phase), str(line.state)
+        each_ms[key] = each_ms.get(key, 0.0) + 1000 * line.seconds / max(requests, 1)
+    return each_ms
+
+
+def _warnings(
+    a: Side,
+    b: Side,
+    stages: Sequence[StageComparison],
+    differing: Sequence[Difference],
+    criterion: Criterion,
+) -> Iterator[str]:
+    for name in ("ttft_ms", "tpot_ms", "e2e_ms", "output_tokens_per_s"):
+        worse = [
+            stage
+            for stage in stages
+            if stage.verdict is not Verdict.SLOWER
+            and judge(name, stage.metrics.get(name), criterion.margin) is Verdict.SLOWER
+        ]
+        if worse:
+            change = sentences.change(worse[0].metrics[name])
+            yield f"B's {name} is worse at {worse[0].load}: {change}."
+    if min(len(a), len(b)) == 1:
+        yield (
+            "One run a side cannot show the variation between restarts; the intervals come from "
+            "blocks of these runs. `stallscope experiment` measures that too."
+        )
+    elif not _are_interleaved(a, b):
+        yield "One side ran wholly before the other, so the intervals allow for a drift."
+    if others := [difference.name for difference in differing if not difference.intended]:
+        yield f"These differ and were not named as intended: {', '.join(others)}."
+    if any(len(run.stages) > len(stages) for run in (*a, *b)):
+        yield "Loads that not every run has are left out."
+    if any(run.diagnosis.cut_short for run in (*a, *b)):
+        yield "A run was cut short; only its finished requests count."
+
+
+def _are_interleaved(a: Side, b: Side) -> bool:
+    one, other = ([run.stages[0].at_s for run in side] for side in (a, b))
+    return max(one) > min(other) and max(other) > min(one)

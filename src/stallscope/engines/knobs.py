@@ -1,0 +1,48 @@
+"""An engine's command line, as far as an experiment edits it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from stallscope.run.experiment import Change
+
+# The run's settings by name: those of the command line, and those that the engine reported.
+Settings = Mapping[str, str]
+Dial = Callable[[int, Settings], Change | None]
+
+
+def _absent(value: int, settings: Settings) -> None:
+    return None
+
+
+def dial(flag: str, *drop: str) -> Dial:
+    return lambda value, settings: Change((flag, str(value)), drop)
+
+
+@dataclass(frozen=True)
+class Switch:
+    """Removes `cause`, on a server whose `setting` has one of the values `when`, or any."""
+
+    cause: str
+    change: Change
+    setting: str | None = None
+    when: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Knobs:
+    # The word of a command after which its flags are the engine's own, and not a wrapper's.
+    programs: tuple[str, ...] = ()
+    # Short flags to their long names.
+    long_names: Mapping[str, str] = field(default_factory=dict)
+    # Flags that take no value, besides those that begin with --no-, --enable- or --disable-.
+    bare_flags: tuple[str, ...] = ()
+    # A flag, to the reported setting that it moves.
+    shown_by: Mapping[str, str] = field(default_factory=dict)
+    usual_start_s: float = 120.0
+    switches: tuple[Switch, ...] = ()
+    slots: Dial = _absent
+    threads: Dial = _absent
+    step_tokens: Dial = _absent
+    kv_tokens: Dial = _absent
+    # The settings that limit a step's tokens, to their flags.
+    step_limits: Mapping[str, str] = field(default_factory=dict)

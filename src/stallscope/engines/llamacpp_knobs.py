@@ -1,0 +1,46 @@
+"""The command line of `llama-server`."""
+
+from stallscope.engines.knobs import Knobs, Settings, Switch, dial
+from stallscope.run.experiment import Change
+
+
+def _slots(count: int, settings: Settings) -> Change:
+    """The slots divide the context between them, and each is to keep what it has."""
+    each = settings.get("context_per_slot", "")
+    context = ("--ctx-size", str(count * int(each))) if each.isdecimal() else ()
+    return Change(("--parallel", str(count), *context))
+
+
+KNOBS = Knobs(
+    programs=("llama-server",),
+    long_names={
+        "-m": "--model",
+        "-np": "--parallel",
+        "-t": "--threads",
+        "-tb": "--threads-batch",
+        "-c": "--ctx-size",
+        "-b": "--batch-size",
+        "-ub": "--ubatch-size",
+        "-fa": "--flash-attn",
+        "-ctk": "--cache-type-k",
+        "-ctv": "--cache-type-v",
+        "-cram": "--cache-ram",
+        "-ngl": "--gpu-layers",
+        "--n-gpu-layers": "--gpu-layers",
+        "-md": "--spec-draft-model",
+        "--model-draft": "--spec-draft-model",
+        "-nocb": "--no-cont-batching",
+    },
+    shown_by={"--parallel": "slots", "--threads": "threads"},
+    usual_start_s=10.0,
+    switches=(
+        Switch("prefix-cache-miss", Change(drop=("--no-cache-prompt",)), "no_cache_prompt"),
+        Switch("prefix-cache-miss", Change(drop=("--cache-ram",)), "cache_ram"),
+        Switch("speculation-loss", Change(drop=("--spec-type", "--spec-draft-model"))),
+        Switch("page-faults", Change(("--mlock",))),
+    ),
+    slots=_slots,
+    threads=dial("--threads", "--threads-batch"),
+    step_tokens=dial("--batch-size"),
+    step_limits={"batch_size": "--batch-size", "ubatch_size": "--ubatch-size"},
+)

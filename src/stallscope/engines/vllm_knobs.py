@@ -1,0 +1,77 @@
+"""vLLM's command line."""
+
+import math
+
+from stallscope.engines.knobs import Knobs, Settings, Switch, dial
+from stallscope.run.experiment import Change
+
+_MIB = 2**20
+
+
+def _kv_tokens(tokens: int, settings: Settings) -> Change | None:
+    if each := settings.get("kv_token_bytes"):
+        size = math.ceil(tokens * int(each) / _MIB) * _MIB
+        return Change(("--kv-cache-memory-bytes", str(size)), ("--num-gpu-blocks-override",))
+    if (block := settings.get("block_size", "")).isdecimal() and int(block):
+        return Change(("--num-gpu-blocks-override", str(math.ceil(tokens / int(block)) + 1)))
+    return None
+
+
+def _step_tokens(tokens: int, settings: Settings) -> Change:
+    """It refuses fewer tokens than slots."""
+    slots = settings.get("slots", "")
+    return Change(("--max-num-batched-tokens", str(max(tokens, int(slots or 1024)))))
+
+
+KNOBS = Knobs(
+    programs=("vllm", "vllm.entrypoints.openai.api_server"),
+    long_names={
+        "-tp": "--tensor-parallel-size",
+        "-pp": "--pipeline-parallel-size",
+        "-dp": "--data-parallel-size",
+        "-q": "--quantization",
+        "-sc": "--speculative-config",
+        "-cc": "--compilation-config",
+    },
+    bare_flags=("--enforce-eager", "--async-scheduling", "--trust-remote-code"),
+    shown_by={
+        "--max-num-seqs": "slots",
+        "--max-num-batched-tokens": "step_tokens",
+        "--enforce-eager": "cuda_graphs",
+        "--attention-backend": "attention_backend",
+        "--block-size": "block_size",
+        "--kv-cache-dtype": "cache_dtype",
+        **dict.fromkeys(("--async-scheduling", "--no-async-scheduling"), "async_scheduling"),
+        **dict.fromkeys(
+            ("--enable-prefix-caching", "--no-enable-prefix-caching"), "enable_prefix_caching"
+        ),
+        **dict.fromkeys(
+            ("--kv-cache-memory-bytes", "--gpu-memory-utilization", "--num-gpu-blocks-override"),
+            "num_gpu_blocks",
+        ),
+    },
+    switches=(
+        Switch("launch-bound", Change(drop=("--enforce-eager",)), "enforce_eager"),
+        Switch(
+            "host-sync",
+            Change(("--async-scheduling",), ("--no-async-scheduling",)),
+            "async_scheduling",
+            ("off",),
+        ),
+        Switch(
+            "prefix-cache-miss",
+            Change(("--enable-prefix-caching",), ("--no-enable-prefix-caching",)),
+            "enable_prefix_caching",
+            ("False",),
+        ),
+        Switch(
+            "speculation-loss",
+            Change(drop=("--speculative-config", "--spec-method", "--spec-model", "--spec-tokens")),
+        ),
+    ),
+    slots=dial("--max-num-seqs"),
+    threads=lambda count, settings: Change(env={"OMP_NUM_THREADS": str(count)}),
+    step_tokens=_step_tokens,
+    kv_tokens=_kv_tokens,
+    step_limits={"max_num_batched_tokens": "--max-num-batched-tokens"},
+)

@@ -1,0 +1,139 @@
+"""Edits a server's command line, and shows it without its secrets."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePath
+
+from stallscope.engines.catalogue import KNOWN
+from stallscope.engines.knobs import Knobs
+from stallscope.errors import InputError
+from stallscope.launch.log import secrets_in
+from stallscope.run.experiment import Change
+
+_FLAG = re.compile(r"--?[A-Za-z]")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
+_BARE = ("--no-", "--enable-", "--disable-")
+_SHELLS = ("sh", "bash", "dash", "zsh")
+
+
+def knobs_of(command: Sequence[str]) -> tuple[Knobs, int]:
+    """With the place of the engine's program, or 0 if the command names none."""
+    for place, word in enumerate(command):
+        for engine in KNOWN:
+            if PurePath(word).name in engine.knobs.programs:
+                return engine.knobs, place
+    return Knobs(), 0
+
+
+def flags_in(words: Sequence[str], knobs: Knobs) -> Iterator[tuple[str, str | None, range]]:
+    """Each flag's long name, its value, and the places of its words."""
+    for place, word in enumerate(words):
+        if _FLAG.match(word):
+            name, joined, value = word.partition("=")
+            name, following = long_name(name, knobs), words[place + 1 : place + 2]
+            bare = name in knobs.bare_flags or name.startswith(_BARE)
+            if joined or bare or not following or _FLAG.match(following[0]):
+                yield name, value if joined else None, range(place, place + 1)
+            else:
+                yield name, following[0], range(place, place + 2)
+
+
+def long_name(flag: str, knobs: Knobs) -> str:
+    name, dot, part = flag.partition(".")
+    name = name.replace("_", "-")
+    return knobs.long_names.get(name, name) + dot + part
+
+
+def edited(command: Sequence[str], change: Change) -> tuple[str, ...]:
+    """Variables are set through `env`. A wrapper's short flags, as in `taskset -c`, are its own."""
+    knobs, program = knobs_of(command)
+    wrapper, words = list(command[:program]), list(command[program:])
+    replaced = {name for name, *_ in flags_in(change.flags, knobs)}
+    if not knobs.programs:
+        replaced = {name for name in replaced if name.startswith("--")}
+    gone = replaced | {long_name(flag, knobs) for flag in change.drop}
+    places = {
+        place
+        for name, _, span in flags_in(words, knobs)
+        if name in gone or name.partition(".")[0] in gone
+        for place in span
+    }
+    words = [*wrapper, *(w for place, w in enumerate(words) if place not in places), *change.flags]
+    missing = dict(change.env)
+    for place, word in enumerate(words):
+        if _ASSIGNMENT.match(word) and (name := word.partition("=")[0]) in change.env:
+            words[place] = f"{name}={change.env[name]}"
+            missing.pop(name, None)
+    added = [f"{name}={value}" for name, value in missing.items()]
+    return (*["env"] * bool(added), *added, *words)
+
+
+def hides_its_flags(command: Sequence[str]) -> bool:
+    """Words after the script of `sh -c` never reach the server."""
+    return any(
+        PurePath(shell).name in _SHELLS and re.fullmatch(r"-[a-z]*c", flag) and "$@" not in script
+        for shell, flag, script in zip(command, command[1:], command[2:], strict=False)
+    )
+
+
+def program_of(command: Sequence[str]) -> str:
+    """What `env` runs, if the command begins with that."""
+    plain = [word for word in command if word != "env" and not _ASSIGNMENT.match(word)]
+    return plain[0] if plain and not plain[0].startswith("-") else command[0]
+
+
+def words_of(given: str | Sequence[str], environment: Mapping[str, str]) -> tuple[str, ...]:
+    """Split as a shell would, with `${NAME}` filled in. No shell runs it."""
+    if isinstance(given, str):
+        try:
+            words = shlex.split(given.replace("\\\n", " "))
+        except ValueError as error:
+            raise InputError(f"its quotes do not match ({error})") from error
+        if operator := next((w for w in words if re.fullmatch(r"[|&;]+|\d?[<>].*", w)), None):
+            raise InputError(f"no shell runs it, so {operator!r:.20} has no meaning; use a script")
+        given = [os.path.expanduser(word) for word in words]  # noqa: PTH111
+    if any("\0" in word for word in given):
+        raise InputError("it holds a NUL character")
+    return tuple(filled_in(word, environment) for word in given)
+
+
+def as_command(words: Sequence[str]) -> tuple[str, ...]:
+    return ("env", *words) if words and _ASSIGNMENT.match(words[0]) else tuple(words)
+
+
+def filled_in(text: str, environment: Mapping[str, str]) -> str:
+    def value(found: re.Match[str]) -> str:
+        if found[1]:
+            return f"${{{found[2]}}}"
+        if found[2] not in environment:
+            raise InputError(f"the variable {found[2]} is not set")
+        return environment[found[2]]
+
+    return _VARIABLE.sub(value, text)
+
+
+def without_secrets(command: Sequence[str]) -> tuple[str, ...]:
+    """Each is `${NAME}`, of the variable that holds it, or else of one that the user must set."""
+    holders = {value: name for name, value in os.environ.items() if name.isidentifier()}
+    secrets = sorted(filter(None, secrets_in(command, {})), key=len, reverse=True)
+    names = {s: holders.get(s, f"SECRET_{number}") for number, s in enumerate(secrets, 1)}
+    words = [_VARIABLE.sub(r"$\g<0>", word) for word in command]
+    if not secrets:
+        return tuple(words)
+    pattern = re.compile(rf"(?<![^\s='\"])({'|'.join(map(re.escape, secrets))})(?![^\s'\"])")
+    return tuple(pattern.sub(lambda found: f"${{{names[found[1]]}}}", word) for word in words)
+
+
+def shown(command: Sequence[str]) -> str:
+    """To be pasted into a shell."""
+    return " ".join(
+        "".join(
+            f'"{part}"' if number % 2 else shlex.quote(part.replace("$${", "${"))
+            for number, part in enumerate(re.split(r"((?<!\$)\$\{\w+\})", word))
+            if part or not word
+        )
+        for word in without_secrets(command)
+    )

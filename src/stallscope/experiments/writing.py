@@ -1,0 +1,70 @@
+"""Turns a remedy into a plan, and a plan into a file that `experiment` reads."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from stallscope.causes.results import Remedy
+from stallscope.experiments.commands import shown, without_secrets
+from stallscope.experiments.plan import Level, Plan
+from stallscope.load.options import Load
+from stallscope.run.experiment import Change
+
+
+def describe(change: Change) -> str:
+    set_words = shown([*(f"{name}={value}" for name, value in change.env.items()), *change.flags])
+    return set_words or f"without {change.drop[0]}"
+
+
+def levels_of(remedy: Remedy) -> list[Level]:
+    return [Level(remedy.cause, describe(change), change) for change in remedy.changes]
+
+
+def write_plan(plan: Plan, file: Path) -> None:
+    """For its owner alone, since it may hold a command line. Its factors must be changes."""
+    server = {
+        "url": plan.url,
+        "command": list(without_secrets(plan.command)),
+        "metrics": plan.metrics,
+        "ready_timeout": plan.ready_timeout_s,
+        "start_seconds": plan.start_s and round(plan.start_s + 0.5),
+        "load_seconds": plan.load_s and round(plan.load_s + 0.5),
+    }
+    document = {
+        "hypothesis": plan.hypothesis,
+        "predicted_speedup": round(plan.predicted_speedup, 2),
+        "metric": plan.criterion.metric,
+        "repeats": plan.repeats,
+        "server": {key: value for key, value in server.items() if value},
+        "workloads": {name: _options(load) for name, load in plan.workloads.items()},
+        "factors": {
+            levels[0].factor: _table(levels[0].change)
+            if len(levels) == 1
+            else {"levels": [_table(level.change) for level in levels]}
+            for levels in plan.factors
+        },
+    }
+    text = tomli_w.dumps(document).encode()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as stream:
+        stream.write(text)
+
+
+def _table(change: Change) -> dict[str, Any]:
+    keys = {"flags": shown(change.flags), "drop": " ".join(change.drop), "env": change.env}
+    return {key: value for key, value in keys.items() if value}
+
+
+def _options(load: Load) -> dict[str, Any]:
+    options = {
+        field.name: value
+        for field in dataclasses.fields(Load)
+        if (value := getattr(load, field.name)) != field.default
+    }
+    for name in options.keys() & {"dataset", "mix", "tokenizer"}:
+        if isinstance(options[name], str | os.PathLike):
+            options[name] = str(Path(options[name]).absolute())
+    return options

@@ -1,0 +1,33 @@
+"""Reads the TOML files that users write: mixtures and plans."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stallscope.errors import InputError
+
+_MAX_BYTES = 2**20
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise InputError(f"{file} is over the limit of 1 MiB")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not TOML in UTF-8: {error}") from error
+
+
+def plain_keys(table: Mapping[str, Any]) -> dict[str, Any]:
+    """A key may be in any case, and with `-` for `_`."""
+    plain: dict[str, Any] = {}
+    for key, value in table.items():
+        if (name := key.strip().lower().replace("-", "_")) in plain:
+            raise InputError(f"{name:.100} is given twice")
+        plain[name] = value
+    return plain

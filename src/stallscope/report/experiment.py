@@ -1,0 +1,131 @@
+"""An experiment, its dry run, and the proof of a diagnosis, as sections of text."""
+
+import itertools
+import shlex
+from collections.abc import Iterator
+from datetime import timedelta
+
+from stallscope.causes.results import Diagnosis
+from stallscope.comparison.experiment_results import (
+    DryRun,
+    Effect,
+    Experiment,
+    Proof,
+    ProvedDiagnosis,
+    Status,
+    VariantResult,
+)
+from stallscope.comparison.sentences import times
+from stallscope.report import comparison
+from stallscope.report.document import Document
+from stallscope.report.sheets import Section, Sheet
+
+_KINDS = {"alone": "alone", "after-others": "added to the others", "interaction": "interaction"}
+_ENDINGS = {
+    "nothing-left": "Nothing is left that a setting would fix.",
+    "out-of-time": "The time budget ended before all was tried; see --time-budget.",
+    "interrupted": "It was interrupted before all was tried.",
+}
+
+
+def document(result: Experiment) -> Document:
+    rows = [
+        (v.name, str(v.trials), v.status, _speed(v), v.verdict or "-", _answers(v))
+        for v in result.variants
+    ]
+    headings = ("Variant", "Trials", "Status", f"Speedup in {result.metric}", "Verdict", "Answers")
+    notes = [line for variant in result.variants for line in _notes(variant)]
+    sections = [Section(f"Hypothesis: {result.hypothesis}", Sheet(headings, rows), notes)]
+    if result.effects:
+        sheet = Sheet(("Effect", "Load", "Speedup", ""), list(map(_effect, result.effects)))
+        sections.append(Section("Effects", sheet))
+    counted = [v for v in result.variants[1:] if v.measured]
+    shown = [v for v in counted if v.name == result.winner] or counted[-1:]
+    for variant, (workload, found) in ((v, c) for v in shown for c in v.comparisons.items()):
+        title = f"{workload}. " * (len(variant.comparisons) > 1)
+        sections += comparison.sections(found, ("baseline", variant.name), title)
+    unfinished = (
+        () if result.complete else ("It is not complete; the same command goes on with it.",)
+    )
+    return Document(result.summary, sections, (*result.warnings, *unfinished))
+
+
+def dry_run_document(plan: DryRun) -> Document:
+    rounds = itertools.groupby(plan.schedule, lambda trial: trial.repeat)
+    order = [f"Round {n}: {', '.join(trial.variant for trial in trials)}" for n, trials in rounds]
+    servers = {trial.variant: trial.command or trial.url for trial in plan.schedule}
+    headline = f"{len(plan.schedule)} trials, in about {timedelta(seconds=round(plan.estimated_s))}"
+    headline += f" if {' and '.join(plan.assumptions)}." if plan.assumptions else "."
+    sections = [
+        Section(f"Hypothesis: {plan.hypothesis}", lines=[f"{n}: {s}" for n, s in servers.items()]),
+        Section(f"Each trial runs {', '.join(plan.workloads)}", lines=order),
+    ]
+    return Document(headline, sections, ())
+
+
+def next_steps(diagnosis: Diagnosis) -> list[Section]:
+    if isinstance(diagnosis, ProvedDiagnosis):
+        return _proof_sections(diagnosis.proof)
+    lines = [
+        f"{remedy.cause}: stallscope experiment {shlex.quote(remedy.plan)}"
+        + " -- SERVER COMMAND" * (not remedy.has_command)
+        for remedy in diagnosis.remedies
+        if remedy.plan
+    ]
+    return [Section("To test a fix", lines=lines)] * bool(lines)
+
+
+def _proof_sections(proof: Proof) -> list[Section]:
+    rows = [
+        (
+            f"{step.cause}: {step.change}",
+            f"{step.predicted_speedup:.2f}x" + f" in {step.metric}" * (step.metric != "e2e_ms"),
+            times(step.measured) if step.measured else "-",
+            "kept" if step.kept else "not kept",
+        )
+        for step in proof.steps
+    ]
+    lines = [f"{step.change}: {step.reason}." for step in proof.steps if step.reason != "faster"]
+    sheet = Sheet(("Change", "Predicted", "Measured", ""), rows) if rows else None
+    sections = [Section("What was tried", sheet, [*lines, _ENDINGS[proof.ending]])]
+    if not proof.comparison:
+        return [*sections, Section("No change was kept; the command stays", lines=[proof.command])]
+    after = proof.after
+    left = [f"{f.cause}, {f.lost_share:.0%} of request time. {f.advice}" for f in after.findings]
+    limit = [f"Limit: {after.limit.kind}; {after.limit.evidence}."] if after.limit else []
+    return [
+        *sections,
+        *comparison.sections(proof.comparison, ("Before", "After")),
+        Section("The diagnosis now", lines=[after.verdict, *left, *limit]),
+        Section("The command to use", lines=[proof.command]),
+    ]
+
+
+def _speed(variant: VariantResult) -> str:
+    if not variant.measured:
+        return "-"
+    return "at most " * (variant.status is Status.BOUND) + times(variant.measured)
+
+
+def _answers(variant: VariantResult) -> str:
+    return variant.correctness.status if variant.correctness else "-"
+
+
+def _notes(variant: VariantResult) -> Iterator[str]:
+    if variant.reason:
+        yield f"{variant.name}: {variant.reason}."
+    if variant.status is Status.RESULT:
+        for check in variant.checks:
+            yield f"{variant.name}: {check.setting} is {check.standing}; {check.evidence}."
+        for found in variant.comparisons.values():
+            if found.summary.startswith("A trade-off") or found.runs_needed:
+                yield f"{variant.name}: {found.summary}"
+
+
+def _effect(effect: Effect) -> tuple[str, ...]:
+    return (
+        f"{' with '.join(effect.factors)}, {_KINDS[effect.kind]}",
+        f"{effect.workload}, {effect.load}",
+        times(effect),
+        ", ".join(["clear"] * effect.clear + ["a bound"] * effect.bound),
+    )

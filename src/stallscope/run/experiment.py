@@ -1,0 +1,146 @@
+"""What an experiment stores beside its runs. No command line, prompt or answer is in it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from stallscope.errors import InputError
+from stallscope.run.manifest import FORMAT_VERSION, Count, Positive
+from stallscope.run.stored import MAX_MANIFEST_BYTES, read_manifest, reading
+from stallscope.run.watch import command_of, replace_file
+
+EXPERIMENT_COMMAND = "experiment"
+BASELINE = "baseline"
+
+
+class Change(msgspec.Struct, frozen=True):
+    """`flags` are words for the server's command, where they replace the same flags."""
+
+    flags: tuple[str, ...] = ()
+    drop: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+
+    def __add__(self, other: "Change") -> "Change":
+        return Change(self.flags + other.flags, self.drop + other.drop, self.env | other.env)
+
+
+class VariantSpec(msgspec.Struct, frozen=True):
+    """`levels` has a label for each factor that is on. `flags` are those set, by their long names,
+    with a value only if it is a number."""
+
+    name: str
+    folder: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.+=-]*$")]
+    levels: dict[str, str]
+    ablation: bool
+    flags: dict[str, int | None]
+    variables: tuple[str, ...]
+    # Conditions that it is meant to change, beyond those.
+    intended: tuple[str, ...]
+
+
+class ExperimentManifest(msgspec.Struct, frozen=True, kw_only=True):
+    """`digest` tells one plan from another."""
+
+    format_version: int = FORMAT_VERSION
+    command: str = EXPERIMENT_COMMAND
+    digest: str
+    hypothesis: str
+    predicted_speedup: Positive
+    metric: str
+    margin: Positive
+    repeats: Count
+    workloads: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
+    # The first is the baseline.
+    variants: Annotated[tuple[VariantSpec, ...], msgspec.Meta(min_length=2)]
+
+    def is_done_by(self, trials: "Sequence[Trial]") -> bool:
+        """A variant that failed is not tried again, unless it is the baseline."""
+        failed = {trial.variant for trial in trials if trial.failure}
+        counts = Counter(trial.variant for trial in trials)
+        return BASELINE not in failed and all(
+            spec.name in failed or counts[spec.name] >= self.repeats for spec in self.variants
+        )
+
+
+class Failure(msgspec.Struct, frozen=True):
+    phase: Literal["apply", "start", "load", "undo"]
+    reason: str
+    out_of_memory: bool = False
+
+
+class Standing(StrEnum):
+    CONFIRMED = "confirmed"
+    # It reached the server's process, and the engine says nothing of it.
+    PASSED = "passed"
+    UNSEEN = "unseen"
+    IGNORED = "ignored"
+
+
+class Check(msgspec.Struct, frozen=True):
+    setting: str
+    standing: Standing
+    evidence: str
+
+
+class Position(msgspec.Struct, frozen=True):
+    """A token of an answer, and the logprobs of the likeliest. Each token is a checksum."""
+
+    token: int
+    likeliest: dict[int, float | None]
+
+
+class Answer(msgspec.Struct, frozen=True):
+    """To one of the fixed prompts. It has no positions if the server refused, or `broke`."""
+
+    prompt: int
+    batched: bool
+    positions: tuple[Position, ...] = ()
+    broke: bool = False
+
+
+class Trial(msgspec.Struct, frozen=True, kw_only=True):
+    """One start of a variant. `runs` has each workload's directory, from the experiment's own."""
+
+    variant: str
+    repeat: int
+    seconds: float
+    runs: dict[str, str] = {}
+    failure: Failure | None = None
+    checks: tuple[Check, ...] = ()
+    answers: tuple[Answer, ...] = ()
+
+
+def is_experiment(path: Path) -> bool:
+    return command_of(path) == EXPERIMENT_COMMAND
+
+
+def trial_file(directory: Path, variant: VariantSpec, repeat: int) -> Path:
+    return directory / variant.folder / f"trial-{repeat}.json"
+
+
+def write_trial(directory: Path, variant: VariantSpec, trial: Trial) -> None:
+    (directory / variant.folder).mkdir(exist_ok=True)
+    replace_file(trial_file(directory, variant, trial.repeat), trial)
+
+
+def read_experiment(directory: Path) -> tuple[ExperimentManifest, list[Trial]]:
+    with reading(directory):
+        manifest = read_manifest(directory, ExperimentManifest)
+        files = (
+            file
+            for variant in manifest.variants
+            for file in (directory / variant.folder).glob("trial-*.json")
+        )
+        return manifest, sorted(map(_read_trial, files), key=lambda trial: trial.repeat)
+
+
+def _read_trial(file: Path) -> Trial:
+    try:
+        with file.open("rb") as stream:
+            return msgspec.json.decode(stream.read(MAX_MANIFEST_BYTES), type=Trial)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is damaged ({error}); delete it to run it again") from error

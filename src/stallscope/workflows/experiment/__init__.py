@@ -1,0 +1,1 @@
+"""`experiment` and `diagnose --prove`: starting variants in turn, and judging them."""

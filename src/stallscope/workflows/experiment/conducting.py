@@ -1,0 +1,144 @@
+"""Takes an experiment through its schedule, from wherever its directory says that it stands."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+
+from stallscope.comparison.experiment import Findings
+from stallscope.comparison.experiment_results import Experiment
+from stallscope.comparison.samples import RunSample, sample_run
+from stallscope.errors import InputError, Interrupted
+from stallscope.experiments.plan import Plan, Variant
+from stallscope.run.experiment import (
+    BASELINE,
+    ExperimentManifest,
+    Trial,
+    is_experiment,
+    read_experiment,
+    trial_file,
+    write_trial,
+)
+from stallscope.run.manifest import MANIFEST_FILE
+from stallscope.run.reader import read_run
+from stallscope.run.watch import replace_file
+from stallscope.run.writer import check_unused
+from stallscope.workflows.experiment.trial import Attempt, Client
+from stallscope.workflows.pages import run_name
+
+Announce = Callable[[str], None]
+
+_SET_ASIDE = "set-aside"
+
+
+class Archive:
+    """Analyses each stored run once."""
+
+    def __init__(self) -> None:
+        self.sample: Callable[[Path], RunSample] = cache(
+            lambda path: sample_run(read_run(path), run_name(path))
+        )
+
+    def runs_of(self, directory: Path, trial: Trial) -> dict[str, RunSample]:
+        return {name: self.sample(_joined(directory, name)) for name in trial.runs.values()}
+
+    def judge(self, directory: Path) -> Experiment:
+        manifest, trials = read_experiment(directory)
+        samples = {
+            name: sample
+            for trial in trials
+            if not trial.failure
+            for name, sample in self.runs_of(directory, trial).items()
+        }
+        return Findings(manifest, trials, samples).judge(run_name(directory))
+
+
+class Conductor:
+    def __init__(self, plan: Plan, directory: Path, client: Client, announce: Announce) -> None:
+        self._plan, self._directory, self._client, self._announce = (
+            plan,
+            directory,
+            client,
+            announce,
+        )
+        self.trials: list[Trial] = []
+
+    def rounds(self) -> Iterator[int]:
+        """Yields the number of each round when it is whole. The baseline's failure ends it."""
+        self.trials = read_experiment(self._directory)[1]
+        for trial in [t for t in self.trials if t.variant == BASELINE and t.failure]:
+            self.trials.remove(trial)
+        for repeat, variants in self._plan.schedule():
+            for variant in filter(lambda one: self._is_due(one, repeat), variants):
+                trial = self._try(variant, repeat)
+                if trial.failure and (
+                    variant.spec.name == BASELINE or trial.failure.phase == "undo"
+                ):
+                    return
+            yield repeat
+
+    def _is_due(self, variant: Variant, repeat: int) -> bool:
+        own = [trial for trial in self.trials if trial.variant == variant.spec.name]
+        return not any(trial.failure or trial.repeat == repeat for trial in own)
+
+    def _try(self, variant: Variant, repeat: int) -> Trial:
+        spec, directory = variant.spec, self._directory
+        self._announce(f"Round {repeat}: {spec.name}{self._time_left()}")
+        attempt = Attempt(self._plan, variant, repeat, directory, self._client)
+        asked = sum(bool(trial.answers) for trial in self.trials if trial.variant == spec.name)
+        try:
+            self._set_aside([*attempt.files, trial_file(directory, spec, repeat)])
+            trial = attempt.run(with_answers=asked < 1 + (spec.name == BASELINE))
+            write_trial(directory, spec, trial)
+        except KeyboardInterrupt:
+            self._set_aside(attempt.files)
+            raise Interrupted(directory) from None
+        self.trials.append(trial)
+        if trial.failure:
+            self._announce(f"It failed in {trial.failure.phase}: {trial.failure.reason}")
+        return trial
+
+    def _time_left(self) -> str:
+        if not (took_s := [trial.seconds for trial in self.trials if not trial.failure]):
+            return ""
+        due = sum(self._is_due(v, n) for n, variants in self._plan.schedule() for v in variants)
+        return f" (at most {due} trial(s) of about {fmean(took_s):.0f} s to go)"
+
+    def _set_aside(self, paths: list[Path]) -> None:
+        """What an unfinished trial left is kept, but must not be taken for a whole one."""
+        if left := [path for path in paths if path.exists()]:
+            (self._directory / _SET_ASIDE).mkdir(exist_ok=True)
+            aside = Path(tempfile.mkdtemp(dir=self._directory / _SET_ASIDE))
+            for path in left:
+                path.rename(aside / "-".join(path.relative_to(self._directory).parts))
+
+
+@contextmanager
+def opened(directory: Path, manifest: ExperimentManifest) -> Iterator[None]:
+    """A new directory, or that of the same plan. No one else may run it meanwhile."""
+    import fcntl
+
+    if not is_experiment(directory):
+        check_unused(directory)
+    elif read_experiment(directory)[0].digest != manifest.digest:
+        raise InputError(f"{directory} holds an experiment with another plan; choose another --out")
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        handle = os.open(directory, os.O_RDONLY)
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            replace_file(directory / MANIFEST_FILE, manifest)
+            yield
+        finally:
+            os.close(handle)
+    except BlockingIOError:
+        raise InputError(f"another process is running the experiment in {directory}") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {directory}: {error.strerror}") from error
+
+
+def _joined(directory: Path, relative: str) -> Path:
+    return Path(os.path.normpath(directory / relative))

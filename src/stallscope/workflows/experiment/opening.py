@@ -1,0 +1,64 @@
+"""What `diagnose --prove` adds to the first diagnosis, which is the proof's first trial."""
+
+import time
+from pathlib import Path
+
+import msgspec
+
+from stallscope.causes.results import Diagnosis
+from stallscope.comparison.experiment_results import ProvedDiagnosis
+from stallscope.engines.address import Address
+from stallscope.errors import InputError
+from stallscope.experiments.commands import hides_its_flags
+from stallscope.experiments.plan import warmed
+from stallscope.load.checks import MAX_SECONDS, check_number
+from stallscope.load.options import Load
+from stallscope.run.experiment import Answer
+from stallscope.workflows.experiment.conducting import Announce
+from stallscope.workflows.experiment.proving import Holder, Prover
+from stallscope.workflows.experiment.remedies import Subject
+from stallscope.workflows.experiment.trial import Client, ask
+from stallscope.workflows.instruments import Access
+
+_DEFAULT_BUDGET_S = 1800.0
+
+
+class Opening:
+    def __init__(
+        self,
+        address: Address,
+        load: Load,
+        access: Access,
+        prove: bool,
+        budget_s: float | None,
+        announce: Announce | None,
+    ) -> None:
+        check_number("time-budget", budget_s, MAX_SECONDS)
+        if not prove:
+            raise InputError("--time-budget needs --prove")
+        if not access.launch:
+            raise InputError(
+                "--prove changes only a server that it starts; give its command after --"
+            )
+        if hides_its_flags(access.launch):
+            raise InputError("--prove cannot edit a command inside `sh -c`; give it directly")
+        if access.deep or access.kernels or access.profile or load.find_max_rate:
+            raise InputError(
+                "--prove goes without --deep, --kernels, --profile and --find-max-rate"
+            )
+        self.load = warmed(load)
+        self._address, self._announce = address, announce or (lambda line: None)
+        self._started, self._budget_s = time.monotonic(), budget_s or _DEFAULT_BUDGET_S
+        self._answers: tuple[Answer, ...] = ()
+
+    def ask_for_answers(self) -> None:
+        self._answers = ask(self._address, self.load)
+
+    def prove(self, diagnosis: Diagnosis, subject: Subject, run: Path) -> Diagnosis:
+        if not self._answers:
+            return diagnosis
+        address = self._address
+        client = Client(address.api_key, dict(address.extra_headers), address.ca_file)
+        first = Holder(subject, (run,), self._answers, time.monotonic() - self._started)
+        proof = Prover(first, run, client, self._budget_s, self._announce).prove()
+        return ProvedDiagnosis(**msgspec.structs.asdict(diagnosis), proof=proof)

@@ -1,0 +1,151 @@
+"""`diagnose --prove`: tries each remedy, keeps what helps, and diagnoses the winner again."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from stallscope.causes.results import Diagnosis, Remedy
+from stallscope.causes.verdict import Examination
+from stallscope.comparison import keeping
+from stallscope.comparison.experiment_results import Experiment, Proof, ProofStep
+from stallscope.comparison.metrics import Criterion
+from stallscope.comparison.verdict import compare_sides
+from stallscope.experiments.commands import shown
+from stallscope.experiments.plan import Plan
+from stallscope.experiments.writing import write_plan
+from stallscope.run.experiment import BASELINE, Answer, Change, Trial, write_trial
+from stallscope.run.reader import read_run
+from stallscope.workflows.experiment.conducting import Announce, Archive, Conductor, opened
+from stallscope.workflows.experiment.remedies import WORKLOAD, Subject
+from stallscope.workflows.experiment.trial import Client
+from stallscope.workflows.pages import run_name
+
+_PROOF = "proof"
+_MOST_ROUNDS = 6
+
+
+@dataclass(frozen=True)
+class Holder:
+    """The best command so far, with all its runs. `trial_s` is what one more would take."""
+
+    subject: Subject
+    runs: tuple[Path, ...]
+    answers: tuple[Answer, ...]
+    trial_s: float
+
+
+class Prover:
+    def __init__(
+        self, first: Holder, directory: Path, client: Client, budget_s: float, announce: Announce
+    ) -> None:
+        self._started = time.monotonic() - first.trial_s
+        self._deadline = self._started + budget_s
+        self._directory, self._client, self._announce = directory / _PROOF, client, announce
+        self._first = self._best = first
+        self._archive = Archive()
+        self._steps: list[ProofStep] = []
+        self._tried: set[tuple[str, ...]] = set()
+
+    def prove(self) -> Proof:
+        ending = "nothing-left"
+        try:
+            while remedy := next(self._remedies(), None):
+                if not self._has_time_for(len(remedy.changes)):
+                    ending = "out-of-time"
+                    break
+                self._test(remedy)
+        except KeyboardInterrupt:
+            ending = "interrupted"
+        before, after = ([*map(self._archive.sample, h.runs)] for h in (self._first, self._best))
+        changed = self._best is not self._first
+        return Proof(
+            steps=tuple(self._steps),
+            command=shown(self._best.subject.command),
+            ending=ending,
+            seconds=time.monotonic() - self._started,
+            comparison=compare_sides(before, after, Criterion(), ["setting"]) if changed else None,
+            after=after[-1].diagnosis,
+        )
+
+    def _has_time_for(self, trials: int) -> bool:
+        return time.monotonic() + trials * self._best.trial_s <= self._deadline
+
+    def _remedies(self) -> Iterator[Remedy]:
+        """The findings' own, then all of them together, and then the hunches."""
+        subject, latest = self._best.subject, self._best.runs[-1]
+        diagnoses = [self._archive.sample(run).diagnosis for run in self._best.runs]
+        found = {
+            r.cause: r for diagnosis in diagnoses for r in map(subject.useful, diagnosis.remedies)
+        }
+        wanted = [r for r in found.values() if r.changes and keeping.is_wanted(r, diagnoses[-1])]
+        wanted.sort(key=lambda remedy: -remedy.predicted_speedup)
+        if len(wanted) > 1:
+            together = sum((remedy.changes[0] for remedy in wanted), Change())
+            wanted.append(Remedy("together", (together,), diagnoses[-1].joint_speedup or 1.0))
+        wanted += map(subject.useful, Examination(read_run(latest), "").hunches())
+        for remedy in wanted:
+            variants = subject.plan_for(remedy, diagnoses[-1]).variants()[1:]
+            pairs = zip(remedy.changes, variants, strict=True)
+            if new := tuple(c for c, v in pairs if tuple(sorted(v.command)) not in self._tried):
+                yield msgspec.structs.replace(remedy, changes=new)
+
+    def _test(self, remedy: Remedy) -> None:
+        best, number = self._best, len({step.run for step in self._steps}) + 1
+        diagnosis: Diagnosis = self._archive.sample(best.runs[-1]).diagnosis
+        plan = replace(best.subject.plan_for(remedy, diagnosis), repeats=_MOST_ROUNDS)
+        self._tried |= {tuple(sorted(variant.command)) for variant in plan.variants()}
+        directory = self._directory / f"{number}-{remedy.cause}"
+        self._announce(f"Testing {remedy.cause}, predicted at {remedy.predicted_speedup:.2f}x")
+        result, trials = self._conduct(plan, directory)
+        chosen, reasons = keeping.choose(result)
+        self._steps += [
+            ProofStep(
+                cause=remedy.cause,
+                change=variant.name,
+                metric=remedy.metric,
+                predicted_speedup=remedy.predicted_speedup,
+                measured=variant.measured,
+                kept=variant.name == chosen,
+                reason=reasons[variant.name],
+                run=run_name(directory),
+            )
+            for variant in result.variants[1:]
+        ]
+        self._best = _with_runs(best, directory, trials, BASELINE)
+        self._first = self._best if best is self._first else self._first
+        if winner := next((v for v in plan.variants() if v.spec.name == chosen), None):
+            self._announce(f"Kept {chosen}")
+            fresh = Holder(replace(best.subject, command=winner.command), (), (), 0.0)
+            self._best = _with_runs(fresh, directory, trials, winner.spec.name)
+
+    def _conduct(self, plan: Plan, directory: Path) -> tuple[Experiment, list[Trial]]:
+        """The latest run of the best command so far is the baseline's first."""
+        best, manifest = self._best, plan.manifest()
+        conductor = Conductor(plan, directory, self._client, self._announce)
+        with opened(directory, manifest):
+            write_plan(plan, directory / "plan.toml")
+            runs = {WORKLOAD: os.path.relpath(best.runs[-1], directory)}
+            first = Trial(
+                variant=BASELINE, repeat=1, seconds=best.trial_s, runs=runs, answers=best.answers
+            )
+            write_trial(directory, manifest.variants[0], first)
+            for rounds in conductor.rounds():
+                settled = keeping.is_settled(self._archive.judge(directory), rounds)
+                if settled or not self._has_time_for(len(manifest.variants)):
+                    break
+        return self._archive.judge(directory), conductor.trials
+
+
+def _with_runs(holder: Holder, directory: Path, trials: list[Trial], variant: str) -> Holder:
+    own = [trial for trial in trials if trial.variant == variant and not trial.failure]
+    runs = [Path(os.path.normpath(directory / trial.runs[WORKLOAD])) for trial in own]
+    return replace(
+        holder,
+        runs=tuple(dict.fromkeys([*holder.runs, *runs])),
+        answers=own[0].answers,
+        trial_s=own[-1].seconds,
+    )
