@@ -15,10 +15,11 @@ _LEAST_STEP_TOKENS = 16
 
 
 def slot_counts(case: Case) -> list[tuple[int, float]]:
-    """With the speedup of each. A batch's cost is uncertain, so its bounds each name a count."""
+    """With the speedup of each: the replay's best, and enough for all, since a batch's cost is
+    only estimated."""
     slots = case.timeline.admission.slots
     counts = _doubling(slots.count, _most_in_flight(case)) if slots else []
-    chosen = {_best(case, Fix.ENOUGH_SLOTS, counts, errors) for errors in (0, -2) if counts}
+    chosen = {_best(case, Fix.ENOUGH_SLOTS, counts, 0), _enough(case, counts)} if counts else set()
     return [(count, _speedup(case, Fix.ENOUGH_SLOTS, count)) for count in sorted(chosen)]
 
 
@@ -75,6 +76,14 @@ def _best(case: Case, fix: Fix, counts: list[int], slope_errors: float) -> int:
     allowed = {n: one for n, one in played.items() if one.within_slo >= wanted}
     least_s = min(one.e2e_s for one in allowed.values())
     return min(n for n, one in allowed.items() if one.e2e_s <= _AS_GOOD * least_s)
+
+
+def _enough(case: Case, counts: list[int]) -> int:
+    """The least with which next to no time is spent waiting for a slot."""
+    played = ((n, case.predictor.replayed(Fix.ENOUGH_SLOTS, slots=n)) for n in counts)
+    return next(
+        (n for n, one in played if one.slot_wait_s <= (_AS_GOOD - 1) * one.e2e_s), counts[-1]
+    )
 
 
 def _speedup(case: Case, fix: Fix, slots: int) -> float:

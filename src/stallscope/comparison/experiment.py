@@ -54,7 +54,7 @@ class Findings:
         winners = [v for v in variants if v.status is Status.RESULT and v.verdict is Verdict.FASTER]
         winner = _fastest(winners)
         outcome, sentence = self._hypothesis(variants)
-        said = [sentence, *_interactions(effects), *_best(winner, variants)]
+        said = [sentence, *_interactions(effects), *_best(winner, sentence)]
         failure = variants[0].failure
         return Experiment(
             run=name,
@@ -171,8 +171,8 @@ def _interactions(effects: Sequence[Effect]) -> Iterator[str]:
         )
 
 
-def _best(winner: VariantResult | None, variants: Sequence[VariantResult]) -> Iterator[str]:
-    if winner and winner.measured and len(variants) > 2:
+def _best(winner: VariantResult | None, said: str) -> Iterator[str]:
+    if winner and winner.measured and f": {winner.name} gives" not in said:
         yield f"The fastest result is {winner.name}, at {times(winner.measured)}."
 
 

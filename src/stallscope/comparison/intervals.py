@@ -14,7 +14,9 @@ from scipy.special import stdtrit
 from stallscope.analysis.series import Floats, Ints
 from stallscope.comparison.metrics import METRICS, Metric, Served
 
-_MOST_BLOCKS = 8
+LEAST_BLOCKS, _MOST_BLOCKS = 3, 8
+# What a run too short for blocks is taken to vary by: as much as on a shared machine.
+ASSUMED_SD = 0.1
 # Runs with about as many requests are cut at the same ones, so that their lengths cancel.
 _ABOUT_AS_MANY = 0.8
 # A machine's speed differs between runs by this many times what it does between blocks of one.
@@ -64,27 +66,29 @@ def contrast(
     within_sd = _within_sd(runs, metric, blocks)
     clock, spare = _clock(runs), len(runs) - len(groups)
     confounded = abs(each @ clock) > _CONFOUNDED * np.linalg.norm(each)
-    if spare >= (_SPARE_FOR_TREND if confounded and blocks is not None else 2):
-        trend = clock if confounded or spare >= _SPARE_FOR_TREND else None
-        centre, error, freedom, run_sd = _over_runs(values, member, each, trend, within_sd or 0.0)
-        centres = [centre]
-    elif blocks is None or within_sd is None:
-        return Estimate(raw)
-    else:
-        paces = _in_blocks(runs, METRICS["tpot_ms"])
-        paces = blocks if paces is None else paces
-        apart = values - (np.bincount(member, values) / np.bincount(member))[member]
-        # A deviation that so few runs show counts double.
-        seen_sd = 2 * math.sqrt(apart @ apart / max(spare, 1))
-        run_sd = math.hypot(within_sd, _WANDER * _scatter(paces), seen_sd)
-        error, freedom = run_sd * float(np.linalg.norm(each)), blocks.shape[1] - 1
-        drift = _drift(runs, paces, each) * (-1 if metric.more_is_better else 1)
-        centres = [raw, raw - drift]
-        if _are_paired(runs):
-            shared = min(len(run.served) for run in runs)
-            centres.append(each @ np.log([metric.value(r.served.part(0, shared)) for r in runs]))
-    half = _quantile(freedom, confidence) * max(error, _LEAST_ERROR)
-    return Estimate(raw, min(min(centres) - half, raw), max(max(centres) + half, raw), run_sd)
+    if spare >= (_SPARE_FOR_TREND if confounded else 2):
+        # Where the order balances a trend, fitting one only takes it out of the noise.
+        trends = [None, clock] if confounded else [clock if spare >= _SPARE_FOR_TREND else None]
+        fits = [_over_runs(values, member, each, t, within_sd or 0.0, confidence) for t in trends]
+        low, high = min(raw, *(fit[0] for fit in fits)), max(raw, *(fit[1] for fit in fits))
+        return Estimate(raw, low, high, fits[-1][2])
+    apart = values - (np.bincount(member, values) / np.bincount(member))[member]
+    # A deviation that so few runs show counts double.
+    seen_sd = 2 * math.sqrt(apart @ apart / max(spare, 1))
+    if blocks is None or within_sd is None:
+        run_sd = math.hypot(ASSUMED_SD, seen_sd)
+        half = _quantile(_MOST_BLOCKS - 1, confidence) * run_sd * float(np.linalg.norm(each))
+        return Estimate(raw, raw - half, raw + half, run_sd)
+    paces = _in_blocks(runs, METRICS["tpot_ms"])
+    paces = blocks if paces is None else paces
+    run_sd = math.hypot(within_sd, _WANDER * _scatter(paces), seen_sd)
+    centres = [raw, raw + _drift(runs, paces, each) * (1 if metric.more_is_better else -1)]
+    if _are_paired(runs):
+        shared = min(len(run.served) for run in runs)
+        centres.append(each @ np.log([metric.value(run.served.part(0, shared)) for run in runs]))
+    error = max(run_sd * float(np.linalg.norm(each)), _LEAST_ERROR)
+    half = _quantile(blocks.shape[1] - 1, confidence) * error
+    return Estimate(raw, float(min(centres) - half), float(max(centres) + half), run_sd)
 
 
 def between_runs(a: Sequence[float], b: Sequence[float], confidence: float) -> Estimate:
@@ -118,7 +122,7 @@ def _are_paired(runs: Sequence[Observation]) -> bool:
 def _in_blocks(runs: Sequence[Observation], metric: Metric) -> Floats | None:
     """A row for each run. Requests that ran together stay in one block."""
     rounds = min(len(run.served) // run.width for run in runs)
-    if (count := min(rounds, _MOST_BLOCKS)) < 2:
+    if (count := min(rounds, _MOST_BLOCKS)) < LEAST_BLOCKS:
         return None
     rows, paired = [], _are_paired(runs)
     for run in runs:
@@ -172,9 +176,14 @@ def _clock(runs: Sequence[Observation]) -> Floats:
 
 
 def _over_runs(
-    values: Floats, member: Ints, each: Floats, trend: Floats | None, least_sd: float
-) -> tuple[float, float, int, float]:
-    """The contrast, its error and degrees of freedom, and one run's deviation."""
+    values: Floats,
+    member: Ints,
+    each: Floats,
+    trend: Floats | None,
+    least_sd: float,
+    confidence: float,
+) -> tuple[float, float, float]:
+    """The bounds of the contrast, and one run's deviation."""
     design = np.eye(member.max() + 1)[member]
     weights = each @ design
     if trend is not None:
@@ -182,5 +191,6 @@ def _over_runs(
     inverse, freedom = np.linalg.pinv(design), len(values) - design.shape[1]
     left = values - design @ inverse @ values
     run_sd = max(math.sqrt(left @ left / freedom), least_sd)
-    error = run_sd * float(np.linalg.norm(weights @ inverse))
-    return float(weights @ inverse @ values), error, freedom, run_sd
+    error = max(run_sd * float(np.linalg.norm(weights @ inverse)), _LEAST_ERROR)
+    centre, half = float(weights @ inverse @ values), _quantile(freedom, confidence) * error
+    return centre - half, centre + half, run_sd

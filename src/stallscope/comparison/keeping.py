@@ -27,14 +27,15 @@ def is_settled(experiment: Experiment, rounds: int) -> bool:
     close = sum(other.speedup * _BEYOND_RESTARTS > best.speedup for other in timed) > 1
     if rounds == 1:
         return (low > _BEYOND_RESTARTS and not close) or high < 1 / _BEYOND_RESTARTS
-    return rounds % 2 == 0 and (low > 1 or all((m.high or 2) < _WORTH_HAVING for m in timed))
+    hopeless = all(measured.high and measured.high < _WORTH_HAVING for measured in timed)
+    return rounds % 2 == 0 and (hopeless or choose(experiment)[0] is not None)
 
 
 def choose(experiment: Experiment) -> tuple[str | None, dict[str, str]]:
     """The variant to keep, if any, and the reason for each one's fate."""
     cases = {variant.name: _case_for(variant) for variant in experiment.variants[1:]}
     fit = [v for v in experiment.variants[1:] if cases[v.name][0]]
-    chosen = max(fit, key=_merit).name if fit else None
+    chosen = _best(fit) if fit else None
     return chosen, {
         name: "another value did better" if helps and name != chosen else reason
         for name, (helps, reason) in cases.items()
@@ -67,6 +68,13 @@ def _within_slo(comparison: Comparison) -> tuple[float, float]:
     return sum(a for a, _ in shares) / len(shares), sum(b for _, b in shares) / len(shares)
 
 
-def _merit(variant: VariantResult) -> tuple[float, float]:
-    (comparison,) = variant.comparisons.values()
-    return round(_within_slo(comparison)[1] / _SLO_SLACK), -comparison.metrics["e2e_ms"].ratio
+def _best(variants: list[VariantResult]) -> str:
+    """By the SLO, then by whole requests, and where those are alike by the first token."""
+    left = {v.name: comparison for v in variants for comparison in v.comparisons.values()}
+    most = max(_within_slo(comparison)[1] for comparison in left.values())
+    left = {name: c for name, c in left.items() if _within_slo(c)[1] >= most - _SLO_SLACK}
+    least = min(comparison.metrics["e2e_ms"].ratio for comparison in left.values())
+    left = {
+        name: c for name, c in left.items() if c.metrics["e2e_ms"].ratio <= least * (1 + c.margin)
+    }
+    return min(left, key=lambda name: left[name].metrics["ttft_ms"].ratio)

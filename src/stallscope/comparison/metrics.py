@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from stallscope.analysis.requests import Requests
-from stallscope.analysis.series import Floats
+from stallscope.analysis.series import Floats, ratio
 from stallscope.errors import InputError
 
 _TAIL = 0.01
@@ -25,14 +25,16 @@ class Served:
     prompt_tokens: Floats
 
     @classmethod
-    def of(cls, ok: Requests) -> "Served":
+    def of(cls, ok: Requests, closed_loop: bool) -> "Served":
         order = np.argsort(ok.scheduled_s, kind="stable")
         due_s = ok.scheduled_s[order]
+        lasted_s, e2e_s = np.diff(due_s, append=ok.last_s.max(initial=0)), ok.last_s[order] - due_s
         return cls(
-            lasted_s=np.diff(due_s, append=ok.last_s.max(initial=0)),
+            # A stream is always in some request, so those share out a closed loop's time.
+            lasted_s=e2e_s * ratio(lasted_s.sum(), e2e_s.sum()) if closed_loop else lasted_s,
             ttft_ms=1000 * (ok.first_s[order] - due_s),
             tpot_ms=1000 * ok.tpot_s[order],
-            e2e_ms=1000 * (ok.last_s[order] - due_s),
+            e2e_ms=1000 * e2e_s,
             longest_gap_ms=1000 * ok.longest_gap_s[order],
             tokens=ok.tokens[order],
             prompt_tokens=ok.prompt_tokens[order],

@@ -15,7 +15,7 @@ class Verdict(StrEnum):
 
 
 class Ratio(msgspec.Struct, frozen=True):
-    """B over A. The bounds are None where the runs do not show how much the figure varies."""
+    """B over A. Memory has no bounds unless there are several runs."""
 
     ratio: float
     low: float | None

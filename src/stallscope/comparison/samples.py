@@ -52,7 +52,7 @@ def sample_run(run: Run, name: str) -> RunSample:
         ok = load.where(load.stage == number)
         stages.append(
             StageSample(
-                served=Served.of(ok),
+                served=Served.of(ok, stage.closed_loop),
                 at_s=started_s + (float(np.mean(ok.span_s)) if len(ok) else 0.0),
                 width=(stage.concurrency or 1) if stage.closed_loop else 1,
                 stage=stage,

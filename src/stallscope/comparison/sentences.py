@@ -40,11 +40,7 @@ def summary(
         return f"B is {verdict} {faster or slower}; the other loads show no clear change."
     needed = max(stage.runs_needed or 0 for stage in stages)
     remedy = f"About {needed} runs a side, in turns, would settle it."
-    if metrics[name].low is None:
-        remedy = (
-            f"These runs are too short to show the noise: take {needed} or more a side, or longer."
-        )
-    elif needed > _HOPELESS_RUNS:
+    if needed > _HOPELESS_RUNS:
         remedy += " A wider margin, longer runs or a quieter machine need fewer."
     return f"Inconclusive: {overall}, neither a clear change nor within {margin}. {remedy}"
 

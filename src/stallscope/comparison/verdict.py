@@ -5,6 +5,7 @@ from statistics import geometric_mean
 
 from stallscope.comparison import sentences
 from stallscope.comparison.conditions import Difference, differences
+from stallscope.comparison.intervals import ASSUMED_SD, LEAST_BLOCKS
 from stallscope.comparison.metrics import Criterion, mean
 from stallscope.comparison.results import BudgetMove, Comparison, Ratio, StageComparison, Verdict
 from stallscope.comparison.samples import RunSample, StageSample
@@ -139,6 +140,11 @@ def _warnings(
             "One run a side cannot show the variation between restarts; the intervals come from "
             "blocks of these runs. `stallscope experiment` measures that too."
         )
+        if any(len(s.served) < LEAST_BLOCKS * s.width for run in (*a, *b) for s in run.stages):
+            yield (
+                f"A stage with under {LEAST_BLOCKS} requests a stream is too short to show its "
+                f"noise, so {ASSUMED_SD:.0%} is assumed."
+            )
     elif not _are_interleaved(a, b):
         yield "One side ran wholly before the other, so the intervals allow for a drift."
     if others := [difference.name for difference in differing if not difference.intended]:

@@ -137,3 +137,8 @@ def shown(command: Sequence[str]) -> str:
         )
         for word in without_secrets(command)
     )
+
+
+def describe(change: Change) -> str:
+    set_words = shown([*(f"{name}={value}" for name, value in change.env.items()), *change.flags])
+    return set_words or f"without {change.drop[0]}"

@@ -190,10 +190,16 @@ def _levels(name: str, table: _Table, command: Sequence[str]) -> list[Level]:
         if (_VALUE in repr(own)) != bool(factor.values) or (factor.values and factor.levels):
             raise InputError(f"values go with {_VALUE} in the other keys, and without levels")
         tables = {f"{name}={_spelled(v)}": _with_value(own, _spelled(v)) for v in factor.values}
-        tables |= {f"{name}={n}": own | plain_keys(t) for n, t in enumerate(factor.levels, 1)}
-        return [
-            _level(name, label, table, command) for label, table in (tables or {name: own}).items()
-        ]
+        levels = [_level(name, label, table, command) for label, table in tables.items()]
+        for number, table in enumerate(factor.levels, 1):
+            level = _level(name, f"{name}={number}", own | plain_keys(table), command)
+            # A variable's value may be a secret.
+            if level.change != Change() and "${" not in repr([own, table]):
+                label = commands.describe(level.change)
+                taken = any(other.label == label for other in levels)
+                level = level if taken else dataclasses.replace(level, label=label)
+            levels.append(level)
+        return levels or [_level(name, name, own, command)]
 
 
 def _with_value(table: _Table, value: str) -> _Table:

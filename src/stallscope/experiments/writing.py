@@ -8,15 +8,10 @@ from typing import Any
 import tomli_w
 
 from stallscope.causes.results import Remedy
-from stallscope.experiments.commands import shown, without_secrets
+from stallscope.experiments.commands import describe, shown, without_secrets
 from stallscope.experiments.plan import Level, Plan
 from stallscope.load.options import Load
 from stallscope.run.experiment import Change
-
-
-def describe(change: Change) -> str:
-    set_words = shown([*(f"{name}={value}" for name, value in change.env.items()), *change.flags])
-    return set_words or f"without {change.drop[0]}"
 
 
 def levels_of(remedy: Remedy) -> list[Level]:

@@ -15,11 +15,14 @@ from stallscope.comparison.experiment_results import (
     Status,
     VariantResult,
 )
+from stallscope.comparison.results import Verdict
 from stallscope.comparison.sentences import times
 from stallscope.report import comparison
 from stallscope.report.document import Document
 from stallscope.report.sheets import Section, Sheet
+from stallscope.run.experiment import Standing
 
+_FEW_VARIANTS = 4
 _KINDS = {"alone": "alone", "after-others": "added to the others", "interaction": "interaction"}
 _ENDINGS = {
     "nothing-left": "Nothing is left that a setting would fix.",
@@ -30,11 +33,13 @@ _ENDINGS = {
 
 def document(result: Experiment) -> Document:
     rows = [
-        (v.name, str(v.trials), v.status, _speed(v), v.verdict or "-", _answers(v))
+        (v.name, str(v.trials), v.status, _speed(v), v.verdict or "-", *_checked(v))
         for v in result.variants
     ]
-    headings = ("Variant", "Trials", "Status", f"Speedup in {result.metric}", "Verdict", "Answers")
-    notes = [line for variant in result.variants for line in _notes(variant)]
+    speedup = f"Speedup in {result.metric}"
+    headings = ("Variant", "Trials", "Status", speedup, "Verdict", "Settings", "Answers")
+    few = len(result.variants) <= _FEW_VARIANTS
+    notes = [line for variant in result.variants for line in _notes(variant, few)]
     sections = [Section(f"Hypothesis: {result.hypothesis}", Sheet(headings, rows), notes)]
     if result.effects:
         sheet = Sheet(("Effect", "Load", "Speedup", ""), list(map(_effect, result.effects)))
@@ -107,19 +112,19 @@ def _speed(variant: VariantResult) -> str:
     return "at most " * (variant.status is Status.BOUND) + times(variant.measured)
 
 
-def _answers(variant: VariantResult) -> str:
-    return variant.correctness.status if variant.correctness else "-"
+def _checked(variant: VariantResult) -> tuple[str, str]:
+    """The setting that is least certain speaks for all."""
+    standing = max((c.standing for c in variant.checks), key=list(Standing).index, default="-")
+    return standing, variant.correctness.status if variant.correctness else "-"
 
 
-def _notes(variant: VariantResult) -> Iterator[str]:
+def _notes(variant: VariantResult, in_full: bool) -> Iterator[str]:
     if variant.reason:
-        yield f"{variant.name}: {variant.reason}."
-    if variant.status is Status.RESULT:
-        for check in variant.checks:
-            yield f"{variant.name}: {check.setting} is {check.standing}; {check.evidence}."
-        for found in variant.comparisons.values():
-            if found.summary.startswith("A trade-off") or found.runs_needed:
-                yield f"{variant.name}: {found.summary}"
+        yield f"{variant.name}: {variant.reason.rstrip('.')}."
+    for workload, found in variant.comparisons.items() if variant.measured else ():
+        if found.verdict is Verdict.INCONCLUSIVE and (in_full or not found.runs_needed):
+            where = f", {workload}" * (len(variant.comparisons) > 1)
+            yield f"{variant.name}{where}: {found.summary}"
 
 
 def _effect(effect: Effect) -> tuple[str, ...]:

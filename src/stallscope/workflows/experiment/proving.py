@@ -13,9 +13,10 @@ from stallscope.causes.verdict import Examination
 from stallscope.comparison import keeping
 from stallscope.comparison.experiment_results import Experiment, Proof, ProofStep
 from stallscope.comparison.metrics import Criterion
+from stallscope.comparison.results import Comparison, Verdict
 from stallscope.comparison.verdict import compare_sides
 from stallscope.experiments.commands import shown
-from stallscope.experiments.plan import Plan
+from stallscope.experiments.plan import Level, Plan
 from stallscope.experiments.writing import write_plan
 from stallscope.run.experiment import BASELINE, Answer, Change, Trial, write_trial
 from stallscope.run.reader import read_run
@@ -58,18 +59,39 @@ class Prover:
                     ending = "out-of-time"
                     break
                 self._test(remedy)
+            self._confirm()
         except KeyboardInterrupt:
             ending = "interrupted"
-        before, after = ([*map(self._archive.sample, h.runs)] for h in (self._first, self._best))
-        changed = self._best is not self._first
         return Proof(
             steps=tuple(self._steps),
             command=shown(self._best.subject.command),
             ending=ending,
             seconds=time.monotonic() - self._started,
-            comparison=compare_sides(before, after, Criterion(), ["setting"]) if changed else None,
-            after=after[-1].diagnosis,
+            comparison=self._before_and_after(),
+            after=self._latest(),
         )
+
+    def _before_and_after(self) -> Comparison | None:
+        if self._best is self._first:
+            return None
+        before, after = ([*map(self._archive.sample, h.runs)] for h in (self._first, self._best))
+        return compare_sides(before, after, Criterion(), ["setting"])
+
+    def _confirm(self) -> None:
+        """After several steps the first runs are old, and the machine may have drifted since."""
+        so_far, first, best = self._before_and_after(), self._first, self._best
+        several = sum(step.kept for step in self._steps) > 1
+        if so_far and several and so_far.verdict is Verdict.INCONCLUSIVE and self._has_time_for(3):
+            self._announce("Comparing with the first command again")
+            level = Level("before", "before", command=first.subject.command)
+            plan = best.subject.plan_for(Remedy("before", (), 1.0), self._latest())
+            directory = self._directory / "before-and-after"
+            trials = self._conduct(replace(plan, factors=[[level]], repeats=2), directory)[1]
+            self._first = _with_runs(first, directory, trials, level.label)
+            self._best = _with_runs(best, directory, trials, BASELINE)
+
+    def _latest(self) -> Diagnosis:
+        return self._archive.sample(self._best.runs[-1]).diagnosis
 
     def _has_time_for(self, trials: int) -> bool:
         return time.monotonic() + trials * self._best.trial_s <= self._deadline
@@ -95,12 +117,12 @@ class Prover:
 
     def _test(self, remedy: Remedy) -> None:
         best, number = self._best, len({step.run for step in self._steps}) + 1
-        diagnosis: Diagnosis = self._archive.sample(best.runs[-1]).diagnosis
-        plan = replace(best.subject.plan_for(remedy, diagnosis), repeats=_MOST_ROUNDS)
+        plan = replace(best.subject.plan_for(remedy, self._latest()), repeats=_MOST_ROUNDS)
         self._tried |= {tuple(sorted(variant.command)) for variant in plan.variants()}
         directory = self._directory / f"{number}-{remedy.cause}"
         self._announce(f"Testing {remedy.cause}, predicted at {remedy.predicted_speedup:.2f}x")
         result, trials = self._conduct(plan, directory)
+        write_plan(plan, directory / "plan.toml")
         chosen, reasons = keeping.choose(result)
         self._steps += [
             ProofStep(
@@ -127,7 +149,6 @@ class Prover:
         best, manifest = self._best, plan.manifest()
         conductor = Conductor(plan, directory, self._client, self._announce)
         with opened(directory, manifest):
-            write_plan(plan, directory / "plan.toml")
             runs = {WORKLOAD: os.path.relpath(best.runs[-1], directory)}
             first = Trial(
                 variant=BASELINE, repeat=1, seconds=best.trial_s, runs=runs, answers=best.answers
@@ -142,6 +163,8 @@ class Prover:
 
 def _with_runs(holder: Holder, directory: Path, trials: list[Trial], variant: str) -> Holder:
     own = [trial for trial in trials if trial.variant == variant and not trial.failure]
+    if not own:
+        return holder
     runs = [Path(os.path.normpath(directory / trial.runs[WORKLOAD])) for trial in own]
     return replace(
         holder,
