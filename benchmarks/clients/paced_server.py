@@ -1,6 +1,7 @@
 """Streams vLLM-shaped chunks on a fixed beat, and keeps its own record of each request.
 
-`GET /record` returns the record so far and clears it.
+`GET /record` returns the record so far and clears it. A step takes the longer of `--host-ms` and
+`--device-ms`, and `--drift` lengthens it by that share each second.
 """
 
 import argparse
@@ -40,8 +41,8 @@ _CHAT, _TEXT = token_and_last(delta={"content": " word"}), token_and_last(text="
 
 
 class Handler(asyncio.Protocol):
-    def __init__(self, record):
-        self._record = record
+    def __init__(self, record, pace):
+        self._record, self._pace = record, pace
         self._parser = httptools.HttpRequestParser(self)
 
     def connection_made(self, transport):
@@ -63,7 +64,8 @@ class Handler(asyncio.Protocol):
             self._token, self._last = _CHAT if "messages" in body else _TEXT
             self._arrived_s = time.monotonic()
             self._transport.write(_HEAD)
-            asyncio.get_running_loop().call_later(FIRST_S, self._send)
+            self._stretch = self._pace()
+            asyncio.get_running_loop().call_later(FIRST_S * self._stretch, self._send)
         elif self._path == b"/record":
             self._reply(200, self._record)
             self._record.clear()
@@ -80,7 +82,7 @@ class Handler(asyncio.Protocol):
         self._left -= 1
         if self._left:
             self._transport.write(self._token)
-            due_s = self._first_s + (self._tokens - self._left) * GAP_S
+            due_s = self._first_s + (self._tokens - self._left) * GAP_S * self._stretch
             asyncio.get_running_loop().call_later(max(due_s - now_s, 0.001), self._send)
             return
         counts = {"prompt_tokens": 32, "completion_tokens": self._tokens}
@@ -98,9 +100,17 @@ async def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--host")
     parser.add_argument("--port", type=int)
-    options, record = parser.parse_args(), []
+    parser.add_argument("--host-ms", type=float, default=1000 * GAP_S)
+    parser.add_argument("--device-ms", type=float, default=0)
+    parser.add_argument("--drift", type=float, default=0)
+    options, record, started_s = parser.parse_args(), [], time.monotonic()
+
+    def pace():
+        step_s = max(options.host_ms, options.device_ms) / 1000
+        return step_s / GAP_S * (1 + options.drift * (time.monotonic() - started_s))
+
     server = await asyncio.get_running_loop().create_server(
-        lambda: Handler(record), options.host, options.port, backlog=4096
+        lambda: Handler(record, pace), options.host, options.port, backlog=4096
     )
     await server.serve_forever()
 

@@ -25,6 +25,8 @@ _LEAST_ERROR = 0.001
 # A trend is followed across this many times the length of a run, or the usual pause between two.
 _TREND_REACH, _LONGEST_PAUSE = 10.0, 3.0
 _TREND_CONFIDENCE = 0.95
+# It need not go on as straight as it was seen.
+_TREND_DOUBT = 1.5
 _CONFOUNDED = 0.3
 # A trend is fitted to the runs if there are this many beyond one for each group.
 _SPARE_FOR_TREND = 4
@@ -82,10 +84,8 @@ def contrast(
     paces = _in_blocks(runs, METRICS["tpot_ms"])
     paces = blocks if paces is None else paces
     run_sd = math.hypot(within_sd, _WANDER * _scatter(paces), seen_sd)
-    centres = [raw, raw + _drift(runs, paces, each) * (1 if metric.more_is_better else -1)]
-    if _are_paired(runs):
-        shared = min(len(run.served) for run in runs)
-        centres.append(each @ np.log([metric.value(run.served.part(0, shared)) for run in runs]))
+    drift = _TREND_DOUBT * _drift(runs, paces, each)
+    centres = [raw, raw + (drift if metric.more_is_better else -drift)]
     error = max(run_sd * float(np.linalg.norm(each)), _LEAST_ERROR)
     half = _quantile(blocks.shape[1] - 1, confidence) * error
     return Estimate(raw, float(min(centres) - half), float(max(centres) + half), run_sd)
@@ -114,7 +114,7 @@ def _quantile(freedom: int, confidence: float) -> float:
     return float(stdtrit(freedom, (1 + confidence) / 2))
 
 
-def _are_paired(runs: Sequence[Observation]) -> bool:
+def are_paired(runs: Sequence[Observation]) -> bool:
     counts = [len(run.served) for run in runs]
     return min(counts) >= _ABOUT_AS_MANY * max(counts)
 
@@ -124,7 +124,7 @@ def _in_blocks(runs: Sequence[Observation], metric: Metric) -> Floats | None:
     rounds = min(len(run.served) // run.width for run in runs)
     if (count := min(rounds, _MOST_BLOCKS)) < LEAST_BLOCKS:
         return None
-    rows, paired = [], _are_paired(runs)
+    rows, paired = [], are_paired(runs)
     for run in runs:
         taken = rounds if paired else len(run.served) // run.width
         edges = np.linspace(0, taken, count + 1).round().astype(int) * run.width

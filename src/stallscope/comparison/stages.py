@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean, geometric_mean
 
-from stallscope.comparison.intervals import Estimate, between_runs, contrast, runs_for
+import numpy as np
+
+from stallscope.comparison.intervals import Estimate, are_paired, between_runs, contrast, runs_for
 from stallscope.comparison.metrics import METRICS, Criterion
 from stallscope.comparison.results import Ratio, StageComparison, Verdict
 from stallscope.comparison.samples import MEMORY, RunSample, StageSample
@@ -31,7 +34,7 @@ def matching_stages(sides: Sequence[Sequence[RunSample]]) -> list[list[list[Stag
         raise InputError("the runs have no load level in common")
     matched = []
     for column in columns:
-        samples = iter(column)
+        samples = iter(_with_the_same_requests(column))
         matched.append([[next(samples) for _ in side] for side in sides])
     return matched
 
@@ -83,6 +86,14 @@ def judge(metric: str, ratio: Ratio | None, margin: float) -> Verdict:
 def ratio_of(estimate: Estimate, a: float) -> Ratio:
     low, high = (None if log is None else math.exp(log) for log in (estimate.low, estimate.high))
     return Ratio(math.exp(estimate.value), low, high, a, a * math.exp(estimate.value))
+
+
+def _with_the_same_requests(samples: list[StageSample]) -> list[StageSample]:
+    """In a fixed time the faster side gets further, and with mixed lengths that would skew it."""
+    shared = min(len(sample.served) for sample in samples)
+    if not (shared and are_paired(samples) and np.ptp(samples[0].served.tokens)):
+        return samples
+    return [replace(sample, served=sample.served.part(0, shared)) for sample in samples]
 
 
 def _runs_needed(estimate: Estimate, margin: float, confidence: float, have: int) -> int:
