@@ -43,6 +43,8 @@ class MockServer(ThreadingHTTPServer):
         self.orders = {}
         self.first_s, self.gap_s = 0.02, 0.002
         self.gzip = False
+        # What an answer that is not streamed gives its one token, if anything.
+        self.logprob = None
         # Closes after each reply, without having said so.
         self.closes = False
         # Replaces the normal answer: takes the request's number and yields the stream's bytes.
@@ -111,6 +113,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(401, {"error": {"message": f"bad key {self.headers['Authorization']}"}})
         elif server.models and body["model"] not in server.models:
             self._reply(404, {"error": {"message": "The model does not exist."}})
+        elif not body.get("stream"):
+            logprobs = {"tokens": ["x"], "top_logprobs": [{"x": server.logprob}]}
+            self._reply(200, {"choices": [{"logprobs": logprobs if server.logprob else None}]})
         elif server.script:
             self._stream(server.script(number))
         else:

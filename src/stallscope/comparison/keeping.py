@@ -3,6 +3,7 @@
 from stallscope.causes.results import Diagnosis, Remedy
 from stallscope.comparison.experiment_results import Experiment, Status, VariantResult
 from stallscope.comparison.results import Comparison, Verdict
+from stallscope.comparison.sentences import change
 from stallscope.comparison.stages import judge
 
 # Starts of one command were not seen to differ by so much, so one of each is proof.
@@ -56,11 +57,17 @@ def _case_for(variant: VariantResult) -> tuple[bool, str]:
     if variant.verdict is Verdict.FASTER and comparison.metric == "e2e_ms":
         return True, "faster"
     if comparison.regression:
-        return False, "slower" if variant.verdict is Verdict.SLOWER else "slower at some load"
+        return False, f"slower at some load{_consolation(comparison)}"
     first = judge("ttft_ms", comparison.metrics.get("ttft_ms"), comparison.margin)
     if first is Verdict.FASTER and comparison.metrics["e2e_ms"].ratio <= 1 + comparison.margin:
         return True, "the first token comes sooner, and whole requests seem no slower"
     return False, "no gain was shown"
+
+
+def _consolation(comparison: Comparison) -> str:
+    name, found = "output_tokens_per_s", comparison.metrics.get("output_tokens_per_s")
+    better = found and judge(name, found, comparison.margin) is Verdict.FASTER
+    return f", though its throughput is {change(found)}" if found and better else ""
 
 
 def _within_slo(comparison: Comparison) -> tuple[float, float]:

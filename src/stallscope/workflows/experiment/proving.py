@@ -19,7 +19,9 @@ from stallscope.experiments.commands import shown
 from stallscope.experiments.plan import Level, Plan
 from stallscope.experiments.writing import write_plan
 from stallscope.run.experiment import BASELINE, Answer, Change, Trial, write_trial
+from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
+from stallscope.run.watch import replace_file
 from stallscope.workflows.experiment.conducting import Announce, Archive, Conductor, opened
 from stallscope.workflows.experiment.remedies import WORKLOAD, Subject
 from stallscope.workflows.experiment.trial import Client
@@ -157,6 +159,9 @@ class Prover:
             for rounds in conductor.rounds():
                 settled = keeping.is_settled(self._archive.judge(directory), rounds)
                 if settled or not self._has_time_for(len(manifest.variants)):
+                    replace_file(
+                        directory / MANIFEST_FILE, replace(plan, repeats=rounds).manifest()
+                    )
                     break
         return self._archive.judge(directory), conductor.trials
 

@@ -1,0 +1,52 @@
+"""`experiment` and `--prove` on real llama.cpp."""
+
+import shutil
+from pathlib import Path
+
+import gguf
+import pytest
+import tomli_w
+
+from stallscope import experiment
+from stallscope.lab.downloads import fetch_gguf, fetch_llama_server
+from stallscope.lab.processes import spare_cpu
+from stallscope.lab.servers import free_port
+from support import stallscope
+
+pytestmark = pytest.mark.llama
+
+
+def server(*flags):
+    port = free_port()
+    command = [fetch_llama_server(), "-m", fetch_gguf(), "--offline", "--port", port, *flags]
+    return f"127.0.0.1:{port}", list(map(str, command))
+
+
+def test_damaged_weights_are_rejected_and_a_restart_passes():
+    model = gguf.GGUFReader(shutil.copy(fetch_gguf(), "damaged.gguf"), "r+")
+    next(t for t in model.tensors if t.name == "blk.12.ffn_down.weight").data[:] = 0
+    url, command = server("-c", 1024, "-np", 2, "-t", 2)
+    plan = {
+        "hypothesis": "Neither changes anything",
+        "predicted_speedup": 1,
+        "repeats": 1,
+        "server": {"url": url, "command": command},
+        "workloads": {"short": {"requests": 1, "endpoint": "completions", "output_tokens": 2}},
+        "factors": {"model": {"levels": [{"flags": "-np 2"}, {"flags": "-m damaged.gguf"}]}},
+    }
+    Path("plan.toml").write_text(tomli_w.dumps(plan))
+    _, restarted, damaged = experiment("plan.toml", html=False).variants
+    assert (restarted.status, restarted.correctness.status) == ("result", "passed")
+    assert set(restarted.correctness.parts) == {"prefill", "decode", "batch"}
+    assert restarted.checks[0].standing == "confirmed"
+    assert damaged.status == "wrong"
+
+
+def test_too_many_threads_are_found_fixed_and_proved():
+    url, command = server("-c", 1024, "-np", 1, "-t", 24)
+    load = "--requests 6 --warmup 1 --input-tokens 2 --output-tokens 4 --endpoint completions"
+    pinned = ["taskset", "-c", spare_cpu(), *command]
+    done = stallscope("diagnose", url, *load.split(), "--prove", "--out", "run", "--", *pinned)
+    assert done.returncode == 0, done.stderr
+    assert "--threads 1" in done.stdout.split("The command to use")[1]
+    assert "The command to use" in Path("run/report.html").read_text()
