@@ -6,8 +6,10 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/stallscope demo
 
+# The real engine has the machine to itself.
 test: .venv/.installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 -m 'not llama and not vllm'
+	$(BIN)/pytest -m llama
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -53,3 +53,8 @@ def test_drafts_that_cannot_be_weighed_are_not_ruled_out(stored):
 def test_a_finding_says_what_happened(stored, seed, evidence):
     run = stored / f"vllm-gpu-{seed}" / "run"
     assert evidence in analyse(run, html=False).findings[0].evidence
+
+
+def test_the_url_alone_shows_how_many_choices_the_others_ask_for(stored):
+    run = at_each_level(read_run(stored / "vllm-gpu-88" / "run"))[URL]
+    assert "n=11 on average" in Examination(run, "").diagnose().findings[0].evidence

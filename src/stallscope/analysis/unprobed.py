@@ -19,9 +19,9 @@ _LEFT_WITH_GRAPH = 0.1
 
 
 def with_estimates(
-    timeline: Timeline, server: Server, sent: Requests, metrics: Metrics, neighbours: GpuNeighbours
+    timeline: Timeline, server: Server, metrics: Metrics, neighbours: GpuNeighbours
 ) -> Timeline:
-    if heavy_choices(sent, metrics):
+    if heavy_choices(timeline.requests, metrics):
         timeline = timeline.relabelled(Activity.OTHERS_PREFILL, Activity.HEAVY_SAMPLING, 1.0)
     host = timeline.host
     if not host or host.gpu_busy_s is None:
@@ -47,6 +47,7 @@ def runs_eagerly(server: Server) -> bool:
 def heavy_choices(sent: Requests, metrics: Metrics) -> float | None:
     """The mean `n` of other clients, if that and not their prompts' length sets them apart.
 
+    `sent` is the load alone, since the metrics span neither the warm-up nor the probes.
     The engine counts a prompt once for each choice, so their requests look like long prompts.
     """
     requests = metrics.gained(f"{Signal.CHOICES}.count") - sent.ok.sum()

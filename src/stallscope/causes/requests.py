@@ -99,7 +99,7 @@ def kv_preemption(case: Case) -> Suspect | None:
 
 
 def _heavy_sampling_from_outside(case: Case) -> Suspect | None:
-    if not (choices := heavy_choices(case.sent, case.metrics)):
+    if not (choices := heavy_choices(case.timeline.requests, case.metrics)):
         return None
     stood_s = case.timeline.seconds[Activity.HEAVY_SAMPLING].sum()
     return Suspect(

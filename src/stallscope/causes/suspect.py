@@ -9,7 +9,6 @@ from stallscope.analysis.gpus import GpuNeighbours
 from stallscope.analysis.inside.engine import Inside
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.replay import Fix
-from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import Floats
 from stallscope.analysis.timeline import Timeline
 from stallscope.analysis.waste import Waste
@@ -20,8 +19,6 @@ from stallscope.run.reader import Run
 @dataclass(frozen=True)
 class Case:
     run: Run
-    # With the warm-up and the probes, which the timeline lacks.
-    sent: Requests
     timeline: Timeline
     metrics: Metrics
     predictor: Predictor

@@ -137,11 +137,11 @@ class Examination:
             )
             timeline = replace(timeline, buffered_s=held_s)
         else:
-            timeline = with_estimates(timeline, run.manifest.server, sent, metrics, neighbours)
+            timeline = with_estimates(timeline, run.manifest.server, metrics, neighbours)
         timeline, waste = find_waste(run, timeline, sent, metrics, inside)
         predictor = Predictor(timeline, run.manifest.workload)
         advice = engine_named(run.manifest.server.engine).advice
-        case = Case(run, sent, timeline, metrics, predictor, advice, neighbours, inside, waste)
+        case = Case(run, timeline, metrics, predictor, advice, neighbours, inside, waste)
         return case, unused
 
     def _error(self, any_ok: bool) -> str | None:
