@@ -169,7 +169,8 @@ def test_any_value_anywhere_gives_a_schedule_or_a_message(place, value):
 
 def test_a_written_plan_reads_back_and_holds_no_secret(monkeypatch):
     command = "llama-server --api-key hush-hush --chat-template '$${x} y'"
-    first = plan(TOP + f'[server]\nurl = "127.0.0.1:1"\ncommand = "{command}"\n' + FACTOR)
+    load = """[workloads.w]\nextra_body = '{"stop": null}'\n"""
+    first = plan(TOP + f'[server]\nurl = "127.0.0.1:1"\ncommand = "{command}"\n' + FACTOR + load)
     write_plan(first, Path("again.toml"))
     assert "hush" not in Path("again.toml").read_text() + str(first.manifest())
     monkeypatch.setenv("SECRET_1", "hush-hush")

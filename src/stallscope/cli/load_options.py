@@ -6,11 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import msgspec
 from typer import Option
 
 from stallscope.errors import InputError
-from stallscope.load.options import Load
+from stallscope.load.options import Load, parse_extra_body
 
 
 class _Option(NamedTuple):
@@ -82,10 +81,11 @@ def parameters() -> list[inspect.Parameter]:
 
 
 def make_load(given: dict[str, Any]) -> Load:
+    body = given["extra_body"]
     parsed: dict[str, Any] = {
         "concurrency": _numbers("concurrency", given["concurrency"], int),
         "rate": _numbers("rate", given["rate"], float),
-        "extra_body": _object(given["extra_body"]),
+        "extra_body": None if body is None else parse_extra_body(body),
     }
     return Load(**given | parsed)
 
@@ -95,10 +95,3 @@ def _numbers(option: str, text: str | None, number: Callable[[str], float]) -> l
         return None if text is None else [number(part) for part in text.split(",")]
     except ValueError as error:
         raise InputError(f"--{option} takes numbers such as 4 or 1,2,4, not {text!r}") from error
-
-
-def _object(text: str | None) -> dict[str, Any] | None:
-    try:
-        return None if text is None else msgspec.json.decode(text, type=dict[str, Any])
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"--extra-body must be a JSON object: {error}") from error

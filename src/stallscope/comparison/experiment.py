@@ -55,7 +55,11 @@ class Findings:
         winner = _fastest(winners)
         outcome, sentence = self._hypothesis(variants)
         said = [sentence, *_interactions(effects), *_best(winner, sentence)]
-        failure = variants[0].failure
+        fatal = (
+            f"{v.name} failed: {v.failure.reason}"
+            for v in variants
+            if v.failure and v.failure.stops_experiment(v.name)
+        )
         return Experiment(
             run=name,
             hypothesis=manifest.hypothesis,
@@ -65,7 +69,7 @@ class Findings:
             summary=" ".join(said),
             winner=winner.name if winner else None,
             complete=manifest.is_done_by(self._trials),
-            error=f"the baseline failed: {failure.reason}" if failure else None,
+            error=next(fatal, None),
             variants=variants,
             effects=effects,
             warnings=tuple(_warnings(variants)),

@@ -1,5 +1,7 @@
 """Which of an experiment's changes `--prove` keeps, and when it has seen enough."""
 
+from collections.abc import Collection
+
 from stallscope.causes.results import Diagnosis, Remedy
 from stallscope.comparison.experiment_results import Experiment, Status, VariantResult
 from stallscope.comparison.results import Comparison, Verdict
@@ -18,7 +20,7 @@ def is_wanted(remedy: Remedy, diagnosis: Diagnosis) -> bool:
     return remedy.metric == "e2e_ms" or bool(slo and not slo.met and "chunk_gap" in slo.limits_ms)
 
 
-def is_settled(experiment: Experiment, rounds: int) -> bool:
+def is_settled(experiment: Experiment, cured: Collection[str], rounds: int) -> bool:
     timed = [v.measured for v in experiment.variants[1:] if v.measured]
     if not timed:
         return True
@@ -29,12 +31,15 @@ def is_settled(experiment: Experiment, rounds: int) -> bool:
     if rounds == 1:
         return (low > _BEYOND_RESTARTS and not close) or high < 1 / _BEYOND_RESTARTS
     hopeless = all(measured.high and measured.high < _WORTH_HAVING for measured in timed)
-    return rounds % 2 == 0 and (hopeless or choose(experiment)[0] is not None)
+    return rounds % 2 == 0 and (hopeless or choose(experiment, cured)[0] is not None)
 
 
-def choose(experiment: Experiment) -> tuple[str | None, dict[str, str]]:
-    """The variant to keep, if any, and the reason for each one's fate."""
-    cases = {variant.name: _case_for(variant) for variant in experiment.variants[1:]}
+def choose(experiment: Experiment, cured: Collection[str]) -> tuple[str | None, dict[str, str]]:
+    """The variant to keep, if any, and the reason for each one's fate.
+
+    `cured` are the variants in none of whose runs the cause was found again.
+    """
+    cases = {v.name: _case_for(v, v.name in cured) for v in experiment.variants[1:]}
     fit = [v for v in experiment.variants[1:] if cases[v.name][0]]
     chosen = _best(fit) if fit else None
     return chosen, {
@@ -43,7 +48,7 @@ def choose(experiment: Experiment) -> tuple[str | None, dict[str, str]]:
     }
 
 
-def _case_for(variant: VariantResult) -> tuple[bool, str]:
+def _case_for(variant: VariantResult, cured: bool) -> tuple[bool, str]:
     if variant.status is not Status.RESULT or not variant.measured:
         return False, variant.reason or "it did not run"
     (comparison,) = variant.comparisons.values()
@@ -61,6 +66,9 @@ def _case_for(variant: VariantResult) -> tuple[bool, str]:
     first = judge("ttft_ms", comparison.metrics.get("ttft_ms"), comparison.margin)
     if first is Verdict.FASTER and comparison.metrics["e2e_ms"].ratio <= 1 + comparison.margin:
         return True, "the first token comes sooner, and whole requests seem no slower"
+    # The diagnosis times a loss itself, which a machine that changes its speed does not blur.
+    if cured and variant.measured.speedup > _WORTH_HAVING and comparison.metric == "e2e_ms":
+        return True, "the finding is gone, though the machine's noise leaves the gain unproved"
     return False, "no gain was shown"
 
 

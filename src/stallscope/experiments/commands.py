@@ -80,9 +80,13 @@ def hides_its_flags(command: Sequence[str]) -> bool:
 
 
 def program_of(command: Sequence[str]) -> str:
-    """What `env` runs, if the command begins with that."""
-    plain = [word for word in command if word != "env" and not _ASSIGNMENT.match(word)]
-    return plain[0] if plain and not plain[0].startswith("-") else command[0]
+    """What `env` runs, if the command begins with that and leaves the path as it is."""
+    for word in command:
+        if word.startswith(("-", "PATH=")):
+            break
+        if word != "env" and not _ASSIGNMENT.match(word):
+            return word
+    return command[0]
 
 
 def words_of(given: str | Sequence[str], environment: Mapping[str, str]) -> tuple[str, ...]:

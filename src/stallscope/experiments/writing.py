@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import tomli_w
 
 from stallscope.causes.results import Remedy
@@ -12,6 +13,9 @@ from stallscope.experiments.commands import describe, shown, without_secrets
 from stallscope.experiments.plan import Level, Plan
 from stallscope.load.options import Load
 from stallscope.run.experiment import Change
+
+# Besides the disk's errors: a value that TOML cannot hold.
+UNWRITABLE = (OSError, TypeError, UnicodeError)
 
 
 def levels_of(remedy: Remedy) -> list[Level]:
@@ -62,4 +66,7 @@ def _options(load: Load) -> dict[str, Any]:
     for name in options.keys() & {"dataset", "mix", "tokenizer"}:
         if isinstance(options[name], str | os.PathLike):
             options[name] = str(Path(options[name]).absolute())
+    # TOML has no null.
+    if load.extra_body:
+        options["extra_body"] = msgspec.json.encode(dict(load.extra_body)).decode()
     return options

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
+import msgspec
+
 from stallscope.errors import InputError
 from stallscope.load.checks import (
     MAX_REQUESTS,
@@ -87,6 +89,13 @@ class Load:
 
 def listed(value: T | Sequence[T]) -> Sequence[T]:
     return value if isinstance(value, Sequence) else [value]
+
+
+def parse_extra_body(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--extra-body must be a JSON object: {error}") from error
 
 
 def _check_requests(load: Load) -> None:

@@ -71,6 +71,10 @@ class Failure(msgspec.Struct, frozen=True):
     reason: str
     out_of_memory: bool = False
 
+    def stops_experiment(self, variant: str) -> bool:
+        """There is nothing to compare with, or later trials would run with the change still on."""
+        return variant == BASELINE or self.phase == "undo"
+
 
 class Standing(StrEnum):
     CONFIRMED = "confirmed"

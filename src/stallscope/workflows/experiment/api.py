@@ -15,7 +15,7 @@ from stallscope.run.experiment import ExperimentManifest, is_experiment, read_ex
 from stallscope.run.writer import new_run_path
 from stallscope.workflows.api import default_key
 from stallscope.workflows.experiment.conducting import Announce, Archive, Conductor, opened
-from stallscope.workflows.experiment.trial import Client, check_variant
+from stallscope.workflows.experiment.trial import Client, check_variants
 from stallscope.workflows.pages import with_documents
 
 
@@ -41,8 +41,7 @@ def experiment(
     client = Client(default_key(api_key), dict(headers or {}), trusted)
     manifest = checked.manifest()
     directory = Path(out or _unfinished(manifest) or new_run_path())
-    for variant in checked.variants():
-        check_variant(checked, variant, client)
+    check_variants(checked, client)
     announce(f"{'Going on in' if is_experiment(directory) else 'Writing to'} {directory}")
     with opened(directory, manifest):
         for _ in Conductor(checked, directory, client, announce).rounds():

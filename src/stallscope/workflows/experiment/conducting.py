@@ -74,9 +74,7 @@ class Conductor:
         for repeat, variants in self._plan.schedule():
             for variant in filter(lambda one: self._is_due(one, repeat), variants):
                 trial = self._try(variant, repeat)
-                if trial.failure and (
-                    variant.spec.name == BASELINE or trial.failure.phase == "undo"
-                ):
+                if trial.failure and trial.failure.stops_experiment(trial.variant):
                     return
             yield repeat
 

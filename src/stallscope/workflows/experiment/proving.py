@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from stallscope.comparison.results import Comparison, Verdict
 from stallscope.comparison.verdict import compare_sides
 from stallscope.experiments.commands import shown
 from stallscope.experiments.plan import Level, Plan
-from stallscope.experiments.writing import write_plan
+from stallscope.experiments.writing import UNWRITABLE, write_plan
 from stallscope.run.experiment import BASELINE, Answer, Change, Trial, write_trial
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
@@ -124,8 +125,9 @@ class Prover:
         directory = self._directory / f"{number}-{remedy.cause}"
         self._announce(f"Testing {remedy.cause}, predicted at {remedy.predicted_speedup:.2f}x")
         result, trials = self._conduct(plan, directory)
-        write_plan(plan, directory / "plan.toml")
-        chosen, reasons = keeping.choose(result)
+        with suppress(*UNWRITABLE):
+            write_plan(plan, directory / "plan.toml")
+        chosen, reasons = keeping.choose(result, self._cured(plan, directory, trials))
         self._steps += [
             ProofStep(
                 cause=remedy.cause,
@@ -157,13 +159,22 @@ class Prover:
             )
             write_trial(directory, manifest.variants[0], first)
             for rounds in conductor.rounds():
-                settled = keeping.is_settled(self._archive.judge(directory), rounds)
+                cured = self._cured(plan, directory, conductor.trials)
+                settled = keeping.is_settled(self._archive.judge(directory), cured, rounds)
                 if settled or not self._has_time_for(len(manifest.variants)):
                     replace_file(
                         directory / MANIFEST_FILE, replace(plan, repeats=rounds).manifest()
                     )
                     break
         return self._archive.judge(directory), conductor.trials
+
+    def _cured(self, plan: Plan, directory: Path, trials: list[Trial]) -> set[str]:
+        cause, ailing = plan.factors[0][0].factor, set()
+        for trial in (trial for trial in trials if not trial.failure):
+            (sample,) = self._archive.runs_of(directory, trial).values()
+            if any(finding.cause == cause for finding in sample.diagnosis.findings):
+                ailing.add(trial.variant)
+        return {trial.variant for trial in trials} - ailing if BASELINE in ailing else set()
 
 
 def _with_runs(holder: Holder, directory: Path, trials: list[Trial], variant: str) -> Holder:

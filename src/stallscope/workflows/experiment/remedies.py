@@ -10,7 +10,7 @@ from stallscope.comparison.metrics import Criterion
 from stallscope.errors import InputError
 from stallscope.experiments.commands import edited, hides_its_flags
 from stallscope.experiments.plan import Plan, warmed
-from stallscope.experiments.writing import levels_of, write_plan
+from stallscope.experiments.writing import UNWRITABLE, levels_of, write_plan
 from stallscope.load.options import Load
 from stallscope.load.toml import read_toml
 from stallscope.workflows.pages import run_name
@@ -62,7 +62,7 @@ def with_plans(diagnosis: Diagnosis, subject: Subject, directory: Path) -> Diagn
     try:
         for remedy in remedies:
             write_plan(subject.plan_for(remedy, diagnosis), plan_file(directory, remedy))
-    except (OSError, TypeError, UnicodeError) as error:
+    except UNWRITABLE as error:
         warnings = (*diagnosis.warnings, f"A plan was not written: {error}.")
         diagnosis = msgspec.structs.replace(diagnosis, warnings=warnings)
     return with_stored_plans(diagnosis, directory)

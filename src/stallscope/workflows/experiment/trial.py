@@ -16,7 +16,7 @@ from stallscope.engines.logs.reading import read_log
 from stallscope.errors import InputError, ServerError
 from stallscope.experiments.actions import ActionFailed, applied, run_command
 from stallscope.experiments.answers import Asker
-from stallscope.experiments.commands import flags_in, knobs_of
+from stallscope.experiments.commands import flags_in, knobs_of, program_of
 from stallscope.experiments.plan import Plan, Variant
 from stallscope.launch.log import first_error, log_holds
 from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch, launched
@@ -48,10 +48,20 @@ class Client:
         return parse_address(url, self.api_key, self.headers, self.ca_file)
 
 
-def check_variant(plan: Plan, variant: Variant, client: Client) -> None:
-    address = client.address(variant.url)
-    if variant.command:
-        check_launch(variant.command, address, plan.ready_timeout_s or DEFAULT_READY_TIMEOUT_S)
+def check_variants(plan: Plan, client: Client) -> None:
+    """What an `apply` may yet build or start is left alone."""
+    for variant in plan.variants():
+        address = client.address(variant.url)
+        if plan.metrics:
+            parse_metrics_address(plan.metrics, address)
+        if any(level.action and not level.action.after_start for level in variant.levels):
+            continue
+        if variant.command:
+            timeout_s = plan.ready_timeout_s or DEFAULT_READY_TIMEOUT_S
+            check_launch([program_of(variant.command)], address, timeout_s)
+        else:
+            load = next(iter(plan.workloads.values()))
+            discover(address, load.model, load.timeout)
 
 
 def ask(address: Address, load: Load) -> tuple[Answer, ...]:
