@@ -1,6 +1,5 @@
 """`compare` on real recordings, some with their clocks stretched."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -15,6 +14,7 @@ from stallscope.comparison.verdict import compare_sides
 from stallscope.report.document import Document, markdown
 from stallscope.report.sheets import Section, Sheet
 from stallscope.run.reader import read_run
+from stretching import with_stages
 from support import stallscope, stallscope_json, unpack
 
 
@@ -27,20 +27,6 @@ def runs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def healthy(runs):
     return sample_run(read_run(runs["healthy"]), "healthy")
-
-
-def with_stages(sample, *changes):
-    """A stage for each change, which is a factor on its times and other fields."""
-    (stage,), stages = sample.stages, []
-    for width, (factor, fields) in enumerate(changes, stage.width):
-        times = {
-            name: factor * values for name, values in vars(stage.served).items() if "_" in name
-        }
-        served = replace(stage.served, **times | {"prompt_tokens": stage.served.prompt_tokens})
-        served = replace(served, tokens=served.tokens * fields.get("tokens", 1))
-        level = msgspec.structs.replace(stage.stage, concurrency=width)
-        stages.append(replace(stage, served=served, stage=level, failed=fields.get("failed", 0)))
-    return replace(sample, stages=tuple(stages))
 
 
 def against(sample, *changes, metric="e2e_ms"):
@@ -93,6 +79,7 @@ def test_shorter_answers_are_no_gain_in_whole_requests(healthy):
 def test_failing_more_is_a_regression_however_fast(healthy):
     result = against(healthy, (0.5, {"failed": 10}))
     assert (result.verdict, result.regression) == ("inconclusive", True)
+    assert against(healthy, (0.5, {"failed": 1})).verdict == "faster"
 
 
 def test_an_unclear_result_says_how_many_runs_would_settle_it(healthy):

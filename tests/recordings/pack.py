@@ -1,6 +1,7 @@
 """Turns recordings into fixtures.
 
     python tests/recordings/pack.py lab NAME CASE_DIR...   of `stallscope lab run`
+    python tests/recordings/pack.py proof RUN_DIR          of `diagnose --prove`
     python tests/recordings/pack.py watch OUT_DIR          of `benchmarks/watching.py`
 
 Directories, cgroups and bystanders of the recording host get neutral names; every number stays as
@@ -19,6 +20,7 @@ from msgspec.structs import replace
 
 from stallscope.lab.scoring.truth import RUN_DIRECTORY, TRUTH_FILE
 from stallscope.run.catalogue import TABLES
+from stallscope.run.experiment import is_experiment
 from stallscope.run.manifest import MANIFEST_FILE, Manifest
 from stallscope.run.memory_tables import MappedFile
 from stallscope.run.reader import read_run
@@ -75,6 +77,19 @@ def pack_lab(name, *cases):
         archive(scratch, HERE / f"{name}.tar.xz")
 
 
+def pack_proof(run):
+    """Without the logs and plans, which hold the server's command."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in sorted(Path(run).rglob("*.json"), key=lambda file: len(file.parts)):
+            target = Path(scratch, "first", file.relative_to(run))
+            if file.name == MANIFEST_FILE and not is_experiment(file.parent):
+                copy_run(file.parent, target.parent)
+            else:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, target)
+        archive(scratch, HERE / "proof-h100.tar.xz")
+
+
 def pack_watch(out):
     """Without the summaries, so that each segment is analysed again."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -88,4 +103,4 @@ def pack_watch(out):
 
 
 if __name__ == "__main__":
-    {"lab": pack_lab, "watch": pack_watch}[sys.argv[1]](*sys.argv[2:])
+    {"lab": pack_lab, "proof": pack_proof, "watch": pack_watch}[sys.argv[1]](*sys.argv[2:])

@@ -11,7 +11,8 @@ from stallscope.causes.suspect import Case
 # A smaller value that comes this near to the best is as good, and takes less memory.
 _AS_GOOD = 1.03
 _KV_ROOM = 1.15
-_LEAST_STEP_TOKENS = 16
+# In steps of 16, llama.cpp on a CPU read a prompt six times as slowly.
+_LEAST_STEP_TOKENS = 64
 
 
 def slot_counts(case: Case) -> list[tuple[int, float]]:

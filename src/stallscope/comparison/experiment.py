@@ -13,12 +13,12 @@ from stallscope.comparison.experiment_results import (
     Status,
     VariantResult,
 )
-from stallscope.comparison.metrics import METRICS, criterion_of
+from stallscope.comparison.metrics import METRICS, Criterion, criterion_of
 from stallscope.comparison.results import Comparison, Verdict
 from stallscope.comparison.samples import RunSample
 from stallscope.comparison.sentences import times
 from stallscope.comparison.took_effect import check_settings, intended_conditions
-from stallscope.comparison.verdict import compare_sides, overall_verdict
+from stallscope.comparison.verdict import compare_sides, overall_verdict, side_effects
 from stallscope.run.experiment import BASELINE, ExperimentManifest, Standing, Trial, VariantSpec
 
 # A prediction this near to the interval was right.
@@ -72,7 +72,7 @@ class Findings:
             error=next(fatal, None),
             variants=variants,
             effects=effects,
-            warnings=tuple(_warnings(variants)),
+            warnings=tuple(_warnings(variants, self._criterion)),
         )
 
     def runs(self, variant: str, workload: str) -> list[RunSample]:
@@ -180,12 +180,16 @@ def _best(winner: VariantResult | None, said: str) -> Iterator[str]:
         yield f"The fastest result is {winner.name}, at {times(winner.measured)}."
 
 
-def _warnings(variants: Sequence[VariantResult]) -> Iterator[str]:
+def _warnings(variants: Sequence[VariantResult], criterion: Criterion) -> Iterator[str]:
     for variant in variants:
         if variant.status is not Status.RESULT or not variant.correctness:
             continue
         if variant.correctness.status == agreement.UNCHECKED:
             yield f"The answers of {variant.name} were not checked: {variant.correctness.reason}."
+        for comparison in variant.comparisons.values():
+            yield from (
+                f"With {variant.name}, {e}" for e in side_effects(comparison.stages, criterion)
+            )
         for check in variant.checks:
             if check.standing is Standing.UNSEEN:
                 yield f"Whether {check.setting} took effect is not known: {check.evidence}."

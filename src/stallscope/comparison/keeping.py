@@ -53,7 +53,7 @@ def _case_for(variant: VariantResult, cured: bool) -> tuple[bool, str]:
         return False, variant.reason or "it did not run"
     (comparison,) = variant.comparisons.values()
     before, after = _within_slo(comparison)
-    if any(stage.failed[1] > stage.failed[0] for stage in comparison.stages):
+    if any(stage.fails_more for stage in comparison.stages):
         return False, "more of its requests fail"
     if after < before - _SLO_SLACK:
         return False, f"{after:.0%} of requests meet the SLO, down from {before:.0%}"

@@ -35,6 +35,7 @@ class StageComparison(msgspec.Struct, frozen=True):
     metrics: dict[str, Ratio]
     requests: tuple[int, int]
     failed: tuple[float, float]
+    fails_more: bool
     within_slo: tuple[float, float] | None
 
 

@@ -67,6 +67,7 @@ def compare_stage(a: Side, b: Side, criterion: Criterion, confidence: float) -> 
         metrics=metrics,
         requests=(_served(a), _served(b)),
         failed=(_failed_share(a), _failed_share(b)),
+        fails_more=_fails_more(a, b),
         within_slo=(fmean(shares[0]), fmean(shares[1])) if all(shares) else None,
     )
 
@@ -120,3 +121,13 @@ def _served(side: Side) -> int:
 def _failed_share(side: Side) -> float:
     failed = sum(sample.failed for sample in side)
     return failed / max(failed + _served(side), 1)
+
+
+def _fails_more(a: Side, b: Side) -> bool:
+    """Beyond chance: a healthy server drops a request now and then."""
+    if _failed_share(b) <= _failed_share(a):
+        return False
+    from scipy.stats import fisher_exact
+
+    table = np.array([[sum(sample.failed for sample in side), _served(side)] for side in (a, b)])
+    return not _served(b) or bool(fisher_exact(table, alternative="less").pvalue < 1 - CONFIDENCE)

@@ -16,7 +16,6 @@ Side = Sequence[RunSample]
 # Answers and prompts may be this much longer on one side and still be the same work.
 _SAME_ANSWERS, _SAME_PROMPTS = 1.05, 1.25
 _WHOLE_REQUESTS = ("e2e_ms", "e2e_p99_ms")
-_MORE_FAILURES = 0.01
 _LEAST_BUDGET_SHARE = 0.001
 
 
@@ -26,7 +25,7 @@ def compare_sides(a: Side, b: Side, criterion: Criterion, intended: Collection[s
     confidence = 1 - (1 - CONFIDENCE) / len(matched)
     stages = tuple(compare_stage(one, other, criterion, confidence) for one, other in matched)
     differing = differences([run.conditions for run in a], [run.conditions for run in b], intended)
-    failing = [stage for stage in stages if stage.failed[1] > stage.failed[0] + _MORE_FAILURES]
+    failing = [stage for stage in stages if stage.fails_more]
     verdict, metrics = overall_verdict([stage.verdict for stage in stages]), _over_stages(stages)
     summary = sentences.summary(verdict, stages, metrics, criterion)
     needed = max((stage.runs_needed or 0 for stage in stages), default=0) or None
@@ -118,13 +117,8 @@ def _budget_ms(side: Side) -> dict[tuple[str, str], float]:
     return each_ms
 
 
-def _warnings(
-    a: Side,
-    b: Side,
-    stages: Sequence[StageComparison],
-    differing: Sequence[Difference],
-    criterion: Criterion,
-) -> Iterator[str]:
+def side_effects(stages: Sequence[StageComparison], criterion: Criterion) -> Iterator[str]:
+    """What is clearly worse at a load whose verdict does not say so."""
     for name in ("ttft_ms", "tpot_ms", "e2e_ms", "output_tokens_per_s"):
         worse = [
             stage
@@ -134,7 +128,17 @@ def _warnings(
         ]
         if worse:
             change = sentences.change(worse[0].metrics[name])
-            yield f"B's {name} is worse at {worse[0].load}: {change}."
+            yield f"{name} is worse at {worse[0].load}: {change}."
+
+
+def _warnings(
+    a: Side,
+    b: Side,
+    stages: Sequence[StageComparison],
+    differing: Sequence[Difference],
+    criterion: Criterion,
+) -> Iterator[str]:
+    yield from (f"B's {effect}" for effect in side_effects(stages, criterion))
     if min(len(a), len(b)) == 1:
         yield (
             "One run a side cannot show the variation between restarts; the intervals come from "

@@ -61,7 +61,7 @@ def _options(load: Load) -> dict[str, Any]:
     options = {
         field.name: value
         for field in dataclasses.fields(Load)
-        if (value := getattr(load, field.name)) != field.default
+        if str(value := getattr(load, field.name)) != str(field.default)
     }
     for name in options.keys() & {"dataset", "mix", "tokenizer"}:
         if isinstance(options[name], str | os.PathLike):

@@ -40,7 +40,7 @@ def check_launch(command: Sequence[str], address: Address, timeout_s: float) -> 
         if _status(address) not in _NOT_YET:
             raise InputError(
                 f"something already answers at {address.url}; stop it, choose another port, or "
-                "leave out the command to diagnose it as it is"
+                "leave out the command to measure it as it is"
             )
 
 

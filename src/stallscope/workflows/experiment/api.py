@@ -42,8 +42,9 @@ def experiment(
     manifest = checked.manifest()
     directory = Path(out or _unfinished(manifest) or new_run_path())
     check_variants(checked, client)
-    announce(f"{'Going on in' if is_experiment(directory) else 'Writing to'} {directory}")
+    doing = "Going on in" if is_experiment(directory) else "Writing to"
     with opened(directory, manifest):
+        announce(f"{doing} {directory}")
         for _ in Conductor(checked, directory, client, announce).rounds():
             pass
     return analyse_experiment(directory, directory, html)
