@@ -11,7 +11,7 @@ import pytest
 
 from stallscope import InputError, diagnose
 from stallscope.lab.servers import free_port
-from stallscope.launch.log import secrets_in
+from stallscope.launch.log import first_error, last_words, secrets_in
 from support import COMMAND, stallscope, wait_for_outcomes, wait_until
 
 SERVER = f"""
@@ -121,3 +121,11 @@ def test_bad_usage_starts_nothing(port, arguments, message):
 def test_secrets_are_found_in_flags_variables_and_shell_lines():
     command = ["sh", "-c", "HF_TOKEN='a' serve --api-key b c --max-tokens 5 --hf-token=d model"]
     assert secrets_in(command, {"VLLM_API_KEY": "e", "HOME": "f"}) == set("abcde")
+
+
+def test_the_first_error_outlives_the_noise_of_a_shutdown():
+    warning = "WARNING 01-01 This can cause errors like `OSError: Too many open files`\n"
+    Path("log").write_text(warning + "ValueError: too small\n" + "RuntimeError: it died\n" * 40)
+    assert first_error(Path("log")) == "ValueError: too small"
+    with Path("log").open("rb") as log:
+        assert last_words(log).startswith("ValueError: too small\n...\nRuntimeError")

@@ -13,7 +13,7 @@ _SECRET_NAME = re.compile(r"(?i)(key|token|secret|password)$")
 # A shorter value would be found all over the log.
 _SHORTEST_SECRET = 6
 _TAIL_BYTES, _TAIL_LINES, _LINE_CHARACTERS = 200_000, 15, 400
-_ERROR = re.compile(r"(Error|Exception|error[\w ]*): ")
+_ERROR = re.compile(r"^(?!.{0,80}\b(WARNING|INFO|W|I)\b).*(Error|Exception|error[\w ]{0,80}): ")
 
 
 def create_log(path: Path) -> IO[bytes]:

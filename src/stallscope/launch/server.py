@@ -69,7 +69,7 @@ def launched(
                 finally:
                     blot_out(log, secrets)
     except _NotReady as problem:
-        error = ServerError(f"{Path(command[0]).name} {problem}; its log is {log_path}")
+        error = ServerError(f"the server {problem}; its log is {log_path}")
         with log_path.open("rb") as log:
             error.add_note(last_words(log))
         raise error from None
