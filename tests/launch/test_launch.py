@@ -125,6 +125,7 @@ def test_secrets_are_found_in_flags_variables_and_shell_lines():
 
 def test_the_first_error_outlives_the_noise_of_a_shutdown():
     warning = "WARNING 01-01 This can cause errors like `OSError: Too many open files`\n"
+    warning += "ERROR 01-01 No kernels. Error: No module named 'triton'\n"
     Path("log").write_text(warning + "ValueError: too small\n" + "RuntimeError: it died\n" * 40)
     assert first_error(Path("log")) == "ValueError: too small"
     with Path("log").open("rb") as log:

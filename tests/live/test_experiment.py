@@ -1,4 +1,7 @@
-"""`experiment` and `--prove` on real llama.cpp."""
+"""`experiment` and `--prove` on real llama.cpp.
+
+A slot has 256 tokens, so it refuses the longest prompt of the check, which is the slowest.
+"""
 
 import shutil
 from pathlib import Path
@@ -25,7 +28,7 @@ def server(*flags):
 def test_damaged_weights_are_rejected_and_a_restart_passes():
     model = gguf.GGUFReader(shutil.copy(fetch_gguf(), "damaged.gguf"), "r+")
     next(t for t in model.tensors if t.name == "blk.12.ffn_down.weight").data[:] = 0
-    url, command = server("-c", 1024, "-np", 2, "-t", 2)
+    url, command = server("-c", 512, "-np", 2, "-t", 2)
     plan = {
         "hypothesis": "Neither changes anything",
         "predicted_speedup": 1,
@@ -43,10 +46,11 @@ def test_damaged_weights_are_rejected_and_a_restart_passes():
 
 
 def test_too_many_threads_are_found_fixed_and_proved():
-    url, command = server("-c", 1024, "-np", 1, "-t", 24)
+    url, command = server("-c", 256, "-np", 1, "-t", 24)
     load = "--requests 6 --warmup 1 --input-tokens 2 --output-tokens 4 --endpoint completions"
+    proving = ["--prove", "--time-budget", 90, "--out", "run"]
     pinned = ["taskset", "-c", spare_cpu(), *command]
-    done = stallscope("diagnose", url, *load.split(), "--prove", "--out", "run", "--", *pinned)
+    done = stallscope("diagnose", url, *load.split(), *proving, "--", *pinned)
     assert done.returncode == 0, done.stderr
     assert "--threads 1" in done.stdout.split("The command to use")[1]
     assert "The command to use" in Path("run/report.html").read_text()

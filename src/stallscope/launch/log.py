@@ -13,7 +13,9 @@ _SECRET_NAME = re.compile(r"(?i)(key|token|secret|password)$")
 # A shorter value would be found all over the log.
 _SHORTEST_SECRET = 6
 _TAIL_BYTES, _TAIL_LINES, _LINE_CHARACTERS = 200_000, 15, 400
-_ERROR = re.compile(r"^(?!.{0,80}\b(WARNING|INFO|W|I)\b).*(Error|Exception|error[\w ]{0,80}): ")
+_HARMLESS = re.compile(r".{0,80}\b(WARNING|INFO|W|I)\b")
+# The name of an exception tells more than the word, which engines also log and go on.
+_ERRORS = re.compile(r"\w(Error|Exception): "), re.compile(r"(?i)error[\w ]{0,80}: ")
 
 
 def create_log(path: Path) -> IO[bytes]:
@@ -54,7 +56,7 @@ def blot_out(log: IO[bytes], secrets: Iterable[str]) -> None:
 def last_words(log: IO[bytes]) -> str:
     """With the first error near the end, which a server's shutdown buries under others."""
     lines = _last_lines(log)
-    first = [line for line in lines[:-_TAIL_LINES] if _ERROR.search(line)][:1]
+    first = [line for line in _errors(lines)[:1] if line not in lines[-_TAIL_LINES:]]
     shown = [*first, *["..."] * len(first), *lines[-_TAIL_LINES:]]
     return "\n".join(line[:_LINE_CHARACTERS] for line in shown)
 
@@ -62,8 +64,8 @@ def last_words(log: IO[bytes]) -> str:
 def first_error(path: Path) -> str | None:
     """Of those near the end."""
     with path.open("rb") as log:
-        errors = filter(_ERROR.search, _last_lines(log))
-        return next((line[:_LINE_CHARACTERS].strip() for line in errors), None)
+        errors = _errors(_last_lines(log))
+    return errors[0][:_LINE_CHARACTERS].strip() if errors else None
 
 
 def log_holds(path: Path, pattern: re.Pattern[bytes]) -> bool:
@@ -74,3 +76,8 @@ def log_holds(path: Path, pattern: re.Pattern[bytes]) -> bool:
 def _last_lines(log: IO[bytes]) -> list[str]:
     start = max(os.fstat(log.fileno()).st_size - _TAIL_BYTES, 0)
     return os.pread(log.fileno(), _TAIL_BYTES, start).decode(errors="replace").splitlines()
+
+
+def _errors(lines: list[str]) -> list[str]:
+    grave = [line for line in lines if not _HARMLESS.match(line)]
+    return next(filter(None, (list(filter(error.search, grave)) for error in _ERRORS)), [])
