@@ -43,7 +43,7 @@ def test_intervals_over_runs_hold_the_variation_between_restarts(order):
     assert share_without(1.1, estimates(order, b=1.1, restarts=0.05)) <= 0.08
 
 
-@pytest.mark.parametrize("order", ["AB", "ABBA", "AABB", "AAABBB", "ABBABAAB"])
+@pytest.mark.parametrize("order", ["AB", "ABAB", "ABBA", "AABB", "AAABBB", "ABBABAAB"])
 def test_a_drift_is_no_effect(order):
     assert share_without(1.0, estimates(order, drift=0.005, noise=0.003)) <= 0.08
 

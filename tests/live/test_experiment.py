@@ -10,11 +10,10 @@ import gguf
 import pytest
 import tomli_w
 
-from stallscope import experiment
+from stallscope import Load, diagnose, experiment
 from stallscope.lab.downloads import fetch_gguf, fetch_llama_server
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.servers import free_port
-from support import stallscope
 
 pytestmark = pytest.mark.llama
 
@@ -46,11 +45,10 @@ def test_damaged_weights_are_rejected_and_a_restart_passes():
 
 
 def test_too_many_threads_are_found_fixed_and_proved():
-    url, command = server("-c", 256, "-np", 1, "-t", 24)
-    load = "--requests 6 --warmup 1 --input-tokens 2 --output-tokens 4 --endpoint completions"
-    proving = ["--prove", "--time-budget", 90, "--out", "run"]
-    pinned = ["taskset", "-c", spare_cpu(), *command]
-    done = stallscope("diagnose", url, *load.split(), *proving, "--", *pinned)
-    assert done.returncode == 0, done.stderr
-    assert "--threads 1" in done.stdout.split("The command to use")[1]
+    url, command = server("-c", 256, "-np", 4, "--kv-unified", "-t", 24)
+    load = Load(requests=6, warmup=1, input_tokens=2, output_tokens=4, endpoint="completions")
+    pinned = ["taskset", "-c", str(spare_cpu()), *command]
+    proof = diagnose(url, load, launch=pinned, prove=True, out="run").proof
+    assert (proof.steps[0].cause, proof.steps[0].kept) == ("thread-oversubscription", True)
+    assert proof.command.endswith("--threads 1")
     assert "The command to use" in Path("run/report.html").read_text()

@@ -27,7 +27,8 @@ _TREND_REACH, _LONGEST_PAUSE = 10.0, 3.0
 _TREND_CONFIDENCE = 0.95
 # It need not go on as straight as it was seen.
 _TREND_DOUBT = 1.5
-_CONFOUNDED = 0.3
+# The correlation of side and time from which the runs were not taken in turns.
+_CONFOUNDED = 0.5
 # A trend is fitted to the runs if there are this many beyond one for each group.
 _SPARE_FOR_TREND = 4
 
