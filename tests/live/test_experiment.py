@@ -10,7 +10,7 @@ import gguf
 import pytest
 import tomli_w
 
-from stallscope import Load, diagnose, experiment
+from stallscope import Load, analyse, diagnose, experiment
 from stallscope.lab.downloads import fetch_gguf, fetch_llama_server
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.servers import free_port
@@ -51,4 +51,5 @@ def test_too_many_threads_are_found_fixed_and_proved():
     proof = diagnose(url, load, launch=pinned, prove=True, out="run").proof
     assert (proof.steps[0].cause, proof.steps[0].kept) == ("thread-oversubscription", True)
     assert proof.command.endswith("--threads 1")
+    assert analyse("run").proof == proof
     assert "The command to use" in Path("run/report.html").read_text()

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from stallscope.lab.scoring.truth import RUN_DIRECTORY, TRUTH_FILE
 from stallscope.run.catalogue import TABLES
-from stallscope.run.experiment import is_experiment
+from stallscope.run.experiment import PROOF_FILE, is_experiment
 from stallscope.run.manifest import MANIFEST_FILE, Manifest
 from stallscope.run.memory_tables import MappedFile
 from stallscope.run.reader import read_run
@@ -84,7 +84,7 @@ def pack_proof(run):
             target = Path(scratch, "first", file.relative_to(run))
             if file.name == MANIFEST_FILE and not is_experiment(file.parent):
                 copy_run(file.parent, target.parent)
-            else:
+            elif file.name != PROOF_FILE:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(file, target)
         archive(scratch, HERE / "proof-h100.tar.xz")

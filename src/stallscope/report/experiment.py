@@ -92,7 +92,9 @@ def _proof_sections(proof: Proof) -> list[Section]:
     ]
     lines = [f"{step.change}: {step.reason}." for step in proof.steps if step.reason != "faster"]
     sheet = Sheet(("Change", "Predicted", "Measured", ""), rows) if rows else None
-    sections = [Section("What was tried", sheet, [*lines, _ENDINGS[proof.ending]])]
+    sections = [
+        Section("What was tried", sheet, [*lines, _ENDINGS.get(proof.ending, proof.ending)])
+    ]
     if not proof.comparison:
         return [*sections, Section("No change was kept; the command stays", lines=[proof.command])]
     after = proof.after

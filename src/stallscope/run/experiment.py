@@ -15,6 +15,8 @@ from stallscope.run.watch import command_of, replace_file
 
 EXPERIMENT_COMMAND = "experiment"
 BASELINE = "baseline"
+# In the run of `diagnose --prove`.
+PROOF_FILE = "proof.json"
 
 
 class Change(msgspec.Struct, frozen=True):

@@ -14,7 +14,7 @@ import msgspec
 
 from stallscope.engines.address import Address, parse_address, parse_metrics_address
 from stallscope.load.options import Load, PathLike
-from stallscope.run.experiment import is_experiment
+from stallscope.run.experiment import PROOF_FILE, is_experiment
 from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
 from stallscope.run.reader import read_run
 from stallscope.run.saved import is_explained_run
@@ -151,6 +151,10 @@ def analyse(
         from stallscope.workflows.experiment.remedies import with_stored_plans
 
         result = with_stored_plans(result, Path(run))
+    if Path(run, PROOF_FILE).exists():
+        from stallscope.workflows.experiment.proofs import with_stored_proof
+
+        result = with_stored_proof(result, Path(run))
     return _with_page(result, examination, manifest, Path(out or run)) if html else result
 
 

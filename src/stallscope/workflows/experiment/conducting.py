@@ -43,7 +43,7 @@ class Archive:
         )
 
     def runs_of(self, directory: Path, trial: Trial) -> dict[str, RunSample]:
-        return {name: self.sample(_joined(directory, name)) for name in trial.runs.values()}
+        return {name: self.sample(joined(directory, name)) for name in trial.runs.values()}
 
     def judge(self, directory: Path) -> Experiment:
         manifest, trials = read_experiment(directory)
@@ -138,5 +138,5 @@ def opened(directory: Path, manifest: ExperimentManifest) -> Iterator[None]:
         raise InputError(f"cannot write to {directory}: {error.strerror}") from error
 
 
-def _joined(directory: Path, relative: str) -> Path:
+def joined(directory: Path, relative: str) -> Path:
     return Path(os.path.normpath(directory / relative))

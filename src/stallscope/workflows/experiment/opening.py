@@ -3,10 +3,7 @@
 import time
 from pathlib import Path
 
-import msgspec
-
 from stallscope.causes.results import Diagnosis
-from stallscope.comparison.experiment_results import ProvedDiagnosis
 from stallscope.engines.address import Address
 from stallscope.errors import InputError
 from stallscope.experiments.commands import hides_its_flags
@@ -14,7 +11,7 @@ from stallscope.experiments.plan import warmed
 from stallscope.load.checks import MAX_SECONDS, check_number
 from stallscope.load.options import Load
 from stallscope.run.experiment import Answer
-from stallscope.workflows.experiment.conducting import Announce
+from stallscope.workflows.experiment.conducting import Announce, joined
 from stallscope.workflows.experiment.proving import Holder, Prover
 from stallscope.workflows.experiment.remedies import Subject
 from stallscope.workflows.experiment.trial import Client, ask
@@ -59,6 +56,7 @@ class Opening:
             return diagnosis
         address = self._address
         client = Client(address.api_key, dict(address.extra_headers), address.ca_file)
-        first = Holder(subject, (run,), self._answers, time.monotonic() - self._started)
-        proof = Prover(first, run, client, self._budget_s, self._announce).prove()
-        return ProvedDiagnosis(**msgspec.structs.asdict(diagnosis), proof=proof)
+        first = Holder(
+            subject, (joined(run, "."),), self._answers, time.monotonic() - self._started
+        )
+        return Prover(first, run, client, self._budget_s, self._announce).prove(diagnosis)

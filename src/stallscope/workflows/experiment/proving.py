@@ -12,10 +12,8 @@ import msgspec
 from stallscope.causes.results import Diagnosis, Remedy
 from stallscope.causes.verdict import Examination
 from stallscope.comparison import keeping
-from stallscope.comparison.experiment_results import Experiment, Proof, ProofStep
-from stallscope.comparison.metrics import Criterion
-from stallscope.comparison.results import Comparison, Verdict
-from stallscope.comparison.verdict import compare_sides
+from stallscope.comparison.experiment_results import Experiment, ProofStep, ProvedDiagnosis
+from stallscope.comparison.results import Verdict
 from stallscope.experiments.commands import shown
 from stallscope.experiments.plan import Level, Plan
 from stallscope.experiments.writing import UNWRITABLE, write_plan
@@ -23,10 +21,10 @@ from stallscope.run.experiment import BASELINE, Answer, Change, Trial, write_tri
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
 from stallscope.run.watch import replace_file
-from stallscope.workflows.experiment.conducting import Announce, Archive, Conductor, opened
+from stallscope.workflows.experiment.conducting import Announce, Archive, Conductor, joined, opened
+from stallscope.workflows.experiment.proofs import Decisions
 from stallscope.workflows.experiment.remedies import WORKLOAD, Subject
 from stallscope.workflows.experiment.trial import Client
-from stallscope.workflows.pages import run_name
 
 _PROOF = "proof"
 _MOST_ROUNDS = 6
@@ -49,12 +47,13 @@ class Prover:
         self._started = time.monotonic() - first.trial_s
         self._deadline = self._started + budget_s
         self._directory, self._client, self._announce = directory / _PROOF, client, announce
+        self._run = directory
         self._first = self._best = first
         self._archive = Archive()
         self._steps: list[ProofStep] = []
         self._tried: set[tuple[str, ...]] = set()
 
-    def prove(self) -> Proof:
+    def prove(self, diagnosis: Diagnosis) -> ProvedDiagnosis:
         ending = "nothing-left"
         try:
             while remedy := next(self._remedies(), None):
@@ -65,24 +64,23 @@ class Prover:
             self._confirm()
         except KeyboardInterrupt:
             ending = "interrupted"
-        return Proof(
-            steps=tuple(self._steps),
-            command=shown(self._best.subject.command),
-            ending=ending,
-            seconds=time.monotonic() - self._started,
-            comparison=self._before_and_after(),
-            after=self._latest(),
-        )
+        decisions = self._decisions(ending)
+        with suppress(*UNWRITABLE):
+            decisions.store(self._run)
+        return decisions.added_to(diagnosis, self._run, self._archive)
 
-    def _before_and_after(self) -> Comparison | None:
-        if self._best is self._first:
-            return None
-        before, after = ([*map(self._archive.sample, h.runs)] for h in (self._first, self._best))
-        return compare_sides(before, after, Criterion(), ["setting"])
+    def _decisions(self, ending: str) -> Decisions:
+        before, after = (
+            tuple(os.path.relpath(run, self._run) for run in holder.runs)
+            for holder in (self._first, self._best)
+        )
+        command, took_s = shown(self._best.subject.command), time.monotonic() - self._started
+        return Decisions(tuple(self._steps), command, ending, took_s, before, after)
 
     def _confirm(self) -> None:
         """After several steps the first runs are old, and the machine may have drifted since."""
-        so_far, first, best = self._before_and_after(), self._first, self._best
+        so_far = self._decisions("").comparison(self._run, self._archive)
+        first, best = self._first, self._best
         several = sum(step.kept for step in self._steps) > 1
         if so_far and several and so_far.verdict is Verdict.INCONCLUSIVE and self._has_time_for(3):
             self._announce("Comparing with the first command again")
@@ -137,7 +135,7 @@ class Prover:
                 measured=variant.measured,
                 kept=variant.name == chosen,
                 reason=reasons[variant.name],
-                run=run_name(directory),
+                run=directory.relative_to(self._run).as_posix(),
             )
             for variant in result.variants[1:]
         ]
@@ -181,7 +179,7 @@ def _with_runs(holder: Holder, directory: Path, trials: list[Trial], variant: st
     own = [trial for trial in trials if trial.variant == variant and not trial.failure]
     if not own:
         return holder
-    runs = [Path(os.path.normpath(directory / trial.runs[WORKLOAD])) for trial in own]
+    runs = [joined(directory, trial.runs[WORKLOAD]) for trial in own]
     return replace(
         holder,
         runs=tuple(dict.fromkeys([*holder.runs, *runs])),

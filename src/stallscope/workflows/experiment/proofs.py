@@ -1,0 +1,69 @@
+"""What a proof decided, kept in its run. The comparison and the last diagnosis are made anew."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from stallscope.causes.results import Diagnosis
+from stallscope.comparison.experiment_results import Proof, ProofStep, ProvedDiagnosis
+from stallscope.comparison.metrics import Criterion
+from stallscope.comparison.results import Comparison
+from stallscope.comparison.verdict import compare_sides
+from stallscope.errors import InputError
+from stallscope.run.experiment import PROOF_FILE
+from stallscope.run.stored import MAX_MANIFEST_BYTES
+from stallscope.workflows.experiment.conducting import Archive, joined
+from stallscope.workflows.pages import run_name
+
+_Runs = Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
+
+
+class Decisions(msgspec.Struct, frozen=True):
+    """Every directory is given from the run's own."""
+
+    steps: tuple[ProofStep, ...]
+    command: str
+    ending: str
+    seconds: float
+    before: _Runs
+    after: _Runs
+
+    def comparison(self, run: Path, archive: Archive) -> Comparison | None:
+        if self.before == self.after:
+            return None
+        a, b = (
+            [archive.sample(joined(run, n)) for n in side] for side in (self.before, self.after)
+        )
+        return compare_sides(a, b, Criterion(), ["setting"])
+
+    def added_to(self, diagnosis: Diagnosis, run: Path, archive: Archive) -> ProvedDiagnosis:
+        proof = Proof(
+            steps=tuple(
+                msgspec.structs.replace(step, run=run_name(run / step.run)) for step in self.steps
+            ),
+            command=self.command,
+            ending=self.ending,
+            seconds=self.seconds,
+            comparison=self.comparison(run, archive),
+            after=archive.sample(joined(run, self.after[-1])).diagnosis,
+        )
+        return ProvedDiagnosis(**msgspec.structs.asdict(diagnosis), proof=proof)
+
+    def store(self, run: Path) -> None:
+        """For its owner alone, since it holds a command line."""
+        text, file = msgspec.json.encode(self), run / PROOF_FILE
+        with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as stream:
+            stream.write(text)
+
+
+def with_stored_proof(diagnosis: Diagnosis, run: Path) -> Diagnosis:
+    """A proof that cannot be read is a warning."""
+    try:
+        with (run / PROOF_FILE).open("rb") as file:
+            decisions = msgspec.json.decode(file.read(MAX_MANIFEST_BYTES), type=Decisions)
+        return decisions.added_to(diagnosis, run, Archive())
+    except (OSError, ValueError, RecursionError, InputError) as error:
+        warnings = (*diagnosis.warnings, f"The proof cannot be read: {error}.")
+        return msgspec.structs.replace(diagnosis, warnings=warnings)
