@@ -51,8 +51,8 @@ class Predictor:
             self._replays[what_if] = replay(self._timeline, self._workload, what_if)
         return self._replays[what_if]
 
-    def speedup(self, fix: Fix, after: Fix = Fix.NOTHING) -> float:
-        return _times(self.replayed(after).e2e_s, self.replayed(after | fix).e2e_s)
+    def speedup(self, fix: Fix, after: Fix = Fix.NOTHING, slots: int | None = None) -> float:
+        return _times(self.replayed(after).e2e_s, self.replayed(after | fix, slots=slots).e2e_s)
 
     def gain(self, fix: Fix) -> Gain:
         """The interval moves the engine's speed and the cost of a batch by two standard errors."""

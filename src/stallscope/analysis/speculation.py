@@ -58,7 +58,7 @@ def by_step(gaps: Gaps) -> Gaps:
     return Gaps(request[opens], start_s[opens], ends_s, tokens)
 
 
-def plain_step_s(inside: Inside) -> float | None:
+def _from_steps_s(inside: Inside) -> float | None:
     """On a GPU, the part of a step before its sampler and drafter start, with plain sampling."""
     steps, chosen = inside.steps, inside.during & inside.batches.decoding
     if not (inside.device and steps.launches and chosen.any()):
@@ -73,9 +73,8 @@ def weigh_speculation(
     sent: Requests,
     metrics: Metrics,
     output_layer_share: float | None,
-    plain_s: float | None,
+    inside: Inside | None,
 ) -> Speculation | None:
-    """`plain_s` is what the probe shows of a step without drafts."""
     if not (drafts := count_drafts(timeline.requests, metrics)):
         return None
     requests, decode_s = timeline.requests, float(timeline.seconds[Activity.DECODE].sum())
@@ -86,6 +85,7 @@ def weigh_speculation(
     steps = float(ratio(requests.later_tokens.sum(), streams))
     token_s = float(ratio(decode_s, steps))
     drafting_s = token_s * float(ratio(steps, steps - drafts.accepted / max(streams, 1)))
+    plain_s = _from_steps_s(inside) if inside else None
     plain_s = plain_s or _from_prompts_s(sent, streams, output_layer_share, drafting_s)
     if not plain_s or not timeline.traffic.alone:
         return Speculation(drafts, token_s, None, 0.0)

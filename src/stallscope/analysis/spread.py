@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99}
 # With fewer samples, there is over a 5% chance that even the largest is below the true percentile.
-_LEAST_SAMPLES = {name: math.log(0.05) / math.log(p / 100) for name, p in _PERCENTILES.items()}
+LEAST_SAMPLES = {name: math.log(0.05) / math.log(p / 100) for name, p in _PERCENTILES.items()}
 
 
 class Spread(msgspec.Struct, frozen=True):
@@ -33,7 +33,7 @@ def spread_of(values: NDArray[np.floating]) -> Spread:
     mean = float(values.mean(dtype=float))
     levels = [0, *_PERCENTILES.values(), 100]
     least, p50, p90, p95, p99, most = np.percentile(values, levels, overwrite_input=True).tolist()
-    too_few_for = tuple(name for name, needed in _LEAST_SAMPLES.items() if len(values) < needed)
+    too_few_for = tuple(name for name, needed in LEAST_SAMPLES.items() if len(values) < needed)
     return Spread(
         len(values), min(max(mean, least), most), least, p50, p90, p95, p99, most, too_few_for
     )

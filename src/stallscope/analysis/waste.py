@@ -8,7 +8,7 @@ from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.placement import Crowding, Distance, measure_crowding, measure_distance
 from stallscope.analysis.requests import Requests
 from stallscope.analysis.rereading import Reuse, find_reuse, with_rereading
-from stallscope.analysis.speculation import Speculation, plain_step_s, weigh_speculation
+from stallscope.analysis.speculation import Speculation, weigh_speculation
 from stallscope.analysis.timeline import Timeline
 from stallscope.run.reader import Run
 
@@ -30,9 +30,8 @@ def find_waste(
     host, distance, crowding = timeline.host, None, None
     if reuse := find_reuse(run, timeline, metrics):
         timeline = with_rereading(timeline, reuse)
-    plain_s = plain_step_s(inside) if inside else None
     layer_share = run.manifest.server.output_layer_share
-    if drafts := weigh_speculation(timeline, sent, metrics, layer_share, plain_s):
+    if drafts := weigh_speculation(timeline, sent, metrics, layer_share, inside):
         timeline = timeline.relabelled(Activity.DECODE, Activity.SPECULATING, drafts.lost_share)
     if host and not host.uses_accelerator:
         if crowding := measure_crowding(run, timeline):

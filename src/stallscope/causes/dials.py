@@ -21,7 +21,9 @@ def slot_counts(case: Case) -> list[tuple[int, float]]:
     slots = case.timeline.admission.slots
     counts = _doubling(slots.count, _most_in_flight(case)) if slots else []
     chosen = {_best(case, Fix.ENOUGH_SLOTS, counts, 0), _enough(case, counts)} if counts else set()
-    return [(count, _speedup(case, Fix.ENOUGH_SLOTS, count)) for count in sorted(chosen)]
+    return [
+        (count, case.predictor.speedup(Fix.ENOUGH_SLOTS, slots=count)) for count in sorted(chosen)
+    ]
 
 
 def kv_sizes(case: Case, now_tokens: int) -> list[tuple[int, float]]:
@@ -32,7 +34,8 @@ def kv_sizes(case: Case, now_tokens: int) -> list[tuple[int, float]]:
     fix = Fix.ENOUGH_KV | Fix.ENOUGH_SLOTS
     count = _best(case, fix, _doubling(int(now_tokens // each), int(most)) or [int(most)], -2)
     tokens = max(int(count * each), now_tokens * 3 // 2)
-    return [(tokens, max(_speedup(case, fix, count), case.predictor.speedup(Fix.ENOUGH_KV)))]
+    gain = max(case.predictor.speedup(fix, slots=count), case.predictor.speedup(Fix.ENOUGH_KV))
+    return [(tokens, gain)]
 
 
 def step_sizes(case: Case) -> list[tuple[int, float]]:
@@ -85,8 +88,3 @@ def _enough(case: Case, counts: list[int]) -> int:
     return next(
         (n for n, one in played if one.slot_wait_s <= (_AS_GOOD - 1) * one.e2e_s), counts[-1]
     )
-
-
-def _speedup(case: Case, fix: Fix, slots: int) -> float:
-    now, then = case.predictor.replayed(Fix.NOTHING), case.predictor.replayed(fix, slots=slots)
-    return now.e2e_s / max(then.e2e_s, 1e-6)

@@ -30,7 +30,7 @@ def find_remedies(case: Case, findings: Sequence[Finding]) -> tuple[Remedy, ...]
 def find_hunches(case: Case) -> Iterator[Remedy]:
     """Settings that may be the limit although no time shows as lost. Each gain is a ceiling."""
     knobs, settings = engine_named(case.run.manifest.server.engine).knobs, every_setting(case.run)
-    host, threads = case.timeline.host, int(_number(settings, "threads"))
+    host, threads = case.timeline.host, _number(settings, "threads")
     if host and threads and not host.uses_accelerator and not host.quotas:
         cpus = len(host.cpus)
         counts = [n for n in dials.thread_counts(cpus) if n > threads or threads > cpus]

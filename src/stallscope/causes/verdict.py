@@ -49,15 +49,15 @@ class Examination:
 
     def __init__(self, run: Run, name: str) -> None:
         self._run, self._name = run, name
-        self._sent, self._streams = read_requests(run)
-        self._metrics = Metrics(run)
+        self.sent, self._streams = read_requests(run)
+        self.metrics = Metrics(run)
         self._timeline: Timeline | None = None
 
     def measure(self) -> Measurement:
         run, manifest = self._run, self._run.manifest
-        stages = summarise_stages(run, self._sent, self._streams)
-        ok = self._sent.where(self._sent.sent_for(Purpose.LOAD) & self._sent.ok)
-        cache = prefix_cache(manifest, ok, self._metrics)
+        stages = summarise_stages(run, self.sent, self._streams)
+        ok = self.sent.where(self.sent.sent_for(Purpose.LOAD) & self.sent.ok)
+        cache = prefix_cache(manifest, ok, self.metrics)
         cut_short = manifest.ending is not Ending.COMPLETE or bool(run.damaged)
         return Measurement(
             run=self._name,
@@ -72,8 +72,8 @@ class Examination:
             prefix_cache=cache,
             # Linux takes a moment to start stamping, so the very first replies may have none.
             timestamps="kernel" if 2 * ok.kernel_stamped.sum() > len(ok) else "client",
-            engine_histograms=self._metrics.histograms(),
-            warnings=tuple(load_warnings(run, self._sent, stages, cache)),
+            engine_histograms=self.metrics.histograms(),
+            warnings=tuple(load_warnings(run, self.sent, stages, cache)),
         )
 
     def diagnose(self) -> Diagnosis:
@@ -120,11 +120,11 @@ class Examination:
 
     def overview(self) -> Overview | None:
         """Has the engine's timeline only after `diagnose`."""
-        return build_overview(self._sent, self._streams, self._metrics, self._timeline)
+        return build_overview(self.sent, self._streams, self.metrics, self._timeline)
 
     def _open_case(self) -> tuple[Case, str | None]:
         """With why the recorded steps could not be used, if there are some and they could not."""
-        run, sent, metrics = self._run, self._sent, self._metrics
+        run, sent, metrics = self._run, self.sent, self.metrics
         neighbours = find_gpu_neighbours(run, *sent.answered_load().span_s)
         seen = look_inside(run, sent, neighbours) if len(run.tables[Step]) else None
         if isinstance(seen, tuple):
@@ -141,13 +141,12 @@ class Examination:
         timeline, waste = find_waste(run, timeline, sent, metrics, inside)
         predictor = Predictor(timeline, run.manifest.workload)
         advice = engine_named(run.manifest.server.engine).advice
-        case = Case(run, timeline, metrics, predictor, advice, neighbours, inside, waste)
-        return case, unused
+        return Case(run, timeline, metrics, predictor, advice, neighbours, inside, waste), unused
 
     def _error(self, any_ok: bool) -> str | None:
         if self._run.manifest.ending is Ending.SERVER_GONE:
             return "the server stopped answering during the run"
-        failures = Counter(self._sent.failure[self._sent.sent_for(Purpose.LOAD)])
+        failures = Counter(self.sent.failure[self.sent.sent_for(Purpose.LOAD)])
         return None if any_ok or set(failures) <= {UNFINISHED} else "every request failed"
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.analysis.metrics import Metrics
-from stallscope.analysis.requests import Requests, read_requests
+from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import run_seconds
 from stallscope.analysis.settings import reported_settings
 from stallscope.causes.results import Diagnosis
@@ -41,8 +41,8 @@ class RunSample:
 
 
 def sample_run(run: Run, name: str) -> RunSample:
-    diagnosis, manifest, metrics = Examination(run, name).diagnose(), run.manifest, Metrics(run)
-    sent, _ = read_requests(run)
+    examination, manifest = Examination(run, name), run.manifest
+    diagnosis, sent, metrics = examination.diagnose(), examination.sent, examination.metrics
     load = sent.where(sent.sent_for(Purpose.LOAD) & sent.ok)
     started_s = (manifest.started_ns + manifest.wall_clock.offset_ns) / NS_PER_S
     stages = []

@@ -11,7 +11,7 @@ _AS_GIVEN = ("slots", "threads", "step_tokens", "block_size")
 
 
 def check_settings(
-    spec: VariantSpec, trials: Sequence[Trial], own: RunSample, baseline: RunSample | None
+    spec: VariantSpec, trials: Sequence[Trial], own: RunSample, baseline: RunSample
 ) -> tuple[Check, ...]:
     """What the engine reports outranks what a trial saw of its process, and a miss in any trial."""
     checks: dict[str, Check] = {}
@@ -21,7 +21,7 @@ def check_settings(
     shown_by = engine_named(own.diagnosis.engine).knobs.shown_by
     for flag, asked in spec.flags.items():
         name = shown_by.get(flag, "")
-        now, before = own.reported.get(name), baseline.reported.get(name) if baseline else None
+        now, before = own.reported.get(name), baseline.reported.get(name)
         if now is None or (before is None and name not in _AS_GIVEN):
             continue
         took = now != before

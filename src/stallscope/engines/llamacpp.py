@@ -81,20 +81,12 @@ def _serving(invocation: Invocation, fetch: Fetch) -> Serving | None:
     return Serving(path, kv_element_bytes=sum(_KV_BYTES[kind] for kind in kinds) / 2)
 
 
-_FLAGS = {
-    "parallel": ("-np", "--parallel"),
-    "threads": ("-t", "--threads"),
-    "batch_size": ("-b", "--batch-size"),
-    "ubatch_size": ("-ub", "--ubatch-size"),
-    "threads_batch": ("-tb", "--threads-batch"),
-    "flash_attn": ("-fa", "--flash-attn"),
-    "cache_type_k": ("-ctk", "--cache-type-k"),
-    "cache_type_v": ("-ctv", "--cache-type-v"),
-    "cache_ram": ("-cram", "--cache-ram"),
-    "no_cache_prompt": ("--no-cache-prompt",),
-    "spec_type": ("--spec-type",),
-    "gpu_layers": ("-ngl", "--gpu-layers", "--n-gpu-layers"),
-}
+_STORED = (
+    *("parallel", "threads", "threads_batch", "batch_size", "ubatch_size", "gpu_layers"),
+    *("flash_attn", "cache_type_k", "cache_type_v", "cache_ram", "no_cache_prompt", "spec_type"),
+)
+_FLAGS = {f"--{name.replace('_', '-')}": name for name in _STORED}
+_FLAGS |= {other: _FLAGS[flag] for other, flag in KNOBS.long_names.items() if flag in _FLAGS}
 
 ENGINE = Engine(
     name="llama.cpp",
@@ -121,7 +113,7 @@ ENGINE = Engine(
         "llamacpp:prompt_seconds_total": Signal.PREFILL_TOTAL_S,
         "llamacpp:tokens_predicted_seconds_total": Signal.DECODE_TOTAL_S,
     },
-    flags={flag: name for name, spellings in _FLAGS.items() for flag in spellings},
+    flags=_FLAGS,
     slots_setting="parallel",
     counting_fields={"timings_per_token": True},
     full_length_fields={"ignore_eos": True},

@@ -10,6 +10,7 @@ from typing import Literal
 
 from stallscope.errors import StallscopeError
 from stallscope.experiments.plan import Action
+from stallscope.run.private import open_private
 
 _TIMEOUT_S = 600
 # It waits for its input to close, which also happens when stallscope is killed.
@@ -50,7 +51,7 @@ def run_command(script: str, variables: Mapping[str, str], log: Path) -> int | N
 def _start(
     words: list[str], variables: Mapping[str, str], log: Path, stdin: int
 ) -> subprocess.Popen[bytes]:
-    with os.fdopen(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as output:
+    with open_private(log, "ab") as output:
         return subprocess.Popen(
             ["sh", "-c", *words],
             stdin=stdin,

@@ -49,10 +49,7 @@ class Variant:
     url: str
     command: tuple[str, ...]
     levels: tuple[Level, ...]
-
-    @property
-    def change(self) -> Change:
-        return sum((level.change for level in self.levels), Change())
+    change: Change
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +119,7 @@ class Plan:
             variables=tuple(change.env),
             intended=("server.url",) if url != self.url else (),
         )
-        return Variant(spec, url, edited(command, change) if command else (), levels)
+        return Variant(spec, url, edited(command, change) if command else (), levels, change)
 
 
 def warmed(load: Load) -> Load:

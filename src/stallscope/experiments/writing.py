@@ -13,6 +13,7 @@ from stallscope.experiments.commands import describe, shown, without_secrets
 from stallscope.experiments.plan import Level, Plan
 from stallscope.load.options import Load
 from stallscope.run.experiment import Change
+from stallscope.run.private import open_private
 
 # Besides the disk's errors: a value that TOML cannot hold.
 UNWRITABLE = (OSError, TypeError, UnicodeError)
@@ -48,7 +49,7 @@ def write_plan(plan: Plan, file: Path) -> None:
     }
     text = tomli_w.dumps(document).encode()
     file.parent.mkdir(parents=True, exist_ok=True)
-    with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as stream:
+    with open_private(file, "wb") as stream:
         stream.write(text)
 
 

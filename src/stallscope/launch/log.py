@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from stallscope.errors import InputError
+from stallscope.run.private import open_private
 
 _SECRET_NAME = re.compile(r"(?i)(key|token|secret|password)$")
 # A shorter value would be found all over the log.
@@ -22,7 +23,7 @@ def create_log(path: Path) -> IO[bytes]:
     """For its owner alone: a server may log what it is sent."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        return os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b")
+        return open_private(path, "x+b")
     except OSError as error:
         raise InputError(f"cannot write a run to {path.parent}: {error.strerror}") from error
 

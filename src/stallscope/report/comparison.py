@@ -1,5 +1,8 @@
 """A comparison as sections of text."""
 
+import math
+
+from stallscope.analysis.spread import LEAST_SAMPLES
 from stallscope.comparison.results import Comparison, Ratio, StageComparison
 from stallscope.report.document import Document
 from stallscope.report.sheets import Section, Sheet, number
@@ -19,7 +22,7 @@ _NAMES = {
 }
 _FACTORS = {"gpu_memory_bytes": 2**-20, "host_memory_bytes": 2**-20, "kv_usage": 100}
 _MOST_MOVES = 6
-_ENOUGH_FOR_P99 = 299
+_ENOUGH_FOR_P99 = math.ceil(LEAST_SAMPLES["p99"])
 
 
 def document(comparison: Comparison) -> Document:

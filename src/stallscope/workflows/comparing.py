@@ -10,6 +10,7 @@ from stallscope.comparison.verdict import compare_sides
 from stallscope.errors import InputError
 from stallscope.load.options import PathLike
 from stallscope.report import comparison as wording
+from stallscope.run.experiment import EXPERIMENT_COMMAND
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
 from stallscope.run.watch import command_of
@@ -57,7 +58,7 @@ def _runs_in(side: Side) -> list[Path]:
 
 def _sample(path: Path) -> RunSample:
     if (command := command_of(path)) not in _WITH_LOAD:
-        hint = "name a variant's folder in it" if command == "experiment" else "use `bench`"
+        hint = "name a variant's folder in it" if command == EXPERIMENT_COMMAND else "use `bench`"
         raise InputError(f"{path} comes from {command!r:.30} and has no load of its own; {hint}")
     sample = sample_run(read_run(path), run_name(path))
     if not any(len(stage.served) for stage in sample.stages):

@@ -102,7 +102,9 @@ class Conductor:
     def _time_left(self) -> str:
         if not (took_s := [trial.seconds for trial in self.trials if not trial.failure]):
             return ""
-        due = sum(self._is_due(v, n) for n, variants in self._plan.schedule() for v in variants)
+        repeats, failed = self._plan.repeats, {t.variant for t in self.trials if t.failure}
+        done = sum(t.repeat <= repeats and t.variant not in failed for t in self.trials)
+        due = repeats * (len(self._plan.variants()) - len(failed)) - done
         return f" (at most {due} trial(s) of about {fmean(took_s):.0f} s to go)"
 
     def _set_aside(self, paths: list[Path]) -> None:

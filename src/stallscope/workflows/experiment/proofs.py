@@ -1,6 +1,5 @@
 """What a proof decided, kept in its run. The comparison and the last diagnosis are made anew."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +12,7 @@ from stallscope.comparison.results import Comparison
 from stallscope.comparison.verdict import compare_sides
 from stallscope.errors import InputError
 from stallscope.run.experiment import PROOF_FILE
+from stallscope.run.private import open_private
 from stallscope.run.stored import MAX_MANIFEST_BYTES
 from stallscope.workflows.experiment.conducting import Archive, joined
 from stallscope.workflows.pages import run_name
@@ -54,7 +54,7 @@ class Decisions(msgspec.Struct, frozen=True):
     def store(self, run: Path) -> None:
         """For its owner alone, since it holds a command line."""
         text, file = msgspec.json.encode(self), run / PROOF_FILE
-        with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as stream:
+        with open_private(file, "xb") as stream:
             stream.write(text)
 
 

@@ -56,7 +56,7 @@ class Prover:
     def prove(self, diagnosis: Diagnosis) -> ProvedDiagnosis:
         ending = "nothing-left"
         try:
-            while remedy := next(self._remedies(), None):
+            while remedy := next(self._untried(), None):
                 if not self._has_time_for(len(remedy.changes)):
                     ending = "out-of-time"
                     break
@@ -79,10 +79,11 @@ class Prover:
 
     def _confirm(self) -> None:
         """After several steps the first runs are old, and the machine may have drifted since."""
+        if sum(step.kept for step in self._steps) < 2:
+            return
         so_far = self._decisions("").comparison(self._run, self._archive)
         first, best = self._first, self._best
-        several = sum(step.kept for step in self._steps) > 1
-        if so_far and several and so_far.verdict is Verdict.INCONCLUSIVE and self._has_time_for(3):
+        if so_far and so_far.verdict is Verdict.INCONCLUSIVE and self._has_time_for(3):
             self._announce("Comparing with the first command again")
             level = Level("before", "before", command=first.subject.command)
             plan = best.subject.plan_for(Remedy("before", (), 1.0), self._latest())
@@ -97,24 +98,28 @@ class Prover:
     def _has_time_for(self, trials: int) -> bool:
         return time.monotonic() + trials * self._best.trial_s <= self._deadline
 
+    def _untried(self) -> Iterator[Remedy]:
+        subject = self._best.subject
+        for remedy in self._remedies():
+            variants = subject.plan_for(remedy, self._latest()).variants()[1:]
+            pairs = zip(remedy.changes, variants, strict=True)
+            if new := tuple(c for c, v in pairs if tuple(sorted(v.command)) not in self._tried):
+                yield msgspec.structs.replace(remedy, changes=new)
+
     def _remedies(self) -> Iterator[Remedy]:
         """The findings' own, then all of them together, and then the hunches."""
-        subject, latest = self._best.subject, self._best.runs[-1]
-        diagnoses = [self._archive.sample(run).diagnosis for run in self._best.runs]
+        subject, runs = self._best.subject, self._best.runs
+        diagnoses = [self._archive.sample(run).diagnosis for run in runs]
         found = {
             r.cause: r for diagnosis in diagnoses for r in map(subject.useful, diagnosis.remedies)
         }
         wanted = [r for r in found.values() if r.changes and keeping.is_wanted(r, diagnoses[-1])]
         wanted.sort(key=lambda remedy: -remedy.predicted_speedup)
+        yield from wanted
         if len(wanted) > 1:
             together = sum((remedy.changes[0] for remedy in wanted), Change())
-            wanted.append(Remedy("together", (together,), diagnoses[-1].joint_speedup or 1.0))
-        wanted += map(subject.useful, Examination(read_run(latest), "").hunches())
-        for remedy in wanted:
-            variants = subject.plan_for(remedy, diagnoses[-1]).variants()[1:]
-            pairs = zip(remedy.changes, variants, strict=True)
-            if new := tuple(c for c, v in pairs if tuple(sorted(v.command)) not in self._tried):
-                yield msgspec.structs.replace(remedy, changes=new)
+            yield Remedy("together", (together,), diagnoses[-1].joint_speedup or 1.0)
+        yield from map(subject.useful, Examination(read_run(runs[-1]), "").hunches())
 
     def _test(self, remedy: Remedy) -> None:
         best, number = self._best, len({step.run for step in self._steps}) + 1

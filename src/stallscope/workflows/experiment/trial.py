@@ -23,9 +23,9 @@ from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch, laun
 from stallscope.load.options import Load
 from stallscope.observe.listener import command_line, find_server
 from stallscope.run.experiment import Answer, Check, Failure, Standing, Trial
-from stallscope.run.manifest import Ending
-from stallscope.run.reader import read_run
+from stallscope.run.manifest import Ending, Manifest
 from stallscope.run.startup import Phase
+from stallscope.run.stored import read_manifest
 from stallscope.workflows.instruments import Access
 from stallscope.workflows.recording import record
 
@@ -140,7 +140,7 @@ class Attempt:
         self._runs[name] = path.relative_to(self._directory).as_posix()
         if recording.write_error:
             raise InputError(f"cannot write to {path}: {recording.write_error}")
-        if read_run(path).manifest.ending is Ending.SERVER_GONE:
+        if read_manifest(path, Manifest).ending is Ending.SERVER_GONE:
             raise ServerError("the server died under load")
         if not recording.succeeded:
             raise ServerError(f"every request failed: {recording.failure}")
