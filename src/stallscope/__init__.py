@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from stallscope.comparison.results import Comparison
     from stallscope.errors import InputError, Interrupted, ServerError, StallscopeError
     from stallscope.load.options import Load
+    from stallscope.tuning.results import Tuning
     from stallscope.version import __version__ as __version__
     from stallscope.workflows.api import analyse, bench, diagnose
     from stallscope.workflows.comparing import compare
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from stallscope.workflows.roofline import roofline
     from stallscope.workflows.storage import storage
     from stallscope.workflows.tracing import trace
+    from stallscope.workflows.tuning.api import tune, tune_table, validate_table
     from stallscope.workflows.watch.api import watch
 
 __all__ = [
@@ -40,6 +42,7 @@ __all__ = [
     "StallscopeError",
     "Storage",
     "TraceDiagnosis",
+    "Tuning",
     "analyse",
     "bench",
     "compare",
@@ -50,6 +53,9 @@ __all__ = [
     "roofline",
     "storage",
     "trace",
+    "tune",
+    "tune_table",
+    "validate_table",
     "watch",
 ]
 
@@ -62,6 +68,7 @@ _HOMES = {
     "comparison.results": ("Comparison",),
     "errors": ("InputError", "Interrupted", "ServerError", "StallscopeError"),
     "load.options": ("Load",),
+    "tuning.results": ("Tuning",),
     "version": ("__version__",),
     "workflows.api": ("analyse", "bench", "diagnose"),
     "workflows.comparing": ("compare",),
@@ -70,6 +77,7 @@ _HOMES = {
     "workflows.roofline": ("roofline",),
     "workflows.storage": ("storage",),
     "workflows.tracing": ("trace",),
+    "workflows.tuning.api": ("tune", "tune_table", "validate_table"),
     "workflows.watch.api": ("watch",),
 }
 

@@ -31,6 +31,7 @@ class Activity(StrEnum):
     HOST_SYNC = "host-sync"
     GPU_SHARED = "gpu-shared"
     GPU_THROTTLED = "gpu-throttled"
+    SLOW_KERNEL = "slow-kernel"
     OBSERVER = "observer"
 
 

@@ -49,6 +49,7 @@ class State(StrEnum):
     HOST_SYNC = "host-sync"
     GPU_SHARED = "gpu-shared"
     GPU_THROTTLED = "gpu-throttled"
+    SLOW_KERNEL = "slow-kernel"
     OBSERVER = "observer"
 
 

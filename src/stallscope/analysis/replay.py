@@ -43,6 +43,7 @@ class Fix(Flag):
     NO_CAP = auto()
     CACHED_PREFIXES = auto()
     NO_SPECULATION = auto()
+    GOOD_KERNELS = auto()
 
 
 # Time that goes, and work that goes with its share of what the host took.
@@ -70,6 +71,7 @@ _WORK_FIXED = {
     Activity.SPECULATING: Fix.NO_SPECULATION,
     Activity.REMOTE_MEMORY: Fix.LOCAL_MEMORY,
     Activity.MEMORY_BUS: Fix.FREE_BUS,
+    Activity.SLOW_KERNEL: Fix.GOOD_KERNELS,
 }
 _HOLDUPS_FIXED = {
     Holdup.BUSY: Fix.FREE_FRONTEND,

@@ -55,7 +55,8 @@ def analysis_warnings(case: Case, found: Collection[str]) -> Iterator[str]:
     if (speculation := case.waste.speculation) and not speculation.plain_s:
         yield "The server drafts tokens. No plain step was seen, so whether that pays is not known."
     if len(case.run.tables[KernelWindow]):
-        yield "After a kernel window, each graph's launch stays slower until the server restarts."
+        if case.run.manifest.server.ready_after_s is None:
+            yield "After a kernel window, each graph's launch stays slower until a restart."
         if not len(case.run.tables[Kernel]):
             yield "The kernel window is empty: another profiler has used CUPTI in this server."
     if (case.timeline.requests.choices > 1).any() and not case.inside:
@@ -87,6 +88,10 @@ def not_seen(run: Run, case: Case | None, steps_unused: str | None) -> tuple[str
     elif not len(run.tables[Step]):
         unlock = engine_named(run.manifest.server.engine).advice.start_probe
         lines.append(f"engine steps ({inferred}; {unlock or 'this engine has no probe'})")
+    model, timed = run.manifest.model, case and case.inside and case.inside.slowdown.experts
+    if model and model.experts and run.manifest.hardware.gpus and not timed:
+        unlock = "with the probe, add --kernels after"
+        lines.append(f"the experts' kernels (no window of them could be judged; {unlock})")
     if not run.manifest.deep and len(run.tables[Gpu]):
         lines.append("CUDA calls, scheduler switches and stacks (add --deep, as root)")
     return tuple(lines)

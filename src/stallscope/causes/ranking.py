@@ -12,7 +12,7 @@ from stallscope.analysis.budget import held_up_s, request_time_s, spent_s
 from stallscope.analysis.replay import Fix, fix_for
 from stallscope.analysis.series import Floats
 from stallscope.analysis.timeline import Activity, Holdup
-from stallscope.causes import caches, gpu, outside, placement, requests, scheduling, stops
+from stallscope.causes import caches, gpu, kernels, outside, placement, requests, scheduling, stops
 from stallscope.causes.findings import RuledOut
 from stallscope.causes.host.charges import host_charges
 from stallscope.causes.host.scene import HostScene
@@ -38,6 +38,7 @@ CAUSES = (
     gpu.host_sync,
     gpu.gpu_contention,
     gpu.gpu_throttled,
+    kernels.slow_kernel,
 )
 
 NOTICEABLE_SHARE = 0.10

@@ -19,6 +19,7 @@ from stallscope.cli.load import load_command
 from stallscope.cli.roofline import roofline
 from stallscope.cli.storage import storage
 from stallscope.cli.trace import trace
+from stallscope.cli.tune import tune
 from stallscope.cli.watch import watch
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -75,6 +76,7 @@ app.command(epilog="Example: stallscope experiment plan.toml --dry-run")(experim
 app.command(epilog="Example: stallscope trace traces/ --what-if faster:attention=2")(trace)
 app.command(epilog="Example: stallscope roofline Qwen/Qwen3-8B --device H200 --batch 8")(roofline)
 app.command(epilog="Example: stallscope storage /models/table.bin")(storage)
+app.add_typer(tune, name="tune")
 app.add_typer(lab, name="lab")
 
 

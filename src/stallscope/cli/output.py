@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from stallscope.causes.trace.results import TraceDiagnosis
     from stallscope.comparison.experiment_results import Experiment
     from stallscope.report.document import Document
+    from stallscope.tuning.results import Tuning
 
 GATE_FAILED = 1
 BAD_INPUT = 2
@@ -63,8 +64,9 @@ def print_document(
         terminal.show_document(document, run, _console())
 
 
-def print_result(result: Measurement | TraceDiagnosis | Experiment, as_json: bool) -> None:
+def print_result(result: Measurement | TraceDiagnosis | Experiment | Tuning, as_json: bool) -> None:
     from stallscope.comparison.experiment_results import Experiment
+    from stallscope.tuning.results import Tuning
 
     if as_json:
         print_json(result)
@@ -72,6 +74,10 @@ def print_result(result: Measurement | TraceDiagnosis | Experiment, as_json: boo
         from stallscope.report.experiment import document
 
         print_document(result, document(result), False, False, result.run)
+    elif isinstance(result, Tuning):
+        from stallscope.report import tuning
+
+        print_document(result, tuning.document(result), False, False, result.run)
     else:
         from stallscope.causes.watch.results import WatchDiagnosis
         from stallscope.report import terminal, watch

@@ -158,3 +158,8 @@ ENGINE = Engine(
     describe=_describe,
     serving=_serving,
 )
+
+
+def padded_batch(tokens: int) -> int:
+    """By default, the CUDA graphs are for 1, 2 and 4 tokens, and for the multiples of 8."""
+    return tokens if tokens <= 2 else 4 if tokens <= 4 else -(-tokens // 8) * 8

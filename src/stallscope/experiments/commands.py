@@ -41,6 +41,19 @@ def flags_in(words: Sequence[str], knobs: Knobs) -> Iterator[tuple[str, str | No
                 yield name, following[0], range(place, place + 2)
 
 
+def flag_value(command: Sequence[str], flag: str) -> int | None:
+    """Of a flag that is given by its long name, if it has a whole number."""
+    knobs, program = knobs_of(command)
+    values = {name: value or "" for name, value, _ in flags_in(command[program:], knobs)}
+    return int(values[flag]) if re.fullmatch(r"[0-9]{1,15}", values.get(flag, "")) else None
+
+
+def assignments_in(command: Sequence[str]) -> dict[str, str]:
+    """The variables that are set before the engine's program."""
+    before = filter(_ASSIGNMENT.match, command[: knobs_of(command)[1]])
+    return {name: value for name, _, value in (word.partition("=") for word in before)}
+
+
 def long_name(flag: str, knobs: Knobs) -> str:
     name, dot, part = flag.partition(".")
     name = name.replace("_", "-")

@@ -52,6 +52,7 @@ COLOURS = {
     "gpu-shared": "#661100",
     "other_processes": "#661100",
     "gpu-throttled": "#ee8866",
+    "slow-kernel": "#b2182b",
     "observer": "#555555",
     "copies": "#44aa99",
     "rank_wait": "#999933",

@@ -6,9 +6,10 @@ import jinja2
 
 from stallscope.causes.results import Diagnosis, Measurement
 from stallscope.causes.trace.results import TraceDiagnosis
-from stallscope.report import experiment, inside, sheets, trace, wording
+from stallscope.report import experiment, inside, sheets, trace, tuning, wording
 from stallscope.report.document import Document
 from stallscope.run.manifest import Manifest
+from stallscope.tuning.results import Tuning
 
 if TYPE_CHECKING:
     from stallscope.analysis.overview import Overview
@@ -39,6 +40,11 @@ def render_trace_page(result: TraceDiagnosis) -> str:
 
 def render_document(document: Document) -> str:
     return _template("document.html").render(document=document)
+
+
+def render_tuning_page(result: Tuning) -> str:
+    document = tuning.document(result, with_maps=False)
+    return _template("tuning.html").render(result=result, document=document, tuning=tuning)
 
 
 def _template(name: str) -> jinja2.Template:

@@ -37,11 +37,16 @@ class Weights(msgspec.Struct, frozen=True):
 
 
 class Experts(msgspec.Struct, frozen=True):
-    """`weights` are those of all routed experts. Each layer has `count` of them."""
+    """`weights` are those of all routed experts. Each layer has `count` of them.
+
+    The widths are those of one expert, or 0 if they are not known.
+    """
 
     weights: Weights
     count: Width
     per_token: Width
+    hidden_width: Size = 0
+    inner_width: Size = 0
 
 
 class Attention(msgspec.Struct, frozen=True, kw_only=True):

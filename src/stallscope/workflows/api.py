@@ -19,7 +19,8 @@ from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
 from stallscope.run.reader import read_run
 from stallscope.run.saved import is_explained_run
 from stallscope.run.trace_reader import is_trace_run
-from stallscope.run.watch import is_watch_run
+from stallscope.run.tuning import TUNE_COMMAND
+from stallscope.run.watch import command_of, is_watch_run
 from stallscope.workflows.instruments import Access
 from stallscope.workflows.loading import Progress
 from stallscope.workflows.pages import run_name, with_page
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from stallscope.causes.trace.results import TraceDiagnosis
     from stallscope.causes.verdict import Examination
     from stallscope.comparison.experiment_results import Experiment
+    from stallscope.tuning.results import Tuning
 
 _KEY_VARIABLES = ("STALLSCOPE_API_KEY", "OPENAI_API_KEY")
 
@@ -129,12 +131,16 @@ def diagnose(
 
 def analyse(
     run: PathLike, *, out: PathLike | None = None, html: bool = True
-) -> Diagnosis | TraceDiagnosis | Experiment:
+) -> Diagnosis | TraceDiagnosis | Experiment | Tuning:
     """Analyse a stored run again. The page goes into the directory `out`, by default the run."""
     if is_experiment(Path(run)):
         from stallscope.workflows.experiment.api import analyse_experiment
 
         return analyse_experiment(Path(run), Path(out or run) if html else None)
+    if command_of(Path(run)) == TUNE_COMMAND:
+        from stallscope.workflows.tuning.api import analyse_tuning
+
+        return analyse_tuning(Path(run), Path(out or run) if html else None)
     if is_trace_run(Path(run)):
         return analyse_trace(Path(run), Path(out or run) if html else None)
     if is_explained_run(Path(run)):

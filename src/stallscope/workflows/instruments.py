@@ -78,6 +78,7 @@ class Instruments:
         self.arguments: tuple[str, ...] = ()
         self.engine_cpus: frozenset[int] = frozenset()
         self.missing: list[Blindspot] = []
+        self._kernels = access.kernels if access else None
         self._engine_pids: list[int] = []
         self._probes: Probes | None = None
         self._watchers: list[Watcher] = []
@@ -99,9 +100,15 @@ class Instruments:
         for source in self._sources():
             source.start(emit)
 
+    def expect_experts(self) -> None:
+        """Their kernels are always recorded in a server that is stopped afterwards anyway."""
+        own = self.access and self.access.launch and not self.access.profile
+        if own and self.sampler and self.sampler.gpus:
+            self._kernels = self._kernels or "after"
+
     def ask_for_kernels(self, when: str) -> bool:
-        """Whether the user chose this moment, and the probe now knows."""
-        if not (self._probes and self.access and self.access.kernels == when):
+        """Whether this is the moment for them, and the probe now knows."""
+        if not (self._probes and self._kernels == when):
             return False
         self._probes.order(Order(kernels=_KERNEL_ORDERS[when]))
         return True

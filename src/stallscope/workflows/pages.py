@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from stallscope.comparison.experiment_results import Experiment
     from stallscope.comparison.results import Comparison
     from stallscope.report.document import Document
+    from stallscope.tuning.results import Tuning
 
 PAGE_FILE = "report.html"
-_MARKDOWN_FILE = "report.md"
+MARKDOWN_FILE = "report.md"
 
-Result = TypeVar("Result", bound="Measurement | TraceDiagnosis | Comparison | Experiment")
+Result = TypeVar("Result", bound="Measurement | TraceDiagnosis | Comparison | Experiment | Tuning")
 
 
 def run_name(path: Path) -> str:
@@ -44,5 +45,5 @@ def with_documents(result: Result, document: "Document", directory: Path, html: 
     from stallscope.report.document import markdown
     from stallscope.report.page import render_document
 
-    result = with_page(result, markdown(document), directory, _MARKDOWN_FILE)
+    result = with_page(result, markdown(document), directory, MARKDOWN_FILE)
     return with_page(result, render_document(document), directory) if html else result

@@ -80,6 +80,8 @@ def record(
             from stallscope.workflows.served import with_served_model
 
             manifest = with_served_model(manifest, found, instruments.root)
+        if manifest.model and manifest.model.experts:
+            instruments.expect_experts()
         writer = RunWriter(path, manifest)
         emit = instruments.listen_to_load(writer.emit)
         loading = Loading(address, found.engine, plan, writer, tally, progress, emit)

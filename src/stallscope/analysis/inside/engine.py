@@ -122,7 +122,7 @@ def _account(
         return None, unslowed, {}, accounting.losses_without_device(run, periods, counters)
     heavy, shared = batches.with_heavy, neighbours.busy_near(periods.end_s)
     device = measure_device_work(run, steps, periods, heavy, shared)
-    slowdown = find_slowdown(run, neighbours, periods, device, shared, batches.decoding)
+    slowdown = find_slowdown(run, neighbours, steps, periods, device, shared, batches.decoding)
     waits_s = find_waits(run, launches, marks)
     waited_s = np.sum(list(waits_s.values()), axis=0)
     losses = accounting.losses_with_device(

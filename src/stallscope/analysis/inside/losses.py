@@ -121,6 +121,10 @@ def losses_with_device(
         slower_s = ledger.device_s * share
         ledger.device_s = ledger.device_s - slower_s
         ledger.take(activity, slower_s, floor_s=host_s * overlaps)
+    if slowdown.experts:
+        slower_s = np.minimum(slowdown.experts.excess_s, ledger.device_s)
+        ledger.device_s = ledger.device_s - slower_s
+        ledger.take(Activity.SLOW_KERNEL, slower_s, floor_s=host_s * overlaps)
 
     serial_s = waits_s if overlaps else np.minimum(host_s, ledger.device_s)
     ledger.take(Activity.HOST_SYNC, serial_s, floor_s=host_s)

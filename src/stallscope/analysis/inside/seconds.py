@@ -13,7 +13,7 @@ BUSY_PARTS = ("decode", "prefill", "sampling", "copies", "rank_wait", "other_pro
 NO_REQUESTS, FRONTEND, HOST_WORK = "no-requests", "frontend", "host-work"
 
 _LEAST_SHARE = 0.0005
-_NOT_IDLE = (Activity.GPU_SHARED, Activity.GPU_THROTTLED)
+_NOT_IDLE = (Activity.GPU_SHARED, Activity.GPU_THROTTLED, Activity.SLOW_KERNEL)
 
 
 class DeviceSecond(msgspec.Struct, frozen=True):

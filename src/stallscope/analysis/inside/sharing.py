@@ -1,4 +1,4 @@
-"""What slowed the GPU itself: another process's turns on it, or a lowered clock."""
+"""What slowed the GPU itself: another process's turns on it, a lowered clock, or a kernel."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,9 @@ import numpy as np
 
 from stallscope.analysis.gpus import GpuNeighbours, held_back, mean_counter
 from stallscope.analysis.inside.device import DeviceWork
+from stallscope.analysis.inside.experts import ExpertKernels, time_experts
 from stallscope.analysis.inside.periods import Periods
+from stallscope.analysis.inside.steps import Steps
 from stallscope.analysis.series import Flags, Floats, Level, groups, run_seconds
 from stallscope.run.reader import Run
 from stallscope.run.tables import Gpu
@@ -24,11 +26,13 @@ class Slowdown:
 
     by_neighbours: Floats
     by_clock: Floats
+    experts: ExpertKernels | None = None
 
 
 def find_slowdown(
     run: Run,
     neighbours: GpuNeighbours,
+    steps: Steps,
     periods: Periods,
     work: DeviceWork,
     shared: Flags,
@@ -42,7 +46,9 @@ def find_slowdown(
     busy = max(work.busy_s.sum() / max(periods.end_s[-1] - periods.begin_s[0], 1e-9), 1e-9)
     headroom = max(1 - dram / busy / _BANDWIDTH_BOUND, 0.0)
     return Slowdown(
-        np.where(shared, taken, 0.0), np.where(decoding, np.minimum(slower, headroom), slower)
+        np.where(shared, taken, 0.0),
+        np.where(decoding, np.minimum(slower, headroom), slower),
+        time_experts(run, steps, periods, decoding, 1 - slower),
     )
 
 

@@ -18,6 +18,9 @@ from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import KernelCounters, Matmul
 
+# A good kernel reaches this share of the peak, and a slow one takes this many times as long.
+REACHABLE, SLOW = 0.7, 2.0
+
 # PyTorch's gathers and elementwise kernels move about this much in each thread.
 _THREAD_BYTES = 16
 # With fewer threads, a kernel may be a loop over any amount.
@@ -84,6 +87,12 @@ def batch_cost(model: ModelShape, batch: Batch, ranks: int) -> Cost:
     return step_cost(model, step)
 
 
+def part_floor_s(cost: Cost, part: str, model: ModelShape, peaks: DevicePeaks) -> float:
+    """For the `dense` layers or the `experts`, on one device."""
+    computing_s = getattr(cost.operations, part) / peaks.flops_at(model.compute_bits)
+    return float(max(_bytes_with_scales(cost, part) / peaks.bytes_per_s, computing_s))
+
+
 def _from_model(
     floors: Floors, rank: Rank, model: ModelShape, peaks: DevicePeaks, ranks: int
 ) -> None:
@@ -98,8 +107,7 @@ def _from_model(
         chosen = np.flatnonzero(operations.of(family) & (step >= 0))
         each = [costs[batch] for batch in rank.steps.batches]
         moved = np.array([_bytes_with_scales(cost, part) for cost in each]) / ranks
-        flops = np.array([getattr(cost.operations, part) for cost in each]) / ranks
-        floor_s = np.maximum(moved / peaks.bytes_per_s, flops / peaks.flops_at(model.compute_bits))
+        floor_s = np.array([part_floor_s(cost, part, model, peaks) for cost in each]) / ranks
         _share_out(floors, rank, Basis.MODEL, chosen, step[chosen], floor_s, moved)
 
 

@@ -7,19 +7,17 @@ import numpy as np
 from stallscope.analysis.series import Flags, Floats
 from stallscope.analysis.trace import changes, fusion
 from stallscope.analysis.trace.assembly import Rank
-from stallscope.analysis.trace.floors import Basis, Floors
+from stallscope.analysis.trace.floors import REACHABLE, SLOW, Basis, Floors
 from stallscope.analysis.trace.kernels import fusable_runs
-from stallscope.analysis.trace.names import Family, label_of, tile_of
+from stallscope.analysis.trace.names import Family, family_of, label_of, tile_of
 from stallscope.analysis.trace.replay import Change
 from stallscope.analysis.trace.study import Study
 from stallscope.causes.findings import duration
 from stallscope.causes.trace.suspect import Suspect, how_often, per_step
 from stallscope.run.probe_tables import Kernel
 
-# A good kernel reaches this share of the peak, after this long a start.
-_REACHABLE, _START_S = 0.7, 4e-6
-# A kernel is slow if it takes this many times as long as a good one.
-_SLOW = 2.0
+# Even a good kernel takes this long to start.
+_START_S = 4e-6
 _SMALL_COPY_BYTES = 64 * 2**10
 _SOURCES = {
     Basis.COUNTERS: "by Nsight Compute's counters",
@@ -76,7 +74,7 @@ def slow_kernel(study: Study) -> Suspect | None:
     for rank, floors in zip(study.ranks, study.floors, strict=True):
         operations, known = rank.process.operations, (floors.basis > 0) & ~floors.reads_host
         good_s = _good_s(floors)
-        slow = known & (operations.length_s > _SLOW * good_s)
+        slow = known & (operations.length_s > SLOW * good_s)
         change += changes.shortened(rank, slow, good_s[slow])
         lost_s = float((operations.length_s - good_s)[slow].sum())
         worst = max(worst, (lost_s, rank, floors, slow), key=lambda entry: entry[0])
@@ -94,7 +92,8 @@ def slow_kernel(study: Study) -> Suspect | None:
     )
     advice = (
         f"Tune its tiles{f', now {tile},' * bool(tile)} for these shapes, or use another backend. "
-        f"The prediction is for {_REACHABLE:.0%} of the device's peak, which tuning may not reach."
+        f"{'`stallscope tune` does that. ' * (family_of(name, False) is Family.EXPERTS)}"
+        f"The prediction is for {REACHABLE:.0%} of the device's peak, which tuning may not reach."
     )
     # Counters bound this kernel, but not another that does the same with less work.
     doubt = 0.15, 5.0 if basis is Basis.COUNTERS else 1.3
@@ -127,7 +126,7 @@ def small_kernels(study: Study) -> Suspect | None:
 
 
 def _good_s(floors: Floors) -> Floats:
-    return np.asarray(floors.seconds / _REACHABLE + _START_S, float)
+    return np.asarray(floors.seconds / REACHABLE + _START_S, float)
 
 
 def _large_copies(study: Study, rank: Rank) -> Flags:

@@ -2,7 +2,7 @@
 
 import csv
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ _LONGEST_HEADER = 64 * 1024
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     line: int
     separator: str
     names: list[str]
@@ -30,8 +30,21 @@ def has_header(file: Path) -> bool:
 
 
 def table_rows(file: Path, column: str | None) -> Rows:
+    yield from rows_under(file, _dataset_header(file, column))
+
+
+def find_header(file: Path, wanted: Set[str]) -> Header:
+    """The first line with the most of those names, or if none has any, with the most cells."""
+    candidates = _candidates(itertools.islice(text_lines(file), _HEADER_WITHIN))
+    return max(
+        candidates,
+        key=lambda h: (found := len(wanted & set(h.names)), 0 if found else len(h.names)),
+        default=Header(1, "", []),
+    )
+
+
+def rows_under(file: Path, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    header = _find_header(file, column)
     names = header.names
     lines = itertools.islice(text_lines(file), header.line, None)
     reader = csv.reader(lines, delimiter=header.separator, strict=True, skipinitialspace=True)
@@ -56,24 +69,22 @@ def _repeats(cells: list[str], names: list[str]) -> bool:
     return len(cells[0]) == len(names[0]) and list(map(plain_name, cells)) == names
 
 
-def _find_header(file: Path, column: str | None) -> _Header:
+def _dataset_header(file: Path, column: str | None) -> Header:
     wanted = KNOWN if column is None else {plain_name(column)}
-    candidates = list(_candidates(itertools.islice(text_lines(file), _HEADER_WITHIN)))
-    header = max(candidates, key=lambda h: len(wanted.intersection(h.names)), default=None)
-    if header is None or wanted.isdisjoint(header.names):
-        widest = max(candidates, key=lambda h: len(h.names), default=_Header(1, "", []))
+    header = find_header(file, wanted)
+    if wanted.isdisjoint(header.names):
         raise BadRow(
-            widest.line,
+            header.line,
             f"found no header with a column called {column or 'prompt'!r}, only "
-            f"{', '.join(widest.names)[:200]!r}; add a header, or name the column with --column",
+            f"{', '.join(header.names)[:200]!r}; add a header, or name the column with --column",
         )
     if twice := [name for name in wanted if header.names.count(name) > 1]:
         raise BadRow(header.line, f"the header has the column {twice[0]!r} twice")
-    return header if len(header.names) > 1 else _Header(header.line, _NO_SEPARATOR, header.names)
+    return header if len(header.names) > 1 else Header(header.line, _NO_SEPARATOR, header.names)
 
 
-def _candidates(lines: Iterable[str]) -> Iterator[_Header]:
+def _candidates(lines: Iterable[str]) -> Iterator[Header]:
     for number, line in enumerate(lines, 1):
         for separator in _SEPARATORS if line.strip() and len(line) < _LONGEST_HEADER else "":
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            yield _Header(number, separator, list(map(plain_name, cells)))
+            yield Header(number, separator, list(map(plain_name, cells)))

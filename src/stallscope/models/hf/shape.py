@@ -85,6 +85,8 @@ def _shape(
     element_bytes: int,
 ) -> ModelShape:
     schemes = quantisation.schemes if quantisation else frozenset()
+    experts = parts.experts(config.num_experts, config.num_experts_per_tok)
+    inner = config.moe_intermediate_size or config.intermediate_size or 0
     return ModelShape(
         architecture=config.model_type,
         source=source,
@@ -92,7 +94,7 @@ def _shape(
         layers=config.num_hidden_layers,
         dense=parts.dense,
         output=parts.output,
-        experts=parts.experts(config.num_experts, config.num_experts_per_tok),
+        experts=experts and replace(experts, hidden_width=config.hidden_size, inner_width=inner),
         attention=mixers.attention_of(config),
         kv_element_bytes=1 if quantisation and quantisation.kv_in_8_bits else element_bytes,
         state_bytes=mixers.state_bytes_of(config, element_bytes),

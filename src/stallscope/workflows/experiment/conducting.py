@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from statistics import fmean
 
+import msgspec
+
 from stallscope.comparison.experiment import Findings
 from stallscope.comparison.experiment_results import Experiment
 from stallscope.comparison.samples import RunSample, sample_run
@@ -118,13 +120,20 @@ class Conductor:
 
 @contextmanager
 def opened(directory: Path, manifest: ExperimentManifest) -> Iterator[None]:
-    """A new directory, or that of the same plan. No one else may run it meanwhile."""
-    import fcntl
-
+    """A new directory, or that of the same plan."""
     if not is_experiment(directory):
         check_unused(directory)
     elif read_experiment(directory)[0].digest != manifest.digest:
         raise InputError(f"{directory} holds an experiment with another plan; choose another --out")
+    with holding(directory, manifest):
+        yield
+
+
+@contextmanager
+def holding(directory: Path, manifest: msgspec.Struct) -> Iterator[None]:
+    """No one else may write there meanwhile."""
+    import fcntl
+
     try:
         directory.mkdir(parents=True, exist_ok=True)
         handle = os.open(directory, os.O_RDONLY)
@@ -135,7 +144,7 @@ def opened(directory: Path, manifest: ExperimentManifest) -> Iterator[None]:
         finally:
             os.close(handle)
     except BlockingIOError:
-        raise InputError(f"another process is running the experiment in {directory}") from None
+        raise InputError(f"another process is at work in {directory}") from None
     except OSError as error:
         raise InputError(f"cannot write to {directory}: {error.strerror}") from error
 

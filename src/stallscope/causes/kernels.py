@@ -1,0 +1,45 @@
+"""The GPU is busy, but with a kernel that takes far longer than its work needs."""
+
+from dataclasses import replace
+
+from stallscope.analysis.budget import spent_s
+from stallscope.analysis.gains import Gain
+from stallscope.analysis.replay import Fix
+from stallscope.analysis.timeline import Activity
+from stallscope.analysis.trace.floors import REACHABLE
+from stallscope.analysis.trace.names import label_of, tile_of
+from stallscope.causes.findings import duration
+from stallscope.causes.suspect import Case, Suspect
+
+# Tuning may stop short of a good kernel.
+_LEAST_REACHED = 0.5
+
+
+def slow_kernel(case: Case) -> Suspect | None:
+    if not (case.inside and (seen := case.inside.slowdown.experts)):
+        return None
+    own, tile = seen.experts, "x".join(map(str, tile_of(seen.experts.name)))
+    figures = (
+        f"in a step of {seen.tokens} token(s) the experts' kernels take {duration(own.seconds)}, "
+        f"{own.seconds / own.floor_s:.1f}x their floor"
+    )
+    alibi = figures + ", but the dense layers are as slow" * (
+        own.is_slow and not seen.excess_s.any()
+    )
+    return Suspect(
+        "slow-kernel",
+        Fix.GOOD_KERNELS,
+        spent_s(case.timeline, Activity.SLOW_KERNEL),
+        evidence=f"{label_of(own.name)} is slow: {figures}. The floor is estimated from the "
+        "model, with even routing.",
+        advice=f"Tune its tiles{f', now {tile},' * bool(tile)} with `stallscope tune` on this run. "
+        f"The prediction is for {REACHABLE:.0%} of the device's peak, which tuning may not reach.",
+        alibi=alibi,
+        doubt=_short_of_it,
+        culprit=own.name,
+    )
+
+
+def _short_of_it(gain: Gain) -> Gain:
+    wider = gain.widened(1.15)
+    return replace(wider, low=min(wider.low, 1 / (1 - _LEAST_REACHED * (1 - 1 / gain.speedup))))

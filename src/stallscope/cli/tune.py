@@ -1,0 +1,171 @@
+"""The `tune` commands."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option, Typer
+from typer.core import TyperGroup
+
+import stallscope
+from stallscope.cli import options as o
+from stallscope.errors import InputError
+
+if TYPE_CHECKING:
+    from stallscope.tuning.results import Tuning
+
+
+class _SearchByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        named = not args or args[0] in (*self.commands, "--help")
+        return super().parse_args(ctx, args if named else ["search", *args])
+
+
+tune = Typer(
+    cls=_SearchByDefault,
+    no_args_is_help=True,
+    help="Find better tiles for the kernel of a model's experts. `tune MODEL` is `tune search`.",
+    epilog="Example: stallscope tune openai/gpt-oss-20b -- vllm serve openai/gpt-oss-20b",
+)
+
+_Launch = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="-- SERVER COMMAND",
+        help="Validate the table by starting this server with and without it.",
+        show_default=False,
+    ),
+]
+_Url = Annotated[
+    str | None,
+    Option("--url", metavar="URL", help="Where that server answers.", show_default="its --port"),
+]
+_Repeats = Annotated[int, Option(metavar="N", help="Its starts with the table, and without.")]
+_Out = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR",
+        help="A new directory, or that of the same command to go on with.",
+        show_default="under ./stallscope-runs",
+    ),
+]
+
+
+@tune.command(epilog="Example: stallscope tune openai/gpt-oss-20b --tokens 1,8,32")
+def search(
+    source: Annotated[
+        str, Argument(metavar="MODEL|RUN", help="A folder, a hub name, or a run of `diagnose`.")
+    ],
+    launch: _Launch = None,
+    tokens: Annotated[
+        str | None,
+        Option(metavar="N[,N...]", help="Batch sizes.", show_default="the run's, or 1 to 256"),
+    ] = None,
+    tensor_parallel: Annotated[
+        int | None, Option(metavar="N", help="The GPUs that split each expert.")
+    ] = None,
+    time_budget: Annotated[float, Option(metavar="S", help="For the search.")] = 240.0,
+    keep_layout: Annotated[
+        bool, Option("--keep-layout", help="Take no GPU memory for a second layout of the scales.")
+    ] = False,
+    python: Annotated[
+        str | None, Option(metavar="FILE", help="The Python that has vLLM, if it is not found.")
+    ] = None,
+    url: _Url = None,
+    repeats: _Repeats = 2,
+    ready_timeout: o.ReadyTimeout = None,
+    api_key_env: o.ApiKeyEnv = None,
+    as_json: o.Json = False,
+    out: _Out = None,
+    no_html: o.NoHtml = False,
+) -> None:
+    """Time the engine's own kernel on this GPU, and write a table of the tiles that win."""
+    from stallscope.cli import output
+
+    with output.exit_statuses(as_json, html=not no_html):
+        o.check_after_dashes(launch or [])
+        result = stallscope.tune(
+            source,
+            tokens=None if tokens is None else _counts(tokens),
+            tensor_parallel=tensor_parallel,
+            time_budget=time_budget,
+            keep_layout=keep_layout,
+            python=python,
+            launch=launch,
+            url=url,
+            repeats=repeats,
+            ready_timeout=ready_timeout,
+            api_key=o.read_api_key(api_key_env),
+            out=out,
+            html=not no_html,
+            announce=output.tell,
+        )
+    _finish(result, as_json)
+
+
+@tune.command(epilog="Example: stallscope tune table sweep.csv --out sweep/")
+def table(
+    sweep: Annotated[
+        Path, Argument(metavar="SWEEP.csv", help="Columns for tokens, each knob, and ms.")
+    ],
+    as_json: o.Json = False,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Write report.md and report.html there.")
+    ] = None,
+    no_html: o.NoHtml = False,
+) -> None:
+    """Turn a sweep into the fewest ranges that stay within 3% of the best. It needs no GPU."""
+    from stallscope.cli import output
+
+    with output.exit_statuses(as_json, html=False):
+        result = stallscope.tune_table(sweep, out=out, html=not no_html)
+    _finish(result, as_json)
+
+
+@tune.command(epilog="Example: stallscope tune validate table.json -- vllm serve MODEL")
+def validate(
+    table: Annotated[Path, Argument(metavar="TABLE", help="A table.json, or the run with one.")],
+    launch: _Launch = None,
+    url: _Url = None,
+    repeats: _Repeats = 2,
+    ready_timeout: o.ReadyTimeout = None,
+    api_key_env: o.ApiKeyEnv = None,
+    as_json: o.Json = False,
+    out: _Out = None,
+    no_html: o.NoHtml = False,
+) -> None:
+    """Start a server with and without a table, and cut the table back to what holds."""
+    from stallscope.cli import output
+
+    with output.exit_statuses(as_json, html=not no_html):
+        o.check_after_dashes(launch or [])
+        if not launch:
+            raise InputError("give the server's command after --")
+        result = stallscope.validate_table(
+            table,
+            launch,
+            url=url,
+            repeats=repeats,
+            ready_timeout=ready_timeout,
+            api_key=o.read_api_key(api_key_env),
+            out=out,
+            html=not no_html,
+            announce=output.tell,
+        )
+    _finish(result, as_json)
+
+
+def _counts(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.split(",")]
+    except ValueError:
+        raise InputError(f"--tokens takes whole numbers, as in 1,8,32; not {text!r:.40}") from None
+
+
+def _finish(result: Tuning, as_json: bool) -> None:
+    from stallscope.cli import output
+
+    output.print_result(result, as_json)
+    if result.validation and result.validation.error:
+        output.fail(result.validation.error, output.SERVER_FAILED)

@@ -1,0 +1,172 @@
+"""A tuning as sections of text, and the cells of its heat maps."""
+
+import math
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stallscope.report.document import Document
+from stallscope.report.sheets import Section, Sheet
+from stallscope.run.tuning import Range
+from stallscope.tuning.configs import tile_for
+from stallscope.tuning.results import HeatMap, ServerLoad, SizeResult, Tuning, Validation
+
+# A tile that takes this many times the best has the palest colour.
+_PALEST = 2.0
+_SHADES = 6
+LEGEND = (
+    "Each figure is a tile's best time over the best at that size, and * marks the default's "
+    "tile. A blank was not tried."
+)
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    shade: int | None = None
+    is_default: bool = False
+    us: str = ""
+
+
+def document(result: Tuning, *, with_maps: bool = True) -> Document:
+    sections = [_table(result)]
+    sections += [Section("One layer, in µs", _sizes(result), _search(result))] * bool(result.sizes)
+    sections += [_validation(result.validation)] if result.validation else []
+    for one in result.heat_maps if with_maps else ():
+        rows = [(name, *(cell.text for cell in cells)) for name, cells in heat_rows(one)]
+        sheet = Sheet(("Tokens", *map(str, one.tokens)), rows)
+        sections.append(Section(heat_title(one), sheet, [LEGEND] * (one is result.heat_maps[-1])))
+    return Document(result.verdict, sections + list(_next_steps(result)), result.warnings)
+
+
+def heat_title(one: HeatMap) -> str:
+    return f"Tiles{f' of {one.part}' * bool(one.part)}: {' x '.join(one.knobs)}"
+
+
+def heat_rows(one: HeatMap) -> Iterator[tuple[str, list[Cell]]]:
+    columns = zip(*(row.us for row in one.rows), strict=True)
+    best_us = [min(filter(None, column), default=1.0) for column in columns]
+    for row in one.rows:
+        places = zip(row.us, best_us, one.default_tiles, strict=True)
+        yield row.tile, [_cell(us, best, default == row.tile) for us, best, default in places]
+    for name, times in (("the default", one.default_us), ("the floor", one.floor_us)):
+        if any(times):
+            yield name, [_cell(us, best, False) for us, best in zip(times, best_us, strict=True)]
+    yield "the best, in µs", [Cell(_us(us)) for us in best_us]
+
+
+def _cell(us: float | None, best_us: float, is_default: bool) -> Cell:
+    if not us:
+        return Cell("")
+    factor = us / best_us
+    shade = (
+        min(int(math.sqrt(math.log(factor, _PALEST)) * _SHADES), _SHADES) if factor >= 1 else None
+    )
+    return Cell(f"{'*' * is_default}{factor:.2f}", shade, is_default, f"{_us(us)} µs")
+
+
+def _table(result: Tuning) -> Section:
+    lines = [line for one in result.table for line in _range(one)] + [result.beyond]
+    lines += [
+        f"There is a cliff between {cliff.below_tokens} and {cliff.above_tokens} tokens: on the "
+        f"wrong side of it, a tile takes {cliff.factor:.1f}x as long."
+        for cliff in result.cliffs
+    ]
+    if extra := result.extra_bytes_per_layer:
+        lines.append(
+            f"A second layout of the scales takes {extra / 2**20:.0f} MiB for each layer; "
+            "--keep-layout searches without it."
+        )
+    if not (target := result.target):
+        return Section("The table", lines=lines)
+    versions = ", ".join(map(" ".join, target.versions.items()))
+    return Section(f"The table, for {target.device} ({versions}; {target.shape})", lines=lines)
+
+
+def _range(one: Range) -> Iterator[str]:
+    config = one.config or {}
+    for part in dict.fromkeys(knob.partition(".")[0] for knob in config if "." in knob) or [""]:
+        knobs = " ".join(f"{knob}={value}" for knob, value in tile_for(part, config).items())
+        yield f"{one}{f', {part}' * bool(part)}: {knobs or 'the default'}"
+
+
+def _sizes(result: Tuning) -> Sheet:
+    columns = {
+        "Tokens": [str(size.tokens) for size in result.sizes],
+        "Default": [_us(size.default_us) for size in result.sizes],
+        "Table": [_us(size.us) for size in result.sizes],
+        "Best": [_us(size.best_us) for size in result.sizes],
+        "Floor": [_us(size.floor_us) for size in result.sizes],
+        "Speedup": list(map(_speedup, result.sizes)),
+    }
+    shown = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
+    return Sheet(tuple(shown), list(zip(*shown.values(), strict=True)))
+
+
+def _speedup(size: SizeResult) -> str:
+    if not size.speedup or size.us == size.default_us:
+        return "-"
+    return f"{size.speedup:.2f}x" + (f" ({size.low:.2f} to {size.high:.2f})" if size.low else "")
+
+
+def _search(result: Tuning) -> list[str]:
+    if result.seconds is None:
+        return []
+    faults = Counter(one.fault for one in result.skipped)
+    skipped = "".join(f"; {count} {fault}" for fault, count in faults.items())
+    return [f"{result.tried} tiles were tried in {result.seconds:.0f} s{skipped}."]
+
+
+def _validation(found: Validation) -> Section:
+    lines = [f"Not validated: {found.error}."] * bool(found.error)
+    lines += [
+        f"Back to the default for {Range(cut.min_tokens, cut.max_tokens, None)}: {cut.reason}."
+        for cut in found.cuts
+    ]
+    if found.correctness:
+        lines.append(f"Answers {found.correctness.status}: {found.correctness.reason}.")
+    if memory := found.gpu_memory_bytes:
+        lines.append(
+            f"Peak GPU memory: {memory.a / 2**30:.2f} GiB, and {memory.b / 2**30:.2f} with it."
+        )
+    if found.kv_tokens:
+        lines.append("The KV cache holds {:,} tokens, and {:,} with it.".format(*found.kv_tokens))
+    if found.confirmed:
+        lines.append(f"{len(found.confirmed)} launched kernel(s) were seen to follow the table.")
+    if found.untested:
+        lines.append(
+            f"No stream's batch had {', '.join(found.untested)}; only the layer was timed there."
+        )
+    headings = ("Load", "Figure", "Without", "With", "Change", "Verdict")
+    sheet = Sheet(headings, list(map(_load, found.loads))) if found.loads else None
+    return Section(
+        "The server without the table and with it, in ms",
+        sheet,
+        [*lines, f"The experiment: {found.run}"],
+    )
+
+
+def _load(load: ServerLoad) -> tuple[str, ...]:
+    name, ratio = load.metric.removesuffix("_ms").upper(), load.ratio
+    if not ratio:
+        return load.load, name, "-", "-", "-", load.verdict
+    span = f" ({ratio.low - 1:+.1%} to {ratio.high - 1:+.1%})" if ratio.low and ratio.high else ""
+    change = f"{ratio.ratio - 1:+.1%}{span}"
+    return load.load, name, f"{ratio.a:.2f}", f"{ratio.b:.2f}", change, load.verdict
+
+
+def _next_steps(result: Tuning) -> Iterator[Section]:
+    if not (result.variables and result.run):
+        return
+    if not result.validation:
+        line = f"stallscope tune validate {shlex.quote(result.run)} -- vllm serve ..."
+        yield Section("To try it in a server", lines=[line])
+    words = " ".join(f"{name}={shlex.quote(value)}" for name, value in result.variables.items())
+    yield Section(
+        "To use it, with stallscope installed beside vLLM", lines=[f"{words} vllm serve ..."]
+    )
+
+
+def _us(us: float | None) -> str:
+    return "-" if not us else f"{us:,.0f}" if us >= 1000 else f"{us:.1f}"

@@ -1,0 +1,1 @@
+"""The side of `matmul_ogs` that runs in the engine's process."""

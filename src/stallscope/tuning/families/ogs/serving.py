@@ -1,0 +1,36 @@
+"""Has a vLLM server follow a table for `matmul_ogs`."""
+
+import importlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from stallscope.run.tuning import Config, Shape
+from stallscope.tuning.families.family import MXFP4, Dispatcher, Tensor
+from stallscope.tuning.families.matmul_ogs import sides
+from stallscope.tuning.families.ogs.steering import Call, steering, with_layouts
+
+
+def serve(dispatcher: Dispatcher, layouts: Mapping[str, Collection[int]]) -> None:
+    loader: Any = importlib.import_module("vllm.model_executor.layers.fused_moe.oracle.mxfp4")
+    swizzle, shape = loader._swizzle_mxfp4, dispatcher.table.target.shape
+    accepted = False
+
+    def load(values: Tensor, scales: Tensor) -> Any:
+        experts, rows, pairs = values.shape
+        parts = [
+            p for p in layouts if (experts, rows, 2 * pairs) == (shape.experts, *sides(p, shape))
+        ]
+        return with_layouts(swizzle, values, scales, {n for part in parts for n in layouts[part]})
+
+    def choose(call: Call) -> Config:
+        nonlocal accepted
+        if call.part == "up":
+            experts, hidden, both = call.weights.shape
+            found = Shape(experts, call.routing.n_expts_act, hidden, both // 2, MXFP4)
+            # With LoRA, vLLM calls the kernel in another way, which was not tuned.
+            accepted = "fused_activation" in call.options and dispatcher.accepts(found)
+        return dispatcher.tile(call.part, call.tokens) if accepted else {}
+
+    steering().route(choose)
+    if dispatcher.accepts(shape):
+        loader._swizzle_mxfp4 = load

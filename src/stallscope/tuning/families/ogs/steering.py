@@ -1,0 +1,137 @@
+"""Gives one call of `matmul_ogs` its tile. The search and the server use the same code."""
+
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from stallscope.errors import InputError
+from stallscope.run.tuning import Config
+from stallscope.tuning.families.family import Tensor
+from stallscope.tuning.families.matmul_ogs import ENGINE_WARPS, WARP_COLUMNS, warps_of
+from stallscope.tuning.families.ogs.wide_sum import sum_widely
+
+FLAGS = ("block_m", "block_n", "block_k", "split_k", "num_warps", "num_stages", "group_m")
+COMPILER_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
+
+# Hopper reads scales without a mask, and a stray byte there is a NaN. These cover the widest tile.
+_PADDED_ROWS, _PADDED_GROUPS = 512, 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The arguments of one call."""
+
+    x: Tensor
+    weights: Any
+    bias: Tensor
+    routing: Any
+    options: dict[str, Any]
+
+    @property
+    def part(self) -> str:
+        return "down" if self.options.get("gather_indx") is None else "up"
+
+    @property
+    def tokens(self) -> int:
+        """The kernel counts rows, of which a token has one for each of its experts."""
+        return len(self.x) // (int(self.routing.n_expts_act) if self.part == "down" else 1)
+
+
+class Steering:
+    def __init__(self) -> None:
+        self.engine: Any = importlib.import_module(
+            "vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe"
+        )
+        library: Any = importlib.import_module("triton_kernels.matmul_ogs")
+        if not (self.engine.use_legacy_triton_kernels and hasattr(library, "reduce_grouped")):
+            raise InputError(
+                f"the triton_kernels in {inspect.getfile(library)} is not the one that vLLM "
+                "bundles, which is the only one known"
+            )
+        # What the engine itself chose for the last call.
+        self.default: Config = {}
+        self._tile: Config = {}
+        self._matmul = self.engine.matmul_ogs
+        self._make_flags, library.make_opt_flags = library.make_opt_flags, self._flags
+        self._reduce, library.reduce_grouped = library.reduce_grouped, self._sum
+
+    def route(self, choose: Callable[[Call], Config]) -> None:
+        """From now on, each of the engine's calls gets the tile that `choose` gives."""
+
+        def matmul(x: Tensor, weights: Any, bias: Tensor, routing: Any, **options: Any) -> Tensor:
+            call = Call(x, weights, bias, routing, options)
+            return self.call(call, choose(call))
+
+        self.engine.matmul_ogs = matmul
+
+    def call(self, call: Call, tile: Config) -> Tensor:
+        options, precision = call.options, call.options["precision_config"]
+        if tile and (layouts := getattr(precision.weight_scale, "layouts", None)):
+            warps = warps_of(tile)
+            tile = {"num_warps": warps, "block_n": WARP_COLUMNS * warps} | tile
+            precision = dataclasses.replace(precision, weight_scale=layouts[warps])
+            options = options | {"precision_config": precision}
+        with self._using(tile):
+            return self._matmul(call.x, call.weights, call.bias, call.routing, **options)
+
+    @contextmanager
+    def _using(self, tile: Config) -> Iterator[None]:
+        self._tile = tile
+        try:
+            yield
+        finally:
+            self._tile = {}
+
+    def _flags(self, *arguments: Any, **named: Any) -> Any:
+        """Triton's own constraints refuse `block_n` on NVIDIA, so its result is edited."""
+        flags, tile = self._make_flags(*arguments, **named), self._tile
+        if not tile:
+            self.default = {name: getattr(flags, name) for name in FLAGS}
+            self.default |= {"wide_sum": 0, **flags.target_kernel_kwargs}
+            return flags
+        changes = {name: tile[name] for name in FLAGS if name in tile}
+        options = {name: tile[name] for name in COMPILER_OPTIONS if name in tile}
+        return dataclasses.replace(
+            flags,
+            **changes,
+            fused_scatter=flags.fused_scatter and changes.get("split_k", 1) == 1,
+            target_kernel_kwargs=flags.target_kernel_kwargs | options,
+        )
+
+    def _sum(self, x: Tensor, rows: Tensor, out: Tensor, *arguments: Any, **named: Any) -> Any:
+        if not self._tile.get("wide_sum") or (rows is None and len(x) == 1):
+            return self._reduce(x, rows, out, *arguments, **named)
+        _, activation, _ = arguments
+        sum_widely(x, rows, out, activation)
+        return out, None
+
+
+@cache
+def steering() -> Steering:
+    return Steering()
+
+
+def with_layouts(
+    swizzle: Callable[..., Any], values: Tensor, scales: Tensor, warps: Collection[int]
+) -> Any:
+    """As the engine's `swizzle`. On Hopper the scales then carry a copy for each of `warps`."""
+    from triton_kernels.tensor import convert_layout, wrap_torch_tensor
+    from triton_kernels.tensor_details.layout import HopperMXScaleLayout
+
+    if torch.version.hip or not warps:
+        return swizzle(values, scales)
+    _, rows, groups = scales.shape
+    scales = torch.nn.functional.pad(scales, (0, -groups % _PADDED_GROUPS, 0, -rows % _PADDED_ROWS))
+    stored, flex, own = swizzle(values, scales)
+    plain = wrap_torch_tensor(scales.transpose(-2, -1))
+    own.layouts = {ENGINE_WARPS: dataclasses.replace(own)} | {
+        count: convert_layout(plain, HopperMXScaleLayout, mx_axis=1, num_warps=count)
+        for count in set(warps) - {ENGINE_WARPS}
+    }
+    return stored, flex, own

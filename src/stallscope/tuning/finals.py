@@ -1,0 +1,87 @@
+"""Measures the best tiles again as whole layers, and takes only what beats the noise."""
+
+import math
+import statistics
+import time
+from dataclasses import dataclass
+
+from scipy.special import stdtrit
+
+from stallscope.run.tuning import Config, Final
+from stallscope.tuning.configs import Key
+from stallscope.tuning.journal import Journal
+from stallscope.tuning.measuring import Measurer
+from stallscope.tuning.ranges import DEFAULT, changes, choose, penalty
+from stallscope.tuning.search import Progress, Scope, Search
+
+_CONFIDENCE = 0.99
+_FINALISTS = 3
+# Between two sizes that differ by more than these, in time and in tokens, one more is measured.
+_STEEP, _WIDE = 1.1, 1.15
+
+
+@dataclass(frozen=True)
+class Gain:
+    speedup: float
+    low: float
+    high: float
+
+
+def gain_of(final: Final) -> Gain:
+    """Each round is paired with the default's, so a drift of the clock cancels."""
+    logs = [
+        math.log(theirs / ours) for ours, theirs in zip(final.us, final.default_us, strict=False)
+    ]
+    mean, error = statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs))
+    half = float(stdtrit(len(logs) - 1, (1 + _CONFIDENCE) / 2)) * error
+    return Gain(math.exp(mean), math.exp(mean - half), math.exp(mean + half))
+
+
+def layer_times(journal: Journal, *, wins_only: bool) -> dict[int, dict[Key, float]]:
+    """In microseconds, on the scale of the default's first measurement."""
+    times = {}
+    for tokens, finals in sorted(journal.finals.items()):
+        gains = {k: gain_of(f) for k, f in finals.items() if min(len(f.us), len(f.default_us)) > 1}
+        if DEFAULT in gains:
+            default_us = statistics.median(finals[DEFAULT].us)
+            times[tokens] = {
+                key: default_us / gain.speedup
+                for key, gain in gains.items()
+                if key == DEFAULT or gain.low > 1 or not wins_only
+            }
+    return times
+
+
+def hold_finals(
+    scope: Scope, search: Search, measurer: Measurer, progress: Progress, deadline: float
+) -> None:
+    def combined(tokens: int, rank: int) -> Config:
+        each = (search.best(tokens, part)[: rank + 1] for part in scope.family.parts)
+        return {knob: value for best in each if best for knob, value in best[-1].items()}
+
+    progress("Finals", 0, len(scope.tokens))
+    measurer.duel({n: [combined(n, rank) for rank in range(_FINALISTS)] for n in scope.tokens})
+    measurer.duel(_neighbours_winners(measurer.journal))
+    while time.monotonic() < deadline and (between := _around_cliffs(measurer.journal)):
+        progress("Around cliffs", 0, len(between))
+        measurer.describe(list(between))
+        measurer.duel(between)
+
+
+def _neighbours_winners(journal: Journal) -> dict[int, list[Config]]:
+    """A range can span only the sizes at which its configuration was measured."""
+    times = layer_times(journal, wins_only=True)
+    winners = [dict(min(each, key=each.__getitem__)) for each in times.values()]
+    return {tokens: winners[max(place - 2, 0) : place + 3] for place, tokens in enumerate(times)}
+
+
+def _around_cliffs(journal: Journal) -> dict[int, list[Config]]:
+    chosen = choose(layer_times(journal, wins_only=True))
+    times = layer_times(journal, wins_only=False)
+    return {
+        middle: [dict(chosen[below]), dict(chosen[above])]
+        for below, above in changes(chosen)
+        if above > max(below + 1, _WIDE * below)
+        and penalty(times, chosen, below, above) > _STEEP
+        and (middle := (below + above) // 2) not in journal.finals
+    }

@@ -1,0 +1,70 @@
+"""Every measurement of a search, written as it is made, so that the search can go on later."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from stallscope.errors import InputError
+from stallscope.run.tuning import Config, Final, Record, Screening, Size
+from stallscope.tuning.configs import Key, key_of
+
+JOURNAL_FILE = "measurements.jsonl"
+
+_MAX_BYTES = 256 * 2**20
+
+
+class Journal:
+    """Without a `file`, nothing is written."""
+
+    def __init__(self, records: Iterable[Record] = (), file: Path | None = None) -> None:
+        self.sizes: dict[int, Size] = {}
+        self.screenings: dict[tuple[int, str], dict[Key, Screening]] = {}
+        self.finals: dict[int, dict[Key, Final]] = {}
+        self._file = file
+        for record in records:
+            self._keep(record)
+
+    @classmethod
+    def of(cls, run: Path) -> "Journal":
+        file = run / JOURNAL_FILE
+        return cls(_records(file) if file.is_file() else (), file)
+
+    def add(self, record: Record) -> None:
+        self._keep(record)
+        if self._file:
+            # The line before may have been cut.
+            with self._file.open("ab") as stream:
+                stream.write(b"\n" + msgspec.json.encode(record))
+
+    def screened(self, tokens: int, part: str) -> dict[Key, Screening]:
+        return self.screenings.get((tokens, part), {})
+
+    def ranked(self, tokens: int, part: str) -> list[tuple[float, Config]]:
+        timed = ((one.us, one.config) for one in self.screened(tokens, part).values() if one.us)
+        return sorted(timed, key=lambda pair: pair[0])
+
+    def faults(self) -> Iterator[Screening | Final]:
+        yield from (one for cell in self.screenings.values() for one in cell.values() if one.fault)
+        yield from (one for size in self.finals.values() for one in size.values() if one.fault)
+
+    def _keep(self, record: Record) -> None:
+        match record:
+            case Size():
+                self.sizes[record.tokens] = record
+            case Screening():
+                cell = self.screenings.setdefault((record.tokens, record.part), {})
+                cell[key_of(record.config)] = record
+            case Final():
+                self.finals.setdefault(record.tokens, {})[key_of(record.config)] = record
+
+
+def _records(file: Path) -> Iterator[Record]:
+    if file.stat().st_size > _MAX_BYTES:
+        raise InputError(f"{file} is over the limit of {_MAX_BYTES // 2**20} MiB")
+    decoder = msgspec.json.Decoder(Record)
+    with file.open("rb") as stream:
+        for line in stream:
+            with suppress(ValueError, RecursionError):
+                yield decoder.decode(line)

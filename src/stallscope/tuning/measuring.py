@@ -1,0 +1,103 @@
+"""Has the worker measure what the journal lacks, and records what becomes of it."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+from stallscope.errors import InputError
+from stallscope.run.tuning import Config, Final, Screening, Size
+from stallscope.tuning.configs import key_of
+from stallscope.tuning.journal import Journal
+from stallscope.tuning.supervisor import WorkerLost
+from stallscope.tuning.worker.compiling import PATIENCE_S
+from stallscope.tuning.worker.protocol import (
+    Check,
+    Compile,
+    Describe,
+    Duel,
+    Outcome,
+    Request,
+    Screen,
+)
+
+T = TypeVar("T")
+# Tokens, a projection, and a configuration for it.
+Job = tuple[int, str, Config]
+
+_SCREEN_S, _DUEL_S = 30.0, 300.0
+
+
+class Asked(Protocol):
+    def ask(self, request: Request, kind: type[T], patience_s: float) -> T: ...
+
+
+class Measurer:
+    def __init__(self, worker: Asked, journal: Journal) -> None:
+        self._worker, self.journal = worker, journal
+
+    def describe(self, sizes: Sequence[int]) -> None:
+        new = [tokens for tokens in sizes if tokens not in self.journal.sizes]
+        self._compile([(tokens, {}) for tokens in new])
+        for tokens in new:
+            try:
+                self.journal.add(self._worker.ask(Describe(tokens), Size, _DUEL_S))
+            except WorkerLost as lost:
+                raise InputError(
+                    f"the engine's default fails at {tokens} token(s); {lost}"
+                ) from None
+
+    def screen(self, jobs: Sequence[Job]) -> None:
+        built = self._compile([(tokens, config) for tokens, _, config in jobs])
+        for (tokens, part, config), outcome in zip(jobs, built, strict=True):
+            if not outcome.fault:
+                best_us = next((us for us, _ in self.journal.ranked(tokens, part)), None)
+                outcome = self._outcome(Screen(tokens, part, config, best_us))
+            self.journal.add(
+                Screening(tokens, part, config, outcome.us, outcome.fault, outcome.detail)
+            )
+
+    def duel(self, entries: dict[int, list[Config]]) -> None:
+        """The default runs against the configurations of each size, once they have passed."""
+        finals = self.journal.finals
+        jobs = {
+            (tokens, key_of(config)): (tokens, config)
+            for tokens, configs in entries.items()
+            for config in ({}, *configs)
+            if key_of(config) not in finals.get(tokens, {})
+        }
+        passed: dict[int, list[tuple[Config, Outcome]]] = {}
+        built = self._compile(list(jobs.values()))
+        for (tokens, config), outcome in zip(jobs.values(), built, strict=True):
+            outcome = outcome if outcome.fault else self._outcome(Check(tokens, config))
+            if outcome.fault:
+                self.journal.add(Final(tokens, config, (), (), None, outcome.fault, outcome.detail))
+            else:
+                passed.setdefault(tokens, []).append((config, outcome))
+        for tokens, checked in passed.items():
+            self._time(tokens, checked)
+
+    def _time(self, tokens: int, checked: list[tuple[Config, Outcome]]) -> None:
+        configs = [{}, *(config for config, _ in checked if config)]
+        try:
+            rounds = self._worker.ask(Duel(tokens, configs), list[tuple[float, ...]], _DUEL_S)
+        except WorkerLost as lost:
+            # Any of them may have done it.
+            for config, _ in checked:
+                self.journal.add(Final(tokens, config, fault=lost.fault, detail=lost.detail))
+            return
+        for config, outcome in checked:
+            own = rounds[configs.index(config)]
+            self.journal.add(Final(tokens, config, own, rounds[0], outcome.error))
+
+    def _compile(self, jobs: list[tuple[int, Config]]) -> list[Outcome]:
+        """If that fails as a whole, each is compiled when it runs, and then answers for itself."""
+        try:
+            patience_s = PATIENCE_S * (1 + len(jobs))
+            return self._worker.ask(Compile(jobs), list[Outcome], patience_s) if jobs else []
+        except WorkerLost:
+            return [Outcome()] * len(jobs)
+
+    def _outcome(self, request: Screen | Check) -> Outcome:
+        try:
+            return self._worker.ask(request, Outcome, _SCREEN_S)
+        except WorkerLost as lost:
+            return Outcome(fault=lost.fault, detail=lost.detail)

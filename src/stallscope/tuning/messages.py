@@ -1,0 +1,8 @@
+"""The lines that the plugin writes into the server's log, and the validation reads."""
+
+PREFIX = "stallscope tuning:"
+REFUSED = f"{PREFIX} the table is refused, and the defaults stay:"
+CONFIRMED = f"{PREFIX} confirmed for"
+NOT_FOLLOWED = f"{PREFIX} the table was not followed for"
+UNUSED = f"{PREFIX} the table is not in use; this server did not run its kernel on its shapes"
+GRAPHS = f"{PREFIX} batches are padded to these tokens:"

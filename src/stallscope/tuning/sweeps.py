@@ -1,0 +1,159 @@
+"""Reads a sweep as people save it: a row for each size and configuration, with its time."""
+
+import csv
+import math
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stallscope.errors import InputError
+from stallscope.load.datasets.delimited import find_header, rows_under
+from stallscope.load.datasets.files import BadRow
+from stallscope.load.datasets.numbers import read_count
+from stallscope.run.tuning import MAX_TOKENS
+from stallscope.tuning.configs import Key
+from stallscope.tuning.ranges import DEFAULT, Times
+
+MAX_BYTES = 64 * 2**20
+_MAX_COLUMNS = 200
+
+# Each in the order of preference.
+_TOKENS = ("tokens", "num_tokens", "n_tokens", "batch_size", "batch", "concurrency", "conc")
+_UNITS_US = {"ms": 1e3, "us": 1.0, "µs": 1.0, "μs": 1.0, "ns": 1e-3, "s": 1e6}
+_TIMES = {
+    spelling.format(word, unit): us
+    for word in ("median", "time", "latency", "duration", "mean")
+    for unit, us in _UNITS_US.items()
+    for spelling in ("{1}", "{0}_{1}", "{0}_({1})", "{0}({1})", "{0}_[{1}]")
+}
+# Without a unit only the figures that are shown depend on it.
+_TIMES |= dict.fromkeys(("median", "time", "latency"), 1e3)
+_NO_KNOB = re.compile(
+    r"(unnamed:_\d+|#|id|index|run|trial|rep(eat)?|seed|date|timestamp|rows|status|ok|default"
+    r"|notes?|comments?|errors?|samples|speedup|(min|max|std\w*|p\d+)(_.?s)?|.*flops|[gt]b.?s)?"
+)
+_NO_TIME = re.compile(
+    r"(?i)|-+|n/?a|nan|inf(inity)?|none|null|oom|timeout|#.*|(fail|err|crash|skip).*"
+)
+_DECIMAL_COMMA = re.compile(r"\d+,(\d{1,2}|\d{4,})|0,\d+|\d{4,},\d+|[\d.]+\.\d{3},\d+")
+_GROUPING_COMMA = re.compile(r"\d{1,3}(,\d{3})+\.\d+|\d{1,3}(,\d{3}){2,}")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    times_us: Times
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class _Row:
+    line: int
+    cells: dict[str, str]
+
+
+def read_sweep(file: Path) -> Sweep:
+    try:
+        if file.stat().st_size > MAX_BYTES or not file.is_file():
+            raise InputError(f"{file} is not a plain file of at most {MAX_BYTES // 2**20} MiB")
+        return _read(file)
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    except csv.Error as error:
+        raise InputError(f"{file} is not a CSV file: {error}") from error
+    except BadRow as bad:
+        raise InputError(f"{file}, line {bad.place}: {bad}") from bad
+
+
+def _read(file: Path) -> Sweep:
+    header = find_header(file, {*_TOKENS, *_TIMES})
+    names = header.names
+    size, took = (next((n for n in known if n in names), None) for known in (_TOKENS, _TIMES))
+    if not (size and took):
+        hint = "; rows are tokens times the experts of a token" * ("rows" in names and not size)
+        raise BadRow(
+            header.line,
+            "a sweep needs a header with the columns tokens and ms, and one for each knob; this "
+            f"has {', '.join(names)[:200]!r}{hint}",
+        )
+    named = list(filter(None, names))
+    if len(names) > _MAX_COLUMNS or len(set(named)) < len(named):
+        raise BadRow(header.line, f"the header has a column twice, or over {_MAX_COLUMNS} of them")
+    rows = [_Row(line, cells) for line, cells in rows_under(file, header)]
+    timed = [row for row in rows if not _NO_TIME.fullmatch(row.cells[took])]
+    if not timed:
+        raise BadRow(header.line, f"no row under this header has a time in {took}")
+    others = [n for n in names if n not in _TOKENS and n not in _TIMES]
+    knobs = [n for n in others if _is_knob(n, [row.cells[n] for row in timed], size, timed)]
+    if not knobs:
+        raise BadRow(header.line, "no column holds a knob, such as block_m")
+    samples: dict[int, dict[Key, list[float]]] = {}
+    for row, number in zip(timed, _numbers(timed, took), strict=True):
+        at_size = samples.setdefault(_tokens(row, size), {})
+        at_size.setdefault(_key(row, knobs), []).append(number * _TIMES[took])
+    times_us = {
+        tokens: {key: statistics.median(each) for key, each in own.items()}
+        for tokens, own in samples.items()
+    }
+    ignored = [name for name in others if name and name not in knobs]
+    warnings = [f"{len(rows) - len(timed)} row(s) without a time were skipped."] * (rows != timed)
+    warnings += [f"These columns are no knobs: {', '.join(ignored)[:200]}."] * bool(ignored)
+    return Sweep(times_us, warnings)
+
+
+def _is_knob(name: str, cells: Sequence[str], size: str, rows: Sequence[_Row]) -> bool:
+    """A measurement has fractions, and a label of a row never comes again at another size."""
+    values = [_value(cell) for cell in cells if cell]
+    if _NO_KNOB.fullmatch(name) or not values:
+        return False
+    if any(
+        isinstance(value, str) and re.fullmatch(r"-?\d*[.,]\d+(e-?\d+)?", value) for value in values
+    ):
+        return False
+    sizes = len({row.cells[size] for row in rows})
+    return not (1 < sizes < len(rows) == len(set(values)))
+
+
+def _tokens(row: _Row, column: str) -> int:
+    try:
+        tokens = read_count(column, row.cells[column])
+    except InputError as error:
+        raise BadRow(row.line, str(error)) from error
+    if not 1 <= tokens <= MAX_TOKENS:
+        raise BadRow(row.line, f"{column} must be from 1 to {MAX_TOKENS:,}")
+    return tokens
+
+
+def _key(row: _Row, knobs: Sequence[str]) -> Key:
+    values = {knob: _value(row.cells[knob]) for knob in knobs if row.cells[knob]}
+    return DEFAULT if set(values.values()) <= {"default"} else tuple(values.items())
+
+
+def _value(cell: str) -> int | str:
+    whole = re.fullmatch(r"(-?[0-9]{1,15})([.,]0{1,2})?", cell)
+    return int(whole[1]) if whole else cell.lower()
+
+
+def _numbers(rows: Sequence[_Row], column: str) -> Iterator[float]:
+    """In 10,101 the comma may mark a fraction or thousands. The other rows must tell which."""
+    cells = [re.sub(r"[\s'\u2019]", "", row.cells[column]) for row in rows]
+    with_comma = ["," in cell for cell in cells]
+    grouping = any(map(_GROUPING_COMMA.fullmatch, cells))
+    # If every time has one, both readings give the same table.
+    decimal = any(map(_DECIMAL_COMMA.fullmatch, cells)) or (all(with_comma) and not grouping)
+    if any(with_comma) and decimal == grouping:
+        raise BadRow(
+            rows[with_comma.index(True)].line,
+            f"the commas in {column} may be decimal marks or thousands separators; save the "
+            "numbers without separators, with a decimal point",
+        )
+    for row, cell in zip(rows, cells, strict=True):
+        plain = cell.replace(".", "").replace(",", ".") if decimal and "," in cell else cell
+        try:
+            number = float(plain.replace(",", ""))
+        except ValueError:
+            number = math.nan
+        if not 1e-9 <= number <= 1e12:
+            raise BadRow(row.line, f"{column} must be a time above 0, not {cell!r:.40}")
+        yield number

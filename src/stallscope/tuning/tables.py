@@ -1,0 +1,79 @@
+"""Reads and writes a table's file."""
+
+import itertools
+from pathlib import Path
+
+import msgspec
+
+from stallscope.errors import InputError
+from stallscope.run.manifest import FORMAT_VERSION
+from stallscope.run.tuning import TABLE_FILE, Config, Device, Table
+from stallscope.tuning import TABLE_VARIABLE
+from stallscope.tuning.families import family_named
+from stallscope.tuning.families.family import Family
+
+_MAX_BYTES = 2**20
+_LARGEST_VALUE = 1024
+# Between them they have every knob.
+_DEVICES = (Device("sm90", 0, 0), Device("gfx942", 0, 0))
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int = FORMAT_VERSION
+
+
+def read_table(path: Path) -> Table:
+    """Of a table's file, or of the run that holds it."""
+    file = path / TABLE_FILE if path.is_dir() else path
+    try:
+        if file.stat().st_size > _MAX_BYTES or not file.is_file():
+            raise InputError(f"it is not a plain file of at most {_MAX_BYTES // 2**20} MiB")
+        text = file.read_text("utf-8-sig")
+        if (version := msgspec.json.decode(text, type=_Versioned).format_version) > FORMAT_VERSION:
+            raise InputError(f"it has format version {version}; upgrade stallscope")
+        return _checked(msgspec.json.decode(text, type=Table))
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    except (ValueError, RecursionError, InputError) as error:
+        raise InputError(f"{file} cannot be used as a tuning table: {error}") from error
+
+
+def write_table(table: Table, folder: Path) -> None:
+    """With the engine's own files, if it has such. A starting server never finds half of one."""
+    documents = {TABLE_FILE: table, **family_named(table.target.kernel).files(table)}
+    for name, document in documents.items():
+        file = folder / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_name(f".{file.name}")
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+        draft.replace(file)
+
+
+def variables_for(table: Table, folder: Path) -> dict[str, str]:
+    """What a server needs in its environment to use the table in that folder."""
+    folder, family = folder.absolute(), family_named(table.target.kernel)
+    return {TABLE_VARIABLE: str(folder / TABLE_FILE), **family.variables(folder)}
+
+
+def _checked(table: Table) -> Table:
+    family = family_named(table.target.kernel)
+    if table.target.shape.weights not in family.weights:
+        raise InputError(f"{family.name} takes no {table.target.shape.weights!r:.40} weights")
+    for one in table.table:
+        if one.min_tokens > (one.max_tokens or one.min_tokens):
+            raise InputError(f"the range of {one} is empty")
+        _check_knobs(one.config or {}, family)
+    for one, other in itertools.pairwise(table.table):
+        if one.max_tokens is None or one.max_tokens >= other.min_tokens:
+            raise InputError(f"the ranges of {one} and {other} overlap, or are out of order")
+    return table
+
+
+def _check_knobs(config: Config, family: Family) -> None:
+    known = {knob for device in _DEVICES for knob in family.knobs(device)}
+    for name, value in config.items():
+        part, _, knob = name.rpartition(".")
+        if knob not in known or part not in ("", *family.parts):
+            raise InputError(f"{family.name} has no {name!r:.40}, only {', '.join(sorted(known))}")
+        if type(value) is not int or not 0 <= value <= _LARGEST_VALUE:
+            raise InputError(f"{name} must be a whole number up to {_LARGEST_VALUE}")

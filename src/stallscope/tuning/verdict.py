@@ -1,0 +1,158 @@
+"""From measurements to a table and a result."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from stallscope.comparison.results import Verdict
+from stallscope.run.tuning import Range, Table, TuningManifest, range_at
+from stallscope.tuning.configs import Key, key_of, tile_for
+from stallscope.tuning.families import family_named
+from stallscope.tuning.finals import gain_of, layer_times
+from stallscope.tuning.heat import heat_map
+from stallscope.tuning.journal import Journal
+from stallscope.tuning.ranges import DEFAULT, TOLERANCE, Times, choose, cliffs_of, ranges_of
+from stallscope.tuning.results import HeatMap, SizeResult, Skipped, Tuning, Validation
+
+COMPLETE, OUT_OF_TIME = "complete", "out-of-time"
+
+
+def table_of(journal: Journal) -> tuple[Range, ...]:
+    times = layer_times(journal, wins_only=True)
+    return ranges_of(times, choose(times))
+
+
+def judge_sweep(times_us: Times, warnings: Sequence[str]) -> Tuning:
+    chosen = choose(times_us)
+    table = ranges_of(times_us, chosen)
+    return Tuning(
+        run=None,
+        verdict=f"{len(table)} range(s) stay within {TOLERANCE:.0%} of the best at all "
+        f"{len(chosen)} measured size(s).",
+        table=table,
+        beyond=_beyond(table),
+        sizes=tuple(_size(tokens, times_us, key) for tokens, key in chosen.items()),
+        cliffs=cliffs_of(times_us, chosen),
+        heat_maps=(heat_map("", times_us, {}, {}),),
+        tried=sum(map(len, times_us.values())),
+        warnings=tuple(warnings),
+    )
+
+
+def judge_search(
+    name: str,
+    manifest: TuningManifest,
+    journal: Journal,
+    table: Table,
+    validation: Validation | None,
+) -> Tuning:
+    times = layer_times(journal, wins_only=False)
+    keys = {n: key_of(span.config if (span := range_at(table.table, n)) else None) for n in times}
+    chosen = {tokens: key for tokens, key in keys.items() if key in times[tokens]}
+    sizes = tuple(_measured(_size(n, times, key), key, journal) for n, key in chosen.items())
+    complete = manifest.ending == COMPLETE
+    return Tuning(
+        run=name,
+        verdict=" ".join(_sentences(manifest, table, sizes, validation)),
+        table=table.table,
+        beyond=_beyond(table.table),
+        target=table.target,
+        sizes=sizes,
+        cliffs=cliffs_of(times, chosen),
+        heat_maps=tuple(_heat_maps(journal)),
+        tried=sum(map(len, journal.screenings.values())),
+        skipped=tuple(
+            Skipped(one.tokens, one.config, one.fault, one.detail)
+            for one in journal.faults()
+            if one.fault
+        ),
+        extra_bytes_per_layer=family_named(table.target.kernel).extra_bytes(table),
+        seconds=manifest.seconds if manifest.tokens else None,
+        complete=complete,
+        validation=validation,
+        warnings=() if complete else ("The search was cut short; the same command goes on.",),
+    )
+
+
+def _size(tokens: int, times: Times, key: Key) -> SizeResult:
+    own = times[tokens]
+    default_us = own.get(DEFAULT)
+    return SizeResult(
+        tokens=tokens,
+        us=own[key],
+        best_us=min(own.values()),
+        default_us=default_us,
+        speedup=default_us and default_us / own[key],
+    )
+
+
+def _measured(size: SizeResult, key: Key, journal: Journal) -> SizeResult:
+    final, described = journal.finals[size.tokens][key], journal.sizes.get(size.tokens)
+    gain, floor_us = gain_of(final), sum(described.floors_us.values()) if described else None
+    return replace(size, floor_us=floor_us, low=gain.low, high=gain.high, error=final.error)
+
+
+def _heat_maps(journal: Journal) -> Iterator[HeatMap]:
+    for part in dict.fromkeys(part for _, part in journal.screenings):
+        ranked = {n: journal.ranked(n, part) for n in journal.sizes if journal.ranked(n, part)}
+        times = {n: {key_of(tile_for(part, c)): us for us, c in own} for n, own in ranked.items()}
+        sizes = [journal.sizes[tokens] for tokens in times]
+        if sizes:
+            defaults = {size.tokens: size.defaults.get(part, {}) for size in sizes}
+            floors_us = {size.tokens: size.floors_us.get(part, 0.0) for size in sizes}
+            yield heat_map(part, times, defaults, floors_us)
+
+
+def _sentences(
+    manifest: TuningManifest,
+    table: Table,
+    sizes: Sequence[SizeResult],
+    validation: Validation | None,
+) -> Iterator[str]:
+    kernel = table.target.kernel
+    gains = sorted((s.speedup, s.tokens) for s in sizes if s.speedup and s.speedup > 1)
+    if validation and validation.cuts:
+        left = f"cut back to {', '.join(map(str, table.tuned))}" if table.tuned else "withdrawn"
+        yield f"The table is {left}: {validation.cuts[0].reason}."
+    elif gains:
+        speedup, tokens = gains[-1]
+        yield (
+            f"Tuned, {kernel} makes a layer up to {speedup:.2f}x as fast, at {tokens} token(s), "
+            f"and gains at {len(gains)} of {len(sizes)} sizes."
+        )
+    elif not table.tuned and manifest.ending == COMPLETE and len(sizes) >= len(manifest.tokens):
+        yield (
+            f"There is nothing to gain: at every size, the default of {kernel} is within "
+            f"{TOLERANCE:.0%} of the best that was found."
+        )
+    elif not table.tuned:
+        yield f"No gain for {kernel} was found so far."
+    if table.tuned:
+        yield _in_the_server(validation)
+
+
+def _in_the_server(validation: Validation | None) -> str:
+    if not validation:
+        return "No server has tried it yet."
+    if validation.error:
+        return "It could not be validated."
+    faster = [
+        (load.ratio.ratio, load.ratio, load.load)
+        for load in validation.loads
+        if load.verdict is Verdict.FASTER and load.ratio and load.tokens
+    ]
+    if not faster:
+        return "The server shows no gain in TPOT."
+    _, ratio, load = min(faster, key=lambda entry: entry[0])
+    span = f"{1 - (ratio.high or 1):.1%} to {1 - (ratio.low or 0):.1%}"
+    return f"The server's TPOT falls by up to {1 - ratio.ratio:.1%} ({span}), with {load}."
+
+
+def _beyond(table: Sequence[Range]) -> str:
+    first, last = (table[0].min_tokens, table[-1].max_tokens) if table else (1, None)
+    sides = [f"below {first}"] * (first > 1) + [f"above {last}"] * bool(last)
+    if not sides:
+        return "The engine keeps its default wherever the table has no configuration."
+    return (
+        f"Beyond the measured sizes, {' and '.join(sides)} token(s), the engine keeps its default."
+    )

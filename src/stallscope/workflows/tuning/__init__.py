@@ -1,0 +1,1 @@
+"""`tune`: search, store, and validate through a server."""

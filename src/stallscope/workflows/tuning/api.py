@@ -1,0 +1,150 @@
+"""The Python API of `tune`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from stallscope.errors import InputError
+from stallscope.experiments.commands import flag_value
+from stallscope.load.checks import MAX_SECONDS, check_number
+from stallscope.load.options import PathLike
+from stallscope.report import tuning as wording
+from stallscope.report.document import markdown
+from stallscope.run.stored import MAX_MANIFEST_BYTES, read_manifest, reading
+from stallscope.run.tuning import TABLE_FILE, TUNE_COMMAND, Table, TuningManifest
+from stallscope.run.watch import command_of
+from stallscope.run.writer import check_unused, new_run_path
+from stallscope.tuning.journal import Journal
+from stallscope.tuning.results import Tuning, Validation
+from stallscope.tuning.sweeps import read_sweep
+from stallscope.tuning.tables import read_table, variables_for
+from stallscope.tuning.verdict import COMPLETE, judge_search, judge_sweep
+from stallscope.workflows.api import default_key
+from stallscope.workflows.experiment.conducting import Announce, holding
+from stallscope.workflows.experiment.trial import Client
+from stallscope.workflows.pages import MARKDOWN_FILE, run_name, with_page
+from stallscope.workflows.tuning.searching import Options, search
+from stallscope.workflows.tuning.subject import subject_of
+from stallscope.workflows.tuning.validating import VALIDATION_FILE, Server, validate
+
+
+def tune(
+    source: PathLike,
+    *,
+    tokens: Sequence[int] | None = None,
+    tensor_parallel: int | None = None,
+    time_budget: float = 240.0,
+    keep_layout: bool = False,
+    python: PathLike | None = None,
+    launch: Sequence[str] | None = None,
+    url: str | None = None,
+    repeats: int = 2,
+    ready_timeout: float | None = None,
+    api_key: str | None = None,
+    out: PathLike | None = None,
+    html: bool = True,
+    announce: Announce | None = None,
+) -> Tuning:
+    """Search the tiles of the experts' kernel of `source`, a model or a run, on this host's GPU.
+
+    With `launch`, a server's command, the table is then validated through that server at `url`.
+    """
+    _require_posix()
+    check_number("time-budget", time_budget, MAX_SECONDS)
+    if url and not launch:
+        raise InputError("--url needs a server's command after --")
+    server = _server(launch, url, repeats, ready_timeout, api_key) if launch else None
+    ranks = (
+        flag_value(launch or (), "--tensor-parallel-size")
+        if tensor_parallel is None
+        else tensor_parallel
+    )
+    subject, tell = subject_of(os.fspath(source), tokens, ranks), announce or (lambda line: None)
+
+    def progress(doing: str, done: int, total: int) -> None:
+        tell(f"{doing}: {done} of {total} done" if total else doing)
+
+    options = Options(time_budget, keep_layout, os.fspath(python or ""), launch or ())
+    run = search(subject, options, Path(out) if out else None, progress)
+    (run / VALIDATION_FILE).unlink(missing_ok=True)
+    if server and (table := read_table(run)).tuned:
+        validate(table, server, run, tell, html)
+    return analyse_tuning(run, run, html)
+
+
+def validate_table(
+    table: PathLike,
+    launch: Sequence[str],
+    *,
+    url: str | None = None,
+    repeats: int = 2,
+    ready_timeout: float | None = None,
+    api_key: str | None = None,
+    out: PathLike | None = None,
+    html: bool = True,
+    announce: Announce | None = None,
+) -> Tuning:
+    """Start the server `launch` with and without a table, and write what holds of it into `out`."""
+    _require_posix()
+    tried, run = read_table(Path(table)), Path(out or new_run_path())
+    if not tried.tuned:
+        raise InputError(f"{table} changes no tile, so there is nothing to validate")
+    server = _server(launch, url, repeats, ready_timeout, api_key)
+    manifest = TuningManifest(digest="", target=tried.target, ending=COMPLETE)
+    if command_of(run) != TUNE_COMMAND or read_manifest(run, TuningManifest) != manifest:
+        check_unused(run)
+    with holding(run, manifest):
+        validate(tried, server, run, announce or (lambda line: None), html)
+    return analyse_tuning(run, run, html)
+
+
+def tune_table(sweep: PathLike, *, out: PathLike | None = None, html: bool = True) -> Tuning:
+    """The fewest ranges of tokens for the times in a CSV file. It needs no GPU."""
+    read = read_sweep(Path(sweep))
+    result = judge_sweep(read.times_us, read.warnings)
+    return _with_pages(result, Path(out), html) if out else result
+
+
+def analyse_tuning(run: Path, out: Path | None, html: bool = True) -> Tuning:
+    with reading(run):
+        manifest, journal = read_manifest(run, TuningManifest), Journal.of(run)
+        stored = (run / TABLE_FILE).exists()
+        table = read_table(run) if stored else Table(target=manifest.target, table=())
+        result = judge_search(run_name(run), manifest, journal, table, _validation(run))
+    if table.tuned:
+        result = msgspec.structs.replace(result, variables=variables_for(table, run))
+    return _with_pages(result, out, html) if out else result
+
+
+def _validation(run: Path) -> Validation | None:
+    if not (file := run / VALIDATION_FILE).is_file():
+        return None
+    try:
+        with file.open("rb") as stream:
+            stored = msgspec.json.decode(stream.read(MAX_MANIFEST_BYTES), type=Validation)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is damaged ({error}); delete it") from error
+    return msgspec.structs.replace(stored, run=run_name(run / stored.run))
+
+
+def _with_pages(result: Tuning, directory: Path, html: bool) -> Tuning:
+    from stallscope.report.page import render_tuning_page
+
+    result = with_page(result, markdown(wording.document(result)), directory, MARKDOWN_FILE)
+    return with_page(result, render_tuning_page(result), directory) if html else result
+
+
+def _server(
+    launch: Sequence[str], url: str | None, repeats: int, timeout_s: float | None, key: str | None
+) -> Server:
+    url = url or f"http://127.0.0.1:{flag_value(launch, '--port') or 8000}"
+    server = Server(url, launch, Client(default_key(key), {}, None), repeats, timeout_s)
+    server.check()
+    return server
+
+
+def _require_posix() -> None:
+    if os.name != "posix":
+        raise InputError("tuning needs a Linux host with a GPU; `tune table` runs anywhere")
