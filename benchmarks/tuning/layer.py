@@ -42,6 +42,7 @@ def main(table, sizes):
     variants = {
         "default": {},
         "table": one,
+        "table, with Triton's own routing": {k: v * ("route" not in k) for k, v in one.items()},
         "table, with Triton's own sum": {k: v * ("wide_sum" not in k) for k, v in one.items()},
     }
     jobs = [*configs.items(), *((n, {}) for n in configs), *((1, c) for c in variants.values())]

@@ -41,7 +41,7 @@ def document(result: Tuning, *, with_maps: bool = True) -> Document:
 
 
 def heat_title(one: HeatMap) -> str:
-    return f"Tiles{f' of {one.part}' * bool(one.part)}: {' x '.join(one.knobs)}"
+    return f"Tiles{f' of {one.part}' * bool(one.part)}: {' x '.join(one.knobs) or 'none tried'}"
 
 
 def heat_rows(one: HeatMap) -> Iterator[tuple[str, list[Cell]]]:

@@ -60,7 +60,10 @@ def hold_finals(
         return {knob: value for best in each if best for knob, value in best[-1].items()}
 
     progress("Finals", 0, len(scope.tokens))
-    measurer.duel({n: [combined(n, rank) for rank in range(_FINALISTS)] for n in scope.tokens})
+    best = {n: [combined(n, rank) for rank in range(_FINALISTS)] for n in scope.tokens}
+    measurer.duel(
+        {n: [*own, *(c | scope.family.extras(n) for c in own)] for n, own in best.items()}
+    )
     measurer.duel(_neighbours_winners(measurer.journal))
     while time.monotonic() < deadline and (between := _around_cliffs(measurer.journal)):
         progress("Around cliffs", 0, len(between))

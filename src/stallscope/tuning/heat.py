@@ -22,7 +22,7 @@ def heat_map(
     knobs = sorted(list(filter(_SHAPES_A_TILE.search, every)) or every, key=order.index)
 
     def label(config: Config) -> str:
-        return "x".join(str(config.get(knob, "-")) for knob in knobs) if config else "default"
+        return "x".join(str(config.get(knob, "-")) for knob in knobs if config) or "default"
 
     best_us: dict[int, dict[str, float]] = {tokens: {} for tokens in sizes}
     for tokens in sizes:

@@ -99,7 +99,7 @@ def _verdict(span: Range, tile: Config, kernel: Any) -> str:
     names = kernel.src.fn.arg_names
     built = {names[path[0]].lower(): value for path, value in kernel.src.constants.items()}
     built |= kernel.metadata._asdict()
-    ran = {knob: built[knob.lower()] for knob in tile if knob.lower() in built}
+    ran = {knob: built[knob.lower()] or 0 for knob in tile if knob.lower() in built}
     opening = CONFIRMED if ran.items() <= tile.items() else NOT_FOLLOWED
     return f"{opening} {span}: {kernel.name} ran with {spelled(ran)}"
 

@@ -23,8 +23,11 @@ Progress = Callable[[str, int, int], None]
 
 _JOBS_FOR_A_COMPILER = 12
 _RANDOM_STARTS, _FEWEST_STARTS = 32, 2
-# The runner-up's neighbours are tried too, if it is this close.
-_CLOSE = 1.02
+# How well the blocks fill the cores goes up and down with a knob, so one step is not enough.
+_REACH = 3
+# The best of each layout climbs on while it is this near, and so do a few that are close behind.
+_CONTENDER = 1.15
+_RUNNERS_UP, _CLOSE = 2, 1.02
 
 
 @dataclass(frozen=True)
@@ -98,12 +101,17 @@ class Search:
             for config in filter(None, self.best(other, part)[:1]):
                 yield from space.nearest(tile_for(part, config))
         ranked = self._ranked(tokens, part)
-        leaders = [config for us, config in ranked[:2] if us <= _CLOSE * ranked[0][0]]
-        # Another layout costs memory, so it must beat the best that the engine's own can do.
-        own = self._own_layout(part)
-        leaders += [c for _, c in ranked if self._layout_of(tokens, part, c) == own][:1]
-        for config in leaders:
-            yield from space.around(self._tile(tokens, part, config))
+        leaders: dict[object, Config] = {}
+        for us, config in ranked:
+            layout = self._layout_of(tokens, part, config)
+            # Another layout costs memory, so it must beat the best that the engine's own can do.
+            if us <= _CONTENDER * ranked[0][0] or layout == self._own_layout(part):
+                leaders.setdefault(layout, config)
+        for config in leaders.values():
+            yield from space.around(self._tile(tokens, part, config), _REACH)
+        for us, config in ranked[1 : _RUNNERS_UP + 1]:
+            if us <= _CLOSE * ranked[0][0]:
+                yield from space.around(self._tile(tokens, part, config), 1)
         yield from space.sample(max(_RANDOM_STARTS // len(self._spaces), _FEWEST_STARTS), tokens)
 
     def _layouts_for(self, part: str) -> set[object]:

@@ -26,12 +26,12 @@ class Space:
         steps = np.abs(self._places - self._place(tile)).sum(axis=1)
         return [self.tiles[index] for index in np.argsort(steps, kind="stable")[:1]]
 
-    def around(self, tile: Config) -> list[Config]:
-        """Each knob a step up and a step down, with whatever must change along with it."""
+    def around(self, tile: Config, reach: int) -> list[Config]:
+        """Each knob up to `reach` steps up and down, with whatever must change along with it."""
         offsets = self._places - self._place(tile)
         steps, found = np.abs(offsets).sum(axis=1), []
-        for knob, step in itertools.product(range(len(self._knobs)), (1, -1)):
-            if len(moved := np.flatnonzero(offsets[:, knob] == step)):
+        for knob, step in itertools.product(range(len(self._knobs)), range(-reach, reach + 1)):
+            if step and len(moved := np.flatnonzero(offsets[:, knob] == step)):
                 found.append(self.tiles[moved[np.argmin(steps[moved])]])
         return found
 

@@ -73,7 +73,7 @@ def _check_knobs(config: Config, family: Family) -> None:
     known = {knob for device in _DEVICES for knob in family.knobs(device)}
     for name, value in config.items():
         part, _, knob = name.rpartition(".")
-        if knob not in known or part not in ("", *family.parts):
+        if name not in family.extras(1) and (knob not in known or part not in ("", *family.parts)):
             raise InputError(f"{family.name} has no {name!r:.40}, only {', '.join(sorted(known))}")
         if type(value) is not int or not 0 <= value <= _LARGEST_VALUE:
             raise InputError(f"{name} must be a whole number up to {_LARGEST_VALUE}")

@@ -54,6 +54,10 @@ class Family(ABC):
     def fits(self, tile: Config, part: str, tokens: int, shape: Shape, device: Device) -> bool:
         """False for what cannot run, or has no chance."""
 
+    def extras(self, tokens: int) -> Config:
+        """Knobs that belong to no projection. The finalists run with and without them."""
+        return {}
+
     def layout_knob(self, device: Device) -> str | None:
         """The knob whose value the stored weights must match."""
         return None

@@ -12,6 +12,7 @@ HOPPER = "sm90"
 ENGINE_WARPS, WARP_COLUMNS = 8, 32
 # The elements that share a scale.
 GROUP = 32
+LONE_ROUTE = "route.lone"
 
 _MOST_SUMS_IN_A_THREAD = 128
 # With more blocks than this, every core has several already.
@@ -36,7 +37,8 @@ class MatmulOgs(Family):
             "wide_sum": (0, 1),
         }
         if device.arch == HOPPER:
-            return knobs
+            # A split takes just too many registers for a fourth block on a core.
+            return knobs | {"maxnreg": (0, 128)}
         knobs |= {"num_stages": (1, 2, 3), "group_m": (1, 4), "waves_per_eu": (0, 2, 4)}
         # Only CDNA has matrix cores that these two choose among.
         if device.arch.startswith("gfx9"):
@@ -61,6 +63,9 @@ class MatmulOgs(Family):
             # A split needs the wide sum to pay, and `up` has nothing to sum without one.
             and (tile["wide_sum"] == (split > 1) or (part == "down" and split == 1))
         )
+
+    def extras(self, tokens: int) -> Config:
+        return {LONE_ROUTE: 1} if tokens == 1 else {}
 
     def layout_knob(self, device: Device) -> str | None:
         return "num_warps" if device.arch == HOPPER else None

@@ -8,7 +8,7 @@ import torch
 from stallscope.run.tuning import Config, Shape
 from stallscope.tuning.configs import tile_for
 from stallscope.tuning.families.family import Tensor
-from stallscope.tuning.families.matmul_ogs import GROUP, sides
+from stallscope.tuning.families.matmul_ogs import GROUP, LONE_ROUTE, sides
 from stallscope.tuning.families.ogs.steering import Call, steering, with_layouts
 
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -35,7 +35,10 @@ class OgsLayer:
         self._quantisation = mxfp4_w4a16_moe_quant_config(*precisions, *biases)
 
     def run(self, x: Tensor, logits: Tensor, config: Config) -> Tensor:
-        return self._run(x, logits, lambda call: tile_for(call.part, config))
+        self._steering.follow(
+            lambda call: tile_for(call.part, config), lambda: bool(config.get(LONE_ROUTE))
+        )
+        return self._forward(x, logits)
 
     def prepared(
         self, part: str, x: Tensor, logits: Tensor
@@ -49,7 +52,8 @@ class OgsLayer:
         def alone(config: Config) -> object:
             return self._steering.call(calls[part], tile_for(part, config))
 
-        self._run(x, logits, keep)
+        self._steering.follow(keep, lambda: False)
+        self._forward(x, logits)
         alone({})
         return alone, self._steering.default
 
@@ -59,8 +63,7 @@ class OgsLayer:
         gate, linear = both[:, 0::2].clamp(max=_LIMIT), both[:, 1::2].clamp(-_LIMIT, _LIMIT)
         return _product(gate * (_ALPHA * gate).sigmoid() * (linear + 1), *down)
 
-    def _run(self, x: Tensor, logits: Tensor, choose: Callable[[Call], Config]) -> Tensor:
-        self._steering.route(choose)
+    def _forward(self, x: Tensor, logits: Tensor) -> Tensor:
         return self._steering.engine.triton_kernel_moe_forward(
             x, *self._stored, logits, self._shape.per_token, True, quant_config=self._quantisation
         )

@@ -4,9 +4,9 @@ import importlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from stallscope.run.tuning import Config, Shape
+from stallscope.run.tuning import Config, Shape, range_at
 from stallscope.tuning.families.family import MXFP4, Dispatcher, Tensor
-from stallscope.tuning.families.matmul_ogs import sides
+from stallscope.tuning.families.matmul_ogs import LONE_ROUTE, sides
 from stallscope.tuning.families.ogs.steering import Call, steering, with_layouts
 
 
@@ -31,6 +31,8 @@ def serve(dispatcher: Dispatcher, layouts: Mapping[str, Collection[int]]) -> Non
             accepted = "fused_activation" in call.options and dispatcher.accepts(found)
         return dispatcher.tile(call.part, call.tokens) if accepted else {}
 
-    steering().route(choose)
+    first = range_at(dispatcher.table.table, 1)
+    lone = bool(first and first.config and first.config.get(LONE_ROUTE))
+    steering().follow(choose, lambda: accepted and lone)
     if dispatcher.accepts(shape):
         loader._swizzle_mxfp4 = load

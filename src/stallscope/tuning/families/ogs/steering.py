@@ -17,7 +17,7 @@ from stallscope.tuning.families.matmul_ogs import ENGINE_WARPS, WARP_COLUMNS, wa
 from stallscope.tuning.families.ogs.wide_sum import sum_widely
 
 FLAGS = ("block_m", "block_n", "block_k", "split_k", "num_warps", "num_stages", "group_m")
-COMPILER_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
+COMPILER_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack", "maxnreg")
 
 # Hopper reads scales without a mask, and a stray byte there is a NaN. These cover the widest tile.
 _PADDED_ROWS, _PADDED_GROUPS = 512, 16
@@ -57,18 +57,25 @@ class Steering:
         # What the engine itself chose for the last call.
         self.default: Config = {}
         self._tile: Config = {}
-        self._matmul = self.engine.matmul_ogs
+        self._router: Any = importlib.import_module("triton_kernels.routing")
+        self._matmul, self._route = self.engine.matmul_ogs, self._router.routing
         self._make_flags, library.make_opt_flags = library.make_opt_flags, self._flags
         self._reduce, library.reduce_grouped = library.reduce_grouped, self._sum
 
-    def route(self, choose: Callable[[Call], Config]) -> None:
-        """From now on, each of the engine's calls gets the tile that `choose` gives."""
+    def follow(self, choose: Callable[[Call], Config], lone: Callable[[], bool]) -> None:
+        """From now on each call gets the tile from `choose`, and `lone` may shorten the routing."""
+        from stallscope.tuning.families.ogs.lone_route import can_route, route_one
 
         def matmul(x: Tensor, weights: Any, bias: Tensor, routing: Any, **options: Any) -> Tensor:
             call = Call(x, weights, bias, routing, options)
             return self.call(call, choose(call))
 
-        self.engine.matmul_ogs = matmul
+        def route(logits: Tensor, per_token: int, **options: Any) -> Any:
+            if not any(options.values()) and can_route(logits, per_token) and lone():
+                return route_one(logits, per_token)
+            return self._route(logits, per_token, **options)
+
+        self.engine.matmul_ogs, self._router.routing = matmul, route
 
     def call(self, call: Call, tile: Config) -> Tensor:
         options, precision = call.options, call.options["precision_config"]
@@ -96,7 +103,7 @@ class Steering:
             self.default |= {"wide_sum": 0, **flags.target_kernel_kwargs}
             return flags
         changes = {name: tile[name] for name in FLAGS if name in tile}
-        options = {name: tile[name] for name in COMPILER_OPTIONS if name in tile}
+        options = {name: tile[name] for name in COMPILER_OPTIONS if tile.get(name)}
         return dataclasses.replace(
             flags,
             **changes,
