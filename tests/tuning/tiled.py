@@ -27,7 +27,9 @@ def answer(number):
         span = range_at(ranges, server.in_flight)
         time.sleep((span.config["block_m"] if span else 16) / 1000)
         yield event()
-    yield event("", "length") + usage(tokens)
+    yield event("", "length") + usage(
+        tokens, prompt_tokens=len(server.bodies[number]["prompt"].split())
+    )
 
 
 with MockServer(port=int(sys.argv[-1])) as server:

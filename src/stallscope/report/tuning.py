@@ -75,8 +75,8 @@ def _table(result: Tuning) -> Section:
     ]
     if extra := result.extra_bytes_per_layer:
         lines.append(
-            f"A second layout of the scales takes {extra / 2**20:.0f} MiB for each layer; "
-            "--keep-layout searches without it."
+            f"The scales for these tiles take {extra / 2**20:.0f} MiB more in each layer; "
+            "--keep-layout searches without a second copy of them."
         )
     if not (target := result.target):
         return Section("The table", lines=lines)
@@ -136,7 +136,7 @@ def _validation(found: Validation) -> Section:
         lines.append(f"{len(found.confirmed)} launched kernel(s) were seen to follow the table.")
     if found.untested:
         lines.append(
-            f"No stream's batch had {', '.join(found.untested)}; only the layer was timed there."
+            f"No load's batch had {', '.join(found.untested)}; only the layer was timed there."
         )
     headings = ("Load", "Figure", "Without", "With", "Change", "Verdict")
     sheet = Sheet(headings, list(map(_load, found.loads))) if found.loads else None

@@ -4,36 +4,28 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from stallscope.comparison.results import Verdict
-from stallscope.run.tuning import Range
+from stallscope.run.tuning import Range, range_at
 from stallscope.tuning.results import Cut, ServerLoad
 
 MARGIN = 0.02
 
 
-def cuts_for(table: Sequence[Range], loads: Sequence[ServerLoad]) -> list[Cut]:
-    """Of a range that lost anywhere, only what was shown to be faster is left.
-
-    A load without `tokens` is a prefill, whose batches may have any size above the streams'.
-    """
+def cuts_for(table: Sequence[Range], loads: Sequence[ServerLoad]) -> tuple[Cut, ...]:
+    """Of a range that lost anywhere, only what was shown to be faster is left."""
     tuned, losses = [one for one in table if one.config], list(filter(_lost, loads))
-    widest = max((load.tokens or 0 for load in loads), default=0)
-
-    def reaches(load: ServerLoad, span: Range) -> bool:
-        return span.holds(load.tokens or max(span.min_tokens, widest + 1))
-
     for load in losses:
-        if load.verdict is Verdict.SLOWER and not any(reaches(load, span) for span in tuned):
+        if load.verdict is Verdict.SLOWER and not range_at(tuned, load.tokens):
             return withdrawn(table, f"{_loss(load)}, though it has no range for that load")
-    return [
+    return tuple(
         Cut(low, high, _loss(lost))
         for span in tuned
-        if (lost := next((load for load in losses if reaches(load, span)), None))
+        if (lost := next((load for load in losses if span.holds(load.tokens)), None))
         for low, high in _unproved(span, loads)
-    ]
+    )
 
 
-def withdrawn(table: Sequence[Range], reason: str) -> list[Cut]:
-    return [Cut(one.min_tokens, one.max_tokens, reason) for one in table if one.config]
+def withdrawn(table: Sequence[Range], reason: str) -> tuple[Cut, ...]:
+    return tuple(Cut(one.min_tokens, one.max_tokens, reason) for one in table if one.config)
 
 
 def cut_back(table: Sequence[Range], cuts: Sequence[Cut]) -> tuple[Range, ...]:
@@ -68,7 +60,7 @@ def _unproved(span: Range, loads: Sequence[ServerLoad]) -> Iterator[tuple[int, i
         own = [load for load in loads if load.tokens == tokens]
         return any(load.verdict is Verdict.FASTER for load in own) and not any(map(_lost, own))
 
-    sizes = sorted({load.tokens for load in loads if load.tokens and span.holds(load.tokens)})
+    sizes = sorted({load.tokens for load in loads if span.holds(load.tokens)})
     start = span.min_tokens
     for proved, alike in itertools.groupby(sizes, is_proved):
         if proved:

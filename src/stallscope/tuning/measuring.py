@@ -1,5 +1,6 @@
 """Has the worker measure what the journal lacks, and records what becomes of it."""
 
+import time
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
@@ -24,6 +25,8 @@ T = TypeVar("T")
 Job = tuple[int, str, Config]
 
 _SCREEN_S, _DUEL_S = 30.0, 300.0
+# What is compiled is timed, if that is quick.
+_GRACE_S = 15.0
 
 
 class Asked(Protocol):
@@ -45,15 +48,19 @@ class Measurer:
                     f"the engine's default fails at {tokens} token(s); {lost}"
                 ) from None
 
-    def screen(self, jobs: Sequence[Job]) -> None:
+    def screen(self, jobs: Sequence[Job], deadline: float) -> bool:
+        """Whether all were done in time. Each worker that dies takes long to replace."""
         built = self._compile([(tokens, config) for tokens, _, config in jobs])
         for (tokens, part, config), outcome in zip(jobs, built, strict=True):
+            if time.monotonic() > deadline + _GRACE_S:
+                return False
             if not outcome.fault:
                 best_us = next((us for us, _ in self.journal.ranked(tokens, part)), None)
                 outcome = self._outcome(Screen(tokens, part, config, best_us))
             self.journal.add(
                 Screening(tokens, part, config, outcome.us, outcome.fault, outcome.detail)
             )
+        return True
 
     def duel(self, entries: dict[int, list[Config]]) -> None:
         """The default runs against the configurations of each size, once they have passed."""

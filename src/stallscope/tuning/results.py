@@ -52,10 +52,10 @@ class Skipped(msgspec.Struct, frozen=True):
 
 
 class ServerLoad(msgspec.Struct, frozen=True):
-    """`ratio` is that of `metric` with the table over without. `tokens` is the padded batch."""
+    """`ratio` is the median `metric` with the table over without. `tokens` is the padded batch."""
 
     load: str
-    tokens: int | None
+    tokens: int
     metric: str
     ratio: Ratio | None
     verdict: Verdict
@@ -70,7 +70,7 @@ class Cut(msgspec.Struct, frozen=True):
 class Validation(msgspec.Struct, frozen=True, kw_only=True):
     """`run` is its experiment. With an `error` the table could not be judged, and is unchanged.
 
-    `untested` are ranges that were kept though no stream's batch fell into them.
+    `untested` are ranges that were kept though no load's batch fell into them.
     """
 
     run: str

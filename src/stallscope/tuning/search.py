@@ -81,7 +81,8 @@ class Search:
             if time.monotonic() > deadline:
                 return False
             self._progress(f"Round {self._rounds}", start, len(jobs))
-            self._measurer.screen(jobs[start : start + most])
+            if not self._measurer.screen(jobs[start : start + most], deadline):
+                return False
         return True
 
     def _next_round(self) -> list[Job]:

@@ -51,7 +51,10 @@ class Worker:
 
     def ask(self, request: Request, kind: type[T], patience_s: float) -> T:
         if not self._process:
-            self.open()
+            try:
+                self.open()
+            except WorkerLost as lost:
+                raise InputError(f"the worker does not start again; {lost}") from None
         try:
             answer = self._exchange(request, patience_s)
         except BaseException:

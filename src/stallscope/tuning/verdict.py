@@ -18,7 +18,9 @@ COMPLETE, OUT_OF_TIME = "complete", "out-of-time"
 
 
 def table_of(journal: Journal) -> tuple[Range, ...]:
-    times = layer_times(journal, wins_only=True)
+    """A size whose finals broke off stays with the default, so that no range runs across it."""
+    times = {tokens: {DEFAULT: 1.0} for tokens in journal.sizes}
+    times |= layer_times(journal, wins_only=True)
     return ranges_of(times, choose(times))
 
 
@@ -120,7 +122,7 @@ def _sentences(
             f"Tuned, {kernel} makes a layer up to {speedup:.2f}x as fast, at {tokens} token(s), "
             f"and gains at {len(gains)} of {len(sizes)} sizes."
         )
-    elif not table.tuned and manifest.ending == COMPLETE and len(sizes) >= len(manifest.tokens):
+    elif not table.tuned and manifest.ending == COMPLETE and 0 < len(manifest.tokens) <= len(sizes):
         yield (
             f"There is nothing to gain: at every size, the default of {kernel} is within "
             f"{TOLERANCE:.0%} of the best that was found."
@@ -136,16 +138,14 @@ def _in_the_server(validation: Validation | None) -> str:
         return "No server has tried it yet."
     if validation.error:
         return "It could not be validated."
-    faster = [
-        (load.ratio.ratio, load.ratio, load.load)
-        for load in validation.loads
-        if load.verdict is Verdict.FASTER and load.ratio and load.tokens
-    ]
-    if not faster:
+    decodes = [load for load in validation.loads if load.metric == "tpot_ms"]
+    faster = [load for load in decodes if load.verdict is Verdict.FASTER]
+    if not (faster and (ratio := faster[0].ratio)):
         return "The server shows no gain in TPOT."
-    _, ratio, load = min(faster, key=lambda entry: entry[0])
-    span = f"{1 - (ratio.high or 1):.1%} to {1 - (ratio.low or 0):.1%}"
-    return f"The server's TPOT falls by up to {1 - ratio.ratio:.1%} ({span}), with {load}."
+    return (
+        f"The server's TPOT falls at {len(faster)} of {len(decodes)} loads, with {faster[0].load} "
+        f"by {1 - ratio.ratio:.1%} ({1 - (ratio.high or 1):.1%} to {1 - (ratio.low or 0):.1%})."
+    )
 
 
 def _beyond(table: Sequence[Range]) -> str:

@@ -1,5 +1,7 @@
 """Triton's `matmul_ogs`, as vLLM runs gpt-oss with it: which tiles are worth a try."""
 
+import math
+
 from msgspec.structs import replace
 
 from stallscope.errors import InputError
@@ -18,6 +20,7 @@ _MOST_SUMS_IN_A_THREAD = 128
 # With more blocks than this, every core has several already.
 _ENOUGH_BLOCKS = 4096
 _LEAST_STEPS = 2
+_LARGEST_SIDE = 512
 
 
 class MatmulOgs(Family):
@@ -73,12 +76,13 @@ class MatmulOgs(Family):
     def extra_bytes(self, table: Table) -> int:
         if "NVIDIA" not in table.target.device:
             return 0
-        shape = table.target.shape
-        copies = sum(
-            matrices * len(layouts_in(table, part) - {ENGINE_WARPS})
-            for part, matrices in self.parts.items()
-        )
-        return copies * shape.experts * shape.hidden * shape.inner // GROUP
+        shape, extra = table.target.shape, 0
+        for part in self.parts:
+            if layouts := layouts_in(table, part):
+                rows, depth = sides(part, shape)
+                padded = math.prod(padded_scales(rows, depth // GROUP))
+                extra += len(layouts | {ENGINE_WARPS}) * padded - rows * depth // GROUP
+        return shape.experts * extra
 
     def padded(self, shape: Shape, device: Device) -> Shape:
         if device.arch != HOPPER and not device.arch.startswith("gfx"):
@@ -107,6 +111,11 @@ class MatmulOgs(Family):
 def sides(part: str, shape: Shape) -> tuple[int, int]:
     """The columns of a projection's result, and the depth of its sums."""
     return (2 * shape.inner, shape.hidden) if part == "up" else (shape.hidden, shape.inner)
+
+
+def padded_scales(rows: int, groups: int) -> tuple[int, int]:
+    """Hopper reads scales without a mask, and a stray byte is a NaN. This covers any tile."""
+    return rows + -rows % _LARGEST_SIDE, groups + -groups % (_LARGEST_SIDE // GROUP)
 
 
 def warps_of(tile: Config) -> int:

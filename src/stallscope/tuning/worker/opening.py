@@ -34,6 +34,7 @@ def open_bench(request: Open) -> tuple["Bench", Opened]:
     family, device = family_named(request.kernel), _device()
     compilers = min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)
     try:
+        importlib.import_module("triton.runtime.jit").JITFunction._do_compile  # noqa: B018
         shape = family.padded(request.shape, device)
         bench = Bench(family, shape, device, compilers)
         return bench, Opened(

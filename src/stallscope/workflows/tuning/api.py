@@ -12,7 +12,7 @@ from stallscope.load.checks import MAX_SECONDS, check_number
 from stallscope.load.options import PathLike
 from stallscope.report import tuning as wording
 from stallscope.report.document import markdown
-from stallscope.run.stored import MAX_MANIFEST_BYTES, read_manifest, reading
+from stallscope.run.stored import read_manifest, reading
 from stallscope.run.tuning import TABLE_FILE, TUNE_COMMAND, Table, TuningManifest
 from stallscope.run.watch import command_of
 from stallscope.run.writer import check_unused, new_run_path
@@ -27,7 +27,7 @@ from stallscope.workflows.experiment.trial import Client
 from stallscope.workflows.pages import MARKDOWN_FILE, run_name, with_page
 from stallscope.workflows.tuning.searching import Options, search
 from stallscope.workflows.tuning.subject import subject_of
-from stallscope.workflows.tuning.validating import VALIDATION_FILE, Server, validate
+from stallscope.workflows.tuning.validating import Server, stored_validation, validate
 
 
 def tune(
@@ -67,9 +67,8 @@ def tune(
         tell(f"{doing}: {done} of {total} done" if total else doing)
 
     options = Options(time_budget, keep_layout, os.fspath(python or ""), launch or ())
-    run = search(subject, options, Path(out) if out else None, progress)
-    (run / VALIDATION_FILE).unlink(missing_ok=True)
-    if server and (table := read_table(run)).tuned:
+    run, table = search(subject, options, Path(out) if out else None, progress)
+    if server and table.tuned:
         validate(table, server, run, tell, html)
     return analyse_tuning(run, run, html)
 
@@ -119,14 +118,8 @@ def analyse_tuning(run: Path, out: Path | None, html: bool = True) -> Tuning:
 
 
 def _validation(run: Path) -> Validation | None:
-    if not (file := run / VALIDATION_FILE).is_file():
-        return None
-    try:
-        with file.open("rb") as stream:
-            stored = msgspec.json.decode(stream.read(MAX_MANIFEST_BYTES), type=Validation)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is damaged ({error}); delete it") from error
-    return msgspec.structs.replace(stored, run=run_name(run / stored.run))
+    stored = stored_validation(run)
+    return msgspec.structs.replace(stored, run=run_name(run / stored.run)) if stored else None
 
 
 def _with_pages(result: Tuning, directory: Path, html: bool) -> Tuning:

@@ -32,13 +32,15 @@ from stallscope.tuning.journal import Journal
 from stallscope.tuning.measuring import Measurer
 from stallscope.tuning.search import Progress, Scope, Search
 from stallscope.tuning.supervisor import Worker, WorkerLost
-from stallscope.tuning.tables import write_table
 from stallscope.tuning.verdict import COMPLETE, OUT_OF_TIME, table_of
 from stallscope.tuning.worker.protocol import Open
 from stallscope.workflows.experiment.conducting import holding
 from stallscope.workflows.tuning.subject import Subject
+from stallscope.workflows.tuning.validating import store_table
 
 _LOG_FILE = "worker.log"
+# Each of thousands of kernels would otherwise leave megabytes in Triton's cache.
+_WORKER_VARIABLES = {"TRITON_STORE_BINARY_ONLY": "1", "PYTHONSAFEPATH": "1"}
 # The rest of the budget is for the finals.
 _SEARCH_SHARE, _CLIFF_SHARE = 0.75, 0.95
 
@@ -53,7 +55,10 @@ class Options:
     launch: Sequence[str]
 
 
-def search(subject: Subject, options: Options, out: Path | None, progress: Progress) -> Path:
+def search(
+    subject: Subject, options: Options, out: Path | None, progress: Progress
+) -> tuple[Path, Table]:
+    """The run, and the table as the search has it, whatever a server has cut from it."""
     started, family = time.monotonic(), subject.family
     if out and command_of(out) != TUNE_COMMAND:
         check_unused(out)
@@ -86,12 +91,11 @@ def search(subject: Subject, options: Options, out: Path | None, progress: Progr
                 with open_private(run / _LOG_FILE, "ab") as kept:
                     shutil.copyfileobj(log, kept)
                 ranges = table_of(measurer.journal)
-                write_table(
-                    Table(target=opened.target, table=ranges, defaults=opened.defaults), run
-                )
+                table = Table(target=opened.target, table=ranges, defaults=opened.defaults)
+                store_table(table, run)
                 seconds = manifest.seconds + time.monotonic() - started
                 replace_file(run / MANIFEST_FILE, replace(manifest, ending=ending, seconds=seconds))
-    return run
+    return run, table
 
 
 @contextmanager
@@ -102,7 +106,7 @@ def _worker(subject: Subject, options: Options, log: IO[bytes]) -> Iterator[Work
         Open(subject.family.name, subject.shape),
     )
     with plugin_site(own) as paths:
-        environment = {"TRITON_STORE_BINARY_ONLY": "1", "VLLM_NO_USAGE_STATS": "1"} | own | paths
+        environment = _WORKER_VARIABLES | own | paths
         for name in (TABLE_VARIABLE, PROBE_VARIABLE):
             environment.pop(name, None)
         command = [python, "-m", "stallscope.tuning.worker"]

@@ -5,21 +5,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from stallscope.analysis.trace.floors import ranks_of
+from stallscope.analysis.trace.names import Family as KernelFamily
+from stallscope.analysis.trace.names import family_of, label_of
 from stallscope.engines.vllm import padded_batch
 from stallscope.errors import InputError
 from stallscope.models.reading import read_model
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.model import Experts, ModelShape
-from stallscope.run.probe_tables import Step
+from stallscope.run.probe_tables import Kernel, Step
 from stallscope.run.reader import Run, read_run
-from stallscope.run.trace_reader import is_trace_run, read_trace_run
+from stallscope.run.trace_reader import TraceRun, is_trace_run, read_trace_run
 from stallscope.run.tuning import Shape
+from stallscope.run.watch import command_of
 from stallscope.tuning.families import FAMILIES, NAMES
 from stallscope.tuning.families.family import FP8_BLOCKS, MXFP4, PLAIN, Family
 
 _USUAL_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _MOST_SIZES, _MOST_TOKENS = 32, 2**15
-_SIZES_OF_A_RUN = 8
+_SIZES_OF_A_RUN, _MOST_IN_A_GRAPH = 5, 1024
 _FP8_BLOCK_SCALES = 4 / 128**2
 
 
@@ -30,6 +34,16 @@ class Subject:
     tokens: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class _Seen:
+    """In a run. `kernels` are those of the experts, if it recorded any."""
+
+    model: ModelShape
+    ranks: int
+    tokens: list[int]
+    kernels: list[str]
+
+
 def subject_of(source: str, tokens: Sequence[int] | None, ranks: int | None) -> Subject:
     """`source` names a model, or a run that knows its model."""
     if ranks is not None and not (isinstance(ranks, int) and 1 <= ranks <= 1024):
@@ -38,22 +52,25 @@ def subject_of(source: str, tokens: Sequence[int] | None, ranks: int | None) -> 
         0 < len(tokens) <= _MOST_SIZES and all(1 <= count <= _MOST_TOKENS for count in tokens)
     ):
         raise InputError(f"--tokens takes up to {_MOST_SIZES} sizes from 1 to {_MOST_TOKENS:,}")
-    model: ModelShape | None
-    if not (source and Path(source, MANIFEST_FILE).is_file()):
-        model = read_model(source, hub=True)
-    elif is_trace_run(Path(source)):
-        traced = read_trace_run(Path(source)).manifest
-        model = traced.question.model
-        ranks = ranks or max((one.world_size or 1 for one in traced.processes), default=1)
+    ran: list[str] = []
+    if source and Path(source, MANIFEST_FILE).is_file():
+        seen = _seen_in(Path(source))
+        model, ran, ranks, tokens = (
+            seen.model,
+            seen.kernels,
+            ranks or seen.ranks,
+            tokens or seen.tokens,
+        )
     else:
-        run = read_run(Path(source))
-        model, ranks = run.manifest.model, ranks or run.manifest.server.tensor_parallel
-        tokens = tokens or _sizes_in(run)
-    if model is None:
-        raise InputError(f"the run {source} does not know its model; give the model in its place")
+        model = read_model(source, hub=True)
     shape = _shape_of(model, ranks or 1)
     for family in FAMILIES:
         if shape.weights in family.weights:
+            if ran and not any(family.name in name for name in ran):
+                raise InputError(
+                    f"the experts of this run ran in {label_of(ran[0])}, which is not known; "
+                    f"{NAMES} are"
+                )
             return Subject(family, shape, tuple(sorted(set(tokens or _USUAL_TOKENS))))
     raise InputError(
         f"its experts have {shape.weights} weights, whose kernel is not known; {NAMES} are, for "
@@ -85,12 +102,33 @@ def _kind(model: ModelShape, experts: Experts) -> str:
     return FP8_BLOCKS if bits == 8 and 0.45 < scales < 1.1 else f"{bits}-bit"
 
 
+def _seen_in(path: Path) -> _Seen:
+    run: Run | TraceRun
+    if is_trace_run(path):
+        run = read_trace_run(path)
+        model, ranks, tokens = run.manifest.question.model, ranks_of(run), []
+    elif command_of(path) in (None, "diagnose", "bench"):
+        run = read_run(path)
+        model, ranks, tokens = (
+            run.manifest.model,
+            run.manifest.server.tensor_parallel,
+            _sizes_in(run),
+        )
+    else:
+        raise InputError(
+            f"{path} is no run of diagnose or trace; to go on with a search, use --out"
+        )
+    if model is None:
+        raise InputError(f"the run {path} does not know its model; give the model in its place")
+    names = run.names(Kernel, "name")[1]
+    kernels = [name for name in names if family_of(name, False) is KernelFamily.EXPERTS]
+    return _Seen(model, ranks, tokens, kernels)
+
+
 def _sizes_in(run: Run) -> list[int]:
-    """Where most of its steps were."""
-    decoding = run.column(Step, "prefill_tokens") == 0
-    seen = run.column(Step, "decode_tokens")[decoding].tolist()
+    """Those of most of its steps, and the smaller ones that a less busy server has."""
+    seen = (run.column(Step, "prefill_tokens") + run.column(Step, "decode_tokens")).tolist()
     seen = seen or [stage.concurrency or 0 for stage in run.manifest.workload.stages]
-    padded = Counter(padded_batch(tokens) for tokens in seen if tokens > 0)
-    usual = [min(tokens, _MOST_TOKENS) for tokens, _ in padded.most_common(_SIZES_OF_A_RUN)]
-    # A server that is less busy runs the smaller ones.
+    padded = Counter(padded_batch(tokens) for tokens in seen if 0 < tokens <= _MOST_IN_A_GRAPH)
+    usual = [tokens for tokens, _ in padded.most_common(_SIZES_OF_A_RUN)]
     return usual + [tokens for tokens in _USUAL_TOKENS if tokens < max(usual, default=0)]

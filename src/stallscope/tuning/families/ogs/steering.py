@@ -13,14 +13,16 @@ import torch
 from stallscope.errors import InputError
 from stallscope.run.tuning import Config
 from stallscope.tuning.families.family import Tensor
-from stallscope.tuning.families.matmul_ogs import ENGINE_WARPS, WARP_COLUMNS, warps_of
+from stallscope.tuning.families.matmul_ogs import (
+    ENGINE_WARPS,
+    WARP_COLUMNS,
+    padded_scales,
+    warps_of,
+)
 from stallscope.tuning.families.ogs.wide_sum import sum_widely
 
 FLAGS = ("block_m", "block_n", "block_k", "split_k", "num_warps", "num_stages", "group_m")
 COMPILER_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack", "maxnreg")
-
-# Hopper reads scales without a mask, and a stray byte there is a NaN. These cover the widest tile.
-_PADDED_ROWS, _PADDED_GROUPS = 512, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +136,8 @@ def with_layouts(
     if torch.version.hip or not warps:
         return swizzle(values, scales)
     _, rows, groups = scales.shape
-    scales = torch.nn.functional.pad(scales, (0, -groups % _PADDED_GROUPS, 0, -rows % _PADDED_ROWS))
+    more_rows, more_groups = padded_scales(rows, groups)
+    scales = torch.nn.functional.pad(scales, (0, more_groups - groups, 0, more_rows - rows))
     stored, flex, own = swizzle(values, scales)
     plain = wrap_torch_tensor(scales.transpose(-2, -1))
     own.layouts = {ENGINE_WARPS: dataclasses.replace(own)} | {

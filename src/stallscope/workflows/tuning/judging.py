@@ -1,0 +1,138 @@
+"""What a validation's experiment says of its table."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean
+
+import numpy as np
+from msgspec.structs import replace
+
+from stallscope.comparison.experiment_results import Status, VariantResult
+from stallscope.comparison.intervals import contrast
+from stallscope.comparison.metrics import Metric, Served
+from stallscope.comparison.samples import RunSample, StageSample
+from stallscope.comparison.stages import CONFIDENCE, judge, matching_stages, ratio_of
+from stallscope.run.experiment import read_experiment
+from stallscope.run.probe_tables import Setting
+from stallscope.run.tuning import Table
+from stallscope.tuning import messages
+from stallscope.tuning.cutting import MARGIN, cut_back, cuts_for, withdrawn
+from stallscope.tuning.results import ServerLoad, Validation
+from stallscope.workflows.experiment.conducting import Archive, joined
+
+STREAMS, PREFILL = "streams", "prefill"
+
+# The runs without the table, and those with it.
+Sides = list[list[RunSample]]
+
+
+def judge_table(table: Table, directory: Path) -> Validation:
+    archive, (manifest, trials) = Archive(), read_experiment(directory)
+    experiment, said = archive.judge(directory), _Said.of(directory / manifest.variants[1].folder)
+    tuned = experiment.variants[1]
+    result = Validation(run=directory.name, correctness=tuned.correctness)
+    if error := experiment.error or _not_applied(tuned, said):
+        return replace(result, error=error)
+    if tuned.status is not Status.RESULT:
+        return replace(result, cuts=withdrawn(table.table, _trouble(tuned)))
+    streams, prefills = (
+        [
+            [archive.sample(joined(directory, t.runs[name])) for t in trials if t.variant == v.name]
+            for v in manifest.variants
+        ]
+        for name in (STREAMS, PREFILL)
+    )
+    loads = (*_decodes(streams, said.graphs), _prefill(prefills))
+    cuts = cuts_for(table.table, loads)
+    if any(stage.fails_more for each in tuned.comparisons.values() for stage in each.stages):
+        cuts = withdrawn(table.table, "with it more of the server's requests failed")
+    before, after = (_setting(side[0], Setting.KV_TOKENS) for side in streams)
+    return replace(
+        result,
+        loads=loads,
+        gpu_memory_bytes=tuned.comparisons[PREFILL].metrics.get("gpu_memory_bytes"),
+        kv_tokens=(before, after) if before and after else None,
+        confirmed=tuple(said.after(messages.CONFIRMED)),
+        cuts=cuts,
+        untested=tuple(
+            str(one)
+            for one in cut_back(table.table, cuts)
+            if one.config and not any(one.holds(load.tokens) for load in loads)
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class _Said:
+    """The plugin's lines in a variant's logs."""
+
+    lines: list[str]
+
+    @classmethod
+    def of(cls, folder: Path) -> "_Said":
+        lines = []
+        for log in sorted(folder.glob("server-*.log")):
+            with log.open(encoding="utf-8", errors="replace") as stream:
+                parts = (line.rstrip().partition(messages.PREFIX) for line in stream)
+                lines += [prefix + rest for _, prefix, rest in parts if prefix]
+        return cls(list(dict.fromkeys(lines)))
+
+    def after(self, opening: str) -> list[str]:
+        return [line[len(opening) :].strip() for line in self.lines if line.startswith(opening)]
+
+    @property
+    def graphs(self) -> list[int]:
+        words = " ".join(self.after(messages.GRAPHS)).split()
+        return sorted(int(word) for word in words if word.isdecimal())
+
+
+def _not_applied(tuned: VariantResult, said: _Said) -> str | None:
+    bad = (messages.REFUSED, messages.NOT_FOLLOWED, messages.UNUSED)
+    if line := next((line for line in said.lines if line.startswith(bad)), None):
+        return line.removeprefix(messages.PREFIX).strip()
+    if tuned.status in (Status.NOT_APPLIED, Status.NOT_RUN):
+        return (
+            "no kernel ran with the table. Either no load reached its ranges, or the server does "
+            "not load the plugin, as in a container or with VLLM_PLUGINS set"
+        )
+    return None
+
+
+def _trouble(tuned: VariantResult) -> str:
+    reason = (tuned.reason or "").rstrip(".")
+    return f"with it the server {'is wrong, since' if tuned.correctness else 'broke,'} {reason}"
+
+
+def _decodes(sides: Sides, graphs: list[int]) -> Iterator[ServerLoad]:
+    slots = _setting(sides[0][0], "slots")
+    for stage in matching_stages(sides):
+        streams = stage[0][0].width
+        batch = min(streams, slots or streams)
+        padded = [*graphs, batch][bisect.bisect_left(graphs, batch)]
+        yield _load(f"{streams} stream{'s' * (streams > 1)}", padded, "tpot_ms", stage)
+
+
+def _prefill(sides: Sides) -> ServerLoad:
+    (stage,), most = matching_stages(sides), _setting(sides[0][0], "step_tokens")
+    prompt = int(np.nan_to_num(stage[0][0].served.prompt_tokens).max(initial=1))
+    return _load("a long prefill", min(prompt, most or prompt), "ttft_ms", stage)
+
+
+def _load(
+    label: str, tokens: int, figure: str, stage: Sequence[Sequence[StageSample]]
+) -> ServerLoad:
+    """By the median request, since one that waits for Triton's compiler would decide a mean."""
+
+    def median(served: Served) -> float:
+        values = getattr(served, figure)
+        return float(np.median(values[values > 0])) if (values > 0).any() else np.nan
+
+    found = contrast(stage, (-1, 1), Metric(median), CONFIDENCE)
+    ratio = ratio_of(found, geometric_mean(median(s.served) for s in stage[0])) if found else None
+    return ServerLoad(label, tokens, figure, ratio, judge(figure, ratio, MARGIN))
+
+
+def _setting(run: RunSample, name: str) -> int | None:
+    return int(value) if (value := run.reported.get(name, "")).isdecimal() else None
