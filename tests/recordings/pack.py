@@ -2,6 +2,7 @@
 
     python tests/recordings/pack.py lab NAME CASE_DIR...   of `stallscope lab run`
     python tests/recordings/pack.py proof RUN_DIR          of `diagnose --prove`
+    python tests/recordings/pack.py tuning RUN_DIR...      of `benchmarks/tuning/server.py`
     python tests/recordings/pack.py watch OUT_DIR          of `benchmarks/watching.py`
 
 Directories, cgroups and bystanders of the recording host get neutral names; every number stays as
@@ -20,14 +21,21 @@ from msgspec.structs import replace
 
 from stallscope.lab.scoring.truth import RUN_DIRECTORY, TRUTH_FILE
 from stallscope.run.catalogue import TABLES
-from stallscope.run.experiment import PROOF_FILE, is_experiment
+from stallscope.run.experiment import PROOF_FILE
 from stallscope.run.manifest import MANIFEST_FILE, Manifest
 from stallscope.run.memory_tables import MappedFile
 from stallscope.run.reader import read_run
 from stallscope.run.stored import read_manifest
 from stallscope.run.tables import Neighbour
-from stallscope.run.watch import WatchManifest, replace_file, segment_name, stored_segments
+from stallscope.run.watch import (
+    WatchManifest,
+    command_of,
+    replace_file,
+    segment_name,
+    stored_segments,
+)
 from stallscope.run.writer import RunWriter
+from stallscope.tuning.messages import PREFIX
 
 HERE = Path(__file__).parent
 DIRECTORIES = re.compile(r"/(?:root|home|work|tmp)/(?:[\w.-]+/)*")
@@ -77,17 +85,32 @@ def pack_lab(name, *cases):
         archive(scratch, HERE / f"{name}.tar.xz")
 
 
-def pack_proof(run):
+def copy_tree(source, folder):
     """Without the logs and plans, which hold the server's command."""
+    for file in sorted(Path(source).rglob("*.json*"), key=lambda file: len(file.parts)):
+        target = folder / file.relative_to(source)
+        if file.name == MANIFEST_FILE and command_of(file.parent) == "diagnose":
+            copy_run(file.parent, target.parent)
+        elif file.name != PROOF_FILE:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, target)
+
+
+def pack_proof(run):
     with tempfile.TemporaryDirectory() as scratch:
-        for file in sorted(Path(run).rglob("*.json"), key=lambda file: len(file.parts)):
-            target = Path(scratch, "first", file.relative_to(run))
-            if file.name == MANIFEST_FILE and not is_experiment(file.parent):
-                copy_run(file.parent, target.parent)
-            elif file.name != PROOF_FILE:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(file, target)
+        copy_tree(run, Path(scratch, "first"))
         archive(scratch, HERE / "proof-h100.tar.xz")
+
+
+def pack_tuning(*runs):
+    """Of a validation's logs, only the plugin's lines."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for run in map(Path, runs):
+            copy_tree(run, Path(scratch, run.name))
+            for log in run.glob("validation-*/*/server-*.log"):
+                lines = re.findall(f"{PREFIX}.*\n", log.read_text(errors="replace"))
+                Path(scratch, run.name, log.relative_to(run)).write_text("".join(lines))
+        archive(scratch, HERE / "tuning-h200.tar.xz")
 
 
 def pack_watch(out):
@@ -103,4 +126,5 @@ def pack_watch(out):
 
 
 if __name__ == "__main__":
-    {"lab": pack_lab, "proof": pack_proof, "watch": pack_watch}[sys.argv[1]](*sys.argv[2:])
+    packers = {"lab": pack_lab, "proof": pack_proof, "tuning": pack_tuning, "watch": pack_watch}
+    packers[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,85 @@
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from stallscope import InputError
+from stallscope.run.tuning import Range, Shape, Table, Target, range_at
+from stallscope.tuning import messages, plugin
+from stallscope.tuning.tables import read_table, variables_for, write_table
+
+SHAPE = Shape(128, 8, 2048, 768, "16-bit")
+TARGET = Target("fused_moe", "NVIDIA H200 NVL", {"vllm": "0.26.0", "triton": "3.6.0"}, SHAPE)
+TABLE = Table(target=TARGET, table=(Range(2, 4, {"BLOCK_SIZE_M": 32}), Range(5, 8, None)))
+EDGES = st.lists(st.integers(1, 60), min_size=2, max_size=6, unique=True).map(sorted)
+
+
+@given(EDGES, EDGES)
+def test_vllm_s_nearest_size_finds_the_table_inside_it_and_the_default_outside(ours, theirs):
+    starts = [1, *(edge + 1 for edge in theirs)]
+    defaults = [
+        Range(a, b, {"num_warps": a, "num_stages": 1})
+        for a, b in zip(starts, [*theirs, None], strict=True)
+    ]
+    tuned = [
+        Range(a, b - 1, {"num_warps": 100 + a}) for a, b in zip(ours[::2], ours[1::2], strict=False)
+    ]
+    write_table(Table(target=TARGET, table=tuple(tuned), defaults=tuple(defaults)), Path())
+    folder = Path(variables_for(TABLE, Path())["VLLM_TUNED_CONFIG_FOLDER"])
+    file = json.loads((folder / "E=128,N=768,device_name=NVIDIA_H200.json").read_text())
+    for tokens in (*range(1, 70), 10**6):
+        nearest = file[min(file, key=lambda size: abs(int(size) - tokens))]
+        assert nearest == {"num_stages": 1} | range_at([*tuned, *defaults], tokens).config
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"format_version": 99}, "upgrade stallscope"),
+        ({"target": replace(TARGET, kernel="marlin")}, "'marlin' is not known"),
+        ({"table": [Range(1, 4, {"block": 1})]}, "has no 'block'"),
+        ({"table": [Range(1, 4, {"num_warps": "4"})]}, "whole number"),
+        ({"table": [Range(4, 1, None)]}, "is empty"),
+        ({"table": [Range(1, None, None), Range(5, 8, None)]}, "overlap"),
+        ({"table": [{"min_tokens": 0}]}, "min_tokens"),
+    ],
+)
+def test_a_bad_table_is_told_why(change, cause):
+    Path("table.json").write_bytes(msgspec.json.encode(msgspec.to_builtins(TABLE) | change))
+    with pytest.raises(InputError, match=cause):
+        read_table(Path("table.json"))
+
+
+@pytest.mark.parametrize(
+    ("change", "found"),
+    [
+        ({"device": "NVIDIA H100"}, "this is NVIDIA H100"),
+        ({"versions": {"vllm": "0.26.0", "triton": "3.7.0"}}, "this is triton 3.7.0"),
+        ({"shape": replace(SHAPE, inner=384)}, "2048 x 384"),
+    ],
+)
+def test_elsewhere_a_table_is_refused_once(monkeypatch, capsys, change, found):
+    monkeypatch.setattr(plugin, "this_target", lambda *_: replace(TARGET, **change))
+    dispatcher = plugin.TableDispatcher(TABLE)
+    assert not dispatcher.accepts(SHAPE) and not dispatcher.accepts(SHAPE)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(messages.REFUSED) and found in line
+
+
+@pytest.mark.parametrize(
+    ("height", "opening"), [(32, messages.CONFIRMED), (16, messages.NOT_FOLLOWED)]
+)
+def test_the_launched_kernel_decides_whether_the_table_took_effect(height, opening):
+    source = SimpleNamespace(
+        fn=SimpleNamespace(arg_names=["a", "BLOCK_SIZE_M"]), constants={(1,): height}
+    )
+    kernel = SimpleNamespace(
+        name="fused_moe_kernel", src=source, metadata=SimpleNamespace(_asdict=dict)
+    )
+    tile = plugin.TableDispatcher(TABLE).tile("", 3)
+    assert plugin._verdict(TABLE.table[0], tile, kernel).startswith(f"{opening} 2 to 4 tokens")
