@@ -51,6 +51,14 @@ def test_failures_repeats_and_other_figures_are_no_tiles():
     )
 
 
+def test_a_time_may_carry_its_unit():
+    rows = [
+        [*row[:3], f"{row[3] * 1000:g} µs" if row[0] == 1 else f"{row[3]}ms", "H200"]
+        for row in ROWS
+    ]
+    assert read(csv([[*HEADER, "gpu"], *rows])).table == TABLE
+
+
 def test_a_row_for_the_default_gives_the_gain_and_keeps_its_place():
     result = read(csv([HEADER, *ROWS, [1, "default", "default", 2.25], [8, "", "", 12.2]]))
     assert result.table == (Range(1, 1, SMALL), Range(2, 8, None))
@@ -67,6 +75,7 @@ def test_a_row_for_the_default_gives_the_gain_and_keeps_its_place():
         ("tokens,block_m,block_m,ms\n1,1,2,3\n", "twice"),
         ("tokens,block_m,ms\n0,16,1\n", "line 2: tokens must be from 1"),
         ("tokens,block_m,ms\n1.5,16,1\n", "line 2: tokens must be a whole number"),
+        ("tokens,block_m,ms\n1,16,1\n1,3z,1\n", "line 3: block_m has whole numbers elsewhere"),
         ("tokens,block_m,ms\n1,16,-1\n", "line 2: ms must be a time above 0"),
         ("tokens;block_m;us\n1;16;987\n1;32;1,234\n", "line 3: the commas"),
         ("tokens,block_m,ms\n1,16,1,5\n", "line 2: it has 4 cells"),

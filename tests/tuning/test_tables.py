@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -65,10 +66,13 @@ def test_a_bad_table_is_told_why(change, cause):
 )
 def test_elsewhere_a_table_is_refused_once(monkeypatch, capsys, change, found):
     monkeypatch.setattr(plugin, "this_target", lambda *_: replace(TARGET, **change))
+    for name, value in variables_for(TABLE, Path()).items():
+        monkeypatch.setenv(name, value)
     dispatcher = plugin.TableDispatcher(TABLE)
     assert not dispatcher.accepts(SHAPE) and not dispatcher.accepts(SHAPE)
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(messages.REFUSED) and found in line
+    assert "VLLM_TUNED_CONFIG_FOLDER" not in os.environ
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from stallscope.report.document import Document
@@ -67,7 +67,7 @@ def _cell(us: float | None, best_us: float, is_default: bool) -> Cell:
 
 
 def _table(result: Tuning) -> Section:
-    lines = [line for one in result.table for line in _range(one)] + [result.beyond]
+    lines = [result.beyond]
     lines += [
         f"There is a cliff between {cliff.below_tokens} and {cliff.above_tokens} tokens: on the "
         f"wrong side of it, a tile takes {cliff.factor:.1f}x as long."
@@ -79,16 +79,24 @@ def _table(result: Tuning) -> Section:
             "--keep-layout searches without a second copy of them."
         )
     if not (target := result.target):
-        return Section("The table", lines=lines)
+        return Section("The table", _ranges(result.table), lines)
     versions = ", ".join(map(" ".join, target.versions.items()))
-    return Section(f"The table, for {target.device} ({versions}; {target.shape})", lines=lines)
+    title = f"The table, for {target.device} ({versions}; {target.shape})"
+    return Section(title, _ranges(result.table), lines)
 
 
-def _range(one: Range) -> Iterator[str]:
-    config = one.config or {}
-    for part in dict.fromkeys(knob.partition(".")[0] for knob in config if "." in knob) or [""]:
-        knobs = " ".join(f"{knob}={value}" for knob, value in tile_for(part, config).items())
-        yield f"{one}{f', {part}' * bool(part)}: {knobs or 'the default'}"
+def _ranges(table: Sequence[Range]) -> Sheet | None:
+    tiles = {}
+    for one in table:
+        config = one.config or {}
+        parts = sorted({knob.partition(".")[0] for knob in config if "." in knob}, reverse=True)
+        for part in parts or [""]:
+            tiles[f"{one}{f', {part}' * bool(part)}{': default' * (not config)}"] = tile_for(
+                part, config
+            )
+    knobs = list(dict.fromkeys(knob for tile in tiles.values() for knob in tile))
+    rows = [(name, *(str(tile.get(knob, "")) for knob in knobs)) for name, tile in tiles.items()]
+    return Sheet(("Range", *knobs), rows) if rows else None
 
 
 def _sizes(result: Tuning) -> Sheet:

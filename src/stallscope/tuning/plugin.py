@@ -4,15 +4,17 @@ A table that does not fit is refused, and the server goes on with its defaults.
 """
 
 import functools
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 from stallscope.errors import InputError
 from stallscope.run.tuning import Config, Range, Shape, Table, range_at
+from stallscope.tuning import TABLE_VARIABLE
 from stallscope.tuning.configs import spelled, tile_for
 from stallscope.tuning.engine import this_target
-from stallscope.tuning.families import family_named
+from stallscope.tuning.families import FAMILIES, family_named
 from stallscope.tuning.messages import CONFIRMED, GRAPHS, NOT_FOLLOWED, REFUSED, UNUSED
 from stallscope.tuning.tables import read_table
 
@@ -28,20 +30,20 @@ def install(path: str) -> None:
     def init_and_apply(wrapper: Any) -> None:
         init_device(wrapper)
         try:
-            _apply(read_table(Path(path)), wrapper.worker)
+            _apply(TableDispatcher(read_table(Path(path))), wrapper.worker)
         except Exception as error:
-            _say(f"{REFUSED} {error if isinstance(error, InputError) else repr(error)}")
+            _refuse(str(error) if isinstance(error, InputError) else repr(error))
 
     WorkerWrapperBase.init_device = init_and_apply
 
 
-def _apply(table: Table, worker: Any) -> None:
+def _apply(dispatcher: "TableDispatcher", worker: Any) -> None:
     import torch
 
+    target, warm_up = dispatcher.table.target, worker.compile_or_warm_up_model
     if not torch.cuda.is_available():
-        raise InputError(f"it is for {table.target.device}, and this server has no GPU")
-    dispatcher, warm_up = TableDispatcher(table), worker.compile_or_warm_up_model
-    family_named(table.target.kernel).serve(dispatcher)
+        raise InputError(f"it is for {target.device}, and this server has no GPU")
+    family_named(target.kernel).serve(dispatcher)
     dispatcher.watch_launches()
 
     def warm_up_and_tell(*args: Any, **kwargs: Any) -> Any:
@@ -66,7 +68,7 @@ class TableDispatcher:
             differences = target.differences(this_target(target.kernel, shape))
             self._verdicts[shape] = not differences
             if differences:
-                _say(f"{REFUSED} {'; '.join(differences)}")
+                _refuse("; ".join(differences))
         return self._verdicts[shape]
 
     def tile(self, part: str, tokens: int) -> Config:
@@ -102,6 +104,16 @@ def _verdict(span: Range, tile: Config, kernel: Any) -> str:
     ran = {knob: built[knob.lower()] or 0 for knob in tile if knob.lower() in built}
     opening = CONFIRMED if ran.items() <= tile.items() else NOT_FOLLOWED
     return f"{opening} {span}: {kernel.name} ran with {spelled(ran)}"
+
+
+def _refuse(reason: str) -> None:
+    """The engine must not read the table's other files either."""
+    path = Path(os.environ.get(TABLE_VARIABLE, "")).resolve()
+    for family in FAMILIES:
+        for name, value in family.variables(path if path.is_dir() else path.parent).items():
+            if name in os.environ and Path(os.environ[name]).resolve() == Path(value):
+                del os.environ[name]
+    _say(f"{REFUSED} {reason}")
 
 
 def _say(line: str) -> None:

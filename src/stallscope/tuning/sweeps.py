@@ -6,7 +6,9 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from unicodedata import normalize
 
 from stallscope.errors import InputError
 from stallscope.load.datasets.delimited import find_header, rows_under
@@ -32,11 +34,13 @@ _TIMES = {
 _TIMES |= dict.fromkeys(("median", "time", "latency"), 1e3)
 _NO_KNOB = re.compile(
     r"(unnamed:_\d+|#|id|index|run|trial|rep(eat)?|seed|date|timestamp|rows|status|ok|default"
-    r"|notes?|comments?|errors?|samples|speedup|(min|max|std\w*|p\d+)(_.?s)?|.*flops|[gt]b.?s)?"
+    r"|notes?|remarks?|comments?|errors?|samples|speedup|(min|max|std\w*|p\d+)(_.?s)?|.*flops|[gt]b.?s)?"
 )
 _NO_TIME = re.compile(
     r"(?i)|-+|n/?a|nan|inf(inity)?|none|null|oom|timeout|#.*|(fail|err|crash|skip).*"
 )
+_FRACTION = re.compile(r"-?\d*[.,]\d+(e[-+]?\d+)?")
+_WITH_UNIT = re.compile(rf"(.*?)({'|'.join(_UNITS_US)})?\Z", re.DOTALL)
 _DECIMAL_COMMA = re.compile(r"\d+,(\d{1,2}|\d{4,})|0,\d+|\d{4,},\d+|[\d.]+\.\d{3},\d+")
 _GROUPING_COMMA = re.compile(r"\d{1,3}(,\d{3})+\.\d+|\d{1,3}(,\d{3}){2,}")
 
@@ -85,13 +89,14 @@ def _read(file: Path) -> Sweep:
     if not timed:
         raise BadRow(header.line, f"no row under this header has a time in {took}")
     others = [n for n in names if n not in _TOKENS and n not in _TIMES]
-    knobs = [n for n in others if _is_knob(n, [row.cells[n] for row in timed], size, timed)]
+    sizes = len({row.cells[size] for row in timed})
+    knobs = [name for name in others if _is_knob(name, timed, sizes)]
     if not knobs:
         raise BadRow(header.line, "no column holds a knob, such as block_m")
     samples: dict[int, dict[Key, list[float]]] = {}
-    for row, number in zip(timed, _numbers(timed, took), strict=True):
+    for row, us in zip(timed, _times_us(timed, took), strict=True):
         at_size = samples.setdefault(_tokens(row, size), {})
-        at_size.setdefault(_key(row, knobs), []).append(number * _TIMES[took])
+        at_size.setdefault(_key(row, knobs), []).append(us)
     times_us = {
         tokens: {key: statistics.median(each) for key, each in own.items()}
         for tokens, own in samples.items()
@@ -102,17 +107,16 @@ def _read(file: Path) -> Sweep:
     return Sweep(times_us, warnings)
 
 
-def _is_knob(name: str, cells: Sequence[str], size: str, rows: Sequence[_Row]) -> bool:
-    """A measurement has fractions, and a label of a row never comes again at another size."""
-    values = [_value(cell) for cell in cells if cell]
-    if _NO_KNOB.fullmatch(name) or not values:
+def _is_knob(name: str, rows: Sequence[_Row], sizes: int) -> bool:
+    """A measurement has fractions, a row's label never comes again, and a caption never changes."""
+    values = {_value(row.cells[name]) for row in rows} - {""}
+    words = [value for value in values if isinstance(value, str)]
+    if _NO_KNOB.fullmatch(name) or any(map(_FRACTION.fullmatch, words)):
         return False
-    if any(
-        isinstance(value, str) and re.fullmatch(r"-?\d*[.,]\d+(e-?\d+)?", value) for value in values
-    ):
-        return False
-    sizes = len({row.cells[size] for row in rows})
-    return not (1 < sizes < len(rows) == len(set(values)))
+    if len(words) < len(values) and (odd := [word for word in words if word[0].isdigit()]):
+        line = next(row.line for row in rows if _value(row.cells[name]) == odd[0])
+        raise BadRow(line, f"{name} has whole numbers elsewhere, but here {odd[0]!r:.40}")
+    return not (len(words) == len(values) <= 1 or 1 < sizes < len(rows) == len(values))
 
 
 def _tokens(row: _Row, column: str) -> int:
@@ -130,14 +134,16 @@ def _key(row: _Row, knobs: Sequence[str]) -> Key:
     return DEFAULT if set(values.values()) <= {"default"} else tuple(values.items())
 
 
+@lru_cache(maxsize=4096)
 def _value(cell: str) -> int | str:
     whole = re.fullmatch(r"(-?[0-9]{1,15})([.,]0{1,2})?", cell)
     return int(whole[1]) if whole else cell.lower()
 
 
-def _numbers(rows: Sequence[_Row], column: str) -> Iterator[float]:
+def _times_us(rows: Sequence[_Row], column: str) -> Iterator[float]:
     """In 10,101 the comma may mark a fraction or thousands. The other rows must tell which."""
-    cells = [re.sub(r"[\s'\u2019]", "", row.cells[column]) for row in rows]
+    texts = (re.sub(r"[\s'\u2019]", "", normalize("NFKC", row.cells[column])) for row in rows)
+    cells, units = zip(*(_WITH_UNIT.findall(text.lower())[0] for text in texts), strict=True)
     with_comma = ["," in cell for cell in cells]
     grouping = any(map(_GROUPING_COMMA.fullmatch, cells))
     # If every time has one, both readings give the same table.
@@ -148,12 +154,14 @@ def _numbers(rows: Sequence[_Row], column: str) -> Iterator[float]:
             f"the commas in {column} may be decimal marks or thousands separators; save the "
             "numbers without separators, with a decimal point",
         )
-    for row, cell in zip(rows, cells, strict=True):
+    for row, cell, unit in zip(rows, cells, units, strict=True):
         plain = cell.replace(".", "").replace(",", ".") if decimal and "," in cell else cell
         try:
             number = float(plain.replace(",", ""))
         except ValueError:
             number = math.nan
         if not 1e-9 <= number <= 1e12:
-            raise BadRow(row.line, f"{column} must be a time above 0, not {cell!r:.40}")
-        yield number
+            raise BadRow(
+                row.line, f"{column} must be a time above 0, not {row.cells[column]!r:.40}"
+            )
+        yield number * _UNITS_US.get(unit, _TIMES[column])

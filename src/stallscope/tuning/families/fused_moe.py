@@ -2,7 +2,6 @@
 
 import importlib
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -91,7 +90,7 @@ class FusedMoe(Family):
         return tuple(ranges)
 
     def serve(self, dispatcher: Dispatcher) -> None:
-        """vLLM reads the file itself. This only keeps it from doing so in the wrong place."""
+        """vLLM reads the file itself. This checks, before it does, that the table fits."""
         callers: list[Any] = [
             importlib.import_module(f"{_PACKAGE}.{name}")
             for name in ("fused_moe", "experts.triton_moe")
@@ -107,10 +106,9 @@ class FusedMoe(Family):
             block_shape: list[int] | None = None,
         ) -> Any:
             kinds = (kind for kind, known in _TYPES.items() if known == (dtype, block_shape))
-            if dispatcher.accepts(Shape(down[0], top_k, down[1], down[2], next(kinds, str(dtype)))):
+            kind = next(kinds, str(dtype)) + ", ungated" * (up[1] != 2 * down[2])
+            if dispatcher.accepts(Shape(down[0], top_k, down[1], down[2], kind)):
                 dispatcher.tile("", tokens)
-            elif Path(os.environ.get(_FOLDER_VARIABLE, "")).name == _FOLDER:
-                del os.environ[_FOLDER_VARIABLE]
             return choose(up, down, top_k, dtype, tokens, block_shape)
 
         for caller in callers:

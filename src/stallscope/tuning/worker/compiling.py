@@ -18,7 +18,7 @@ from stallscope.tuning.worker.protocol import Outcome, in_brief
 
 Task = Callable[[], object]
 
-PATIENCE_S = 40.0
+PATIENCE_S = 60.0
 
 
 def compile_for(calls: Sequence[Task], processes: int) -> list[Outcome]:
