@@ -1,4 +1,4 @@
-"""A vLLM plugin for the tuning benchmarks: weights that route like a real model's, and a bad tile.
+"""A vLLM plugin for the tuning benchmarks: weights that use all experts, and a bad tile.
 
 vLLM's dummy weights leave MXFP4 experts at zero and send all tokens to the same few experts, so
 neither the speed nor the answers of such a server would say anything of its kernels.

@@ -132,6 +132,9 @@ def _caches(run: Run, diagnosis: Diagnosis) -> _Named:
 
 def _observers(run: Run, diagnosis: Diagnosis) -> _Named:
     profiled = len(run.tables[KernelWindow]) or PauseKind.PROBE.value in run.column(Pause, "kind")
+    # A server that was started for the run is stopped right after a window at its end.
+    if run.manifest.server.ready_after_s is not None:
+        profiled = profiled and any(window.trigger != "now" for window in run.rows(KernelWindow))
     yield "observer.command", run.manifest.command
     for name, on in (
         ("probe", diagnosis.steps),
