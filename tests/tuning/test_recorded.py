@@ -15,6 +15,7 @@ from stallscope.run.tuning import Shape, range_at
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.tables import read_table
 from stallscope.tuning.verdict import table_of
+from stallscope.workflows.experiment.conducting import Archive
 from stallscope.workflows.tuning.judging import judge_table
 from stallscope.workflows.tuning.subject import subject_of
 from support import causes, checked, stallscope, stallscope_json, unpack
@@ -37,7 +38,7 @@ def test_a_stored_search_gives_its_table_its_gains_and_its_page(runs):
 
 def test_the_server_confirms_every_range_and_gains_at_every_load(runs):
     table = read_table(runs / "whole")
-    found = judge_table(table, next(runs.glob("whole/validation-*")))
+    found = judge_table(table, next(runs.glob("whole/validation-*")), Archive())
     assert [load.tokens for load in found.loads] == [1, 2, 4, 4, 8, 8, 8, 8, 16, 32, 3000]
     assert {load.verdict for load in found.loads[:-1]} == {"faster"}
     assert (found.cuts, found.error, found.correctness.status) == ((), None, "passed")

@@ -34,9 +34,7 @@ def compare(
     ] = None,
     as_markdown: _Markdown = False,
     as_json: o.Json = False,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="Write report.md and report.html there.")
-    ] = None,
+    out: o.DocumentsOut = None,
     no_html: o.NoHtml = False,
 ) -> None:
     """Say whether B is faster than A, how sure that is, and what else differs."""

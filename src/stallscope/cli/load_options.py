@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from typer import Option
 
@@ -60,6 +60,8 @@ _PANELS = {
     },
 }
 
+_Number = TypeVar("_Number", int, float)
+
 
 def parameters() -> list[inspect.Parameter]:
     defaults = {field.name: field.default for field in dataclasses.fields(Load)}
@@ -83,14 +85,16 @@ def parameters() -> list[inspect.Parameter]:
 def make_load(given: dict[str, Any]) -> Load:
     body = given["extra_body"]
     parsed: dict[str, Any] = {
-        "concurrency": _numbers("concurrency", given["concurrency"], int),
-        "rate": _numbers("rate", given["rate"], float),
+        "concurrency": parse_numbers("concurrency", given["concurrency"], int),
+        "rate": parse_numbers("rate", given["rate"], float),
         "extra_body": None if body is None else parse_extra_body(body),
     }
     return Load(**given | parsed)
 
 
-def _numbers(option: str, text: str | None, number: Callable[[str], float]) -> list[float] | None:
+def parse_numbers(
+    option: str, text: str | None, number: Callable[[str], _Number]
+) -> list[_Number] | None:
     try:
         return None if text is None else [number(part) for part in text.split(",")]
     except ValueError as error:

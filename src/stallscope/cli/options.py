@@ -98,6 +98,9 @@ Out = Annotated[
 PageOut = Annotated[
     Path | None, Option(metavar="DIR", help="Where to write report.html.", show_default="RUN")
 ]
+DocumentsOut = Annotated[
+    Path | None, Option(metavar="DIR", help="Write report.md and report.html there.")
+]
 NoHtml = Annotated[bool, Option("--no-html", help="Do not write report.html.")]
 
 

@@ -10,6 +10,7 @@ from typer.core import TyperGroup
 
 import stallscope
 from stallscope.cli import options as o
+from stallscope.cli.load_options import parse_numbers
 from stallscope.errors import InputError
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def search(
         o.check_after_dashes(launch or [])
         result = stallscope.tune(
             source,
-            tokens=None if tokens is None else _counts(tokens),
+            tokens=parse_numbers("tokens", tokens, int),
             tensor_parallel=tensor_parallel,
             time_budget=time_budget,
             keep_layout=keep_layout,
@@ -110,9 +111,7 @@ def table(
         Path, Argument(metavar="SWEEP.csv", help="Columns for tokens, each knob, and ms.")
     ],
     as_json: o.Json = False,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="Write report.md and report.html there.")
-    ] = None,
+    out: o.DocumentsOut = None,
     no_html: o.NoHtml = False,
 ) -> None:
     """Turn a sweep into the fewest ranges that stay within 3% of the best. It needs no GPU."""
@@ -154,13 +153,6 @@ def validate(
             announce=output.tell,
         )
     _finish(result, as_json)
-
-
-def _counts(text: str) -> list[int]:
-    try:
-        return [int(word) for word in text.split(",")]
-    except ValueError:
-        raise InputError(f"--tokens takes whole numbers, as in 1,8,32; not {text!r:.40}") from None
 
 
 def _finish(result: Tuning, as_json: bool) -> None:

@@ -80,7 +80,7 @@ def contrast(
     seen_sd = 2 * math.sqrt(apart @ apart / max(spare, 1))
     if blocks is None or within_sd is None:
         run_sd = math.hypot(ASSUMED_SD, seen_sd)
-        half = _quantile(_MOST_BLOCKS - 1, confidence) * run_sd * float(np.linalg.norm(each))
+        half = t_quantile(_MOST_BLOCKS - 1, confidence) * run_sd * float(np.linalg.norm(each))
         return Estimate(raw, raw - half, raw + half, run_sd)
     paces = _in_blocks(runs, METRICS["tpot_ms"])
     paces = blocks if paces is None else paces
@@ -88,7 +88,7 @@ def contrast(
     drift = _TREND_DOUBT * _drift(runs, paces, each)
     centres = [raw, raw + (drift if metric.more_is_better else -drift)]
     error = max(run_sd * float(np.linalg.norm(each)), _LEAST_ERROR)
-    half = _quantile(blocks.shape[1] - 1, confidence) * error
+    half = t_quantile(blocks.shape[1] - 1, confidence) * error
     return Estimate(raw, float(min(centres) - half), float(max(centres) + half), run_sd)
 
 
@@ -99,19 +99,19 @@ def between_runs(a: Sequence[float], b: Sequence[float], confidence: float) -> E
     if freedom < 2:
         return Estimate(value)
     run_sd = math.sqrt(sum(side.var() * len(side) for side in logs) / freedom)
-    half = _quantile(freedom, confidence) * run_sd * math.sqrt(1 / len(a) + 1 / len(b))
+    half = t_quantile(freedom, confidence) * run_sd * math.sqrt(1 / len(a) + 1 / len(b))
     return Estimate(value, value - half, value + half, run_sd)
 
 
 def runs_for(half_width: float, run_sd: float, confidence: float) -> int:
     """On each side, for an interval that narrow."""
-    runs = max(math.floor(2 * (_quantile(10**6, confidence) * run_sd / half_width) ** 2), 2)
-    while _quantile(2 * runs - 2, confidence) * run_sd * math.sqrt(2 / runs) > half_width:
+    runs = max(math.floor(2 * (t_quantile(10**6, confidence) * run_sd / half_width) ** 2), 2)
+    while t_quantile(2 * runs - 2, confidence) * run_sd * math.sqrt(2 / runs) > half_width:
         runs += 1
     return runs
 
 
-def _quantile(freedom: int, confidence: float) -> float:
+def t_quantile(freedom: int, confidence: float) -> float:
     return float(stdtrit(freedom, (1 + confidence) / 2))
 
 
@@ -157,7 +157,7 @@ def _drift(runs: Sequence[Observation], paces: Floats, each: Floats) -> float:
     left = (paces - paces.mean(axis=1, keepdims=True)).ravel()
     slope, freedom = times_s @ left / (times_s @ times_s), len(left) - len(runs) - 1
     error = np.linalg.norm(left - slope * times_s) / math.sqrt(freedom * (times_s @ times_s))
-    if abs(slope) <= _quantile(freedom, _TREND_CONFIDENCE) * error:
+    if abs(slope) <= t_quantile(freedom, _TREND_CONFIDENCE) * error:
         return 0.0
     reach_s = _TREND_REACH * spans_s.mean()
     return float(
@@ -193,5 +193,5 @@ def _over_runs(
     left = values - design @ inverse @ values
     run_sd = max(math.sqrt(left @ left / freedom), least_sd)
     error = max(run_sd * float(np.linalg.norm(weights @ inverse)), _LEAST_ERROR)
-    centre, half = float(weights @ inverse @ values), _quantile(freedom, confidence) * error
+    centre, half = float(weights @ inverse @ values), t_quantile(freedom, confidence) * error
     return centre - half, centre + half, run_sd

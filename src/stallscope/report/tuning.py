@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from stallscope.comparison.sentences import change
 from stallscope.report.document import Document
 from stallscope.report.sheets import Section, Sheet
 from stallscope.run.tuning import Range
@@ -159,9 +160,7 @@ def _load(load: ServerLoad) -> tuple[str, ...]:
     name, ratio = load.metric.removesuffix("_ms").upper(), load.ratio
     if not ratio:
         return load.load, name, "-", "-", "-", load.verdict
-    span = f" ({ratio.low - 1:+.1%} to {ratio.high - 1:+.1%})" if ratio.low and ratio.high else ""
-    change = f"{ratio.ratio - 1:+.1%}{span}"
-    return load.load, name, f"{ratio.a:.2f}", f"{ratio.b:.2f}", change, load.verdict
+    return load.load, name, f"{ratio.a:.2f}", f"{ratio.b:.2f}", change(ratio), load.verdict
 
 
 def _next_steps(result: Tuning) -> Iterator[Section]:

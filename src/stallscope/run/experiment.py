@@ -8,9 +8,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from stallscope.errors import InputError
 from stallscope.run.manifest import FORMAT_VERSION, Count, Positive
-from stallscope.run.stored import MAX_MANIFEST_BYTES, read_manifest, reading
+from stallscope.run.stored import read_document, read_manifest, reading
 from stallscope.run.watch import command_of, replace_file
 
 EXPERIMENT_COMMAND = "experiment"
@@ -141,12 +140,5 @@ def read_experiment(directory: Path) -> tuple[ExperimentManifest, list[Trial]]:
             for variant in manifest.variants
             for file in (directory / variant.folder).glob("trial-*.json")
         )
-        return manifest, sorted(map(_read_trial, files), key=lambda trial: trial.repeat)
-
-
-def _read_trial(file: Path) -> Trial:
-    try:
-        with file.open("rb") as stream:
-            return msgspec.json.decode(stream.read(MAX_MANIFEST_BYTES), type=Trial)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is damaged ({error}); delete it to run it again") from error
+        trials = (read_document(file, Trial, "delete it to run it again") for file in files)
+        return manifest, sorted(trials, key=lambda trial: trial.repeat)

@@ -83,6 +83,15 @@ def read_manifest(path: Path, manifest_type: type[M]) -> M:
         raise InputError(f"{file} is not a stallscope manifest: {error}") from error
 
 
+def read_document(file: Path, kind: type[M], remedy: str) -> M:
+    """A small JSON file beside a manifest. `remedy` says what to do if it is damaged."""
+    try:
+        with file.open("rb") as stream:
+            return msgspec.json.decode(stream.read(MAX_MANIFEST_BYTES), type=kind)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is damaged ({error}); {remedy}") from error
+
+
 def check_file(file: Path, written: Written) -> tuple[bool, bool]:
     """Whether the file has bytes that can be trusted, and whether all that were written can."""
     size_bytes = file.stat().st_size if file.is_file() else 0

@@ -5,8 +5,7 @@ import statistics
 import time
 from dataclasses import dataclass
 
-from scipy.special import stdtrit
-
+from stallscope.comparison.intervals import t_quantile
 from stallscope.run.tuning import Config, Final
 from stallscope.tuning.configs import Key
 from stallscope.tuning.journal import Journal
@@ -33,7 +32,7 @@ def gain_of(final: Final) -> Gain:
         math.log(theirs / ours) for ours, theirs in zip(final.us, final.default_us, strict=False)
     ]
     mean, error = statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs))
-    half = float(stdtrit(len(logs) - 1, (1 + _CONFIDENCE) / 2)) * error
+    half = t_quantile(len(logs) - 1, _CONFIDENCE) * error
     return Gain(math.exp(mean), math.exp(mean - half), math.exp(mean + half))
 
 

@@ -1,6 +1,6 @@
 """Every measurement of a search, written as it is made, so that the search can go on later."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,27 +16,23 @@ _MAX_BYTES = 256 * 2**20
 
 
 class Journal:
-    """Without a `file`, nothing is written."""
-
-    def __init__(self, records: Iterable[Record] = (), file: Path | None = None) -> None:
+    def __init__(self, file: Path) -> None:
         self.sizes: dict[int, Size] = {}
         self.screenings: dict[tuple[int, str], dict[Key, Screening]] = {}
         self.finals: dict[int, dict[Key, Final]] = {}
         self._file = file
-        for record in records:
+        for record in _records(file) if file.is_file() else ():
             self._keep(record)
 
     @classmethod
     def of(cls, run: Path) -> "Journal":
-        file = run / JOURNAL_FILE
-        return cls(_records(file) if file.is_file() else (), file)
+        return cls(run / JOURNAL_FILE)
 
     def add(self, record: Record) -> None:
         self._keep(record)
-        if self._file:
-            # The line before may have been cut.
-            with self._file.open("ab") as stream:
-                stream.write(b"\n" + msgspec.json.encode(record))
+        # The line before may have been cut.
+        with self._file.open("ab") as stream:
+            stream.write(b"\n" + msgspec.json.encode(record))
 
     def screened(self, tokens: int, part: str) -> dict[Key, Screening]:
         return self.screenings.get((tokens, part), {})

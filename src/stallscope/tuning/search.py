@@ -14,7 +14,7 @@ from stallscope.tuning.configs import for_part, key_of, tile_for
 from stallscope.tuning.families.family import Family
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.measuring import Job, Measurer
-from stallscope.tuning.ranges import TOLERANCE
+from stallscope.tuning.ranges import DEFAULT, TOLERANCE
 from stallscope.tuning.space import Space
 from stallscope.tuning.worker.protocol import Opened
 
@@ -56,7 +56,8 @@ class Search:
     def run(self, deadline: float) -> bool:
         """Whether it came to its end before the deadline."""
         self._measurer.describe(self._scope.tokens)
-        self._screen([(tokens, part, {}) for tokens, part in self._spaces], float("inf"))
+        untimed = [cell for cell in self._spaces if DEFAULT not in self._journal.screened(*cell)]
+        self._screen([(tokens, part, {}) for tokens, part in untimed], float("inf"))
         if self._scope.keep_layout:
             self._layouts = {part: {self._own_layout(part)} for part in self._scope.family.parts}
         ended = self._climb(deadline)
@@ -74,7 +75,6 @@ class Search:
         return True
 
     def _screen(self, jobs: list[Job], deadline: float) -> bool:
-        jobs = [job for job in jobs if key_of(job[2]) not in self._journal.screened(*job[:2])]
         most = _JOBS_FOR_A_COMPILER * self._scope.opened.compilers
         self._rounds += bool(jobs)
         for start in range(0, len(jobs), most):

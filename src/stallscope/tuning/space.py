@@ -18,7 +18,9 @@ class Space:
             for values in itertools.product(*self._knobs.values())
         )
         self.tiles = [tile for tile in every if family.fits(tile, part, tokens, shape, device)]
-        places = [self._place(tile) for tile in self.tiles]
+        places = [
+            [self._knobs[knob].index(value) for knob, value in tile.items()] for tile in self.tiles
+        ]
         self._places = np.array(places, int).reshape(len(places), len(self._knobs))
 
     def nearest(self, tile: Config) -> list[Config]:

@@ -96,7 +96,7 @@ def _measured(size: SizeResult, key: Key, journal: Journal) -> SizeResult:
 
 def _heat_maps(journal: Journal) -> Iterator[HeatMap]:
     for part in dict.fromkeys(part for _, part in journal.screenings):
-        ranked = {n: journal.ranked(n, part) for n in journal.sizes if journal.ranked(n, part)}
+        ranked = {n: timed for n in journal.sizes if (timed := journal.ranked(n, part))}
         times = {n: {key_of(tile_for(part, c)): us for us, c in own} for n, own in ranked.items()}
         sizes = [journal.sizes[tokens] for tokens in times]
         if sizes:

@@ -1,6 +1,7 @@
 """Puts a result's page into a directory."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from stallscope.tuning.results import Tuning
 
 PAGE_FILE = "report.html"
-MARKDOWN_FILE = "report.md"
+_MARKDOWN_FILE = "report.md"
 
 Result = TypeVar("Result", bound="Measurement | TraceDiagnosis | Comparison | Experiment | Tuning")
 
@@ -41,9 +42,18 @@ def with_page(result: Result, page: str, directory: Path, name: str = PAGE_FILE)
     return result
 
 
-def with_documents(result: Result, document: "Document", directory: Path, html: bool) -> Result:
+def with_documents(
+    result: Result,
+    document: "Document",
+    directory: Path,
+    html: bool,
+    render: Callable[[], str] | None = None,
+) -> Result:
+    """`render` makes the page, if that shows more than the document."""
     from stallscope.report.document import markdown
     from stallscope.report.page import render_document
 
-    result = with_page(result, markdown(document), directory, MARKDOWN_FILE)
-    return with_page(result, render_document(document), directory) if html else result
+    result = with_page(result, markdown(document), directory, _MARKDOWN_FILE)
+    if not html:
+        return result
+    return with_page(result, render() if render else render_document(document), directory)

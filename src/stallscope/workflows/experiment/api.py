@@ -55,8 +55,10 @@ def dry_run(plan: PathLike, *, launch: Sequence[str] | None = None) -> DryRun:
     return plan_only(read_plan(Path(plan), launch or ()))
 
 
-def analyse_experiment(directory: Path, out: Path | None, html: bool = True) -> Experiment:
-    result = Archive().judge(directory)
+def analyse_experiment(
+    directory: Path, out: Path | None, html: bool = True, archive: Archive | None = None
+) -> Experiment:
+    result = (archive or Archive()).judge(directory)
     return with_documents(result, wording.document(result), out, html) if out else result
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -11,7 +12,6 @@ from stallscope.experiments.commands import flag_value
 from stallscope.load.checks import MAX_SECONDS, check_number
 from stallscope.load.options import PathLike
 from stallscope.report import tuning as wording
-from stallscope.report.document import markdown
 from stallscope.run.stored import read_manifest, reading
 from stallscope.run.tuning import TABLE_FILE, TUNE_COMMAND, Table, TuningManifest
 from stallscope.run.watch import command_of
@@ -24,7 +24,7 @@ from stallscope.tuning.verdict import COMPLETE, judge_search, judge_sweep
 from stallscope.workflows.api import default_key
 from stallscope.workflows.experiment.conducting import Announce, holding
 from stallscope.workflows.experiment.trial import Client
-from stallscope.workflows.pages import MARKDOWN_FILE, run_name, with_page
+from stallscope.workflows.pages import run_name, with_documents
 from stallscope.workflows.tuning.searching import Options, search
 from stallscope.workflows.tuning.subject import subject_of
 from stallscope.workflows.tuning.validating import Server, stored_validation, validate
@@ -125,8 +125,8 @@ def _validation(run: Path) -> Validation | None:
 def _with_pages(result: Tuning, directory: Path, html: bool) -> Tuning:
     from stallscope.report.page import render_tuning_page
 
-    result = with_page(result, markdown(wording.document(result)), directory, MARKDOWN_FILE)
-    return with_page(result, render_tuning_page(result), directory) if html else result
+    render = partial(render_tuning_page, result)
+    return with_documents(result, wording.document(result), directory, html, render)
 
 
 def _server(

@@ -28,8 +28,8 @@ STREAMS, PREFILL = "streams", "prefill"
 Sides = list[list[RunSample]]
 
 
-def judge_table(table: Table, directory: Path) -> Validation:
-    archive, (manifest, trials) = Archive(), read_experiment(directory)
+def judge_table(table: Table, directory: Path, archive: Archive) -> Validation:
+    manifest, trials = read_experiment(directory)
     experiment, said = archive.judge(directory), _Said.of(directory / manifest.variants[1].folder)
     tuned = experiment.variants[1]
     result = Validation(run=directory.name, correctness=tuned.correctness)

@@ -10,6 +10,7 @@ from stallscope.analysis.trace.names import Family as KernelFamily
 from stallscope.analysis.trace.names import family_of, label_of
 from stallscope.engines.vllm import padded_batch
 from stallscope.errors import InputError
+from stallscope.load.checks import check_count
 from stallscope.models.reading import read_model
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.model import Experts, ModelShape
@@ -46,8 +47,7 @@ class _Seen:
 
 def subject_of(source: str, tokens: Sequence[int] | None, ranks: int | None) -> Subject:
     """`source` names a model, or a run that knows its model."""
-    if ranks is not None and not (isinstance(ranks, int) and 1 <= ranks <= 1024):
-        raise InputError("--tensor-parallel must be a whole number from 1 to 1024")
+    check_count("tensor-parallel", ranks, 1, 1024)
     if tokens is not None and not (
         0 < len(tokens) <= _MOST_SIZES and all(1 <= count <= _MOST_TOKENS for count in tokens)
     ):

@@ -8,13 +8,14 @@ from pathlib import Path
 import msgspec
 
 from stallscope.comparison.metrics import Criterion
-from stallscope.errors import InputError, Interrupted
+from stallscope.errors import Interrupted
 from stallscope.experiments.commands import as_command, flag_value
 from stallscope.experiments.plan import Level, Plan, warmed
 from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch
+from stallscope.load.checks import check_count
 from stallscope.load.options import Load
 from stallscope.run.experiment import Change
-from stallscope.run.stored import MAX_MANIFEST_BYTES
+from stallscope.run.stored import read_document
 from stallscope.run.tuning import Table
 from stallscope.run.watch import replace_file
 from stallscope.tuning import messages
@@ -22,7 +23,7 @@ from stallscope.tuning.cutting import MARGIN, cut_back
 from stallscope.tuning.results import Validation
 from stallscope.tuning.tables import variables_for, write_table
 from stallscope.workflows.experiment.api import analyse_experiment
-from stallscope.workflows.experiment.conducting import Announce, Conductor, opened
+from stallscope.workflows.experiment.conducting import Announce, Archive, Conductor, opened
 from stallscope.workflows.experiment.trial import Client
 from stallscope.workflows.tuning.judging import PREFILL, STREAMS, judge_table
 
@@ -43,8 +44,7 @@ class Server:
     ready_timeout_s: float | None
 
     def check(self) -> None:
-        if not (isinstance(self.repeats, int) and 2 <= self.repeats <= _MOST_REPEATS):
-            raise InputError(f"--repeats must be a whole number from 2 to {_MOST_REPEATS}")
+        check_count("repeats", self.repeats or 0, 2, _MOST_REPEATS)
         given_s, command = self.ready_timeout_s, self.command
         check_launch(
             command if isinstance(command, str) else as_command(command),
@@ -65,9 +65,10 @@ def validate(table: Table, server: Server, run: Path, announce: Announce, html: 
                 pass
         except Interrupted:
             raise Interrupted(run) from None
-        replace_file(run / _VALIDATION_FILE, judge_table(table, directory))
+        archive = Archive()
+        replace_file(run / _VALIDATION_FILE, judge_table(table, directory, archive))
         store_table(table, run)
-        analyse_experiment(directory, directory, html)
+        analyse_experiment(directory, directory, html, archive)
 
 
 def store_table(table: Table, run: Path) -> None:
@@ -81,13 +82,8 @@ def store_table(table: Table, run: Path) -> None:
 
 
 def stored_validation(run: Path) -> Validation | None:
-    if not (file := run / _VALIDATION_FILE).is_file():
-        return None
-    try:
-        with file.open("rb") as stream:
-            return msgspec.json.decode(stream.read(MAX_MANIFEST_BYTES), type=Validation)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is damaged ({error}); delete it") from error
+    file = run / _VALIDATION_FILE
+    return read_document(file, Validation, "delete it") if file.is_file() else None
 
 
 def _folder(kind: str, table: Table) -> str:

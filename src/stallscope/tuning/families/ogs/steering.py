@@ -56,13 +56,18 @@ class Steering:
                 f"the triton_kernels in {inspect.getfile(library)} is not the one that vLLM "
                 "bundles, which is the only one known"
             )
-        # What the engine itself chose for the last call.
-        self.default: Config = {}
+        self._own_flags: Any = None
         self._tile: Config = {}
         self._router: Any = importlib.import_module("triton_kernels.routing")
         self._matmul, self._route = self.engine.matmul_ogs, self._router.routing
         self._make_flags, library.make_opt_flags = library.make_opt_flags, self._flags
         self._reduce, library.reduce_grouped = library.reduce_grouped, self._sum
+
+    @property
+    def default(self) -> Config:
+        """What the engine itself chose for the last call without a tile."""
+        tile = {name: getattr(self._own_flags, name) for name in FLAGS}
+        return tile | {"wide_sum": 0, **self._own_flags.target_kernel_kwargs}
 
     def follow(self, choose: Callable[[Call], Config], lone: Callable[[], bool]) -> None:
         """From now on each call gets the tile from `choose`, and `lone` may shorten the routing."""
@@ -101,8 +106,7 @@ class Steering:
         """Triton's own constraints refuse `block_n` on NVIDIA, so its result is edited."""
         flags, tile = self._make_flags(*arguments, **named), self._tile
         if not tile:
-            self.default = {name: getattr(flags, name) for name in FLAGS}
-            self.default |= {"wide_sum": 0, **flags.target_kernel_kwargs}
+            self._own_flags = flags
             return flags
         changes = {name: tile[name] for name in FLAGS if name in tile}
         options = {name: tile[name] for name in COMPILER_OPTIONS if tile.get(name)}
