@@ -4,7 +4,8 @@ Usage, in vLLM's Python on a GPU: peer.py compile|race BENCHMARK_MOE.py MODEL OU
 
 The peer compiles its kernels one by one, which takes longer than all the rest. `compile` does that
 ahead on many cores and sums their CPU time, so that `race` has only to time the peer's own loop.
-Its worker class runs in this process, without Ray.
+Its worker class runs in this process, without Ray. Some of its tiles crash Triton 3.6's compiler,
+which ends its loop: add RuntimeError to the `except` in its `tune`.
 """
 
 import json

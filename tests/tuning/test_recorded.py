@@ -98,3 +98,12 @@ def test_without_a_gpu_it_says_what_is_missing_and_writes_nothing(runs, monkeypa
     done = stallscope("tune", runs / "planted", "--out", "out")
     assert done.returncode == 2 and "tuning needs a GPU" in done.stderr
     assert not Path("out").exists()
+
+
+def test_a_table_that_wins_at_low_concurrency_alone_is_cut_back_to_it(runs):
+    table = read_table(next(runs.glob("overreach/tried-*")))
+    found = judge_table(table, next(runs.glob("overreach/validation-*")), Archive())
+    assert [load.verdict for load in found.loads[:-1]] == ["faster"] * 4 + ["slower"] * 6
+    assert [(cut.min_tokens, cut.max_tokens) for cut in found.cuts] == [(5, 32)]
+    # The baseline repeated four answers of five to the bit, which must not shrink its noise.
+    assert found.correctness.status == "passed"

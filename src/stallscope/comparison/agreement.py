@@ -14,6 +14,7 @@ _TIMES_NOISE = 3.0
 # An engine may repeat itself to the bit, while another order of sums moves logprobs this far.
 _LEAST_LIMIT = 0.15
 _FARTHEST = 10.0
+_FEWEST_MOVED = 8
 
 Answers = Sequence[Answer]
 
@@ -48,7 +49,7 @@ def agreement(baseline: Sequence[Answers], variant: Answers) -> Agreement:
     parts = {}
     for part, found in _distances(first, variant).items():
         if found:
-            noise = max(fmean(own or [0]) for own in (in_batch, *(each[part] for each in again)))
+            noise = max(map(_noise, (in_batch, *(each[part] for each in again))))
             limit = max(_TIMES_NOISE * noise, _LEAST_LIMIT)
             parts[part] = Distance(len(found), fmean(found), noise, limit)
     if not parts:
@@ -61,6 +62,12 @@ def agreement(baseline: Sequence[Answers], variant: Answers) -> Agreement:
     if missing := [part for part in PARTS if part not in parts]:
         reason += f"; {' and '.join(missing)} could not be compared"
     return Agreement(WRONG if worst.difference > worst.limit else PASSED, reason, parts)
+
+
+def _noise(distances: Sequence[float]) -> float:
+    """Where an answer was repeated to the bit, no sum was reordered, so it is no sample of that."""
+    moved = sum(map(bool, distances))
+    return sum(distances) / max(moved, min(len(distances), _FEWEST_MOVED), 1)
 
 
 def _is_broken(answer: Answer) -> bool:
