@@ -45,17 +45,17 @@ _WORTH_MENTIONING = 1.05
 
 
 class Examination:
-    """`name` is what the result calls the run."""
+    """`name` is what the result calls the run. `case` is set by `diagnose`."""
 
     def __init__(self, run: Run, name: str) -> None:
         self._run, self._name = run, name
-        self.sent, self._streams = read_requests(run)
+        self.sent, self.streams = read_requests(run)
         self.metrics = Metrics(run)
-        self._timeline: Timeline | None = None
+        self.case: Case | None = None
 
     def measure(self) -> Measurement:
         run, manifest = self._run, self._run.manifest
-        stages = summarise_stages(run, self.sent, self._streams)
+        stages = summarise_stages(run, self.sent, self.streams)
         ok = self.sent.where(self.sent.sent_for(Purpose.LOAD) & self.sent.ok)
         cache = prefix_cache(manifest, ok, self.metrics)
         cut_short = manifest.ending is not Ending.COMPLETE or bool(run.damaged)
@@ -87,7 +87,7 @@ class Examination:
             return Diagnosis(**fields, verdict=verdict, not_seen=caveats.not_seen(run, None, None))
         case, steps_unused = self._open_case()
         timeline, predictor, inside = case.timeline, case.predictor, case.inside
-        self._timeline, gpu = timeline, gpu_use(run, *case.span_s)
+        self.case, gpu = case, gpu_use(run, *case.span_s)
         budget, ranking = draw_up_budget(timeline), rank_causes(case)
         nameless = caveats.nameless_losses(budget)
         findings = with_settings(ranking.findings, fields["startup"])
@@ -120,7 +120,8 @@ class Examination:
 
     def overview(self) -> Overview | None:
         """Has the engine's timeline only after `diagnose`."""
-        return build_overview(self.sent, self._streams, self.metrics, self._timeline)
+        timeline = self.case.timeline if self.case else None
+        return build_overview(self.sent, self.streams, self.metrics, timeline)
 
     def _open_case(self) -> tuple[Case, str | None]:
         """With why the recorded steps could not be used, if there are some and they could not."""
@@ -130,10 +131,10 @@ class Examination:
         if isinstance(seen, tuple):
             (timeline, inside), unused = seen, None
         else:
-            timeline, inside, unused = infer_timeline(run, sent, self._streams, metrics), None, seen
+            timeline, inside, unused = infer_timeline(run, sent, self.streams, metrics), None, seen
         if inside:
             held_s = find_buffering(
-                run, timeline.requests, self._streams, metrics, timeline.stay.first_s
+                run, timeline.requests, self.streams, metrics, timeline.stay.first_s
             )
             timeline = replace(timeline, buffered_s=held_s)
         else:
