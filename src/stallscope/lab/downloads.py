@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from stallscope.errors import InputError
+from stallscope.extras import install_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODEL_FILES = ["config.json", "*token*.json", "generation_config.json", "model.safetensors"]
@@ -75,6 +76,5 @@ async def _install(prefix: Path) -> None:
 def _require(module: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise InputError(
-            f"the demo needs the `lab` extra ({module} is missing); "
-            "in a checkout, run `make demo` or `pip install '.[lab]'`"
+            f"this needs the `lab` extra ({module} is missing); run: {install_command('lab')}"
         )

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
+from stallscope.extras import install_command
 from stallscope.observe import files
 from stallscope.observe.deep import perf
 from stallscope.observe.watcher import Watcher
@@ -80,7 +81,7 @@ class CudaCalls(Watcher):
                     self._attach(pid, paths)
                 return True
             except ImportError:
-                self.miss(CALLS_SIGNAL, "pyelftools is missing", "pip install 'stallscope[deep]'")
+                self.miss(CALLS_SIGNAL, "pyelftools is missing", install_command("deep"))
             except OSError as error:
                 self.miss(CALLS_SIGNAL, *perf.why_closed(error))
             self._detach()

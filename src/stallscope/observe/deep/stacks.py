@@ -8,6 +8,7 @@ from contextlib import closing
 
 import msgspec
 
+from stallscope.extras import install_command
 from stallscope.observe import files
 from stallscope.observe.deep.libraries import LibrarySampler
 from stallscope.observe.procstat import parse_stat
@@ -80,7 +81,7 @@ class Stacks(Watcher):
 
     def open(self) -> bool:
         if not self._program:
-            self.miss(STACKS_SIGNAL, "py-spy is missing", "pip install 'stallscope[deep]'")
+            self.miss(STACKS_SIGNAL, "py-spy is missing", install_command("deep"))
             return False
         problems = {pid: self._dump(pid, native=False) for pid in self._pids}
         self._pids = [pid for pid, result in problems.items() if isinstance(result, Stack)]
