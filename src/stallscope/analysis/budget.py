@@ -1,6 +1,7 @@
 """The budget: the engine's timeline integrated over each request that succeeded."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from enum import StrEnum
 
 import msgspec
@@ -105,16 +106,36 @@ def buffered_s(timeline: Timeline, amounts_s: Floats) -> Floats:
 
 
 def draw_up_budget(timeline: Timeline) -> tuple[BudgetLine, ...]:
+    lines: dict[tuple[Phase, State], float] = defaultdict(float)
+    for phase, state, seconds in _entries(timeline):
+        lines[phase, state] += seconds.sum()
+    return tuple(
+        BudgetLine(phase, state, float(seconds))
+        for (phase, state), seconds in lines.items()
+        if seconds > 1e-6
+    )
+
+
+def request_budgets(timeline: Timeline) -> dict[tuple[Phase, State], Floats]:
+    """The lines of the budget, each with the seconds of every request that succeeded."""
+    lines: dict[tuple[Phase, State], Floats] = {}
+    for phase, state, seconds in _entries(timeline):
+        if seconds.any():
+            lines[phase, state] = lines.get((phase, state), 0.0) + seconds
+    return {line: seconds for line, seconds in lines.items() if seconds.sum() > 1e-6}
+
+
+def _entries(timeline: Timeline) -> Iterator[tuple[Phase, State, Floats]]:
+    """A negative entry moves time out of a line."""
     requests, admission, stay = timeline.requests, timeline.admission, timeline.stay
     ok = requests.ok
-    lines: dict[tuple[Phase, State], float] = defaultdict(float)
-    lines[Phase.CLIENT, State.UNSENT] = (requests.sent_s - requests.scheduled_s)[ok].sum()
+    yield Phase.CLIENT, State.UNSENT, (requests.sent_s - requests.scheduled_s)[ok]
     outside_s = admission.arrived_s - requests.sent_s + requests.last_s - stay.left_s
-    lines[Phase.OUTSIDE, State.TRANSIT] = outside_s[ok].sum()
+    yield Phase.OUTSIDE, State.TRANSIT, outside_s[ok]
     for holdup in Holdup:
-        held_s = held_up_s(timeline, holdup).sum()
-        lines[Phase.OUTSIDE, State(holdup.value)] = held_s
-        lines[Phase.OUTSIDE, State.TRANSIT] -= held_s
+        held_s = held_up_s(timeline, holdup)
+        yield Phase.OUTSIDE, State(holdup.value), held_s
+        yield Phase.OUTSIDE, State.TRANSIT, -held_s
     in_engine = {
         Phase.OUTSIDE: (admission.arrived_s, admission.through_s),
         Phase.QUEUE: (admission.through_s, admission.started_s),
@@ -125,17 +146,12 @@ def draw_up_budget(timeline: Timeline) -> tuple[BudgetLine, ...]:
         for activity in Activity:
             for state, amounts_s in _states(timeline, phase, activity):
                 total = Total.of_slices(timeline.edges, amounts_s)
-                lines[phase, state] += total.between(starts_s[ok], ends_s[ok]).sum()
+                yield phase, state, total.between(starts_s[ok], ends_s[ok])
                 if phase is Phase.DECODE and activity in WORK:
                     for waiting, part in (State.PREEMPTED, sat_out_s), (State.BUFFERED, buffered_s):
-                        waited_s = part(timeline, amounts_s).sum()
-                        lines[phase, state] -= waited_s
-                        lines[phase, waiting] += waited_s
-    return tuple(
-        BudgetLine(phase, state, float(seconds))
-        for (phase, state), seconds in lines.items()
-        if seconds > 1e-6
-    )
+                        waited_s = part(timeline, amounts_s)
+                        yield phase, state, -waited_s
+                        yield phase, waiting, waited_s
 
 
 def _states(timeline: Timeline, phase: Phase, activity: Activity) -> list[tuple[State, Floats]]:
