@@ -15,6 +15,10 @@ class Limit(msgspec.Struct, frozen=True):
     evidence: str
 
 
+def pointer(cause: str) -> str:
+    return f"docs/causes.md#{cause}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 0.9995e-3:
         return f"{seconds * 1e6:.3g} us"

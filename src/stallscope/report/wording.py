@@ -5,14 +5,10 @@ from collections.abc import Sequence
 from stallscope.analysis.budget import BudgetLine
 from stallscope.causes.results import Finding, Profile
 from stallscope.causes.trace.results import TraceFinding
+from stallscope.report.plain import printable as printable
 from stallscope.run.manifest import RequestClass
 
 _DIFFERENT = 1.15
-
-
-def printable(text: str) -> str:
-    """Text from a server or a process must not move the cursor or recolour the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def finding_heading(finding: Finding | TraceFinding) -> str:

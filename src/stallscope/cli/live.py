@@ -1,0 +1,96 @@
+"""What a recording shows while it runs, on stderr: in place on a terminal, else as plain lines.
+
+It draws only when told to, on the caller's thread, which keeps off a pinned engine's CPUs.
+"""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+from rich.live import Live
+from rich.text import Text
+
+from stallscope.cli.consoles import open_console
+from stallscope.report.plain import printable
+
+_HEADING = "Budget so far (provisional)"
+_MOST_ROWS = 6
+_LEAST_SHARE = 0.005
+_BAR_WIDTH = 20
+# Lines grow rarer, so that a watch of days does not fill a log.
+_FIRST_LINE_S, _LEAST_GAP_S, _MOST_GAP_S = 2.0, 5.0, 300.0
+
+
+class Spent(Protocol):
+    """A line of any command's budget. `state` is empty while it is not known."""
+
+    @property
+    def phase(self) -> str: ...
+    @property
+    def state(self) -> str: ...
+    @property
+    def seconds(self) -> float: ...
+
+
+class View(Protocol):
+    def show(self, status: str, budget: Sequence[Spent] = ()) -> None: ...
+
+
+@contextmanager
+def live_view(opening: str) -> Iterator[View]:
+    console = open_console(stderr=True)
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield _Lines()
+        return
+    first = Text(printable(opening))
+    with Live(
+        first, console=console, auto_refresh=False, transient=True, redirect_stdout=False
+    ) as live:
+        # A recorder that is killed could not bring it back.
+        console.show_cursor()
+        yield _Screen(live)
+
+
+class _Screen:
+    def __init__(self, live: Live) -> None:
+        self._live = live
+
+    def show(self, status: str, budget: Sequence[Spent] = ()) -> None:
+        shares = _shares(budget)
+        width = max((len(name) for name, _ in shares), default=0)
+        rows = [
+            f"\n  {name:<{width}} {share:>4.0%} {'#' * round(share * _BAR_WIDTH)}"
+            for name, share in shares
+        ]
+        text = Text.assemble((printable(status), "bold"), f"\n{_HEADING}" * bool(rows), *rows)
+        with suppress(OSError):  # The recording outlives a terminal that was closed.
+            self._live.update(text, refresh=True)
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._begun_s, self._due_s = time.monotonic(), _FIRST_LINE_S
+
+    def show(self, status: str, budget: Sequence[Spent] = ()) -> None:
+        elapsed_s = time.monotonic() - self._begun_s
+        if elapsed_s < self._due_s:
+            return
+        self._due_s = elapsed_s + min(max(elapsed_s / 4, _LEAST_GAP_S), _MOST_GAP_S)
+        parts = ", ".join(f"{name} {share:.0%}" for name, share in _shares(budget))
+        line = printable(status) + f" | {_HEADING}: {parts}" * bool(parts)
+        with suppress(OSError):  # And a pipe whose reader has left.
+            print(line, file=sys.stderr, flush=True)
+
+
+def _shares(budget: Sequence[Spent]) -> list[tuple[str, float]]:
+    """The largest lines, in the budget's own order, so that rows do not jump about."""
+    total_s = sum(line.seconds for line in budget)
+    shown = [line for line in budget if line.seconds > _LEAST_SHARE * total_s]
+    largest = sorted(shown, key=lambda line: -line.seconds)[:_MOST_ROWS]
+    return [
+        (printable(f"{line.phase} {line.state}".strip()), line.seconds / total_s)
+        for line in shown
+        if line in largest
+    ]
