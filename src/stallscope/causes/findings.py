@@ -19,6 +19,15 @@ def pointer(cause: str) -> str:
     return f"docs/causes.md#{cause}"
 
 
+class Documented(msgspec.Struct, frozen=True):
+    """A finding, whose field `docs` follows from its `cause`."""
+
+    cause: str
+
+    def __post_init__(self) -> None:
+        msgspec.structs.force_setattr(self, "docs", pointer(self.cause))
+
+
 def duration(seconds: float) -> str:
     if seconds < 0.9995e-3:
         return f"{seconds * 1e6:.3g} us"

@@ -13,17 +13,16 @@ from stallscope.analysis.latency import StageResult
 from stallscope.analysis.links import Link
 from stallscope.analysis.memory import ProcessFootprint
 from stallscope.analysis.metrics import Histogram
-from stallscope.causes.findings import Limit, RuledOut
+from stallscope.causes.findings import Documented, Limit, RuledOut
 from stallscope.causes.startup.results import Startup
 from stallscope.causes.trace.results import TraceDiagnosis
 from stallscope.run.experiment import Change
 from stallscope.run.manifest import Ending
 
 
-class Finding(msgspec.Struct, frozen=True):
+class Finding(Documented, frozen=True):
     """A speedup is mean `e2e_ms` now over mean `e2e_ms` with this cause removed."""
 
-    cause: str
     lost_share: float
     lost_seconds: float
     evidence: str
@@ -34,6 +33,7 @@ class Finding(msgspec.Struct, frozen=True):
     predicted_ttft_speedup: float
     speedup_after_other_fixes: float
     culprit: str | None = None
+    docs: str = ""
 
 
 class Remedy(msgspec.Struct, frozen=True):

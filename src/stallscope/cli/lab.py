@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option, Typer
+from typer import Argument, Exit, Option
 
 from stallscope.cli import options as o
+from stallscope.cli.helping import App
 
 if TYPE_CHECKING:
     from stallscope.lab.scoring.card import Scorecard
 
-lab = Typer(no_args_is_help=True, help="Score the diagnosis on real faults in real engines.")
+lab = App(help="Score the diagnosis on real faults in real engines.")
 
 _Doctor = Annotated[
     Path | None, Option("--vllm-doctor", metavar="PROGRAM", help="Also score this vllm-doctor.")
@@ -18,7 +19,7 @@ _Doctor = Annotated[
 _NoHtml = Annotated[bool, Option("--no-html", help="No effect: there is no page.")]
 
 
-@lab.command(epilog="Example: stallscope lab run --seeds 0-99 --only quota --only pair")
+@lab.command()
 def run(
     engine: Annotated[
         str, Option(metavar="NAME", help="llama.cpp, vllm-cpu or vllm-gpu.")
@@ -78,12 +79,11 @@ def score(
 
 
 def _show(card: "Scorecard", as_json: bool) -> None:
-    from rich.console import Console
-
     from stallscope.cli import output
+    from stallscope.cli.consoles import open_console
     from stallscope.lab.scoring.printing import show_card
 
     if as_json:
         output.print_json(card)
     else:
-        show_card(card, Console() if Console().is_terminal else Console(width=140))
+        show_card(card, open_console())

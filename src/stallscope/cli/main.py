@@ -14,6 +14,7 @@ import stallscope
 from stallscope.cli import options as o
 from stallscope.cli.compare import compare, experiment
 from stallscope.cli.explain import explain
+from stallscope.cli.helping import App
 from stallscope.cli.lab import lab
 from stallscope.cli.load import load_command
 from stallscope.cli.roofline import roofline
@@ -22,7 +23,7 @@ from stallscope.cli.trace import trace
 from stallscope.cli.tune import tune
 from stallscope.cli.watch import watch
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = App()
 
 
 def _print_version(asked: bool) -> None:
@@ -44,17 +45,15 @@ def _root(
 app.command(
     "diagnose",
     help="Load a server, watch it, and say where the time went and what a fix would gain.",
-    epilog="Example: stallscope diagnose http://127.0.0.1:8000 --concurrency 8 -- vllm serve MODEL",
 )(load_command("diagnose"))
 
 app.command(
     "bench",
     help="Load a server and measure its latency and throughput.",
-    epilog="Example: stallscope bench http://127.0.0.1:8000 --concurrency 1,4,16 --requests 64",
 )(load_command("bench"))
 
-app.command(epilog="Example: stallscope watch http://127.0.0.1:8000 --duration 600")(watch)
-app.command(epilog="Example: stallscope explain server.log before.prom after.prom")(explain)
+app.command()(watch)
+app.command()(explain)
 
 
 @app.command()
@@ -71,11 +70,11 @@ def report(
         output.print_result(stallscope.analyse(run, out=out, html=not no_html), as_json)
 
 
-app.command(epilog="Example: stallscope compare before/ after/ --fail-on slower")(compare)
-app.command(epilog="Example: stallscope experiment plan.toml --dry-run")(experiment)
-app.command(epilog="Example: stallscope trace traces/ --what-if faster:attention=2")(trace)
-app.command(epilog="Example: stallscope roofline Qwen/Qwen3-8B --device H200 --batch 8")(roofline)
-app.command(epilog="Example: stallscope storage /models/table.bin")(storage)
+app.command()(compare)
+app.command()(experiment)
+app.command()(trace)
+app.command()(roofline)
+app.command()(storage)
 app.add_typer(tune, name="tune")
 app.add_typer(lab, name="lab")
 

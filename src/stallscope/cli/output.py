@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 import typer
-from rich.console import Console
 from rich.text import Text
 
+from stallscope.cli.consoles import open_console
 from stallscope.errors import InputError, Interrupted, ServerError
+from stallscope.report.plain import printable
 from stallscope.run.manifest import Ending
 
 if TYPE_CHECKING:
@@ -29,8 +30,6 @@ GATE_FAILED = 1
 BAD_INPUT = 2
 SERVER_FAILED = 3
 INTERRUPTED = 130
-
-_PIPED_WIDTH = 200
 
 # What --json prints when there is no run, so that a script finds its keys.
 _NO_RUN: dict[str, object] = {
@@ -61,7 +60,7 @@ def print_document(
     elif as_markdown:
         print(markdown(document), end="")
     else:
-        terminal.show_document(document, run, _console())
+        terminal.show_document(document, run, open_console())
 
 
 def print_result(result: Measurement | TraceDiagnosis | Experiment | Tuning, as_json: bool) -> None:
@@ -82,21 +81,14 @@ def print_result(result: Measurement | TraceDiagnosis | Experiment | Tuning, as_
         from stallscope.causes.watch.results import WatchDiagnosis
         from stallscope.report import terminal, watch
 
-        console = _console()
+        console = open_console()
         if isinstance(result, WatchDiagnosis):
             watch.show_watch(result, console)
         else:
             terminal.show(result, console)
 
 
-def _console() -> Console:
-    # A log or a pipe has no width, and a folded table is of no use there.
-    return Console() if Console().is_terminal else Console(width=_PIPED_WIDTH)
-
-
 def tell(line: str) -> None:
-    from stallscope.report.wording import printable
-
     print(printable(line), file=sys.stderr, flush=True)
 
 
@@ -138,7 +130,7 @@ def exit_statuses(as_json: bool, *, html: bool) -> Iterator[None]:
 @contextmanager
 def progress_line(opening: str) -> Iterator[Callable[[int, int], None]]:
     """Shown on a terminal only."""
-    console = Console(stderr=True)
+    console = open_console(stderr=True)
     if not console.is_terminal:
         yield lambda ok, failed: None
         return
@@ -149,7 +141,7 @@ def progress_line(opening: str) -> Iterator[Callable[[int, int], None]]:
 @contextmanager
 def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
     """Shown on a terminal only."""
-    console = Console(stderr=True)
+    console = open_console(stderr=True)
     if not console.is_terminal:
         yield None
         return
@@ -167,20 +159,18 @@ def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
 
 
 def announce(heading: str) -> None:
-    Console(stderr=True).print(Text(f"\n{heading}", style="bold cyan"))
+    open_console(stderr=True).print(Text(f"\n{printable(heading)}", style="bold cyan"))
 
 
 def present_step(diagnosis: Diagnosis, as_json: bool) -> None:
     from stallscope.report import terminal
 
-    terminal.show_verdict(diagnosis, Console(stderr=as_json))
+    terminal.show_verdict(diagnosis, open_console(stderr=as_json))
 
 
 def fail(message: str, status: int, quoted: str = "") -> NoReturn:
-    from stallscope.report.wording import printable
-
-    console = Console(stderr=True, soft_wrap=True)
-    console.print(Text(f"stallscope: {printable(message)}", style="red"))
+    console = open_console(stderr=True)
+    console.print(Text(f"stallscope: {printable(message)}", style="red"), soft_wrap=True)
     for line in quoted.splitlines():
-        console.print(Text(f"  | {printable(line)}"))
+        console.print(Text(f"  | {printable(line)}"), soft_wrap=True)
     raise typer.Exit(status)

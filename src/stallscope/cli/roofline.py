@@ -41,9 +41,8 @@ def roofline(
     no_html: Annotated[bool, Option("--no-html", help="No effect: there is no page.")] = False,
 ) -> None:
     """Give the least time that a step of a model can take, from its config and headers."""
-    from rich.console import Console
-
     from stallscope.cli import output
+    from stallscope.cli.consoles import open_console
     from stallscope.report.roofline import show
 
     with output.exit_statuses(as_json, html=False):
@@ -65,7 +64,7 @@ def roofline(
     if as_json:
         output.print_json(result)
     else:
-        show(result, Console())
+        show(result, open_console())
 
 
 def _write(result: object, directory: Path) -> None:

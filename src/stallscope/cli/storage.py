@@ -23,9 +23,8 @@ def storage(
     no_html: Annotated[bool, Option("--no-html", help="No effect: there is no page.")] = False,
 ) -> None:
     """Say how much of a file is in memory, time its drive, and predict what prefetching gains."""
-    from rich.console import Console
-
     from stallscope.cli import output
+    from stallscope.cli.consoles import open_console
     from stallscope.report.storage import show
     from stallscope.run.writer import check_unused
     from stallscope.workflows.storage import storage as measure
@@ -39,7 +38,7 @@ def storage(
     if as_json:
         output.print_json(result)
     else:
-        show(result, Console())
+        show(result, open_console())
 
 
 def _write(result: object, file: Path) -> None:

@@ -20,9 +20,7 @@ _WHAT_IF = (
 
 def trace(
     files: Annotated[list[Path], Argument(metavar="FILE_OR_DIR...", help=_FILES, readable=False)],
-    what_if: Annotated[
-        list[str] | None, Option(metavar="CHANGE", help=_WHAT_IF.replace("[", r"\["))
-    ] = None,
+    what_if: Annotated[list[str] | None, Option(metavar="CHANGE", help=_WHAT_IF)] = None,
     against: Annotated[
         list[Path] | None, Option(metavar="FILE_OR_DIR", help="An earlier trace to compare with.")
     ] = None,

@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option, Typer
-from typer.core import TyperGroup
+from typer import Argument, Option
 
 import stallscope
 from stallscope.cli import options as o
+from stallscope.cli.helping import App, Group
 from stallscope.cli.load_options import parse_numbers
 from stallscope.errors import InputError
 
@@ -17,17 +17,15 @@ if TYPE_CHECKING:
     from stallscope.tuning.results import Tuning
 
 
-class _SearchByDefault(TyperGroup):
+class _SearchByDefault(Group):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         named = not args or args[0] in (*self.commands, "--help")
         return super().parse_args(ctx, args if named else ["search", *args])
 
 
-tune = Typer(
+tune = App(
     cls=_SearchByDefault,
-    no_args_is_help=True,
     help="Find better tiles for the kernel of a model's experts. `tune MODEL` is `tune search`.",
-    epilog="Example: stallscope tune openai/gpt-oss-20b -- vllm serve openai/gpt-oss-20b",
 )
 
 _Launch = Annotated[
@@ -53,7 +51,7 @@ _Out = Annotated[
 ]
 
 
-@tune.command(epilog="Example: stallscope tune openai/gpt-oss-20b --tokens 1,8,32")
+@tune.command()
 def search(
     source: Annotated[
         str, Argument(metavar="MODEL|RUN", help="A folder, a hub name, or a run of `diagnose`.")
@@ -105,7 +103,7 @@ def search(
     _finish(result, as_json)
 
 
-@tune.command(epilog="Example: stallscope tune table sweep.csv --out sweep/")
+@tune.command()
 def table(
     sweep: Annotated[
         Path, Argument(metavar="SWEEP.csv", help="Columns for tokens, each knob, and ms.")
@@ -122,7 +120,7 @@ def table(
     _finish(result, as_json)
 
 
-@tune.command(epilog="Example: stallscope tune validate table.json -- vllm serve MODEL")
+@tune.command()
 def validate(
     table: Annotated[Path, Argument(metavar="TABLE", help="A table.json, or the run with one.")],
     launch: _Launch = None,

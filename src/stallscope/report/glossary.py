@@ -74,3 +74,8 @@ EXPLANATIONS = {
 def explanation(cause: str) -> str:
     """Empty for an id that this version does not know, as in a later version's run."""
     return EXPLANATIONS.get(cause, "")
+
+
+def about(cause: str) -> str:
+    """A finding's last line. It has the words too, since an installed wheel has no docs."""
+    return f"About {cause}: {explanation(cause)} See {pointer(cause)}"

@@ -1,6 +1,7 @@
 """A result as text."""
 
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from rich.console import Console
 from rich.padding import Padding
@@ -9,7 +10,7 @@ from rich.text import Text
 
 from stallscope.causes.results import Diagnosis, Finding, Measurement
 from stallscope.causes.trace.results import TraceDiagnosis, TraceFinding
-from stallscope.report import experiment, inside, sheets, trace, wording
+from stallscope.report import experiment, glossary, inside, sheets, trace, wording
 from stallscope.report.document import Document
 from stallscope.report.wording import printable
 
@@ -83,15 +84,16 @@ def show_verdict(diagnosis: Diagnosis | TraceDiagnosis, console: Console) -> Non
     _line(console, diagnosis.verdict, style="bold")
     findings: Sequence[Finding | TraceFinding] = diagnosis.findings
     for rank, finding in enumerate(findings, 1):
-        _line(
-            console,
-            f"{rank}. {finding.cause}   {wording.finding_heading(finding)}",
-            style="bold red",
-        )
-        for text in (*wording.explanation(finding), wording.prediction(finding)):
-            _line(console, text, indent=3)
+        show_finding(rank, finding, wording.finding_heading(finding), console)
     if diagnosis.limit:
         _line(console, f"Limit: {diagnosis.limit.kind}; {diagnosis.limit.evidence}.")
+
+
+def show_finding(rank: int, finding: Finding | TraceFinding, cost: str, console: Console) -> None:
+    _line(console, f"{rank}. {finding.cause}   {cost}", style="bold red")
+    for text in (*wording.explanation(finding), wording.prediction(finding)):
+        _line(console, text, indent=3)
+    _line(console, glossary.about(finding.cause), style="dim", indent=3)
 
 
 def _show_details(diagnosis: Diagnosis, console: Console) -> None:
@@ -135,7 +137,8 @@ def _show_sections(
 def _table(sheet: sheets.Sheet) -> Table:
     table = Table(box=None, pad_edge=False, collapse_padding=True)
     for number, heading in enumerate(sheet.headings):
-        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+        justify: Literal["right", "left"] = "right" if number else "left"
+        table.add_column(Text(printable(heading)), justify=justify, overflow="fold")
     for row in sheet.rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     return table

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from stallscope.causes.findings import RuledOut
+from stallscope.causes.findings import Documented, RuledOut
 from stallscope.run.startup import Phase, Setting
 
 
@@ -11,10 +11,9 @@ class PhaseTime(msgspec.Struct, frozen=True):
     seconds: float
 
 
-class StartupFinding(msgspec.Struct, frozen=True):
+class StartupFinding(Documented, frozen=True):
     """Shares are of the start's time. `predicted_s` is that time with this cause removed."""
 
-    cause: str
     lost_share: float
     lost_seconds: float
     evidence: str
@@ -22,6 +21,7 @@ class StartupFinding(msgspec.Struct, frozen=True):
     predicted_s: float
     predicted_s_low: float
     predicted_s_high: float
+    docs: str = ""
 
 
 class Startup(msgspec.Struct, frozen=True, kw_only=True):

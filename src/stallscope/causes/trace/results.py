@@ -13,13 +13,12 @@ from stallscope.analysis.trace.lines import (
     PhaseSteps,
     RankTime,
 )
-from stallscope.causes.findings import Limit, RuledOut
+from stallscope.causes.findings import Documented, Limit, RuledOut
 
 
-class TraceFinding(msgspec.Struct, frozen=True):
+class TraceFinding(Documented, frozen=True):
     """A speedup is the time of the steps now over that with the fix, both without the profiler."""
 
-    cause: str
     lost_share: float
     evidence: str
     advice: str
@@ -28,6 +27,7 @@ class TraceFinding(msgspec.Struct, frozen=True):
     predicted_speedup_high: float
     speedup_after_other_fixes: float
     culprit: str | None = None
+    docs: str = ""
 
 
 class WhatIf(msgspec.Struct, frozen=True):

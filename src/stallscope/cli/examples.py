@@ -1,0 +1,63 @@
+"""The examples at the end of each command's help."""
+
+_URL = "http://127.0.0.1:8000"
+
+EXAMPLES = {
+    "": (
+        "stallscope demo",
+        f"stallscope doctor {_URL}",
+        f"stallscope diagnose {_URL}",
+        f"stallscope watch {_URL} --duration 600",
+        "stallscope diagnose --help",
+    ),
+    "diagnose": (
+        f"stallscope diagnose {_URL}",
+        f"stallscope diagnose {_URL} --rate 4 --duration 60 --input-tokens 1000",
+        f"stallscope diagnose {_URL} --concurrency 8 -- vllm serve MODEL",
+    ),
+    "bench": (
+        f"stallscope bench {_URL} --concurrency 1,4,16 --requests 64",
+        f"stallscope bench {_URL} --dataset prompts.jsonl --rate 2 --slo ttft=500ms",
+    ),
+    "watch": (
+        f"stallscope watch {_URL} --duration 600",
+        "stallscope watch --pid 4242",
+    ),
+    "doctor": (
+        "stallscope doctor",
+        f"stallscope doctor {_URL} --pid 4242",
+    ),
+    "explain": (
+        "stallscope explain server.log",
+        "stallscope explain server.log before.prom after.prom",
+    ),
+    "report": (
+        "stallscope report run/",
+        "stallscope report run/ --json --no-html",
+    ),
+    "compare": (
+        "stallscope compare before/ after/",
+        "stallscope compare before/ after/ --fail-on slower --markdown",
+    ),
+    "experiment": (
+        "stallscope experiment plan.toml --dry-run",
+        "stallscope experiment plan.toml --out trials/",
+    ),
+    "trace": (
+        "stallscope trace rank0.pt.trace.json.gz",
+        "stallscope trace traces/ --what-if faster:attention=2",
+    ),
+    "roofline": (
+        "stallscope roofline Qwen/Qwen3-8B --device H200 --batch 8",
+        "stallscope roofline model.gguf --bandwidth-gbs 50",
+    ),
+    "storage": ("stallscope storage /models/table.bin",),
+    "demo": ("stallscope demo --out demo/",),
+    "tune": ("stallscope tune openai/gpt-oss-20b -- vllm serve openai/gpt-oss-20b",),
+    "tune search": ("stallscope tune openai/gpt-oss-20b --tokens 1,8,32",),
+    "tune table": ("stallscope tune table sweep.csv --out sweep/",),
+    "tune validate": ("stallscope tune validate table.json -- vllm serve MODEL",),
+    "lab": ("stallscope lab run --out cases/", "stallscope lab score cases/"),
+    "lab run": ("stallscope lab run --seeds 0-99 --only quota --only pair",),
+    "lab score": ("stallscope lab score cases/",),
+}

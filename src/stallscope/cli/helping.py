@@ -1,0 +1,55 @@
+"""Plain help, in sections and with examples. Drawing it with rich takes as long as all the rest."""
+
+from collections import defaultdict
+from typing import Any
+
+from typer import Typer
+from typer.core import TyperCommand, TyperGroup
+
+from stallscope.cli.examples import EXAMPLES
+
+_WIDEST = 100
+_FIRST_SECTIONS = ("Arguments", "Options")
+
+
+class _PlainHelp:
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        """Not wrapped, so that an example can be pasted."""
+        with formatter.section("Examples"):
+            for example in EXAMPLES[ctx.command_path.partition(" ")[2]]:
+                formatter.write(f"  {example}\n")
+
+
+class Command(_PlainHelp, TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections = defaultdict(list[tuple[str, str]], {title: [] for title in _FIRST_SECTIONS})
+        for parameter in self.get_params(ctx):
+            usual = f"{parameter.param_type_name.title()}s"
+            if record := parameter.get_help_record(ctx):
+                sections[getattr(parameter, "rich_help_panel", None) or usual].append(record)
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
+
+class Group(_PlainHelp, TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """With whole summaries, which the parser would cut at the end of a line."""
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, sub.help or "") for name, sub in self.commands.items()])
+
+
+class App(Typer):
+    def __init__(self, *, cls: type[Group] = Group, **options: Any) -> None:
+        super().__init__(
+            cls=cls,
+            no_args_is_help=True,
+            rich_markup_mode=None,
+            pretty_exceptions_enable=False,
+            context_settings={"max_content_width": _WIDEST},
+            **options,
+        )
+
+    def command(self, name: str | None = None, **options: Any) -> Any:
+        return super().command(name, cls=Command, **options)
