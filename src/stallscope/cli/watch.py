@@ -25,6 +25,10 @@ def watch(
     max_disk_mb: Annotated[
         float, Option(metavar="N", help="The most that the run may take on disk.")
     ] = 500,
+    prometheus: Annotated[
+        str | None,
+        Option(metavar="[HOST:]PORT", help="Serve lost seconds at /metrics; HOST is 127.0.0.1."),
+    ] = None,
     api_key_env: o.ApiKeyEnv = None,
     header: o.Header = None,
     ca_file: o.CaFile = None,
@@ -34,9 +38,9 @@ def watch(
 ) -> None:
     """Explain a server's own traffic, or a running job. Sends no load."""
     from stallscope.cli import output
+    from stallscope.cli.live import live_view
 
-    until = "; Ctrl-C ends it and gives the verdict" if duration is None else ""
-    with output.exit_statuses(as_json, html=not no_html), output.progress_line(f"Watching{until}"):
+    with output.exit_statuses(as_json, html=not no_html), live_view("Watching") as view:
         result = stallscope.watch(
             url,
             duration=duration,
@@ -48,5 +52,7 @@ def watch(
             api_key=o.read_api_key(api_key_env),
             headers=o.parse_headers(header or []),
             ca_file=ca_file,
+            prometheus=prometheus,
+            progress=view.show,
         )
     output.finish_recording(result, as_json)

@@ -30,6 +30,7 @@ class Scraper:
         self.saw_several = self.saw_drafts = False
         self._latest: dict[str, float] = {}
         self._refused_since_s: float | None = None
+        self._answered_s = time.monotonic()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -56,6 +57,11 @@ class Scraper:
         """How long every scrape has failed. One that timed out met a stalled server, not none."""
         since_s = self._refused_since_s
         return 0.0 if since_s is None or not self._thread else time.monotonic() - since_s
+
+    def is_answered(self) -> bool:
+        """False once a scrape was refused or timed out, until the next one works."""
+        silent_s = time.monotonic() - self._answered_s
+        return self._refused_since_s is None and silent_s < _TIMEOUT_S
 
     def _run(self, emit: Emit) -> None:
         for count in itertools.count(1):
@@ -96,6 +102,7 @@ class Scraper:
         self._note_refusal(reply.status != 200)
         if reply.status != 200:
             return f"/metrics answered HTTP {reply.status}"
+        self._answered_s = time.monotonic()
         self._latest = self._reader.totals(reply.body)
         present = self._latest.get(Signal.RUNNING, 0) + self._latest.get(Signal.WAITING, 0)
         self.saw_several |= present > 1

@@ -32,9 +32,7 @@ def show_watch(result: WatchDiagnosis, console: Console) -> None:
     line(console, heading(result), style="dim")
     line(console, result.verdict, style="bold")
     for rank, finding in enumerate(result.findings, 1):
-        line(console, f"{rank}. {finding.cause}   {_cost(result, finding)}", style="bold red")
-        for text in (*wording.explanation(finding), wording.prediction(finding)):
-            line(console, text, indent=3)
+        terminal.show_finding(rank, finding, _cost(result, finding), console)
     if result.limit:
         line(console, f"Limit: {result.limit.kind}; {result.limit.evidence}.")
     console.print()

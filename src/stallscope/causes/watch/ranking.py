@@ -9,8 +9,8 @@ from stallscope.causes.ranking import NOTICEABLE_SHARE
 from stallscope.causes.results import Finding
 from stallscope.causes.watch.ledger import Account, Ledger
 
-_QUEUES = ("queueing", "kv-preemption")
-_CROWDINGS = (*_QUEUES, "prefill-interference")
+QUEUES = ("queueing", "kv-preemption")
+CROWDINGS = (*QUEUES, "prefill-interference")
 _MOST_SPEEDUP = 1000
 
 
@@ -28,7 +28,7 @@ def rank_accounts(ledger: Ledger, basis: Basis, date: Callable[[float], str]) ->
         if share < NOTICEABLE_SHARE:
             if reason := _alibi(ledger, cause, f"it took {share:.0%} of {basis}"):
                 ruled_out.append(RuledOut(cause, reason))
-        elif cause in _QUEUES and _is_symptom(ledger, account):
+        elif cause in QUEUES and _is_symptom(ledger, account):
             reason = "a symptom of the slowed engine; the replay at full speed has next to none"
             ruled_out.append(RuledOut(cause, reason))
         else:
@@ -54,7 +54,7 @@ def _finding(ledger: Ledger, cause: str, when: str) -> Finding:
     account, total_s = ledger.accounts[cause], ledger.total_s
     speedup = _speedup(total_s, account.saved_s)
     # The undisturbed time still holds what the requests cost each other.
-    others_fixed_s = ledger.undisturbed_s + account.last_saved_s * (cause not in _CROWDINGS)
+    others_fixed_s = ledger.undisturbed_s + account.last_saved_s * (cause not in CROWDINGS)
     return Finding(
         cause=cause,
         lost_share=account.lost_s / total_s,
@@ -75,7 +75,7 @@ def _joint_speedup(ledger: Ledger, findings: list[Finding]) -> float:
     if len(findings) < 2:
         return findings[0].predicted_speedup if findings else 1.0
     crowding_s = sum(
-        ledger.accounts[f.cause].last_saved_s for f in findings if f.cause in _CROWDINGS
+        ledger.accounts[f.cause].last_saved_s for f in findings if f.cause in CROWDINGS
     )
     return _speedup(ledger.total_s, ledger.total_s - ledger.undisturbed_s + crowding_s)
 

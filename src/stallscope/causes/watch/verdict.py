@@ -65,7 +65,7 @@ def conclude(
         warnings=(*caveats.warnings(manifest, ledger, coverage), *doubts),
         verdict=_sentence(ledger, basis, ranking, doubts, judged)
         + _of_incidents(ledger, incidents),
-        budget=tuple(line for line in _budget(ledger) if line.seconds > 1e-6),
+        budget=watch_budget(ledger),
         findings=ranking.findings,
         ruled_out=ranking.ruled_out,
         limit=_limit(ledger) if judged and not (ranking.findings or doubts) else None,
@@ -101,6 +101,10 @@ def _coverage(manifest: WatchManifest, ledger: Ledger, kept: int) -> Coverage:
 def _date(manifest: WatchManifest, at_s: float) -> str:
     unix_s = (manifest.started_ns + manifest.wall_clock.offset_ns) / NS_PER_S + at_s
     return f"{datetime.fromtimestamp(min(max(unix_s, 0), _LAST_DATE_S), UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def watch_budget(ledger: Ledger) -> tuple[WatchLine, ...]:
+    return tuple(line for line in _budget(ledger) if line.seconds > 1e-6)
 
 
 def _budget(ledger: Ledger) -> Iterator[WatchLine]:

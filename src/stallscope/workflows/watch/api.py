@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping
-from concurrent.futures import Future
-from contextlib import suppress
-from functools import cache
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from stallscope.engines.address import Address, parse_address, parse_metrics_address
-from stallscope.errors import InputError, Interrupted
+from stallscope.errors import InputError, Interrupted, ServerError
 from stallscope.load.options import PathLike
 from stallscope.run.clock import map_wall_clock, now_ns
 from stallscope.run.manifest import MANIFEST_FILE, Ending
@@ -22,10 +23,11 @@ from stallscope.run.watch import SEGMENTS_DIRECTORY, WatchManifest, replace_file
 from stallscope.run.writer import check_unused, new_run_path
 from stallscope.workflows.watch.recorder import Limits, Recorder
 from stallscope.workflows.watch.segment import VERSIONS
+from stallscope.workflows.watch.status import Status
 from stallscope.workflows.watch.target import Finder, Target
 
 if TYPE_CHECKING:
-    from stallscope.causes.watch.results import WatchDiagnosis
+    from stallscope.causes.watch.results import WatchDiagnosis, WatchLine
     from stallscope.workflows.watch.summary import Summary
 
 DEFAULT_DISK_MB = 500
@@ -33,6 +35,7 @@ DEFAULT_DISK_MB = 500
 _DISK_MB = (5, 10**9)
 _DURATION_S = (0.5, 10**9)
 _TIMEOUT_S = 20.0
+_REPORT_EVERY_S = 1.0
 
 
 def watch(
@@ -47,11 +50,15 @@ def watch(
     api_key: str | None = None,
     headers: Mapping[str, str] | None = None,
     ca_file: PathLike | None = None,
+    prometheus: int | str | None = None,
+    progress: Callable[[str, Sequence[WatchLine]], None] | None = None,
 ) -> WatchDiagnosis:
     """Explain the traffic that the server at `url` already has, or the job `pid`. Sends no load.
 
     Without `duration` it returns at Ctrl-C, or when the job ends.
     `metrics` is the engine's own URL, if a proxy sits at `url`.
+    `prometheus` is the port on loopback, or the `HOST:PORT`, at which the figures are served.
+    `progress` gets a line of status and the budget so far, about once a second.
     """
     if duration is not None and not _DURATION_S[0] <= duration <= _DURATION_S[1]:
         raise InputError("--duration must be from {:g} to {:,} seconds".format(*_DURATION_S))
@@ -63,13 +70,58 @@ def watch(
     direct = parse_metrics_address(metrics, address) if address and metrics is not None else None
     finder = Finder(address, direct, pid)
     path = new_run_path() if out is None else Path(out)
-    record_watch(path, finder, Limits(duration, int(max_disk_mb * 1e6)))
+    status = Status()
+    report = (lambda: progress(status.line(duration), status.budget)) if progress else None
+    with _exporting(prometheus, status, address):
+        if prometheus is not None and duration is None:
+            check_unused(path)
+            _wait_for_server(finder, status, report)
+        record_watch(path, finder, Limits(duration, int(max_disk_mb * 1e6)), status, report)
     from stallscope.workflows.watch.summary import analyse_watch
 
     return analyse_watch(path, path if html else None, anew=False)
 
 
-def record_watch(path: Path, finder: Finder, limits: Limits) -> None:
+@contextmanager
+def _exporting(given: int | str | None, status: Status, watched: Address | None) -> Iterator[None]:
+    if given is None:
+        yield
+        return
+    from stallscope.workflows.watch.endpoint import parse_listener, serving
+
+    host, port = parse_listener(given)
+    # A server that is still starting would find its port taken.
+    if watched and watched.port == port:
+        raise InputError(f"--prometheus needs a port of its own; {port} is the server's")
+    from stallscope.workflows.watch.exposition import Exposition
+
+    with serving(host, port, Exposition(status).page):
+        yield
+
+
+def _wait_for_server(finder: Finder, status: Status, report: Callable[[], None] | None) -> None:
+    """An exporter starts beside its server, which may load its model for minutes."""
+    while True:
+        try:
+            finder.find(_TIMEOUT_S)
+        except ServerError as error:
+            status.problem = str(error)
+        else:
+            status.problem = None
+            return
+        if report:
+            report()
+        time.sleep(_REPORT_EVERY_S)
+
+
+def record_watch(
+    path: Path,
+    finder: Finder,
+    limits: Limits,
+    status: Status | None = None,
+    report: Callable[[], None] | None = None,
+) -> None:
+    status = status or Status()
     check_unused(path)
     target = finder.find(_TIMEOUT_S)
     if not (target.root or target.engine.metrics or limits.duration_s):
@@ -80,6 +132,7 @@ def record_watch(path: Path, finder: Finder, limits: Limits) -> None:
     manifest = WatchManifest(
         started_ns=now_ns(), wall_clock=map_wall_clock(), versions=VERSIONS, server=target.server
     )
+    status.started_ns = manifest.started_ns
     try:
         # Exclusive, so that of two recorders given one directory only the first gets it.
         (path / SEGMENTS_DIRECTORY).mkdir(parents=True)
@@ -87,14 +140,9 @@ def record_watch(path: Path, finder: Finder, limits: Limits) -> None:
     except OSError as error:
         raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
 
-    @cache
-    def summary() -> Summary:
-        from stallscope.workflows.watch.summary import Summary
-
-        return Summary(path, manifest.started_ns)
-
-    recorder = Recorder(path, finder, limits, lambda number: summary().fold_and_save(number))
-    ending = _until_ended(recorder, target)
+    sums = _Sums(path, status)
+    recorder = Recorder(path, finder, limits, status, sums.settle, sums.preview if report else None)
+    ending = _until_ended(recorder, target, report)
     with suppress(OSError):
         final = msgspec.structs.replace(manifest, ending=ending, ended_ns=recorder.ended_ns)
         replace_file(path / MANIFEST_FILE, final)
@@ -102,7 +150,34 @@ def record_watch(path: Path, finder: Finder, limits: Limits) -> None:
         raise Interrupted(path)
 
 
-def _until_ended(recorder: Recorder, target: Target) -> Ending:
+class _Sums:
+    """Analyses segments for the recorder, and keeps the status up to date."""
+
+    def __init__(self, path: Path, status: Status) -> None:
+        self._path, self._status = path, status
+
+    def settle(self, number: int) -> float:
+        cost_s = self._summary.fold_and_save(number)
+        self._status.settle(self._summary.ledger)
+        return cost_s
+
+    def preview(self, number: int) -> None:
+        draft = self._new_summary()
+        draft.fold(number)
+        self._status.preview(draft.ledger)
+
+    @cached_property
+    def _summary(self) -> Summary:
+        return self._new_summary()
+
+    def _new_summary(self) -> Summary:
+        from stallscope.workflows.watch.summary import Summary
+
+        return Summary(self._path, self._status.started_ns)
+
+
+def _until_ended(recorder: Recorder, target: Target, report: Callable[[], None] | None) -> Ending:
+    """Reports from the caller's thread, so that a blocked terminal cannot hold the recorder."""
     outcome: Future[Ending] = Future()
 
     def run() -> None:
@@ -113,8 +188,13 @@ def _until_ended(recorder: Recorder, target: Target) -> Ending:
 
     try:
         threading.Thread(target=run, name="watch", daemon=True).start()
-        return outcome.result()
+        # On Windows, Ctrl-C does not end a wait without a timeout.
+        while not wait([outcome], _REPORT_EVERY_S).done:
+            if report:
+                report()
     except KeyboardInterrupt:
+        pass
+    finally:
         recorder.stopping.set()
     # `timeout` signals the process and then its group, so a second signal means nothing more.
     while True:

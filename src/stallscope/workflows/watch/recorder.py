@@ -16,6 +16,7 @@ from stallscope.run.clock import NS_PER_S, now_ns
 from stallscope.run.manifest import Ending
 from stallscope.workflows.watch.retention import SEGMENT_SHARE, Retention, disk_bytes
 from stallscope.workflows.watch.segment import Relay, Segment
+from stallscope.workflows.watch.status import Status
 from stallscope.workflows.watch.target import Finder, Target
 
 _TICK_S = 0.25
@@ -25,6 +26,8 @@ _RETRY_TIMEOUT_S = 5.0
 _GONE_AFTER_S = 2.0
 # A remainder of less than this share of a segment is added to the last one.
 _STRETCH = 1.25
+# Until the first segment closes, it is previewed after this long, and then ever twice as late.
+_FIRST_PREVIEW_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,21 @@ class Limits:
 
 
 class Recorder:
-    """`summarise` takes a closed segment's number, and returns what its stalls cost."""
+    """`summarise` takes a closed segment's number, and returns what its stalls cost.
+
+    `preview` takes the number of one that is still open.
+    """
 
     def __init__(
-        self, path: Path, finder: Finder, limits: Limits, summarise: Callable[[int], float]
+        self,
+        path: Path,
+        finder: Finder,
+        limits: Limits,
+        status: Status,
+        summarise: Callable[[int], float],
+        preview: Callable[[int], None] | None,
     ) -> None:
+        self._status, self._preview, self._preview_s = status, preview, _FIRST_PREVIEW_S
         self.stopping = threading.Event()
         self.ended_ns: int | None = None
         self._path, self._finder, self._limits, self._summarise = path, finder, limits, summarise
@@ -75,6 +88,12 @@ class Recorder:
                 if target.direct and (scraper is None or scraper.missing):
                     scraper = Scraper(target.direct, target.engine)
                     scraper.start(relay.emit)
+                self._status.server = target.server
+                self._status.is_up = (
+                    scraper.is_answered
+                    if scraper and not scraper.missing
+                    else lambda: bool(target.root)
+                )
                 self._number += 1
                 missing = tuple(scraper.missing) if scraper else ()
                 previous, segment = segment, Segment(self._path, self._number, target, missing)
@@ -84,6 +103,8 @@ class Recorder:
                 ending = self._fill(segment, target, scraper)
         finally:
             self.ended_ns = now_ns()
+            if ending is Ending.SERVER_GONE:
+                self._status.is_up = lambda: False
             if scraper:
                 scraper.stop(patient=False, linger=False)
             if segment:
@@ -110,8 +131,16 @@ class Recorder:
                     return Ending.WRITE_FAILED
                 if disk_bytes(segment.writer.path) > SEGMENT_SHARE * limits.cap_bytes:
                     return None
+                self._preview_if_due(segment)
         early = self.stopping.is_set() and limits.duration_s is not None
         return Ending.INTERRUPTED if early else Ending.COMPLETE
+
+    def _preview_if_due(self, segment: Segment) -> None:
+        due_ns = segment.started_ns + self._preview_s * NS_PER_S
+        # Near the deadline it would only delay the end.
+        if self._preview and segment.number == 1 and due_ns <= now_ns() < self._deadline_ns - 2e9:
+            self._preview(segment.number)
+            self._preview_s *= 2
 
     def _close(self, segment: Segment, ended_ns: int, ending: Ending) -> None:
         segment.close(ended_ns, ending)

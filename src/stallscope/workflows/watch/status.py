@@ -1,0 +1,66 @@
+"""How a running watch stands. The recorder's thread tells it, and any thread may ask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from stallscope.run.clock import NS_PER_S, now_ns
+
+if TYPE_CHECKING:
+    from stallscope.causes.watch.ledger import Ledger
+    from stallscope.causes.watch.results import WatchLine
+    from stallscope.causes.watch.totals import Totals
+    from stallscope.run.manifest import Server
+
+
+class Status:
+    """Each field is replaced whole and never changed, so that a reader needs no lock."""
+
+    def __init__(self) -> None:
+        self.server: Server | None = None
+        self.problem: str | None = None
+        self.is_up: Callable[[], bool] = lambda: False
+        self.budget: tuple[WatchLine, ...] = ()
+        self.totals: Totals | None = None
+        self.started_ns = now_ns()
+        self._analysed_s = 0.0
+
+    @property
+    def elapsed_s(self) -> float:
+        return (now_ns() - self.started_ns) / NS_PER_S
+
+    @property
+    def age_s(self) -> float:
+        """Of the newest moment in `totals`."""
+        return max(self.elapsed_s - self._analysed_s, 0.0)
+
+    def settle(self, ledger: Ledger) -> None:
+        """With closed segments only, whose figures are final."""
+        from stallscope.causes.watch.totals import take_totals
+
+        self.totals, self._analysed_s = take_totals(ledger, self.totals), ledger.until_s
+        self.preview(ledger)
+
+    def preview(self, ledger: Ledger) -> None:
+        from stallscope.causes.watch.verdict import watch_budget
+
+        self.budget = watch_budget(ledger)
+
+    def line(self, duration_s: float | None) -> str:
+        of = f" of {_clock(duration_s)}" if duration_s else ""
+        parts = [f"{'Waiting' if self.problem else 'Watching'}: {_clock(self.elapsed_s)}{of}"]
+        if self.problem:
+            return f"{parts[0]}; {self.problem}"
+        if not self.is_up():
+            parts.append("no answer from the server")
+        if self.totals and self.totals.stalls:
+            parts.append(f"{self.totals.stalls} stall(s)")
+        if not duration_s:
+            parts.append("Ctrl-C gives the verdict")
+        return "; ".join(parts)
+
+
+def _clock(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}".removeprefix("0:")
