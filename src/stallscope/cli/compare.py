@@ -29,6 +29,7 @@ def compare(
         str | None,
         Option(
             metavar="slower|inconclusive",
+            autocompletion=o.completing(*_GATES),
             help="Exit 1 if B is slower at any load; or also if that cannot be ruled out.",
         ),
     ] = None,

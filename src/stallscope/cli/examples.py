@@ -35,6 +35,12 @@ EXAMPLES = {
         "stallscope report run/",
         "stallscope report run/ --json --no-html",
     ),
+    "export": (
+        "stallscope export run/ --format perfetto",
+        "stallscope export run/ --format markdown --out -",
+        "stallscope export run/ --format otlp --endpoint http://127.0.0.1:4318",
+    ),
+    "schema": ("stallscope schema diagnose", "stallscope schema --out schemas/"),
     "compare": (
         "stallscope compare before/ after/",
         "stallscope compare before/ after/ --fail-on slower --markdown",

@@ -1,7 +1,8 @@
 """Plain help, in sections and with examples. Drawing it with rich takes as long as all the rest."""
 
-from collections import defaultdict
-from typing import Any
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from typer import Typer
 from typer.core import TyperCommand, TyperGroup
@@ -10,6 +11,9 @@ from stallscope.cli.examples import EXAMPLES
 
 _WIDEST = 100
 _FIRST_SECTIONS = ("Arguments", "Options")
+_WRAPPED_DEFAULT = re.compile(r"(?<=default: )\((.*)\)(?=]$)")
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _PlainHelp:
@@ -22,11 +26,14 @@ class _PlainHelp:
 
 class Command(_PlainHelp, TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        sections = defaultdict(list[tuple[str, str]], {title: [] for title in _FIRST_SECTIONS})
+        sections: dict[str, list[tuple[str, str]]] = {title: [] for title in _FIRST_SECTIONS}
         for parameter in self.get_params(ctx):
-            usual = f"{parameter.param_type_name.title()}s"
-            if record := parameter.get_help_record(ctx):
-                sections[getattr(parameter, "rich_help_panel", None) or usual].append(record)
+            if not (record := parameter.get_help_record(ctx)):
+                continue
+            name, text, title = *record, getattr(parameter, "rich_help_panel", None) or "Options"
+            if parameter.param_type_name == "argument":
+                name, title = parameter.metavar or name, "Arguments"
+            sections.setdefault(title, []).append((name, _WRAPPED_DEFAULT.sub(r"\1", text)))
         for title, records in sections.items():
             if records:
                 with formatter.section(title):
@@ -51,5 +58,5 @@ class App(Typer):
             **options,
         )
 
-    def command(self, name: str | None = None, **options: Any) -> Any:
+    def command(self, name: str | None = None, **options: Any) -> Callable[[_Function], _Function]:
         return super().command(name, cls=Command, **options)

@@ -1,15 +1,19 @@
 """What a recording shows while it runs, on stderr: in place on a terminal, else as plain lines.
 
-It draws only when told to, on the caller's thread, which keeps off a pinned engine's CPUs.
+After the opening it draws only when told to, on the caller's thread, which keeps off a pinned
+engine's CPUs.
 """
 
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Protocol
 
+from rich.console import Console
 from rich.live import Live
+from rich.spinner import Spinner
 from rich.text import Text
 
 from stallscope.cli.consoles import open_console
@@ -44,18 +48,26 @@ def live_view(opening: str) -> Iterator[View]:
     if not console.is_terminal or console.is_dumb_terminal:
         yield _Lines()
         return
-    first = Text(printable(opening))
-    with Live(
-        first, console=console, auto_refresh=False, transient=True, redirect_stdout=False
-    ) as live:
-        # A recorder that is killed could not bring it back.
-        console.show_cursor()
-        yield _Screen(live)
+    with closing(_Screen(console, opening)) as screen:
+        yield screen
 
 
 class _Screen:
-    def __init__(self, live: Live) -> None:
-        self._live = live
+    def __init__(self, console: Console, opening: str) -> None:
+        area = partial(Live, console=console, transient=True, redirect_stdout=False)
+        self._spinner = area(Spinner("line", Text(printable(opening))))
+        self._live = area(auto_refresh=False)
+        self._start(self._spinner)
+
+    def close(self) -> None:
+        for live in (self._spinner, self._live):
+            with suppress(OSError):
+                live.stop()
+
+    def _start(self, live: Live) -> None:
+        live.start(refresh=True)
+        # A recorder that is killed could not bring it back.
+        live.console.show_cursor()
 
     def show(self, status: str, budget: Sequence[Spent] = ()) -> None:
         shares = _shares(budget)
@@ -66,6 +78,9 @@ class _Screen:
         ]
         text = Text.assemble((printable(status), "bold"), f"\n{_HEADING}" * bool(rows), *rows)
         with suppress(OSError):  # The recording outlives a terminal that was closed.
+            if self._spinner.is_started:
+                self._spinner.stop()
+                self._start(self._live)
             self._live.update(text, refresh=True)
 
 

@@ -50,6 +50,12 @@ def load_command(name: str) -> Callable[..., None]:
         **load: Any,
     ) -> None:
         from stallscope.cli import output
+        from stallscope.cli.live import live_view
+        from stallscope.workflows.following import Follower
+
+        def announce(line: str) -> None:
+            output.tell(line)
+            view.show("Testing the fixes")
 
         diagnose = partial(
             stallscope.diagnose,
@@ -64,13 +70,10 @@ def load_command(name: str) -> Callable[..., None]:
             profile_dir=profile_dir,
             prove=prove,
             time_budget=time_budget,
-            announce=output.tell,
+            announce=announce,
         )
         opening = "Starting the server" if launch else "Contacting the server"
-        with (
-            output.exit_statuses(as_json, html=not no_html),
-            output.progress_line(opening) as progress,
-        ):
+        with output.exit_statuses(as_json, html=not no_html), live_view(opening) as view:
             o.check_after_dashes(launch or [])
             result = (stallscope.bench if name == "bench" else diagnose)(
                 url,
@@ -81,7 +84,7 @@ def load_command(name: str) -> Callable[..., None]:
                 api_key=o.read_api_key(api_key_env),
                 headers=o.parse_headers(header or []),
                 ca_file=ca_file,
-                progress=progress,
+                progress=Follower(view.show),
             )
         output.finish_recording(result, as_json)
 

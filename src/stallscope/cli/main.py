@@ -13,7 +13,9 @@ import typer
 import stallscope
 from stallscope.cli import options as o
 from stallscope.cli.compare import compare, experiment
+from stallscope.cli.doctor import doctor
 from stallscope.cli.explain import explain
+from stallscope.cli.export import export, schema
 from stallscope.cli.helping import App
 from stallscope.cli.lab import lab
 from stallscope.cli.load import load_command
@@ -53,6 +55,7 @@ app.command(
 )(load_command("bench"))
 
 app.command()(watch)
+app.command()(doctor)
 app.command()(explain)
 
 
@@ -70,11 +73,13 @@ def report(
         output.print_result(stallscope.analyse(run, out=out, html=not no_html), as_json)
 
 
+app.command()(export)
 app.command()(compare)
 app.command()(experiment)
 app.command()(trace)
 app.command()(roofline)
 app.command()(storage)
+app.command()(schema)
 app.add_typer(tune, name="tune")
 app.add_typer(lab, name="lab")
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,12 +12,14 @@ from typer import Argument, Option
 from stallscope.errors import InputError
 
 
+def completing(*choices: str) -> Callable[[], tuple[str, ...]]:
+    return lambda: choices
+
+
 def _in_panel(
-    panel: str, *flags: str, metavar: str | None = None, help_text: str, default: str | bool = False
+    panel: str, *flags: str, help_text: str, default: str | bool = False, **more: Any
 ) -> Any:
-    return Option(
-        *flags, metavar=metavar, help=help_text, show_default=default, rich_help_panel=panel
-    )
+    return Option(*flags, help=help_text, show_default=default, rich_help_panel=panel, **more)
 
 
 _client = partial(_in_panel, "Client")
@@ -71,6 +74,7 @@ Kernels = Annotated[
     str | None,
     _inside(
         metavar="after|stalls",
+        autocompletion=completing("after", "stalls"),
         help_text="Have the probe record kernels for a few steps: after the load, or at stalls.",
     ),
 ]

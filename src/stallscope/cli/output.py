@@ -128,17 +128,6 @@ def exit_statuses(as_json: bool, *, html: bool) -> Iterator[None]:
 
 
 @contextmanager
-def progress_line(opening: str) -> Iterator[Callable[[int, int], None]]:
-    """Shown on a terminal only."""
-    console = open_console(stderr=True)
-    if not console.is_terminal:
-        yield lambda ok, failed: None
-        return
-    with console.status(opening, refresh_per_second=4) as status:
-        yield lambda ok, failed: status.update(f"Recording: {ok} requests done, {failed} failed")
-
-
-@contextmanager
 def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
     """Shown on a terminal only."""
     console = open_console(stderr=True)

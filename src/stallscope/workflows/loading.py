@@ -21,6 +21,7 @@ from stallscope.run.manifest import Stage
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Emit, PromptMatch
 from stallscope.run.writer import RunWriter
+from stallscope.workflows.following import Follower
 
 _FLUSH_EVERY_S = 1.0
 
@@ -43,8 +44,9 @@ class Loading:
         self.tally = tally
         self._plan, self._writer, self._progress = plan, writer, progress
         self._begun = False
-        self._emit = emit
-        self._driver = Driver(address, engine, plan, emit, tally)
+        self._follower = progress if isinstance(progress, Follower) else None
+        self._emit = self.followed(emit)
+        self._driver = Driver(address, engine, plan, self._emit, tally)
         self._assignment = partial(Assignment, address, engine.name, plan)
         _allow_many_sockets()
 
@@ -52,22 +54,34 @@ class Loading:
     def stopped(self) -> bool:
         return self.tally.server_gone or self.tally.worker_lost or self._writer.error is not None
 
+    def followed(self, emit: Emit) -> Emit:
+        return self._follower.tap(emit) if self._follower else emit
+
+    def tell(self, doing: str, stage: Stage | None = None) -> None:
+        if self._follower:
+            self._follower.begin(doing, stage)
+            self._report()
+
     def warm_up(self) -> None:
         for source in self._plan.sources:
             for match in source.matches:
                 self._emit(PromptMatch(source.spec.name, *msgspec.structs.astuple(match)))
+        self.tell("Warming up" if self._plan.workload.warmup else "Starting the load")
         self._run(self._driver.warm_up)
 
     def run_stages(self) -> None:
         workload, self._begun = self._plan.workload, True
         self._report()
         stages = self._search() if workload.find_max_rate else iter(workload.stages)
+        total = "" if workload.find_max_rate else f" of {len(workload.stages)}"
         for number, stage in enumerate(stages):
+            self.tell(f"Stage {number + 1}{total}", stage)
             if workload.workers > 1:
                 assignment = self._assignment(number, stage)
                 self._run(partial(run_in_workers, assignment, self.tally, self._emit))
             else:
                 self._run(partial(self._driver.run_stage, number, stage))
+        self.tell("Taking the last readings")
         self._run(self._driver.check_server)
 
     def probe_batch_cost(self) -> None:
@@ -111,7 +125,7 @@ class Loading:
                 self._report()
 
     def _report(self) -> None:
-        if self._progress and self._begun:
+        if self._progress and (self._begun or self._follower):
             self._progress(self.tally.ok, self.tally.failed)
 
 

@@ -88,9 +88,13 @@ def record(
         with _away_from(instruments.engine_cpus):
             _run(writer, loading, Scraper(direct, found.engine), instruments)
             if started.profile and tally.ok and not loading.stopped:
+                loading.tell("Profiling a few requests")
                 record_profile(path, address, found.engine, plan, manifest, instruments)
         if afterwards and tally.ok and not loading.stopped:
             afterwards()
+        if access and access.launch:
+            loading.tell("Stopping the server")
+    loading.tell("Analysing")
     return Recording(
         path,
         failure=tally.first_failure.message if tally.first_failure else None,
@@ -128,7 +132,7 @@ def _run(writer: RunWriter, loading: Loading, scraper: Scraper, instruments: Ins
     try:
         instruments.start(writer.emit)
         loading.warm_up()
-        scraper.start(writer.emit)
+        scraper.start(loading.followed(writer.emit))
         instruments.ask_for_kernels("stalls")
         loading.run_stages()
         scraper.stop(patient=not loading.stopped, linger=diagnosing)

@@ -1,0 +1,78 @@
+"""The `doctor` workflow, and the checks that need only a URL."""
+
+from collections.abc import Iterator
+
+import psutil
+
+from stallscope.engines.address import Address
+from stallscope.engines.discovery import Discovery, discover
+from stallscope.engines.prometheus import SignalReader
+from stallscope.errors import ServerError
+from stallscope.observe.listener import check_pid, find_server
+from stallscope.observe.scraper import METRICS_SIGNAL
+from stallscope.observe.tree import ProcessTree
+from stallscope.run.checkup import Check, Checkup, Level
+from stallscope.run.manifest import Blindspot
+from stallscope.workflows.doctor import extras, host, launched
+from stallscope.workflows.doctor.subject import Subject, untried
+
+_TIMEOUT_S = 5.0
+_TIMING = "client timing"
+
+
+def doctor(address: Address | None, pid: int | None, metrics: Address | None = None) -> Checkup:
+    if pid is not None:
+        check_pid(pid)
+    found, timing = _contact(address, metrics)
+    root = _find_root(metrics or address, pid)
+    engine = found.engine if found else None
+    seen = root if isinstance(root, int) else None
+    tree = ProcessTree(seen, engine.roles if engine else {}) if seen else None
+    subject = Subject(address.url if address else None, pid, engine, seen, tree)
+    checks = (
+        timing,
+        _metrics(found),
+        *host.checks(subject, root if isinstance(root, Blindspot) else None),
+        *launched.checks(subject),
+        *_deep(subject),
+        *extras.checks(),
+    )
+    return Checkup(subject.url, seen, checks)
+
+
+def _contact(address: Address | None, metrics: Address | None) -> tuple[Discovery | None, Check]:
+    if address is None:
+        unlock = "stallscope doctor http://127.0.0.1:8000"
+        return None, Check(Level.URL, _TIMING, None, "no URL was given", unlock)
+    try:
+        found = discover(address, None, _TIMEOUT_S, metrics)
+    except ServerError as error:
+        return None, Check(Level.URL, _TIMING, False, str(error))
+    engine = " ".join(filter(None, (found.engine.name, found.server.version)))
+    return found, Check(Level.URL, _TIMING, True, f"the server lists {found.model} ({engine})")
+
+
+def _metrics(found: Discovery | None) -> Check:
+    if found is None:
+        return untried(Level.URL, METRICS_SIGNAL, "a server that answers")
+    page = found.fetch("/metrics") if found.engine.metrics else None
+    if values := SignalReader(found.engine.metrics).totals(page) if page else None:
+        return Check(Level.URL, METRICS_SIGNAL, True, f"/metrics has {len(values)} known series")
+    reason = "/metrics has none of the engine's series" if page else "/metrics is not served"
+    reason = reason if found.engine.metrics else "none are known for this engine"
+    return Check(Level.URL, METRICS_SIGNAL, False, reason, found.engine.advice.enable_metrics)
+
+
+def _find_root(address: Address | None, pid: int | None) -> int | Blindspot | None:
+    if address:
+        return find_server(address, pid)
+    return pid if psutil.LINUX else None
+
+
+def _deep(subject: Subject) -> Iterator[Check]:
+    if psutil.LINUX:
+        from stallscope.workflows.doctor import deep
+
+        yield from deep.checks(subject)
+    else:
+        yield host.off_linux(Level.DEEP, "CUDA calls, scheduler switches and stacks")

@@ -1,0 +1,65 @@
+"""The sources of --deep, on Linux. Nothing here stops the server or sets a probe in it."""
+
+import importlib
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import closing
+
+import msgspec
+
+from stallscope.observe.deep import perf
+from stallscope.observe.deep.calls import _UPROBE_TYPE, CALLS_SIGNAL, CudaCalls
+from stallscope.observe.deep.stacks import STACKS_SIGNAL, Pulse, Stacks
+from stallscope.observe.deep.switches import Switches
+from stallscope.observe.watcher import Watcher
+from stallscope.run.checkup import Check, Level
+from stallscope.workflows.doctor.subject import Subject, judged
+
+_SWITCHES = "scheduler switches"
+
+
+class _TrialCalls(CudaCalls):
+    """Setting the real probes would hold the engine."""
+
+    def _attach(self, pid: int, paths: set[str]) -> None:
+        importlib.import_module("elftools")
+        _try_uprobe()
+
+
+def checks(subject: Subject) -> Iterator[Check]:
+    own = [os.getpid()]
+    pids = subject.tree.engine_pids() if subject.tree else own
+    stacks = Stacks(pids, Pulse(lambda row: None))
+    for check in (
+        _tried(_SWITCHES, Switches(own), "perf events are allowed"),
+        _tried(CALLS_SIGNAL, _TrialCalls(pids), "uprobes are allowed")
+        if subject.tree
+        else _uprobes(),
+        _tried(STACKS_SIGNAL, stacks, "py-spy took one"),
+    ):
+        if os.geteuid() and check.unlock and " root" in check.unlock:
+            unlock = f"{check.unlock}: {subject.as_root('--deep')}"
+            check = msgspec.structs.replace(check, unlock=unlock)
+        yield subject.qualified(check)
+
+
+def _tried(name: str, source: Watcher, detail: str) -> Check:
+    if source.open():
+        source.close(lambda row: None)
+    return judged(Level.DEEP, name, next(iter(source.missing), None), detail)
+
+
+def _uprobes() -> Check:
+    try:
+        _try_uprobe()
+    except OSError as error:
+        return Check(Level.DEEP, CALLS_SIGNAL, False, *perf.why_closed(error))
+    return Check(Level.DEEP, CALLS_SIGNAL, None, "uprobes are allowed; needs a server with CUDA")
+
+
+def _try_uprobe() -> None:
+    """On this source file, which no process runs as machine code."""
+    event = perf.Event(int(_UPROBE_TYPE.read_bytes()), 0, perf.SAMPLE_TIME, path=__file__)
+    with closing(perf.Ring(mmap.PAGESIZE, tid=os.getpid())) as ring:
+        ring.add(event)

@@ -1,0 +1,49 @@
+"""What the checks know of the server."""
+
+import os
+import shlex
+import sys
+from dataclasses import dataclass
+
+from stallscope.engines.engine import Engine
+from stallscope.observe.tree import ProcessTree
+from stallscope.run.checkup import Check, Level
+from stallscope.run.manifest import Blindspot
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`engine` needs a URL that answered; `root` and `tree` need the process to be seen."""
+
+    url: str | None
+    given_pid: int | None
+    engine: Engine | None
+    root: int | None
+    tree: ProcessTree | None
+
+    @property
+    def target(self) -> str:
+        """For a command to paste."""
+        pid = f" --pid {self.given_pid}" if self.given_pid else ""
+        return shlex.quote(self.url or "URL") + pid
+
+    def as_root(self, options: str = "") -> str:
+        """With the interpreter's path, since sudo has a PATH of its own."""
+        command = f"{shlex.quote(sys.executable)} -m stallscope diagnose {self.target} {options}"
+        return f"sudo {command.strip()}" if os.geteuid() else "in a container, add CAP_SYS_PTRACE"
+
+    def qualified(self, check: Check) -> Check:
+        """What this host allows says nothing of a server that may be on another."""
+        if self.url and not self.tree:
+            return Check(check.level, check.name, None, f"on this host: {check.detail}")
+        return check
+
+
+def judged(level: Level, name: str, spot: Blindspot | None, detail: str) -> Check:
+    if spot:
+        return Check(level, name, False, spot.reason, spot.unlock)
+    return Check(level, name, True, detail)
+
+
+def untried(level: Level, name: str, needs: str = "the server's process") -> Check:
+    return Check(level, name, None, f"needs {needs}")
