@@ -17,7 +17,7 @@ from stallscope.causes.watch.ledger import MAX_INCIDENTS, Ledger
 from stallscope.causes.watch.results import Incident
 from stallscope.causes.watch.verdict import conclude
 from stallscope.engines.engine import Signal
-from stallscope.report.watch import render_watch_page
+from stallscope.report.page import render_watch_page
 from stallscope.run.catalogue import TABLES
 from stallscope.run.reader import Run
 from stallscope.run.schema import arrow_schema

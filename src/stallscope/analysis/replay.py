@@ -73,6 +73,7 @@ _WORK_FIXED = {
     Activity.MEMORY_BUS: Fix.FREE_BUS,
     Activity.SLOW_KERNEL: Fix.GOOD_KERNELS,
 }
+_FIXES = {Activity.CPU_WAIT: Fix.NO_NEIGHBOURS} | _LOSSES_FIXED | _WORK_FIXED
 _HOLDUPS_FIXED = {
     Holdup.BUSY: Fix.FREE_FRONTEND,
     Holdup.HEAVY_SAMPLING: Fix.NO_HEAVY_SAMPLING,
@@ -110,7 +111,12 @@ class Replayed:
 
 
 def fix_for(activity: Activity) -> Fix:
-    return ({Activity.CPU_WAIT: Fix.NO_NEIGHBOURS} | _LOSSES_FIXED | _WORK_FIXED)[activity]
+    return _FIXES[activity]
+
+
+def activities_fixed(fix: Fix) -> list[Activity]:
+    every = _FIXES | {Activity.LONG_PREFILL: Fix.NO_LONG_PROMPTS}
+    return [activity for activity, own in every.items() if own in fix]
 
 
 def replay(timeline: Timeline, workload: Workload, what_if: WhatIf) -> Replayed:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.analysis.devices import find_device
-from stallscope.analysis.roofline import Cost, Step, distinct_experts, step_cost, step_floor
+from stallscope.analysis.floors import Peaks, PeakSource, Roofline, work_out
+from stallscope.analysis.roofline import Cost, Step, distinct_experts, step_cost
 from stallscope.causes.suspect import Case
 from stallscope.run.model import ModelShape
 
@@ -18,29 +19,37 @@ class StepFloor:
     evidence: str
 
 
-def gpu_floor(case: Case) -> StepFloor | None:
-    """None where the step beats it, which proves an assumption wrong."""
-    manifest, step_s = case.run.manifest, case.timeline.step_cost.step_s
+def gpu_roofline(case: Case) -> Roofline | None:
+    """Of the usual decode step. None where the step beats it, which proves an assumption wrong."""
+    manifest = case.run.manifest
     model, hardware = manifest.model, manifest.hardware
     device = find_device(hardware.gpus[0]) if hardware.gpus else None
     bandwidth = hardware.gpu_bytes_per_s or (device and device.bytes_per_s)
-    if not (model and bandwidth):
-        return None
     # Other counts mean replicas or stages, between which the batch is dealt in some way.
-    if len(hardware.gpus) != manifest.server.tensor_parallel:
+    if not (model and bandwidth and len(hardware.gpus) == manifest.server.tensor_parallel):
         return None
+    flops = device.flops_at(model.compute_bits) if device else None
+    source: PeakSource = "nvml" if hardware.gpu_bytes_per_s else "table"
+    peaks = Peaks(hardware.gpus[0], bandwidth / 1e9, source, flops and flops / 1e12)
     step = _usual_step(case)
-    cost = step_cost(model, step)
-    floor = step_floor(cost, bandwidth, device.flops_at(model.compute_bits) if device else None)
-    if not 0 < floor.seconds <= step_s:
+    if not step_cost(model, step).traffic.total:
         return None
+    found = work_out(manifest.workload.model, model, step, peaks)
+    return found if found.floor_ms <= 1000 * case.timeline.step_cost.step_s else None
+
+
+def gpu_floor(case: Case) -> StepFloor | None:
+    if not ((model := case.run.manifest.model) and (floor := gpu_roofline(case))):
+        return None
+    cost, bandwidth = step_cost(model, floor.step), floor.peaks.bandwidth_gbs * 1e9
     each = f" on each of {cost.devices_at_once} GPUs" * (cost.devices_at_once > 1)
-    work = f"{_reading(model, step, cost)}, at {bandwidth / 1e12:.2f} TB/s{each}"
+    work = f"{_reading(model, floor.step, cost)}, at {bandwidth / 1e12:.2f} TB/s{each}"
     if floor.bound == "compute":
         work = f"a step does {cost.operations.total / 1e12:.2f} TFLOP"
+    distance = 1000 * case.timeline.step_cost.step_s / floor.floor_ms
     evidence = (
         f". Estimated from the model's shape, not from counters: {work}, so the floor is "
-        f"{floor.seconds * 1000:.2f} ms and the step {step_s / floor.seconds:.1f}x that"
+        f"{floor.floor_ms:.2f} ms and the step {distance:.1f}x that"
     )
     surely_bytes = cost.traffic.total - _avoidable_bytes(model, cost)
     reading_s = surely_bytes / cost.devices_at_once / bandwidth

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,6 +54,7 @@ class Ranking:
     ruled_out: tuple[RuledOut, ...]
     # With every finding fixed whose fix helps.
     joint_speedup: float
+    guilty: Sequence[Suspect] = ()
 
 
 def rank_causes(case: Case) -> Ranking:
@@ -73,7 +74,7 @@ def rank_causes(case: Case) -> Ranking:
             guilty.append(suspect)
     findings = [_finding(case, suspect, guilty) for suspect in guilty]
     findings.sort(key=lambda finding: -finding.predicted_speedup)
-    return Ranking(tuple(findings), tuple(ruled_out), _joint_speedup(case, guilty))
+    return Ranking(tuple(findings), tuple(ruled_out), _joint_speedup(case, guilty), guilty)
 
 
 def _on_host(case: Case) -> list[Suspect]:

@@ -21,12 +21,14 @@ from stallscope.analysis.latency import StageResult, summarise_stages
 from stallscope.analysis.links import links_under_load
 from stallscope.analysis.memory import host_footprints
 from stallscope.analysis.metrics import Metrics
-from stallscope.analysis.overview import Overview, build_overview
+from stallscope.analysis.overview.moments import Loss
+from stallscope.analysis.overview.whole import Insight, Overview, build_overview
 from stallscope.analysis.requests import UNFINISHED, read_requests
 from stallscope.analysis.timeline import Timeline
 from stallscope.analysis.unprobed import with_estimates
 from stallscope.analysis.waste import find_waste
 from stallscope.causes import caveats
+from stallscope.causes.floor import gpu_roofline
 from stallscope.causes.limit import find_limit
 from stallscope.causes.ranking import Ranking, rank_causes
 from stallscope.causes.remedies import find_hunches, find_remedies
@@ -52,6 +54,7 @@ class Examination:
         self.sent, self.streams = read_requests(run)
         self.metrics = Metrics(run)
         self.case: Case | None = None
+        self._insight: Insight | None = None
 
     def measure(self) -> Measurement:
         run, manifest = self._run, self._run.manifest
@@ -94,6 +97,9 @@ class Examination:
         found = [finding.cause for finding in findings]
         fields["warnings"] += (*nameless, *caveats.analysis_warnings(case, found))
         unexplained_s = sum(line.seconds for line in budget if line.state is State.UNEXPLAINED)
+        stalls = find_stalls(run, timeline, inside) if inside else ()
+        losses = [Loss(s.cause, s.culprit, s.fix, s.lost_s) for s in ranking.guilty]
+        self._insight = Insight(timeline, inside, losses, stalls, gpu_roofline(case))
         return Diagnosis(
             **fields,
             verdict=_sentence(timeline, ranking, nameless),
@@ -107,7 +113,7 @@ class Examination:
             replay_error=abs(predictor.replay_error),
             joint_speedup=ranking.joint_speedup,
             device_seconds=split_seconds(run, timeline, inside) if inside else (),
-            stalls=find_stalls(run, timeline, inside) if inside else (),
+            stalls=stalls,
             gpu=gpu,
             gpu_links=links_under_load(run, *case.span_s),
             kernel_windows=kernel_windows(run, case.span_s[0]),
@@ -120,8 +126,7 @@ class Examination:
 
     def overview(self) -> Overview | None:
         """Has the engine's timeline only after `diagnose`."""
-        timeline = self.case.timeline if self.case else None
-        return build_overview(self.sent, self.streams, self.metrics, timeline)
+        return build_overview(self._run, self.sent, self.streams, self.metrics, self._insight)
 
     def _open_case(self) -> tuple[Case, str | None]:
         """With why the recorded steps could not be used, if there are some and they could not."""

@@ -36,9 +36,9 @@ def roofline(
     kv_dtype: Annotated[str | None, _type(help="One of those, or fp8, q8_0 or q4_0.")] = None,
     as_json: o.Json = False,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help=f"Also write {RESULT_FILE} there.")
+        Path | None, Option(metavar="DIR", help=f"Write {RESULT_FILE} and report.html there.")
     ] = None,
-    no_html: Annotated[bool, Option("--no-html", help="No effect: there is no page.")] = False,
+    no_html: o.NoHtml = False,
 ) -> None:
     """Give the least time that a step of a model can take, from its config and headers."""
     from stallscope.cli import output
@@ -61,6 +61,11 @@ def roofline(
         )
         if out:
             _write(result, out)
+    if out and not no_html:
+        from stallscope.report.page import render_roofline_page
+        from stallscope.workflows.pages import with_page
+
+        result = with_page(result, render_roofline_page(result), out)
     if as_json:
         output.print_json(result)
     else:

@@ -4,6 +4,7 @@ import math
 
 from stallscope.analysis.spread import LEAST_SAMPLES
 from stallscope.comparison.results import Comparison, Ratio, StageComparison
+from stallscope.report.bars import changes, intervals
 from stallscope.report.document import Document
 from stallscope.report.sheets import Section, Sheet, number
 
@@ -42,7 +43,8 @@ def sections(comparison: Comparison, names: tuple[str, str], title: str = "") ->
             (f"{m.phase} {m.state}", number(m.a_ms), number(m.b_ms), f"{m.b_ms - m.a_ms:+.1f}")
             for m in moves
         ]
-        sheet = Sheet(("Milliseconds of a request", *names, "Change"), rows)
+        bars = changes([(move.state, move.b_ms - move.a_ms) for move in moves])
+        sheet = Sheet(("Milliseconds of a request", *names, "Change"), rows, bars)
         every.append(Section(f"{title}How the budget moved", sheet))
     if comparison.differences:
         differing = [(d.name, d.a, d.b, "intended" * d.intended) for d in comparison.differences]
@@ -65,7 +67,8 @@ def _stage(
         < _ENOUGH_FOR_P99
     ):
         note += " With so few, a p99 is little more than a run's largest value."
-    sheet = Sheet(("", *names, "Ratio", "Interval"), rows)
+    bars = intervals([(each.ratio, each.low, each.high) for each in stage.metrics.values()])
+    sheet = Sheet(("", *names, "Ratio", "Interval"), rows, bars, "Lower, the same, higher")
     return Section(f"{title}At {stage.load}: {stage.verdict}", sheet, [note])
 
 

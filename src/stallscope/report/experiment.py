@@ -18,6 +18,7 @@ from stallscope.comparison.experiment_results import (
 from stallscope.comparison.results import Verdict
 from stallscope.comparison.sentences import times
 from stallscope.report import comparison
+from stallscope.report.bars import intervals
 from stallscope.report.document import Document
 from stallscope.report.sheets import Section, Sheet
 from stallscope.run.experiment import Standing
@@ -40,7 +41,10 @@ def document(result: Experiment) -> Document:
     headings = ("Variant", "Trials", "Status", speedup, "Verdict", "Settings", "Answers")
     few = len(result.variants) <= _FEW_VARIANTS
     notes = [line for variant in result.variants for line in _notes(variant, few)]
-    sections = [Section(f"Hypothesis: {result.hypothesis}", Sheet(headings, rows), notes)]
+    speeds = [variant.measured for variant in result.variants]
+    bars = intervals([(s.speedup, s.low, s.high) if s else None for s in speeds])
+    sheet = Sheet(headings, rows, bars, "Slower, the same, faster")
+    sections = [Section(f"Hypothesis: {result.hypothesis}", sheet, notes)]
     if result.effects:
         sheet = Sheet(("Effect", "Load", "Speedup", ""), list(map(_effect, result.effects)))
         sections.append(Section("Effects", sheet))

@@ -8,14 +8,15 @@ from stallscope.analysis.inside.seconds import BUSY_PARTS, DeviceSecond
 from stallscope.analysis.inside.stalls import Stall
 from stallscope.analysis.links import Link
 from stallscope.causes.results import Diagnosis
+from stallscope.report.bars import stacks
 from stallscope.report.memory import host_memory_section
 from stallscope.report.sheets import Section, Sheet
 from stallscope.report.startup import startup_sections
 
-_BRIEF_SECONDS, _PAGE_SECONDS = 12, 600
+_BRIEF_SECONDS, _PAGE_SECONDS = 12, 30
 _BRIEF_ITEMS = 3
 _NAMED_VICTIMS = 8
-_KERNEL_NAME = 100
+_KERNEL_NAME = 80
 _LEAST_SHARE = 0.005
 _HEADINGS = ("Decode", "Prefill", "Sampling", "Copies", "Other rank", "Other process")
 
@@ -127,21 +128,32 @@ def _memory(phases: Sequence[PhaseMemory]) -> Section:
         for p in phases
     ]
     headings = "Phase", "Allocated", "Peak", "Reserved", "KV", "Outside", "Pinned, asked / taken"
-    return Section("Memory, MiB", Sheet(headings, rows) if rows else None)
+    bars = stacks(list(map(_memory_parts, phases)))
+    return Section("Memory, MiB", Sheet(headings, rows, bars) if rows else None)
+
+
+def _memory_parts(phase: PhaseMemory) -> dict[str, float]:
+    allocated, kv = phase.allocated_bytes or 0, phase.kv_bytes or 0
+    return {
+        "weights and other tensors": max(allocated - kv, 0),
+        "KV cache": kv,
+        "reserved, not allocated": max((phase.reserved_bytes or 0) - allocated, 0),
+        "outside": phase.outside_bytes or 0,
+    }
 
 
 def _window(window: Window, most: int | None) -> Section:
-    lines = [
+    line = (
         f"{window.kernels} kernels and copies kept the GPU busy for "
         f"{window.gpu_busy_us / 1000:.1f} of {window.seconds * 1000:.0f} ms; the copies took "
-        f"{window.copies_us / 1000:.2f} ms.",
-        *(
-            f"{kernel.total_us / 1000:.2f} ms in {kernel.count} of {kernel.name[:_KERNEL_NAME]}"
-            for kernel in window.top_kernels[:most]
-        ),
-    ]
+        f"{window.copies_us / 1000:.2f} ms."
+    )
+    kernels = window.top_kernels[:most]
+    rows = [(k.name[:_KERNEL_NAME], f"{k.count:,}", f"{k.total_us / 1000:.2f}") for k in kernels]
+    bars = stacks([{"kernel time": kernel.total_us} for kernel in kernels])
+    sheet = Sheet(("Kernel", "Count", "ms"), rows, bars) if rows else None
     when = "at a stall" if window.trigger == "stall" else "after the load"
-    return Section(f"Kernels {when}, at {window.start_s:.2f} s", lines=lines)
+    return Section(f"Kernels {when}, at {window.start_s:.2f} s", sheet, [line])
 
 
 def _deep(deep: Deep, most: int | None) -> Section:

@@ -1,59 +1,71 @@
-"""A result as one HTML file that works offline."""
+"""The page of each kind of result."""
 
-from typing import TYPE_CHECKING
-
-import jinja2
-
+from stallscope.analysis.floors import Roofline
+from stallscope.analysis.overview.whole import Overview
 from stallscope.causes.results import Diagnosis, Measurement
 from stallscope.causes.trace.results import TraceDiagnosis
-from stallscope.report import experiment, inside, sheets, trace, tuning, wording
+from stallscope.causes.watch.results import WatchDiagnosis
+from stallscope.report import experiment, inside, roofline, trace, tuning, watch
 from stallscope.report.document import Document
+from stallscope.report.pages import charts
+from stallscope.report.pages.rendering import render
+from stallscope.report.pages.watch import watch_chronicle
 from stallscope.run.manifest import Manifest
+from stallscope.run.saved import SavedManifest
 from stallscope.tuning.results import Tuning
 
-if TYPE_CHECKING:
-    from stallscope.analysis.overview import Overview
 
-
-def render_page(result: Measurement, manifest: Manifest, overview: "Overview | None") -> str:
-    from plotly.offline import get_plotlyjs
-
-    from stallscope.report.chart import COLOURS, timeline_figure
-
+def render_page(result: Measurement, manifest: Manifest, overview: Overview | None) -> str:
     diagnosis = result if isinstance(result, Diagnosis) else None
-    seconds = diagnosis.device_seconds if diagnosis else ()
-    return _template("page.html").render(
+    profile, step = diagnosis and diagnosis.profile, overview and overview.step
+    return render(
+        "load.html",
+        result.model,
+        overview.chronicle if overview else None,
         result=result,
         diagnosis=diagnosis,
-        sections=inside.sections(diagnosis, brief=False) if diagnosis else [],
-        next_steps=experiment.next_steps(diagnosis) if diagnosis else [],
         manifest=manifest,
-        figure=timeline_figure(overview, seconds) if overview else None,
-        plotly=get_plotlyjs() if overview else "",
-        colours=COLOURS,
+        next_steps=experiment.next_steps(diagnosis) if diagnosis else [],
+        sweeps=list(charts.sweeps(result.stages)),
+        spreads=list(charts.spreads(overview.distributions, result.stages)) if overview else [],
+        roofline=charts.roofline(*step) if step else None,
+        sections=inside.sections(diagnosis, brief=False) if diagnosis else [],
+        traced=trace.sections(profile.trace, brief=False) if profile else [],
     )
 
 
 def render_trace_page(result: TraceDiagnosis) -> str:
-    return _template("trace.html").render(result=result)
+    sections = trace.sections(result, brief=False)
+    return render("diagnosis.html", trace.heading(result), result=result, sections=sections)
+
+
+def render_watch_page(result: WatchDiagnosis) -> str:
+    return render(
+        "diagnosis.html",
+        watch.heading(result),
+        watch_chronicle(result),
+        result=result,
+        basis=result.basis,
+        sections=watch.sections(result, brief=False),
+    )
+
+
+def render_explained_page(result: Diagnosis, manifest: SavedManifest) -> str:
+    files = ", ".join(filter(None, (*(page.file for page in manifest.pages), manifest.log_file)))
+    title = f"{result.model or 'A server'} ({result.engine}), from {files}"
+    sections = inside.sections(result, brief=False)
+    return render("diagnosis.html", title, result=result, sections=sections)
 
 
 def render_document(document: Document) -> str:
-    return _template("document.html").render(document=document)
+    return render("document.html", document.headline, document=document)
+
+
+def render_roofline_page(result: Roofline) -> str:
+    document, plots = roofline.document(result), [charts.roofline(result)]
+    return render("document.html", result.model, document=document, plots=plots)
 
 
 def render_tuning_page(result: Tuning) -> str:
-    document = tuning.document(result, with_maps=False)
-    return _template("tuning.html").render(result=result, document=document, tuning=tuning)
-
-
-def _template(name: str) -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("stallscope.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals |= {"sheets": sheets, "trace": trace, "wording": wording}
-    return environment.get_template(name)
+    document, maps = tuning.document(result, with_maps=False), result.heat_maps
+    return render("tuning.html", result.verdict, document=document, heat_maps=maps, tuning=tuning)

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from stallscope.analysis.floors import Roofline
+from stallscope.report import terminal
+from stallscope.report.document import Document
+from stallscope.report.sheets import Section, Sheet
 from stallscope.report.wording import printable
 
 _SOURCES = {
@@ -27,15 +29,25 @@ def show(result: Roofline, console: Console) -> None:
     def line(text: str, style: str = "") -> None:
         console.print(Text(printable(text), style=style), soft_wrap=True)
 
-    line(f"{result.model} ({result.architecture}, from {_SOURCES[result.source]})", "dim")
+    line(_heading(result), "dim")
     line(_parameters(result))
     line(_step(result))
-    console.print("", _table(result), "")
+    console.print("", terminal._table(_sheet(result)), "")
     line(_verdict(result), "bold")
     for text in _reasons(result):
         line(f"   {text}")
     for warning in result.warnings:
         line(f"Warning: {warning}", "yellow")
+
+
+def document(result: Roofline) -> Document:
+    lines = [_parameters(result), *_reasons(result)]
+    sections = [Section(_heading(result), lines=lines), Section(_step(result), _sheet(result))]
+    return Document(_verdict(result), sections, result.warnings)
+
+
+def _heading(result: Roofline) -> str:
+    return f"{result.model} ({result.architecture}, from {_SOURCES[result.source]})"
 
 
 def _parameters(result: Roofline) -> str:
@@ -56,23 +68,23 @@ def _step(result: Roofline) -> str:
     return f"One step {' and '.join(parts)}:"
 
 
-def _table(result: Roofline) -> Table:
+def _sheet(result: Roofline) -> Sheet:
     moved, done = result.bytes_per_step, result.operations_per_step
     selected = result.experts and f"{result.experts.distinct:.1f} of {result.experts.count}"
-    table = Table("Part", box=None, pad_edge=False)
-    table.add_column("Bytes", justify="right")
-    table.add_column("Operations", justify="right")
-    for part, size, operations in (
+    parts = (
         ("Dense weights", moved.dense, done.dense),
         (f"Experts, {selected} a layer", moved.experts, done.experts),
         ("Scales", moved.scales, 0),
         ("KV cache", moved.kv, done.attention),
         ("Recurrent state", moved.state, 0),
         ("Total", moved.total, done.total),
-    ):
-        if size:
-            table.add_row(part, _scaled(size, "B"), _scaled(operations, "FLOP") * bool(operations))
-    return table
+    )
+    rows = [
+        (part, _scaled(size, "B"), _scaled(operations, "FLOP") * bool(operations))
+        for part, size, operations in parts
+        if size
+    ]
+    return Sheet(("Part", "Bytes", "Operations"), rows)
 
 
 def _verdict(result: Roofline) -> str:

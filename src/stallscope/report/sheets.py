@@ -7,6 +7,7 @@ from stallscope.analysis.goodput import SloResult
 from stallscope.analysis.latency import Figures, Length, StageResult
 from stallscope.analysis.spread import Spread
 from stallscope.causes.results import Measurement
+from stallscope.report.bars import Bar
 from stallscope.run.tables import TokenSource
 
 Columns = dict[str, Callable[[Figures], str]]
@@ -24,6 +25,8 @@ _COUNTED = {
 class Sheet:
     headings: tuple[str, ...]
     rows: Sequence[tuple[str, ...]]
+    bars: Sequence[Bar] = ()
+    bars_heading: str = ""
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,19 @@ def notes(result: Measurement) -> list[str]:
     return lines
 
 
+def headline(result: Measurement) -> str:
+    """For a benchmark, which has no verdict."""
+    served = [stage for stage in result.stages if stage.ttft_ms.count]
+    if not (best := max(served, key=lambda stage: stage.output_tokens_per_s, default=None)):
+        return "No request finished."
+    opening = "At most" if len(served) > 1 else "It gave"
+    later = f", and each later one {number(best.tpot_ms.mean)} ms" * bool(best.tpot_ms.count)
+    return (
+        f"{opening} {number(best.output_tokens_per_s)} tokens a second ({stage_label(best)}). "
+        f"The first took {number(best.ttft_ms.mean)} ms{later}."
+    )
+
+
 def slo_sentence(slo: SloResult) -> str:
     limits = ", ".join(f"{name} {ms:g} ms" for name, ms in slo.limits_ms.items())
     sentence = f"The SLO ({limits}, for {100 * slo.share:g}% of requests) was "
@@ -96,11 +112,11 @@ def slo_sentence(slo: SloResult) -> str:
 
 def _labelled(result: Measurement) -> Iterator[tuple[str, Figures]]:
     for stage in result.stages:
-        yield _label(stage), stage
+        yield stage_label(stage), stage
         yield from ((f" {part.name}", part) for part in stage.classes)
 
 
-def _label(stage: StageResult) -> str:
+def stage_label(stage: StageResult) -> str:
     if stage.rate_per_s:
         ramp = f"-{stage.ramp_to_per_s:g}" if stage.ramp_to_per_s else ""
         arrivals = f"{stage.rate_per_s:g}{ramp}/s"

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from stallscope.causes.startup.results import Startup, StartupFinding
+from stallscope.report import glossary
+from stallscope.report.bars import Bar, waterfall
 from stallscope.report.sheets import Section, Sheet
 from stallscope.run.startup import Setting
 
 _BAR_WIDTH = 40
-# A terminal may lack blocks, and in a page only they have one width.
-_TERMINAL_INK, _PAGE_INK = ".#", "░█"
 
 
 def startup_sections(startup: Startup | None, *, brief: bool) -> list[Section]:
@@ -16,31 +16,35 @@ def startup_sections(startup: Startup | None, *, brief: bool) -> list[Section]:
     if startup is None:
         return []
     every = [
-        _waterfall(startup, _TERMINAL_INK if brief else _PAGE_INK),
+        _waterfall(startup, brief),
         _settings(startup.settings, brief),
     ]
     return [section for section in every if section.sheet or section.lines]
 
 
-def _waterfall(startup: Startup, ink: str) -> Section:
+def _waterfall(startup: Startup, in_letters: bool) -> Section:
     lines = [line for finding in startup.findings for line in _finding(finding)]
     lines += [f"Ruled out: {alibi.cause} ({alibi.reason})." for alibi in startup.ruled_out]
     lines += startup.notes
     if not (total_s := startup.total_s):
         return Section("Start-up", lines=lines)
-    rows, begun_s = [], 0.0
-    for part in startup.phases:
-        share = part.seconds / total_s
-        bar = _bar(begun_s / total_s, share, ink)
-        rows.append((part.phase.value, f"{part.seconds:.1f}", f"{share:.0%}", bar))
-        begun_s += part.seconds
-    sheet = Sheet(("Phase", "Seconds", "Share", ""), rows)
+    bars = waterfall("start-up", [part.seconds for part in startup.phases])
+    rows = [
+        (
+            p.phase.value,
+            f"{p.seconds:.1f}",
+            f"{p.seconds / total_s:.0%}",
+            _letters(bar) * in_letters,
+        )
+        for p, bar in zip(startup.phases, bars, strict=True)
+    ]
+    sheet = Sheet(("Phase", "Seconds", "Share", ""), rows, bars)
     return Section(f"Start-up took {total_s:.1f} s", sheet, lines)
 
 
-def _bar(begun: float, share: float, ink: str) -> str:
-    first, last = round(begun * _BAR_WIDTH), round((begun + share) * _BAR_WIDTH)
-    return (ink[0] * first + ink[1] * (last - first)).ljust(_BAR_WIDTH, ink[0])
+def _letters(bar: Bar) -> str:
+    first, last = (round(place * _BAR_WIDTH) for place in bar.parts[0][1:])
+    return ("." * first + "#" * (last - first)).ljust(_BAR_WIDTH, ".")
 
 
 def _finding(finding: StartupFinding) -> Iterator[str]:
@@ -52,6 +56,7 @@ def _finding(finding: StartupFinding) -> Iterator[str]:
         f"{finding.advice} Predicted: a start of {finding.predicted_s:.1f} s "
         f"({finding.predicted_s_low:.1f} to {finding.predicted_s_high:.1f})."
     )
+    yield glossary.about(finding.cause)
 
 
 def _settings(settings: tuple[Setting, ...], brief: bool) -> Section:

@@ -8,6 +8,7 @@ from stallscope.analysis.trace.lines import KernelLine, Layer
 from stallscope.analysis.trace.names import label_of
 from stallscope.causes.findings import duration
 from stallscope.causes.trace.results import TraceDiagnosis
+from stallscope.report.bars import stacks
 from stallscope.report.sheets import Section, Sheet
 
 _BRIEF_ROWS, _BRIEF_LINES = 8, 3
@@ -39,7 +40,8 @@ def sections(result: TraceDiagnosis, *, brief: bool) -> list[Section]:
     every = [
         *(_difference(result.diff, rows) if result.diff else []),
         _what_ifs(result),
-        _critical_path(result),
+        # A page opens with it.
+        *[_critical_path(result)] * brief,
         _steps(result),
         _idle(result, lines),
         _ranks(result, rows),
@@ -157,9 +159,8 @@ def _kernels(kernels: Sequence[KernelLine]) -> Section:
         f"~ The floor is an estimate from the {' or '.join(map(str, sources))}, not from counters."
     ]
     headings = ("Kernel", "Critical", "Total", "Count", "Tile", "Types", "Over floor")
-    return Section(
-        "Kernels, by time on the critical path", Sheet(headings, rows), lines * bool(sources)
-    )
+    sheet = Sheet(headings, rows, stacks([{"kernel time": k.total_us} for k in kernels]), "Total")
+    return Section("Kernels, by time on the critical path", sheet, lines * bool(sources))
 
 
 def _layer(layer: Layer, brief: bool) -> Section:

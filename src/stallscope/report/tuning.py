@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from stallscope.comparison.sentences import change
+from stallscope.report.bars import intervals
 from stallscope.report.document import Document
 from stallscope.report.sheets import Section, Sheet
 from stallscope.run.tuning import Range
@@ -32,7 +33,9 @@ class Cell:
 
 def document(result: Tuning, *, with_maps: bool = True) -> Document:
     sections = [_table(result)]
-    sections += [Section("One layer, in µs", _sizes(result), _search(result))] * bool(result.sizes)
+    sections += [Section("One layer, in microseconds", _sizes(result), _search(result))] * bool(
+        result.sizes
+    )
     sections += [_validation(result.validation)] if result.validation else []
     for one in result.heat_maps if with_maps else ():
         rows = [(name, *(cell.text for cell in cells)) for name, cells in heat_rows(one)]
@@ -54,7 +57,7 @@ def heat_rows(one: HeatMap) -> Iterator[tuple[str, list[Cell]]]:
     for name, times in (("the default", one.default_us), ("the floor", one.floor_us)):
         if any(times):
             yield name, [_cell(us, best, False) for us, best in zip(times, best_us, strict=True)]
-    yield "the best, in µs", [Cell(_us(us)) for us in best_us]
+    yield "the best, in us", [Cell(_us(us)) for us in best_us]
 
 
 def _cell(us: float | None, best_us: float, is_default: bool) -> Cell:
@@ -148,7 +151,10 @@ def _validation(found: Validation) -> Section:
             f"No load's batch had {', '.join(found.untested)}; only the layer was timed there."
         )
     headings = ("Load", "Figure", "Without", "With", "Change", "Verdict")
-    sheet = Sheet(headings, list(map(_load, found.loads))) if found.loads else None
+    ratios = [load.ratio for load in found.loads]
+    bars = intervals([(r.ratio, r.low, r.high) if r else None for r in ratios])
+    rows = list(map(_load, found.loads))
+    sheet = Sheet(headings, rows, bars, "Faster, the same, slower") if rows else None
     return Section(
         "The server without the table and with it, in ms",
         sheet,

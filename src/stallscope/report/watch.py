@@ -1,30 +1,16 @@
-"""A watch as text, and as a page. Its chart is plain SVG, which fits under any cap on disk."""
-
-from dataclasses import dataclass
+"""A watch as text."""
 
 from rich.console import Console
 from rich.text import Text
 
 from stallscope.analysis.spread import Spread
 from stallscope.causes.results import Finding
-from stallscope.causes.watch.entry import ASLEEP, RUNNING, WAITING, WATCHED
 from stallscope.causes.watch.results import WatchDiagnosis
 from stallscope.causes.watch.verdict import span
 from stallscope.report import terminal, wording
-from stallscope.report.chart import COLOURS
 from stallscope.report.sheets import Section, Sheet
 
-_COLOURS = COLOURS | {ASLEEP: "#dddddd", RUNNING: COLOURS["decode"], WAITING: COLOURS["queue"]}
 _BRIEF_INCIDENTS = 5
-
-
-@dataclass(frozen=True)
-class Panel:
-    """Each bar is a name, its bin, and its bottom and height as shares of `top`."""
-
-    title: str
-    top: str
-    bars: list[tuple[str, int, float, float]]
 
 
 def show_watch(result: WatchDiagnosis, console: Console) -> None:
@@ -42,22 +28,6 @@ def show_watch(result: WatchDiagnosis, console: Console) -> None:
     terminal._show_sections(sections(result, brief=True), result, console)
     terminal._show_warnings(result, console)
     console.print(Text(wording.printable(f"Run: {result.run}"), style="dim"), soft_wrap=True)
-
-
-def render_watch_page(result: WatchDiagnosis) -> str:
-    from stallscope.report.page import _template
-
-    bins = len(result.history.series.get(WATCHED, ()))
-    return _template("watch.html").render(
-        result=result,
-        heading=heading(result),
-        costs=[_cost(result, finding) for finding in result.findings],
-        panels=_panels(result),
-        bins=bins,
-        length=span(bins * result.history.bin_s),
-        sections=sections(result, brief=False),
-        colours=_COLOURS,
-    )
 
 
 def heading(result: WatchDiagnosis) -> str:
@@ -109,33 +79,3 @@ def _latency(spread: Spread) -> str:
     if spread.mean is None:
         return "-"
     return f"{spread.mean:,.1f}" + (f" (p99 under {spread.p99:,.0f})" if spread.p99 else "")
-
-
-def _panels(result: WatchDiagnosis) -> list[Panel]:
-    series = result.history.series
-    watched_s = series.get(WATCHED, [])
-    means = {
-        name: [
-            s / whole_s if whole_s > 0 else 0.0
-            for s, whole_s in zip(values, watched_s, strict=False)
-        ]
-        for name, values in series.items()
-        if name in _COLOURS
-    }
-    requests = {name: means.pop(name) for name in (RUNNING, WAITING) if name in means}
-    most = max(sum(max(values, default=0.0) for values in requests.values()), 1.0)
-    panels = [
-        Panel("What the engine did", "100%", _stacked(means, 1.0)),
-        Panel("Requests in it", f"{most:,.1f}", _stacked(requests, most)),
-    ]
-    return [panel for panel in panels if panel.bars]
-
-
-def _stacked(series: dict[str, list[float]], top: float) -> list[tuple[str, int, float, float]]:
-    bars, below = [], dict[int, float]()
-    for name in sorted(series, key=lambda name: name not in ("computing", RUNNING)):
-        for place, value in enumerate(series[name]):
-            if value >= 0.005 * top:
-                bars.append((name, place, below.get(place, 0.0), value / top))
-                below[place] = below.get(place, 0.0) + value / top
-    return bars

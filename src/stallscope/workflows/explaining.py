@@ -73,6 +73,6 @@ def _read(paths: list[Path]) -> SavedManifest:
 
 
 def _with_page(result: Diagnosis, manifest: SavedManifest, directory: Path) -> Diagnosis:
-    from stallscope.report.explained import render_explained_page
+    from stallscope.report.page import render_explained_page
 
     return with_page(result, render_explained_page(result, manifest), directory)

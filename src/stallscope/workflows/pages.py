@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 
 if TYPE_CHECKING:
+    from stallscope.analysis.floors import Roofline
     from stallscope.causes.results import Measurement
     from stallscope.causes.trace.results import TraceDiagnosis
     from stallscope.comparison.experiment_results import Experiment
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 PAGE_FILE = "report.html"
 _MARKDOWN_FILE = "report.md"
 
-Result = TypeVar("Result", bound="Measurement | TraceDiagnosis | Comparison | Experiment | Tuning")
+Result = TypeVar(
+    "Result", bound="Measurement | TraceDiagnosis | Comparison | Experiment | Tuning | Roofline"
+)
 
 
 def run_name(path: Path) -> str:

@@ -34,24 +34,36 @@ class DeviceSecond(msgspec.Struct, frozen=True):
     utilization: float | None
 
 
-def split_seconds(run: Run, timeline: Timeline, inside: Inside) -> tuple[DeviceSecond, ...]:
-    """Empty for a GPU that was not timed. Without a GPU, the device is the CPU."""
+def device_time(
+    timeline: Timeline, inside: Inside, edges: Floats
+) -> tuple[dict[str, Floats], dict[str, Floats]] | None:
+    """Seconds in each slice: of the busy parts, and idle by reason.
+
+    None for a GPU that was not timed. Without a GPU, the device is the CPU.
+    """
     accelerated = bool(timeline.host and timeline.host.uses_accelerator)
     if not inside.steps.launches or (accelerated and not inside.device):
-        return ()
+        return None
+
+    def sliced(amounts_s: Floats) -> Floats:
+        return inside.periods.total(amounts_s).per_slice(edges)
+
+    busy_s, lost_s = _split_steps(inside)
+    idle_s = {reason: sliced(amounts_s) for reason, amounts_s in lost_s.items()}
+    idle_s[FRONTEND] = _starved_by_frontend(inside).per_slice(edges)
+    idle_s[NO_REQUESTS] = np.diff(edges) - sliced(inside.periods.length_s) - idle_s[FRONTEND]
+    return dict(zip(BUSY_PARTS, map(sliced, busy_s), strict=True)), idle_s
+
+
+def split_seconds(run: Run, timeline: Timeline, inside: Inside) -> tuple[DeviceSecond, ...]:
     from_s, until_s = timeline.requests.span_s
     # The last one takes in a remainder of under half a second.
     edges = np.append(from_s + np.arange(max(round(until_s - from_s), 1)), until_s)
-    periods, length_s = inside.periods, np.diff(edges)
-
-    def shares(amounts_s: Floats) -> Floats:
-        return ratio(periods.total(amounts_s).per_slice(edges), length_s)
-
-    busy_s, idle_s = _split_steps(inside)
-    busy = [shares(amounts_s) for amounts_s in busy_s]
-    idle = {reason: shares(amounts_s) for reason, amounts_s in idle_s.items()}
-    idle[FRONTEND] = ratio(_starved_by_frontend(inside).per_slice(edges), length_s)
-    idle[NO_REQUESTS] = 1 - shares(periods.length_s) - idle[FRONTEND]
+    if not (spent := device_time(timeline, inside, edges)):
+        return ()
+    length_s = np.diff(edges)
+    busy = [ratio(seconds, length_s) for seconds in spent[0].values()]
+    idle = {reason: ratio(seconds, length_s) for reason, seconds in spent[1].items()}
     total = utilisation(run)
     counted = ratio(total.per_slice(edges), length_s) if total else None
     parts = np.round(busy, 4).T.tolist()

@@ -1,0 +1,122 @@
+"""Who held up one request: those in its slot, those whose prompts it sat through, and culprits."""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+import numpy as np
+
+from stallscope.analysis.budget import spent_s, waiting_on_work_s
+from stallscope.analysis.inside.culprits import name_request
+from stallscope.analysis.inside.engine import Inside
+from stallscope.analysis.inside.members import NOBODY
+from stallscope.analysis.overview.moments import Loss
+from stallscope.analysis.replay import Fix
+from stallscope.analysis.series import Floats, Level, Total, ratio
+from stallscope.analysis.timeline import Activity, Timeline
+
+_MOST = 6
+_LEAST_SHARE = 0.005
+_OTHERS = "other clients"
+# These are told request by request, whether they are findings or not.
+_NAMED = Fix.NO_LONG_PROMPTS | Fix.ENOUGH_SLOTS
+
+
+class Delay(msgspec.Struct, frozen=True):
+    """`request` is set if `who` is one of the load's."""
+
+    who: str
+    why: str
+    seconds: float
+    request: int | None = None
+
+
+class Delays:
+    def __init__(self, timeline: Timeline, inside: Inside | None, losses: Sequence[Loss]) -> None:
+        self._timeline, self._inside = timeline, inside
+        self._losses = [loss for loss in losses if not loss.fix & _NAMED]
+        admission, stay = timeline.admission, timeline.stay
+        self._among_ok = np.cumsum(timeline.requests.ok) - 1
+        self._behind_ours_s = waiting_on_work_s(timeline, admission.through_s, admission.own_slot_s)
+        self._behind_others_s = waiting_on_work_s(timeline, admission.own_slot_s, admission.slot_s)
+        self._others_prompts_s = spent_s(timeline, Activity.OTHERS_PREFILL)
+        self._by_leaving = np.argsort(stay.left_s)
+        self._left_s = stay.left_s[self._by_leaving]
+        self._prompts = _OurPrompts(timeline)
+
+    def of(self, place: int) -> list[Delay]:
+        """The largest first. The request must have succeeded."""
+        requests, among_ok = self._timeline.requests, self._among_ok[place]
+        every = [
+            self._slot(place),
+            Delay(_OTHERS, "Held the slots", self._behind_others_s[among_ok]),
+            *(
+                self._ours(other, "Read a prompt", s)
+                for other, s in self._prompts.sat_through(place)
+            ),
+            *self._others_prompts(place),
+            *(Delay(x.culprit or "", x.cause, x.lost_s[among_ok]) for x in self._losses),
+        ]
+        least_s = _LEAST_SHARE * (requests.last_s[place] - requests.scheduled_s[place])
+        every = sorted((d for d in every if d.seconds > least_s), key=lambda delay: -delay.seconds)
+        return [
+            msgspec.structs.replace(d, seconds=round(float(d.seconds), 5)) for d in every[:_MOST]
+        ]
+
+    def _ours(self, place: int, why: str, seconds: float) -> Delay:
+        request = int(self._timeline.requests.id[place])
+        return Delay(f"request {request}", why, seconds, request)
+
+    def _slot(self, place: int) -> Delay:
+        free_s = self._timeline.admission.own_slot_s[place]
+        after = int(np.searchsorted(self._left_s, free_s))
+        near = self._by_leaving[max(after - 1, 0) : after + 1]
+        left = near[np.abs(self._timeline.stay.left_s[near] - free_s).argmin()]
+        seconds = self._behind_ours_s[self._among_ok[place]] * (left != place)
+        return self._ours(left, "Held its slot, the last to do so", seconds)
+
+    def _others_prompts(self, place: int) -> Iterator[Delay]:
+        timeline, inside = self._timeline, self._inside
+        left_s = self._others_prompts_s[self._among_ok[place]]
+        if inside and left_s:
+            span_s = np.array([timeline.admission.arrived_s[place], timeline.stay.left_s[place]])
+            steps = np.arange(*inside.periods.at(span_s) + np.array([0, 1]))
+            begin_s, end_s = inside.periods.begin_s[steps], inside.periods.end_s[steps]
+            present = ratio(end_s.clip(*span_s) - begin_s.clip(*span_s), end_s - begin_s)
+            readers, reader = np.unique(inside.batches.reader[steps], return_inverse=True)
+            read_s = np.bincount(reader, inside.seconds[Activity.OTHERS_PREFILL][steps] * present)
+            for i in np.argsort(-read_s)[: _MOST // 2]:
+                if readers[i] != NOBODY and inside.members.owner[readers[i]] == NOBODY:
+                    who = name_request(inside, timeline.requests, readers[i])
+                    yield Delay(who, "Read a prompt", read_s[i])
+                    left_s -= read_s[i]
+        yield Delay(_OTHERS, "Read prompts", left_s)
+
+
+class _OurPrompts:
+    """Prompts that were read at the same time share that time by what each of them cost."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._starts_s, self._ends_s = timeline.admission.started_s, timeline.stay.first_s
+        self._weights = ratio(timeline.prefill_s, self._ends_s - self._starts_s)
+        reading = Level.of_intervals(self._starts_s, self._ends_s, self._weights)
+        edges = np.union1d(timeline.edges, reading.times)
+        amounts_s = timeline.seconds[Activity.PREFILL] + timeline.seconds[Activity.LONG_PREFILL]
+        spent = Total.of_slices(timeline.edges, amounts_s).per_slice(edges)
+        self._per_weight = Total.of_slices(edges, ratio(spent, reading.at(edges[:-1])))
+        self._order = np.argsort(self._starts_s)
+        self._begun_s = self._starts_s[self._order]
+        self._all_read_s = np.maximum.accumulate(self._ends_s[self._order])
+
+    def sat_through(self, place: int) -> Iterator[tuple[int, float]]:
+        """Outside its own prefill and its wait for a slot. Only the costliest."""
+        slot_s, left_s = self._timeline.admission.slot_s[place], self._timeline.stay.left_s[place]
+        others = self._order[
+            self._all_read_s.searchsorted(slot_s) : self._begun_s.searchsorted(left_s)
+        ]
+        seconds: Floats = np.zeros(len(others))
+        for span_s in (slot_s, self._starts_s[place]), (self._ends_s[place], left_s):
+            overlap_s = self._starts_s[others].clip(*span_s), self._ends_s[others].clip(*span_s)
+            seconds += self._weights[others] * self._per_weight.between(*overlap_s)
+        for i in np.argsort(-seconds)[:_MOST]:
+            yield int(others[i]), float(seconds[i])
