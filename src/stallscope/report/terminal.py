@@ -138,7 +138,8 @@ def _table(sheet: sheets.Sheet) -> Table:
     table = Table(box=None, pad_edge=False, collapse_padding=True)
     for number, heading in enumerate(sheet.headings):
         justify: Literal["right", "left"] = "right" if number else "left"
-        table.add_column(Text(printable(heading)), justify=justify, overflow="fold")
+        lines = "\n".join(map(printable, heading.split("\n")))
+        table.add_column(Text(lines), justify=justify, overflow="fold")
     for row in sheet.rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     return table

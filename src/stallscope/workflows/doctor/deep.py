@@ -38,8 +38,8 @@ def checks(subject: Subject) -> Iterator[Check]:
         else _uprobes(),
         _tried(STACKS_SIGNAL, stacks, "py-spy took one"),
     ):
-        if os.geteuid() and check.unlock and " root" in check.unlock:
-            unlock = f"{check.unlock}: {subject.as_root('--deep')}"
+        if check.unlock and " root" in check.unlock:
+            unlock = subject.with_sudo(check.unlock, "--deep")
             check = msgspec.structs.replace(check, unlock=unlock)
         yield subject.qualified(check)
 

@@ -59,7 +59,9 @@ def _process(subject: Subject, unseen: Blindspot | None) -> Check:
         hint = "" if subject.given_pid else "; if that is a proxy, pass the engine's --pid"
         return Check(Level.HOST, _PROCESS, True, detail + hint)
     if unseen:
-        return judged(Level.HOST, _PROCESS, unseen, "")
+        hidden = "--pid" in unseen.unlock
+        unlock = subject.with_sudo(f"{unseen.unlock}, or as root") if hidden else unseen.unlock
+        return Check(Level.HOST, _PROCESS, False, unseen.reason, unlock)
     detail = "no URL or --pid was given, so the rest was tried on stallscope's own process"
     return Check(Level.HOST, _PROCESS, None, detail)
 
@@ -71,7 +73,7 @@ def _files(subject: Subject) -> Check:
     if any(files.read(f"/proc/{pid}/maps") for pid in pids):
         return Check(Level.HOST, _FILES, True, "the server's memory map is readable")
     reason = "the server's memory map is closed to this user"
-    return Check(Level.HOST, _FILES, False, reason, subject.as_root())
+    return Check(Level.HOST, _FILES, False, reason, subject.as_owner())
 
 
 def _no_gpu(spot: Blindspot | None) -> Blindspot:

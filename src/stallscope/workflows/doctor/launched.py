@@ -36,7 +36,7 @@ def _steps(subject: Subject, launch: str) -> Check:
         if all(os.access(spool.directory, os.W_OK) for spool in spools):
             return Check(Level.LAUNCHED, _STEPS, True, f"{len(spools)} process(es) have the probe")
         reason = "this user may not write to the probe's directory"
-        return Check(Level.LAUNCHED, _STEPS, False, reason, subject.as_root())
+        return Check(Level.LAUNCHED, _STEPS, False, reason, subject.as_owner())
     if engine and engine.owner and not engine.plugin_group:
         return Check(Level.LAUNCHED, _STEPS, False, f"{engine.name} has no probe")
     unlock = f"{engine.advice.start_probe}: {launch}" if engine and engine.plugin_group else None
@@ -44,7 +44,7 @@ def _steps(subject: Subject, launch: str) -> Check:
         return Check(Level.LAUNCHED, _STEPS, None, "needs the server's process", unlock)
     if not files.opened_by(subject.root):
         reason = "the server's open files, which show the probe, are closed to this user"
-        return Check(Level.LAUNCHED, _STEPS, False, reason, subject.as_root())
+        return Check(Level.LAUNCHED, _STEPS, False, reason, subject.as_owner())
     return Check(Level.LAUNCHED, _STEPS, False, "no process of the server has the probe", unlock)
 
 

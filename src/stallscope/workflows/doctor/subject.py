@@ -27,15 +27,20 @@ class Subject:
         pid = f" --pid {self.given_pid}" if self.given_pid else ""
         return shlex.quote(self.url or "URL") + pid
 
-    def as_root(self, options: str = "") -> str:
-        """With the interpreter's path, since sudo has a PATH of its own."""
+    def with_sudo(self, unlock: str, options: str = "") -> str:
+        """It names the interpreter, since sudo has a PATH of its own."""
         command = f"{shlex.quote(sys.executable)} -m stallscope diagnose {self.target} {options}"
-        return f"sudo {command.strip()}" if os.geteuid() else "in a container, add CAP_SYS_PTRACE"
+        return f"{unlock}: sudo {command.strip()}" if os.geteuid() else unlock
+
+    def as_owner(self) -> str:
+        return self.with_sudo("run as the server's user, or as root with CAP_SYS_PTRACE")
 
     def qualified(self, check: Check) -> Check:
         """What this host allows says nothing of a server that may be on another."""
         if self.url and not self.tree:
-            return Check(check.level, check.name, None, f"on this host: {check.detail}")
+            return Check(
+                check.level, check.name, None, f"on this host: {check.detail}", check.unlock
+            )
         return check
 
 
