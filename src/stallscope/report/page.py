@@ -40,13 +40,9 @@ def render_trace_page(result: TraceDiagnosis) -> str:
 
 
 def render_watch_page(result: WatchDiagnosis) -> str:
+    sections, chronicle = watch.sections(result, brief=False), watch_chronicle(result)
     return render(
-        "diagnosis.html",
-        watch.heading(result),
-        watch_chronicle(result),
-        result=result,
-        basis=result.basis,
-        sections=watch.sections(result, brief=False),
+        "diagnosis.html", watch.heading(result), chronicle, result=result, sections=sections
     )
 
 

@@ -159,7 +159,9 @@ def _kernels(kernels: Sequence[KernelLine]) -> Section:
         f"~ The floor is an estimate from the {' or '.join(map(str, sources))}, not from counters."
     ]
     headings = ("Kernel", "Critical", "Total", "Count", "Tile", "Types", "Over floor")
-    sheet = Sheet(headings, rows, stacks([{"kernel time": k.total_us} for k in kernels]), "Total")
+    sheet = Sheet(
+        headings, rows, stacks([{"kernel time": k.total_us} for k in kernels]), "Total time"
+    )
     return Section("Kernels, by time on the critical path", sheet, lines * bool(sources))
 
 

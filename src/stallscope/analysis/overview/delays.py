@@ -11,10 +11,10 @@ from stallscope.analysis.inside.engine import Inside
 from stallscope.analysis.inside.members import NOBODY
 from stallscope.analysis.overview.moments import Loss
 from stallscope.analysis.replay import Fix
-from stallscope.analysis.series import Floats, Level, Total, ratio
+from stallscope.analysis.series import Floats, Ints, Level, Total, ratio
 from stallscope.analysis.timeline import Activity, Timeline
 
-_MOST = 6
+_MOST_NAMED = 3
 _LEAST_SHARE = 0.005
 _OTHERS = "other clients"
 # These are told request by request, whether they are findings or not.
@@ -46,21 +46,25 @@ class Delays:
     def of(self, place: int) -> list[Delay]:
         """The largest first. The request must have succeeded."""
         requests, among_ok = self._timeline.requests, self._among_ok[place]
+        least_s = _LEAST_SHARE * (requests.last_s[place] - requests.scheduled_s[place])
         every = [
             self._slot(place),
             Delay(_OTHERS, "Held the slots", self._behind_others_s[among_ok]),
-            *(
-                self._ours(other, "Read a prompt", s)
-                for other, s in self._prompts.sat_through(place)
-            ),
+            *self._our_prompts(place, least_s),
             *self._others_prompts(place),
             *(Delay(x.culprit or "", x.cause, x.lost_s[among_ok]) for x in self._losses),
         ]
-        least_s = _LEAST_SHARE * (requests.last_s[place] - requests.scheduled_s[place])
-        every = sorted((d for d in every if d.seconds > least_s), key=lambda delay: -delay.seconds)
-        return [
-            msgspec.structs.replace(d, seconds=round(float(d.seconds), 5)) for d in every[:_MOST]
-        ]
+        noticed = sorted((d for d in every if d.seconds > least_s), key=lambda d: -d.seconds)
+        return [msgspec.structs.replace(d, seconds=round(float(d.seconds), 5)) for d in noticed]
+
+    def _our_prompts(self, place: int, least_s: float) -> Iterator[Delay]:
+        others, seconds = self._prompts.sat_through(place)
+        for i in np.argsort(-seconds)[:_MOST_NAMED]:
+            if seconds[i] > least_s:
+                yield self._ours(others[i], "Read a prompt", seconds[i])
+                seconds[i] = 0
+        count = np.count_nonzero(seconds > 1e-6)
+        yield Delay(f"{count:,} other request(s) of this load", "Read prompts", seconds.sum())
 
     def _ours(self, place: int, why: str, seconds: float) -> Delay:
         request = int(self._timeline.requests.id[place])
@@ -72,7 +76,7 @@ class Delays:
         near = self._by_leaving[max(after - 1, 0) : after + 1]
         left = near[np.abs(self._timeline.stay.left_s[near] - free_s).argmin()]
         seconds = self._behind_ours_s[self._among_ok[place]] * (left != place)
-        return self._ours(left, "Held its slot, the last to do so", seconds)
+        return self._ours(left, "Held the slots, last of all", seconds)
 
     def _others_prompts(self, place: int) -> Iterator[Delay]:
         timeline, inside = self._timeline, self._inside
@@ -84,7 +88,7 @@ class Delays:
             present = ratio(end_s.clip(*span_s) - begin_s.clip(*span_s), end_s - begin_s)
             readers, reader = np.unique(inside.batches.reader[steps], return_inverse=True)
             read_s = np.bincount(reader, inside.seconds[Activity.OTHERS_PREFILL][steps] * present)
-            for i in np.argsort(-read_s)[: _MOST // 2]:
+            for i in np.argsort(-read_s)[:_MOST_NAMED]:
                 if readers[i] != NOBODY and inside.members.owner[readers[i]] == NOBODY:
                     who = name_request(inside, timeline.requests, readers[i])
                     yield Delay(who, "Read a prompt", read_s[i])
@@ -108,8 +112,8 @@ class _OurPrompts:
         self._begun_s = self._starts_s[self._order]
         self._all_read_s = np.maximum.accumulate(self._ends_s[self._order])
 
-    def sat_through(self, place: int) -> Iterator[tuple[int, float]]:
-        """Outside its own prefill and its wait for a slot. Only the costliest."""
+    def sat_through(self, place: int) -> tuple[Ints, Floats]:
+        """Whose, and for how long: outside its own prefill and its wait for a slot."""
         slot_s, left_s = self._timeline.admission.slot_s[place], self._timeline.stay.left_s[place]
         others = self._order[
             self._all_read_s.searchsorted(slot_s) : self._begun_s.searchsorted(left_s)
@@ -118,5 +122,4 @@ class _OurPrompts:
         for span_s in (slot_s, self._starts_s[place]), (self._ends_s[place], left_s):
             overlap_s = self._starts_s[others].clip(*span_s), self._ends_s[others].clip(*span_s)
             seconds += self._weights[others] * self._per_weight.between(*overlap_s)
-        for i in np.argsort(-seconds)[:_MOST]:
-            yield int(others[i]), float(seconds[i])
+        return others, seconds

@@ -63,7 +63,7 @@ def roofline(result: Roofline, measured_ms: float | None = None) -> Plot:
         peak = operations / result.compute_ms / 1e9
         low, high = min(low, peak / slope / 4), max(high, 4 * peak / slope)
         roof = Series("the roof", [(low, low * slope), (peak / slope, peak), (high, peak)])
-    steps = {"the floor": result.floor_ms, "this run's decode step": measured_ms}
+    steps = {"the floor": result.floor_ms, "a decode step here, less the run's losses": measured_ms}
     marks = [
         Series(f"{name}, {ms:.3g} ms", [(intensity, operations / ms / 1e9)], [""])
         for name, ms in steps.items()

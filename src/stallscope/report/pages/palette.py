@@ -64,8 +64,10 @@ class Palette:
         self.used: dict[str, Ink] = {}
 
     def ink(self, name: str) -> Ink:
-        key = name.removeprefix("idle: ")
-        if (key := _ALIKE.get(key, key)) not in self._inks:
+        """A name may have its phase before it. The engine's work is no work for those who queue."""
+        phase, _, state = name.rpartition(": ")
+        queued = phase == "queue" and state in ("computing", "host-work")
+        if (key := phase if queued else _ALIKE.get(state, state)) not in self._inks:
             self._inks[key] = next(self._spare)
         return self.used.setdefault(name, self._inks[key])
 

@@ -3,39 +3,42 @@
 import numpy as np
 
 from stallscope.analysis.overview.lanes import Lane, Spikes, Stack, rounded
-from stallscope.analysis.overview.moments import Moment
+from stallscope.analysis.overview.moments import Moment, densest
 from stallscope.analysis.overview.whole import Chronicle
 from stallscope.analysis.series import ratio
-from stallscope.causes.watch.entry import RUNNING, WAITING, WATCHED
-from stallscope.causes.watch.results import WatchDiagnosis
+from stallscope.causes.watch.entry import ASLEEP, RUNNING, WAITING, WATCHED
+from stallscope.causes.watch.ranking import QUEUES
+from stallscope.causes.watch.results import Incident, WatchDiagnosis
+
+_LEAST_SHARE = 0.005
+_WORK = ("computing", ASLEEP)
 
 
 def watch_chronicle(result: WatchDiagnosis) -> Chronicle | None:
-    series, bin_s = result.history.series, result.history.bin_s
-    if not (watched_s := series.get(WATCHED)):
+    if not (watched_s := result.history.series.get(WATCHED)):
         return None
-    edges_s = rounded(bin_s * np.arange(len(watched_s) + 1.0), 1)
-
-    def stack(names: list[str], factor: float) -> Stack:
-        padded = {
-            name: [*series[name], *[0.0] * len(watched_s)][: len(watched_s)] for name in names
-        }
-        return Stack(
-            edges_s, {n: rounded(factor * ratio(s, watched_s), 1) for n, s in padded.items()}
-        )
-
-    states = [
-        name for name in series if name not in (RUNNING, WAITING, WATCHED) and any(series[name])
-    ]
-    states.sort(key=lambda name: name != "computing")
-    counts = [name for name in (RUNNING, WAITING) if name in series]
-    lanes = [Lane("What the engine did", "%", top=100, stack=stack(states, 100))]
-    lanes += [Lane("Requests in it", "", stack=stack(counts, 1))] * bool(counts)
+    count = len(watched_s)
+    edges_s = rounded(result.history.bin_s * np.arange(count + 1.0), 1)
+    states = {
+        name: ratio([*seconds, *[0.0] * count][:count], watched_s)
+        for name, seconds in sorted(result.history.series.items(), key=lambda s: s[0] not in _WORK)
+        if name != WATCHED
+    }
+    requests = {name: states.pop(name) for name in (RUNNING, WAITING) if name in states}
+    shares = {name: rounded(100 * s, 1) for name, s in states.items() if s.max() >= _LEAST_SHARE}
+    counts = {name: rounded(means, 2) for name, means in requests.items()}
+    lanes = [Lane("What the engine did", "%", top=100, stack=Stack(edges_s, shares))]
+    lanes += [Lane("Requests in it", "", stack=Stack(edges_s, counts))] * bool(counts)
     lanes += [Lane("Stalls", "ms", spikes=[_stalls(result)])] * bool(result.incidents)
-    # The costliest of each cause comes last, and stays.
-    incidents = sorted(result.incidents, key=lambda incident: incident.lost_seconds)
-    moments = {i.cause: Moment(i.start_s, i.start_s + i.duration_s) for i in incidents}
+    moments = {i.cause: Moment(i.start_s, i.start_s + i.duration_s) for i in _by_cost(result)}
+    if WAITING in requests:
+        first, end = densest(requests[WAITING])
+        moments |= dict.fromkeys(QUEUES, Moment(edges_s[first], edges_s[end]))
     return Chronicle(edges_s[-1], lanes, moments)
+
+
+def _by_cost(result: WatchDiagnosis) -> list[Incident]:
+    return sorted(result.incidents, key=lambda incident: incident.lost_seconds)
 
 
 def _stalls(result: WatchDiagnosis) -> Spikes:

@@ -55,7 +55,7 @@ function describeRequest(journey) {
     journey.longest_gap_s && `longest gap ${duration(journey.longest_gap_s)}`,
   ];
   const budget = journey.budget.length
-    ? journey.budget.map(([phase, state, seconds]) => row(seconds, [swatch(state)], [`${phase}: ${state}`]))
+    ? journey.budget.map(([phase, state, seconds]) => row(seconds, [swatch(`${phase}: ${state}`)], [`${phase}: ${state}`]))
     : journey.parts.map(([name, start, end]) => row(end - start, [swatch(name)], [name]));
   const delays = journey.delays.map((delay) => row(delay.seconds, [delay.why, html("div", {class: "quiet"}, who(delay))]));
   $("#request").replaceChildren(
