@@ -25,7 +25,7 @@ def test_a_servers_text_stays_text(mock, tmp_path):
     mock.models = [HOSTILE]
     diagnose(mock.url, Load(requests=1), out="run")
     page = Page(tmp_path / "run/report.html")
-    assert HOSTILE in page.text
+    assert HOSTILE.replace("\x1b", "\\x1b") in page.text
     assert "img" not in page.tags
     printed = stallscope("report", "run").stdout
     assert "[bold red]" in printed
@@ -38,4 +38,4 @@ def test_the_page_stands_alone_with_its_budget_and_timeline(mock, tmp_path):
     assert not page.attributes & {"src", "href"}
     assert diagnosis.verdict in page.text
     assert re.search(r"decode\s*computing", page.text)
-    assert 'Plotly.newPlot("timeline"' in (tmp_path / "run/report.html").read_text()
+    assert "Gaps between chunks" in page.text

@@ -1,0 +1,123 @@
+"""The pages of real recordings, in real Chromium."""
+
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from stallscope import Load, diagnose
+from stallscope.causes.verdict import Examination
+from stallscope.report.page import render_page
+from stallscope.run.reader import read_run
+from support import unpack
+
+HOSTILE = "</script><img src=x onerror=alert(1)><!--\u202e"
+
+
+def in_view(page):
+    return [float(page.get_attribute("#lanes", f"data-{end}")) for end in ("from", "until")]
+
+
+def seconds(text):
+    figure, unit = re.search(r"([\d,.]+) (m?s)$", text).groups()
+    return float(figure.replace(",", "")) / (1000 if unit == "ms" else 1)
+
+
+def place(page, time_s, height=0.5):
+    """The point of the requests' lane at that time."""
+    page.locator("#requests").scroll_into_view_if_needed()
+    box, (from_s, until_s) = page.locator("#requests .ground").bounding_box(), in_view(page)
+    share = (time_s - from_s) / (until_s - from_s)
+    return box["x"] + share * box["width"], box["y"] + height * box["height"]
+
+
+def test_the_first_screen_has_the_verdict_the_budget_and_the_fixes(recorded):
+    result, page = recorded("llama-quota-beside-neighbour")
+    assert page.inner_text("h1") == result.verdict
+    gains = page.locator(".finding .gain").all()
+    for finding, gain in zip(result.findings, gains, strict=True):
+        assert f"{finding.predicted_speedup:.2f}x" in gain.inner_text()
+    for box in (each.bounding_box() for each in (*gains, page.locator("#budget"))):
+        assert box["y"] + box["height"] < page.viewport_size["height"]
+    fills = page.eval_on_selector_all("#budget rect", "all => all.map(r => r.getAttribute('fill'))")
+    hatches = {fill.split("-")[-1] for fill in fills}
+    assert len(hatches) == len(set(fills)) == 3
+
+
+def test_a_finding_leads_to_its_stall_and_to_the_request_behind_it(recorded):
+    result, page = recorded("h100-8b-long-prompts-kernels")
+    titles = " ".join(page.locator("#lanes b").all_inner_texts())
+    for lane in ("Requests", "Engine steps", "What the GPU did", "Host threads", "Memory", "I/O"):
+        assert lane in titles
+    whole = in_view(page)
+    page.click(".finding h3")
+    stall = max(result.stalls, key=lambda stall: stall.seconds * stall.victim_count)
+    from_s, until_s = in_view(page)
+    assert from_s <= stall.start_s < stall.start_s + stall.seconds <= until_s < whole[1]
+    assert int(page.input_value("#number")) in stall.victims
+    assert stall.culprit in page.inner_text("#request .delays")
+    page.click("#whole")
+    assert in_view(page) == whole
+
+
+def test_a_click_on_a_request_gives_its_budget_and_who_had_its_slot(recorded):
+    _, page = recorded("h200-0.5b-two-slots")
+    page.mouse.click(*place(page, 0.6, height=0.95))
+    number, took_s = (
+        page.input_value("#number"),
+        seconds(page.locator("#request h3").first.inner_text()),
+    )
+    lines = page.locator("#request .own .number").all_inner_texts()
+    assert sum(map(seconds, lines)) == pytest.approx(took_s, rel=0.02)
+    assert "slots" in page.locator("#request .delays tr").first.inner_text()
+    page.locator("#request .delays button").first.click()
+    assert int(page.input_value("#number")) < int(number)
+
+    page.mouse.move(*place(page, 1))
+    page.mouse.down()
+    page.mouse.move(*place(page, 2))
+    page.mouse.up()
+    assert in_view(page) == pytest.approx([1, 2], abs=0.02)
+    page.mouse.move(*place(page, 1.5))
+    assert "request" in page.inner_text("#tip")
+
+
+def test_it_is_dark_on_a_dark_screen_and_light_on_paper(recorded):
+    result, page = recorded("watch", "paused")
+
+    def is_dark(**media):
+        page.emulate_media(**media)
+        colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        return int(re.search(r"\d+", colour)[0]) < 64
+
+    page.click(".finding button")
+    worst = max(result.incidents, key=lambda incident: incident.lost_seconds)
+    assert 0 < in_view(page)[0] < worst.start_s < in_view(page)[1]
+    assert [is_dark(color_scheme="light"), is_dark(color_scheme="dark")] == [False, True]
+    assert not is_dark(media="print") and not page.is_visible(".tools")
+    page.emulate_media(media="screen")
+    page.set_viewport_size({"width": 400, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def test_names_from_the_run_stay_text_in_the_timeline(visit, tmp_path):
+    run = read_run(unpack("llama-neighbour", tmp_path))
+    examination = Examination(run, "")
+    result, overview = examination.diagnose(), examination.overview()
+    lanes, journeys = overview.chronicle.lanes, overview.chronicle.journeys
+    lanes[:] = [msgspec.structs.replace(lane, label=HOSTILE) for lane in lanes]
+    journeys[:] = [msgspec.structs.replace(each, class_name=HOSTILE) for each in journeys]
+    Path("page.html").write_text(render_page(result, run.manifest, overview), "utf-8")
+    page = visit(Path("page.html"))
+    assert HOSTILE[:-1] in page.inner_text("#request")
+    assert not page.locator("img").count() and "\u202e" not in page.inner_text("body")
+
+
+def test_a_sweep_has_its_curves_and_nothing_that_it_has_no_data_for(mock, visit):
+    diagnose(mock.url, Load(concurrency=[1, 2], requests=4, output_tokens=3), out="run")
+    page = visit(Path("run/report.html"))
+    headings = set(page.locator("h2").all_inner_texts())
+    assert {"Latency against throughput", "Distributions"} <= headings
+    assert not headings & {"Roofline", "Memory, MiB"}
+    assert page.locator("figure").first.locator("svg[role] .mark").count() == 4

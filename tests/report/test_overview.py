@@ -1,0 +1,106 @@
+"""What the page is given: thinned, with its spikes, and true to the budget."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stallscope.analysis.overview.journeys import pack
+from stallscope.analysis.overview.lanes import MOST_PIECES, Axis
+from stallscope.analysis.overview.moments import densest
+from stallscope.causes.verdict import Examination
+from stallscope.report.page import render_page
+from stallscope.report.pages.plots import Series, plot
+from stallscope.run.reader import read_run
+from stallscope.run.tables import Chunk, Outcome, Request
+from support import unpack
+
+AMOUNTS = st.lists(st.floats(0, 1e6), min_size=1, max_size=30).map(np.array)
+
+
+def examined(name, directory):
+    examination = Examination(read_run(unpack(name, directory)), "")
+    return examination.diagnose(), examination.overview().chronicle
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 9)), min_size=1, max_size=30))
+def test_packed_intervals_never_overlap_and_take_the_fewest_rows(intervals):
+    starts, lengths = np.array(intervals, float).T
+    rows = np.array(pack(starts, starts + lengths))
+    open_rows = [rows[(starts <= time) & (time < starts + lengths)] for time in starts]
+    assert all(len(set(taken)) == len(taken) for taken in open_rows)
+    assert rows.max() + 1 == max(map(len, open_rows))
+
+
+@given(AMOUNTS)
+def test_the_densest_stretch_is_never_below_the_mean(amounts):
+    first, end = densest(amounts)
+    assert 0 <= first < end <= len(amounts)
+    assert amounts[first:end].mean() >= amounts.mean() * (1 - 1e-9)
+
+
+@given(st.integers(0, 2**32))
+def test_a_thinned_gauge_keeps_its_highest_and_lowest(seed):
+    values = np.random.default_rng(seed).normal(size=3 * MOST_PIECES).round(3)
+    (curve,) = Axis(0, len(values)).gauge("", np.arange(len(values), dtype=float), values)
+    assert len(curve.values) <= MOST_PIECES
+    assert (min(curve.values), max(curve.values)) == (values.min(), values.max())
+
+
+@given(st.lists(st.floats(1e-9, 1e12) | st.just(0.0), min_size=1, max_size=5), st.booleans())
+def test_every_point_lies_within_its_axes(values, log):
+    drawn = plot("", [Series("", [(value, value) for value in values])], "", "", "xy" * log)
+    assert all(drawn.x.pixels[0] <= drawn.x(value) <= drawn.x.pixels[1] for value in values)
+
+
+@pytest.mark.parametrize("name", ["h100-0.5b-small-kv", "llama-long-prompts", "llama-one-slot"])
+def test_the_requests_own_budgets_add_up_to_the_runs(name, tmp_path):
+    result, chronicle = examined(name, tmp_path)
+    own = [line for journey in chronicle.journeys for line in journey.budget]
+    total_s = sum(line.seconds for line in result.budget)
+    for line in result.budget:
+        seconds = sum(s for *key, s in own if key == [line.phase, line.state])
+        assert seconds == pytest.approx(line.seconds, abs=0.001 * total_s)
+    assert set(chronicle.moments) == {finding.cause for finding in result.findings}
+    for journey in chronicle.journeys:
+        assert journey.request not in [delay.request for delay in journey.delays]
+        assert sum(d.seconds for d in journey.delays) < journey.parts[-1][2] - journey.parts[0][1]
+
+
+def test_a_pauses_worst_moment_is_a_gap_between_chunks(tmp_path):
+    _, chronicle = examined("llama-paused", tmp_path)
+    moment, (gaps,) = chronicle.moments["process-paused"], chronicle.lanes[0].spikes
+    starts_s, lengths_s = np.array(gaps.starts_s), np.array(gaps.lengths_ms) / 1000
+    overlap_s = np.minimum(starts_s + lengths_s, moment.end_s) - starts_s.clip(min=moment.start_s)
+    assert overlap_s.max() > 0.7 * (moment.end_s - moment.start_s)
+
+
+def test_a_million_chunks_give_a_small_page_with_their_one_spike(tmp_path):
+    """4,000 requests, 8 at a time, of which one stands still for 300 ms."""
+    run = read_run(unpack("llama-healthy", tmp_path))
+    ids, tokens, victim = np.arange(4000), 250, 2345
+    sent_ns = run.manifest.started_ns + ids // 8 * 3_000_000_000
+    times_ns = sent_ns[:, None] + 10_000_000 * np.arange(1, tokens + 1)
+    times_ns[victim, 100:] += 300_000_000
+
+    def table(kind, **columns):
+        rows = run.tables[kind].take(np.full(len(columns["request"]), len(run.tables[kind]) // 2))
+        return pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | columns)
+
+    tables = {kind: rows.slice(0, 0) for kind, rows in run.tables.items()} | {
+        Request: table(Request, request=ids, scheduled_ns=sent_ns, sent_ns=sent_ns),
+        Outcome: table(
+            Outcome, request=ids, end_ns=times_ns[:, -1], output_tokens=0 * ids + tokens
+        ),
+        Chunk: table(Chunk, request=ids.repeat(tokens), time_ns=times_ns.ravel()),
+    }
+    examination = Examination(replace(run, tables=tables), "")
+    result, overview = examination.diagnose(), examination.overview()
+    assert len(render_page(result, run.manifest, overview).encode()) < 10_000_000
+    (gaps,) = overview.chronicle.lanes[0].spikes
+    assert max(zip(gaps.lengths_ms, gaps.notes, strict=True)) == (310, f"request {victim}")
+    assert victim in [journey.request for journey in overview.chronicle.journeys]
+    assert overview.distributions[-1].values_ms[-1] == pytest.approx(310)
