@@ -3,7 +3,7 @@
     python benchmarks/alerting.py OUT_DIR
 
 One is healthy. The other has a CPU quota, which also makes its requests queue. It needs root,
-`prometheus` on PATH, and about four minutes.
+`prometheus` on PATH, two quiet CPUs and about four minutes.
 """
 
 import json
@@ -19,7 +19,7 @@ from urllib.parse import urlencode
 from stallscope import analyse
 from stallscope.engines.address import parse_address
 from stallscope.lab.faults import cpu_quota
-from stallscope.lab.processes import child
+from stallscope.lab.processes import child, spare_cpu
 from stallscope.lab.servers import free_port, llama_server
 
 RULES = Path(__file__).parents[1] / "deploy" / "alerts.yml"
@@ -31,17 +31,19 @@ MOST_S = 270
 
 def start_watch(stack, out, name):
     server, port = stack.enter_context(llama_server(slots=1)), free_port()
-    # So that whatever else runs on this host is no fault of either.
-    for thread in Path(f"/proc/{server.pid}/task").iterdir():
-        os.setpriority(os.PRIO_PROCESS, int(thread.name), -20)
     if name == "quota":
         stack.enter_context(cpu_quota(server, 0.3))
+    else:
+        # Both are pinned to the same CPU at first.
+        for thread in Path(f"/proc/{server.pid}/task").iterdir():
+            os.sched_setaffinity(int(thread.name), os.sched_getaffinity(0) - {spare_cpu()})
     load = [*LOAD.split(), f"--rate={RATES[name]}", f"--duration={MOST_S + 30}", "--no-html"]
     stack.enter_context(
         child([*STALLSCOPE, "bench", server.url, *load, f"--out={out}/{name}-load"])
     )
     command = [*STALLSCOPE, "watch", server.url, f"--prometheus={port}", f"--out={out}/{name}"]
-    watch = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
+    log = stack.enter_context((out / f"{name}.log").open("wb"))
+    watch = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
     stack.callback(watch.send_signal, signal.SIGTERM)
     return {"targets": [f"127.0.0.1:{port}"], "labels": {"instance": name}}
 
@@ -71,9 +73,9 @@ def main(out):
         while time.monotonic() - began_s < MOST_S and not any("firing" in a for a in before):
             time.sleep(5)
             alerts = ask(prometheus, "alerts")["alerts"]
-            now = [
+            now = sorted(
                 (a["labels"]["instance"], a["state"], a["annotations"]["summary"]) for a in alerts
-            ]
+            )
             if now != before:
                 print(f"{time.monotonic() - began_s:.0f} s: {now}", flush=True)
             before = now

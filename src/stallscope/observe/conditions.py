@@ -12,7 +12,8 @@ from stallscope.run.manifest import Hardware
 
 
 def describe_hardware(gpus: Gpus | None) -> Hardware:
-    model = re.search(r"^model name\s*: (.*)$", files.read("/proc/cpuinfo"), re.MULTILINE)
+    cpuinfo = files.read("/proc/cpuinfo") if psutil.LINUX else ""
+    model = re.search(r"^model name\s*: (.*)$", cpuinfo, re.MULTILINE)
     return Hardware(
         system=f"{platform.system()} {platform.release()} {platform.machine()}",
         cpu_model=model[1] if model else platform.machine(),

@@ -23,7 +23,10 @@ class Membership(msgspec.Struct, frozen=True):
 
 
 class Hierarchies:
-    def __init__(self, mountinfo: str) -> None:
+    """`within` leads to the root of the file system that `mountinfo` describes."""
+
+    def __init__(self, mountinfo: str, within: str = "") -> None:
+        self._within = within
         self._mounts: list[tuple[set[str], PurePosixPath, PurePosixPath]] = []
         self._known: dict[str, Membership] = {}
         for line in mountinfo.splitlines():
@@ -52,18 +55,20 @@ class Hierarchies:
     def _lineage(self, paths: dict[str, str], controller: str) -> tuple[Cgroup, ...]:
         controller = controller if controller in paths else _UNIFIED
         own = PurePosixPath(paths.get(controller, ".."))
-        # `..` marks a cgroup outside our cgroup namespace.
-        if ".." in own.parts:
-            return ()
         version = 2 if controller == _UNIFIED else 1
         for controllers, root, point in self._mounts:
-            if controller in controllers and own.is_relative_to(root):
+            if controller in controllers and _is_below(own, root):
                 return tuple(
-                    Cgroup(str(path), str(point / path.relative_to(root)), version)
+                    Cgroup(str(path), f"{self._within}{point / path.relative_to(root)}", version)
                     for path in (own, *own.parents)
                     if path.is_relative_to(root)
                 )
         return ()
+
+
+def _is_below(path: PurePosixPath, root: PurePosixPath) -> bool:
+    """Both may begin with `..`, which leads out of our cgroup namespace."""
+    return path.is_relative_to(root) and ".." not in path.relative_to(root).parts
 
 
 def _unescape(field: str) -> str:

@@ -102,7 +102,7 @@ def _unreadable(tree: ProcessTree) -> list[Blindspot]:
             Blindspot(
                 "CPU limits",
                 "the server's cgroup is not mounted here",
-                "run stallscope on the host, or in the server's container",
+                "run stallscope on the host, as the server's user, or with CAP_SYS_PTRACE",
             )
         )
     if not pressure_is_kept():

@@ -30,7 +30,7 @@ class ProcessTree:
         self.devices: set[str] = set()
         self._root = root
         self._roles = roles
-        self._hierarchies = Hierarchies(Path("/proc/self/mountinfo").read_text(errors="replace"))
+        self._hierarchies = _hierarchies_of(root)
         self._outsiders: set[int] = set()
         self._accelerated: dict[int, bool] = {}
         self._recorded: dict[int, tuple[object, ...]] = {}
@@ -109,6 +109,18 @@ class ProcessTree:
             found = {pid for pid, stat in stats.items() if stat.parent in tree}
         self._outsiders |= stats.keys()
         return tree
+
+
+def _hierarchies_of(pid: int) -> Hierarchies:
+    """Our own mounts show the ancestors too. A sidecar has only its own cgroup mounted, and reaches
+    the server's through the server's root."""
+    ours = Hierarchies(Path("/proc/self/mountinfo").read_text(errors="replace"))
+    if not ours.membership(files.read(f"/proc/{pid}/cgroup")).cpu:
+        with suppress(OSError):
+            (root := Path(f"/proc/{pid}/root")).stat()
+            mountinfo = Path(f"/proc/{pid}/mountinfo").read_text(errors="replace")
+            return Hierarchies(mountinfo, within=str(root))
+    return ours
 
 
 def _accelerator_devices(pid: int) -> set[str]:

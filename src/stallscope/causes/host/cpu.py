@@ -43,11 +43,13 @@ def cpu_contention(scene: HostScene) -> Charge | None:
     host = scene.host
     thread, share = host.main_thread, scene.share(Activity.CPU_WAIT)
     neighbours = _neighbours(scene, host)
+    seen = len(scene.run.tables[CgroupCpu])
+    quota = "not throttled" if seen else "or for a CPU limit that could not be seen"
     return Charge(
         "cpu-contention",
         Activity.CPU_WAIT,
         evidence=f"The engine (thread {thread.tid}, {thread.name}) waited {share:.0%} of its busy "
-        f"time for CPU {thread.allowed_cpus}, not throttled, while other processes ran there"
+        f"time for CPU {thread.allowed_cpus}, {quota}, while other processes ran there"
         + (f": {neighbours}." if neighbours else "; they are not visible from here."),
         advice="Stop those processes or move them to other CPUs (taskset, a cpuset), or give the "
         "engine CPUs of its own.",
