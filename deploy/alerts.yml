@@ -4,7 +4,7 @@ groups:
   - name: stallscope
     rules:
       - alert: StallscopeTimeLost
-        # A queue that only follows from a slowed engine is left out, as in the verdict.
+        # A queue that only follows from a slowed engine is left out.
         expr: |
           (increase(stallscope_lost_seconds_total[5m]) - increase(stallscope_symptom_seconds_total[5m]))
             / ignoring (cause) group_left increase(stallscope_request_seconds_total[5m]) >= 0.1
