@@ -51,7 +51,7 @@ def serve_a_queue(server):
 @pytest.fixture
 def hurried(monkeypatch):
     """The mock's process is this one, so it is taken to be on another host."""
-    monkeypatch.setattr("stallscope.workflows.watch.target._process", lambda pid: None)
+    monkeypatch.setattr("stallscope.observe.listener._local_addresses", lambda host: set())
     monkeypatch.setattr("stallscope.observe.scraper._INTERVAL_S", 0.05)
     monkeypatch.setattr(api, "_REPORT_EVERY_S", 0.1)
     monkeypatch.setattr(recorder, "_GONE_AFTER_S", 0.2)
