@@ -130,7 +130,8 @@ def test_a_full_disk_stops_the_load_and_keeps_the_run(mock, tmp_path):
 
 
 def test_help_imports_nothing_heavy():
-    check = (
-        "import sys, stallscope.cli.main; print({'numpy', 'pyarrow', 'plotly'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set()"
+    check = """import sys
+from stallscope.cli.main import app
+app(["diagnose", "--help"], standalone_mode=False)
+print({"numpy", "pyarrow", "plotly", "rich", "msgspec", "pydantic"} & set(sys.modules))"""
+    assert subprocess.check_output([sys.executable, "-c", check], text=True).endswith("\nset()\n")

@@ -41,6 +41,12 @@ class Command(_PlainHelp, TyperCommand):
 
 
 class Group(_PlainHelp, TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        # Straight to a command's help: to convert this group's options, typer imports pydantic.
+        if "--help" in args and args[0] in self.commands and not ctx.resilient_parsing:
+            self.commands[args[0]].make_context(args[0], args[1:], parent=ctx)
+        return super().parse_args(ctx, args)
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         """With whole summaries, which the parser would cut at the end of a line."""
         with formatter.section("Commands"):

@@ -5,6 +5,8 @@ The reports are imported when needed, so that the first request leaves sooner.
 
 from __future__ import annotations
 
+import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,6 +33,8 @@ BAD_INPUT = 2
 SERVER_FAILED = 3
 INTERRUPTED = 130
 
+_NOT_ASCII = re.compile(r"[^\x00-~]+")
+
 # What --json prints when there is no run, so that a script finds its keys.
 _NO_RUN: dict[str, object] = {
     "run": None,
@@ -45,7 +49,10 @@ _NO_RUN: dict[str, object] = {
 
 
 def print_json(document: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    """In ASCII: JSON itself lets C1 and bidi controls through to the terminal."""
+    text = msgspec.json.format(msgspec.json.encode(document)).decode()
+    escaped = _NOT_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text)
+    sys.stdout.buffer.write(escaped.encode() + b"\n")
     sys.stdout.buffer.flush()
 
 
