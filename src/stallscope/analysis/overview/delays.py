@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
-from stallscope.analysis.budget import spent_s, waiting_on_work_s
+from stallscope.analysis.budget import sat_out_s, spent_s, waiting_on_work_s
 from stallscope.analysis.inside.culprits import name_request
 from stallscope.analysis.inside.engine import Inside
 from stallscope.analysis.inside.members import NOBODY
@@ -18,7 +18,7 @@ _MOST_NAMED = 3
 _LEAST_SHARE = 0.005
 _OTHERS = "other clients"
 # These are told request by request, whether they are findings or not.
-_NAMED = Fix.NO_LONG_PROMPTS | Fix.ENOUGH_SLOTS
+_NAMED = Fix.NO_LONG_PROMPTS | Fix.ENOUGH_SLOTS | Fix.ENOUGH_KV
 
 
 class Delay(msgspec.Struct, frozen=True):
@@ -38,6 +38,11 @@ class Delays:
         self._among_ok = np.cumsum(timeline.requests.ok) - 1
         self._behind_ours_s = waiting_on_work_s(timeline, admission.through_s, admission.own_slot_s)
         self._behind_others_s = waiting_on_work_s(timeline, admission.own_slot_s, admission.slot_s)
+        decoding_s = timeline.seconds[Activity.DECODE] + timeline.seconds[Activity.OTHERS_DECODE]
+        self._for_room_s = waiting_on_work_s(timeline, admission.slot_s, stay.room_s)
+        self._for_room_s += sat_out_s(timeline, decoding_s) + spent_s(
+            timeline, Activity.RECOMPUTING
+        )
         self._others_prompts_s = spent_s(timeline, Activity.OTHERS_PREFILL)
         self._by_leaving = np.argsort(stay.left_s)
         self._left_s = stay.left_s[self._by_leaving]
@@ -50,6 +55,7 @@ class Delays:
         every = [
             self._slot(place),
             Delay(_OTHERS, "Held the slots", self._behind_others_s[among_ok]),
+            Delay("the requests before it", "Filled the KV cache", self._for_room_s[among_ok]),
             *self._our_prompts(place, least_s),
             *self._others_prompts(place),
             *(Delay(x.culprit or "", x.cause, x.lost_s[among_ok]) for x in self._losses),
@@ -113,13 +119,13 @@ class _OurPrompts:
         self._all_read_s = np.maximum.accumulate(self._ends_s[self._order])
 
     def sat_through(self, place: int) -> tuple[Ints, Floats]:
-        """Whose, and for how long: outside its own prefill and its wait for a slot."""
-        slot_s, left_s = self._timeline.admission.slot_s[place], self._timeline.stay.left_s[place]
+        """Whose, and for how long: outside its own prefill and its wait for a slot and room."""
+        room_s, left_s = self._timeline.stay.room_s[place], self._timeline.stay.left_s[place]
         others = self._order[
-            self._all_read_s.searchsorted(slot_s) : self._begun_s.searchsorted(left_s)
+            self._all_read_s.searchsorted(room_s) : self._begun_s.searchsorted(left_s)
         ]
         seconds: Floats = np.zeros(len(others))
-        for span_s in (slot_s, self._starts_s[place]), (self._ends_s[place], left_s):
+        for span_s in (room_s, self._starts_s[place]), (self._ends_s[place], left_s):
             overlap_s = self._starts_s[others].clip(*span_s), self._ends_s[others].clip(*span_s)
             seconds += self._weights[others] * self._per_weight.between(*overlap_s)
         return others, seconds

@@ -18,7 +18,7 @@ _GIB = 2.0**-30
 
 
 def host_lanes(axis: Axis, run: Run) -> list[Lane]:
-    return [*_threads(axis, run), Lane("Memory", "GiB", curves=_memory(axis, run)), *_io(axis, run)]
+    return [*_threads(axis, run), *_memory(axis, run), *_io(axis, run)]
 
 
 def _threads(axis: Axis, run: Run) -> Iterator[Lane]:
@@ -35,7 +35,7 @@ def _threads(axis: Axis, run: Run) -> Iterator[Lane]:
         yield Lane("Host threads", "%", f"{thread.name} {thread.tid}", 100, stack, note=note)
 
 
-def _memory(axis: Axis, run: Run) -> list[Curve]:
+def _memory(axis: Axis, run: Run) -> list[Lane]:
     def curve(name: str, table: type[Row], column: str, key: str | None = None) -> list[Curve]:
         """Summed over the values of `key`."""
         times_s, sizes = run_seconds(run, run.column(table, "time_ns")), run.column(table, column)
@@ -48,12 +48,13 @@ def _memory(axis: Axis, run: Run) -> list[Curve]:
         total = sum((np.interp(moments_s, times_s[r], sizes[r]) for r in known), 0 * moments_s)
         return axis.gauge(name, moments_s, total * _GIB)
 
-    return [
+    used = [
         *curve("used on the GPU", Gpu, "memory_used_bytes", "gpu"),
         *curve("used by the server's cgroup", CgroupMemory, "used_bytes", "path"),
         *curve("mapped files, resident", MappedFile, "resident_bytes", "path"),
-        *curve("available on the host", HostMemory, "available_bytes"),
     ]
+    free = curve("available", HostMemory, "available_bytes")
+    return [Lane("Memory", "GiB", curves=used), Lane("The host's memory", "GiB", curves=free)]
 
 
 def _io(axis: Axis, run: Run) -> list[Lane]:
