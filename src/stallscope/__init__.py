@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from stallscope.workflows.comparing import compare
     from stallscope.workflows.experiment.api import dry_run, experiment
     from stallscope.workflows.explaining import explain
+    from stallscope.workflows.exporting import Export, export, tables
     from stallscope.workflows.roofline import roofline
     from stallscope.workflows.storage import storage
     from stallscope.workflows.tracing import trace
@@ -32,6 +33,7 @@ __all__ = [
     "Comparison",
     "Diagnosis",
     "Experiment",
+    "Export",
     "Finding",
     "InputError",
     "Interrupted",
@@ -50,8 +52,10 @@ __all__ = [
     "dry_run",
     "experiment",
     "explain",
+    "export",
     "roofline",
     "storage",
+    "tables",
     "trace",
     "tune",
     "tune_table",
@@ -74,6 +78,7 @@ _HOMES = {
     "workflows.comparing": ("compare",),
     "workflows.experiment.api": ("dry_run", "experiment"),
     "workflows.explaining": ("explain",),
+    "workflows.exporting": ("Export", "export", "tables"),
     "workflows.roofline": ("roofline",),
     "workflows.storage": ("storage",),
     "workflows.tracing": ("trace",),

@@ -1,0 +1,62 @@
+"""What each command's `--json` prints."""
+
+import msgspec
+
+from stallscope.analysis.floors import Roofline
+from stallscope.causes.results import Diagnosis, Measurement
+from stallscope.causes.storage import Storage
+from stallscope.causes.trace.results import TraceDiagnosis
+from stallscope.causes.watch.results import WatchDiagnosis
+from stallscope.comparison.experiment_results import DryRun, Experiment, ProvedDiagnosis
+from stallscope.comparison.results import Comparison
+from stallscope.errors import InputError
+from stallscope.exports.schema import json_schema
+from stallscope.lab.demo import DemoResult
+from stallscope.lab.scoring.card import Scorecard
+from stallscope.tuning.results import Tuning
+from stallscope.workflows.exporting import Export
+
+
+class NoRun(msgspec.Struct, frozen=True):
+    """With exit status 3, if nothing was recorded. Its lists are empty."""
+
+    error: str
+    run: None
+    stages: tuple[object, ...]
+    warnings: tuple[str, ...]
+    budget: tuple[object, ...]
+    findings: tuple[object, ...]
+    limit: None
+    not_seen: tuple[str, ...]
+    steps: int
+
+
+OUTPUTS: dict[str, tuple[type, ...]] = {
+    "bench": (Measurement, NoRun),
+    "compare": (Comparison,),
+    # Interrupted, it prints the diagnosis that it was at.
+    "demo": (DemoResult, Diagnosis, NoRun),
+    "diagnose": (Diagnosis, ProvedDiagnosis, NoRun),
+    "experiment": (Experiment, DryRun, NoRun),
+    "explain": (Diagnosis,),
+    "export": (Export, NoRun),
+    "lab run": (Scorecard, NoRun),
+    "lab score": (Scorecard,),
+    "report": (Diagnosis, ProvedDiagnosis, WatchDiagnosis, TraceDiagnosis, Experiment, Tuning),
+    "roofline": (Roofline,),
+    "storage": (Storage,),
+    "trace": (TraceDiagnosis,),
+    "tune": (Tuning, NoRun),
+    "tune table": (Tuning,),
+    "tune validate": (Tuning, NoRun),
+    "watch": (WatchDiagnosis, NoRun),
+}
+
+
+def schema_of(command: str | None) -> bytes:
+    if command is None:
+        every = dict.fromkeys(kind for kinds in OUTPUTS.values() for kind in kinds)
+        return json_schema("stallscope COMMAND --json", tuple(every))
+    if command not in OUTPUTS:
+        raise InputError(f"there is no schema for {command!r}; choose from {', '.join(OUTPUTS)}")
+    return json_schema(f"stallscope {command} --json", OUTPUTS[command])

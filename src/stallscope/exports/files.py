@@ -1,0 +1,72 @@
+"""Writes an export whole or not at all, and never over a run's own files."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from stallscope.errors import InputError
+from stallscope.run.watch import command_of
+
+STDOUT = Path("-")
+# Inside a run, and no part of it.
+EXPORTS_DIRECTORY = "exports"
+
+# A run that lacks one of these would take a new file of that name for its own.
+_READ_BY_RUNS = (
+    "*.arrows",
+    "manifest.json",
+    "proof.json",
+    "summary.json",
+    "table.json",
+    "trial-*.json",
+    "validation.json",
+)
+
+
+def write_files(contents: Mapping[Path, Iterable[bytes]]) -> None:
+    """No file gets its name before all are complete."""
+    if STDOUT in contents:
+        sys.stdout.buffer.writelines(contents[STDOUT])
+        sys.stdout.buffer.flush()
+        return
+    try:
+        with ExitStack() as undo:
+            drafts: dict[Path, Path] = {}
+            for file, pieces in contents.items():
+                target = check_target(file)
+                _make_directories(target.parent, undo)
+                drafts[target] = draft = target.with_name(f".export-{os.getpid()}-{len(drafts)}")
+                with draft.open("xb") as stream:
+                    undo.callback(draft.unlink, missing_ok=True)
+                    stream.writelines(pieces)
+            for target, draft in drafts.items():
+                draft.replace(target)
+            undo.pop_all()
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}; choose another --out") from error
+
+
+def check_target(file: Path) -> Path:
+    """Returns where it leads, through any link."""
+    if file.exists() and not file.is_file():
+        raise InputError(f"{file} is not an ordinary file; give --out a file's name, or -")
+    target = Path(os.path.realpath(file))
+    run = next(filter(command_of, target.parents), None)
+    if run is None or target.is_relative_to(run / EXPORTS_DIRECTORY):
+        return target
+    if target.exists() or any(map(target.match, _READ_BY_RUNS)):
+        raise InputError(f"{file} may be a file of the run {run}; choose another --out")
+    return target
+
+
+def _make_directories(directory: Path, undo: ExitStack) -> None:
+    for missing in reversed([d for d in (directory, *directory.parents) if not d.exists()]):
+        missing.mkdir(exist_ok=True)
+        undo.callback(_remove_if_empty, missing)
+
+
+def _remove_if_empty(directory: Path) -> None:
+    with suppress(OSError):
+        directory.rmdir()

@@ -1,0 +1,86 @@
+"""Each request's way from its scheduled send to its end, in phases that leave no gap."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.analysis.budget import Phase, request_budgets
+from stallscope.analysis.requests import Requests
+from stallscope.analysis.series import Floats, Ints, run_seconds
+from stallscope.analysis.timeline import Timeline
+from stallscope.causes.suspect import Case
+from stallscope.run.clock import NS_PER_S
+from stallscope.run.reader import Run
+from stallscope.run.tables import Outcome
+
+_PHASES = (Phase.CLIENT, Phase.OUTSIDE, Phase.QUEUE, Phase.PREFILL, Phase.DECODE, Phase.OUTSIDE)
+# For a request that the analysis did not follow into the engine, such as a warm-up.
+_AS_THE_CLIENT_SAW = (Phase.CLIENT, "waiting", "streaming")
+
+
+@dataclass(frozen=True)
+class Legs:
+    """Phases, request by request and in the order of time. `owner` is a place in the requests."""
+
+    owner: Ints
+    name: list[str]
+    start_ns: Ints
+    end_ns: Ints
+
+
+@dataclass(frozen=True)
+class Journeys:
+    """Times are on the run's clock. `basis` says how each request's phases are known."""
+
+    start_ns: Ints
+    end_ns: Ints
+    basis: list[str]
+    legs: Legs
+
+
+def run_ns(run: Run, times_s: Floats) -> Ints:
+    return np.rint(times_s * NS_PER_S).astype(np.int64) + run.manifest.started_ns
+
+
+def follow(run: Run, sent: Requests, case: Case | None) -> Journeys:
+    end_s = _end_s(run, sent)
+    first_s = np.where(np.isnan(sent.first_s), end_s, sent.first_s)
+    marks_s = np.column_stack([sent.scheduled_s, sent.sent_s, first_s, *[end_s] * 4])
+    names = np.full((len(sent), len(_PHASES)), "", object)
+    names[:, :3] = [str(name) for name in _AS_THE_CLIENT_SAW]
+    basis = np.full(len(sent), "client", object)
+    if case:
+        admission, stay = case.timeline.admission, case.timeline.stay
+        rows = np.searchsorted(sent.id, case.timeline.requests.id)
+        inside_s = admission.through_s, admission.started_s, stay.first_s, stay.left_s
+        marks_s[rows, 2:6] = np.column_stack(inside_s)
+        names[rows] = [phase.value for phase in _PHASES]
+        basis[rows] = "probe" if case.inside else "estimated"
+    marks_ns = run_ns(run, np.maximum.accumulate(np.minimum(marks_s, end_s[:, None]), axis=1))
+    owner, leg = np.nonzero(np.diff(marks_ns, axis=1))
+    legs = Legs(owner, names[owner, leg].tolist(), marks_ns[owner, leg], marks_ns[owner, leg + 1])
+    return Journeys(marks_ns[:, 0], marks_ns[:, -1], basis.tolist(), legs)
+
+
+def own_budgets_ms(sent: Requests, timeline: Timeline) -> dict[str, Floats]:
+    """The phases add up to a request's time, and so do the states. NaN where it has no budget."""
+    rows = np.searchsorted(sent.id, timeline.requests.id[timeline.requests.ok])
+    zero_ms = np.full(len(sent), np.nan)
+    zero_ms[rows] = 0.0
+    columns = {f"phase_{phase}_ms": zero_ms.copy() for phase in Phase}
+    for (phase, state), seconds in request_budgets(timeline).items():
+        for name in (f"phase_{phase}_ms", state_column(state)):
+            columns.setdefault(name, zero_ms.copy())[rows] += 1000 * seconds
+    return columns
+
+
+def state_column(state: str) -> str:
+    return f"state_{state.replace('-', '_')}_ms"
+
+
+def _end_s(run: Run, sent: Requests) -> Floats:
+    """That of its last token, or when it failed. One that was cut off ends at its last sign."""
+    ids, ended_s = run.column(Outcome, "request"), run_seconds(run, run.column(Outcome, "end_ns"))
+    known, failed_s = np.isin(ids, sent.id[~sent.ok]), np.full(len(sent), np.nan)
+    failed_s[np.searchsorted(sent.id, ids[known])] = ended_s[known]
+    return np.asarray(np.fmax.reduce([sent.scheduled_s, sent.sent_s, sent.last_s, failed_s]))

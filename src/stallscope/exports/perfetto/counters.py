@@ -1,0 +1,103 @@
+"""The sampled tables as counters."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.analysis.series import Floats, Ints, groups, ratio
+from stallscope.engines.engine import Signal
+from stallscope.exports.perfetto.engine import ENGINE, GPU
+from stallscope.exports.perfetto.events import Blocks, Column, Trace
+from stallscope.run.clock import NS_PER_S
+from stallscope.run.memory_tables import Disk, HostMemory, MemoryTraffic
+from stallscope.run.probe_tables import LoopTick
+from stallscope.run.reader import Run
+from stallscope.run.tables import (
+    CgroupCpu,
+    CgroupMemory,
+    Gpu,
+    GpuCounters,
+    Metric,
+    Pressure,
+    Row,
+)
+
+_HOST = "Host"
+_NS_AS_PERCENT = 100 / NS_PER_S
+
+
+@dataclass(frozen=True)
+class _Counter:
+    """`name` has a place for the `key` column. A `cumulative` one is drawn by the second."""
+
+    group: str
+    name: str
+    unit: str
+    table: type[Row]
+    column: str
+    key: str | None = None
+    scale: float = 1.0
+    cumulative: bool = False
+
+
+_COUNTERS = (
+    _Counter(ENGINE, "API server's lag", "ms", LoopTick, "late_ns", None, 1e-6),
+    _Counter(GPU, "GPU {} utilisation", "%", Gpu, "busy_percent", "gpu"),
+    _Counter(GPU, "GPU {} memory", "GB", Gpu, "memory_used_bytes", "gpu", 1e-9),
+    _Counter(GPU, "GPU {} clock", "MHz", Gpu, "sm_clock_mhz", "gpu"),
+    _Counter(GPU, "GPU {} power", "W", Gpu, "power_mw", "gpu", 1e-3),
+    _Counter(GPU, "GPU {} SMs active", "%", GpuCounters, "sm_share", "gpu", 100),
+    _Counter(GPU, "GPU {} memory bandwidth", "%", GpuCounters, "dram_share", "gpu", 100),
+    _Counter(_HOST, "Throttled {}", "%", CgroupCpu, "throttled_ns", "path", _NS_AS_PERCENT, True),
+    _Counter(_HOST, "Memory of {}", "GB", CgroupMemory, "used_bytes", "path", 1e-9),
+    _Counter(_HOST, "Available memory", "GB", HostMemory, "available_bytes", None, 1e-9),
+    _Counter(_HOST, "Memory traffic", "GB/s", MemoryTraffic, "moved_bytes", None, 1e-9, True),
+    _Counter(_HOST, "Disk {}", "operations/s", Disk, "operations", "name", 1, True),
+)
+# Each with its name, unit and scale.
+_GAUGES = {
+    Signal.RUNNING: ("Running", "requests", 1),
+    Signal.WAITING: ("Waiting", "requests", 1),
+    Signal.KV_USAGE: ("KV cache", "%", 100),
+}
+_TOTALS = {
+    Signal.OUTPUT_TOKENS: ("Output", "tokens/s"),
+    Signal.PROMPT_TOKENS: ("Prompts", "tokens/s"),
+    Signal.PREEMPTIONS: ("Preemptions", "/s"),
+}
+
+
+def counter_events(trace: Trace, run: Run) -> Blocks:
+    for counter in _COUNTERS:
+        yield from _sampled(trace, run, counter)
+    time_ns, values = run.column(Metric, "time_ns"), run.column(Metric, "value")
+    for signal, rows in groups(run.column(Metric, "name")).items():
+        if signal in _GAUGES:
+            name, unit, scale = _GAUGES[signal]
+            yield from trace.counter(ENGINE, name, unit, time_ns[rows], scale * values[rows])
+        elif signal in _TOTALS:
+            per_s = rates(time_ns[rows], values[rows])
+            yield from trace.counter(ENGINE, *_TOTALS[signal], time_ns[rows], per_s)
+    of_host = np.flatnonzero(run.column(Pressure, "path") == "")
+    time_ns, some_ns = (run.column(Pressure, name)[of_host] for name in ("time_ns", "some_ns"))
+    for resource, rows in groups(run.column(Pressure, "resource")[of_host]).items():
+        percent = rates(time_ns[rows], some_ns[rows]) * _NS_AS_PERCENT
+        yield from trace.counter(_HOST, f"Pressure on {resource}", "%", time_ns[rows], percent)
+
+
+def rates(time_ns: Ints, totals: Column) -> Floats:
+    """From each reading until the next, and zero after the last."""
+    return np.append(ratio(np.diff(totals).clip(min=0), np.diff(time_ns) / NS_PER_S), 0.0)
+
+
+def _sampled(trace: Trace, run: Run, counter: _Counter) -> Blocks:
+    time_ns, read = (run.column(counter.table, name) for name in ("time_ns", counter.column))
+    known = np.flatnonzero(read >= 0)
+    keys = run.column(counter.table, counter.key)[known] if counter.key else 0 * known
+    for key, places in groups(keys).items():
+        rows, name = known[places], counter.name.format(key)
+        values = counter.scale * (
+            rates(time_ns[rows], read[rows]) if counter.cumulative else read[rows]
+        )
+        if values.any():
+            yield from trace.counter(counter.group, name, counter.unit, time_ns[rows], values)

@@ -1,0 +1,65 @@
+"""The trace of a run that stallscope recorded: a load, or the segments of a watch."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+from stallscope.analysis.metrics import Metrics
+from stallscope.analysis.watch.stretch import read_stretch
+from stallscope.causes.verdict import Examination
+from stallscope.causes.watch.results import Incident
+from stallscope.exports.journeys import run_ns
+from stallscope.exports.perfetto.counters import counter_events
+from stallscope.exports.perfetto.engine import engine_events, stranger_events
+from stallscope.exports.perfetto.events import Blocks, Trace
+from stallscope.exports.perfetto.requests import request_events
+from stallscope.exports.perfetto.states import stall_events, stretch_events, timeline_events
+from stallscope.exports.perfetto.threads import thread_events
+from stallscope.run.reader import Run
+
+
+def load_trace(run: Run, examination: Examination) -> Iterator[bytes]:
+    trace, about = _opening(run)
+    return trace.json(_load_events(trace, run, examination), about)
+
+
+def watch_trace(
+    segments: Iterable[Run], started_ns: int, incidents: Sequence[Incident]
+) -> Iterator[bytes]:
+    """There must be a segment. `started_ns` is what the incidents' times count from."""
+    first = next(later := iter(segments))
+    trace, about = _opening(first)
+    since_s = (first.manifest.started_ns - started_ns) / 1e9
+    stalls = [i for i in incidents if i.start_s + i.duration_s > since_s]
+    events = (block for run in chain([first], later) for block in _segment_events(trace, run))
+    return trace.json(chain(stall_events(trace, started_ns, stalls), events), about)
+
+
+def _opening(run: Run) -> tuple[Trace, dict[str, object]]:
+    """Perfetto drops what lies before time zero, and the probe's rows may precede the run."""
+    manifest = run.manifest
+    starts = (kind for kind, table in run.tables.items() if "start_ns" in table.column_names)
+    origin_ns = min(
+        int(run.column(kind, "start_ns").min(initial=manifest.started_ns)) for kind in starts
+    )
+    unix_ns = origin_ns + manifest.wall_clock.offset_ns
+    return Trace(origin_ns), {"zero_run_ns": str(origin_ns), "zero_unix_ns": str(unix_ns)}
+
+
+def _load_events(trace: Trace, run: Run, examination: Examination) -> Blocks:
+    stalls, case = examination.diagnose().stalls, examination.case
+    yield from request_events(trace, run, examination.sent, examination.streams, case)
+    if case:
+        yield from stranger_events(trace, run, case.inside) if case.inside else ()
+        began_ns = int(run_ns(run, case.timeline.requests.scheduled_s).min())
+        yield from stall_events(trace, began_ns, stalls)
+        yield from timeline_events(trace, run, case.timeline)
+    yield from _table_events(trace, run)
+
+
+def _segment_events(trace: Trace, run: Run) -> Blocks:
+    yield from stretch_events(trace, run, read_stretch(run, Metrics(run)))
+    yield from _table_events(trace, run)
+
+
+def _table_events(trace: Trace, run: Run) -> Blocks:
+    return chain(engine_events(trace, run), thread_events(trace, run), counter_events(trace, run))

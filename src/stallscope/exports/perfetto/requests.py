@@ -1,0 +1,52 @@
+"""The requests, each with its phases and its chunks inside it."""
+
+import numpy as np
+
+from stallscope.analysis.chunks import Streams
+from stallscope.analysis.requests import Requests
+from stallscope.analysis.series import Level, run_seconds
+from stallscope.causes.suspect import Case
+from stallscope.exports.journeys import follow, own_budgets_ms, run_ns
+from stallscope.exports.perfetto.events import Blocks, Slices, Trace
+from stallscope.run.reader import Run
+from stallscope.run.tables import Purpose
+
+_GROUP = "Requests"
+
+
+def request_events(
+    trace: Trace, run: Run, sent: Requests, streams: Streams, case: Case | None
+) -> Blocks:
+    journeys = follow(run, sent, case)
+    budgets_ms = own_budgets_ms(sent, case.timeline) if case else {}
+    details = {
+        "request": sent.id,
+        "stage": sent.stage,
+        "class_name": sent.class_name,
+        "failure": sent.failure,
+        "prompt_tokens": sent.prompt_tokens,
+        "output_tokens": sent.tokens,
+        "ttft_ms": 1000 * (sent.first_s - sent.scheduled_s),
+        "tpot_ms": 1000 * sent.tpot_s,
+        "phases_from": np.array(journeys.basis, object),
+    } | {name: np.where(ms >= 0.0005, ms.round(3), np.nan) for name, ms in budgets_ms.items()}
+    words = np.where(sent.sent_for(Purpose.LOAD), "request", sent.purpose)
+    names = [f"{word} {number}" for word, number in zip(words, sent.id, strict=True)]
+    whole, legs = (
+        Slices("request", names, journeys.start_ns, journeys.end_ns, details),
+        journeys.legs,
+    )
+    tids = trace.lanes(_GROUP, "In flight", whole)
+    yield from trace.draw(_GROUP, tids, whole)
+    phases = Slices("phase", legs.name, legs.start_ns, legs.end_ns)
+    yield from trace.draw(_GROUP, tids[legs.owner], phases)
+    for block in streams.blocks():
+        times_ns = run_ns(run, block.time_s)
+        chunks = Slices("chunk", "chunk", times_ns, times_ns)
+        yield from trace.draw(_GROUP, tids[streams.owner[block.stream]], chunks)
+    open_now = Level.of_intervals(
+        sent.sent_s, np.fmax(sent.sent_s, run_seconds(run, journeys.end_ns))
+    )
+    yield from trace.counter(
+        _GROUP, "Open", "requests", run_ns(run, open_now.times), open_now.levels
+    )
