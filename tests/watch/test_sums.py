@@ -96,7 +96,7 @@ def test_percentiles_are_the_bounds_of_buckets():
 def test_a_servers_words_stay_text_on_the_page():
     _, result = watched({Signal.RUNNING: [1] * 9})
     page = render_watch_page(msgspec.structs.replace(result, model="<b>model</b>"))
-    assert "<b>" not in page
+    assert "<b>model" not in page
     assert "&lt;b&gt;model" in page
 
 
