@@ -11,7 +11,7 @@ import pytest
 
 from stallscope import InputError, diagnose
 from stallscope.lab.servers import free_port
-from stallscope.launch.log import first_error, last_words, secrets_in
+from stallscope.launch.log import first_error, last_words
 from support import COMMAND, stallscope, wait_for_outcomes, wait_until
 
 SERVER = f"""
@@ -45,12 +45,13 @@ def survivors():
     return [p for p in pids if psutil.pid_exists(p) and psutil.Process(p).status() != "zombie"]
 
 
-def test_the_server_is_started_watched_and_stopped_whole(port):
+def test_the_server_is_started_watched_and_stopped_whole(port, monkeypatch):
+    monkeypatch.setenv("STALLSCOPE_LOGS", "logs")
     done = stallscope(*launching(port, "--requests", 2, "--json", more=["--api-key", "hush-hush"]))
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["stages"][0]["requests"]["ok"] == 2
     assert survivors() == []
-    log = Path("run/server.log").read_text()
+    log = next(Path("logs").iterdir()).read_text()
     assert "stallscope.probe:register" in log
     assert "'--api-key', '*********'" in log
     assert json.loads(Path("run/manifest.json").read_text())["server"]["ready_after_s"] > 0.3
@@ -116,11 +117,6 @@ def test_bad_usage_starts_nothing(port, arguments, message):
     done = stallscope("diagnose", f"127.0.0.1:{port}", *arguments)
     assert (done.returncode, message in done.stderr) == (2, True)
     assert not Path("stallscope-runs").exists()
-
-
-def test_secrets_are_found_in_flags_variables_and_shell_lines():
-    command = ["sh", "-c", "HF_TOKEN='a' serve --api-key b c --max-tokens 5 --hf-token=d model"]
-    assert secrets_in(command, {"VLLM_API_KEY": "e", "HOME": "f"}) == set("abcde")
 
 
 def test_the_first_error_outlives_the_noise_of_a_shutdown():

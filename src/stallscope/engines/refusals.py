@@ -3,13 +3,17 @@
 import socket
 import ssl
 from contextlib import suppress
+from functools import lru_cache
 
 import msgspec
 
 from stallscope.engines.address import Address
+from stallscope.engines.credentials import HIDDEN, hide, named_secrets, secrets_of
+from stallscope.engines.echoes import only_common_words, without_echo
 
 _MAX_QUOTE = 300
-_LEAST_SECRET = 6
+# Enough for a secret that begins in the part that is quoted.
+_SEARCHED_CHARACTERS = 2000
 
 
 class _Detail(msgspec.Struct):
@@ -38,8 +42,8 @@ def explain_connection(address: Address, error: OSError) -> str:
     return f"cannot reach {address.url}: {reason}"
 
 
-def explain_status(address: Address, status: int, body: bytes) -> str:
-    said = quote_error(address, body)
+def explain_status(address: Address, status: int, body: bytes, request: bytes = b"") -> str:
+    said = quote_error(address, body, request)
     message = f"HTTP {status}: {said}" if said else f"HTTP {status}"
     if status in (401, 403):
         problem = "rejected the API key" if address.api_key else "wants an API key"
@@ -49,14 +53,22 @@ def explain_status(address: Address, status: int, body: bytes) -> str:
     return f"the server answered {message}"
 
 
-def quote_error(address: Address, body: bytes) -> str:
-    """The message in an error body, shortened and without the API key or our headers' values."""
+def quote_error(address: Address, body: bytes, request: bytes | None = b"") -> str:
+    """The message in an error body, shortened, and without secrets or the words of `request`.
+
+    With None for that, the message may also quote the answer, which we do not keep.
+    """
     text = body.decode(errors="replace")
     with suppress(msgspec.DecodeError, RecursionError):
         parsed = msgspec.json.decode(text, type=_ErrorBody)
         error = parsed.error if isinstance(parsed.error, str) else parsed.error.message
         text = error or parsed.message or str(parsed.detail) or text
-    words = " ".join(address.extra_headers.values()).split()
-    for secret in filter(None, [address.api_key, *(w for w in words if len(w) >= _LEAST_SECRET)]):
-        text = text.replace(secret, "[hidden]")
-    return " ".join(text.split())[:_MAX_QUOTE]
+    text = hide(text[:_SEARCHED_CHARACTERS], _secrets(frozenset(secrets_of(address))))
+    text = " ".join(text.split())[:_MAX_QUOTE]
+    return only_common_words(text) if request is None else without_echo(text, request)
+
+
+@lru_cache(maxsize=1)
+def _secrets(given: frozenset[str]) -> dict[str, str]:
+    """Found once, since every request of a load may fail."""
+    return named_secrets(()) | dict.fromkeys(given, HIDDEN)

@@ -10,7 +10,7 @@ from typing import Literal
 
 from stallscope.errors import StallscopeError
 from stallscope.experiments.plan import Action
-from stallscope.run.private import open_private
+from stallscope.launch.log import create_log
 
 _TIMEOUT_S = 600
 # It waits for its input to close, which also happens when stallscope is killed.
@@ -51,7 +51,7 @@ def run_command(script: str, variables: Mapping[str, str], log: Path) -> int | N
 def _start(
     words: list[str], variables: Mapping[str, str], log: Path, stdin: int
 ) -> subprocess.Popen[bytes]:
-    with open_private(log, "ab") as output:
+    with create_log(log, "ab") as output:
         return subprocess.Popen(
             ["sh", "-c", *words],
             stdin=stdin,

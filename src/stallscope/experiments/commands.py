@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 
 from stallscope.engines.catalogue import KNOWN
+from stallscope.engines.credentials import secrets_in, secrets_of_variables
 from stallscope.engines.knobs import Knobs
 from stallscope.errors import InputError
-from stallscope.launch.log import secrets_in
 from stallscope.run.experiment import Change
 
 _FLAG = re.compile(r"--?[A-Za-z]")
@@ -135,12 +135,13 @@ def filled_in(text: str, environment: Mapping[str, str]) -> str:
 def without_secrets(command: Sequence[str]) -> tuple[str, ...]:
     """Each is `${NAME}`, of the variable that holds it, or else of one that the user must set."""
     holders = {value: name for name, value in os.environ.items() if name.isidentifier()}
-    secrets = sorted(filter(None, secrets_in(command, {})), key=len, reverse=True)
+    passed = secrets_of_variables(command)
+    secrets = sorted(secrets_in(command, {}) | passed, key=lambda secret: (-len(secret), secret))
     names = {s: holders.get(s, f"SECRET_{number}") for number, s in enumerate(secrets, 1)}
     words = [_VARIABLE.sub(r"$\g<0>", word) for word in command]
     if not secrets:
         return tuple(words)
-    pattern = re.compile(rf"(?<![^\s='\"])({'|'.join(map(re.escape, secrets))})(?![^\s'\"])")
+    pattern = re.compile(rf"(?<![\w.-])({'|'.join(map(re.escape, secrets))})(?![\w.-])")
     return tuple(pattern.sub(lambda found: f"${{{names[found[1]]}}}", word) for word in words)
 
 

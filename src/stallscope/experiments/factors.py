@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from stallscope.engines.address import parse_address
+from stallscope.engines.credentials import secrets_in
 from stallscope.errors import InputError
 from stallscope.experiments import commands
 from stallscope.experiments.keys import (
@@ -55,8 +56,8 @@ def read_levels(name: str, table: Table, command: Sequence[str]) -> list[Level]:
         own = {key: value for key, value in own.items() if key not in ("values", "levels")}
         if (_VALUE in repr(own)) != bool(factor.values) or (factor.values and factor.levels):
             raise InputError(f"values go with {_VALUE} in the other keys, and without levels")
-        tables = {f"{name}={spelled(v)}": _with_value(own, spelled(v)) for v in factor.values}
-        levels = [_level(name, label, table, command) for label, table in tables.items()]
+        values = enumerate(dict.fromkeys(map(spelled, factor.values)), 1)
+        levels = [_level_of_value(name, number, value, own, command) for number, value in values]
         for number, table in enumerate(factor.levels, 1):
             level = _level(name, f"{name}={number}", own | plain_keys(table), command)
             # A variable's value may be a secret.
@@ -66,6 +67,17 @@ def read_levels(name: str, table: Table, command: Sequence[str]) -> list[Level]:
                 level = level if taken else dataclasses.replace(level, label=label)
             levels.append(level)
         return levels or [_level(name, name, own, command)]
+
+
+def _level_of_value(
+    name: str, number: int, value: str, table: Table, command: Sequence[str]
+) -> Level:
+    """A label is stored, so that of a value which may be a secret is its number."""
+    level = _level(name, f"{name}={value}", _with_value(table, value), command)
+    secrets = secrets_in((*commands.edited(level.command, level.change), value), {})
+    if any(secret in value or value in secret for secret in secrets):
+        return dataclasses.replace(level, label=f"{name}={number}")
+    return level
 
 
 def _with_value(table: Table, value: str) -> Table:

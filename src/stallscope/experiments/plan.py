@@ -54,7 +54,10 @@ class Variant:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`start_s` and `load_s` are what a start and the workloads are known to take."""
+    """`start_s` and `load_s` are what a start and the workloads are known to take.
+
+    The messages of the servers' logs that begin with `kept_messages` are stored with the trials.
+    """
 
     hypothesis: str
     predicted_speedup: float
@@ -66,6 +69,7 @@ class Plan:
     ready_timeout_s: float | None = None
     start_s: float | None = None
     load_s: float | None = None
+    kept_messages: str | None = None
     workloads: Mapping[str, Load]
     factors: Sequence[Sequence[Level]]
 

@@ -105,6 +105,17 @@ def _check_names(kind: str, tables: dict[str, Table]) -> None:
             )
 
 
+def _extra_body(text: str) -> Table:
+    """A written plan has a variable in place of a body with text."""
+    return parse_extra_body(commands.filled_in(text, os.environ) if text[:2] == "${" else text)
+
+
+def _with_extra_body(options: object) -> object:
+    if isinstance(options, dict) and isinstance(text := options.get("extra_body"), str):
+        return options | {"extra_body": _extra_body(text)}
+    return options
+
+
 def _load(name: str, table: Table, folder: Path) -> Load:
     with place(f"[workloads.{name}]"):
         options = known_keys(table, [field.name for field in dataclasses.fields(Load)])
@@ -114,7 +125,9 @@ def _load(name: str, table: Table, folder: Path) -> Load:
             elif key in _PATHS and not (key == "mix" and isinstance(value, dict)):
                 raise InputError(f"{key} must be a file's path")
             elif key == "extra_body" and isinstance(value, str):
-                options[key] = parse_extra_body(value)
+                options[key] = _extra_body(value)
+            elif key == "mix":
+                options[key] = {name: _with_extra_body(own) for name, own in value.items()}
             elif key in ("concurrency", "rate") and isinstance(value, str):
                 raise InputError(f"{key} takes a number, or a list such as [1, 4]")
         if options.get("find_max_rate"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from stallscope.causes.results import Remedy
 from stallscope.experiments.commands import describe, shown, without_secrets
 from stallscope.experiments.plan import Level, Plan
 from stallscope.load.options import Load
+from stallscope.load.toml import plain_keys
 from stallscope.run.experiment import Change
 from stallscope.run.private import open_private
 
@@ -67,7 +69,21 @@ def _options(load: Load) -> dict[str, Any]:
     for name in options.keys() & {"dataset", "mix", "tokenizer"}:
         if isinstance(options[name], str | os.PathLike):
             options[name] = str(Path(options[name]).absolute())
-    # TOML has no null.
     if load.extra_body:
-        options["extra_body"] = msgspec.json.encode(dict(load.extra_body)).decode()
+        options["extra_body"] = _extra_body(load.extra_body, "EXTRA_BODY")
+    if isinstance(load.mix, Mapping):
+        options["mix"] = {name: plain_keys(given) for name, given in load.mix.items()}
+        for number, own in enumerate(options["mix"].values(), 1):
+            if own.get("extra_body"):
+                own["extra_body"] = _extra_body(own["extra_body"], f"EXTRA_BODY_{number}")
     return options
+
+
+def _extra_body(fields: Mapping[str, Any], variable: str) -> str:
+    """As JSON, since TOML has no null. Text in it may be a prompt or a key, so that is left out."""
+    return f"${{{variable}}}" if _has_text(fields) else msgspec.json.encode(dict(fields)).decode()
+
+
+def _has_text(value: object) -> bool:
+    items = list(value.values()) if isinstance(value, Mapping) else value
+    return any(map(_has_text, items)) if isinstance(items, list | tuple) else isinstance(value, str)

@@ -11,9 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stallscope.engines.address import Address
+from stallscope.engines.credentials import named_secrets, secrets_of
 from stallscope.errors import InputError, ServerError
 from stallscope.launch import keeper
-from stallscope.launch.log import blot_out, create_log, last_words, secrets_in
+from stallscope.launch.log import blot_out, create_log, last_words
 from stallscope.launch.plugin import probe_environment
 
 DEFAULT_READY_TIMEOUT_S = 1800.0
@@ -30,7 +31,8 @@ class _NotReady(Exception):
 def check_launch(command: Sequence[str], address: Address, timeout_s: float) -> None:
     if os.name != "posix":
         raise InputError("a server can be started only on Linux or macOS")
-    if isinstance(command, str) or not command or any("\0" in word for word in command):
+    words = all(isinstance(word, str) and "\0" not in word for word in command)
+    if isinstance(command, str) or not command or not words:
         raise InputError("the server's command must be a list of words")
     if not shutil.which(command[0]):
         raise InputError(f"cannot run {command[0]}: there is no such program, or it may not be run")
@@ -49,7 +51,7 @@ def launched(
     command: Sequence[str], address: Address, log_path: Path, timeout_s: float
 ) -> Iterator[float]:
     """Yields the seconds that the server took to answer at `address`."""
-    secrets = {*secrets_in(command, os.environ), address.api_key or ""}
+    secrets = {*named_secrets(command), *secrets_of(address)}
     try:
         with create_log(log_path) as log, probe_environment() as environment:
             process = subprocess.Popen(

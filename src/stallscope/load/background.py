@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 if sys.platform == "win32":
-    from asyncio import new_event_loop
+    from asyncio import SelectorEventLoop as new_event_loop
 else:
     from uvloop import new_event_loop
 

@@ -1,6 +1,7 @@
 """The load that a user asks for, checked before anything is sent."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
@@ -21,7 +22,8 @@ from stallscope.load.slo import parse_slo
 from stallscope.load.traffic.lengths import parse_lengths
 from stallscope.run.manifest import Arrival, CacheMode, Endpoint
 
-MAX_IN_FLIGHT = 10_000
+# Windows' select() takes 512 sockets.
+MAX_IN_FLIGHT = 500 if sys.platform == "win32" else 10_000
 MAX_RATE_PER_S = 100_000
 _MAX_STAGES = 100
 _MAX_TURNS = 1000

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from stallscope.errors import InputError
+from stallscope.extras import install_command
 
 _TIMEOUT_S = 20
 _FIRST_RANGE_BYTES = 2**17
@@ -24,7 +25,9 @@ class HubError(InputError):
 class Repository:
     def __init__(self, name: str) -> None:
         if importlib.util.find_spec("huggingface_hub") is None:
-            raise HubError("reading from the hub needs `pip install 'stallscope[hub]'`")
+            raise HubError(
+                f"reading from the hub needs the `hub` extra; run: {install_command('hub')}"
+            )
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         from huggingface_hub import model_info
 

@@ -18,6 +18,9 @@ Hook = Callable[..., Any]
 # Below vLLM's logger, so that it goes where the server's own messages go.
 _log = logging.getLogger("vllm.stallscope")
 
+# Any other error's message may quote a request.
+_ABOUT_CODE = (AttributeError, ImportError, OSError, TypeError)
+
 
 class Part:
     """Hooks run in the server's threads and only fill `buffer`. `drain` runs in the probe's."""
@@ -74,7 +77,8 @@ class Part:
         if not self.failed:
             self.failed = True
             self.detach()
-            self.notify(f"switched off after {type(error).__name__}: {str(error)[:200]}")
+            told = f": {str(error)[:200]}" if isinstance(error, _ABOUT_CODE) else ""
+            self.notify(f"switched off after {type(error).__name__}{told}")
 
     @contextmanager
     def guarded(self) -> Iterator[None]:

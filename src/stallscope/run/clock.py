@@ -1,12 +1,14 @@
 """The run's clock: integer nanoseconds of the recording host's monotonic clock."""
 
+import sys
 import time
 
 import msgspec
 
 NS_PER_S = 1_000_000_000
 
-now_ns = time.monotonic_ns
+# Before Python 3.13, Windows' monotonic clock ticks only every 16 ms.
+now_ns = time.perf_counter_ns if sys.platform == "win32" else time.monotonic_ns
 
 
 class WallClock(msgspec.Struct, frozen=True):

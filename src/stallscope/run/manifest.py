@@ -11,7 +11,6 @@ from stallscope.run.startup import Amount, LogFacts, Setting
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
-SERVER_LOG_FILE = "server.log"
 # With --profile, two runs inside the run.
 PROFILE_LOAD = "profile/load"
 PROFILE_TRACE = "profile/trace"

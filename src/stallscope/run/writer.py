@@ -16,7 +16,6 @@ from stallscope.errors import InputError
 from stallscope.run.backlog import Backlog
 from stallscope.run.manifest import (
     MANIFEST_FILE,
-    SERVER_LOG_FILE,
     Blindspot,
     Ending,
     Manifest,
@@ -35,15 +34,17 @@ def new_run_path() -> Path:
     return Path("stallscope-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
-def check_unused(path: Path, but_for: str = "") -> None:
+def check_unused(path: Path) -> None:
     try:
-        used = path.exists() and (
-            not path.is_dir() or any(entry.name != but_for for entry in path.iterdir())
-        )
+        used = path.exists() and (not path.is_dir() or any(path.iterdir()))
     except OSError as error:
         raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
     if used:
         raise InputError(f"{path} already exists and is never overwritten; choose another --out")
+    # Known now, and not after a server has taken minutes to start.
+    nearest = next(filter(os.path.lexists, (path, *path.absolute().parents)))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise InputError(f"cannot write a run to {path}: {nearest} is no writable directory")
 
 
 class RunWriter:
@@ -57,7 +58,7 @@ class RunWriter:
         self.emit = self._pending.emit
         self._written: dict[str, Written] = {}
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="writer")
-        check_unused(path, but_for=SERVER_LOG_FILE)
+        check_unused(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
             # Exclusive, so that of two recorders given one directory only the first gets it.

@@ -198,6 +198,8 @@ def _with_recording(result: Result, recording: Recording, manifest: Manifest) ->
             error += f". It has no model {asked!r}; it lists: {', '.join(served)}"
     elif recording.failure:
         warnings += (f"The first failure: {recording.failure}",)
+    if recording.log:
+        warnings += (f"The server's log is {recording.log}.",)
     return msgspec.structs.replace(result, warnings=warnings, error=error)
 
 

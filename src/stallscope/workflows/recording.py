@@ -14,6 +14,7 @@ from stallscope.engines.discovery import Discovery, discover
 from stallscope.engines.logs.reading import read_log
 from stallscope.engines.settings import with_command_line
 from stallscope.errors import Interrupted
+from stallscope.launch.log import private_log
 from stallscope.load.options import Load
 from stallscope.load.plan import Plan, plan_load
 from stallscope.load.tally import Tally
@@ -21,7 +22,7 @@ from stallscope.load.traffic.caching import describe_isolation
 from stallscope.observe import conditions
 from stallscope.observe.scraper import Scraper
 from stallscope.run.clock import map_wall_clock, now_ns
-from stallscope.run.manifest import SERVER_LOG_FILE, Caches, Ending, Manifest
+from stallscope.run.manifest import Caches, Ending, Manifest
 from stallscope.run.writer import RunWriter, check_unused, new_run_path
 from stallscope.version import __version__
 from stallscope.workflows import starting
@@ -32,12 +33,16 @@ from stallscope.workflows.profiling import record_profile, with_profiler
 
 @dataclass(frozen=True)
 class Recording:
-    """`failure` and `write_error` hold what the run does not: text from the server and the OS."""
+    """`failure` and `write_error` hold what the run does not: text from the server and the OS.
+
+    `log` is the output of a launched server that failed.
+    """
 
     path: Path
     failure: str | None
     write_error: str | None
     succeeded: bool
+    log: Path | None
 
 
 def record(
@@ -62,7 +67,8 @@ def record(
     plan, tally = plan_load(load, default_warmup=int(access is not None)), Tally()
     with (
         with_profiler(access or Access()) as started,
-        started.serving(address, path / SERVER_LOG_FILE) as ready_after_s,
+        private_log("server") as output,
+        started.serving(address, output.path) as ready_after_s,
     ):
         found = discover(address, plan.named_model, load.timeout, metrics)
         plan = plan.for_model(found.model)
@@ -72,7 +78,7 @@ def record(
         if access:
             manifest = starting.with_settings(manifest, found, instruments)
             manifest = (
-                starting.with_launched_log(manifest, path / SERVER_LOG_FILE, instruments.root)
+                starting.with_launched_log(manifest, output.path, instruments.root)
                 if access.launch
                 else starting.with_given_log(manifest, log)
             )
@@ -94,12 +100,15 @@ def record(
             afterwards()
         if access and access.launch:
             loading.tell("Stopping the server")
+        failed = output.path.exists() and (tally.server_gone or not tally.ok)
+        output.kept |= failed
     loading.tell("Analysing")
     return Recording(
         path,
         failure=tally.first_failure.message if tally.first_failure else None,
         write_error=writer.error.strerror if writer.error else None,
         succeeded=tally.ok > 0,
+        log=output.path if failed else None,
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from stallscope.errors import InputError
+from stallscope.extras import install_command
 
 # Common enough to be one token each in the usual tokenizers.
 _WORDS = """
@@ -64,7 +65,9 @@ def load_words(path: str | os.PathLike[str] | None) -> Words:
     try:
         from tokenizers import Tokenizer
     except ImportError as error:
-        raise InputError("--tokenizer needs the package `tokenizers`; install it") from error
+        raise InputError(
+            f"--tokenizer needs the `tokenizer` extra; run: {install_command('tokenizer')}"
+        ) from error
     try:
         spec = msgspec.json.decode(file.read_bytes()) | {"truncation": None, "padding": None}
         tokenizer: Any = Tokenizer.from_str(msgspec.json.encode(spec).decode())

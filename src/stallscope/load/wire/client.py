@@ -100,7 +100,7 @@ class Client:
     def _expected(self, post: Post) -> Expected:
         most = post.output_tokens * _OVERRUN_FACTOR + _OVERRUN_SLACK
         most = _MOST_TOKENS_UNASKED if post.output_tokens == UNKNOWN else most
-        return Expected(post.choices, most * post.choices, self.timeout_s)
+        return Expected(post.choices, most * post.choices, self.timeout_s, post.body)
 
     def _head(self, request: int, post: Post) -> bytes:
         headers = {

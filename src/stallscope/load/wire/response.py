@@ -32,9 +32,12 @@ class Failure:
 
 @dataclass(frozen=True)
 class Expected:
+    """`request` is the body that was sent, which an error may echo."""
+
     choices: int
     most_tokens: int
     timeout_s: float
+    request: bytes = b""
 
 
 class Response:
@@ -112,8 +115,8 @@ class Response:
         """No more will come, or be waited for."""
         answer, whole = self._answer, self._complete or self._stream.done
         if self.status not in (200, UNKNOWN):
-            message = explain_status(self._address, self.status, bytes(self._refusal))
-            self._fail("http-error", message)
+            refusal, request = bytes(self._refusal), self._expected.request
+            self._fail("http-error", explain_status(self._address, self.status, refusal, request))
         elif answer.aborted:
             self._fail("error-event", "the server aborted the request")
         elif not answer.choices and self._headers[b"content-type"].startswith(b"application/json"):
@@ -137,7 +140,7 @@ class Response:
         try:
             self._stream.feed(body, self._received_ns)
         except StreamError as error:
-            self._fail(error.kind, f"the stream failed: {quote_error(self._address, error.said)}")
+            self._fail(error.kind, f"the stream failed: {self._quote(error)}")
         if (tokens := self._answer.tokens) > self._tokens:
             self._tokens, self._bytes_without_token = tokens, 0
             if tokens > self._expected.most_tokens:
@@ -146,6 +149,10 @@ class Response:
             self._streaming = False
             self._timer.cancel()
             self._timer = self._loop.call_later(_CLOSING_WAIT_S, self.end)
+
+    def _quote(self, error: StreamError) -> str:
+        request = None if self._answer.tokens else self._expected.request
+        return quote_error(self._address, error.said, request)
 
     def _check_flood(self) -> None:
         if self.status < 200 and self._bytes_without_token > _MAX_HEADER_BYTES:

@@ -12,13 +12,14 @@ import psutil
 
 from stallscope.engines.address import Address, parse_address, parse_metrics_address
 from stallscope.engines.discovery import discover
+from stallscope.engines.echoes import only_common_words
 from stallscope.engines.logs.reading import read_log
 from stallscope.errors import InputError, ServerError
 from stallscope.experiments.actions import ActionFailed, applied, run_command
 from stallscope.experiments.answers import Asker
 from stallscope.experiments.commands import flags_in, knobs_of, program_of
 from stallscope.experiments.plan import Plan, Variant
-from stallscope.launch.log import first_error, log_holds
+from stallscope.launch.log import copy_messages, first_error, log_holds, private_log
 from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch, launched
 from stallscope.load.options import Load
 from stallscope.observe.listener import command_line, find_server
@@ -76,17 +77,26 @@ class Attempt:
         self._plan, self._variant, self._repeat, self._directory = plan, variant, repeat, directory
         self._address = client.address(variant.url)
         self._folder = directory / variant.spec.folder
-        self._log = self._folder / f"server-{repeat}.log"
-        self._commands_log = self._folder / f"commands-{repeat}.log"
+        self._messages = self._folder / f"server-{repeat}.log"
         self._variables = {"STALLSCOPE_URL": self._address.url}
         self._phase: Literal["start", "load"] = "start"
         self._runs: dict[str, str] = {}
 
     @property
     def files(self) -> list[Path]:
-        return [self._log, self._commands_log, *map(self._run_path, self._plan.workloads)]
+        return [self._messages, *map(self._run_path, self._plan.workloads)]
 
     def run(self, *, with_answers: bool) -> Trial:
+        with private_log("server") as log, private_log("commands") as commands_log:
+            self._log, self._commands_log = log.path, commands_log.path
+            trial = self._run(with_answers)
+            if self._plan.kept_messages and log.path.exists():
+                copy_messages(log.path, self._plan.kept_messages, self._messages)
+            if trial.failure:
+                log.kept = commands_log.kept = True
+        return trial
+
+    def _run(self, with_answers: bool) -> Trial:
         started, failure = time.monotonic(), None
         checks: tuple[Check, ...] = ()
         answers: tuple[Answer, ...] = ()
@@ -156,8 +166,11 @@ class Attempt:
             return Failure(self._phase, reason)
         if self._phase == "start" and (phases := self._logged_phases()):
             reason = f"after {phases[-1]}, {reason}"
+        if self._phase == "load":
+            reason += f"; its log is {self._log}"
         if line := first_error(self._log):
-            reason += f". It says: {line}"
+            # Once it has served, a line may quote any prompt.
+            reason += f". It says: {line if self._phase == 'start' else only_common_words(line)}"
         return Failure(
             self._phase, reason, _KILLED in reason or log_holds(self._log, _OUT_OF_MEMORY)
         )

@@ -5,7 +5,6 @@ import importlib.util
 import os
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -15,12 +14,12 @@ from typing import IO
 
 from msgspec.structs import replace
 
+from stallscope.engines.credentials import hide, named_secrets
 from stallscope.errors import InputError, Interrupted
 from stallscope.experiments.commands import assignments_in, knobs_of
-from stallscope.launch.log import last_words
+from stallscope.launch.log import create_log, last_words, private_log
 from stallscope.launch.plugin import plugin_site
 from stallscope.run.manifest import MANIFEST_FILE
-from stallscope.run.private import open_private
 from stallscope.run.spool import PROBE_VARIABLE
 from stallscope.run.stored import read_manifest
 from stallscope.run.tuning import TUNE_COMMAND, Table, TuningManifest
@@ -38,7 +37,6 @@ from stallscope.workflows.experiment.conducting import holding
 from stallscope.workflows.tuning.subject import Subject
 from stallscope.workflows.tuning.validating import store_table
 
-_LOG_FILE = "worker.log"
 # Each of thousands of kernels would otherwise leave megabytes in Triton's cache.
 _WORKER_VARIABLES = {"TRITON_STORE_BINARY_ONLY": "1", "PYTHONSAFEPATH": "1"}
 # The rest of the budget is for the finals.
@@ -63,7 +61,11 @@ def search(
     if out and command_of(out) != TUNE_COMMAND:
         check_unused(out)
     progress(f"Starting {family.name}, with {subject.shape}", 0, 0)
-    with tempfile.TemporaryFile() as log, _worker(subject, options, log) as worker:
+    with (
+        private_log("worker") as output,
+        create_log(output.path) as log,
+        _worker(subject, options, log) as worker,
+    ):
         opened = worker.open()
         asked = ascii((opened.target, opened.defaults, subject.tokens, options.keep_layout))
         digest = hashlib.sha256(asked.encode()).hexdigest()
@@ -87,9 +89,6 @@ def search(
             except KeyboardInterrupt:
                 raise Interrupted(run) from None
             finally:
-                log.seek(0)
-                with open_private(run / _LOG_FILE, "ab") as kept:
-                    shutil.copyfileobj(log, kept)
                 ranges = table_of(measurer.journal)
                 table = Table(target=opened.target, table=ranges, defaults=opened.defaults)
                 store_table(table, run)
@@ -114,7 +113,7 @@ def _worker(subject: Subject, options: Options, log: IO[bytes]) -> Iterator[Work
             with closing(Worker(command, environment, log, opening)) as worker:
                 yield worker
         except WorkerLost as lost:
-            said = last_words(log).strip().splitlines()[-1:]
+            said = hide(last_words(log), named_secrets(options.launch)).strip().splitlines()[-1:]
             ending = f". Its last words: {said[0]}" if said else ""
             raise InputError(
                 f"vLLM's kernel does not start in {python}; {lost}{ending}. If vLLM has another "

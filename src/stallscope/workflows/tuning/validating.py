@@ -114,6 +114,7 @@ def _plan(server: Server, variables: dict[str, str]) -> Plan:
         url=server.url,
         command=command,
         ready_timeout_s=server.ready_timeout_s,
+        kept_messages=messages.PREFIX,
         workloads={
             STREAMS: load(_STREAMS, 8, 64, _STAGE_S),
             PREFILL: load([1], min(_LONG_PROMPT_TOKENS, context * 3 // 4), 1, 3 * _STAGE_S),

@@ -1,0 +1,104 @@
+"""Finds the secrets of a command and its environment, and hides them in a text."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from stallscope.engines.address import Address
+
+HIDDEN = "[hidden]"
+
+# A shorter value would be found all over a text.
+_SHORTEST_SECRET = 6
+_SHORTEST_VARIABLE = 8
+
+_NAME = (
+    r"(?:key|api[_-]?keys|token|secret\w{0,40}|password\w{0,40}|passwd|[_-]pass|passphrase"
+    r"|credentials?|auth|authorization|cookie|headers?|[_-]dsn|(?<!per[_-])prompt)"
+)
+_SECRET_NAME = re.compile(rf"(?i){_NAME}$|^-hft$|^-sys$")
+# Switches, whose next word is no value.
+_SWITCH = re.compile(r"--(?:no|enable|disable|cache|verbose)[_-]")
+_WORD = r"[^\s'\"]+"
+_IN_TEXT = re.compile(
+    rf"://(?P<user>[^\s/'\"]+)@|(?<=[\w/])\?(?P<query>[\w.-]+={_WORD})"
+    rf"|\b(?:Bearer|Basic) (?P<bearer>{_WORD})|\b(?P<minted>(?:hf_|sk-|ghp_)[\w-]{{16,}})"
+    rf"|(?i:{_NAME})\\?['\"]?[:=] ?\[?\\?['\"](?P<quoted>[^'\"\\]+)"
+)
+_ASSIGNMENT = re.compile(r"(?:^|[\s=;])([A-Za-z_]\w*)=('[^']*'|\"[^\"]*\"|[^\s;]*)")
+# Settings of engines and their libraries, and of a login. Any other variable may be a secret.
+_SETTING = re.compile(
+    r"(?:VLLM|SGLANG|GGML|LLAMA|OLLAMA|CUDA|NVIDIA|NCCL|GLOO|HIP|ROCM|OMP|MKL|KMP|TRITON|HF|LD|LC"
+    r"|STALLSCOPE|XDG)_|(?:PY)?TORCH|PYTHON|(?:PATH|LANG|TERM|USER|LOGNAME)$"
+)
+_PLAIN = re.compile(r"[\d.,:-]{0,15}|\w{1,5}")
+
+
+def secrets_in(command: Sequence[str], environment: Mapping[str, str]) -> set[str]:
+    """The values of flags such as `--api-key`, of URLs' passwords, and of unknown variables."""
+    found = {
+        value
+        for name, value in environment.items()
+        if _SECRET_NAME.search(name)
+        or (len(value) >= _SHORTEST_VARIABLE and not _is_setting(name, value))
+    }
+    for word in command:
+        pairs = ((name, value.strip("'\"")) for name, value in _ASSIGNMENT.findall(word))
+        found |= {value for name, value in pairs if not _is_setting(name, value)}
+    found |= set(_of_flags(command))
+    for text in (*command, *environment.values()):
+        found |= {match[match.lastgroup or 0] for match in _IN_TEXT.finditer(text)}
+    return found - {""}
+
+
+def secrets_of_variables(command: Sequence[str]) -> set[str]:
+    """Those that a shell has put into the command, as for `--license $LICENSE_KEY`."""
+    values = (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
+    return {value for value in values if len(value) >= _SHORTEST_SECRET and value in str(command)}
+
+
+def secrets_of(address: Address) -> set[str]:
+    words = " ".join(address.extra_headers.values()).split()
+    return {address.api_key or "", *(w for w in words if len(w) >= _SHORTEST_SECRET)} - {""}
+
+
+def named_secrets(command: Sequence[str]) -> dict[str, str]:
+    """Each with what stands for it: its variable, if it has one. Lists count by their items."""
+    holders = {value: f"${{{name}}}" for name, value in os.environ.items()}
+    whole = secrets_in(command, os.environ)
+    parts = {part for secret in whole for part in (secret, *re.split(r"[,&\n]", secret))}
+    return {part: holders.get(part, HIDDEN) for part in parts if len(part) >= _SHORTEST_SECRET}
+
+
+def hide(text: str, secrets: Mapping[str, str]) -> str:
+    """Also what looks like a secret, such as a key that a server has read from its own files."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, secrets[secret])
+    return _IN_TEXT.sub(_without_value, text)
+
+
+def _without_value(match: re.Match[str]) -> str:
+    value = match[match.lastgroup or 0]
+    return match[0] if value.startswith((HIDDEN, "${")) else match[0].replace(value, HIDDEN)
+
+
+def _is_setting(name: str, value: str) -> bool:
+    if _SECRET_NAME.search(name):
+        return False
+    is_path = value.startswith(("/", "./", "~")) and os.path.exists(value)  # noqa: PTH110
+    return bool(is_path or _SETTING.match(name) or _PLAIN.fullmatch(value))
+
+
+def _of_flags(words: Sequence[str]) -> Iterator[str]:
+    in_secret_flag = False
+    for word in words:
+        name, joined, value = word.partition("=")
+        if word.startswith("-") and " " not in name:
+            secret = bool(_SECRET_NAME.search(name)) and not _SWITCH.match(name)
+            in_secret_flag = secret and not joined
+            yield value.strip("'\"") if secret else ""
+        elif in_secret_flag:
+            yield word.strip("'\"")
+        elif len(script := word.split()) > 1:
+            # A command that is handed to a shell as one argument.
+            yield from _of_flags(script)
