@@ -1,5 +1,8 @@
+import shutil
+
 import pytest
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
 from mock_server import MockServer
 
@@ -18,3 +21,11 @@ def _isolated(monkeypatch, tmp_path):
 def mock():
     with MockServer() as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("no chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

@@ -9,8 +9,10 @@ import time
 from pathlib import Path
 
 import pytest
+from jsonschema import Draft202012Validator
 
 from stallscope import InputError, Load, bench
+from stallscope.cli.schemas import OUTPUTS, schema_of
 from stallscope.run.clock import WallClock
 from stallscope.run.manifest import Caches, Hardware, Manifest, Server, Stage, Workload
 from stallscope.run.reader import read_run
@@ -33,7 +35,15 @@ def stallscope_json(*arguments, status=0):
     done = stallscope(*arguments, "--json")
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
-    return json.loads(done.stdout)
+    return conforming(json.loads(done.stdout), arguments)
+
+
+def conforming(document, arguments):
+    """To the schema of the command that printed it."""
+    command = " ".join(map(str, arguments[:2]))
+    schema = schema_of(command if command in OUTPUTS else arguments[0])
+    Draft202012Validator(json.loads(schema)).validate(document)
+    return document
 
 
 def measure(mock, **load):

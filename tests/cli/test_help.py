@@ -16,6 +16,7 @@ from stallscope import Load
 from stallscope.cli import load_options
 from stallscope.cli.examples import EXAMPLES
 from stallscope.cli.main import app
+from stallscope.cli.schemas import OUTPUTS
 
 ROOT = get_command(app)
 
@@ -41,6 +42,10 @@ def test_an_example_names_a_command_and_only_its_options(example):
         command = command.commands[words.pop(0) if words[0] in command.commands else "search"]
     known = {"--help", *(flag for parameter in command.params for flag in parameter.opts)}
     assert {word for word in words if word.startswith("--")} <= known
+
+
+def test_each_command_that_prints_json_has_a_schema():
+    assert set(names()) - {"", "lab", "schema", "tune search"} == set(OUTPUTS)
 
 
 def test_help_shows_the_loads_real_defaults():

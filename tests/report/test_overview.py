@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallscope.analysis.overview.journeys import pack
 from stallscope.analysis.overview.lanes import MOST_PIECES, Axis
 from stallscope.analysis.overview.moments import densest
+from stallscope.analysis.packing import Lanes, NestingLanes
 from stallscope.causes.verdict import Examination
 from stallscope.report.page import render_page
 from stallscope.report.pages.plots import Series, plot
@@ -29,10 +29,20 @@ def examined(name, directory):
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 9)), min_size=1, max_size=30))
 def test_packed_intervals_never_overlap_and_take_the_fewest_rows(intervals):
     starts, lengths = np.array(intervals, float).T
-    rows = np.array(pack(starts, starts + lengths))
+    rows = Lanes().place(starts, starts + lengths)
     open_rows = [rows[(starts <= time) & (time < starts + lengths)] for time in starts]
     assert all(len(set(taken)) == len(taken) for taken in open_rows)
     assert rows.max() + 1 == max(map(len, open_rows))
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 9)), min_size=1, max_size=30))
+def test_nested_intervals_never_cross_in_a_lane(intervals):
+    starts, lengths = np.array(intervals).T
+    ends = starts + lengths
+    lanes = NestingLanes().place(starts, ends)
+    crossing = (starts[:, None] < starts) & (starts < ends[:, None]) & (ends[:, None] < ends)
+    assert not (crossing & (lanes[:, None] == lanes)).any()
+    assert crossing.any() or not lanes.any()
 
 
 @given(AMOUNTS)

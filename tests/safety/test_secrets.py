@@ -16,7 +16,7 @@ from stallscope.engines.echoes import only_common_words, without_echo
 from stallscope.experiments.commands import without_secrets
 from stallscope.lab.servers import free_port
 
-FORMATS = ("perfetto", "csv", "markdown")
+FORMATS = ("perfetto", "csv", "markdown", "vllm", "otlp")
 FLAGS = [
     *("--api-key", "planted-flag", "--hf-token=planted-joined"),
     *("--store", "https://me:planted-password@store/x?sig=planted-query"),

@@ -40,7 +40,7 @@ EXAMPLES = {
         "stallscope export run/ --format markdown --out -",
         "stallscope export run/ --format otlp --endpoint http://127.0.0.1:4318",
     ),
-    "schema": ("stallscope schema diagnose", "stallscope schema --out schemas/"),
+    "schema": ("stallscope schema diagnose", "stallscope schema > schema.json"),
     "compare": (
         "stallscope compare before/ after/",
         "stallscope compare before/ after/ --fail-on slower --markdown",

@@ -1,5 +1,6 @@
 """The `export` and `schema` commands."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -53,19 +54,10 @@ def schema(
         list[str] | None,
         Argument(metavar="COMMAND", help="Such as diagnose.", show_default="any command"),
     ] = None,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="Write COMMAND.json there, for each command.")
-    ] = None,
 ) -> None:
     """Print the JSON Schema of what a command's --json prints."""
     from stallscope.cli import output
-    from stallscope.cli.schemas import OUTPUTS, schema_of
-    from stallscope.exports.files import STDOUT, write_files
+    from stallscope.cli.schemas import schema_of
 
     with output.exit_statuses(False, html=False):
-        name = " ".join(command) if command else None
-        if out is None:
-            write_files({STDOUT: [schema_of(name)]})
-        else:
-            names = [name] if name else OUTPUTS
-            write_files({out / f"{n.replace(' ', '-')}.json": [schema_of(n)] for n in names})
+        sys.stdout.buffer.write(schema_of(" ".join(command) if command else None))

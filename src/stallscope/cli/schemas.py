@@ -13,6 +13,7 @@ from stallscope.errors import InputError
 from stallscope.exports.schema import json_schema
 from stallscope.lab.demo import DemoResult
 from stallscope.lab.scoring.card import Scorecard
+from stallscope.run.checkup import Checkup
 from stallscope.tuning.results import Tuning
 from stallscope.workflows.exporting import Export
 
@@ -22,10 +23,10 @@ class NoRun(msgspec.Struct, frozen=True):
 
     error: str
     run: None
-    stages: tuple[object, ...]
+    stages: tuple[()]
     warnings: tuple[str, ...]
-    budget: tuple[object, ...]
-    findings: tuple[object, ...]
+    budget: tuple[()]
+    findings: tuple[()]
     limit: None
     not_seen: tuple[str, ...]
     steps: int
@@ -37,6 +38,7 @@ OUTPUTS: dict[str, tuple[type, ...]] = {
     # Interrupted, it prints the diagnosis that it was at.
     "demo": (DemoResult, Diagnosis, NoRun),
     "diagnose": (Diagnosis, ProvedDiagnosis, NoRun),
+    "doctor": (Checkup, NoRun),
     "experiment": (Experiment, DryRun, NoRun),
     "explain": (Diagnosis,),
     "export": (Export, NoRun),

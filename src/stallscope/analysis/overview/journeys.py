@@ -1,6 +1,5 @@
 """The requests that a page shows, each with its own budget."""
 
-import heapq
 from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
@@ -9,6 +8,7 @@ import numpy as np
 from stallscope.analysis.budget import Phase, request_budgets
 from stallscope.analysis.overview.delays import Delay, Delays
 from stallscope.analysis.overview.lanes import Axis
+from stallscope.analysis.packing import Lanes
 from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import Floats, Ints
 from stallscope.analysis.timeline import Timeline
@@ -52,7 +52,7 @@ def choose(load: Requests, ended_s: Floats, wanted: Collection[int | None]) -> I
 
 def follow(axis: Axis, load: Requests, ended_s: Floats, chosen: Ints) -> list[Journey]:
     """As the client saw them."""
-    rows = pack(load.scheduled_s[chosen], ended_s[chosen])
+    rows = Lanes().place(load.scheduled_s[chosen], ended_s[chosen]).tolist()
     first_s, last_s = (np.where(load.answered, s, load.sent_s) for s in (load.first_s, load.last_s))
     marks_s = np.array([load.scheduled_s, load.sent_s, first_s, last_s, ended_s])
     return [
@@ -101,17 +101,6 @@ def explained(
             budget=sorted(budget, key=lambda line: names.index(line[0])),
             delays=delays.of(served[among_ok]),
         )
-
-
-def pack(starts_s: Floats, ends_s: Floats) -> list[int]:
-    """For each interval, the lowest row that is free at its start."""
-    rows, free, taken = [0] * len(starts_s), list[int](), list[tuple[float, int]]()
-    for i in np.argsort(starts_s, kind="stable"):
-        while taken and taken[0][0] <= starts_s[i]:
-            heapq.heappush(free, heapq.heappop(taken)[1])
-        rows[i] = heapq.heappop(free) if free else len(taken)
-        heapq.heappush(taken, (ends_s[i], rows[i]))
-    return rows
 
 
 def _parts(names: Sequence[str], marks_s: list[float]) -> Iterator[Part]:

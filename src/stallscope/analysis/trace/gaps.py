@@ -55,6 +55,16 @@ def explain_gaps(ranks: list[Rank]) -> tuple[tuple[Idle, ...], tuple[Gap, ...]]:
     return tuple(line for line in idle if line.seconds > 0), tuple(longest[:_LONGEST])
 
 
+def long_gaps(rank: Rank, least_s: float) -> tuple[Floats, Floats, list[str]]:
+    """The start and the end of each, and the reason that took most of it."""
+    ending, start_s = _gaps(rank)
+    end_s = rank.process.operations.start_s[ending]
+    long = end_s - start_s >= least_s
+    parts_s = _split(rank, ending[long], start_s[long])
+    labels = np.array(list(map(_label, parts_s)), object)
+    return start_s[long], end_s[long], labels[np.argmax([*parts_s.values()], axis=0)].tolist()
+
+
 def _label(reason: int) -> str:
     return Reason(reason).name.lower().replace("_", "-")
 

@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from stallscope.analysis.packing import Lanes, NestingLanes
 from stallscope.analysis.series import Floats, Ints
-from stallscope.exports.perfetto.lanes import Lanes, NestingLanes
 from stallscope.report.plain import printable
 
 _BLOCK_ROWS = 2**13
@@ -78,7 +78,7 @@ class Trace:
         return self.draw(group, self.lanes(group, track, slices, nesting=nesting), slices)
 
     def lanes(self, group: str, track: str, slices: Slices, *, nesting: bool = False) -> Ints:
-        """The thread that each slice goes to."""
+        """The thread that each slice goes to. Perfetto drops one that half overlaps another."""
         new = NestingLanes() if nesting else Lanes()
         lanes, tids = self._lanes.setdefault((group, track), (new, []))
         placed = lanes.place(*self._span_ns(slices))

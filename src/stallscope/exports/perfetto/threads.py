@@ -13,7 +13,7 @@ from stallscope.run.tables import Process, ThreadState, ThreadTime
 
 _GROUP = "Threads"
 _BUSIEST = 32
-_LEAST_NS = 10_000_000
+_LEAST_SHARE = 0.01
 
 
 def thread_events(trace: Trace, run: Run) -> Blocks:
@@ -40,7 +40,7 @@ def _usage_events(trace: Trace, run: Run, names: dict[int, str]) -> Blocks:
     for tid in sorted(threads, key=lambda tid: -used_ns[tid])[:_BUSIEST]:
         rows = threads[tid]
         for doing, total_ns in (("running", ran_ns), ("waiting for a CPU", waited_ns)):
-            if np.ptp(total_ns[rows]) >= _LEAST_NS:
+            if np.ptp(total_ns[rows]) > _LEAST_SHARE * np.ptp(time_ns[rows]):
                 name = f"{names.get(tid, tid)}: {doing}"
                 percent = rates(time_ns[rows], total_ns[rows]) * 100 / NS_PER_S
                 yield from trace.counter(_GROUP, name, "%", time_ns[rows], percent)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from stallscope.analysis.series import Floats, Ints, groups
-from stallscope.analysis.trace import gaps
 from stallscope.analysis.trace.assembly import Rank, build_model
 from stallscope.analysis.trace.events import Process, read_processes
+from stallscope.analysis.trace.gaps import long_gaps
 from stallscope.analysis.trace.steps import Phase
 from stallscope.exports.perfetto.events import Blocks, Slices, Trace
 from stallscope.run.clock import NS_PER_S
@@ -105,13 +105,6 @@ def _step_events(trace: Trace, rank: Rank) -> Blocks:
 
 
 def _idle_events(trace: Trace, rank: Rank) -> Blocks:
-    """Each gap is named for the reason that took most of it."""
-    ending, start_s = gaps._gaps(rank)
-    end_s = rank.process.operations.start_s[ending]
-    long = end_s - start_s >= _SHORTEST_GAP_S
-    parts_s = gaps._split(rank, ending[long], start_s[long])
-    names = np.array(list(map(gaps._label, parts_s)), object)[
-        np.argmax([*parts_s.values()], axis=0)
-    ]
-    slices = Slices("idle", names, _ns(start_s[long]), _ns(end_s[long]))
+    start_s, end_s, reasons = long_gaps(rank, _SHORTEST_GAP_S)
+    slices = Slices("idle", reasons, _ns(start_s), _ns(end_s))
     return trace.track(_group(rank.process), "GPU idle", slices)
