@@ -115,14 +115,13 @@ def test_what_is_not_understood_is_refused(changes, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "not plain UTF-8 JSON"),
-        (b"\xef\xbb\xbf{}", "BOM"),
+        (b"", "is empty"),
         (b"\xff\xfe{\0}\0", "not plain UTF-8 JSON"),
         (b"[" * 100_000, "not plain UTF-8 JSON"),
         (b"[]", "Expected `object`"),
         (b" " * (2**24 + 1), "limit of 16 MiB"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_a_config_that_is_not_one_is_refused(content, message):
     folder = write_model({})

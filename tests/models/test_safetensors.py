@@ -213,7 +213,7 @@ def framed(header):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "not a safetensors file"),
+        (b"", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"\xff" * 100, "limit of 100 MiB"),
         (framed(b"{}" * 9)[:12], "cut off"),

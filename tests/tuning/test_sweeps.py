@@ -68,7 +68,7 @@ def test_a_row_for_the_default_gives_the_gain_and_keeps_its_place():
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "needs a header"),
+        ("", "is empty"),
         ("rows,block_m,ms\n4,16,1\n", "rows are tokens times"),
         ("tokens,block_m,ms\n", "no row"),
         ("tokens,ms\n1,2\n", "no column holds a knob"),

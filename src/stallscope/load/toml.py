@@ -1,5 +1,6 @@
 """Reads the TOML files that users write: mixtures and plans."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,10 @@ from typing import Any
 from stallscope.errors import InputError
 
 _MAX_BYTES = 2**20
+_MAX_KEY_PARTS = 64
+# tomllib takes time by the square of a dotted key's parts.
+_KEY_PART = r"""(?<![\w\\-])(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_DEEP_KEY = re.compile(rf"(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{_MAX_KEY_PARTS}}}")
 
 
 def read_toml(file: Path) -> dict[str, Any]:
@@ -16,7 +21,11 @@ def read_toml(file: Path) -> dict[str, Any]:
             data = stream.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise InputError(f"{file} is over the limit of 1 MiB")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        if not (text := data.decode("utf-8-sig")).strip():
+            raise InputError(f"{file} is empty")
+        if _DEEP_KEY.search(text):
+            raise InputError(f"{file} has a key of more than {_MAX_KEY_PARTS} parts")
+        return tomllib.loads(text)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:

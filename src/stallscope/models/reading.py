@@ -70,7 +70,7 @@ def _read_named(name: str, tag: str | None, hub: bool) -> ModelShape:
 
 
 def _read_file(folder: Folder, name: str) -> ModelShape:
-    if name.endswith(".json"):
+    if name.lower().endswith(".json"):
         return hf.read_shape(folder, name, [])
     if not name.endswith(headers.SUFFIX):
         # Ollama's and other caches' GGUF files have no suffix.

@@ -49,6 +49,8 @@ class Folder:
         if not stat.S_ISREG(path.stat().st_mode):
             raise InputError(f"{name} is not a regular file")
         with path.open("rb") as file:
+            if not file.peek():
+                raise InputError(f"{name} is empty")
             if file.peek().startswith(_LFS_POINTER):
                 raise InputError(f"{name} is only a Git LFS pointer; run `git lfs pull`")
             yield file
@@ -61,7 +63,7 @@ def read_json(store: Store, name: str, max_bytes: int) -> dict[str, Any]:
         raise InputError(f"{name} is larger than the limit of {max_bytes >> 20} MiB")
     try:
         # Not msgspec, which refuses the `Infinity` that real configs have.
-        document = json.loads(content.decode())
+        document = json.loads(content.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not plain UTF-8 JSON: {error}") from error
     return checked(document, dict[str, Any], name)

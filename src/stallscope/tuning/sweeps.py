@@ -61,6 +61,8 @@ def read_sweep(file: Path) -> Sweep:
     try:
         if file.stat().st_size > MAX_BYTES or not file.is_file():
             raise InputError(f"{file} is not a plain file of at most {MAX_BYTES // 2**20} MiB")
+        if not file.stat().st_size:
+            raise InputError(f"{file} is empty")
         return _read(file)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from error

@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,7 @@ import msgspec
 from stallscope.errors import InputError
 
 MAX_LOG_BYTES = 2**30
+MAX_LOG_LINES = 10_000_000
 
 _LINE_CHARS = 2**16
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]")
@@ -23,7 +25,7 @@ class _DockerLine(msgspec.Struct):
 
 
 def lines_of(path: Path) -> Iterator[str]:
-    """Without colours, and only the beginning of a very long one."""
+    """Without colours or empty lines, and only the beginning of a very long one."""
     try:
         with path.open("rb") as file:
             if path.stat().st_size > MAX_LOG_BYTES:
@@ -39,11 +41,11 @@ def lines_of(path: Path) -> Iterator[str]:
 
 def _beginnings(text: io.TextIOBase, path: Path) -> Iterator[str]:
     read_chars, at_start = 0, True
-    while piece := text.readline(_LINE_CHARS):
+    for number, piece in enumerate(iter(partial(text.readline, _LINE_CHARS), "")):
         read_chars += len(piece)
-        if read_chars > MAX_LOG_BYTES:
+        if read_chars > MAX_LOG_BYTES or number >= MAX_LOG_LINES:
             raise _too_large(path)
-        if at_start:
+        if at_start and piece != "\n":
             yield piece
         at_start = piece.endswith("\n")
 
@@ -57,6 +59,6 @@ def _plain(line: str) -> str:
 
 def _too_large(path: Path) -> InputError:
     return InputError(
-        f"the log {path} is over the limit of {MAX_LOG_BYTES // 2**20} MiB; give the part from "
-        "the server's last start on"
+        f"the log {path} is over the limit of {MAX_LOG_BYTES // 2**20} MiB or "
+        f"{MAX_LOG_LINES:,} lines; give the part from the server's last start on"
     )

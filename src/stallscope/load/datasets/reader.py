@@ -121,6 +121,8 @@ def _by_time(entry: Entry) -> float:
 def _checksum(file: Path) -> int:
     if not file.is_file():
         raise InputError(f"{file} {'is not a file' if file.exists() else 'does not exist'}")
+    if not file.stat().st_size:
+        raise InputError(f"{file} is empty")
     if file.stat().st_size > files.MAX_FILE_BYTES:
         raise InputError(f"{file} is over the limit of 2 GiB; use a part of it")
     crc32 = 0
