@@ -21,6 +21,7 @@ from stallscope.run.clock import map_wall_clock, now_ns
 from stallscope.run.manifest import MANIFEST_FILE, Ending
 from stallscope.run.watch import SEGMENTS_DIRECTORY, WatchManifest, replace_file
 from stallscope.run.writer import check_unused, new_run_path
+from stallscope.workflows.api import default_key
 from stallscope.workflows.watch.recorder import Limits, Recorder
 from stallscope.workflows.watch.segment import VERSIONS
 from stallscope.workflows.watch.status import Status
@@ -205,5 +206,5 @@ def _until_ended(recorder: Recorder, target: Target, report: Callable[[], None] 
 def _address(
     url: str, api_key: str | None, headers: Mapping[str, str] | None, ca_file: PathLike | None
 ) -> Address:
-    api_key = api_key or os.getenv("STALLSCOPE_API_KEY") or os.getenv("OPENAI_API_KEY")
+    api_key = default_key(api_key)
     return parse_address(url, api_key, headers, os.fspath(ca_file) if ca_file else None)
