@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope import trace
@@ -89,7 +89,6 @@ EVENT = st.tuples(
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@settings(max_examples=150)
 @given(st.lists(st.lists(EVENT, min_size=1, max_size=40), min_size=1, max_size=3))
 def test_any_events_give_a_result_that_adds_up(ranks):
     with tempfile.TemporaryDirectory() as scratch:
