@@ -153,3 +153,13 @@ def prompt_sizes(requests: Requests) -> Floats:
 
 def _known(values: Ints) -> Floats:
     return np.where(values > UNKNOWN, values, np.nan)
+
+
+def ends_s(run: Run, requests: Requests) -> Floats:
+    """A request that failed ends with its failure, and one that is open with its last sign."""
+    last_s: Floats = np.fmax.reduce([requests.scheduled_s, requests.sent_s, requests.last_s])
+    ended = run.column(Outcome, "request")
+    failed = np.isin(ended, requests.id[~requests.ok])
+    failed_s = run_seconds(run, run.column(Outcome, "end_ns")[failed])
+    np.maximum.at(last_s, requests.id.searchsorted(ended[failed]), failed_s)
+    return last_s

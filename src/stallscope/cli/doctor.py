@@ -22,17 +22,16 @@ def doctor(
     """List what can be seen from here, and how to unlock the rest. Sends no load."""
     from stallscope.cli import output
     from stallscope.cli.consoles import open_console
-    from stallscope.engines.address import parse_address, parse_metrics_address
+    from stallscope.engines.address import parse_metrics_address
     from stallscope.report.doctor import show_checkup
-    from stallscope.workflows.api import default_key
+    from stallscope.workflows.api import server_address
     from stallscope.workflows.doctor import api
 
     with output.exit_statuses(as_json, html=False):
         if metrics is not None and url is None:
             raise InputError("--metrics needs the server's URL")
-        key, headers = default_key(o.read_api_key(api_key_env)), o.parse_headers(header or [])
-        trusted = str(ca_file) if ca_file else None
-        address = None if url is None else parse_address(url, key, headers, trusted)
+        key, headers = o.read_api_key(api_key_env), o.parse_headers(header or [])
+        address = None if url is None else server_address(url, key, headers, ca_file)
         direct = parse_metrics_address(metrics, address) if metrics and address else None
         checkup = api.doctor(address, pid, direct)
     if as_json:

@@ -35,17 +35,20 @@ INTERRUPTED = 130
 
 _NOT_ASCII = re.compile(r"[^\x00-~]+")
 
-# What --json prints when there is no run, so that a script finds its keys.
-_NO_RUN: dict[str, object] = {
-    "run": None,
-    "stages": [],
-    "warnings": [],
-    "budget": [],
-    "findings": [],
-    "limit": None,
-    "not_seen": [],
-    "steps": 0,
-}
+
+class NoRun(msgspec.Struct, frozen=True, kw_only=True):
+    """With exit status 3, if nothing was recorded. Its lists are empty."""
+
+    # A script finds the keys of a result all the same.
+    run: None = None
+    stages: tuple[()] = ()
+    warnings: tuple[str, ...] = ()
+    budget: tuple[()] = ()
+    findings: tuple[()] = ()
+    limit: None = None
+    not_seen: tuple[str, ...] = ()
+    steps: int = 0
+    error: str
 
 
 def print_json(document: object) -> None:
@@ -125,7 +128,7 @@ def exit_statuses(as_json: bool, *, html: bool) -> Iterator[None]:
         fail(str(error), BAD_INPUT)
     except ServerError as error:
         if as_json:
-            print_json(_NO_RUN | {"error": str(error)})
+            print_json(NoRun(error=str(error)))
         fail(str(error), SERVER_FAILED, "\n".join(getattr(error, "__notes__", ())))
     except Interrupted as interrupted:
         from stallscope.workflows.api import analyse

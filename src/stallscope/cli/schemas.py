@@ -1,12 +1,11 @@
 """What each command's `--json` prints."""
 
-import msgspec
-
 from stallscope.analysis.floors import Roofline
 from stallscope.causes.results import Diagnosis, Measurement
 from stallscope.causes.storage import Storage
 from stallscope.causes.trace.results import TraceDiagnosis
 from stallscope.causes.watch.results import WatchDiagnosis
+from stallscope.cli.output import NoRun
 from stallscope.comparison.experiment_results import DryRun, Experiment, ProvedDiagnosis
 from stallscope.comparison.results import Comparison
 from stallscope.errors import InputError
@@ -16,21 +15,6 @@ from stallscope.lab.scoring.card import Scorecard
 from stallscope.run.checkup import Checkup
 from stallscope.tuning.results import Tuning
 from stallscope.workflows.exporting import Export
-
-
-class NoRun(msgspec.Struct, frozen=True):
-    """With exit status 3, if nothing was recorded. Its lists are empty."""
-
-    error: str
-    run: None
-    stages: tuple[()]
-    warnings: tuple[str, ...]
-    budget: tuple[()]
-    findings: tuple[()]
-    limit: None
-    not_seen: tuple[str, ...]
-    steps: int
-
 
 OUTPUTS: dict[str, tuple[type, ...]] = {
     "bench": (Measurement, NoRun),

@@ -2,24 +2,29 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from stallscope.errors import InputError
-from stallscope.run.watch import command_of
+from stallscope.run.experiment import PROOF_FILE
+from stallscope.run.manifest import MANIFEST_FILE
+from stallscope.run.tuning import TABLE_FILE
+from stallscope.run.watch import SUMMARY_FILE, command_of
 
 STDOUT = Path("-")
 # Inside a run, and no part of it.
 EXPORTS_DIRECTORY = "exports"
 
+_GZIP = 16 + zlib.MAX_WBITS
 # A run that lacks one of these would take a new file of that name for its own.
 _READ_BY_RUNS = (
     "*.arrows",
-    "manifest.json",
-    "proof.json",
-    "summary.json",
-    "table.json",
+    MANIFEST_FILE,
+    PROOF_FILE,
+    SUMMARY_FILE,
+    TABLE_FILE,
     "trial-*.json",
     "validation.json",
 )
@@ -46,6 +51,12 @@ def write_files(contents: Mapping[Path, Iterable[bytes]]) -> None:
             undo.pop_all()
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}; choose another --out") from error
+
+
+def gzipped(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    packer = zlib.compressobj(3, wbits=_GZIP)
+    yield from map(packer.compress, pieces)
+    yield packer.flush()
 
 
 def check_target(file: Path) -> Path:

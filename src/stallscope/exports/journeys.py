@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.analysis.budget import Phase, request_budgets
-from stallscope.analysis.requests import Requests
-from stallscope.analysis.series import Floats, Ints, run_seconds
+from stallscope.analysis.requests import Requests, ends_s
+from stallscope.analysis.series import Floats, Ints
 from stallscope.analysis.timeline import Timeline
 from stallscope.causes.suspect import Case
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
-from stallscope.run.tables import Outcome
 
 _PHASES = (Phase.CLIENT, Phase.OUTSIDE, Phase.QUEUE, Phase.PREFILL, Phase.DECODE, Phase.OUTSIDE)
 # For a request that the analysis did not follow into the engine, such as a warm-up.
@@ -43,7 +42,7 @@ def run_ns(run: Run, times_s: Floats) -> Ints:
 
 
 def follow(run: Run, sent: Requests, case: Case | None) -> Journeys:
-    end_s = _end_s(run, sent)
+    end_s = ends_s(run, sent)
     first_s = np.where(np.isnan(sent.first_s), end_s, sent.first_s)
     marks_s = np.column_stack([sent.scheduled_s, sent.sent_s, first_s, *[end_s] * 4])
     names = np.full((len(sent), len(_PHASES)), "", object)
@@ -76,11 +75,3 @@ def own_budgets_ms(sent: Requests, timeline: Timeline) -> dict[str, Floats]:
 
 def state_column(state: str) -> str:
     return f"state_{state.replace('-', '_')}_ms"
-
-
-def _end_s(run: Run, sent: Requests) -> Floats:
-    """That of its last token, or when it failed. One that was cut off ends at its last sign."""
-    ids, ended_s = run.column(Outcome, "request"), run_seconds(run, run.column(Outcome, "end_ns"))
-    known, failed_s = np.isin(ids, sent.id[~sent.ok]), np.full(len(sent), np.nan)
-    failed_s[np.searchsorted(sent.id, ids[known])] = ended_s[known]
-    return np.asarray(np.fmax.reduce([sent.scheduled_s, sent.sent_s, sent.last_s, failed_s]))

@@ -44,7 +44,7 @@ def _sections(result: Diagnosis | TraceDiagnosis) -> Iterator[Section]:
     for rank, finding in enumerate(findings, 1):
         lines = [*wording.explanation(finding), wording.prediction(finding)]
         cost = (
-            f"{finding.lost_share:.0%} of {result.basis}"
+            watch.cost(result, finding)
             if isinstance(result, WatchDiagnosis)
             else wording.finding_heading(finding)
         )

@@ -5,6 +5,7 @@ from rich.text import Text
 
 from stallscope.analysis.spread import Spread
 from stallscope.causes.results import Finding
+from stallscope.causes.trace.results import TraceFinding
 from stallscope.causes.watch.results import WatchDiagnosis
 from stallscope.causes.watch.verdict import span
 from stallscope.report import terminal, wording
@@ -18,7 +19,7 @@ def show_watch(result: WatchDiagnosis, console: Console) -> None:
     line(console, heading(result), style="dim")
     line(console, result.verdict, style="bold")
     for rank, finding in enumerate(result.findings, 1):
-        terminal.show_finding(rank, finding, _cost(result, finding), console)
+        terminal.show_finding(rank, finding, cost(result, finding), console)
     if result.limit:
         line(console, f"Limit: {result.limit.kind}; {result.limit.evidence}.")
     console.print()
@@ -39,7 +40,7 @@ def sections(result: WatchDiagnosis, *, brief: bool) -> list[Section]:
     return [*_incidents(result, brief), *_traffic(result)]
 
 
-def _cost(result: WatchDiagnosis, finding: Finding) -> str:
+def cost(result: WatchDiagnosis, finding: Finding | TraceFinding) -> str:
     return f"{finding.lost_share:.0%} of {result.basis}"
 
 

@@ -56,7 +56,7 @@ def bench(
     Without `api_key`, the key is that in STALLSCOPE_API_KEY or OPENAI_API_KEY, if any.
     `metrics` is the URL of the engine's own /metrics, if a proxy sits at `url`.
     """
-    address = _address(url, api_key, headers, ca_file)
+    address = server_address(url, api_key, headers, ca_file)
     direct = None if metrics is None else parse_metrics_address(metrics, address)
     recording = record(
         address, load or Load(), None, out=_path(out), progress=progress, metrics=direct
@@ -97,7 +97,7 @@ def diagnose(
     `launch` is a command that starts the server, which is stopped again afterwards.
     With `prove`, it goes on to test each fix, for `time_budget` seconds; `announce` gets the news.
     """
-    address = _address(url, api_key, headers, ca_file)
+    address = server_address(url, api_key, headers, ca_file)
     exporter = parse_address(dcgm.strip().rstrip("/").removesuffix("/metrics")) if dcgm else None
     access = Access(
         pid, launch, ready_timeout, deep, kernels, exporter, profile, _path(profile_dir), _path(log)
@@ -164,7 +164,7 @@ def analyse(
     return _with_page(result, examination, manifest, Path(out or run)) if html else result
 
 
-def _address(
+def server_address(
     url: str, api_key: str | None, headers: Mapping[str, str] | None, ca_file: PathLike | None
 ) -> Address:
     trusted = os.fspath(ca_file) if ca_file else None

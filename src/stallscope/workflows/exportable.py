@@ -142,10 +142,10 @@ class _Watch(Exportable):
 
     def trace(self) -> Iterable[bytes]:
         incidents = analyse_watch(self.path, None, anew=False).incidents
-        if next(self._runs(), None) is None:
+        runs = (run for _, run in self._runs())
+        if (first := next(runs, None)) is None:
             raise self._lacks("no segment left", "markdown, csv or parquet")
-        self.warnings.clear()
-        return watch_trace((run for _, run in self._runs()), self._heading.started_ns, incidents)
+        return watch_trace(first, runs, self._heading.started_ns, incidents)
 
     def _measured_in(self) -> Path | None:
         return next((self._segments()[number] for number, _ in self._runs()), None)

@@ -9,8 +9,7 @@ import pyarrow as pa
 
 from stallscope.errors import InputError
 from stallscope.exports import collector, table_files
-from stallscope.exports.files import EXPORTS_DIRECTORY, STDOUT, check_target, write_files
-from stallscope.exports.perfetto.events import gzipped
+from stallscope.exports.files import EXPORTS_DIRECTORY, STDOUT, check_target, gzipped, write_files
 from stallscope.load.options import PathLike
 from stallscope.run.writer import check_unused
 from stallscope.workflows.exportable import Exportable, open_run

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
-import numpy as np
 
 from stallscope.analysis.chunks import Streams
 from stallscope.analysis.floors import Roofline
@@ -18,11 +17,10 @@ from stallscope.analysis.overview.host import host_lanes
 from stallscope.analysis.overview.journeys import Journey, choose, explained, follow
 from stallscope.analysis.overview.lanes import Axis, Lane
 from stallscope.analysis.overview.moments import Loss, Moment, worst_moment
-from stallscope.analysis.requests import Requests
-from stallscope.analysis.series import Floats, run_seconds
+from stallscope.analysis.requests import Requests, ends_s
 from stallscope.analysis.timeline import Timeline
 from stallscope.run.reader import Run
-from stallscope.run.tables import Outcome, Purpose
+from stallscope.run.tables import Purpose
 
 
 class Chronicle(msgspec.Struct, frozen=True):
@@ -60,7 +58,7 @@ def build_overview(
     load = sent.where(sent.sent_for(Purpose.LOAD))
     if not load.answered.any():
         return None
-    ended_s = _ends_s(run, load)
+    ended_s = ends_s(run, load)
     # Stalls and the device's seconds count from the first request that was answered.
     axis = Axis(sent.answered_load().span_s[0], float(ended_s.max()))
     lanes, moments = [engine.gaps_lane(axis, streams, load.id)], dict[str, Moment]()
@@ -92,12 +90,3 @@ def _engine_lanes(axis: Axis, run: Run, insight: Insight) -> list[Lane]:
         engine.activity_lane(axis, timeline, edges),
         engine.device_lane(axis, run, timeline, inside, edges),
     ]
-
-
-def _ends_s(run: Run, load: Requests) -> Floats:
-    """A request that failed ends with its failure, and one that is open with its last sign."""
-    ends_s, ended = np.fmax(load.last_s, load.sent_s), run.column(Outcome, "request")
-    failed = np.isin(ended, load.id[~load.ok])
-    failed_s = run_seconds(run, run.column(Outcome, "end_ns")[failed])
-    np.maximum.at(ends_s, load.id.searchsorted(ended[failed]), failed_s)
-    return ends_s

@@ -1,6 +1,5 @@
 """Turns columns into trace events, a block at a time, so that no whole trace is in memory."""
 
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,7 +15,6 @@ from stallscope.analysis.series import Floats, Ints
 from stallscope.report.plain import printable
 
 _BLOCK_ROWS = 2**13
-_GZIP = 16 + zlib.MAX_WBITS
 
 Column = NDArray[Any]
 
@@ -137,12 +135,6 @@ class Trace:
             Event("M", f"{of}_name", pid, tid, args={"name": printable(name)}),
             Event("M", f"{of}_sort_index", pid, tid, args={"sort_index": tid or pid}),
         ]
-
-
-def gzipped(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    packer = zlib.compressobj(3, wbits=_GZIP)
-    yield from map(packer.compress, pieces)
-    yield packer.flush()
 
 
 def _details(columns: Mapping[str, Column], rows: Ints) -> Iterator[dict[str, object] | None]:

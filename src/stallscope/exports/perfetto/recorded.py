@@ -23,10 +23,9 @@ def load_trace(run: Run, examination: Examination) -> Iterator[bytes]:
 
 
 def watch_trace(
-    segments: Iterable[Run], started_ns: int, incidents: Sequence[Incident]
+    first: Run, later: Iterable[Run], started_ns: int, incidents: Sequence[Incident]
 ) -> Iterator[bytes]:
-    """There must be a segment. `started_ns` is what the incidents' times count from."""
-    first = next(later := iter(segments))
+    """Of a watch's segments. `started_ns` is what the incidents' times count from."""
     trace, about = _opening(first)
     since_s = (first.manifest.started_ns - started_ns) / 1e9
     stalls = [i for i in incidents if i.start_s + i.duration_s > since_s]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,14 +13,14 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from stallscope.engines.address import Address, parse_address, parse_metrics_address
+from stallscope.engines.address import Address, parse_metrics_address
 from stallscope.errors import InputError, Interrupted, ServerError
 from stallscope.load.options import PathLike
 from stallscope.run.clock import map_wall_clock, now_ns
 from stallscope.run.manifest import MANIFEST_FILE, Ending
 from stallscope.run.watch import SEGMENTS_DIRECTORY, WatchManifest, replace_file
 from stallscope.run.writer import check_unused, new_run_path
-from stallscope.workflows.api import default_key
+from stallscope.workflows.api import server_address
 from stallscope.workflows.watch.recorder import Limits, Recorder
 from stallscope.workflows.watch.segment import VERSIONS
 from stallscope.workflows.watch.status import Status
@@ -65,7 +64,7 @@ def watch(
         raise InputError("--duration must be from {:g} to {:,} seconds".format(*_DURATION_S))
     if not _DISK_MB[0] <= max_disk_mb <= _DISK_MB[1]:
         raise InputError("--max-disk-mb must be from {} to {:,}".format(*_DISK_MB))
-    address = None if url is None else _address(url, api_key, headers, ca_file)
+    address = None if url is None else server_address(url, api_key, headers, ca_file)
     if address is None and metrics is not None:
         raise InputError("--metrics needs the server's URL too")
     direct = parse_metrics_address(metrics, address) if address and metrics is not None else None
@@ -201,10 +200,3 @@ def _until_ended(recorder: Recorder, target: Target, report: Callable[[], None] 
     while True:
         with suppress(KeyboardInterrupt):
             return outcome.result()
-
-
-def _address(
-    url: str, api_key: str | None, headers: Mapping[str, str] | None, ca_file: PathLike | None
-) -> Address:
-    api_key = default_key(api_key)
-    return parse_address(url, api_key, headers, os.fspath(ca_file) if ca_file else None)
