@@ -22,7 +22,7 @@ test-vllm: .venv/.installed .venv-vllm/.installed
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[deep,lab,tokenizer,dev]'
+	$(BIN)/pip install --quiet --editable '.[deep,lab,ray,tokenizer,dev]'
 	touch $@
 
 # Without --no-deps, vLLM pulls in the CUDA stack. pip writes into the folder it builds from.
