@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from enum import Flag, auto
 
 import numpy as np
-from msgspec.structs import astuple
+from msgspec import structs
 
 from stallscope.analysis.scheduler import Job, Pace, Scheduler, Setup
 from stallscope.analysis.series import Floats, Ints, place_free_s, ratio
@@ -13,6 +13,8 @@ from stallscope.analysis.timeline import Activity, Holdup, Timeline
 from stallscope.run.manifest import Slo, Stage, Workload
 
 _TINY_S = 1e-9
+# With fewer, the start and the end of a closed loop would weigh too much.
+_ROUNDS_OF_STREAMS = 6
 
 
 class Fix(Flag):
@@ -84,6 +86,15 @@ _HOLDUPS_FIXED = {
 
 
 @dataclass(frozen=True)
+class Shift:
+    """One stage alone, with another part of a router's load: so many streams, or a faster rate."""
+
+    stage: int
+    streams: int | None = None
+    rate_factor: float = 1.0
+
+
+@dataclass(frozen=True)
 class WhatIf:
     """`slowdown` and `slope_errors` move the model within its uncertainty.
 
@@ -94,6 +105,7 @@ class WhatIf:
     slowdown: float = 1.0
     slope_errors: float = 0.0
     slots: int | None = None
+    shift: Shift | None = None
 
 
 @dataclass(frozen=True)
@@ -129,11 +141,14 @@ def replay(timeline: Timeline, workload: Workload, what_if: WhatIf) -> Replayed:
     for number, stage in enumerate(workload.stages):
         members = np.flatnonzero(requests.stage == number)
         members = members[np.argsort(requests.sent_s[members], kind="stable")]
-        if not len(members):
+        if not len(members) or (what_if.shift and what_if.shift.stage != number):
             continue
         span_s = timeline.admission.arrived_s[members].min(), timeline.stay.left_s[members].max()
         during = slice(*np.searchsorted(timeline.edges, span_s))
         jobs = _jobs(timeline, stage, members, what_if.fix)
+        if what_if.shift:
+            stage, jobs = _shifted(stage, jobs, what_if.shift)
+            members = np.resize(members, len(jobs))
         setup = _setup(timeline, stage, len(jobs), cost, what_if.fix)
         setup = replace(setup, slots=min(setup.slots, what_if.slots or setup.slots))
         scheduler = _play(jobs, setup, work_s[during], time_s[during])
@@ -141,9 +156,20 @@ def replay(timeline: Timeline, workload: Workload, what_if: WhatIf) -> Replayed:
     return Replayed(*np.concatenate(times, axis=1).mean(axis=1).tolist())
 
 
+def _shifted(stage: Stage, jobs: list[Job], shift: Shift) -> tuple[Stage, list[Job]]:
+    if shift.streams is None:
+        return stage, [
+            structs.replace(j, scheduled_s=j.scheduled_s / shift.rate_factor) for j in jobs
+        ]
+    at_once = [structs.replace(job, scheduled_s=0.0, turnaround_s=0.0) for job in jobs]
+    return Stage(shift.streams), at_once * -(-_ROUNDS_OF_STREAMS * shift.streams // len(jobs))
+
+
 def _times_s(scheduler: Scheduler, setup: Setup, jobs: list[Job], slo: Slo | None) -> Floats:
     """A row for each field of `Replayed`, a column for each request."""
-    scheduled_s, arrived_s, first_s, last_s = np.array(list(map(astuple, scheduler.served))).T
+    scheduled_s, arrived_s, first_s, last_s = np.array(
+        list(map(structs.astuple, scheduler.served))
+    ).T
     slot_wait_s = (
         np.clip(place_free_s(first_s, last_s, setup.slots), arrived_s, first_s) - arrived_s
     )

@@ -38,9 +38,12 @@ def nameless_losses(budget: tuple[BudgetLine, ...]) -> list[str]:
     ]
 
 
-def analysis_warnings(case: Case, found: Collection[str]) -> Iterator[str]:
-    if abs(error := case.predictor.replay_error) > _TRUSTED_REPLAY_ERROR:
+def replay_warnings(error: float) -> Iterator[str]:
+    if abs(error) > _TRUSTED_REPLAY_ERROR:
         yield f"The replay is {error:+.0%} off the run, so the predicted gains are rough."
+
+
+def analysis_warnings(case: Case, found: Collection[str]) -> Iterator[str]:
     timed = case.inside and case.inside.device
     if case.gpu_neighbours.busiest and not timed and "gpu-contention" not in found:
         name, percent = case.gpu_neighbours.busiest[0]

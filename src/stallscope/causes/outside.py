@@ -23,7 +23,10 @@ def client_saturated(case: Case) -> Suspect:
         f"Requests left the load generator {duration(waited_s.mean())} after they were due, and "
         f"{duration(waited_s.max())} at most. The server did not have them meanwhile. "
     )
-    if _for_a_place_s(case).sum() > waited_s.sum() / 2:
+    if (
+        _for_a_place_s(case).sum()
+        > (case.load.sent_s - case.load.scheduled_s)[case.load.ok].sum() / 2
+    ):
         cap = max(stage.concurrency or 0 for stage in case.run.manifest.workload.stages)
         evidence += f"They waited for one of the {cap} place(s) that --concurrency allows."
         advice = "Raise --concurrency or leave it out, unless your real client has such a limit."
@@ -103,7 +106,7 @@ def proxy_buffering(case: Case) -> Suspect:
 
 
 def _for_a_place_s(case: Case) -> Floats:
-    requests = case.timeline.requests
+    requests = case.load
     waited_s = np.zeros(len(requests))
     for number, stage in enumerate(case.run.manifest.workload.stages):
         ours = requests.stage == number

@@ -14,6 +14,7 @@ from stallscope.analysis.links import Link
 from stallscope.analysis.memory import ProcessFootprint
 from stallscope.analysis.metrics import Histogram
 from stallscope.causes.findings import Documented, Limit, RuledOut
+from stallscope.causes.fleet.results import HostResult, ReplicaResult
 from stallscope.causes.startup.results import Startup
 from stallscope.causes.trace.results import TraceDiagnosis
 from stallscope.run.experiment import Change
@@ -34,6 +35,18 @@ class Finding(Documented, frozen=True):
     speedup_after_other_fixes: float
     culprit: str | None = None
     docs: str = ""
+    # On a cluster: where it costs most.
+    replica: str | None = None
+    host: str | None = None
+    rank: int | None = None
+
+    @property
+    def where(self) -> str:
+        if self.replica is None:
+            return ""
+        rank = "" if self.rank is None else f"rank {self.rank} of "
+        named = self.replica.startswith((f"{self.host}:", f"[{self.host}]:"))
+        return f"on {rank}replica {self.replica}" + ("" if named else f" (host {self.host})")
 
 
 class Remedy(msgspec.Struct, frozen=True):
@@ -67,6 +80,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     timestamps: str
     engine_histograms: dict[str, Histogram]
     warnings: tuple[str, ...]
+    hosts: tuple[HostResult, ...] = ()
 
 
 class Profile(msgspec.Struct, frozen=True):
@@ -102,3 +116,6 @@ class Diagnosis(Measurement, frozen=True, kw_only=True):
     deep: Deep | None = None
     profile: Profile | None = None
     startup: Startup | None = None
+    replicas: tuple[ReplicaResult, ...] = ()
+    # Whose `limit`, `stalls`, memory and GPU these are.
+    detailed_replica: str | None = None

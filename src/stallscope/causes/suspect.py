@@ -9,6 +9,7 @@ from stallscope.analysis.gpus import GpuNeighbours
 from stallscope.analysis.inside.engine import Inside
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.replay import Fix
+from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import Floats
 from stallscope.analysis.timeline import Timeline
 from stallscope.analysis.waste import Waste
@@ -27,6 +28,8 @@ class Case:
     # None unless the timeline is the probe's.
     inside: Inside | None
     waste: Waste
+    # The answered requests of every replica.
+    load: Requests
 
     @property
     def span_s(self) -> tuple[float, float]:

@@ -16,7 +16,7 @@ _ENDINGS = {
     Ending.INTERRUPTED: "it was interrupted",
     Ending.SERVER_GONE: "the server stopped answering",
     Ending.WRITE_FAILED: "a write failed, as on a full disk",
-    Ending.WORKER_GONE: "one of the load's processes died",
+    Ending.WORKER_GONE: "one of the load's processes died or was cut off",
     Ending.RECORDER_GONE: "the recorder was killed, or is still running",
 }
 

@@ -1,6 +1,7 @@
 """From a run to a result. A pure function of the run, so any later version can redo it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import msgspec
@@ -9,6 +10,7 @@ from stallscope.analysis.budget import State, draw_up_budget, request_time_s
 from stallscope.analysis.cache import prefix_cache
 from stallscope.analysis.deep import summarise_deep
 from stallscope.analysis.delivery import find_buffering
+from stallscope.analysis.fleet.replay import as_arrived
 from stallscope.analysis.footprint import gpu_use, kernel_windows, memory_by_phase
 from stallscope.analysis.gains import Predictor
 from stallscope.analysis.goodput import SloResult, judge
@@ -23,16 +25,16 @@ from stallscope.analysis.memory import host_footprints
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.overview.moments import Loss
 from stallscope.analysis.overview.whole import Insight, Overview, build_overview
-from stallscope.analysis.requests import UNFINISHED, read_requests
-from stallscope.analysis.timeline import Timeline
+from stallscope.analysis.requests import UNFINISHED, Requests, read_requests
 from stallscope.analysis.unprobed import with_estimates
 from stallscope.analysis.waste import find_waste
 from stallscope.causes import caveats
+from stallscope.causes.fleet.hosts import cluster_warnings, describe_hosts
 from stallscope.causes.floor import gpu_roofline
 from stallscope.causes.limit import find_limit
 from stallscope.causes.ranking import Ranking, rank_causes
 from stallscope.causes.remedies import find_hunches, find_remedies
-from stallscope.causes.results import Diagnosis, Measurement, Remedy
+from stallscope.causes.results import Diagnosis, Finding, Measurement, Remedy
 from stallscope.causes.startup.settings import with_settings
 from stallscope.causes.startup.verdict import judge_startup
 from stallscope.causes.suspect import Case
@@ -47,17 +49,22 @@ _WORTH_MENTIONING = 1.05
 
 
 class Examination:
-    """`name` is what the result calls the run. `case` is set by `diagnose`."""
+    """`name` is what the result calls the run. `diagnose` sets `case`, `ranking` and `doubts`.
 
-    def __init__(self, run: Run, name: str) -> None:
-        self._run, self._name = run, name
+    If the run is one replica's, its requests are a `share_of` a larger load.
+    """
+
+    def __init__(self, run: Run, name: str, share_of: Requests | None = None) -> None:
+        self.run, self._recorded, self._name, self._share_of = run, run, name, share_of
         self.sent, self.streams = read_requests(run)
         self.metrics = Metrics(run)
         self.case: Case | None = None
+        self.ranking: Ranking | None = None
+        self.doubts: tuple[str, ...] = ()
         self._insight: Insight | None = None
 
     def measure(self) -> Measurement:
-        run, manifest = self._run, self._run.manifest
+        run, manifest = self._recorded, self._recorded.manifest
         stages = summarise_stages(run, self.sent, self.streams)
         ok = self.sent.where(self.sent.sent_for(Purpose.LOAD) & self.sent.ok)
         cache = prefix_cache(manifest, ok, self.metrics)
@@ -76,11 +83,15 @@ class Examination:
             # Linux takes a moment to start stamping, so the very first replies may have none.
             timestamps="kernel" if 2 * ok.kernel_stamped.sum() > len(ok) else "client",
             engine_histograms=self.metrics.histograms(),
-            warnings=tuple(load_warnings(run, self.sent, stages, cache)),
+            warnings=(
+                *load_warnings(run, self.sent, stages, cache),
+                *cluster_warnings(run, self.sent),
+            ),
+            hosts=describe_hosts(run),
         )
 
     def diagnose(self) -> Diagnosis:
-        run, measured = self._run, self.measure()
+        run, measured = self.run, self.measure()
         fields = msgspec.structs.asdict(measured)
         fields |= {"steps": len(run.tables[Step]), "memory": memory_by_phase(run)}
         fields["host_memory"] = host_footprints(run)
@@ -95,14 +106,16 @@ class Examination:
         nameless = caveats.nameless_losses(budget)
         findings = with_settings(ranking.findings, fields["startup"])
         found = [finding.cause for finding in findings]
-        fields["warnings"] += (*nameless, *caveats.analysis_warnings(case, found))
+        self.ranking, self.doubts = ranking, (*nameless, *caveats.analysis_warnings(case, found))
+        fields["warnings"] += (*caveats.replay_warnings(predictor.replay_error), *self.doubts)
+        mean_s, seen = float(request_time_s(timeline).mean()), timeline.host is not None
         unexplained_s = sum(line.seconds for line in budget if line.state is State.UNEXPLAINED)
         stalls = find_stalls(run, timeline, inside) if inside else ()
         losses = [Loss(s.cause, s.culprit, s.fix, s.lost_s) for s in ranking.guilty]
         self._insight = Insight(timeline, inside, losses, stalls, gpu_roofline(case))
         return Diagnosis(
             **fields,
-            verdict=_sentence(timeline, ranking, nameless),
+            verdict=sentence(mean_s, ranking.joint_speedup, findings, nameless, host_seen=seen),
             budget=budget,
             findings=findings,
             remedies=find_remedies(case, findings),
@@ -126,11 +139,11 @@ class Examination:
 
     def overview(self) -> Overview | None:
         """Has the engine's timeline only after `diagnose`."""
-        return build_overview(self._run, self.sent, self.streams, self.metrics, self._insight)
+        return build_overview(self.run, self.sent, self.streams, self.metrics, self._insight)
 
     def _open_case(self) -> tuple[Case, str | None]:
         """With why the recorded steps could not be used, if there are some and they could not."""
-        run, sent, metrics = self._run, self.sent, self.metrics
+        run, sent, metrics = self.run, self.sent, self.metrics
         neighbours = find_gpu_neighbours(run, *sent.answered_load().span_s)
         seen = look_inside(run, sent, neighbours) if len(run.tables[Step]) else None
         if isinstance(seen, tuple):
@@ -145,12 +158,14 @@ class Examination:
         else:
             timeline = with_estimates(timeline, run.manifest.server, metrics, neighbours)
         timeline, waste = find_waste(run, timeline, sent, metrics, inside)
-        predictor = Predictor(timeline, run.manifest.workload)
+        workload, load = run.manifest.workload, self._share_of or timeline.requests
+        predictor = Predictor(timeline, as_arrived(workload) if self._share_of else workload)
         advice = engine_named(run.manifest.server.engine).advice
-        return Case(run, timeline, metrics, predictor, advice, neighbours, inside, waste), unused
+        case = Case(run, timeline, metrics, predictor, advice, neighbours, inside, waste, load)
+        return case, unused
 
     def _error(self, any_ok: bool) -> str | None:
-        if self._run.manifest.ending is Ending.SERVER_GONE:
+        if self.run.manifest.ending is Ending.SERVER_GONE:
             return "the server stopped answering during the run"
         failures = Counter(self.sent.failure[self.sent.sent_for(Purpose.LOAD)])
         return None if any_ok or set(failures) <= {UNFINISHED} else "every request failed"
@@ -175,19 +190,25 @@ def format_duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
-def _sentence(timeline: Timeline, ranking: Ranking, nameless: list[str]) -> str:
-    mean_s = float(request_time_s(timeline).mean())
+def sentence(
+    mean_s: float,
+    joint_speedup: float,
+    findings: Sequence[Finding],
+    nameless: list[str],
+    *,
+    host_seen: bool,
+) -> str:
     opening = f"Requests take {format_duration(mean_s)}"
-    if ranking.joint_speedup >= _WORTH_MENTIONING:
-        return f"{opening}; {format_duration(mean_s / ranking.joint_speedup)} is within reach."
-    if ranking.findings:
-        best = ranking.findings[0]
+    if joint_speedup >= _WORTH_MENTIONING:
+        return f"{opening}; {format_duration(mean_s / joint_speedup)} is within reach."
+    if findings:
+        best = findings[0]
         return (
             f"{opening}, and {best.lost_share:.0%} of that goes to {best.cause}; "
             "removing it would hardly shorten them."
         )
     if nameless:
         return f"{opening}. No known cause was found, but {nameless[0]}"
-    if timeline.host is None:
+    if not host_seen:
         return f"{opening}. No cause was found, but the engine's host was not seen."
     return f"{opening}, and nothing that was seen costs them a noticeable share."

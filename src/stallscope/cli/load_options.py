@@ -66,6 +66,7 @@ _PANELS = {
         "timeout": _Option(float, "S", "Seconds that a request may go without a token.", "300"),
         "workers": _Option(int, "N", "Processes that send the load.", "1 for 256 streams"),
         "keep_alive": _Option(bool, "", "Reuse connections.", "on"),
+        "ray": _Option(str, "ADDRESS|local", "Send and record from the hosts of this Ray cluster."),
     },
 }
 

@@ -111,7 +111,10 @@ def finish_recording(result: Measurement, as_json: bool) -> None:
     if result.ending is Ending.WRITE_FAILED:
         fail(f"cannot write to {result.run}; free some space or choose another --out", BAD_INPUT)
     if result.ending is Ending.WORKER_GONE:
-        fail("one of the load's processes died; it may have run out of memory", BAD_INPUT)
+        fail(
+            "one of the load's processes died or was cut off; it may have run out of memory",
+            BAD_INPUT,
+        )
     if isinstance(result, ProvedDiagnosis):
         if result.proof.ending == "interrupted":
             raise typer.Exit(INTERRUPTED)

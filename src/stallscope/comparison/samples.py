@@ -8,8 +8,8 @@ from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import run_seconds
 from stallscope.analysis.settings import reported_settings
+from stallscope.causes.fleet.verdict import examine
 from stallscope.causes.results import Diagnosis
-from stallscope.causes.verdict import Examination
 from stallscope.comparison.conditions import Conditions, conditions_of
 from stallscope.comparison.intervals import Observation
 from stallscope.comparison.metrics import Served
@@ -41,8 +41,9 @@ class RunSample:
 
 
 def sample_run(run: Run, name: str) -> RunSample:
-    examination, manifest = Examination(run, name), run.manifest
+    examination, manifest = examine(run, name), run.manifest
     diagnosis, sent, metrics = examination.diagnose(), examination.sent, examination.metrics
+    run = examination.run
     load = sent.where(sent.sent_for(Purpose.LOAD) & sent.ok)
     started_s = (manifest.started_ns + manifest.wall_clock.offset_ns) / NS_PER_S
     stages = []

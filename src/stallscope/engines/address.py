@@ -87,6 +87,10 @@ class Address:
             raise OSError("the reply is not valid HTTP") from error
 
 
+# Of processes that are only watched, and never contacted.
+NOWHERE = Address(False, "", 0)
+
+
 def _read_body(response: http.client.HTTPResponse, deadline: float) -> bytes:
     body = bytearray()
     while piece := response.read1(2**16):

@@ -77,6 +77,8 @@ class Engine:
     advice: Advice
     # `owned_by` in /v1/models.
     owner: str | None = None
+    # Where it listens unless it is told otherwise.
+    port: int | None = None
     metrics: Mapping[str, Signal] = field(default_factory=dict)
     # Start of a process name, to its role.
     roles: Mapping[str, Role] = field(default_factory=dict)

@@ -91,6 +91,7 @@ _FLAGS |= {other: _FLAGS[flag] for other, flag in KNOBS.long_names.items() if fl
 ENGINE = Engine(
     name="llama.cpp",
     owner="llamacpp",
+    port=8080,
     advice=Advice(
         enable_metrics="start llama-server with --metrics",
         more_slots="raise --parallel (-np), and --ctx-size with it, since the slots share it",

@@ -110,6 +110,7 @@ _KNOBS = Knobs(
 ENGINE = Engine(
     name="sglang",
     owner="sglang",
+    port=30000,
     advice=Advice(
         enable_metrics="start SGLang with --enable-metrics",
         more_slots="raise --max-running-requests",

@@ -81,6 +81,7 @@ def _describe(server: Server, fetch: Fetch) -> Server:
 ENGINE = Engine(
     name="vllm",
     owner="vllm",
+    port=8000,
     advice=Advice(
         enable_metrics="start vLLM without --disable-log-stats, and let /metrics through any proxy",
         more_slots="raise --max-num-seqs",
@@ -127,7 +128,11 @@ ENGINE = Engine(
         "vllm:time_per_output_token_seconds": Signal.TOKEN_GAP_S,
         "vllm:e2e_request_latency_seconds": Signal.E2E_S,
     },
-    roles={"VLLM::EngineCor": Role.ENGINE, "VLLM::Worker": Role.WORKER},
+    roles={
+        "VLLM::EngineCor": Role.ENGINE,
+        "VLLM::Worker": Role.WORKER,
+        "ray::RayWorker": Role.WORKER,
+    },
     flags={
         f"--{name.replace('_', '-')}": name
         for name in (

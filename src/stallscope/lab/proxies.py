@@ -21,7 +21,8 @@ http {{
     access_log off;
     client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp;
     uwsgi_temp_path tmp; scgi_temp_path tmp;
-    server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {url}; {directives} }} }}
+    {upstream}
+    server {{ listen {listen}; location / {{ proxy_pass {url}; {directives} }} }}
 }}
 """
 
@@ -32,14 +33,26 @@ def find_nginx() -> str | None:
 
 @contextmanager
 def nginx(server: LabServer, directives: str = "") -> Iterator[str]:
+    port = free_port()
+    with (
+        nginx_command(f"127.0.0.1:{port}", server.url, directives) as command,
+        _proxy(command, port) as url,
+    ):
+        yield url
+
+
+@contextmanager
+def nginx_command(
+    listen: str, url: str, directives: str, upstream: str = ""
+) -> Iterator[list[str]]:
     if not (program := find_nginx()):
         raise InputError("this case needs nginx")
-    port = free_port()
     with tempfile.TemporaryDirectory() as prefix:
-        text = _CONFIGURATION.format(port=port, url=server.url, directives=directives)
+        text = _CONFIGURATION.format(
+            listen=listen, url=url, directives=directives, upstream=upstream
+        )
         Path(prefix, "nginx.conf").write_text(text)
-        with _proxy([program, "-p", prefix, "-c", "nginx.conf", "-e", "stderr"], port) as url:
-            yield url
+        yield [program, "-p", prefix, "-c", "nginx.conf", "-e", "stderr"]
 
 
 @contextmanager

@@ -54,12 +54,18 @@ def llama_server(
     *flags: str, slots: int = 4, threads: int = 1, metrics: bool = True, model: Path | None = None
 ) -> AbstractContextManager[LabServer]:
     """llama.cpp with a 135M model, pinned to one CPU."""
-    command = [
+    command = llama_command(*flags, slots=slots, threads=threads, metrics=metrics, model=model)
+    return serve(command, cpus={spare_cpu()})
+
+
+def llama_command(
+    *flags: str, slots: int = 4, threads: int = 1, metrics: bool = True, model: Path | None = None
+) -> list[str]:
+    return [
         *(str(fetch_llama_server()), "--model", str(model or fetch_gguf()), "--alias", "smollm2"),
         *("--parallel", str(slots), "--ctx-size", str(2048 * slots), "--threads", str(threads)),
         *("--offline", "--cache-ram", "0", *(["--metrics"] if metrics else []), *flags),
     ]
-    return serve(command, cpus={spare_cpu()})
 
 
 def vllm_cpu_command(executable: Path, *flags: str, slots: int = 4) -> list[str]:

@@ -2,9 +2,10 @@
 
 import asyncio
 import itertools
+import sys
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 
 from stallscope.engines.address import Address
@@ -82,6 +83,7 @@ class Driver:
             address, self._pool, workload.timeout_s, emit, count_tokens, id_header
         )
         self._in_flight = 0
+        _allow_many_sockets()
 
     async def warm_up(self) -> None:
         """As many requests at once as the widest stage will send; then fill a warm cache."""
@@ -263,3 +265,14 @@ async def _sleep_until(due_ns: int) -> None:
     if left_ns > 0:
         # What arrives in this last millisecond has its time from the kernel.
         time.sleep(left_ns / NS_PER_S)
+
+
+def _allow_many_sockets() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2 * MAX_IN_FLIGHT if hard < 0 else min(2 * MAX_IN_FLIGHT, hard)
+        if 0 <= soft < wanted:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -27,7 +27,7 @@ MAX_IN_FLIGHT = 500 if sys.platform == "win32" else 10_000
 MAX_RATE_PER_S = 100_000
 _MAX_STAGES = 100
 _MAX_TURNS = 1000
-_MAX_WORKERS = 256
+MAX_WORKERS = 256
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
@@ -76,6 +76,7 @@ class Load:
     timeout: float = 300.0
     workers: int | None = None
     keep_alive: bool = True
+    ray: str | None = None
 
     def __post_init__(self) -> None:
         _check_requests(self)
@@ -86,7 +87,8 @@ class Load:
         if self.find_max_rate:
             _check_search(self)
         check_number("timeout", self.timeout, MAX_SECONDS)
-        check_count("workers", self.workers, 1, _MAX_WORKERS)
+        check_count("workers", self.workers, 1, MAX_WORKERS)
+        check_name("ray", self.ray)
 
 
 def listed(value: T | Sequence[T]) -> Sequence[T]:

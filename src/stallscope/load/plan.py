@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from stallscope.errors import InputError
-from stallscope.load.options import Load, listed
+from stallscope.load.options import MAX_WORKERS, Load, listed
 from stallscope.load.slo import parse_slo
 from stallscope.load.traffic.mix import Source, read_sources
 from stallscope.load.traffic.words import Words, load_words
@@ -54,7 +54,7 @@ def plan_load(load: Load, default_warmup: int) -> Plan:
         cache=load.cache,
         slo=None if load.slo is None else parse_slo(load.slo, load.slo_share),
         find_max_rate=load.find_max_rate,
-        workers=load.workers or _enough_workers(stages),
+        workers=load.workers or _enough_workers(stages, on_cluster=load.ray is not None),
         keep_alive=load.keep_alive,
         tokenizer=words.tokenizer is not None,
         request_tag=f"stallscope-{secrets.token_hex(4)}-",
@@ -84,8 +84,9 @@ def _stages(load: Load, sources: tuple[Source, ...]) -> tuple[Stage, ...]:
     )
 
 
-def _enough_workers(stages: tuple[Stage, ...]) -> int:
-    """Half of the CPUs at most, since the server may need the rest."""
+def _enough_workers(stages: tuple[Stage, ...], *, on_cluster: bool) -> int:
+    """Half of this host's CPUs at most, since the server may need the rest."""
     streams = max((stage.concurrency or 1) if stage.closed_loop else 1 for stage in stages)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(min(-(-streams // _STREAMS_PER_WORKER), (cpus or 1) // 2), 1)
+    most = MAX_WORKERS if on_cluster else (cpus or 1) // 2
+    return max(min(-(-streams // _STREAMS_PER_WORKER), most), 1)

@@ -28,3 +28,15 @@ class Tally:
         """A fixed number of requests is sent whatever comes back, unless nothing does."""
         failures = self.timed_out if counted else self.failed
         return self.server_gone or (not self.ok and failures >= _HOPELESS_FAILURES)
+
+    def add_up(self, before: "Tally", workers: list["Tally"]) -> None:
+        """Becomes the sum of what there was `before` a stage, and of each worker's part in it."""
+        parts = [before, *workers]
+        self.ok = sum(part.ok for part in parts)
+        self.failed = sum(part.failed for part in parts)
+        self.workers_ns = sum(part.workers_ns for part in parts)
+        self.first_failure = next(filter(None, (part.first_failure for part in parts)), None)
+        self.server_gone = any(part.server_gone for part in parts)
+        self.overlapped = len(workers) > 1 or any(part.overlapped for part in parts)
+        self.drafted = any(part.drafted for part in parts)
+        self.next_request = max(part.next_request for part in parts)

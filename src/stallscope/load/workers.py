@@ -45,6 +45,10 @@ class Assignment:
     number: int
     stage: Stage
 
+    @property
+    def workers(self) -> int:
+        return min(self.plan.workload.workers, self.stage.concurrency or sys.maxsize)
+
 
 @dataclass(frozen=True)
 class _Report:
@@ -54,8 +58,7 @@ class _Report:
 
 
 async def run_in_workers(assignment: Assignment, tally: Tally, emit: Emit) -> None:
-    stage = assignment.stage
-    count = min(assignment.plan.workload.workers, stage.concurrency or sys.maxsize)
+    count = assignment.workers
     # A copy of the address, without the TLS context that it may have made.
     assignment = dataclasses.replace(assignment, address=dataclasses.replace(assignment.address))
     before, latest = dataclasses.replace(tally), [Tally() for _ in range(count)]
@@ -77,7 +80,7 @@ async def run_in_workers(assignment: Assignment, tally: Tally, emit: Emit) -> No
                         emit(row)
                 with lock:
                     latest[worker], last = report.tally, report.last
-                    _add_up(tally, before, latest)
+                    tally.add_up(before, latest)
         except (
             EOFError,
             OSError,
@@ -107,17 +110,6 @@ def _start() -> subprocess.Popen[bytes]:
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         start_new_session=True,
     )
-
-
-def _add_up(tally: Tally, before: Tally, workers: list[Tally]) -> None:
-    parts = [before, *workers]
-    tally.ok = sum(part.ok for part in parts)
-    tally.failed = sum(part.failed for part in parts)
-    tally.workers_ns = sum(part.workers_ns for part in parts)
-    tally.first_failure = next(filter(None, (part.first_failure for part in parts)), None)
-    tally.server_gone = any(part.server_gone for part in parts)
-    tally.overlapped = len(workers) > 1 or any(part.overlapped for part in parts)
-    tally.next_request = max(part.next_request for part in parts)
 
 
 def _write(stream: IO[bytes], message: object) -> None:

@@ -23,7 +23,7 @@ _LINGER_S = 3.0
 class Scraper:
     def __init__(self, address: Address, engine: Engine) -> None:
         self.missing: list[Blindspot] = []
-        self._address = address
+        self.address = address
         self._engine = engine
         self._reader = SignalReader(engine.metrics)
         self._lingers = False
@@ -94,7 +94,7 @@ class Scraper:
         """Returns what went wrong, if anything."""
         asked_ns = now_ns()
         try:
-            reply = self._address.get("/metrics", _TIMEOUT_S)
+            reply = self.address.get("/metrics", _TIMEOUT_S)
         except OSError as error:
             self._note_refusal(not isinstance(error, TimeoutError))
             return f"/metrics failed: {error.strerror or error}"

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,10 +25,11 @@ class ProcessTree:
 
     every_ticks = 10
 
-    def __init__(self, root: int, roles: Mapping[str, Role]) -> None:
+    def __init__(self, root: int, roles: Mapping[str, Role], others: Collection[int] = ()) -> None:
+        """`others` are the server's too, though the root did not start them."""
         self.members: dict[int, Membership] = {}
         self.devices: set[str] = set()
-        self._root = root
+        self._root, self._others = root, others
         self._roles = roles
         self._hierarchies = _hierarchies_of(root)
         self._outsiders: set[int] = set()
@@ -103,7 +104,7 @@ class ProcessTree:
             if (stat := parse_stat(files.read(f"/proc/{pid}/stat")))
         }
         tree: dict[int, TaskStat] = {}
-        found = {self._root, *self._stats} & stats.keys()
+        found = {self._root, *self._others, *self._stats} & stats.keys()
         while found:
             tree |= {pid: stats.pop(pid) for pid in found}
             found = {pid for pid, stat in stats.items() if stat.parent in tree}

@@ -61,7 +61,11 @@ EXPLANATIONS = {
     "pipeline-bubble": "A later pipeline stage prepares its step only after its input has "
     "arrived, though it could have done so while it waited.",
     "slow-link": "Large messages between ranks move far more slowly than their link can carry "
-    "them.",
+    "them, or one replica is much farther from the router than the others.",
+    "uneven-routing": "The router sends one replica more than its share. Requests crowd there, "
+    "while other replicas have room.",
+    "slow-replica": "One replica takes longer for a step than the others do for the same batch, "
+    "and nothing that was seen on its host says why.",
     "slow-weight-load": "The server's start waits for its weights, which are downloaded or load "
     "slowly.",
     "cold-compile": "The server compiles its model at the start, instead of loading the result "

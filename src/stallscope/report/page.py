@@ -5,7 +5,7 @@ from stallscope.analysis.overview.whole import Overview
 from stallscope.causes.results import Diagnosis, Measurement
 from stallscope.causes.trace.results import TraceDiagnosis
 from stallscope.causes.watch.results import WatchDiagnosis
-from stallscope.report import experiment, inside, roofline, trace, tuning, watch
+from stallscope.report import experiment, fleet, inside, roofline, trace, tuning, watch
 from stallscope.report.document import Document
 from stallscope.report.pages import charts
 from stallscope.report.pages.rendering import render
@@ -26,6 +26,7 @@ def render_page(result: Measurement, manifest: Manifest, overview: Overview | No
         diagnosis=diagnosis,
         manifest=manifest,
         next_steps=experiment.next_steps(diagnosis) if diagnosis else [],
+        cluster=fleet.sections(result, brief=False),
         sweeps=list(charts.sweeps(result.stages)),
         spreads=list(charts.spreads(overview.distributions, result.stages)) if overview else [],
         roofline=charts.roofline(*step) if step else None,

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from stallscope.causes.results import Diagnosis, Finding, Measurement
 from stallscope.causes.trace.results import TraceDiagnosis, TraceFinding
-from stallscope.report import experiment, glossary, inside, sheets, trace, wording
+from stallscope.report import experiment, fleet, glossary, inside, sheets, trace, wording
 from stallscope.report.document import Document
 from stallscope.report.wording import printable
 
@@ -63,6 +63,9 @@ def _show_load(result: Measurement, console: Console) -> None:
         console.print()
         show_verdict(result, console)
         _show_details(result, console)
+    elif result.hosts:
+        console.print()
+        _print_sections(fleet.sections(result, brief=True), console)
     if isinstance(result, Diagnosis) and result.profile:
         console.print()
         _line(console, f"The engine's profile. {wording.distortion(result.profile)}", style="bold")
@@ -102,6 +105,7 @@ def _show_details(diagnosis: Diagnosis, console: Console) -> None:
         console.print(_budget(diagnosis))
         _line(console, "   ".join(_doubts(diagnosis)))
         console.print()
+    _print_sections(fleet.sections(diagnosis, brief=True), console)
     _show_sections(inside.sections(diagnosis, brief=True), diagnosis, console)
 
 

@@ -13,7 +13,7 @@ _DIFFERENT = 1.15
 
 def finding_heading(finding: Finding | TraceFinding) -> str:
     if isinstance(finding, Finding):
-        return f"{finding.lost_share:.0%} of request time"
+        return ", ".join(filter(None, (f"{finding.lost_share:.0%} of request time", finding.where)))
     if finding.lost_share < (1 - 1 / finding.predicted_speedup) / 4:
         return "its time is counted under another finding"
     return f"{finding.lost_share:.0%} of the time"

@@ -2,6 +2,7 @@
 
 from stallscope.run import deep_tables as deep
 from stallscope.run import tables
+from stallscope.run.fleet_tables import ClockReading, Exchange
 from stallscope.run.memory_tables import MEMORY_TABLES
 from stallscope.run.probe_tables import PROBE_TABLES
 
@@ -30,5 +31,15 @@ TABLES: tuple[type[tables.Row], ...] = (
     deep.CudaCall,
     deep.OffCpu,
     deep.Stack,
+    ClockReading,
+    Exchange,
+    tables.Outcome,
+)
+
+# Those that a load's worker fills.
+CLIENT_TABLES: tuple[type[tables.Row], ...] = (
+    tables.Request,
+    tables.Chunk,
+    tables.ClientTime,
     tables.Outcome,
 )

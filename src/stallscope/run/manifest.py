@@ -159,6 +159,34 @@ class Written(msgspec.Struct, frozen=True):
     crc32: int = 0
 
 
+class Host(msgspec.Struct, frozen=True):
+    """A node of the cluster. `lost` says why its recorder did not see the run through."""
+
+    name: str
+    address: str
+    lost: str = ""
+
+
+class Part(msgspec.Struct, frozen=True):
+    """A run inside the run, on the clock of host number `host`: of a replica, or else a worker.
+
+    One that is `lost` ends at `heard_ns`. If more may be had, it is `left_in` a folder there.
+    """
+
+    host: Annotated[int, msgspec.Meta(ge=0)]
+    replica: str = ""
+    # Whether it is known that every request went to this replica.
+    direct: bool = False
+    worker: int | None = None
+    lost: str = ""
+    heard_ns: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
+    left_in: str = ""
+
+
+def part_folder(number: int) -> str:
+    return f"parts/{number}"
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     command: str
@@ -174,5 +202,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     log: LogFacts | None = None
     deep: bool = False
     missing: tuple[Blindspot, ...] = ()
+    hosts: tuple[Host, ...] = ()
+    parts: tuple[Part, ...] = ()
     ending: Ending = Ending.RECORDER_GONE
     tables: dict[str, Written] = {}

@@ -1,14 +1,18 @@
-"""Opens a run, whole or cut short."""
+"""Opens a run, whole or cut short, and merges the parts that other hosts recorded."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from stallscope.errors import InputError
-from stallscope.run.catalogue import TABLES
-from stallscope.run.manifest import Manifest, Written
-from stallscope.run.schema import arrow_schema, file_name
+from stallscope.run.catalogue import CLIENT_TABLES, TABLES
+from stallscope.run.clock_map import ClockMap, fit_clock
+from stallscope.run.fleet_tables import ClockReading
+from stallscope.run.manifest import Ending, Manifest, Part, Written, part_folder
+from stallscope.run.schema import empty_table, file_name
 from stallscope.run.stored import (
     Tables,
     check_file,
@@ -17,19 +21,33 @@ from stallscope.run.stored import (
     read_manifest,
     reading,
 )
-from stallscope.run.tables import Row
+from stallscope.run.tables import Chunk, Outcome, Row
 from stallscope.run.trace_reader import TraceRun, is_trace_run, read_trace_run
 
-__all__ = ["Run", "TraceRun", "is_trace_run", "read_run", "read_trace_run"]
+__all__ = ["EnginePart", "Run", "TraceRun", "is_trace_run", "read_run", "read_trace_run"]
 
 
 @dataclass(frozen=True)
 class Run(Tables):
-    """A run in memory. `damaged` names the tables whose files were later cut or changed."""
+    """A run in memory. `damaged` names the tables whose files were later cut or changed.
+
+    Its tables have the requests of every worker. `clocks` goes with the manifest's hosts.
+    """
 
     manifest: Manifest
     tables: dict[type[Row], pa.Table]
     damaged: tuple[str, ...] = ()
+    clocks: tuple[ClockMap | None, ...] = ()
+    engines: tuple["EnginePart", ...] = ()
+
+
+@dataclass(frozen=True)
+class EnginePart:
+    """What one host saw of one replica. The times in its tables are on the whole run's clock."""
+
+    part: Part
+    run: Run
+    clock: ClockMap
 
 
 def read_run(path: Path) -> Run:
@@ -38,6 +56,11 @@ def read_run(path: Path) -> Run:
             f"{path} was read from a profiler's trace and has no requests; "
             "open it with `stallscope report`"
         )
+    run = _read_tables(path)
+    return _with_parts(run, path) if run.manifest.hosts or run.manifest.parts else run
+
+
+def _read_tables(path: Path) -> Run:
     tables, damaged = {}, []
     with reading(path):
         manifest = read_manifest(path, Manifest)
@@ -46,12 +69,57 @@ def read_run(path: Path) -> Run:
             written = manifest.tables.get(row_type.table, Written())
             trusted, whole = check_file(file, written)
             batches = list(intact_batches(file)) if trusted else []
-            schema = arrow_schema(row_type)
+            empty = empty_table(row_type)
             tables[row_type] = (
-                conform(file, pa.Table.from_batches(batches), row_type, schema)
+                conform(file, pa.Table.from_batches(batches), row_type, empty.schema)
                 if batches
-                else schema.empty_table()
+                else empty
             )
             if not whole:
                 damaged.append(row_type.table)
     return Run(manifest, tables, tuple(damaged))
+
+
+def _with_parts(run: Run, path: Path) -> Run:
+    if any(part.host >= len(run.manifest.hosts) for part in run.manifest.parts):
+        raise InputError(f"the manifest of {path} has a part on a host that it does not list")
+    clocks, damaged, engines = _fit_clocks(run), list(run.damaged), []
+    of_client = {row_type: [run.tables[row_type]] for row_type in CLIENT_TABLES}
+    for number, part in enumerate(run.manifest.parts):
+        folder, clock = part_folder(number), clocks[part.host]
+        try:
+            own = _read_tables(path / folder)
+        except InputError:
+            own = None
+        if own is None or clock is None:
+            # Unless its host, or the driver, was gone before the first of it came.
+            damaged += [folder] * (not part.lost and run.manifest.ending is Ending.COMPLETE)
+            continue
+        damaged += [f"{folder}/{table}" for table in own.damaged]
+        tables = {kind: clock.mapped(table) for kind, table in _answered(own).items()}
+        if part.replica:
+            start = {name: getattr(run.manifest, name) for name in ("started_ns", "wall_clock")}
+            engines.append(EnginePart(part, Run(replace(own.manifest, **start), tables), clock))
+        else:
+            for row_type, pieces in of_client.items():
+                pieces.append(tables[row_type])
+    merged = {row_type: pa.concat_tables(pieces) for row_type, pieces in of_client.items()}
+    return Run(run.manifest, run.tables | merged, tuple(damaged), clocks, tuple(engines))
+
+
+def _fit_clocks(run: Run) -> tuple[ClockMap | None, ...]:
+    host, *times = (run.column(ClockReading, name) for name in ClockReading.__struct_fields__)
+    order = np.argsort(host, kind="stable")
+    ends = np.searchsorted(host[order], np.arange(len(run.manifest.hosts) + 1))
+    return tuple(
+        fit_clock(*(column[rows] for column in times)) if len(rows) else None
+        for rows in np.split(order, ends)[1:-1]
+    )
+
+
+def _answered(part: Run) -> dict[type[Row], pa.Table]:
+    """Without the outcomes whose chunks may have been lost to damage."""
+    if Chunk.table not in part.damaged:
+        return part.tables
+    whole = part.column(Outcome, "end_ns") <= part.column(Chunk, "time_ns").max(initial=0)
+    return part.tables | {Outcome: part.tables[Outcome].filter(whole)}

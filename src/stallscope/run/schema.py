@@ -33,6 +33,11 @@ def arrow_schema(row_type: type[Row]) -> pa.Schema:
 
 
 @cache
+def empty_table(row_type: type[Row]) -> pa.Table:
+    return arrow_schema(row_type).empty_table()
+
+
+@cache
 def trace_schema(row_type: type[Row]) -> pa.Schema:
     """A trace's names are all known before it is written, so each is stored once."""
     coded = pa.dictionary(pa.int32(), pa.string())

@@ -4,6 +4,7 @@ import os
 import secrets
 import time
 import zlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from operator import attrgetter
@@ -19,7 +20,6 @@ from stallscope.run.manifest import (
     Blindspot,
     Ending,
     Manifest,
-    Workload,
     Written,
 )
 from stallscope.run.schema import arrow_schema, file_name
@@ -47,6 +47,14 @@ def check_unused(path: Path) -> None:
         raise InputError(f"cannot write a run to {path}: {nearest} is no writable directory")
 
 
+def encode_rows(row_type: type[Row], rows: Sequence[Row], *, opening: bool) -> bytes:
+    """The bytes to append to a table's file, which they are `opening` if it is empty."""
+    schema = arrow_schema(row_type)
+    columns = [list(map(attrgetter(name), rows)) for name in schema.names]
+    batch = pa.record_batch(columns, schema=schema)
+    return b"".join([schema.serialize() if opening else b"", batch.serialize()])
+
+
 class RunWriter:
     """Any thread may `emit`. Writing has a thread of its own, where Ctrl-C cannot tear it."""
 
@@ -68,21 +76,28 @@ class RunWriter:
         except OSError as error:
             raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
 
+    @property
+    def manifest(self) -> Manifest:
+        return self._manifest
+
     def flush(self) -> None:
         """Append what was emitted. After a failed write, `error` is set and no more is tried."""
         self._disk.submit(self._flush).result()
 
-    def amend(self, workload: Workload) -> None:
-        """For a load whose stages are chosen as it goes."""
-        self._manifest = msgspec.structs.replace(self._manifest, workload=workload)
-        try:
-            self._disk.submit(self._write_manifest, self._manifest).result()
-        except OSError as error:
-            self.error = error
+    def amend(self, **fields: object) -> None:
+        """For what is learned as the run goes: a search's stages, or that a host is lost."""
+        self._disk.submit(self._amend, fields).result()
 
     def close(self, ending: Ending, missing: tuple[Blindspot, ...] = ()) -> None:
         with self._disk:
             self._disk.submit(self._close, ending, missing).result()
+
+    def _amend(self, fields: dict[str, object]) -> None:
+        self._manifest = msgspec.structs.replace(self._manifest, **fields)
+        try:
+            self._write_manifest(self._manifest)
+        except OSError as error:
+            self.error = error
 
     def _flush(self) -> None:
         drained = self._pending.drain()
@@ -108,11 +123,8 @@ class RunWriter:
             self._write_manifest(final)
 
     def _append(self, row_type: type[Row], rows: list[Row]) -> None:
-        schema = arrow_schema(row_type)
-        columns = [list(map(attrgetter(name), rows)) for name in schema.names]
-        batch = pa.record_batch(columns, schema=schema)
         before = self._written.get(row_type.table, Written())
-        data = b"".join([b"" if before.size_bytes else schema.serialize(), batch.serialize()])
+        data = encode_rows(row_type, rows, opening=not before.size_bytes)
         with (self.path / file_name(row_type)).open("ab") as file:
             file.write(data)
         self._written[row_type.table] = Written(

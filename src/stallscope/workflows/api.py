@@ -63,7 +63,7 @@ def bench(
     )
     examination, manifest = _examine(recording.path)
     result = _with_recording(examination.measure(), recording, manifest)
-    return _with_page(result, examination, manifest, recording.path) if html else result
+    return _with_page(result, examination, recording.path) if html else result
 
 
 def diagnose(
@@ -126,7 +126,7 @@ def diagnose(
         subject = Subject(address.url, tuple(launch or ()), load, metrics, ready_timeout)
         result = with_plans(result, subject, recording.path)
         result = proving.prove(result, subject, recording.path) if proving else result
-    return _with_page(result, examination, manifest, recording.path) if html else result
+    return _with_page(result, examination, recording.path) if html else result
 
 
 def analyse(
@@ -151,7 +151,7 @@ def analyse(
         from stallscope.workflows.watch.summary import analyse_watch
 
         return analyse_watch(Path(run), Path(out or run) if html else None)
-    examination, manifest = _examine(Path(run))
+    examination, _ = _examine(Path(run))
     result = _diagnose(examination, Path(run))
     if result.remedies:
         from stallscope.workflows.experiment.remedies import with_stored_plans
@@ -161,7 +161,7 @@ def analyse(
         from stallscope.workflows.experiment.proofs import with_stored_proof
 
         result = with_stored_proof(result, Path(run))
-    return _with_page(result, examination, manifest, Path(out or run)) if html else result
+    return _with_page(result, examination, Path(out or run)) if html else result
 
 
 def server_address(
@@ -180,10 +180,10 @@ def _path(out: PathLike | None) -> Path | None:
 
 
 def _examine(path: Path) -> tuple[Examination, Manifest]:
-    from stallscope.causes.verdict import Examination
+    from stallscope.causes.fleet.verdict import examine
 
     run = read_run(path)
-    return Examination(run, run_name(path)), run.manifest
+    return examine(run, run_name(path)), run.manifest
 
 
 def _with_recording(result: Result, recording: Recording, manifest: Manifest) -> Result:
@@ -203,12 +203,12 @@ def _with_recording(result: Result, recording: Recording, manifest: Manifest) ->
     return msgspec.structs.replace(result, warnings=warnings, error=error)
 
 
-def _with_page(
-    result: Result, examination: Examination, manifest: Manifest, directory: Path
-) -> Result:
+def _with_page(result: Result, examination: Examination, directory: Path) -> Result:
     from stallscope.report.page import render_page
 
-    return with_page(result, render_page(result, manifest, examination.overview()), directory)
+    return with_page(
+        result, render_page(result, examination.run.manifest, examination.overview()), directory
+    )
 
 
 def _diagnose(examination: Examination, path: Path) -> Diagnosis:

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 import pyarrow as pa
 
+from stallscope.causes.fleet.verdict import examine
 from stallscope.causes.verdict import Examination
 from stallscope.errors import InputError
 from stallscope.exports.bench_serve import result_lines
@@ -93,15 +94,21 @@ class _Load(Exportable):
         tables["requests"] = request_table(run, examination.sent, case.timeline if case else None)
         if case and case.inside:
             tables["steps"] = step_table(case.timeline, case.inside)
-        return tables | raw_tables(run)
+        hosts = run.manifest.hosts
+        of_engines = stacked(
+            ({"host": hosts[e.part.host].name, "replica": e.part.replica}, raw_tables(e.run))
+            for e in run.engines
+        )
+        return tables | of_engines | raw_tables(run)
 
     def trace(self) -> Iterable[bytes]:
-        return load_trace(*self._examine())
+        _, examination = self._examine()
+        return load_trace(examination.run, examination)
 
     def spans(self) -> Iterable[Batch]:
-        run, examination = self._examine(with_load=True)
+        _, examination = self._examine(with_load=True)
         examination.diagnose()
-        return span_batches(run, examination.sent, examination.case)
+        return span_batches(examination.run, examination.sent, examination.case)
 
     def bench_results(self) -> Iterable[bytes]:
         run, examination = self._examine(with_load=True)
@@ -112,7 +119,7 @@ class _Load(Exportable):
 
     def _examine(self, *, with_load: bool = False) -> tuple[Run, Examination]:
         run = self._read(self.path)
-        examination = Examination(run, run_name(self.path))
+        examination = examine(run, run_name(self.path))
         if with_load and not examination.sent.sent_for(Purpose.LOAD).any():
             raise self._lacks("no request of its load", "markdown")
         if run.manifest.ending is not Ending.COMPLETE:

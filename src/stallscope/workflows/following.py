@@ -38,7 +38,7 @@ class Follower:
         self._show = show
         self._title = ""
         self._stage: Stage | None = None
-        self._begun_ns = self._ended = self._ended_before = 0
+        self._begun_ns = self._ended = self._ended_before = self._told = 0
         self._open: dict[int, Request] = {}
         self._first_ns: dict[int, int] = {}
         self._waiting: Metric | None = None
@@ -47,13 +47,14 @@ class Follower:
         self._lock = threading.Lock()
 
     def __call__(self, ok: int, failed: int) -> None:
+        self._told = ok + failed
         parts = self._progress(self._stage, failed) if self._stage else ()
         status = ": ".join(filter(None, (self._title, ", ".join(parts))))
         self._show(status, self._budget())
 
     def begin(self, title: str, stage: Stage | None = None) -> None:
         self._title, self._stage = title, stage
-        self._begun_ns, self._ended_before = now_ns(), self._ended
+        self._begun_ns, self._ended_before = now_ns(), max(self._ended, self._told)
 
     def tap(self, emit: Emit) -> Emit:
         note_first = self._first_ns.setdefault
@@ -83,12 +84,14 @@ class Follower:
 
     def _progress(self, stage: Stage, failed: int) -> Iterator[str]:
         total = f" of {stage.requests:,}" if stage.requests else ""
-        yield f"{self._ended - self._ended_before:,}{total} requests done"
+        # The rows of a cluster's workers do not pass here.
+        yield f"{max(self._ended, self._told) - self._ended_before:,}{total} requests done"
         if stage.duration_s:
             left_s = stage.duration_s - (now_ns() - self._begun_ns) / NS_PER_S
             yield f"{math.ceil(left_s):,} s left" if left_s > 0 else "waiting for the last"
         yield f"{failed:,} failed"
-        yield f"{len(self._open):,} in flight"
+        if self._open or self._ended:
+            yield f"{len(self._open):,} in flight"
         waiting = self._waiting
         if waiting and waiting.value >= 1 and now_ns() - waiting.time_ns < _FRESH_NS:
             yield f"{waiting.value:,.0f} in the engine's queue"

@@ -36,8 +36,13 @@ class Access:
     profile: bool = False
     profile_dir: Path | None = None
     log: Path | None = None
+    # Ranks of the server on this host that are not below `pid`.
+    ranks: tuple[int, ...] = ()
 
-    def check(self, address: Address) -> None:
+    def check(self, address: Address, *, on_cluster: bool = False) -> None:
+        for flag, given in ("pid", self.pid), ("profile", self.profile), ("dcgm", self.dcgm):
+            if given and on_cluster:
+                raise InputError(f"--{flag} is for the server of one host; leave it or --ray out")
         if self.kernels not in (None, *_KERNEL_ORDERS):
             raise InputError(f"--kernels takes {' or '.join(_KERNEL_ORDERS)}")
         if self.profile and self.kernels:
@@ -83,7 +88,7 @@ class Instruments:
         self._probes: Probes | None = None
         self._watchers: list[Watcher] = []
         if access:
-            self._find_host(find_server(address, access.pid), engine, workers_ns)
+            self._find_host(find_server(address, access.pid), access.ranks, engine, workers_ns)
             self._add_options(access)
 
     def listen_to_load(self, emit: Emit) -> Emit:
@@ -125,12 +130,16 @@ class Instruments:
         return [*self._watchers, self.sampler] if self.sampler else [*self._watchers]
 
     def _find_host(
-        self, root: int | Blindspot, engine: Engine, workers_ns: Callable[[], int]
+        self,
+        root: int | Blindspot,
+        ranks: tuple[int, ...],
+        engine: Engine,
+        workers_ns: Callable[[], int],
     ) -> None:
         if isinstance(root, Blindspot):
             self.missing.append(root)
             return
-        self.root, tree = root, ProcessTree(root, engine.roles)
+        self.root, tree = root, ProcessTree(root, engine.roles, ranks)
         self.sampler = HostSampler(tree, workers_ns)
         self.missing += self.sampler.missing
         self.arguments = tuple(command_line(root))

@@ -1,8 +1,6 @@
 """Runs the phases of a load on a thread of their own, and keeps the run on disk meanwhile."""
 
-import sys
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +10,7 @@ from stallscope.engines.address import Address
 from stallscope.engines.engine import Engine
 from stallscope.load.background import Background
 from stallscope.load.driver import Driver
-from stallscope.load.options import MAX_IN_FLIGHT, MAX_RATE_PER_S
+from stallscope.load.options import MAX_RATE_PER_S
 from stallscope.load.plan import Plan
 from stallscope.load.slo import next_rate
 from stallscope.load.tally import Tally
@@ -28,6 +26,8 @@ _FLUSH_EVERY_S = 1.0
 # Called when the load begins, and then about once a second, with the numbers of requests that
 # have succeeded and failed.
 Progress = Callable[[int, int], None]
+# Has a stage sent by workers, and keeps the tally meanwhile.
+Spread = Callable[[Assignment, Tally], Coroutine[Any, Any, None]]
 
 
 class Loading:
@@ -40,15 +40,19 @@ class Loading:
         tally: Tally,
         progress: Progress | None,
         emit: Emit,
+        spread: Spread | None = None,
     ) -> None:
         self.tally = tally
         self._plan, self._writer, self._progress = plan, writer, progress
         self._begun = False
         self._follower = progress if isinstance(progress, Follower) else None
         self._emit = self.followed(emit)
+        in_processes = (
+            partial(run_in_workers, emit=self._emit) if plan.workload.workers > 1 else None
+        )
+        self._spread = spread or in_processes
         self._driver = Driver(address, engine, plan, self._emit, tally)
         self._assignment = partial(Assignment, address, engine.name, plan)
-        _allow_many_sockets()
 
     @property
     def stopped(self) -> bool:
@@ -76,9 +80,8 @@ class Loading:
         total = "" if workload.find_max_rate else f" of {len(workload.stages)}"
         for number, stage in enumerate(stages):
             self.tell(f"Stage {number + 1}{total}", stage)
-            if workload.workers > 1:
-                assignment = self._assignment(number, stage)
-                self._run(partial(run_in_workers, assignment, self.tally, self._emit))
+            if self._spread:
+                self._run(partial(self._spread, self._assignment(number, stage), self.tally))
             else:
                 self._run(partial(self._driver.run_stage, number, stage))
         self.tell("Taking the last readings")
@@ -113,7 +116,7 @@ class Loading:
                 return
             stage = msgspec.structs.replace(workload.stages[0], rate_per_s=rate)
             workload = msgspec.structs.replace(workload, stages=(*workload.stages, stage))
-            self._writer.amend(workload)
+            self._writer.amend(workload=workload)
 
     def _run(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self._writer.flush()
@@ -127,14 +130,3 @@ class Loading:
     def _report(self) -> None:
         if self._progress and (self._begun or self._follower):
             self._progress(self.tally.ok, self.tally.failed)
-
-
-def _allow_many_sockets() -> None:
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 2 * MAX_IN_FLIGHT if hard < 0 else min(2 * MAX_IN_FLIGHT, hard)
-        if 0 <= soft < wanted:
-            with suppress(OSError, ValueError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

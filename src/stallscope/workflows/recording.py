@@ -3,16 +3,16 @@
 import os
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import msgspec
+from msgspec.structs import replace
 
 from stallscope.engines.address import Address
 from stallscope.engines.discovery import Discovery, discover
 from stallscope.engines.logs.reading import read_log
-from stallscope.engines.settings import with_command_line
 from stallscope.errors import Interrupted
 from stallscope.launch.log import private_log
 from stallscope.load.options import Load
@@ -20,15 +20,18 @@ from stallscope.load.plan import Plan, plan_load
 from stallscope.load.tally import Tally
 from stallscope.load.traffic.caching import describe_isolation
 from stallscope.observe import conditions
-from stallscope.observe.scraper import Scraper
 from stallscope.run.clock import map_wall_clock, now_ns
-from stallscope.run.manifest import Caches, Ending, Manifest
+from stallscope.run.manifest import Blindspot, Caches, Ending, Manifest
 from stallscope.run.writer import RunWriter, check_unused, new_run_path
 from stallscope.version import __version__
 from stallscope.workflows import starting
 from stallscope.workflows.instruments import Access, Instruments
 from stallscope.workflows.loading import Loading, Progress
+from stallscope.workflows.onlooker import Onlooker, Onlooking
 from stallscope.workflows.profiling import record_profile, with_profiler
+
+if TYPE_CHECKING:
+    from stallscope.fleet.crew import Crew
 
 
 @dataclass(frozen=True)
@@ -62,37 +65,39 @@ def record(
     path = out or new_run_path()
     check_unused(path)
     if access:
-        access.check(address)
+        access.check(address, on_cluster=load.ray is not None)
     log = read_log(access.log) if access and access.log else None
     plan, tally = plan_load(load, default_warmup=int(access is not None)), Tally()
     with (
+        _crew(load.ray) as crew,
         with_profiler(access or Access()) as started,
         private_log("server") as output,
         started.serving(address, output.path) as ready_after_s,
     ):
         found = discover(address, plan.named_model, load.timeout, metrics)
         plan = plan.for_model(found.model)
-        direct = metrics or address
-        instruments = Instruments(direct, found.engine, access, lambda: tally.workers_ns)
-        manifest = _manifest(found, plan, instruments, ready_after_s)
+        direct, here = metrics or address, None if crew else access
+        instruments = Instruments(direct, found.engine, here, lambda: tally.workers_ns)
+        onlooker = Onlooker(direct, found, instruments)
+        manifest = onlooker.describe(_manifest(found, plan, access, ready_after_s))
         if access:
-            manifest = starting.with_settings(manifest, found, instruments)
             manifest = (
                 starting.with_launched_log(manifest, output.path, instruments.root)
                 if access.launch
                 else starting.with_given_log(manifest, log)
             )
-        if instruments.root is not None:
-            from stallscope.workflows.served import with_served_model
+        deployment = None
+        if crew:
+            from stallscope.workflows.cluster.deployment import Deployment
 
-            manifest = with_served_model(manifest, found, instruments.root)
-        if manifest.model and manifest.model.experts:
-            instruments.expect_experts()
+            deployment = Deployment(crew, direct, found, access, onlooker)
+            deployment.hire(address, plan)
+        manifest = replace(manifest, started_ns=now_ns())
         writer = RunWriter(path, manifest)
-        emit = instruments.listen_to_load(writer.emit)
-        loading = Loading(address, found.engine, plan, writer, tally, progress, emit)
+        emit, spread = instruments.listen_to_load(writer.emit), crew.send if crew else None
+        loading = Loading(address, found.engine, plan, writer, tally, progress, emit, spread)
         with _away_from(instruments.engine_cpus):
-            _run(writer, loading, Scraper(direct, found.engine), instruments)
+            _run(writer, loading, deployment or onlooker, diagnosing=access is not None)
             if started.profile and tally.ok and not loading.stopped:
                 loading.tell("Profiling a few requests")
                 record_profile(path, address, found.engine, plan, manifest, instruments)
@@ -112,44 +117,46 @@ def record(
     )
 
 
+def _crew(ray: str | None) -> AbstractContextManager["Crew | None"]:
+    if ray is None:
+        return nullcontext()
+    from stallscope.workflows.cluster.deployment import crew_on
+
+    return crew_on(ray)
+
+
 def _manifest(
-    found: Discovery, plan: Plan, instruments: Instruments, ready_after_s: float | None
+    found: Discovery, plan: Plan, access: Access | None, ready_after_s: float | None
 ) -> Manifest:
-    server = with_command_line(found.server, found.engine, instruments.arguments)
-    access, sampler = instruments.access, instruments.sampler
     return Manifest(
         command="diagnose" if access else "bench",
         started_ns=now_ns(),
         wall_clock=map_wall_clock(),
         versions={"stallscope": __version__, "python": platform.python_version()},
         workload=plan.workload,
-        server=msgspec.structs.replace(server, ready_after_s=ready_after_s),
-        hardware=conditions.describe_hardware(sampler.gpus if sampler else None),
+        server=replace(found.server, ready_after_s=ready_after_s),
+        hardware=conditions.describe_hardware(None),
         caches=Caches(
             prefix=describe_isolation(plan, found.engine),
-            page=conditions.describe_page_cache(sampler is not None),
+            page=conditions.describe_page_cache(False),
             compile=conditions.describe_compile_cache(plan.workload.warmup),
         ),
         deep=bool(access and access.deep),
-        missing=tuple(instruments.missing),
     )
 
 
-def _run(writer: RunWriter, loading: Loading, scraper: Scraper, instruments: Instruments) -> None:
+def _run(writer: RunWriter, loading: Loading, onlooker: Onlooking, *, diagnosing: bool) -> None:
     ending, tally = Ending.RECORDER_GONE, loading.tally
-    diagnosing = instruments.access is not None
     try:
-        instruments.start(writer.emit)
+        onlooker.start(writer)
         loading.warm_up()
-        scraper.start(loading.followed(writer.emit))
-        instruments.ask_for_kernels("stalls")
+        onlooker.begin_load(loading.followed(writer.emit))
         loading.run_stages()
-        scraper.stop(patient=not loading.stopped, linger=diagnosing)
-        batched = tally.overlapped or scraper.saw_several
-        if diagnosing and tally.ok and (batched or tally.drafted or scraper.saw_drafts):
+        batched = onlooker.end_load(not loading.stopped) or tally.overlapped or tally.drafted
+        if diagnosing and tally.ok and batched:
             loading.probe_batch_cost()
         # Last, since CUPTI may leave the engine slower than it found it.
-        if tally.ok and instruments.ask_for_kernels("after"):
+        if tally.ok and onlooker.ask_for_kernels():
             loading.fill_kernel_window()
         ending = Ending.SERVER_GONE if tally.server_gone else Ending.COMPLETE
         ending = Ending.WORKER_GONE if tally.worker_lost else ending
@@ -157,11 +164,11 @@ def _run(writer: RunWriter, loading: Loading, scraper: Scraper, instruments: Ins
         ending = Ending.INTERRUPTED
         raise Interrupted(writer.path) from None
     finally:
+        missing: tuple[Blindspot, ...] = ()
         try:
-            scraper.stop(patient=False, linger=False)
-            instruments.stop()
+            missing = onlooker.stop()
         finally:
-            writer.close(ending, (*scraper.missing, *instruments.missed_meanwhile()))
+            writer.close(ending, missing)
 
 
 @contextmanager

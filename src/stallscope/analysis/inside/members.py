@@ -95,7 +95,7 @@ def read_members(run: Run, steps: Steps, requests: Requests) -> Members:
     )
     seats = Seats(place, first[kept], end[kept], tokens.astype(float), prefill)
 
-    owner = _owners(rows, requests, run.manifest.workload.request_tag)
+    owner = find_owners(rows, requests, run.manifest.workload.request_tag)
     seen = Counter(row.name for row in known.values())
     choices = np.array([seen[row.name] for row in rows], np.int64)
     seated_s = np.full(len(rows), np.inf)
@@ -124,7 +124,7 @@ def costly_options(options: str) -> frozenset[str]:
     return frozenset(word for word in options.split() if word.split("=")[0] not in _FREE_OPTIONS)
 
 
-def _owners(rows: list[Sequence], requests: Requests, tag: str) -> Ints:
+def find_owners(rows: list[Sequence], requests: Requests, tag: str) -> Ints:
     places = {str(request): place for place, request in enumerate(requests.id.tolist())}
     ours = re.compile(re.escape(tag) + r"(\d+)")
     found = (ours.search(row.name) if tag else None for row in rows)

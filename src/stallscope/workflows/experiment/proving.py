@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
+from stallscope.causes.fleet.verdict import examine
 from stallscope.causes.results import Diagnosis, Remedy
-from stallscope.causes.verdict import Examination
 from stallscope.comparison import keeping
 from stallscope.comparison.experiment_results import Experiment, ProofStep, ProvedDiagnosis
 from stallscope.comparison.results import Verdict
@@ -119,7 +119,7 @@ class Prover:
         if len(wanted) > 1:
             together = sum((remedy.changes[0] for remedy in wanted), Change())
             yield Remedy("together", (together,), diagnoses[-1].joint_speedup or 1.0)
-        yield from map(subject.useful, Examination(read_run(runs[-1]), "").hunches())
+        yield from map(subject.useful, examine(read_run(runs[-1]), "").hunches())
 
     def _test(self, remedy: Remedy) -> None:
         best, number = self._best, len({step.run for step in self._steps}) + 1

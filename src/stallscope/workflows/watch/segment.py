@@ -94,6 +94,6 @@ class Segment:
         try:
             self._instruments.stop()
             self.flush()
-            self.writer.amend(msgspec.structs.replace(self._workload, stages=(stage,)))
+            self.writer.amend(workload=msgspec.structs.replace(self._workload, stages=(stage,)))
         finally:
             self.writer.close(ending, tuple(self._instruments.missed_meanwhile()))

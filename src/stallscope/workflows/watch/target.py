@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from stallscope.engines.address import Address
+from stallscope.engines.address import NOWHERE, Address
 from stallscope.engines.catalogue import KNOWN, OTHER
 from stallscope.engines.discovery import discover
 from stallscope.engines.engine import Engine
@@ -17,7 +17,6 @@ from stallscope.workflows.instruments import Access, Instruments
 
 # A batch job may embed an engine, whose processes then have the usual names.
 _JOB = replace(OTHER, roles={name: role for e in KNOWN for name, role in e.roles.items()})
-_NOWHERE = Address(secure=False, host="", port=0)
 _NOT_FOR_A_WATCH = ", or name the model with --model"
 
 
@@ -35,7 +34,7 @@ class Target:
 
     def instruments(self) -> Instruments:
         access = Access(pid=self.root.pid if self.root else None)
-        return Instruments(self.direct or _NOWHERE, self.engine, access, lambda: 0)
+        return Instruments(self.direct or NOWHERE, self.engine, access, lambda: 0)
 
 
 class Finder:

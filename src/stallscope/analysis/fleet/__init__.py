@@ -1,0 +1,1 @@
+"""Several replicas behind a router, and several ranks of one engine."""

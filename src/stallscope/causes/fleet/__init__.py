@@ -1,0 +1,1 @@
+"""One verdict for a run that spans hosts."""

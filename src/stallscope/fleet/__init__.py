@@ -1,0 +1,1 @@
+"""The same recorders, load and search as Ray actors."""

@@ -1,0 +1,221 @@
+"""All that is asked of Ray: to join a cluster, to start an object on a node, and to call it."""
+
+import importlib.util
+import logging
+import math
+import os
+import signal
+import socket
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Generic, TypeVar, cast
+from unittest import mock
+from urllib.parse import urlsplit
+
+from stallscope.errors import InputError, StallscopeError
+from stallscope.extras import install_command
+from stallscope.version import __version__
+
+LOCAL = "local"
+# For a process to start and import what it needs, on a busy host.
+START_S = 90.0
+
+_CONNECT_S = 5.0
+_CALLS_AT_ONCE = 4
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+# Ray then keeps to loopback, and does not ask the route to a public address for its own.
+_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+T = TypeVar("T")
+
+
+class LostError(Exception):
+    """An actor cannot be called any more. The message says why."""
+
+
+class DiedError(LostError):
+    """Its process ended, which its host may well have survived."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """`name` is its host's, if no other node has that, and else its address."""
+
+    id: str
+    name: str
+    address: str
+    cpus: int
+    gpus: int
+    # Whether this process runs on it.
+    here: bool
+
+
+@contextmanager
+def joined(address: str) -> Iterator[list[Node]]:
+    """The living nodes, ours first. A program that has joined Ray itself stays joined."""
+    if not importlib.util.find_spec("ray"):
+        raise InputError(f"--ray needs the ray extra: {install_command('ray')}")
+    with ExitStack() as stack:
+        settings = _QUIET | (_ON_LOOPBACK if address == LOCAL else {})
+        stack.enter_context(mock.patch.dict(os.environ, settings))
+        import ray
+
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            _join(address.strip())
+        yield _nodes()
+
+
+def _join(address: str) -> None:
+    import ray
+
+    options: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
+    with ExitStack() as stack:
+        if address == LOCAL:
+            options |= {"include_dashboard": False, "object_store_memory": 2**30}
+            # Even with the dashboard and usage reports off, that process would ask the clouds'
+            # metadata services where it runs.
+            stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        elif address != "auto":
+            _check_listening(address)
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(redirect_stdout(sys.stderr))
+        try:
+            ray.init(address, **options)
+        except Exception as error:  # Ray's errors at the start share no base class.
+            raise InputError(
+                f"cannot join Ray at {address}: {_last_line(error)}. Run stallscope on one of "
+                "the cluster's nodes, with its versions of Python and Ray"
+            ) from error
+
+
+def _check_listening(address: str) -> None:
+    """Ray itself would try for minutes."""
+    advice = "give the head's HOST:PORT, as `ray start` printed it, or auto or local"
+    try:
+        parts = urlsplit(f"//{address}")
+        if "/" in address or not (parts.hostname and parts.port):
+            raise InputError(f"--ray {address!r} is not an address; {advice}")
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_S).close()
+    except ValueError as error:
+        raise InputError(f"--ray {address!r} is not an address; {advice}") from error
+    except OSError as error:
+        reason = error.strerror or error
+        raise InputError(f"no Ray answers at {address} ({reason}); {advice}") from error
+
+
+def _nodes() -> list[Node]:
+    import ray
+
+    ours = ray.get_runtime_context().get_node_id()
+    living = [node for node in ray.nodes() if node["Alive"]]
+    living.sort(key=lambda node: (node["NodeID"] != ours, node["NodeManagerAddress"]))
+    names = Counter(node["NodeManagerHostname"] for node in living)
+    own = {name for name, count in names.items() if count == 1}
+    return [
+        Node(
+            id=node["NodeID"],
+            name=name
+            if (name := node["NodeManagerHostname"]) in own
+            else node["NodeManagerAddress"],
+            address=node["NodeManagerAddress"],
+            cpus=int(node["Resources"].get("CPU", 0)),
+            gpus=int(node["Resources"].get("GPU", 0)),
+            here=node["NodeID"] == ours,
+        )
+        for node in living
+    ]
+
+
+def free_gpus() -> int:
+    import ray
+
+    return int(ray.available_resources().get("GPU", 0))
+
+
+class _Holder:
+    """The one class of actor. It holds an object of ours, which therefore knows nothing of Ray."""
+
+    def hold(self, version: str, kind: Callable[..., object], *arguments: object) -> None:
+        if version != __version__:
+            raise InputError(f"it has stallscope {__version__}, and the driver {version}")
+        # Ray lowers its workers' priority, which would make a load late.
+        for thread in os.listdir("/proc/self/task") if sys.platform == "linux" else ():  # noqa: PTH208
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, int(thread), 0)
+        self._held = kind(*arguments)
+
+    def call(self, method: str, *arguments: object) -> object:
+        return getattr(self._held, method)(*arguments)
+
+
+class Call(Generic[T]):
+    def __init__(self, reference: object) -> None:
+        self._reference = reference
+
+    def result(self, timeout_s: float, given_up: Callable[[], bool] = lambda: False) -> T:
+        """Raises LostError, or one of our own errors if that is what the method raised."""
+        import ray
+
+        try:
+            # In rounds, so that a time in which this process stood still counts as one.
+            for _ in range(math.ceil(timeout_s)):
+                with suppress(ray.exceptions.GetTimeoutError):
+                    return cast(T, ray.get(self._reference, timeout=1.0))
+                if given_up():
+                    break
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, StallscopeError):
+                raise error.cause from None
+            raise LostError(f"it failed: {_last_line(error.cause)}") from error
+        except ray.exceptions.RayError as error:
+            if "No module named" in str(error):
+                raise LostError("stallscope is not installed in the Python of its Ray") from error
+            raise DiedError("its process died, or Ray lost it") from error
+        raise LostError(f"it gave no answer for {timeout_s:g} s")
+
+
+class Actor:
+    """An object on a node, or else wherever Ray has the `gpus` free. It reserves nothing more.
+
+    Ray ends it when this process ends. No call is ever made twice.
+    """
+
+    def __init__(self, node: Node | None, kind: type, *arguments: object, gpus: int = 0) -> None:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        where = NodeAffinitySchedulingStrategy(node.id, soft=False) if node else "SPREAD"
+        options = {"num_cpus": 0, "num_gpus": gpus, "max_concurrency": _CALLS_AT_ONCE}
+        self._handle = (
+            _actor_class(kind.__name__).options(scheduling_strategy=where, **options).remote()
+        )
+        self.started: Call[None] = Call(self._handle.hold.remote(__version__, kind, *arguments))
+        self._kill = ray.kill
+
+    def call(self, method: Callable[..., T], *arguments: object) -> Call[T]:
+        """`method` is one of the object's class. It must have `started`."""
+        return Call(self._handle.call.remote(method.__name__, *arguments))
+
+    def end(self) -> None:
+        self._kill(self._handle)
+
+
+@cache
+def _actor_class(name: str) -> Any:
+    """Named after what it holds, which is what `ps` and Ray's own tools show."""
+    import ray
+
+    return ray.remote(type(name, (_Holder,), {}))
+
+
+def _last_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip().rstrip(".")[:300]

@@ -1,0 +1,142 @@
+"""The driver's side of one actor that records: it fetches the parts as they grow."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from stallscope.errors import StallscopeError
+from stallscope.fleet.cluster import START_S, Actor, Call, DiedError, LostError, Node
+from stallscope.fleet.resident import SILENCE_S, TABLE_FILES, File, Parcel, Resident
+from stallscope.fleet.sender import Salvager
+from stallscope.run.clock import now_ns
+from stallscope.run.manifest import MANIFEST_FILE, Ending, Part, part_folder
+
+_FETCH_EVERY_S = 0.5
+# An engine that is stalled holds up its last scrape for half a minute.
+_PATIENCE_S = 60.0
+
+T = TypeVar("T")
+
+
+class Link:
+    """`lost` says why the actor is given up. From then on, nothing here waits or raises."""
+
+    def __init__(self, node: Node, host: int, kind: type[Resident]) -> None:
+        self.node, self.host = node, host
+        self.parts: list[int] = []
+        self.latest = Parcel()
+        self.lost = self.left_in = ""
+        self.heard_ns, self._died = 0, False
+        self.write_error: OSError | None = None
+        self._actor = Actor(node, kind)
+        self._run: Path | None = None
+        self._sizes: dict[File, int] = {}
+        self._fetching, self._stopping = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._keep_fetching, daemon=True)
+
+    def wait_for_start(self) -> None:
+        self.result(self._actor.started, START_S)
+
+    def call(self, method: Callable[..., T], *arguments: object) -> Call[T] | None:
+        return None if self.lost else self._actor.call(method, *arguments)
+
+    def result(self, call: Call[T] | None, timeout_s: float = _PATIENCE_S) -> T | None:
+        if call is None:
+            return None
+        try:
+            return call.result(timeout_s, given_up=lambda: bool(self.lost))
+        except (LostError, StallscopeError) as error:
+            self._lose(str(error), died=isinstance(error, DiedError))
+            return None
+
+    def fetch_into(self, run: Path) -> None:
+        """From now on, until `close_parts`."""
+        self._run = run
+        self._thread.start()
+
+    def note_folder(self) -> None:
+        self.left_in = self.result(self.call(Resident.folder), SILENCE_S) or self.left_in
+
+    def fetch(self) -> None:
+        with self._fetching:
+            asked_ns, call = now_ns(), self.call(Resident.hand_over, self._sizes)
+            if parcel := self.result(call, SILENCE_S):
+                self._unpack(parcel)
+                self.latest, self.heard_ns = parcel, asked_ns
+                if parcel.trouble:
+                    self._lose(parcel.trouble, died=True)
+
+    def expect_stage(self) -> None:
+        """Forgets the last stage's parcel, also one that is still on its way."""
+        with self._fetching:
+            self.latest = Parcel(sending=True)
+
+    def close_parts(self) -> None:
+        self.result(self.call(Resident.close, Ending.COMPLETE))
+        self._stopping.set()
+        if self._thread.ident:
+            self._thread.join()
+            self.fetch()
+
+    def finish(self, host_answers: bool) -> None:
+        """Leaves nothing on the host that the run has too."""
+        if not (self.lost or self.write_error):
+            self.result(self.call(Resident.clear), SILENCE_S)
+            self.left_in = ""
+        self._actor.end()
+        if self.lost and self.left_in and (host_answers or self._died):
+            self._salvage()
+
+    def describe(self, part: Part) -> Part:
+        heard_ns = self.heard_ns if self.lost else 0
+        return replace(part, lost=self.lost, heard_ns=heard_ns, left_in=self.left_in)
+
+    def _keep_fetching(self) -> None:
+        while not self.lost and not self._stopping.wait(_FETCH_EVERY_S):
+            self.fetch()
+
+    def _lose(self, reason: str, *, died: bool) -> None:
+        if not self.lost:
+            self.lost, self._died = reason, died
+            self._actor.end()
+
+    def _salvage(self) -> None:
+        salvager = Actor(self.node, Salvager)
+        with suppress(LostError, StallscopeError):
+            salvager.started.result(3 * SILENCE_S)
+            left = salvager.call(Salvager.salvage, self.left_in, self.parts, self._sizes)
+            self._unpack(left.result(_PATIENCE_S))
+            if not self.write_error:
+                folder, self.left_in = self.left_in, ""
+                salvager.call(Salvager.clear, folder).result(SILENCE_S)
+        salvager.end()
+
+    def _unpack(self, parcel: Parcel) -> None:
+        assert self._run
+        try:
+            for (part, name), data in () if self.write_error else parcel.files.items():
+                if part in self.parts and name in (*TABLE_FILES, MANIFEST_FILE):
+                    _write(self._run / part_folder(part) / name, data)
+                    self._sizes[part, name] = self._sizes.get((part, name), 0) + len(data)
+        except OSError as error:
+            self.write_error = error
+
+
+def _write(file: Path, data: bytes) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if file.name == MANIFEST_FILE:
+        (draft := file.with_name(f".{MANIFEST_FILE}")).write_bytes(data)
+        draft.replace(file)
+        return
+    with file.open("ab") as table:
+        table.write(data)
+
+
+def ask_all(links: list[Link], method: Callable[..., T], *arguments: object) -> list[T | None]:
+    """At the same time. A link that is lost gives None."""
+    calls = [link.call(method, *arguments) for link in links]
+    return [link.result(call) for link, call in zip(links, calls, strict=True)]

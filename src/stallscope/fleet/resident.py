@@ -1,0 +1,112 @@
+"""What every actor that records does on its host: it writes parts there, and hands them over."""
+
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stallscope.load.tally import Tally
+from stallscope.run.catalogue import TABLES
+from stallscope.run.clock import map_wall_clock, now_ns
+from stallscope.run.manifest import MANIFEST_FILE, Blindspot, Ending, Manifest
+from stallscope.run.schema import file_name
+from stallscope.run.writer import RunWriter
+
+# After this long without a word from the other, each side takes the other for lost.
+SILENCE_S = 10.0
+TABLE_FILES = tuple(map(file_name, TABLES))
+
+# A part's number, and a file's name in it.
+File = tuple[int, str]
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """What each table's file has gained, and each manifest that is new.
+
+    `trouble` says why nothing more will come. `tally` is that of a worker's latest stage.
+    """
+
+    files: dict[File, bytes] = field(default_factory=dict)
+    trouble: str = ""
+    tally: Tally | None = None
+    sending: bool = False
+
+
+class Resident:
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+        self._writers: dict[int, RunWriter] = {}
+        self._lock = threading.RLock()
+        self._heard, self._closed, self._trouble = threading.Event(), False, ""
+        self._waiting = threading.Thread(target=self._wait_for_silence, daemon=True)
+
+    def read_clock(self) -> int:
+        return now_ns()
+
+    def folder(self) -> str:
+        return str(self._folder or "")
+
+    def hand_over(self, sizes: Mapping[File, int]) -> Parcel:
+        """`sizes` is what the driver has, so a parcel that is lost on the way does no harm."""
+        self._heard.set()
+        with self._lock:
+            for writer in () if self._closed else self._writers.values():
+                writer.flush()
+                if writer.error:
+                    self._trouble = f"it cannot write to {self._folder}: {writer.error.strerror}"
+            files = pack(self._folder, self._writers, sizes, self._closed) if self._folder else {}
+            return Parcel(files, self._trouble)
+
+    def close(self, ending: Ending) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed, missing = True, self._stop()
+                for number, writer in self._writers.items():
+                    writer.close(ending, missing.get(number, ()))
+
+    def clear(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _open_part(self, number: int, manifest: Manifest) -> RunWriter:
+        with self._lock:
+            if not self._folder:
+                self._folder = Path(tempfile.mkdtemp(prefix="stallscope-parts-"))
+                self._waiting.start()
+            own = replace(manifest, started_ns=now_ns(), wall_clock=map_wall_clock())
+            self._writers[number] = RunWriter(self._folder / str(number), own)
+            return self._writers[number]
+
+    def _stop(self) -> dict[int, tuple[Blindspot, ...]]:
+        """Ends all that emits rows. Returns what each part could not see."""
+        return {}
+
+    def _wait_for_silence(self) -> None:
+        """Ray ends an actor whose driver dies, but needs a minute to notice a cut link."""
+        while self._heard.wait(SILENCE_S):
+            self._heard.clear()
+        if not self._closed:
+            self._trouble = f"it stopped after {SILENCE_S:g} s without a word from the driver"
+            self.close(Ending.RECORDER_GONE)
+
+
+def pack(
+    folder: Path, parts: Iterable[int], sizes: Mapping[File, int], closed: bool
+) -> dict[File, bytes]:
+    """In the order to write them: a manifest must not promise what has not come."""
+    files = {}
+    for part in parts:
+        present = {path.name for path in (folder / str(part)).iterdir()}
+        for name in filter(present.__contains__, TABLE_FILES):
+            with (folder / str(part) / name).open("rb") as file:
+                file.seek(sizes.get((part, name), 0))
+                if gained := file.read():
+                    files[part, name] = gained
+        if closed or (part, MANIFEST_FILE) not in sizes:
+            files[part, MANIFEST_FILE] = (folder / str(part) / MANIFEST_FILE).read_bytes()
+    return files

@@ -1,0 +1,106 @@
+"""A worker of the load, on a host of the cluster."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import msgspec
+
+from stallscope.engines.address import Address
+from stallscope.engines.catalogue import engine_named
+from stallscope.fleet.resident import File, Parcel, Resident, pack
+from stallscope.load.background import Background
+from stallscope.load.driver import Driver, Share
+from stallscope.load.plan import Plan
+from stallscope.load.tally import Tally
+from stallscope.run.manifest import Blindspot, Manifest, Stage
+from stallscope.run.reader import read_run
+from stallscope.run.schema import file_name
+from stallscope.run.tables import Request, Row
+from stallscope.run.writer import encode_rows
+
+# Has each request from before it leaves, which the table does only after the next flush.
+_JOURNAL = "sent.jsonl"
+
+
+class Sender(Resident):
+    def __init__(self) -> None:
+        super().__init__()
+        self._tally: Tally | None = None
+        self._stage: Background | None = None
+        self._running = ExitStack()
+
+    def prepare(
+        self,
+        part: int,
+        manifest: Manifest,
+        address: Address,
+        plan: Plan,
+        trusted: bytes | None,
+        avoid: frozenset[int],
+    ) -> None:
+        """`trusted` is what --ca-file holds. `avoid` has the CPUs of this host's engines."""
+        writer = self._open_part(part, manifest)
+        if trusted:
+            (ca_file := writer.path.with_name("trusted.pem")).write_bytes(trusted)
+            address = dataclasses.replace(address, ca_file=str(ca_file))
+        self._address, self._plan, self._avoid = address, plan, avoid
+        self._engine, self._keep = engine_named(manifest.server.engine), writer.emit
+        self._journal = (writer.path / _JOURNAL).open("ab", buffering=0)
+
+    def begin(self, number: int, stage: Stage, share: Share, first: int, start_ns: int) -> None:
+        tally = Tally(next_request=first)
+        driver = Driver(self._address, self._engine, self._plan, self._emit, tally, share)
+
+        async def send() -> None:
+            if self._avoid and (others := os.sched_getaffinity(0) - self._avoid):
+                os.sched_setaffinity(0, others)
+            await driver.run_stage(number, stage, start_ns)
+
+        with self._lock:
+            if not self._closed:
+                self._tally, self._stage = tally, self._running.enter_context(Background(send))
+
+    def hand_over(self, sizes: Mapping[File, int]) -> Parcel:
+        with self._lock:
+            # Asked first: once it is over, the parcel has all of its rows.
+            if not (sending := bool(self._stage and not self._stage.wait(0))):
+                self._running.close()
+            parcel = super().hand_over(sizes)
+            return dataclasses.replace(parcel, tally=self._tally, sending=sending)
+
+    def _emit(self, row: Row) -> None:
+        self._keep(row)
+        if type(row) is Request:
+            with suppress(OSError):  # The writer meets the same full disk, and reports it.
+                self._journal.write(msgspec.json.encode(row) + b"\n")
+
+    def _stop(self) -> dict[int, tuple[Blindspot, ...]]:
+        self._running.close()
+        return {}
+
+
+class Salvager:
+    """Fetches what an actor that died has left on its host."""
+
+    def salvage(self, folder: str, parts: list[int], sizes: Mapping[File, int]) -> Parcel:
+        for part in parts:
+            _add_unflushed(Path(folder, str(part)))
+        return Parcel(pack(Path(folder), parts, sizes, closed=True))
+
+    def clear(self, folder: str) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _add_unflushed(part: Path) -> None:
+    if not (part / _JOURNAL).exists():
+        return
+    known = set(read_run(part).column(Request, "request").tolist())
+    whole = (part / _JOURNAL).read_bytes().rpartition(b"\n")[0]
+    sent = msgspec.json.Decoder(Request).decode_lines(whole)
+    if rows := [row for row in sent if row.request not in known]:
+        with (part / file_name(Request)).open("ab") as table:
+            table.write(encode_rows(Request, rows, opening=not table.tell()))

@@ -1,0 +1,144 @@
+"""The driver's side of a recording on a cluster: it puts the crew to work, phase by phase."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from stallscope.engines.address import Address
+from stallscope.engines.discovery import Discovery
+from stallscope.fleet.cluster import Node, joined
+from stallscope.fleet.crew import Crew
+from stallscope.fleet.link import ask_all
+from stallscope.load.plan import Plan
+from stallscope.observe.listener import HOST_SIGNALS
+from stallscope.observe.survey import Tree
+from stallscope.run.manifest import Blindspot, Part
+from stallscope.run.tables import Emit
+from stallscope.run.writer import RunWriter
+from stallscope.workflows.cluster.recorder import Duty, Recorder
+from stallscope.workflows.cluster.replicas import Placed, Replica, group_replicas, is_loopback
+from stallscope.workflows.instruments import Access
+from stallscope.workflows.onlooker import Onlooker
+
+_NO_ENGINE = Blindspot(
+    HOST_SIGNALS,
+    "no node of the cluster was seen to run an engine",
+    "start Ray on each engine's host, in its container, as its user or as root",
+)
+
+
+class Deployment:
+    """`engine` is the URL, or --metrics. If no node runs one, `fallback` scrapes it from here."""
+
+    def __init__(
+        self,
+        crew: Crew,
+        engine: Address,
+        found: Discovery,
+        access: Access | None,
+        fallback: Onlooker,
+    ) -> None:
+        self.crew, self._engine = crew, engine
+        self._access = access and Access(deep=access.deep, kernels=access.kernels)
+        self._nodes: list[Node] = [link.node for link in crew.recorders]
+        self._replicas, self._direct = self._find_replicas(found)
+        self._fallback = None if self._replicas else fallback
+
+    def hire(self, address: Address, plan: Plan) -> None:
+        """Loopback is this host's own: from any other, it would be another server."""
+        local = is_loopback(address.host)
+        hosts = [host for host, node in enumerate(self._nodes) if node.here or not local]
+        serving = {member.host for replica in self._replicas for member in replica.members}
+        self.crew.hire(address, plan, hosts, serving)
+
+    def start(self, writer: RunWriter) -> None:
+        self.crew.open(writer)
+        given, calls = dataclasses.replace(self._engine) if self._direct else None, []
+        for replica in self._replicas:
+            for host, trees in replica.by_host().items():
+                link = self.crew.recorders[host]
+                part = self.crew.add_part(link, Part(host, replica.name, self._direct))
+                duty = Duty(part, replica.name, trees, given if trees[0].listens else None)
+                calls.append(
+                    (link, link.call(Recorder.take_up, duty, writer.manifest, self._access))
+                )
+        engine_cpus: dict[int, frozenset[int]] = {}
+        for link, call in calls:
+            taken = link.result(call) or frozenset()
+            engine_cpus[link.host] = engine_cpus.get(link.host, frozenset()) | taken
+        self.crew.brief(writer.manifest, engine_cpus)
+        ask_all(self.crew.recorders, Recorder.start)
+
+    def begin_load(self, emit: Emit) -> None:
+        if self._fallback:
+            self._fallback.begin_load(emit)
+        ask_all(self.crew.recorders, Recorder.begin_load)
+
+    def end_load(self, patient: bool) -> bool:
+        if self._fallback:
+            return self._fallback.end_load(patient)
+        return any(ask_all(self.crew.recorders, Recorder.end_load, patient))
+
+    def ask_for_kernels(self) -> bool:
+        return any(ask_all(self.crew.recorders, Recorder.ask_for_kernels))
+
+    def stop(self) -> tuple[Blindspot, ...]:
+        self.crew.close()
+        if not self._fallback:
+            return ()
+        return (*self._fallback.stop(), *([_NO_ENGINE] if self._access else []))
+
+    def _find_replicas(self, found: Discovery) -> tuple[list[Replica], bool]:
+        """With whether the one replica is at the address itself."""
+        links, engine = self.crew.recorders, self._engine
+        bare = Address(engine.secure, engine.host, engine.port)
+        calls = [
+            link.call(
+                Recorder.survey, bare if link.node.here or not is_loopback(bare.host) else None
+            )
+            for link in links
+        ]
+        placed, listeners = [], []
+        for link, call in zip(links, calls, strict=True):
+            if survey := link.result(call):
+                placed += [Placed(link.host, tree) for tree in survey.trees]
+                listeners += [(link.host, survey.listener)] if survey.listener else []
+        replicas = group_replicas(placed, self._nodes)
+        for replica in replicas:
+            server = replica.members[0]
+            at_port = server.tree.listens and server.tree.listens[1] == engine.port
+            if at_port and any(h == server.host and p in server.tree.members for h, p in listeners):
+                return [replica], True
+        if routed := self._serving(replicas, found):
+            return routed, False
+        # As on one machine: whatever listens there may be the engine, under any name.
+        for host, pid in listeners:
+            listens = engine.host, engine.port
+            tree = Tree(pid, found.engine.name, frozenset({pid}), listens, frozenset())
+            return [Replica(engine.authority, [Placed(host, tree)])], True
+        return [], False
+
+    def _serving(self, replicas: list[Replica], found: Discovery) -> list[Replica]:
+        """Those of the model. A router may give it a name of its own, and then any may be."""
+        servers = [replica for replica in replicas if replica.members[0].tree.listens]
+        if not servers:
+            return replicas
+        trees: dict[int, list[Tree]] = {}
+        for replica in servers:
+            trees.setdefault(replica.members[0].host, []).append(replica.members[0].tree)
+        links = self.crew.recorders
+        calls = {host: links[host].call(Recorder.ask_models, own) for host, own in trees.items()}
+        listed = {host: links[host].result(call) or {} for host, call in calls.items()}
+
+        def models(replica: Replica) -> tuple[str, ...]:
+            return listed[replica.members[0].host].get(replica.members[0].tree.root, ())
+
+        if not any(found.model in models(replica) for replica in servers):
+            return servers
+        return [r for r in servers if found.model in models(r) or not models(r)]
+
+
+@contextmanager
+def crew_on(ray: str) -> Iterator[Crew]:
+    with joined(ray) as nodes, closing(Crew(nodes, Recorder)) as crew:
+        yield crew

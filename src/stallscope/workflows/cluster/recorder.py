@@ -1,0 +1,125 @@
+"""The actor on each host: it finds the engines there, and records each as `diagnose` would."""
+
+import dataclasses
+from contextlib import suppress
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from stallscope.engines.address import NOWHERE, Address
+from stallscope.engines.catalogue import engine_named
+from stallscope.engines.discovery import Discovery, discover
+from stallscope.errors import ServerError
+from stallscope.fleet.resident import Resident
+from stallscope.observe.exchanges import Exchanges
+from stallscope.observe.listener import command_line, find_server
+from stallscope.observe.survey import Endpoint, Tree, find_trees
+from stallscope.run.fleet_tables import ENDED_SIGNAL
+from stallscope.run.manifest import Blindspot, Manifest, Server
+from stallscope.run.writer import RunWriter
+from stallscope.workflows.instruments import Access, Instruments
+from stallscope.workflows.onlooker import Onlooker
+
+_TIMEOUT_S = 10.0
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`listener` is the process that listens at the user's URL, if that is on this host."""
+
+    trees: list[Tree]
+    listener: int | None
+
+
+@dataclass(frozen=True)
+class Duty:
+    """One replica's processes on one host. `given` is its address, if the user gave that."""
+
+    part: int
+    name: str
+    trees: list[Tree]
+    given: Address | None
+
+
+@dataclass(frozen=True)
+class _Post:
+    onlooker: Onlooker
+    writer: RunWriter
+    exchanges: Exchanges | None
+    roots: list[int]
+
+    def stop(self) -> tuple[Blindspot, ...]:
+        missing = list(self.onlooker.stop())
+        if self.exchanges:
+            self.exchanges.stop()
+            missing += self.exchanges.missing
+        if not all(map(command_line, self.roots)):
+            missing.append(Blindspot(ENDED_SIGNAL, "the engine's process ended", "see its log"))
+        return tuple(missing)
+
+
+class Recorder(Resident):
+    def __init__(self) -> None:
+        super().__init__()
+        self._posts: dict[int, _Post] = {}
+        self._found: dict[int, Discovery] = {}
+
+    def survey(self, address: Address | None) -> Survey:
+        listener = find_server(address, None) if address else None
+        return Survey(find_trees(), listener if isinstance(listener, int) else None)
+
+    def ask_models(self, servers: list[Tree]) -> dict[int, tuple[str, ...]]:
+        """What each lists. No key is sent: any process can take an engine's name."""
+        for tree in servers:
+            with suppress(ServerError):
+                if tree.listens:
+                    self._found[tree.root] = discover(_local(tree.listens), None, _TIMEOUT_S)
+        return {root: found.server.models for root, found in self._found.items()}
+
+    def take_up(self, duty: Duty, manifest: Manifest, access: Access | None) -> frozenset[int]:
+        """Returns the CPUs of the engine."""
+        first, *others = duty.trees
+        address = (duty.given or _local(first.listens)) if first.listens else NOWHERE
+        if duty.given:
+            with suppress(ServerError):
+                self._found[first.root] = discover(address, manifest.workload.model, _TIMEOUT_S)
+        found = self._found.get(first.root) or _unasked(first, duty.name, manifest)
+        ranks = tuple(tree.root for tree in others)
+        access = access and dataclasses.replace(access, pid=first.root, ranks=ranks)
+        instruments = Instruments(address, found.engine, access, lambda: 0)
+        onlooker = Onlooker(address, found, instruments)
+        own = onlooker.describe(replace(manifest, server=found.server, log=None))
+        exchanges = Exchanges(*first.listens) if first.listens and not duty.given else None
+        writer = self._open_part(duty.part, own)
+        self._posts[duty.part] = _Post(onlooker, writer, exchanges, [first.root, *ranks])
+        return instruments.engine_cpus
+
+    def start(self) -> None:
+        for post in self._posts.values():
+            post.onlooker.start(post.writer)
+            if post.exchanges:
+                post.exchanges.start(post.writer.emit)
+
+    def begin_load(self) -> None:
+        for post in self._posts.values():
+            post.onlooker.begin_load(post.writer.emit)
+
+    def end_load(self, patient: bool) -> bool:
+        return sum(post.onlooker.end_load(patient) for post in self._posts.values()) > 0
+
+    def ask_for_kernels(self) -> bool:
+        return sum(post.onlooker.ask_for_kernels() for post in self._posts.values()) > 0
+
+    def _stop(self) -> dict[int, tuple[Blindspot, ...]]:
+        return {part: post.stop() for part, post in self._posts.items()}
+
+
+def _local(listens: Endpoint) -> Address:
+    host, port = listens
+    return Address(False, _LOOPBACK_OF.get(host, host), port)
+
+
+def _unasked(tree: Tree, name: str, manifest: Manifest) -> Discovery:
+    server = Server(name, tree.engine)
+    return Discovery(engine_named(tree.engine), server, manifest.workload.model, lambda path: None)

@@ -1,0 +1,73 @@
+"""Which of the engines' processes on a cluster serve the URL, and which belong together."""
+
+import ipaddress
+from collections import defaultdict
+from dataclasses import dataclass
+
+from stallscope.fleet.cluster import Node
+from stallscope.observe.survey import Endpoint, Tree
+
+
+@dataclass(frozen=True)
+class Placed:
+    host: int
+    tree: Tree
+
+
+@dataclass(frozen=True)
+class Replica:
+    """Its server comes first, if it has one."""
+
+    name: str
+    members: list[Placed]
+
+    def by_host(self) -> dict[int, list[Tree]]:
+        trees = defaultdict(list)
+        for member in self.members:
+            trees[member.host].append(member.tree)
+        return trees
+
+
+def group_replicas(placed: list[Placed], nodes: list[Node]) -> list[Replica]:
+    """Ranks go with the server that they have connections to, if only through other ranks."""
+    holders = {
+        _wire(member.host, own, other): member
+        for member in placed
+        for own, other in member.tree.connections
+    }
+    taken = {member for member in placed if member.tree.listens}
+    replicas = []
+    for first in sorted(placed, key=lambda member: not member.tree.listens):
+        if first in taken and not first.tree.listens:
+            continue
+        members = [first]
+        taken.add(first)
+        for member in members:
+            for own, other in member.tree.connections:
+                peer = holders.get(_wire(member.host, other, own))
+                if peer and peer not in taken:
+                    taken.add(peer)
+                    members.append(peer)
+        replicas.append(Replica(_name(first.tree, nodes[first.host]), members))
+    return replicas
+
+
+def is_loopback(host: str) -> bool:
+    """Also for the address that stands for every one: it leads nowhere else."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
+
+
+def _wire(host: int, own: Endpoint, other: Endpoint) -> tuple[int | None, Endpoint, Endpoint]:
+    return host if is_loopback(own[0]) else None, own, other
+
+
+def _name(tree: Tree, node: Node) -> str:
+    if not tree.listens:
+        return f"{node.address}/{tree.root}"
+    host, port = tree.listens
+    host = node.address if is_loopback(host) else host
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

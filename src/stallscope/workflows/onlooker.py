@@ -1,0 +1,81 @@
+"""All that watches one server on this host, through the phases of a load."""
+
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from stallscope.engines.address import NOWHERE, Address
+from stallscope.engines.discovery import Discovery
+from stallscope.engines.settings import with_command_line
+from stallscope.observe import conditions
+from stallscope.observe.scraper import Scraper
+from stallscope.run.manifest import Blindspot, Manifest
+from stallscope.run.tables import Emit
+from stallscope.run.writer import RunWriter
+from stallscope.workflows import starting
+from stallscope.workflows.instruments import Instruments
+
+
+class Onlooking(Protocol):
+    """In the order of a recording. Only `stop` is sure to be called."""
+
+    def start(self, writer: RunWriter) -> None:
+        """Before the warm-up."""
+
+    def begin_load(self, emit: Emit) -> None: ...
+
+    def end_load(self, patient: bool) -> bool:
+        """Whether the engine was seen to run several sequences, or drafts, in a step."""
+
+    def ask_for_kernels(self) -> bool:
+        """Whether a window of kernels now waits for some steps."""
+
+    def stop(self) -> tuple[Blindspot, ...]: ...
+
+
+class Onlooker:
+    """Ranks without a server of their own are at the address `NOWHERE`."""
+
+    def __init__(self, address: Address, found: Discovery, instruments: Instruments) -> None:
+        self.instruments, self._found = instruments, found
+        self._scraper = Scraper(address, found.engine)
+
+    def describe(self, manifest: Manifest) -> Manifest:
+        """Adds what the server's processes and their host show."""
+        found, instruments, sampler = self._found, self.instruments, self.instruments.sampler
+        manifest = replace(
+            manifest,
+            server=with_command_line(manifest.server, found.engine, instruments.arguments),
+            hardware=conditions.describe_hardware(sampler.gpus if sampler else None),
+            caches=replace(manifest.caches, page=conditions.describe_page_cache(bool(sampler))),
+            missing=tuple(instruments.missing),
+        )
+        if instruments.access:
+            manifest = starting.with_settings(manifest, found, instruments)
+        if instruments.root is not None:
+            from stallscope.workflows.served import with_served_model
+
+            manifest = with_served_model(manifest, found, instruments.root)
+        if manifest.model and manifest.model.experts:
+            instruments.expect_experts()
+        return manifest
+
+    def start(self, writer: RunWriter) -> None:
+        self.instruments.start(writer.emit)
+
+    def begin_load(self, emit: Emit) -> None:
+        if self._scraper.address is not NOWHERE:
+            self._scraper.start(emit)
+        self.instruments.ask_for_kernels("stalls")
+
+    def end_load(self, patient: bool) -> bool:
+        self._scraper.stop(patient=patient, linger=self.instruments.access is not None)
+        return self._scraper.saw_several or self._scraper.saw_drafts
+
+    def ask_for_kernels(self) -> bool:
+        return self.instruments.ask_for_kernels("after")
+
+    def stop(self) -> tuple[Blindspot, ...]:
+        self._scraper.stop(patient=False, linger=False)
+        self.instruments.stop()
+        return (*self._scraper.missing, *self.instruments.missed_meanwhile())
