@@ -94,6 +94,10 @@ TimeBudget = Annotated[
     float | None,
     _proving(metavar="S", help_text="Begin no trial that would end later.", default="1800"),
 ]
+Ray = Annotated[
+    str | None,
+    Option("--ray", metavar="ADDRESS|local", help="Spread the work over this Ray cluster."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Out = Annotated[
     Path | None,

@@ -33,6 +33,11 @@ def trace(
     bandwidth_gbs: Annotated[
         float | None, _floor(metavar="X", help="Its memory bandwidth, in GB/s.")
     ] = None,
+    ray: o.Ray = None,
+    workers: Annotated[
+        int | None,
+        Option(metavar="N", help="Files read at once, with --ray.", show_default="its CPUs"),
+    ] = None,
     as_json: o.Json = False,
     out: o.Out = None,
     no_html: o.NoHtml = False,
@@ -48,6 +53,8 @@ def trace(
             bandwidth_gbs=bandwidth_gbs,
             what_if=what_if or (),
             against=against or (),
+            ray=ray,
+            workers=workers,
             out=out,
             html=not no_html,
             progress=progress,

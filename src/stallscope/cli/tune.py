@@ -71,6 +71,11 @@ def search(
     python: Annotated[
         str | None, Option(metavar="FILE", help="The Python that has vLLM, if it is not found.")
     ] = None,
+    ray: o.Ray = None,
+    workers: Annotated[
+        int | None,
+        Option(metavar="N", help="GPUs to use, with --ray.", show_default="all that are free"),
+    ] = None,
     url: _Url = None,
     repeats: _Repeats = 2,
     ready_timeout: o.ReadyTimeout = None,
@@ -91,6 +96,8 @@ def search(
             time_budget=time_budget,
             keep_layout=keep_layout,
             python=python,
+            ray=ray,
+            workers=workers,
             launch=launch,
             url=url,
             repeats=repeats,

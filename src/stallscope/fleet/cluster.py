@@ -51,7 +51,6 @@ class Node:
     name: str
     address: str
     cpus: int
-    gpus: int
     # Whether this process runs on it.
     here: bool
 
@@ -68,6 +67,8 @@ def joined(address: str) -> Iterator[list[Node]]:
 
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
+            # It tells of a lost node on the standard output, which may be meant for JSON.
+            stack.enter_context(mock.patch("ray._private.worker.print_to_stdstream"))
             _join(address.strip())
         yield _nodes()
 
@@ -128,7 +129,6 @@ def _nodes() -> list[Node]:
             else node["NodeManagerAddress"],
             address=node["NodeManagerAddress"],
             cpus=int(node["Resources"].get("CPU", 0)),
-            gpus=int(node["Resources"].get("GPU", 0)),
             here=node["NodeID"] == ours,
         )
         for node in living
@@ -139,6 +139,12 @@ def free_gpus() -> int:
     import ray
 
     return int(ray.available_resources().get("GPU", 0))
+
+
+def own_address() -> str:
+    import ray
+
+    return str(ray.util.get_node_ip_address())
 
 
 class _Holder:

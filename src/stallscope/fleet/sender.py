@@ -1,7 +1,6 @@
 """A worker of the load, on a host of the cluster."""
 
 import dataclasses
-import os
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -16,6 +15,7 @@ from stallscope.load.background import Background
 from stallscope.load.driver import Driver, Share
 from stallscope.load.plan import Plan
 from stallscope.load.tally import Tally
+from stallscope.observe.affinity import away_from
 from stallscope.run.manifest import Blindspot, Manifest, Stage
 from stallscope.run.reader import read_run
 from stallscope.run.schema import file_name
@@ -56,9 +56,8 @@ class Sender(Resident):
         driver = Driver(self._address, self._engine, self._plan, self._emit, tally, share)
 
         async def send() -> None:
-            if self._avoid and (others := os.sched_getaffinity(0) - self._avoid):
-                os.sched_setaffinity(0, others)
-            await driver.run_stage(number, stage, start_ns)
+            with away_from(self._avoid):
+                await driver.run_stage(number, stage, start_ns)
 
         with self._lock:
             if not self._closed:

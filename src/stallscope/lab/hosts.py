@@ -93,7 +93,11 @@ def ray_cluster(hosts: Sequence[LabHost], *flags: str) -> Iterator[str]:
         )
         for host in hosts:
             role = leading if host is hosts[0] else (f"--address={head}",)
-            own = (f"--node-ip-address={host.address}", f"--object-store-memory={2**27}")
+            own: tuple[str, ...] = (
+                f"--node-ip-address={host.address}",
+                f"--object-store-memory={2**27}",
+            )
+            own += ("--include-log-monitor=false",)
             command = host.command(
                 ray, "start", "--block", "--disable-usage-stats", *role, *own, *flags
             )

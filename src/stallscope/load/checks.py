@@ -6,6 +6,7 @@ from stallscope.errors import InputError
 
 MAX_TOKENS = 10_000_000
 MAX_REQUESTS = 100_000_000
+MAX_WORKERS = 256
 MAX_SECONDS = 7 * 24 * 3600
 
 
@@ -32,3 +33,11 @@ def check_number(option: str, value: object, high: float, low: float = 1e-6) -> 
 def check_name(option: str, value: object) -> None:
     if value is not None and not (isinstance(value, str) and value and value.isprintable()):
         raise InputError(f"--{option} must be a printable name, not {value!r}")
+
+
+def check_cluster(ray: str | None, workers: int | None) -> None:
+    """For the commands whose workers are always Ray's."""
+    check_name("ray", ray)
+    check_count("workers", workers, 1, MAX_WORKERS)
+    if workers and ray is None:
+        raise InputError("--workers needs --ray, such as --ray local")

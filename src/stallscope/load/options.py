@@ -13,6 +13,7 @@ from stallscope.load.checks import (
     MAX_REQUESTS,
     MAX_SECONDS,
     MAX_TOKENS,
+    MAX_WORKERS,
     check_choice,
     check_count,
     check_name,
@@ -27,7 +28,6 @@ MAX_IN_FLIGHT = 500 if sys.platform == "win32" else 10_000
 MAX_RATE_PER_S = 100_000
 _MAX_STAGES = 100
 _MAX_TURNS = 1000
-MAX_WORKERS = 256
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")

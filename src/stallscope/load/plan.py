@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from stallscope.errors import InputError
-from stallscope.load.options import MAX_WORKERS, Load, listed
+from stallscope.load.checks import MAX_WORKERS
+from stallscope.load.options import Load, listed
 from stallscope.load.slo import parse_slo
 from stallscope.load.traffic.mix import Source, read_sources
 from stallscope.load.traffic.words import Words, load_words

@@ -97,7 +97,8 @@ class Exchanges(Watcher):
         connection.counters = now
         asked_ns = time_ns - now.received_ago_ms * 1_000_000
         sent_ns = time_ns - now.sent_ago_ms * 1_000_000
-        asked_bytes = now.received_bytes - before.received_bytes
+        # The peer's FIN counts as a byte.
+        asked_bytes = grown if (grown := now.received_bytes - before.received_bytes) > 1 else 0
         sent = now.sent_segments != before.sent_segments
         answering = sent and sent_ns >= asked_ns
         if asked_bytes and latest and not sent and latest.answered_ns == UNKNOWN:

@@ -84,6 +84,7 @@ def _with_parts(run: Run, path: Path) -> Run:
     if any(part.host >= len(run.manifest.hosts) for part in run.manifest.parts):
         raise InputError(f"the manifest of {path} has a part on a host that it does not list")
     clocks, damaged, engines = _fit_clocks(run), list(run.damaged), []
+    parts = list(run.manifest.parts)
     of_client = {row_type: [run.tables[row_type]] for row_type in CLIENT_TABLES}
     for number, part in enumerate(run.manifest.parts):
         folder, clock = part_folder(number), clocks[part.host]
@@ -101,10 +102,13 @@ def _with_parts(run: Run, path: Path) -> Run:
             start = {name: getattr(run.manifest, name) for name in ("started_ns", "wall_clock")}
             engines.append(EnginePart(part, Run(replace(own.manifest, **start), tables), clock))
         else:
+            # Only a part that was closed lists its tables, so the rest has been copied in.
+            parts[number] = replace(part, left_in="") if own.manifest.tables else part
             for row_type, pieces in of_client.items():
                 pieces.append(tables[row_type])
     merged = {row_type: pa.concat_tables(pieces) for row_type, pieces in of_client.items()}
-    return Run(run.manifest, run.tables | merged, tuple(damaged), clocks, tuple(engines))
+    manifest = replace(run.manifest, parts=tuple(parts))
+    return Run(manifest, run.tables | merged, tuple(damaged), clocks, tuple(engines))
 
 
 def _fit_clocks(run: Run) -> tuple[ClockMap | None, ...]:

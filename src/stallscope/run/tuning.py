@@ -105,6 +105,9 @@ class TuningManifest(msgspec.Struct, frozen=True, kw_only=True):
     tokens: tuple[Tokens, ...] = ()
     ending: str | None = None
     seconds: float = 0.0
+    # Those that screened tiles, and what became of a cluster's others.
+    gpus: int = 1
+    notes: tuple[str, ...] = ()
 
 
 class Fault(StrEnum):

@@ -1,7 +1,7 @@
 """Reads profilers' files into a run."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from stallscope.errors import InputError
@@ -11,10 +11,13 @@ from stallscope.run.trace_writer import writing_trace_run
 from stallscope.traces.formats import reader_for
 from stallscope.traces.paths import Candidate, find_files
 from stallscope.traces.source import NoTraceError, Source, base_name
-from stallscope.traces.store import Store
+from stallscope.traces.store import Contents, Reading, Store
 from stallscope.version import __version__
 
 Progress = Callable[[int, int], None]
+# Reads files in other processes. It gives None for one that it leaves to us.
+Elsewhere = Callable[[list[Path]], Iterator[Contents | None]]
+
 _MAX_NOTES = 50
 
 
@@ -23,13 +26,14 @@ def import_traces(
     out: Path,
     progress: Progress | None = None,
     question: Question | None = None,
+    elsewhere: Elsewhere | None = None,
 ) -> None:
     """`progress` is called with the bytes that have been read, and those of all the files."""
     candidates = find_files(paths)
     # Beside the run, since the system's temporary directory is often small or in memory.
     with writing_trace_run(out) as writer, tempfile.TemporaryFile(dir=out) as scratch:
         store = Store(out, scratch)
-        left_out = _read_all(candidates, store, progress or (lambda done, total: None))
+        left_out = _read_all(candidates, store, progress or (lambda done, total: None), elsewhere)
         _check_each_gave_a_trace(paths, candidates, left_out)
         store.write(writer)
         manifest = TraceManifest(
@@ -42,8 +46,14 @@ def import_traces(
         writer.write_manifest(manifest)
 
 
+def read_apart(path: Path) -> Contents:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile(dir=folder) as scratch:
+        store = Store(Path(folder), scratch)
+        return store.contents(_read(path, store, lambda read_bytes: None))
+
+
 def _read_all(
-    candidates: list[Candidate], store: Store, progress: Progress
+    candidates: list[Candidate], store: Store, progress: Progress, elsewhere: Elsewhere | None
 ) -> dict[Candidate, str]:
     """Returns the files that were left out, each with the reason."""
     left_out = {}
@@ -52,11 +62,16 @@ def _read_all(
     def on_read(read_bytes: int) -> None:
         progress(min(done_bytes + read_bytes, total_bytes), total_bytes)
 
+    wanted = [candidate.path for candidate in candidates if not candidate.repeats_others]
+    ready = elsewhere(wanted) if elsewhere and wanted else iter(())
     for candidate in candidates:
         try:
             if candidate.repeats_others:
                 raise NoTraceError(candidate.path, "is a merged copy of the ranks beside it")
-            _read(candidate.path, store, on_read)
+            if contents := next(ready, None):
+                store.absorb(contents)
+            else:
+                store.end_file(_read(candidate.path, store, on_read))
         except NoTraceError as error:
             if candidate.named:
                 raise
@@ -66,14 +81,14 @@ def _read_all(
     return left_out
 
 
-def _read(path: Path, store: Store, on_read: Callable[[int], None]) -> None:
+def _read(path: Path, store: Store, on_read: Callable[[int], None]) -> Reading:
     try:
         file = path.open("rb")
     except OSError as error:
         raise NoTraceError(path, f"cannot be read: {error.strerror}") from error
     with file:
         source = Source(path, file, on_read)
-        store.end_file(reader_for(source)(source, store))
+        return reader_for(source)(source, store)
 
 
 def _check_each_gave_a_trace(

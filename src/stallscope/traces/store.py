@@ -38,6 +38,14 @@ class Reading(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
+class Contents:
+    """One file, as a store of its own read it: for each table, its names and its rows."""
+
+    reading: Reading
+    tables: dict[type[Row], tuple[dict[str, list[str]], list[Columns]]]
+
+
+@dataclass(frozen=True)
 class _Batch:
     file: int
     offset: int
@@ -118,6 +126,28 @@ class Store:
         self.files.append(reading.file)
         if len(self.processes) > MAX_PROCESSES:
             raise InputError(f"the traces have more than {MAX_PROCESSES} processes; give fewer")
+
+    def contents(self, reading: Reading) -> Contents:
+        """Of its only file, in place of `end_file`."""
+        tables = {
+            row_type: (
+                {c: list(texts) for c, texts in table.names.items()},
+                list(self.of_this_file(row_type)),
+            )
+            for row_type, table in self._tables.items()
+        }
+        return Contents(reading, tables)
+
+    def absorb(self, contents: Contents) -> None:
+        """The same as reading that file here."""
+        for row_type, (names, batches) in contents.tables.items():
+            ours = {
+                c: np.asarray(self.names(row_type, c).each(texts)) for c, texts in names.items()
+            }
+            for columns in batches:
+                renamed = {column: numbers[columns[column]] for column, numbers in ours.items()}
+                self.add(row_type, len(next(iter(columns.values()))), **columns | renamed)
+        self.end_file(contents.reading)
 
     def write(self, writer: TraceWriter) -> None:
         for row_type, table in self._tables.items():

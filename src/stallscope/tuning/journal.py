@@ -38,7 +38,9 @@ class Journal:
         return self.screenings.get((tokens, part), {})
 
     def ranked(self, tokens: int, part: str) -> list[tuple[float, Config]]:
-        timed = ((one.us, one.config) for one in self.screened(tokens, part).values() if one.us)
+        # A copy, since another GPU's thread may add one.
+        screened = list(self.screened(tokens, part).values())
+        timed = ((one.us, one.config) for one in screened if one.us)
         return sorted(timed, key=lambda pair: pair[0])
 
     def faults(self) -> Iterator[Screening | Final]:

@@ -37,6 +37,14 @@ class Measurer:
     def __init__(self, worker: Asked, journal: Journal) -> None:
         self._worker, self.journal = worker, journal
 
+    @property
+    def devices(self) -> int:
+        return 1
+
+    def scale(self, tokens: int, part: str) -> float:
+        """What turns this device's times into those of the journal."""
+        return 1.0
+
     def describe(self, sizes: Sequence[int]) -> None:
         new = [tokens for tokens in sizes if tokens not in self.journal.sizes]
         self._compile([(tokens, {}) for tokens in new])
@@ -54,12 +62,12 @@ class Measurer:
         for (tokens, part, config), outcome in zip(jobs, built, strict=True):
             if time.monotonic() > deadline + _GRACE_S:
                 return False
+            scale = self.scale(tokens, part)
             if not outcome.fault:
                 best_us = next((us for us, _ in self.journal.ranked(tokens, part)), None)
-                outcome = self._outcome(Screen(tokens, part, config, best_us))
-            self.journal.add(
-                Screening(tokens, part, config, outcome.us, outcome.fault, outcome.detail)
-            )
+                outcome = self._outcome(Screen(tokens, part, config, best_us and best_us / scale))
+            us = outcome.us and outcome.us * scale
+            self.journal.add(Screening(tokens, part, config, us, outcome.fault, outcome.detail))
         return True
 
     def duel(self, entries: dict[int, list[Config]]) -> None:

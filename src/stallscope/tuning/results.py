@@ -99,6 +99,7 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     skipped: tuple[Skipped, ...] = ()
     extra_bytes_per_layer: int = 0
     seconds: float | None = None
+    gpus: int | None = None
     complete: bool = True
     validation: Validation | None = None
     variables: dict[str, str] = {}

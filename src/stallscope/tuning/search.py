@@ -75,7 +75,7 @@ class Search:
         return True
 
     def _screen(self, jobs: list[Job], deadline: float) -> bool:
-        most = _JOBS_FOR_A_COMPILER * self._scope.opened.compilers
+        most = _JOBS_FOR_A_COMPILER * self._scope.opened.compilers * self._measurer.devices
         self._rounds += bool(jobs)
         for start in range(0, len(jobs), most):
             if time.monotonic() > deadline:

@@ -26,6 +26,9 @@ class WorkerLost(Exception):
         super().__init__(f"it {fault}: {detail}")
         self.fault, self.detail = fault, detail
 
+    def __reduce__(self) -> tuple[type, tuple[Fault, str]]:
+        return WorkerLost, (self.fault, self.detail)
+
 
 class Worker:
     def __init__(

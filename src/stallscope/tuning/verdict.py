@@ -72,7 +72,9 @@ def judge_search(
         seconds=manifest.seconds if manifest.tokens else None,
         complete=complete,
         validation=validation,
-        warnings=() if complete else ("The search was cut short; the same command goes on.",),
+        gpus=manifest.gpus if manifest.tokens else None,
+        warnings=("The search was cut short; the same command goes on.",) * (not complete)
+        + manifest.notes,
     )
 
 

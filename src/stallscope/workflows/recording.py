@@ -1,9 +1,8 @@
 """Sends a load while the samplers watch, and leaves a run on disk."""
 
-import os
 import platform
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +19,7 @@ from stallscope.load.plan import Plan, plan_load
 from stallscope.load.tally import Tally
 from stallscope.load.traffic.caching import describe_isolation
 from stallscope.observe import conditions
+from stallscope.observe.affinity import away_from
 from stallscope.run.clock import map_wall_clock, now_ns
 from stallscope.run.manifest import Blindspot, Caches, Ending, Manifest
 from stallscope.run.writer import RunWriter, check_unused, new_run_path
@@ -96,7 +96,7 @@ def record(
         writer = RunWriter(path, manifest)
         emit, spread = instruments.listen_to_load(writer.emit), crew.send if crew else None
         loading = Loading(address, found.engine, plan, writer, tally, progress, emit, spread)
-        with _away_from(instruments.engine_cpus):
+        with away_from(instruments.engine_cpus):
             _run(writer, loading, deployment or onlooker, diagnosing=access is not None)
             if started.profile and tally.ok and not loading.stopped:
                 loading.tell("Profiling a few requests")
@@ -169,17 +169,3 @@ def _run(writer: RunWriter, loading: Loading, onlooker: Onlooking, *, diagnosing
             missing = onlooker.stop()
         finally:
             writer.close(ending, missing)
-
-
-@contextmanager
-def _away_from(cpus: frozenset[int]) -> Iterator[None]:
-    """Keep this thread, and those it starts, off a pinned engine's CPUs if there are others."""
-    allowed = os.sched_getaffinity(0) if cpus else set()
-    if not allowed - cpus:
-        yield
-        return
-    os.sched_setaffinity(0, allowed - cpus)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)

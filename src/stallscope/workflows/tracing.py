@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from stallscope.workflows.pages import run_name, with_page
 if TYPE_CHECKING:
     from stallscope.causes.trace.results import TraceDiagnosis
     from stallscope.load.options import PathLike
+    from stallscope.traces.importing import Elsewhere
 
 # Inside a trace's run, the run of the trace that it was compared with.
 _AGAINST = "against"
@@ -29,6 +31,8 @@ def trace(
     bandwidth_gbs: float | None = None,
     what_if: Sequence[str] = (),
     against: PathLike | Sequence[PathLike] = (),
+    ray: str | None = None,
+    workers: int | None = None,
     out: PathLike | None = None,
     html: bool = True,
     progress: Callable[[int, int], None] | None = None,
@@ -36,24 +40,36 @@ def trace(
     """Read profilers' files or folders into a run in `out`, and say where the time went and why.
 
     `against` is an earlier trace to compare with. `progress` gets the bytes read and their total.
+    With `ray`, that cluster's hosts read the files, `workers` at a time.
     """
+    from stallscope.load.checks import check_cluster
     from stallscope.run.writer import new_run_path
     from stallscope.traces.importing import import_traces
 
+    check_cluster(ray, workers)
     question = _question(model, device, bandwidth_gbs, what_if)
     path = new_run_path() if out is None else Path(out)
     existed = path.exists()
-    import_traces(_paths(paths), path, progress, question)
-    try:
-        if earlier := _paths(against):
-            import_traces(earlier, path / _AGAINST, progress, question)
-    except BaseException:
-        # The directory was empty, so all that it holds is ours.
-        shutil.rmtree(path, ignore_errors=True)
-        if existed:
-            path.mkdir(exist_ok=True)
-        raise
+    with _readers(ray, workers) as elsewhere:
+        import_traces(_paths(paths), path, progress, question, elsewhere)
+        try:
+            if earlier := _paths(against):
+                import_traces(earlier, path / _AGAINST, progress, question, elsewhere)
+        except BaseException:
+            # The directory was empty, so all that it holds is ours.
+            shutil.rmtree(path, ignore_errors=True)
+            if existed:
+                path.mkdir(exist_ok=True)
+            raise
     return analyse_trace(path, path if html else None)
+
+
+def _readers(ray: str | None, workers: int | None) -> AbstractContextManager[Elsewhere | None]:
+    if ray is None:
+        return nullcontext()
+    from stallscope.fleet.readers import readers_on
+
+    return readers_on(ray, workers)
 
 
 def analyse_trace(path: Path, page_folder: Path | None) -> TraceDiagnosis:

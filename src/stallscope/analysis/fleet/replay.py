@@ -67,7 +67,7 @@ def as_arrived(workload: Workload) -> Workload:
 class FleetReplay:
     """A replica without a timeline is taken to be like the one that served most.
 
-    `shared` is false for an only replica. Unless all are `whole`, routing stays as it was.
+    `shared` is false for an only replica. Unless all are `whole`, requests arrive as they did.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class FleetReplay:
         like = [place if got[place] else int(got.argmax()) for place in used]
         mends = [plan.mends.get(place, Mend()) for place in like]
         shares = shares[used]
-        if not (stage.closed_loop and self._shared):
+        if not (stage.closed_loop and self._shared and self._whole):
             shifts = [
                 Shift(number, rate_factor=s / got[p]) for s, p in zip(shares, like, strict=True)
             ]
@@ -100,7 +100,7 @@ class FleetReplay:
         # Each stream is in one replica at a time, and stays longest in the slowest.
         held = self._in_flight(number)
         streams = held.sum() * shares if plan.even else held[used]
-        settled = not plan.even and (routing.follows_load or not self._whole)
+        settled = routing.follows_load and not plan.even
         for _ in range(1 if settled else _ROUNDS):
             times_s = np.array(
                 [self._at(p, m, number, n) for p, m, n in zip(like, mends, streams, strict=True)]
@@ -114,8 +114,7 @@ class FleetReplay:
         """On average, while the stage ran. Think time and unplaced requests lower it."""
         spans_s = np.array([_span_s(timeline, number) for timeline in self._timelines])
         during_s = np.nanmax(spans_s[:, 1]) - np.nanmin(spans_s[:, 0])
-        own_s = spans_s[:, 1] - spans_s[:, 0]
-        return ratio(self._routings[number].seconds, during_s if self._whole else own_s)
+        return ratio(self._routings[number].seconds, during_s)
 
     def _at(self, place: int, mend: Mend, number: int, streams: float) -> Floats:
         """Between the two nearest of a few whole numbers of streams."""

@@ -7,7 +7,7 @@ import numpy as np
 from stallscope.analysis.series import Floats, groups, ratio
 from stallscope.analysis.timeline import Activity, Timeline
 
-_LEAST_STEPS = 20
+_LEAST_STEPS = 10
 # Batches within about 20% of each other count as one size.
 _SIZES_PER_DOUBLING = 4
 

@@ -54,14 +54,14 @@ def _lost(run: Run, number: int, part: Part) -> str:
     who = f"The recorder of {part.replica}" if part.replica else f"Worker {part.worker}"
     at_s = max(float(run_seconds(run, part.heard_ns)), 0.0)
     text = f"{who} on {host} was lost after {at_s:.1f} s: {part.lost}."
-    if part.left_in:
-        unknown = "What it saw" if part.replica else "Any request that it sent"
-        return (
-            f"{text} {unknown} after that is missing. To add it, copy {part.left_in}/{number} from "
-            f"that host over {part_folder(number)} in the run."
-        )
     if part.replica:
-        return f"{text} What the replica did after that is not diagnosed."
+        left = f" It left {part.left_in} on that host." * bool(part.left_in)
+        return f"{text} What the replica did after that is not diagnosed.{left}"
+    if part.left_in:
+        return (
+            f"{text} Any request that it sent after that is missing. To add those, copy "
+            f"{part.left_in}/{number} from that host over {part_folder(number)} in the run."
+        )
     return f"{text} Every request that it sent is counted."
 
 

@@ -14,8 +14,9 @@ from stallscope.causes.fleet.charges import Charge, Examined
 from stallscope.causes.ranking import NOTICEABLE_SHARE
 from stallscope.causes.results import Finding
 
-# A loss that is small for the whole still counts on a replica that takes this much longer.
-_SLOWER = 1.2
+# A loss that is small for the whole still counts on a replica that takes this much longer, if it
+# is this much of the difference.
+_SLOWER, _OF_EXCESS = 1.1, 1 / 3
 # What the replay of the router adds to each replica's own doubt.
 _ROUTER_ERROR = 1.1
 _ROUTING = "uneven-routing"
@@ -94,11 +95,14 @@ class FleetRanking:
             return True
         requests = sum(one.requests for one in self._examined)
         placed_s = sum(one.total_s for one in self._examined)
-        for one, _ in accusation.charged:
+        for one, charge in accusation.charged:
+            own_s = one.total_s / one.requests
             others_s = (placed_s - one.total_s) / (requests - one.requests)
-            if one.total_s / one.requests >= _SLOWER * others_s:
+            if own_s >= _SLOWER * others_s and charge.lost_s / one.requests >= _OF_EXCESS * (
+                own_s - others_s
+            ):
                 return True
-        reason = f"it took {share:.0%} of request time, on replicas no slower than the rest"
+        reason = f"it took {share:.0%} of request time, and made no replica slower than the rest"
         self.ruled_out.append(RuledOut(accusation.cause, reason))
         return False
 
@@ -162,6 +166,7 @@ class FleetRanking:
         replica, more = worst.replica, len(accusation.charged) - 1
         speedup, others = self._speedup(plan), self._others(accusation)
         now, after = self._replay.outlook(_NOTHING), self._replay.outlook(plan)
+        low, high = (self._speedup(accusation.plan(bound)) for bound in ("low", "high"))
         return Finding(
             cause=accusation.cause,
             lost_share=accusation.lost_s / self._total_s,
@@ -169,10 +174,8 @@ class FleetRanking:
             evidence=charge.evidence + f" {more} more replica(s) have it too." * bool(more),
             advice=charge.advice,
             predicted_speedup=speedup,
-            predicted_speedup_low=min(self._speedup(accusation.plan("low")), speedup)
-            / _ROUTER_ERROR,
-            predicted_speedup_high=max(self._speedup(accusation.plan("high")), speedup)
-            * _ROUTER_ERROR,
+            predicted_speedup_low=max(min(low, speedup) / _ROUTER_ERROR, min(speedup, 1.0)),
+            predicted_speedup_high=max(high, speedup) * _ROUTER_ERROR,
             predicted_ttft_speedup=now.ttft_s / after.ttft_s,
             speedup_after_other_fixes=self._speedup(others | plan) / self._speedup(others),
             culprit=charge.culprit,

@@ -91,7 +91,7 @@ class FleetExamination(Examination):
             "not_seen": self._not_seen(by_place),
             "unexplained_share": sum(b.seconds for b in budget if b.state is State.UNEXPLAINED)
             / total_s,
-            "replay_error": abs(error),
+            "replay_error": abs(float(error)),
             "joint_speedup": joint,
             "steps": sum(one.diagnosis.steps for one in examined),
             "replicas": tuple(

@@ -11,6 +11,7 @@ from stallscope.engines.catalogue import engine_named
 from stallscope.engines.discovery import Discovery, discover
 from stallscope.errors import ServerError
 from stallscope.fleet.resident import Resident
+from stallscope.observe.affinity import away_from
 from stallscope.observe.exchanges import Exchanges
 from stallscope.observe.listener import command_line, find_server
 from stallscope.observe.survey import Endpoint, Tree, find_trees
@@ -64,6 +65,7 @@ class Recorder(Resident):
         super().__init__()
         self._posts: dict[int, _Post] = {}
         self._found: dict[int, Discovery] = {}
+        self._engine_cpus: frozenset[int] = frozenset()
 
     def survey(self, address: Address | None) -> Survey:
         listener = find_server(address, None) if address else None
@@ -78,7 +80,7 @@ class Recorder(Resident):
         return {root: found.server.models for root, found in self._found.items()}
 
     def take_up(self, duty: Duty, manifest: Manifest, access: Access | None) -> frozenset[int]:
-        """Returns the CPUs of the engine."""
+        """Returns the CPUs of all the engines that it records."""
         first, *others = duty.trees
         address = (duty.given or _local(first.listens)) if first.listens else NOWHERE
         if duty.given:
@@ -93,17 +95,20 @@ class Recorder(Resident):
         exchanges = Exchanges(*first.listens) if first.listens and not duty.given else None
         writer = self._open_part(duty.part, own)
         self._posts[duty.part] = _Post(onlooker, writer, exchanges, [first.root, *ranks])
-        return instruments.engine_cpus
+        self._engine_cpus |= instruments.engine_cpus
+        return self._engine_cpus
 
     def start(self) -> None:
-        for post in self._posts.values():
-            post.onlooker.start(post.writer)
-            if post.exchanges:
-                post.exchanges.start(post.writer.emit)
+        with away_from(self._engine_cpus):
+            for post in self._posts.values():
+                post.onlooker.start(post.writer)
+                if post.exchanges:
+                    post.exchanges.start(post.writer.emit)
 
     def begin_load(self) -> None:
-        for post in self._posts.values():
-            post.onlooker.begin_load(post.writer.emit)
+        with away_from(self._engine_cpus):
+            for post in self._posts.values():
+                post.onlooker.begin_load(post.writer.emit)
 
     def end_load(self, patient: bool) -> bool:
         return sum(post.onlooker.end_load(patient) for post in self._posts.values()) > 0

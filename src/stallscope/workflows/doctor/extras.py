@@ -12,6 +12,7 @@ _PURPOSES = {
     "deep": "--deep",
     "lab": "demo and lab",
     "hub": "models by their name on the hub",
+    "ray": "--ray",
     "tokenizer": "--tokenizer",
 }
 _REQUIREMENT = re.compile(r"([\w.-]+)[^;]*?(?:>=([\d.]+))?[^;>]*;.*extra == .([\w-]+)")

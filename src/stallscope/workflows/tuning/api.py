@@ -9,7 +9,7 @@ import msgspec
 
 from stallscope.errors import InputError
 from stallscope.experiments.commands import flag_value
-from stallscope.load.checks import MAX_SECONDS, check_number
+from stallscope.load.checks import MAX_SECONDS, check_cluster, check_number
 from stallscope.load.options import PathLike
 from stallscope.report import tuning as wording
 from stallscope.run.stored import read_manifest, reading
@@ -38,6 +38,8 @@ def tune(
     time_budget: float = 240.0,
     keep_layout: bool = False,
     python: PathLike | None = None,
+    ray: str | None = None,
+    workers: int | None = None,
     launch: Sequence[str] | None = None,
     url: str | None = None,
     repeats: int = 2,
@@ -50,9 +52,11 @@ def tune(
     """Search the tiles of the experts' kernel of `source`, a model or a run, on this host's GPU.
 
     With `launch`, a server's command, the table is then validated through that server at `url`.
+    With `ray`, the search takes that cluster's free GPUs, or `workers` of them.
     """
     _require_posix()
     check_number("time-budget", time_budget, MAX_SECONDS)
+    check_cluster(ray, workers)
     if url and not launch:
         raise InputError("--url needs a server's command after --")
     server = _server(launch, url, repeats, ready_timeout, api_key) if launch else None
@@ -66,7 +70,7 @@ def tune(
     def progress(doing: str, done: int, total: int) -> None:
         tell(f"{doing}: {done} of {total} done" if total else doing)
 
-    options = Options(time_budget, keep_layout, os.fspath(python or ""), launch or ())
+    options = Options(time_budget, keep_layout, os.fspath(python or ""), launch or (), ray, workers)
     run, table = search(subject, options, Path(out) if out else None, progress)
     if server and table.tuned:
         validate(table, server, run, tell, html)

@@ -1,0 +1,92 @@
+"""Reads the files of a trace side by side, on the hosts that have them too."""
+
+import itertools
+import queue
+import threading
+import zlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from stallscope.errors import InputError
+from stallscope.fleet.cluster import START_S, Actor, LostError, Node, joined
+from stallscope.traces.importing import Elsewhere, read_apart
+from stallscope.traces.store import Contents
+
+_READ_S = 6 * 3600.0
+_SAMPLE_BYTES = 2**16
+
+
+class Reader:
+    def read(self, path: Path, fingerprint: tuple[int, int, int]) -> Contents | None:
+        """None for any trouble. The driver then reads the file itself, and words the error."""
+        with suppress(InputError, OSError):
+            if _fingerprint(path) == fingerprint:
+                return read_apart(path)
+        return None
+
+    def has(self, path: Path, fingerprint: tuple[int, int, int]) -> bool:
+        with suppress(OSError):
+            return _fingerprint(path) == fingerprint
+        return False
+
+
+@contextmanager
+def readers_on(ray: str, workers: int | None) -> Iterator[Elsewhere]:
+    """Without `workers`, there is one for each file, up to the cluster's CPUs."""
+    with joined(ray) as nodes, ExitStack() as stack:
+        yield lambda paths: _read_all(nodes, workers, [p.absolute() for p in paths], stack)
+
+
+def _read_all(
+    nodes: list[Node], workers: int | None, paths: list[Path], stack: ExitStack
+) -> Iterator[Contents | None]:
+    idle: queue.SimpleQueue[Actor] = queue.SimpleQueue()
+    given_up = threading.Event()
+
+    def read(path: Path) -> Contents | None:
+        actor = idle.get()
+        try:
+            with suppress(LostError, OSError):
+                actor.started.result(START_S, given_up.is_set)
+                call = actor.call(Reader.read, path, _fingerprint(path))
+                return call.result(_READ_S, given_up.is_set)
+            return None
+        finally:
+            idle.put(actor)
+
+    actors = _hire(nodes, min(workers or len(paths), len(paths)), paths, capped=not workers)
+    threads = ThreadPoolExecutor(max(len(actors), 1))
+    stack.callback(threads.shutdown, cancel_futures=True)
+    stack.callback(given_up.set)
+    for actor in actors:
+        stack.callback(actor.end)
+        idle.put(actor)
+    return threads.map(read, paths)
+
+
+def _hire(nodes: list[Node], count: int, paths: Sequence[Path], *, capped: bool) -> list[Actor]:
+    """A host that does not have the same file at the same path would need it sent."""
+    scouts = {node: Actor(node, Reader) for node in nodes[:count]}
+    sharing = [node for node, scout in scouts.items() if node.here or _has(scout, paths[0])]
+    actors = [scouts.pop(node) for node in sharing]
+    for scout in scouts.values():
+        scout.end()
+    if capped:
+        count = min(count, sum(max(node.cpus, 1) for node in sharing))
+    more = itertools.islice(itertools.cycle(sharing), count - len(actors))
+    return actors + [Actor(node, Reader) for node in more]
+
+
+def _has(scout: Actor, path: Path) -> bool:
+    with suppress(LostError, InputError, OSError):
+        scout.started.result(START_S)
+        return scout.call(Reader.has, path, _fingerprint(path)).result(START_S)
+    return False
+
+
+def _fingerprint(path: Path) -> tuple[int, int, int]:
+    with path.open("rb") as file:
+        status = path.stat()
+        return status.st_size, int(status.st_mtime), zlib.crc32(file.read(_SAMPLE_BYTES))
