@@ -13,6 +13,7 @@ from stallscope.analysis.states import Sightings, read_sightings, thread_total
 from stallscope.analysis.threads import Thread, engine_processes, parse_cpu_list, read_threads
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
+from stallscope.run.tables import Role
 
 # Below this share of the requests' time on a CPU, the process is a proxy and not the engine.
 _ENGINE_MIN_SHARE = 0.25
@@ -64,6 +65,8 @@ def explain_host(
     threads = read_threads(run)
     processes = engine_processes(run)
     accelerated = any(process.uses_accelerator for process in processes)
+    # A rank sleeps while it waits for the others, as any engine does for its device.
+    may_sleep = accelerated or {process.role for process in processes} == {Role.WORKER}
     demands = [
         (thread, float(_demand_s(thread, slicer).sum())) for thread in threads if thread.in_engine
     ]
@@ -73,7 +76,7 @@ def explain_host(
     leaders = [thread for thread, demand_s in demands if demand_s >= 0.5 * most_s]
     sightings = read_sightings(run, {thread.tid for thread in leaders})
     free_s = busy_s.sum() - sum(slicer(total).sum() for total in sightings.seconds.values())
-    if not accelerated and sum(pair[1] for pair in demands) < _ENGINE_MIN_SHARE * free_s:
+    if not may_sleep and sum(pair[1] for pair in demands) < _ENGINE_MIN_SHARE * free_s:
         return None
     workers = [thread for thread, demand_s in demands if demand_s >= 0.02 * most_s]
     run_s, wait_s, any_waiting_s = _pace_setters(workers, slicer)
@@ -83,7 +86,7 @@ def explain_host(
     loss = dict.fromkeys(HOST_LOSSES, np.zeros_like(busy_s))
     loss |= _split_wait(run, slicer, threads, cpus, quotas, run_s, wait_s)
     asleep_s, stolen_s = (busy_s - run_s - wait_s).clip(min=0), cpu_times_s(run, slicer, cpus)[1]
-    for kind, lost_s in _split_sleep(slicer, sightings, asleep_s, stolen_s, accelerated).items():
+    for kind, lost_s in _split_sleep(slicer, sightings, asleep_s, stolen_s, may_sleep).items():
         loss[kind] = loss[kind] + lost_s
     faulting_s, issuing_s = _in_kernel_s(run, slicer, main, run_s, loss[Activity.STORAGE])
     loss[Activity.PAGING] = loss[Activity.PAGING] + faulting_s
@@ -172,13 +175,13 @@ def _split_wait(
 
 
 def _split_sleep(
-    slicer: Slicer, sightings: Sightings, asleep_s: Floats, stolen_s: Floats, accelerated: bool
+    slicer: Slicer, sightings: Sightings, asleep_s: Floats, stolen_s: Floats, may_sleep: bool
 ) -> dict[Activity, Floats]:
     """Why the engine wanted no CPU although it had work."""
-    if not accelerated:
+    if not may_sleep:
         stolen = asleep_s * slicer.share(stolen_s, asleep_s)
         return sightings.name(slicer, asleep_s - stolen) | {Activity.STOLEN: stolen}
-    # It sleeps while its device works, which is no loss: only what was seen counts.
+    # Its sleep is no loss in itself: only what was seen counts.
     named = {}
     for kind, total in sightings.seconds.items():
         seen_s = total.per_slice(slicer.edges)

@@ -4,18 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
+from stallscope.analysis.activity import Activity
 from stallscope.analysis.gpus import held_back
 from stallscope.analysis.host import explain_host
 from stallscope.analysis.series import Floats, Level, Total, run_seconds
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.probe_tables import EngineSetting, Execution, Setting
 from stallscope.run.reader import EnginePart, Run
-from stallscope.run.tables import Process, Role
+from stallscope.run.schema import text_array
+from stallscope.run.tables import Process, Role, Row
 
 _SLICE_S = 0.1
-# By how much of the busy time one rank must do worse than the usual one to be singled out.
+# A rank is singled out if it loses twice what the usual one does, and this share of the time more.
 _STANDS_OUT = 0.05
+# These have no cause to their name, and the threads of a healthy rank take turns too.
+_NAMELESS = (Activity.UNEXPLAINED, Activity.OWN_THREADS)
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,9 @@ def compare_ranks(parts: Sequence[EnginePart], busy: Level) -> list[Rank]:
     busy_s = busy.integral().per_slice(edges)
     total_s, lateness, ranks = max(float(busy_s.sum()), 1e-9), _lateness(members), []
     for place, (part, pid) in enumerate(members):
-        own = part.run.tables[Process].filter(part.run.column(Process, "pid") == pid)
-        host = explain_host(
-            replace(part.run, tables=part.run.tables | {Process: own}), edges, busy_s
+        host = explain_host(replace(part.run, tables=tables_of(part, pid)), edges, busy_s)
+        lost_s = (
+            sum(s.sum() for kind, s in host.loss.items() if kind not in _NAMELESS) if host else 0
         )
         numbers = part.run.column(Execution, "rank")[part.run.column(Execution, "pid") == pid]
         late_s = lateness[place] if lateness else Total(np.zeros(0), np.zeros(0))
@@ -53,7 +58,7 @@ def compare_ranks(parts: Sequence[EnginePart], busy: Level) -> list[Rank]:
                 part,
                 pid,
                 number=int(numbers[0]) if len(numbers) else None,
-                lost_share=float(host.lost_s.sum() / total_s) if host else 0.0,
+                lost_share=float(lost_s / total_s),
                 late_share=float(late_s.between(edges[0], edges[-1]) / total_s)
                 if lateness
                 else None,
@@ -71,8 +76,18 @@ def odd_one_out(ranks: Sequence[Rank]) -> Rank | None:
         [r.lost_share + (r.late_share or 0.0) + held_back(r.part.run).max(initial=0) for r in ranks]
     )
     worst = int(troubles.argmax())
-    stands_out = troubles[worst] - np.median(np.delete(troubles, worst)) >= _STANDS_OUT
-    return ranks[worst] if stands_out else None
+    usual = np.median(np.delete(troubles, worst))
+    return ranks[worst] if troubles[worst] >= 2 * usual + _STANDS_OUT else None
+
+
+def tables_of(part: EnginePart, pid: int) -> dict[type[Row], pa.Table]:
+    """With this rank as the engine. Else a process that spins while it waits would seem to be."""
+    processes, pids = part.run.tables[Process], part.run.column(Process, "pid")
+    roles = np.where(pids == pid, Role.WORKER.value, Role.HELPER.value)
+    place = processes.column_names.index("role")
+    return part.run.tables | {
+        Process: processes.set_column(place, "role", text_array(roles.tolist()))
+    }
 
 
 def _rank_pids(run: Run) -> list[int]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stallscope.analysis.chunks import Streams
 from stallscope.analysis.fleet.placing import NOWHERE, Placement, place_requests
-from stallscope.analysis.fleet.ranks import Rank, compare_ranks, odd_one_out
+from stallscope.analysis.fleet.ranks import Rank, compare_ranks, odd_one_out, tables_of
 from stallscope.analysis.requests import Requests, ends_s
 from stallscope.analysis.series import Level, groups
 from stallscope.run.clock import NS_PER_S
@@ -73,7 +73,9 @@ def split_replicas(run: Run, sent: Requests, streams: Streams) -> Fleet:
         odd = odd_one_out(ranks)
         shown = odd.part if odd else parts[0]
         tables = (
-            shown.run.tables | _across(parts, errors_s[number]) | _until_lost(shares[number], parts)
+            (tables_of(shown, odd.pid) if odd else shown.run.tables)
+            | _across(parts, errors_s[number])
+            | _until_lost(shares[number], parts)
         )
         tables[ClientTime] = run.tables[ClientTime]
         manifest = _manifest(run.manifest, parts, shown, alone=len(named) == 1)

@@ -17,7 +17,7 @@ from stallscope.causes.results import Diagnosis
 from stallscope.causes.verdict import Examination
 
 # Those that are about one process or device, and not about the engine's requests or settings.
-_OF_A_RANK = frozenset(
+OF_A_RANK = frozenset(
     {
         *("cpu-quota", "cpu-contention", "thread-oversubscription", "process-paused"),
         *("page-faults", "storage-latency", "numa-remote", "host-memory-bandwidth"),
@@ -80,10 +80,16 @@ def own_charges(one: Examined) -> Iterator[Charge]:
             finding.evidence,
             finding.advice,
             finding.culprit,
-            of_odd_rank=one.replica.odd is not None and finding.cause in _OF_A_RANK,
+            of_odd_rank=finding.cause in OF_A_RANK and _beyond_other_ranks(one, finding.lost_share),
             low=speedup / finding.predicted_speedup_low,
             high=speedup / finding.predicted_speedup_high,
         )
+
+
+def _beyond_other_ranks(one: Examined, lost_share: float) -> bool:
+    """What every rank loses is not the odd one's."""
+    others = [rank.lost_share for rank in one.replica.ranks if rank is not one.replica.odd]
+    return one.replica.odd is not None and lost_share >= 2 * float(np.median(others))
 
 
 def rank_straggler(one: Examined) -> Charge | None:
@@ -121,7 +127,7 @@ def rank_straggler(one: Examined) -> Charge | None:
 def slow_replica(one: Examined, usual_prompt: float) -> Charge | None:
     if (slowness := one.step_slowness) is None or not has_like_prompts(one, usual_prompt):
         return None
-    on_host = sum(c.lost_s for c in one.charges if c.cause in _OF_A_RANK | {"rank-straggler"})
+    on_host = sum(c.lost_s for c in one.charges if c.cause in OF_A_RANK | {"rank-straggler"})
     if slowness < _SLOWER / max(1 - on_host / one.total_s, 1 / _MOST_SIDE_EFFECT):
         return None
     left_s = max(

@@ -86,7 +86,12 @@ class FleetExamination(Examination):
             "budget": budget,
             "findings": tuple(findings),
             "remedies": () if self._shared else focus.diagnosis.remedies,
-            "ruled_out": (*ranking.ruled_out, *_ruled_out(examined, focus, findings, ranking)),
+            "ruled_out": (
+                *ranking.ruled_out,
+                *_ruled_out(
+                    examined, focus, self._hosts[focus.replica.shown.part.host], findings, ranking
+                ),
+            ),
             "limit": None if findings or not whole else focus.diagnosis.limit,
             "not_seen": self._not_seen(by_place),
             "unexplained_share": sum(b.seconds for b in budget if b.state is State.UNEXPLAINED)
@@ -256,11 +261,17 @@ def _budget(examined: list[Examined], unplaced: Requests) -> tuple[BudgetLine, .
 
 
 def _ruled_out(
-    examined: list[Examined], focus: Examined, findings: list[Finding], ranking: FleetRanking
+    examined: list[Examined],
+    focus: Examined,
+    host: str,
+    findings: list[Finding],
+    ranking: FleetRanking,
 ) -> Iterator[RuledOut]:
     """What every replica rules out, in the words of the one that is shown."""
     cleared = Counter(item.cause for one in examined for item in one.diagnosis.ruled_out)
     settled = {f.cause for f in findings} | {item.cause for item in ranking.ruled_out}
     for item in focus.diagnosis.ruled_out:
         if cleared[item.cause] >= len(examined) and item.cause not in settled:
-            yield item
+            of_one = len(focus.replica.parts) > 1 or focus.replica.odd
+            where = f"on {host}, " * bool(of_one and item.cause in charges.OF_A_RANK)
+            yield RuledOut(item.cause, where + item.reason)
