@@ -1,7 +1,6 @@
 """Finds the engines' processes on this host by their names. Nothing is contacted."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -12,6 +11,7 @@ from stallscope.engines.catalogue import KNOWN
 from stallscope.engines.engine import Engine
 from stallscope.engines.serving import flags_of
 from stallscope.observe import files
+from stallscope.run.tables import Role
 
 Endpoint = tuple[str, int]
 
@@ -30,24 +30,19 @@ class Tree:
     connections: frozenset[tuple[Endpoint, Endpoint]]
 
 
-def find_trees() -> list[Tree]:
-    """Those in our own network namespace, whose sockets this user may see."""
+def find_trees(port: int) -> list[Tree]:
+    """Those in our own network namespace that this user may see. `port` is that of the URL."""
     if not psutil.LINUX:
         return []
-    listening: dict[int | None, list[Endpoint]] = defaultdict(list)
     connected: dict[int | None, list[tuple[Endpoint, Endpoint]]] = defaultdict(list)
     for socket in psutil.net_connections("tcp"):
-        if socket.laddr and socket.status == psutil.CONN_LISTEN:
-            listening[socket.pid].append((socket.laddr[0], socket.laddr[1]))
-        elif socket.laddr and socket.raddr:
+        if socket.laddr and socket.raddr:
             connected[socket.pid].append((_plain(*socket.laddr), _plain(*socket.raddr)))
     trees = []
     for process, engine, serves in _engine_processes():
         with suppress(psutil.Error):
             members = frozenset({process.pid, *(c.pid for c in process.children(recursive=True))})
-            # A forked child may be listed as the owner of its parent's socket.
-            own = [end for pid in members for end in listening.get(pid, ())]
-            listens = _serving(process, engine, own) if serves else None
+            listens = _serving(process, engine, _listening(process), port) if serves else None
             if listens or not serves:
                 pairs = frozenset(pair for pid in members for pair in connected.get(pid, ()))
                 trees.append(Tree(process.pid, engine.name, members, listens, pairs))
@@ -55,9 +50,10 @@ def find_trees() -> list[Tree]:
     return [tree for tree in trees if tree.root not in below]
 
 
-def _engine_processes() -> Iterator[tuple[psutil.Process, Engine, bool]]:
-    """With whether each is the engine's program, and not one of its ranks."""
+def _engine_processes() -> list[tuple[psutil.Process, Engine, bool]]:
+    """With whether each may be a server: it has the engine's name, or started its scheduler."""
     ours = Path("/proc/self/ns/net").readlink()
+    found: dict[int, tuple[psutil.Process, Engine, bool]] = {}
     for pid in files.numbered_entries("/proc"):
         with suppress(psutil.Error, OSError):
             if Path(f"/proc/{pid}/ns/net").readlink() != ours:
@@ -65,10 +61,12 @@ def _engine_processes() -> Iterator[tuple[psutil.Process, Engine, bool]]:
             process, name = psutil.Process(pid), files.process_name(pid)
             program = _program(process.cmdline())
             for engine in KNOWN:
-                if name.startswith(tuple(engine.roles)):
-                    yield process, engine, False
-                elif program in engine.knobs.programs:
-                    yield process, engine, True
+                roles = [role for start, role in engine.roles.items() if name.startswith(start)]
+                if roles or {program, program.partition(".")[0]} & {*engine.knobs.programs}:
+                    found[pid] = process, engine, not roles
+                if Role.ENGINE in roles and (parent := process.parent()) and parent.pid > 1:
+                    found.setdefault(parent.pid, (parent, engine, True))
+    return list(found.values())
 
 
 def _program(command: list[str]) -> str:
@@ -76,11 +74,18 @@ def _program(command: list[str]) -> str:
     return next((name for name in names if not name.startswith("python")), "")
 
 
-def _serving(process: psutil.Process, engine: Engine, own: list[Endpoint]) -> Endpoint | None:
+def _listening(process: psutil.Process) -> list[Endpoint]:
+    sockets = process.net_connections("tcp")
+    return [(s.laddr[0], s.laddr[1]) for s in sockets if s.status == psutil.CONN_LISTEN]
+
+
+def _serving(
+    process: psutil.Process, engine: Engine, own: list[Endpoint], port: int
+) -> Endpoint | None:
     """Its other ports are those of its ranks, which must not be spoken to."""
     named = dict(flags_of(process.cmdline())).get("--port")
-    meant = [end for end in own if str(end[1]) == (named or str(engine.port))]
-    alone = own if len(own) == 1 and len(process.children()) == 0 else []
+    meant = [end for end in own if str(end[1]) in (named or str(engine.port), str(port))]
+    alone = own if len(own) == 1 and not process.children() else []
     return min(meant or alone, default=None)
 
 

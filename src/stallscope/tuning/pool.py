@@ -24,16 +24,16 @@ class _Helper(Measurer):
             own = self._outcome(Screen(tokens, part, {}, None))
             first = self.journal.screened(tokens, part)[DEFAULT]
             if first.us and not own.us:
-                raise InputError(f"the engine's default {own.fault} there: {own.detail}")
+                raise InputError(f"the engine's default {own.fault} on one GPU: {own.detail}")
             self._scales[tokens, part] = first.us / own.us if first.us and own.us else 1.0
         return self._scales[tokens, part]
 
 
 class Pool(Measurer):
-    """`on_loss` is told the place of a helper that is given up, and why."""
+    """`on_loss` is told why a helper is given up."""
 
     def __init__(
-        self, workers: Sequence[Asked], journal: Journal, on_loss: Callable[[int, str], None]
+        self, workers: Sequence[Asked], journal: Journal, on_loss: Callable[[str], None]
     ) -> None:
         super().__init__(workers[0], journal)
         self._first, self._on_loss = Measurer(workers[0], journal), on_loss
@@ -65,7 +65,7 @@ class Pool(Measurer):
                     if not place:
                         raise
                     del self._helpers[place]
-                    self._on_loss(place, str(error))
+                    self._on_loss(str(error))
         finally:
             # After Ctrl-C they end with their workers.
             threads.shutdown(wait=False)

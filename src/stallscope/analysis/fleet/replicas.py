@@ -43,11 +43,15 @@ class Replica:
 
 @dataclass(frozen=True)
 class Fleet:
-    """`assumed` if the only replica was given every request, though none was seen to reach it."""
+    """`assumed` if the only replica was given every request, though none was seen to reach it.
+
+    `bystanders` are engines that got no request, and are not known to serve the model.
+    """
 
     replicas: list[Replica]
     placement: Placement
     assumed: bool
+    bystanders: list[str]
 
 
 def split_replicas(run: Run, sent: Requests, streams: Streams) -> Fleet:
@@ -64,6 +68,13 @@ def split_replicas(run: Run, sent: Requests, streams: Streams) -> Fleet:
     assumed = len(named) == 1 and not direct and bool((placement.replica == NOWHERE).all())
     if direct or assumed:
         placement.replica[:] = 0
+    bystanders = _bystanders(run, named, placement)
+    kept = np.array([name not in bystanders for name in named])
+    placement.replica[:] = np.append(np.cumsum(kept) - 1, NOWHERE)[placement.replica]
+    named, errors_s = (
+        {n: named[n] for n in named if n not in bystanders},
+        np.compress(kept, errors_s).tolist(),
+    )
     shares, end_s = _share_out(run, sent, placement, len(named)), ends_s(run, sent)
     served, replicas = groups(placement.replica), []
     for number, (name, parts) in enumerate(named.items()):
@@ -94,7 +105,17 @@ def split_replicas(run: Run, sent: Requests, streams: Streams) -> Fleet:
                 whole=not (ended or any(part.part.lost for part in parts)),
             )
         )
-    return Fleet(replicas, placement, assumed)
+    return Fleet(replicas, placement, assumed, bystanders)
+
+
+def _bystanders(run: Run, named: dict[str, list[EnginePart]], placement: Placement) -> list[str]:
+    used, model = set(np.unique(placement.replica).tolist()), run.manifest.workload.model
+    idle = [
+        name
+        for number, (name, parts) in enumerate(named.items())
+        if number not in used and model not in parts[0].run.manifest.server.models
+    ]
+    return idle if len(idle) < len(named) else []
 
 
 def _share_out(run: Run, sent: Requests, placement: Placement, count: int) -> list[_Tables]:

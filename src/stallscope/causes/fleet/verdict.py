@@ -156,6 +156,8 @@ class FleetExamination(Examination):
         if self.fleet.assumed:
             name = self.fleet.replicas[0].name
             yield f"No request was seen to reach {name}, the only replica. All are taken as its."
+        if idle := self.fleet.bystanders:
+            yield f"{len(idle)} engine(s), such as {idle[0]}, got no request and are left out."
         if unplaced:
             yield (
                 f"{unplaced} of {ok} requests were not seen on a replica, and their time counts as "

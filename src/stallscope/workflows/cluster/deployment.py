@@ -93,9 +93,7 @@ class Deployment:
         links, engine = self.crew.recorders, self._engine
         bare = Address(engine.secure, engine.host, engine.port)
         calls = [
-            link.call(
-                Recorder.survey, bare if link.node.here or not is_loopback(bare.host) else None
-            )
+            link.call(Recorder.survey, bare, link.node.here or not is_loopback(bare.host))
             for link in links
         ]
         placed, listeners = [], []

@@ -117,4 +117,4 @@ def _alike(results: dict[_Remote, Opened | str]) -> Workers:
             remote.close()
             reason = result if isinstance(result, str) else "its kind, or its engine, is another"
             notes.append(f"{remote.name} is left out: {reason}.")
-    return Workers(opened[chosen[0]], chosen, [remote.name for remote in chosen], notes)
+    return Workers(opened[chosen[0]], chosen, notes)

@@ -67,9 +67,9 @@ class Recorder(Resident):
         self._found: dict[int, Discovery] = {}
         self._engine_cpus: frozenset[int] = frozenset()
 
-    def survey(self, address: Address | None) -> Survey:
-        listener = find_server(address, None) if address else None
-        return Survey(find_trees(), listener if isinstance(listener, int) else None)
+    def survey(self, address: Address, may_be_here: bool) -> Survey:
+        listener = find_server(address, None) if may_be_here else None
+        return Survey(find_trees(address.port), listener if isinstance(listener, int) else None)
 
     def ask_models(self, servers: list[Tree]) -> dict[int, tuple[str, ...]]:
         """What each lists. No key is sent: any process can take an engine's name."""

@@ -32,12 +32,11 @@ class Workers:
 
     opened: Opened
     each: Sequence[Asked]
-    names: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)
 
     def measurer(self, journal: Journal) -> Measurer:
-        def on_loss(place: int, reason: str) -> None:
-            self.notes.append(f"{self.names[place]} was lost, and the others took over: {reason}.")
+        def on_loss(reason: str) -> None:
+            self.notes.append(f"The other GPUs took over, since {reason}.")
 
         return (
             Pool(self.each, journal, on_loss) if self.each[1:] else Measurer(self.each[0], journal)
