@@ -219,8 +219,9 @@ class Driver:
         tally.next_request += self._share.workers
         name = order.source.spec.name if order else ""
         lengths = post.input_tokens, post.shared_tokens, post.output_tokens, post.choices
+        times = due_ns, now_ns()
         self._emit(
-            Request(request, part.stage, part.purpose, due_ns, now_ns(), name, turn, *lengths)
+            Request(request, part.stage, part.purpose, *times, name, turn, *lengths, len(post.body))
         )
         self._in_flight += 1
         tally.overlapped |= self._in_flight > 1

@@ -54,6 +54,7 @@ class Request(Row, frozen=True):
     shared_tokens: int = 0
     output_tokens: int = UNKNOWN
     choices: int = 1
+    body_bytes: int = UNKNOWN
 
 
 class Chunk(Row, frozen=True):

@@ -13,6 +13,7 @@ from stallscope.analysis.series import Flags, Floats, Ints, ratio, run_seconds
 from stallscope.run import probe_tables
 from stallscope.run.fleet_tables import LOOK_S, Exchange
 from stallscope.run.reader import Run
+from stallscope.run.tables import Request
 
 NOWHERE = -1
 
@@ -26,6 +27,8 @@ _LATEST_S = 1.0
 # A send that is far from every chunk was of something else, such as the headers.
 _MOST_MISS_S = 0.05
 _MISS_WEIGHT = 3.0
+# What a byte of difference in size weighs. Headers differ by the digits of their numbers.
+_BYTE_S, _MOST_BYTES, _DIGITS = 0.01, 8, 2
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Exchanges:
 
     replica: Ints
     asked_s: Floats
+    asked_bytes: Ints
     answered_s: Floats
     closed_s: Floats
     round_trip_s: Floats
@@ -91,6 +95,7 @@ def _read(run: Run, number: int, own: Run, error_s: float) -> Exchanges:
     return Exchanges(
         replica=np.full(len(last), number),
         asked_s=times_s("asked_ns"),
+        asked_bytes=own.column(Exchange, "asked_bytes")[last],
         answered_s=np.maximum(times_s("answered_ns"), times_s("asked_ns")),
         closed_s=np.where(own.column(Exchange, "ended")[last], times_s("time_ns"), np.inf),
         round_trip_s=own.column(Exchange, "round_trip_ns")[last] / 1e9,
@@ -101,7 +106,7 @@ def _read(run: Run, number: int, own: Run, error_s: float) -> Exchanges:
 
 
 def _match(run: Run, sent: Requests, streams: Streams, seen: Exchanges) -> tuple[Ints, Ints]:
-    """The pairs that agree best in their start, their end and the times of their tokens."""
+    """The pairs that agree best in their start, end and size, and in the times of their tokens."""
     end_s = ends_s(run, sent)
     request, exchange = _candidates(sent.sent_s, end_s, seen)
     error_s, asked_s = seen.error_s[exchange], seen.asked_s[exchange]
@@ -118,14 +123,29 @@ def _match(run: Run, sent: Requests, streams: Streams, seen: Exchanges) -> tuple
     early_s = (seen.answered_s[exchange] - end_s[request]).clip(min=0)
     cost_s = np.abs(on_the_way_s[possible]) + unseen_s[possible] + early_s
     cost_s += _MISS_WEIGHT * _missed_s(streams, sent, request, seen, exchange)
-    pairs: dict[int, int] = {}
-    taken = set()
-    order = np.argsort(cost_s, kind="stable")
-    for one, other in zip(request[order].tolist(), exchange[order].tolist(), strict=True):
-        if one not in pairs and other not in taken:
-            pairs[one] = other
-            taken.add(other)
-    return np.array(list(pairs), np.int64), np.array(list(pairs.values()), np.int64)
+    chosen = _cheapest(request, exchange, cost_s)
+    # A router adds the same headers to each, which the first choice shows.
+    rows = np.unique(run.column(Request, "request"), return_index=True)[1]
+    added = seen.asked_bytes[exchange] - run.column(Request, "body_bytes")[rows][request]
+    if len(chosen):
+        off_bytes = np.abs(added - np.median(added[chosen]))
+        if np.median(off_bytes[chosen]) <= _DIGITS:
+            chosen = _cheapest(
+                request, exchange, cost_s + off_bytes.clip(max=_MOST_BYTES) * _BYTE_S
+            )
+    return request[chosen], exchange[chosen]
+
+
+def _cheapest(request: Ints, exchange: Ints, cost_s: Floats) -> Ints:
+    """The places of pairs that have no member in common."""
+    chosen, placed, taken = [], set(), set()
+    requests, exchanges = request.tolist(), exchange.tolist()
+    for pair in np.argsort(cost_s, kind="stable").tolist():
+        if requests[pair] not in placed and exchanges[pair] not in taken:
+            chosen.append(pair)
+            placed.add(requests[pair])
+            taken.add(exchanges[pair])
+    return np.array(chosen, np.int64)
 
 
 def _candidates(sent_s: Floats, end_s: Floats, seen: Exchanges) -> tuple[Ints, Ints]:
