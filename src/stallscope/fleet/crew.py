@@ -27,6 +27,9 @@ from stallscope.run.writer import RunWriter
 _HEAD_START_NS = 300_000_000
 _HEAD_START_EACH_NS = 2_000_000
 _LOOK_EVERY_S = 0.1
+# A fetch costs the driver the same however little it brings, so many actors are each asked less
+# often. What a cut link takes with it is what came after the last.
+_FETCHES_PER_S, _SOONEST_S, _LATEST_S = 4, 0.5, 2.0
 
 
 class Crew:
@@ -69,8 +72,10 @@ class Crew:
             links = [recorder, *(link for link in self._senders if link.host == recorder.host)]
             self._clocks.append(Clock(links, writer.emit))
             self._clocks[-1].start()
-        for link in self._links:
-            link.fetch_into(writer.path)
+        for links in (self.recorders, self._senders):
+            every_s = min(max(len(links) / _FETCHES_PER_S, _SOONEST_S), _LATEST_S)
+            for link in links:
+                link.fetch_into(writer.path, every_s)
         self._thread.start()
 
     def add_part(self, link: Link, part: Part) -> int:

@@ -15,7 +15,6 @@ from stallscope.fleet.sender import Salvager
 from stallscope.run.clock import now_ns
 from stallscope.run.manifest import MANIFEST_FILE, Ending, Part, part_folder
 
-_FETCH_EVERY_S = 0.5
 # An engine that is stalled holds up its last scrape for half a minute.
 _PATIENCE_S = 60.0
 
@@ -53,9 +52,9 @@ class Link:
             self._lose(str(error), died=isinstance(error, DiedError))
             return None
 
-    def fetch_into(self, run: Path) -> None:
+    def fetch_into(self, run: Path, every_s: float) -> None:
         """From now on, until `close_parts`."""
-        self._run = run
+        self._run, self._every_s = run, every_s
         self._thread.start()
 
     def note_folder(self) -> None:
@@ -96,7 +95,7 @@ class Link:
         return replace(part, lost=self.lost, heard_ns=heard_ns, left_in=self.left_in)
 
     def _keep_fetching(self) -> None:
-        while not self.lost and not self._stopping.wait(_FETCH_EVERY_S):
+        while not self.lost and not self._stopping.wait(self._every_s):
             self.fetch()
 
     def _lose(self, reason: str, *, died: bool) -> None:

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ from stallscope.run.writer import RunWriter
 
 # After this long without a word from the other, each side takes the other for lost.
 SILENCE_S = 10.0
+_FLUSH_EVERY_S = 0.5
 TABLE_FILES = tuple(map(file_name, TABLES))
 
 # A part's number, and a file's name in it.
@@ -42,8 +44,7 @@ class Resident:
         self._folder: Path | None = None
         self._writers: dict[int, RunWriter] = {}
         self._lock = threading.RLock()
-        self._heard, self._closed, self._trouble = threading.Event(), False, ""
-        self._waiting = threading.Thread(target=self._wait_for_silence, daemon=True)
+        self._unheard_s, self._closed, self._trouble = 0.0, False, ""
 
     def read_clock(self) -> int:
         return now_ns()
@@ -53,12 +54,9 @@ class Resident:
 
     def hand_over(self, sizes: Mapping[File, int]) -> Parcel:
         """`sizes` is what the driver has, so a parcel that is lost on the way does no harm."""
-        self._heard.set()
+        self._unheard_s = 0.0
         with self._lock:
-            for writer in () if self._closed else self._writers.values():
-                writer.flush()
-                if writer.error:
-                    self._trouble = f"it cannot write to {self._folder}: {writer.error.strerror}"
+            self._flush()
             files = pack(self._folder, self._writers, sizes, self._closed) if self._folder else {}
             return Parcel(files, self._trouble)
 
@@ -77,7 +75,7 @@ class Resident:
         with self._lock:
             if not self._folder:
                 self._folder = Path(tempfile.mkdtemp(prefix="stallscope-parts-"))
-                self._waiting.start()
+                threading.Thread(target=self._keep_flushing, daemon=True).start()
             own = replace(manifest, started_ns=now_ns(), wall_clock=map_wall_clock())
             self._writers[number] = RunWriter(self._folder / str(number), own)
             return self._writers[number]
@@ -86,10 +84,20 @@ class Resident:
         """Ends all that emits rows. Returns what each part could not see."""
         return {}
 
-    def _wait_for_silence(self) -> None:
+    def _flush(self) -> None:
+        with self._lock:
+            for writer in () if self._closed else self._writers.values():
+                writer.flush()
+                if writer.error:
+                    self._trouble = f"it cannot write to {self._folder}: {writer.error.strerror}"
+
+    def _keep_flushing(self) -> None:
         """Ray ends an actor whose driver dies, but needs a minute to notice a cut link."""
-        while self._heard.wait(SILENCE_S):
-            self._heard.clear()
+        while self._unheard_s < SILENCE_S and not self._closed:
+            time.sleep(_FLUSH_EVERY_S)
+            self._unheard_s += _FLUSH_EVERY_S
+            if self._unheard_s > _FLUSH_EVERY_S:
+                self._flush()
         if not self._closed:
             self._trouble = f"it stopped after {SILENCE_S:g} s without a word from the driver"
             self.close(Ending.RECORDER_GONE)

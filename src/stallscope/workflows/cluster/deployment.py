@@ -1,6 +1,7 @@
 """The driver's side of a recording on a cluster: it puts the crew to work, phase by phase."""
 
 import dataclasses
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -58,7 +59,13 @@ class Deployment:
             for host, trees in replica.by_host().items():
                 link = self.crew.recorders[host]
                 part = self.crew.add_part(link, Part(host, replica.name, self._direct))
-                duty = Duty(part, replica.name, trees, given if trees[0].listens else None)
+                duty = Duty(
+                    part,
+                    replica.name,
+                    trees,
+                    given if trees[0].listens else None,
+                    os.getpid() if link.node.here else None,
+                )
                 calls.append(
                     (link, link.call(Recorder.take_up, duty, writer.manifest, self._access))
                 )

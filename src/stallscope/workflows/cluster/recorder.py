@@ -12,6 +12,7 @@ from stallscope.engines.discovery import Discovery, discover
 from stallscope.errors import ServerError
 from stallscope.fleet.resident import Resident
 from stallscope.observe.affinity import away_from
+from stallscope.observe.colleagues import Colleagues
 from stallscope.observe.exchanges import Exchanges
 from stallscope.observe.listener import command_line, find_server
 from stallscope.observe.survey import Endpoint, Tree, find_trees
@@ -22,6 +23,7 @@ from stallscope.workflows.instruments import Access, Instruments
 from stallscope.workflows.onlooker import Onlooker
 
 _TIMEOUT_S = 10.0
+_ACTORS = ("ray::Recorder", "ray::Sender")
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -41,6 +43,8 @@ class Duty:
     name: str
     trees: list[Tree]
     given: Address | None
+    # Its pid, if it runs on that host.
+    driver: int | None
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,8 @@ class Recorder(Resident):
         found = self._found.get(first.root) or _unasked(first, duty.name, manifest)
         ranks = tuple(tree.root for tree in others)
         access = access and dataclasses.replace(access, pid=first.root, ranks=ranks)
-        instruments = Instruments(address, found.engine, access, lambda: 0)
+        colleagues = Colleagues(_ACTORS, duty.driver)
+        instruments = Instruments(address, found.engine, access, colleagues.run_ns)
         onlooker = Onlooker(address, found, instruments)
         own = onlooker.describe(replace(manifest, server=found.server, log=None))
         exchanges = Exchanges(*first.listens) if first.listens and not duty.given else None
