@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-vllm
+.PHONY: demo test lint test-cluster test-vllm
 
 demo: .venv/.installed
 	$(BIN)/stallscope demo
 
 # The real engine has the machine to itself.
 test: .venv/.installed
-	$(BIN)/pytest --numprocesses 2 -m 'not llama and not vllm'
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not llama and not vllm and not cluster'
 	$(BIN)/pytest -m llama
 
 lint: .venv/.installed
@@ -16,6 +16,9 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-cluster: .venv/.installed
+	$(BIN)/pytest -m cluster
 
 test-vllm: .venv/.installed .venv-vllm/.installed
 	$(BIN)/pytest -m vllm

@@ -115,8 +115,8 @@ def build_library(source, target):
     return target
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 30
+def wait_until(condition, patience_s=30):
+    deadline = time.monotonic() + patience_s
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.02)

@@ -1,6 +1,7 @@
 """Turns recordings into fixtures.
 
     python tests/recordings/pack.py lab NAME CASE_DIR...   of `stallscope lab run`
+    python tests/recordings/pack.py cluster NAME RUN_DIR...  of `diagnose --ray`
     python tests/recordings/pack.py proof RUN_DIR          of `diagnose --prove`
     python tests/recordings/pack.py tuning RUN_DIR...      of `benchmarks/tuning/server.py`
     python tests/recordings/pack.py watch OUT_DIR          of `benchmarks/watching.py`
@@ -24,7 +25,7 @@ from stallscope.run.catalogue import TABLES
 from stallscope.run.experiment import PROOF_FILE
 from stallscope.run.manifest import MANIFEST_FILE, Manifest
 from stallscope.run.memory_tables import MappedFile
-from stallscope.run.reader import read_run
+from stallscope.run.reader import read_tables
 from stallscope.run.stored import read_manifest
 from stallscope.run.tables import Neighbour
 from stallscope.run.watch import (
@@ -63,12 +64,14 @@ def without_owner(member):
 
 
 def copy_run(source, target):
-    run, aliases = read_run(source), {}
+    run, aliases = read_tables(source), {}
     writer = RunWriter(target, without_directories(run.manifest, Manifest))
     for row_type in TABLES:
         for row in run.rows(row_type):
             writer.emit(anonymous(row, aliases))
     writer.close(run.manifest.ending)
+    for part in Path(source).glob("parts/*"):
+        copy_run(part, target / "parts" / part.name)
 
 
 def archive(directory, target):
@@ -82,6 +85,13 @@ def pack_lab(name, *cases):
         for case in map(Path, cases):
             copy_run(case / RUN_DIRECTORY, Path(scratch, case.name, RUN_DIRECTORY))
             shutil.copy(case / TRUTH_FILE, Path(scratch, case.name))
+        archive(scratch, HERE / f"{name}.tar.xz")
+
+
+def pack_cluster(name, *runs):
+    with tempfile.TemporaryDirectory() as scratch:
+        for run in map(Path, runs):
+            copy_run(run, Path(scratch, run.name))
         archive(scratch, HERE / f"{name}.tar.xz")
 
 
@@ -127,4 +137,5 @@ def pack_watch(out):
 
 if __name__ == "__main__":
     packers = {"lab": pack_lab, "proof": pack_proof, "tuning": pack_tuning, "watch": pack_watch}
+    packers["cluster"] = pack_cluster
     packers[sys.argv[1]](*sys.argv[2:])

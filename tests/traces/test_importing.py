@@ -3,13 +3,14 @@ import io
 import json
 import os
 import tarfile
+from pathlib import Path
 
 import pytest
 
 from stallscope.errors import InputError
 from stallscope.run.probe_tables import Kernel
 from stallscope.traces import source
-from stallscope.traces.importing import import_traces
+from stallscope.traces.importing import import_traces, read_apart
 
 
 def tar():
@@ -111,3 +112,20 @@ def test_a_bomb_is_refused(imported, saved, monkeypatch):
     monkeypatch.setattr(source, "ANY_RATIO_BYTES", 2**20)
     with pytest.raises(InputError, match="unpacks to over"):
         imported(saved(gzip.compress(b'{"traceEvents": [' + b" " * 2**23)))
+
+
+def test_files_read_apart_give_the_same_run(saved, event, tmp_path):
+    paths = [
+        saved([event(name=f"k{n % (4 - rank)}", ts=10 * n) for n in range(9)], f"rank{rank}.json")
+        for rank in range(3)
+    ] + [Path(__file__).with_name("ncu-raw.csv")]
+
+    def elsewhere(wanted):
+        return (None if path == paths[1] else read_apart(path) for path in wanted)
+
+    import_traces(paths, tmp_path / "here")
+    import_traces(paths, tmp_path / "apart", elsewhere=elsewhere)
+    here, apart = (
+        {f.name: f.read_bytes() for f in (tmp_path / n).iterdir()} for n in ("here", "apart")
+    )
+    assert here == apart

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from stallscope.errors import InputError
 from stallscope.run.tuning import Device, Fault, Shape, Size, Target, range_at
 from stallscope.tuning.configs import key_of, tile_for
 from stallscope.tuning.families import family_named
 from stallscope.tuning.finals import hold_finals
 from stallscope.tuning.journal import JOURNAL_FILE, Journal
 from stallscope.tuning.measuring import Measurer
+from stallscope.tuning.pool import Pool
 from stallscope.tuning.search import Scope, Search
 from stallscope.tuning.supervisor import WorkerLost
 from stallscope.tuning.verdict import table_of
@@ -63,7 +65,7 @@ class Formula:
 
 def tuned(worker, tokens=(2,), keep_layout=False, deadline=math.inf):
     scope = Scope(family_named("matmul_ogs"), OPENED, tokens, keep_layout)
-    measurer = Measurer(worker, Journal.of(Path()))
+    measurer = worker if isinstance(worker, Pool) else Measurer(worker, Journal.of(Path()))
     search = Search(scope, measurer, lambda *_: None)
     ended = search.run(deadline)
     hold_finals(scope, search, measurer, lambda *_: None, deadline)
@@ -136,3 +138,32 @@ def test_amd_tiles_fit_its_memory_and_its_layout(arch):
         assert {k for *_, k in shapes} == {256, 512}
     else:
         assert {(32, 32, 128), (16, 128, 128), (32, 256, 128)} < shapes
+
+
+class Slower(Formula):
+    """A GPU of the same kind that takes longer for everything, and may be lost."""
+
+    def __init__(self, cost, factor, lost_after=math.inf):
+        super().__init__(lambda *cell: lambda tile: factor * cost(*cell)(tile))
+        self.lost_after = lost_after
+
+    def ask(self, request, kind, patience_s):
+        if len(self.asked) > self.lost_after:
+            raise InputError("it is gone")
+        return super().ask(request, kind, patience_s)
+
+
+def test_several_gpus_share_the_screening_and_one_holds_the_finals():
+    bests = {"up": near(block_n=128, block_k=256), "down": near(block_n=256, split_k=4)}
+    workers = [Slower(lambda _, part: bests[part], *own) for own in ((1,), (0.7,), (1.4,), (1, 12))]
+    losses = []
+    (only,), journal, ended = tuned(Pool(workers, Journal.of(Path()), losses.append))
+
+    assert ended and losses == ["it is gone"]
+    assert [bests[part](DEFAULT | tile_for(part, only.config)) for part in bests] == [1, 1]
+    for part, cost in bests.items():
+        for us, config in journal.ranked(2, part):
+            assert us == pytest.approx(cost(DEFAULT | tile_for(part, config)), rel=0.02)
+    screens = [sum(isinstance(r, p.Screen) for r in worker.asked) for worker in workers[:3]]
+    assert min(screens) > max(screens) / 2
+    assert all(isinstance(r, p.Screen | p.Compile) for worker in workers[1:] for r in worker.asked)

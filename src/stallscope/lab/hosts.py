@@ -84,7 +84,10 @@ def ray_cluster(hosts: Sequence[LabHost], *flags: str) -> Iterator[str]:
     """Yields its address. The first host is the head, and every node gets the `flags`."""
     ray, head = Path(sys.executable).with_name("ray"), f"{hosts[0].address}:{RAY_PORT}"
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        # The paths of its sockets must stay short.
+        folder = stack.enter_context(
+            tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
+        )
         leading = (
             "--head",
             f"--port={RAY_PORT}",

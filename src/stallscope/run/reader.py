@@ -56,11 +56,12 @@ def read_run(path: Path) -> Run:
             f"{path} was read from a profiler's trace and has no requests; "
             "open it with `stallscope report`"
         )
-    run = _read_tables(path)
+    run = read_tables(path)
     return _with_parts(run, path) if run.manifest.hosts or run.manifest.parts else run
 
 
-def _read_tables(path: Path) -> Run:
+def read_tables(path: Path) -> Run:
+    """Without its parts."""
     tables, damaged = {}, []
     with reading(path):
         manifest = read_manifest(path, Manifest)
@@ -89,7 +90,7 @@ def _with_parts(run: Run, path: Path) -> Run:
     for number, part in enumerate(run.manifest.parts):
         folder, clock = part_folder(number), clocks[part.host]
         try:
-            own = _read_tables(path / folder)
+            own = read_tables(path / folder)
         except InputError:
             own = None
         if own is None or clock is None:

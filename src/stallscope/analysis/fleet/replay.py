@@ -39,15 +39,19 @@ class Mend:
 
 @dataclass(frozen=True)
 class Plan:
-    """Mends by the replica's place. With `even`, each gets the same share of the requests."""
+    """Mends by the replica's place. With `even`, each gets the same share of the requests.
+
+    With `level` too, it gets the same share of those in flight instead.
+    """
 
     mends: Mapping[int, Mend]
     even: bool = False
+    level: bool = False
 
     def __or__(self, other: "Plan") -> "Plan":
         places = {*self.mends, *other.mends}
         mends = {p: self.mends.get(p, Mend()) | other.mends.get(p, Mend()) for p in places}
-        return Plan(mends, self.even or other.even)
+        return Plan(mends, self.even or other.even, self.level or other.level)
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,7 @@ class FleetReplay:
         # Each stream is in one replica at a time, and stays longest in the slowest.
         held = self._in_flight(number)
         streams = held.sum() * shares if plan.even else held[used]
-        settled = routing.follows_load and not plan.even
+        settled = plan.level or (routing.follows_load and not plan.even)
         for _ in range(1 if settled else _ROUNDS):
             times_s = np.array(
                 [self._at(p, m, number, n) for p, m, n in zip(like, mends, streams, strict=True)]

@@ -59,7 +59,7 @@ class FleetRanking:
         self._guilty = [one for one in self._accuse() if self._counts(one)]
         if routing:
             self._judge_routing(routing, replicas)
-        self._drop_symptom()
+        self._drop_symptom(Plan({}, even=True, level=True) if routing else _NOTHING)
 
     def findings(self, hosts: Sequence[str]) -> list[Finding]:
         found = [self._finding(accusation, hosts) for accusation in self._guilty]
@@ -149,11 +149,11 @@ class FleetRanking:
         )
         self._guilty.append(Accusation(_ROUTING, [(favourite, charge)]))
 
-    def _drop_symptom(self) -> None:
+    def _drop_symptom(self, routed: Plan) -> None:
         """A queue that the router, or a slow replica, brings about."""
         queue = next((a for a in self._guilty if a.cause == "queueing"), None)
         if queue and len(self._guilty) > 1:
-            after = self._replay.outlook(self._others(queue))
+            after = self._replay.outlook(self._others(queue) | routed)
             if after.slot_wait_s / after.e2e_s < min(
                 NOTICEABLE_SHARE, queue.lost_s / self._total_s / 2
             ):
