@@ -16,7 +16,7 @@ from stallscope import analyse
 from stallscope.lab.cgroups import can_make, quota
 from stallscope.lab.processes import other_cpus, spare_cpu
 from stallscope.lab.proxies import find_nginx
-from stallscope.lab.replicas import ENGINE_PORT, llama_replica, router
+from stallscope.lab.replicas import ENGINE_PORT, llama_replica, router, serving
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Request
 from support import COMMAND, wait_until, warns
@@ -83,7 +83,7 @@ def test_the_load_stops_with_the_driver(rig, server, how):
         wait_until(is_quiet)
         if how == signal.SIGINT:
             assert counted(rig.result(process, "bench", status=130)) == len(server.requests())
-    wait_until(lambda: not rig.actors(""))
+    wait_until(lambda: not rig.actors("Sender") + rig.actors("Recorder"))
     again = analyse("run", html=False)
     assert again.cut_short and again.stages[0].requests.ok
 
@@ -134,3 +134,15 @@ def test_a_local_ray_keeps_to_loopback(hosts, ranks, tmp_path):
     )
     calls = Path("calls").read_text()
     assert set(re.findall(r'connect\(.*"(?:::ffff:)?([\d.:a-f]+)"', calls)) == {"127.0.0.1"}
+
+
+def test_a_server_on_loopback_is_loaded_from_its_own_host_alone(rig, tmp_path):
+    host, script = rig.hosts[1], Path(__file__).with_name("noting_server.py")
+    with serving(host, [sys.executable, script, "0.0.0.0", "8001", tmp_path / "notes"], 8001):
+        load = ("--concurrency", 3, "--workers", 3, "--requests", 6, "--no-html", "--json")
+        command = host.command(*COMMAND, "bench", "127.0.0.1:8001", *load, "--ray", rig.ray)
+        result = json.loads(subprocess.check_output(command))
+    assert result["stages"][0]["requests"]["ok"] == 6
+    assert {own["name"]: own["workers"] for own in result["hosts"] if own["workers"]} == {
+        host.name: 3
+    }

@@ -45,7 +45,7 @@ def test_a_killed_worker_leaves_every_request_counted_once(rig, server):
 
     counts, ids = result["stages"][0]["requests"], read_run(Path("run")).column(Request, "request")
     assert result["ending"] == "worker-gone" and result["hosts"][2]["lost"]
-    assert counts["ok"] + counts["failed"] + counts["unfinished"] == len(ids) == len(set(ids))
+    assert counts["ok"] + counts["failed"] == len(ids) == len(set(ids))
     # One may have been noted, and killed before it left.
     assert 0 <= len(ids) - len(server.requests()) <= 2 and counts["ok"] >= 32
     again = analyse("run", html=False)

@@ -143,7 +143,7 @@ def test_a_replica_that_was_not_seen_to_the_end_is_not_judged_by_that(runs, name
 def test_a_lost_worker_is_accounted_for(runs):
     result = diagnosed(runs / "worker-killed")
     counts = result.stages[0].requests
-    assert (result.ending, counts.ok, counts.unfinished) == ("worker-gone", 24, 2)
+    assert (result.ending, counts.ok, counts.failures) == ("worker-gone", 24, {"worker-lost": 2})
     assert warns(result, "4 of the stage's 30 are not in the run")
 
 

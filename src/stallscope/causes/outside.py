@@ -11,6 +11,7 @@ from stallscope.causes.suspect import Case, Suspect
 from stallscope.run.tables import ClientTime
 
 _BUSY_CLIENT = 0.8
+_NOTABLE_SHARE = 0.01
 # A timer and a connection take this long on any client.
 _USUAL_WAIT_S = 0.002
 
@@ -23,7 +24,8 @@ def client_saturated(case: Case) -> Suspect:
         f"Requests left the load generator {duration(waited_s.mean())} after they were due, and "
         f"{duration(waited_s.max())} at most. The server did not have them meanwhile. "
     )
-    if (
+    # Looked into only if it matters, since every replica would go through the whole load.
+    if case.share(lost_s) > _NOTABLE_SHARE and (
         _for_a_place_s(case).sum()
         > (case.load.sent_s - case.load.scheduled_s)[case.load.ok].sum() / 2
     ):

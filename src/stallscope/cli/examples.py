@@ -14,6 +14,7 @@ EXAMPLES = {
         f"stallscope diagnose {_URL}",
         f"stallscope diagnose {_URL} --rate 4 --duration 60 --input-tokens 1000",
         f"stallscope diagnose {_URL} --concurrency 8 -- vllm serve MODEL",
+        "stallscope diagnose http://router:8000 --ray head:6379 --concurrency 64",
     ),
     "bench": (
         f"stallscope bench {_URL} --concurrency 1,4,16 --requests 64",

@@ -14,14 +14,13 @@ from stallscope.run.tables import Emit
 # Only the quickest way there and the quickest way back count, and a busy host offers few.
 _AT_THE_ENDS = 40
 _MEANWHILE = 5
-_EVERY_S = 2.0
 
 
 class Clock:
     """The clock of one host, read through the first of its `links` that still answers."""
 
-    def __init__(self, links: list[Link], emit: Emit) -> None:
-        self._links, self._emit = links, emit
+    def __init__(self, links: list[Link], emit: Emit, every_s: float) -> None:
+        self._links, self._emit, self._every_s = links, emit, every_s
         self._readings: list[ClockReading] = []
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._keep_reading, daemon=True)
@@ -46,7 +45,7 @@ class Clock:
         return ClockMap(at_ns, fitted.on_host(at_ns) - at_ns, 0.0, fitted.error_ns)
 
     def _keep_reading(self) -> None:
-        while not self._stopping.wait(_EVERY_S):
+        while not self._stopping.wait(self._every_s):
             self._read(_MEANWHILE)
 
     def _read(self, count: int) -> None:

@@ -18,6 +18,8 @@ from typing import Any, Generic, TypeVar, cast
 from unittest import mock
 from urllib.parse import urlsplit
 
+import psutil
+
 from stallscope.errors import InputError, StallscopeError
 from stallscope.extras import install_command
 from stallscope.version import __version__
@@ -27,6 +29,9 @@ LOCAL = "local"
 START_S = 90.0
 
 _CONNECT_S = 5.0
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+# Where the first frame of the answer has its type.
+_SETTINGS = slice(3, 4)
 _CALLS_AT_ONCE = 4
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 # Ray then keeps to loopback, and does not ask the route to a public address for its own.
@@ -45,7 +50,7 @@ class DiedError(LostError):
 
 @dataclass(frozen=True)
 class Node:
-    """`name` is its host's, if no other node has that, and else its address."""
+    """`name` is the first of its host's name, its address and its id that no other node has."""
 
     id: str
     name: str
@@ -105,7 +110,13 @@ def _check_listening(address: str) -> None:
         parts = urlsplit(f"//{address}")
         if "/" in address or not (parts.hostname and parts.port):
             raise InputError(f"--ray {address!r} is not an address; {advice}")
-        socket.create_connection((parts.hostname, parts.port), _CONNECT_S).close()
+        with socket.create_connection((parts.hostname, parts.port), _CONNECT_S) as connection:
+            connection.sendall(_HTTP2_PREFACE)
+            # The head speaks gRPC, and the dashboard, whose port is better known, does not.
+            if connection.recv(_SETTINGS.stop)[_SETTINGS] != b"\x04" and not os.getenv(
+                "RAY_USE_TLS"
+            ):
+                raise ConnectionError("something else listens there")
     except ValueError as error:
         raise InputError(f"--ray {address!r} is not an address; {advice}") from error
     except OSError as error:
@@ -116,23 +127,22 @@ def _check_listening(address: str) -> None:
 def _nodes() -> list[Node]:
     import ray
 
-    ours = ray.get_runtime_context().get_node_id()
+    # Not the node that Ray gave this process, which is the head's if it finds no other.
+    ours = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
     living = [node for node in ray.nodes() if node["Alive"]]
-    living.sort(key=lambda node: (node["NodeID"] != ours, node["NodeManagerAddress"]))
-    names = Counter(node["NodeManagerHostname"] for node in living)
-    own = {name for name, count in names.items() if count == 1}
-    return [
+    keys = ("NodeManagerHostname", "NodeManagerAddress", "NodeID")
+    bearers = Counter(name for node in living for name in {node[key] for key in keys})
+    nodes = [
         Node(
             id=node["NodeID"],
-            name=name
-            if (name := node["NodeManagerHostname"]) in own
-            else node["NodeManagerAddress"],
+            name=next(node[key] for key in keys if bearers[node[key]] == 1),
             address=node["NodeManagerAddress"],
             cpus=int(node["Resources"].get("CPU", 0)),
-            here=node["NodeID"] == ours,
+            here=node["NodeManagerAddress"] in ours,
         )
         for node in living
     ]
+    return sorted(nodes, key=lambda node: (not node.here, node.address))
 
 
 def free_gpus() -> int:
@@ -224,4 +234,4 @@ def _actor_class(name: str) -> Any:
 
 
 def _last_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip().rstrip(".")[:300]
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip().rstrip(".")[:600]

@@ -70,7 +70,9 @@ class Crew:
         self._writer = writer
         for recorder in self.recorders:
             links = [recorder, *(link for link in self._senders if link.host == recorder.host)]
-            self._clocks.append(Clock(links, writer.emit))
+            self._clocks.append(
+                Clock(links, writer.emit, max(len(self.recorders) / _FETCHES_PER_S, _LATEST_S))
+            )
             self._clocks[-1].start()
         for links in (self.recorders, self._senders):
             every_s = min(max(len(links) / _FETCHES_PER_S, _SOONEST_S), _LATEST_S)

@@ -1,5 +1,7 @@
 """Finds the engines' processes on this host by their names. Nothing is contacted."""
 
+import os
+import platform
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,6 +50,16 @@ def find_trees(port: int) -> list[Tree]:
                 trees.append(Tree(process.pid, engine.name, members, listens, pairs))
     below = {pid for tree in trees for pid in tree.members - {tree.root}}
     return [tree for tree in trees if tree.root not in below]
+
+
+def own_view() -> str:
+    """The same for all that would find the same trees."""
+    if not psutil.LINUX:
+        return platform.node()
+    spaces = (Path(f"/proc/self/ns/{kind}").readlink() for kind in ("net", "pid"))
+    return " ".join(
+        [files.read("/proc/sys/kernel/random/boot_id"), str(os.getuid()), *map(str, spaces)]
+    )
 
 
 def _engine_processes() -> list[tuple[psutil.Process, Engine, bool]]:

@@ -12,7 +12,7 @@ from stallscope.run.catalogue import CLIENT_TABLES, TABLES
 from stallscope.run.clock_map import ClockMap, fit_clock
 from stallscope.run.fleet_tables import ClockReading
 from stallscope.run.manifest import Ending, Manifest, Part, Written, part_folder
-from stallscope.run.schema import empty_table, file_name
+from stallscope.run.schema import empty_table, file_name, record_batch
 from stallscope.run.stored import (
     Tables,
     check_file,
@@ -21,7 +21,7 @@ from stallscope.run.stored import (
     read_manifest,
     reading,
 )
-from stallscope.run.tables import Chunk, Outcome, Row
+from stallscope.run.tables import WORKER_LOST, Chunk, Outcome, Request, Row
 from stallscope.run.trace_reader import TraceRun, is_trace_run, read_trace_run
 
 __all__ = ["EnginePart", "Run", "TraceRun", "is_trace_run", "read_run", "read_trace_run"]
@@ -98,7 +98,9 @@ def _with_parts(run: Run, path: Path) -> Run:
             damaged += [folder] * (not part.lost and run.manifest.ending is Ending.COMPLETE)
             continue
         damaged += [f"{folder}/{table}" for table in own.damaged]
-        tables = {kind: clock.mapped(table) for kind, table in _answered(own).items()}
+        own = Run(own.manifest, _answered(own))
+        ended = _with_failures(own) if part.lost and not part.replica else own.tables
+        tables = {kind: clock.mapped(table) for kind, table in ended.items()}
         if part.replica:
             start = {name: getattr(run.manifest, name) for name in ("started_ns", "wall_clock")}
             engines.append(EnginePart(part, Run(replace(own.manifest, **start), tables), clock))
@@ -128,3 +130,16 @@ def _answered(part: Run) -> dict[type[Row], pa.Table]:
         return part.tables
     whole = part.column(Outcome, "end_ns") <= part.column(Chunk, "time_ns").max(initial=0)
     return part.tables | {Outcome: part.tables[Outcome].filter(whole)}
+
+
+def _with_failures(worker: Run) -> dict[type[Row], pa.Table]:
+    """What a lost worker had in flight has failed, with the last sign of that worker."""
+    sent = worker.column(Request, "request")
+    last_ns = max(
+        worker.column(Request, "sent_ns").max(initial=0),
+        worker.column(Chunk, "time_ns").max(initial=0),
+    )
+    open_ids = sent[~np.isin(sent, worker.column(Outcome, "request"))].tolist()
+    failed = record_batch(Outcome, [Outcome(one, int(last_ns), WORKER_LOST) for one in open_ids])
+    outcomes = pa.concat_tables([worker.tables[Outcome], pa.Table.from_batches([failed])])
+    return worker.tables | {Outcome: outcomes}

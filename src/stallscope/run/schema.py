@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -35,6 +36,11 @@ def arrow_schema(row_type: type[Row]) -> pa.Schema:
 @cache
 def empty_table(row_type: type[Row]) -> pa.Table:
     return arrow_schema(row_type).empty_table()
+
+
+def record_batch(row_type: type[Row], rows: Sequence[Row]) -> pa.RecordBatch:
+    schema = arrow_schema(row_type)
+    return pa.record_batch([list(map(attrgetter(n), rows)) for n in schema.names], schema=schema)
 
 
 @cache

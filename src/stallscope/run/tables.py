@@ -75,6 +75,9 @@ class TokenSource(StrEnum):
     CHUNKS = "chunks"
 
 
+WORKER_LOST = "worker-lost"
+
+
 class Outcome(Row, frozen=True):
     """How a request ended. `failure` is empty for a stream that finished.
 

@@ -7,11 +7,9 @@ import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from operator import attrgetter
 from pathlib import Path
 
 import msgspec
-import pyarrow as pa
 
 from stallscope.errors import InputError
 from stallscope.run.backlog import Backlog
@@ -22,7 +20,7 @@ from stallscope.run.manifest import (
     Manifest,
     Written,
 )
-from stallscope.run.schema import arrow_schema, file_name
+from stallscope.run.schema import file_name, record_batch
 from stallscope.run.tables import Row
 
 # Held from the start and freed at the end, so that a full disk has room for the last manifest.
@@ -49,10 +47,8 @@ def check_unused(path: Path) -> None:
 
 def encode_rows(row_type: type[Row], rows: Sequence[Row], *, opening: bool) -> bytes:
     """The bytes to append to a table's file, which they are `opening` if it is empty."""
-    schema = arrow_schema(row_type)
-    columns = [list(map(attrgetter(name), rows)) for name in schema.names]
-    batch = pa.record_batch(columns, schema=schema)
-    return b"".join([schema.serialize() if opening else b"", batch.serialize()])
+    batch = record_batch(row_type, rows)
+    return b"".join([batch.schema.serialize() if opening else b"", batch.serialize()])
 
 
 class RunWriter:

@@ -76,10 +76,10 @@ def split_replicas(run: Run, sent: Requests, streams: Streams) -> Fleet:
         np.compress(kept, errors_s).tolist(),
     )
     shares, end_s = _share_out(run, sent, placement, len(named)), ends_s(run, sent)
-    served, replicas = groups(placement.replica), []
+    served, of_load, replicas = groups(placement.replica), sent.sent_for(Purpose.LOAD), []
     for number, (name, parts) in enumerate(named.items()):
         own = served.get(number, np.zeros(0, np.int64))
-        load = own[sent.sent_for(Purpose.LOAD)[own]]
+        load = own[of_load[own]]
         ranks = compare_ranks(parts, Level.of_intervals(sent.sent_s[load], end_s[load]).occupied())
         odd = odd_one_out(ranks)
         shown = odd.part if odd else parts[0]

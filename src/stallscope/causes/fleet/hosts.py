@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stallscope.analysis.requests import UNFINISHED, Requests
+from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import run_seconds
 from stallscope.causes.fleet.results import HostResult
 from stallscope.run.manifest import Ending, Part, part_folder
 from stallscope.run.reader import Run
+from stallscope.run.tables import WORKER_LOST
 
 # A tenth of the time between two readings of a thread.
 _NOTABLE_ERROR_MS = 10.0
@@ -69,8 +70,8 @@ def _shortfall(run: Run, sent: Requests) -> Iterator[str]:
     """The stage in which the worker was lost is the last that began."""
     stages, last = run.manifest.workload.stages, int(sent.stage.max(initial=0))
     own, stage = sent.stage == last, stages[min(last, len(stages) - 1)]
-    unfinished = int(np.sum(sent.failure[own] == UNFINISHED))
-    text = f"{unfinished} request(s) were in flight there, and count as failed."
+    lost = int(np.sum(sent.failure[own] == WORKER_LOST))
+    text = f"{lost} request(s) were in flight there, and count as failed."
     if stage.requests and (short := stage.requests - int(own.sum())) > 0:
         text += f" {short} of the stage's {stage.requests} are not in the run."
     text += " No other worker took over, so the load was lighter from then on."

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 
 from stallscope.engines.address import Address
 from stallscope.engines.discovery import Discovery
+from stallscope.errors import InputError
 from stallscope.fleet.cluster import Node, joined
 from stallscope.fleet.crew import Crew
 from stallscope.fleet.link import ask_all
@@ -49,6 +50,8 @@ class Deployment:
         """Loopback is this host's own: from any other, it would be another server."""
         local = is_loopback(address.host)
         hosts = [host for host, node in enumerate(self._nodes) if node.here or not local]
+        if not hosts:
+            raise InputError(f"no node of the cluster runs here, so none can reach {address.url}")
         serving = {member.host for replica in self._replicas for member in replica.members}
         self.crew.hire(address, plan, hosts, serving)
 
@@ -103,9 +106,11 @@ class Deployment:
             link.call(Recorder.survey, bare, link.node.here or not is_loopback(bare.host))
             for link in links
         ]
-        placed, listeners = [], []
+        placed, listeners, views = [], [], set()
         for link, call in zip(links, calls, strict=True):
-            if survey := link.result(call):
+            # Several nodes on one host see the same processes.
+            if (survey := link.result(call)) and survey.view not in views:
+                views.add(survey.view)
                 placed += [Placed(link.host, tree) for tree in survey.trees]
                 listeners += [(link.host, survey.listener)] if survey.listener else []
         replicas = group_replicas(placed, self._nodes)

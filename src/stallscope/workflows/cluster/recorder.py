@@ -15,7 +15,7 @@ from stallscope.observe.affinity import away_from
 from stallscope.observe.colleagues import Colleagues
 from stallscope.observe.exchanges import Exchanges
 from stallscope.observe.listener import command_line, find_server
-from stallscope.observe.survey import Endpoint, Tree, find_trees
+from stallscope.observe.survey import Endpoint, Tree, find_trees, own_view
 from stallscope.run.fleet_tables import ENDED_SIGNAL
 from stallscope.run.manifest import Blindspot, Manifest, Server
 from stallscope.run.writer import RunWriter
@@ -33,6 +33,7 @@ class Survey:
 
     trees: list[Tree]
     listener: int | None
+    view: str
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,9 @@ class Recorder(Resident):
 
     def survey(self, address: Address, may_be_here: bool) -> Survey:
         listener = find_server(address, None) if may_be_here else None
-        return Survey(find_trees(address.port), listener if isinstance(listener, int) else None)
+        return Survey(
+            find_trees(address.port), listener if isinstance(listener, int) else None, own_view()
+        )
 
     def ask_models(self, servers: list[Tree]) -> dict[int, tuple[str, ...]]:
         """What each lists. No key is sent: any process can take an engine's name."""
