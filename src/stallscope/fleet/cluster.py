@@ -130,7 +130,9 @@ def _nodes() -> list[Node]:
     # Not the node that Ray gave this process, which is the head's if it finds no other.
     ours = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
     living = [node for node in ray.nodes() if node["Alive"]]
-    keys = ("NodeManagerHostname", "NodeManagerAddress", "NodeID")
+    for node in living:
+        node["short"] = f"{node['NodeManagerHostname']}-{node['NodeID'][:12]}"
+    keys = ("NodeManagerHostname", "NodeManagerAddress", "short")
     bearers = Counter(name for node in living for name in {node[key] for key in keys})
     nodes = [
         Node(

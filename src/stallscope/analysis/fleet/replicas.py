@@ -1,5 +1,6 @@
 """Each replica as a run of its own: the requests that it served, and what its hosts recorded."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from stallscope.analysis.chunks import Streams
 from stallscope.analysis.fleet.placing import NOWHERE, Placement, place_requests
 from stallscope.analysis.fleet.ranks import Rank, compare_ranks, odd_one_out, tables_of
 from stallscope.analysis.requests import Requests, ends_s
-from stallscope.analysis.series import Level, groups
+from stallscope.analysis.series import Floats, Level, groups
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.fleet_tables import ENDED_SIGNAL
 from stallscope.run.manifest import Manifest
@@ -71,41 +72,41 @@ def split_replicas(run: Run, sent: Requests, streams: Streams) -> Fleet:
     bystanders = _bystanders(run, named, placement)
     kept = np.array([name not in bystanders for name in named])
     placement.replica[:] = np.append(np.cumsum(kept) - 1, NOWHERE)[placement.replica]
-    named, errors_s = (
-        {n: named[n] for n in named if n not in bystanders},
-        np.compress(kept, errors_s).tolist(),
-    )
-    shares, end_s = _share_out(run, sent, placement, len(named)), ends_s(run, sent)
+    engines = list(itertools.compress(zip(named.values(), errors_s, strict=True), kept))
+    shares, end_s = _share_out(run, sent, placement, len(engines)), ends_s(run, sent)
     served, of_load, replicas = groups(placement.replica), sent.sent_for(Purpose.LOAD), []
-    for number, (name, parts) in enumerate(named.items()):
+    for number, (parts, error_s) in enumerate(engines):
         own = served.get(number, np.zeros(0, np.int64))
-        load = own[of_load[own]]
-        ranks = compare_ranks(parts, Level.of_intervals(sent.sent_s[load], end_s[load]).occupied())
-        odd = odd_one_out(ranks)
-        shown = odd.part if odd else parts[0]
-        tables = (
-            (tables_of(shown, odd.pid) if odd else shown.run.tables)
-            | _across(parts, errors_s[number])
-            | _until_lost(shares[number], parts)
+        busy = Level.of_intervals(sent.sent_s[own[of_load[own]]], end_s[own[of_load[own]]])
+        client = Run(
+            run.manifest, shares[number] | {ClientTime: run.tables[ClientTime]}, run.damaged
         )
-        tables[ClientTime] = run.tables[ClientTime]
-        manifest = _manifest(run.manifest, parts, shown, alone=len(named) == 1)
-        round_trips_s = placement.round_trip_s[own][placement.round_trip_s[own] >= 0]
-        ended = any(spot.signal == ENDED_SIGNAL for spot in manifest.missing)
-        replicas.append(
-            Replica(
-                name,
-                parts,
-                shown,
-                Run(manifest, tables, run.damaged),
-                ranks,
-                odd,
-                errors_s[number],
-                round_trip_s=float(np.median(round_trips_s)) if len(round_trips_s) else None,
-                whole=not (ended or any(part.part.lost for part in parts)),
-            )
-        )
+        replicas.append(_replica(parts, client, busy, error_s, placement.round_trip_s[own]))
     return Fleet(replicas, placement, assumed, bystanders)
+
+
+def _replica(
+    parts: list[EnginePart], client: Run, busy: Level, error_s: float, round_trips_s: Floats
+) -> Replica:
+    """`client` has only the tables of its requests."""
+    ranks = compare_ranks(parts, busy.occupied())
+    odd = odd_one_out(ranks)
+    shown = odd.part if odd else parts[0]
+    tables = (tables_of(shown, odd.pid) if odd else shown.run.tables) | _across(parts, error_s)
+    tables |= client.tables | _until_lost(client.tables, parts)
+    manifest, timed_s = _manifest(client.manifest, parts, shown), round_trips_s[round_trips_s >= 0]
+    ended = any(spot.signal == ENDED_SIGNAL for spot in manifest.missing)
+    return Replica(
+        parts[0].part.replica,
+        parts,
+        shown,
+        Run(manifest, tables, client.damaged),
+        ranks,
+        odd,
+        error_s,
+        round_trip_s=float(np.median(timed_s)) if len(timed_s) else None,
+        whole=not (ended or any(part.part.lost for part in parts)),
+    )
 
 
 def _bystanders(run: Run, named: dict[str, list[EnginePart]], placement: Placement) -> list[str]:
@@ -159,10 +160,9 @@ def _across(parts: list[EnginePart], error_s: float) -> _Tables:
     return tables | {Metric: metrics}
 
 
-def _manifest(
-    whole: Manifest, parts: list[EnginePart], shown: EnginePart, *, alone: bool
-) -> Manifest:
+def _manifest(whole: Manifest, parts: list[EnginePart], shown: EnginePart) -> Manifest:
     server, host = parts[0].run.manifest, shown.run.manifest
+    alone = len({part.replica for part in whole.parts if part.replica}) == 1
     missing = (spot for part in parts for spot in part.run.manifest.missing)
     return replace(
         whole,

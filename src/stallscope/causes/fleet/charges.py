@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from stallscope.analysis.budget import Phase, State, request_budgets, request_time_s
 from stallscope.analysis.fleet.replay import Mend
 from stallscope.analysis.fleet.replicas import Replica
+from stallscope.analysis.fleet.speeds import step_slowness
 from stallscope.analysis.replay import Fix
-from stallscope.analysis.requests import prompt_sizes
+from stallscope.analysis.requests import Requests, prompt_sizes
 from stallscope.analysis.timeline import Timeline
 from stallscope.causes.findings import duration
 from stallscope.causes.ranking import NOTICEABLE_SHARE
@@ -59,16 +61,32 @@ class Examined:
     step_slowness: float | None = None
     charges: list[Charge] = field(default_factory=list)
 
-    @property
-    def requests(self) -> int:
-        return int(self.timeline.requests.ok.sum())
+    @cached_property
+    def served(self) -> Requests:
+        return self.timeline.requests.where(self.timeline.requests.ok)
 
     @property
+    def requests(self) -> int:
+        return len(self.served)
+
+    @cached_property
     def total_s(self) -> float:
         return float(request_time_s(self.timeline).sum())
 
 
-def own_charges(one: Examined) -> Iterator[Charge]:
+def charge_all(examined: list[Examined]) -> None:
+    slowness = step_slowness([one.timeline for one in examined])
+    prompt = _usual([_mean_prompt(one) for one in examined])
+    trips_s = [one.replica.round_trip_s for one in examined]
+    round_trip_s = _usual([trip_s for trip_s in trips_s if trip_s is not None])
+    for one, own in zip(examined, slowness.tolist(), strict=True):
+        one.step_slowness = None if np.isnan(own) else own
+        one.charges += _own_charges(one)
+        one.charges += filter(None, [_rank_straggler(one), _slow_link(one, round_trip_s)])
+        one.charges += filter(None, [_slow_replica(one, prompt)])
+
+
+def _own_charges(one: Examined) -> Iterator[Charge]:
     assert one.examination.ranking
     fixes = {suspect.cause: suspect.fix for suspect in one.examination.ranking.guilty}
     for finding in one.diagnosis.findings:
@@ -92,7 +110,7 @@ def _beyond_other_ranks(one: Examined, lost_share: float) -> bool:
     return one.replica.odd is not None and lost_share >= 2 * float(np.median(others))
 
 
-def rank_straggler(one: Examined) -> Charge | None:
+def _rank_straggler(one: Examined) -> Charge | None:
     """Only for what no cause on that rank accounts for."""
     rank, timeline = one.replica.odd, one.timeline
     if not (rank and rank.late_share):
@@ -124,8 +142,8 @@ def rank_straggler(one: Examined) -> Charge | None:
     )
 
 
-def slow_replica(one: Examined, usual_prompt: float) -> Charge | None:
-    if (slowness := one.step_slowness) is None or not has_like_prompts(one, usual_prompt):
+def _slow_replica(one: Examined, usual_prompt: float) -> Charge | None:
+    if (slowness := one.step_slowness) is None or not _has_like_prompts(one, usual_prompt):
         return None
     on_host = sum(c.lost_s for c in one.charges if c.cause in OF_A_RANK | {"rank-straggler"})
     if slowness < _SLOWER / max(1 - on_host / one.total_s, 1 / _MOST_SIDE_EFFECT):
@@ -150,7 +168,7 @@ def slow_replica(one: Examined, usual_prompt: float) -> Charge | None:
     )
 
 
-def slow_link(one: Examined, usual_s: float) -> Charge | None:
+def _slow_link(one: Examined, usual_s: float) -> Charge | None:
     """`usual_s` is the usual round trip. Each end times that on its own clock."""
     if (own_s := one.replica.round_trip_s) is None or own_s - usual_s < _LEAST_ROUND_TRIP_S:
         return None
@@ -171,15 +189,15 @@ def slow_link(one: Examined, usual_s: float) -> Charge | None:
     )
 
 
-def mean_prompt(one: Examined) -> float:
+def _mean_prompt(one: Examined) -> float:
     return float(prompt_sizes(one.timeline.requests).mean())
 
 
-def has_like_prompts(one: Examined, usual_prompt: float) -> bool:
+def _has_like_prompts(one: Examined, usual_prompt: float) -> bool:
     """Longer contexts make longer steps."""
-    return mean_prompt(one) <= _LIKE_PROMPTS * usual_prompt
+    return _mean_prompt(one) <= _LIKE_PROMPTS * usual_prompt
 
 
-def usual(values: Sequence[float]) -> float:
+def _usual(values: Sequence[float]) -> float:
     """Of two, the lesser."""
     return float(np.quantile(values, 0.5, method="lower")) if values else 0.0

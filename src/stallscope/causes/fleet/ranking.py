@@ -136,7 +136,7 @@ class FleetRanking:
                 "holds if they are meant to serve this URL, and are as fast."
             )
         charge = Charge(
-            _ROUTING,
+            "uneven-routing",
             Mend(),
             self._total_s * (1 - 1 / speedup),
             evidence,
