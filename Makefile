@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL = $(BIN)/pip install
 
 .PHONY: demo test lint test-cluster test-vllm
 
@@ -25,7 +26,7 @@ test-vllm: .venv/.installed .venv-vllm/.installed
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[deep,lab,ray,tokenizer,dev]'
+	$(INSTALL) --quiet --editable '.[deep,lab,ray,tokenizer,dev]'
 	touch $@
 
 # Without --no-deps, vLLM pulls in the CUDA stack. pip writes into the folder it builds from.
