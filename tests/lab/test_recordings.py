@@ -8,6 +8,8 @@ from stallscope.lab.scoring.card import is_right
 from stallscope.lab.scoring.levels import HOST, LAUNCHED, URL
 from support import unpack
 
+pytestmark = pytest.mark.xdist_group("deck")
+
 # Its reads took 7% of the engine's time, which is too little for a finding.
 KNOWN_MISS = 295
 NEED_THE_PROBE = {"blocked-frontend", "large-heap"}
