@@ -5,8 +5,11 @@
 #include <time.h>
 
 int made;
+/* If set, the time stands still at this. */
+int64_t set_ns;
 
 static int64_t now(void) {
+    if (set_ns) return set_ns;
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * 1000000000ll + time.tv_nsec;

@@ -197,13 +197,20 @@ def test_events_are_used_again(rank, driver):
 
 
 @pytest.mark.parametrize(("lag_ns", "timed"), [(0, 1 + 3 + 1), (20_000_000, 41)])
-def test_replays_are_timed_sparsely_only_while_the_device_waits(rank, lag_ns, timed):
-    part, step = rank(lag_ns, preparing_s=0.002)
+def test_replays_are_timed_sparsely_only_while_the_device_waits(
+    rank, driver, monkeypatch, lag_ns, timed
+):
+    now = ctypes.c_int64.in_dll(driver, "set_ns")
+    now.value = 10**9
+    for module in (events, worker_module):
+        monkeypatch.setattr(module, "monotonic_ns", lambda: now.value)
+    part, step = rank(lag_ns)
     for _ in range(2):
         step(0, batch({"a": 9}, new=["a"]))
         for number in range(1, 41):
+            now.value += 2_000_000
             step(number, batch({"a": 1}))
-        time.sleep(0.03)
+        now.value += 30_000_000
         rows = list(part.drain())
     assert [row.step for row in rows] == list(range(41))
     assert sum(row.device_end_ns > 0 for row in rows) == timed
