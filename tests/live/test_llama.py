@@ -1,18 +1,23 @@
 """Real faults on real llama.cpp. A shared machine may add its own, so these assert on large
 effects and on order; `stallscope lab run` measures how close the predictions come."""
 
+import json
 import os
 import signal
 import subprocess
+from dataclasses import replace
 
 import pytest
 from counters import counter
+from typer.testing import CliRunner
 
 from stallscope import Load, bench, diagnose
+from stallscope.cli.main import app
+from stallscope.lab import demo
 from stallscope.lab.faults import busy_loops, can_set_quota, cpu_quota, other_client
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.servers import llama_server
-from support import COMMAND, causes, checked, stallscope_json, wait_for_outcomes
+from support import COMMAND, causes, checked, conforming, stallscope_json, wait_for_outcomes
 
 pytestmark = pytest.mark.llama
 needs_cgroups = pytest.mark.skipif(not can_set_quota(), reason="making cgroups needs root")
@@ -114,8 +119,11 @@ def test_the_servers_death(tmp_path):
     assert any("--metrics" in spot for spot in result["not_seen"])
 
 
-def test_the_demo(tmp_path):
-    result = stallscope_json("demo", "--out", "demo")
+def test_the_demo(tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "_LOAD", replace(demo._LOAD, duration=5))
+    done = CliRunner().invoke(app, ["demo", "--out", "demo", "--json"], catch_exceptions=False)
+    assert done.exit_code == 0, done.stderr
+    result = conforming(json.loads(done.stdout), ["demo"])
     assert result["disturbed"]["findings"][0]["cause"] == "cpu-contention"
     runs = (result[name] for name in ("healthy", "disturbed", "recovered"))
     before, during, after = (run["stages"][0]["e2e_ms"]["mean"] for run in runs)
