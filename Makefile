@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL = $(BIN)/pip install
 
-.PHONY: demo test lint test-cluster test-vllm
+.PHONY: demo test lint test-cluster test-experiments test-vllm
 
 demo: .venv/.installed
 	$(BIN)/stallscope demo
@@ -10,7 +10,7 @@ demo: .venv/.installed
 # The real engine has the machine to itself.
 test: .venv/.installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not llama and not vllm and not cluster'
-	$(BIN)/pytest -m llama
+	$(BIN)/pytest -m 'llama and not experiments'
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -20,6 +20,9 @@ lint: .venv/.installed
 
 test-cluster: .venv/.installed
 	$(BIN)/pytest -m cluster
+
+test-experiments: .venv/.installed
+	$(BIN)/pytest -m experiments
 
 test-vllm: .venv/.installed .venv-vllm/.installed
 	$(BIN)/pytest -m vllm
