@@ -75,12 +75,13 @@ def split_replicas(run: Run, sent: Requests, streams: Streams) -> Fleet:
     engines = list(itertools.compress(zip(named.values(), errors_s, strict=True), kept))
     shares, end_s = _share_out(run, sent, placement, len(engines)), ends_s(run, sent)
     served, of_load, replicas = groups(placement.replica), sent.sent_for(Purpose.LOAD), []
+    alone = len({part.replica for part in run.manifest.parts if part.replica}) == 1
+    manifest = run.manifest if alone else replace(run.manifest, log=None)
     for number, (parts, error_s) in enumerate(engines):
         own = served.get(number, np.zeros(0, np.int64))
-        busy = Level.of_intervals(sent.sent_s[own[of_load[own]]], end_s[own[of_load[own]]])
-        client = Run(
-            run.manifest, shares[number] | {ClientTime: run.tables[ClientTime]}, run.damaged
-        )
+        load = own[of_load[own]]
+        busy = Level.of_intervals(sent.sent_s[load], end_s[load])
+        client = Run(manifest, shares[number] | {ClientTime: run.tables[ClientTime]}, run.damaged)
         replicas.append(_replica(parts, client, busy, error_s, placement.round_trip_s[own]))
     return Fleet(replicas, placement, assumed, bystanders)
 
@@ -162,7 +163,6 @@ def _across(parts: list[EnginePart], error_s: float) -> _Tables:
 
 def _manifest(whole: Manifest, parts: list[EnginePart], shown: EnginePart) -> Manifest:
     server, host = parts[0].run.manifest, shown.run.manifest
-    alone = len({part.replica for part in whole.parts if part.replica}) == 1
     missing = (spot for part in parts for spot in part.run.manifest.missing)
     return replace(
         whole,
@@ -170,7 +170,6 @@ def _manifest(whole: Manifest, parts: list[EnginePart], shown: EnginePart) -> Ma
         model=server.model,
         hardware=host.hardware,
         caches=host.caches,
-        log=whole.log if alone else None,
         missing=tuple(dict.fromkeys((*whole.missing, *missing))),
         hosts=(),
         parts=(),
