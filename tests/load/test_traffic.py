@@ -124,6 +124,8 @@ def test_a_repeated_run_gets_a_new_salt_where_the_engine_takes_one(mock):
     for _ in "ab":
         measure(mock, requests=2, seed=1, prefix_tokens=8)
     first, second, third, _ = (body["cache_salt"] for body in mock.bodies)
+    # What vLLM accepts.
+    assert first.isalnum() and len(first) <= 128
     assert first == second != third
     assert mock.prompts[:2] == mock.prompts[2:]
 

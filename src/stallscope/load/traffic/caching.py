@@ -1,5 +1,6 @@
 """Keeps a request from reusing what it should not find in the server's prefix cache."""
 
+import hashlib
 from dataclasses import dataclass, field
 
 from stallscope.engines.engine import Engine
@@ -26,7 +27,9 @@ def isolate(plan: Plan, engine: Engine, source: Source, lap: str, request: str) 
     alone = mode == "cold" or not (source.shares or source.dataset)
     salt = f"{plan.nonce}/{request if alone else lap}"
     if engine.cache_salt_field:
-        return Isolation({engine.cache_salt_field: salt})
+        # vLLM refuses a long salt, or one with a `/`, and `lap` holds a class's name.
+        digest = hashlib.blake2s(salt.encode(errors="replace"), digest_size=16).hexdigest()
+        return Isolation({engine.cache_salt_field: digest})
     if engine.cache_switch_field and (alone or not source.shares):
         return Isolation(_switch(engine, False))
     if engine.cache_switch_field or mode == "cold":
