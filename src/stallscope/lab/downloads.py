@@ -10,6 +10,8 @@ from stallscope.errors import InputError
 from stallscope.extras import install_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Pinned, since a mirror may refuse to list the files of a branch.
+_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 _MODEL_FILES = ["config.json", "*token*.json", "generation_config.json", "model.safetensors"]
 _LLAMA_BUILD = "9222"
 
@@ -38,7 +40,7 @@ def fetch_model_files() -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(MODEL, allow_patterns=_MODEL_FILES))
+        return Path(snapshot_download(MODEL, revision=_REVISION, allow_patterns=_MODEL_FILES))
     except Exception as error:  # Which errors escape depends on the hub client's HTTP library.
         raise InputError(f"cannot download {MODEL}: {error}") from error
 
