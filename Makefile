@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL = $(BIN)/pip install
+# With UV set to its path, uv installs the same packages in a fraction of the time.
+install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/pip install --no-compile) --quiet
+ENGINES := .venv-vllm/.installed .venv-vllm-0.26/.installed .venv-sglang/.installed
 
 .PHONY: demo test lint test-cluster test-experiments test-vllm
 
@@ -24,17 +26,18 @@ test-cluster: .venv/.installed
 test-experiments: .venv/.installed
 	$(BIN)/pytest -m experiments
 
-test-vllm: .venv/.installed .venv-vllm/.installed
+test-vllm: .venv/.installed $(ENGINES)
 	$(BIN)/pytest -m vllm
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(INSTALL) --quiet --editable '.[deep,lab,ray,tokenizer,dev]'
+	$(call install,.venv) --editable '.[deep,lab,ray,tokenizer,dev]'
 	touch $@
 
-# Without --no-deps, vLLM pulls in the CUDA stack. pip writes into the folder it builds from.
-.venv-vllm/.installed: tests/vllm_cpu/requirements.txt $(wildcard tests/vllm_cpu/plugin/*)
-	$(PYTHON) -m venv .venv-vllm
-	cp -R tests/vllm_cpu/plugin .venv-vllm/
-	.venv-vllm/bin/pip install --quiet --no-compile --no-deps -r $< .venv-vllm/plugin
+# Without --no-deps, an engine pulls in the CUDA stack. pip writes into the folder it builds from.
+.SECONDEXPANSION:
+.venv-%/.installed: $$(shell find tests/cpu_engines/$$* -type f -not -name '*.pyc')
+	$(PYTHON) -m venv --clear $(@D)
+	cp -R tests/cpu_engines/$*/plugin $(@D)/
+	$(call install,$(@D)) --no-deps -r tests/cpu_engines/$*/requirements.txt $(@D)/plugin
 	touch $@

@@ -35,6 +35,19 @@ _VLLM_CPU_ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
     # An API server and an engine process, without a third process for the worker.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # Lets data-parallel engines share one NUMA node.
+    "VLLM_CPU_SIM_MULTI_NUMA": "1",
+    "PYTHONDONTWRITEBYTECODE": "",
+}
+_SGLANG_CPU_ENVIRONMENT = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
     "PYTHONDONTWRITEBYTECODE": "",
 }
 
@@ -84,6 +97,31 @@ def vllm_cpu_server(
 ) -> AbstractContextManager[LabServer]:
     command = vllm_cpu_command(executable, *flags, slots=slots)
     return serve(command, cpus={spare_cpu()}, probed=probed)
+
+
+def sglang_cpu_command(executable: Path, scratch: Path, *flags: str, slots: int = 4) -> list[str]:
+    """SGLang with the same model. Its store is in `scratch`: over TCP it listens everywhere."""
+    environment = _SGLANG_CPU_ENVIRONMENT | {
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (scratch / "store").as_uri()
+    }
+    return [
+        *("env", *(f"{name}={value}" for name, value in environment.items())),
+        *(str(executable), "serve", "--model-path", str(fetch_model_files())),
+        *("--served-model-name", "smollm2", "--enable-metrics", "--sleep-on-idle"),
+        *("--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32"),
+        *("--context-length", "2048", "--chunked-prefill-size", "256"),
+        *("--max-running-requests", str(slots), "--max-total-tokens", "5760", *flags),
+    ]
+
+
+@contextmanager
+def sglang_cpu_server(
+    executable: Path, *flags: str, slots: int = 4, probed: bool = False
+) -> Iterator[LabServer]:
+    with tempfile.TemporaryDirectory() as scratch:
+        command = sglang_cpu_command(executable, Path(scratch), *flags, slots=slots)
+        with serve(command, cpus={spare_cpu()}, probed=probed) as server:
+            yield server
 
 
 @contextmanager
