@@ -16,8 +16,11 @@ def batch(tokens, new=(), drafts=None, preempted=()):
 
 class Scheduler:
     def __init__(self):
-        self.requests, self.waiting = {}, []
+        self.requests, self.waiting, self.deferred = {}, [], []
         self.kv_cache_manager = Bag(usage=0.97)
+
+    def get_request_counts(self):
+        return 0, len(self.waiting) + len(self.deferred)
 
     def schedule(self, planned):
         return planned

@@ -20,7 +20,7 @@ from importlib.metadata import entry_points
 sys.path.insert(0, {str(Path(__file__).parents[1])!r})
 from mock_server import MockServer
 print("arguments", sys.argv, os.environ["STALLSCOPE_PROBE"])
-print([point.value for point in entry_points(group="vllm.general_plugins")])
+print([point.value for point in entry_points(group="vllm.platform_plugins")])
 orphan = subprocess.check_output("setsid sleep 600 >/dev/null & echo $!", shell=True, text=True)
 with open("pids", "w") as pids:
     print(os.getpid(), orphan, file=pids)

@@ -153,10 +153,10 @@ def test_without_its_variable_the_plugin_imports_nothing(value):
     assert printed.strip() == "['stallscope', 'stallscope.probe']"
 
 
-def test_a_vllm_without_the_hooks_gets_messages_and_no_error(tmp_path):
-    script = "import stallscope.probe as p; p.register(); p.register(); print('serving')"
+def test_a_vllm_that_loads_plugins_otherwise_gets_a_message_and_no_error(tmp_path):
+    script = "import stallscope.probe as p; p.register(); print('serving')"
     environment = {"STALLSCOPE_PROBE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert (done.returncode, done.stdout) == (0, b"serving\n")
-    assert done.stderr.count(b"device times: switched off") == 1
+    assert done.stderr.count(b"stallscope probe: switched off") == 1
     assert not list(Path(tmp_path).iterdir())

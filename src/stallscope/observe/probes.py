@@ -9,7 +9,14 @@ import msgspec
 
 from stallscope.observe import files
 from stallscope.observe.watcher import Watcher
-from stallscope.run.probe_tables import EngineSetting, Memory, ProbeNotice, ProbeRow, Sequence
+from stallscope.run.probe_tables import (
+    EngineMember,
+    EngineSetting,
+    Memory,
+    ProbeNotice,
+    ProbeRow,
+    Sequence,
+)
 from stallscope.run.spool import (
     LOCK_FILE,
     MAX_FRAME_BYTES,
@@ -25,7 +32,7 @@ PROBE_SIGNAL = "some of the probe's records"
 
 _ANSWER_WITHIN_S = 3.0
 # Each segment repeats them.
-_STANDING = (EngineSetting, Memory, ProbeNotice, Sequence)
+_STANDING = (EngineMember, EngineSetting, Memory, ProbeNotice, Sequence)
 
 
 class Spool:

@@ -5,7 +5,11 @@ import os
 
 def register() -> None:
     """vLLM's plugin entry point. Without the variable it imports nothing."""
-    if os.environ.get("STALLSCOPE_PROBE", "0") not in ("", "0"):
-        from stallscope.probe.vllm.plugin import install
+    if _is_wanted():
+        from stallscope.probe.vllm.loading import with_general_plugins
 
-        install()
+        with_general_plugins("stallscope probe", "stallscope.probe.vllm.plugin")
+
+
+def _is_wanted() -> bool:
+    return os.environ.get("STALLSCOPE_PROBE", "0") not in ("", "0")

@@ -55,6 +55,7 @@ class Courier(Part):
                 self._follow(order)
             if order or self._segments.full:
                 standing = self._gather(lambda part: part.standing())
+                notices = [notice for part in self.parts for notice in part.notices]
                 self._segments.begin_next(encode_frame([*standing, *notices]))
 
     def detach(self) -> None:

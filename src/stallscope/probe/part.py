@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from stallscope.run.probe_tables import ProbeNotice, ProbeRow
+from stallscope.run.probe_tables import EngineMember, ProbeNotice, ProbeRow
 from stallscope.run.spool import Order
 
 # Many seconds' worth. It fills only if the disk stalls.
@@ -91,3 +91,14 @@ class Part:
         if (notice := ProbeNotice(self.pid, self.name, reason)) not in self.notices:
             self.notices.append(notice)
             _log.warning("stallscope probe, %s: %s. The server goes on.", self.name, reason)
+
+
+class Membership(Part):
+    name = "data-parallel rank"
+
+    def __init__(self, engine_rank: Callable[[], int]) -> None:
+        super().__init__()
+        self._engine_rank = engine_rank
+
+    def standing(self) -> Iterable[ProbeRow]:
+        return [EngineMember(self.pid, int(self._engine_rank()))]

@@ -13,6 +13,16 @@ class ProbeRow(Row, frozen=True, array_like=True):
     pid: int
 
 
+class EngineMember(ProbeRow, frozen=True):
+    """The process schedules or runs the steps of the data-parallel engine `engine_rank`.
+
+    That is the engine's label in the metrics, and 0 for the only one. A front end has no row.
+    """
+
+    table = "engine_members"
+    engine_rank: int
+
+
 class Setting(StrEnum):
     SLOTS = "slots"
     STEP_TOKENS = "step_tokens"
@@ -141,6 +151,8 @@ class MemoryPhase(StrEnum):
     LOAD = "load"
     KV_CACHE = "kv-cache"
     GRAPH_CAPTURE = "graph-capture"
+    # A KV cache that gets its size only after the warm-up.
+    KV_EXTENDED = "kv-extended"
     PREFILL = "prefill"
     DECODE = "decode"
 
@@ -149,6 +161,7 @@ class Memory(ProbeRow, frozen=True):
     """A rank's memory after a phase of its start, or at a new high while it serves.
 
     `outside_bytes` is what the process holds on the GPU beyond the allocator's `reserved_bytes`.
+    The KV cache counts as allocated and reserved, even where the engine maps it by itself.
     """
 
     table = "memory"
@@ -212,4 +225,5 @@ PROBE_TABLES: tuple[type[ProbeRow], ...] = (
     Kernel,
     KernelWindow,
     ProbeNotice,
+    EngineMember,
 )

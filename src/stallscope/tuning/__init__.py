@@ -8,6 +8,6 @@ TABLE_VARIABLE = "STALLSCOPE_TABLE"
 def register() -> None:
     """vLLM's plugin entry point. Without the variable it imports nothing."""
     if path := os.environ.get(TABLE_VARIABLE):
-        from stallscope.tuning.plugin import install
+        from stallscope.probe.vllm.loading import with_general_plugins
 
-        install(path)
+        with_general_plugins("stallscope table", "stallscope.tuning.plugin", path)

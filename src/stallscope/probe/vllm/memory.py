@@ -8,14 +8,9 @@ from time import monotonic_ns
 from typing import Any
 
 from stallscope.probe.part import Hook, Part
+from stallscope.probe.vllm import variants
 from stallscope.run.probe_tables import EngineSetting, Memory, MemoryPhase, ProbeRow, Setting
 from stallscope.run.tables import UNKNOWN
-
-_START_UP = {
-    "load_model": MemoryPhase.LOAD,
-    "initialize_from_config": MemoryPhase.KV_CACHE,
-    "compile_or_warm_up_model": MemoryPhase.GRAPH_CAPTURE,
-}
 
 
 class MemoryUse(Part):
@@ -32,13 +27,16 @@ class MemoryUse(Part):
         self._pinned_bytes = UNKNOWN
 
     def attach(self) -> None:
-        for method, phase in _START_UP.items():
+        optional = {m: p for m, p in variants.OPTIONAL_START_UP.items() if hasattr(self._worker, m)}
+        for method, phase in (variants.START_UP | optional).items():
             if phase not in self._highest:
                 self.hook(self._worker, method, lambda run, phase=phase: self._after(run, phase))  # type: ignore[misc]
 
     def drain(self) -> Iterator[ProbeRow]:
         yield from self.take()
-        if MemoryPhase.GRAPH_CAPTURE not in self._highest:
+        # Until the cache has its size, vLLM needs the allocator's peak for itself.
+        last = MemoryPhase.KV_EXTENDED if self._extensible_cache() else MemoryPhase.GRAPH_CAPTURE
+        if last not in self._highest:
             return
         prefilled, self.prefilled = self.prefilled, False
         phase = MemoryPhase.PREFILL if prefilled else MemoryPhase.DECODE
@@ -63,11 +61,12 @@ class MemoryUse(Part):
                     return result
                 if phase is MemoryPhase.KV_CACHE:
                     # Layers may be views of one packed tensor, each with the whole size.
-                    tensors = args[0].kv_cache_tensors
-                    packed = [t.size for t in tensors if getattr(t, "block_stride", 0)]
+                    every = args[0].kv_cache_tensors
+                    tensors = [t for t in every if not getattr(t, variants.ON_HOST, False)]
+                    packed = [t.size for t in tensors if getattr(t, variants.PACKED, 0)]
                     self._kv_bytes = sum(t.size for t in tensors) - sum(packed[1:])
                 # After the warm-up vLLM freezes the heap, and its tensors can no longer be found.
-                if phase is not MemoryPhase.GRAPH_CAPTURE:
+                if phase in (MemoryPhase.LOAD, MemoryPhase.KV_CACHE):
                     self._pinned_bytes = _pinned_tensor_bytes()
                 self.buffer.append(self._describe(phase, self._take_stats()))
                 self._pinned_bytes = UNKNOWN
@@ -80,8 +79,19 @@ class MemoryUse(Part):
         stats = cuda.memory_stats_as_nested_dict(device)
         cuda.reset_peak_memory_stats(device)
         self._allocations = stats["allocation"]["all"]["allocated"]
-        allocated = stats["allocated_bytes"]["all"]
-        return allocated["current"], stats["reserved_bytes"]["all"]["current"], allocated["peak"]
+        allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        mapped = 0
+        if cache := self._extensible_cache():
+            # Its tensors' sizes are only address space, and the allocator knows nothing of it.
+            mapped = self._kv_bytes = int(cache.physical_bytes)
+        return (
+            allocated["current"] + mapped,
+            reserved["current"] + mapped,
+            allocated["peak"] + mapped,
+        )
+
+    def _extensible_cache(self) -> Any:
+        return getattr(getattr(self._worker, "model_runner", None), variants.EXTENSIBLE_CACHE, None)
 
     def _describe(self, phase: MemoryPhase, stats: tuple[int, int, int]) -> Memory:
         cuda, held_bytes = sys.modules["torch"].cuda, self._held_bytes()

@@ -1,59 +1,44 @@
-"""Waits for each kind of vLLM process to show itself, and gives it its parts of the probe."""
+"""Gives each kind of vLLM process its parts of the probe."""
 
 import asyncio
 import functools
-import importlib
-from collections.abc import Callable
+import os
 from typing import Any
 
 from stallscope.probe.courier import courier
+from stallscope.probe.entries import Entry, enter_at
 from stallscope.probe.loop import LoopLag
-from stallscope.probe.part import Hook, Part
+from stallscope.probe.part import Membership, Part
+from stallscope.probe.vllm import variants
 from stallscope.probe.vllm.memory import MemoryUse
 from stallscope.probe.vllm.scheduler import Steps
-from stallscope.probe.vllm.worker import probe_worker
-
-_entries: list[Part] = []
+from stallscope.probe.vllm.worker import Executions, probe_worker
 
 
 @functools.cache
 def install() -> None:
-    """vLLM calls this in every process, and a forked one inherits the hooks."""
+    """Runs in every process of vLLM."""
     core, worker = "vllm.v1.engine.core", "vllm.v1.worker.worker_base"
-    _before("engine steps", core, "EngineCoreProc.run_busy_loop", _probe_engine)
-    _before("engine steps", core, "DPEngineCoreProc.run_busy_loop", _probe_engine)
-    _before("device times", worker, "WorkerWrapperBase.init_device", _probe_start_up)
-    _before(
-        "event loop lag", "vllm.v1.engine.async_llm", "AsyncLLM._run_output_handler", _probe_loop
+    enter_at(
+        [
+            Entry(Steps.name, f"{core}:EngineCoreProc.run_busy_loop", _probe_engine),
+            Entry(Steps.name, f"{core}:DPEngineCoreProc.run_busy_loop", _probe_engine),
+            Entry(Executions.name, f"{worker}:WorkerWrapperBase.init_device", _probe_start_up),
+            Entry(
+                LoopLag.name, "vllm.v1.engine.async_llm:AsyncLLM._run_output_handler", _probe_loop
+            ),
+        ]
     )
-
-
-def _before(name: str, module: str, method: str, probe: Callable[[Any], None]) -> None:
-    """Runs `probe` on the object whose method is about to be called, once in a process."""
-    entry = Part()
-    entry.name = name
-    _entries.append(entry)
-
-    def wrap(original: Hook) -> Hook:
-        @functools.wraps(original)
-        def entered(owner: object, *args: Any, **kwargs: Any) -> Any:
-            entry.detach()
-            with entry.guarded():
-                # So that a recorder hears of the hooks that this vLLM lacks.
-                while _entries:
-                    courier().add(_entries.pop())
-                probe(owner)
-            return original(owner, *args, **kwargs)
-
-        return entered
-
-    class_name, _, method_name = method.partition(".")
-    with entry.guarded():
-        entry.hook(getattr(importlib.import_module(module), class_name), method_name, wrap)
 
 
 def _probe_engine(core: Any) -> None:
     courier().add(Steps(core))
+    courier().add(Membership(lambda: core.engine_index))
+    if os.environ.get(variants.RUST_FRONT_END) == "1":
+        absent = Part()
+        absent.name = LoopLag.name
+        absent.notify("the Rust front end has no Python event loop to watch")
+        courier().add(absent)
 
 
 def _probe_loop(_: object) -> None:
@@ -74,3 +59,5 @@ def _probe_start_up(wrapper: Any) -> None:
 
     worker.compile_or_warm_up_model = warm_up_and_probe
     courier().add(memory)
+    # `data_parallel_rank` is 0 in every engine of a dense model.
+    courier().add(Membership(lambda: worker.vllm_config.parallel_config.data_parallel_index))

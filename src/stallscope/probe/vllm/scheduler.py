@@ -8,6 +8,7 @@ from typing import Any
 
 from stallscope.probe.part import Hook, Part
 from stallscope.probe.seating import Seating
+from stallscope.probe.vllm import variants
 from stallscope.run.probe_tables import (
     EngineSetting,
     Preemption,
@@ -81,10 +82,12 @@ class Steps(Part):
     def standing(self) -> Iterator[ProbeRow]:
         yield from self._live.values()
         config = self._core.vllm_config
+        cache = config.cache_config
+        kv_tokens = getattr(cache, variants.KV_TOKENS, None)
         settings = {
             Setting.SLOTS: config.scheduler_config.max_num_seqs,
             Setting.STEP_TOKENS: config.scheduler_config.max_num_batched_tokens,
-            Setting.KV_TOKENS: config.cache_config.num_gpu_blocks * config.cache_config.block_size,
+            Setting.KV_TOKENS: kv_tokens or cache.num_gpu_blocks * cache.block_size,
             Setting.OVERLAP: bool(config.scheduler_config.async_scheduling),
             Setting.EAGER: config.model_config.enforce_eager,
             Setting.PIPELINE_STAGES: config.parallel_config.pipeline_parallel_size,
@@ -114,16 +117,16 @@ class Steps(Part):
             start_ns = monotonic_ns()
             batch = original(*args, **kwargs)
             try:
-                tokens = batch.num_scheduled_tokens
+                tokens, waiting = batch.num_scheduled_tokens, scheduler.get_request_counts()[1]
                 # Most steps repeat the last. Keeping their batches would cost cache misses.
-                if tokens == decoding and not (scheduler.waiting or batch.preempted_req_ids):
+                if tokens == decoding and not (waiting or batch.preempted_req_ids):
                     batch.stallscope_step = number = next(numbers)
                     note((_REPEAT, number, start_ns, monotonic_ns()))
                 elif tokens or batch.preempted_req_ids:
                     batch.stallscope_step = number = next(numbers)
                     new = {request.req_id for request in batch.scheduled_new_reqs}
                     plain = tokens and not new and batch.total_num_scheduled_tokens == len(tokens)
-                    decoding, waiting = tokens if plain else None, len(scheduler.waiting)
+                    decoding = tokens if plain else None
                     usage = scheduler.kv_cache_manager.usage if waiting else UNKNOWN
                     members = tokens, batch.scheduled_spec_decode_tokens, new
                     others = batch.preempted_req_ids, waiting, usage

@@ -14,6 +14,7 @@ from stallscope.probe.events import DeviceClock
 from stallscope.probe.part import Hook, Part
 from stallscope.probe.pauses import TorchCompiles, TritonCompiles
 from stallscope.probe.timing import DeviceTimer, Underway
+from stallscope.probe.vllm import variants
 from stallscope.probe.vllm.memory import MemoryUse
 from stallscope.probe.vllm.scheduler import STEP_ATTRIBUTE
 from stallscope.probe.windows import KernelWindows
@@ -22,6 +23,8 @@ from stallscope.run.probe_tables import Graph, ProbeRow
 # Reading a thread's CPU time is a system call. A step that follows another this closely goes on
 # from that one's reading, as if the thread had run in between.
 _SHORT_PAUSE_NS = 700_000
+# A step that only preempts runs no model, but not so many in a row.
+_MOST_UNSEEN_STEPS = 16
 
 _FULL = Graph.FULL.value
 _GRAPHS = {"FULL": _FULL, "PIECEWISE": Graph.PIECEWISE.value}
@@ -41,7 +44,7 @@ class Executions(Part):
         self._timer: DeviceTimer | None = None
         self._windows: KernelWindows | None = None
         self._now: Underway | None = None
-        self._counted_until_ns = self._off_cpu_ns = 0
+        self._counted_until_ns = self._off_cpu_ns = self._unseen_steps = 0
 
     def attach(self) -> None:
         worker, runner = self._worker, self._worker.model_runner
@@ -50,19 +53,23 @@ class Executions(Part):
             self._timer, self._windows = DeviceTimer(clock), KernelWindows(clock.lock)
             courier().add(self._windows)
         self._now, self._counted_until_ns = None, 0
-        # vLLM has two model runners. The newer sets a forward context unless it has a full graph.
-        if hasattr(runner, "_model_forward"):
-            self.hook(runner, "_model_forward", self._wrap_model_forward)
+        if hasattr(runner, variants.MODEL_FORWARD):
+            self.hook(runner, variants.MODEL_FORWARD, self._wrap_model_forward)
         else:
             module = sys.modules[type(runner).execute_model.__module__]
             self.hook(module, "set_forward_context", self._wrap_set_context)
-            if runner.cudagraph_manager:
-                self.hook(runner.cudagraph_manager, "run_fullgraph", self._wrap_full_graph)
+            # A full graph is replayed without a forward context.
+            if graphs := getattr(runner, variants.GRAPH_MANAGER, None):
+                self.hook(graphs, "run_fullgraph", self._wrap_full_graph)
         self.hook(worker, "sample_tokens", self._wrap_sample)
         self.hook(worker, "execute_model", self._wrap_execute)
 
     def drain(self) -> Iterator[ProbeRow]:
         steps, rank = self.take(), self._worker.rank
+        if steps:
+            self._unseen_steps = 0
+        elif self._unseen_steps >= _MOST_UNSEEN_STEPS:
+            raise TypeError("this model runner starts its model in an unknown way")
         for step in steps:
             step.had_run_ns = step.had_run_ns or step.start_ns - self._off_cpu_ns
             self._off_cpu_ns = step.end_ns - step.ran_ns
@@ -74,8 +81,9 @@ class Executions(Part):
     def _wrap_execute(self, original: Hook) -> Hook:
         windows = self._windows
 
-        def execute_model(batch: Any, *args: Any, **kwargs: Any) -> Any:
+        def execute_model(*args: Any, **kwargs: Any) -> Any:
             try:
+                batch = args[0]
                 if unsampled := self._now:
                     # A rank that does not sample, or a model that pools.
                     unsampled.sample_ns = unsampled.end_ns = unsampled.launched_ns
@@ -92,13 +100,14 @@ class Executions(Part):
                 number = None
             if number is None:
                 self._now = None
-                return original(batch, *args, **kwargs)
+                return original(*args, **kwargs)
             self._now = step = Underway(number, monotonic_ns())
             if step.start_ns > self._counted_until_ns:
                 step.had_run_ns = thread_time_ns()
-            result = original(batch, *args, **kwargs)
+            result = original(*args, **kwargs)
             if not step.forward_ns:
                 self._now = None
+                self._unseen_steps += 1
             elif not step.launched_ns:
                 step.launched_ns = monotonic_ns()
                 if step.events:
