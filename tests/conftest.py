@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    for name in ("STALLSCOPE_API_KEY", "OPENAI_API_KEY"):
+    for name in ("STALLSCOPE_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
 
 

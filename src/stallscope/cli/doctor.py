@@ -23,8 +23,8 @@ def doctor(
     from stallscope.cli import output
     from stallscope.cli.consoles import open_console
     from stallscope.engines.address import parse_metrics_address
+    from stallscope.engines.api_keys import server_address
     from stallscope.report.doctor import show_checkup
-    from stallscope.workflows.api import server_address
     from stallscope.workflows.doctor import api
 
     with output.exit_statuses(as_json, html=False):

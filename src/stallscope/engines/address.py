@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
 from urllib.parse import urlsplit
 
@@ -29,6 +30,15 @@ class Reply:
     body: bytes
 
 
+class KeySource(Enum):
+    # The user gave the key for this server, or there is none.
+    NAMED = auto()
+    # It is OPENAI_API_KEY, which belongs to one origin.
+    OPENAI = auto()
+    # OPENAI_API_KEY is set, but belongs to another origin.
+    WITHHELD = auto()
+
+
 @dataclass(frozen=True)
 class Address:
     secure: bool
@@ -39,14 +49,19 @@ class Address:
     # Names are in title case. The values may be secrets.
     extra_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     ca_file: str | None = None
+    key_source: KeySource = KeySource.NAMED
 
     @property
     def authority(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
+    def origin(self) -> str:
+        return f"{'https' if self.secure else 'http'}://{self.authority}"
+
+    @property
     def url(self) -> str:
-        return f"{'https' if self.secure else 'http'}://{self.authority}{self.prefix}"
+        return self.origin + self.prefix
 
     @property
     def headers(self) -> dict[str, str]:
@@ -148,7 +163,9 @@ def parse_metrics_address(url: str, front: Address) -> Address:
     exposed = front.secure and not engine.secure and not _LOOPBACK.fullmatch(engine.host)
     if engine.host != front.host or exposed:
         return engine
-    return replace(engine, api_key=front.api_key, extra_headers=front.extra_headers)
+    shared = front.key_source is KeySource.NAMED or engine.origin == front.origin
+    key = front.api_key if shared else None
+    return replace(engine, api_key=key, extra_headers=front.extra_headers)
 
 
 def _checked_header(name: str, value: str) -> tuple[str, str]:

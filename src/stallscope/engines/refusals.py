@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import msgspec
 
-from stallscope.engines.address import Address
+from stallscope.engines.address import Address, KeySource
 from stallscope.engines.credentials import HIDDEN, hide, named_secrets, secrets_of
 from stallscope.engines.echoes import only_common_words, without_echo
 
@@ -46,8 +46,7 @@ def explain_status(address: Address, status: int, body: bytes, request: bytes = 
     said = quote_error(address, body, request)
     message = f"HTTP {status}: {said}" if said else f"HTTP {status}"
     if status in (401, 403):
-        problem = "rejected the API key" if address.api_key else "wants an API key"
-        return f"the server {problem} ({message}); set STALLSCOPE_API_KEY"
+        return _explain_key(address, message)
     if 300 <= status < 400:
         return f"the server redirects (HTTP {status}); give the final URL"
     return f"the server answered {message}"
@@ -66,6 +65,20 @@ def quote_error(address: Address, body: bytes, request: bytes | None = b"") -> s
     text = hide(text[:_SEARCHED_CHARACTERS], _secrets(frozenset(secrets_of(address))))
     text = " ".join(text.split())[:_MAX_QUOTE]
     return only_common_words(text) if request is None else without_echo(text, request)
+
+
+def _explain_key(address: Address, message: str) -> str:
+    problem = "rejected the API key" if "Authorization" in address.headers else "wants an API key"
+    note = {
+        KeySource.NAMED: "",
+        KeySource.OPENAI: "the key was that of OPENAI_API_KEY; ",
+        KeySource.WITHHELD: "OPENAI_API_KEY was not sent, since it goes only to the scheme, host "
+        "and port of OPENAI_BASE_URL, or else to OpenAI; ",
+    }[address.key_source]
+    return (
+        f"the server {problem} ({message}); {note}put its key in STALLSCOPE_API_KEY, or name the "
+        "variable that holds it with --api-key-env"
+    )
 
 
 @lru_cache(maxsize=1)

@@ -5,14 +5,14 @@ The analysis is imported after the recording, so that the first request leaves s
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from stallscope.engines.address import Address, parse_address, parse_metrics_address
+from stallscope.engines.address import parse_address, parse_metrics_address
+from stallscope.engines.api_keys import server_address
 from stallscope.load.options import Load, PathLike
 from stallscope.run.experiment import PROOF_FILE, is_experiment
 from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
@@ -34,8 +34,6 @@ if TYPE_CHECKING:
     from stallscope.comparison.experiment_results import Experiment
     from stallscope.tuning.results import Tuning
 
-_KEY_VARIABLES = ("STALLSCOPE_API_KEY", "OPENAI_API_KEY")
-
 Result = TypeVar("Result", bound="Measurement")
 
 
@@ -53,7 +51,8 @@ def bench(
 ) -> Measurement:
     """Send a load to the server at `url`, record it in the directory `out`, and measure it.
 
-    Without `api_key`, the key is that in STALLSCOPE_API_KEY or OPENAI_API_KEY, if any.
+    Without `api_key`, the key is that in STALLSCOPE_API_KEY. Failing that, the server of
+    OPENAI_BASE_URL, or else OpenAI's own, gets OPENAI_API_KEY.
     `metrics` is the URL of the engine's own /metrics, if a proxy sits at `url`.
     """
     address = server_address(url, api_key, headers, ca_file)
@@ -162,17 +161,6 @@ def analyse(
 
         result = with_stored_proof(result, Path(run))
     return _with_page(result, examination, Path(out or run)) if html else result
-
-
-def server_address(
-    url: str, api_key: str | None, headers: Mapping[str, str] | None, ca_file: PathLike | None
-) -> Address:
-    trusted = os.fspath(ca_file) if ca_file else None
-    return parse_address(url, default_key(api_key), headers, trusted)
-
-
-def default_key(api_key: str | None) -> str | None:
-    return api_key or next(filter(None, map(os.getenv, _KEY_VARIABLES)), None)
 
 
 def _path(out: PathLike | None) -> Path | None:

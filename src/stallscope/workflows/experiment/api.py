@@ -13,7 +13,6 @@ from stallscope.load.options import PathLike
 from stallscope.report import experiment as wording
 from stallscope.run.experiment import ExperimentManifest, is_experiment, read_experiment
 from stallscope.run.writer import new_run_path
-from stallscope.workflows.api import default_key
 from stallscope.workflows.experiment.conducting import Announce, Archive, Conductor, opened
 from stallscope.workflows.experiment.trial import Client, check_variants
 from stallscope.workflows.pages import with_documents
@@ -38,7 +37,7 @@ def experiment(
         raise InputError("an experiment can run only on Linux or macOS")
     checked, announce = read_plan(Path(plan), launch or ()), announce or (lambda line: None)
     trusted = os.fspath(ca_file) if ca_file else None
-    client = Client(default_key(api_key), dict(headers or {}), trusted)
+    client = Client(api_key, dict(headers or {}), trusted)
     manifest = checked.manifest()
     directory = Path(out or _unfinished(manifest) or new_run_path())
     check_variants(checked, client)

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from stallscope.causes.results import Diagnosis
-from stallscope.engines.address import Address
+from stallscope.engines.address import Address, KeySource
 from stallscope.errors import InputError
 from stallscope.experiments.commands import hides_its_flags
 from stallscope.experiments.plan import warmed
@@ -55,7 +55,8 @@ class Opening:
         if not self._answers:
             return diagnosis
         address = self._address
-        client = Client(address.api_key, dict(address.extra_headers), address.ca_file)
+        key = address.api_key if address.key_source is KeySource.NAMED else None
+        client = Client(key, dict(address.extra_headers), address.ca_file)
         first = Holder(
             subject, (joined(run, "."),), self._answers, time.monotonic() - self._started
         )

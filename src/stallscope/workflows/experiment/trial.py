@@ -10,7 +10,8 @@ from typing import Literal
 
 import psutil
 
-from stallscope.engines.address import Address, parse_address, parse_metrics_address
+from stallscope.engines.address import Address, parse_metrics_address
+from stallscope.engines.api_keys import server_address
 from stallscope.engines.discovery import discover
 from stallscope.engines.echoes import only_common_words
 from stallscope.engines.logs.reading import read_log
@@ -46,7 +47,7 @@ class Client:
     ca_file: str | None
 
     def address(self, url: str) -> Address:
-        return parse_address(url, self.api_key, self.headers, self.ca_file)
+        return server_address(url, self.api_key, self.headers, self.ca_file)
 
 
 def check_variants(plan: Plan, client: Client) -> None:

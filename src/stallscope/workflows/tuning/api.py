@@ -21,7 +21,6 @@ from stallscope.tuning.results import Tuning, Validation
 from stallscope.tuning.sweeps import read_sweep
 from stallscope.tuning.tables import read_table, variables_for
 from stallscope.tuning.verdict import COMPLETE, judge_search, judge_sweep
-from stallscope.workflows.api import default_key
 from stallscope.workflows.experiment.conducting import Announce, holding
 from stallscope.workflows.experiment.trial import Client
 from stallscope.workflows.pages import run_name, with_documents
@@ -137,7 +136,7 @@ def _server(
     launch: Sequence[str], url: str | None, repeats: int, timeout_s: float | None, key: str | None
 ) -> Server:
     url = url or f"http://127.0.0.1:{flag_value(launch, '--port') or 8000}"
-    server = Server(url, launch, Client(default_key(key), {}, None), repeats, timeout_s)
+    server = Server(url, launch, Client(key, {}, None), repeats, timeout_s)
     server.check()
     return server
 

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from stallscope.engines.address import Address, parse_metrics_address
+from stallscope.engines.api_keys import server_address
 from stallscope.errors import InputError, Interrupted, ServerError
 from stallscope.load.options import PathLike
 from stallscope.run.clock import map_wall_clock, now_ns
 from stallscope.run.manifest import MANIFEST_FILE, Ending
 from stallscope.run.watch import SEGMENTS_DIRECTORY, WatchManifest, replace_file
 from stallscope.run.writer import check_unused, new_run_path
-from stallscope.workflows.api import server_address
 from stallscope.workflows.watch.recorder import Limits, Recorder
 from stallscope.workflows.watch.segment import VERSIONS
 from stallscope.workflows.watch.status import Status

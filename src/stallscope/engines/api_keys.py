@@ -1,0 +1,41 @@
+"""Decides which key an address gets."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+from stallscope.engines.address import Address, KeySource, parse_address
+from stallscope.errors import InputError
+
+_OPENAI = "https://api.openai.com"
+
+
+def server_address(
+    url: str,
+    api_key: str | None,
+    headers: Mapping[str, str] | None,
+    ca_file: str | os.PathLike[str] | None,
+) -> Address:
+    """Without `api_key`, the key comes from the environment."""
+    named = api_key or os.getenv("STALLSCOPE_API_KEY")
+    address = parse_address(url, named, headers, os.fspath(ca_file) if ca_file else None)
+    return address if address.api_key else _with_openai_key(address)
+
+
+def _with_openai_key(address: Address) -> Address:
+    """It is set for other programs' sake, so it goes only where they would send it."""
+    if not (key := os.getenv("OPENAI_API_KEY", "").strip()):
+        return address
+    if address.origin != _origin(os.getenv("OPENAI_BASE_URL", "").strip() or _OPENAI):
+        return replace(address, key_source=KeySource.WITHHELD)
+    checked = parse_address(address.origin, key).api_key
+    return replace(address, api_key=checked, key_source=KeySource.OPENAI)
+
+
+def _origin(url: str) -> str | None:
+    try:
+        parts = urlsplit(url)
+        return parse_address(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}").origin
+    except (ValueError, InputError):
+        return None
