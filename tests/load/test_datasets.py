@@ -115,7 +115,6 @@ def test_a_count_may_have_a_thousands_separator(count, separator):
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": ""}\n]', "line 3: prompt is empty"),
         ("a.csv", 'prompt,max_tokens\n"a\nb",1\nc,many\n', "line 4: max_tokens must be"),
         ("a.csv", "prompt,max_tokens\na,b,3\n", "line 2: it has 3 cells"),
-        ("a.csv", "timestamp,input_tokens\n5,3\n", "line 2: the unit of timestamp"),
         ("a.txt", "a\né\n".encode("latin-1"), "line 2: it is not UTF-8"),
         ("a.jsonl", '{"messages": ' + "[" * 10**5, "line 1: .*nested"),
         ("a.txt", "\n", "holds no request"),

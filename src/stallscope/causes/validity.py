@@ -45,6 +45,11 @@ def load_warnings(
                 f"{file.skipped} row(s) of {file.name} have no user turn or a length of 0, and "
                 f"were skipped; the first is {file.first_skipped}."
             )
+        if file and file.unsent:
+            yield (
+                f"The text in {', '.join(file.unsent)} of {file.name} was not sent. If it is part "
+                "of the prompt, name all its columns with --column A,B."
+            )
     for number, stage in enumerate(stages, 1):
         for warning in _client_warnings(stage):
             yield f"Stage {number}: {warning}" if len(stages) > 1 else warning

@@ -32,6 +32,7 @@ _PANELS = {
         "burstiness": _Option(float, "SHAPE", "Of bursty gaps; lower is burstier.", "0.25"),
         "ramp_to": _Option(float, "PER_S", "Go evenly from --rate to this during a stage."),
         "speed": _Option(float, "X", "Play a timed trace this many times as fast.", "1"),
+        "time_unit": _Option(str, "UNIT", "Of a trace's times: s, ms, us, ns; none ignores them."),
         "requests": _Option(int, "N", "Requests in each stage."),
         "duration": _Option(float, "S", "Seconds that a stage sends.", "10, or a whole dataset"),
         "warmup": _Option(int, "N", "Requests sent first and not counted.", "bench 0, diagnose 1"),
@@ -48,7 +49,7 @@ _PANELS = {
         "turns": _Option(int, "N", "Requests in a conversation; for a dataset, at most.", "1"),
         "think_time": _Option(float, "S", "Seconds between an answer and the next turn.", "0"),
         "dataset": _Option(Path, "FILE", "Text, CSV, JSON, ShareGPT, Parquet, bodies or a trace."),
-        "column": _Option(str, "NAME", "The dataset's column of prompts.", "found by name"),
+        "column": _Option(str, "NAME[,...]", "The dataset's columns of a prompt.", "found by name"),
         "extra_body": _Option(str, "JSON", 'More request fields, such as {"temperature": 0.7}.'),
         "mix": _Option(Path, "FILE", "Named classes of requests, in TOML."),
         "tokenizer": _Option(Path, "PATH", "A local tokenizer.json, for exact lengths."),
@@ -73,6 +74,7 @@ _PANELS = {
 _CHOICES = {
     "arrival": ("poisson", "constant", "bursty"),
     "endpoint": ("chat", "completions"),
+    "time_unit": ("s", "ms", "us", "ns", "none"),
     "cache": ("auto", "cold", "warm"),
 }
 

@@ -53,6 +53,7 @@ class Load:
     think_time: float = 0.0
     dataset: PathLike | None = None
     column: str | None = None
+    time_unit: str | None = None
     extra_body: Mapping[str, Any] | None = None
     mix: PathLike | Mapping[str, Mapping[str, Any]] | None = None
     tokenizer: PathLike | None = None
@@ -105,6 +106,10 @@ def parse_extra_body(text: str) -> dict[str, Any]:
 def _check_requests(load: Load) -> None:
     check_name("model", load.model)
     check_name("column", load.column)
+    if load.time_unit is not None:
+        check_choice("time-unit", load.time_unit, ("s", "ms", "us", "ns", "none"))
+        if load.dataset is None and load.mix is None:
+            raise InputError("--time-unit needs a --dataset")
     check_choice("endpoint", load.endpoint, get_args(Endpoint))
     check_choice("cache", load.cache, get_args(CacheMode))
     parse_lengths("input-tokens", load.input_tokens)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from stallscope.errors import InputError
-from stallscope.load.checks import MAX_WORKERS
+from stallscope.load.checks import MAX_SECONDS, MAX_WORKERS
 from stallscope.load.options import Load, listed
 from stallscope.load.slo import parse_slo
 from stallscope.load.traffic.mix import Source, read_sources
@@ -76,6 +76,13 @@ def _stages(load: Load, sources: tuple[Source, ...]) -> tuple[Stage, ...]:
         else:
             duration_s = DEFAULT_DURATION_S
     speed = (load.speed or 1.0) if replayed else None
+    if dataset and speed and duration_s is None:
+        times_s = [entry.time_s or 0.0 for entry in dataset.entries[:requests]]
+        if (span_s := (times_s[-1] - times_s[0]) / speed) > MAX_SECONDS:
+            raise InputError(
+                f"at its own times {load.dataset} takes {span_s / 86400:,.0f} days; give "
+                "--duration or --speed, or --time-unit none to send the rows without their times"
+            )
     return tuple(
         Stage(
             level or (None if rate or speed else 1), rate, requests, duration_s, load.ramp_to, speed

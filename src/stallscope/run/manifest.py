@@ -47,6 +47,8 @@ class DatasetFile(msgspec.Struct, frozen=True):
     rows: int
     skipped: int = 0
     first_skipped: str = ""
+    # Columns of text that may be part of a prompt, and were not sent.
+    unsent: tuple[str, ...] = ()
 
 
 class RequestClass(msgspec.Struct, frozen=True):

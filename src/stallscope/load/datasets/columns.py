@@ -1,6 +1,7 @@
 """What datasets call their columns. Letter case, spaces and hyphens do not matter."""
 
 import re
+from collections.abc import Container, Iterable
 from functools import lru_cache
 
 # Each in the order of preference.
@@ -8,21 +9,78 @@ PROMPT = (
     *("prompt", "prompts", "text_input", "question", "instruction", "query", "text", "input"),
     *("content", "message"),
 )
-SYSTEM = ("system", "system_prompt")
+# The first of those name a whole prompt, and the others may name a part of one.
+WHOLE_PROMPT = PROMPT[:3]
+SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "instructions")
 CONVERSATION = ("conversations", "conversation", "messages", "turns")
-INPUT_TOKENS = ("input_length", "request_tokens", "input_tokens", "prompt_tokens", "contexttokens")
+INPUT_TOKENS = (
+    *("input_length", "request_tokens", "input_tokens", "prompt_tokens", "contexttokens"),
+    *("num_prefill_tokens", "input_len", "prompt_len", "prompt_length", "num_input_tokens"),
+)
 OUTPUT_TOKENS = (
     *("max_tokens", "max_completion_tokens", "max_new_tokens", "output_tokens", "output_length"),
     *("output_len", "output_tokens_count", "response_tokens", "completion_tokens"),
-    "generatedtokens",
+    *("generatedtokens", "num_decode_tokens", "num_output_tokens"),
 )
-TIME = ("timestamp_s", "timestamp_ms", "timestamp")
 BODY, BLOCKS = "body", "hash_ids"
+
+_UNITS = {
+    "s": ("s", "sec", "secs", "seconds"),
+    "ms": ("ms", "msec", "millis", "milliseconds"),
+    "us": ("us", "µs", "usec", "micros", "microseconds"),
+    "ns": ("ns", "nanos", "nanoseconds"),
+}
+ARRIVAL = (
+    *("timestamp", "time_stamp", "@timestamp", "unix_timestamp", "arrived_at", "arrival_time"),
+    *("arrivaltime", "arrival_timestamp", "arrival", "start_time", "starttime", "started_at"),
+    *("sent_at", "send_time", "request_timestamp"),
+)
+# These may hold something else, and count only where they read as a time.
+_MAYBE_ARRIVAL = ("ts", "time", "unix_time", "datetime", "date_time", "created_at", "created")
+# Each with the unit that it states, or else with "".
+TIME = {
+    name: unit
+    for stem in (*ARRIVAL, *_MAYBE_ARRIVAL)
+    for unit, words in (*_UNITS.items(), ("", ("",)))
+    for word in words
+    for form in (("{}_{}", "{}{}", "{}_({})", "{}({})", "{}_[{}]") if word else ("{}",))
+    if (name := form.format(stem, word)) != f"{stem}s"
+} | {"timestamps": ""}
 
 KNOWN = frozenset({*PROMPT, *SYSTEM, *CONVERSATION, *INPUT_TOKENS, *OUTPUT_TOKENS, *TIME})
 KNOWN |= {BODY, BLOCKS}
+
+# What a model reads before the question, and after it.
+BEFORE = re.compile(
+    r"(?:(?:retrieved|source|input|long|chat|conversation|sql|db)_)?"
+    r"(?:context|ctx|passage|document|doc|article|paragraph|story|background|evidence|premise"
+    r"|history|schema|table|chunk|transcript|tool|function|few_?shot|example)s?(?:_text|_?\d+)?"
+)
+AFTER = re.compile(
+    r"inputs?|user_input|hypothesis|starter_code|(?:answer_)?(?:choices|options)|endings"
+    r"|(?:choice|option)_?[a-j\d]|op[a-d]"
+)
+MEDIA = re.compile(r"(?:image|img|audio|video)s?(?:_(?:url|path|file|base64)s?|_?\d+)?")
+# Data about a request, or what came of it.
+NOT_PROMPT = re.compile(
+    r"answer|respons|output|completion|solution|target|label|reference|chosen|rejected|reply"
+    r"|explanation|rationale|reasoning|summar|highlight|generat|expected|truth|gold|result|rubric"
+    r"|meta|comment|categor|license|user_agent|(?:^|_)(?:id|url|test|tests|notes?|tags?)(?:_|$)"
+)
 
 
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def first_of(present: Container[str], names: Iterable[str]) -> str | None:
+    for name in names:
+        if name in present:
+            return name
+    return None
+
+
+def named_columns(option: str | None) -> tuple[str, ...]:
+    """Those of `--column`."""
+    return tuple(plain_name(name) for name in (option or "").split(",") if name.strip())

@@ -2,11 +2,11 @@
 
 import csv
 import itertools
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
-from stallscope.load.datasets.columns import KNOWN, plain_name
+from stallscope.load.datasets.columns import AFTER, BEFORE, KNOWN, plain_name
 from stallscope.load.datasets.files import MAX_ROW_BYTES, BadRow, Rows, text_lines
 
 _SEPARATORS = ",;\t|"
@@ -26,11 +26,11 @@ class Header:
 def has_header(file: Path) -> bool:
     """Whether a file of unknown kind starts as a table of several columns that we know."""
     first = next((line for line in text_lines(file) if line.strip()), "")
-    return any(len(KNOWN.intersection(h.names)) > 1 for h in _candidates([first]))
+    return any(sum(map(_is_known, h.names)) > 1 for h in _candidates([first]))
 
 
-def table_rows(file: Path, column: str | None) -> Rows:
-    yield from rows_under(file, _dataset_header(file, column))
+def table_rows(file: Path, chosen: Sequence[str]) -> Rows:
+    yield from rows_under(file, _dataset_header(file, chosen))
 
 
 def find_header(file: Path, wanted: Set[str]) -> Header:
@@ -65,20 +65,24 @@ def rows_under(file: Path, header: Header) -> Iterator[tuple[int, dict[str, str]
         raise BadRow(line, f"its quotes do not match ({error})") from error
 
 
+def _is_known(name: str) -> bool:
+    return name in KNOWN or bool(BEFORE.fullmatch(name) or AFTER.fullmatch(name))
+
+
 def _repeats(cells: list[str], names: list[str]) -> bool:
     return len(cells[0]) == len(names[0]) and list(map(plain_name, cells)) == names
 
 
-def _dataset_header(file: Path, column: str | None) -> Header:
-    wanted = KNOWN if column is None else {plain_name(column)}
+def _dataset_header(file: Path, chosen: Sequence[str]) -> Header:
+    wanted = frozenset(chosen) or KNOWN
     header = find_header(file, wanted)
     if wanted.isdisjoint(header.names):
         raise BadRow(
             header.line,
-            f"found no header with a column called {column or 'prompt'!r}, only "
+            f"found no header with a column called {(*chosen, 'prompt')[0]!r}, only "
             f"{', '.join(header.names)[:200]!r}; add a header, or name the column with --column",
         )
-    if twice := [name for name in wanted if header.names.count(name) > 1]:
+    if twice := [name for name in header.names if name in wanted and header.names.count(name) > 1]:
         raise BadRow(header.line, f"the header has the column {twice[0]!r} twice")
     return header if len(header.names) > 1 else Header(header.line, _NO_SEPARATOR, header.names)
 

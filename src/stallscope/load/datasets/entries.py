@@ -1,14 +1,16 @@
 """Reads one row of a dataset as a prompt, a conversation, a whole body or a trace's lengths."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from stallscope.errors import InputError
 from stallscope.load.datasets import columns
-from stallscope.load.datasets.bodies import checked_fields
-from stallscope.load.datasets.numbers import read_count, read_time_s
+from stallscope.load.datasets.bodies import checked_fields, with_opening
+from stallscope.load.datasets.columns import first_of
+from stallscope.load.datasets.numbers import read_count
+from stallscope.load.datasets.parts import as_text, part_columns, with_parts
 
 # A row with one of these beside its prompt is a request body, not data about a prompt.
 _BODY_FIELDS = frozenset(
@@ -18,6 +20,7 @@ _BODY_FIELDS = frozenset(
         *("tools", "response_format", "structured_outputs", "continue_final_message"),
     }
 )
+_NOTHING: tuple[object, ...] = ({}, [], "{}", "[]")
 _USERS = ("human", "user")
 _ASSISTANTS = ("gpt", "assistant", "chatgpt", "bard", "bing", "model")
 
@@ -39,27 +42,39 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
         return min(len(self.turns) or 1, most_turns)
 
 
-def read_entry(row: object, column: str | None, *, typed: bool) -> Entry | None:
+def cells_of(row: object) -> dict[str, Any]:
+    """Those that are not empty, by their plain names."""
+    if not isinstance(row, dict):
+        return {}
+    cells = {columns.plain_name(k): v for k, v in row.items() if v is not None and v != ""}
+    # A gateway that keeps no prompts logs empty messages beside their lengths.
+    if cells.get("messages") in _NOTHING and first_of(cells, columns.INPUT_TOKENS):
+        del cells["messages"]
+    return cells
+
+
+def read_entry(
+    row: object, cells: dict[str, Any], chosen: Sequence[str], *, typed: bool
+) -> Entry | None:
     """None for a row that public datasets have but holds no request. `typed` rows are JSON."""
     if isinstance(row, str):
         return Entry(turns=(_text("the prompt", row),))
     if isinstance(row, list):
-        row = {"messages": row}
+        row = cells = {"messages": row}
     if not isinstance(row, dict):
         raise InputError(f"a row must be an object or a string, not {row!r:.40}")
-    cells = {columns.plain_name(k): v for k, v in row.items() if v is not None and v != ""}
-    if column is not None:
-        return _prompt_entry(cells, columns.plain_name(column))
+    if chosen:
+        return _chosen_entry(cells, chosen)
     if (body := _find_body(row, cells, typed)) is not None:
-        return Entry(body=_checked_body(body))
-    if name := _first(cells, columns.CONVERSATION):
+        return Entry(body=body)
+    if name := first_of(cells, columns.CONVERSATION):
         return _conversation_entry(cells, name)
-    if name := _first(cells, columns.PROMPT):
-        return _prompt_entry(cells, name)
-    if name := _first(cells, columns.INPUT_TOKENS):
-        return _trace_entry(cells, name, "timestamp" in map(columns.plain_name, row))
+    if name := first_of(cells, columns.PROMPT):
+        return _prompt_entry(cells, with_parts(cells, name, _text(name, cells[name])))
+    if name := first_of(cells, columns.INPUT_TOKENS):
+        return _trace_entry(cells, name)
     names = {columns.plain_name(name) for name in row}
-    if name := _first(names, (*columns.PROMPT, *columns.CONVERSATION, *columns.INPUT_TOKENS)):
+    if name := first_of(names, (*columns.PROMPT, *columns.CONVERSATION, *columns.INPUT_TOKENS)):
         raise InputError(f"{name} is empty")
     raise InputError(
         f"found no prompt, messages or conversations among {', '.join(row)[:200] or 'no fields'}; "
@@ -67,28 +82,47 @@ def read_entry(row: object, column: str | None, *, typed: bool) -> Entry | None:
     )
 
 
-def _first(present: Mapping[str, object] | set[str], names: Iterable[str]) -> str | None:
-    for name in names:
-        if name in present:
-            return name
-    return None
-
-
-def _find_body(row: dict[str, Any], cells: dict[str, Any], typed: bool) -> object:
+def _find_body(row: dict[str, Any], cells: dict[str, Any], typed: bool) -> dict[str, Any] | None:
     if columns.BODY in cells:
-        return _nested(columns.BODY, cells[columns.BODY])
+        return _checked_body(_nested(columns.BODY, cells[columns.BODY]))
     stated = typed and not _BODY_FIELDS.isdisjoint(row)
     if "messages" not in cells:
-        return row if stated and "prompt" in row else None
+        return _completed(row, cells, "prompt") if stated and "prompt" in row else None
     messages = _nested("messages", cells["messages"])
     last = messages[-1] if isinstance(messages, list) and messages else None
     # A recorded conversation ends with its answer, and a request does not.
     if isinstance(last, dict) and not stated and (_role(last) in _ASSISTANTS or "from" in last):
         return None
     if typed and "messages" in row:
-        return row
-    tokens = _output_tokens(cells)
-    return {"messages": messages} | ({"max_tokens": tokens} if tokens else {})
+        return _completed(row, cells, "messages")
+    tools = {"tools": _nested("tools", cells["tools"])} if "tools" in cells else {}
+    return _completed({"messages": messages, **tools}, cells, "messages")
+
+
+def _completed(given: dict[str, Any], cells: dict[str, Any], name: str) -> dict[str, Any]:
+    """With the columns that a server would ignore put where it reads them, and without times."""
+    body = _checked_body(
+        {k: v for k, v in given.items() if columns.plain_name(k) not in columns.TIME}
+    )
+    if not body.keys() & {"max_tokens", "max_completion_tokens"}:
+        length = first_of(cells, columns.OUTPUT_TOKENS)
+        if length and (tokens := read_count(length, cells[length])):
+            body["max_tokens"] = tokens
+    if name == "prompt" and not isinstance(body[name], str):
+        return body
+    # A list of tools or documents is a field of the request itself.
+    parts = {k: v for k, v in cells.items() if k not in ("tools", "functions", "documents")}
+    before, after = part_columns(tuple(parts), name)
+    used, system = {*before, *after, *columns.SYSTEM}, _system(cells)
+    body = {k: v for k, v in body.items() if columns.plain_name(k) not in used}
+    if name == "prompt":
+        return body | {name: f"{system}\n" * bool(system) + with_parts(parts, name, body[name])}
+    said = as_text(body[name]) if system or before or after else ""
+    if new := [text for part in (*before, *after) if (text := as_text(parts[part])) not in said]:
+        body = with_opening(body, "\n\n".join([*new, ""]))
+    if system not in said:
+        body[name] = [{"role": "system", "content": system}, *body[name]]
+    return body
 
 
 def _checked_body(body: object) -> dict[str, Any]:
@@ -105,20 +139,26 @@ def _checked_body(body: object) -> dict[str, Any]:
     return checked_fields(body)
 
 
-def _prompt_entry(cells: dict[str, Any], name: str) -> Entry:
-    if name not in cells:
-        raise InputError(f"{name} is missing or empty; the row has {', '.join(cells)[:200]}")
-    prompt = _text(name, cells[name])
-    if name == "instruction" and (more := _first(cells, ("input", "context"))):
-        prompt += f"\n\n{cells[more]}"
-    system = _first(cells, columns.SYSTEM)
-    time = _first(cells, columns.TIME[:-1])
-    return Entry(
-        turns=(prompt,),
-        system=str(cells[system]) if system else "",
-        output_tokens=_output_tokens(cells),
-        time_s=_time_s(cells, time) if time else None,
-    )
+def _chosen_entry(cells: dict[str, Any], names: Sequence[str]) -> Entry | None:
+    """Just those columns, in that order. A row may leave some of them empty."""
+    if not (found := [name for name in names if name in cells]):
+        raise InputError(f"{names[0]} is missing or empty; the row has {', '.join(cells)[:200]}")
+    if len(names) > 1:
+        text = "\n\n".join(as_text(cells[name]) for name in found)
+        return _prompt_entry(cells, _text(found[0], text))
+    name, value = found[0], cells[found[0]]
+    if name in columns.CONVERSATION and isinstance(value, list):
+        return _conversation_entry({k: cells[k] for k in cells.keys() & columns.KNOWN}, name)
+    return _prompt_entry(cells, _text(name, value))
+
+
+def _prompt_entry(cells: dict[str, Any], prompt: str) -> Entry:
+    return Entry(turns=(prompt,), system=_system(cells), output_tokens=_output_tokens(cells))
+
+
+def _system(cells: Mapping[str, object]) -> str:
+    name = first_of(cells, columns.SYSTEM)
+    return as_text(cells[name]) if name else ""
 
 
 def _conversation_entry(cells: dict[str, Any], name: str) -> Entry | None:
@@ -127,7 +167,7 @@ def _conversation_entry(cells: dict[str, Any], name: str) -> Entry | None:
         raise InputError(f"{name} must be a list")
     turns: list[str] = []
     answers: list[str] = []
-    system = ""
+    system = _system(cells)
     for message in messages:
         role, text = ("user", message) if isinstance(message, str) else _spoken(name, message)
         if role in _USERS and text.strip():
@@ -135,10 +175,11 @@ def _conversation_entry(cells: dict[str, Any], name: str) -> Entry | None:
             answers.append("")
         elif role in _ASSISTANTS and answers:
             answers[-1] += text
-        elif role == "system":
-            system = system or text
+        elif role in ("system", "developer") and text not in system:
+            system = f"{system}\n\n{text}" if system else text
     if not turns:
         return None
+    turns[0] = with_parts(cells, name, turns[0])
     return Entry(tuple(turns), tuple(answers), system, output_tokens=_output_tokens(cells))
 
 
@@ -157,10 +198,8 @@ def _role(message: dict[str, Any]) -> str:
     return str(message.get("from") or message.get("role") or "").strip().lower()
 
 
-def _trace_entry(cells: dict[str, Any], name: str, has_time_column: bool) -> Entry | None:
-    time, output = _first(cells, columns.TIME), _first(cells, columns.OUTPUT_TOKENS)
-    if has_time_column and not time:
-        raise InputError("timestamp is empty")
+def _trace_entry(cells: dict[str, Any], name: str) -> Entry | None:
+    output = first_of(cells, columns.OUTPUT_TOKENS)
     blocks = _nested(columns.BLOCKS, cells.get(columns.BLOCKS, []))
     if not isinstance(blocks, list):
         raise InputError("hash_ids must be a list")
@@ -168,7 +207,6 @@ def _trace_entry(cells: dict[str, Any], name: str, has_time_column: bool) -> Ent
         input_tokens=read_count(name, cells[name]),
         output_tokens=read_count(output, cells[output]) if output else 0,
         blocks=tuple(map(_block_id, blocks)),
-        time_s=_time_s(cells, time) if time else None,
     )
     # Traces keep the requests that failed, with a length of 0.
     return entry if entry.input_tokens and (entry.output_tokens or not output) else None
@@ -183,19 +221,8 @@ def _block_id(value: object) -> int | str:
     return value
 
 
-def _time_s(cells: dict[str, Any], name: str) -> float:
-    """Mooncake's `timestamp` is in milliseconds, and BurstGPT's in seconds."""
-    mooncake = "input_length" in cells or columns.BLOCKS in cells
-    if name == "timestamp" and not mooncake and "request_tokens" not in cells:
-        if (time_s := read_time_s(name, cells[name], 1)) != read_time_s(name, cells[name], 2):
-            raise InputError("the unit of timestamp is not known; call it timestamp_s or _ms")
-        return time_s
-    in_ms = name == "timestamp_ms" or (name == "timestamp" and mooncake)
-    return read_time_s(name, cells[name], 1e-3 if in_ms else 1.0)
-
-
 def _output_tokens(cells: dict[str, Any]) -> int:
-    name = _first(cells, columns.OUTPUT_TOKENS)
+    name = first_of(cells, columns.OUTPUT_TOKENS)
     tokens = read_count(name, cells[name]) if name else 0
     if name and not tokens:
         raise InputError(f"{name} must be at least 1")

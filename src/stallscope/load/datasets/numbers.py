@@ -30,8 +30,8 @@ def read_count(name: str, value: object) -> int:
     return int(number)
 
 
-def read_time_s(name: str, value: object, unit_s: float) -> float:
-    """A number of units, or a date and time."""
+def read_time(name: str, value: object) -> tuple[float, bool]:
+    """A number in the file's own unit; or, with True, the Unix seconds of a date and time."""
     if isinstance(value, str):
         text = _SPACED.sub("", value.strip())
         if "," in text and _ONE_MARK.fullmatch(text):
@@ -42,12 +42,12 @@ def read_time_s(name: str, value: object, unit_s: float) -> float:
     else:
         number = _plain(value)
     if isinstance(value, datetime):
-        return value.replace(tzinfo=value.tzinfo or UTC).timestamp()
+        return value.replace(tzinfo=value.tzinfo or UTC).timestamp(), True
     if not 0 <= number < 2**63:
         raise InputError(
             f"{name} must be a number from 0 or a time like 2024-05-31 14:00:00, not {value!r:.40}"
         )
-    return number * unit_s
+    return float(number), False
 
 
 def _parse(text: str) -> float:

@@ -11,11 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from stallscope.errors import InputError
 from stallscope.load.datasets import delimited, files
-from stallscope.load.datasets.entries import Entry, read_entry
+from stallscope.load.datasets.columns import named_columns, plain_name
+from stallscope.load.datasets.downloads import failed_download
+from stallscope.load.datasets.entries import Entry, cells_of, read_entry
 from stallscope.load.datasets.files import BadRow, Rows
+from stallscope.load.datasets.parts import Unsent
+from stallscope.load.datasets.times import Times
 from stallscope.run.manifest import DatasetFile
 
 MAX_ROWS = 10_000_000
@@ -39,9 +44,11 @@ class Dataset:
         return self.entries[0].time_s is not None
 
 
-def read_dataset(file: Path, column: str | None, needed: int | None) -> Dataset:
+def read_dataset(
+    file: Path, column: str | None, needed: int | None, time_unit: str | None = None
+) -> Dataset:
     """Keeps only the first `needed` entries."""
-    reading = _Reading(file, column)
+    reading = _Reading(file, column, time_unit)
     try:
         crc32 = _checksum(file)
         entries = (
@@ -54,17 +61,30 @@ def read_dataset(file: Path, column: str | None, needed: int | None) -> Dataset:
     if not entries:
         why = f"; {reading.first_skipped} has no prompt, or a length of 0" * bool(reading.skipped)
         raise InputError(f"{file} holds no request{why}")
+    try:
+        unit_s, unsent = reading.times.unit_s(), reading.unsent.names()
+        if missing := reading.missing:
+            raise InputError(f"no row has the column {min(missing)!r} of --column")
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error
+    if unit_s != 1:
+        for place, entry in enumerate(entries):
+            entries[place] = replace(entry, time_s=_by_time(entry) * unit_s)
     name = os.fsencode(file.name).decode(errors="replace")
-    stored = DatasetFile(name, crc32, reading.rows, reading.skipped, reading.first_skipped)
+    stored = DatasetFile(name, crc32, reading.rows, reading.skipped, reading.first_skipped, unsent)
     return Dataset(stored, entries, _block_tokens(entries))
 
 
 class _Reading:
-    def __init__(self, file: Path, column: str | None) -> None:
+    """Its entries have their times in the file's own unit."""
+
+    def __init__(self, file: Path, column: str | None, time_unit: str | None) -> None:
         self.rows = self.skipped = 0
         self.first_skipped = ""
         self.unit = "line"
-        self._file, self._column = file, column
+        self._file, self._chosen = file, named_columns(column)
+        self.missing = set(self._chosen)
+        self.times, self.unsent = Times(time_unit), Unsent(bool(self._chosen))
 
     def __iter__(self) -> Iterator[Entry]:
         rows, typed = self._open()
@@ -74,7 +94,7 @@ class _Reading:
             try:
                 if self.rows > MAX_ROWS:
                     raise InputError(f"the file is over the limit of {MAX_ROWS:,} rows")
-                entry = read_entry(row, self._column, typed=typed)
+                entry = self._read(row, typed)
             except InputError as error:
                 raise BadRow(place, str(error)) from error
             if entry is None:
@@ -82,27 +102,44 @@ class _Reading:
                 self.first_skipped = self.first_skipped or f"{self.unit} {place}"
                 continue
             if timed is not None and timed != (entry.time_s is not None):
-                raise BadRow(place, "some rows have a timestamp and others have none")
+                raise BadRow(
+                    place,
+                    "some rows have a timestamp and others have none; "
+                    "--time-unit none ignores the times",
+                )
             timed = entry.time_s is not None
             yield entry
+
+    def _read(self, row: object, typed: bool) -> Entry | None:
+        cells = cells_of(row)
+        if self.missing:
+            self.missing -= set(map(plain_name, row)) if isinstance(row, dict) else self.missing
+        if (entry := read_entry(row, cells, self._chosen, typed=typed)) is None:
+            return None
+        if entry.turns:
+            self.unsent.add(cells, "\n\n".join(filter(None, (*entry.turns, entry.system))))
+        time = self.times.read(cells)
+        return entry if time is None else replace(entry, time_s=time)
 
     def _open(self) -> tuple[Rows, bool]:
         """The rows, and whether they are JSON as the user wrote it."""
         file, suffix = self._file, self._file.suffix.lower()
         with file.open("rb") as stream:
             head = stream.read(_PEEK_BYTES)
+        text = head.decode("utf-8-sig", errors="replace").lstrip()
+        if kind := failed_download(text):
+            raise InputError(f"{file} is {kind}, not a dataset; did its download fail?")
         if suffix == ".parquet" or (head.startswith(b"PAR1") and b"\0" in head):
             self.unit = "row"
             return files.parquet_rows(file), False
         if suffix in (".csv", ".tsv"):
-            return delimited.table_rows(file, self._column), False
-        text = head.decode("utf-8-sig", errors="replace").lstrip()
+            return delimited.table_rows(file, self._chosen), False
         squeezed = "".join(text[:256].split())
         if suffix in _JSON_SUFFIXES or squeezed.startswith(('{"', '[{"')):
             whole = text.startswith(("[", "{")) and not _is_json_lines(text, suffix)
             return (files.json_rows if whole else files.json_lines_rows)(file), True
-        if self._column or delimited.has_header(file):
-            return delimited.table_rows(file, self._column), False
+        if self._chosen or delimited.has_header(file):
+            return delimited.table_rows(file, self._chosen), False
         return files.text_rows(file), False
 
 

@@ -105,7 +105,9 @@ def _source(name: str, load: Load, weight: float = 1, requests: int | None = Non
     if load.dataset is not None:
         # The warm-up takes its rows from the end, so that the stage's own stay unseen.
         needed = load.requests and load.requests + (load.warmup or 1)
-        dataset = read_dataset(Path(load.dataset), load.column, needed)
+        replayed = load.rate is None and load.mix is None and not load.find_max_rate
+        unit = load.time_unit if replayed else "none"
+        dataset = read_dataset(Path(load.dataset), load.column, needed, unit)
     spec = RequestClass(
         name=name,
         weight=weight,

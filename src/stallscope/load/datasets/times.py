@@ -1,0 +1,98 @@
+"""When a dataset's requests arrive. The unit is settled from all rows, or else asked for."""
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+
+from stallscope.errors import InputError
+from stallscope.load.datasets import columns
+from stallscope.load.datasets.numbers import read_time
+
+_UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+# Unix times from 1998 to 2096. A clock that counts from its boot stays below them in its own unit,
+# so mistaking one plays a trace too slowly, never too fast.
+_UNIX_S = (9e8, 4e9)
+# Mean gaps with a fraction that are seconds: as milliseconds they would be over 200 a second.
+_GAPS_IN_SECONDS = (0.005, 5.0)
+_LEAST_FRACTIONAL_GAP_MS = 20.0
+_RANK = {name: rank for rank, name in enumerate(columns.TIME)}
+_ASK = "give --time-unit s, ms, us or ns, or --time-unit none to send the rows without their times"
+
+
+class Times:
+    """Reads each row's time as it is written. `unit` is that of `--time-unit`."""
+
+    def __init__(self, unit: str | None) -> None:
+        self._unit = unit
+        self._name = ""
+        self._beside: frozenset[str] = frozenset()
+        self._dated = self._fractional = False
+        self._count, self._least, self._most = 0, math.inf, 0.0
+
+    def read(self, cells: Mapping[str, object]) -> float | None:
+        if self._unit == "none":
+            return None
+        for name in _time_columns(tuple(cells)):
+            try:
+                time, dated = read_time(name, cells[name])
+            except InputError as error:
+                if name == self._name or name.startswith(columns.ARRIVAL):
+                    raise InputError(f"{error}; --time-unit none ignores the times") from error
+                continue
+            if not self._count:
+                self._name, self._dated, self._beside = name, dated, frozenset(cells)
+            elif (name, dated) != (self._name, self._dated):
+                raise InputError(f"{name} is not written as the {self._name} of the first row is")
+            self._count += 1
+            self._least, self._most = min(self._least, time), max(self._most, time)
+            self._fractional |= not time.is_integer()
+            return time
+        return None
+
+    def unit_s(self) -> float:
+        """Once all rows are read."""
+        if self._dated or not self._count:
+            return 1.0
+        if unit := self._unit or self._named() or self._unix() or self._relative():
+            return _UNITS_S[unit]
+        raise InputError(
+            f"the unit of {self._name} is not known, which runs from {self._least:.15g} to "
+            f"{self._most:.15g} in {self._count:,} row(s); {_ASK}"
+        )
+
+    def _named(self) -> str:
+        named, unix = columns.TIME[self._name], _unix_unit(self._least)
+        if named in ("s", "ms") and unix not in ("", named):
+            raise InputError(f"{self._name} seems to hold Unix times in {unix}; {_ASK}")
+        return named
+
+    def _unix(self) -> str:
+        if (unit := _unix_unit(self._most)) and unit != _unix_unit(self._least):
+            raise InputError(
+                f"{self._name} has a Unix time, {self._most:.15g}, but also {self._least:.15g}; "
+                f"write all rows alike, or {_ASK}"
+            )
+        return unit
+
+    def _relative(self) -> str:
+        beside, gap = self._beside, (self._most - self._least) / max(self._count - 1, 1)
+        # BurstGPT, Vidur, and Bailian, which otherwise looks like Mooncake.
+        if not gap or beside & {"request_tokens", "num_prefill_tokens", "parent_chat_id"}:
+            return "s"
+        if self._name == "timestamp" and beside & {"input_length", columns.BLOCKS}:
+            # Mooncake's are whole milliseconds, but other traces borrow its names.
+            if self._fractional:
+                return "ms" if gap >= _LEAST_FRACTIONAL_GAP_MS else ""
+            return "ms" if columns.BLOCKS in beside or gap >= _GAPS_IN_SECONDS[1] else ""
+        return "s" if self._fractional and _GAPS_IN_SECONDS[0] <= gap < _GAPS_IN_SECONDS[1] else ""
+
+
+def _unix_unit(time: float) -> str:
+    low, high = _UNIX_S
+    return next((unit for unit, unit_s in _UNITS_S.items() if low <= time * unit_s < high), "")
+
+
+@lru_cache(maxsize=256)
+def _time_columns(names: tuple[str, ...]) -> list[str]:
+    """In the order of preference."""
+    return sorted(filter(_RANK.__contains__, names), key=_RANK.__getitem__)
