@@ -36,6 +36,9 @@ class Dispatcher(Protocol):
 
     def accepts(self, shape: Shape) -> bool: ...
 
+    def give_up(self, error: Exception) -> None:
+        """From now on it accepts nothing."""
+
     def tile(self, part: str, tokens: int) -> Config:
         """Empty for the default. The kernel that is launched next is checked against it."""
 

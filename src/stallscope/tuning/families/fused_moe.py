@@ -97,19 +97,25 @@ class FusedMoe(Family):
         ]
         choose = callers[0].try_get_optimal_moe_config
 
-        def guarded(
+        def check(
             up: Sequence[int],
             down: Sequence[int],
             top_k: int,
             dtype: str | None,
             tokens: int,
             block_shape: list[int] | None = None,
-        ) -> Any:
+        ) -> None:
             kinds = (kind for kind, known in _TYPES.items() if known == (dtype, block_shape))
             kind = next(kinds, str(dtype)) + ", ungated" * (up[1] != 2 * down[2])
             if dispatcher.accepts(Shape(down[0], top_k, down[1], down[2], kind)):
                 dispatcher.tile("", tokens)
-            return choose(up, down, top_k, dtype, tokens, block_shape)
+
+        def guarded(*arguments: Any, **named: Any) -> Any:
+            try:
+                check(*arguments, **named)
+            except Exception as error:
+                dispatcher.give_up(error)
+            return choose(*arguments, **named)
 
         for caller in callers:
             caller.try_get_optimal_moe_config = guarded

@@ -17,7 +17,7 @@ from stallscope.tuning.worker.protocol import Open, Opened, in_brief
 if TYPE_CHECKING:
     from stallscope.tuning.worker.bench import Bench
 
-_KNOWN = "vllm 0.26 with triton 3.6"
+_KNOWN = "vllm 0.26 to 0.36"
 _BUSY_PERCENT = 20
 _MOST_COMPILERS = 32
 

@@ -1,6 +1,7 @@
 """The Python API of `tune`."""
 
 import os
+import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from stallscope.run.stored import read_manifest, reading
 from stallscope.run.tuning import TABLE_FILE, TUNE_COMMAND, Table, TuningManifest
 from stallscope.run.watch import command_of
 from stallscope.run.writer import check_unused, new_run_path
+from stallscope.tuning.engine import require_backend
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.results import Tuning, Validation
 from stallscope.tuning.sweeps import read_sweep
@@ -27,6 +29,9 @@ from stallscope.workflows.pages import run_name, with_documents
 from stallscope.workflows.tuning.searching import Options, search
 from stallscope.workflows.tuning.subject import subject_of
 from stallscope.workflows.tuning.validating import Server, stored_validation, validate
+
+# As a flag of its own, or inside `--kernel-config`.
+_BACKEND = re.compile(r"""(?:--|[."'])moe[-_]backend["'\s:=]+([\w-]+)""")
 
 
 def tune(
@@ -135,6 +140,8 @@ def _with_pages(result: Tuning, directory: Path, html: bool) -> Tuning:
 def _server(
     launch: Sequence[str], url: str | None, repeats: int, timeout_s: float | None, key: str | None
 ) -> Server:
+    for backend in _BACKEND.findall(" ".join(launch))[-1:]:
+        require_backend(backend)
     url = url or f"http://127.0.0.1:{flag_value(launch, '--port') or 8000}"
     server = Server(url, launch, Client(key, {}, None), repeats, timeout_s)
     server.check()

@@ -15,12 +15,17 @@ def serve(dispatcher: Dispatcher, layouts: Mapping[str, Collection[int]]) -> Non
     swizzle, shape = loader._swizzle_mxfp4, dispatcher.table.target.shape
     accepted = False
 
-    def load(values: Tensor, scales: Tensor) -> Any:
-        experts, rows, pairs = values.shape
-        parts = [
-            p for p in layouts if (experts, rows, 2 * pairs) == (shape.experts, *sides(p, shape))
-        ]
-        return with_layouts(swizzle, values, scales, {n for part in parts for n in layouts[part]})
+    def load(values: Tensor, scales: Tensor, *arguments: Any, **named: Any) -> Any:
+        def own(values: Tensor, scales: Tensor) -> Any:
+            return swizzle(values, scales, *arguments, **named)
+
+        try:
+            found = (*values.shape[:-1], 2 * values.shape[-1])
+            parts = [part for part in layouts if found == (shape.experts, *sides(part, shape))]
+            return with_layouts(own, values, scales, {n for part in parts for n in layouts[part]})
+        except Exception as error:
+            dispatcher.give_up(error)
+        return own(values, scales)
 
     def choose(call: Call) -> Config:
         nonlocal accepted
@@ -33,6 +38,5 @@ def serve(dispatcher: Dispatcher, layouts: Mapping[str, Collection[int]]) -> Non
 
     first = range_at(dispatcher.table.table, 1)
     lone = bool(first and first.config and first.config.get(LONE_ROUTE))
-    steering().follow(choose, lambda: accepted and lone)
-    if dispatcher.accepts(shape):
-        loader._swizzle_mxfp4 = load
+    steering().follow(choose, lambda: accepted and lone, dispatcher.give_up)
+    loader._swizzle_mxfp4 = load

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -23,6 +22,8 @@ from stallscope.tuning.families.ogs.wide_sum import sum_widely
 
 FLAGS = ("block_m", "block_n", "block_k", "split_k", "num_warps", "num_stages", "group_m")
 COMPILER_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack", "maxnreg")
+# How vLLM says that it runs the kernels that it bundles: in 0.26, and from 0.33 at the latest.
+_BUNDLED = (("use_legacy_triton_kernels", True), ("triton_kernels_version", "3.5.1"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +51,12 @@ class Steering:
         self.engine: Any = importlib.import_module(
             "vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe"
         )
-        library: Any = importlib.import_module("triton_kernels.matmul_ogs")
-        if not (self.engine.use_legacy_triton_kernels and hasattr(library, "reduce_grouped")):
+        if not any(getattr(self.engine, name, None) == value for name, value in _BUNDLED):
             raise InputError(
-                f"the triton_kernels in {inspect.getfile(library)} is not the one that vLLM "
-                "bundles, which is the only one known"
+                "this vLLM does not run the triton_kernels 3.5.1 that 0.26 to 0.36 bundle, which "
+                "is the only one known; one that is installed beside vLLM takes its place"
             )
+        library: Any = importlib.import_module("triton_kernels.matmul_ogs")
         self._own_flags: Any = None
         self._tile: Config = {}
         self._router: Any = importlib.import_module("triton_kernels.routing")
@@ -69,13 +70,28 @@ class Steering:
         tile = {name: getattr(self._own_flags, name) for name in FLAGS}
         return tile | {"wide_sum": 0, **self._own_flags.target_kernel_kwargs}
 
-    def follow(self, choose: Callable[[Call], Config], lone: Callable[[], bool]) -> None:
-        """From now on each call gets the tile from `choose`, and `lone` may shorten the routing."""
+    def follow(
+        self,
+        choose: Callable[[Call], Config],
+        lone: Callable[[], bool],
+        failed: Callable[[Exception], None] | None = None,
+    ) -> None:
+        """From now on each call gets the tile from `choose`, and `lone` may shorten the routing.
+
+        With `failed`, a tile that does not compile or launch gives way to the default.
+        """
         from stallscope.tuning.families.ogs.lone_route import can_route, route_one
 
         def matmul(x: Tensor, weights: Any, bias: Tensor, routing: Any, **options: Any) -> Tensor:
             call = Call(x, weights, bias, routing, options)
-            return self.call(call, choose(call))
+            tile = choose(call)
+            try:
+                return self.call(call, tile)
+            except Exception as error:
+                if not (tile and failed):
+                    raise
+                failed(error)
+            return self.call(call, {})
 
         def route(logits: Tensor, per_token: int, **options: Any) -> Any:
             if not any(options.values()) and can_route(logits, per_token) and lone():
