@@ -42,7 +42,8 @@ class Level(msgspec.Struct, frozen=True):
 class Reports(msgspec.Struct, frozen=True, kw_only=True):
     """The engine's periodic lines. The levels are over the `busy` ones.
 
-    In `queued` of them requests waited, and in `queued_on_full_kv` the KV cache was 90% full too.
+    In `queued` of them requests waited for room, and in `queued_on_full_kv` the KV cache was 90%
+    full too. The `deferred` waited for something else, such as a KV transfer or a grammar.
     """
 
     count: int
@@ -51,6 +52,7 @@ class Reports(msgspec.Struct, frozen=True, kw_only=True):
     queued_on_full_kv: int
     running: Level
     waiting: Level
+    deferred: Level = Level(0, 0)
     kv_usage: Level
     output_tokens_per_s: Level
     prompt_tokens_per_s: Level | None = None
@@ -90,9 +92,22 @@ class LogFacts(msgspec.Struct, frozen=True, kw_only=True):
     tracing_s: Amount | None = None
     tracing_cached: bool = False
     settings: tuple[Setting, ...] = ()
+    # Those of several data-parallel engines are kept apart, by the engine's number.
     reports: Reports | None = None
+    reports_by_engine: dict[str, Reports] = {}
+    reports_disabled: bool = False
+    # How many inference requests got each HTTP status. One that was `aborted` may have got 200.
+    statuses: dict[int, Amount] = {}
+    aborted: Amount = 0
+    # Whether the engine died of an error, in this start and in how many before it.
+    crashed: bool = False
+    earlier_crashes: int = 0
     timings: Timings | None = None
     # Not every version logs them, so 0 rules nothing out.
     preemptions: int = 0
     compiles_while_serving: int = 0
     prefix_hit_share: float | None = None
+
+    def every_reports(self) -> dict[str, Reports]:
+        """By the engine's number, which is empty if there is only one."""
+        return {"": self.reports} if self.reports else self.reports_by_engine

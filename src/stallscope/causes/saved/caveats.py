@@ -13,6 +13,7 @@ from stallscope.run.saved import SavedManifest
 from stallscope.run.startup import LogFacts
 
 _WATCH = "run `stallscope watch URL` on the server's host"
+DEFERRED = "deferred: they wait for a KV transfer, a grammar or a LoRA adapter, not for a slot"
 _MANY_OPEN = 0.25
 _OFTEN = 0.1
 # Time outside includes the wait for the step under way, which a healthy server has too.
@@ -59,12 +60,19 @@ def window_warnings(window: Window) -> Iterator[str]:
 
 def log_warnings(log: LogFacts) -> Iterator[str]:
     """Signs of trouble with no time attached, which are therefore no findings."""
-    if (reports := log.reports) and reports.queued >= max(_OFTEN * reports.busy, 1):
-        yield (
-            f"In {reports.queued:,} of the log's {reports.busy:,} reports under load, up to "
-            f"{reports.waiting.max:,.0f} request(s) were waiting; in {reports.queued_on_full_kv:,} "
-            "of those the KV cache was 90% full or more."
-        )
+    for engine, reports in log.every_reports().items():
+        of = f" of engine {engine}" if engine else ""
+        if reports.queued >= max(_OFTEN * reports.busy, 1):
+            yield (
+                f"In {reports.queued:,} of the log's {reports.busy:,} reports{of} under load, up "
+                f"to {reports.waiting.max:,.0f} request(s) were waiting; in "
+                f"{reports.queued_on_full_kv:,} of those the KV cache was 90% full or more."
+            )
+        if reports.deferred.mean >= max(_OFTEN * reports.running.mean, 1e-9):
+            yield (
+                f"In the log's reports{of}, up to {reports.deferred.max:,.0f} request(s) were "
+                f"{DEFERRED}."
+            )
     if log.preemptions:
         yield f"The log shows {log.preemptions:,} preemption(s) for lack of KV cache."
     if log.compiles_while_serving:

@@ -81,6 +81,8 @@ def _settings(every: tuple[Setting, ...]) -> tuple[Setting, ...]:
 def _notes(log: LogFacts, server: Server | None) -> Iterator[str]:
     if log.starts > 1:
         yield f"The log holds {log.starts} starts; this is the last."
+    if log.earlier_crashes:
+        yield f"In {log.earlier_crashes:,} earlier start(s) the engine died of an error."
     if not log.starts:
         yield "The log lacks the beginning of the start, so phases or settings may be missing."
     elif not log.phases_s:

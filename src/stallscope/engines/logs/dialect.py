@@ -29,12 +29,14 @@ def seconds_of_day(found: Found) -> float:
 class Rule:
     """`begins` says, from the notes so far, whether the message is the first of another start.
 
-    A message that other programs write too is not `telling`.
+    One that `may_begin` belongs to another start only if that start's first follows it. A message
+    that other programs write too is not `telling`.
     """
 
     message: re.Pattern[str]
     handle: Handler
     begins: Callable[[Start], bool] | None
+    may_begin: bool
     telling: bool
 
 
@@ -48,12 +50,18 @@ class Dialect:
     rules: list[Rule] = field(default_factory=list)
 
     def on(
-        self, message: str, *, begins: Callable[[Start], bool] | None = None, telling: bool = True
+        self,
+        *wordings: str,
+        begins: Callable[[Start], bool] | None = None,
+        may_begin: bool = False,
+        telling: bool = True,
     ) -> Callable[[Handler], Handler]:
         """Only the start of a message counts, so that a logged prompt is not taken for one."""
 
         def register(handle: Handler) -> Handler:
-            self.rules.append(Rule(pattern(message), handle, begins, telling))
+            self.rules.extend(
+                Rule(pattern(w), handle, begins, may_begin, telling) for w in wordings
+            )
             return handle
 
         return register
@@ -61,11 +69,16 @@ class Dialect:
     def marks(self, message: str, name: str, *, telling: bool = True) -> None:
         self.on(message, telling=telling)(lambda start, found: start.mark(name))
 
-    def adds(self, message: str, name: str) -> None:
-        self.on(message)(lambda start, found: start.add(name, float(found[1])))
+    def adds(self, name: str, *wordings: str) -> None:
+        self.on(*wordings)(lambda start, found: start.add(name, float(found[1])))
 
-    def notes(self, message: str, **facts: object) -> None:
-        self.on(message)(lambda start, found: start.facts.update(facts))
+    def notes(self, *wordings: str, **facts: object) -> None:
+        self.on(*wordings)(lambda start, found: start.facts.update(facts))
+
+    def ends(self, *, stopping: tuple[str, ...], crashed: tuple[str, ...]) -> None:
+        """The first to be seen counts: errors follow a stop, and a stop follows a crash."""
+        self.on(*stopping, telling=False)(lambda start, found: start.end(crashed=False))
+        self.on(*crashed)(lambda start, found: start.end(crashed=True))
 
 
 def is_under_way(start: Start) -> bool:
@@ -73,4 +86,4 @@ def is_under_way(start: Start) -> bool:
 
 
 def has_served(start: Start) -> bool:
-    return start.answering or bool(start.tally.reports() or start.tally.timings())
+    return start.answering or start.tally.has_served

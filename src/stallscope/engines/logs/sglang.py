@@ -1,4 +1,4 @@
-"""SGLang's log, from its source. No real one has been read."""
+"""SGLang's log."""
 
 from stallscope.engines.logs import words
 from stallscope.engines.logs.dialect import (
@@ -12,20 +12,32 @@ from stallscope.engines.logs.dialect import (
     seconds_of_day,
 )
 from stallscope.engines.logs.start import Line, Start
+from stallscope.engines.logs.tally import Report
 from stallscope.engines.sglang import settings_of
 from stallscope.run.startup import Phase
 
-_HEAD = pattern(rf"\[\d{{4}}-\d\d-\d\d {TIME_OF_DAY}(?P<rank>(?: [A-Z_]{{2,9}}\d{{1,4}})*)\] ")
+# The ranks, and from 1.0 the process, as in ` DP1 TP2 PID19479`.
+_HEAD = pattern(rf"\[\d{{4}}-\d\d-\d\d {TIME_OF_DAY}(?P<rank>(?: [A-Z_]{{2,9}}\d{{1,9}})*)\] ")
+_ENGINE = pattern(r" DP<I>")
 # The arguments are printed as a call in older versions, and as a dictionary in newer ones.
 _ARGUMENT = pattern(r"[(\s{]'?(\w{1,40})(?:=|': )'?(\w{1,40})")
+_DECODE_GRAPHS = pattern(
+    r"cuda_graph_config(?:=|': ).{0,9999}?\bdecode(?:=|': )\w{0,40}[({]'?backend(?:=|': )"
+    r"(?:<\w{1,40}\.\w{1,40}: )?'(\w{1,40})'"
+)
 _ELAPSED, _HELD = pattern(r"elapsed(?:=|: )<N> s"), pattern(r"mem usage=<N> GB")
 _RUNNING, _WAITING = pattern(r"#running-req: <I>"), pattern(r"#queue-req: <I>")
-_KV, _SPEED = pattern(r"token usage: <N>"), pattern(r"gen throughput \(token/s\): <N>")
+_SPEED = pattern(r"gen throughput \(token/s\): <N>")
+# A model with sliding windows has several pools, and the fullest holds requests back.
+_KV = pattern(r"(?<!cpu )token usage: <N>")
+_DEFERRED = pattern(r"#(?:prealloc|transfer)-req: <I>")
 
 
 def _split(text: str) -> Line | None:
-    head = _HEAD.search(text, 0, PREFIX_CHARS)
-    return head and Line(text[head.end() :], seconds_of_day(head), writer=head["rank"])
+    if not (head := _HEAD.search(text, 0, PREFIX_CHARS)):
+        return None
+    engine = "".join(_ENGINE.findall(head["rank"])[:1])
+    return Line(text[head.end() :], seconds_of_day(head), writer=head["rank"], engine=engine)
 
 
 def _finish(start: Start) -> None:
@@ -33,7 +45,7 @@ def _finish(start: Start) -> None:
     start.phase(Phase.IMPORTS, marks_s.get("scheduler") if start.opened else None)
     start.phase(Phase.WEIGHT_LOAD, start.most("load"))
     start.phase(Phase.GRAPH_CAPTURE, start.most("capture"))
-    start.phase(Phase.WARM_UP, start.between("answering", "warm"))
+    start.phase(Phase.WARM_UP, start.between("listening", "warm"))
     if held_gib := start.most("held"):
         start.facts["weight_bytes"] = held_gib * (start.most("ranks") or 1) * GIB
     if cached := start.tally.tokens["cached"]:
@@ -52,17 +64,36 @@ def _arguments(start: Start, found: Found) -> None:
         start.add("ranks", int(tensor) * int(pipeline))
     if given.get("load_format") == "dummy":
         start.facts["weight_source"] = "random"
-    start.settings |= {setting.name: setting for setting in settings_of(given)}
+    graphs = _DECODE_GRAPHS.search(found.string)
+    for setting in settings_of(given):
+        # Where the graphs' configuration is printed, the older switches no longer tell.
+        if not (graphs and setting.name == "cuda_graphs"):
+            start.uses(setting.name, setting.in_effect, slow=setting.may_slow)
+    if graphs:
+        off = graphs[1] == "disabled"
+        start.uses("cuda_graphs", "none" if off else "on", slow=off)
 
 
-@LOG.on(r"Attention backend not (?:set|specified)\. Use (\w{1,40}) backend by default")
+@LOG.on(
+    r"Attention backend not (?:set|specified)\. Use (\w{1,40}) backend by default", may_begin=True
+)
 def _attention(start: Start, found: Found) -> None:
     start.uses("attention_backend", words.attention_backend(found[1]))
 
 
-@LOG.on(r"Cuda graph is disabled ", begins=lambda start: start.answering)
+@LOG.on(r"(?i:cuda) graph is disabled ", may_begin=True)
 def _eager(start: Start, found: Found) -> None:
     start.uses("cuda_graphs", "none", fell_back=True)
+
+
+@LOG.on(r"max_running_requests is capped to <I>")
+def _capped(start: Start, found: Found) -> None:
+    start.uses("max_running_requests", str(int(found[1])), fell_back=True)
+
+
+@LOG.on(r"max_total_num_tokens=.{1,200}max_running_requests=<I>")
+def _limits(start: Start, found: Found) -> None:
+    start.uses("max_running_requests", str(int(found[1])))
 
 
 @LOG.on(r"Load weight begin")
@@ -93,6 +124,7 @@ def _captured(start: Start, found: Found) -> None:
 @LOG.on(r"INFO: +Uvicorn running on", telling=False)
 def _answering(start: Start, found: Found) -> None:
     start.answer()
+    start.mark("listening")
 
 
 @LOG.on(r"The server is fired up and ready to roll")
@@ -103,11 +135,13 @@ def _warm(start: Start, found: Found) -> None:
 
 @LOG.on(r"Decode batch")
 def _report(start: Start, found: Found) -> None:
-    running, waiting, kv, speed = (
-        p.search(found.string) for p in (_RUNNING, _WAITING, _KV, _SPEED)
-    )
-    if running and waiting and kv and speed:
-        start.tally.report(int(running[1]), int(waiting[1]), float(kv[1]), float(speed[1]))
+    text = found.string
+    running, waiting, speed = (field.search(text) for field in (_RUNNING, _WAITING, _SPEED))
+    usage = max(map(float, _KV.findall(text)), default=None)
+    if running and waiting and speed and usage is not None and start.speaks_for_its_engine("load"):
+        deferred = sum(map(int, _DEFERRED.findall(text)))
+        report = Report(int(running[1]), int(waiting[1]), deferred, usage, float(speed[1]))
+        start.tally.report(start.line.engine, report)
 
 
 @LOG.on(r"Prefill batch.{1,40}#new-token: <I>, #cached-token: <I>")
@@ -117,9 +151,16 @@ def _prefill(start: Start, found: Found) -> None:
 
 @LOG.on(r"(?:KV cache pool is full|Decode out of memory).{1,40}#retracted_reqs: <I>")
 def _retracted(start: Start, found: Found) -> None:
-    # Every rank of a scheduler says it.
-    if " TP" not in start.line.writer or " TP0" in start.line.writer:
+    if start.speaks_for_its_engine("retractions"):
         start.tally.preemptions += int(found[1])
 
 
-LOG.marks(r"Init torch distributed begin", "scheduler")
+LOG.marks(r"Init (?:torch distributed|parallel) begin", "scheduler")
+LOG.ends(
+    stopping=("SIGTERM received",),
+    crashed=(
+        r"(?:Scheduler|\w{1,20}(?:Manager|Controller)) hit an exception",
+        # Not by SIGINT or SIGTERM, which a whole group of processes may get at once.
+        r"Subprocess .{1,80} crashed with exit code (?!-2\b|-15\b)",
+    ),
+)

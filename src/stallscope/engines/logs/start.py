@@ -1,6 +1,7 @@
 """The notes that are taken on one start of a server, while its lines go by."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,13 +17,15 @@ _MAX_DURATIONS = 4096
 class Line(NamedTuple):
     """`stamp_s` is the time of day, or with `since_launch` the process's age.
 
-    Dates are not used, since some engines leave out the year.
+    Dates are not used, since some engines leave out the year. `engine` is the number of the
+    data-parallel engine that the writing process belongs to, if the line says.
     """
 
     message: str
     stamp_s: float | None = None
     since_launch: bool = False
     writer: str = ""
+    engine: str = ""
 
 
 @dataclass
@@ -42,7 +45,9 @@ class Start:
     tally: Tally = field(default_factory=Tally)
     _stamp_s: float = 0.0
     _since_launch: bool = False
-    _amounts: set[tuple[str, str, float]] = field(default_factory=set)
+    _amounts: set[tuple[str, str, str, float]] = field(default_factory=set)
+    _last_engine: str = ""
+    _speakers: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def advance(self, line: Line) -> None:
         self.line = line
@@ -70,19 +75,34 @@ class Start:
         self.answering = True
         self.mark("answering")
 
+    def end(self, *, crashed: bool) -> None:
+        self.facts.setdefault("crashed", crashed)
+
     def add(self, name: str, amount: float) -> None:
         """A line that is there twice counts once, and a later reload of the weights not at all."""
         if not self.answering and len(self._amounts) < _MAX_DURATIONS:
-            self._amounts.add((name, self.line.writer, amount))
+            self._amounts.add((name, self.line.engine, self.line.writer, amount))
+            self._last_engine = self.line.engine
             self.end_s = max(self.end_s, self.now_s or 0.0)
 
-    def most(self, name: str) -> float | None:
-        """The largest sum of any one process, since ranks work side by side."""
-        sums: dict[str, float] = defaultdict(float)
-        for what, writer, amount in sorted(self._amounts):
-            if what == name:
-                sums[writer] += amount
-        return max(sums.values(), default=None)
+    def most(self, name: str, join: Callable[[list[float]], float] = sum) -> float | None:
+        """The largest total of any one process, since ranks work side by side.
+
+        So do data-parallel engines, each at its own pace: the one that was ready last counts, in
+        all that it logged.
+        """
+        every = sorted(noted[1:] for noted in self._amounts if noted[0] == name)
+        amounts: dict[str, list[float]] = defaultdict(list)
+        for _, writer, amount in [a for a in every if a[0] == self._last_engine] or every:
+            amounts[writer].append(amount)
+        return max(map(join, amounts.values()), default=None)
+
+    def speaks_for_its_engine(self, subject: str) -> bool:
+        """Where every rank of an engine says the same, the first to do so is listened to."""
+        key, writer = (subject, self.line.engine), self.line.writer
+        if len(self._speakers) < _MAX_DURATIONS:
+            self._speakers.setdefault(key, writer)
+        return self._speakers.get(key) == writer
 
     def phase(self, phase: Phase, seconds: float | None) -> None:
         if seconds is not None:
@@ -97,16 +117,21 @@ class Start:
         phases_s = {phase: self.phases_s[phase] for phase in Phase if phase in self.phases_s}
         if phases_s and self.now_s is not None:
             phases_s[Phase.OTHER] = max(self.end_s - sum(phases_s.values()), 0.0)
+        reports = self.tally.reports()
+        several = len(reports) > 1
         return LogFacts(
             engine=engine,
             starts=starts,
             phases_s={phase: round(seconds, 3) for phase, seconds in phases_s.items()},
             answering_after_s=self.marks_s.get("answering") if self.opened else None,
             settings=tuple(self.settings.values()),
-            reports=self.tally.reports(),
+            reports=None if several else next(iter(reports.values()), None),
+            reports_by_engine=reports if several else {},
+            statuses=dict(sorted(self.tally.statuses.items())),
+            aborted=self.tally.aborted,
             timings=self.tally.timings(),
             preemptions=self.tally.preemptions,
             compiles_while_serving=self.tally.compiles,
-            prefix_hit_share=self.tally.prefix_hit_share,
+            prefix_hit_share=None if several else self.tally.prefix_hit_share,
             **self.facts,
         )

@@ -1,10 +1,23 @@
 """Sums of what an engine logs while it serves, in flat memory."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from stallscope.run.startup import Level, Reports, Timings
 
 _FULL_KV = 0.9
+_MOST_ENGINES = 1024
+
+
+class Report(NamedTuple):
+    """One periodic line. The `deferred` do not wait for room, and are not among the `waiting`."""
+
+    running: int
+    waiting: int
+    deferred: int
+    kv_usage: float
+    output_tokens_per_s: float
+    prompt_tokens_per_s: float | None = None
 
 
 class _Gauge:
@@ -18,31 +31,60 @@ class _Gauge:
         return Level(self._sum / max(self.count, 1), self._max)
 
 
+class _EngineTally:
+    def __init__(self) -> None:
+        self._lines = self._queued = self._queued_on_full_kv = 0
+        self._running, self._waiting, self._deferred = _Gauge(), _Gauge(), _Gauge()
+        self._kv, self._output, self._prompt = _Gauge(), _Gauge(), _Gauge()
+
+    def add(self, report: Report) -> None:
+        self._lines += 1
+        if not any(report._replace(kv_usage=0)):
+            return
+        self._queued += report.waiting > 0
+        self._queued_on_full_kv += report.waiting > 0 and report.kv_usage >= _FULL_KV
+        self._running.add(report.running)
+        self._waiting.add(report.waiting)
+        self._deferred.add(report.deferred)
+        self._kv.add(report.kv_usage)
+        self._output.add(report.output_tokens_per_s)
+        if report.prompt_tokens_per_s is not None:
+            self._prompt.add(report.prompt_tokens_per_s)
+
+    def reports(self) -> Reports:
+        return Reports(
+            count=self._lines,
+            busy=self._running.count,
+            queued=self._queued,
+            queued_on_full_kv=self._queued_on_full_kv,
+            running=self._running.level(),
+            waiting=self._waiting.level(),
+            deferred=self._deferred.level(),
+            kv_usage=self._kv.level(),
+            output_tokens_per_s=self._output.level(),
+            prompt_tokens_per_s=self._prompt.level() if self._prompt.count else None,
+        )
+
+
 class Tally:
     def __init__(self) -> None:
-        self.preemptions = self.compiles = 0
+        self.preemptions = self.compiles = self.aborted = 0
         self.prefix_hit_share: float | None = None
         self.tokens: Counter[str] = Counter()
-        self._lines = self._queued = self._queued_on_full_kv = self._requests = 0
-        self._running, self._waiting, self._kv = _Gauge(), _Gauge(), _Gauge()
-        self._output, self._prompt = _Gauge(), _Gauge()
+        self.statuses: Counter[int] = Counter()
+        self._engines: dict[str, _EngineTally] = {}
+        self._requests = 0
         self._prefill_s = self._decode_s = 0.0
 
-    def report(
-        self, running: int, waiting: int, kv: float, output: float, prompt: float | None = None
-    ) -> None:
-        """`output` and `prompt` are in tokens a second."""
-        self._lines += 1
-        if not (running or waiting or output or prompt):
-            return
-        self._queued += waiting > 0
-        self._queued_on_full_kv += waiting > 0 and kv >= _FULL_KV
-        self._running.add(running)
-        self._waiting.add(waiting)
-        self._kv.add(kv)
-        self._output.add(output)
-        if prompt is not None:
-            self._prompt.add(prompt)
+    @property
+    def has_served(self) -> bool:
+        return bool(self._engines or self._requests)
+
+    def report(self, engine: str, report: Report) -> None:
+        if engine not in self._engines and len(self._engines) < _MOST_ENGINES:
+            self._engines[engine] = _EngineTally()
+        if engine in self._engines:
+            self._engines[engine].add(report)
 
     def prefill(self, seconds: float, tokens: int) -> None:
         self._prefill_s += seconds
@@ -53,20 +95,8 @@ class Tally:
         self._decode_s += seconds
         self.tokens["output"] += tokens
 
-    def reports(self) -> Reports | None:
-        if not self._lines:
-            return None
-        return Reports(
-            count=self._lines,
-            busy=self._running.count,
-            queued=self._queued,
-            queued_on_full_kv=self._queued_on_full_kv,
-            running=self._running.level(),
-            waiting=self._waiting.level(),
-            kv_usage=self._kv.level(),
-            output_tokens_per_s=self._output.level(),
-            prompt_tokens_per_s=self._prompt.level() if self._prompt.count else None,
-        )
+    def reports(self) -> dict[str, Reports]:
+        return {name: self._engines[name].reports() for name in sorted(self._engines)}
 
     def timings(self) -> Timings | None:
         if not self._requests:

@@ -1,44 +1,30 @@
-"""vLLM's log."""
+"""What the messages of vLLM's log mean. `vllm_wording` has their words."""
 
+from stallscope.engines.logs import vllm_wording as says
 from stallscope.engines.logs import words
-from stallscope.engines.logs.dialect import (
-    GIB,
-    PREFIX_CHARS,
-    TIME_OF_DAY,
-    Dialect,
-    Found,
-    has_served,
-    is_under_way,
-    pattern,
-    seconds_of_day,
-)
-from stallscope.engines.logs.start import Line, Start
+from stallscope.engines.logs.dialect import GIB, Dialect, Found, has_served, is_under_way, pattern
+from stallscope.engines.logs.start import Start
+from stallscope.engines.logs.tally import Report
+from stallscope.engines.logs.vllm_lines import split
 from stallscope.run.startup import Phase
 
-_HEAD = pattern(rf"(?:INFO|WARNING|ERROR|DEBUG) \d\d-\d\d {TIME_OF_DAY} \[?[\w./-]{{1,99}}:\d+\] ")
-_WRITER = pattern(r"pid=\d{1,9}")
-_MODES = "(NONE|PIECEWISE|FULL_DECODE_ONLY|FULL_AND_PIECEWISE|FULL)"
-_MODE = pattern(rf"""cudagraph_mode['"]?[:=] ?(?:<CUDAGraphMode\.|['"]){_MODES}""")
+_MODE = pattern(
+    rf"""cudagraph_mode['"]?[:=] ?(?:(?:<CUDAGraphMode\.|['"]){says.MODES}|([012]|\[2,[01]\]))"""
+)
 _NO_COMPILE = pattern(r"'enforce_eager': True|enforce_eager=True|'optimization_level': [^,]{0,30}0")
 _BACKEND = pattern(r"(?:'attention_backend': '|backend=<AttentionBackendEnum\.)(\w{1,40})")
-_SWITCH = pattern(r"'(async_scheduling|enable_prefix_caching)': (True|False)")
+_SWITCH = pattern(r"\b(async_scheduling|enable_prefix_caching)(?:': |=)(True|False)")
 _RANKS = pattern(r"tensor_parallel_size=<I>, pipeline_parallel_size=<I>")
-_QUEUE = pattern(r"Running: <I> reqs, (?:Swapped: \d+ reqs, )?(?:Waiting|Pending): <I> reqs")
-_KV, _HITS = pattern(r"GPU KV cache usage: <N>%"), pattern(r", Prefix cache hit rate: <N>%")
-_PREEMPTIONS = pattern(r"Preemptions: <I>")
+_ATTENTION_ROW = pattern(says.ATTENTION_ROW)
+_KV, _HITS = pattern(says.KV_USAGE), pattern(says.PREFIX_HITS)
+_DEFERRED, _PREEMPTIONS = pattern(says.DEFERRED), pattern(says.PREEMPTIONS)
 _NETWORK_FILESYSTEM = pattern(r"NFS|LUSTRE|CIFS|SMB|CEPH|GPFS|BEEGFS|WEKA|9P|FUSE\.")
-
-
-def _split(text: str) -> Line | None:
-    if not (head := _HEAD.search(text, 0, PREFIX_CHARS)):
-        return None
-    writer = "".join(_WRITER.findall(text, 0, head.start()))
-    return Line(text[head.end() :], seconds_of_day(head), writer=writer)
 
 
 def _finish(start: Start) -> None:
     download_s, read_s = start.most("download"), start.most("read")
-    compile_s = start.most("compile") or start.most("all compiles")
+    compile_s = start.most("compile") or start.most("compiled so far", max)
+    compile_s = compile_s or start.most("all compiles")
     capture_s, load_s = start.most("capture"), start.most("load")
     start.phase(Phase.IMPORTS, start.marks_s.get("engine") if start.opened else None)
     start.phase(Phase.DOWNLOAD, download_s)
@@ -54,28 +40,29 @@ def _finish(start: Start) -> None:
     )
 
 
-LOG = Dialect("vllm", _split, _finish)
+LOG = Dialect("vllm", split, _finish)
 
 
-@LOG.on(r"Automatically detected platform|Available plugins for group vllm", begins=has_served)
+@LOG.on(*says.IMPORTING, may_begin=True)
 def _importing(start: Start, found: Found) -> None:
     """These come before the arguments, and again from each process that is spawned."""
 
 
-@LOG.on(r"(?:non-default args: \{|args: Namespace\()", begins=is_under_way)
+@LOG.on(*says.ARGUMENTS, begins=is_under_way)
 def _arguments(start: Start, found: Found) -> None:
     start.opened, text = True, found.string
-    if _NO_COMPILE.search(text):
-        start.asked["cuda_graphs"] = "none"
-    elif mode := _MODE.search(text):
-        start.asked["cuda_graphs"] = mode[1].lower()
+    if asked := ("none" if _NO_COMPILE.search(text) else _graph_mode(text)):
+        start.asked["cuda_graphs"] = asked
     if backend := _BACKEND.search(text):
         start.asked["attention_backend"] = words.attention_backend(backend[1])
     for name, value in _SWITCH.findall(text):
         start.asked[name.removeprefix("enable_")] = "on" if value == "True" else "off"
+    # The engine may turn it off, but never on.
+    if start.asked.get("async_scheduling") == "off":
+        _switch(start, "async_scheduling", False)
 
 
-@LOG.on(r"Initializing an? (?:V\d )?LLM engine", begins=has_served)
+@LOG.on(*says.CONFIGURATION, begins=has_served)
 def _configuration(start: Start, found: Found) -> None:
     text = found.string
     start.mark("engine")
@@ -89,9 +76,13 @@ def _configuration(start: Start, found: Found) -> None:
         return
     if "enforce_eager=True" in text:
         _graphs(start, "none", fell_back=start.opened)
-    elif mode := _MODE.search(text):
-        asked = start.asked.get("cuda_graphs", mode[1].lower())
-        _graphs(start, mode[1].lower(), fell_back=asked != mode[1].lower())
+    elif mode := _graph_mode(text):
+        _graphs(start, mode, fell_back=start.asked.get("cuda_graphs", mode) != mode)
+
+
+def _graph_mode(text: str) -> str | None:
+    mode = _MODE.search(text)
+    return mode and (says.MODE_VALUES[mode[2]] if mode[2] else mode[1].lower())
 
 
 def _graphs(start: Start, mode: str, *, fell_back: bool) -> None:
@@ -104,48 +95,81 @@ def _switch(start: Start, name: str, on: bool) -> None:
     start.uses(name, "on" if on else "off", fell_back=fell_back, slow=not on)
 
 
-@LOG.on(
-    r"(?:CUDAGraphMode\.\w{1,20} is not supported|Cudagraph mode|Pooling models|Encoder-decoder"
-    r"|KV connector|Dynamic spec).{0,400}?"
-    rf"(?:setting cudagraph_mode=|Overriding (?:cudagraph_mode (?:from \S+ )?)?to ){_MODES}\b"
-)
+@LOG.on(*says.OTHER_GRAPHS)
 def _other_graphs(start: Start, found: Found) -> None:
     _graphs(start, found[1].lower(), fell_back=True)
 
 
-@LOG.on(r"CUDA graph is not supported .{0,200}fallback to (?:the )?eager mode")
+@LOG.on(*says.NO_GRAPHS)
 def _eager(start: Start, found: Found) -> None:
     _graphs(start, "none", fell_back=True)
 
 
-@LOG.on(r"Asynchronous scheduling is (en|dis)abled")
+@LOG.on(*says.CAPTURED)
+def _captured(start: Start, found: Found) -> None:
+    start.add("capture", float(found[1]))
+    # Early releases do not print the mode.
+    if "cuda_graphs" not in start.settings and float(found[1]):
+        start.uses("cuda_graphs", "on")
+
+
+@LOG.on(*says.OVERLAP)
 def _overlap(start: Start, found: Found) -> None:
     _switch(start, "async_scheduling", found[1] == "en")
 
 
-@LOG.on(
-    r"Using (AttentionBackendEnum\.)?(Flash Attention|\w{1,40}) (attention )?backend(?:\.| o[nu])"
-)
+@LOG.on(*says.NO_OVERLAP)
+def _no_overlap(start: Start, found: Found) -> None:
+    start.uses("async_scheduling", "off", fell_back=True)
+
+
+@LOG.on(*says.NO_PREFIX_CACHE)
+def _no_prefix_cache(start: Start, found: Found) -> None:
+    start.uses("prefix_caching", "off", fell_back=start.asked.get("prefix_caching") != "off")
+
+
+@LOG.on(*says.ATTENTION)
 def _attention(start: Start, found: Found) -> None:
-    backend = words.attention_backend(found[2])
-    if backend != words.OTHER or found[1] or found[3]:
-        asked = start.asked.get("attention_backend", backend)
-        differs = words.OTHER not in (asked, backend) and not asked.startswith(backend)
-        start.uses("attention_backend", backend, fell_back=differs)
+    _attends_with(start, _backend(found[1]))
 
 
-@LOG.on(r"Total CPU offloaded parameters: <N>")
+@LOG.on(*says.KERNEL, telling=False)
+def _kernel(start: Start, found: Found) -> None:
+    if (backend := _backend(found[1])) != words.OTHER:
+        _attends_with(start, backend)
+
+
+@LOG.on(*says.LAYER_TABLE)
+def _layers(start: Start, found: Found) -> None:
+    """The first row that fits counts: later ones are of other kinds of layer, or a draft model."""
+    for name in _ATTENTION_ROW.findall(found.string):
+        known, backend = start.settings.get("attention_backend"), _backend(name)
+        if not known or known.in_effect == words.OTHER or known.asked == backend:
+            _attends_with(start, backend)
+
+
+def _backend(name: str) -> str:
+    return words.attention_backend(says.ATTENTION_NAMES.get(name.lower(), name))
+
+
+def _attends_with(start: Start, backend: str) -> None:
+    asked = start.asked.get("attention_backend", backend)
+    differs = words.OTHER not in (asked, backend) and not asked.startswith(backend)
+    start.uses("attention_backend", backend, fell_back=differs)
+
+
+@LOG.on(*says.OFFLOADED)
 def _offloaded(start: Start, found: Found) -> None:
     if gib := float(found[1]):
         start.uses("weights_on_cpu", f"{gib:g} GiB", slow=True)
 
 
-@LOG.on(r"(VLLM_TRACE_FUNCTION|TORCH_COMPILE_DISABLE) is (?:enabled|set)")
+@LOG.on(*says.VARIABLE)
 def _variable(start: Start, found: Found) -> None:
     start.uses(found[1], "on", slow=True)
 
 
-@LOG.on(r"Filesystem type for checkpoints: (\S{1,40})\. Checkpoint size: <N> GiB")
+@LOG.on(*says.FILES)
 def _files(start: Start, found: Found) -> None:
     start.add("files", float(found[2]))
     if _NETWORK_FILESYSTEM.match(found[1]):
@@ -154,61 +178,78 @@ def _files(start: Start, found: Found) -> None:
         start.facts["weight_source"] = "local"
 
 
-@LOG.on(r"Model loading took <N> Gi?B (?:memory )?and <N> seconds")
+@LOG.on(*says.LOADED)
 def _loaded(start: Start, found: Found) -> None:
     start.add("held", float(found[1]))
     start.add("load", float(found[2]))
 
 
-@LOG.on(r"Directly load (?:the compiled graph|AOT compilation)")
+@LOG.on(*says.CACHE_HIT)
 def _cache_hit(start: Start, found: Found) -> None:
     start.facts.setdefault("compile_cache", "hit")
 
 
-@LOG.on(r"Compiling a graph for ")
+@LOG.on(*says.CACHE_MISS)
 def _cache_miss(start: Start, found: Found) -> None:
     if start.facts.get("compile_cache") != "disabled":
         start.facts["compile_cache"] = "miss"
 
 
-@LOG.on(
-    r"init engine \(profile, create kv cache, warmup model\) took <N> s(?: \(compilation: <N>)?"
-)
+@LOG.on(*says.INITIALISED)
 def _initialised(start: Start, found: Found) -> None:
     start.add("init", float(found[1]))
     if found[2]:
         start.add("all compiles", float(found[2]))
 
 
-@LOG.on(r"Starting vLLM (?:API )?server")
+@LOG.on(*says.ANSWERING)
 def _answering(start: Start, found: Found) -> None:
     start.answer()
 
 
-@LOG.on(
-    r"(?:Engine \d+: |\d+ Engines Aggregated: )?"
-    r"Avg prompt throughput: <N> tokens/s, Avg generation throughput: <N> tokens/s"
-)
+@LOG.on(*says.REPORT)
 def _report(start: Start, found: Found) -> None:
     text, tally = found.string, start.tally
-    if (queue := _QUEUE.search(text)) and (kv := _KV.search(text)):
-        usage = float(kv[1]) / 100
-        tally.report(int(queue[1]), int(queue[2]), usage, float(found[2]), float(found[1]))
+    engine = str(int(found[1])) if found[1] else ""
+    if kv := _KV.search(text):
+        # The line's Waiting includes them.
+        deferred = int(some[1]) if (some := _DEFERRED.search(text)) else 0
+        report = Report(
+            running=int(found[4]),
+            waiting=max(int(found[5]) - deferred, 0),
+            deferred=deferred,
+            kv_usage=float(kv[1]) / 100,
+            output_tokens_per_s=float(found[3]),
+            prompt_tokens_per_s=float(found[2]),
+        )
+        tally.report(engine, report)
     if preemptions := _PREEMPTIONS.search(text):
         tally.preemptions += int(preemptions[1])
     if hits := _HITS.search(text):
         tally.prefix_hit_share = float(hits[1]) / 100
 
 
-@LOG.on(r"[\w ]{1,30} JIT compilation during inference")
+@LOG.on(*says.PREEMPTIONS_SO_FAR)
+def _preempted(start: Start, found: Found) -> None:
+    start.tally.preemptions = max(start.tally.preemptions, int(found[1]))
+
+
+@LOG.on(*says.LATE_COMPILE)
 def _late_compile(start: Start, found: Found) -> None:
-    start.tally.compiles += 1
+    start.tally.compiles += start.speaks_for_its_engine("late compiles")
 
 
-LOG.adds(r"Time spent downloading weights for .{1,999}: <N> seconds", "download")
-LOG.adds(r"Loading weights took <N> seconds", "read")
-LOG.adds(r"Dynamo bytecode transform time: <N> s", "tracing")
-LOG.adds(r"torch\.compile (?:took|takes|and initial .{1,40} took) <N> s in total", "compile")
-LOG.adds(r"Graph capturing finished in <N> secs", "capture")
-LOG.notes(r"vLLM's torch\.compile cache is disabled", compile_cache="disabled")
-LOG.notes(r"saved AOT compiled function", tracing_cached=True)
+@LOG.on(*says.ABORTED, telling=False)
+def _aborted(start: Start, found: Found) -> None:
+    start.tally.aborted += 1
+
+
+LOG.adds("download", *says.DOWNLOAD)
+LOG.adds("read", *says.READ)
+LOG.adds("tracing", *says.TRACING)
+LOG.adds("compile", *says.COMPILED)
+LOG.adds("compiled so far", *says.COMPILED_SO_FAR)
+LOG.notes(*says.CACHE_DISABLED, compile_cache="disabled")
+LOG.notes(*says.TRACING_CACHED, tracing_cached=True)
+LOG.notes(*says.NO_REPORTS, reports_disabled=True)
+LOG.ends(stopping=says.STOPPING, crashed=says.CRASHED)

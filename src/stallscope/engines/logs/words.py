@@ -18,7 +18,7 @@ _TRANSPORTS = {"P2P": "p2p", "NET": "network", "SHM": "shared-memory", "NET/Sock
 
 
 def attention_backend(name: str) -> str:
-    name = name.lower().removesuffix("_vllm_v1").replace("flash attention", "flash_attn")
+    name = name.lower().removesuffix("_vllm_v1").replace(" ", "_")
     return name if name in _ATTENTION_BACKENDS.split() else OTHER
 
 
