@@ -7,13 +7,17 @@ from hypothesis import strategies as st
 from stallscope.engines import llamacpp, vllm
 from stallscope.engines.address import parse_address
 from stallscope.engines.catalogue import OTHER, recognise
-from stallscope.engines.prometheus import SignalReader
+from stallscope.engines.prometheus import SignalReader, pooled
 from stallscope.engines.settings import with_command_line
 from stallscope.errors import InputError
 from stallscope.run.manifest import Server
 from support import SAMPLES, needs_samples
 
 READER = SignalReader(vllm.ENGINE.metrics)
+
+
+def read(page, engine=vllm):
+    return pooled(SignalReader(engine.ENGINE.metrics).totals(page))
 
 
 @pytest.mark.parametrize(
@@ -61,21 +65,21 @@ def test_a_series_is_summed_over_its_labels(series, newline):
     lines = [
         f'vllm:num_requests_waiting{{model_name="{name}"}} {value:e}' for name, value in series
     ]
-    lines.append('vllm:num_requests_waiting_by_reason{reason="capacity"} 5')
-    totals = READER.totals(newline.join(lines).encode())
+    lines.append("vllm:num_requests_waiting_for_something_new 5")
+    totals = read(newline.join(lines).encode())
     assert totals == {"waiting": pytest.approx(sum(value for _, value in series))}
 
 
 @given(st.binary())
 def test_a_broken_line_does_not_hide_a_good_one(junk):
     page = b"vllm:num_requests_running" + junk + b"\nvllm:num_preemptions_total 3\n"
-    assert READER.totals(page)["preemptions"] == 3
+    assert read(page)["preemptions"] == 3
 
 
 def test_a_series_under_two_names_counts_once():
     page = b"vllm:kv_cache_usage_perc 0.5\nvllm:gpu_cache_usage_perc 0.5\n"
     page += b"vllm:num_requests_running NaN"
-    assert READER.totals(page) == {"kv_usage": 0.5}
+    assert read(page) == {"kv_usage": 0.5}
 
 
 @needs_samples
@@ -84,11 +88,11 @@ def test_real_pages_are_recognised_and_read():
         (SAMPLES / "vllm-0.26.0-gpu/long-prompt-neighbour.after.prom.gz").read_bytes()
     )
     assert recognise([], page) is vllm.ENGINE
-    assert READER.totals(page)["prompt_tokens"] == 173495
-    assert READER.buckets(page)["step_tokens.le.8.0"] == 2967
+    assert read(page)["prompt_tokens"] == 173495
+    assert pooled(READER.buckets(page))["step_tokens.le.8.0"] == 2967
     page = (SAMPLES / "llama.cpp-9222/metrics-during.txt").read_bytes()
     assert recognise([], page) is llamacpp.ENGINE
-    assert SignalReader(llamacpp.ENGINE.metrics).totals(page)["waiting"] == 2
+    assert read(page, llamacpp)["waiting"] == 2
     assert recognise(["someone"], b"up 1") is OTHER
 
 

@@ -10,7 +10,6 @@ import pytest
 
 from stallscope import Load, diagnose
 from stallscope.engines import ollama, sglang
-from stallscope.engines.prometheus import SignalReader
 from stallscope.observe import tree
 from stallscope.run.startup import Setting
 
@@ -43,11 +42,6 @@ def test_sglang_is_recognised_and_its_key_is_not_stored(mock, route):
     assert "hush" not in stored and mock.bodies[0]["ignore_eos"]
     assert result.startup.settings[0] == Setting("cuda_graphs", "none", may_slow=True)
     assert any("--log FILE" in line for line in result.not_seen)
-
-
-def test_sglang_s_series():
-    totals = SignalReader(sglang.ENGINE.metrics).totals(METRICS)
-    assert totals == {"running": 7, "preemptions": 2, "queue_s.sum": 1.5}
 
 
 @pytest.mark.parametrize(

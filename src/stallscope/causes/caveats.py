@@ -1,6 +1,7 @@
 """What a reader must know before trusting a diagnosis: warnings, and what was not seen."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 from stallscope.analysis.budget import BudgetLine, State
 from stallscope.analysis.gpus import held_back
@@ -25,17 +26,23 @@ _NAMELESS = {
 }
 
 
-def nameless_losses(budget: tuple[BudgetLine, ...]) -> list[str]:
+@dataclass(frozen=True)
+class Nameless:
+    state: State
+    share: float
+
+    def __str__(self) -> str:
+        return f"{self.share:.0%} of request time {_NAMELESS[self.state]}."
+
+
+def nameless_losses(budget: tuple[BudgetLine, ...]) -> list[Nameless]:
+    """The noticeable ones, largest first."""
     total_s = sum(line.seconds for line in budget)
-    shares = {
-        state: sum(line.seconds for line in budget if line.state is state) / total_s
+    losses = (
+        Nameless(state, sum(line.seconds for line in budget if line.state is state) / total_s)
         for state in _NAMELESS
-    }
-    return [
-        f"{shares[state]:.0%} of request time {_NAMELESS[state]}."
-        for state in sorted(shares, key=lambda state: -shares[state])
-        if shares[state] >= NOTICEABLE_SHARE
-    ]
+    )
+    return sorted((one for one in losses if one.share >= NOTICEABLE_SHARE), key=lambda o: -o.share)
 
 
 def replay_warnings(error: float) -> Iterator[str]:

@@ -13,6 +13,7 @@ from stallscope.analysis.latency import StageResult
 from stallscope.analysis.links import Link
 from stallscope.analysis.memory import ProcessFootprint
 from stallscope.analysis.metrics import Histogram
+from stallscope.causes.assessment import Assessment
 from stallscope.causes.findings import Documented, Limit, RuledOut
 from stallscope.causes.fleet.results import HostResult, ReplicaResult
 from stallscope.causes.startup.results import Startup
@@ -96,6 +97,7 @@ class Diagnosis(Measurement, frozen=True, kw_only=True):
     """The figures that are None here are so when no request succeeded."""
 
     verdict: str
+    assessment: Assessment = Assessment.UNKNOWN
     budget: tuple[BudgetLine, ...] = ()
     findings: tuple[Finding, ...] = ()
     remedies: tuple[Remedy, ...] = ()

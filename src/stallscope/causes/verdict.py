@@ -1,7 +1,6 @@
 """From a run to a result. A pure function of the run, so any later version can redo it."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 
 import msgspec
@@ -10,6 +9,7 @@ from stallscope.analysis.budget import State, draw_up_budget, request_time_s
 from stallscope.analysis.cache import prefix_cache
 from stallscope.analysis.deep import summarise_deep
 from stallscope.analysis.delivery import find_buffering
+from stallscope.analysis.failures import find_failures
 from stallscope.analysis.fleet.replay import as_arrived
 from stallscope.analysis.footprint import gpu_use, kernel_windows, memory_by_phase
 from stallscope.analysis.gains import Predictor
@@ -29,12 +29,15 @@ from stallscope.analysis.requests import UNFINISHED, Requests, read_requests
 from stallscope.analysis.unprobed import with_estimates
 from stallscope.analysis.waste import find_waste
 from stallscope.causes import caveats
+from stallscope.causes.assessment import Assessment
+from stallscope.causes.conclusion import Timing, conclude
 from stallscope.causes.fleet.hosts import cluster_warnings, describe_hosts
 from stallscope.causes.floor import gpu_roofline
 from stallscope.causes.limit import find_limit
 from stallscope.causes.ranking import Ranking, rank_causes
 from stallscope.causes.remedies import find_hunches, find_remedies
-from stallscope.causes.results import Diagnosis, Finding, Measurement, Remedy
+from stallscope.causes.results import Diagnosis, Measurement, Remedy
+from stallscope.causes.speed import Speed, check_speed
 from stallscope.causes.startup.settings import with_settings
 from stallscope.causes.startup.verdict import judge_startup
 from stallscope.causes.suspect import Case
@@ -45,19 +48,19 @@ from stallscope.run.probe_tables import Step
 from stallscope.run.reader import Run
 from stallscope.run.tables import Purpose
 
-_WORTH_MENTIONING = 1.05
-
 
 class Examination:
-    """`name` is what the result calls the run. `diagnose` sets `case`, `ranking` and `doubts`.
+    """`name` is what the result calls the run.
 
-    If the run is one replica's, its requests are a `share_of` a larger load.
+    `diagnose` sets `case`, `ranking`, `speed` and `doubts`. If the run is one replica's, its
+    requests are a `share_of` a larger load.
     """
 
     def __init__(self, run: Run, name: str, share_of: Requests | None = None) -> None:
         self.run, self._recorded, self._name, self._share_of = run, run, name, share_of
         self.sent, self.streams = read_requests(run)
-        self.metrics = Metrics(run)
+        self.metrics, self.failures = Metrics(run), find_failures(run, self.sent)
+        self.speed: Speed | None = None
         self.case: Case | None = None
         self.ranking: Ranking | None = None
         self.doubts: tuple[str, ...] = ()
@@ -97,8 +100,8 @@ class Examination:
         fields["host_memory"] = host_footprints(run)
         fields["startup"] = judge_startup(run.manifest.log, run.manifest.server)
         if not any(stage.e2e_ms.mean for stage in measured.stages):
-            verdict = "No request finished, so there is nothing to diagnose."
-            return Diagnosis(**fields, verdict=verdict, not_seen=caveats.not_seen(run, None, None))
+            fields["assessment"], fields["verdict"] = conclude(measured, self.failures, None)
+            return Diagnosis(**fields, not_seen=caveats.not_seen(run, None, None))
         case, steps_unused = self._open_case()
         timeline, predictor, inside = case.timeline, case.predictor, case.inside
         self.case, gpu = case, gpu_use(run, *case.span_s)
@@ -106,21 +109,27 @@ class Examination:
         nameless = caveats.nameless_losses(budget)
         findings = with_settings(ranking.findings, fields["startup"])
         found = [finding.cause for finding in findings]
-        self.ranking, self.doubts = ranking, (*nameless, *caveats.analysis_warnings(case, found))
+        self.ranking, self.doubts = (
+            ranking,
+            (*map(str, nameless), *caveats.analysis_warnings(case, found)),
+        )
         fields["warnings"] += (*caveats.replay_warnings(predictor.replay_error), *self.doubts)
-        mean_s, seen = float(request_time_s(timeline).mean()), timeline.host is not None
+        self.speed = speed = check_speed(case)
+        mean_s = float(request_time_s(timeline).mean())
+        timing = Timing(mean_s, ranking.joint_speedup, findings, nameless, speed)
+        fields["assessment"], fields["verdict"] = conclude(measured, self.failures, timing)
+        too_slow = speed.assessment is Assessment.SLOW
         unexplained_s = sum(line.seconds for line in budget if line.state is State.UNEXPLAINED)
         stalls = find_stalls(run, timeline, inside) if inside else ()
         losses = [Loss(s.cause, s.culprit, s.fix, s.lost_s) for s in ranking.guilty]
         self._insight = Insight(timeline, inside, losses, stalls, gpu_roofline(case))
         return Diagnosis(
             **fields,
-            verdict=sentence(mean_s, ranking.joint_speedup, findings, nameless, host_seen=seen),
             budget=budget,
             findings=findings,
             remedies=find_remedies(case, findings),
             ruled_out=ranking.ruled_out,
-            limit=None if ranking.findings or nameless else find_limit(case, gpu),
+            limit=None if ranking.findings or nameless or too_slow else find_limit(case, gpu),
             not_seen=caveats.not_seen(run, case, steps_unused),
             unexplained_share=float(unexplained_s / request_time_s(timeline).sum()),
             replay_error=abs(predictor.replay_error),
@@ -184,31 +193,3 @@ def _judge(
         for stage in stages
     ]
     return judge(workload.slo, verdicts, searched=workload.find_max_rate, whole=not cut_short)
-
-
-def format_duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
-
-
-def sentence(
-    mean_s: float,
-    joint_speedup: float,
-    findings: Sequence[Finding],
-    nameless: list[str],
-    *,
-    host_seen: bool,
-) -> str:
-    opening = f"Requests take {format_duration(mean_s)}"
-    if joint_speedup >= _WORTH_MENTIONING:
-        return f"{opening}; {format_duration(mean_s / joint_speedup)} is within reach."
-    if findings:
-        best = findings[0]
-        return (
-            f"{opening}, and {best.lost_share:.0%} of that goes to {best.cause}; "
-            "removing it would hardly shorten them."
-        )
-    if nameless:
-        return f"{opening}. No known cause was found, but {nameless[0]}"
-    if not host_seen:
-        return f"{opening}. No cause was found, but the engine's host was not seen."
-    return f"{opening}, and nothing that was seen costs them a noticeable share."

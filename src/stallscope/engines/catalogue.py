@@ -26,6 +26,8 @@ def engine_named(name: str) -> Engine:
 
 def recognise(owners: Collection[str | None], metrics: bytes) -> Engine:
     for engine in _EVERY:
-        if engine.owner in owners or any(name.encode() in metrics for name in engine.metrics):
+        if engine.owner in owners or any(
+            name.encode() in metrics for name in engine.metrics.own_names
+        ):
             return engine
     return OTHER

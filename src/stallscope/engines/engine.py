@@ -19,7 +19,10 @@ class Signal(StrEnum):
     """Names in the `metrics` table. A histogram adds `.sum`, `.count` and `.le.BOUND`."""
 
     RUNNING = "running"
+    # For a slot or for room in the KV cache.
     WAITING = "waiting"
+    # For something else: a grammar, a KV transfer, or room for a LoRA adapter.
+    DEFERRED = "deferred"
     KV_USAGE = "kv_usage"
     STEPS = "steps"
     PREEMPTIONS = "preemptions"
@@ -42,6 +45,49 @@ class Signal(StrEnum):
     TTFT_S = "ttft_s"
     TOKEN_GAP_S = "token_gap_s"
     E2E_S = "e2e_s"
+    # Decode steps, and the sum of their batch sizes.
+    DECODE_STEPS = "decode_steps"
+    DECODED_SEQUENCES = "decoded_sequences"
+    # HTTP answers to requests for text, those with status 429 or 5xx, and streams that broke.
+    ANSWERS = "answers"
+    FAILED_ANSWERS = "failed_answers"
+    FAILED_STREAMS = "failed_streams"
+    # Constant while a server runs, and different for the next one.
+    IDENTITY = "identity"
+
+
+GAUGES = (Signal.RUNNING, Signal.WAITING, Signal.DEFERRED, Signal.KV_USAGE, Signal.IDENTITY)
+
+
+class Series:
+    """The samples of some `names` whose labels match the patterns in `where`, added up.
+
+    A label that a sample lacks is empty.
+    """
+
+    def __init__(self, signal: Signal, *names: str, **where: str) -> None:
+        self.signal, self.names, self.where = signal, names, where
+
+
+@dataclass(frozen=True)
+class MetricNames:
+    """Of several `series` for one signal, the first that a page has counts."""
+
+    series: tuple[Series, ...] = ()
+    # Tells data-parallel engines apart.
+    engine_label: str | None = None
+    # Tell apart the ranks of one engine, each of which may report the same requests.
+    rank_labels: tuple[str, ...] = ()
+    # Its gauges are refreshed only now and then.
+    gauges_lag: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.series)
+
+    @property
+    def own_names(self) -> list[str]:
+        """Those that show a page to be this engine's."""
+        return [name for series in self.series for name in series.names if ":" in name]
 
 
 @dataclass(frozen=True)
@@ -79,7 +125,7 @@ class Engine:
     owner: str | None = None
     # Where it listens unless it is told otherwise.
     port: int | None = None
-    metrics: Mapping[str, Signal] = field(default_factory=dict)
+    metrics: MetricNames = field(default_factory=MetricNames)
     # Start of a process name, to its role.
     roles: Mapping[str, Role] = field(default_factory=dict)
     # Command-line flags that are safe to store, to the setting's name.
@@ -93,6 +139,8 @@ class Engine:
     cache_switch_field: str | None = None
     # The header whose value the engine puts into its id for a request.
     request_id_header: str | None = None
+    # The header that sends a request to one data-parallel engine, by its rank.
+    rank_header: str | None = None
     # The entry point group through which the engine loads the probe.
     plugin_group: str | None = None
     profiler: Profiler | None = None

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from stallscope.engines.engine import Advice, Engine, Fetch, Signal
+from stallscope.engines.engine import Advice, Engine, Fetch, MetricNames, Series, Signal
 from stallscope.engines.llamacpp_knobs import KNOBS
 from stallscope.engines.serving import Invocation, Serving, flags_of
 from stallscope.run.manifest import Count, Server
@@ -105,15 +105,17 @@ ENGINE = Engine(
         more_connections="--threads-http in llama-server",
         bind_memory="start it under numactl --cpunodebind=N --membind=N, with --numa numactl",
     ),
-    metrics={
-        "llamacpp:requests_processing": Signal.RUNNING,
-        "llamacpp:requests_deferred": Signal.WAITING,
-        "llamacpp:n_decode_total": Signal.STEPS,
-        "llamacpp:prompt_tokens_total": Signal.COMPUTED_PROMPT_TOKENS,
-        "llamacpp:tokens_predicted_total": Signal.OUTPUT_TOKENS,
-        "llamacpp:prompt_seconds_total": Signal.PREFILL_TOTAL_S,
-        "llamacpp:tokens_predicted_seconds_total": Signal.DECODE_TOTAL_S,
-    },
+    metrics=MetricNames(
+        (
+            Series(Signal.RUNNING, "llamacpp:requests_processing"),
+            Series(Signal.WAITING, "llamacpp:requests_deferred"),
+            Series(Signal.STEPS, "llamacpp:n_decode_total"),
+            Series(Signal.COMPUTED_PROMPT_TOKENS, "llamacpp:prompt_tokens_total"),
+            Series(Signal.OUTPUT_TOKENS, "llamacpp:tokens_predicted_total"),
+            Series(Signal.PREFILL_TOTAL_S, "llamacpp:prompt_seconds_total"),
+            Series(Signal.DECODE_TOTAL_S, "llamacpp:tokens_predicted_seconds_total"),
+        )
+    ),
     flags=_FLAGS,
     slots_setting="parallel",
     counting_fields={"timings_per_token": True},

@@ -7,44 +7,99 @@ are picked by name, and the name and labels of a series are parsed only the firs
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from stallscope.engines.engine import Signal
+from stallscope.engines.engine import MetricNames, Signal
 
-_PARTS = {"": "", "_sum": ".sum", "_count": ".count"}
+# By the engine's name, and then by the signal's. What is of the whole server has the name "".
+Readings = dict[str, dict[str, float]]
+
+MOST_ENGINES = 256
+
+_PARTS = {"": "", "_sum": ".sum", "_count": ".count", "_bucket": ".le."}
+# What routers and Prometheus add to a page that has the series of several servers.
+_SERVER_LABELS = ("instance", "pod", "server", "worker_addr")
+_MAX_NAME = 100
+
+
+class _Place(NamedTuple):
+    """`preference` is the place of its `Series` among the engine's."""
+
+    name: str
+    # The name without a bucket's bound.
+    signal: str
+    preference: int
+    engine: str
+    rank: tuple[str, ...]
 
 
 class SignalReader:
-    """Sums each wanted series over its labels, under its name in the common vocabulary."""
+    """Reads each engine's series under their names in the common vocabulary."""
 
-    def __init__(self, names: Mapping[str, Signal]) -> None:
-        self._totals = {
-            name + suffix: signal + part
-            for name, signal in names.items()
-            for suffix, part in _PARTS.items()
-        }
-        self._buckets = {f"{name}_bucket": signal for name, signal in names.items()}
-        self._total_lines = _lines_of(names, "(?:_sum|_count)?")
-        self._bucket_lines = _lines_of(names, "_bucket")
+    def __init__(self, names: MetricNames) -> None:
+        self._names = names
+        families = {name for series in names.series for name in series.names}
+        self._total_lines = _lines_of(families, "(?:_sum|_count)?")
+        self._bucket_lines = _lines_of(families, "_bucket")
+        self._places = lru_cache(maxsize=2**14)(self._find_places)
 
-    def totals(self, page: bytes) -> dict[str, float]:
+    def totals(self, page: bytes) -> Readings:
         """Gauges, counters, and the sum and count of each histogram."""
-        return _sum_by_name(
-            (self._totals[series.name], series, value)
-            for series, value in _samples(self._total_lines, page)
-            if series.name in self._totals
+        return self._read(self._total_lines, page)
+
+    def buckets(self, page: bytes) -> Readings:
+        return self._read(self._bucket_lines, page)
+
+    def _read(self, lines: re.Pattern[bytes], page: bytes) -> Readings:
+        of_ranks: dict[_Place, float] = defaultdict(float)
+        for text, value in _values(lines, page):
+            for place in self._places(text):
+                of_ranks[place] += value
+        preferred: dict[str, int] = {}
+        readings: Readings = {}
+        for place in sorted(of_ranks, key=lambda place: place.preference):
+            known = place.engine in readings or len(readings) <= MOST_ENGINES
+            if known and preferred.setdefault(place.signal, place.preference) == place.preference:
+                own = readings.setdefault(place.engine, {})
+                own[place.name] = max(own.get(place.name, -math.inf), of_ranks[place])
+        return readings
+
+    def _find_places(self, text: bytes) -> tuple[_Place, ...]:
+        if (sample := _series(text)) is None:
+            return ()
+        names, labels = self._names, sample.labels
+        whose = (labels.get(label) for label in (*_SERVER_LABELS, names.engine_label or ""))
+        engine = "/".join(filter(None, whose))[-_MAX_NAME:]
+        rank = tuple(labels.get(label, "") for label in names.rank_labels)
+        bound = labels.get("le", "") if sample.name.endswith("_bucket") else ""
+        return tuple(
+            _Place(series.signal + part + bound, series.signal + part, preference, engine, rank)
+            for preference, series in enumerate(names.series)
+            for suffix, part in _PARTS.items()
+            if sample.name in [name + suffix for name in series.names]
+            and (bound or suffix != "_bucket")
+            and all(re.fullmatch(p, labels.get(label, "")) for label, p in series.where.items())
         )
 
-    def buckets(self, page: bytes) -> dict[str, float]:
-        return _sum_by_name(
-            (f"{self._buckets[series.name]}.le.{series.labels['le']}", series, value)
-            for series, value in _samples(self._bucket_lines, page)
-            if series.name in self._buckets and "le" in series.labels
-        )
+
+def engines_in(readings: Mapping[str, Collection[str]]) -> list[str]:
+    """Empty for a page of one engine."""
+    names = [name for name, values in readings.items() if name and Signal.RUNNING in values]
+    return sorted(names, key=lambda name: (len(name), name)) if len(names) > 1 else []
+
+
+def pooled(readings: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """Of all engines together. The KV cache is the fullest one's, since shares do not add up."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for own in readings.values():
+        for name, value in own.items():
+            values[name].append(value)
+    return {name: (max if name == Signal.KV_USAGE else sum)(each) for name, each in values.items()}
 
 
 def labels_of(page: bytes, name: str) -> dict[str, str]:
@@ -52,35 +107,29 @@ def labels_of(page: bytes, name: str) -> dict[str, str]:
 
 
 def samples_of(page: bytes, names: Iterable[str]) -> Iterator[tuple[Sample, float]]:
-    return _samples(_lines_of(names), page)
+    found = ((_series(text), value) for text, value in _values(_lines_of(names), page))
+    return ((series, value) for series, value in found if series)
 
 
 def _lines_of(names: Iterable[str], suffix: str = "") -> re.Pattern[bytes]:
-    wanted = "|".join(map(re.escape, names))
+    wanted = "|".join(map(re.escape, sorted(names)))
     return re.compile(rf"\n((?:{wanted}){suffix}(?:\{{[^\n]{{0,4096}}\}})?)[ \t]+(\S+)".encode())
 
 
-def _samples(lines: re.Pattern[bytes], page: bytes) -> Iterator[tuple[Sample, float]]:
+def _values(lines: re.Pattern[bytes], page: bytes) -> Iterator[tuple[bytes, float]]:
     for text, number in lines.findall(b"\n" + page):
         try:
-            series, value = _series(text), float(number)
-        except (ValueError, IndexError):
+            value = float(number)
+        except ValueError:
             continue
         if math.isfinite(value):
-            yield series, value
+            yield text, value
 
 
 @lru_cache(maxsize=4096)
-def _series(text: bytes) -> Sample:
-    (family,) = text_string_to_metric_families(f"{text.decode(errors='replace')} 0")
-    return family.samples[0]
-
-
-def _sum_by_name(samples: Iterator[tuple[str, Sample, float]]) -> dict[str, float]:
-    # Some versions export a series under its old and its new name; only one of them counts.
-    source: dict[str, str] = {}
-    sums: dict[str, float] = defaultdict(float)
-    for name, series, value in samples:
-        if source.setdefault(name, series.name) == series.name:
-            sums[name] += value
-    return dict(sums)
+def _series(text: bytes) -> Sample | None:
+    try:
+        (family,) = text_string_to_metric_families(f"{text.decode(errors='replace')} 0")
+        return family.samples[0]
+    except (ValueError, IndexError):
+        return None

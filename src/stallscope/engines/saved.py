@@ -6,11 +6,12 @@ import os
 import re
 import stat
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 from stallscope.engines.catalogue import KNOWN
-from stallscope.engines.engine import Engine, Signal
-from stallscope.engines.prometheus import SignalReader, samples_of
+from stallscope.engines.engine import Engine, Series, Signal
+from stallscope.engines.prometheus import SignalReader, pooled, samples_of
 from stallscope.errors import InputError
 from stallscope.run.saved import Page
 
@@ -22,11 +23,10 @@ _MOST_MODELS = 16
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]")
 _ANY_PAGE = re.compile(rb"^# TYPE \S+ (?:counter|gauge|histogram)$", re.M)
 # Histograms of the prompts' lengths. A live run has no use for them: it knows its own prompts.
-_LENGTHS = {
-    "vllm:request_prefill_kv_computed_tokens": Signal.COMPUTED_PROMPT_TOKENS,
-    "vllm:request_prompt_tokens": Signal.PROMPT_TOKENS,
-    "sglang:prompt_tokens_histogram": Signal.PROMPT_TOKENS,
-}
+_LENGTHS = (
+    Series(Signal.COMPUTED_PROMPT_TOKENS, "vllm:request_prefill_kv_computed_tokens"),
+    Series(Signal.PROMPT_TOKENS, "vllm:request_prompt_tokens", "sglang:prompt_tokens_histogram"),
+)
 
 
 def read_page(path: Path) -> Page | None:
@@ -52,7 +52,7 @@ def read_page(path: Path) -> Page | None:
 
 def _names(engine: Engine) -> list[str]:
     """A page that was filtered may have nothing but histograms."""
-    return [name + part for name in engine.metrics for part in ("", "_count")]
+    return [name + part for name in engine.metrics.own_names for part in ("", "_count")]
 
 
 def _beginning(path: Path) -> bytes:
@@ -76,13 +76,10 @@ def _read(path: Path, engine: Engine, page: bytes) -> Page:
     samples = list(samples_of(page, _names(engine)))
     if len({(series.name, *series.labels.items()) for series, _ in samples}) < len(samples):
         raise InputError(f"{path} holds more than one page; save each to a file of its own")
-    reader = SignalReader({**engine.metrics, **_LENGTHS})
-    values = reader.totals(page) | reader.buckets(page)
+    reader = SignalReader(replace(engine.metrics, series=(*engine.metrics.series, *_LENGTHS)))
+    values = pooled(reader.totals(page)) | pooled(reader.buckets(page))
     if len(values) > _MOST_VALUES:
         raise InputError(f"{path} is over the limit of {_MOST_VALUES:,} buckets")
-    # Shares of several ranks' caches do not add up.
-    if usage := [v for series, v in samples if engine.metrics.get(series.name) is Signal.KV_USAGE]:
-        values[Signal.KV_USAGE.value] = max(usage)
     models = {series.labels.get("model_name", "")[:200] for series, _ in samples} - {""}
     starts = [value for _, value in samples_of(page, ["process_start_time_seconds"])]
     return Page(

@@ -6,10 +6,11 @@ from typing import Annotated
 
 import msgspec
 
-from stallscope.engines.engine import Advice, Engine, Fetch, Signal
+from stallscope.engines.engine import Advice, Engine, Fetch
 from stallscope.engines.knobs import Knobs, Switch, dial
 from stallscope.engines.logs import words
 from stallscope.engines.serving import flags_of
+from stallscope.engines.sglang_metrics import METRICS
 from stallscope.run.experiment import Change
 from stallscope.run.manifest import Server
 from stallscope.run.startup import Setting
@@ -124,20 +125,8 @@ ENGINE = Engine(
         bind_memory="set --numa-node",
         faster_load="On a network file system, try --weight-loader-disable-mmap.",
     ),
-    metrics={
-        "sglang:num_running_reqs": Signal.RUNNING,
-        "sglang:num_queue_reqs": Signal.WAITING,
-        "sglang:token_usage": Signal.KV_USAGE,
-        "sglang:num_retracted_requests_total": Signal.PREEMPTIONS,
-        # These three move only as a request ends.
-        "sglang:prompt_tokens_total": Signal.PROMPT_TOKENS,
-        "sglang:cached_tokens_total": Signal.CACHED_PROMPT_TOKENS,
-        "sglang:generation_tokens_total": Signal.OUTPUT_TOKENS,
-        "sglang:queue_time_seconds": Signal.QUEUE_S,
-        "sglang:time_to_first_token_seconds": Signal.TTFT_S,
-        "sglang:inter_token_latency_seconds": Signal.TOKEN_GAP_S,
-        "sglang:e2e_request_latency_seconds": Signal.E2E_S,
-    },
+    metrics=METRICS,
+    rank_header="X-Data-Parallel-Rank",
     # The kernel keeps 15 characters of a name.
     roles={"sglang::schedul": Role.ENGINE},
     counting_fields={"stream_options": {"include_usage": True, "continuous_usage_stats": True}},

@@ -5,10 +5,11 @@ from contextlib import suppress
 
 import msgspec
 
-from stallscope.engines.engine import Advice, Engine, Fetch, Signal
+from stallscope.engines.engine import Advice, Engine, Fetch
 from stallscope.engines.prometheus import labels_of
 from stallscope.engines.serving import Invocation, Serving, flags_of
 from stallscope.engines.vllm_knobs import KNOBS
+from stallscope.engines.vllm_metrics import METRICS
 from stallscope.engines.vllm_profiler import PROFILER
 from stallscope.run.manifest import Server
 from stallscope.run.model import KV_BYTES
@@ -104,30 +105,7 @@ ENGINE = Engine(
         "the cudagraph_mode FULL_AND_PIECEWISE",
         overlap_steps="use --async-scheduling, and drop any option that the log says turns it off",
     ),
-    metrics={
-        "vllm:num_requests_running": Signal.RUNNING,
-        "vllm:num_requests_waiting": Signal.WAITING,
-        "vllm:kv_cache_usage_perc": Signal.KV_USAGE,
-        "vllm:gpu_cache_usage_perc": Signal.KV_USAGE,
-        "vllm:num_preemptions_total": Signal.PREEMPTIONS,
-        "vllm:prompt_tokens_total": Signal.PROMPT_TOKENS,
-        "vllm:prompt_tokens_cached_total": Signal.CACHED_PROMPT_TOKENS,
-        "vllm:prefix_cache_hits_total": Signal.CACHE_HIT_TOKENS,
-        "vllm:prefix_cache_queries_total": Signal.CACHE_QUERY_TOKENS,
-        "vllm:spec_decode_num_drafts_total": Signal.DRAFTS,
-        "vllm:spec_decode_num_draft_tokens_total": Signal.DRAFT_TOKENS,
-        "vllm:spec_decode_num_accepted_tokens_total": Signal.ACCEPTED_TOKENS,
-        "vllm:generation_tokens_total": Signal.OUTPUT_TOKENS,
-        "vllm:iteration_tokens_total": Signal.STEP_TOKENS,
-        "vllm:request_params_n": Signal.CHOICES,
-        "vllm:request_queue_time_seconds": Signal.QUEUE_S,
-        "vllm:request_prefill_time_seconds": Signal.PREFILL_S,
-        "vllm:request_decode_time_seconds": Signal.DECODE_S,
-        "vllm:time_to_first_token_seconds": Signal.TTFT_S,
-        "vllm:inter_token_latency_seconds": Signal.TOKEN_GAP_S,
-        "vllm:time_per_output_token_seconds": Signal.TOKEN_GAP_S,
-        "vllm:e2e_request_latency_seconds": Signal.E2E_S,
-    },
+    metrics=METRICS,
     roles={
         "VLLM::EngineCor": Role.ENGINE,
         "VLLM::Worker": Role.WORKER,
@@ -156,6 +134,7 @@ ENGINE = Engine(
     counting_fields={"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
     full_length_fields={"ignore_eos": True},
     cache_salt_field="cache_salt",
+    rank_header="X-Data-Parallel-Rank",
     request_id_header="X-Request-Id",
     plugin_group="vllm.platform_plugins",
     profiler=PROFILER,

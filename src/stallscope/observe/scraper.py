@@ -5,8 +5,8 @@ import threading
 import time
 
 from stallscope.engines.address import Address
-from stallscope.engines.engine import Engine, Signal
-from stallscope.engines.prometheus import SignalReader
+from stallscope.engines.engine import GAUGES, Engine, Signal
+from stallscope.engines.prometheus import Readings, SignalReader, pooled
 from stallscope.run.clock import now_ns
 from stallscope.run.manifest import Blindspot
 from stallscope.run.tables import Emit, Metric
@@ -18,6 +18,7 @@ _INTERVAL_S = 0.5
 _BUCKETS_EVERY = 20
 _TIMEOUT_S = 30.0
 _LINGER_S = 3.0
+_MOST_SERIES = 2**16
 
 
 class Scraper:
@@ -29,6 +30,8 @@ class Scraper:
         self._lingers = False
         self.saw_several = self.saw_drafts = False
         self._latest: dict[str, float] = {}
+        self._seen: set[tuple[str, str]] = set()
+        self._earlier: dict[str, tuple[int, int] | None] = {}
         self._refused_since_s: float | None = None
         self._answered_s = time.monotonic()
         self._stopping = threading.Event()
@@ -103,14 +106,30 @@ class Scraper:
         if reply.status != 200:
             return f"/metrics answered HTTP {reply.status}"
         self._answered_s = time.monotonic()
-        self._latest = self._reader.totals(reply.body)
+        totals = self._reader.totals(reply.body)
+        self._latest = pooled(totals)
         present = self._latest.get(Signal.RUNNING, 0) + self._latest.get(Signal.WAITING, 0)
         self.saw_several |= present > 1
         self.saw_drafts |= self._latest.get(Signal.DRAFT_TOKENS, 0) > 0
-        values = self._latest | self._reader.buckets(reply.body) if buckets else self._latest
-        for name, value in values.items():
-            emit(Metric(asked_ns, time_ns, name, value))
-        return None if values else "/metrics has none of the engine's series"
+        self._emit_rows(emit, "totals", totals, asked_ns, time_ns)
+        if buckets:
+            self._emit_rows(emit, "buckets", self._reader.buckets(reply.body), asked_ns, time_ns)
+        known = self._latest.keys() - {Signal.IDENTITY, Signal.ANSWERS, Signal.FAILED_ANSWERS}
+        return None if known else "/metrics has none of the engine's series"
+
+    def _emit_rows(
+        self, emit: Emit, kind: str, readings: Readings, asked_ns: int, time_ns: int
+    ) -> None:
+        """A counter may join the page with its first count. It was zero at the scrape before."""
+        before = self._earlier.get(kind)
+        for engine, values in readings.items():
+            for name, value in values.items():
+                if (engine, name) not in self._seen and len(self._seen) < _MOST_SERIES:
+                    self._seen.add((engine, name))
+                    if before and name not in GAUGES:
+                        emit(Metric(*before, name, 0.0, engine))
+                emit(Metric(asked_ns, time_ns, name, value, engine))
+        self._earlier[kind] = (asked_ns, time_ns) if readings else before
 
     def _note_refusal(self, refused: bool) -> None:
         self._refused_since_s = (self._refused_since_s or time.monotonic()) if refused else None

@@ -1,11 +1,13 @@
 """The measured figures as tables of text, with a row for each stage and each of its classes."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from stallscope.analysis.goodput import SloResult
 from stallscope.analysis.latency import Figures, Length, StageResult
 from stallscope.analysis.spread import Spread
+from stallscope.causes.assessment import say_failed
 from stallscope.causes.results import Measurement
 from stallscope.report.bars import Bar
 from stallscope.run.tables import TokenSource
@@ -88,8 +90,20 @@ def notes(result: Measurement) -> list[str]:
     return lines
 
 
+def failures(result: Measurement) -> str:
+    """Empty if no request failed."""
+    counts = [stage.requests for stage in result.stages]
+    kinds = sum((Counter(one.failures) for one in counts), Counter[str]())
+    total = kinds.total() + sum(one.ok for one in counts)
+    return f"{say_failed(kinds, total)}, and are left out of the figures." if kinds else ""
+
+
 def headline(result: Measurement) -> str:
     """For a benchmark, which has no verdict."""
+    return f"{failures(result)} {_speeds(result)}".lstrip()
+
+
+def _speeds(result: Measurement) -> str:
     served = [stage for stage in result.stages if stage.ttft_ms.count]
     if not (best := max(served, key=lambda stage: stage.output_tokens_per_s, default=None)):
         return "No request finished."

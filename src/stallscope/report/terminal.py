@@ -52,6 +52,8 @@ def _show_trace(result: TraceDiagnosis, console: Console) -> None:
 
 def _show_load(result: Measurement, console: Console) -> None:
     _line(console, _heading(result), style="dim")
+    if not isinstance(result, Diagnosis) and (failed := sheets.failures(result)):
+        _line(console, failed, style="bold red")
     for sheet in sheets.sheets(result) if result.stages else ():
         console.print(_table(sheet))
         console.print()

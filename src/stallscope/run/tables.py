@@ -130,13 +130,17 @@ class ClientTime(Row, frozen=True):
 
 
 class Metric(Row, frozen=True):
-    """One value of one scrape, read by the server between `asked_ns` and `time_ns`."""
+    """One value of one scrape, read by the server between `asked_ns` and `time_ns`.
+
+    `engine` tells apart the engines of a page that has several.
+    """
 
     table = "metrics"
     asked_ns: int
     time_ns: int
     name: str
     value: float
+    engine: str = ""
 
 
 class Role(StrEnum):

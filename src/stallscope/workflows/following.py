@@ -41,7 +41,7 @@ class Follower:
         self._begun_ns = self._ended = self._ended_before = self._told = 0
         self._open: dict[int, Request] = {}
         self._first_ns: dict[int, int] = {}
-        self._waiting: Metric | None = None
+        self._waiting: dict[str, Metric] = {}
         self._spent_ns: dict[str, int] = defaultdict(int)
         # With several load processes, each has a thread here.
         self._lock = threading.Lock()
@@ -68,7 +68,7 @@ class Follower:
             elif type(row) is Outcome:
                 self._end(row)
             elif type(row) is Metric and row.name == Signal.WAITING:
-                self._waiting = row
+                self._waiting[row.engine] = row
 
         return tapped
 
@@ -92,9 +92,9 @@ class Follower:
         yield f"{failed:,} failed"
         if self._open or self._ended:
             yield f"{len(self._open):,} in flight"
-        waiting = self._waiting
-        if waiting and waiting.value >= 1 and now_ns() - waiting.time_ns < _FRESH_NS:
-            yield f"{waiting.value:,.0f} in the engine's queue"
+        rows = self._waiting.copy().values()
+        if (waiting := sum(r.value for r in rows if now_ns() - r.time_ns < _FRESH_NS)) >= 1:
+            yield f"{waiting:,.0f} in the engine's queue"
 
     def _budget(self) -> list[PhaseTime]:
         """Of the requests that succeeded, like the result's. Until one has, of those in flight."""

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from stallscope.engines.engine import Signal
+from stallscope.engines.engine import GAUGES, Signal
 from stallscope.errors import InputError
 from stallscope.run.saved import Page
 
-_GAUGES = (Signal.RUNNING, Signal.WAITING, Signal.KV_USAGE)
 _LATE = {Signal.PREEMPTIONS.value, Signal.CACHED_PROMPT_TOKENS.value}
 # The start is worked out from the boot time, which moves as the clock is adjusted.
 _SAME_START_S = 2
@@ -78,7 +77,7 @@ def _check_same_server(first: Page, second: Page) -> None:
 
 
 def _counters(page: Page) -> dict[str, float]:
-    return {name: value for name, value in page.values.items() if name not in _GAUGES}
+    return {name: value for name, value in page.values.items() if name not in GAUGES}
 
 
 def _size(page: Page) -> float:

@@ -8,17 +8,16 @@ import numpy as np
 from stallscope.analysis.latency import Length, RequestCounts, StageResult
 from stallscope.analysis.metrics import Histogram, Metrics, Scraped
 from stallscope.analysis.spread import Spread
-from stallscope.engines.engine import Signal
+from stallscope.engines.engine import GAUGES, Signal
 
 Gains = Mapping[str, float]
 
-_GAUGES = (Signal.RUNNING, Signal.WAITING, Signal.KV_USAGE)
 _UNKNOWN = Spread(0)
 _MOST = 2**62
 
 
 def counters(metrics: Metrics) -> dict[str, Scraped]:
-    return {name: series for name, series in metrics.series.items() if name not in _GAUGES}
+    return {name: series for name, series in metrics.series.items() if name not in GAUGES}
 
 
 def count_resets(metrics: Metrics) -> int:

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from stallscope.analysis.fleet.replicas import Fleet
 from stallscope.causes import caveats
+from stallscope.causes.conclusion import format_duration
 from stallscope.causes.findings import RuledOut
 from stallscope.causes.fleet.charges import OF_A_RANK, Examined
 from stallscope.causes.results import Finding
-from stallscope.causes.verdict import format_duration
 from stallscope.run.manifest import Manifest
 
 _SLOWER = 1.3

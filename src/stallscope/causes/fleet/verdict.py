@@ -13,12 +13,15 @@ from stallscope.analysis.fleet.routing import Routing
 from stallscope.analysis.overview.whole import Overview
 from stallscope.analysis.timeline import Timeline
 from stallscope.causes import caveats
+from stallscope.causes.assessment import Assessment
+from stallscope.causes.conclusion import Timing, conclude
 from stallscope.causes.fleet import sentences
 from stallscope.causes.fleet.charges import Examined, charge_all
 from stallscope.causes.fleet.ranking import FleetRanking
 from stallscope.causes.fleet.totals import add_budgets, list_replicas
 from stallscope.causes.results import Diagnosis, Finding, Measurement, Remedy
-from stallscope.causes.verdict import Examination, sentence
+from stallscope.causes.speed import Speed
+from stallscope.causes.verdict import Examination
 from stallscope.run.reader import Run
 from stallscope.run.tables import Purpose
 
@@ -61,8 +64,8 @@ class FleetExamination(Examination):
                 _with_own_gains(findings, focus.diagnosis.findings),
             )
         nameless = caveats.nameless_losses(add_budgets(examined, None))
-        seen = all(one.timeline.host for one in examined)
-        opening = sentence(total_s / len(ok), joint, findings, nameless, host_seen=seen)
+        timing = Timing(total_s / len(ok), joint, findings, nameless, _speed(examined, whole))
+        assessment, opening = conclude(measured, self.failures, timing)
         budget, host = add_budgets(examined, unplaced), self._hosts[focus.replica.shown.part.host]
         settled = {f.cause for f in findings} | {item.cause for item in ranking.ruled_out}
         cleared = sentences.ruled_out_by_all(examined, focus, host)
@@ -72,6 +75,7 @@ class FleetExamination(Examination):
             focus.diagnosis,
             **msgspec.structs.asdict(measured),
             verdict=" ".join([opening, *sentences.whereabouts(fleet, examined, first)]),
+            assessment=assessment,
             budget=budget,
             findings=tuple(findings),
             remedies=() if self._shared else focus.diagnosis.remedies,
@@ -102,12 +106,11 @@ class FleetExamination(Examination):
                 yield Examined(place, replica, examination, diagnosis, examination.case.timeline)
 
     def _undiagnosed(self, measured: Measurement) -> Diagnosis:
-        verdict = "No request finished, so there is nothing to diagnose."
-        if self._ok.any():
-            verdict = "No request that finished was seen on a replica, so none is diagnosed."
+        assessment, verdict = conclude(measured, self.failures, None)
         return Diagnosis(
             **msgspec.structs.asdict(measured),
             verdict=verdict,
+            assessment=assessment,
             not_seen=tuple(sentences.not_seen(self._recorded.manifest, self.fleet, ())),
             replicas=tuple(list_replicas(self.fleet.replicas, (), self._hosts, lambda _: ())),
         )
@@ -131,6 +134,15 @@ class FleetExamination(Examination):
 def examine(run: Run, name: str) -> Examination:
     """Of any run of a load."""
     return FleetExamination(run, name) if run.engines else Examination(run, name)
+
+
+def _speed(examined: Sequence[Examined], whole: bool) -> Speed:
+    """The worst replica's."""
+    speeds = [one.examination.speed for one in examined if one.examination.speed]
+    if not whole:
+        speeds.append(Speed(Assessment.UNKNOWN, "not every request was seen on a replica"))
+    worst_first = [Assessment.SLOW, Assessment.UNKNOWN, Assessment.HEALTHY]
+    return min(speeds, key=lambda speed: worst_first.index(speed.assessment))
 
 
 def _with_own_gains(findings: list[Finding], own: Sequence[Finding]) -> list[Finding]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.series import Floats, Ints, groups, ratio
 from stallscope.engines.engine import Signal
 from stallscope.exports.perfetto.engine import ENGINE, GPU
@@ -71,13 +72,20 @@ def counter_events(trace: Trace, run: Run) -> Blocks:
     for counter in _COUNTERS:
         yield from _sampled(trace, run, counter)
     time_ns, values = run.column(Metric, "time_ns"), run.column(Metric, "value")
-    for signal, rows in groups(run.column(Metric, "name")).items():
-        if signal in _GAUGES:
-            name, unit, scale = _GAUGES[signal]
-            yield from trace.counter(ENGINE, name, unit, time_ns[rows], scale * values[rows])
-        elif signal in _TOTALS:
-            per_s = rates(time_ns[rows], values[rows])
-            yield from trace.counter(ENGINE, *_TOTALS[signal], time_ns[rows], per_s)
+    signals = run.column(Metric, "name")
+    several = bool(Metrics(run).engines)
+    for engine, own in groups(run.column(Metric, "engine")).items():
+        whose = f", engine {engine}" * (several and bool(engine))
+        for signal, places in groups(signals[own]).items():
+            times_ns, read = time_ns[own[places]], values[own[places]]
+            if signal in _GAUGES:
+                name, unit, scale = _GAUGES[signal]
+                yield from trace.counter(ENGINE, name + whose, unit, times_ns, scale * read)
+            elif signal in _TOTALS:
+                name, unit = _TOTALS[signal]
+                yield from trace.counter(
+                    ENGINE, name + whose, unit, times_ns, rates(times_ns, read)
+                )
     of_host = np.flatnonzero(run.column(Pressure, "path") == "")
     time_ns, some_ns = (run.column(Pressure, name)[of_host] for name in ("time_ns", "some_ns"))
     for resource, rows in groups(run.column(Pressure, "resource")[of_host]).items():

@@ -6,7 +6,7 @@ import psutil
 
 from stallscope.engines.address import Address
 from stallscope.engines.discovery import Discovery, discover
-from stallscope.engines.prometheus import SignalReader
+from stallscope.engines.prometheus import SignalReader, pooled
 from stallscope.errors import ServerError
 from stallscope.observe.listener import check_pid, find_server
 from stallscope.observe.scraper import METRICS_SIGNAL
@@ -56,7 +56,7 @@ def _metrics(found: Discovery | None) -> Check:
     if found is None:
         return untried(Level.URL, METRICS_SIGNAL, "a server that answers")
     page = found.fetch("/metrics") if found.engine.metrics else None
-    if values := SignalReader(found.engine.metrics).totals(page) if page else None:
+    if values := pooled(SignalReader(found.engine.metrics).totals(page)) if page else None:
         return Check(Level.URL, METRICS_SIGNAL, True, f"/metrics has {len(values)} known series")
     reason = "/metrics has none of the engine's series" if page else "/metrics is not served"
     reason = reason if found.engine.metrics else "none are known for this engine"

@@ -28,14 +28,14 @@ class Relay:
     """Takes the scraper's rows. A segment opens with the last ones, so that no count is lost."""
 
     def __init__(self) -> None:
-        self._latest: dict[str, Metric] = {}
+        self._latest: dict[tuple[str, str], Metric] = {}
         self._emit: Emit = lambda row: None
         self._lock = threading.Lock()
 
     def emit(self, row: Row) -> None:
         with self._lock:
             if isinstance(row, Metric):
-                self._latest[row.name] = row
+                self._latest[row.engine, row.name] = row
             self._emit(row)
 
     def switch_to(self, emit: Emit) -> None:
