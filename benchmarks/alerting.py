@@ -9,7 +9,6 @@ One is healthy. The other has a CPU quota, which also makes its requests queue. 
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 from contextlib import ExitStack
@@ -43,7 +42,8 @@ def start_watch(stack, out, name):
     )
     command = [*STALLSCOPE, "watch", server.url, f"--prometheus={port}", f"--out={out}/{name}"]
     log = stack.enter_context((out / f"{name}.log").open("wb"))
-    watch = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
+    watch = stack.enter_context(child(command, log=log))
+    stack.callback(watch.wait)
     stack.callback(watch.send_signal, signal.SIGTERM)
     return {"targets": [f"127.0.0.1:{port}"], "labels": {"instance": name}}
 

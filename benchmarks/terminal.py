@@ -15,6 +15,7 @@ from stallscope import Load
 from stallscope.cli.examples import EXAMPLES
 from stallscope.cli.live import live_view
 from stallscope.engines.address import parse_address
+from stallscope.lab.processes import child
 from stallscope.lab.servers import free_port
 from stallscope.workflows.api import analyse
 from stallscope.workflows.following import Follower
@@ -66,9 +67,8 @@ def view_cost():
     threading.Thread(target=drain, args=(screen,), daemon=True).start()
     os.environ["TERM"] = "xterm"
     script = Path(__file__).parent / "clients/paced_server.py"
-    server = subprocess.Popen([sys.executable, script, "--host=127.0.0.1", f"--port={port}"])
     url, plain, viewed = f"127.0.0.1:{port}", [], []
-    try:
+    with child([sys.executable, script, "--host=127.0.0.1", f"--port={port}"]):
         time.sleep(1)
         loaded(url, None)
         with os.fdopen(terminal, "w") as stderr, redirect_stderr(stderr):
@@ -76,8 +76,6 @@ def view_cost():
                 plain.append(loaded(url, None))
                 with live_view("Starting") as view:
                     viewed.append(loaded(url, Follower(view.show)))
-    finally:
-        server.terminate()
     for name in plain[0]:
         ratios = [b[name] / a[name] for a, b in zip(plain, viewed, strict=True)]
         print(

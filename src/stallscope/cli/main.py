@@ -1,7 +1,6 @@
 """The `stallscope` command. Commands import what they need, so that --help is quick."""
 
 import gc
-import signal
 import sys
 from functools import partial
 from io import TextIOWrapper
@@ -20,6 +19,7 @@ from stallscope.cli.helping import App
 from stallscope.cli.lab import lab
 from stallscope.cli.load import load_command
 from stallscope.cli.roofline import roofline
+from stallscope.cli.signals import end_cleanly_on_signals
 from stallscope.cli.storage import storage
 from stallscope.cli.trace import trace
 from stallscope.cli.tune import tune
@@ -100,10 +100,7 @@ def demo(as_json: o.Json = False, out: o.Out = None, no_html: o.NoHtml = False) 
 
 
 def main() -> None:
-    # A plain `kill` ends a recording as cleanly as Ctrl-C does, also in a background job, which
-    # starts with Ctrl-C ignored.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    end_cleanly_on_signals()
     # Full collections would slow the start, and stall the load for tens of milliseconds.
     gc.set_threshold(50_000)
     cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")

@@ -1,29 +1,26 @@
 """Finds the secrets of a command and its environment, and hides them in a text."""
 
+import mmap
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from stallscope.engines.address import Address
+from stallscope.engines.secret_words import HIDDEN, NAME, SECRET_NAME
 
-HIDDEN = "[hidden]"
-
-# A shorter value would be found all over a text.
+# A shorter value would be found all over a text, so it counts only where a name announces it.
 _SHORTEST_SECRET = 6
 _SHORTEST_VARIABLE = 8
+_ANNOUNCING = re.compile(rf"(?i)(?:{NAME}(?: \w+:|\W{{1,4}}\[[^]]*)?|Bearer|Basic|-hft)\W{{1,6}}$")
+_ANNOUNCED_WITHIN = 300
 
-_NAME = (
-    r"(?:key|api[_-]?keys|token|secret\w{0,40}|password\w{0,40}|passwd|[_-]pass|passphrase"
-    r"|credentials?|auth|authorization|cookie|headers?|[_-]dsn|(?<!per[_-])prompt)"
-)
-_SECRET_NAME = re.compile(rf"(?i){_NAME}$|^-hft$|^-sys$")
 # Switches, whose next word is no value.
 _SWITCH = re.compile(r"--(?:no|enable|disable|cache|verbose)[_-]")
 _WORD = r"[^\s'\"]+"
 _IN_TEXT = re.compile(
     rf"://(?P<user>[^\s/'\"]+)@|(?<=[\w/])\?(?P<query>[\w.-]+={_WORD})"
     rf"|\b(?:Bearer|Basic) (?P<bearer>{_WORD})|\b(?P<minted>(?:hf_|sk-|ghp_)[\w-]{{16,}})"
-    rf"|(?i:{_NAME})\\?['\"]?[:=] ?\[?\\?['\"](?P<quoted>[^'\"\\]+)"
+    rf"|(?i:{NAME})\\?['\"]?[:=] ?\[?\\?['\"](?P<quoted>[^'\"\\]+)"
 )
 _ASSIGNMENT = re.compile(r"(?:^|[\s=;])([A-Za-z_]\w*)=('[^']*'|\"[^\"]*\"|[^\s;]*)")
 # Settings of engines and their libraries, and of a login. Any other variable may be a secret.
@@ -39,7 +36,7 @@ def secrets_in(command: Sequence[str], environment: Mapping[str, str]) -> set[st
     found = {
         value
         for name, value in environment.items()
-        if _SECRET_NAME.search(name)
+        if SECRET_NAME.search(name)
         or (len(value) >= _SHORTEST_VARIABLE and not _is_setting(name, value))
     }
     for word in command:
@@ -53,7 +50,7 @@ def secrets_in(command: Sequence[str], environment: Mapping[str, str]) -> set[st
 
 def secrets_of_variables(command: Sequence[str]) -> set[str]:
     """Those that a shell has put into the command, as for `--license $LICENSE_KEY`."""
-    values = (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
+    values = (value for name, value in os.environ.items() if SECRET_NAME.search(name))
     return {value for value in values if len(value) >= _SHORTEST_SECRET and value in str(command)}
 
 
@@ -67,14 +64,34 @@ def named_secrets(command: Sequence[str]) -> dict[str, str]:
     holders = {value: f"${{{name}}}" for name, value in os.environ.items()}
     whole = secrets_in(command, os.environ)
     parts = {part for secret in whole for part in (secret, *re.split(r"[,&\n]", secret))}
-    return {part: holders.get(part, HIDDEN) for part in parts if len(part) >= _SHORTEST_SECRET}
+    return {
+        part: holders.get(part, HIDDEN) if len(part) >= _SHORTEST_SECRET else HIDDEN
+        for part in parts - {""}
+    }
+
+
+def places_of(secret: bytes, text: bytes | mmap.mmap) -> Iterator[int]:
+    if len(secret) >= _SHORTEST_SECRET:
+        yield from (found.start() for found in re.finditer(re.escape(secret), text))
+        return
+    for found in re.finditer(rb"(?<![\w.])%s(?!\w|[.-]\w)" % re.escape(secret), text):
+        before = text[max(found.start() - _ANNOUNCED_WITHIN, 0) : found.start()]
+        if _ANNOUNCING.search(before.rpartition(b"\n")[2].decode("latin-1")):
+            yield found.start()
 
 
 def hide(text: str, secrets: Mapping[str, str]) -> str:
     """Also what looks like a secret, such as a key that a server has read from its own files."""
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, secrets[secret])
-    return _IN_TEXT.sub(_without_value, text)
+    data = _encoded(text)
+    for secret in sorted(filter(text.__contains__, secrets), key=len, reverse=True):
+        value = _encoded(secret)
+        for at in reversed(list(places_of(value, data))):
+            data = data[:at] + _encoded(secrets[secret]) + data[at + len(value) :]
+    return _IN_TEXT.sub(_without_value, data.decode(errors="replace"))
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="replace")
 
 
 def _without_value(match: re.Match[str]) -> str:
@@ -83,7 +100,7 @@ def _without_value(match: re.Match[str]) -> str:
 
 
 def _is_setting(name: str, value: str) -> bool:
-    if _SECRET_NAME.search(name):
+    if SECRET_NAME.search(name):
         return False
     is_path = value.startswith(("/", "./", "~")) and os.path.exists(value)  # noqa: PTH110
     return bool(is_path or _SETTING.match(name) or _PLAIN.fullmatch(value))
@@ -94,7 +111,7 @@ def _of_flags(words: Sequence[str]) -> Iterator[str]:
     for word in words:
         name, joined, value = word.partition("=")
         if word.startswith("-") and " " not in name:
-            secret = bool(_SECRET_NAME.search(name)) and not _SWITCH.match(name)
+            secret = bool(SECRET_NAME.search(name)) and not _SWITCH.match(name)
             in_secret_flag = secret and not joined
             yield value.strip("'\"") if secret else ""
         elif in_secret_flag:

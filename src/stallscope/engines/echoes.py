@@ -10,7 +10,7 @@ from itertools import groupby
 
 import msgspec
 
-from stallscope.engines.credentials import HIDDEN
+from stallscope.engines.secret_words import HIDDEN
 
 _COMMON = frozenset(
     """

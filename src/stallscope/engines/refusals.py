@@ -8,8 +8,9 @@ from functools import lru_cache
 import msgspec
 
 from stallscope.engines.address import Address, KeySource
-from stallscope.engines.credentials import HIDDEN, hide, named_secrets, secrets_of
+from stallscope.engines.credentials import hide, named_secrets, secrets_of
 from stallscope.engines.echoes import only_common_words, without_echo
+from stallscope.engines.secret_words import HIDDEN
 
 _MAX_QUOTE = 300
 # Enough for a secret that begins in the part that is quoted.

@@ -5,12 +5,12 @@ import signal
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Literal
 
+from stallscope.engines.credentials import named_secrets
 from stallscope.errors import StallscopeError
 from stallscope.experiments.plan import Action
-from stallscope.launch.log import create_log
+from stallscope.launch.log import PrivateLog
 
 _TIMEOUT_S = 600
 # It waits for its input to close, which also happens when stallscope is killed.
@@ -18,14 +18,16 @@ _UNDO_LATER = 'read -r _; exec sh -c "$0" </dev/null'
 
 
 class ActionFailed(StallscopeError):
-    def __init__(self, phase: Literal["apply", "undo"], status: int | None, log: Path) -> None:
+    def __init__(
+        self, phase: Literal["apply", "undo"], status: int | None, log: PrivateLog
+    ) -> None:
         how = f"ran over {_TIMEOUT_S} s" if status is None else f"exited with status {status}"
-        super().__init__(f"the {phase} command {how}; its output is in {log}")
+        super().__init__(f"the {phase} command {how}; its output is in {log.path}")
         self.phase = phase
 
 
 @contextmanager
-def applied(action: Action, variables: Mapping[str, str], log: Path) -> Iterator[None]:
+def applied(action: Action, variables: Mapping[str, str], log: PrivateLog) -> Iterator[None]:
     """It is undone even if applying it failed, since that may have got half way."""
     undoing = _start([_UNDO_LATER, action.undo], variables, log, subprocess.PIPE)
     try:
@@ -39,7 +41,7 @@ def applied(action: Action, variables: Mapping[str, str], log: Path) -> Iterator
         raise ActionFailed("undo", status, log)
 
 
-def run_command(script: str, variables: Mapping[str, str], log: Path) -> int | None:
+def run_command(script: str, variables: Mapping[str, str], log: PrivateLog) -> int | None:
     """Its exit status, or None if it took too long."""
     process = _start([script], variables, log, subprocess.DEVNULL)
     try:
@@ -49,17 +51,16 @@ def run_command(script: str, variables: Mapping[str, str], log: Path) -> int | N
 
 
 def _start(
-    words: list[str], variables: Mapping[str, str], log: Path, stdin: int
+    words: list[str], variables: Mapping[str, str], log: PrivateLog, stdin: int
 ) -> subprocess.Popen[bytes]:
-    with create_log(log, "ab") as output:
-        return subprocess.Popen(
-            ["sh", "-c", *words],
-            stdin=stdin,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            env={**os.environ, **variables},
-            start_new_session=True,
-        )
+    return subprocess.Popen(
+        ["sh", "-c", *words],
+        stdin=stdin,
+        stdout=log.open(named_secrets([*words, *variables.values()])),
+        stderr=subprocess.STDOUT,
+        env={**os.environ, **variables},
+        start_new_session=True,
+    )
 
 
 def _finish(process: subprocess.Popen[bytes]) -> int | None:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -10,11 +11,14 @@ from typing import Literal
 import psutil
 
 from stallscope.errors import InputError
+from stallscope.launch.janitor import if_killed
 from stallscope.observe import files
 from stallscope.observe.hierarchy import Cgroup, Hierarchies
 
 Controller = Literal["cpu", "memory", "unified"]
 Switch = Callable[[bool], object]
+
+_DYING_S = 10.0
 
 
 def can_make(controller: Controller) -> bool:
@@ -82,20 +86,38 @@ def _moved(pid: int, controller: Controller, levels: int = 1) -> Iterator[tuple[
         raise InputError(f"this fault needs root, and a {controller} cgroup that may have children")
     top = Path(home.directory, f"stallscope-lab-{secrets.token_hex(3)}")
     threaded = home.version == 2 and controller == "cpu"
+    delegation = Path(home.directory, "cgroup.subtree_control")
+    delegating = threaded and "cpu" not in delegation.read_text().split()
     with ExitStack() as stack:
+        if delegating:
+            stack.enter_context(if_killed(Path.write_text, delegation, "-cpu"))
+        stack.enter_context(if_killed(_dissolve, top))
         for directory in (top, top / "engine")[:levels]:
             directory.mkdir()
             stack.callback(directory.rmdir)
             if threaded:
                 # Only a threaded cgroup may take processes below one that has some itself.
                 (directory / "cgroup.type").write_text("threaded")
-        delegation = Path(home.directory, "cgroup.subtree_control")
-        if threaded and "cpu" not in delegation.read_text().split():
+        if delegating:
             delegation.write_text("+cpu")
             stack.callback(delegation.write_text, "-cpu")
         stack.callback(_move_tree, pid, Path(home.directory))
         _move_tree(pid, directory)
         yield top, home.version
+
+
+def _dissolve(top: Path) -> None:
+    """A task that leaves a cgroup is thawed and unlimited. One that is dying holds it a moment."""
+    deadline = time.monotonic() + _DYING_S
+    while top.exists() and time.monotonic() < deadline:
+        for directory in (top / "engine", top):
+            for listing in ("cgroup.threads", "tasks"):
+                for task in files.read(f"{directory}/{listing}").split():
+                    with suppress(OSError):
+                        (top.parent / "cgroup.procs").write_text(task)
+            with suppress(OSError):
+                directory.rmdir()
+        time.sleep(0.01)
 
 
 def _cgroup_of(pid: int, controller: Controller) -> Cgroup | None:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from stallscope.errors import ServerError
 from stallscope.lab.processes import child
+from stallscope.launch.janitor import temporary_folder
 from stallscope.launch.log import last_words
 
 RAY_PORT = 6379
@@ -85,9 +86,7 @@ def ray_cluster(hosts: Sequence[LabHost], *flags: str) -> Iterator[str]:
     ray, head = Path(sys.executable).with_name("ray"), f"{hosts[0].address}:{RAY_PORT}"
     with ExitStack() as stack:
         # The paths of its sockets must stay short.
-        folder = stack.enter_context(
-            tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
-        )
+        folder = stack.enter_context(temporary_folder(Path("/tmp")))
         leading = (
             "--head",
             f"--port={RAY_PORT}",

@@ -1,15 +1,23 @@
-"""Child processes that end with their `with` block, or with the thread that started them."""
+"""Child processes whose whole trees end with their `with` block, or with this process."""
 
 import ctypes
 import os
+import secrets
 import signal
 import subprocess
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from typing import IO
 
+import psutil
+
+from stallscope.launch.janitor import if_killed
+
 _PR_SET_PDEATHSIG = 1
+_DYING_S = 10.0
 
 
 def spare_cpu() -> int:
@@ -45,7 +53,8 @@ def child(
     log: IO[bytes] | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Starts `command` in a process group of its own, and kills the group afterwards."""
+    """Starts `command` in a process group of its own. It also ends with the calling thread."""
+    mark = f"STALLSCOPE_LAB_{secrets.token_hex(8)}"
     prctl = ctypes.CDLL(None).prctl
 
     def prepare() -> None:
@@ -58,13 +67,47 @@ def child(
         stdin=subprocess.DEVNULL,
         stdout=log or subprocess.DEVNULL,
         stderr=subprocess.STDOUT,
-        env={**os.environ, **(environment or {})},
+        env={**os.environ, **(environment or {}), mark: "1"},
         process_group=0,
         preexec_fn=prepare,
     )
-    try:
-        yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    tree = _Tree(process.pid, mark, psutil.Process(process.pid).create_time())
+    with if_killed(tree.kill):
+        try:
+            yield process
+        finally:
+            tree.kill()
+            process.wait()
+
+
+@dataclass(frozen=True)
+class _Tree:
+    """A process may leave the group, overwrite its environment or lose its parent; seldom all."""
+
+    group: int
+    mark: str
+    born_s: float
+
+    def kill(self) -> None:
+        deadline = time.monotonic() + _DYING_S
+        while (members := self._members()) and time.monotonic() < deadline:
+            for member in members:
+                with suppress(psutil.Error):
+                    member.kill()
+            time.sleep(0.01)
+
+    def _members(self) -> set[psutil.Process]:
+        found = set()
+        for pid in psutil.pids():
+            with suppress(psutil.Error, OSError):
+                if self._holds(process := psutil.Process(pid)):
+                    found |= {process, *process.children(recursive=True)}
+        return found
+
+    def _holds(self, process: psutil.Process) -> bool:
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return False
+        if os.getpgid(process.pid) == self.group:
+            return True
+        # Start times rest on the boot time, which is known to a second.
+        return process.create_time() > self.born_s - 2 and self.mark in process.environ()

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from stallscope.engines.address import parse_address
 from stallscope.errors import InputError
 from stallscope.lab.processes import other_cpus
 from stallscope.lab.servers import LabServer, free_port, starting
+from stallscope.launch.janitor import temporary_folder
 
 COMPRESSED = "gzip on; gzip_types text/event-stream;"
 
@@ -47,7 +47,7 @@ def nginx_command(
 ) -> Iterator[list[str]]:
     if not (program := find_nginx()):
         raise InputError("this case needs nginx")
-    with tempfile.TemporaryDirectory() as prefix:
+    with temporary_folder() as prefix:
         text = _CONFIGURATION.format(
             listen=listen, url=url, directives=directives, upstream=upstream
         )

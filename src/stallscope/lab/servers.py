@@ -15,6 +15,7 @@ from stallscope.engines.address import parse_address
 from stallscope.errors import ServerError
 from stallscope.lab.downloads import fetch_gguf, fetch_llama_server, fetch_model_files
 from stallscope.lab.processes import child, spare_cpu
+from stallscope.launch.janitor import temporary_folder
 from stallscope.launch.log import last_words
 from stallscope.launch.plugin import probe_environment
 
@@ -118,7 +119,7 @@ def sglang_cpu_command(executable: Path, scratch: Path, *flags: str, slots: int 
 def sglang_cpu_server(
     executable: Path, *flags: str, slots: int = 4, probed: bool = False
 ) -> Iterator[LabServer]:
-    with tempfile.TemporaryDirectory() as scratch:
+    with temporary_folder() as scratch:
         command = sglang_cpu_command(executable, Path(scratch), *flags, slots=slots)
         with serve(command, cpus={spare_cpu()}, probed=probed) as server:
             yield server

@@ -44,6 +44,15 @@ def keep(command: list[str]) -> int:
     return tree.status if tree.status >= 0 else 128 - tree.status
 
 
+def wait_for(pid: int) -> None:
+    """For a keeper whose input has closed, from a process that is not its parent."""
+    deadline = time.monotonic() + 2 * GRACE_S
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            time.sleep(_POLL_S / 5)
+
+
 class _Tree:
     def __init__(self, root: int) -> None:
         self.status = 0

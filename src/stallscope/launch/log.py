@@ -4,16 +4,19 @@ import mmap
 import os
 import re
 import secrets
+import shutil
+import sys
 import tempfile
+import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from stallscope.engines.credentials import hide, named_secrets
+from stallscope.engines.credentials import hide, named_secrets, places_of
 from stallscope.errors import InputError, ServerError
+from stallscope.launch.janitor import if_killed
 from stallscope.run.private import open_private
 
 LOGS_VARIABLE = "STALLSCOPE_LOGS"
@@ -26,50 +29,116 @@ _HARMLESS = re.compile(r".{0,80}\b(WARNING|INFO|W|I)\b")
 _ERRORS = re.compile(r"\w(Error|Exception): "), re.compile(r"(?i)error[\w ]{0,80}: ")
 
 
-@dataclass
 class PrivateLog:
-    """The file is not there until something writes it."""
+    """Its file has no name until it is `kept`, at `path`, so no way of ending can leave it behind.
 
-    path: Path
-    kept: bool
+    One that the user asked for is at `path` from the start, and so is any outside Linux.
+    """
+
+    def __init__(self, path: Path, wanted: bool, stack: ExitStack) -> None:
+        self.path, self.kept = path, wanted
+        self._named = wanted or sys.platform != "linux"
+        self._stack = stack
+        self._file: IO[bytes] | None = None
+        self._secrets: set[str] = set()
+
+    @property
+    def used(self) -> bool:
+        return self._file is not None
+
+    @property
+    def source(self) -> Path:
+        """Where this process can read it meanwhile."""
+        if self._file and not self._named:
+            return Path(f"/proc/self/fd/{self._file.fileno()}")
+        return self.path
+
+    def open(self, secrets: Iterable[str]) -> IO[bytes]:
+        """For a program that knows those `secrets`. The file is shared: leave it open."""
+        self._secrets.update(secrets)
+        self._file = self._file or self._create()
+        if self._named:
+            chore = if_killed(_tidy, self.path.absolute(), self._secrets, self.kept)
+            self._stack.enter_context(chore)
+        return self._file
+
+    def blot_out(self) -> None:
+        if self._file:
+            _blot_out(self._file, self._secrets)
+
+    def finish(self) -> None:
+        if self._file and self.kept:
+            self.blot_out()
+        if self._named and not self.kept:
+            self.path.unlink(missing_ok=True)
+        elif self._file and self.kept and not self._named:
+            # On a full disk, the failure that the log explains is still the one to report.
+            with suppress(OSError), open_private(self.path, "xb") as copy:
+                self._file.seek(0)
+                shutil.copyfileobj(self._file, copy)
+
+    def _create(self) -> IO[bytes]:
+        import fcntl
+
+        folder = self.path.parent
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            file = self._stack.enter_context(
+                open_private(self.path, "x+b")
+                if self._named
+                else tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            )
+        except OSError as error:
+            raise InputError(f"cannot write a log to {folder}: {error.strerror}") from error
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+        # Every program that writes the log inherits this lock. Not every file system has locks.
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_SH)
+        return file
 
 
 @contextmanager
 def private_log(name: str) -> Iterator[PrivateLog]:
-    """It is deleted afterwards, unless it explains a failure or the user asked for the logs."""
+    """It is gone afterwards, unless it explains a failure or the user asked for the logs."""
     wanted = os.environ.get(LOGS_VARIABLE)
     file = f"stallscope-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}-{name}.log"
-    log = PrivateLog(Path(wanted or tempfile.gettempdir(), file), bool(wanted))
-    try:
-        yield log
-    except ServerError as error:
-        log.kept = True
-        if log.path.exists() and str(log.path) not in str(error):
-            error.add_note(f"The log is {log.path}")
-        raise
-    finally:
-        if not log.kept:
-            log.path.unlink(missing_ok=True)
+    with ExitStack() as stack:
+        log = PrivateLog(Path(wanted or tempfile.gettempdir(), file), bool(wanted), stack)
+        try:
+            yield log
+        except ServerError as error:
+            log.kept = True
+            if log.used and str(log.path) not in str(error):
+                error.add_note(f"The log is {log.path}")
+            raise
+        finally:
+            log.finish()
 
 
-def create_log(path: Path, mode: str = "x+b") -> IO[bytes]:
-    """For its owner alone: a server may log what it is sent."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return open_private(path, mode)
-    except OSError as error:
-        raise InputError(f"cannot write a log to {path.parent}: {error.strerror}") from error
+def _tidy(path: Path, values: Collection[str], kept: bool) -> None:
+    import fcntl
+
+    def again_after_its_last_writer() -> None:
+        with log:
+            fcntl.flock(log, fcntl.LOCK_EX)
+            _blot_out(log, values)
+
+    if not kept:
+        path.unlink()
+        return
+    log = path.open("r+b")
+    _blot_out(log, values)
+    # An undo command runs only now, and may take long.
+    threading.Thread(target=again_after_its_last_writer).start()
 
 
-def blot_out(log: IO[bytes], values: Collection[str]) -> None:
+def _blot_out(log: IO[bytes], values: Collection[str]) -> None:
     """In place, so that it works on a full disk. vLLM logs its arguments, keys and all."""
     if values and os.fstat(log.fileno()).st_size:
         with mmap.mmap(log.fileno(), 0) as text:
             for value in sorted(map(os.fsencode, values), key=len, reverse=True):
-                at = 0
-                while (at := text.find(value, at)) >= 0:
+                for at in list(places_of(value, text)):
                     text[at : at + len(value)] = b"*" * len(value)
-                    at += len(value)
 
 
 def last_words(log: IO[bytes]) -> str:

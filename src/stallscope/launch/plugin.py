@@ -1,12 +1,12 @@
 """Makes stallscope's plugins loadable by a server whose Python environment has no stallscope."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from stallscope.engines.catalogue import KNOWN
+from stallscope.launch.janitor import temporary_folder
 from stallscope.run.spool import PROBE_VARIABLE
 
 _ENTRIES = "stallscope = stallscope.probe:register\nstallscope-tuning = stallscope.tuning:register"
@@ -15,7 +15,7 @@ _ENTRIES = "stallscope = stallscope.probe:register\nstallscope-tuning = stallsco
 @contextmanager
 def plugin_site(environment: Mapping[str, str]) -> Iterator[dict[str, str]]:
     """Only this package gets on the path, none of our dependencies."""
-    with tempfile.TemporaryDirectory(prefix="stallscope-", ignore_cleanup_errors=True) as site:
+    with temporary_folder() as site:
         info = Path(site, "stallscope_probe-0.dist-info")
         info.mkdir()
         Path(site, "stallscope").symlink_to(Path(__file__).resolve().parents[1])
@@ -36,6 +36,6 @@ def probe_environment() -> Iterator[dict[str, str]]:
     """Variables for the server."""
     with (
         plugin_site(os.environ) as paths,
-        tempfile.TemporaryDirectory(prefix="stallscope-", ignore_cleanup_errors=True) as spool,
+        temporary_folder() as spool,
     ):
         yield paths | {PROBE_VARIABLE: os.environ.get(PROBE_VARIABLE) or spool}

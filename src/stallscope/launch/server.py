@@ -8,13 +8,13 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from stallscope.engines.address import Address
 from stallscope.engines.credentials import named_secrets, secrets_of
 from stallscope.errors import InputError, ServerError
 from stallscope.launch import keeper
-from stallscope.launch.log import blot_out, create_log, last_words
+from stallscope.launch.janitor import if_killed
+from stallscope.launch.log import PrivateLog, last_words
 from stallscope.launch.plugin import probe_environment
 
 DEFAULT_READY_TIMEOUT_S = 1800.0
@@ -48,32 +48,31 @@ def check_launch(command: Sequence[str], address: Address, timeout_s: float) -> 
 
 @contextmanager
 def launched(
-    command: Sequence[str], address: Address, log_path: Path, timeout_s: float
+    command: Sequence[str], address: Address, log: PrivateLog, timeout_s: float
 ) -> Iterator[float]:
     """Yields the seconds that the server took to answer at `address`."""
-    secrets = {*named_secrets(command), *secrets_of(address)}
+    output = log.open({*named_secrets(command), *secrets_of(address)})
     try:
-        with create_log(log_path) as log, probe_environment() as environment:
+        with probe_environment() as environment:
             process = subprocess.Popen(
                 [sys.executable, "-P", keeper.__file__, *command],
                 stdin=subprocess.PIPE,
-                stdout=log,
+                stdout=output,
                 stderr=subprocess.STDOUT,
                 env={"PYTHONUNBUFFERED": "1", **os.environ, **environment},
                 # Ctrl-C must reach us first: the recording ends before the server does.
                 start_new_session=True,
             )
-            try:
-                yield _wait_until_ready(process, address, timeout_s)
-            finally:
+            # Until the keeper has ended the server, that may write to the probe's folder.
+            with if_killed(keeper.wait_for, process.pid):
                 try:
-                    process.communicate()
+                    yield _wait_until_ready(process, address, timeout_s)
                 finally:
-                    blot_out(log, secrets)
+                    process.communicate()
     except _NotReady as problem:
-        error = ServerError(f"the server {problem}; its log is {log_path}")
-        with log_path.open("rb") as log:
-            error.add_note(last_words(log))
+        log.blot_out()
+        error = ServerError(f"the server {problem}; its log is {log.path}")
+        error.add_note(last_words(output))
         raise error from None
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from stallscope.engines.address import Address
 from stallscope.engines.engine import Engine
 from stallscope.errors import InputError
+from stallscope.launch.log import PrivateLog
 from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch, launched
 from stallscope.observe.dcgm import Dcgm
 from stallscope.observe.host import HostSampler
@@ -60,7 +61,7 @@ class Access:
         if self.pid is not None:
             check_pid(self.pid)
 
-    def serving(self, address: Address, log: Path) -> AbstractContextManager[float | None]:
+    def serving(self, address: Address, log: PrivateLog) -> AbstractContextManager[float | None]:
         """Yields how long a launched server took to answer."""
         if self.launch is None:
             return nullcontext()

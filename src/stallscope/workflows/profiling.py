@@ -1,6 +1,5 @@
 """Has the engine profile a few requests, just after it has served as many without the profiler."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -13,6 +12,7 @@ from stallscope.engines.catalogue import KNOWN
 from stallscope.engines.engine import Engine
 from stallscope.engines.profiler import Profiler
 from stallscope.errors import InputError, Interrupted
+from stallscope.launch.janitor import temporary_folder
 from stallscope.load.plan import Plan
 from stallscope.load.tally import Tally
 from stallscope.run.clock import now_ns
@@ -37,7 +37,7 @@ def with_profiler(access: Access) -> Iterator[Access]:
     if not (access.profile and access.launch and access.profile_dir is None):
         yield access
         return
-    with tempfile.TemporaryDirectory(prefix="stallscope-", ignore_cleanup_errors=True) as folder:
+    with temporary_folder() as folder:
         profilers = filter(None, (engine.profiler for engine in KNOWN))
         flags = [flag for profiler in profilers for flag in profiler.flags(access.launch, folder)]
         yield replace(access, launch=[*access.launch, *flags])

@@ -72,7 +72,7 @@ def record(
         _crew(load.ray) as crew,
         with_profiler(access or Access()) as started,
         private_log("server") as output,
-        started.serving(address, output.path) as ready_after_s,
+        started.serving(address, output) as ready_after_s,
     ):
         found = discover(address, plan.named_model, load.timeout, metrics)
         plan = plan.for_model(found.model)
@@ -82,7 +82,7 @@ def record(
         manifest = onlooker.describe(_manifest(found, plan, access, ready_after_s))
         if access:
             manifest = (
-                starting.with_launched_log(manifest, output.path, instruments.root)
+                starting.with_launched_log(manifest, output.source, instruments.root)
                 if access.launch
                 else starting.with_given_log(manifest, log)
             )
@@ -105,7 +105,7 @@ def record(
             afterwards()
         if access and access.launch:
             loading.tell("Stopping the server")
-        failed = output.path.exists() and (tally.server_gone or not tally.ok)
+        failed = output.used and (tally.server_gone or not tally.ok)
         output.kept |= failed
     loading.tell("Analysing")
     return Recording(

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
@@ -19,6 +18,7 @@ from stallscope.lab.pages import private_copy, write_table
 from stallscope.lab.processes import other_cpus
 from stallscope.lab.proxies import find_nginx
 from stallscope.lab.servers import LabServer, llama_server, vllm_cpu_server
+from stallscope.launch.janitor import temporary_folder
 
 NEEDS: dict[str, Callable[[], object]] = {
     "root": lambda: os.geteuid() == 0,
@@ -39,7 +39,7 @@ class Rig:
         self._kept: dict[ServerSpec, LabServer | ServerError] = {}
         # Not in the temporary directory, which may have no disk behind it.
         cache_directory().mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix="lab-", dir=cache_directory())
+        scratch = temporary_folder(cache_directory())
         self.scratch = Path(stack.enter_context(scratch)).resolve()
         self._model = cache(lambda: private_copy(fetch_gguf(), self.scratch / "model.gguf"))
         self._target = partial(

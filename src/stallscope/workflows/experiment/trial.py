@@ -89,10 +89,11 @@ class Attempt:
 
     def run(self, *, with_answers: bool) -> Trial:
         with private_log("server") as log, private_log("commands") as commands_log:
-            self._log, self._commands_log = log.path, commands_log.path
+            self._log, self._commands_log = log, commands_log
             trial = self._run(with_answers)
-            if self._plan.kept_messages and log.path.exists():
-                copy_messages(log.path, self._plan.kept_messages, self._messages)
+            if self._plan.kept_messages and log.used:
+                log.blot_out()
+                copy_messages(log.source, self._plan.kept_messages, self._messages)
             if trial.failure:
                 log.kept = commands_log.kept = True
         return trial
@@ -146,7 +147,7 @@ class Attempt:
     def _measure(self, name: str, load: Load) -> None:
         path, metrics = self._run_path(name), self._plan.metrics
         direct = parse_metrics_address(metrics, self._address) if metrics else None
-        access = Access(log=self._log if self._logged_phases() is not None else None)
+        access = Access(log=self._log.source if self._logged_phases() is not None else None)
         recording = record(self._address, load, access, out=path, progress=None, metrics=direct)
         self._runs[name] = path.relative_to(self._directory).as_posix()
         if recording.write_error:
@@ -158,22 +159,23 @@ class Attempt:
 
     def _logged_phases(self) -> list[Phase] | None:
         with suppress(InputError):
-            phases_s = read_log(self._log).phases_s
+            phases_s = read_log(self._log.source).phases_s
             return [phase for phase in Phase if phase in phases_s and phase is not Phase.OTHER]
         return None
 
     def _failure(self, reason: str) -> Failure:
-        if not self._log.exists():
+        if not self._log.used:
             return Failure(self._phase, reason)
         if self._phase == "start" and (phases := self._logged_phases()):
             reason = f"after {phases[-1]}, {reason}"
         if self._phase == "load":
-            reason += f"; its log is {self._log}"
-        if line := first_error(self._log):
+            reason += f"; its log is {self._log.path}"
+        self._log.blot_out()
+        if line := first_error(self._log.source):
             # Once it has served, a line may quote any prompt.
             reason += f". It says: {line if self._phase == 'start' else only_common_words(line)}"
         return Failure(
-            self._phase, reason, _KILLED in reason or log_holds(self._log, _OUT_OF_MEMORY)
+            self._phase, reason, _KILLED in reason or log_holds(self._log.source, _OUT_OF_MEMORY)
         )
 
     def _arrived(self, root: int | None) -> Iterator[Check]:
@@ -199,7 +201,8 @@ class Attempt:
             elif level.action and not level.expect_log:
                 yield Check(level.label, Standing.UNSEEN, "give it a check command")
             if level.expect_log:
-                found = log_holds(self._log, re.compile(re.escape(level.expect_log.encode())))
+                expected = re.compile(re.escape(level.expect_log.encode()))
+                found = log_holds(self._log.source, expected)
                 yield _proved(level.label, found, f"the log {'has' if found else 'lacks'} its text")
 
 

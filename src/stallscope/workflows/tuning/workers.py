@@ -12,7 +12,7 @@ from pathlib import Path
 from stallscope.engines.credentials import hide, named_secrets
 from stallscope.errors import InputError
 from stallscope.experiments.commands import assignments_in, knobs_of
-from stallscope.launch.log import create_log, last_words, private_log
+from stallscope.launch.log import last_words, private_log
 from stallscope.launch.plugin import plugin_site
 from stallscope.run.spool import PROBE_VARIABLE
 from stallscope.tuning import TABLE_VARIABLE
@@ -47,7 +47,8 @@ class Workers:
 def worker_here(opening: Open, python: str, launch: Sequence[str]) -> Iterator[Workers]:
     python = python or _engine_python(launch)
     own = os.environ | assignments_in(launch)
-    with private_log("worker") as output, create_log(output.path) as log, plugin_site(own) as paths:
+    with private_log("worker") as output, plugin_site(own) as paths:
+        log = output.open(named_secrets(launch))
         environment = _WORKER_VARIABLES | own | paths
         for name in (TABLE_VARIABLE, PROBE_VARIABLE):
             environment.pop(name, None)
