@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallscope import InputError, compare
+from mock_server import HANG_UP, event
+from stallscope import InputError, Load, bench, compare
 from stallscope.comparison.metrics import Criterion
 from stallscope.comparison.samples import sample_run
 from stallscope.comparison.verdict import compare_sides
@@ -76,10 +77,67 @@ def test_shorter_answers_are_no_gain_in_whole_requests(healthy):
     assert against(healthy, shorter, metric="tpot_ms").verdict == "faster"
 
 
-def test_failing_more_is_a_regression_however_fast(healthy):
-    result = against(healthy, (0.5, {"failed": 10}))
-    assert (result.verdict, result.regression) == ("inconclusive", True)
-    assert against(healthy, (0.5, {"failed": 1})).verdict == "faster"
+def both(sample, a, b):
+    return compare_sides([with_stages(sample, *a)], [with_stages(sample, *b)], Criterion(), ())
+
+
+FAILING, STRAY = {"ok": 43, "failed": 57}, {"ok": 4999, "failed": 1}
+
+
+@pytest.mark.parametrize(
+    ("a", "factor", "b", "verdict", "regression", "opening"),
+    [
+        ({}, 0.5, FAILING, "inconclusive", True, "57% of B's requests failed"),
+        ({}, 1, FAILING, "inconclusive", True, "57% of B's"),
+        ({}, 2, FAILING, "slower", True, "57% of B's"),
+        (FAILING, 2, {}, "inconclusive", False, "57% of A's"),
+        (FAILING, 1, {}, "inconclusive", False, "57% of A's"),
+        (FAILING, 0.5, {}, "faster", False, "57% of A's"),
+        (FAILING, 0.5, FAILING, "inconclusive", False, "57% of B's"),
+        (FAILING, 1, FAILING, "inconclusive", False, "57% of B's"),
+        (FAILING, 2, FAILING, "inconclusive", False, "57% of B's"),
+        ({}, 0.5, STRAY, "faster", False, "0.02% of B's"),
+        (STRAY, 1, {}, "same", False, "0.02% of A's"),
+        ({}, 0.5, STRAY | {"failed_s": 1e5}, "inconclusive", False, "0.02% of B's"),
+        ({}, 0.5, STRAY | {"server_gone": True}, "inconclusive", True, "0.02% of B's"),
+        ({"ok": 5000}, 0.5, {"ok": 4990, "failed": 10}, "inconclusive", True, "0.2% of B's"),
+        ({}, 0.5, {"ok": 50, "unfinished": 50}, "inconclusive", False, "50 of B's 100"),
+        ({}, 0.5, {"ok": 492, "unfinished": 8}, "faster", False, "8 of B's 500"),
+    ],
+)
+def test_no_side_wins_or_draws_on_its_survivors(
+    healthy, a, factor, b, verdict, regression, opening
+):
+    result = both(healthy, [(1, a)], [(factor, b)])
+    assert (result.verdict, result.stages[0].verdict) == (verdict, verdict)
+    assert (result.regression, result.runs_needed) == (regression, None)
+    assert result.summary.startswith(opening)
+    assert ("B is" in result.summary) == (verdict != "inconclusive")
+
+
+def test_one_load_that_fails_is_not_diluted_even_if_only_b_has_it(healthy):
+    for loads_of_a in (1, 2):
+        result = both(healthy, [(1, {})] * loads_of_a, [(0.5, {"ok": 10**5}), (0.5, FAILING)])
+        assert (result.verdict, result.failures[1].failing) == ("inconclusive", True)
+        assert "faster" not in result.summary
+
+
+def test_failures_of_real_runs_fail_the_gate(mock):
+    def run(name, works):
+        mock.script = lambda number: mock.answer(3) if works(number) else [event(), HANG_UP]
+        bench(mock.url, Load(requests=8, concurrency=4), out=name, html=False)
+
+    run("whole", lambda _: True)
+    run("half", lambda number: number % 2)
+    run("none", lambda _: False)
+    done = stallscope("compare", "half", "half", "--fail-on", "slower", "--markdown")
+    assert done.returncode == 1
+    assert done.stdout.startswith("**50% of B's requests failed (4 of 8: 4 cut), and 50% of A's")
+    result = stallscope_json("compare", "whole", "none", "--out", "page")
+    assert (result["verdict"], result["regression"]) == ("inconclusive", True)
+    assert result["failures"][1]["kinds"] == {"cut": 8}
+    assert "requests failed" in Path("page/report.html").read_text()
+    assert compare("none", "whole").summary.startswith("100% of A's requests failed")
 
 
 def test_an_unclear_result_says_how_many_runs_would_settle_it(healthy):

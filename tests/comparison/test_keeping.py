@@ -1,8 +1,10 @@
 """What `--prove` keeps, on comparisons of a real run with its clock stretched."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from stallscope.comparison.experiment import speedup_of
+from stallscope.comparison.experiment import _rated
 from stallscope.comparison.experiment_results import Experiment, Status, VariantResult
 from stallscope.comparison.keeping import choose, is_settled
 from stallscope.comparison.metrics import Criterion
@@ -17,20 +19,20 @@ from support import unpack
 def tried(tmp_path_factory):
     sample = sample_run(read_run(unpack("h100-0.5b-healthy", tmp_path_factory.mktemp("run"))), "")
 
-    def variant(name, factors, fields):
-        a = [with_stages(sample, (f, {"within_slo": 0.5})) for f in (1, 1.1)]
+    def variant(name, factors, fields, before=()):
+        a = [with_stages(sample, (f, {"within_slo": 0.5} | dict(before))) for f in (1, 1.1)]
         b = [with_stages(sample, (f, {"within_slo": 0.5} | fields)) for f in factors]
         found = compare_sides(a, b, Criterion(), ())
-        return VariantResult(
+        result = VariantResult(
             name=name,
             status=Status.RESULT,
             reason=None,
             trials=2,
             failure=None,
-            verdict=found.verdict,
-            measured=speedup_of(found),
+            failures=found.failures[1],
             comparisons={"load": found},
         )
+        return _rated(result, SimpleNamespace(ablation=False))
 
     def experiment(**variants):
         results = tuple(variant(name, *given) for name, given in variants.items())
@@ -57,6 +59,17 @@ def test_an_unclear_gain_needs_more_rounds_unless_its_finding_is_gone(tried):
     chosen, reasons = choose(experiment, {"change"})
     assert (chosen, is_settled(experiment, {"change"}, 2)) == ("change", True)
     assert "unproved" in reasons["change"]
+
+
+def test_failures_come_before_speed(tried):
+    failing, slow = {"failed": 300}, (2, 2)
+    chosen, reasons = choose(tried(fast=((0.3, 0.3), failing), good=((0.5, 0.5), {})), {"fast"})
+    assert chosen == "good" and "of its requests failed" in reasons["fast"]
+    assert choose(tried(fast=((0.3, 0.3), failing, failing)), {"fast"})[0] is None
+    mended = tried(fewer=((0.3, 0.3), {"failed": 30}, failing), none=(slow, {}, failing))
+    chosen, reasons = choose(mended, ())
+    assert (chosen, is_settled(mended, (), 1)) == ("none", True)
+    assert reasons["none"].startswith("0% of requests fail, down from")
 
 
 def test_a_cure_that_is_slower_is_not_kept(tried):

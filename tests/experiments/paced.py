@@ -13,6 +13,7 @@ parser = argparse.ArgumentParser()
 for flag, default in (("--port", 0), ("--host-ms", 30), ("--device-ms", 30), ("--bias", 0)):
     parser.add_argument(flag, type=int, default=default)
 parser.add_argument("--crash", action="store_true")
+parser.add_argument("--drop-every", type=int)
 options = parser.parse_args()
 with Path("pids").open("a") as pids:
     print(os.getpid(), file=pids)
@@ -21,4 +22,6 @@ if options.crash:
 with MockServer(port=options.port) as server:
     server.first_s, server.gap_s = 0.001, max(options.host_ms, options.device_ms) / 1000
     server.logprob = -1.0 - options.bias
+    if every := options.drop_every:
+        server.script = lambda number: server.answer(4) if number % every else ()
     time.sleep(600)

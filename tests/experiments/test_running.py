@@ -56,6 +56,16 @@ def test_what_is_no_result_never_wins():
     assert "at most" in Path("out/report.md").read_text()
 
 
+def test_a_variant_whose_requests_fail_has_no_speed():
+    plan = write({"fast": {"flags": "--host-ms 1 --device-ms 1 --drop-every 2"}}, requests=8)
+    result = experiment(plan, out="out")
+    variant = result.variants[1]
+    assert result.summary.startswith("50% of fast's requests failed")
+    assert (variant.status, variant.measured, variant.failures.failed) == ("failing", None, 4)
+    assert (result.winner, result.outcome) == (None, "open")
+    assert "requests failed" in Path("out/report.html").read_text()
+
+
 def test_a_killed_experiment_leaves_nothing_behind_and_goes_on():
     hold = "touch applied; while [ ! -e go ]; do sleep 0.05; done"
     factor = {"apply": hold, "undo": "rm applied", "after_start": True, "check": "test -e applied"}

@@ -1,5 +1,6 @@
 """The protocol of a validation, on a mock server. Its verdicts are tested on real recordings."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -41,6 +42,20 @@ def test_a_table_that_kills_the_server_is_withdrawn():
     result = validated("crashes")
     assert "withdrawn" in result.verdict and "out of memory" in result.verdict
     assert not read_table(Path("out")).tuned and not result.variables
+
+
+def test_a_table_with_which_requests_fail_is_withdrawn():
+    result = validated("drops")
+    assert re.match(
+        r"\d+% of the requests failed \(.*\) with the table\. .*withdrawn", result.verdict
+    )
+    assert not read_table(Path("out")).tuned
+
+
+def test_a_server_that_fails_anyway_proves_nothing():
+    result = validated("always drops")
+    assert "without the table" in result.verdict.partition(". ")[0]
+    assert result.validation.error and not result.validation.loads
 
 
 def test_a_table_without_tiles_starts_no_server():

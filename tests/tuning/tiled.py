@@ -21,6 +21,8 @@ if path:
 
 
 def answer(number):
+    if number % 2 and (mood == "always drops" or (path and mood == "drops")):
+        return
     tokens = min(server.bodies[number]["max_tokens"], 3)
     for _ in range(tokens):
         time.sleep(0.002)

@@ -30,7 +30,7 @@ def compare(
         Option(
             metavar="slower|inconclusive",
             autocompletion=o.completing(*_GATES),
-            help="Exit 1 if B is slower at any load; or also if that cannot be ruled out.",
+            help="Exit 1 if B fails requests or is slower at any load; or also if not ruled out.",
         ),
     ] = None,
     as_markdown: _Markdown = False,
@@ -50,6 +50,8 @@ def compare(
             a, b, metric=metric, margin=margin, intended=intended or (), out=out, html=not no_html
         )
     output.print_document(result, document(result), as_json, as_markdown)
+    if gate and result.failures[1].failing:
+        output.fail("B's requests fail", output.GATE_FAILED)
     if gate and result.regression:
         output.fail("B is a regression", output.GATE_FAILED)
     verdicts = {result.verdict, *(stage.verdict for stage in result.stages)}

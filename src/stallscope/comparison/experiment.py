@@ -13,16 +13,18 @@ from stallscope.comparison.experiment_results import (
     Status,
     VariantResult,
 )
+from stallscope.comparison.failures import failures_in
 from stallscope.comparison.metrics import METRICS, Criterion, criterion_of
 from stallscope.comparison.results import Comparison, Verdict
 from stallscope.comparison.samples import RunSample
-from stallscope.comparison.sentences import times
+from stallscope.comparison.sentences import failed, times
 from stallscope.comparison.took_effect import check_settings, intended_conditions
 from stallscope.comparison.verdict import compare_sides, overall_verdict, side_effects
 from stallscope.run.experiment import BASELINE, ExperimentManifest, Standing, Trial, VariantSpec
 
 # A prediction this near to the interval was right.
 _NEAR = 1.1
+_MOST_NAMED = 4
 
 
 class Findings:
@@ -54,7 +56,7 @@ class Findings:
         winners = [v for v in variants if v.status is Status.RESULT and v.verdict is Verdict.FASTER]
         winner = _fastest(winners)
         outcome, sentence = self._hypothesis(variants)
-        said = [sentence, *_interactions(effects), *_best(winner, sentence)]
+        said = [*_failures(variants), sentence, *_interactions(effects), *_best(winner, sentence)]
         fatal = (
             f"{v.name} failed: {v.failure.reason}"
             for v in variants
@@ -89,10 +91,13 @@ class Findings:
         if failure:
             reason = f"{'out of memory' if failure.out_of_memory else 'failed'} in {failure.phase}"
             return _with(result, Status.FAILED, f"{reason}: {failure.reason}")
+        if own:
+            runs = (self.runs(spec.name, name) for name in self._manifest.workloads)
+            result = msgspec.structs.replace(result, failures=failures_in(*runs))
         if not (own and base):
             return _with(result, Status.NOT_RUN, None)
         if spec.name == BASELINE:
-            return result
+            return _failing(result) if result.failures and result.failures.failing else result
         asked = [t.answers for t in self._trials if t.variant == BASELINE and t.answers]
         result = msgspec.structs.replace(
             result,
@@ -152,11 +157,35 @@ def _rated(result: VariantResult, spec: VariantSpec) -> VariantResult:
     if result.correctness and result.correctness.status == agreement.WRONG and not spec.ablation:
         return _with(result, Status.WRONG, f"its answers differ: {result.correctness.reason}")
     comparisons = list(result.comparisons.values())
+    if any(each.failures[1].failing or each.fails_more for each in comparisons):
+        return _failing(result)
+    if any(stage.withheld for each in comparisons for stage in each.stages):
+        reason = "failed requests leave its speed against the baseline unknown"
+        result = msgspec.structs.replace(result, verdict=Verdict.INCONCLUSIVE)
+        return _with(result, Status.BOUND if spec.ablation else Status.RESULT, reason)
     verdict = overall_verdict([comparison.verdict for comparison in comparisons])
     if verdict is Verdict.FASTER and any(comparison.regression for comparison in comparisons):
         verdict = Verdict.INCONCLUSIVE
     result = msgspec.structs.replace(result, verdict=verdict, measured=speedup_of(comparisons[0]))
     return _with(result, Status.BOUND, "it skips real work") if spec.ablation else result
+
+
+def _failing(result: VariantResult) -> VariantResult:
+    return _with(result, Status.FAILING, result.failures and failed("its", result.failures))
+
+
+def _failures(variants: Sequence[VariantResult]) -> Iterator[str]:
+    """One sentence, with those that have no speed first."""
+    clauses = [
+        f"{v.name} failed under load" for v in variants if v.failure and v.failure.phase == "load"
+    ]
+    some = [(v.name, v.failures) for v in variants if v.failures and v.failures.any]
+    some.sort(key=lambda pair: (not pair[1].failing, -pair[1].share))
+    clauses += [failed(f"{name}'s", failures) for name, failures in some]
+    if clauses:
+        left = len(clauses) - _MOST_NAMED
+        more = [f"{left} more variant(s) had failures"] * (left > 0)
+        yield f"{'; '.join(clauses[:_MOST_NAMED] + more)}."
 
 
 def _fastest(variants: Sequence[VariantResult]) -> VariantResult | None:

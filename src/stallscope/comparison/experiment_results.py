@@ -6,6 +6,7 @@ import msgspec
 
 from stallscope.causes.results import Diagnosis
 from stallscope.comparison.agreement import Agreement
+from stallscope.comparison.failures import SideFailures
 from stallscope.comparison.results import Comparison, Verdict
 from stallscope.run.experiment import Check, Failure
 
@@ -16,6 +17,8 @@ class Status(StrEnum):
     BOUND = "bound"
     WRONG = "wrong"
     NOT_APPLIED = "not-applied"
+    # It ran, but so many requests failed that it has no speed.
+    FAILING = "failing"
     FAILED = "failed"
     NOT_RUN = "not-run"
 
@@ -31,7 +34,8 @@ class Speedup(msgspec.Struct, frozen=True):
 class VariantResult(msgspec.Struct, frozen=True, kw_only=True):
     """`verdict` is over all workloads, and `measured` over the loads of the first.
 
-    Both are None unless the status is `result` or `bound`. `comparisons` are with the baseline.
+    Both are None unless the status is `result` or `bound`, and `measured` also if failures withhold
+    a verdict. `comparisons` are with the baseline. `failures` are those of its whole trials.
     """
 
     name: str
@@ -39,6 +43,7 @@ class VariantResult(msgspec.Struct, frozen=True, kw_only=True):
     reason: str | None
     trials: int
     failure: Failure | None
+    failures: SideFailures | None = None
     checks: tuple[Check, ...] = ()
     correctness: Agreement | None = None
     verdict: Verdict | None = None

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from stallscope.causes.results import Diagnosis, Remedy
 from stallscope.comparison.experiment_results import Experiment, Status, VariantResult
 from stallscope.comparison.results import Comparison, Verdict
-from stallscope.comparison.sentences import change
+from stallscope.comparison.sentences import change, percent
 from stallscope.comparison.stages import judge
 
 # Starts of one command were not seen to differ by so much, so one of each is proof.
@@ -22,7 +22,7 @@ def is_wanted(remedy: Remedy, diagnosis: Diagnosis) -> bool:
 
 def is_settled(experiment: Experiment, cured: Collection[str], rounds: int) -> bool:
     timed = [v.measured for v in experiment.variants[1:] if v.measured]
-    if not timed:
+    if not timed or any(map(_mends_failures, experiment.variants[1:])):
         return True
     best = max(timed, key=lambda measured: measured.speedup)
     low, high = best.low or 0.0, best.high or float("inf")
@@ -48,13 +48,25 @@ def choose(experiment: Experiment, cured: Collection[str]) -> tuple[str | None, 
     }
 
 
+def _mends_failures(variant: VariantResult) -> bool:
+    """The baseline is failing, and clearly fewer of the variant's requests do."""
+    return variant.status in (Status.RESULT, Status.FAILING) and any(
+        each.failures[0].failing
+        and not each.fails_more
+        and any(stage.fails_less for stage in each.stages)
+        for each in variant.comparisons.values()
+    )
+
+
 def _case_for(variant: VariantResult, cured: bool) -> tuple[bool, str]:
+    if _mends_failures(variant):
+        (comparison,) = variant.comparisons.values()
+        a, b = (percent(side.share) for side in comparison.failures)
+        return True, f"{b} of requests fail, down from {a}"
     if variant.status is not Status.RESULT or not variant.measured:
         return False, variant.reason or "it did not run"
     (comparison,) = variant.comparisons.values()
     before, after = _within_slo(comparison)
-    if any(stage.fails_more for stage in comparison.stages):
-        return False, "more of its requests fail"
     if after < before - _SLO_SLACK:
         return False, f"{after:.0%} of requests meet the SLO, down from {before:.0%}"
     if after > before + _SLO_SLACK:
@@ -84,8 +96,13 @@ def _within_slo(comparison: Comparison) -> tuple[float, float]:
 
 
 def _best(variants: list[VariantResult]) -> str:
-    """By the SLO, then by whole requests, and where those are alike by the first token."""
-    left = {v.name: comparison for v in variants for comparison in v.comparisons.values()}
+    """By failures, the SLO, whole requests, and where those are alike by the first token."""
+    every = {v.name: comparison for v in variants for comparison in v.comparisons.values()}
+    left = {
+        name: c for name, c in every.items() if not c.failures[1].failing and "e2e_ms" in c.metrics
+    }
+    if not left:
+        return min(every, key=lambda name: every[name].failures[1].share)
     most = max(_within_slo(comparison)[1] for comparison in left.values())
     left = {name: c for name, c in left.items() if _within_slo(c)[1] >= most - _SLO_SLACK}
     least = min(comparison.metrics["e2e_ms"].ratio for comparison in left.values())

@@ -5,6 +5,7 @@ from enum import StrEnum
 import msgspec
 
 from stallscope.comparison.conditions import Difference
+from stallscope.comparison.failures import SideFailures
 
 
 class Verdict(StrEnum):
@@ -25,7 +26,10 @@ class Ratio(msgspec.Struct, frozen=True):
 
 
 class StageComparison(msgspec.Struct, frozen=True):
-    """`failed` and `within_slo` are shares of the requests, of A and of B."""
+    """`failed` and `within_slo` are shares of the requests, of A and of B.
+
+    `metrics` are of the requests that succeeded. `withheld`: failures leave no verdict on them.
+    """
 
     load: str
     concurrency: int | None
@@ -36,6 +40,8 @@ class StageComparison(msgspec.Struct, frozen=True):
     requests: tuple[int, int]
     failed: tuple[float, float]
     fails_more: bool
+    fails_less: bool
+    withheld: bool
     within_slo: tuple[float, float] | None
 
 
@@ -52,12 +58,15 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     """`metrics` are geometric means over the stages.
 
     `regression`: at some load B is slower, or more of its requests fail.
+    `failures` are A's and B's.
     """
 
     verdict: Verdict
     summary: str
+    failures: tuple[SideFailures, SideFailures]
     metric: str
     margin: float
+    fails_more: bool
     regression: bool
     runs_needed: int | None
     a: tuple[str, ...]

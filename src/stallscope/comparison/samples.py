@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stallscope.analysis.failures import find_failures
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import run_seconds
@@ -15,7 +16,7 @@ from stallscope.comparison.intervals import Observation
 from stallscope.comparison.metrics import Served
 from stallscope.engines.engine import Signal
 from stallscope.run.clock import NS_PER_S
-from stallscope.run.manifest import Stage
+from stallscope.run.manifest import Ending, Stage
 from stallscope.run.reader import Run
 from stallscope.run.tables import Gpu, Purpose
 
@@ -24,12 +25,25 @@ MEMORY = ("gpu_memory_bytes", "host_memory_bytes", "kv_usage")
 
 @dataclass(frozen=True)
 class StageSample(Observation):
-    """`memory` has those of `MEMORY` that were read. `within_slo` is None without an SLO."""
+    """`memory` has those of `MEMORY` that were read. `within_slo` is None without an SLO.
+
+    `failed_s` is what all its failed requests waited. `served` may hold fewer than are `ok`.
+    """
 
     stage: Stage
+    ok: int
     failed: int
+    unfinished: int
+    failure_kinds: dict[str, int]
+    failed_s: float
+    server_gone: bool
     within_slo: float | None
     memory: dict[str, float]
+
+    @property
+    def level(self) -> tuple[float | None, ...]:
+        stage = self.stage
+        return stage.concurrency, stage.rate_per_s, stage.ramp_to_per_s, stage.trace_speed
 
 
 @dataclass(frozen=True)
@@ -44,20 +58,27 @@ def sample_run(run: Run, name: str) -> RunSample:
     examination, manifest = examine(run, name), run.manifest
     diagnosis, sent, metrics = examination.diagnose(), examination.sent, examination.metrics
     run = examination.run
-    load = sent.where(sent.sent_for(Purpose.LOAD) & sent.ok)
+    load = sent.where(sent.sent_for(Purpose.LOAD))
+    gone_in = int(load.stage.max(initial=0)) if manifest.ending is Ending.SERVER_GONE else None
     started_s = (manifest.started_ns + manifest.wall_clock.offset_ns) / NS_PER_S
     stages = []
     for number, (stage, result) in enumerate(
         zip(manifest.workload.stages, diagnosis.stages, strict=False)
     ):
-        ok = load.where(load.stage == number)
+        own = load.where(load.stage == number)
+        ok, failures = own.where(own.ok), find_failures(run, own)
         stages.append(
             StageSample(
                 served=Served.of(ok, stage.closed_loop),
                 at_s=started_s + (float(np.mean(ok.span_s)) if len(ok) else 0.0),
                 width=(stage.concurrency or 1) if stage.closed_loop else 1,
                 stage=stage,
-                failed=result.requests.failed,
+                ok=len(ok),
+                failed=failures.count,
+                unfinished=len(own) - len(ok) - failures.count,
+                failure_kinds=failures.kinds,
+                failed_s=failures.count * failures.waited_s,
+                server_gone=number == gone_in,
                 within_slo=result.goodput.share if result.goodput else None,
                 memory=_memory(run, ok, metrics, diagnosis) if len(ok) else {},
             )

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from stallscope.comparison.experiment_results import Speedup
+from stallscope.comparison.failures import SideFailures
 from stallscope.comparison.metrics import Criterion
 from stallscope.comparison.results import Ratio, StageComparison, Verdict
 
 _HOPELESS_RUNS = 100
+SURVIVORS = "There is no verdict on speed, since the figures leave those requests out."
 
 
 def change(ratio: Ratio) -> str:
@@ -45,9 +47,37 @@ def summary(
     return f"Inconclusive: {overall}, neither a clear change nor within {margin}. {remedy}"
 
 
-def failures(stage: StageComparison) -> str:
-    a, b = stage.failed
-    return f"At {stage.load}, {b:.0%} of B's requests failed and {a:.0%} of A's."
+def percent(share: float) -> str:
+    """Never 0% for some, nor 100% for nearly all."""
+    if 0 < share < 0.01:
+        return f"{100 * share:.2g}%"
+    return f"{min(share, 0.99) if share < 1 else 1:.0%}"
+
+
+def failed(whose: str, side: SideFailures) -> str:
+    """A clause. `whose` is a possessive, such as "B's"."""
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in side.kinds.items())
+    counts = f"{side.failed:,} of {side.sent:,}" + f": {kinds}" * bool(kinds)
+    clauses = [f"{percent(side.share)} of {whose} requests failed ({counts})"] * bool(side.failed)
+    if side.unfinished:
+        clauses.append(
+            f"{side.unfinished:,} of {whose} {side.sent:,} requests were left unfinished"
+        )
+    clauses += [f"{whose} server stopped answering"] * side.server_gone
+    return " and ".join(clauses) or f"none of {whose} requests failed"
+
+
+def failures(a: SideFailures, b: SideFailures, stages: Sequence[StageComparison]) -> str:
+    """The side with more comes first. Empty if every request succeeded."""
+    if not (a.any or b.any):
+        return ""
+    sides = sorted((("B's", b), ("A's", a)), key=lambda s: (not s[1].any, -s[1].share))
+    said = ", and ".join(failed(*side) for side in sides)
+    worst = max(stages, key=lambda stage: max(stage.failed))
+    if len(stages) > 1 and any(worst.failed):
+        of_a, of_b = map(percent, worst.failed)
+        said += f"; at {worst.load}, {of_b} of B's and {of_a} of A's"
+    return f"{said}."
 
 
 def _at(stages: Sequence[StageComparison], verdict: Verdict, name: str) -> str:

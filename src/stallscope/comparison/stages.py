@@ -7,6 +7,7 @@ from statistics import fmean, geometric_mean
 
 import numpy as np
 
+from stallscope.comparison.failures import fails_more, failures_at, waiting_factor
 from stallscope.comparison.intervals import Estimate, are_paired, between_runs, contrast, runs_for
 from stallscope.comparison.metrics import METRICS, Criterion
 from stallscope.comparison.results import Ratio, StageComparison, Verdict
@@ -24,7 +25,7 @@ Side = Sequence[StageSample]
 def matching_stages(sides: Sequence[Sequence[RunSample]]) -> list[list[list[StageSample]]]:
     """For each load that every run has, each side's samples. Failing that, they go by position."""
     runs = [run for side in sides for run in side]
-    by_level = [{_level(s.stage): s for s in run.stages} for run in runs]
+    by_level = [{s.level: s for s in run.stages} for run in runs]
     shared = [level for level in by_level[0] if all(level in other for other in by_level)]
     if shared:
         columns = [[levels[level] for levels in by_level] for level in shared]
@@ -54,8 +55,11 @@ def compare_stage(a: Side, b: Side, criterion: Criterion, confidence: float) -> 
             sizes = [[sample.memory[name] for sample in side] for side in (a, b)]
             estimate = between_runs(sizes[0], sizes[1], confidence)
             metrics[name] = ratio_of(estimate, geometric_mean(sizes[0]))
-    verdict, needed = judge(criterion.metric, metrics.get(criterion.metric), criterion.margin), None
-    if verdict is Verdict.INCONCLUSIVE and (unclear := estimates.get(criterion.metric)):
+    timed, one, other = metrics.get(criterion.metric), failures_at(a), failures_at(b)
+    verdict, needed = judge(criterion.metric, timed, criterion.margin), None
+    if withheld := _rests_on_survivors(a, b, timed, criterion):
+        verdict = Verdict.INCONCLUSIVE
+    elif verdict is Verdict.INCONCLUSIVE and (unclear := estimates.get(criterion.metric)):
         needed = _runs_needed(unclear, criterion.margin, confidence, min(len(a), len(b)))
     shares = [[s.within_slo for s in side if s.within_slo is not None] for side in (a, b)]
     return StageComparison(
@@ -66,8 +70,10 @@ def compare_stage(a: Side, b: Side, criterion: Criterion, confidence: float) -> 
         runs_needed=needed,
         metrics=metrics,
         requests=(_served(a), _served(b)),
-        failed=(_failed_share(a), _failed_share(b)),
-        fails_more=_fails_more(a, b),
+        failed=(one.share, other.share),
+        fails_more=fails_more(other, than=one),
+        fails_less=fails_more(one, than=other),
+        withheld=withheld,
         within_slo=(fmean(shares[0]), fmean(shares[1])) if all(shares) else None,
     )
 
@@ -89,6 +95,24 @@ def ratio_of(estimate: Estimate, a: float) -> Ratio:
     return Ratio(math.exp(estimate.value), low, high, a, a * math.exp(estimate.value))
 
 
+def _rests_on_survivors(a: Side, b: Side, timed: Ratio | None, criterion: Criterion) -> bool:
+    """A side that fails may lose on the requests that are left, but neither win nor draw."""
+    one, other = failures_at(a), failures_at(b)
+    verdict = judge(criterion.metric, timed, criterion.margin)
+    if one.only_survivors and verdict is not Verdict.FASTER:
+        return True
+    if (other.only_survivors or fails_more(other, than=one)) and verdict is not Verdict.SLOWER:
+        return True
+    if one.only_survivors or other.only_survivors or verdict is Verdict.INCONCLUSIVE:
+        return False
+    # A few that hang can take longer than all the others.
+    if criterion.metric != "e2e_ms" or not (timed and timed.low and timed.high):
+        return False
+    factor = waiting_factor(b) / waiting_factor(a)
+    whole = Ratio(factor * timed.ratio, factor * timed.low, factor * timed.high, timed.a, timed.b)
+    return judge(criterion.metric, whole, criterion.margin) is not verdict
+
+
 def _with_the_same_requests(samples: list[StageSample]) -> list[StageSample]:
     """In a fixed time the faster side gets further, and with mixed lengths that would skew it."""
     shared = min(len(sample.served) for sample in samples)
@@ -104,10 +128,6 @@ def _runs_needed(estimate: Estimate, margin: float, confidence: float, have: int
     return max(runs_for(half_width, estimate.run_sd or 0.0, confidence), have + 1)
 
 
-def _level(stage: Stage) -> tuple[float | None, ...]:
-    return stage.concurrency, stage.rate_per_s, stage.ramp_to_per_s, stage.trace_speed
-
-
 def load_label(stage: Stage) -> str:
     if stage.closed_loop:
         return f"{stage.concurrency} at once"
@@ -116,18 +136,3 @@ def load_label(stage: Stage) -> str:
 
 def _served(side: Side) -> int:
     return sum(len(sample.served) for sample in side)
-
-
-def _failed_share(side: Side) -> float:
-    failed = sum(sample.failed for sample in side)
-    return failed / max(failed + _served(side), 1)
-
-
-def _fails_more(a: Side, b: Side) -> bool:
-    """Beyond chance: a healthy server drops a request now and then."""
-    if _failed_share(b) <= _failed_share(a):
-        return False
-    from scipy.stats import fisher_exact
-
-    table = np.array([[sum(sample.failed for sample in side), _served(side)] for side in (a, b)])
-    return not _served(b) or bool(fisher_exact(table, alternative="less").pvalue < 1 - CONFIDENCE)

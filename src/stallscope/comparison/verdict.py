@@ -5,6 +5,7 @@ from statistics import geometric_mean
 
 from stallscope.comparison import sentences
 from stallscope.comparison.conditions import Difference, differences
+from stallscope.comparison.failures import fails_more, failures_in
 from stallscope.comparison.intervals import ASSUMED_SD, LEAST_BLOCKS
 from stallscope.comparison.metrics import Criterion, mean
 from stallscope.comparison.results import BudgetMove, Comparison, Ratio, StageComparison, Verdict
@@ -25,21 +26,32 @@ def compare_sides(a: Side, b: Side, criterion: Criterion, intended: Collection[s
     confidence = 1 - (1 - CONFIDENCE) / len(matched)
     stages = tuple(compare_stage(one, other, criterion, confidence) for one, other in matched)
     differing = differences([run.conditions for run in a], [run.conditions for run in b], intended)
-    failing = [stage for stage in stages if stage.fails_more]
+    failures = failures_in(a), failures_in(b)
+    # A few at each load add up, unless B was tried at loads that A was spared.
+    worse = any(stage.fails_more for stage in stages) or (
+        {s.level for run in b for s in run.stages} <= {s.level for run in a for s in run.stages}
+        and fails_more(failures[1], than=failures[0])
+    )
     verdict, metrics = overall_verdict([stage.verdict for stage in stages]), _over_stages(stages)
+    doubted = worse or failures[1].failing or any(stage.withheld for stage in stages)
     summary = sentences.summary(verdict, stages, metrics, criterion)
     needed = max((stage.runs_needed or 0 for stage in stages), default=0) or None
-    if objection := next(_objections(matched, differing, criterion), None):
+    if doubted:
+        needed = None
+        if not any(stage.verdict is Verdict.SLOWER for stage in stages):
+            verdict, summary = Verdict.INCONCLUSIVE, sentences.SURVIVORS
+    if summary != sentences.SURVIVORS and (
+        objection := next(_objections(matched, differing, criterion), None)
+    ):
         verdict, summary, needed = Verdict.INCONCLUSIVE, f"{objection} {summary}", None
-    if failing:
-        verdict = verdict if verdict is Verdict.SLOWER else Verdict.INCONCLUSIVE
-        summary, needed = f"{sentences.failures(failing[0])} {summary}", None
     return Comparison(
         verdict=verdict,
-        summary=summary,
+        summary=f"{sentences.failures(*failures, stages)} {summary}".lstrip(),
+        failures=failures,
         metric=criterion.metric,
         margin=criterion.margin,
-        regression=bool(failing) or any(stage.verdict is Verdict.SLOWER for stage in stages),
+        fails_more=worse,
+        regression=worse or any(stage.verdict is Verdict.SLOWER for stage in stages),
         runs_needed=needed if verdict is Verdict.INCONCLUSIVE else None,
         a=tuple(run.diagnosis.run for run in a),
         b=tuple(run.diagnosis.run for run in b),
@@ -80,7 +92,8 @@ def _objections(
     for a, b in matched:
         if len({(s.stage.concurrency, s.stage.rate_per_s) for s in (*a, *b)}) > 1 and not meant:
             yield "The sides ran under different loads, so this is no fair comparison."
-        shared = min(len(sample.served) for sample in (*a, *b))
+        if not (shared := min(len(sample.served) for sample in (*a, *b))):
+            continue
         for column, limit, what in (
             ("tokens", _SAME_ANSWERS, "answers"),
             ("prompt_tokens", _SAME_PROMPTS, "prompts"),
@@ -99,6 +112,8 @@ def _objections(
 
 def _budget_moves(a: Side, b: Side) -> tuple[BudgetMove, ...]:
     one, other = _budget_ms(a), _budget_ms(b)
+    if not (one and other):
+        return ()
     least_ms = _LEAST_BUDGET_SHARE * max(sum(one.values()), sum(other.values()))
     moves = [
         BudgetMove(*key, one.get(key, 0.0), other.get(key, 0.0))
@@ -124,6 +139,7 @@ def side_effects(stages: Sequence[StageComparison], criterion: Criterion) -> Ite
             stage
             for stage in stages
             if stage.verdict is not Verdict.SLOWER
+            and not stage.withheld
             and judge(name, stage.metrics.get(name), criterion.margin) is Verdict.SLOWER
         ]
         if worse:

@@ -4,6 +4,7 @@ import math
 
 from stallscope.analysis.spread import LEAST_SAMPLES
 from stallscope.comparison.results import Comparison, Ratio, StageComparison
+from stallscope.comparison.sentences import percent
 from stallscope.report.bars import changes, intervals
 from stallscope.report.document import Document
 from stallscope.report.sheets import Section, Sheet, number
@@ -56,20 +57,25 @@ def sections(comparison: Comparison, names: tuple[str, str], title: str = "") ->
 def _stage(
     stage: StageComparison, names: tuple[str, str], title: str, runs: tuple[int, int]
 ) -> Section:
-    rows = [_row(name, ratio) for name, ratio in stage.metrics.items()]
-    for label, shares in (("Failed", stage.failed), ("Within the SLO", stage.within_slo)):
-        if shares and (any(shares) or label != "Failed"):
-            rows.append((label, f"{shares[0]:.0%}", f"{shares[1]:.0%}", "", ""))
+    failed = [("Failed", *map(percent, stage.failed), "", "")] * any(stage.failed)
+    rows = [*failed, *(_row(name, ratio) for name, ratio in stage.metrics.items())]
+    if shares := stage.within_slo:
+        rows.append(("Within the SLO", f"{shares[0]:.0%}", f"{shares[1]:.0%}", "", ""))
     note = f"{stage.requests[0]:,} and {stage.requests[1]:,} requests"
+    note = f"The figures are only of those that succeeded: {note}" if failed else note
     note += f", in {runs[0]} and {runs[1]} runs." if max(runs) > 1 else "."
     if (
         min(count / each for count, each in zip(stage.requests, runs, strict=True))
         < _ENOUGH_FOR_P99
     ):
         note += " With so few, a p99 is little more than a run's largest value."
-    bars = intervals([(each.ratio, each.low, each.high) for each in stage.metrics.values()])
+    ratios = [(each.ratio, each.low, each.high) for each in stage.metrics.values()]
+    bars = intervals([*[None] * len(failed), *ratios])
     sheet = Sheet(("", *names, "Ratio", "Interval"), rows, bars, "Lower, the same, higher")
-    return Section(f"{title}At {stage.load}: {stage.verdict}", sheet, [note])
+    verdict = (
+        f"{stage.verdict}, since not all requests succeeded" if stage.withheld else stage.verdict
+    )
+    return Section(f"{title}At {stage.load}: {verdict}", sheet if rows else None, [note])
 
 
 def _row(name: str, ratio: Ratio) -> tuple[str, ...]:

@@ -49,6 +49,7 @@ def document(result: Experiment) -> Document:
         sheet = Sheet(("Effect", "Load", "Speedup", ""), list(map(_effect, result.effects)))
         sections.append(Section("Effects", sheet))
     counted = [v for v in result.variants[1:] if v.measured]
+    counted = counted or [v for v in result.variants[1:] if v.status is Status.FAILING]
     shown = [v for v in counted if v.name == result.winner] or counted[-1:]
     for variant, (workload, found) in ((v, c) for v in shown for c in v.comparisons.items()):
         title = f"{workload}. " * (len(variant.comparisons) > 1)
@@ -101,6 +102,8 @@ def _proof_sections(proof: Proof) -> list[Section]:
     ]
     if not proof.comparison:
         return [*sections, Section("No change was kept; the command stays", lines=[proof.command])]
+    if any(side.any for side in proof.comparison.failures):
+        sections.insert(0, Section("Before (A) and after (B)", lines=[proof.comparison.summary]))
     after = proof.after
     left = [f"{f.cause}, {f.lost_share:.0%} of request time. {f.advice}" for f in after.findings]
     limit = [f"Limit: {after.limit.kind}; {after.limit.evidence}."] if after.limit else []

@@ -70,11 +70,13 @@ class Cut(msgspec.Struct, frozen=True):
 class Validation(msgspec.Struct, frozen=True, kw_only=True):
     """`run` is its experiment. With an `error` the table could not be judged, and is unchanged.
 
-    `untested` are ranges that were kept though no load's batch fell into them.
+    `untested` are ranges that were kept though no load's batch fell into them. `failures` says
+    how many requests failed, if any did.
     """
 
     run: str
     error: str | None = None
+    failures: str | None = None
     loads: tuple[ServerLoad, ...] = ()
     gpu_memory_bytes: Ratio | None = None
     kv_tokens: tuple[int, int] | None = None

@@ -115,6 +115,8 @@ def _sentences(
 ) -> Iterator[str]:
     kernel = table.target.kernel
     gains = sorted((s.speedup, s.tokens) for s in sizes if s.speedup and s.speedup > 1)
+    if validation and validation.failures:
+        yield validation.failures
     if validation and validation.cuts:
         left = f"cut back to {', '.join(map(str, table.tuned))}" if table.tuned else "withdrawn"
         yield f"The table is {left}: {validation.cuts[0].reason}."

@@ -61,6 +61,6 @@ def _sample(path: Path) -> RunSample:
         hint = "name a variant's folder in it" if command == EXPERIMENT_COMMAND else "use `bench`"
         raise InputError(f"{path} comes from {command!r:.30} and has no load of its own; {hint}")
     sample = sample_run(read_run(path), run_name(path))
-    if not any(len(stage.served) for stage in sample.stages):
-        raise InputError(f"no request succeeded in {path}, so it cannot be compared")
+    if not any(stage.ok or stage.failed for stage in sample.stages):
+        raise InputError(f"no request ended in {path}, so it cannot be compared")
     return sample

@@ -13,6 +13,7 @@ from stallscope.comparison.experiment_results import Status, VariantResult
 from stallscope.comparison.intervals import contrast
 from stallscope.comparison.metrics import Metric, Served
 from stallscope.comparison.samples import RunSample, StageSample
+from stallscope.comparison.sentences import failed
 from stallscope.comparison.stages import CONFIDENCE, judge, matching_stages, ratio_of
 from stallscope.run.experiment import read_experiment
 from stallscope.run.probe_tables import Setting
@@ -23,6 +24,7 @@ from stallscope.tuning.results import ServerLoad, Validation
 from stallscope.workflows.experiment.conducting import Archive, joined
 
 STREAMS, PREFILL = "streams", "prefill"
+_RAN = (Status.RESULT, Status.FAILING)
 
 # The runs without the table, and those with it.
 Sides = list[list[RunSample]]
@@ -31,10 +33,18 @@ Sides = list[list[RunSample]]
 def judge_table(table: Table, directory: Path, archive: Archive) -> Validation:
     manifest, trials = read_experiment(directory)
     experiment, said = archive.judge(directory), _Said.of(directory / manifest.variants[1].folder)
-    tuned = experiment.variants[1]
-    result = Validation(run=directory.name, correctness=tuned.correctness)
+    baseline, tuned = experiment.variants
+    result = Validation(
+        run=directory.name, correctness=tuned.correctness, failures=_failures(baseline, tuned)
+    )
     if error := experiment.error or _not_applied(tuned, said):
         return replace(result, error=error)
+    worse = any(each.fails_more for each in tuned.comparisons.values())
+    if baseline.status is Status.FAILING and tuned.status in _RAN and not worse:
+        return replace(result, error="the server fails requests even without the table")
+    if tuned.status is Status.FAILING:
+        reason = "with it more of the server's requests failed"
+        return replace(result, cuts=withdrawn(table.table, reason))
     if tuned.status is not Status.RESULT:
         return replace(result, cuts=withdrawn(table.table, _trouble(tuned)))
     streams, prefills = (
@@ -46,8 +56,6 @@ def judge_table(table: Table, directory: Path, archive: Archive) -> Validation:
     )
     loads = (*_decodes(streams, said.graphs), _prefill(prefills))
     cuts = cuts_for(table.table, loads)
-    if any(stage.fails_more for each in tuned.comparisons.values() for stage in each.stages):
-        cuts = withdrawn(table.table, "with it more of the server's requests failed")
     before, after = (_setting(side[0], Setting.KV_TOKENS) for side in streams)
     return replace(
         result,
@@ -98,6 +106,18 @@ def _not_applied(tuned: VariantResult, said: _Said) -> str | None:
             "not load the plugin, as in a container or with VLLM_PLUGINS set"
         )
     return None
+
+
+def _failures(baseline: VariantResult, tuned: VariantResult) -> str | None:
+    clauses = [
+        f"{failed('the', side.failures)} {how} the table"
+        for how, side in (("with", tuned), ("without", baseline))
+        if side.failures and side.failures.any
+    ]
+    if baseline.failure and baseline.failure.phase == "load":
+        clauses.insert(0, "the server failed under load without the table")
+    said = ", and ".join(clauses)
+    return f"{said[0].upper()}{said[1:]}." if said else None
 
 
 def _trouble(tuned: VariantResult) -> str:
