@@ -10,11 +10,27 @@ import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallscope import Load, ServerError, diagnose, experiment, explain, export, watch
+from stallscope import (
+    Load,
+    ServerError,
+    bench,
+    diagnose,
+    dry_run,
+    experiment,
+    explain,
+    export,
+    watch,
+)
+from stallscope.engines.address import parse_address
 from stallscope.engines.credentials import hide, named_secrets, secrets_in
 from stallscope.engines.echoes import only_common_words, without_echo
+from stallscope.engines.refusals import explain_status, quote_error
+from stallscope.engines.secret_words import shown_url
 from stallscope.experiments.commands import without_secrets
+from stallscope.experiments.reading import read_plan
+from stallscope.experiments.writing import write_plan
 from stallscope.lab.servers import free_port
+from stallscope.load.wire import response
 
 FORMATS = ("perfetto", "csv", "markdown", "vllm", "otlp")
 FLAGS = [
@@ -135,3 +151,114 @@ def test_a_prompt_is_taken_out_however_it_is_quoted(before, after, quote):
     error = f"invalid input: {quote(prompt)}"
     assert "planted" not in without_echo(error, json.dumps({"prompt": prompt}).encode())
     assert "planted" not in only_common_words(error)
+
+
+def plan_file(server, factor):
+    plan = {"hypothesis": "It helps", "predicted_speedup": 2, "repeats": 1, "server": server}
+    plan |= {"workloads": {"w": {"requests": 2, "warmup": 0}}, "factors": {"f": factor}}
+    Path("plan.toml").write_text(tomli_w.dumps(plan))
+    return Path("plan.toml")
+
+
+def test_a_key_in_the_urls_path_is_used_and_never_stored(mock):
+    url, load = f"{mock.url}/openai/planted/v1", Load(requests=2, output_tokens=2)
+    plan = plan_file({"url": url}, {"url": mock.url + "/{value}", "values": ["planted2"]})
+    results = [
+        diagnose(url, load, metrics=f"{mock.url}/planted1/metrics", out="runs/diagnosed"),
+        watch(url, duration=0.5, out="runs/watched"),
+        experiment(plan, out="runs/tried"),
+        dry_run(plan),
+    ]
+    for form in FORMATS:
+        export("runs/diagnosed", form)
+    assert "/openai/planted/v1/chat/completions" in mock.paths
+    assert results[0].url.startswith(f"{mock.url}/openai/[hidden-")
+    assert "planted" not in repr(results) and leaks("runs") == []
+    assert "planted" not in quote_error(parse_address(url), b"Cannot POST /openai/planted/v1")
+
+
+@pytest.mark.parametrize("path", ["", "/api/v2", "/llm/team-a", "/serving-endpoints/qwen3"])
+def test_an_ordinary_path_is_shown(path):
+    assert shown_url(f"http://host:1{path}") == f"http://host:1{path}"
+
+
+@pytest.mark.parametrize("path", ["/key/abc", "/sk-abc1", "/x9Yq2", "/a%20b", "/t/123456789012"])
+def test_any_other_is_not(path):
+    assert path.rpartition("/")[2] not in shown_url(f"host:1{path}")
+
+
+@given(st.text())
+def test_any_text_can_be_searched_as_a_url_or_a_flags_value(text):
+    assert len(without_secrets(["--x", text, text], urls=[shown_url(text)])) == 4
+
+
+def test_a_plan_with_secrets_in_its_urls_runs_once_they_are_set(monkeypatch):
+    command = ["serve", "--root-path", "/planted", "--served-model-name", "planted-header"]
+    server = {"url": "host:1/planted", "metrics": "host:2/planted/metrics", "command": command}
+    plan = read_plan(plan_file(server, {"flags": "--fast"}))
+    write_plan(plan, Path("written/plan.toml"), {"planted-header"})
+    assert leaks("written") == []
+    monkeypatch.setenv("SECRET_1", "planted-header")
+    monkeypatch.setenv("SECRET_2", "planted")
+    again = read_plan(Path("written/plan.toml"))
+    assert (again.url, again.metrics, again.command) == (plan.url, plan.metrics, plan.command)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--license", "planted-1234"],
+        ["--note=planted words"],
+        ["--served-model-name", "planted7Hq2xK9v"],
+        ["-k", "sk-planted-0123"],
+        ["--otlp-traces-endpoint", "https://host/planted/v1/traces"],
+        ["--config", '{"store": {"login": "planted-1", "port": 6379}}'],
+        ["--config", '{"headers": {"a": "planted"}, "api_keys": ["x", "plantedtoo"]}'],
+        ["--config", r'{"password": "planted\"\u00e9\/planted"}'],
+        ["--config", json.dumps({"inner": json.dumps({"login": "planted-1"})})],
+        ["--config", "{'login': 'planted-1'}"],
+        ["--config.store.login=planted-1"],
+        ["env", 'VLLM_EXTRA={"login": "planted-1"}', "serve"],
+        ["sh", "-c", """serve --config '{"login": "planted 1"}' --license planted-2"""],
+    ],
+)
+def test_a_secret_is_found_under_any_flag(words):
+    assert "planted" not in " ".join(without_secrets(words))
+
+
+def test_real_settings_are_no_secrets():
+    command = """docker run --rm --gpus all --shm-size 16g -p 8000:8000 -v /data/hub:/models
+        vllm/vllm-openai:v0.26.0 --model meta-llama/Llama-3.1-8B-Instruct --dtype bfloat16
+        --revision 0e9e39f249a16976918f6564b8830bc894c89659 --tool-call-parser llama3_json
+        --served-model-name Qwen2.5-0.5B-Instruct-Q4_K_M --host 0.0.0.0 --kv-cache-dtype fp8_e4m3
+        --enforce-eager --cudagraph-capture-sizes 1,2,4,8,16,32,64,128 --scheduling-policy priority
+        --compilation-config {"cudagraph_mode":"FULL_AND_PIECEWISE","custom_ops":["+rms_norm"]}
+        --kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_both"}
+        --hf-overrides {"architectures":["Qwen3ForCausalLM"]} --kv-cache-memory-bytes 17179869184
+        -m vllm.entrypoints.openai.api_server -hf ggml-org/gemma-3-1b-it-GGUF:Q8_0 --numa distribute
+        --spec-type ngram-simple --config serve.yaml --dist-init-addr head-node:5000""".split()  # noqa: SIM905
+    assert list(without_secrets(command)) == command
+
+
+def test_an_error_keeps_the_names_of_fields():
+    said = (
+        "Parameter 'cache_salt' must be at most 128 characters and must not contain '@', '/', "
+        "'\\\\', or NUL. (parameter=cache_salt); guided_planning and stream_options conflict"
+    )
+    prompt = "salt, 128 characters, at most; planning must not be a parameter and or contain nul"
+    request = {"prompt": prompt, "cache_salt": "a/salt"}
+    body = json.dumps({"error": {"message": said, "param": "cache_salt"}}).encode()
+    assert said in explain_status(parse_address("host"), 400, body, json.dumps(request).encode())
+    assert only_common_words("invalid cache_salt") == "invalid cache_salt"
+
+
+def test_a_very_short_key_leaves_an_error_readable():
+    said = quote_error(parse_address("host", "a"), b"a bad header: Bearer a; invalid key a")
+    assert said == "a bad header: Bearer [hidden]; invalid key [hidden]"
+
+
+def test_only_the_failure_that_is_shown_is_searched(mock, monkeypatch):
+    searched = []
+    monkeypatch.setattr(response, "explain_status", lambda *told: searched.append(told) or "no")
+    bench(mock.url, Load(model="unknown", requests=5), html=False)
+    assert (len(mock.bodies), len(searched)) == (5, 1)

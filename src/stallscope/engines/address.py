@@ -11,6 +11,7 @@ from enum import Enum, auto
 from functools import cached_property
 from urllib.parse import urlsplit
 
+from stallscope.engines.secret_words import shown_url
 from stallscope.errors import InputError
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -44,7 +45,7 @@ class Address:
     secure: bool
     host: str
     port: int
-    prefix: str = ""
+    prefix: str = field(default="", repr=False)
     api_key: str | None = field(default=None, repr=False)
     # Names are in title case. The values may be secrets.
     extra_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -60,8 +61,13 @@ class Address:
         return f"{'https' if self.secure else 'http'}://{self.authority}"
 
     @property
-    def url(self) -> str:
+    def full_url(self) -> str:
+        """Its path may hold a key, so it is never stored or shown."""
         return self.origin + self.prefix
+
+    @property
+    def url(self) -> str:
+        return shown_url(self.full_url)
 
     @property
     def headers(self) -> dict[str, str]:
@@ -137,7 +143,7 @@ def parse_address(
     if parts.scheme not in ("http", "https"):
         raise InputError(f"the URL must start with http:// or https://, not {parts.scheme}://")
     if not host or not _VISIBLE_ASCII.fullmatch(host + parts.path):
-        raise InputError(f"{url!r} is not a URL; write http://HOST:PORT")
+        raise InputError(f"{shown_url(url)!r} is not a URL; write http://HOST:PORT")
     api_key = (api_key or "").strip()
     if not _VISIBLE_ASCII.fullmatch(api_key):
         raise InputError("the API key holds a space or a character that a header cannot carry")

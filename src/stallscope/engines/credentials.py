@@ -3,10 +3,11 @@
 import mmap
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from stallscope.engines.address import Address
-from stallscope.engines.secret_words import HIDDEN, NAME, SECRET_NAME
+from stallscope.engines.flag_secrets import secrets_of_flags
+from stallscope.engines.secret_words import HIDDEN, NAME, SECRET_NAME, secrets_in_url
 
 # A shorter value would be found all over a text, so it counts only where a name announces it.
 _SHORTEST_SECRET = 6
@@ -14,8 +15,6 @@ _SHORTEST_VARIABLE = 8
 _ANNOUNCING = re.compile(rf"(?i)(?:{NAME}(?: \w+:|\W{{1,4}}\[[^]]*)?|Bearer|Basic|-hft)\W{{1,6}}$")
 _ANNOUNCED_WITHIN = 300
 
-# Switches, whose next word is no value.
-_SWITCH = re.compile(r"--(?:no|enable|disable|cache|verbose)[_-]")
 _WORD = r"[^\s'\"]+"
 _IN_TEXT = re.compile(
     rf"://(?P<user>[^\s/'\"]+)@|(?<=[\w/])\?(?P<query>[\w.-]+={_WORD})"
@@ -42,21 +41,23 @@ def secrets_in(command: Sequence[str], environment: Mapping[str, str]) -> set[st
     for word in command:
         pairs = ((name, value.strip("'\"")) for name, value in _ASSIGNMENT.findall(word))
         found |= {value for name, value in pairs if not _is_setting(name, value)}
-    found |= set(_of_flags(command))
+    found |= set(secrets_of_flags(command))
     for text in (*command, *environment.values()):
         found |= {match[match.lastgroup or 0] for match in _IN_TEXT.finditer(text)}
     return found - {""}
 
 
-def secrets_of_variables(command: Sequence[str]) -> set[str]:
-    """Those that a shell has put into the command, as for `--license $LICENSE_KEY`."""
-    values = (value for name, value in os.environ.items() if SECRET_NAME.search(name))
-    return {value for value in values if len(value) >= _SHORTEST_SECRET and value in str(command)}
+def secrets_repeated(command: Sequence[str], known: Collection[str]) -> set[str]:
+    """Those that are `known`, or that a shell has put in, as for `--name $LICENSE_KEY`."""
+    values = [*known, *(value for name, value in os.environ.items() if SECRET_NAME.search(name))]
+    line = "\0".join(command)
+    return {value for value in values if len(value) >= _SHORTEST_SECRET and value in line}
 
 
 def secrets_of(address: Address) -> set[str]:
     words = " ".join(address.extra_headers.values()).split()
-    return {address.api_key or "", *(w for w in words if len(w) >= _SHORTEST_SECRET)} - {""}
+    long_words = {word for word in words if len(word) >= _SHORTEST_SECRET}
+    return {address.api_key or "", *long_words, *secrets_in_url(address.full_url)} - {""}
 
 
 def named_secrets(command: Sequence[str]) -> dict[str, str]:
@@ -104,18 +105,3 @@ def _is_setting(name: str, value: str) -> bool:
         return False
     is_path = value.startswith(("/", "./", "~")) and os.path.exists(value)  # noqa: PTH110
     return bool(is_path or _SETTING.match(name) or _PLAIN.fullmatch(value))
-
-
-def _of_flags(words: Sequence[str]) -> Iterator[str]:
-    in_secret_flag = False
-    for word in words:
-        name, joined, value = word.partition("=")
-        if word.startswith("-") and " " not in name:
-            secret = bool(SECRET_NAME.search(name)) and not _SWITCH.match(name)
-            in_secret_flag = secret and not joined
-            yield value.strip("'\"") if secret else ""
-        elif in_secret_flag:
-            yield word.strip("'\"")
-        elif len(script := word.split()) > 1:
-            # A command that is handed to a shell as one argument.
-            yield from _of_flags(script)

@@ -4,9 +4,8 @@ A server may quote them cut, escaped or in part, so they are looked for word by 
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby
 
 import msgspec
 
@@ -14,35 +13,56 @@ from stallscope.engines.secret_words import HIDDEN
 
 _COMMON = frozenset(
     """
-    abort aborted access address after allocate allocated allocation allowed already answer argument
-    assert assertion attempt authentication available batch because been before block blocks body
-    broken buffer busy cache call cancelled cannot capacity chat closed code completion completions
-    compute connection content context core could cuda dead decode denied device died does down
-    during either empty encountered engine error errors event exceed exceeded exceeds expected
-    failed failure fatal fault field format found free from full function gateway generation
-    grammar greater have hidden however illegal image increase increasing index input internal
-    invalid issue json kernel killed large larger launch least length less limit loading logprobs
-    long longer many maximum memory message messages method missing model more must name nccl none
-    number object only output overloaded parameter parse please process prompt quota range rate
-    reduce refused request requested requests required reset response role runtime sampling schema
-    segmentation server service should shutting size slot small stream string supported template
-    text than that this timed timeout token tokens tool total tried type unable unavailable
-    unexpected unknown unsupported upstream used valid validation value while with worker your
+    abort aborted accepted access additional address after allocate allocated allocation allow
+    allowed already also answer argument arguments array assert assertion attempt authentication
+    available batch because been before between block blocks body boolean broken buffer busy cache
+    call cancelled cannot capacity characters chat closed code completion completions compute
+    connection contain contains content context core could cuda dead decode denied device died does
+    down during either empty enabled encountered engine error errors event exceed exceeded exceeds
+    exist expected extra failed failure fatal fault field fields format found free from full
+    function gateway generation given grammar greater have hidden however illegal image increase
+    increasing index input inputs instead integer internal invalid issue json kernel killed large
+    larger launch least length less limit loading logprobs long longer lower many maximum memory
+    message messages method missing model more most must name nccl negative none null number object
+    only option output overloaded parameter parameters parse permitted please positive process
+    prompt property provided quota range rate received recognized reduce refused request requested
+    requests required reset response role runtime same sampling schema segmentation server service
+    should shutting size slot small stream string supported temperature template text than that
+    there this timed timeout token tokens tool total tried type unable unavailable unexpected
+    unknown unrecognized unsupported upstream used using valid validation value values were when
+    while whole with without worker your
+    """.split()  # noqa: SIM905
+)
+# Of OpenAI's API and the engines' additions to it. A request's own fields count too.
+_FIELDS = frozenset(
+    """
+    cache_prompt cache_salt chat_template chat_template_kwargs continuous_usage_stats ignore_eos
+    include_usage logit_bias max_completion_tokens max_model_len max_new_tokens max_tokens
+    min_tokens response_format stream_options tool_choice top_k top_logprobs top_p
     """.split()  # noqa: SIM905
 )
 _LONGEST_HARMLESS = 3
 _EXCEPTION = re.compile(r"[A-Z][A-Za-z]{0,40}(?:Error|Exception)")
-_WORD = re.compile(r"(?P<foreign>(?:\\+[uU][\da-fA-F]{4}|\\+x\w\w|[^\0-\x7f])+)|\\+[nrt]|[^\W_]+")
+# A name such as `cache_salt` is one word, whatever a prompt says of salt.
+_WORD = re.compile(
+    r"(?P<foreign>(?:\\+[uU][\da-fA-F]{4}|\\+x\w\w|[^\0-\x7f])+)|\\+[nrt]"
+    r"|[A-Za-z\d]+(?:_+[A-Za-z\d]+)*"
+)
+_BETWEEN_WORDS = re.compile(r"[^a-z\d]+")
 _NOT_PROMPTS = ("model", "role", "type")
 
 
 def without_echo(text: str, request: bytes) -> str:
     """`request` is the JSON body that was sent."""
-    sent = request.decode(errors="replace")
+    sent, fields = request.decode(errors="replace"), set()
     with suppress(msgspec.DecodeError, RecursionError):
-        sent = "\n".join(_texts(msgspec.json.decode(sent)))
-    sent, foreign = sent.lower(), not sent.isascii()
-    return _without(text, lambda word: foreign if word["foreign"] else word[0].lower() in sent)
+        body = msgspec.json.decode(sent)
+        sent, fields = "\n".join(_texts(body)), set(body) if isinstance(body, dict) else set()
+    for run in reversed(_echoes(text, sent)):
+        harmless = all(_is_harmless(word) or word[0] in fields for word in run)
+        if len(run) > 2 * _LONGEST_HARMLESS or not harmless:
+            text = text[: run[0].start()] + HIDDEN + text[run[-1].end() :]
+    return text
 
 
 def only_common_words(text: str) -> str:
@@ -63,16 +83,32 @@ def _texts(value: object) -> Iterator[str]:
             yield from [str(item)] if isinstance(item, int) else _texts(item)
 
 
-def _without(text: str, was_sent: Callable[[re.Match[str]], bool]) -> str:
-    words = [word for word in _WORD.finditer(text) if word["foreign"] or word[0][0] != "\\"]
-    runs = [list(run) for echoed, run in groupby(words, was_sent) if echoed]
-    for run in reversed(runs):
-        if len(run) > 2 * _LONGEST_HARMLESS or not all(map(_is_harmless, run)):
-            text = text[: run[0].start()] + HIDDEN + text[run[-1].end() :]
-    return text
+def _echoes(text: str, sent: str) -> list[list[re.Match[str]]]:
+    """Runs of words that were sent in that order. A long prompt holds most single words."""
+    foreign, sent = not sent.isascii(), _spelled(sent)
+    runs: list[list[re.Match[str]]] = []
+    last = None
+    for word in _WORD.finditer(text):
+        if word[0][0] == "\\" and not word["foreign"]:
+            continue
+        if not (foreign if word["foreign"] else _spelled(word[0]) in sent):
+            last = None
+            continue
+        if last and (
+            last["foreign"] or word["foreign"] or _spelled(f"{last[0]} {word[0]}") in sent
+        ):
+            runs[-1].append(word)
+        else:
+            runs.append([word])
+        last = word
+    return runs
+
+
+def _spelled(text: str) -> str:
+    return _BETWEEN_WORDS.sub(" ", text.lower())
 
 
 def _is_harmless(word: re.Match[str]) -> bool:
     text = word[0]
-    known = text.lower() in _COMMON or bool(_EXCEPTION.fullmatch(text))
+    known = text.lower() in _COMMON or text in _FIELDS or bool(_EXCEPTION.fullmatch(text))
     return not word["foreign"] and (known or len(text) <= _LONGEST_HARMLESS)

@@ -3,7 +3,6 @@
 import socket
 import ssl
 from contextlib import suppress
-from functools import lru_cache
 
 import msgspec
 
@@ -63,7 +62,8 @@ def quote_error(address: Address, body: bytes, request: bytes | None = b"") -> s
         parsed = msgspec.json.decode(text, type=_ErrorBody)
         error = parsed.error if isinstance(parsed.error, str) else parsed.error.message
         text = error or parsed.message or str(parsed.detail) or text
-    text = hide(text[:_SEARCHED_CHARACTERS], _secrets(frozenset(secrets_of(address))))
+    secrets = named_secrets(()) | dict.fromkeys(secrets_of(address), HIDDEN)
+    text = hide(text[:_SEARCHED_CHARACTERS], secrets)
     text = " ".join(text.split())[:_MAX_QUOTE]
     return only_common_words(text) if request is None else without_echo(text, request)
 
@@ -80,9 +80,3 @@ def _explain_key(address: Address, message: str) -> str:
         f"the server {problem} ({message}); {note}put its key in STALLSCOPE_API_KEY, or name the "
         "variable that holds it with --api-key-env"
     )
-
-
-@lru_cache(maxsize=1)
-def _secrets(given: frozenset[str]) -> dict[str, str]:
-    """Found once, since every request of a load may fail."""
-    return named_secrets(()) | dict.fromkeys(given, HIDDEN)

@@ -1,6 +1,7 @@
 """Tells from a word's shape, and from the name before it, whether it may be a secret."""
 
 import re
+import zlib
 
 HIDDEN = "[hidden]"
 
@@ -16,6 +17,7 @@ _MINTED = re.compile(
 )
 _LONG_RUN = re.compile(r"[A-Za-z\d]{12,}")
 _SYLLABLE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
+_URL = re.compile(r"^((?:[^/]*://)?[^/]*)([^?#]*)")
 _PATH_WORDS = re.compile(
     r"(?:(?:api|openai|anthropic|compat|compatible|completions|deployments?|endpoints?|engines?"
     r"|gateway|inference|internal|metrics|models?|namespaces?|production|projects?|proxy|serverless"
@@ -32,14 +34,26 @@ def looks_minted(text: str) -> bool:
     )
 
 
-def secret_segments(path: str) -> set[str]:
+def secrets_in_url(url: str) -> set[str]:
     """Gateways take keys of any shape in a URL's path, so only short or usual words are none."""
-    segments = path.split("/")
+    segments = _URL.findall(url.strip())[0][1].split("/")
     return {
         segment
         for before, segment in zip(["", *segments], segments, strict=False)
         if not _PATH_WORDS.fullmatch(segment)
         or SECRET_NAME.search(before)
-        or re.search(rf"(?i){NAME}[._-]|[._-]{NAME}", segment)
+        or re.search(rf"(?i)^sk[-_]|secret|passw|{NAME}[._-]|[._-]{NAME}", segment)
         or looks_minted(segment)
     } - {""}
+
+
+def shown_url(url: str) -> str:
+    """A short checksum stands for each secret, so that different paths still differ."""
+    secrets = secrets_in_url(url)
+
+    def shown(segment: str) -> str:
+        checksum = zlib.crc32(segment.encode(errors="replace")) % 2**12
+        return f"[hidden-{checksum:03x}]" if segment in secrets else segment
+
+    origin, path = _URL.findall(url.strip())[0]
+    return origin + "/".join(map(shown, path.split("/")))

@@ -3,12 +3,13 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import PurePath
 
 from stallscope.engines.catalogue import KNOWN
-from stallscope.engines.credentials import secrets_in, secrets_of_variables
+from stallscope.engines.credentials import secrets_in, secrets_repeated
 from stallscope.engines.knobs import Knobs
+from stallscope.engines.secret_words import secrets_in_url
 from stallscope.errors import InputError
 from stallscope.run.experiment import Change
 
@@ -16,6 +17,7 @@ _FLAG = re.compile(r"--?[A-Za-z]")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
 _BARE = ("--no-", "--enable-", "--disable-")
+_UNMISTAKABLE = 8
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
@@ -132,20 +134,32 @@ def filled_in(text: str, environment: Mapping[str, str]) -> str:
     return _VARIABLE.sub(value, text)
 
 
-def without_secrets(command: Sequence[str]) -> tuple[str, ...]:
-    """Each is `${NAME}`, of the variable that holds it, or else of one that the user must set."""
+def without_secrets(
+    command: Sequence[str], known: Collection[str] = (), urls: Sequence[str] = ()
+) -> tuple[str, ...]:
+    """Each is `${NAME}`, of the variable that holds it, or else of one that the user must set.
+
+    A server's `urls` come back before the command, so that a secret has one name throughout.
+    """
     holders = {value: name for name, value in os.environ.items() if name.isidentifier()}
-    passed = secrets_of_variables(command)
+    passed = secrets_repeated(command, known).union(*map(secrets_in_url, urls))
     secrets = sorted(secrets_in(command, {}) | passed, key=lambda secret: (-len(secret), secret))
     names = {s: holders.get(s, f"SECRET_{number}") for number, s in enumerate(secrets, 1)}
-    words = [_VARIABLE.sub(r"$\g<0>", word) for word in command]
+    words = [_VARIABLE.sub(r"$\g<0>", word) for word in (*urls, *command)]
+    names = {_VARIABLE.sub(r"$\g<0>", secret): name for secret, name in names.items()}
     if not secrets:
         return tuple(words)
-    pattern = re.compile(rf"(?<![\w.-])({'|'.join(map(re.escape, secrets))})(?![\w.-])")
-    return tuple(pattern.sub(lambda found: f"${{{names[found[1]]}}}", word) for word in words)
+    pattern = re.compile("|".join(map(_occurrence, names)))
+    return tuple(pattern.sub(lambda found: f"${{{names[found[0]]}}}", word) for word in words)
 
 
-def shown(command: Sequence[str]) -> str:
+def _occurrence(secret: str) -> str:
+    """A short one is also a part of harmless words."""
+    text = re.escape(secret)
+    return text if len(secret) >= _UNMISTAKABLE else rf"(?<![\w.-]){text}(?![\w.-])"
+
+
+def shown(command: Sequence[str], known: Collection[str] = ()) -> str:
     """To be pasted into a shell."""
     return " ".join(
         "".join(
@@ -153,7 +167,7 @@ def shown(command: Sequence[str]) -> str:
             for number, part in enumerate(re.split(r"((?<!\$)\$\{\w+\})", word))
             if part or not word
         )
-        for word in without_secrets(command)
+        for word in without_secrets(command, known)
     )
 
 

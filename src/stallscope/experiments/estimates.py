@@ -3,6 +3,7 @@
 import math
 
 from stallscope.comparison.experiment_results import DryRun, PlannedTrial
+from stallscope.engines.secret_words import shown_url
 from stallscope.experiments.commands import knobs_of, shown
 from stallscope.experiments.plan import Plan
 from stallscope.load.options import Load
@@ -18,7 +19,9 @@ def dry_run(plan: Plan) -> DryRun:
     start_s = (plan.start_s or knobs_of(plan.command)[0].usual_start_s) if plan.command else 0.0
     load_s = plan.load_s or sum(map(_load_s, plan.workloads.values()))
     trials = tuple(
-        PlannedTrial(variant.spec.name, repeat, variant.url, shown(variant.command) or None)
+        PlannedTrial(
+            variant.spec.name, repeat, shown_url(variant.url), shown(variant.command) or None
+        )
         for repeat, variants in plan.schedule()
         for variant in variants
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from msgspec import Meta
 
 from stallscope.engines.address import parse_address
 from stallscope.engines.credentials import secrets_in
+from stallscope.engines.secret_words import secrets_in_url
 from stallscope.errors import InputError
 from stallscope.experiments import commands
 from stallscope.experiments.keys import (
@@ -75,6 +77,7 @@ def _level_of_value(
     """A label is stored, so that of a value which may be a secret is its number."""
     level = _level(name, f"{name}={value}", _with_value(table, value), command)
     secrets = secrets_in((*commands.edited(level.command, level.change), value), {})
+    secrets |= secrets_in_url(level.url or "")
     if any(secret in value or value in secret for secret in secrets):
         return dataclasses.replace(level, label=f"{name}={number}")
     return level
@@ -110,15 +113,15 @@ def _level(factor: str, label: str, table: Table, command: Sequence[str]) -> Lev
         raise InputError("it needs the server's command: in [server], or after -- on the line")
     if command and given.url:
         raise InputError("url is for servers that already run; leave it or the command out")
-    if given.url:
-        parse_address(given.url)
+    if url := given.url and commands.filled_in(given.url, os.environ):
+        parse_address(url)
     _check_change(change, own or command)
     return Level(
         factor=factor,
         label=label,
         change=change,
         command=own,
-        url=given.url,
+        url=url,
         action=Action(given.apply, given.undo or "", given.after_start) if given.apply else None,
         check=given.check,
         expect_log=given.expect_log,

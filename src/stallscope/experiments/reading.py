@@ -66,7 +66,9 @@ def read_plan(file: Path, launch: Sequence[str] = ()) -> Plan:
         top = convert(document, _Top)
         with place("[server]"):
             server = convert(top.server, _Server)
-            parse_address(server.url)
+            url = commands.filled_in(server.url, os.environ)
+            metrics = server.metrics and commands.filled_in(server.metrics, os.environ)
+            parse_address(url)
             command = tuple(launch) or commands.as_command(read_words("command", server.command))
             if server.env and not command:
                 raise InputError("env needs a command")
@@ -82,9 +84,9 @@ def read_plan(file: Path, launch: Sequence[str] = ()) -> Plan:
             predicted_speedup=top.predicted_speedup,
             criterion=criterion_of(top.metric, top.margin),
             repeats=top.repeats,
-            url=server.url,
+            url=url,
             command=command,
-            metrics=server.metrics,
+            metrics=metrics,
             ready_timeout_s=server.ready_timeout,
             start_s=server.start_seconds,
             load_s=server.load_seconds,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,13 @@ def levels_of(remedy: Remedy) -> list[Level]:
     return [Level(remedy.cause, describe(change), change) for change in remedy.changes]
 
 
-def write_plan(plan: Plan, file: Path) -> None:
+def write_plan(plan: Plan, file: Path, secrets: Collection[str] = ()) -> None:
     """For its owner alone, since it may hold a command line. Its factors must be changes."""
+    url, metrics, *command = without_secrets(plan.command, secrets, (plan.url, plan.metrics or ""))
     server = {
-        "url": plan.url,
-        "command": list(without_secrets(plan.command)),
-        "metrics": plan.metrics,
+        "url": url,
+        "command": command,
+        "metrics": metrics,
         "ready_timeout": plan.ready_timeout_s,
         "start_seconds": plan.start_s and round(plan.start_s + 0.5),
         "load_seconds": plan.load_s and round(plan.load_s + 0.5),

@@ -13,6 +13,7 @@ import msgspec
 
 from stallscope.engines.address import parse_address, parse_metrics_address
 from stallscope.engines.api_keys import server_address
+from stallscope.engines.credentials import secrets_of
 from stallscope.load.options import Load, PathLike
 from stallscope.run.experiment import PROOF_FILE, is_experiment
 from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
@@ -122,7 +123,8 @@ def diagnose(
     if result.remedies or proving:
         from stallscope.workflows.experiment.remedies import Subject, with_plans
 
-        subject = Subject(address.url, tuple(launch or ()), load, metrics, ready_timeout)
+        command, secrets = tuple(launch or ()), frozenset(secrets_of(address))
+        subject = Subject(address.full_url, command, load, metrics, ready_timeout, secrets)
         result = with_plans(result, subject, recording.path)
         result = proving.prove(result, subject, recording.path) if proving else result
     return _with_page(result, examination, recording.path) if html else result

@@ -2,7 +2,9 @@
 
 import asyncio
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import httptools
 
@@ -26,8 +28,17 @@ _CLOSING_WAIT_S = 0.05
 
 @dataclass(frozen=True)
 class Failure:
+    """Taking a prompt out of a server's words is slow, so it is done only for one that is shown."""
+
     kind: str
-    message: str
+    wording: str | Callable[[], str]
+
+    @cached_property
+    def message(self) -> str:
+        return self.wording if isinstance(self.wording, str) else self.wording()
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return Failure, (self.kind, self.message)
 
 
 @dataclass(frozen=True)
@@ -116,7 +127,8 @@ class Response:
         answer, whole = self._answer, self._complete or self._stream.done
         if self.status not in (200, UNKNOWN):
             refusal, request = bytes(self._refusal), self._expected.request
-            self._fail("http-error", explain_status(self._address, self.status, refusal, request))
+            wording = partial(explain_status, self._address, self.status, refusal, request)
+            self._fail("http-error", wording)
         elif answer.aborted:
             self._fail("error-event", "the server aborted the request")
         elif not answer.choices and self._headers[b"content-type"].startswith(b"application/json"):
@@ -140,7 +152,7 @@ class Response:
         try:
             self._stream.feed(body, self._received_ns)
         except StreamError as error:
-            self._fail(error.kind, f"the stream failed: {self._quote(error)}")
+            self._fail(error.kind, self._wording(error))
         if (tokens := self._answer.tokens) > self._tokens:
             self._tokens, self._bytes_without_token = tokens, 0
             if tokens > self._expected.most_tokens:
@@ -150,9 +162,10 @@ class Response:
             self._timer.cancel()
             self._timer = self._loop.call_later(_CLOSING_WAIT_S, self.end)
 
-    def _quote(self, error: StreamError) -> str:
+    def _wording(self, error: StreamError) -> Callable[[], str]:
+        address, said = self._address, error.said
         request = None if self._answer.tokens else self._expected.request
-        return quote_error(self._address, error.said, request)
+        return lambda: f"the stream failed: {quote_error(address, said, request)}"
 
     def _check_flood(self) -> None:
         if self.status < 200 and self._bytes_without_token > _MAX_HEADER_BYTES:
@@ -174,10 +187,10 @@ class Response:
             wait_s = min(timeout_s - silent_s + 0.001, _USAGE_WAIT_S)
             self._timer = self._loop.call_later(wait_s, self._check_silence)
 
-    def _fail(self, kind: str, message: str) -> None:
+    def _fail(self, kind: str, wording: str | Callable[[], str]) -> None:
         self._streaming = False
         if not self.ended.done():
-            self.ended.set_result(Failure(kind, message))
+            self.ended.set_result(Failure(kind, wording))
 
     def _release(self, _: object) -> None:
         self._timer.cancel()

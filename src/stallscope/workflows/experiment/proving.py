@@ -74,7 +74,8 @@ class Prover:
             tuple(os.path.relpath(run, self._run) for run in holder.runs)
             for holder in (self._first, self._best)
         )
-        command, took_s = shown(self._best.subject.command), time.monotonic() - self._started
+        command = shown(self._best.subject.command, self._best.subject.secrets)
+        took_s = time.monotonic() - self._started
         return Decisions(tuple(self._steps), command, ending, took_s, before, after)
 
     def _confirm(self) -> None:
@@ -129,7 +130,7 @@ class Prover:
         self._announce(f"Testing {remedy.cause}, predicted at {remedy.predicted_speedup:.2f}x")
         result, trials = self._conduct(plan, directory)
         with suppress(*UNWRITABLE):
-            write_plan(plan, directory / "plan.toml")
+            write_plan(plan, directory / "plan.toml", best.subject.secrets)
         chosen, reasons = keeping.choose(result, self._cured(plan, directory, trials))
         self._steps += [
             ProofStep(

@@ -29,6 +29,8 @@ class Subject:
     load: Load
     metrics: str | None
     ready_timeout_s: float | None
+    # Those of the client, which the command may repeat under any flag.
+    secrets: frozenset[str] = frozenset()
 
     def useful(self, remedy: Remedy) -> Remedy:
         """Without the changes that would leave the command as it is."""
@@ -61,7 +63,8 @@ def with_plans(diagnosis: Diagnosis, subject: Subject, directory: Path) -> Diagn
     remedies = [r for r in map(subject.useful, diagnosis.remedies) if r.changes]
     try:
         for remedy in remedies:
-            write_plan(subject.plan_for(remedy, diagnosis), plan_file(directory, remedy))
+            plan = subject.plan_for(remedy, diagnosis)
+            write_plan(plan, plan_file(directory, remedy), subject.secrets)
     except UNWRITABLE as error:
         warnings = (*diagnosis.warnings, f"A plan was not written: {error}.")
         diagnosis = msgspec.structs.replace(diagnosis, warnings=warnings)

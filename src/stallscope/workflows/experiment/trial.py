@@ -79,7 +79,7 @@ class Attempt:
         self._address = client.address(variant.url)
         self._folder = directory / variant.spec.folder
         self._messages = self._folder / f"server-{repeat}.log"
-        self._variables = {"STALLSCOPE_URL": self._address.url}
+        self._variables = {"STALLSCOPE_URL": self._address.full_url}
         self._phase: Literal["start", "load"] = "start"
         self._runs: dict[str, str] = {}
 
