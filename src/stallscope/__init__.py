@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from stallscope.analysis.floors import Roofline
+    from stallscope.analysis.floors import Oversized, Roofline
     from stallscope.causes.results import Diagnosis, Finding, Measurement
     from stallscope.causes.storage import Storage
     from stallscope.causes.trace.results import TraceDiagnosis
@@ -39,6 +39,7 @@ __all__ = [
     "Interrupted",
     "Load",
     "Measurement",
+    "Oversized",
     "Roofline",
     "ServerError",
     "StallscopeError",
@@ -64,7 +65,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "analysis.floors": ("Roofline",),
+    "analysis.floors": ("Oversized", "Roofline"),
     "causes.results": ("Diagnosis", "Finding", "Measurement"),
     "causes.storage": ("Storage",),
     "causes.trace.results": ("TraceDiagnosis",),

@@ -92,7 +92,7 @@ def test_a_change_that_names_nothing_is_a_warning():
         ({"what_if": ["faster:gemm"]}, "factor above 1"),
         ({"what_if": ["faster=nan"]}, "factor above 1"),
         ({"what_if": ["on-time"]}, "on-time:RANK"),
-        ({"device": "H100"}, "H100 SXM"),
+        ({"device": "A100"}, "A100 SXM4 40GB"),
         ({"bandwidth_gbs": float("nan")}, "above 0"),
         ({"model": "./absent"}, "absent"),
         ({"against": "absent.json"}, "absent.json"),

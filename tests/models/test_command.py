@@ -46,7 +46,8 @@ def test_bad_input_has_status_2():
         ({"tensor_parallel": 3}, "divide the 4 attention heads"),
         ({"pipeline_parallel": 3}, "at most the 2 layers"),
         ({"kv_dtype": "int3"}, "--kv-dtype"),
-        ({"device": "h100"}, "choose from H100 SXM, H100 PCIe, H100 NVL$"),
+        ({"device": "a100 pcie"}, "choose from A100 PCIe 40GB, A100 PCIe 80GB$"),
+        ({"memory_gib": 0}, "--memory-gib"),
         ({"device": "abacus"}, "not in the table"),
         ({"device": "cpu", "bandwidth_gbs": 1}, "measures the bandwidth"),
     ],
@@ -67,6 +68,35 @@ def test_types_change_the_bytes():
 
 def test_fp8_weights_get_the_fp8_peak():
     assert roofline(write_model(CONFIGS["deepseek-v3"]), device="H200").peaks.tflops == 1979
+
+
+@pytest.mark.parametrize(
+    ("kind", "device", "tflops"),
+    [
+        ("float", "RTX 4090", 330.3),
+        ("int", "RTX 4090", 660.6),
+        ("float", "RTX 5090", 419),
+        ("mx", "RTX 5090", 838),
+        ("float", "A100 SXM4 80GB", 312),
+        ("float", "L40S", 733),
+    ],
+)
+def test_8_bit_types_have_their_own_peaks(kind, device, tflops):
+    values = {"num_bits": 8, "type": kind} | (
+        {"type": "float", "group_size": 32} if kind == "mx" else {}
+    )
+    groups = {"all": {"weights": values, "input_activations": values, "targets": ["Linear"]}}
+    stated = {"quant_method": "compressed-tensors", "config_groups": groups}
+    result = roofline(write_model(TINY | {"quantization_config": stated}), device=device)
+    assert result.peaks.tflops == pytest.approx(tflops)
+
+
+@pytest.mark.parametrize(("name", "gbs"), [("H100", 3350), ("H200", 4800)])
+def test_a_name_without_a_form_is_the_sxm_module_and_says_so(name, gbs):
+    folder = write_model(TINY)
+    bare, whole = (roofline(folder, device=device) for device in (name, f"{name} SXM"))
+    assert bare.peaks == whole.peaks and bare.peaks.bandwidth_gbs == gbs
+    assert f"{name} NVL" in bare.warnings[0] and bare.warnings[1:] == whole.warnings
 
 
 @pytest.mark.parametrize(

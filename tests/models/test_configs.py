@@ -142,4 +142,4 @@ _VALUES = st.recursive(
 def test_any_value_gives_a_floor_or_an_input_error(name, field, value):
     with suppress(InputError):
         result = roofline(write_model(CONFIGS[name] | {field: value}), device="H200", context=9)
-        assert result.floor_ms > 0
+        assert result.floor_ms > 0 if result.memory.fits else result.floor_ms is None

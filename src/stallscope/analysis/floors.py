@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from stallscope.analysis import roofline
+from stallscope.analysis.fit import Memory, memory_for
 from stallscope.analysis.roofline import Bound, Operations, Step, Traffic
 from stallscope.run.model import ModelShape, Source
 
@@ -19,6 +20,7 @@ class Peaks(msgspec.Struct, frozen=True):
     bandwidth_source: PeakSource
     tflops: float | None = None
     tflops_source: PeakSource | None = None
+    memory_bytes: int | None = None
 
 
 class Selection(msgspec.Struct, frozen=True):
@@ -29,8 +31,8 @@ class Selection(msgspec.Struct, frozen=True):
     distinct: float
 
 
-class Roofline(msgspec.Struct, frozen=True, kw_only=True):
-    """The least time that one step of a model takes. Bytes and operations are of all devices."""
+class Work(msgspec.Struct, frozen=True, kw_only=True):
+    """One step of a model. Bytes and operations are of all devices, and `memory` is of one."""
 
     model: str
     architecture: str
@@ -44,6 +46,13 @@ class Roofline(msgspec.Struct, frozen=True, kw_only=True):
     bytes_per_step: Traffic
     operations_per_step: Operations
     peaks: Peaks
+    memory: Memory
+    warnings: tuple[str, ...]
+
+
+class Roofline(Work, frozen=True, kw_only=True):
+    """The least time that the step takes."""
+
     memory_ms: float
     compute_ms: float | None
     floor_ms: float
@@ -51,7 +60,23 @@ class Roofline(msgspec.Struct, frozen=True, kw_only=True):
     # A device with fewer is bound by compute.
     balance_tflops: float
     max_tokens_per_s: float
-    warnings: tuple[str, ...]
+
+
+class Oversized(Work, frozen=True, kw_only=True):
+    """A step that does not fit its devices has no speed."""
+
+    memory_ms: None = None
+    compute_ms: None = None
+    floor_ms: None = None
+    bound: None = None
+    balance_tflops: None = None
+    max_tokens_per_s: None = None
+
+
+def unless_oversized(found: Roofline) -> Roofline | Oversized:
+    if found.memory.fits is not False:
+        return found
+    return Oversized(**{name: getattr(found, name) for name in Work.__struct_fields__})
 
 
 def work_out(name: str, model: ModelShape, step: Step, peaks: Peaks) -> Roofline:
@@ -71,6 +96,7 @@ def work_out(name: str, model: ModelShape, step: Step, peaks: Peaks) -> Roofline
         bytes_per_step=cost.traffic,
         operations_per_step=cost.operations,
         peaks=peaks,
+        memory=memory_for(model, step, peaks.memory_bytes),
         memory_ms=floor.memory_s * 1000,
         compute_ms=floor.compute_s and floor.compute_s * 1000,
         floor_ms=floor.seconds * 1000,

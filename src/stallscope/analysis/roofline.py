@@ -112,13 +112,14 @@ def cast(model: ModelShape, element_bytes: int) -> ModelShape:
     # A checkpoint may ask for a quantised cache, whatever the floats are.
     kv_bytes = element_bytes if model.kv_element_bytes >= 2 else model.kv_element_bytes
     layers = _with_layers(model, converted)
-    return replace(layers, output=converted(model.output), kv_element_bytes=kv_bytes)
+    output, lookups = converted(model.output), converted(model.lookups)
+    return replace(layers, output=output, lookups=lookups, kv_element_bytes=kv_bytes)
 
 
 def in_8_bits(model: ModelShape) -> ModelShape:
     """A plain model whose layers are quantised on loading. Their few scales are left out."""
     layers = _with_layers(model, lambda plain: Weights(0, 0, plain.parameters, plain.parameters))
-    return replace(layers, compute_bits=8)
+    return replace(layers, compute_bits=8, computes_in_fp8=True)
 
 
 def _with_layers(model: ModelShape, change: Callable[[Weights], Weights]) -> ModelShape:

@@ -28,7 +28,7 @@ def gpu_roofline(case: Case) -> Roofline | None:
     # Other counts mean replicas or stages, between which the batch is dealt in some way.
     if not (model and bandwidth and len(hardware.gpus) == manifest.server.tensor_parallel):
         return None
-    flops = device.flops_at(model.compute_bits) if device else None
+    flops = device.flops_for(model) if device else None
     source: PeakSource = "nvml" if hardware.gpu_bytes_per_s else "table"
     peaks = Peaks(hardware.gpus[0], bandwidth / 1e9, source, flops and flops / 1e12)
     step = _usual_step(case)

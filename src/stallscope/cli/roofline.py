@@ -26,6 +26,9 @@ def roofline(
         float | None, _peak(metavar="X", help="One device's memory bandwidth, in GB/s.")
     ] = None,
     tflops: Annotated[float | None, _peak(metavar="X", help="One device's dense TFLOP/s.")] = None,
+    memory_gib: Annotated[
+        float | None, _peak(metavar="X", help="One device's memory, in GiB.")
+    ] = None,
     device: Annotated[str | None, _peak(metavar="NAME", help=_DEVICE)] = None,
     batch: Annotated[int, _step(help="Sequences that decode; 0 for a prefill alone.")] = 1,
     context: Annotated[int, _step(help="Tokens that each of them has cached.")] = 0,
@@ -50,6 +53,7 @@ def roofline(
             model,
             bandwidth_gbs=bandwidth_gbs,
             tflops=tflops,
+            memory_gib=memory_gib,
             device=device,
             batch=batch,
             context=context,

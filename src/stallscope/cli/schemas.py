@@ -1,6 +1,6 @@
 """What each command's `--json` prints."""
 
-from stallscope.analysis.floors import Roofline
+from stallscope.analysis.floors import Oversized, Roofline
 from stallscope.causes.results import Diagnosis, Measurement
 from stallscope.causes.storage import Storage
 from stallscope.causes.trace.results import TraceDiagnosis
@@ -29,7 +29,7 @@ OUTPUTS: dict[str, tuple[type, ...]] = {
     "lab run": (Scorecard, NoRun),
     "lab score": (Scorecard,),
     "report": (Diagnosis, ProvedDiagnosis, WatchDiagnosis, TraceDiagnosis, Experiment, Tuning),
-    "roofline": (Roofline,),
+    "roofline": (Roofline, Oversized),
     "storage": (Storage,),
     "trace": (TraceDiagnosis,),
     "tune": (Tuning, NoRun),

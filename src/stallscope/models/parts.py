@@ -30,6 +30,8 @@ class Parts:
         self.dense, self._routed = sums[Role.DENSE], sums[Role.EXPERT]
         self.has_own_output = sums[Role.OUTPUT].parameters > 0
         self.output = sums[Role.OUTPUT if self.has_own_output else Role.EMBEDDING]
+        untied = self.has_own_output and not tied
+        self.lookups = sums[Role.LOOKUP] + (sums[Role.EMBEDDING] if untied else Weights())
         self.skipped_parameters = sums.pop(Role.SKIPPED, Weights()).parameters
         if tied:
             sums.pop(Role.OUTPUT)

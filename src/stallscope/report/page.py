@@ -1,6 +1,6 @@
 """The page of each kind of result."""
 
-from stallscope.analysis.floors import Roofline
+from stallscope.analysis.floors import Oversized, Roofline
 from stallscope.analysis.overview.whole import Overview
 from stallscope.causes.results import Diagnosis, Measurement
 from stallscope.causes.trace.results import TraceDiagnosis
@@ -58,8 +58,9 @@ def render_document(document: Document) -> str:
     return render("document.html", document.headline, document=document)
 
 
-def render_roofline_page(result: Roofline) -> str:
-    document, plots = roofline.document(result), [charts.roofline(result)]
+def render_roofline_page(result: Roofline | Oversized) -> str:
+    document = roofline.document(result)
+    plots = [charts.roofline(result)] if isinstance(result, Roofline) else []
     return render("document.html", result.model, document=document, plots=plots)
 
 

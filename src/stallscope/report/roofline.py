@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from stallscope.analysis.floors import Roofline
+from stallscope.analysis.fit import USABLE_SHARE, WouldFit
+from stallscope.analysis.floors import Oversized, Roofline, Work
 from stallscope.report import terminal
 from stallscope.report.document import Document
 from stallscope.report.sheets import Section, Sheet
@@ -25,7 +26,7 @@ _ORIGINS = {
 _PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
 
 
-def show(result: Roofline, console: Console) -> None:
+def show(result: Roofline | Oversized, console: Console) -> None:
     def line(text: str, style: str = "") -> None:
         console.print(Text(printable(text), style=style), soft_wrap=True)
 
@@ -40,24 +41,24 @@ def show(result: Roofline, console: Console) -> None:
         line(f"Warning: {warning}", "yellow")
 
 
-def document(result: Roofline) -> Document:
+def document(result: Roofline | Oversized) -> Document:
     lines = [_parameters(result), *_reasons(result)]
     sections = [Section(_heading(result), lines=lines), Section(_step(result), _sheet(result))]
     return Document(_verdict(result), sections, result.warnings)
 
 
-def _heading(result: Roofline) -> str:
+def _heading(result: Work) -> str:
     return f"{result.model} ({result.architecture}, from {_SOURCES[result.source]})"
 
 
-def _parameters(result: Roofline) -> str:
+def _parameters(result: Work) -> str:
     text = f"{result.parameters:,} parameters, of which a token uses {result.active_parameters:,}."
     if result.skipped_parameters:
         text += f" {result.skipped_parameters:,} more, in towers or draft layers, are not read."
     return text
 
 
-def _step(result: Roofline) -> str:
+def _step(result: Work) -> str:
     step, parts = result.step, []
     if step.sequences:
         context = f"{step.context_tokens:,} tokens of context"
@@ -68,7 +69,7 @@ def _step(result: Roofline) -> str:
     return f"One step {' and '.join(parts)}:"
 
 
-def _sheet(result: Roofline) -> Sheet:
+def _sheet(result: Work) -> Sheet:
     moved, done = result.bytes_per_step, result.operations_per_step
     selected = result.experts and f"{result.experts.distinct:.1f} of {result.experts.count}"
     parts = (
@@ -87,7 +88,9 @@ def _sheet(result: Roofline) -> Sheet:
     return Sheet(("Part", "Bytes", "Operations"), rows)
 
 
-def _verdict(result: Roofline) -> str:
+def _verdict(result: Roofline | Oversized) -> str:
+    if isinstance(result, Oversized):
+        return f"It does not fit, so it has no speed: {_holding(result)}."
     bound = {"memory-bandwidth": ", bound by memory bandwidth", "compute": ", bound by compute"}
     return (
         f"Floor: {_figure(result.floor_ms)} ms a step{bound.get(result.bound or '', '')}; "
@@ -95,7 +98,39 @@ def _verdict(result: Roofline) -> str:
     )
 
 
-def _reasons(result: Roofline) -> Iterator[str]:
+def _holding(result: Work) -> str:
+    memory, step = result.memory, result.step
+    devices = step.tensor_parallel * step.pipeline_parallel
+    text = f"{_gib(memory.weight_bytes)} of weights"
+    text += f" and {_gib(memory.cache_bytes)} of cache" * bool(memory.cache_bytes)
+    text += f" on each of {devices} devices" * (devices > 1)
+    if memory.capacity_bytes is None:
+        return text
+    return f"{text}, against {_gib(memory.capacity_bytes)} ({result.peaks.device or 'as given'})"
+
+
+def _alternatives(others: WouldFit) -> Iterator[str]:
+    if others.batch:
+        yield f"--batch {others.batch} at most"
+    if others.context_tokens:
+        yield f"--context {others.context_tokens} at most"
+    if others.split:
+        tensor, stages = others.split
+        flags = f"--tensor-parallel {tensor}" + f" --pipeline-parallel {stages}" * (stages > 1)
+        yield f"{tensor * stages} of these devices, with {flags}"
+    if others.weight_bits:
+        yield f"a checkpoint with {others.weight_bits}-bit weights"
+    if others.devices:
+        yield f"a larger device, such as {' or '.join(others.devices)}"
+
+
+def _reasons(result: Roofline | Oversized) -> Iterator[str]:
+    if isinstance(result, Oversized):
+        others = list(_alternatives(result.memory.would_fit)) if result.memory.would_fit else []
+        room = f"Each of these would fit, with {1 - USABLE_SHARE:.0%} left for the engine:"
+        yield room if others else "No single change of the split, batch or context makes it fit."
+        yield from (f"- {other}" for other in others)
+        return
     peaks, step = result.peaks, result.step
     origin = "; ".join(filter(None, (peaks.device, _ORIGINS[peaks.bandwidth_source])))
     rate = f"{_figure(peaks.bandwidth_gbs)} GB/s ({origin})"
@@ -108,6 +143,7 @@ def _reasons(result: Roofline) -> Iterator[str]:
             f"Compute: bounds it instead below {_figure(result.balance_tflops)} TFLOP/s. "
             "Give --tflops or --device to tell."
         )
+    yield f"It holds {_holding(result)}."
     if step.tensor_parallel > 1:
         yield f"{step.tensor_parallel} devices share the step. Their communication is not counted."
     if step.pipeline_parallel > 1:
@@ -122,6 +158,10 @@ def _reasons(result: Roofline) -> Iterator[str]:
 def _scaled(value: float, unit: str) -> str:
     factor, prefix = next((pair for pair in _PREFIXES if value >= pair[0]), (1, ""))
     return f"{_figure(value / factor)} {prefix}{unit}"
+
+
+def _gib(size: int) -> str:
+    return f"{_figure(size / 2**30)} GiB" if size >= 2**28 else f"{_figure(size / 2**20)} MiB"
 
 
 def _figure(value: float) -> str:

@@ -74,6 +74,8 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     layers: Width
     dense: Weights
     output: Weights
+    # Tables of which a step reads only some rows, such as an untied embedding.
+    lookups: Weights = Weights()
     experts: Experts | None = None
     attention: tuple[Attention, ...] = ()
     kv_element_bytes: ElementBytes = 2
@@ -81,6 +83,8 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     state_bytes: Size = 0
     # The narrowest type that the checkpoint lets an engine multiply in.
     compute_bits: Literal[4, 8, 16] = 16
+    # Those 8 bits are FP8 without the MX formats' scales, which some devices run at half the rate.
+    computes_in_fp8: bool = False
     # Of vision and audio towers and draft layers, which are not in `parameters`.
     skipped_parameters: Size = 0
     # False if the architecture is unknown, and its tensors only look like those of a known one.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 
 if TYPE_CHECKING:
-    from stallscope.analysis.floors import Roofline
+    from stallscope.analysis.floors import Work
     from stallscope.causes.results import Measurement
     from stallscope.causes.trace.results import TraceDiagnosis
     from stallscope.comparison.experiment_results import Experiment
@@ -21,7 +21,7 @@ PAGE_FILE = "report.html"
 _MARKDOWN_FILE = "report.md"
 
 Result = TypeVar(
-    "Result", bound="Measurement | TraceDiagnosis | Comparison | Experiment | Tuning | Roofline"
+    "Result", bound="Measurement | TraceDiagnosis | Comparison | Experiment | Tuning | Work"
 )
 
 

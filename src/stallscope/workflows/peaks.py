@@ -1,56 +1,77 @@
-"""Chooses the bandwidth and the operations a second that a floor is worked out for."""
+"""Chooses the bandwidth, the operations a second and the memory that a floor is worked out for."""
 
 from msgspec.structs import replace
 
-from stallscope.analysis.devices import find_device, similar_devices
+from stallscope.analysis.devices import DevicePeaks, find_device, similar_devices
 from stallscope.analysis.floors import Peaks, PeakSource
 from stallscope.errors import InputError
+from stallscope.run.model import ModelShape
 
 
 def choose_peaks(
-    device: str | None, bandwidth_gbs: float | None, tflops: float | None, compute_bits: int
+    device: str | None, bandwidth_gbs: float | None, tflops: float | None, model: ModelShape
 ) -> Peaks:
     if bandwidth_gbs is None:
-        peaks = _of_device(device, compute_bits)
+        peaks = _of_device(device, model)
     elif device in ("cpu", "cuda"):
         raise InputError(f"--device {device} measures the bandwidth; leave it or the figure out")
     else:
-        peaks = from_table(device, compute_bits) if device else Peaks(None, 0, "given")
+        peaks = _stated(named_device(device), model) if device else Peaks(None, 0, "given")
         peaks = replace(peaks, bandwidth_gbs=bandwidth_gbs, bandwidth_source="given")
     return peaks if tflops is None else replace(peaks, tflops=tflops, tflops_source="given")
 
 
-def _of_device(device: str | None, bits: int) -> Peaks:
-    if device not in (None, "cpu", "cuda"):
-        return from_table(str(device), bits)
-    from stallscope.observe import bandwidth
-
-    if device == "cuda":
-        return _found(*bandwidth.measure_gpu(), "measured", bits)
-    if device == "cpu" or not (gpus := bandwidth.local_gpus()):
-        return _found(*bandwidth.measure_cpu(), "measured", bits)
-    name = gpus.names[0]
-    if len(set(gpus.names)) > 1:
-        raise InputError(f"this host has GPUs of several kinds; name one, as in --device {name!r}")
-    if find_device(name):
-        return from_table(name, bits)
-    if not gpus.bytes_per_s:
-        raise InputError(f"the bandwidth of {name} is not known; give --bandwidth-gbs")
-    return _found(name, gpus.bytes_per_s, "nvml", bits)
-
-
-def _found(name: str, bytes_per_s: float, source: PeakSource, bits: int) -> Peaks:
-    peaks = from_table(name, bits) if find_device(name) else Peaks(name, 0, source)
-    return replace(peaks, bandwidth_gbs=bytes_per_s / 1e9, bandwidth_source=source)
-
-
-def from_table(name: str, bits: int) -> Peaks:
-    if found := find_device(name):
-        tflops = found.flops_at(bits) / 1e12
-        return Peaks(found.name, found.bytes_per_s / 1e9, "table", tflops, "table")
+def named_device(name: str) -> DevicePeaks:
+    """A name without a form means the SXM module. That holds for users' names, not for drivers'."""
+    if found := find_device(name) or find_device(f"{name} SXM"):
+        return found
     if similar := similar_devices(name):
         raise InputError(f"--device {name!r} is not a whole name; choose from {', '.join(similar)}")
     raise InputError(
         f"--device {name!r} is not in the table, which has {', '.join(similar_devices(''))}. "
         "Give --bandwidth-gbs and --tflops instead"
+    )
+
+
+def other_forms(name: str | None) -> list[str]:
+    """The devices that a name without a form might have meant instead."""
+    if not (name and (taken := find_device(f"{name} SXM"))) or "sxm" in name.lower():
+        return []
+    return [other for other in similar_devices(name) if other != taken.name]
+
+
+def _of_device(device: str | None, model: ModelShape) -> Peaks:
+    if device not in (None, "cpu", "cuda"):
+        return _stated(named_device(str(device)), model)
+    from stallscope.observe import bandwidth, capacity
+
+    if device == "cuda":
+        return _local_gpu(*bandwidth.measure_gpu(), "measured", model)
+    if device == "cpu" or not (gpus := bandwidth.local_gpus()):
+        name, bytes_per_s = bandwidth.measure_cpu()
+        return Peaks(name, bytes_per_s / 1e9, "measured", memory_bytes=capacity.host_bytes())
+    name = gpus.names[0]
+    if len(set(gpus.names)) > 1:
+        raise InputError(f"this host has GPUs of several kinds; name one, as in --device {name!r}")
+    if known := find_device(name):
+        return _local_gpu(name, known.bytes_per_s, "table", model)
+    if not gpus.bytes_per_s:
+        raise InputError(f"the bandwidth of {name} is not known; give --bandwidth-gbs")
+    return _local_gpu(name, gpus.bytes_per_s, "nvml", model)
+
+
+def _local_gpu(name: str, bytes_per_s: float, source: PeakSource, model: ModelShape) -> Peaks:
+    from stallscope.observe import capacity
+
+    peaks = _stated(known, model) if (known := find_device(name)) else Peaks(name, 0, source)
+    size = capacity.gpu_bytes(name) or peaks.memory_bytes
+    return replace(
+        peaks, bandwidth_gbs=bytes_per_s / 1e9, bandwidth_source=source, memory_bytes=size
+    )
+
+
+def _stated(device: DevicePeaks, model: ModelShape) -> Peaks:
+    tflops = device.flops_for(model) / 1e12
+    return Peaks(
+        device.name, device.bytes_per_s / 1e9, "table", tflops, "table", device.memory_bytes
     )

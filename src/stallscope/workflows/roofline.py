@@ -1,17 +1,19 @@
 """The Python API of `stallscope roofline`."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from stallscope.analysis.floors import Roofline, work_out
+from stallscope.analysis.fit import USABLE_SHARE
+from stallscope.analysis.floors import Oversized, Roofline, unless_oversized, work_out
 from stallscope.analysis.roofline import Step, cast
 from stallscope.errors import InputError
 from stallscope.load.checks import MAX_TOKENS, check_choice, check_count, check_name, check_number
 from stallscope.models.reading import read_model
 from stallscope.run.model import FLOAT_BYTES, KV_BYTES, ModelShape
-from stallscope.workflows.peaks import choose_peaks
+from stallscope.workflows.peaks import choose_peaks, other_forms
 
 _MAX_BATCH = 1_000_000
 _MAX_DEVICES = 1024
@@ -23,6 +25,7 @@ def roofline(
     *,
     bandwidth_gbs: float | None = None,
     tflops: float | None = None,
+    memory_gib: float | None = None,
     device: str | None = None,
     batch: int = 1,
     context: int = 0,
@@ -31,14 +34,16 @@ def roofline(
     pipeline_parallel: int = 1,
     dtype: str | None = None,
     kv_dtype: str | None = None,
-) -> Roofline:
+) -> Roofline | Oversized:
     """The least time that a step takes in which `batch` sequences of `context` tokens decode.
 
     `model` is a folder, a config, a GGUF or safetensors file, or a name on the Hugging Face hub.
     Without `bandwidth_gbs` or `device`, the peaks are this host's GPU's, or else its memory's.
+    If the weights and the cache do not fit the device, the result has no speed.
     """
     check_number("bandwidth-gbs", bandwidth_gbs, _MAX_PEAK)
     check_number("tflops", tflops, _MAX_PEAK)
+    check_number("memory-gib", memory_gib, _MAX_PEAK)
     check_name("device", device)
     step = _step(batch, context, prefill_tokens, tensor_parallel, pipeline_parallel)
     for option, value, choices in (("dtype", dtype, FLOAT_BYTES), ("kv-dtype", kv_dtype, KV_BYTES)):
@@ -48,8 +53,24 @@ def roofline(
     name = model if isinstance(model, str) else str(Path(model).absolute())
     shape = _in_types(read_model(name, hub=True), dtype, kv_dtype)
     _check_splits(shape, step)
-    peaks = choose_peaks(device, bandwidth_gbs, tflops, shape.compute_bits)
-    return work_out(os.fsencode(model).decode(errors="replace"), shape, step, peaks)
+    peaks = choose_peaks(device, bandwidth_gbs, tflops, shape)
+    if memory_gib:
+        peaks = replace(peaks, memory_bytes=round(memory_gib * 2**30))
+    found = work_out(os.fsencode(model).decode(errors="replace"), shape, step, peaks)
+    return unless_oversized(replace(found, warnings=(*_warnings(found, device), *found.warnings)))
+
+
+def _warnings(found: Roofline, device: str | None) -> Iterator[str]:
+    if others := other_forms(device):
+        yield f"{device} is taken to be the SXM module, not {' or '.join(others)}."
+    memory = found.memory
+    if memory.capacity_bytes is None:
+        yield "Whether it fits the device was not checked; give --memory-gib or --device."
+    elif memory.fits and (share := memory.needed_bytes / memory.capacity_bytes) > USABLE_SHARE:
+        yield (
+            f"It fills {share:.0%} of the device's memory. An engine needs room for activations "
+            "too, and may not start."
+        )
 
 
 def _step(batch: int, context: int, prefill_tokens: int, tensor: int, pipeline: int) -> Step:

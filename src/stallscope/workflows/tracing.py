@@ -102,9 +102,9 @@ def _question(
     if bandwidth_gbs is not None and not 1e-3 <= bandwidth_gbs < math.inf:
         raise InputError("--bandwidth-gbs must be a number above 0")
     if device is not None:
-        from stallscope.workflows.peaks import from_table
+        from stallscope.workflows.peaks import named_device
 
-        device = from_table(device, 16).device
+        device = named_device(device).name
     shape = None
     if model is not None:
         from stallscope.analysis.roofline import cast

@@ -89,7 +89,7 @@ def batch_cost(model: ModelShape, batch: Batch, ranks: int) -> Cost:
 
 def part_floor_s(cost: Cost, part: str, model: ModelShape, peaks: DevicePeaks) -> float:
     """For the `dense` layers or the `experts`, on one device."""
-    computing_s = getattr(cost.operations, part) / peaks.flops_at(model.compute_bits)
+    computing_s = getattr(cost.operations, part) / peaks.flops_for(model)
     return float(max(_bytes_with_scales(cost, part) / peaks.bytes_per_s, computing_s))
 
 

@@ -53,7 +53,7 @@ def _by_model(study: Study) -> tuple[str | None, str] | None:
     chosen = np.flatnonzero(steps.phase == phase)
     usual = chosen[len(chosen) // 2]
     cost = batch_cost(model, steps.batches[usual], ranks_of(study.run))
-    floor = step_floor(cost, peaks.bytes_per_s, peaks.flops_at(model.compute_bits))
+    floor = step_floor(cost, peaks.bytes_per_s, peaks.flops_for(model))
     busy_s = rank.streams.work_s[steps.of_operation == usual].sum()
     if floor.seconds > busy_s:
         return None

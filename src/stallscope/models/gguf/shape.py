@@ -56,6 +56,7 @@ def read_shape(store: Store, name: str) -> ModelShape:
         layers=settings.layers,
         dense=parts.dense,
         output=parts.output,
+        # No `lookups`: llama.cpp leaves them in the mapped file, off the device.
         experts=parts.experts(settings.expert_count, settings.expert_used_count),
         attention=attention,
         state_bytes=state_bytes,

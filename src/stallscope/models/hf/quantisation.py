@@ -26,6 +26,7 @@ class Scheme:
     column_bytes: int = 0
     experts_only: bool = False
     compute_bits: Literal[4, 8, 16] = 16
+    fp8: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class _Stated(msgspec.Struct):
     llm_int8_skip_modules: list[str] | None = None
 
 
-_FP8 = Scheme(8, (WHOLE, WHOLE), 4, compute_bits=8)
+_FP8 = Scheme(8, (WHOLE, WHOLE), 4, compute_bits=8, fp8=True)
 _MODELOPT = {"FP8": _FP8, "NVFP4": Scheme(4, (1, 16), 1, compute_bits=4)}
 
 
@@ -108,9 +109,9 @@ def _schemes(method: str, stated: _Stated) -> list[Scheme]:
         case "mlx", int(bits):
             return [Scheme(bits, group, 4)]
         case "fp8", _:
-            return [Scheme(8, stated.weight_block_size or _FP8.block, 4, compute_bits=8)]
+            return [Scheme(8, stated.weight_block_size or _FP8.block, 4, compute_bits=8, fp8=True)]
         case "fbgemm_fp8", _:
-            return [Scheme(8, (1, WHOLE), 4, compute_bits=8)]
+            return [Scheme(8, (1, WHOLE), 4, compute_bits=8, fp8=True)]
         case "mxfp4", _:
             return [Scheme(4, (1, 32), 1, experts_only=True)]
         case "bitsandbytes", _ if stated.load_in_4bit:
@@ -131,7 +132,9 @@ def _compressed(group: _Group, weights: _Values) -> Scheme:
     tiny_scales = weights.type == "float" and weights.group_size in (16, 32)
     block_bytes = (1 if tiny_scales else 2) + (0 if weights.symmetric else weights.num_bits / 8)
     block = _FP8.block if weights.strategy == "tensor" else block
-    return Scheme(weights.num_bits, block, block_bytes, compute_bits=_compute_bits(group))
+    bits, inputs = _compute_bits(group), group.input_activations
+    fp8 = bits == 8 and bool(inputs and inputs.type == "float") and not tiny_scales
+    return Scheme(weights.num_bits, block, block_bytes, compute_bits=bits, fp8=fp8)
 
 
 def _compute_bits(group: _Group) -> Literal[4, 8, 16]:

@@ -94,10 +94,12 @@ def _shape(
         layers=config.num_hidden_layers,
         dense=parts.dense,
         output=parts.output,
+        lookups=parts.lookups,
         experts=experts and replace(experts, hidden_width=config.hidden_size, inner_width=inner),
         attention=mixers.attention_of(config),
         kv_element_bytes=1 if quantisation and quantisation.kv_in_8_bits else element_bytes,
         state_bytes=mixers.state_bytes_of(config, element_bytes),
         compute_bits=min((scheme.compute_bits for scheme in schemes), default=16),
+        computes_in_fp8={s.fp8 for s in schemes if s.compute_bits < 16} == {True},
         skipped_parameters=parts.skipped_parameters,
     )

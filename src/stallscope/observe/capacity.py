@@ -1,0 +1,28 @@
+"""How much memory this host, or its GPU, has for a model."""
+
+import psutil
+import pynvml
+
+from stallscope.observe import files
+from stallscope.observe.cgroups import read_memory
+from stallscope.observe.hierarchy import Hierarchies
+
+
+def host_bytes() -> int:
+    """Within the limits of this process's cgroups."""
+    hierarchies = Hierarchies(files.read("/proc/self/mountinfo"))
+    rows = map(read_memory, hierarchies.membership(files.read("/proc/self/cgroup")).memory)
+    limits = [row.limit_bytes for row in rows if row and row.limit_bytes > 0]
+    return min([int(psutil.virtual_memory().total), *limits])
+
+
+def gpu_bytes(name: str) -> int | None:
+    """Of the first GPU of that name. One that shares the host's memory reports none."""
+    try:
+        pynvml.nvmlInit()
+        for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
+            if pynvml.nvmlDeviceGetName(handle) == name:
+                return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+    except pynvml.NVMLError:
+        pass
+    return None
