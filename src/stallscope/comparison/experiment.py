@@ -171,7 +171,8 @@ def _rated(result: VariantResult, spec: VariantSpec) -> VariantResult:
 
 
 def _failing(result: VariantResult) -> VariantResult:
-    return _with(result, Status.FAILING, result.failures and failed("its", result.failures))
+    reason = failed("its", result.failures) if result.failures else None
+    return _with(result, Status.FAILING, reason)
 
 
 def _failures(variants: Sequence[VariantResult]) -> Iterator[str]:
