@@ -3,12 +3,15 @@
 import ipaddress
 import socket
 import sys
+from contextlib import suppress
 
 import psutil
 
 from stallscope.engines.address import Address
+from stallscope.engines.catalogue import KNOWN
 from stallscope.errors import InputError
 from stallscope.run.manifest import Blindspot
+from stallscope.run.tables import Role
 
 HOST_SIGNALS = "host threads and cgroups"
 
@@ -36,7 +39,7 @@ def find_server(address: Address, pid: int | None) -> int | Blindspot:
     ]
     for accepted in (targets, {"0.0.0.0", "::"}):
         if owners := {s.pid for s in listening if s.pid and s.laddr and s.laddr[0] in accepted}:
-            return _eldest(owners)
+            return _with_engines(_eldest(owners))
     return Blindspot(
         HOST_SIGNALS,
         f"no process that this user can see listens on port {address.port}",
@@ -61,6 +64,24 @@ def _local_addresses(host: str) -> set[str]:
     return {
         ip for ip in parsed if ip in ours or parsed[ip].is_loopback or parsed[ip].is_unspecified
     }
+
+
+def _with_engines(listener: int) -> int:
+    """A front end that is a program of its own may be the engines' sibling, not their parent."""
+
+    def has_role(process: psutil.Process, wanted: Role) -> bool:
+        starts = (start for e in KNOWN for start, role in e.roles.items() if role is wanted)
+        return process.name().startswith(tuple(starts))
+
+    def starts_engines(process: psutil.Process) -> bool:
+        return any(has_role(child, Role.ENGINE) for child in process.children())
+
+    with suppress(psutil.Error):
+        process = psutil.Process(listener)
+        if has_role(process, Role.FRONTEND) and not starts_engines(process):
+            parent = process.parent()
+            return parent.pid if parent and starts_engines(parent) else listener
+    return listener
 
 
 def _eldest(owners: set[int]) -> int:
