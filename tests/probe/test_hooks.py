@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import fake_vllm
 from fake_vllm import batch
-from stallscope.probe import events, windows
+from stallscope.probe import events, executions, windows
 from stallscope.probe.part import MAX_BUFFERED
 from stallscope.probe.pauses import Collections, TritonCompiles
 from stallscope.probe.seating import Seating
@@ -202,7 +202,7 @@ def test_replays_are_timed_sparsely_only_while_the_device_waits(
 ):
     now = ctypes.c_int64.in_dll(driver, "set_ns")
     now.value = 10**9
-    for module in (events, worker_module):
+    for module in (events, executions, worker_module):
         monkeypatch.setattr(module, "monotonic_ns", lambda: now.value)
     part, step = rank(lag_ns)
     for _ in range(2):

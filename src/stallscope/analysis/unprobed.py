@@ -41,7 +41,9 @@ def with_estimates(
 
 def runs_eagerly(server: Server) -> bool:
     engine = engine_named(server.engine)
-    return engine.flags.get(engine.advice.eager_setting) in server.settings
+    # Where the engine fell back by itself, there is no flag to remove.
+    told = any(s.name == "cuda_graphs" and s.asked == "none" for s in server.in_effect)
+    return told or engine.flags.get(engine.advice.eager_setting) in server.settings
 
 
 def heavy_choices(sent: Requests, metrics: Metrics) -> float | None:

@@ -139,10 +139,14 @@ class Engine:
     cache_switch_field: str | None = None
     # The header whose value the engine puts into its id for a request.
     request_id_header: str | None = None
+    # Or the field of the body that it takes as that id.
+    request_id_field: str | None = None
     # The header that sends a request to one data-parallel engine, by its rank.
     rank_header: str | None = None
     # The entry point group through which the engine loads the probe.
     plugin_group: str | None = None
+    # Our entry points in that group, as in pyproject.toml.
+    plugins: Mapping[str, str] = field(default_factory=dict)
     profiler: Profiler | None = None
     knobs: Knobs = field(default_factory=Knobs)
     # Adds what the engine's own routes say about it.

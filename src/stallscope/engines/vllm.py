@@ -108,6 +108,7 @@ ENGINE = Engine(
     metrics=METRICS,
     roles={
         "VLLM::EngineCor": Role.ENGINE,
+        "vllm-rs": Role.FRONTEND,
         "VLLM::Worker": Role.WORKER,
         "ray::RayWorker": Role.WORKER,
     },
@@ -137,6 +138,10 @@ ENGINE = Engine(
     rank_header="X-Data-Parallel-Rank",
     request_id_header="X-Request-Id",
     plugin_group="vllm.platform_plugins",
+    plugins={
+        "stallscope": "stallscope.probe:register",
+        "stallscope-tuning": "stallscope.tuning:register",
+    },
     profiler=PROFILER,
     knobs=KNOBS,
     describe=_describe,

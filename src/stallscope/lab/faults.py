@@ -16,6 +16,7 @@ from stallscope.lab import cgroups
 from stallscope.lab.cgroups import Switch
 from stallscope.lab.processes import child
 from stallscope.lab.servers import LabServer
+from stallscope.lab.sglang_faults import CALL
 from stallscope.lab.timing import Timing, switched
 from stallscope.load.background import Background
 from stallscope.load.options import Load
@@ -118,7 +119,7 @@ def gpu_neighbour() -> Iterator[int]:
 
 @contextmanager
 def worker_fault(server: LabServer, name: str, *arguments: object) -> Iterator[None]:
-    """One of `vllm_faults.WorkerFaults`, in a probed server that was given `VLLM_FAULT_FLAGS`."""
+    """One of `vllm_faults.WorkerFaults`, in a probed server. vLLM needs `VLLM_FAULT_FLAGS`."""
     call_worker(server, name, *arguments)
     try:
         yield
@@ -129,8 +130,12 @@ def worker_fault(server: LabServer, name: str, *arguments: object) -> Iterator[N
 def call_worker(server: LabServer, method: str, *arguments: object) -> bytes:
     address = parse_address(server.url)
     with closing(HTTPConnection(address.host, address.port, timeout=60)) as connection:
-        body = json.dumps({"method": method, "args": list(map(str, arguments))})
-        connection.request("POST", "/collective_rpc", body)
+        words = list(map(str, arguments))
+        path, body = "/collective_rpc", dict[str, object](method=method, args=words)
+        if server.calls_by_request:
+            call, one_token = CALL + json.dumps([method, *words]), {"max_new_tokens": 1}
+            path, body = "/generate", {"rid": call, "text": "Hi", "sampling_params": one_token}
+        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
         if (response := connection.getresponse()).status != 200:
             raise ServerError(f"the worker's {method} failed with HTTP {response.status}")
         return response.read()

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
@@ -17,10 +17,11 @@ from stallscope.lab.downloads import fetch_gguf, fetch_llama_server, fetch_model
 from stallscope.lab.processes import child, spare_cpu
 from stallscope.launch.janitor import temporary_folder
 from stallscope.launch.log import last_words
-from stallscope.launch.plugin import probe_environment
+from stallscope.launch.plugin import Plugins, probe_environment
 
 # A KV cache of 224 tokens.
 SMALL_CPU_CACHE = ("--max-model-len=128", "--block-size=32", "--num-gpu-blocks-override=7")
+SMALL_SGLANG_CACHE = ("--context-length=128", "--max-total-tokens=224")
 
 _START_TIMEOUT_S = 600
 
@@ -58,6 +59,8 @@ class LabServer:
     url: str
     pid: int
     log: IO[bytes]
+    # It has the plugin of `sglang_faults`.
+    calls_by_request: bool = False
 
     def read_log(self) -> str:
         size_bytes = os.fstat(self.log.fileno()).st_size
@@ -121,16 +124,21 @@ def sglang_cpu_server(
 ) -> Iterator[LabServer]:
     with temporary_folder() as scratch:
         command = sglang_cpu_command(executable, Path(scratch), *flags, slots=slots)
-        with serve(command, cpus={spare_cpu()}, probed=probed) as server:
-            yield server
+        faults = {"sglang.srt.plugins": {"stallscope-lab": "stallscope.lab.sglang_faults:register"}}
+        with serve(command, cpus={spare_cpu()}, probed=probed, plugins=faults) as server:
+            yield replace(server, calls_by_request=probed)
 
 
 @contextmanager
 def serve(
-    command: Sequence[str], *, cpus: Collection[int] = (), probed: bool = False
+    command: Sequence[str],
+    *,
+    cpus: Collection[int] = (),
+    probed: bool = False,
+    plugins: Plugins | None = None,
 ) -> Iterator[LabServer]:
     """Runs a server that takes --host and --port, from when it is ready until the block ends."""
-    with starting(command, cpus=cpus, probed=probed) as when_ready:
+    with starting(command, cpus=cpus, probed=probed, plugins=plugins) as when_ready:
         yield when_ready()
 
 
@@ -141,13 +149,14 @@ def starting(
     *,
     cpus: Collection[int] = (),
     probed: bool = False,
+    plugins: Plugins | None = None,
 ) -> Iterator[Callable[[], LabServer]]:
     """Yields a function that waits for the server. Without `port`, the command is given one."""
     if port is None:
         port = free_port()
         command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     probing: AbstractContextManager[dict[str, str]]
-    probing = probe_environment() if probed else nullcontext({})
+    probing = probe_environment(plugins) if probed else nullcontext({})
     with (
         tempfile.TemporaryFile() as log,
         probing as environment,

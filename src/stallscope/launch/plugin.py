@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from configparser import ConfigParser
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,11 +10,14 @@ from stallscope.engines.catalogue import KNOWN
 from stallscope.launch.janitor import temporary_folder
 from stallscope.run.spool import PROBE_VARIABLE
 
-_ENTRIES = "stallscope = stallscope.probe:register\nstallscope-tuning = stallscope.tuning:register"
+# Entry points by group and name.
+Plugins = Mapping[str, Mapping[str, str]]
 
 
 @contextmanager
-def plugin_site(environment: Mapping[str, str]) -> Iterator[dict[str, str]]:
+def plugin_site(
+    environment: Mapping[str, str], more: Plugins | None = None
+) -> Iterator[dict[str, str]]:
     """Only this package gets on the path, none of our dependencies."""
     with temporary_folder() as site:
         info = Path(site, "stallscope_probe-0.dist-info")
@@ -22,20 +26,23 @@ def plugin_site(environment: Mapping[str, str]) -> Iterator[dict[str, str]]:
         (info / "METADATA").write_text(
             "Metadata-Version: 2.1\nName: stallscope-probe\nVersion: 0\n"
         )
-        groups = {engine.plugin_group for engine in KNOWN if engine.plugin_group}
-        (info / "entry_points.txt").write_text(
-            "".join(f"[{group}]\n{_ENTRIES}\n" for group in groups)
-        )
+        groups = {e.plugin_group: dict(e.plugins) for e in KNOWN if e.plugin_group}
+        for group, plugins in (more or {}).items():
+            groups[group] = {**groups.get(group, {}), **plugins}
+        entry_points = ConfigParser()
+        entry_points.read_dict(groups)
+        with (info / "entry_points.txt").open("w") as file:
+            entry_points.write(file)
         yield {
             "PYTHONPATH": os.pathsep.join([site, *filter(None, [environment.get("PYTHONPATH")])])
         }
 
 
 @contextmanager
-def probe_environment() -> Iterator[dict[str, str]]:
+def probe_environment(more: Plugins | None = None) -> Iterator[dict[str, str]]:
     """Variables for the server."""
     with (
-        plugin_site(os.environ) as paths,
+        plugin_site(os.environ, more) as paths,
         temporary_folder() as spool,
     ):
         yield paths | {PROBE_VARIABLE: os.environ.get(PROBE_VARIABLE) or spool}

@@ -217,6 +217,8 @@ class Driver:
         tally = self.tally
         request = tally.next_request + self._share.worker
         tally.next_request += self._share.workers
+        if id_field := self._engine.request_id_field:
+            post = post.with_id(id_field, f"{self._plan.workload.request_tag}{request}")
         name = order.source.spec.name if order else ""
         lengths = post.input_tokens, post.shared_tokens, post.output_tokens, post.choices
         times = due_ns, now_ns()

@@ -11,5 +11,13 @@ def register() -> None:
         with_general_plugins("stallscope probe", "stallscope.probe.vllm.plugin")
 
 
+def register_in_sglang() -> None:
+    """SGLang's entry point. SGLang logs an error in it, and goes on."""
+    if _is_wanted():
+        from stallscope.probe.sglang.plugin import install
+
+        install()
+
+
 def _is_wanted() -> bool:
     return os.environ.get("STALLSCOPE_PROBE", "0") not in ("", "0")

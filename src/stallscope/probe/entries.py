@@ -2,7 +2,11 @@
 
 import functools
 import importlib
+import importlib.util
+import sys
 from collections.abc import Callable, Iterable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from stallscope.probe.courier import courier
@@ -17,14 +21,13 @@ class Entry(NamedTuple):
     probe: Callable[[Any], None]
 
 
-def enter_at(entries: Iterable[Entry]) -> None:
-    """A forked process inherits the hooks. Each acts once in a process."""
-    for part in [_Waiting(entry) for entry in entries]:
-        with part.guarded():
-            part.wait()
-        if part.failed:
-            # Now, since no other entry may fit either, and a recorder must hear of it.
-            courier().add(part)
+def enter_at(entries: Iterable[Entry], *, importing: bool = True) -> None:
+    """A forked process inherits the hooks. Each acts once in a process.
+
+    Without `importing`, a module is hooked only if and when the server imports it.
+    """
+    for entry in entries:
+        _Waiting(entry).wait(importing)
 
 
 class _Waiting(Part):
@@ -32,10 +35,17 @@ class _Waiting(Part):
         super().__init__()
         self.name, self._entry = entry.part, entry
 
-    def wait(self) -> None:
+    def wait(self, importing: bool = True) -> None:
         module, _, path = self._entry.method.partition(":")
         owner, _, method = path.partition(".")
-        self.hook(getattr(importlib.import_module(module), owner), method, self._wrap)
+        with self.guarded():
+            if importing or module in sys.modules or not importlib.util.find_spec(module):
+                self.hook(getattr(importlib.import_module(module), owner), method, self._wrap)
+            else:
+                sys.meta_path.insert(0, _AfterImport(module, self.wait))
+        if self.failed:
+            # Now, since no other entry may fit either, and a recorder must hear of it.
+            courier().add(self)
 
     def _wrap(self, original: Hook) -> Hook:
         probed: list[bool] = []
@@ -52,3 +62,29 @@ class _Waiting(Part):
             return original(owner, *args, **kwargs)
 
         return entered
+
+
+class _AfterImport:
+    """A finder that leaves the finding to the others."""
+
+    def __init__(self, module: str, then: Callable[[], None]) -> None:
+        self._module, self._then, self._finding = module, then, False
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name != self._module or self._finding:
+            return None
+        self._finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding = False
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:
+                    self._then()
+
+            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec

@@ -3,7 +3,7 @@
 import asyncio
 from time import monotonic_ns, thread_time_ns
 
-from stallscope.probe.part import Part
+from stallscope.probe.part import Absent, Part
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.probe_tables import LoopTick
 
@@ -36,3 +36,7 @@ class LoopLag(Part):
 
         self._loop.call_soon_threadsafe(arm)
         self.on_detach(ticking.clear)
+
+
+def no_loop() -> Part:
+    return Absent(LoopLag.name, "the Rust front end has no Python event loop to watch")

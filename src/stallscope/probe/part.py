@@ -15,7 +15,7 @@ MAX_BUFFERED = 16_384
 
 Hook = Callable[..., Any]
 
-# Below vLLM's logger, so that it goes where the server's own messages go.
+# Below vLLM's logger, so that it goes where the server's own messages go. SGLang uses the root.
 _log = logging.getLogger("vllm.stallscope")
 
 # Any other error's message may quote a request.
@@ -91,6 +91,15 @@ class Part:
         if (notice := ProbeNotice(self.pid, self.name, reason)) not in self.notices:
             self.notices.append(notice)
             _log.warning("stallscope probe, %s: %s. The server goes on.", self.name, reason)
+
+
+class Absent(Part):
+    """Stands for a part that this server cannot have, and says why."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__()
+        self.name = name
+        self.notify(reason)
 
 
 class Membership(Part):

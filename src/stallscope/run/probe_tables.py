@@ -45,6 +45,7 @@ class Sequence(ProbeRow, frozen=True):
     """One choice of a request. `name` is the request's id in the engine.
 
     `options` lists the sampling options that are not at their defaults, as `logprobs=20 top_p=0.9`.
+    One that never `answers` only reads the prompt, for the choices that follow.
     """
 
     table = "sequences"
@@ -53,6 +54,19 @@ class Sequence(ProbeRow, frozen=True):
     arrived_ns: int
     prompt_tokens: int
     options: str
+    answers: bool = True
+
+
+class Handover(ProbeRow, frozen=True):
+    """The front end sent the sequence `name`, of the request `request`, to the scheduler.
+
+    Only of an engine whose scheduler receives between its steps, and so cannot time an arrival.
+    """
+
+    table = "handovers"
+    name: str
+    request: str
+    time_ns: int
 
 
 class Seat(ProbeRow, frozen=True):
@@ -75,7 +89,8 @@ class Preemption(ProbeRow, frozen=True):
 class Step(ProbeRow, frozen=True):
     """The scheduler's side of a step: it chose the batch, and later took in the results.
 
-    `kv_usage` is read only when requests are left `waiting`.
+    `kv_usage` is read only when requests are left `waiting`. `lacked_kv` is the engine's own word
+    that they wait for room in the KV cache, as they may while much of it is only set aside.
     """
 
     table = "steps"
@@ -89,6 +104,7 @@ class Step(ProbeRow, frozen=True):
     decode_tokens: int
     waiting: int
     kv_usage: float
+    lacked_kv: bool = False
 
 
 class Graph(StrEnum):
@@ -226,4 +242,5 @@ PROBE_TABLES: tuple[type[ProbeRow], ...] = (
     KernelWindow,
     ProbeNotice,
     EngineMember,
+    Handover,
 )

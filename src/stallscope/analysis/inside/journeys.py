@@ -49,11 +49,12 @@ def follow_requests(
     before_decode = seats.prefill & (seats.end <= first_decode[seats.sequence])
     last_chunk = members.reduce(np.maximum, np.where(before_decode, seats.end - 1, 0), 0)
     last_chunk = np.maximum(last_chunk, first_seat)
+    answers = np.array([row.answers for row in members.rows])
     began, answered, ended = (
         of_requests(how, step, start).astype(int)
         for how, step, start in [
             (np.minimum, first_seat, count),
-            (np.minimum, last_chunk, count),
+            (np.minimum, np.where(answers, last_chunk, count - 1), count),
             (np.maximum, members.last_step, 0),
         ]
     )
@@ -110,7 +111,7 @@ def _blocked_steps(steps: Steps, members: Members, first_seat: Ints) -> tuple[Fl
     ]
     needed = max(prompts, default=0) / max(settings.get(Setting.KV_TOKENS, np.inf), 1)
     could_read = steps.tokens < settings.get(Setting.STEP_TOKENS, np.inf)
-    tight = steps.kv_usage + needed >= KV_FULL
+    tight = steps.lacked_kv | (steps.kv_usage + needed >= KV_FULL)
     # A sequence that was preempted is first in the queue, and needs more than its prompt.
     return no_slot, waiting & ~no_slot & could_read & (tight | bool(len(members.preemptions[0])))
 

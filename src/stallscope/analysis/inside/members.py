@@ -1,16 +1,18 @@
 """Who was in each step, joined to the client's requests by id."""
 
 import re
-from collections import Counter
+from bisect import bisect
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
+import msgspec
 import numpy as np
 
 from stallscope.analysis.inside.steps import Steps
 from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import Flags, Floats, Ints, run_seconds
-from stallscope.run.probe_tables import Preemption, Seat, Sequence
+from stallscope.run.probe_tables import Handover, Preemption, Seat, Sequence
 from stallscope.run.reader import Run
 
 NOBODY = -1
@@ -83,7 +85,7 @@ class Members:
 
 
 def read_members(run: Run, steps: Steps, requests: Requests) -> Members:
-    known = {row.sequence: row for row in run.rows(Sequence)}
+    known = {row.sequence: row for row in read_sequences(run)}
     sequence, first_step, count = (run.column(Seat, n) for n in ("sequence", "first_step", "steps"))
     first, end = np.searchsorted(steps.number, [first_step, first_step + count])
     kept = (end > first) & np.isin(sequence, list(known))
@@ -96,8 +98,8 @@ def read_members(run: Run, steps: Steps, requests: Requests) -> Members:
     seats = Seats(place, first[kept], end[kept], tokens.astype(float), prefill)
 
     owner = find_owners(rows, requests, run.manifest.workload.request_tag)
-    seen = Counter(row.name for row in known.values())
-    choices = np.array([seen[row.name] for row in rows], np.int64)
+    seen = Counter(row.name for row in known.values() if row.answers)
+    choices = np.array([seen[row.name] or 1 for row in rows], np.int64)
     seated_s = np.full(len(rows), np.inf)
     np.minimum.at(seated_s, place, steps.start_s[seats.first])
     arrived_ns = np.array([row.arrived_ns for row in rows], np.int64)
@@ -118,6 +120,23 @@ def read_members(run: Run, steps: Steps, requests: Requests) -> Members:
         ),
         step_count=len(steps),
     )
+
+
+def read_sequences(run: Run) -> list[Sequence]:
+    """Each with its request's id and its arrival as the front end knows them, if that told."""
+    handovers: dict[str, list[Handover]] = defaultdict(list)
+    for handover in sorted(run.rows(Handover), key=lambda row: row.time_ns):
+        handovers[handover.name].append(handover)
+
+    def completed(row: Sequence) -> Sequence:
+        # Clients choose the ids, and may use one again.
+        alike = handovers.get(row.name, [])
+        if not (before := bisect(alike, row.arrived_ns, key=lambda handover: handover.time_ns)):
+            return row
+        last = alike[before - 1]
+        return msgspec.structs.replace(row, name=last.request, arrived_ns=last.time_ns)
+
+    return [completed(row) for row in run.rows(Sequence)]
 
 
 def costly_options(options: str) -> frozenset[str]:

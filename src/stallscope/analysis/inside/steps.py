@@ -51,6 +51,7 @@ class Steps:
     tokens: Ints
     waiting: Ints
     kv_usage: Floats
+    lacked_kv: Flags
     launches: Launches | None
     settings: dict[str, int]
 
@@ -83,6 +84,7 @@ def read_steps(run: Run) -> Steps:
         tokens=column("prefill_tokens") + column("decode_tokens"),
         waiting=column("waiting"),
         kv_usage=run.column(Step, "kv_usage")[rows],
+        lacked_kv=run.column(Step, "lacked_kv")[rows].astype(bool),
         launches=launches,
         settings={row.name: row.value for row in run.rows(EngineSetting)},
     )

@@ -13,7 +13,7 @@ from stallscope.engines.logs.dialect import (
 )
 from stallscope.engines.logs.start import Line, Start
 from stallscope.engines.logs.tally import Report
-from stallscope.engines.sglang import settings_of
+from stallscope.engines.sglang_settings import settings_of
 from stallscope.run.startup import Phase
 
 # The ranks, and from 1.0 the process, as in ` DP1 TP2 PID19479`.

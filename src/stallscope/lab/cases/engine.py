@@ -5,13 +5,23 @@ from random import Random
 
 from stallscope.lab import faults
 from stallscope.lab.cases.loads import with_model, with_streams
-from stallscope.lab.cases.setup import GPU, LLAMA, MODEL, VLLM, Kind, Setup, Variants
+from stallscope.lab.cases.setup import (
+    GPU,
+    LLAMA,
+    MODEL,
+    PROBED,
+    SGLANG,
+    VLLM,
+    Kind,
+    Setup,
+    Variants,
+)
 from stallscope.lab.gpu_servers import LARGE, SMALL
-from stallscope.lab.servers import SMALL_CPU_CACHE
+from stallscope.lab.servers import SMALL_CPU_CACHE, SMALL_SGLANG_CACHE
 from stallscope.load.traffic.words import Words
 
 # vLLM on the CPU has blocks of 128 tokens.
-_PREFIX_TOKENS = {LLAMA: (130, 220), VLLM: (260, 300), GPU: (2000, 6000)}
+_PREFIX_TOKENS = {LLAMA: (130, 220), VLLM: (260, 300), GPU: (2000, 6000), SGLANG: (130, 220)}
 _SMALL_GPU_CACHE = ("--kv-cache-memory-bytes=100000000", "--max-model-len=4096")
 # A draft model does not inherit the attention backend.
 _OWN_DRAFTS = (
@@ -21,7 +31,7 @@ _OWN_DRAFTS = (
 
 
 def few_slots(draws: Random, setup: Setup) -> Variants:
-    # A vLLM server takes a minute to start, so all its cases share one.
+    # Any other server takes a minute to start, so all its cases share one.
     slots = draws.choice([1, 2]) if setup.engine == LLAMA else 1 + (setup.engine == GPU)
     streams = draws.randint(slots + 1, 8 if setup.engine == GPU else 4)
     setup = with_streams(with_model(setup, SMALL), streams)
@@ -49,7 +59,8 @@ def small_cache(draws: Random, setup: Setup) -> Variants:
         return Variants("a KV cache of 8,000 tokens", setup.serving(*_SMALL_GPU_CACHE), setup)
     lengths = {"input_tokens": draws.randint(24, 30), "output_tokens": draws.randint(46, 56)}
     setup = with_streams(setup.loading(endpoint="completions", **lengths), 4, least_rounds=1)
-    return Variants("a KV cache of 224 tokens", setup.serving(*SMALL_CPU_CACHE), setup)
+    flags = SMALL_SGLANG_CACHE if setup.engine == SGLANG else SMALL_CPU_CACHE
+    return Variants("a KV cache of 224 tokens", setup.serving(*flags), setup)
 
 
 def large_heap(draws: Random, setup: Setup) -> Variants:
@@ -76,6 +87,8 @@ def cache_off(draws: Random, setup: Setup) -> Variants:
     setup = shared_prefix(draws, setup)
     if setup.engine == LLAMA:
         faulty = setup.loading(extra_body={"cache_prompt": False})
+    elif setup.engine == SGLANG:
+        faulty = setup.serving("--disable-radix-cache")
     else:
         faulty = setup.serving("--no-enable-prefix-caching")
     return Variants(f"no cache for a prefix of {setup.load.prefix_tokens} tokens", faulty, setup)
@@ -125,6 +138,6 @@ KINDS = (
     Kind("cache-off", "prefix-cache-miss", cache_off),
     Kind("prefixes-in-turn", "prefix-cache-miss", prefixes_in_turn, (LLAMA,)),
     Kind("drafts", "speculation-loss", wasted_drafts, (LLAMA, GPU)),
-    Kind("small-kv", "kv-preemption", small_cache, (VLLM, GPU)),
-    Kind("large-heap", "gc-pause", large_heap, (VLLM, GPU)),
+    Kind("small-kv", "kv-preemption", small_cache, PROBED),
+    Kind("large-heap", "gc-pause", large_heap, PROBED),
 )

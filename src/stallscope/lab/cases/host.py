@@ -9,7 +9,7 @@ from random import Random
 
 from stallscope.lab import cgroups, faults
 from stallscope.lab.cases.loads import step_s, with_model
-from stallscope.lab.cases.setup import GPU, LLAMA, VLLM, Kind, Setup, Target, Variants
+from stallscope.lab.cases.setup import LLAMA, PROBED, Kind, Setup, Target, Variants
 from stallscope.lab.gpu_servers import LARGE
 from stallscope.lab.pages import page_out, rows_per_s
 from stallscope.lab.processes import spare_cpu
@@ -139,6 +139,6 @@ EVICTIONS = Kind("evictions", "page-faults", evictions, (LLAMA,), ("root",))
 KINDS = (
     *(NEIGHBOURS, QUOTA, STOPPED, FROZEN, THREADS, EVICTIONS),
     Kind("memory-limit", "page-faults", memory_limit, (LLAMA,), ("a v1 memory cgroup",)),
-    Kind("cold-table", "page-faults", cold_table, (VLLM, GPU)),
-    Kind("disk-in-step", "storage-latency", disk_in_step, (VLLM, GPU)),
+    Kind("cold-table", "page-faults", cold_table, PROBED),
+    Kind("disk-in-step", "storage-latency", disk_in_step, PROBED),
 )

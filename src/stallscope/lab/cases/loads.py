@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from random import Random
 
-from stallscope.lab.cases.setup import GPU, LLAMA, VLLM, EngineName, ServerSpec, Setup
+from stallscope.lab.cases.setup import GPU, LLAMA, SGLANG, VLLM, EngineName, ServerSpec, Setup
 from stallscope.lab.gpu_servers import LARGE, SMALL
 from stallscope.load.options import Load, listed
 
@@ -35,6 +35,7 @@ def _on_gpu(step_s: float, prompt_token_s: float, output_tokens: tuple[int, int]
 _PACES = {
     LLAMA: _Pace(0.004, 0.02, 0.005, span_s=3.5, output_tokens=(12, 24)),
     VLLM: _Pace(0.11, 0.01, 0.005, span_s=5.0, output_tokens=(8, 12)),
+    SGLANG: _Pace(0.09, 0.01, 0.005, span_s=5.0, output_tokens=(8, 12)),
     SMALL: _on_gpu(0.0025, 5e-6, (64, 128)),
     LARGE: _on_gpu(0.0065, 2.5e-5, (32, 64)),
 }

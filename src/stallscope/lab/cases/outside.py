@@ -7,7 +7,7 @@ from random import Random
 
 from stallscope.lab import proxies
 from stallscope.lab.cases.loads import round_s, streams_of, with_rate, with_streams
-from stallscope.lab.cases.setup import GPU, VLLM, Kind, Setup, Variants
+from stallscope.lab.cases.setup import GPU, PROBED, Kind, Setup, Variants
 from stallscope.lab.vllm_faults import BLOCK_HEADER
 
 
@@ -53,5 +53,5 @@ CONNECTIONS = Kind("connections", "connection-cap", few_connections)
 KINDS = (
     *(COMPRESSING, COLLECTING, CONNECTIONS),
     Kind("narrow-client", "client-saturated", narrow_client),
-    Kind("blocked-frontend", "frontend-bound", blocked_frontend, (VLLM, GPU)),
+    Kind("blocked-frontend", "frontend-bound", blocked_frontend, PROBED),
 )

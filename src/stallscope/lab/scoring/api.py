@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stallscope.errors import InputError, Interrupted, ServerError
 from stallscope.lab.cases.deck import KINDS, PAIR, Case, deck_of, draw_case
-from stallscope.lab.cases.setup import ENGINES, GPU, LLAMA, VLLM, EngineName
+from stallscope.lab.cases.setup import ENGINES, GPU, LLAMA, SGLANG, EngineName
 from stallscope.lab.gpu_servers import check_models
 from stallscope.lab.scoring.card import Scorecard, ScoredCase, draw_up_card
 from stallscope.lab.scoring.marking import mark_case
@@ -25,7 +25,7 @@ def choose_cases(engine: str, seeds: str | None, only: Collection[str]) -> list[
     """Without `seeds`, one case of each kind."""
     names: dict[str, EngineName] = {name: name for name in ENGINES}
     if (name := names.get(engine.strip().lower())) is None:
-        raise InputError(f"--engine must be {LLAMA}, {VLLM} or {GPU}, not {engine!r}")
+        raise InputError(f"--engine must be one of {', '.join(ENGINES)}, not {engine!r}")
     known = sorted({PAIR, *(kind.name for kind in KINDS if name in kind.engines)})
     if unknown := sorted(set(only) - set(known)):
         raise InputError(f"{name} has no kind {unknown[0]!r}; there are {', '.join(known)}")
@@ -41,6 +41,7 @@ def run_lab(
     out: Path,
     *,
     vllm: Path | None = None,
+    sglang: Path | None = None,
     models: Path | None = None,
     doctor: Path | None = None,
     progress: Callable[[ScoredCase], None] = lambda case: None,
@@ -50,15 +51,12 @@ def run_lab(
         raise InputError("the lab needs Linux")
     check_unused(out)
     engine = cases[0].engine
-    vllm = vllm or Path("vllm" if engine == GPU else ".venv-vllm/bin/vllm")
-    if engine != LLAMA and not shutil.which(vllm):
-        hint = "name it with --vllm" if engine == GPU else "`make test-vllm` builds one for the CPU"
-        raise InputError(f"there is no vLLM at {vllm}; {hint}")
+    program = _find_program(engine, sglang if engine == SGLANG else vllm)
     models = check_models(models) if engine == GPU else None
     _check_doctor(doctor)
     scored, skipped = [], []
     with ExitStack() as stack:
-        rig = Rig(stack, vllm)
+        rig = Rig(stack, program)
         if models:
             setups = (s for case in cases for s in (case.variants.faulty, case.variants.fixed))
             rig.start_on_gpu(dict.fromkeys(setup.server for setup in setups), models)
@@ -89,6 +87,15 @@ def score_stored(directories: Sequence[Path], doctor: Path | None = None) -> Sco
             raise InputError(f"{directory} holds no case of `stallscope lab run`")
         found |= dict.fromkeys(file.parent.resolve() for file in files)
     return draw_up_card([mark_case(directory, doctor) for directory in found])
+
+
+def _find_program(engine: EngineName, given: Path | None) -> Path:
+    title, name = ("SGLang", "sglang") if engine == SGLANG else ("vLLM", "vllm")
+    program = given or Path(name if engine == GPU else f".venv-{name}/bin/{name}")
+    if engine != LLAMA and not shutil.which(program):
+        built = "" if engine == GPU else f", or run `make .venv-{name}/.installed`"
+        raise InputError(f"there is no {title} at {program}; name it with --{name}{built}")
+    return program
 
 
 def _check_doctor(doctor: Path | None) -> None:

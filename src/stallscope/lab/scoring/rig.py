@@ -10,14 +10,14 @@ from pathlib import Path
 
 from stallscope.errors import ServerError
 from stallscope.lab import cgroups
-from stallscope.lab.cases.setup import LLAMA, MODEL, VLLM, ServerSpec, Target
+from stallscope.lab.cases.setup import GPU, LLAMA, MODEL, SGLANG, ServerSpec, Target
 from stallscope.lab.downloads import cache_directory, fetch_gguf
 from stallscope.lab.faults import VLLM_FAULT_FLAGS, gpu_neighbour
 from stallscope.lab.gpu_servers import side_by_side, vllm_gpu_command
 from stallscope.lab.pages import private_copy, write_table
 from stallscope.lab.processes import other_cpus
 from stallscope.lab.proxies import find_nginx
-from stallscope.lab.servers import LabServer, llama_server, vllm_cpu_server
+from stallscope.lab.servers import LabServer, llama_server, sglang_cpu_server, vllm_cpu_server
 from stallscope.launch.janitor import temporary_folder
 
 NEEDS: dict[str, Callable[[], object]] = {
@@ -32,10 +32,10 @@ NEEDS: dict[str, Callable[[], object]] = {
 
 
 class Rig:
-    """llama.cpp starts anew for every run. A vLLM server takes a minute, and so is kept."""
+    """llama.cpp starts anew for every run. Any other server takes a minute, and so is kept."""
 
-    def __init__(self, stack: ExitStack, vllm: Path) -> None:
-        self._stack, self._vllm = stack, vllm
+    def __init__(self, stack: ExitStack, program: Path) -> None:
+        self._stack, self._program = stack, program
         self._kept: dict[ServerSpec, LabServer | ServerError] = {}
         # Not in the temporary directory, which may have no disk behind it.
         cache_directory().mkdir(parents=True, exist_ok=True)
@@ -52,7 +52,7 @@ class Rig:
     def start_on_gpu(self, specs: Collection[ServerSpec], models: Path) -> None:
         commands = [
             vllm_gpu_command(
-                self._vllm,
+                self._program,
                 models / spec.model,
                 *VLLM_FAULT_FLAGS,
                 *_flags(spec, models / spec.model),
@@ -75,12 +75,13 @@ class Rig:
                 yield self._target(server)
             return
         if spec not in self._kept:
-            flags = [*VLLM_FAULT_FLAGS, *spec.flags]
-            starting = vllm_cpu_server(self._vllm, *flags, slots=spec.slots, probed=True)
+            start = sglang_cpu_server if spec.engine == SGLANG else vllm_cpu_server
+            flags = spec.flags if spec.engine == SGLANG else (*VLLM_FAULT_FLAGS, *spec.flags)
+            starting = start(self._program, *flags, slots=spec.slots, probed=True)
             self._kept[spec] = self._stack.enter_context(starting)
         if isinstance(kept := self._kept[spec], ServerError):
             raise kept
-        with _awake(kept) if spec.engine == VLLM else nullcontext():
+        with _awake(kept) if spec.engine != GPU else nullcontext():
             yield self._target(kept)
 
 

@@ -36,6 +36,14 @@ class Post(msgspec.Struct, frozen=True):
     choices: int = 1
     keep_text: bool = False
 
+    def with_id(self, field: str, name: str) -> "Post":
+        """It goes first, so that a body's own id wins.
+
+        The dot keeps one id from starting another, since an engine may abort by prefix.
+        """
+        opening = msgspec.json.encode({field: f"{name}."})[:-1]
+        return msgspec.structs.replace(self, body=b"%b,%b" % (opening, self.body[1:]))
+
 
 @dataclass(frozen=True)
 class Reply:

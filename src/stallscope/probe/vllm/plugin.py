@@ -7,8 +7,8 @@ from typing import Any
 
 from stallscope.probe.courier import courier
 from stallscope.probe.entries import Entry, enter_at
-from stallscope.probe.loop import LoopLag
-from stallscope.probe.part import Membership, Part
+from stallscope.probe.loop import LoopLag, no_loop
+from stallscope.probe.part import Membership
 from stallscope.probe.vllm import variants
 from stallscope.probe.vllm.memory import MemoryUse
 from stallscope.probe.vllm.scheduler import Steps
@@ -35,10 +35,7 @@ def _probe_engine(core: Any) -> None:
     courier().add(Steps(core))
     courier().add(Membership(lambda: core.engine_index))
     if os.environ.get(variants.RUST_FRONT_END) == "1":
-        absent = Part()
-        absent.name = LoopLag.name
-        absent.notify("the Rust front end has no Python event loop to watch")
-        courier().add(absent)
+        courier().add(no_loop())
 
 
 def _probe_loop(_: object) -> None:

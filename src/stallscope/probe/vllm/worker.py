@@ -1,30 +1,24 @@
-"""Every step as a vLLM worker runs it: the host's spans, and three CUDA events.
-
-The events sit tight around the model and after the sampling. One pair around the whole step
-would take in the time for which the device waits for the host.
-"""
+"""Hooks around a vLLM worker and its model runner."""
 
 import sys
-from collections.abc import Iterator
 from time import monotonic_ns, thread_time_ns
 from typing import Any
 
 from stallscope.probe.courier import courier
 from stallscope.probe.events import DeviceClock
-from stallscope.probe.part import Hook, Part
+from stallscope.probe.executions import ExecutedSteps
+from stallscope.probe.part import Hook
 from stallscope.probe.pauses import TorchCompiles, TritonCompiles
 from stallscope.probe.timing import DeviceTimer, Underway
 from stallscope.probe.vllm import variants
 from stallscope.probe.vllm.memory import MemoryUse
 from stallscope.probe.vllm.scheduler import STEP_ATTRIBUTE
 from stallscope.probe.windows import KernelWindows
-from stallscope.run.probe_tables import Graph, ProbeRow
+from stallscope.run.probe_tables import Graph
 
 # Reading a thread's CPU time is a system call. A step that follows another this closely goes on
 # from that one's reading, as if the thread had run in between.
 _SHORT_PAUSE_NS = 700_000
-# A step that only preempts runs no model, but not so many in a row.
-_MOST_UNSEEN_STEPS = 16
 
 _FULL = Graph.FULL.value
 _GRAPHS = {"FULL": _FULL, "PIECEWISE": Graph.PIECEWISE.value}
@@ -35,16 +29,12 @@ def probe_worker(worker: Any, memory: MemoryUse) -> None:
         courier().add(part)
 
 
-class Executions(Part):
-    name = "device times"
-
+class Executions(ExecutedSteps):
     def __init__(self, worker: Any, memory: MemoryUse) -> None:
         super().__init__()
         self._worker, self._memory = worker, memory
-        self._timer: DeviceTimer | None = None
         self._windows: KernelWindows | None = None
-        self._now: Underway | None = None
-        self._counted_until_ns = self._off_cpu_ns = self._unseen_steps = 0
+        self._counted_until_ns = 0
 
     def attach(self) -> None:
         worker, runner = self._worker, self._worker.model_runner
@@ -52,7 +42,7 @@ class Executions(Part):
             clock = DeviceClock(sys.modules["torch"].cuda.current_stream().cuda_stream)
             self._timer, self._windows = DeviceTimer(clock), KernelWindows(clock.lock)
             courier().add(self._windows)
-        self._now, self._counted_until_ns = None, 0
+        self._rank, self._now, self._counted_until_ns = worker.rank, None, 0
         if hasattr(runner, variants.MODEL_FORWARD):
             self.hook(runner, variants.MODEL_FORWARD, self._wrap_model_forward)
         else:
@@ -63,18 +53,6 @@ class Executions(Part):
                 self.hook(graphs, "run_fullgraph", self._wrap_full_graph)
         self.hook(worker, "sample_tokens", self._wrap_sample)
         self.hook(worker, "execute_model", self._wrap_execute)
-
-    def drain(self) -> Iterator[ProbeRow]:
-        steps, rank = self.take(), self._worker.rank
-        if steps:
-            self._unseen_steps = 0
-        elif self._unseen_steps >= _MOST_UNSEEN_STEPS:
-            raise TypeError("this model runner starts its model in an unknown way")
-        for step in steps:
-            step.had_run_ns = step.had_run_ns or step.start_ns - self._off_cpu_ns
-            self._off_cpu_ns = step.end_ns - step.ran_ns
-        for step, device_ns in self._timer.read(steps) if self._timer else ((s, ()) for s in steps):
-            yield step.row(self.pid, rank, device_ns)
 
     # The wrappers run in every step, with cold caches. Each call in them costs microseconds.
 
@@ -172,21 +150,6 @@ class Executions(Part):
             return result
 
         return sample_tokens
-
-    def _begin_forward(self, step: Underway, graph: str) -> None:
-        step.graph, step.forward_ns = graph, monotonic_ns()
-        try:
-            if self._timer:
-                self._timer.begin(step)
-        except Exception as error:
-            self.fail(error)
-
-    def _record(self, step: Underway) -> None:
-        try:
-            assert self._timer
-            self._timer.record(step)
-        except Exception as error:
-            self.fail(error)
 
 
 def _graph(mode: object) -> str:

@@ -1,0 +1,158 @@
+"""What SGLang says of its settings, in `/server_info`."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+
+from stallscope.engines.engine import Fetch
+from stallscope.engines.logs import words
+from stallscope.engines.serving import Invocation, Serving, flags_of
+from stallscope.run.manifest import Server
+from stallscope.run.model import KV_BYTES
+from stallscope.run.startup import Setting
+
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_NUMBERS = {
+    "max_total_num_tokens": "kv_tokens",
+    **{n: n for n in ("chunked_prefill_size", "page_size", "tp_size", "pp_size", "dp_size")},
+    "mem_fraction_static": "mem_fraction_static",
+}
+# Stands for `cuda_graph_config.decode.backend`, which outranks the older switches.
+_DECODE_GRAPHS = "cuda_graph_backend_decode"
+# The setting, its values with and without the switch, and the switches that turn it off.
+_SWITCHES = (
+    ("cuda_graphs", "none", "on", ("disable_cuda_graph", "disable_decode_cuda_graph")),
+    ("async_scheduling", "off", "on", ("disable_overlap_schedule",)),
+    ("prefix_caching", "off", "on", ("disable_radix_cache",)),
+)
+# With any other value, a step is not one pass of the batch through the model that is named.
+_PLAIN_STEPS = {
+    **dict.fromkeys(("speculative_algorithm", "dllm_algorithm", "revision", "download_dir"), ""),
+    **dict.fromkeys(("pp_size", "dp_size", "attn_dp_size", "attn_cp_size", "dcp_size"), "1"),
+    "json_model_override_args": "{}",
+    "cpu_offload_gb": "0",
+}
+_KV_TYPES = {"fp8_e5m2": "fp8", "fp8_e4m3": "fp8", "bf16": "bfloat16"}
+
+
+class _MemoryGib(msgspec.Struct):
+    weight: float = 0.0
+    kvcache: float = 0.0
+
+
+class _Scheduler(msgspec.Struct):
+    effective_max_running_requests_per_dp: Annotated[int, msgspec.Meta(ge=1, le=2**20)]
+    memory_usage: _MemoryGib = msgspec.field(default_factory=_MemoryGib)
+
+
+class _Schedulers(msgspec.Struct):
+    internal_states: Annotated[list[_Scheduler], msgspec.Meta(max_length=2**10)]
+
+
+def settings_of(arguments: Mapping[str, str]) -> Iterator[Setting]:
+    """From the engine's own arguments, after it has changed them, as Python prints them."""
+    if (backend := arguments.get("attention_backend", "None")) != "None":
+        yield Setting("attention_backend", words.attention_backend(backend))
+    for name, off, on, switches in _SWITCHES:
+        values = {arguments.get(switch) for switch in switches}
+        if name == "cuda_graphs" and arguments.get("device") == "cpu":
+            continue
+        if name == "cuda_graphs" and arguments.get(_DECODE_GRAPHS, "None") != "None":
+            values = {str(arguments[_DECODE_GRAPHS] == "disabled")}
+        if values & {"True", "False"}:
+            yield Setting(name, off if "True" in values else on, may_slow="True" in values)
+    if re.fullmatch(r"[1-9]\d{0,5}", gib := arguments.get("cpu_offload_gb", "0")):
+        yield Setting("weights_on_cpu", f"{gib} GiB", may_slow=True)
+
+
+def describe(server: Server, fetch: Fetch) -> tuple[Server, list[str]]:
+    """With the words of its command, which may hold secrets."""
+    info = _info(fetch)
+    given, schedulers = _arguments(info), _schedulers(info)
+    settings = {
+        name: given[theirs]
+        for theirs, name in _NUMBERS.items()
+        if re.fullmatch(r"-?\d{1,12}(\.\d{1,20})?", given.get(theirs, ""))
+    }
+    memory = schedulers[0].memory_usage if schedulers else _MemoryGib()
+    if memory.weight > 0 and memory.kvcache > 0:
+        settings["kv_share_of_static"] = f"{memory.kvcache / (memory.weight + memory.kvcache):.2g}"
+    slots = sum(scheduler.effective_max_running_requests_per_dp for scheduler in schedulers)
+    version = given.get("version", "")[:100] or None
+    server = msgspec.structs.replace(
+        server, version=version, slots=slots or None, settings=settings
+    )
+    return server, given.get("launch_command", "").split()
+
+
+def in_effect(command: Sequence[str], model: str, fetch: Fetch) -> Iterator[Setting]:
+    given = _arguments(_info(fetch))
+    flags = dict(flags_of(given.get("launch_command", "").split() or command))
+    # A file of options, or a wrapper, hides what was asked.
+    whole = bool(flags.keys() & {"--model", "--model-path"}) and "--config" not in flags
+    for setting in settings_of(given):
+        yield _against(setting, flags) if whole else setting
+
+
+def serving(invocation: Invocation, fetch: Fetch) -> Serving | None:
+    given = _arguments(_info(fetch))
+    if any(given.get(name, plain) != plain for name, plain in _PLAIN_STEPS.items()):
+        return None
+    kv, tensor = given.get("kv_cache_dtype", "auto"), given.get("tp_size", "1")
+    kv = _KV_TYPES.get(kv, kv)
+    if kv not in ("auto", *KV_BYTES) or not re.fullmatch(r"[1-9]\d{0,3}", tensor):
+        return None
+    if not (model := given.get("model_path")):
+        return None
+    return Serving(
+        model=model,
+        # Left to itself, it halves 32-bit weights.
+        float_bytes=4 if given.get("dtype") in ("float", "float32") else 2,
+        kv_element_bytes=KV_BYTES.get(kv),
+        quantised="quantization" in given,
+        to_fp8=given.get("quantization") == "fp8",
+        tensor_parallel=int(tensor),
+    )
+
+
+def _info(fetch: Fetch) -> bytes:
+    """It holds the API key too, so nothing is kept of it but what is listed here."""
+    return fetch("/server_info") or fetch("/get_server_info") or b""
+
+
+def _arguments(info: bytes) -> dict[str, str]:
+    """Without those that are null."""
+    try:
+        given = msgspec.json.decode(info, type=dict[str, object])
+    except _UNREADABLE:
+        return {}
+    match given.get("cuda_graph_config"):
+        case {"decode": {"backend": str(backend)}}:
+            given[_DECODE_GRAPHS] = backend
+    return {name: str(v) for name, v in given.items() if isinstance(v, int | float | str)}
+
+
+def _schedulers(info: bytes) -> list[_Scheduler]:
+    with suppress(*_UNREADABLE):
+        return msgspec.json.decode(info, type=_Schedulers).internal_states
+    return []
+
+
+def _against(setting: Setting, flags: Mapping[str, str]) -> Setting:
+    name, value = setting.name, setting.in_effect
+    if name == "attention_backend" and "--attention-backend" in flags:
+        asked = words.attention_backend(flags["--attention-backend"])
+        differs = asked != value and words.OTHER not in (asked, value)
+        return Setting(name, value, asked, differs, differs)
+    switches = next((switches for known, *_, switches in _SWITCHES if known == name), ())
+    if not (switches and setting.may_slow):
+        return setting
+    given = any(f"--{switch.replace('_', '-')}" in flags for switch in switches)
+    if name == "cuda_graphs":
+        given |= flags.get("--cuda-graph-backend-decode") == "disabled"
+        if not given and "--cuda-graph-config" in flags:
+            return setting
+    return Setting(name, value, value if given else None, fell_back=not given, may_slow=True)

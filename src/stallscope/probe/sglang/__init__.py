@@ -1,0 +1,1 @@
+"""Where the probe's parts hook into SGLang."""

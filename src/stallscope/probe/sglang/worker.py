@@ -1,0 +1,93 @@
+"""Hooks around SGLang's worker and model runner. The CUDA events have not been run in it."""
+
+import sys
+from time import monotonic_ns, thread_time_ns
+from typing import Any
+
+from stallscope.probe.events import DeviceClock
+from stallscope.probe.executions import ExecutedSteps
+from stallscope.probe.part import Hook
+from stallscope.probe.timing import DeviceTimer, Underway
+from stallscope.run.probe_tables import Graph
+from stallscope.run.spool import Order
+
+
+class Executions(ExecutedSteps):
+    """Whether a step had a graph is known only afterwards, so every step gets its events."""
+
+    def __init__(self, scheduler: Any, rank: int) -> None:
+        super().__init__()
+        self._scheduler, self._rank = scheduler, rank
+        self._on_gpu = False
+
+    def attach(self) -> None:
+        scheduler, self._now = self._scheduler, None
+        self._on_gpu = scheduler.device != "cpu"
+        if self._on_gpu and not sys.modules["torch"].version.cuda:
+            # The host's spans alone would book a step's time to the step after it.
+            raise OSError("only an NVIDIA GPU can be timed")
+        worker = scheduler.model_worker
+        if worker is scheduler.tp_worker:
+            self.hook(worker.model_runner, "forward", self._wrap_forward)
+        else:
+            # With speculation, the drafts and their check count as the model.
+            self.hook(worker, "forward_batch_generation", self._wrap_forward)
+        self.hook(worker, "forward_batch_generation", self._wrap_sampled)
+        self.hook(scheduler, "run_batch", self._wrap_run)
+
+    def obey(self, order: Order) -> None:
+        if order.kernels:
+            self.notify("it opens no kernel window in SGLang")
+
+    def _wrap_run(self, original: Hook) -> Hook:
+        scheduler = self._scheduler
+
+        def run_batch(*args: Any, **kwargs: Any) -> Any:
+            try:
+                decodes = args[0].forward_mode.is_decode()
+                step = Underway(scheduler.forward_ct + 1, monotonic_ns(), thread_time_ns())
+            except Exception as error:
+                self.fail(error)
+                return original(*args, **kwargs)
+            self._now = step
+            result = original(*args, **kwargs)
+            self._now = None
+            if not step.launched_ns:
+                self._unseen_steps += 1
+                return result
+            if getattr(result, "can_run_cuda_graph", False):
+                step.graph = (Graph.FULL if decodes else Graph.PIECEWISE).value
+            step.end_ns, step.ran_ns = step.end_ns or step.launched_ns, thread_time_ns()
+            self.buffer.append(step)
+            return result
+
+        return run_batch
+
+    def _wrap_forward(self, original: Hook) -> Hook:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if not (step := self._now) or step.forward_ns:
+                return original(*args, **kwargs)
+            if self._on_gpu and not self._timer:
+                # Only here is the model's stream the current one, whichever loop runs.
+                with self.guarded():
+                    stream = sys.modules["torch"].cuda.current_stream().cuda_stream
+                    self._timer = DeviceTimer(DeviceClock(stream))
+            self._begin_forward(step, Graph.EAGER.value)
+            result = original(*args, **kwargs)
+            step.launched_ns = step.sample_ns = monotonic_ns()
+            if step.events:
+                self._record(step)
+            return result
+
+        return forward
+
+    def _wrap_sampled(self, original: Hook) -> Hook:
+        def forward_batch_generation(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if (step := self._now) and step.launched_ns and not step.end_ns:
+                step.end_ns = monotonic_ns()
+                if step.events:
+                    self._record(step)
+            return result
+
+        return forward_batch_generation

@@ -1,0 +1,156 @@
+"""Every step as a scheduler sees it: who is in it, with how many tokens, and who waits."""
+
+import itertools
+from collections.abc import Collection, Container, Iterator, Mapping, Sized
+from time import monotonic_ns
+from typing import Any
+
+from stallscope.probe.part import Part
+from stallscope.probe.seating import Seating
+from stallscope.run.probe_tables import (
+    EngineSetting,
+    Preemption,
+    ProbeRow,
+    Sequence,
+    Setting,
+    Step,
+)
+from stallscope.run.tables import UNKNOWN
+
+# A note is its kind, its step, a time, and the rest: the arguments of `_read_arrival`, those of
+# `_read_batch`, when a repeated batch was chosen, or when the results had been taken in.
+ARRIVAL, BATCH, REPEAT, RESULTS = range(4)
+
+_MAX_NAME = 160
+_ON_ITS_WAY_NS = 120 * 10**9
+_DEFAULTS = {
+    "logprobs": None,
+    "prompt_logprobs": None,
+    "temperature": 0,
+    "top_p": 1,
+    "top_k": 0,
+    "min_p": 0,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "repetition_penalty": 1,
+}
+# These hold users' text or tokens, so only their presence is noted.
+_SWITCHES = ("structured_outputs", "logit_bias", "bad_words", "allowed_token_ids")
+
+
+class ScheduledSteps(Part):
+    """Turns the notes of an engine's hooks into rows."""
+
+    name = "engine steps"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sequence_numbers = itertools.count()
+        self._live: dict[str, Sequence] = {}
+        self._seated: set[str] = set()
+        self._under_way: dict[int, tuple[Any, ...]] = {}
+        self._seating = Seating(self.pid)
+
+    def present(self) -> Container[str]:
+        """The ids of the requests that the scheduler still holds."""
+        raise NotImplementedError
+
+    def settings(self) -> Mapping[Setting, int]:
+        raise NotImplementedError
+
+    def request_of(self, name: str) -> str:
+        """The id that the choices of one request share."""
+        return name
+
+    def drain(self) -> Iterator[ProbeRow]:
+        # Looked up first: a request that is gone now is in no step that is not yet in the buffer.
+        # One that was never seated may still be on its way to the scheduler.
+        present, forgotten_ns = self.present(), monotonic_ns() - _ON_ITS_WAY_NS
+        gone = [
+            (name, row)
+            for name, row in self._live.items()
+            if name not in present and (name in self._seated or row.arrived_ns < forgotten_ns)
+        ]
+        rows = self._read_notes()
+        for name, row in gone:
+            # A client may have used the id again.
+            if self._live[name] is row:
+                del self._live[name]
+                self._seated.discard(name)
+        yield from rows
+        yield from self._seating.close()
+
+    def standing(self) -> Iterator[ProbeRow]:
+        yield from self._live.values()
+        for name, value in self.settings().items():
+            yield EngineSetting(self.pid, name, int(value))
+
+    def _read_notes(self) -> list[ProbeRow]:
+        rows: list[ProbeRow] = []
+        under_way, pid = self._under_way, self.pid
+        for kind, step, time_ns, rest in self.take():
+            if kind is REPEAT:
+                if count := self._seating.repeat(step):
+                    under_way[step] = time_ns, rest, (count, 0, count, 0, UNKNOWN)
+            elif kind is RESULTS:
+                if begun := under_way.pop(step, None):
+                    rows.append(Step(pid, step, begun[0], begun[1], time_ns, rest, *begun[2]))
+            elif kind is BATCH:
+                self._read_batch(rows, step, time_ns, *rest)
+            else:
+                self._read_arrival(rows, time_ns, *rest)
+        return rows
+
+    def _read_arrival(
+        self,
+        rows: list[ProbeRow],
+        time_ns: int,
+        name: str,
+        prompt_tokens: int,
+        sampling: Any,
+        answers: bool = True,
+    ) -> None:
+        number, options = next(self._sequence_numbers), describe_options(sampling)
+        shown = stored_name(self.request_of(name))
+        row = Sequence(self.pid, number, shown, time_ns, prompt_tokens, options, answers)
+        self._live[name] = row
+        rows.append(row)
+
+    def _read_batch(
+        self,
+        rows: list[ProbeRow],
+        step: int,
+        start_ns: int,
+        scheduled_ns: int,
+        tokens: Mapping[str, int],
+        drafts: Mapping[str, Sized],
+        reading: Collection[str],
+        preempted: Collection[str] | None,
+        waiting: int,
+        kv_usage: float,
+        lacked_kv: bool = False,
+    ) -> None:
+        def number_of(name: str) -> int:
+            if name not in self._live:
+                self._read_arrival(rows, UNKNOWN, name, UNKNOWN, None)
+            self._seated.add(name)
+            return self._live[name].sequence
+
+        prefill, decode = self._seating.seat(step, tokens, drafts, reading, number_of)
+        rows += [Preemption(self.pid, number_of(name), step) for name in preempted or ()]
+        counts = len(tokens), prefill, decode, waiting, kv_usage, lacked_kv
+        self._under_way[step] = start_ns, scheduled_ns, counts
+
+
+def stored_name(name: str) -> str:
+    return name[:_MAX_NAME].encode(errors="replace").decode()
+
+
+def describe_options(sampling: Any) -> str:
+    values = {name: getattr(sampling, name, None) for name in _DEFAULTS}
+    numbers = [
+        f"{name}={value:g}"
+        for name, value in values.items()
+        if value not in (None, _DEFAULTS[name])
+    ]
+    return " ".join(numbers + [name for name in _SWITCHES if getattr(sampling, name, None)])
