@@ -47,6 +47,7 @@ def roofline(
     from stallscope.cli import output
     from stallscope.cli.consoles import open_console
     from stallscope.report.roofline import show
+    from stallscope.workflows.pages import PAGE_FILE, check_replaceable, with_page
 
     with output.exit_statuses(as_json, html=False):
         result = stallscope.roofline(
@@ -63,13 +64,14 @@ def roofline(
             dtype=dtype,
             kv_dtype=kv_dtype,
         )
+        if out and not no_html:
+            check_replaceable(out / PAGE_FILE)
         if out:
             _write(result, out)
-    if out and not no_html:
-        from stallscope.report.page import render_roofline_page
-        from stallscope.workflows.pages import with_page
+        if out and not no_html:
+            from stallscope.report.page import render_roofline_page
 
-        result = with_page(result, render_roofline_page(result), out)
+            result = with_page(result, render_roofline_page(result), out)
     if as_json:
         output.print_json(result)
     else:

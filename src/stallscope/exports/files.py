@@ -1,5 +1,7 @@
-"""Writes an export whole or not at all, and never over a run's own files."""
+"""Writes an export whole or not at all, and never over a file that holds anything else."""
 
+import filecmp
+import itertools
 import os
 import sys
 import zlib
@@ -30,15 +32,19 @@ _READ_BY_RUNS = (
 )
 
 
-def write_files(contents: Mapping[Path, Iterable[bytes]]) -> None:
-    """No file gets its name before all are complete."""
+def write_files(contents: Mapping[Path, Iterable[bytes]], *, own_place: bool) -> list[str]:
+    """No file gets its name before all are complete. Returns warnings.
+
+    A different file of that name is an error, or in the run's `own_place` is set aside.
+    """
     if STDOUT in contents:
         sys.stdout.buffer.writelines(contents[STDOUT])
         sys.stdout.buffer.flush()
-        return
+        return []
     try:
         with ExitStack() as undo:
             drafts: dict[Path, Path] = {}
+            others: list[Path] = []
             for file, pieces in contents.items():
                 target = check_target(file)
                 _make_directories(target.parent, undo)
@@ -46,11 +52,30 @@ def write_files(contents: Mapping[Path, Iterable[bytes]]) -> None:
                 with draft.open("xb") as stream:
                     undo.callback(draft.unlink, missing_ok=True)
                     stream.writelines(pieces)
+                if _differs(target, draft):
+                    if not own_place:
+                        raise in_the_way(file)
+                    others.append(target)
+            warnings = list(map(set_aside, others))
             for target, draft in drafts.items():
                 draft.replace(target)
             undo.pop_all()
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}; choose another --out") from error
+    return warnings
+
+
+def in_the_way(file: Path) -> InputError:
+    return InputError(
+        f"{file} already exists and holds something else; remove it, or choose another --out"
+    )
+
+
+def set_aside(file: Path) -> str:
+    """Returns the warning that tells of it."""
+    names = (file.with_name(f"{file.name}.old-{number}") for number in itertools.count(1))
+    kept = file.rename(next(name for name in names if not os.path.lexists(name)))
+    return f"The earlier {file.name} may hold your own work, so it is kept as {kept.name}."
 
 
 def gzipped(pieces: Iterable[bytes]) -> Iterator[bytes]:
@@ -70,6 +95,14 @@ def check_target(file: Path) -> Path:
     if target.exists() or any(map(target.match, _READ_BY_RUNS)):
         raise InputError(f"{file} may be a file of the run {run}; choose another --out")
     return target
+
+
+def _differs(target: Path, draft: Path) -> bool:
+    """An empty file, as from `mktemp`, has nothing to lose."""
+    # Its cache would take a draft of an earlier export for this one.
+    filecmp.clear_cache()
+    filled = target.exists() and target.stat().st_size > 0
+    return filled and not filecmp.cmp(target, draft, shallow=False)
 
 
 def _make_directories(directory: Path, undo: ExitStack) -> None:

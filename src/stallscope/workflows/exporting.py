@@ -87,7 +87,7 @@ def _write(opened: Exportable, format: str, out: Path | None) -> list[Path]:
             check_target(target)
         pieces = _pieces(opened, format)
         contents = {target: gzipped(pieces) if target.suffix == ".gz" else pieces}
-    write_files(contents)
+    opened.warnings += write_files(contents, own_place=out is None)
     return list(contents)
 
 

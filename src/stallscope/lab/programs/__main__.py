@@ -104,6 +104,8 @@ def main() -> None:
     parser.add_argument("--no-shapes", dest="shapes", action="store_false")
     parser.add_argument("--backend", choices=["gloo", "nccl"], default="gloo")
     options = parser.parse_args()
+    if taken := [name for name in options.only if (options.out / name).exists()]:
+        parser.error(f"{options.out / taken[0]} already exists and is never overwritten")
     if set(options.only) & set(_HOMES["ranks"]):
         # Under its own name, so that the new processes can import it.
         as_rank = importlib.import_module(f"{__package__}.__main__")._record_as_rank
