@@ -56,4 +56,4 @@ def shown_url(url: str) -> str:
         return f"[hidden-{checksum:03x}]" if segment in secrets else segment
 
     origin, path = _URL.findall(url.strip())[0]
-    return origin + "/".join(map(shown, path.split("/")))
+    return str(origin) + "/".join(map(shown, path.split("/")))
