@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from stallscope import InputError, tune
 from stallscope.run.tuning import Range, Shape, Table, Target
-from stallscope.tuning import TABLE_VARIABLE, messages, plugin, register
+from stallscope.tuning import TABLE_VARIABLE, messages, plugin
 from stallscope.tuning.tables import write_table
 
 TARGET = Target("matmul_ogs", "H200", {"vllm": "0.36.0"}, Shape(32, 4, 2880, 2880, "mxfp4"))
@@ -47,7 +47,7 @@ def start(monkeypatch):
         write_table(Table(target=TARGET, table=(Range(1, 4, config or {"block_k": 64}),)), Path())
         monkeypatch.setenv(TABLE_VARIABLE, "table.json")
         matmul = experts.matmul_ogs
-        register()
+        plugin.install("table.json")
         Wrapper().init_device()
         return Bag(experts=experts, loader=loader, worker=Wrapper.worker, matmul=matmul)
 
