@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stallscope.analysis.watch.history import MAX_BINS, History
+from stallscope.causes.watch.caveats import has_mixed_replicas
 from stallscope.causes.watch.entry import enter_segment
 from stallscope.causes.watch.incidents import note_incident
 from stallscope.causes.watch.ledger import MAX_INCIDENTS, Ledger
@@ -57,7 +58,7 @@ def test_any_pages_give_a_summary_that_can_be_read_back(series):
     ledger, result = watched({Signal.RUNNING: [1, 2, 0, 2, 2, 2, 2, 1]} | series)
     assert msgspec.json.decode(msgspec.json.encode(ledger), type=Ledger) == ledger
     total_s = sum(line.seconds for line in result.budget)
-    assert total_s == pytest.approx(ledger.total_s, abs=1e-4)
+    assert total_s == pytest.approx(0 if has_mixed_replicas(ledger) else ledger.total_s, abs=1e-4)
     assert sum(finding.lost_seconds for finding in result.findings) <= total_s * 1.001
     for found in result.findings:
         assert 1 <= found.predicted_speedup_low <= found.predicted_speedup

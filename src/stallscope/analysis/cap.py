@@ -20,7 +20,10 @@ def find_cap(
     requests: Requests, inside_by_s: Floats, occupancy: Occupancy, slots: int | None
 ) -> int | None:
     """Something must show that the engine did not queue them itself: its gauges, or idle slots."""
-    present = occupancy.running + occupancy.waiting
+    present = occupancy.present
+    if occupancy.lag and (present > occupancy.running).any():
+        # What such a gauge has missed of a queue looks like a queue before the engine.
+        return None
     cap = max(_most_at_once(inside_by_s, requests.last_s), round(present.max(initial=0)))
     if (waiting := _waiting(requests, inside_by_s, cap)) is None:
         return None

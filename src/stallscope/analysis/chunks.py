@@ -45,7 +45,7 @@ class Streams:
         self._first_stream = np.cumsum(self.choices) - self.choices
         count = len(self.owner)
         self.first_s, self.last_s, self.first_tokens = np.full((3, count), np.nan)
-        self.tokens, self.longest_gap_s = np.zeros((2, count))
+        self.tokens, self.chunks, self.longest_gap_s = np.zeros((3, count))
         for block in self.blocks():
             opens = np.isnan(block.previous_s)
             self.first_s[block.stream[opens]] = block.time_s[opens]
@@ -54,6 +54,7 @@ class Streams:
             present = block.stream[starts]
             self.last_s[present] = np.maximum.reduceat(block.time_s, starts)
             self.tokens[present] += np.add.reduceat(block.tokens, starts)
+            self.chunks[present] += np.diff(starts, append=len(block.stream))
             longest_s = np.fmax.reduceat(block.time_s - block.previous_s, starts)
             self.longest_gap_s[present] = np.fmax(self.longest_gap_s[present], longest_s)
 

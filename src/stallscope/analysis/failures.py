@@ -1,12 +1,14 @@
 """The requests of a load that got no whole answer. No latency figure has them."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from stallscope.analysis.requests import UNFINISHED, Requests, ends_s
 from stallscope.analysis.series import run_seconds
+from stallscope.engines.engine import Signal
 from stallscope.run.reader import Run
 from stallscope.run.tables import WORKER_LOST, ClientTime, Outcome, Purpose
 
@@ -63,3 +65,14 @@ def find_failures(run: Run, sent: Requests) -> Failures:
         kinds=dict(Counter(map(str, kinds[failed])).most_common()),
         waited_s=float((end_s - load.sent_s)[failed].mean()) if failed.any() else 0.0,
     )
+
+
+def counted_failures(gains: Mapping[str, float]) -> tuple[dict[str, float], float]:
+    """By what an engine's counters gained: those that failed by kind, and all its requests."""
+    kinds = {
+        "HTTP 5xx or 429": gains.get(Signal.FAILED_ANSWERS, 0.0),
+        "aborted": gains.get(Signal.FAILED_STREAMS, 0.0),
+    }
+    ended = gains.get(f"{Signal.E2E_S}.count", 0.0)
+    total = max(gains.get(Signal.ANSWERS, 0.0), ended, sum(kinds.values()))
+    return {kind: count for kind, count in kinds.items() if count}, total

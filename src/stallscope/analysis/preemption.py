@@ -5,7 +5,7 @@ from dataclasses import fields
 import numpy as np
 
 from stallscope.analysis.chunks import Gaps
-from stallscope.analysis.metrics import Metrics
+from stallscope.analysis.metrics import Metrics, Scraped
 from stallscope.analysis.progress import track_progress
 from stallscope.analysis.series import Flags, Floats, Level
 from stallscope.engines.engine import Signal
@@ -35,13 +35,36 @@ def waited_for_kv(metrics: Metrics, starts_s: Floats, ends_s: Floats) -> Flags:
     usage, waiting = metrics.series.get(Signal.KV_USAGE), metrics.series.get(Signal.WAITING)
     if not (usage and waiting and cache_ran_out(metrics)):
         return np.zeros(len(starts_s), bool)
-    seen_s = usage.time_s[Level(waiting.time_s, waiting.values).at(usage.time_s) > 0]
+    seen_s = usage.time_s[waiting.at(usage.time_s) > 0]
     return np.asarray(np.searchsorted(seen_s, ends_s) > np.searchsorted(seen_s, starts_s))
 
 
 def cache_ran_out(metrics: Metrics) -> bool:
-    usage = metrics.series.get(Signal.KV_USAGE)
-    return bool(metrics.gained(Signal.PREEMPTIONS) or (usage and usage.values.max() >= KV_FULL))
+    return bool(metrics.gained(Signal.PREEMPTIONS) or cache_full(metrics).levels.any())
+
+
+def cache_full(metrics: Metrics) -> Level:
+    """1 from each scrape at which the KV cache had no room for another request."""
+    if not (usage := metrics.series.get(Signal.KV_USAGE)):
+        return Level(np.zeros(0), np.zeros(0))
+    full = usage.values >= KV_FULL
+    if {Signal.RUNNING, Signal.WAITING} <= metrics.series.keys() and not metrics.engines:
+        refused = _kept_out(metrics, usage)
+        # Twice in a row, since a request also waits for a moment when a step is under way.
+        full[1:] |= refused[1:] & refused[:-1]
+    return Level(usage.time_s, full.astype(float))
+
+
+def _kept_out(metrics: Metrics, usage: Scraped) -> Flags:
+    """A cache of a few large requests is full long before its gauge says so. An engine may also
+    reserve room for tokens still to come: it then only decodes, with slots free."""
+    series, times_s = metrics.series, usage.time_s
+    running, waiting = series[Signal.RUNNING].at(times_s), series[Signal.WAITING].at(times_s)
+    no_room = (running > 0) & (usage.values * (running + 1) >= running)
+    if metrics.slots and {Signal.STEPS, Signal.DECODE_STEPS} <= series.keys():
+        decoded = series[Signal.DECODE_STEPS].growth_at(times_s)
+        no_room |= (decoded > 0) & (series[Signal.STEPS].growth_at(times_s) == decoded)
+    return no_room & (waiting > 0) & (running < (metrics.slots or np.inf))
 
 
 def _where(gaps: Gaps, chosen: Flags) -> Gaps:

@@ -10,7 +10,7 @@ from stallscope.analysis.chunks import Streams
 from stallscope.analysis.series import Flags, Floats, Ints, ratio, run_seconds
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
-from stallscope.run.tables import UNKNOWN, Chunk, Outcome, Purpose, Request, TokenSource
+from stallscope.run.tables import UNKNOWN, Chunk, Outcome, Purpose, Refusal, Request, TokenSource
 
 UNFINISHED = "unfinished"
 
@@ -24,6 +24,8 @@ class Requests:
     purpose: NDArray[np.object_]
     class_name: NDArray[np.object_]
     turn: Ints
+    # The data-parallel engine that it was sent to, or "" if the server chose.
+    engine: NDArray[np.object_]
     failure: NDArray[np.object_]
     scheduled_s: Floats
     sent_s: Floats
@@ -41,6 +43,7 @@ class Requests:
     # Both are of all choices together.
     asked_tokens: Floats
     tokens: Floats
+    chunks: Floats
     # The most tokens that one choice got after its first chunk.
     later_tokens: Floats
     # A server that counts only at the end has its total spread evenly over the chunks.
@@ -108,12 +111,14 @@ def read_requests(run: Run) -> tuple[Requests, Streams]:
         failure[reported("end_ns") > kept_until_ns] = UNFINISHED
     failure[(failure == "") & (seen == 0)] = UNFINISHED
     answer_ns = outcome("answer_ns", UNKNOWN, np.int64)
+    sent_again = np.isin(ids, run.column(Refusal, "request"))
     requests = Requests(
         id=ids,
         stage=asked("stage"),
-        purpose=asked("purpose"),
+        purpose=np.where(sent_again, Purpose.FIELD_CHECK.value, asked("purpose")),
         class_name=asked("class_name"),
         turn=asked("turn"),
+        engine=asked("engine"),
         failure=failure,
         scheduled_s=run_seconds(run, asked("scheduled_ns")),
         sent_s=run_seconds(run, asked("sent_ns")),
@@ -130,6 +135,7 @@ def read_requests(run: Run) -> tuple[Requests, Streams]:
         choices=streams.choices,
         asked_tokens=_known(asked("output_tokens")) * asked("choices"),
         tokens=total,
+        chunks=streams.per_request(np.add, streams.chunks),
         later_tokens=streams.per_request(np.fmax, later),
         chunk_scale=ratio(total, seen),
         counted_by=np.where(

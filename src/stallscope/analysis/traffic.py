@@ -6,7 +6,7 @@ import numpy as np
 
 from stallscope.analysis.metrics import Metrics, Scraped
 from stallscope.analysis.requests import UNFINISHED, Requests, prompt_sizes
-from stallscope.analysis.series import Flags, Floats, Level, Total
+from stallscope.analysis.series import Flags, Floats, Total
 from stallscope.engines.engine import Signal
 
 _NONE = np.zeros(0)
@@ -23,12 +23,22 @@ class OtherPrompts:
 
 @dataclass(frozen=True)
 class Occupancy:
-    """The engine's requests at each scrape; `others` is how many of them are not ours."""
+    """The engine's requests at each scrape; `others` is how many of them are not ours.
+
+    Those that are `deferred` wait for something else than a slot or the KV cache. If the gauges
+    `lag`, they may miss the latest arrivals.
+    """
 
     time_s: Floats
     running: Floats
     waiting: Floats
     others: Floats
+    deferred: Floats | float = 0.0
+    lag: bool = False
+
+    @property
+    def present(self) -> Floats:
+        return self.running + self.waiting + self.deferred
 
     def others_at(self, times_s: Floats) -> Floats:
         return Total(self.time_s, self.others).at(times_s)
@@ -97,7 +107,7 @@ def _occupancy(metrics: Metrics, requests: Requests) -> Occupancy:
     if running is None or waiting is None:
         return Occupancy(_NONE, _NONE, _NONE, _NONE)
     # A run that was cut may end in the middle of a scrape.
-    waiting_now = Level(waiting.time_s, waiting.values).at(running.time_s)
+    waiting_now = waiting.at(running.time_s)
     # Every request of ours that may have been in the engine counts as having been there.
     left_s = np.where(
         requests.failure == UNFINISHED, np.inf, np.fmax(requests.last_s, requests.sent_s)
@@ -107,7 +117,11 @@ def _occupancy(metrics: Metrics, requests: Requests) -> Occupancy:
         left_s, sequences, running.asked_s
     )
     others = np.maximum(running.values + waiting_now - ours, 0)
-    return Occupancy(running.time_s, running.values, waiting_now, others)
+    gauge = metrics.series.get(Signal.DEFERRED)
+    deferred = gauge.at(running.time_s) if gauge else 0.0
+    return Occupancy(
+        running.time_s, running.values, waiting_now, others, deferred, metrics.gauges_lag
+    )
 
 
 def _sum_until(times_s: Floats, amounts: Floats, limits_s: Floats) -> Floats:

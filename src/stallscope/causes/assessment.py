@@ -6,6 +6,9 @@ from enum import StrEnum
 from stallscope.analysis.failures import Failures
 from stallscope.causes.findings import duration
 
+# A loss without a cause that makes requests half as long again shows a slow server by itself.
+SLOW_SHARE = 1 / 3
+
 # A failure that comes sooner than this has cost its client no wait worth telling.
 _LONG_WAIT_S = 1.0
 

@@ -3,8 +3,11 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from stallscope.analysis.budget import BudgetLine, State
 from stallscope.analysis.gpus import held_back
+from stallscope.analysis.series import ratio
 from stallscope.analysis.unprobed import runs_eagerly
 from stallscope.causes.ranking import NOTICEABLE_SHARE
 from stallscope.causes.suspect import Case
@@ -71,6 +74,13 @@ def analysis_warnings(case: Case, found: Collection[str]) -> Iterator[str]:
             yield "The kernel window is empty: another profiler has used CUPTI in this server."
     if (case.timeline.requests.choices > 1).any() and not case.inside:
         yield "A request with n above 1 takes several slots, so a queue behind it may be missed."
+    occupancy = case.timeline.traffic.occupancy
+    deferred = ratio(np.sum(occupancy.deferred), occupancy.present.sum())
+    if deferred >= NOTICEABLE_SHARE:
+        yield (
+            f"{deferred:.0%} of the requests in the engine waited for a grammar, a KV transfer or "
+            "a LoRA adapter. More slots would not help them."
+        )
     if (others := case.timeline.others_in_batch) >= 0.5:
         yield f"Other clients had {others:.1f} request(s) in our batches on average."
 

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 
 from stallscope.analysis.budget import State
 from stallscope.analysis.failures import Failures
-from stallscope.causes.assessment import Assessment, failures_sentence
+from stallscope.causes.assessment import SLOW_SHARE, Assessment, failures_sentence
 from stallscope.causes.caveats import Nameless
 from stallscope.causes.results import Finding, Measurement
 from stallscope.causes.speed import Speed
 from stallscope.run.manifest import Ending
 
 _WORTH_MENTIONING = 1.05
-# A loss without a cause that makes requests half as long again shows a slow server by itself.
-_SLOW_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ def _of_timing(opening: str, timing: Timing) -> tuple[Assessment, str]:
         return Assessment.SLOW, f"{opening}, which is slow: {speed.reason}. No known cause fits."
     if timing.nameless:
         in_engine = (loss for loss in timing.nameless if loss.state is not State.TRANSIT)
-        slow = sum(loss.share for loss in in_engine) >= _SLOW_SHARE
+        slow = sum(loss.share for loss in in_engine) >= SLOW_SHARE
         return (
             Assessment.SLOW if slow else Assessment.UNKNOWN,
             f"{opening}. No known cause was found, but {timing.nameless[0]}",

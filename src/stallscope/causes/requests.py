@@ -63,7 +63,7 @@ def heavy_sampling(case: Case) -> Suspect | None:
 
 def kv_preemption(case: Case) -> Suspect | None:
     timeline, inside = case.timeline, case.inside
-    if not inside and Signal.PREEMPTIONS not in case.metrics.series:
+    if not inside and not case.metrics.series.keys() & {Signal.PREEMPTIONS, Signal.KV_USAGE}:
         return None
     admission, stay = timeline.admission, timeline.stay
     queued_s = waiting_on_work_s(timeline, admission.slot_s, stay.room_s)
@@ -78,6 +78,7 @@ def kv_preemption(case: Case) -> Suspect | None:
         cache += f" of {inside.steps.settings.get(Setting.KV_TOKENS, 0):,} tokens"
     sat_s = stay.preempted.end_s - stay.preempted.start_s
     evidence = f"{cache} ran out, and the engine preempted a request {count:.0f} time(s). "
+    evidence = evidence if count else f"{cache} had no room for more requests. "
     if len(sat_s):
         victims = len(set(stay.preempted.owner))
         evidence += f"{victims} of ours sat out, for up to {sat_s.max():.2f} s at a time. "

@@ -46,6 +46,8 @@ class Finding(Documented, frozen=True):
         if self.replica is None:
             return ""
         rank = "" if self.rank is None else f"rank {self.rank} of "
+        if not self.host:
+            return f"on {rank}{self.replica}"
         named = self.replica.startswith((f"{self.host}:", f"[{self.host}]:"))
         return f"on {rank}replica {self.replica}" + ("" if named else f" (host {self.host})")
 

@@ -10,7 +10,7 @@ from stallscope.analysis.latency import StageResult
 from stallscope.analysis.requests import Requests
 from stallscope.run.manifest import Ending, Manifest
 from stallscope.run.reader import Run
-from stallscope.run.tables import Purpose, TokenSource
+from stallscope.run.tables import Purpose, Refusal, TokenSource
 
 _ENDINGS = {
     Ending.INTERRUPTED: "it was interrupted",
@@ -18,6 +18,21 @@ _ENDINGS = {
     Ending.WRITE_FAILED: "a write failed, as on a full disk",
     Ending.WORKER_GONE: "one of the load's processes died or was cut off",
     Ending.RECORDER_GONE: "the recorder was killed, or is still running",
+}
+
+_UNCOUNTED_CHUNKS = (
+    "a chunk's tokens are not counted, so the total is spread evenly over the chunks"
+)
+_MARKED = "each prompt begins with a few extra words instead, to keep it out of the prefix cache"
+_COST_WITHOUT = {
+    "stream_options": "the server may not count tokens, and a prompt's length is then not known",
+    "stream_options.continuous_usage_stats": _UNCOUNTED_CHUNKS,
+    "timings_per_token": _UNCOUNTED_CHUNKS,
+    "ignore_eos": "answers may end before the length that was asked for",
+    "temperature": "answers are sampled at the server's default, and differ from run to run",
+    "cache_salt": _MARKED,
+    "cache_prompt": _MARKED,
+    "rid": "the probe's steps cannot be matched to these requests",
 }
 
 _CLOSE = 0.1
@@ -39,6 +54,9 @@ def load_warnings(
     if failures := sum((Counter(stage.requests.failures) for stage in stages), Counter[str]()):
         kinds = ", ".join(f"{count} {kind}" for kind, count in failures.items())
         yield f"{failures.total()} request(s) failed ({kinds}) and are left out of the figures."
+    for field in dict.fromkeys(run.column(Refusal, "field")):
+        cost = _COST_WITHOUT.get(field, "some figures are less exact")
+        yield f"The server refused the optional field {field}, so it was left out: {cost}."
     for file in {spec.dataset for spec in manifest.workload.classes}:
         if file and file.skipped:
             yield (

@@ -42,7 +42,7 @@ from stallscope.causes.startup.settings import with_settings
 from stallscope.causes.startup.verdict import judge_startup
 from stallscope.causes.suspect import Case
 from stallscope.causes.validity import load_warnings
-from stallscope.engines.catalogue import engine_named
+from stallscope.engines.catalogue import advice_for
 from stallscope.run.manifest import Ending, Workload
 from stallscope.run.probe_tables import Step
 from stallscope.run.reader import Run
@@ -114,7 +114,7 @@ class Examination:
             (*map(str, nameless), *caveats.analysis_warnings(case, found)),
         )
         fields["warnings"] += (*caveats.replay_warnings(predictor.replay_error), *self.doubts)
-        self.speed = speed = check_speed(case)
+        self.speed = speed = self._check_speed(case)
         mean_s = float(request_time_s(timeline).mean())
         timing = Timing(mean_s, ranking.joint_speedup, findings, nameless, speed)
         fields["assessment"], fields["verdict"] = conclude(measured, self.failures, timing)
@@ -150,6 +150,9 @@ class Examination:
         """Has the engine's timeline only after `diagnose`."""
         return build_overview(self.run, self.sent, self.streams, self.metrics, self._insight)
 
+    def _check_speed(self, case: Case) -> Speed:
+        return check_speed(case)
+
     def _open_case(self) -> tuple[Case, str | None]:
         """With why the recorded steps could not be used, if there are some and they could not."""
         run, sent, metrics = self.run, self.sent, self.metrics
@@ -169,7 +172,7 @@ class Examination:
         timeline, waste = find_waste(run, timeline, sent, metrics, inside)
         workload, load = run.manifest.workload, self._share_of or timeline.requests
         predictor = Predictor(timeline, as_arrived(workload) if self._share_of else workload)
-        advice = engine_named(run.manifest.server.engine).advice
+        advice = advice_for(run.manifest.server)
         case = Case(run, timeline, metrics, predictor, advice, neighbours, inside, waste, load)
         return case, unused
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from stallscope.engines import llamacpp, ollama, sglang, vllm
 from stallscope.engines.engine import Advice, Engine
+from stallscope.run.manifest import Server
 
 # Those that have a /metrics page.
 KNOWN = (vllm.ENGINE, llamacpp.ENGINE, sglang.ENGINE)
@@ -22,6 +23,11 @@ OTHER = Engine(
 
 def engine_named(name: str) -> Engine:
     return next((engine for engine in _EVERY if engine.name == name), OTHER)
+
+
+def advice_for(server: Server) -> Advice:
+    engine = engine_named(server.engine)
+    return engine.advise(engine.advice, server.settings)
 
 
 def recognise(owners: Collection[str | None], metrics: bytes) -> Engine:

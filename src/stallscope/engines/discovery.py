@@ -1,5 +1,6 @@
 """Asks a server what it is, before any load is sent."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -9,6 +10,7 @@ import msgspec
 from stallscope.engines.address import Address, Reply
 from stallscope.engines.catalogue import recognise
 from stallscope.engines.engine import Engine, Fetch
+from stallscope.engines.prometheus import SignalReader, engines_in
 from stallscope.engines.refusals import explain_connection, explain_status
 from stallscope.errors import ServerError
 from stallscope.run.manifest import Server
@@ -34,6 +36,20 @@ class Discovery:
     model: str
     # Remembers the pages that it has fetched.
     fetch: Fetch
+
+    def ignored_fields(self) -> tuple[str, ...]:
+        """Those that this release is too old for. A build from source may call itself 0.1."""
+        numbers = re.match(r"(\d{1,4})\.(\d{1,4})\.\d", self.server.version or "")
+        release = tuple(map(int, numbers.groups())) if numbers else None
+        since = self.engine.fields_since
+        return tuple(field for field in since if release and (0, 1) < release < since[field])
+
+    def count_engines(self) -> int:
+        """Of data-parallel engines that a header can choose among. Zero for a single one."""
+        if not self.engine.rank_header:
+            return 0
+        labels = engines_in(SignalReader(self.engine.metrics).totals(self.fetch("/metrics") or b""))
+        return len(labels) if labels == [str(rank) for rank in range(len(labels))] else 0
 
 
 def discover(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from stallscope.engines.knobs import Knobs
+from stallscope.engines.knobs import Knobs, Settings
 from stallscope.engines.profiler import Profiler
 from stallscope.engines.serving import Invocation, Serving
 from stallscope.run.manifest import Server
@@ -131,6 +131,8 @@ class Engine:
     # Command-line flags that are safe to store, to the setting's name.
     flags: Mapping[str, str] = field(default_factory=dict)
     slots_setting: str | None = None
+    # Whether its number of slots is that of all data-parallel engines together.
+    slots_are_total: bool = False
     # Request fields that put a count of tokens in every chunk, and that fix the answer's length.
     counting_fields: Mapping[str, object] = field(default_factory=dict)
     full_length_fields: Mapping[str, object] = field(default_factory=dict)
@@ -149,6 +151,10 @@ class Engine:
     plugins: Mapping[str, str] = field(default_factory=dict)
     profiler: Profiler | None = None
     knobs: Knobs = field(default_factory=Knobs)
+    # Request fields that a release before this one takes without a word, and ignores.
+    fields_since: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # Its advice for a server with these settings.
+    advise: Callable[[Advice, Settings], Advice] = lambda advice, settings: advice
     # Adds what the engine's own routes say about it.
     describe: Callable[[Server, Fetch], Server] = lambda server, fetch: server
     # Its settings by its routes, given its command line, if that was seen, and the model's name.

@@ -45,6 +45,7 @@ ENGINE = Engine(
         "the overlap off",
     ),
     metrics=METRICS,
+    slots_are_total=True,
     rank_header="X-Data-Parallel-Rank",
     # The kernel keeps 15 characters of a name.
     roles={

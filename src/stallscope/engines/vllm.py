@@ -2,20 +2,30 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 import msgspec
 
 from stallscope.engines.engine import Advice, Engine, Fetch
+from stallscope.engines.knobs import Settings
 from stallscope.engines.prometheus import labels_of
 from stallscope.engines.serving import Invocation, Serving, flags_of
-from stallscope.engines.vllm_knobs import KNOBS
+from stallscope.engines.vllm_knobs import KNOBS, kv_limit
 from stallscope.engines.vllm_metrics import METRICS
 from stallscope.engines.vllm_profiler import PROFILER
 from stallscope.run.manifest import Server
 from stallscope.run.model import KV_BYTES
 from stallscope.run.tables import Role
 
-_CACHE_SETTINGS = ("block_size", "cache_dtype", "enable_prefix_caching", "num_gpu_blocks")
+# Labels of the cache's settings, to the settings' names. `num_gpu_blocks` is of all engines.
+_CACHE_SETTINGS = {
+    **{name: name for name in ("block_size", "cache_dtype", "enable_prefix_caching")},
+    **{name: name for name in ("num_gpu_blocks", "num_gpu_blocks_override")},
+    **{name: name for name in ("gpu_memory_utilization", "kv_cache_memory_bytes")},
+    "kv_cache_size_tokens": "kv_tokens",
+    "enable_extensible_kv_cache": "extensible_kv_cache",
+}
+_MAX_VALUE = 100
 # With these, a step is not one pass of the batch through the model that the server names.
 _OTHER_STEPS = re.compile(
     r"--(spec-|specul|hf-over|hf-config|quantization-c|diffusion).*|-(sc|dc)(\..*)?"
@@ -31,6 +41,8 @@ _FLAGS_OF_BYTES = {
     "dtype": re.compile(r"--dtype"),
     "kv": re.compile(r"--kv-cache-dtype"),
 }
+_RAISE_EITHER = "raise --gpu-memory-utilization or --kv-cache-memory-bytes"
+_OTHER_ROOM = "use --kv-cache-dtype fp8, or add a replica"
 
 
 class _Version(msgspec.Struct):
@@ -72,11 +84,26 @@ def _serving(invocation: Invocation, fetch: Fetch) -> Serving | None:
 
 def _describe(server: Server, fetch: Fetch) -> Server:
     labels = labels_of(fetch("/metrics") or b"", "vllm:cache_config_info")
-    settings = {name: labels[name] for name in _CACHE_SETTINGS if name in labels}
+    settings = {
+        name: labels[label][:_MAX_VALUE]
+        for label, name in _CACHE_SETTINGS.items()
+        if labels.get(label, "None") != "None"
+    }
     version = None
     with suppress(msgspec.DecodeError):
         version = msgspec.json.decode(fetch("/version") or b"", type=_Version).version
     return msgspec.structs.replace(server, version=version, settings=settings)
+
+
+def _advise(advice: Advice, settings: Settings) -> Advice:
+    if not (flag := kv_limit(settings)):
+        full = f"it already takes all free GPU memory, so {_OTHER_ROOM}"
+        return replace(advice, more_kv=full, larger_prefix_cache=_OTHER_ROOM)
+    if "num_gpu_blocks" not in settings:
+        return advice
+    return replace(
+        advice, more_kv=f"raise {flag}, {_OTHER_ROOM}", larger_prefix_cache=f"raise {flag}"
+    )
 
 
 ENGINE = Engine(
@@ -87,11 +114,10 @@ ENGINE = Engine(
         enable_metrics="start vLLM without --disable-log-stats, and let /metrics through any proxy",
         more_slots="raise --max-num-seqs",
         smaller_prefill_steps="lower --max-num-batched-tokens or --long-prefill-token-threshold",
-        more_kv="raise --gpu-memory-utilization or --kv-cache-memory-bytes, use --kv-cache-dtype "
-        "fp8, or add a replica",
+        more_kv=f"{_RAISE_EITHER}, {_OTHER_ROOM}",
         fewer_threads="set OMP_NUM_THREADS, or VLLM_CPU_OMP_THREADS_BIND on the CPU",
         enable_prefix_cache="drop --no-enable-prefix-caching",
-        larger_prefix_cache="raise --gpu-memory-utilization or --kv-cache-memory-bytes",
+        larger_prefix_cache=_RAISE_EITHER,
         less_speculation="lower num_speculative_tokens in --speculative-config, or drop that flag",
         faster_load="On a network file system, try --safetensors-load-strategy prefetch or eager.",
         enable_compile_cache="unset VLLM_DISABLE_COMPILE_CACHE and "
@@ -144,6 +170,9 @@ ENGINE = Engine(
     },
     profiler=PROFILER,
     knobs=KNOBS,
+    # Chat took it a release earlier.
+    fields_since={"cache_salt": (0, 10)},
+    advise=_advise,
     describe=_describe,
     serving=_serving,
 )

@@ -8,7 +8,22 @@ from stallscope.run.experiment import Change
 _MIB = 2**20
 
 
+def kv_limit(settings: Settings) -> str | None:
+    """The flag that sizes the KV cache. None if it is extensible, and takes all free memory."""
+    for name in ("num_gpu_blocks_override", "kv_cache_memory_bytes"):
+        if name in settings:
+            return f"--{name.replace('_', '-')}"
+    whole = settings.get("gpu_memory_utilization", "1") in ("1", "1.0")
+    extensible = settings.get("extensible_kv_cache") == "True"
+    return None if whole and extensible else "--gpu-memory-utilization"
+
+
 def _kv_tokens(tokens: int, settings: Settings) -> Change | None:
+    if not (flag := kv_limit(settings)):
+        return None
+    if settings.get("extensible_kv_cache") == "True":
+        # A size in bytes would turn the extensible cache off.
+        return Change(drop=(flag,))
     if each := settings.get("kv_token_bytes"):
         size = math.ceil(tokens * int(each) / _MIB) * _MIB
         return Change(("--kv-cache-memory-bytes", str(size)), ("--num-gpu-blocks-override",))

@@ -89,7 +89,7 @@ def other_client(
         extra_body=sampling,
     )
     found = discover(address, None, load.timeout)
-    plan = plan_load(load, default_warmup=0).for_model(found.model)
+    plan = plan_load(load, default_warmup=0).for_server(found.model, found.ignored_fields())
     client = Client(address, Pool(address, keep_alive=False), load.timeout, emit=lambda row: None)
     waiting = orders(plan, plan.workload.stages[0])
 

@@ -1,16 +1,19 @@
 """A small HTTP gateway with two common flaws: a pool of few connections, and a buffer.
 
-python -m stallscope.lab.gateway PORT UPSTREAM_PORT CONNECTIONS BUFFER_BYTES
+python -m stallscope.lab.gateway PORT CONNECTIONS BUFFER_BYTES UPSTREAM_PORT...
+
+Several upstream ports get the requests in turn.
 """
 
 import asyncio
+import itertools
 import re
 import sys
 from contextlib import AsyncExitStack, closing, suppress
 
 
-async def serve(port: int, upstream_port: int, connections: int, buffer_bytes: int) -> None:
-    pool = asyncio.Semaphore(connections)
+async def serve(port: int, connections: int, buffer_bytes: int, *upstream_ports: int) -> None:
+    pool, in_turn = asyncio.Semaphore(connections), itertools.cycle(upstream_ports)
 
     async def forward(client: asyncio.StreamReader, reply: asyncio.StreamWriter) -> None:
         async with AsyncExitStack() as stack:
@@ -19,7 +22,7 @@ async def serve(port: int, upstream_port: int, connections: int, buffer_bytes: i
             request = await _read_request(client)
             if request.startswith(b"POST"):
                 await stack.enter_async_context(pool)
-            answer, upstream = await asyncio.open_connection("127.0.0.1", upstream_port)
+            answer, upstream = await asyncio.open_connection("127.0.0.1", next(in_turn))
             stack.enter_context(closing(upstream))
             upstream.write(request)
             # An engine need not say that it will close the connection.

@@ -56,9 +56,9 @@ def nginx_command(
 
 
 @contextmanager
-def gateway(server: LabServer, *, connections: int = 1000, buffer_bytes: int = 0) -> Iterator[str]:
+def gateway(*servers: LabServer, connections: int = 1000, buffer_bytes: int = 0) -> Iterator[str]:
     port = free_port()
-    numbers = port, parse_address(server.url).port, connections, buffer_bytes
+    numbers = port, connections, buffer_bytes, *(parse_address(one.url).port for one in servers)
     with _proxy([sys.executable, "-m", "stallscope.lab.gateway", *map(str, numbers)], port) as url:
         yield url
 

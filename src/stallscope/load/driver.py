@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import sys
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 
@@ -12,14 +12,15 @@ from stallscope.engines.address import Address
 from stallscope.engines.engine import Engine
 from stallscope.load.options import MAX_IN_FLIGHT
 from stallscope.load.plan import Plan
+from stallscope.load.sender import Part, Sender
 from stallscope.load.tally import Tally
 from stallscope.load.traffic.conversation import Conversation, batch_probe
 from stallscope.load.traffic.schedule import Order, orders, priming_orders, warm_up_orders
-from stallscope.load.wire.client import UNREACHABLE, Client, Post, Reply
+from stallscope.load.wire.client import Client, Post
 from stallscope.load.wire.pool import Pool
 from stallscope.run.clock import NS_PER_S, now_ns
 from stallscope.run.manifest import Stage
-from stallscope.run.tables import UNKNOWN, ClientTime, Emit, Purpose, Request
+from stallscope.run.tables import ClientTime, Emit, Purpose
 
 # A stream rests after a failure, so that a server that refuses at once is not flooded.
 _REST_AFTER_FAILURE_S = 0.1
@@ -50,17 +51,6 @@ class Share:
         return (o for i, o in enumerate(every) if i % width % self.workers == self.worker)
 
 
-@dataclass(frozen=True)
-class _Part:
-    """A stage, or a phase that is not measured."""
-
-    name: str
-    purpose: Purpose
-    stage: int = UNKNOWN
-    end_ns: float = float("inf")
-    most_tokens: int | None = None
-
-
 class Driver:
     """Each coroutine may run on an event loop of its own, one after the other."""
 
@@ -82,26 +72,34 @@ class Driver:
         self._client = Client(
             address, self._pool, workload.timeout_s, emit, count_tokens, id_header
         )
-        self._in_flight = 0
+        worker, workers = self._share.worker, self._share.workers
+        self._sender = Sender(self._client, engine, plan, tally, worker, workers)
         _allow_many_sockets()
 
     async def warm_up(self) -> None:
         """As many requests at once as the widest stage will send; then fill a warm cache."""
-        await self._unmeasured(warm_up_orders(self._plan), _Part("warmup", Purpose.WARMUP))
-        if self._plan.workload.cache == "warm":
-            part = _Part("", Purpose.PRIMING, most_tokens=1)
-            await self._unmeasured(priming_orders(self._plan), part)
+
+        async def warm(engine: int | None) -> None:
+            part = Part("warmup", Purpose.WARMUP, engine=engine)
+            await self._unmeasured(warm_up_orders(self._plan), part)
+            if self._plan.workload.cache == "warm":
+                part = Part("", Purpose.PRIMING, most_tokens=1, engine=engine)
+                await self._unmeasured(priming_orders(self._plan), part)
+
+        await self._on_each_engine(warm)
 
     async def fill_kernel_window(self) -> None:
         """One more round of the last stage's requests, cut short."""
-        part = _Part("kernels", Purpose.KERNEL_WINDOW, most_tokens=_WINDOW_TOKENS)
+        part = Part("kernels", Purpose.KERNEL_WINDOW, most_tokens=_WINDOW_TOKENS)
         every = orders(self._plan, self._plan.workload.stages[-1])
-        await self._unmeasured(itertools.islice(every, self._width), part)
+        with closing(self._pool):
+            await self._unmeasured(itertools.islice(every, self._width), part)
 
     async def short_round(self, number: int) -> None:
         """A stage whose requests are cut short, and are all sent at once."""
-        part = _Part(f"round-{number}", Purpose.LOAD, number, most_tokens=_WINDOW_TOKENS)
-        await self._unmeasured(orders(self._plan, self._plan.workload.stages[number]), part)
+        part = Part(f"round-{number}", Purpose.LOAD, number, most_tokens=_WINDOW_TOKENS)
+        with closing(self._pool):
+            await self._unmeasured(orders(self._plan, self._plan.workload.stages[number]), part)
 
     async def run_stage(self, number: int, stage: Stage, start_ns: int | None = None) -> None:
         """`start_ns` is the moment that several processes have agreed on."""
@@ -114,7 +112,7 @@ class Driver:
             await self._pool.fill(streams if stage.closed_loop else 1)
             await _sleep_until(start_ns := start_ns or now_ns())
             end_ns = start_ns + (stage.duration_s or float("inf")) * NS_PER_S
-            part = _Part(str(number), Purpose.LOAD, number, end_ns)
+            part = Part(str(number), Purpose.LOAD, number, end_ns)
             async with self._checking_client(number):
                 if stage.closed_loop:
                     await asyncio.gather(*(self._stream(ours, part) for _ in range(streams)))
@@ -131,33 +129,42 @@ class Driver:
 
         The replay needs that for batch sizes that the server's slots never let the run reach.
         """
-        started_ns, part = now_ns(), _Part("probe", Purpose.BATCH_PROBE)
-        with closing(self._pool):
+
+        async def probe(engine: int | None) -> None:
+            started_ns, part = now_ns(), Part("probe", Purpose.BATCH_PROBE, engine=engine)
             for index, tokens in itertools.product(range(_PROBE_ROUNDS), _PROBE_PROMPT_TOKENS):
                 post = batch_probe(self._plan, self._engine, tokens, index)
-                failure = (await self._send(post, part, now_ns())).failure
+                failure = (await self._sender.send(post, part, now_ns())).failure
                 budget_s = _PROBE_BUDGET_S * (1 if index >= _LEAST_PROBE_ROUNDS else 4)
                 if now_ns() - started_ns > budget_s * NS_PER_S or (
                     failure and failure.kind != "empty"
                 ):
                     return
 
+        await self._on_each_engine(probe)
+
+    async def _on_each_engine(self, work: Callable[[int | None], Awaitable[None]]) -> None:
+        engines: Iterable[int | None] = range(self._plan.engines) or [None]
+        with closing(self._pool):
+            await asyncio.gather(*map(work, engines))
+
     @property
     def _width(self) -> int:
         return max(stage.concurrency or 1 for stage in self._plan.workload.stages)
 
-    async def _unmeasured(self, waiting: Iterator[Order], part: _Part) -> None:
+    async def _unmeasured(self, waiting: Iterator[Order], part: Part) -> None:
         async def stream() -> None:
             for order in waiting:
                 post = self._begin(order, part).next_post()
-                failure = (await self._send(post, part, now_ns(), order)).failure
+                failure = (
+                    await self._sender.send(post, part, now_ns(), order.source.spec.name)
+                ).failure
                 if failure and failure.kind != "empty":
                     return
 
-        with closing(self._pool):
-            await asyncio.gather(*(stream() for _ in range(self._width)))
+        await asyncio.gather(*(stream() for _ in range(self._width)))
 
-    async def _stream(self, waiting: Iterator[Order], part: _Part) -> None:
+    async def _stream(self, waiting: Iterator[Order], part: Part) -> None:
         always_free = asyncio.Semaphore(0)
         for order in waiting:
             conversation = self._begin(order, part)
@@ -168,7 +175,7 @@ class Driver:
                 return
 
     async def _open_loop(
-        self, waiting: Iterator[Order], part: _Part, start_ns: int, places: int
+        self, waiting: Iterator[Order], part: Part, start_ns: int, places: int
     ) -> None:
         free = asyncio.Semaphore(places)
         async with asyncio.TaskGroup() as group:
@@ -188,7 +195,7 @@ class Driver:
         conversation: Conversation,
         post: Post,
         order: Order,
-        part: _Part,
+        part: Part,
         due_ns: int,
         free: asyncio.Semaphore,
     ) -> bool:
@@ -197,7 +204,7 @@ class Driver:
         Returns whether the last request failed.
         """
         for turn in itertools.count():
-            reply = await self._send(post, part, due_ns, order, turn)
+            reply = await self._sender.send(post, part, due_ns, order.source.spec.name, turn)
             free.release()
             due_ns = now_ns() + round(order.source.spec.think_s * NS_PER_S)
             if turn + 1 == order.turns or due_ns >= part.end_ns or self.tally.server_gone:
@@ -208,37 +215,8 @@ class Driver:
             await free.acquire()
         return reply.failure is not None
 
-    def _begin(self, order: Order, part: _Part) -> Conversation:
+    def _begin(self, order: Order, part: Part) -> Conversation:
         return Conversation(self._plan, self._engine, order, part.name, part.most_tokens)
-
-    async def _send(
-        self, post: Post, part: _Part, due_ns: int, order: Order | None = None, turn: int = 0
-    ) -> Reply:
-        tally = self.tally
-        request = tally.next_request + self._share.worker
-        tally.next_request += self._share.workers
-        if id_field := self._engine.request_id_field:
-            post = post.with_id(id_field, f"{self._plan.workload.request_tag}{request}")
-        name = order.source.spec.name if order else ""
-        lengths = post.input_tokens, post.shared_tokens, post.output_tokens, post.choices
-        times = due_ns, now_ns()
-        self._emit(
-            Request(request, part.stage, part.purpose, *times, name, turn, *lengths, len(post.body))
-        )
-        self._in_flight += 1
-        tally.overlapped |= self._in_flight > 1
-        reply = await self._client.send(request, post)
-        self._in_flight -= 1
-        failure = reply.failure
-        tally.drafted |= reply.drafted
-        if part.purpose is Purpose.LOAD:
-            tally.ok += failure is None
-            tally.failed += failure is not None
-        if failure and part.purpose in (Purpose.LOAD, Purpose.WARMUP):
-            tally.first_failure = tally.first_failure or failure
-            tally.timed_out += failure.kind == "timeout"
-            tally.server_gone |= failure.kind == UNREACHABLE
-        return reply
 
     @asynccontextmanager
     async def _checking_client(self, number: int) -> AsyncIterator[None]:

@@ -22,12 +22,20 @@ _STREAMS_PER_WORKER = 256
 
 @dataclass(frozen=True)
 class Plan:
-    """`nonce` is new for each run. The workload's model is empty until the server has named one."""
+    """`nonce` is new for each run. The workload's model is empty until the server has named one.
+
+    `engines` is the number of data-parallel engines that a request can be sent to by name, if
+    there are several. Each is warmed up. With `pinned`, the load's requests name one too.
+    `ignored_fields` are left out, as those are that the server refuses.
+    """
 
     workload: Workload
     sources: tuple[Source, ...]
     words: Words
     nonce: str
+    engines: int = 0
+    pinned: bool = False
+    ignored_fields: tuple[str, ...] = ()
 
     @property
     def named_model(self) -> str | None:
@@ -35,8 +43,12 @@ class Plan:
         models = [source.spec.model for source in self.sources]
         return self.workload.model or (models[0] if all(models) else None)
 
-    def for_model(self, model: str) -> "Plan":
-        return replace(self, workload=msgspec.structs.replace(self.workload, model=model))
+    def for_engines(self, engines: int, *, pinned: bool) -> "Plan":
+        return replace(self, engines=engines, pinned=pinned and engines > 0)
+
+    def for_server(self, model: str, ignored_fields: tuple[str, ...]) -> "Plan":
+        workload = msgspec.structs.replace(self.workload, model=model)
+        return replace(self, workload=workload, ignored_fields=ignored_fields)
 
 
 def plan_load(load: Load, default_warmup: int) -> Plan:

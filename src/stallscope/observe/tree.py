@@ -15,6 +15,8 @@ from stallscope.run.clock import now_ns
 from stallscope.run.tables import Emit, Process, Role
 
 _ACCELERATOR_DEVICE = re.compile(r"/dev/(nvidia\d+|kfd|dxg|dri/renderD\d+|accel.*)")
+# In a title such as `Worker_DP1_TP0`.
+_ENGINE_RANK = re.compile(r"(?<!_MOE)_DP(\d{1,4})")
 
 # A process that is started for a request opens the device some time after it is first seen.
 _YOUNG_LOOKS = 30
@@ -62,7 +64,8 @@ class ProcessTree:
             facts = (stat.parent, stat.name, role, cgroup, self._accelerated[pid])
             if self._recorded.get(pid) != facts:
                 self._recorded[pid] = facts
-                emit(Process(now_ns(), pid, *facts))
+                working = role in (Role.ENGINE, Role.WORKER)
+                emit(Process(now_ns(), pid, *facts, _engine_rank(pid) if working else ""))
 
     def roles(self) -> dict[int, Role]:
         named = {
@@ -110,6 +113,11 @@ class ProcessTree:
             found = {pid for pid, stat in stats.items() if stat.parent in tree}
         self._outsiders |= stats.keys()
         return tree
+
+
+def _engine_rank(pid: int) -> str:
+    found = _ENGINE_RANK.search(files.read(f"/proc/{pid}/cmdline").partition("\0")[0])
+    return found[1] if found else ""
 
 
 def _hierarchies_of(pid: int) -> Hierarchies:

@@ -1,4 +1,4 @@
-"""The hosts, replicas and ranks of a run on a cluster, as sections of text."""
+"""The hosts, replicas and ranks of a run of several engines, as sections of text."""
 
 from collections.abc import Sequence
 
@@ -30,12 +30,16 @@ def _replicas(replicas: Sequence[ReplicaResult], detailed: str | None, most: int
             f"{replica.time_share:.0%}",
             *map(number, (replica.ttft_ms, replica.tpot_ms, replica.e2e_ms)),
             "-" if replica.step_slowness is None else f"{replica.step_slowness:.1f}x",
+            "-" if replica.kv_usage is None else f"{replica.kv_usage:.0%}",
             ", ".join(replica.causes) or "-",
         )
         for replica in sorted(replicas, key=lambda r: (not r.causes, -(r.e2e_ms or 0)))
     ]
-    headings = ("Replica", "OK", "Time", "TTFT", "TPOT", "E2E", "Step", "Causes")
-    lines = ["Step is its net time for a step over the usual replica's, for the same batch."]
+    headings = ("Replica", "OK", "Time", "TTFT", "TPOT", "E2E", "Step", "KV", "Causes")
+    lines = [
+        "Step is its net time for a step over the usual replica's, for the same batch. KV is the "
+        "most of its cache that was in use."
+    ]
     lines += [f"The engine's details below are those of {detailed}."] * bool(detailed)
     return _section("Replicas", headings, rows, most, lines)
 

@@ -8,7 +8,7 @@ from stallscope.causes.results import Finding
 from stallscope.causes.trace.results import TraceFinding
 from stallscope.causes.watch.results import WatchDiagnosis
 from stallscope.causes.watch.verdict import span
-from stallscope.report import terminal, wording
+from stallscope.report import fleet, terminal, wording
 from stallscope.report.sheets import Section, Sheet
 
 _BRIEF_INCIDENTS = 5
@@ -37,7 +37,7 @@ def heading(result: WatchDiagnosis) -> str:
 
 
 def sections(result: WatchDiagnosis, *, brief: bool) -> list[Section]:
-    return [*_incidents(result, brief), *_traffic(result)]
+    return [*_incidents(result, brief), *_traffic(result), *fleet.sections(result, brief=brief)]
 
 
 def cost(result: WatchDiagnosis, finding: Finding | TraceFinding) -> str:

@@ -9,6 +9,7 @@ from stallscope.run.probe_tables import PROBE_TABLES
 # In the order written: an outcome reaches the disk after its request and all of its chunks.
 TABLES: tuple[type[tables.Row], ...] = (
     tables.Request,
+    tables.Refusal,
     tables.Chunk,
     tables.ClientTime,
     tables.Metric,
@@ -39,6 +40,7 @@ TABLES: tuple[type[tables.Row], ...] = (
 # Those that a load's worker fills.
 CLIENT_TABLES: tuple[type[tables.Row], ...] = (
     tables.Request,
+    tables.Refusal,
     tables.Chunk,
     tables.ClientTime,
     tables.Outcome,

@@ -48,6 +48,8 @@ class EnginePart:
     part: Part
     run: Run
     clock: ClockMap
+    # Of a data-parallel engine: its name in the metrics, and in the requests that were sent to it.
+    label: str = ""
 
 
 def read_run(path: Path) -> Run:

@@ -33,13 +33,15 @@ class Purpose(StrEnum):
     PRIMING = "priming"
     BATCH_PROBE = "batch-probe"
     KERNEL_WINDOW = "kernel-window"
+    FIELD_CHECK = "field-check"
 
 
 class Request(Row, frozen=True):
     """Written as a request leaves, so that one still open at a crash is known.
 
     The lengths are those asked for, `output_tokens` for each of the `choices`. Of the prompt,
-    `shared_tokens` are meant to be in earlier prompts too.
+    `shared_tokens` are meant to be in earlier prompts too. `engine` is the data-parallel engine
+    that it was sent to, if the server was not left to choose.
     """
 
     table = "requests"
@@ -55,6 +57,15 @@ class Request(Row, frozen=True):
     output_tokens: int = UNKNOWN
     choices: int = 1
     body_bytes: int = UNKNOWN
+    engine: str = ""
+
+
+class Refusal(Row, frozen=True):
+    """The request was refused for an optional `field` of ours, and sent again as a new one."""
+
+    table = "refusals"
+    request: int
+    field: str
 
 
 class Chunk(Row, frozen=True):
@@ -152,7 +163,10 @@ class Role(StrEnum):
 
 
 class Process(Row, frozen=True):
-    """A process of the server's tree, written when first seen and when it changes cgroup."""
+    """A process of the server's tree, written when first seen and when it changes cgroup.
+
+    `engine` is the data-parallel engine that its title names.
+    """
 
     table = "processes"
     time_ns: int
@@ -162,6 +176,7 @@ class Process(Row, frozen=True):
     role: str
     cpu_cgroup: str
     uses_accelerator: bool
+    engine: str = ""
 
 
 class ThreadTime(Row, frozen=True):

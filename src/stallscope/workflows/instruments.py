@@ -92,6 +92,10 @@ class Instruments:
             self._find_host(find_server(address, access.pid), access.ranks, engine, workers_ns)
             self._add_options(access)
 
+    @property
+    def probed(self) -> bool:
+        return self._probes is not None
+
     def listen_to_load(self, emit: Emit) -> Emit:
         """Where the load's rows go: stacks are taken when its tokens stop."""
         if not (self.access and self.access.deep and self._engine_pids):

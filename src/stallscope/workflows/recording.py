@@ -75,9 +75,11 @@ def record(
         started.serving(address, output) as ready_after_s,
     ):
         found = discover(address, plan.named_model, load.timeout, metrics)
-        plan = plan.for_model(found.model)
+        plan = plan.for_server(found.model, found.ignored_fields())
         direct, here = metrics or address, None if crew else access
         instruments = Instruments(direct, found.engine, here, lambda: tally.workers_ns)
+        if access and not crew and not _names_rank(address, found):
+            plan = plan.for_engines(found.count_engines(), pinned=not instruments.probed)
         onlooker = Onlooker(direct, found, instruments)
         manifest = onlooker.describe(_manifest(found, plan, access, ready_after_s))
         if access:
@@ -115,6 +117,11 @@ def record(
         succeeded=tally.ok > 0,
         log=output.path if failed else None,
     )
+
+
+def _names_rank(address: Address, found: Discovery) -> bool:
+    """Whether the user's own header chooses the data-parallel engine."""
+    return (found.engine.rank_header or "").lower() in map(str.lower, address.headers)
 
 
 def _crew(ray: str | None) -> AbstractContextManager["Crew | None"]:

@@ -65,6 +65,9 @@ def split_replicas(run: Run, sent: Requests, streams: Streams) -> Fleet:
     errors_s = [(client_ns + max(p.clock.error_ns for p in ps)) / NS_PER_S for ps in named.values()]
     servers = [parts[0].run for parts in named.values()]
     placement = place_requests(run, sent, streams, list(zip(servers, errors_s, strict=True)))
+    for number, parts in enumerate(named.values()):
+        if label := parts[0].label:
+            placement.replica[sent.engine == label] = number
     direct = run.engines[0].part.direct
     assumed = len(named) == 1 and not direct and bool((placement.replica == NOWHERE).all())
     if direct or assumed:
@@ -75,7 +78,7 @@ def split_replicas(run: Run, sent: Requests, streams: Streams) -> Fleet:
     engines = list(itertools.compress(zip(named.values(), errors_s, strict=True), kept))
     shares, end_s = _share_out(run, sent, placement, len(engines)), ends_s(run, sent)
     served, of_load, replicas = groups(placement.replica), sent.sent_for(Purpose.LOAD), []
-    alone = len({part.replica for part in run.manifest.parts if part.replica}) == 1
+    alone = len({part.replica for part in run.manifest.parts if part.replica}) <= 1
     manifest = run.manifest if alone else replace(run.manifest, log=None)
     for number, (parts, error_s) in enumerate(engines):
         own = served.get(number, np.zeros(0, np.int64))
@@ -111,6 +114,8 @@ def _replica(
 
 
 def _bystanders(run: Run, named: dict[str, list[EnginePart]], placement: Placement) -> list[str]:
+    if not run.manifest.parts:
+        return []
     used, model = set(np.unique(placement.replica).tolist()), run.manifest.workload.model
     idle = [
         name

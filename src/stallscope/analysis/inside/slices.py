@@ -141,5 +141,7 @@ def _traffic(inside: Inside) -> Traffic:
     last = members.reduce(np.maximum, np.where(read, seats.end - 1, 0), 0)[readers]
     prompts = OtherPrompts(members.arrived_s[readers], periods.end_s[last], tokens[readers])
     others = members.per_step(theirs / members.choices[seats.sequence])
-    counts = (values[during].astype(float) for values in (steps.sequences, steps.waiting, others))
-    return Traffic(True, prompts, Occupancy(periods.end_s[during], *counts))
+    running, waiting, others = (
+        values[during].astype(float) for values in (steps.sequences, steps.waiting, others)
+    )
+    return Traffic(True, prompts, Occupancy(periods.end_s[during], running, waiting, others))

@@ -20,16 +20,6 @@ def counters(metrics: Metrics) -> dict[str, Scraped]:
     return {name: series for name, series in metrics.series.items() if name not in GAUGES}
 
 
-def count_resets(metrics: Metrics) -> int:
-    """The scrapes at which a counter fell. Buckets are read less often, and would count twice."""
-    fell_s = [
-        series.time_s[1:][np.diff(series.values) < 0]
-        for name, series in counters(metrics).items()
-        if ".le." not in name
-    ]
-    return len(np.unique(np.concatenate([np.zeros(0), *fell_s])))
-
-
 def phase_seconds(gains: Gains) -> tuple[float, float]:
     """What finished requests spent in prefill, and in decode."""
     return (

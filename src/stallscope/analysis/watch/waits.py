@@ -6,8 +6,8 @@ import numpy as np
 
 from stallscope.analysis.activity import Activity
 from stallscope.analysis.metrics import Metrics
-from stallscope.analysis.preemption import KV_FULL
-from stallscope.analysis.series import Flags, Floats, Level, around, ratio
+from stallscope.analysis.preemption import cache_full
+from stallscope.analysis.series import Flags, Floats, around, ratio
 from stallscope.analysis.watch.census import counted
 from stallscope.analysis.watch.pace import streams_delay_s
 from stallscope.analysis.watch.stretch import Stretch
@@ -69,9 +69,7 @@ def _cache_full(stretch: Stretch, metrics: Metrics) -> Flags:
     edges = stretch.edges
     preempting = np.diff(counted(metrics, edges, Signal.PREEMPTIONS)) > 0
     full = _near(stretch, preempting, _PREEMPTION_REACH_S)
-    if usage := metrics.series.get(Signal.KV_USAGE):
-        full |= _near(stretch, Level(usage.time_s, usage.values).at(edges[1:]) >= KV_FULL, _NEAR_S)
-    return full
+    return full | _near(stretch, cache_full(metrics).at(edges[1:]) > 0, _NEAR_S)
 
 
 def _near(stretch: Stretch, flags: Flags, reach_s: float) -> Flags:

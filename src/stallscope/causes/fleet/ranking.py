@@ -180,7 +180,7 @@ class FleetRanking:
             speedup_after_other_fixes=self._speedup(others | plan) / self._speedup(others),
             culprit=charge.culprit,
             replica=replica.name,
-            host=hosts[replica.shown.part.host],
+            host=hosts[replica.shown.part.host] or None,
             rank=replica.odd.number if replica.odd and charge.of_odd_rank else None,
         )
 

@@ -30,7 +30,10 @@ class RankResult(msgspec.Struct, frozen=True):
 
 
 class ReplicaResult(msgspec.Struct, frozen=True):
-    """`step_slowness` is its steps' time over the usual replica's, net of its `causes`."""
+    """`step_slowness` is its steps' time over the usual replica's, net of its `causes`.
+
+    The last three figures are from its own metrics: peaks, and a count over the run.
+    """
 
     name: str
     host: str
@@ -43,3 +46,6 @@ class ReplicaResult(msgspec.Struct, frozen=True):
     step_slowness: float | None
     causes: tuple[str, ...]
     ranks: tuple[RankResult, ...]
+    kv_usage: float | None = None
+    waiting: int | None = None
+    preemptions: int | None = None

@@ -33,10 +33,15 @@ def whereabouts(fleet: Fleet, examined: Sequence[Examined], first: Finding | Non
         yield f"Not seen to the end: {', '.join(broken)}."
 
 
-def doubts(fleet: Fleet, examined: Sequence[Examined], ok: int) -> Iterator[str]:
+def doubts(fleet: Fleet, examined: Sequence[Examined], ok: int, *, pinned: bool) -> Iterator[str]:
     if fleet.assumed:
         name = fleet.replicas[0].name
         yield f"No request was seen to reach {name}, the only replica. All are taken as its."
+    if pinned:
+        yield (
+            "Each request was sent to the data-parallel engine that had the fewest of ours, so "
+            "the server's own balancing was not tested. With the probe, the server chooses."
+        )
     if idle := fleet.bystanders:
         yield f"{len(idle)} engine(s), such as {idle[0]}, got no request and are left out."
     if unplaced := ok - sum(one.requests for one in examined):
@@ -45,6 +50,19 @@ def doubts(fleet: Fleet, examined: Sequence[Examined], ok: int) -> Iterator[str]
             "unexplained: they went to a host that was not recording, or were too short."
         )
     yield from _of_each(fleet, {one.replica.name: one.examination.doubts for one in examined})
+
+
+def unplaced(evidence: str | None, engines: int) -> str:
+    if evidence:
+        return (
+            f"Several engines seem to answer behind this URL, as replicas behind a gateway do: "
+            f"{evidence}. Nothing is drawn from their counters or slots. Diagnose each replica at "
+            "its own address, or all with --ray."
+        )
+    return (
+        f"The server has {engines} data-parallel engines, and it is not known which served each "
+        "request, so a cause on one of them is charged to all. The probe tells them apart."
+    )
 
 
 def not_seen(manifest: Manifest, fleet: Fleet, examined: Sequence[Examined]) -> Iterator[str]:
@@ -68,7 +86,7 @@ def ruled_out_by_all(
     of_one_rank = len(focus.replica.parts) > 1 or focus.replica.odd is not None
     for item in focus.diagnosis.ruled_out:
         if cleared[item.cause] >= len(examined):
-            where = f"on {host}, " * (of_one_rank and item.cause in OF_A_RANK)
+            where = f"on {host}, " * bool(host and of_one_rank and item.cause in OF_A_RANK)
             yield RuledOut(item.cause, where + item.reason)
 
 

@@ -1,14 +1,18 @@
 """The replicas' figures, side by side and added up."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from stallscope.analysis.budget import BudgetLine, Phase, State
+from stallscope.analysis.fleet.data_parallel import EngineTotals, add_up, engine_title
 from stallscope.analysis.fleet.replicas import Replica
+from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.requests import Requests
-from stallscope.analysis.series import Floats
+from stallscope.analysis.series import Floats, ratio
 from stallscope.causes.fleet.charges import Examined
 from stallscope.causes.fleet.results import RankResult, ReplicaResult
+from stallscope.engines.engine import Signal
 
 
 def add_budgets(examined: Sequence[Examined], unplaced: Requests | None) -> tuple[BudgetLine, ...]:
@@ -48,7 +52,43 @@ def list_replicas(
                 RankResult(r.number, hosts[r.part.part.host], r.pid, r.lost_share, r.late_share)
                 for r in replica.ranks
             ),
+            **_crowding(add_up(Metrics(replica.run))),
         )
+
+
+def list_engines(engines: Mapping[str, EngineTotals]) -> Iterator[ReplicaResult]:
+    """From their own series alone, which have every client's requests."""
+    served = {
+        label: round(max(own.gains.get(f"{s}.count", 0) for s in (Signal.E2E_S, Signal.QUEUE_S)))
+        for label, own in engines.items()
+    }
+    spent_s = {label: own.gains.get(f"{Signal.E2E_S}.sum", 0.0) for label, own in engines.items()}
+    for label, own in engines.items():
+        means_s = map(own.mean, (Signal.TTFT_S, Signal.TOKEN_GAP_S, Signal.E2E_S))
+        ttft_ms, tpot_ms, e2e_ms = (mean_s and 1000 * mean_s for mean_s in means_s)
+        yield ReplicaResult(
+            name=engine_title(label),
+            host="",
+            requests=served[label],
+            request_share=float(ratio(served[label], sum(served.values()))),
+            time_share=float(ratio(spent_s[label], sum(spent_s.values()))),
+            ttft_ms=ttft_ms,
+            tpot_ms=tpot_ms,
+            e2e_ms=e2e_ms,
+            step_slowness=None,
+            causes=(),
+            ranks=(),
+            **_crowding(own),
+        )
+
+
+def _crowding(own: EngineTotals) -> dict[str, Any]:
+    waiting, preemptions = own.peaks.get(Signal.WAITING), own.gains.get(Signal.PREEMPTIONS)
+    return {
+        "kv_usage": own.peaks.get(Signal.KV_USAGE),
+        "waiting": None if waiting is None else round(waiting),
+        "preemptions": None if preemptions is None else round(preemptions),
+    }
 
 
 def _mean_ms(times_s: Floats) -> float | None:

@@ -1,5 +1,6 @@
-"""From a run that spans hosts to one result. Each replica is examined as a single server is."""
+"""From a run of several engines to one result. Each replica is examined as a single server is."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -7,9 +8,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from stallscope.analysis.budget import State
+from stallscope.analysis.fleet.data_parallel import add_up, as_replicas, engine_runs
+from stallscope.analysis.fleet.gateway import as_seen_by_client, find_other_engines
 from stallscope.analysis.fleet.replay import FleetReplay, Plan
 from stallscope.analysis.fleet.replicas import split_replicas
 from stallscope.analysis.fleet.routing import Routing
+from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.overview.whole import Overview
 from stallscope.analysis.timeline import Timeline
 from stallscope.causes import caveats
@@ -18,12 +22,13 @@ from stallscope.causes.conclusion import Timing, conclude
 from stallscope.causes.fleet import sentences
 from stallscope.causes.fleet.charges import Examined, charge_all
 from stallscope.causes.fleet.ranking import FleetRanking
-from stallscope.causes.fleet.totals import add_budgets, list_replicas
+from stallscope.causes.fleet.totals import add_budgets, list_engines, list_replicas
 from stallscope.causes.results import Diagnosis, Finding, Measurement, Remedy
 from stallscope.causes.speed import Speed
+from stallscope.causes.suspect import Case
 from stallscope.causes.verdict import Examination
 from stallscope.run.reader import Run
-from stallscope.run.tables import Purpose
+from stallscope.run.tables import Metric, Purpose
 
 # With more of the requests in no known place, nothing is said of the router.
 _MOST_UNPLACED = 0.1
@@ -34,7 +39,8 @@ class FleetExamination(Examination):
 
     def __init__(self, run: Run, name: str) -> None:
         super().__init__(run, name)
-        self._hosts = [host.name for host in run.manifest.hosts]
+        self._hosts = [host.name for host in run.manifest.hosts] or [""]
+        self._pinned = bool(self.sent.engine[self.sent.sent_for(Purpose.LOAD)].any())
         self.fleet = split_replicas(run, self.sent, self.streams)
         self._ok = self.sent.sent_for(Purpose.LOAD) & self.sent.ok
         replicas, placed = self.fleet.replicas, self.fleet.placement.replica[self._ok] >= 0
@@ -69,7 +75,10 @@ class FleetExamination(Examination):
         budget, host = add_budgets(examined, unplaced), self._hosts[focus.replica.shown.part.host]
         settled = {f.cause for f in findings} | {item.cause for item in ranking.ruled_out}
         cleared = sentences.ruled_out_by_all(examined, focus, host)
-        doubts = (*caveats.replay_warnings(error), *sentences.doubts(fleet, examined, len(ok)))
+        doubts = (
+            *caveats.replay_warnings(error),
+            *sentences.doubts(fleet, examined, len(ok), pinned=self._pinned),
+        )
         measured = replace(measured, warnings=(*measured.warnings, *ranking.warnings, *doubts))
         return replace(
             focus.diagnosis,
@@ -78,7 +87,7 @@ class FleetExamination(Examination):
             assessment=assessment,
             budget=budget,
             findings=tuple(findings),
-            remedies=() if self._shared else focus.diagnosis.remedies,
+            remedies=self._remedies(focus, findings),
             ruled_out=(*ranking.ruled_out, *(one for one in cleared if one.cause not in settled)),
             limit=None if findings or not whole else focus.diagnosis.limit,
             not_seen=tuple(sentences.not_seen(self._recorded.manifest, fleet, examined)),
@@ -96,6 +105,17 @@ class FleetExamination(Examination):
 
     def overview(self) -> Overview | None:
         return self._sole.overview() if self._sole else super().overview()
+
+    def _remedies(self, focus: Examined, findings: Sequence[Finding]) -> tuple[Remedy, ...]:
+        """Data-parallel engines have one command, and a cluster's replicas each their own."""
+        if not self._shared:
+            return focus.diagnosis.remedies
+        gains = {f.cause: f.predicted_speedup for f in findings if not f.host}
+        return tuple(
+            replace(one, predicted_speedup=gains[one.cause]) if one.metric == "e2e_ms" else one
+            for one in focus.diagnosis.remedies
+            if one.cause in gains
+        )
 
     def _examine(self) -> Iterator[Examined]:
         load = self.sent.answered_load()
@@ -127,13 +147,44 @@ class FleetExamination(Examination):
             routing.requests[one.place], routing.seconds[one.place] = one.requests, one.total_s
         replay = FleetReplay(timelines, workload, shared=self._shared, whole=whole)
         error = replay.outlook(Plan({})).e2e_s * routing.requests.sum() / routing.seconds.sum() - 1
-        routed = routing if whole and len(replicas) > 1 else None
+        routed = routing if whole and len(replicas) > 1 and not self._pinned else None
         return FleetRanking(examined, replicas, routed, replay, total_s), float(error)
+
+
+class UnplacedExamination(Examination):
+    """Of several engines behind one URL, where it is not known which served which request."""
+
+    def __init__(self, run: Run, name: str, evidence: str | None, engines: dict[str, Run]) -> None:
+        """With `evidence` of engines that the counters do not cover, these are not used."""
+        server = replace(run.manifest.server, slots=None)
+        pooled = dataclasses.replace(run, manifest=replace(run.manifest, server=server))
+        super().__init__(as_seen_by_client(run) if evidence else pooled, name)
+        self._engines = {label: add_up(Metrics(own)) for label, own in engines.items()}
+        self._warning = sentences.unplaced(evidence, len(engines))
+
+    def measure(self) -> Measurement:
+        measured = super().measure()
+        if self.run.manifest.command == "bench" and len(self.run.tables[Metric]):
+            return measured
+        return replace(measured, warnings=(self._warning, *measured.warnings))
+
+    def diagnose(self) -> Diagnosis:
+        return replace(super().diagnose(), limit=None, replicas=tuple(list_engines(self._engines)))
+
+    def _check_speed(self, case: Case) -> Speed:
+        return Speed(Assessment.UNKNOWN, "several engines seem to answer behind this URL")
 
 
 def examine(run: Run, name: str) -> Examination:
     """Of any run of a load."""
-    return FleetExamination(run, name) if run.engines else Examination(run, name)
+    if run.engines:
+        return FleetExamination(run, name)
+    alone = Examination(run, name)
+    evidence = find_other_engines(run, alone.sent, alone.streams, alone.metrics)
+    engines = {} if alone.metrics.server_changes() else engine_runs(run, alone.metrics)
+    if engines and not evidence and (split := as_replicas(run, alone.sent, engines)):
+        return FleetExamination(split, name)
+    return UnplacedExamination(run, name, evidence, engines) if evidence or engines else alone
 
 
 def _speed(examined: Sequence[Examined], whole: bool) -> Speed:

@@ -1,6 +1,6 @@
 """Adds a segment's losses and savings to the account of each cause."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from stallscope.analysis.activity import Activity
 from stallscope.analysis.gains import Gain
@@ -15,14 +15,20 @@ _MODEL_ERROR = 1.2
 
 
 def post_accounts(
-    ledger: Ledger, stretch: Stretch, charges: list[Charge], crowded: list[Crowding], at_s: float
+    ledger: Ledger,
+    stretch: Stretch,
+    suspects: tuple[list[Charge], list[Crowding]],
+    at_s: float,
+    engine: str,
+    backlogs: Mapping[str, int],
 ) -> None:
-    what_if, before, ledger.backlogs = WhatIf(stretch), ledger.backlogs, {}
+    """`backlogs` are those that the segment before left. `engine` is empty for the only one."""
+    what_if, (charges, crowded) = WhatIf(stretch), suspects
 
     def without(name: str, activities: Collection[Activity]) -> Outcome:
-        outcome = what_if.without(activities, before.get(name))
+        outcome = what_if.without(activities, backlogs.get(name + engine))
         if outcome.backlog is not None:
-            ledger.backlogs[name] = outcome.backlog
+            ledger.backlogs[name + engine] = outcome.backlog
         return outcome
 
     total_s = float((stretch.held * stretch.busy_s).sum()) + stretch.asleep_s

@@ -37,6 +37,10 @@ def has_mixed_replicas(ledger: Ledger) -> bool:
     return ledger.resets >= max(_LEAST_RESETS, _RESETS_PER_S * ledger.watched_s)
 
 
+def nameless_share(ledger: Ledger) -> float:
+    return sum(map(ledger.in_state, _NAMELESS)) / ledger.total_s
+
+
 def nameless_losses(ledger: Ledger, basis: Basis) -> list[str]:
     shares = {state: ledger.in_state(state) / ledger.total_s for state in _NAMELESS}
     return [
@@ -78,7 +82,7 @@ def warnings(manifest: WatchManifest, ledger: Ledger, coverage: Coverage) -> Ite
     if has_mixed_replicas(ledger):
         yield (
             f"The counters fell {ledger.resets} times, so /metrics seems to answer for several "
-            "replicas in turn and its figures are wrong. Name one replica with --metrics."
+            "replicas in turn, and nothing is drawn from it. Name one replica with --metrics."
         )
     elif ledger.resets:
         yield f"The counters were reset {ledger.resets} time(s), and were counted on from zero."
@@ -96,8 +100,8 @@ def not_seen(manifest: WatchManifest, ledger: Ledger, basis: Basis) -> Iterator[
         yield "the job's progress (a job has no requests; `stallscope trace` reads its profile)"
         return
     yield (
-        "the clients, the network, any proxy, and failed requests (a watch sends nothing; run "
-        "diagnose)"
+        "the clients, the network, any proxy, and failures that the engine does not count (a watch "
+        "sends nothing; run diagnose)"
     )
     if ledger.host_busy_s < ledger.busy_s / 2:
         yield (

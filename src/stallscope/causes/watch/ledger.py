@@ -4,6 +4,7 @@ from typing import Annotated
 
 import msgspec
 
+from stallscope.analysis.fleet.data_parallel import EngineTotals
 from stallscope.analysis.watch.history import History
 from stallscope.analysis.watch.stretch import Basis
 from stallscope.causes.watch.results import Incident
@@ -74,6 +75,8 @@ class Ledger(msgspec.Struct):
     gpu_neighbour: str = ""
     gpu_slowed_s: Amount = 0.0
     gains: dict[str, Amount] = {}
+    # Of a server with several data-parallel engines.
+    engines: dict[str, EngineTotals] = {}
     incident_count: Number = 0
     incidents: list[Incident] = []
     not_seen: dict[str, str] = {}

@@ -64,7 +64,7 @@ def engine_charges(sitting: Sitting) -> list[Charge]:
 def crowdings(sitting: Sitting) -> Iterator[Crowding]:
     if sitting.stretch.presence:
         yield _queueing(sitting)
-    if Signal.PREEMPTIONS in sitting.metrics.series:
+    if sitting.metrics.series.keys() & {Signal.PREEMPTIONS, Signal.KV_USAGE}:
         yield _kv_preemption(sitting)
     if sitting.stretch.pace:
         yield _prefill_interference(sitting, sitting.stretch.pace.long_tokens)

@@ -7,10 +7,13 @@ import msgspec
 
 from stallscope.analysis.budget import Phase, State
 from stallscope.analysis.cache import PrefixCache
+from stallscope.analysis.failures import FAILING_SHARE, counted_failures
 from stallscope.analysis.watch.census import SILENCE_S
 from stallscope.analysis.watch.figures import histograms, phase_seconds, watched_stage
 from stallscope.analysis.watch.stretch import Basis
+from stallscope.causes.assessment import SLOW_SHARE, Assessment, say_failed
 from stallscope.causes.findings import Limit, duration
+from stallscope.causes.fleet.totals import list_engines
 from stallscope.causes.watch import caveats
 from stallscope.causes.watch.entry import ASLEEP, RUNNING
 from stallscope.causes.watch.ledger import Ledger
@@ -34,8 +37,12 @@ def conclude(
     server = manifest.server
     basis = ledger.basis or (Basis.REQUESTS if server.url else Basis.JOB)
     coverage = _coverage(manifest, ledger, len(kept))
+    warnings = tuple(caveats.warnings(manifest, ledger, coverage))
+    if caveats.has_mixed_replicas(ledger):
+        # Every figure comes from the counters.
+        kept_fields = ("watched_s", "resets", "restarts", "saw_host", "not_seen")
+        ledger = Ledger(**{name: getattr(ledger, name) for name in kept_fields})
     judged = ledger.busy_s >= _LEAST_BUSY_S and ledger.total_s > 0
-    judged &= not caveats.has_mixed_replicas(ledger)
     ranking = Ranking()
     if judged:
         ranking = rank_accounts(ledger, basis, lambda at_s: _date(manifest, at_s))
@@ -47,6 +54,10 @@ def conclude(
     )
     finished = ledger.gains.get(f"{Signal.E2E_S}.count", ledger.finished)
     stage = watched_stage(ledger.gains, finished, ledger.watched_s)
+    failures, failing = _failures(manifest, ledger)
+    stalled = judged and caveats.nameless_share(ledger) >= SLOW_SHARE
+    assessment = Assessment.SLOW if ranking.findings or stalled else Assessment.UNKNOWN
+    assessment = Assessment.FAILING if failing else assessment
     return WatchDiagnosis(
         run=name,
         url=server.url,
@@ -62,9 +73,11 @@ def conclude(
         prefix_cache=_prefix_cache(ledger),
         timestamps="engine",
         engine_histograms=histograms(ledger.gains),
-        warnings=(*caveats.warnings(manifest, ledger, coverage), *doubts),
-        verdict=_sentence(ledger, basis, ranking, doubts, judged)
+        warnings=(*warnings, *doubts),
+        verdict=" ".join([*failures, _sentence(ledger, basis, ranking, doubts, judged)])
         + _of_incidents(ledger, incidents),
+        assessment=assessment,
+        replicas=tuple(list_engines(ledger.engines)),
         budget=watch_budget(ledger),
         findings=ranking.findings,
         ruled_out=ranking.ruled_out,
@@ -78,6 +91,18 @@ def conclude(
         incidents=incidents,
         history=ledger.history,
     )
+
+
+def _failures(manifest: WatchManifest, ledger: Ledger) -> tuple[list[str], bool]:
+    """The sentences, and whether they make the server a failing one."""
+    gone = manifest.ending is Ending.SERVER_GONE
+    sentences = ["The server stopped answering."] * gone
+    sentences += [f"The server went away {ledger.restarts} time(s)."] * bool(ledger.restarts)
+    failures, total = counted_failures(ledger.gains)
+    if failures:
+        sentences.append(f"{say_failed(failures, total)}.")
+    failing = sum(failures.values()) >= max(FAILING_SHARE * total, 1)
+    return sentences, failing or gone or bool(ledger.restarts)
 
 
 def _coverage(manifest: WatchManifest, ledger: Ledger, kept: int) -> Coverage:
@@ -169,8 +194,8 @@ def _sentence(
     if doubts:
         return f"{opening}. No cause was proved. {doubts[0]}"
     if ledger.host_busy_s < ledger.busy_s / 2:
-        return f"{opening}. No cause was found, but the engine's host was not seen."
-    return f"{opening}, and nothing that was seen cost a noticeable share."
+        return f"{opening}. No known cause was found, but the engine's host was not seen."
+    return f"{opening}. No known cause was found, but a watch cannot tell if its speed is normal."
 
 
 def _of_incidents(ledger: Ledger, incidents: tuple[Incident, ...]) -> str:

@@ -17,6 +17,8 @@ class Isolation:
 
     fields: dict[str, object] = field(default_factory=dict)
     mark: str = ""
+    # What the mark is made from, if the server refuses the fields. Empty if none is needed.
+    salt: str = ""
 
 
 def isolate(plan: Plan, engine: Engine, source: Source, lap: str, request: str) -> Isolation:
@@ -29,13 +31,17 @@ def isolate(plan: Plan, engine: Engine, source: Source, lap: str, request: str) 
     if engine.cache_salt_field:
         # vLLM refuses a long salt, or one with a `/`, and `lap` holds a class's name.
         digest = hashlib.blake2s(salt.encode(errors="replace"), digest_size=16).hexdigest()
-        return Isolation({engine.cache_salt_field: digest})
+        return Isolation({engine.cache_salt_field: digest}, salt=salt)
     if engine.cache_switch_field and (alone or not source.shares):
-        return Isolation(_switch(engine, False))
+        return Isolation(_switch(engine, False), salt=salt)
     if engine.cache_switch_field or mode == "cold":
         # Whether shared prefixes are reused is left to the server's own setting.
-        return Isolation({}, Words().text(_MARK_WORDS, salt) + " ")
+        return Isolation({}, mark_for(salt))
     return Isolation()
+
+
+def mark_for(salt: str) -> str:
+    return Words().text(_MARK_WORDS, salt) + " "
 
 
 def describe_isolation(plan: Plan, engine: Engine) -> str:

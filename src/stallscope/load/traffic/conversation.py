@@ -10,6 +10,7 @@ from stallscope.load.datasets.bodies import asked_tokens, with_opening
 from stallscope.load.datasets.entries import Entry
 from stallscope.load.plan import Plan
 from stallscope.load.traffic.caching import Isolation, isolate
+from stallscope.load.traffic.optional import optional_fields
 from stallscope.load.traffic.schedule import Order
 from stallscope.load.wire.client import Post, Reply
 from stallscope.run.tables import UNKNOWN
@@ -106,14 +107,10 @@ class Conversation:
         return self._plan.words.count(recorded) or None
 
     def _own_body(self) -> dict[str, Any]:
-        extra = self._source.extra_body
         body: dict[str, Any] = {
             "model": self._spec.model or self._plan.workload.model,
             "max_tokens": self._output_tokens() or DEFAULT_OUTPUT_TOKENS,
-            **self._engine.full_length_fields,
         }
-        if extra.get("n") in (None, 1):  # Engines refuse several greedy choices.
-            body["temperature"] = 0
         if self._spec.endpoint == "completions":
             return body | {"prompt": "\n".join(m["content"] for m in self._messages)}
         return body | {"messages": self._messages}
@@ -129,9 +126,15 @@ class Conversation:
         self, body: dict[str, Any], isolation: Isolation, input_tokens: int, shared_tokens: int
     ) -> Post:
         ours: dict[str, Any] = {**_STREAMING, **self._engine.counting_fields, **isolation.fields}
+        extra = self._source.extra_body
+        if self._entry.body is None:
+            ours |= self._engine.full_length_fields
+            if extra.get("n") in (None, 1):  # Engines refuse several greedy choices.
+                ours["temperature"] = 0
+        unasked = {name: ours[name] for name in ours if name not in body and name not in extra}
         if isinstance(options := body.get("stream_options"), dict):
             body["stream_options"] = ours["stream_options"] | options
-        body = _with_extra(ours | body, self._source.extra_body)
+        body = _with_extra(ours | body, extra)
         if self._most_tokens:
             tokens = min(asked_tokens(body) or self._most_tokens, self._most_tokens)
             body.pop("max_completion_tokens", None)
@@ -144,22 +147,33 @@ class Conversation:
             output_tokens=asked_tokens(body) or UNKNOWN,
             choices=body.get("n") or 1,
             keep_text=self._turn + 1 < self._order.turns,
+            optional=optional_fields(unasked),
+            isolated_by=next(iter(isolation.fields)) if isolation.salt else "",
+            salt=isolation.salt,
         )
 
 
 def batch_probe(plan: Plan, engine: Engine, tokens: int, number: int) -> Post:
     """A bare prompt of so many tokens that no cache holds, answered with one token."""
-    body = {
+    ours = {
         **_STREAMING,
         **engine.counting_fields,
         **engine.full_length_fields,
         **({engine.cache_switch_field: False} if engine.cache_switch_field else {}),
+        "temperature": 0,
+    }
+    body = ours | {
         "model": plan.workload.model,
         "prompt": plan.words.text(tokens, f"{plan.nonce}/probe/{number}/{tokens}"),
         "max_tokens": 1,
-        "temperature": 0,
     }
-    return Post(_PATHS["completions"], msgspec.json.encode(body), tokens, output_tokens=1)
+    return Post(
+        _PATHS["completions"],
+        msgspec.json.encode(body),
+        tokens,
+        output_tokens=1,
+        optional=optional_fields(ours),
+    )
 
 
 def _message(role: str, content: str) -> dict[str, str]:

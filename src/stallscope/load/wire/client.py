@@ -2,7 +2,7 @@
 
 import asyncio
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -35,6 +35,10 @@ class Post(msgspec.Struct, frozen=True):
     output_tokens: int = UNKNOWN
     choices: int = 1
     keep_text: bool = False
+    # The fields that it can do without, and the one of them that stands for `salt`.
+    optional: tuple[str, ...] = ()
+    isolated_by: str = ""
+    salt: str = ""
 
     def with_id(self, field: str, name: str) -> "Post":
         """It goes first, so that a body's own id wins.
@@ -51,6 +55,7 @@ class Reply:
     text: str
     tokens: int
     drafted: bool = False
+    status: int = UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,9 @@ class Client:
     # A header, and the start of its value. The request's number follows.
     id_header: tuple[str, str] | None = None
 
-    async def send(self, request: int, post: Post) -> Reply:
+    async def send(
+        self, request: int, post: Post, headers: Mapping[str, str] | None = None
+    ) -> Reply:
         answer = Answer(request, self.emit, keep_text=post.keep_text or bool(self.count_tokens))
         started_ns, connect_ns = now_ns(), 0
         if (connection := self.pool.take()) is None:
@@ -79,7 +86,8 @@ class Client:
             connect_ns = now_ns() - started_ns
         response = Response(self.address, answer, self._expected(post))
         try:
-            connection.send(self._head(request, post) + post.body, response.receive, response.end)
+            head = self._head(request, post, headers or {})
+            connection.send(head + post.body, response.receive, response.end)
             reply = self._conclude(
                 request, answer, response, await response.ended, connection, connect_ns
             )
@@ -110,13 +118,14 @@ class Client:
         most = _MOST_TOKENS_UNASKED if post.output_tokens == UNKNOWN else most
         return Expected(post.choices, most * post.choices, self.timeout_s, post.body)
 
-    def _head(self, request: int, post: Post) -> bytes:
+    def _head(self, request: int, post: Post, own: Mapping[str, str]) -> bytes:
         headers = {
             "Content-Type": "application/json",
             "Accept": "text/event-stream",
             # As users' own clients do, so that a proxy treats us as it treats them.
             "Accept-Encoding": "gzip, deflate",
             **({self.id_header[0]: f"{self.id_header[1]}{request}"} if self.id_header else {}),
+            **own,
             **self.address.headers,
             "Content-Length": str(len(post.body)),
         }
@@ -161,7 +170,7 @@ class Client:
             )
         )
         tokens = answer.tokens if tokens == UNKNOWN else tokens
-        return Reply(failure, text, tokens, drafted=answer.draft_tokens > 0)
+        return Reply(failure, text, tokens, answer.draft_tokens > 0, response.status)
 
 
 def _kind_of(error: OSError) -> str:

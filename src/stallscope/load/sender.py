@@ -1,0 +1,115 @@
+"""Sends one request of a load: to which engine, without which fields, and under which number."""
+
+import asyncio
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from stallscope.engines.engine import Engine
+from stallscope.load.plan import Plan
+from stallscope.load.tally import Tally
+from stallscope.load.traffic.optional import REFUSING_STATUSES, find_refused, without
+from stallscope.load.wire.client import UNREACHABLE, Client, Post, Reply
+from stallscope.run.clock import now_ns
+from stallscope.run.tables import UNKNOWN, Purpose, Refusal, Request
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stage, or a phase that is not measured. Its requests may all go to one `engine`."""
+
+    name: str
+    purpose: Purpose
+    stage: int = UNKNOWN
+    end_ns: float = float("inf")
+    most_tokens: int | None = None
+    engine: int | None = None
+
+
+class Sender:
+    """Process number `worker` of `workers` takes every so-many-th number for its requests."""
+
+    def __init__(
+        self, client: Client, engine: Engine, plan: Plan, tally: Tally, worker: int, workers: int
+    ) -> None:
+        self._client, self._tally, self._emit = client, tally, client.emit
+        self._rank_header, self._pinned = engine.rank_header or "", plan.pinned
+        self._id_field, self._tag = engine.request_id_field, plan.workload.request_tag
+        self._worker, self._workers = worker, workers
+        self._in_flight, self._held = 0, [0] * plan.engines
+        self._last_engine = worker - 1
+        # For each path, the search for the fields that it refuses. None once it took a request.
+        self._searches: dict[str, asyncio.Task[list[str]] | None] = {}
+        self._refused: dict[str, list[str]] = {}
+        self._ignored = plan.ignored_fields
+
+    async def send(
+        self, post: Post, part: Part, due_ns: int, class_name: str = "", turn: int = 0
+    ) -> Reply:
+        if self._id_field:
+            post = replace(post, optional=(*post.optional, self._id_field))
+        sent = without(post, (*self._ignored, *self._refused.get(post.path, ())))
+        request, reply = await self._send(sent, part, due_ns, class_name, turn)
+        if reply.failure is None:
+            self._searches.setdefault(post.path, None)
+        elif reply.status in REFUSING_STATUSES and (refused := await self._find_refused(sent)):
+            for field in refused:
+                self._emit(Refusal(request, field))
+            _, reply = await self._send(without(sent, refused), part, now_ns(), class_name, turn)
+        self._count(reply, part.purpose)
+        return reply
+
+    async def _find_refused(self, post: Post) -> list[str]:
+        """Requests that are refused meanwhile wait for the one search."""
+
+        async def is_refused(trial: Post) -> bool:
+            _, reply = await self._send(trial, Part("", Purpose.FIELD_CHECK), now_ns(), "", 0)
+            return reply.status in REFUSING_STATUSES
+
+        if post.optional and post.path not in self._searches:
+            self._searches[post.path] = asyncio.create_task(find_refused(post, is_refused))
+        if search := self._searches.get(post.path):
+            self._refused[post.path] = search.result() if search.done() else await search
+        return [field for field in self._refused.get(post.path, ()) if field in post.optional]
+
+    async def _send(
+        self, post: Post, part: Part, due_ns: int, class_name: str, turn: int
+    ) -> tuple[int, Reply]:
+        tally = self._tally
+        request = tally.next_request + self._worker
+        tally.next_request += self._workers
+        if self._id_field and self._id_field in post.optional:
+            post = post.with_id(self._id_field, f"{self._tag}{request}")
+        engine = self._least_busy() if self._pinned and part.engine is None else part.engine
+        label = "" if engine is None else str(engine)
+        what = part.stage, part.purpose, due_ns, now_ns(), class_name, turn
+        lengths = post.input_tokens, post.shared_tokens, post.output_tokens, post.choices
+        self._emit(Request(request, *what, *lengths, len(post.body), label))
+        self._hold(engine, 1)
+        tally.overlapped |= self._in_flight > 1 and part.engine is None
+        reply = await self._client.send(request, post, {self._rank_header: label} if label else {})
+        self._hold(engine, -1)
+        return request, reply
+
+    def _least_busy(self) -> int:
+        """Among equals, the next in turn."""
+        count = len(self._held)
+        in_turn = ((self._last_engine + step) % count for step in range(1, count + 1))
+        self._last_engine = min(in_turn, key=self._held.__getitem__)
+        return self._last_engine
+
+    def _hold(self, engine: int | None, change: int) -> None:
+        self._in_flight += change
+        if engine is not None:
+            self._held[engine] += change
+
+    def _count(self, reply: Reply, purpose: Purpose) -> None:
+        tally, failure = self._tally, reply.failure
+        tally.drafted |= reply.drafted
+        if purpose is Purpose.LOAD:
+            tally.ok += failure is None
+            tally.failed += failure is not None
+        if failure and purpose in (Purpose.LOAD, Purpose.WARMUP):
+            tally.first_failure = tally.first_failure or failure
+            tally.timed_out += failure.kind == "timeout"
+            tally.server_gone |= failure.kind == UNREACHABLE
