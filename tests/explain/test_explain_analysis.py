@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from stallscope.analysis.saved.buckets import buckets_of
 from stallscope.analysis.saved.window import open_window
 from stallscope.causes.saved.verdict import judge_saved
+from stallscope.engines.prometheus import pooled
 from stallscope.run.reader import read_run
 from stallscope.run.saved import Page, SavedManifest
 from stallscope.run.tables import Metric
-from support import RECORDINGS, causes, unpack
+from support import RECORDINGS, causes, unpack, warns
 
 TRUTH = json.loads((RECORDINGS / "truth.json").read_text())
 # A recording lacks a page's histogram of prompt lengths, so rare long prompts go unnamed.
@@ -27,7 +28,9 @@ NAMED = {
 }
 BOUNDS = (0.01, 0.05, 0.3, 1, 10, 200, 1000, math.inf)
 HISTOGRAMS = ("e2e_s", "ttft_s", "queue_s", "prefill_s", "decode_s", "token_gap_s", "step_tokens")
-COUNTERS = ("preemptions", "prompt_tokens", "running", "waiting", "kv_usage", "decode_total_s")
+GAUGES = ("running", "waiting", "deferred", "kv_usage")
+FAILURES = ("answers", "failed_answers", "failed_streams", "aborted_streams")
+COUNTERS = ("preemptions", "prompt_tokens", "output_tokens", "decode_total_s", *GAUGES, *FAILURES)
 
 amounts = st.just(0.0) | st.floats(1e-6, 0.1) | st.floats(1e-6, 1e5)
 
@@ -80,7 +83,7 @@ def test_the_sum_of_the_largest_values_lies_within_its_bounds(values, count):
 @given(st.lists(pages(), min_size=1, max_size=2))
 def test_any_pages_give_shares_and_ranges_that_make_sense(given_pages):
     result = judged(*given_pages)
-    assert result.verdict
+    assert result.verdict and result.assessment != "healthy"
     assert all(0 < line.seconds < math.inf for line in result.budget)
     for found in result.findings:
         assert 0.1 <= found.lost_share <= 1 + 1e-9
@@ -112,3 +115,127 @@ def test_a_queue_that_stalls_may_have_caused_is_left_open():
     assert not result.findings
     assert result.not_seen[0].startswith("queueing:")
     assert result.unexplained_share == pytest.approx(20 * 0.895 / 42, rel=0.1)
+
+
+def shares(result):
+    total_s = sum(line.seconds for line in result.budget)
+    return {f"{line.phase} {line.state}": line.seconds / total_s for line in result.budget}
+
+
+def timed(gauges=None, **means_s):
+    """Constructed: twenty requests alike, with only these histograms."""
+    values = dict(gauges or {})
+    for name, seconds in means_s.items():
+        values |= histogram(name, [seconds] * 20)
+    return page(values, "sglang")
+
+
+def of_engines(*engines, **whole):
+    own = {str(number): one.values for number, one in enumerate(engines)}
+    return Page(file="page", engine="vllm", values=pooled(own) | whole, engines=own)
+
+
+@pytest.mark.parametrize(
+    "means_s",
+    [
+        {"ttft_s": 8},
+        {"ttft_s": 8, "queue_s": 0},
+        {"ttft_s": 8, "prefill_s": 0},
+        {"ttft_s": 8, "queue_s": 0, "prefill_s": 0},
+        {"prefill_s": 0, "decode_s": 2},
+        {"queue_s": 2},
+    ],
+    ids=" ".join,
+)
+def test_time_that_no_series_times_is_unexplained(means_s):
+    result = judged(timed(e2e_s=10, **means_s))
+    assert result.unexplained_share == pytest.approx(0.8)
+    assert warns(result, "timed by no series")
+
+
+@pytest.mark.parametrize("means_s", [{"ttft_s": 8}, {"prefill_s": 0, "decode_s": 2}], ids=" ".join)
+@pytest.mark.parametrize(("waiting", "queue"), [(100, 0.8), (10, 0.2)])
+def test_the_gauges_bound_a_queue_that_is_not_timed(means_s, waiting, queue):
+    result = judged(timed({"waiting": waiting, "running": 10}, e2e_s=10, **means_s))
+    assert shares(result)["queue waiting"] == pytest.approx(queue)
+    assert (causes(result), result.assessment) == (["queueing"], "slow")
+
+
+def test_a_burst_does_not_make_a_queue_of_long_prompts():
+    gauges = {"waiting": 50, "running": 8, "prompt_tokens": 20 * 30_000, "output_tokens": 20 * 100}
+    result = judged(timed(gauges, e2e_s=10, ttft_s=8))
+    assert (causes(result), result.unexplained_share) == ([], pytest.approx(0.8))
+
+
+def test_deferred_requests_are_a_queue_that_slots_would_not_shorten():
+    gauges = {"deferred": 40, "running": 10}
+    in_its_queue = requests(8, 0, 2, **gauges)
+    beside_it = timed(gauges, e2e_s=10, ttft_s=8, queue_s=0, prefill_s=0)
+    for result in (judged(in_its_queue), judged(beside_it)):
+        assert shares(result)["queue waiting"] == pytest.approx(0.8)
+        assert (result.findings, result.ruled_out, result.assessment) == ((), (), "slow")
+        assert "KV transfer" in result.verdict
+
+
+def test_health_checks_do_not_water_the_queue_down():
+    checked = timed(e2e_s=10, ttft_s=8).values | histogram("queue_s", [8] * 20 + [0] * 200)
+    assert shares(judged(page(checked)))["queue waiting"] == pytest.approx(0.8)
+
+
+def test_decode_is_not_all_work_if_requests_were_preempted_and_no_gap_is_timed():
+    assert "decode computing" not in shares(judged(requests(0, 1, 9, preemptions=30)))
+
+
+def test_a_queue_that_has_only_begun_is_not_ruled_out():
+    result = judged(requests(0, 1, 9, waiting=50, running=8))
+    assert not result.ruled_out and warns(result, "do not hold their wait yet")
+
+
+def test_one_engine_s_full_cache_is_not_blamed_for_another_s_queue():
+    queued, full = requests(6, 0, 2, waiting=5, kv_usage=0.45), requests(0, 0, 2, kv_usage=0.95)
+    result = judged(of_engines(queued, full))
+    (found,) = result.findings
+    assert (found.cause, found.replica, found.lost_share) == ("queueing", "engine 0", 0.6)
+    assert [one.causes for one in result.replicas] == [("queueing",), ()]
+    assert not result.ruled_out
+
+
+def test_nor_where_only_the_whole_server_times_its_requests():
+    queued = timed({"waiting": 5, "kv_usage": 0.45}, queue_s=6)
+    full = timed({"kv_usage": 0.95, "preemptions": 30}, queue_s=0)
+    whole = histogram("e2e_s", [5] * 40) | histogram("ttft_s", [3] * 40)
+    result = judged(of_engines(queued, full, **whole))
+    assert [(found.cause, found.lost_share) for found in result.findings] == [("queueing", 0.6)]
+
+
+@given(st.lists(pages(), min_size=2, max_size=3))
+def test_any_engines_give_shares_and_ranges_that_make_sense(engines):
+    result = judged(of_engines(*engines))
+    assert all(0 < line.seconds < math.inf for line in result.budget)
+    for found in result.findings:
+        assert 0 < found.lost_share <= 1 + 1e-9
+        assert found.predicted_speedup_low - 1e-9 <= found.predicted_speedup
+        assert found.predicted_speedup <= found.predicted_speedup_high + 1e-9
+
+
+def test_a_busier_replica_is_told_by_its_buckets():
+    quiet = page(histogram("e2e_s", [0.2, 0.02]))
+    busy = page(histogram("e2e_s", [0.02] * 5 + [5] * 50))
+    assert judged(quiet, busy).budget == judged(busy).budget
+
+
+@pytest.mark.parametrize(
+    ("counts", "assessment"),
+    [
+        ({"failed_answers": 10}, "failing"),
+        ({"failed_streams": 10}, "failing"),
+        ({"failed_answers": 1}, "unknown"),
+        ({"failed_streams": 10, "aborted_streams": 10}, "unknown"),
+        ({"failed_streams": 100, "aborted_streams": 100}, "failing"),
+        ({"refused_answers": 480}, "failing"),
+    ],
+)
+def test_failures_come_first_though_their_series_appear_late(counts, assessment):
+    result = judged(page({"answers": 1}), page({"answers": 501} | counts))
+    assert result.verdict.startswith(f"{max(counts.values())} of 500 requests failed")
+    assert result.assessment == assessment

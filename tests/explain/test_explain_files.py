@@ -1,6 +1,7 @@
 """`explain` on real pages, as people save them. Those of the GPU hold only the series it reads."""
 
 import gzip
+import os
 import re
 from itertools import count, permutations
 from pathlib import Path
@@ -262,3 +263,87 @@ def test_constructed_sglang_pages_are_split_at_the_first_token(explained):
     assert seconds == pytest.approx({"queue": 40, "prefill": 10, "decode": 30})
     assert "--max-running-requests" in result.findings[0].advice
     assert result.warnings == ()
+
+
+def test_an_overloaded_sglang_without_a_queue_histogram(explained):
+    result = explained(PAGES / "sglang-overloaded.prom.gz")
+    computing_s = sum(line.seconds for line in result.budget if line.state == "computing")
+    assert computing_s == pytest.approx(1251977.652 - 975615.970)
+    assert (causes(result), result.assessment) == (["queueing"], "slow")
+    assert result.findings[0].lost_share == pytest.approx(0.77, abs=0.01)
+
+
+def test_a_real_sglang_with_a_small_cache(explained):
+    result = explained(*pair("sglang-small-kv"))
+    assert (causes(result), result.warnings) == (["kv-preemption"], ())
+    assert result.unexplained_share < 0.01
+
+
+def test_gaps_that_sglang_lists_only_from_its_first_stream_are_kept(explained):
+    before, after = pair("sglang-small-kv")
+    result = explained(re.sub(r"sglang:inter_token.*\n", "", text_of(before)), after)
+    assert "preempted" in [line.state for line in result.budget] and not result.warnings
+
+
+def test_two_engines_on_an_openmetrics_page_are_judged_apart(explained):
+    result = explained(*pair("rust-two-engines"), html=True)
+    assert [(one.name, one.requests, one.causes) for one in result.replicas] == [
+        ("engine 0", 6, ("queueing",)),
+        ("engine 1", 6, ("queueing",)),
+    ]
+    assert (causes(result), result.warnings) == (["queueing"], ())
+    assert "engine 1" in shown(result)
+    assert analyse(result.run, html=False) == result
+
+
+def test_many_aborted_requests_are_said_first(explained):
+    result = explained(*pair("rust-two-engines", "aborted"))
+    assert result.verdict.startswith("7 of 19 requests failed (37%: 6 aborted, 1 HTTP 4xx).")
+    assert result.assessment == "failing"
+
+
+@pytest.mark.parametrize(
+    ("name", "assessment", "opening"),
+    [
+        (
+            "vllm-json",
+            "failing",
+            "The log shows that the engine died of an error. In the log, 4 of",
+        ),
+        ("sglang-small-kv", "slow", "In the log, 1 of 19 requests failed"),
+        ("vllm-0.36-gpu", "unknown", "A log alone"),
+    ],
+)
+def test_a_log_is_assessed(explained, name, assessment, opening):
+    result = explained(PAGES.parents[1] / "startup" / "logs" / f"{name}.txt.gz")
+    assert (result.assessment, result.verdict[: len(opening)]) == (assessment, opening)
+
+
+def _replicas():
+    before, after = map(text_of, pair("rust-two-engines"))
+    started = re.search(r"process_start_time_seconds (\S+)", after)[1]
+    yield "started-together", before, after.replace(started, str(float(started) + 0.3))
+    before, after = map(text_of, pair("sglang-small-kv"))
+    yield "start-up-time", before, re.sub(r"(startup_time_seconds\S+) \S+", r"\1 9", after)
+    before, after = (re.sub("process_start.*", "", text_of(p)) for p in pair("gpu-small-kv"))
+    info = 'vllm:cache_config_info{{num_gpu_blocks="{}"}} 1\n'
+    yield "cache", info.format(90) + before, info.format(91) + after
+    yield "pods", before.replace("{", '{pod="a",'), after.replace("{", '{pod="b",')
+
+
+@pytest.mark.parametrize(("first", "second"), [pytest.param(*r[1:], id=r[0]) for r in _replicas()])
+def test_replicas_are_not_subtracted_though_one_is_ahead_in_every_counter(explained, first, second):
+    result = explained(first, second)
+    assert warns(result, "two replicas")
+    assert result.budget == explained(second).budget
+
+
+def test_a_restart_of_several_api_servers_is_told_by_the_files_times(explained):
+    text = text_of(PAGES / "two-api-servers.prom.gz")
+    old, new = Path("old"), Path("new")
+    old.write_text(re.sub(r"(?m) (\S+)$", lambda value: f" {float(value[1]) * 3}", text))
+    new.write_text(text)
+    os.utime(old, (0, new.stat().st_mtime - 300))
+    for result in (explained(old, new), explained(new, old)):
+        assert warns(result, "restarted between the pages")
+        assert result.budget == explained(new).budget

@@ -57,6 +57,21 @@ def test_tagged_compile_lines_and_the_table_of_backends_of_0_36():
     assert (log.statuses, log.compiles_while_serving) == ({200: 13}, 1)
 
 
+def test_the_json_formatter_of_a_cpu_server_whose_engine_was_killed():
+    log = read(real("vllm-json"))
+    assert (log.answering_after_s, log.phases_s["weight-load"]) == (15, 4.322)
+    assert (log.reports.kv_usage.max, log.preemptions) == (1, 2)
+    assert (log.statuses, log.crashed) == ({200: 11, 400: 1, 500: 3}, True)
+    assert in_effect(log)["attention_backend"] == "cpu_attn"
+
+
+def test_the_rust_front_end_with_two_engines_of_which_one_was_killed():
+    log = read(real("vllm-rust-two-engines"))
+    assert (log.answering_after_s, sum(log.phases_s.values())) == pytest.approx((25, 25))
+    assert (log.reports.waiting.max, log.reports.kv_usage.max) == (4, 0.045)
+    assert (log.statuses, log.aborted, log.crashed) == ({200: 19, 400: 1, 500: 1}, 6, True)
+
+
 def test_a_real_sglang_under_load():
     log = read(real("sglang-small-kv"))
     assert log.phases_s == {"imports": 25, "weight-load": 2.63, "warm-up": 4, "other": 7.37}
@@ -179,6 +194,7 @@ def test_errors_after_a_stop_are_no_crash():
     assert vllm(READY, error, stop).crashed
     again = vllm(ARGUMENTS, error, ARGUMENTS, READY)
     assert (again.crashed, again.earlier_crashes) == (False, 1)
+    assert not vllm(error, ARGUMENTS, READY).crashed
 
 
 def test_only_the_statuses_of_inference_requests_count():

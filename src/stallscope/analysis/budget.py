@@ -23,6 +23,8 @@ class State(StrEnum):
     UNSENT = "unsent"
     TRANSIT = "transit"
     COMPUTING = "computing"
+    # In a queue, where saved pages do not show what the engine did meanwhile.
+    WAITING = "waiting"
     OTHER_PREFILL = "other-prefill"
     THROTTLED = "throttled"
     CPU_WAIT = "cpu-wait"

@@ -52,6 +52,9 @@ class Signal(StrEnum):
     ANSWERS = "answers"
     FAILED_ANSWERS = "failed_answers"
     FAILED_STREAMS = "failed_streams"
+    # Only of saved pages: answers with another 4xx, and the failed streams that were aborted.
+    REFUSED_ANSWERS = "refused_answers"
+    ABORTED_STREAMS = "aborted_streams"
     # Constant while a server runs, and different for the next one.
     IDENTITY = "identity"
 

@@ -1,19 +1,21 @@
 """Reads a /metrics page that someone saved to a file."""
 
 import gzip
+import hashlib
 import io
 import os
 import re
 import stat
 import zlib
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from stallscope.engines.catalogue import KNOWN
 from stallscope.engines.engine import Engine, Series, Signal
-from stallscope.engines.prometheus import SignalReader, pooled, samples_of
+from stallscope.engines.prometheus import Readings, SignalReader, pooled, samples_of
 from stallscope.errors import InputError
-from stallscope.run.saved import Page
+from stallscope.run.saved import BIRTH, Page
 
 MAX_PAGE_BYTES = 16 * 2**20
 
@@ -22,11 +24,27 @@ _MOST_VALUES = 2_000
 _MOST_MODELS = 16
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]")
 _ANY_PAGE = re.compile(rb"^# TYPE \S+ (?:counter|gauge|histogram)$", re.M)
-# Histograms of the prompts' lengths. A live run has no use for them: it knows its own prompts.
-_LENGTHS = (
+_FOR_TEXT = r".*/(generate|completions|responses|messages)"
+# A live run has no use for these: it knows its own prompts, and what became of them.
+_ONLY_SAVED = (
     Series(Signal.COMPUTED_PROMPT_TOKENS, "vllm:request_prefill_kv_computed_tokens"),
     Series(Signal.PROMPT_TOKENS, "vllm:request_prompt_tokens", "sglang:prompt_tokens_histogram"),
+    Series(Signal.PREFILL_S, "sglang:per_stage_req_latency_seconds", stage="prefill_forward"),
+    Series(Signal.ABORTED_STREAMS, "vllm:request_success_total", finished_reason="abort"),
+    Series(Signal.ABORTED_STREAMS, "sglang:num_aborted_requests_total"),
+    Series(Signal.REFUSED_ANSWERS, "http_requests_total", handler=_FOR_TEXT, status="4.."),
+    Series(
+        Signal.REFUSED_ANSWERS,
+        "sglang:http_responses_total",
+        endpoint=_FOR_TEXT,
+        status_code="4(?!29)..",
+    ),
 )
+# Series that stay the same while a server runs. With several API servers, vLLM has no birth.
+_CONSTANT = {
+    BIRTH: ("vllm:num_preemptions_created", "sglang:startup_time_seconds"),
+    "cache": ("vllm:cache_config_info", "sglang:max_total_num_tokens"),
+}
 
 
 def read_page(path: Path) -> Page | None:
@@ -76,10 +94,12 @@ def _read(path: Path, engine: Engine, page: bytes) -> Page:
     samples = list(samples_of(page, _names(engine)))
     if len({(series.name, *series.labels.items()) for series, _ in samples}) < len(samples):
         raise InputError(f"{path} holds more than one page; save each to a file of its own")
-    reader = SignalReader(replace(engine.metrics, series=(*engine.metrics.series, *_LENGTHS)))
-    values = pooled(reader.totals(page)) | pooled(reader.buckets(page))
-    if len(values) > _MOST_VALUES:
+    reader = SignalReader(replace(engine.metrics, series=(*engine.metrics.series, *_ONLY_SAVED)))
+    totals, buckets = reader.totals(page), reader.buckets(page)
+    readings = {name: totals.get(name, {}) | buckets.get(name, {}) for name in totals | buckets}
+    if len(values := pooled(readings)) > _MOST_VALUES:
         raise InputError(f"{path} is over the limit of {_MOST_VALUES:,} buckets")
+    named = _engines_in(readings)
     models = {series.labels.get("model_name", "")[:200] for series, _ in samples} - {""}
     starts = [value for _, value in samples_of(page, ["process_start_time_seconds"])]
     return Page(
@@ -87,5 +107,35 @@ def _read(path: Path, engine: Engine, page: bytes) -> Page:
         engine=engine.name,
         models=tuple(sorted(models)[:_MOST_MODELS]),
         started_s=starts[0] if len(starts) == 1 and 0 <= starts[0] <= 1e30 else None,
-        values={name: v for name, v in values.items() if 0 <= v <= 1e30 and len(name) < 100},
+        values=_plausible(values),
+        engines={name: _plausible(readings[name]) for name in named} if len(named) > 1 else {},
+        marks=_marks(page, named),
+        saved_s=path.stat().st_mtime,
     )
+
+
+def _engines_in(readings: Readings) -> list[str]:
+    """A label that a collector put on the whole page names no engine by itself."""
+    own = (Signal.RUNNING, f"{Signal.QUEUE_S}.count", f"{Signal.DECODE_S}.count")
+    named = [
+        name for name, values in readings.items() if name and not values.keys().isdisjoint(own)
+    ]
+    return sorted(named, key=lambda name: (len(name), name))
+
+
+def _plausible(values: Mapping[str, float]) -> dict[str, float]:
+    return {name: v for name, v in values.items() if 0 <= v <= 1e30 and len(name) < 100}
+
+
+def _marks(page: bytes, engines: list[str]) -> dict[str, str]:
+    constants = {"engines": engines}
+    for name, series in _CONSTANT.items():
+        constants[name] = sorted(
+            repr((sorted(sample.labels.items()), value))
+            for sample, value in samples_of(page, series)
+        )
+    return {
+        name: hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        for name, facts in constants.items()
+        if facts
+    }

@@ -12,10 +12,15 @@ from stallscope.run.stored import read_manifest, reading
 from stallscope.run.writer import check_unused
 
 EXPLAIN_COMMAND = "explain"
+# The mark that no two starts of a server share.
+BIRTH = "birth"
 
 
 class Page(msgspec.Struct, frozen=True, kw_only=True):
-    """One /metrics page. `values` are named as in the `metrics` table."""
+    """One /metrics page. `values` are named as in the `metrics` table, and are of all engines.
+
+    `marks` are digests of what stays the same while a server runs.
+    """
 
     file: str
     engine: str
@@ -23,6 +28,11 @@ class Page(msgspec.Struct, frozen=True, kw_only=True):
     # When the server started, in seconds of its wall clock.
     started_s: Amount | None = None
     values: dict[str, Amount]
+    # Each engine's own values, if there are several.
+    engines: dict[str, dict[str, Amount]] = {}
+    marks: dict[str, str] = {}
+    # When the file was last written.
+    saved_s: float | None = None
 
 
 class SavedManifest(msgspec.Struct, frozen=True, kw_only=True):

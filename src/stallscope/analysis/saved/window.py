@@ -1,34 +1,40 @@
 """From one or two pages to what the counters gained."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from stallscope.engines.engine import GAUGES, Signal
-from stallscope.errors import InputError
+from stallscope.analysis.saved.pairing import Span, counters, pair
+from stallscope.engines.engine import Signal
 from stallscope.run.saved import Page
 
-_LATE = {Signal.PREEMPTIONS.value, Signal.CACHED_PROMPT_TOKENS.value}
-# The start is worked out from the boot time, which moves as the clock is adjusted.
-_SAME_START_S = 2
-
-
-class Span(Enum):
-    BETWEEN = auto()
-    # Between pages given in reverse, of a server that does not say when it started.
-    REVERSED = auto()
-    SINCE_START = auto()
-    SINCE_RESTART = auto()
+# An engine lists these only from their first event on.
+_LATE = {
+    Signal.PREEMPTIONS,
+    Signal.CACHED_PROMPT_TOKENS,
+    Signal.CACHE_HIT_TOKENS,
+    Signal.ANSWERS,
+    Signal.FAILED_ANSWERS,
+    Signal.REFUSED_ANSWERS,
+    Signal.FAILED_STREAMS,
+    Signal.ABORTED_STREAMS,
+}
+_NEXT_TO_NOTHING = 0.05
 
 
 @dataclass(frozen=True)
 class Window:
-    """`pages` are those that count, the earlier first. `dropped` series were in only one."""
+    """`pages` are those that count, the earlier first. `dropped` series were in only one.
+
+    `moments` has the values of each engine on each page. `engines` is empty if there is only one.
+    """
 
     span: Span
     pages: tuple[Page, ...]
     gains: dict[str, float]
+    moments: tuple[Mapping[str, float], ...]
     dropped: tuple[str, ...] = ()
+    engines: dict[str, "Window"] = field(default_factory=dict)
 
     def gained(self, name: str) -> float:
         return self.gains.get(name, 0.0)
@@ -38,61 +44,37 @@ class Window:
         return total / count if count >= 1 and total is not None else None
 
     def levels(self, gauge: Signal) -> list[float]:
-        return [page.values.get(gauge, 0.0) for page in self.pages]
+        return [values.get(gauge, 0.0) for values in self.moments]
 
 
-def open_window(pages: Sequence[Page]) -> Window:
+def open_window(given: Sequence[Page]) -> Window:
+    span, pages = pair(*given) if len(given) > 1 else (Span.SINCE_START, tuple(given))
+    engines = {}
+    for name in pages[-1].engines:
+        if all(name in page.engines for page in pages):
+            own = tuple(page.engines[name] for page in pages)
+            engines[name] = Window(span, pages, _gains(own)[0], own)
+    whole = tuple(page.values for page in pages)
+    gains, dropped = _gains(whole)
+    moments = tuple(values for engine in engines.values() for values in engine.moments)
+    return Window(span, pages, gains, moments or whole, dropped, engines)
+
+
+def _gains(pages: Sequence[Mapping[str, float]]) -> tuple[dict[str, float], tuple[str, ...]]:
     if len(pages) == 1:
-        return _since_start(pages[0], Span.SINCE_START)
-    first, second = pages
-    _check_same_server(first, second)
-    dated = False
-    if first.started_s is not None and second.started_s is not None:
-        if abs(second.started_s - first.started_s) > _SAME_START_S:
-            return _since_start(
-                first if first.started_s > second.started_s else second, Span.SINCE_RESTART
-            )
-        dated = True
-    changes = [
-        v - first.values[name] for name, v in _counters(second).items() if name in first.values
-    ]
-    if min(changes, default=0) < 0 < max(changes):
-        return _since_start(second, Span.SINCE_RESTART)
-    if min(changes, default=0) < 0 or (not any(changes) and _size(second) < _size(first)):
-        return _between(second, first, Span.BETWEEN if dated else Span.REVERSED)
-    return _between(first, second, Span.BETWEEN)
-
-
-def _check_same_server(first: Page, second: Page) -> None:
-    if first.engine != second.engine:
-        names = first.engine, second.engine
-    elif first.models and second.models and not set(first.models) & set(second.models):
-        names = ", ".join(first.models), ", ".join(second.models)
-    else:
-        return
-    raise InputError(
-        f"the pages are of different servers: {first.file} has {names[0]}, and {second.file} has "
-        f"{names[1]}; give two pages of one server, or one page alone"
-    )
-
-
-def _counters(page: Page) -> dict[str, float]:
-    return {name: value for name, value in page.values.items() if name not in GAUGES}
-
-
-def _size(page: Page) -> float:
-    return sum(_counters(page).values())
-
-
-def _since_start(page: Page, span: Span) -> Window:
-    return Window(span, (page,), _counters(page))
-
-
-def _between(earlier: Page, later: Page, span: Span) -> Window:
-    before, after = _counters(earlier), _counters(later)
-    # An engine may list a series only from its first event on. Else the page was cut or filtered.
-    lazy = after.keys() if not any(before.values()) else after.keys() & _LATE
+        return counters(pages[0]), ()
+    before, after = map(counters, pages)
+    # Before its first request an engine may list nothing. Else the page was cut or filtered.
+    lazy = _late_series(before, after) if any(before.values()) else list(after)
     before = dict.fromkeys(lazy, 0.0) | before
     gains = {name: value - before[name] for name, value in after.items() if name in before}
     dropped = {name.partition(".")[0] for name in before.keys() ^ after.keys()}
-    return Window(span, (earlier, later), gains, tuple(sorted(dropped)))
+    return gains, tuple(sorted(dropped))
+
+
+def _late_series(before: Mapping[str, float], after: Mapping[str, float]) -> list[str]:
+    """Gaps may be listed only from the first stream on, which a warm-up need not be."""
+    total = f"{Signal.E2E_S}.sum"
+    early = before.get(total, math.inf) <= _NEXT_TO_NOTHING * after.get(total, 0)
+    gaps = early and not any(name.startswith(Signal.TOKEN_GAP_S) for name in before)
+    return [n for n in after if n in _LATE or (gaps and n.startswith(Signal.TOKEN_GAP_S))]

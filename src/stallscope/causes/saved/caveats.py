@@ -1,23 +1,42 @@
 """What saved files leave in doubt, and what they cannot show."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from stallscope.analysis.budget import Phase
+from stallscope.analysis.saved.pairing import Span, are_dated
 from stallscope.analysis.saved.phases import finished
-from stallscope.analysis.saved.window import Span, Window
+from stallscope.analysis.saved.window import Window
 from stallscope.causes.findings import duration
 from stallscope.causes.ranking import NOTICEABLE_SHARE
 from stallscope.causes.saved.inquiry import Inquiry
 from stallscope.engines.engine import Signal
-from stallscope.run.saved import SavedManifest
 from stallscope.run.startup import LogFacts
 
 _WATCH = "run `stallscope watch URL` on the server's host"
-DEFERRED = "deferred: they wait for a KV transfer, a grammar or a LoRA adapter, not for a slot"
+_DEFERRED = "for a KV transfer, a grammar or a LoRA adapter, not for a slot"
 _MANY_OPEN = 0.25
 _OFTEN = 0.1
 # Time outside includes the wait for the step under way, which a healthy server has too.
 _MUCH_OUTSIDE = 0.25
+_LONG_QUEUE = 0.5
+
+
+class Loss(NamedTuple):
+    """`waited_s` is as much of it as certainly was no work."""
+
+    sentence: str
+    seconds: float
+    waited_s: float
+
+
+def on(inquiry: Inquiry) -> str:
+    return f" on {inquiry.engine}" if inquiry.engine else ""
+
+
+def shows_a_queue(window: Window) -> bool:
+    seen = zip(window.levels(Signal.WAITING), window.levels(Signal.RUNNING), strict=True)
+    return any(waiting >= max(_LONG_QUEUE * running, 1) for waiting, running in seen)
 
 
 def window_warnings(window: Window) -> Iterator[str]:
@@ -50,12 +69,15 @@ def window_warnings(window: Window) -> Iterator[str]:
             f"{open_requests:,.0f} request(s) were under way when a page was saved, and only "
             f"{finished(window):,.0f} finished, so the figures are rough. Save them further apart."
         )
-    if any(waiting) and window.mean(Signal.QUEUE_S) is None:
-        most, beside = max(zip(waiting, running, strict=True))
-        yield (
-            f"{most:,.0f} request(s) were waiting, with {beside:,.0f} running, when a page was "
-            f"saved. The pages do not say for how long; {_WATCH} to see what that costs."
-        )
+    most, beside = max(zip(waiting, running, strict=True))
+    seen = (
+        f"{most:,.0f} request(s) were waiting, with {beside:,.0f} running, when a page was saved."
+    )
+    if (queue_s := window.mean(Signal.QUEUE_S)) is None:
+        if most:
+            yield f"{seen} The pages do not say for how long; {_WATCH} to see what that costs."
+    elif shows_a_queue(window) and queue_s < NOTICEABLE_SHARE * (window.mean(Signal.E2E_S) or 0):
+        yield f"{seen} The figures do not hold their wait yet; save another page later."
 
 
 def log_warnings(log: LogFacts) -> Iterator[str]:
@@ -71,7 +93,7 @@ def log_warnings(log: LogFacts) -> Iterator[str]:
         if reports.deferred.mean >= max(_OFTEN * reports.running.mean, 1e-9):
             yield (
                 f"In the log's reports{of}, up to {reports.deferred.max:,.0f} request(s) were "
-                f"{DEFERRED}."
+                f"waiting {_DEFERRED}."
             )
     if log.preemptions:
         yield f"The log shows {log.preemptions:,} preemption(s) for lack of KV cache."
@@ -82,28 +104,58 @@ def log_warnings(log: LogFacts) -> Iterator[str]:
         )
 
 
-def nameless_losses(inquiry: Inquiry) -> Iterator[str]:
-    gaps, total_s = inquiry.gaps, inquiry.total_s
-    if gaps and not gaps.prompts and inquiry.stalled_s >= NOTICEABLE_SHARE * total_s:
-        yield (
-            f"{inquiry.stalled_s / total_s:.0%} of request time went to gaps between tokens of "
-            f"{duration(gaps.long_s)} or more, for no reason that the pages show."
-        )
-    if (outside := inquiry.phases.get(Phase.OUTSIDE, 0) / total_s) >= _MUCH_OUTSIDE:
-        yield (
-            f"{outside:.0%} of request time passed before the engine queued the requests: in the "
-            "API front end, or waiting for the step under way."
-        )
+def nameless_losses(inquiries: Sequence[Inquiry]) -> list[Loss]:
+    """The largest first."""
+    losses = [loss for inquiry in inquiries for loss in _losses(inquiry)]
+    return sorted(losses, key=lambda loss: -loss.seconds)
 
 
-def not_seen(manifest: SavedManifest, inquiry: Inquiry | None) -> Iterator[str]:
-    if not manifest.pages:
+def _losses(inquiry: Inquiry) -> Iterator[Loss]:
+    gaps, split = inquiry.gaps, inquiry.split
+
+    def loss(seconds: float, least_share: float, what: str, *, waited: bool) -> Iterator[Loss]:
+        if (share := seconds / inquiry.total_s) >= least_share:
+            yield Loss(
+                f"{share:.0%} of request time{on(inquiry)} {what}.", seconds, seconds * waited
+            )
+
+    if gaps and not gaps.prompts:
+        what = (
+            f"went to gaps between tokens of {duration(gaps.long_s)} or more, for no reason that "
+            "the pages show"
+        )
+        yield from loss(inquiry.stalled_s, NOTICEABLE_SHARE, what, waited=True)
+    what = f"seems to have been a wait {_DEFERRED}, by those that waited when a page was saved"
+    yield from loss(split.deferred_s, NOTICEABLE_SHARE, what, waited=True)
+    what = "is timed by no series of the pages, and may be a queue or work"
+    yield from loss(inquiry.untimed_s, _MUCH_OUTSIDE, what, waited=False)
+    if Phase.OUTSIDE not in split.unexplained:
+        what = (
+            "passed before the engine queued the requests: in the API front end, or waiting for "
+            "the step under way"
+        )
+        yield from loss(inquiry.phases.get(Phase.OUTSIDE, 0), _MUCH_OUTSIDE, what, waited=False)
+
+
+def not_seen(
+    window: Window | None, log: LogFacts | None, inquiries: Sequence[Inquiry]
+) -> Iterator[str]:
+    if not window:
         yield "queue and stalls: a log does not time them; add two saved /metrics pages"
-    if inquiry and Phase.QUEUE not in inquiry.phases:
+    elif len(window.pages) > 1 and not are_dated(*window.pages):
+        yield (
+            "restarts: the pages do not say when their server started, so a restart or another "
+            "replica shows only if a counter fell; save both from one server, past any gateway"
+        )
+    if log and log.reports_disabled and not window:
+        yield "running and waiting requests: with several API servers the engine logs no reports"
+    if any(Phase.QUEUE not in inquiry.phases for inquiry in inquiries):
         yield f"queue: the pages do not time it, so the budget leaves it out; {_WATCH}"
-    if inquiry and not inquiry.gaps:
+    elif not all(inquiry.split.queue_is_timed for inquiry in inquiries):
+        yield f"queue: the pages do not time it, and show it only at their own moments; {_WATCH}"
+    if not all(inquiry.gaps for inquiry in inquiries):
         yield f"stalls: the pages have no histogram of the gaps between tokens; {_WATCH}"
-    if inquiry:
+    if inquiries:
         yield (
             "caches: the pages show neither whether prompts could share a prefix, nor what "
             "speculation costs; run `stallscope diagnose URL --dataset FILE`"
@@ -113,5 +165,5 @@ def not_seen(manifest: SavedManifest, inquiry: Inquiry | None) -> Iterator[str]:
         f"sampling, counts as computing; {_WATCH}"
     )
     yield "client, network and proxy: the engine does not time them; run `stallscope diagnose URL`"
-    if manifest.log is None:
+    if log is None:
         yield "start-up and settings: no log was given; add the server's log"

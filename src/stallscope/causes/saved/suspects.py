@@ -27,12 +27,10 @@ _MOST_SPEEDUP = 100
 
 def kv_preemption(inquiry: Inquiry) -> Finding | None:
     window = inquiry.window
-    if not finished(window) or not (
-        Signal.PREEMPTIONS in window.gains or cache_held_the_queue(window)
-    ):
+    queue_s = inquiry.queue_s * _share_held_by_the_cache(window)
+    if not finished(window) or not (Signal.PREEMPTIONS in window.gains or queue_s):
         return None
     sat_out_s = inquiry.gaps.preempted_s if inquiry.gaps else NOTHING
-    queue_s = inquiry.queue_s if cache_held_the_queue(inquiry.window) else 0.0
     count = inquiry.window.gained(Signal.PREEMPTIONS)
     evidence = "Requests were waiting, and the KV cache was full."
     if count:
@@ -44,24 +42,29 @@ def kv_preemption(inquiry: Inquiry) -> Finding | None:
         evidence += f" They sat out for {sat_out_s.low:,.1f} to {sat_out_s.high:,.1f} s in all."
     if queue_s >= 0.01 * inquiry.total_s:
         evidence += f" The queue for room in the cache took {duration(queue_s)}."
+        evidence += _by_the_gauges(inquiry)
     advice = f"Give the cache more room: {inquiry.advice.more_kv}. More slots will not help."
     lost_s = Range(*(seconds + queue_s for seconds in sat_out_s))
     return _with_larger_batches(inquiry, "kv-preemption", lost_s, queue_s, evidence, advice)
 
 
 def queueing(inquiry: Inquiry) -> Finding | None:
-    if Phase.QUEUE not in inquiry.phases or cache_held_the_queue(inquiry.window):
+    share = 1 - _share_held_by_the_cache(inquiry.window)
+    if not (share and (inquiry.queue_s or inquiry.split.queue_is_timed)):
         return None
-    queue_s = inquiry.queue_s
+    queue_s = inquiry.queue_s * share
     evidence = (
         f"Requests waited {duration(queue_s / finished(inquiry.window))} on average before their "
-        "prefill. The pages do not show whether the engine worked at full speed meanwhile."
+        f"prefill.{_by_the_gauges(inquiry)} The pages do not show whether the engine worked at "
+        "full speed meanwhile."
     )
+    if share == 1 and (count := inquiry.window.gained(Signal.PREEMPTIONS)):
+        evidence += f" It also preempted {count:,.0f} request(s), so the KV cache may be the limit."
     advice = (
         f"If the KV cache has room under load, {inquiry.advice.more_slots}. Else enlarge the "
         "cache, or add a replica."
     )
-    if inquiry.phases[Phase.PREFILL] > inquiry.phases[Phase.DECODE]:
+    if inquiry.split.prefill_s > inquiry.phases[Phase.DECODE]:
         advice = (
             "Prompts took longer than answers, so more slots may not help. Add a replica, or "
             "shorten the prompts or let them share a prefix."
@@ -96,11 +99,31 @@ def prefill_interference(inquiry: Inquiry) -> Finding | None:
     return _finding(inquiry, "prefill-interference", lost_s.likely, speedups, 0, evidence, advice)
 
 
-def cache_held_the_queue(window: Window) -> bool:
+def _by_the_gauges(inquiry: Inquiry) -> str:
+    if inquiry.split.queue_is_timed:
+        return ""
+    window = inquiry.window
+    waiting, running = max(zip(*map(window.levels, (Signal.WAITING, Signal.RUNNING)), strict=True))
+    return (
+        f" That is an estimate, since no series times the queue: {waiting:,.0f} request(s) were "
+        f"waiting behind {running:,.0f}."
+    )
+
+
+def _share_held_by_the_cache(window: Window) -> float:
+    """Of the queue. One engine's full cache says nothing of another's queue."""
+    engines = list(window.engines.values()) or [window]
+    weights = [e.gained(f"{Signal.QUEUE_S}.sum") or sum(e.levels(Signal.WAITING)) for e in engines]
+    held = sum(w for w, own in zip(weights, engines, strict=True) if _cache_held_the_queue(own))
+    return held / sum(weights) if held else 0.0
+
+
+def _cache_held_the_queue(window: Window) -> bool:
     queue = buckets_of(window, Signal.QUEUE_S)
     # Most engines' first bucket is wide, so a queue within it counts every request.
-    queued = (queue and queue.count - queue.counts[0]) or finished(window)
-    if window.gained(Signal.PREEMPTIONS) >= _CROWDED * queued:
+    every = finished(window) or window.gained(f"{Signal.QUEUE_S}.count")
+    queued = (queue and queue.count - queue.counts[0]) or every
+    if window.gained(Signal.PREEMPTIONS) >= _CROWDED * queued > 0:
         return True
     seen = zip(window.levels(Signal.WAITING), window.levels(Signal.KV_USAGE), strict=True)
     full = [usage >= _FULL_CACHE for waiting, usage in seen if waiting]
@@ -125,10 +148,10 @@ def _growth(inquiry: Inquiry) -> float:
     """One more sequence in a step is taken to cost what one more token of a prompt does."""
     window, gaps = inquiry.window, inquiry.gaps
     tokens, streams = computed_prompt_tokens(window), streams_per_step(window)
-    if not (gaps and gaps.normal_s and streams and tokens >= 1):
+    if not (gaps and gaps.normal_s and streams and tokens >= 1 and inquiry.split.prefill_s):
         return _USUAL_GROWTH
     together = prompts_per_step(window, finished(window), tokens / finished(window))
-    return min(inquiry.phases[Phase.PREFILL] / together / tokens * streams / gaps.normal_s, 1)
+    return min(inquiry.split.prefill_s / together / tokens * streams / gaps.normal_s, 1)
 
 
 def _finding(

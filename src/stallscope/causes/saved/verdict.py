@@ -1,55 +1,41 @@
 """From the numbers of saved files to a result."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-import msgspec
+from msgspec.structs import replace
 
 from stallscope.analysis.budget import BudgetLine, Phase, State
 from stallscope.analysis.cache import PrefixCache
 from stallscope.analysis.saved.buckets import histograms
-from stallscope.analysis.saved.phases import finished, phase_seconds
-from stallscope.analysis.saved.window import Span, Window, open_window
-from stallscope.causes.findings import RuledOut, duration
-from stallscope.causes.ranking import NOTICEABLE_SHARE
-from stallscope.causes.results import Diagnosis, Finding
-from stallscope.causes.saved import caveats, suspects
-from stallscope.causes.saved.inquiry import Inquiry, draw_up, open_inquiry
-from stallscope.causes.startup.results import Startup
+from stallscope.analysis.saved.phases import finished
+from stallscope.analysis.saved.window import Window, open_window
+from stallscope.causes.fleet.results import ReplicaResult
+from stallscope.causes.results import Diagnosis
+from stallscope.causes.saved import caveats, conclusion
+from stallscope.causes.saved.inquiry import Inquiry, draw_up, engine_name, open_inquiries
+from stallscope.causes.saved.ranking import Ranking, rank
 from stallscope.causes.startup.verdict import judge_startup
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.engine import Signal
 from stallscope.errors import InputError
 from stallscope.run.manifest import Ending
 from stallscope.run.saved import SavedManifest
-from stallscope.run.startup import Timings
+from stallscope.run.startup import LogFacts
 
-_CAUSES = (suspects.kv_preemption, suspects.prefill_interference, suspects.queueing)
-# A queue that is not this many times as long as the engine's stalls may be their symptom.
-_BEYOND_STALLS = 2
-_LOG_ALONE = "A log alone does not show where the time of requests went."
-
-
-@dataclass(frozen=True)
-class _Ranking:
-    findings: tuple[Finding, ...]
-    ruled_out: tuple[RuledOut, ...]
-    undecided: tuple[str, ...]
+_MOST_COUNT = 2**63 - 1
 
 
 def judge_saved(manifest: SavedManifest, name: str) -> Diagnosis:
     """`name` is what the result calls the run."""
-    window = open_window(manifest.pages) if manifest.pages else None
-    engines = [part.engine for part in (*manifest.pages, manifest.log) if part]
+    window, log = open_window(manifest.pages) if manifest.pages else None, manifest.log
+    engines = [part.engine for part in (*manifest.pages, log) if part]
     if len(set(engines)) != 1:
         raise InputError(
             f"the files are of different servers: {' and '.join(dict.fromkeys(engines))}"
             if engines
             else f"{name} has neither a page nor a log"
         )
-    phases = phase_seconds(window) if window else {}
-    advice = engine_named(engines[0]).advice
-    inquiry = open_inquiry(window, phases, advice) if window and phases else None
-    startup = judge_startup(manifest.log)
+    inquiries = open_inquiries(window, engine_named(engines[0]).advice) if window else []
     result = Diagnosis(
         run=name,
         url="",
@@ -65,87 +51,90 @@ def judge_saved(manifest: SavedManifest, name: str) -> Diagnosis:
         engine_histograms=histograms(window) if window else {},
         warnings=(
             *(caveats.window_warnings(window) if window else ()),
-            *(caveats.log_warnings(manifest.log) if manifest.log else ()),
+            *(caveats.log_warnings(log) if log else ()),
         ),
-        verdict=_without_requests(window) if window else _LOG_ALONE,
-        not_seen=tuple(caveats.not_seen(manifest, inquiry)),
-        startup=startup,
+        verdict="",
+        not_seen=tuple(caveats.not_seen(window, log, inquiries)),
+        startup=judge_startup(log),
     )
-    if inquiry:
-        result = _with_requests(result, inquiry)
-    elif not window and manifest.log and manifest.log.timings:
-        result = _with_logged_requests(result, manifest.log.timings)
-    return msgspec.structs.replace(result, verdict=result.verdict + _of_the_start(startup))
+    if window:
+        result = _with_pages(result, window, inquiries)
+    elif log:
+        result = _with_log(result, log)
+    assessment, verdict = conclusion.with_failures((result.assessment, result.verdict), window, log)
+    verdict += conclusion.of_the_start(result.startup, log)
+    return replace(result, assessment=assessment, verdict=verdict)
 
 
-def _of_the_start(startup: Startup | None) -> str:
-    if startup is None or startup.total_s is None:
-        return ""
-    opening = f" The start took {duration(startup.total_s)}"
-    if not startup.findings:
-        return f"{opening}."
-    first = startup.findings[0]
-    return f"{opening}, and {first.lost_share:.0%} of that went to {first.cause}."
-
-
-def _with_requests(result: Diagnosis, inquiry: Inquiry) -> Diagnosis:
-    budget, ranking = draw_up(inquiry), _rank(inquiry)
-    nameless = list(caveats.nameless_losses(inquiry))
+def _with_pages(result: Diagnosis, window: Window, inquiries: Sequence[Inquiry]) -> Diagnosis:
+    if not inquiries:
+        assessment, verdict = conclusion.of_no_request(window)
+        return replace(result, assessment=assessment, verdict=verdict)
+    budget, ranking = draw_up(inquiries), rank(inquiries)
+    losses = caveats.nameless_losses(inquiries)
     unexplained_s = sum(line.seconds for line in budget if line.state is State.UNEXPLAINED)
-    savings = [1 - 1 / finding.predicted_speedup for finding in ranking.findings]
-    joint_speedup = suspects.speedup_without(1, sum(savings))
-    findings = tuple(
-        msgspec.structs.replace(finding, speedup_after_other_fixes=1 + saving * joint_speedup)
-        for finding, saving in zip(ranking.findings, savings, strict=True)
-    )
-    return msgspec.structs.replace(
+    assessment, verdict = conclusion.of_requests(inquiries, ranking.findings, losses)
+    return replace(
         result,
-        verdict=_sentence(inquiry, ranking.findings, nameless),
+        assessment=assessment,
+        verdict=verdict,
         budget=budget,
-        findings=findings,
+        findings=ranking.findings,
         ruled_out=ranking.ruled_out,
-        warnings=(*result.warnings, *nameless),
+        warnings=(*result.warnings, *(loss.sentence for loss in losses)),
         not_seen=(*ranking.undecided, *result.not_seen),
-        unexplained_share=unexplained_s / inquiry.total_s,
-        joint_speedup=joint_speedup,
+        unexplained_share=unexplained_s / sum(inquiry.total_s for inquiry in inquiries),
+        joint_speedup=ranking.joint_speedup,
+        replicas=_engines(window, inquiries, ranking),
     )
 
 
-def _with_logged_requests(result: Diagnosis, timings: Timings) -> Diagnosis:
-    phases = {Phase.PREFILL: timings.prefill_s, Phase.DECODE: timings.decode_s}
-    mean_s = sum(phases.values()) / max(timings.requests, 1)
-    return msgspec.structs.replace(
-        result,
-        verdict=f"The log's {timings.requests:,} request(s) took {duration(mean_s)} on average in "
-        "the engine. A log alone does not show why.",
-        budget=tuple(BudgetLine(phase, State.COMPUTING, s) for phase, s in phases.items() if s > 0),
+def _with_log(result: Diagnosis, log: LogFacts) -> Diagnosis:
+    assessment, verdict = conclusion.of_log(log)
+    timings = log.timings
+    phases = {Phase.PREFILL: timings.prefill_s, Phase.DECODE: timings.decode_s} if timings else {}
+    budget = tuple(BudgetLine(phase, State.COMPUTING, s) for phase, s in phases.items() if s > 0)
+    return replace(result, assessment=assessment, verdict=verdict, budget=budget)
+
+
+def _engines(
+    window: Window, inquiries: Sequence[Inquiry], ranking: Ranking
+) -> tuple[ReplicaResult, ...]:
+    """An engine that does not time its requests has only the count of those that it queued."""
+    causes = {i.engine: own for i, own in zip(inquiries, ranking.causes, strict=True)}
+    counts = {
+        label: finished(own) or own.gained(f"{Signal.QUEUE_S}.count")
+        for label, own in window.engines.items()
+    }
+    return tuple(
+        ReplicaResult(
+            name=engine_name(label),
+            host="",
+            requests=_whole(counts[label]),
+            request_share=counts[label] / max(sum(counts.values()), 1),
+            time_share=_share(own, window, f"{Signal.E2E_S}.sum"),
+            ttft_ms=_mean_ms(own, Signal.TTFT_S),
+            tpot_ms=_mean_ms(own, Signal.TOKEN_GAP_S),
+            e2e_ms=_mean_ms(own, Signal.E2E_S),
+            step_slowness=None,
+            causes=causes.get(engine_name(label), ()),
+            ranks=(),
+        )
+        for label, own in window.engines.items()
     )
 
 
-def _rank(inquiry: Inquiry) -> _Ranking:
-    findings, ruled_out, undecided = [], [], []
-    for found in filter(None, (cause(inquiry) for cause in _CAUSES)):
-        if found.lost_share >= NOTICEABLE_SHARE:
-            if found.cause == "queueing" and inquiry.queue_s < _BEYOND_STALLS * inquiry.stalled_s:
-                undecided.append(
-                    f"queueing: the queue took {found.lost_share:.0%} of request time, but may be "
-                    "a symptom of the long gaps between tokens; look again once those are gone"
-                )
-            else:
-                findings.append(found)
-        elif alibi := _alibi(inquiry, found):
-            ruled_out.append(RuledOut(found.cause, alibi))
-    findings.sort(key=lambda finding: -finding.predicted_speedup)
-    return _Ranking(tuple(findings), tuple(ruled_out), tuple(undecided))
+def _whole(count: float) -> int:
+    return min(round(count), _MOST_COUNT)
 
 
-def _alibi(inquiry: Inquiry, found: Finding) -> str | None:
-    little_queue = inquiry.queue_s < NOTICEABLE_SHARE * inquiry.total_s
-    if found.cause == "queueing":
-        return f"the queue took {found.lost_share:.0%} of request time"
-    if found.cause == "kv-preemption" and little_queue:
-        return None if inquiry.window.gained(Signal.PREEMPTIONS) else "no request was preempted"
-    return None
+def _share(part: Window, whole: Window, name: str) -> float:
+    return part.gained(name) / whole.gained(name) if whole.gained(name) else 0.0
+
+
+def _mean_ms(window: Window, histogram: Signal) -> float | None:
+    mean_s = window.mean(histogram)
+    return None if mean_s is None else 1000 * mean_s
 
 
 def _prefix_cache(window: Window | None) -> PrefixCache:
@@ -153,35 +142,3 @@ def _prefix_cache(window: Window | None) -> PrefixCache:
         hit_share = min(window.gained(Signal.CACHE_HIT_TOKENS) / queried, 1)
         return PrefixCache("unknown", hit_share, "metrics", None)
     return PrefixCache("unknown", None, None, None)
-
-
-def _without_requests(window: Window) -> str:
-    if window.span in (Span.SINCE_START, Span.SINCE_RESTART):
-        return "The page times no finished request."
-    if any(window.gains.values()):
-        return "The pages time no request that finished between them. Save them further apart."
-    if all(window.levels(Signal.RUNNING)):
-        return (
-            "No counter moved between the pages, though requests were running: they were saved at "
-            "the same moment, or the engine is stuck."
-        )
-    return (
-        "No counter moved between the pages: they are the same, or the server was idle. Give one "
-        "alone for the totals since the server started."
-    )
-
-
-def _sentence(inquiry: Inquiry, findings: tuple[Finding, ...], nameless: list[str]) -> str:
-    if count := finished(inquiry.window):
-        opening = f"{count:,.0f} request(s) took {duration(inquiry.total_s / count)} on average"
-    else:
-        tokens = max(inquiry.window.gained(Signal.OUTPUT_TOKENS), 1)
-        opening = (
-            f"Requests took {duration(inquiry.total_s)} in all in the engine, and each of their "
-            f"{tokens:,.0f} output tokens {duration(inquiry.phases[Phase.DECODE] / tokens)}"
-        )
-    if findings:
-        return f"{opening}, and {findings[0].lost_share:.0%} of that went to {findings[0].cause}."
-    if nameless:
-        return f"{opening}. No known cause was found, but {nameless[0]}"
-    return f"{opening}. The pages prove no cause, but cannot show a slow host or GPU."

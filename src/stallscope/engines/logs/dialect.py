@@ -82,7 +82,7 @@ class Dialect:
 
 
 def is_under_way(start: Start) -> bool:
-    return start.opened or has_served(start)
+    return start.opened or has_served(start) or "crashed" in start.facts
 
 
 def has_served(start: Start) -> bool:

@@ -78,7 +78,7 @@ class Tally:
 
     @property
     def has_served(self) -> bool:
-        return bool(self._engines or self._requests)
+        return bool(self._engines or self._requests or self.statuses)
 
     def report(self, engine: str, report: Report) -> None:
         if engine not in self._engines and len(self._engines) < _MOST_ENGINES:

@@ -33,6 +33,7 @@ CRASHED = (
     r"EngineCore (?:encountered a fatal error|failed to start)",
     r"Engine background task failed",  # the V0 engine, to 0.10
     r"MPClient: engine core exited unexpectedly",  # from 0.26
+    r"output dispatcher exiting with error",  # the Rust front end
 )
 STOPPING = (
     r"Shutting down FastAPI HTTP server",  # to 0.18
@@ -119,5 +120,7 @@ PREFIX_HITS = r", Prefix cache hit rate: <N>%"
 PREEMPTIONS_SO_FAR = (r"Sequence group .{1,400}total_num_cumulative_preemption=<I>",)  # to 0.10
 NO_REPORTS = (r"AsyncLLM created with api_server_count more than 1",)  # from 0.10
 LATE_COMPILE = (r"[\w ]{1,30} JIT compilation during inference",)  # from 0.26
-# Only if requests are logged, which is the default to 0.10.
-ABORTED = (r"Aborted request",)
+ABORTED = (
+    r"Aborted request",  # only if requests are logged, as they are by default in 0.8
+    r"auto-aborting request due to dropped stream",  # the Rust front end
+)
