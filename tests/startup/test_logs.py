@@ -189,6 +189,7 @@ def test_sglang_over_midnight_with_two_ranks():
         lambda line: f"\x1b[32m{line}\x1b[0m\n\n",
         lambda line: f"2026-01-05T10:00:00.123456789Z stdout F {line}\n",
         lambda line: f"Jan 05 10:00:00 host serve[12]: {line}\n",
+        lambda line: line.replace(" ", "\xa0") + "\n",
         lambda line: f"llm-1  | {line}\n",
         lambda line: json.dumps({"log": f"{line}\n", "stream": "stdout"}) + "\n",
     ],

@@ -102,6 +102,6 @@ def _within_buckets(gains: Mapping[str, float]) -> Iterator[float]:
                 histograms[histogram][float(bound)] = gain
     for cumulative in histograms.values():
         below = 0.0
-        for bound in sorted(cumulative):
-            yield cumulative[bound] - below
-            below = cumulative[bound]
+        for _, count in sorted(cumulative.items()):
+            yield count - below
+            below = count

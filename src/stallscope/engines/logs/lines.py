@@ -54,6 +54,8 @@ def _plain(line: str) -> str:
     if line.startswith('{"log":'):
         with suppress(msgspec.DecodeError, RecursionError):
             line = msgspec.json.decode(line, type=_DockerLine).log
+    # Text that was copied from a web page or a chat has no-break spaces.
+    line = line.replace("\xa0", " ")
     return _COLOUR.sub("", line) if "\x1b" in line else line
 
 
