@@ -21,7 +21,7 @@ _NUMBERS = {
     "mem_fraction_static": "mem_fraction_static",
 }
 # Stands for `cuda_graph_config.decode.backend`, which outranks the older switches.
-_DECODE_GRAPHS = "cuda_graph_backend_decode"
+DECODE_GRAPHS = "cuda_graph_backend_decode"
 # The setting, its values with and without the switch, and the switches that turn it off.
 _SWITCHES = (
     ("cuda_graphs", "none", "on", ("disable_cuda_graph", "disable_decode_cuda_graph")),
@@ -60,8 +60,8 @@ def settings_of(arguments: Mapping[str, str]) -> Iterator[Setting]:
         values = {arguments.get(switch) for switch in switches}
         if name == "cuda_graphs" and arguments.get("device") == "cpu":
             continue
-        if name == "cuda_graphs" and arguments.get(_DECODE_GRAPHS, "None") != "None":
-            values = {str(arguments[_DECODE_GRAPHS] == "disabled")}
+        if name == "cuda_graphs" and arguments.get(DECODE_GRAPHS, "None") != "None":
+            values = {str(arguments[DECODE_GRAPHS] == "disabled")}
         if values & {"True", "False"}:
             yield Setting(name, off if "True" in values else on, may_slow="True" in values)
     if re.fullmatch(r"[1-9]\d{0,5}", gib := arguments.get("cpu_offload_gb", "0")):
@@ -131,7 +131,7 @@ def _arguments(info: bytes) -> dict[str, str]:
         return {}
     match given.get("cuda_graph_config"):
         case {"decode": {"backend": str(backend)}}:
-            given[_DECODE_GRAPHS] = backend
+            given[DECODE_GRAPHS] = backend
     return {name: str(v) for name, v in given.items() if isinstance(v, int | float | str)}
 
 

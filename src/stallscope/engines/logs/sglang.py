@@ -13,7 +13,7 @@ from stallscope.engines.logs.dialect import (
 )
 from stallscope.engines.logs.start import Line, Start
 from stallscope.engines.logs.tally import Report
-from stallscope.engines.sglang_settings import settings_of
+from stallscope.engines.sglang_settings import DECODE_GRAPHS, settings_of
 from stallscope.run.startup import Phase
 
 # The ranks, and from 1.0 the process, as in ` DP1 TP2 PID19479`.
@@ -22,7 +22,7 @@ _ENGINE = pattern(r" DP<I>")
 # The arguments are printed as a call in older versions, and as a dictionary in newer ones.
 _ARGUMENT = pattern(r"[(\s{]'?(\w{1,40})(?:=|': )'?(\w{1,40})")
 _DECODE_GRAPHS = pattern(
-    r"cuda_graph_config(?:=|': ).{0,9999}?\bdecode(?:=|': )\w{0,40}[({]'?backend(?:=|': )"
+    r"(?:=|': ).{0,9999}?\bdecode(?:=|': )\w{0,40}[({]'?backend(?:=|': )"
     r"(?:<\w{1,40}\.\w{1,40}: )?'(\w{1,40})'"
 )
 _ELAPSED, _HELD = pattern(r"elapsed(?:=|: )<N> s"), pattern(r"mem usage=<N> GB")
@@ -64,14 +64,10 @@ def _arguments(start: Start, found: Found) -> None:
         start.add("ranks", int(tensor) * int(pipeline))
     if given.get("load_format") == "dummy":
         start.facts["weight_source"] = "random"
-    graphs = _DECODE_GRAPHS.search(found.string)
+    if graphs := _DECODE_GRAPHS.match(found.string.partition("cuda_graph_config")[2]):
+        given[DECODE_GRAPHS] = graphs[1]
     for setting in settings_of(given):
-        # Where the graphs' configuration is printed, the older switches no longer tell.
-        if not (graphs and setting.name == "cuda_graphs"):
-            start.uses(setting.name, setting.in_effect, slow=setting.may_slow)
-    if graphs:
-        off = graphs[1] == "disabled"
-        start.uses("cuda_graphs", "none" if off else "on", slow=off)
+        start.uses(setting.name, setting.in_effect, slow=setting.may_slow)
 
 
 @LOG.on(
