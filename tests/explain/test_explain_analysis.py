@@ -196,7 +196,7 @@ def test_one_engine_s_full_cache_is_not_blamed_for_another_s_queue():
     result = judged(of_engines(queued, full))
     (found,) = result.findings
     assert (found.cause, found.replica, found.lost_share) == ("queueing", "engine 0", 0.6)
-    assert [one.causes for one in result.replicas] == [("queueing",), ()]
+    assert [(r.causes, r.kv_usage) for r in result.replicas] == [(("queueing",), 0.45), ((), 0.95)]
     assert not result.ruled_out
 
 

@@ -292,6 +292,7 @@ def test_two_engines_on_an_openmetrics_page_are_judged_apart(explained):
         ("engine 1", 6, ("queueing",)),
     ]
     assert (causes(result), result.warnings) == (["queueing"], ())
+    assert (result.findings[0].replica, result.replicas[0].kv_usage) == (None, None)
     assert "engine 1" in shown(result)
     assert analyse(result.run, html=False) == result
 

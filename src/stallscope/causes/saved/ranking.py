@@ -112,7 +112,7 @@ def _joined(found: list[tuple[Inquiry, Finding]], every: Sequence[Inquiry]) -> F
         lost_seconds=lost_s,
         evidence=f"On {worst.engine}: {finding.evidence}{others * (len(every) > 1)}",
         predicted_ttft_speedup=speedup_without(sum(map(_first_token_s, every)), ttft_saved_s),
-        replica=worst.engine,
+        replica=worst.engine if len(found) == 1 else None,
         **speedups,
     )
 

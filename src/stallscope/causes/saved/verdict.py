@@ -119,6 +119,10 @@ def _engines(
             step_slowness=None,
             causes=causes.get(engine_name(label), ()),
             ranks=(),
+            # Pages that were saved at rest say nothing of the cache under load.
+            kv_usage=max(own.levels(Signal.KV_USAGE)) or None,
+            waiting=_whole(max(own.levels(Signal.WAITING))),
+            preemptions=_whole(own.gained(Signal.PREEMPTIONS)),
         )
         for label, own in window.engines.items()
     )
