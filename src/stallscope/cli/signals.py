@@ -2,7 +2,6 @@
 
 import errno
 import io
-import os
 import signal
 import sys
 from typing import Any, cast
@@ -31,7 +30,7 @@ def end_cleanly_on_signals() -> None:
     # Also in a background job, which starts with Ctrl-C ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    if os.name != "posix":
+    if not hasattr(signal, "SIGHUP"):
         return
     sys.stdout, sys.stderr = _outliving(sys.stdout), _outliving(sys.stderr)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
