@@ -17,6 +17,13 @@ def job(at_s=0.0, prefill_s=2.0, steps=3, **more):
     return Job(at_s, 0.0, 0.0, prefill_s, steps, **more)
 
 
+@pytest.mark.parametrize(("mixed", "times"), [(True, [(2, 7), (5, 8)]), (False, [(2, 7), (4, 7)])])
+def test_a_stream_decodes_during_a_prefill_only_in_mixed_steps(mixed, times):
+    scheduler = Scheduler([job(), job(at_s=1)], Setup(False, 2, 2, 1, 0, mixed_steps=mixed), EVEN)
+    scheduler.play()
+    assert [(served.first_s, served.last_s) for served in scheduler.served] == times
+
+
 def step_by_step(jobs, slots, base_s, slope_s):
     """The same rules for an open loop, one step at a time."""
     now_s, pending, left, times = 0.0, list(range(len(jobs))), {}, {}

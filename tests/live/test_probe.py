@@ -1,6 +1,7 @@
 """The probe in real vLLM on the CPU, whose environment has no stallscope: `make test-vllm`."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -51,6 +52,18 @@ def test_a_launched_server_is_profiled_after_the_measurement():
         ("decode", SHORT["output_tokens"] - 1),
     ]
     assert diagnosis.profile.slowdown > 0
+
+
+@pytest.mark.parametrize("choice", ["1", "auto"])
+def test_the_probe_leaves_the_front_end_alone_and_records_behind_either(choice, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", choice)
+    with vllm_cpu_server(BIN / "vllm", probed=True) as server:
+        diagnosis = run(server, requests=2)
+        (selection,) = re.findall("Frontend selection.*", server.read_log())
+    # The plugin that runs vLLM on a CPU is a general one, so `auto` comes to Python here.
+    assert "stallscope" not in selection
+    assert diagnosis.steps and not any("engine steps" in line for line in diagnosis.not_seen)
+    assert any("Rust front end" in line for line in diagnosis.not_seen) == (choice == "1")
 
 
 def test_a_torch_compilation_is_noted():

@@ -158,5 +158,5 @@ def test_a_vllm_that_loads_plugins_otherwise_gets_a_message_and_no_error(tmp_pat
     environment = {"STALLSCOPE_PROBE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert (done.returncode, done.stdout) == (0, b"serving\n")
-    assert done.stderr.count(b"stallscope probe: switched off") == 1
+    assert done.stderr.count(b"STALLSCOPE_PROBE: switched off") == 1
     assert not list(Path(tmp_path).iterdir())

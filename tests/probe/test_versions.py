@@ -46,6 +46,18 @@ def test_an_unknown_vllm_goes_on_and_the_run_hears_why(tmp_path):
     assert "engine steps: switched off" in done.stderr and "table" in done.stderr
 
 
+def test_a_ray_worker_may_be_sent_the_variable_after_its_imports(tmp_path):
+    script = BARE_VLLM.replace(
+        "import stallscope.", "sys.modules['ray'] = None; import stallscope."
+    )
+    script = script.replace(
+        "for function",
+        f"import os; os.environ['STALLSCOPE_PROBE'] = {str(tmp_path)!r}\nfor function",
+    )
+    done = subprocess.run([sys.executable, "-c", script], env={}, capture_output=True, text=True)
+    assert "engine steps" in done.stdout and "TABLE" not in done.stderr
+
+
 def test_stallscope_is_no_plugin_of_a_kind_that_changes_the_front_end():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     groups = [group for group in project["entry-points"] if group.startswith("vllm.")]

@@ -252,6 +252,7 @@ def _setup(timeline: Timeline, stage: Stage, jobs: int, cost: StepCost, fix: Fix
         base_s=cost.base_s + cost.slope_s * others,
         slope_s=cost.slope_s,
         prefill_floor_s=timeline.prefill_floor_s,
+        mixed_steps=timeline.mixed_steps,
     )
 
 

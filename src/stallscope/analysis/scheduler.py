@@ -61,7 +61,7 @@ class Pace:
 class Setup:
     """A step of n sequences is `base_s + n * slope_s` of work, plus any prefill in it.
 
-    One with a prefill is at least `prefill_floor_s`.
+    One with a prefill is at least `prefill_floor_s`, and decodes only with `mixed_steps`.
     """
 
     closed_loop: bool
@@ -70,6 +70,7 @@ class Setup:
     base_s: float
     slope_s: float
     prefill_floor_s: float = 0.0
+    mixed_steps: bool = True
 
 
 class Scheduler:
@@ -138,7 +139,7 @@ class Scheduler:
         if not self._decoding:
             self._step = max(self._step, self._starting[0][0])
         prefilled = _pop_due(self._starting, self._step)
-        steps = 1 if prefilled else self._steps_until_change(step_s)
+        steps = int(self._setup.mixed_steps) if prefilled else self._steps_until_change(step_s)
         jobs = [self._jobs[index] for index in prefilled]
         prefills_s = [job.prefill_s for job in jobs if not job.prefilled_elsewhere]
         floor_s = self._setup.prefill_floor_s if prefills_s else 0.0

@@ -88,6 +88,8 @@ class Timeline:
     traffic: Traffic
     # What a step with a prompt in it takes the host, however few its tokens.
     prefill_floor_s: float = 0.0
+    # Whether sequences go on decoding in a step that reads a prompt.
+    mixed_steps: bool = True
     # Of the ordinary work in each slice, the share in which the device waited for the host.
     host_work_share: Floats | float = 0.0
     # For each request: how long a buffer held its first token, and the part of `prefill_s` that a

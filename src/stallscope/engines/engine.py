@@ -152,6 +152,8 @@ class Engine:
     plugin_group: str | None = None
     # Our entry points in that group, as in pyproject.toml.
     plugins: Mapping[str, str] = field(default_factory=dict)
+    # Its probe can record kernels.
+    kernel_windows: bool = False
     profiler: Profiler | None = None
     knobs: Knobs = field(default_factory=Knobs)
     # Request fields that a release before this one takes without a word, and ignores.

@@ -168,6 +168,7 @@ ENGINE = Engine(
         "stallscope": "stallscope.probe:register",
         "stallscope-tuning": "stallscope.tuning:register",
     },
+    kernel_windows=True,
     profiler=PROFILER,
     knobs=KNOBS,
     # Chat took it a release earlier.

@@ -31,6 +31,8 @@ class Setting(StrEnum):
     OVERLAP = "overlap"
     # 1 if the engine was told to use no CUDA graph.
     EAGER = "eager"
+    # 0 if no sequence decodes in a step that reads a prompt.
+    MIXED_STEPS = "mixed_steps"
     PIPELINE_STAGES = "pipeline_stages"
     WEIGHT_BYTES = "weight_bytes"
 

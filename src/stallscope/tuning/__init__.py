@@ -2,12 +2,17 @@
 
 import os
 
+from stallscope.probe import install_in_vllm
+
 TABLE_VARIABLE = "STALLSCOPE_TABLE"
 
 
 def register() -> None:
-    """vLLM's plugin entry point. Without the variable it imports nothing."""
-    if path := os.environ.get(TABLE_VARIABLE):
-        from stallscope.probe.vllm.loading import with_general_plugins
+    """vLLM's plugin entry point."""
 
-        with_general_plugins("stallscope table", "stallscope.tuning.plugin", path)
+    def install() -> None:
+        from stallscope.tuning import plugin
+
+        plugin.install(os.environ[TABLE_VARIABLE])
+
+    install_in_vllm(TABLE_VARIABLE, install)

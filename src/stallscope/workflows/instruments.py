@@ -85,6 +85,7 @@ class Instruments:
         self.engine_cpus: frozenset[int] = frozenset()
         self.missing: list[Blindspot] = []
         self._kernels = access.kernels if access else None
+        self._has_windows = engine.kernel_windows
         self._engine_pids: list[int] = []
         self._probes: Probes | None = None
         self._watchers: list[Watcher] = []
@@ -118,7 +119,7 @@ class Instruments:
 
     def ask_for_kernels(self, when: str) -> bool:
         """Whether this is the moment for them, and the probe now knows."""
-        if not (self._probes and self._kernels == when):
+        if not (self._probes and self._has_windows and self._kernels == when):
             return False
         self._probes.order(Order(kernels=_KERNEL_ORDERS[when]))
         return True
@@ -157,9 +158,9 @@ class Instruments:
         gpus = self.sampler.gpus if self.sampler else None
         if access.dcgm:
             self._watchers.append(Dcgm(access.dcgm, gpus.uuids() if gpus else {}))
-        if access.kernels and not (self._probes and gpus):
+        if access.kernels and not (self._probes and self._has_windows and gpus):
             unlock = "start vLLM through stallscope, on an NVIDIA GPU"
-            self.missing.append(Blindspot("kernels", "they need the probe and a GPU", unlock))
+            self.missing.append(Blindspot("kernels", "they need vLLM's probe and a GPU", unlock))
         if access.deep and self._engine_pids:
             from stallscope.observe.deep.calls import CudaCalls
             from stallscope.observe.deep.switches import Switches

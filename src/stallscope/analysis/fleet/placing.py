@@ -7,10 +7,9 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from stallscope.analysis.chunks import Streams
-from stallscope.analysis.inside.members import NOBODY, find_owners
+from stallscope.analysis.inside.members import NOBODY, find_owners, read_sequences
 from stallscope.analysis.requests import Requests, ends_s
 from stallscope.analysis.series import Flags, Floats, Ints, ratio, run_seconds
-from stallscope.run import probe_tables
 from stallscope.run.fleet_tables import LOOK_S, Exchange
 from stallscope.run.reader import Run
 from stallscope.run.tables import Request
@@ -76,7 +75,7 @@ def place_requests(
         )
     for number, (own, _) in enumerate(replicas):
         # The probe has each request's id, which leaves no doubt.
-        if sequences := own.rows(probe_tables.Sequence):
+        if sequences := read_sequences(own):
             owners = find_owners(sequences, sent, run.manifest.workload.request_tag)
             replica[owners[owners != NOBODY]] = number
     return Placement(replica, round_trip_s)

@@ -25,7 +25,7 @@ from stallscope.analysis.timeline import (
     prompts_are_long,
 )
 from stallscope.analysis.traffic import Occupancy, OtherPrompts, Traffic
-from stallscope.run.probe_tables import PauseKind
+from stallscope.run.probe_tables import PauseKind, Setting
 from stallscope.run.reader import Run
 
 
@@ -121,6 +121,7 @@ def _timeline(
         host=host,
         traffic=traffic,
         prefill_floor_s=work.floor_s,
+        mixed_steps=bool(inside.steps.settings.get(Setting.MIXED_STEPS, 1)),
         host_work_share=on_host[periods.at(slices.edges[:-1])] if inside.device else 0.0,
     )
 

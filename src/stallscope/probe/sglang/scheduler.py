@@ -57,6 +57,7 @@ class Steps(ScheduledSteps):
             Setting.KV_TOKENS: scheduler.max_total_num_tokens,
             Setting.OVERLAP: context.get_schedule().launches_before_result,
             Setting.EAGER: eager,
+            Setting.MIXED_STEPS: scheduler.is_mixed_chunk,
             Setting.PIPELINE_STAGES: context.get_parallel().pp_size,
         }
 

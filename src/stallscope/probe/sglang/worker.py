@@ -9,7 +9,6 @@ from stallscope.probe.executions import ExecutedSteps
 from stallscope.probe.part import Hook
 from stallscope.probe.timing import DeviceTimer, Underway
 from stallscope.run.probe_tables import Graph
-from stallscope.run.spool import Order
 
 
 class Executions(ExecutedSteps):
@@ -34,10 +33,6 @@ class Executions(ExecutedSteps):
             self.hook(worker, "forward_batch_generation", self._wrap_forward)
         self.hook(worker, "forward_batch_generation", self._wrap_sampled)
         self.hook(scheduler, "run_batch", self._wrap_run)
-
-    def obey(self, order: Order) -> None:
-        if order.kernels:
-            self.notify("it opens no kernel window in SGLang")
 
     def _wrap_run(self, original: Hook) -> Hook:
         scheduler = self._scheduler

@@ -5,7 +5,6 @@ installed. So ours are platform plugins that claim no platform. Every process ca
 the middle of vLLM's own imports, when nothing of it can be imported yet.
 """
 
-import importlib
 import logging
 import sys
 from collections.abc import Callable
@@ -15,15 +14,17 @@ _GENERAL = "vllm.general_plugins"
 _log = logging.getLogger("vllm.stallscope")
 
 
-def with_general_plugins(name: str, module: str, *arguments: str) -> None:
-    """Has `module.install(*arguments)` called then. vLLM would not catch its errors."""
+def with_general_plugins(name: str, plugin: Callable[[], None], wanted: Callable[[], bool]) -> None:
+    """vLLM would not catch the plugin's errors."""
 
     def switch_off(reason: object) -> None:
-        _log.warning("%s: switched off, %s. The server goes on.", name, reason)
+        if wanted():
+            _log.warning("%s: switched off, %s. The server goes on.", name, reason)
 
     def install() -> None:
         try:
-            importlib.import_module(module).install(*arguments)
+            if wanted():
+                plugin()
         except Exception as error:
             switch_off(f"after {error!r}")
 

@@ -49,6 +49,8 @@ def _steps(subject: Subject, launch: str) -> Check:
 
 
 def _kernels(subject: Subject, steps: Check) -> Check:
+    if subject.engine and subject.engine.plugin_group and not subject.engine.kernel_windows:
+        return Check(Level.LAUNCHED, _KERNELS, False, "this engine's probe records none")
     if steps.available and subject.tree and isinstance(open_gpus(subject.tree), Gpus):
         return Check(Level.LAUNCHED, _KERNELS, True, "with --kernels after")
     available = None if steps.available is None else False
