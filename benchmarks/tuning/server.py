@@ -5,6 +5,7 @@ Usage: server.py MODEL OUT STEP...
 MODEL is a folder with the model's config.json and a tokenizer. The steps:
 
     whole      search and validate
+    short      the same, with a search of 45 s up to 64 tokens
     healthy    diagnose the server as it is
     planted    diagnose a bad tile, tune from that run, and diagnose with the table
     overreach  validate a table that is right up to 4 tokens, and bad above (after `whole`)
@@ -53,6 +54,11 @@ def diagnosed(launch, out):
 
 def whole(model, out):
     shown(tune(model, launch=command(model), out=out / "whole", html=False, announce=print))
+
+
+def short(model, out):
+    options = {"tokens": (1, 2, 4, 8, 16, 32, 64), "time_budget": 45, "html": False}
+    shown(tune(model, launch=command(model), out=out / "short", announce=print, **options))
 
 
 def healthy(model, out):

@@ -18,11 +18,20 @@ TARGET = Target("matmul_ogs", "H200", {"vllm": "0.36.0"}, Shape(32, 4, 2880, 288
 EXPERTS = "vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe"
 LOADER = "vllm.model_executor.layers.fused_moe.oracle.mxfp4"
 BASE = "vllm.v1.worker.worker_base"
-OURS = "stallscope.tuning.families.ogs"
+KERNEL = "stallscope.tuning.families.decode.kernel"
+OURS = tuple(f"stallscope.tuning.families.{name}" for name in ("ogs", "decode.b", "decode.s"))
 OTHERS = ["torch", "triton", "triton.language", "triton.runtime.jit", "triton_kernels.routing"]
 OTHERS += ["triton_kernels.matmul_ogs", "triton_kernels.topk_details._topk_forward"]
 OTHERS += ["triton_kernels.tensor", "triton_kernels.tensor_details.layout", "vllm"]
+OTHERS += ["cuda.bindings", "triton.runtime.cache", "vllm.model_executor.layers.fused_moe.router"]
+DECODE = {"decode.warps": 15, "decode.stages": 4}
 OLD, NEW = {"use_legacy_triton_kernels": True}, {"triton_kernels_version": "3.5.1"}
+
+
+def forward(
+    hidden_states, w1, w2, gating_output, topk, renormalize, quant_config=None, expert_map=None
+):
+    return "default"
 
 
 @pytest.fixture
@@ -37,7 +46,7 @@ def start(monkeypatch):
             def init_device(self):
                 pass
 
-        experts = Bag(matmul_ogs=MagicMock(), triton_kernel_moe_forward=MagicMock(), **marks)
+        experts = Bag(matmul_ogs=MagicMock(), triton_kernel_moe_forward=forward, **marks)
         loader = Bag(_swizzle_mxfp4=lambda values, scales, scale_kwidth=4: scale_kwidth)
         own = {EXPERTS: experts, LOADER: loader, BASE: Bag(WorkerWrapperBase=Wrapper)}
         for name, module in ({name: MagicMock() for name in OTHERS} | own | modules).items():
@@ -114,6 +123,38 @@ def test_a_tile_that_does_not_launch_gives_way_to_the_default(start, capsys):
     server.matmul.side_effect = [RuntimeError("out of shared memory"), "first", "second"]
     assert [project_up(server), project_up(server)] == ["first", "second"]
     assert "out of shared memory" in only_line(capsys)
+
+
+def run_layer(server, tokens, **named):
+    arguments = [0] * tokens, Bag(shape=(32, 2880, 5760)), None, None, 4
+    named = {"renormalize": True, "quant_config": None, "expert_map": None} | named
+    return server.experts.triton_kernel_moe_forward(*arguments, **named)
+
+
+@pytest.fixture
+def kernel():
+    module = MagicMock()
+    module.kernel_for().return_value = "ours"
+    return module
+
+
+def test_the_decode_kernel_takes_its_range_and_no_more(start, capsys, kernel):
+    server = start(config=DECODE, **{KERNEL: kernel})
+    assert [run_layer(server, tokens) for tokens in (1, 4, 5)] == ["ours", "ours", "default"]
+    assert only_line(capsys).startswith(f"{messages.CONFIRMED} 1 to 4 tokens")
+
+
+@pytest.mark.parametrize("named", [{"renormalize": False}, {"expert_map": [0]}])
+def test_the_decode_kernel_ignores_no_argument(start, capsys, kernel, named):
+    server = start(config=DECODE, **{KERNEL: kernel})
+    assert [run_layer(server, 1, **named) for _ in range(2)] == ["default"] * 2
+    assert f"this server's {next(iter(named))}" in only_line(capsys)
+
+
+def test_a_decode_kernel_that_does_not_compile_leaves_the_default(start, capsys, kernel):
+    kernel.kernel_for.side_effect = RuntimeError("NVRTC_ERROR_COMPILATION")
+    assert run_layer(start(config=DECODE, **{KERNEL: kernel}), 1) == "default"
+    assert "NVRTC" in only_line(capsys)
 
 
 @pytest.mark.parametrize(

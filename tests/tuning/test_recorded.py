@@ -12,6 +12,7 @@ from stallscope import InputError, analyse
 from stallscope.causes.verdict import Examination
 from stallscope.run.reader import read_run
 from stallscope.run.tuning import Shape, range_at
+from stallscope.tuning.families import family_named
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.tables import read_table
 from stallscope.tuning.verdict import table_of
@@ -30,7 +31,10 @@ def test_a_stored_search_gives_its_table_its_gains_and_its_page(runs):
     result = stallscope_json("report", runs / "whole", "--out", "page")
     speedups = {size["tokens"]: size["low"] for size in result["sizes"]}
     assert speedups[1] > 1.5 and min(speedups.values()) > 1.1 and 32 in speedups
-    assert table_of(Journal.of(runs / "whole")) == read_table(runs / "whole").table
+    assert (
+        table_of(Journal.of(runs / "whole"), family_named("matmul_ogs"))
+        == read_table(runs / "whole").table
+    )
     assert Path(result["variables"]["STALLSCOPE_TABLE"]).is_file()
     page = Path("page/report.html").read_text()
     assert page.count("the floor") == 2 and page.count(' default"') == 18
@@ -48,7 +52,7 @@ def test_the_server_confirms_every_range_and_gains_at_every_load(runs):
 
 
 def test_the_shipped_fused_moe_is_left_alone_where_it_is_the_best(runs):
-    table = table_of(Journal.of(runs / "fused"))
+    table = table_of(Journal.of(runs / "fused"), family_named("fused_moe"))
     assert [range_at(table, tokens).config for tokens in range(1, 65)] == [None] * 64
 
 

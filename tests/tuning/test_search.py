@@ -69,7 +69,7 @@ def tuned(worker, tokens=(2,), keep_layout=False, deadline=math.inf):
     search = Search(scope, measurer, lambda *_: None)
     ended = search.run(deadline)
     hold_finals(scope, search, measurer, lambda *_: None, deadline)
-    return table_of(measurer.journal), measurer.journal, ended
+    return table_of(measurer.journal, scope.family), measurer.journal, ended
 
 
 def test_each_projection_gets_its_own_best_tile():
@@ -86,6 +86,20 @@ def test_more_sizes_are_measured_around_a_cliff():
     table, journal, _ = tuned(Formula(cost), tokens=(2, 16))
     assert [(one.min_tokens, one.max_tokens) for one in table] == [(2, 4), (5, 16)]
     assert {4, 5} < set(journal.finals) and len(journal.finals) < 8
+
+
+def test_the_decode_kernel_wins_only_by_measurement_and_never_past_its_largest_batch():
+    class WithKernel(Formula):
+        def us(self, tokens, part, config):
+            if "decode.warps" not in config:
+                return super().us(tokens, part, config)
+            assert tokens <= 32
+            return (1.1 if tokens == 1 else 0.9) + config["decode.stages"] / 100
+
+    worker = WithKernel(lambda *_: near(block_k=256), noise=0.0001)
+    table, *_ = tuned(worker, tokens=(1, 2, 32, 64))
+    found = [(one.min_tokens, one.max_tokens, one.config.get("decode.stages")) for one in table]
+    assert found == [(1, 1, None), (2, 32, 4), (33, 64, None)]
 
 
 def test_a_win_inside_the_noise_is_no_win():

@@ -17,6 +17,8 @@ from stallscope.tuning.tables import read_table, variables_for, write_table
 SHAPE = Shape(128, 8, 2048, 768, "16-bit")
 TARGET = Target("fused_moe", "NVIDIA H200 NVL", {"vllm": "0.26.0", "triton": "3.6.0"}, SHAPE)
 TABLE = Table(target=TARGET, table=(Range(2, 4, {"BLOCK_SIZE_M": 32}), Range(5, 8, None)))
+OGS = replace(TARGET, kernel="matmul_ogs", shape=Shape(32, 4, 2880, 2880, "mxfp4"))
+DECODE = {"decode.warps": 15, "decode.stages": 4}
 EDGES = st.lists(st.integers(1, 60), min_size=2, max_size=6, unique=True).map(sorted)
 
 
@@ -45,6 +47,10 @@ def test_vllm_s_nearest_size_finds_the_table_inside_it_and_the_default_outside(o
         ({"target": replace(TARGET, kernel="marlin")}, "'marlin' is not known"),
         ({"table": [Range(1, 4, {"block": 1})]}, "has no 'block'"),
         ({"table": [Range(1, 4, {"num_warps": "4"})]}, "whole number"),
+        ({"target": OGS, "table": [Range(1, 33, DECODE)]}, "at most 32"),
+        ({"target": OGS, "table": [Range(1, None, DECODE)]}, "at most 32"),
+        ({"target": OGS, "table": [Range(1, 4, DECODE | {"decode.stages": 1})]}, "no variant"),
+        ({"table": [Range(1, 4, DECODE)]}, "has no 'decode.warps'"),
         ({"table": [Range(4, 1, None)]}, "is empty"),
         ({"table": [Range(1, None, None), Range(5, 8, None)]}, "overlap"),
         ({"table": [{"min_tokens": 0}]}, "min_tokens"),

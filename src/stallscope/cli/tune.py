@@ -25,7 +25,7 @@ class _SearchByDefault(Group):
 
 tune = App(
     cls=_SearchByDefault,
-    help="Find better tiles for the kernel of a model's experts. `tune MODEL` is `tune search`.",
+    help="Find faster kernels or tiles for a model's experts. `tune MODEL` is `tune search`.",
 )
 
 _Launch = Annotated[
@@ -84,7 +84,7 @@ def search(
     out: _Out = None,
     no_html: o.NoHtml = False,
 ) -> None:
-    """Time the engine's own kernel on this GPU, and write a table of the tiles that win."""
+    """Time tiles and kernels for the experts on this GPU, and write a table of those that win."""
     from stallscope.cli import output
 
     with output.exit_statuses(as_json, html=not no_html):

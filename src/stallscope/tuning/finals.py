@@ -58,16 +58,21 @@ def hold_finals(
         each = (search.best(tokens, part)[: rank + 1] for part in scope.family.parts)
         return {knob: value for best in each if best for knob, value in best[-1].items()}
 
+    def duel(entries: dict[int, list[Config]]) -> None:
+        most = scope.family.most_tokens
+        measurer.duel({n: [c for c in own if n <= (most(c) or n)] for n, own in entries.items()})
+
     progress("Finals", 0, len(scope.tokens))
     best = {n: [combined(n, rank) for rank in range(_FINALISTS)] for n in scope.tokens}
-    measurer.duel(
-        {n: [*own, *(c | scope.family.extras(n) for c in own)] for n, own in best.items()}
+    rivals = scope.family.rivals(scope.opened.target.shape, scope.opened.device)
+    duel(
+        {n: [*own, *(c | scope.family.extras(n) for c in own), *rivals] for n, own in best.items()}
     )
-    measurer.duel(_neighbours_winners(measurer.journal))
+    duel(_neighbours_winners(measurer.journal))
     while time.monotonic() < deadline and (between := _around_cliffs(measurer.journal)):
         progress("Around cliffs", 0, len(between))
         measurer.describe(list(between))
-        measurer.duel(between)
+        duel(between)
 
 
 def _neighbours_winners(journal: Journal) -> dict[int, list[Config]]:

@@ -101,6 +101,12 @@ class TableDispatcher:
             self._expected = span, part, tile
         return tile
 
+    def tell(self, tokens: int, followed: bool, detail: str) -> None:
+        self.asked, span = True, range_at(self.table.table, tokens)
+        if span and (key := (span.min_tokens, detail)) not in self._checked:
+            self._checked.add(key)
+            _say(f"{CONFIRMED if followed else NOT_FOLLOWED} {span}: {detail}")
+
     def watch_launches(self) -> None:
         from triton.runtime.jit import JITFunction
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -58,13 +58,18 @@ def choose(times: Times) -> dict[int, Key]:
     return dict(zip(sizes, reversed(keys), strict=True))
 
 
-def ranges_of(times: Times, chosen: Mapping[int, Key]) -> tuple[Range, ...]:
+def ranges_of(
+    times: Times,
+    chosen: Mapping[int, Key],
+    most_tokens: Callable[[Key], int | None] = lambda key: None,
+) -> tuple[Range, ...]:
     """From the least measured size to the greatest, with no gap."""
     if not chosen:
         return ()
     ends = [(below, _last_before(times, chosen, below, above)) for below, above in changes(chosen)]
     ranges, start = [], min(chosen)
     for tokens, end in (*ends, (max(chosen), max(chosen))):
+        end = min(end, most_tokens(chosen[tokens]) or end)
         ranges.append(Range(start, end, dict(chosen[tokens]) or None))
         start = end + 1
     return tuple(ranges)

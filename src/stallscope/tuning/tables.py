@@ -7,15 +7,16 @@ import msgspec
 
 from stallscope.errors import InputError
 from stallscope.run.manifest import FORMAT_VERSION
-from stallscope.run.tuning import TABLE_FILE, Config, Device, Table
+from stallscope.run.tuning import TABLE_FILE, Config, Device, Range, Table
 from stallscope.tuning import TABLE_VARIABLE
+from stallscope.tuning.configs import spelled
 from stallscope.tuning.families import family_named
 from stallscope.tuning.families.family import Family
 
 _MAX_BYTES = 2**20
 _LARGEST_VALUE = 1024
 # Between them they have every knob.
-_DEVICES = (Device("sm90", 0, 0), Device("gfx942", 0, 0))
+_DEVICES = (Device("sm90", 227 * 2**10, 0), Device("gfx942", 0, 0))
 
 
 class _Versioned(msgspec.Struct):
@@ -62,11 +63,24 @@ def _checked(table: Table) -> Table:
     for one in table.table:
         if one.min_tokens > (one.max_tokens or one.min_tokens):
             raise InputError(f"the range of {one} is empty")
-        _check_knobs(one.config or {}, family)
+        if most := family.most_tokens(one.config or {}):
+            _check_rival(one, most, family.rivals(table.target.shape, _DEVICES[0]))
+        else:
+            _check_knobs(one.config or {}, family)
     for one, other in itertools.pairwise(table.table):
         if one.max_tokens is None or one.max_tokens >= other.min_tokens:
             raise InputError(f"the ranges of {one} and {other} overlap, or are out of order")
     return table
+
+
+def _check_rival(span: Range, most_tokens: int, rivals: list[Config]) -> None:
+    if span.config not in rivals:
+        known = "; ".join(map(spelled, rivals)) or "none"
+        raise InputError(
+            f"{spelled(span.config)!r:.80} is no variant for this shape; it has {known}"
+        )
+    if not span.max_tokens or span.max_tokens > most_tokens:
+        raise InputError(f"the kernel for {span} takes at most {most_tokens}")
 
 
 def _check_knobs(config: Config, family: Family) -> None:

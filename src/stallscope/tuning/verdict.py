@@ -8,6 +8,7 @@ from stallscope.comparison.results import Verdict
 from stallscope.run.tuning import Range, Table, TuningManifest, range_at
 from stallscope.tuning.configs import Key, key_of, tile_for
 from stallscope.tuning.families import family_named
+from stallscope.tuning.families.family import Family
 from stallscope.tuning.finals import gain_of, layer_times
 from stallscope.tuning.heat import heat_map
 from stallscope.tuning.journal import Journal
@@ -17,11 +18,11 @@ from stallscope.tuning.results import HeatMap, SizeResult, Skipped, Tuning, Vali
 COMPLETE, OUT_OF_TIME = "complete", "out-of-time"
 
 
-def table_of(journal: Journal) -> tuple[Range, ...]:
+def table_of(journal: Journal, family: Family) -> tuple[Range, ...]:
     """A size whose finals broke off stays with the default, so that no range runs across it."""
     times = {tokens: {DEFAULT: 1.0} for tokens in journal.sizes}
     times |= layer_times(journal, wins_only=True)
-    return ranges_of(times, choose(times))
+    return ranges_of(times, choose(times), lambda key: family.most_tokens(dict(key)))
 
 
 def judge_sweep(times_us: Times, warnings: Sequence[str]) -> Tuning:

@@ -42,6 +42,9 @@ class Dispatcher(Protocol):
     def tile(self, part: str, tokens: int) -> Config:
         """Empty for the default. The kernel that is launched next is checked against it."""
 
+    def tell(self, tokens: int, followed: bool, detail: str) -> None:
+        """What became of a rival's range, which no launch of Triton's shows."""
+
 
 class Family(ABC):
     name: str
@@ -60,6 +63,14 @@ class Family(ABC):
     def extras(self, tokens: int) -> Config:
         """Knobs that belong to no projection. The finalists run with and without them."""
         return {}
+
+    def rivals(self, shape: Shape, device: Device) -> list[Config]:
+        """Other kernels for the whole layer. They go straight to the finals."""
+        return []
+
+    def most_tokens(self, config: Config) -> int | None:
+        """The largest batch of a rival. A tile has none."""
+        return None
 
     def layout_knob(self, device: Device) -> str | None:
         """The knob whose value the stored weights must match."""

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from stallscope.errors import InputError
 from stallscope.run.tuning import Config, Device, Shape, Table
 from stallscope.tuning.configs import tile_for
+from stallscope.tuning.families.decode import knobs as decode
 from stallscope.tuning.families.family import MXFP4, Dispatcher, Family, Knobs, Layer, tallest_block
 
 HOPPER = "sm90"
@@ -69,6 +70,12 @@ class MatmulOgs(Family):
 
     def extras(self, tokens: int) -> Config:
         return {LONE_ROUTE: 1} if tokens == 1 else {}
+
+    def rivals(self, shape: Shape, device: Device) -> list[Config]:
+        return list(decode.variants(shape, device.shared_bytes)) if device.arch == HOPPER else []
+
+    def most_tokens(self, config: Config) -> int | None:
+        return decode.MOST_TOKENS if decode.own_knobs(config) else None
 
     def layout_knob(self, device: Device) -> str | None:
         return "num_warps" if device.arch == HOPPER else None

@@ -73,7 +73,7 @@ def search(
             except KeyboardInterrupt:
                 raise Interrupted(run) from None
             finally:
-                ranges = table_of(measurer.journal)
+                ranges = table_of(measurer.journal, family)
                 table = Table(target=opened.target, table=ranges, defaults=opened.defaults)
                 store_table(table, run)
                 seconds = manifest.seconds + time.monotonic() - started

@@ -7,6 +7,7 @@ import torch
 
 from stallscope.run.tuning import Config, Shape
 from stallscope.tuning.configs import tile_for
+from stallscope.tuning.families.decode.knobs import own_knobs
 from stallscope.tuning.families.family import Tensor
 from stallscope.tuning.families.matmul_ogs import GROUP, LONE_ROUTE, sides
 from stallscope.tuning.families.ogs.steering import Call, steering, with_layouts
@@ -35,6 +36,11 @@ class OgsLayer:
         self._quantisation = mxfp4_w4a16_moe_quant_config(*precisions, *biases)
 
     def run(self, x: Tensor, logits: Tensor, config: Config) -> Tensor:
+        if knobs := own_knobs(config):
+            from stallscope.tuning.families.decode.kernel import kernel_for, weights_of
+
+            weights = weights_of(self._stored[0], self._stored[1], self._quantisation)
+            return kernel_for(self._shape, **knobs)(x, logits, weights)
         self._steering.follow(
             lambda call: tile_for(call.part, config), lambda: bool(config.get(LONE_ROUTE))
         )

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from stallscope.run.tuning import Config, Shape, range_at
+from stallscope.tuning.families.decode.knobs import own_knobs
 from stallscope.tuning.families.family import MXFP4, Dispatcher, Tensor
 from stallscope.tuning.families.matmul_ogs import LONE_ROUTE, sides
 from stallscope.tuning.families.ogs.steering import Call, steering, with_layouts
@@ -34,8 +35,15 @@ def serve(dispatcher: Dispatcher, layouts: Mapping[str, Collection[int]]) -> Non
             found = Shape(experts, call.routing.n_expts_act, hidden, both // 2, MXFP4)
             # With LoRA, vLLM calls the kernel in another way, which was not tuned.
             accepted = "fused_activation" in call.options and dispatcher.accepts(found)
+        span = range_at(dispatcher.table.table, call.tokens)
+        if accepted and span and own_knobs(span.config):
+            dispatcher.tell(call.tokens, False, "vLLM routes apart from the experts in this server")
         return dispatcher.tile(call.part, call.tokens) if accepted else {}
 
+    if any(own_knobs(span.config) for span in dispatcher.table.table):
+        from stallscope.tuning.families.decode.serving import take_over
+
+        take_over(steering().engine, dispatcher)
     first = range_at(dispatcher.table.table, 1)
     lone = bool(first and first.config and first.config.get(LONE_ROUTE))
     steering().follow(choose, lambda: accepted and lone, dispatcher.give_up)

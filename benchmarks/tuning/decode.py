@@ -1,0 +1,140 @@
+"""Checks stallscope's decode kernel against 32-bit PyTorch, and times it beside vLLM's default.
+
+Usage, in vLLM's Python on a Hopper GPU: decode.py STEP...
+
+    check     every variant at every batch size, on awkward weights and routing, in several shapes
+    time      gpt-oss-20b's layer; `time:128:1472` is for those experts and that inner width
+    sanitize  a few launches on small weights, to be run under compute-sanitizer
+"""
+
+import gc
+import itertools
+import statistics
+import sys
+from unittest.mock import patch
+
+import torch
+
+from stallscope.run.tuning import Final, Shape
+from stallscope.tuning.configs import spelled
+from stallscope.tuning.families.decode import knobs
+from stallscope.tuning.families.decode.kernel import kernel_for, weights_of
+from stallscope.tuning.families.ogs import layer as ogs
+from stallscope.tuning.finals import gain_of
+from stallscope.tuning.worker.inputs import Batch, distance, reference
+from stallscope.tuning.worker.opening import open_bench
+from stallscope.tuning.worker.protocol import Compile, Duel, Open
+
+# Of 20b and 120b: whole, and as vLLM pads them on 2, 4 and 8 GPUs.
+SHAPES = [Shape(n, 4, 2880, i, "mxfp4") for n in (32, 128) for i in (2880, 1472, 768, 384)]
+SHARED_BYTES = 227 * 2**10
+TIMES_DEFAULT = 1.5
+
+# Every layer has all FP4 codes. These are the powers of two of its scales, and of its inputs.
+WEIGHTS = {
+    "usual": ((-9, -6), 0),
+    "clamped": ((-5, -2), 0),
+    "from 2^-127": ((-127, -5), 0),
+    "large": ((20, 24), -29),
+    "small": ((-39, -36), 30),
+}
+ROUTINGS = {
+    "spread": lambda tokens, experts: torch.randn(tokens, experts),
+    "skewed": lambda tokens, experts: torch.randn(tokens, experts) + 3 * torch.randn(experts),
+    "ties": lambda tokens, experts: torch.randint(-3, 0, (tokens, experts)).float(),
+    "all alike": lambda tokens, experts: torch.zeros(tokens, experts),
+}
+
+
+def batch_of(shape, tokens, routing, power=0):
+    logits = ROUTINGS[routing](tokens, shape.experts).bfloat16()
+    chosen = logits.sort(dim=1, descending=True, stable=True).indices[:, : shape.per_token]
+    return Batch((2.0**power * torch.randn(tokens, shape.hidden)).bfloat16(), logits, chosen)
+
+
+def layer_of(shape, powers):
+    with patch.object(ogs, "_EXPONENTS", powers):
+        return ogs.OgsLayer(shape, ())
+
+
+def check_padding(shape, layer, config, batch):
+    """In a graph, whose padding changes between replays and holds NaN."""
+    run = kernel_for(shape, **knobs.own_knobs(config))
+    weights = weights_of(*layer._stored, layer._quantisation)
+    whole, graph = run(batch.x, batch.logits, weights), torch.cuda.CUDAGraph()
+    x, logits, padding = batch.x.clone(), batch.logits.clone(), torch.zeros(len(whole), dtype=bool)
+    with torch.cuda.graph(graph):
+        marked, unmarked = run(x, logits, weights, padding), run(x, logits, weights)
+    for real in range(len(whole), -1, -1):
+        x[real:], logits[real:], padding[real:] = torch.nan, torch.nan, True
+        graph.replay()
+        assert marked[:real].equal(whole[:real]) and unmarked[:real].equal(whole[:real]), real
+        assert not marked[real:].any(), real
+
+
+def check_layer(shape, name):
+    """A token's result must not depend on its batch, to the bit, so one reference serves all."""
+    (powers, power), errors = WEIGHTS[name], []
+    layer, configs = layer_of(shape, powers), list(knobs.variants(shape, SHARED_BYTES))
+    for routing in ROUTINGS:
+        batch = batch_of(shape, knobs.MOST_TOKENS, routing, power)
+        expected = reference(layer, batch)
+        theirs = distance(layer.run(batch.x, batch.logits, {}), expected)
+        for config in configs:
+            whole = layer.run(batch.x, batch.logits, config)
+            errors.append((distance(whole, expected), theirs))
+            assert errors[-1][0] <= min(TIMES_DEFAULT * theirs, 0.01), (routing, config, errors[-1])
+            for tokens in range(1, knobs.MOST_TOKENS + 1):
+                found = layer.run(batch.x[:tokens], batch.logits[:tokens], config)
+                assert found.equal(whole[:tokens]), (routing, config, tokens)
+    for config in configs * (name == "usual"):
+        check_padding(shape, layer, config, batch_of(shape, knobs.MOST_TOKENS, "skewed"))
+    ours, ratio = max(ours for ours, _ in errors), max(ours / theirs for ours, theirs in errors)
+    print(f"{shape}, {name}: {ours:.2%} off at most, and {ratio:.2f} of the default's error")
+
+
+def check():
+    with torch.device("cuda"):
+        for shape, name in itertools.product(SHAPES, WEIGHTS):
+            if name == "usual" or shape == SHAPES[0]:
+                check_layer(shape, name)
+
+
+def sanitize():
+    with torch.device("cuda"):
+        for shape in (Shape(8, 4, 2880, 2880, "mxfp4"), Shape(40, 4, 2880, 384, "mxfp4")):
+            layer = layer_of(shape, WEIGHTS["usual"][0])
+            configs = knobs.variants(shape, SHARED_BYTES)
+            for config, tokens in zip(configs, (1, 5, 32, 9), strict=True):
+                batch = batch_of(shape, tokens, "skewed")
+                print(distance(layer.run(batch.x, batch.logits, config), reference(layer, batch)))
+
+
+def time(experts=32, inner=2880):
+    shape = Shape(int(experts), 4, 2880, int(inner), "mxfp4")
+    bench, opened = open_bench(Open("matmul_ogs", shape))
+    sizes, configs = (1, 2, 4, 8, 16, 32), list(knobs.variants(shape, SHARED_BYTES))
+    print(f"{opened.target.device}, {shape}; a copy moves {bench._bytes_per_s / 1e12:.2f} TB/s")
+    bench.answer(Compile([(tokens, {}) for tokens in sizes]))
+    for tokens in sizes:
+        default_us, *rounds = bench.answer(Duel(tokens, [{}, *configs]))
+        us, config = min(zip(rounds, configs, strict=True), key=lambda one: sum(one[0]))
+        gain = gain_of(Final(tokens, config, tuple(us), tuple(default_us)))
+        # Of the very batches that were timed.
+        read = statistics.fmean(len(b.chosen.unique()) for _, b in bench._batches(2, tokens))
+        floor_us = 1e6 * 3 * read * bench._matrix_bytes / bench._bytes_per_s
+        print(
+            f"{tokens:2} tokens: {statistics.median(default_us):6.1f} to "
+            f"{statistics.median(us):6.1f} us, {gain.speedup:.2f}x ({gain.low:.2f} to "
+            f"{gain.high:.2f}), {floor_us / statistics.median(us):.0%} of a copy's bandwidth, "
+            f"with {spelled(config)}; all: {[round(statistics.median(one), 1) for one in rounds]}"
+        )
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    for step in sys.argv[1:]:
+        name, *arguments = step.split(":")
+        globals()[name](*arguments)
+        # To free this step's graphs during a later capture would break it.
+        gc.collect()

@@ -1,0 +1,1 @@
+"""stallscope's own kernel for a small batch of gpt-oss's experts on Hopper."""
