@@ -1,18 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# With UV set to its path, uv installs the same packages in a fraction of the time.
-install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/pip install --no-compile) --quiet
+INSTALL = $(BIN)/pip install
 ENGINES := .venv-vllm/.installed .venv-vllm-0.26/.installed .venv-sglang/.installed
+# uv shares the files that the engines' environments have in common, and takes seconds for each.
+UV := UV_FIND_LINKS="$(or $(UV_FIND_LINKS),$(PIP_FIND_LINKS))" $(BIN)/uv --quiet
 
-.PHONY: demo test lint test-cluster test-experiments test-vllm
+.PHONY: demo test lint test-cluster test-vllm
 
 demo: .venv/.installed
 	$(BIN)/stallscope demo
 
-# The real engine has the machine to itself.
-test: .venv/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not llama and not vllm and not cluster'
-	$(BIN)/pytest -m 'llama and not experiments'
+# A real engine has the machine to itself.
+test: .venv/.installed $(ENGINES)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not (llama or engines or vllm or cluster)'
+	$(BIN)/pytest -m 'llama or engines'
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -23,21 +24,20 @@ lint: .venv/.installed
 test-cluster: .venv/.installed
 	$(BIN)/pytest -m cluster
 
-test-experiments: .venv/.installed
-	$(BIN)/pytest -m experiments
-
-test-vllm: .venv/.installed $(ENGINES)
+test-vllm: .venv/.installed .venv-vllm/.installed
 	$(BIN)/pytest -m vllm
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(call install,.venv) --editable '.[deep,lab,ray,tokenizer,dev]'
+	$(INSTALL) --quiet --editable '.[deep,lab,ray,tokenizer,dev]'
 	touch $@
 
-# Without --no-deps, an engine pulls in the CUDA stack. pip writes into the folder it builds from.
+# An engine's own list would pull in the CUDA stack. PyTorch does so too, unless its CPU build is
+# found. The plugin is copied since a build writes into its folder.
 .SECONDEXPANSION:
-.venv-%/.installed: $$(shell find tests/cpu_engines/$$* -type f -not -name '*.pyc')
-	$(PYTHON) -m venv --clear $(@D)
+.venv-%/.installed: $$(shell find tests/cpu_engines/$$* -type f -not -name '*.pyc') | .venv/.installed
+	$(PYTHON) -m venv --clear --without-pip $(@D)
 	cp -R tests/cpu_engines/$*/plugin $(@D)/
-	$(call install,$(@D)) --no-deps -r tests/cpu_engines/$*/requirements.txt $(@D)/plugin
+	$(UV) pip install --python $(@D) $$(grep ^torch== tests/cpu_engines/$*/requirements.txt)
+	$(UV) pip install --python $(@D) --no-deps -r tests/cpu_engines/$*/requirements.txt $(@D)/plugin
 	touch $@

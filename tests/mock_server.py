@@ -49,6 +49,8 @@ class MockServer(ThreadingHTTPServer):
         self.closes = False
         # Replaces the normal answer: takes the request's number and yields the stream's bytes.
         self.script = None
+        # Takes a request's body, and returns the status to refuse it with, if any.
+        self.refusal = lambda body: None
         self.bodies, self.paths, self.headers, self.ports, self.times_s = [], [], [], [], []
         self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
@@ -89,7 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
         server.paths.append(self.path)
         server.page_headers.append(self.headers)
         if self.path in server.pages:
-            self._reply(200, server.pages[self.path])
+            page = server.pages[self.path]
+            self._reply(200, page() if callable(page) else page)
         elif self.path.endswith("/v1/models") and server.models:
             self._reply(200, {"data": [{"id": m, "owned_by": server.owner} for m in server.models]})
         else:
@@ -113,6 +116,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(401, {"error": {"message": f"bad key {self.headers['Authorization']}"}})
         elif server.models and body["model"] not in server.models:
             self._reply(404, {"error": {"message": "The model does not exist."}})
+        elif status := server.refusal(body):
+            self._reply(status, {"error": {"message": "Bad request."}})
         elif not body.get("stream"):
             logprobs = {"tokens": ["x"], "top_logprobs": [{"x": server.logprob}]}
             self._reply(200, {"choices": [{"logprobs": logprobs if server.logprob else None}]})

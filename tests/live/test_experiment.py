@@ -15,7 +15,7 @@ from stallscope.lab.downloads import fetch_gguf, fetch_llama_server
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.servers import free_port
 
-pytestmark = [pytest.mark.llama, pytest.mark.experiments]
+pytestmark = pytest.mark.llama
 
 
 def server(*flags):

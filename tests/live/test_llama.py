@@ -16,6 +16,7 @@ from stallscope.cli.main import app
 from stallscope.lab import demo
 from stallscope.lab.faults import busy_loops, can_set_quota, cpu_quota, other_client
 from stallscope.lab.processes import spare_cpu
+from stallscope.lab.proxies import gateway
 from stallscope.lab.servers import llama_server
 from support import COMMAND, causes, checked, conforming, stallscope_json, wait_for_outcomes
 
@@ -88,6 +89,13 @@ def test_too_few_slots(narrow):
 def test_another_clients_long_prompts():
     with llama_server() as server, other_client(server, input_tokens=300, pause_s=0.2):
         assert causes(run(server, requests=1, output_tokens=24))[0] == "prefill-interference"
+
+
+def test_two_replicas_behind_a_gateway_invent_no_other_client(roomy, narrow):
+    with gateway(roomy, narrow) as url:
+        diagnosis = checked(diagnose(url, Load(**SHORT, duration=4), html=False))
+    assert not diagnosis.findings and diagnosis.assessment != "healthy"
+    assert "Several engines" in diagnosis.warnings[0]
 
 
 def test_a_wrong_key(monkeypatch):
