@@ -1,7 +1,7 @@
 """Turns recordings into fixtures.
 
     python tests/recordings/pack.py lab NAME CASE_DIR...   of `stallscope lab run`
-    python tests/recordings/pack.py cluster NAME RUN_DIR...  of `diagnose --ray`
+    python tests/recordings/pack.py runs NAME RUN_DIR...    of `diagnose`, also with --ray, or `watch`
     python tests/recordings/pack.py proof RUN_DIR          of `diagnose --prove`
     python tests/recordings/pack.py tuning RUN_DIR...      of `benchmarks/tuning/server.py`
     python tests/recordings/pack.py watch OUT_DIR          of `benchmarks/watching.py`
@@ -88,10 +88,11 @@ def pack_lab(name, *cases):
         archive(scratch, HERE / f"{name}.tar.xz")
 
 
-def pack_cluster(name, *runs):
+def pack_runs(name, *runs):
     with tempfile.TemporaryDirectory() as scratch:
         for run in map(Path, runs):
-            copy_run(run, Path(scratch, run.name))
+            copy = copy_watch if command_of(run) == "watch" else copy_run
+            copy(run, Path(scratch, run.name))
         archive(scratch, HERE / f"{name}.tar.xz")
 
 
@@ -123,19 +124,22 @@ def pack_tuning(*runs):
         archive(scratch, HERE / "tuning-h200.tar.xz")
 
 
+def copy_watch(source, target):
+    """Without the summary, so that each segment is analysed again."""
+    for name in map(segment_name, stored_segments(source)):
+        copy_run(source / name, target / name)
+    manifest = without_directories(read_manifest(source, WatchManifest), WatchManifest)
+    replace_file(target / MANIFEST_FILE, manifest)
+
+
 def pack_watch(out):
-    """Without the summaries, so that each segment is analysed again."""
     with tempfile.TemporaryDirectory() as scratch:
         for source in Path(out).glob("*/run"):
-            target = Path(scratch, source.parent.name)
-            for name in map(segment_name, stored_segments(source)):
-                copy_run(source / name, target / name)
-            manifest = without_directories(read_manifest(source, WatchManifest), WatchManifest)
-            replace_file(target / MANIFEST_FILE, manifest)
+            copy_watch(source, Path(scratch, source.parent.name))
         archive(scratch, HERE / "watch.tar.xz")
 
 
 if __name__ == "__main__":
     packers = {"lab": pack_lab, "proof": pack_proof, "tuning": pack_tuning, "watch": pack_watch}
-    packers["cluster"] = pack_cluster
+    packers["runs"] = pack_runs
     packers[sys.argv[1]](*sys.argv[2:])

@@ -1,4 +1,4 @@
-"""The requests of a load that got no whole answer. No latency figure has them."""
+"""The requests that got no whole answer: of a load, or by an engine's own counters."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,7 +14,10 @@ from stallscope.run.tables import WORKER_LOST, ClientTime, Outcome, Purpose
 
 # From this share of its requests on, a server is failing. Fewer are still said first.
 FAILING_SHARE = 0.01
+ABORTED = "aborted"
 
+# Clients cancel and send bad requests on a good day too, so it takes more of those.
+_MANY_SHARE, _MANY = 0.1, 3
 _OUR_OWN = ("client-limit", WORKER_LOST)
 # A request that was open when the run was cut had hung, if it had been silent for so long, and for
 # so many times what the slowest success took.
@@ -47,6 +50,26 @@ class Failures:
         return theirs >= max(FAILING_SHARE * (self.count + self.ok), 1)
 
 
+@dataclass(frozen=True)
+class Counted:
+    """By kind: the server's `errors`, and the `others`, which a client may have brought about."""
+
+    requests: float
+    errors: dict[str, float]
+    others: dict[str, float]
+
+    @property
+    def kinds(self) -> dict[str, float]:
+        """The most frequent first."""
+        every = (self.errors | self.others).items()
+        return dict(sorted((kind for kind in every if kind[1] >= 1), key=lambda kind: -kind[1]))
+
+    @property
+    def failing(self) -> bool:
+        many_errors = sum(self.errors.values()) >= max(FAILING_SHARE * self.requests, 1)
+        return many_errors or sum(self.kinds.values()) >= max(_MANY_SHARE * self.requests, _MANY)
+
+
 def find_failures(run: Run, sent: Requests) -> Failures:
     load = sent.where(sent.sent_for(Purpose.LOAD))
     end_s, kinds = ends_s(run, load), load.failure.copy()
@@ -67,12 +90,14 @@ def find_failures(run: Run, sent: Requests) -> Failures:
     )
 
 
-def counted_failures(gains: Mapping[str, float]) -> tuple[dict[str, float], float]:
-    """By what an engine's counters gained: those that failed by kind, and all its requests."""
-    kinds = {
-        "HTTP 5xx or 429": gains.get(Signal.FAILED_ANSWERS, 0.0),
-        "aborted": gains.get(Signal.FAILED_STREAMS, 0.0),
-    }
-    ended = gains.get(f"{Signal.E2E_S}.count", 0.0)
-    total = max(gains.get(Signal.ANSWERS, 0.0), ended, sum(kinds.values()))
-    return {kind: count for kind, count in kinds.items() if count}, total
+def counted_failures(gains: Mapping[str, float], finished: float) -> Counted:
+    """By what an engine's counters gained."""
+    failed = gains.get(Signal.FAILED_ANSWERS, 0.0)
+    # An error in the engine gives a 5xx as well, unless the answer was a stream.
+    broken = max(gains.get(Signal.FAILED_STREAMS, 0.0) - failed, 0)
+    refused, aborted = (gains.get(s, 0.0) for s in (Signal.REFUSED_ANSWERS, Signal.ABORTED_STREAMS))
+    return Counted(
+        max(gains.get(Signal.ANSWERS, 0.0), finished),
+        {"HTTP 5xx or 429": failed, "error in the engine": broken},
+        {"HTTP 4xx": refused, ABORTED: aborted},
+    )

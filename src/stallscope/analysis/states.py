@@ -48,7 +48,7 @@ def read_sightings(run: Run, pace_setters: Collection[int]) -> Sightings:
     """Any stopped thread counts. Waits count only in threads that the others wait for."""
     times_s = run_seconds(run, run.column(ThreadState, "time_ns"))
     state, wchan = run.column(ThreadState, "state"), run.column(ThreadState, "wchan")
-    paused = _paused_rows(run)
+    paused = paused_rows(run)
     blocked = (state == "D") & ~paused & np.isin(run.column(ThreadState, "tid"), list(pace_setters))
 
     def grew(*columns: str) -> Flags:
@@ -70,7 +70,7 @@ def read_sightings(run: Run, pace_setters: Collection[int]) -> Sightings:
 
 def time_stopped(run: Run) -> Total:
     """The time for which any thread was seen stopped or frozen."""
-    return _covered(run_seconds(run, run.column(ThreadState, "time_ns"))[_paused_rows(run)])
+    return _covered(run_seconds(run, run.column(ThreadState, "time_ns"))[paused_rows(run)])
 
 
 def thread_total(run: Run, tids: Collection[int], *columns: str) -> Total:
@@ -97,7 +97,7 @@ def _stopped_rows(run: Run) -> Flags:
     return np.isin(run.column(ThreadState, "state"), ["T", "t"])
 
 
-def _paused_rows(run: Run) -> Flags:
+def paused_rows(run: Run) -> Flags:
     return _stopped_rows(run) | frozen_rows(run)
 
 

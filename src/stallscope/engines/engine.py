@@ -48,12 +48,12 @@ class Signal(StrEnum):
     # Decode steps, and the sum of their batch sizes.
     DECODE_STEPS = "decode_steps"
     DECODED_SEQUENCES = "decoded_sequences"
-    # HTTP answers to requests for text, those with status 429 or 5xx, and streams that broke.
+    # HTTP answers to requests for text: all, those with 429 or 5xx, and those with another 4xx.
     ANSWERS = "answers"
     FAILED_ANSWERS = "failed_answers"
-    FAILED_STREAMS = "failed_streams"
-    # Only of saved pages: answers with another 4xx, and the failed streams that were aborted.
     REFUSED_ANSWERS = "refused_answers"
+    # Requests that an error in the engine ended, and those that it or their client aborted.
+    FAILED_STREAMS = "failed_streams"
     ABORTED_STREAMS = "aborted_streams"
     # Constant while a server runs, and different for the next one.
     IDENTITY = "identity"

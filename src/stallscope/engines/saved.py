@@ -24,21 +24,11 @@ _MOST_VALUES = 2_000
 _MOST_MODELS = 16
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]")
 _ANY_PAGE = re.compile(rb"^# TYPE \S+ (?:counter|gauge|histogram)$", re.M)
-_FOR_TEXT = r".*/(generate|completions|responses|messages)"
-# A live run has no use for these: it knows its own prompts, and what became of them.
+# A live run has no use for these: it knows its own prompts.
 _ONLY_SAVED = (
     Series(Signal.COMPUTED_PROMPT_TOKENS, "vllm:request_prefill_kv_computed_tokens"),
     Series(Signal.PROMPT_TOKENS, "vllm:request_prompt_tokens", "sglang:prompt_tokens_histogram"),
     Series(Signal.PREFILL_S, "sglang:per_stage_req_latency_seconds", stage="prefill_forward"),
-    Series(Signal.ABORTED_STREAMS, "vllm:request_success_total", finished_reason="abort"),
-    Series(Signal.ABORTED_STREAMS, "sglang:num_aborted_requests_total"),
-    Series(Signal.REFUSED_ANSWERS, "http_requests_total", handler=_FOR_TEXT, status="4.."),
-    Series(
-        Signal.REFUSED_ANSWERS,
-        "sglang:http_responses_total",
-        endpoint=_FOR_TEXT,
-        status_code="4(?!29)..",
-    ),
 )
 # Series that stay the same while a server runs. With several API servers, vLLM has no birth.
 _CONSTANT = {

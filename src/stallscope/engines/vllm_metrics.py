@@ -33,7 +33,9 @@ METRICS = MetricNames(
         Series(Signal.E2E_S, "vllm:e2e_request_latency_seconds"),
         Series(Signal.ANSWERS, "http_requests_total", handler=_FOR_TEXT),
         Series(Signal.FAILED_ANSWERS, "http_requests_total", handler=_FOR_TEXT, status="5.."),
-        Series(Signal.FAILED_STREAMS, "vllm:request_success_total", finished_reason="abort|error"),
+        Series(Signal.REFUSED_ANSWERS, "http_requests_total", handler=_FOR_TEXT, status="4.."),
+        Series(Signal.FAILED_STREAMS, "vllm:request_success_total", finished_reason="error"),
+        Series(Signal.ABORTED_STREAMS, "vllm:request_success_total", finished_reason="abort"),
         # Absent with several API servers.
         Series(Signal.IDENTITY, "process_start_time_seconds"),
     ),

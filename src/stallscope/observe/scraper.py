@@ -19,6 +19,7 @@ _BUCKETS_EVERY = 20
 _TIMEOUT_S = 30.0
 _LINGER_S = 3.0
 _MOST_SERIES = 2**16
+_OF_ANY_SERVER = {Signal.IDENTITY, Signal.ANSWERS, Signal.FAILED_ANSWERS, Signal.REFUSED_ANSWERS}
 
 
 class Scraper:
@@ -114,7 +115,7 @@ class Scraper:
         self._emit_rows(emit, "totals", totals, asked_ns, time_ns)
         if buckets:
             self._emit_rows(emit, "buckets", self._reader.buckets(reply.body), asked_ns, time_ns)
-        known = self._latest.keys() - {Signal.IDENTITY, Signal.ANSWERS, Signal.FAILED_ANSWERS}
+        known = self._latest.keys() - _OF_ANY_SERVER
         return None if known else "/metrics has none of the engine's series"
 
     def _emit_rows(

@@ -9,6 +9,7 @@ import pyarrow as pa
 from stallscope.analysis.fleet.gateway import counts_all
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.requests import Requests
+from stallscope.analysis.states import paused_rows
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.engine import Signal
 from stallscope.run.clock_map import ClockMap
@@ -26,6 +27,7 @@ from stallscope.run.tables import (
     Purpose,
     Role,
     Row,
+    ThreadState,
 )
 
 _SAME_CLOCK = ClockMap(0, 0, 0.0, 0)
@@ -102,7 +104,7 @@ def as_replicas(run: Run, sent: Requests, engines: dict[str, Run]) -> Run | None
 
 
 def _engine_run(run: Run, label: str, of_pid: dict[int, str], count: int) -> Run:
-    """The other engines' processes stay as helpers: they may take its CPUs."""
+    """The other engines' processes stay as helpers: they may take its CPUs, but not stop it."""
     others = [pid for pid, engine in of_pid.items() if engine != label]
     pids, roles = run.column(Process, "pid"), run.column(Process, "role")
     own_pids = [pid for pid, engine in of_pid.items() if engine == label]
@@ -114,6 +116,9 @@ def _engine_run(run: Run, label: str, of_pid: dict[int, str], count: int) -> Run
     tables: dict[type[Row], pa.Table] = run.tables | {
         # An engine on another host has no process here.
         Process: processes if own_pids else processes.slice(0, 0),
+        ThreadState: run.tables[ThreadState].filter(
+            ~(paused_rows(run) & np.isin(run.column(ThreadState, "pid"), others))
+        ),
         Metric: _where(run.tables[Metric], "engine", [label]),
     }
     for kind in PROBE_TABLES:

@@ -57,10 +57,9 @@ def counted_share(run: Run, sent: Requests, metrics: Metrics) -> float | None:
         return None
     during = sent.ok & (sent.sent_s > counter.time_s[0])
     order = np.argsort(end_s := ends_s(run, sent)[during])
-    # A counter may leave out each first token, or count a step of drafts as one.
-    chunks = (sent.tokens - sent.choices)[during][order]
-    if Signal.OUTPUT_TOKENS not in metrics.series:
-        chunks = np.minimum(chunks, (sent.chunks - sent.choices)[during][order])
+    # A counter may leave out each first token or count a step of drafts as one, and a gateway may
+    # count tokens with another tokenizer.
+    chunks = (np.minimum(sent.tokens, sent.chunks) - sent.choices)[during][order]
     # The last scrape follows the load. An earlier one may race with a request's end.
     due_s = np.append(counter.asked_s[0], counter.asked_s[:-1])
     due_s[-1] = counter.asked_s[-1]

@@ -77,6 +77,10 @@ class Frontend:
             so_far_s[end] - so_far_s[first], np.append(0, received_s)[end] - sent_s
         )
         left_s = arrived_s - sent_s - sum(holdups.values())
+        # An engine that is stopped while it is idle notes the arrival only when it runs again.
+        stopped_s = self.paused.between(sent_s, arrived_s) - holdups[Holdup.PAUSED]
+        stopped_s = np.minimum(stopped_s, left_s - min(left_s.min(), _OWN_WORK_S)).clip(min=0)
+        holdups[Holdup.PAUSED], left_s = holdups[Holdup.PAUSED] + stopped_s, left_s - stopped_s
         return holdups | {Holdup.LONG_PROMPT: np.minimum(behind_s, left_s).clip(min=0)}
 
 

@@ -7,7 +7,7 @@ import msgspec
 
 from stallscope.analysis.budget import Phase, State
 from stallscope.analysis.cache import PrefixCache
-from stallscope.analysis.failures import FAILING_SHARE, counted_failures
+from stallscope.analysis.failures import counted_failures
 from stallscope.analysis.watch.census import SILENCE_S
 from stallscope.analysis.watch.figures import histograms, phase_seconds, watched_stage
 from stallscope.analysis.watch.stretch import Basis
@@ -54,7 +54,7 @@ def conclude(
     )
     finished = ledger.gains.get(f"{Signal.E2E_S}.count", ledger.finished)
     stage = watched_stage(ledger.gains, finished, ledger.watched_s)
-    failures, failing = _failures(manifest, ledger)
+    failures, failing = _failures(manifest, ledger, finished)
     stalled = judged and caveats.nameless_share(ledger) >= SLOW_SHARE
     assessment = Assessment.SLOW if ranking.findings or stalled else Assessment.UNKNOWN
     assessment = Assessment.FAILING if failing else assessment
@@ -93,16 +93,15 @@ def conclude(
     )
 
 
-def _failures(manifest: WatchManifest, ledger: Ledger) -> tuple[list[str], bool]:
+def _failures(manifest: WatchManifest, ledger: Ledger, finished: float) -> tuple[list[str], bool]:
     """The sentences, and whether they make the server a failing one."""
     gone = manifest.ending is Ending.SERVER_GONE
     sentences = ["The server stopped answering."] * gone
     sentences += [f"The server went away {ledger.restarts} time(s)."] * bool(ledger.restarts)
-    failures, total = counted_failures(ledger.gains)
-    if failures:
-        sentences.append(f"{say_failed(failures, total)}.")
-    failing = sum(failures.values()) >= max(FAILING_SHARE * total, 1)
-    return sentences, failing or gone or bool(ledger.restarts)
+    counted = counted_failures(ledger.gains, finished)
+    if counted.kinds:
+        sentences.append(f"{say_failed(counted.kinds, counted.requests)}.")
+    return sentences, counted.failing or gone or bool(ledger.restarts)
 
 
 def _coverage(manifest: WatchManifest, ledger: Ledger, kept: int) -> Coverage:

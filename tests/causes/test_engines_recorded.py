@@ -1,0 +1,80 @@
+"""Real recordings of vLLM 0.36 on an H200 and a CPU, of SGLang 1.0.1, and of several engines."""
+
+from dataclasses import replace
+
+import pytest
+
+from stallscope import analyse
+from stallscope.causes.fleet.verdict import examine
+from stallscope.run.reader import read_run
+from stallscope.run.tables import Metric
+from support import causes, checked, unpack, warns
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return unpack("engines", tmp_path_factory.mktemp("engines"))
+
+
+@pytest.mark.parametrize(
+    ("name", "assessment", "found", "words"),
+    [
+        ("h200-8b", "healthy", [], "which is normal: a decode step takes 4.75 ms, 1.5x its floor"),
+        ("h200-8b-long-prompts", "healthy", [], "which is normal"),
+        # These take 8.4 and 2.8 times as long as the two above, and no cause has a name for it.
+        ("h200-8b-cpu-offload", "slow", [], "a decode step takes 47.5 ms, 15.1x its floor"),
+        ("h200-8b-steps-of-64", "slow", [], "a prefill takes 1.08 s, 11.3x its floor"),
+        ("h200-0.5b-eager", "slow", ["launch-bound"], "within reach"),
+        ("sglang-healthy", "unknown", [], "whether that speed is normal is not known"),
+        ("sglang-small-kv", "slow", ["kv-preemption"], "within reach"),
+    ],
+)
+def test_the_assessment_and_its_words(runs, name, assessment, found, words):
+    diagnosis = checked(analyse(runs / name, html=False))
+    assert (diagnosis.assessment, causes(diagnosis)) == (assessment, found)
+    assert words in diagnosis.verdict
+    assert assessment != "slow" or diagnosis.limit is None
+
+
+def test_a_speed_that_could_not_be_checked_is_not_healthy(tmp_path):
+    for name in ("h100-0.5b-healthy", "llama-healthy"):
+        assert analyse(unpack(name, tmp_path / name), html=False).assessment == "unknown"
+
+
+@pytest.mark.parametrize("name", ["h200-two-engines-paused", "cpu-two-engines-paused"])
+def test_the_paused_one_of_two_data_parallel_engines_is_named(runs, name):
+    """With the probe on the GPU, and without it on the CPU."""
+    diagnosis = analyse(runs / name, html=False)
+    assert [(f.cause, f.replica) for f in diagnosis.findings] == [("process-paused", "engine 1")]
+    assert [(one.name, one.causes) for one in diagnosis.replicas] == [
+        ("engine 0", ()),
+        ("engine 1", ("process-paused",)),
+    ]
+
+
+def test_a_watch_reads_each_engine_on_its_own(runs):
+    result = analyse(runs / "cpu-two-engines-watched", html=False)
+    assert [(one.name, one.requests) for one in result.replicas] == [
+        ("engine 0", 8),
+        ("engine 1", 7),
+    ]
+    assert [one.kv_usage for one in result.replicas] == pytest.approx([2 / 44] * 2)
+    assert result.coverage.busy_s <= result.coverage.watched_s == pytest.approx(25, abs=0.5)
+
+
+def test_replicas_behind_a_gateway_invent_no_cause(runs):
+    diagnosis = analyse(runs / "llama-gateway", html=False)
+    assert (diagnosis.assessment, causes(diagnosis)) == ("unknown", [])
+    assert warns(diagnosis, "/metrics answered for another server")
+
+
+def from_tokens_alone(run):
+    bare = replace(run, engines=(), tables=run.tables | {Metric: run.tables[Metric].slice(0, 0)})
+    return warns(examine(bare, "run").measure(), "Several engines")
+
+
+def test_replicas_show_in_the_timing_of_their_tokens(runs, tmp_path):
+    cluster = unpack("cluster", tmp_path)
+    assert all(from_tokens_alone(read_run(cluster / name)) for name in ("healthy", "h200-healthy"))
+    singles = (cluster / "ranks-healthy", runs / "h200-8b", runs / "sglang-small-kv")
+    assert not any(from_tokens_alone(read_run(single)) for single in singles)
