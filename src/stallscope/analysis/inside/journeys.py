@@ -75,6 +75,9 @@ def follow_requests(
     free_s = place_free_s(first_s, left_s, slots)
     own_slot_s = np.clip(free_s, through_s, slot_s)
     decodes = members.reduce(np.add, seats.steps * ~seats.prefill, 0)
+    mixed = bool(steps.settings.get(Setting.MIXED_STEPS, 1))
+    # The steps so far in which a sequence could decode.
+    turn = np.cumsum(mixed | (members.per_step(~seats.prefill) > 0))
     inbound = frontend.inbound_holdups(requests.sent_s, arrived_s)
     outbound = frontend.holdups(left_s, requests.last_s)
     stay = Stay(
@@ -82,7 +85,7 @@ def follow_requests(
         first_s=first_s,
         left_s=left_s,
         # A choice that starts some steps after the first ends as many later.
-        decode_steps=of_requests(np.maximum, decodes + last_chunk, 0) - answered,
+        decode_steps=of_requests(np.maximum, decodes + turn[last_chunk], 0) - turn[answered],
         # What further choices cost is heavy sampling.
         sequences=np.ones(len(requests)),
         preempted=_preempted(members, periods, ended, first_s, left_s),
