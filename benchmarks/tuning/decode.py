@@ -4,6 +4,7 @@ Usage, in vLLM's Python on a Hopper GPU: decode.py STEP...
 
     check     every variant at every batch size, on awkward weights and routing, in several shapes
     time      gpt-oss-20b's layer; `time:128:1472` is for those experts and that inner width
+    reload    graphs of the kernel and of a second layout, after their weights have been replaced
     sanitize  a few launches on small weights, to be run under compute-sanitizer
 """
 
@@ -11,7 +12,7 @@ import gc
 import itertools
 import statistics
 import sys
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import torch
 
@@ -20,7 +21,9 @@ from stallscope.tuning.configs import spelled
 from stallscope.tuning.families.decode import knobs
 from stallscope.tuning.families.decode.kernel import kernel_for, weights_of
 from stallscope.tuning.families.ogs import layer as ogs
+from stallscope.tuning.families.ogs.layouts import Copies
 from stallscope.tuning.finals import gain_of
+from stallscope.tuning.reloads import Reloads
 from stallscope.tuning.worker.inputs import Batch, distance, reference
 from stallscope.tuning.worker.opening import open_bench
 from stallscope.tuning.worker.protocol import Compile, Duel, Open
@@ -98,6 +101,37 @@ def check():
         for shape, name in itertools.product(SHAPES, WEIGHTS):
             if name == "usual" or shape == SHAPES[0]:
                 check_layer(shape, name)
+
+
+def tensors_of(layer):
+    weights = weights_of(*layer._stored, layer._quantisation)
+    return [one.data for part in weights.values() for one in part]
+
+
+def reload():
+    """The weights are written in place, as vLLM does it for its own graphs."""
+    shape, worker = SHAPES[0], MagicMock()
+    copies = Copies(Reloads(worker))
+    with torch.device("cuda"):
+        with patch.object(ogs, "with_layouts", copies.load):
+            layer = ogs.OgsLayer(shape, (4,))
+        newer, batch = ogs.OgsLayer(shape, (4,)), batch_of(shape, 8, "spread")
+        worker.compile_or_warm_up_model()
+        graphs = []
+        for config in ({}, {"block_n": 128}, next(knobs.variants(shape, SHARED_BYTES))):
+            layer.run(batch.x, batch.logits, config)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                graphs.append((config, graph, layer.run(batch.x, batch.logits, config)))
+        worker.reload_weights()
+        for old, new in zip(tensors_of(layer), tensors_of(newer), strict=True):
+            old.copy_(new)
+        expected = reference(newer, batch)
+        for when in ("before", "after"):
+            for config, graph, result in graphs:
+                graph.replay()
+                print(f"{when} the refresh, {config} is {distance(result, expected):.2%} off")
+            worker.model_runner.execute_model(MagicMock())
+        assert all(distance(result, expected) < 0.01 for *_, result in graphs)
 
 
 def sanitize():

@@ -74,7 +74,7 @@ def test_elsewhere_a_table_is_refused_once(monkeypatch, capsys, change, found):
     monkeypatch.setattr(plugin, "this_target", lambda *_: replace(TARGET, **change))
     for name, value in variables_for(TABLE, Path()).items():
         monkeypatch.setenv(name, value)
-    dispatcher = plugin.TableDispatcher(TABLE)
+    dispatcher = plugin.TableDispatcher(TABLE, None)
     assert not dispatcher.accepts(SHAPE) and not dispatcher.accepts(SHAPE)
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(messages.REFUSED) and found in line
@@ -91,5 +91,5 @@ def test_the_launched_kernel_decides_whether_the_table_took_effect(height, openi
     kernel = SimpleNamespace(
         name="fused_moe_kernel", src=source, metadata=SimpleNamespace(_asdict=dict)
     )
-    tile = plugin.TableDispatcher(TABLE).tile("", 3)
+    tile = plugin.TableDispatcher(TABLE, None).tile("", 3)
     assert plugin._verdict(TABLE.table[0], tile, kernel).startswith(f"{opening} 2 to 4 tokens")

@@ -18,6 +18,7 @@ from stallscope.tuning.configs import spelled, tile_for
 from stallscope.tuning.engine import backends_of, require_backend, this_target
 from stallscope.tuning.families import FAMILIES, family_named
 from stallscope.tuning.messages import CONFIRMED, GRAPHS, NOT_FOLLOWED, REFUSED, UNUSED
+from stallscope.tuning.reloads import Reloads
 from stallscope.tuning.tables import read_table
 from stallscope.tuning.worker.protocol import in_brief
 
@@ -34,7 +35,7 @@ def install(path: str) -> None:
         def init_and_apply(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
             result = init_device(wrapper, *args, **kwargs)
             with _or_else(_refuse_for):
-                dispatcher = TableDispatcher(read_table(Path(path)))
+                dispatcher = TableDispatcher(read_table(Path(path)), Reloads(wrapper.worker))
                 with _or_else(dispatcher.give_up):
                     _apply(dispatcher, wrapper.worker)
             return result
@@ -51,10 +52,11 @@ def _apply(dispatcher: "TableDispatcher", worker: Any) -> None:
     # Nothing of another version is touched.
     if not dispatcher.accepts(target.shape):
         return
-    config, warm_up = worker.vllm_config, worker.compile_or_warm_up_model
+    config = worker.vllm_config
     require_backend(config.kernel_config.moe_backend)
     family_named(target.kernel).serve(dispatcher)
     dispatcher.watch_launches()
+    warm_up = worker.compile_or_warm_up_model
 
     def warm_up_and_tell(*args: Any, **kwargs: Any) -> Any:
         result = warm_up(*args, **kwargs)
@@ -71,9 +73,9 @@ def _apply(dispatcher: "TableDispatcher", worker: Any) -> None:
 
 
 class TableDispatcher:
-    def __init__(self, table: Table) -> None:
-        self.table, self.asked, self.refused = table, False, False
-        self._broken = False
+    def __init__(self, table: Table, reloads: Reloads) -> None:
+        self.table, self.reloads = table, reloads
+        self.asked = self.refused = self._broken = False
         self._verdicts: dict[Shape, bool] = {}
         self._checked: set[tuple[int, str]] = set()
         self._expected: tuple[Range, str, Config] | None = None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from stallscope.run.tuning import Config, Device, Range, Shape, Table
+from stallscope.tuning.reloads import Reloads
 
 # PyTorch's, which only the engine's process has.
 Tensor = Any
@@ -33,6 +34,7 @@ class Dispatcher(Protocol):
     """A table inside a server."""
 
     table: Table
+    reloads: Reloads
 
     def accepts(self, shape: Shape) -> bool: ...
 

@@ -10,7 +10,8 @@ from stallscope.tuning.configs import tile_for
 from stallscope.tuning.families.decode.knobs import own_knobs
 from stallscope.tuning.families.family import Tensor
 from stallscope.tuning.families.matmul_ogs import GROUP, LONE_ROUTE, sides
-from stallscope.tuning.families.ogs.steering import Call, steering, with_layouts
+from stallscope.tuning.families.ogs.layouts import with_layouts
+from stallscope.tuning.families.ogs.steering import Call, steering
 
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _SCALE_BIAS = 127

@@ -8,13 +8,14 @@ from stallscope.run.tuning import Config, Shape, range_at
 from stallscope.tuning.families.decode.knobs import own_knobs
 from stallscope.tuning.families.family import MXFP4, Dispatcher, Tensor
 from stallscope.tuning.families.matmul_ogs import LONE_ROUTE, sides
-from stallscope.tuning.families.ogs.steering import Call, steering, with_layouts
+from stallscope.tuning.families.ogs.layouts import Copies
+from stallscope.tuning.families.ogs.steering import Call, steering
 
 
 def serve(dispatcher: Dispatcher, layouts: Mapping[str, Collection[int]]) -> None:
     loader: Any = importlib.import_module("vllm.model_executor.layers.fused_moe.oracle.mxfp4")
     swizzle, shape = loader._swizzle_mxfp4, dispatcher.table.target.shape
-    accepted = False
+    accepted, copies = False, Copies(dispatcher.reloads)
 
     def load(values: Tensor, scales: Tensor, *arguments: Any, **named: Any) -> Any:
         def own(values: Tensor, scales: Tensor) -> Any:
@@ -23,7 +24,7 @@ def serve(dispatcher: Dispatcher, layouts: Mapping[str, Collection[int]]) -> Non
         try:
             found = (*values.shape[:-1], 2 * values.shape[-1])
             parts = [part for part in layouts if found == (shape.experts, *sides(part, shape))]
-            return with_layouts(own, values, scales, {n for part in parts for n in layouts[part]})
+            return copies.load(own, values, scales, {n for part in parts for n in layouts[part]})
         except Exception as error:
             dispatcher.give_up(error)
         return own(values, scales)

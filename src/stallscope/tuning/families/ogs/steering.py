@@ -2,22 +2,15 @@
 
 import dataclasses
 import importlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import torch
-
 from stallscope.errors import InputError
 from stallscope.run.tuning import Config
 from stallscope.tuning.families.family import Tensor
-from stallscope.tuning.families.matmul_ogs import (
-    ENGINE_WARPS,
-    WARP_COLUMNS,
-    padded_scales,
-    warps_of,
-)
+from stallscope.tuning.families.matmul_ogs import WARP_COLUMNS, warps_of
 from stallscope.tuning.families.ogs.wide_sum import sum_widely
 
 FLAGS = ("block_m", "block_n", "block_k", "split_k", "num_warps", "num_stages", "group_m")
@@ -144,24 +137,3 @@ class Steering:
 @cache
 def steering() -> Steering:
     return Steering()
-
-
-def with_layouts(
-    swizzle: Callable[..., Any], values: Tensor, scales: Tensor, warps: Collection[int]
-) -> Any:
-    """As the engine's `swizzle`. On Hopper the scales then carry a copy for each of `warps`."""
-    from triton_kernels.tensor import convert_layout, wrap_torch_tensor
-    from triton_kernels.tensor_details.layout import HopperMXScaleLayout
-
-    if torch.version.hip or not warps:
-        return swizzle(values, scales)
-    _, rows, groups = scales.shape
-    more_rows, more_groups = padded_scales(rows, groups)
-    scales = torch.nn.functional.pad(scales, (0, more_groups - groups, 0, more_rows - rows))
-    stored, flex, own = swizzle(values, scales)
-    plain = wrap_torch_tensor(scales.transpose(-2, -1))
-    own.layouts = {ENGINE_WARPS: dataclasses.replace(own)} | {
-        count: convert_layout(plain, HopperMXScaleLayout, mx_axis=1, num_warps=count)
-        for count in set(warps) - {ENGINE_WARPS}
-    }
-    return stored, flex, own
