@@ -230,8 +230,8 @@ def test_a_busier_replica_is_told_by_its_buckets():
         ({"failed_answers": 10}, "failing"),
         ({"failed_streams": 10}, "failing"),
         ({"failed_answers": 1}, "unknown"),
-        ({"failed_streams": 10, "aborted_streams": 10}, "unknown"),
-        ({"failed_streams": 100, "aborted_streams": 100}, "failing"),
+        ({"aborted_streams": 10}, "unknown"),
+        ({"aborted_streams": 100}, "failing"),
         ({"refused_answers": 480}, "failing"),
     ],
 )

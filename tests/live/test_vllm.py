@@ -6,17 +6,21 @@ import pytest
 from counters import counter
 
 from stallscope import Load, bench, diagnose
-from stallscope.lab.faults import busy_loops, can_set_quota, cpu_quota, other_client
+from stallscope.lab.cgroups import tree_of
+from stallscope.lab.faults import busy_loops, can_set_quota, cpu_quota, other_client, stopper
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.servers import vllm_cpu_server
+from stallscope.lab.timing import Timing, switched
 from support import causes, checked
 
 pytestmark = pytest.mark.vllm
 
+VLLM = Path(__file__).parents[2] / ".venv-vllm/bin/vllm"
+
 
 @pytest.fixture(scope="module")
 def server():
-    with vllm_cpu_server(Path(__file__).parents[2] / ".venv-vllm/bin/vllm", slots=2) as server:
+    with vllm_cpu_server(VLLM, slots=2) as server:
         yield server
 
 
@@ -70,3 +74,15 @@ def test_too_few_slots(server):
 def test_another_clients_long_prompts(server):
     with other_client(server, input_tokens=600, pause_s=0.5):
         assert causes(run(server))[0] == "prefill-interference"
+
+
+def test_two_data_parallel_engines_are_reported_apart():
+    flags = "--data-parallel-size=2", "--distributed-executor-backend=uni"
+    with vllm_cpu_server(VLLM, *flags, slots=2) as server:
+        second = [one.pid for one in tree_of(server.pid) if one.cmdline()[0].endswith("Core_DP1")]
+        load = Load(concurrency=2, requests=8, input_tokens=8, output_tokens=12)
+        with switched(stopper(second), Timing(0.5, 0.5, repeats=True)):
+            diagnosis = diagnose(server.url, load, html=False)
+    assert [one.name for one in diagnosis.replicas] == ["engine 0", "engine 1"]
+    assert ("process-paused", "engine 1") in [(f.cause, f.replica) for f in diagnosis.findings]
+    assert "process-paused" not in diagnosis.replicas[0].causes

@@ -1,7 +1,7 @@
 """Turns recordings into fixtures.
 
     python tests/recordings/pack.py lab NAME CASE_DIR...   of `stallscope lab run`
-    python tests/recordings/pack.py runs NAME RUN_DIR...    of `diagnose`, also with --ray, or `watch`
+    python tests/recordings/pack.py runs NAME RUN_DIR...    of `diagnose` or `watch`
     python tests/recordings/pack.py proof RUN_DIR          of `diagnose --prove`
     python tests/recordings/pack.py tuning RUN_DIR...      of `benchmarks/tuning/server.py`
     python tests/recordings/pack.py watch OUT_DIR          of `benchmarks/watching.py`

@@ -1,7 +1,6 @@
 """Notices that the engine whose pages were read is not the only one behind the URL."""
 
 from dataclasses import replace
-from itertools import pairwise
 
 import msgspec
 import numpy as np
@@ -23,6 +22,7 @@ _MOST_REQUESTS, _LEAST_STEPS, _LEAST_PAIRS = 200, 12, 2
 # for any moment to 1 for always the same.
 _IN_STEP, _APART = 0.95, 0.7
 _APART_SHARE = 0.2
+_REACH = 3
 # A stream whose gaps change by less than this share shows that delivery does not shake them.
 _EVEN_GAPS = 0.08
 
@@ -92,7 +92,11 @@ def _out_of_step(load: Requests, streams: Streams) -> bool:
         return False
     gaps = streams.all_gaps(ids, np.ones(len(ids)))
     chunks_s = {request: gaps.end_s[rows] for request, rows in groups(gaps.request).items()}
-    neighbours = pairwise(chunks_s[request] for request in ids.tolist() if request in chunks_s)
+    in_order = [chunks_s[request] for request in ids.tolist() if request in chunks_s]
+    # A gateway that takes turns puts no two neighbours on one engine.
+    neighbours = (
+        pair for n in range(1, _REACH + 1) for pair in zip(in_order, in_order[n:], strict=False)
+    )
     pairs = [pair for pair in (_alignment(*both) for both in neighbours) if pair]
     if not pairs:
         return False

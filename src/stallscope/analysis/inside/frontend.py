@@ -98,16 +98,19 @@ def read_frontend(run: Run, members: Members) -> Frontend:
     long = np.flatnonzero((members.owner == NOBODY) & (tokens >= _SLOW_TO_TOKENISE))
     long = long[np.argsort(members.arrived_s[long])]
 
-    def total(starts_s: Floats, weights: Floats) -> Total:
-        # Each API server has a loop of its own, and a request meets one of them.
-        return Level.of_intervals(starts_s, time_s, weights / max(len(pids), 1)).integral()
-
+    # Each API server has a loop of its own. A request is charged no more than its passage took,
+    # so one that met another loop than the stuck one loses next to nothing here.
+    blocked, working = (
+        Level.of_intervals(time_s - stuck_s, time_s, share) for share in (1 - on_cpu, on_cpu)
+    )
+    blocked_share = blocked.levels.clip(max=1)
+    mean_load = ratio(run_s, length_s) / max(len(pids), 1)
     return Frontend(
-        working=total(time_s - stuck_s, on_cpu),
-        blocked=total(time_s - stuck_s, 1 - on_cpu),
+        working=Level(working.times, np.minimum(working.levels, 1 - blocked_share)).integral(),
+        blocked=Level(blocked.times, blocked_share).integral(),
         collecting=paused_s(run, read_pauses(run, pids, PauseKind.GC)),
         paused=time_stopped(run),
-        running=total(time_s - length_s, ratio(run_s, length_s)),
+        running=Level.of_intervals(time_s - length_s, time_s, mean_load).integral(),
         heavy_share=_heavy_share(members),
         long_prompts=(members.arrived_s[long], tokens[long]),
     )

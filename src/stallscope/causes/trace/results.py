@@ -13,6 +13,7 @@ from stallscope.analysis.trace.lines import (
     PhaseSteps,
     RankTime,
 )
+from stallscope.causes.assessment import Assessment
 from stallscope.causes.findings import Documented, Limit, RuledOut
 
 
@@ -47,6 +48,7 @@ class TraceDiagnosis(msgspec.Struct, frozen=True, kw_only=True):
     kernels: int
     gpu_busy_us: float
     top_kernels: tuple[KernelLine, ...]
+    assessment: Assessment = Assessment.UNKNOWN
     findings: tuple[TraceFinding, ...] = ()
     ruled_out: tuple[RuledOut, ...] = ()
     limit: Limit | None = None

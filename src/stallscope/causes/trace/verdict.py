@@ -10,6 +10,7 @@ from stallscope.analysis.trace.lines import KernelLine
 from stallscope.analysis.trace.names import label_of
 from stallscope.analysis.trace.study import Study
 from stallscope.analysis.trace.summary import summarise_ranks, summarise_steps
+from stallscope.causes.assessment import Assessment
 from stallscope.causes.findings import Limit, duration
 from stallscope.causes.trace import caveats
 from stallscope.causes.trace.asked import replay_asked
@@ -77,6 +78,7 @@ def _diagnosed(opening: TraceDiagnosis, study: Study, totals: KernelTotals) -> T
         opening,
         warnings=(*opening.warnings, *caveats.study_warnings(study, unexplained), *unmatched),
         verdict=_sentence(study, ranking, limit, critical_kernels),
+        assessment=Assessment.SLOW if ranking.findings else Assessment.UNKNOWN,
         findings=ranking.findings,
         ruled_out=ranking.ruled_out,
         limit=limit,
@@ -111,7 +113,7 @@ def _sentence(
     if ranking.findings:
         return f"{opening}; {duration(step_s / ranking.joint_speedup)} is within reach."
     if study.unexplained_idle_share >= _UNCLEAR_SHARE:
-        return f"{opening}. No cause was found, but much of the GPU's idle time is unexplained."
+        return f"{opening}. No known cause was found, but much idle time of the GPU is unexplained."
     if not study.on_gpu:
         return f"{opening} on the host. The trace has no GPU events."
     if limit and limit.kind in ("host-work", "communication"):
@@ -120,7 +122,7 @@ def _sentence(
         share = kernel.critical_us / 1e6 / study.usual_s
         if share >= _DOMINANT_SHARE and kernel.floor_us is None:
             return (
-                f"{opening}. No cause was found, but {label_of(kernel.name)} takes {share:.0%} of "
-                "it, and its floor is not known."
+                f"{opening}. No known cause was found, but {label_of(kernel.name)} takes "
+                f"{share:.0%} of it, and its floor is not known."
             )
-    return f"{opening}, and nothing that was seen costs a noticeable share."
+    return f"{opening}. No known cause was found, which does not show that this speed is normal."
