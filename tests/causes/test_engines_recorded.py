@@ -11,7 +11,7 @@ from stallscope.run.tables import Metric
 from support import causes, unpack, warns
 
 # Replays that are more than the usual 3% off their run.
-REPLAY_MISSES = {"h200-8b-steps-of-64": 0.051, "sglang-small-kv": 0.046}
+REPLAY_MISSES = {"h200-8b-steps-of-64": 0.051, "sglang-small-kv": 0.031}
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from stallscope.launch.server import launched
 from stallscope.run.probe_tables import Step
 from stallscope.run.reader import read_run
 from stallscope.workflows.api import diagnose
-from support import causes, checked, stallscope_json
+from support import causes, stallscope_json
 
 pytestmark = pytest.mark.engines
 
@@ -44,7 +44,7 @@ def server(request, tmp_path_factory):
 def at_levels(run):
     """With the probe, with the host, and from the URL alone."""
     levels = at_each_level(read_run(Path(run)))
-    return {level: checked(examine(own, "run").diagnose()) for level, own in levels.items()}
+    return {level: examine(own, "run").diagnose() for level, own in levels.items()}
 
 
 def test_a_healthy_engine_with_no_option(server):

@@ -36,7 +36,9 @@ from stallscope.analysis.timeline import (
     prompts_are_long,
 )
 from stallscope.analysis.traffic import Traffic, find_traffic
+from stallscope.engines.catalogue import engine_named
 from stallscope.engines.engine import Signal
+from stallscope.run.manifest import Server
 from stallscope.run.reader import Run
 
 _LONGEST_DRAFT_STEPS = 8
@@ -96,7 +98,13 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
         host=host,
         traffic=traffic,
         buffered_s=buffered_s,
+        mixed_steps=_mixes_steps(run.manifest.server),
     )
+
+
+def _mixes_steps(server: Server) -> bool:
+    setting = engine_named(server.engine).mixed_steps_setting
+    return setting is None or setting in server.settings
 
 
 def _with_wait_for_kv(

@@ -152,6 +152,8 @@ class Engine:
     plugin_group: str | None = None
     # Our entry points in that group, as in pyproject.toml.
     plugins: Mapping[str, str] = field(default_factory=dict)
+    # If its streams sit out each prefill: the setting with which they do not.
+    mixed_steps_setting: str | None = None
     # Its probe can record kernels.
     kernel_windows: bool = False
     profiler: Profiler | None = None

@@ -46,6 +46,7 @@ ENGINE = Engine(
     ),
     metrics=METRICS,
     slots_are_total=True,
+    mixed_steps_setting="enable_mixed_chunk",
     rank_header="X-Data-Parallel-Rank",
     # The kernel keeps 15 characters of a name.
     roles={
