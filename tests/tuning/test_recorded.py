@@ -61,7 +61,10 @@ def test_a_bad_tile_is_named_and_tuning_recovers_what_was_predicted(runs):
         checked(analyse(runs / name, html=False)) for name in ("planted", "healthy", "recovered")
     )
     assert (causes(bad), causes(healthy), causes(recovered)) == (["slow-kernel"], [], [])
-    assert "slow-kernel" in [one.cause for one in healthy.ruled_out]
+    # At one stream this host hides most of what the decode kernel would save.
+    for run, offered in ((healthy, True), (recovered, False)):
+        (reason,) = (one.reason for one in run.ruled_out if one.cause == "slow-kernel")
+        assert ("`stallscope tune`" in reason) == offered
     (finding,) = bad.findings
     assert "matmul_ogs" in finding.culprit and "64x256x64" in finding.advice
     bad_ms, healthy_ms, tuned_ms = (d.stages[0].e2e_ms.mean for d in (bad, healthy, recovered))

@@ -24,16 +24,34 @@ def slow_kernel(case: Case) -> Suspect | None:
         f"{own.seconds / own.floor_s:.1f}x their floor"
     )
     alibi = figures + ", but the dense layers are as slow" * (
-        own.is_slow and not seen.excess_s.any()
+        seen.is_slow and not seen.excess_s.any()
     )
+    evidence = (
+        f"{label_of(own.name)} is slow: {figures}. The floor is estimated from the model, with "
+        "even routing."
+    )
+    advice = (
+        f"Tune its tiles{f', now {tile},' * bool(tile)} with `stallscope tune` on this run. "
+        f"The prediction is for {REACHABLE:.0%} of the device's peak, which tuning may not reach."
+    )
+    if (rival := seen.rival) and seen.excess_s.any():
+        saving = (
+            f"stallscope's decode kernel would save the GPU about "
+            f"{duration(rival.replaced_s - rival.seconds)} of a step"
+        )
+        evidence += f" With the routing and the sums that it takes over, {saving}."
+        # Where the host is nearly as slow as the GPU, it hides most of that.
+        alibi += f"; {saving}, but little of the requests' time here; `stallscope tune` tries it"
+        advice = (
+            f"Run `stallscope tune` on this run, which tries that kernel and other tiles than "
+            f"{tile}. The prediction is for the kernel's speed, as measured on an H200."
+        )
     return Suspect(
         "slow-kernel",
         Fix.GOOD_KERNELS,
         spent_s(case.timeline, Activity.SLOW_KERNEL),
-        evidence=f"{label_of(own.name)} is slow: {figures}. The floor is estimated from the "
-        "model, with even routing.",
-        advice=f"Tune its tiles{f', now {tile},' * bool(tile)} with `stallscope tune` on this run. "
-        f"The prediction is for {REACHABLE:.0%} of the device's peak, which tuning may not reach.",
+        evidence=evidence,
+        advice=advice,
         alibi=alibi,
         doubt=_short_of_it,
         culprit=own.name,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.analysis.devices import find_device
+from stallscope.analysis.inside import decode_kernel
 from stallscope.analysis.inside.periods import Periods
 from stallscope.analysis.inside.steps import Steps
 from stallscope.analysis.series import Flags, Floats, groups, run_seconds
@@ -18,6 +19,8 @@ from stallscope.run.reader import Run
 # Before it reads a weight, such a kernel starts and looks up its expert and its rows.
 _START_S = 8e-6
 _FEWEST_STEPS = 4
+# Against a speed that was measured, less proves a fault than against a floor.
+_SLOWER_THAN_RIVAL = 1.3
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,20 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Rival:
+    """stallscope's decode kernel in one step. `replaced_s` counts the routing and the sum too."""
+
+    seconds: float
+    replaced_s: float
+    untuned: bool
+
+    @property
+    def wins(self) -> bool:
+        """Tiles that were tuned already may have beaten it on this host."""
+        return self.untuned and self.replaced_s > _SLOWER_THAN_RIVAL * self.seconds
+
+
+@dataclass(frozen=True)
 class ExpertKernels:
     """Another size may get another tile, so this holds only for the steps that are `alike`."""
 
@@ -46,12 +63,19 @@ class ExpertKernels:
     alike: Flags
     experts: Load
     dense: Load | None
+    rival: Rival | None
+
+    @property
+    def is_slow(self) -> bool:
+        return self.experts.is_slow or bool(self.rival and self.rival.wins)
 
     @property
     def excess_s(self) -> Floats:
         """Where the dense layers are as slow, it is the device's fault and not a kernel's."""
-        guilty = self.experts.is_slow and not (self.dense and self.dense.is_slow)
-        return np.where(self.alike & guilty, self.experts.seconds - self.experts.good_s, 0.0)
+        guilty = self.is_slow and not (self.dense and self.dense.is_slow)
+        own, rival = self.experts, self.rival
+        excess_s = rival.replaced_s - rival.seconds if rival else own.seconds - own.good_s
+        return np.where(self.alike & guilty, excess_s, 0.0)
 
 
 def time_experts(
@@ -87,7 +111,14 @@ def time_experts(
 
     if not (experts := load(Family.EXPERTS, "experts")):
         return None
-    return ExpertKernels(tokens, sizes == tokens, experts, load(Family.MATMUL, "dense"))
+    names, rival = [n for n in by_name if family_of(n, False) is Family.EXPERTS], None
+    # On several GPUs the experts may be spread in a way that the kernel does not take.
+    if len(gpus) == 1 and decode_kernel.can_replace(names, model, peaks, tokens):
+        around = (took_s[rows] for n, rows in by_name.items() if decode_kernel.also_replaces(n))
+        replaced_s = experts.seconds + sum(map(_undisturbed_s, around)) / len(seen)
+        if replaced_s > (rival_s := decode_kernel.expected_s(experts.floor_s, model, peaks)):
+            rival = Rival(rival_s, replaced_s, decode_kernel.is_untuned(names))
+    return ExpertKernels(tokens, sizes == tokens, experts, load(Family.MATMUL, "dense"), rival)
 
 
 def _undisturbed_s(times_s: Floats) -> float:
