@@ -24,7 +24,7 @@ lint: .venv/.installed
 test-cluster: .venv/.installed
 	$(BIN)/pytest -m cluster
 
-test-vllm: .venv/.installed .venv-vllm/.installed
+test-vllm: .venv/.installed $(ENGINES)
 	$(BIN)/pytest -m vllm
 
 .venv/.installed: pyproject.toml
