@@ -54,6 +54,16 @@ def test_the_limit_follows_the_baselines_own_noise():
     assert agreement([answers(), answers(decode=0.3)], answers(decode=0.5)).status == "passed"
 
 
+def test_many_places_hold_a_variant_closer_to_the_noise_than_few():
+    def start(shift, places):
+        return [Answer(0, True, (Position(1, {1: -1 - shift}),) * places)]
+
+    for places, shift, status in ((4, 0.2, "passed"), (50, 0.2, "wrong"), (50, 0.15, "passed")):
+        assert (
+            agreement([start(0, places), start(0.1, places)], start(shift, places)).status == status
+        )
+
+
 def test_nothing_after_a_tie_counts():
     found = agreement([answers()], answers(decode=5, first=2))
     assert found.status == "passed"

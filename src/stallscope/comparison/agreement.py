@@ -1,5 +1,6 @@
 """Whether B's logprobs are as near to A's as A's are to its own."""
 
+import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
@@ -10,7 +11,7 @@ from stallscope.run.experiment import Answer, Position
 PARTS = ("prefill", "decode", "batch")
 PASSED, WRONG, UNCHECKED = "passed", "wrong", "unchecked"
 
-_TIMES_NOISE = 3.0
+_MOST_TIMES_NOISE, _STANDARD_ERRORS = 3.0, 4.0
 # An engine may repeat itself to the bit, while another order of sums moves logprobs this far.
 _LEAST_LIMIT = 0.15
 _FARTHEST = 10.0
@@ -49,9 +50,9 @@ def agreement(baseline: Sequence[Answers], variant: Answers) -> Agreement:
     parts = {}
     for part, found in _distances(first, variant).items():
         if found:
-            noise = max(map(_noise, (in_batch, *(each[part] for each in again))))
-            limit = max(_TIMES_NOISE * noise, _LEAST_LIMIT)
-            parts[part] = Distance(len(found), fmean(found), noise, limit)
+            own = (in_batch, *(each[part] for each in again))
+            limit = max(_LEAST_LIMIT, *(_limit(each, len(found)) for each in own))
+            parts[part] = Distance(len(found), fmean(found), max(map(_noise, own)), limit)
     if not parts:
         return Agreement(UNCHECKED, "it gave no logprobs")
     name, worst = max(parts.items(), key=lambda item: item[1].difference / item[1].limit)
@@ -62,6 +63,12 @@ def agreement(baseline: Sequence[Answers], variant: Answers) -> Agreement:
     if missing := [part for part in PARTS if part not in parts]:
         reason += f"; {' and '.join(missing)} could not be compared"
     return Agreement(WRONG if worst.difference > worst.limit else PASSED, reason, parts)
+
+
+def _limit(own: Sequence[float], positions: int) -> float:
+    """Both means are uncertain. In real engines, distances scatter by about their own mean."""
+    error = math.sqrt(1 / positions + 1 / max(sum(map(bool, own)), 1))
+    return _noise(own) * min(1 + _STANDARD_ERRORS * error, _MOST_TIMES_NOISE)
 
 
 def _noise(distances: Sequence[float]) -> float:
