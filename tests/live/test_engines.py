@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from stallscope import Load
+from stallscope.analysis.inside.members import read_sequences
 from stallscope.causes.fleet.verdict import examine
 from stallscope.engines.address import parse_address
 from stallscope.lab.faults import other_client
@@ -51,7 +52,11 @@ def test_a_healthy_engine_with_no_option(server):
     result = stallscope_json("diagnose", server.url)
     assert not result["stages"][0]["requests"]["failed"]
     assert not any("engine steps" in line or "probe" in line for line in result["not_seen"])
-    steps = read_run(Path(result["run"])).column(Step, "step")
+    run = read_run(Path(result["run"]))
+    # The engine's own warm-up was over.
+    loaded = (row for row in read_sequences(run) if row.arrived_ns > run.manifest.started_ns)
+    assert all(run.manifest.workload.request_tag in row.name for row in loaded)
+    steps = run.column(Step, "step")
     assert (np.diff(steps) == 1).all() and len(steps) >= result["stages"][0]["output_tokens"]
     for diagnosis in at_levels(result["run"]).values():
         # A shared machine may really have a neighbour.

@@ -97,6 +97,14 @@ def discover(
     return Discovery(engine, engine.describe(server, fetch), model or models[0].id, fetch)
 
 
+def is_warming_up(address: Address, listing: Reply) -> bool:
+    """Its own requests, and the collection that follows them, would count against the load."""
+    path = recognise({listed.owned_by for listed in _listed_models(listing)}, b"").ready_path
+    with suppress(OSError):
+        return path is not None and address.get(path, _TIMEOUT_S).status == 503
+    return False
+
+
 def _listing_behind(metrics: Address, timeout_s: float) -> Reply | None:
     try:
         listing = metrics.get("/v1/models", timeout_s)

@@ -126,6 +126,8 @@ class Engine:
     advice: Advice
     # `owned_by` in /v1/models.
     owner: str | None = None
+    # Answers 503 while it still warms itself up, if /v1/models answers before that is over.
+    ready_path: str | None = None
     # Where it listens unless it is told otherwise.
     port: int | None = None
     metrics: MetricNames = field(default_factory=MetricNames)

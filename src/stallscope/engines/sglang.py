@@ -18,6 +18,7 @@ def _describe(server: Server, fetch: Fetch) -> Server:
 ENGINE = Engine(
     name="sglang",
     owner="sglang",
+    ready_path="/health",
     port=30000,
     advice=Advice(
         enable_metrics="start SGLang with --enable-metrics",

@@ -9,8 +9,9 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from stallscope.engines.address import Address
+from stallscope.engines.address import Address, Reply
 from stallscope.engines.credentials import named_secrets, secrets_of
+from stallscope.engines.discovery import is_warming_up
 from stallscope.errors import InputError, ServerError
 from stallscope.launch import keeper
 from stallscope.launch.janitor import if_killed
@@ -39,7 +40,7 @@ def check_launch(command: Sequence[str], address: Address, timeout_s: float) -> 
     if not 0 < timeout_s < float("inf"):
         raise InputError("--ready-timeout must be a number of seconds above 0")
     with suppress(OSError), socket.create_connection((address.host, address.port), 2):
-        if _status(address) not in _NOT_YET:
+        if not ((listing := _listing(address)) and listing.status in _NOT_YET):
             raise InputError(
                 f"something already answers at {address.url}; stop it, choose another port, or "
                 "leave out the command to measure it as it is"
@@ -80,7 +81,7 @@ def _wait_until_ready(
     process: subprocess.Popen[bytes], address: Address, timeout_s: float
 ) -> float:
     started = time.monotonic()
-    while _status(address) in (None, *_NOT_YET):
+    while not _is_ready(address):
         if (status := process.poll()) is not None:
             raise _NotReady(f"exited with status {status} before it answered at {address.url}")
         if time.monotonic() - started > timeout_s:
@@ -92,8 +93,13 @@ def _wait_until_ready(
     return time.monotonic() - started
 
 
-def _status(address: Address) -> int | None:
+def _is_ready(address: Address) -> bool:
+    listing = _listing(address)
+    return bool(listing and listing.status not in _NOT_YET and not is_warming_up(address, listing))
+
+
+def _listing(address: Address) -> Reply | None:
     try:
-        return address.get("/v1/models", timeout_s=2).status
+        return address.get("/v1/models", timeout_s=2)
     except OSError:
         return None
