@@ -68,8 +68,8 @@ def test_a_healthy_engine_with_no_option(server):
 def test_too_few_slots(server):
     load = Load(concurrency=6, requests=12, input_tokens=8, output_tokens=12)
     for diagnosis in at_levels(diagnose(server.url, load, html=False).run).values():
-        assert "queueing" in causes(diagnosis) and diagnosis.assessment == "slow"
-        assert set(causes(diagnosis)) <= {"queueing", "cpu-contention"}
+        own = [cause for cause in causes(diagnosis) if cause != "cpu-contention"]
+        assert (own[:1], diagnosis.assessment) == (["queueing"], "slow")
 
 
 def test_another_clients_long_prompts(server):

@@ -138,3 +138,9 @@ def test_quiet_segments_go_before_a_stall_and_its_neighbours():
             kept = stored_segments(watch)
             assert sum(disk_bytes(watch / segment_name(n)) for n in kept) <= cap_bytes
     assert kept == [19, 20, 21, 98, 99, 100]
+
+
+def test_one_page_of_another_replica_adds_nothing_to_the_counts():
+    tokens = [*range(100), 10**6, *range(101, 200), 0, *range(201, 300)]
+    ledger, result = watched({Signal.RUNNING: [1] * 300, Signal.OUTPUT_TOKENS: tokens})
+    assert (ledger.resets, result.stages[0].output_tokens) == (2, 0)

@@ -8,7 +8,7 @@ from stallscope.analysis.watch.census import SILENCE_S
 from stallscope.analysis.watch.pace import STEP_COUNTERS
 from stallscope.analysis.watch.stretch import Basis
 from stallscope.causes.ranking import NOTICEABLE_SHARE
-from stallscope.causes.watch.ledger import Ledger
+from stallscope.causes.watch.ledger import SEVERAL_RESETS, Ledger
 from stallscope.causes.watch.results import Coverage
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.engine import Signal
@@ -28,13 +28,12 @@ _ENDINGS = {
 }
 # Restarts do not come this often; a balancer that takes turns among replicas does.
 _RESETS_PER_S = 0.05
-_LEAST_RESETS = 3
 _HEAVY_STEPS = 1.5
 _PRICE = "`stallscope diagnose` can say what that costs."
 
 
 def has_mixed_replicas(ledger: Ledger) -> bool:
-    return ledger.resets >= max(_LEAST_RESETS, _RESETS_PER_S * ledger.watched_s)
+    return ledger.resets >= max(SEVERAL_RESETS, _RESETS_PER_S * ledger.watched_s)
 
 
 def nameless_share(ledger: Ledger) -> float:
@@ -89,7 +88,7 @@ def warnings(manifest: WatchManifest, ledger: Ledger, coverage: Coverage) -> Ite
     if ledger.unreadable:
         yield f"{ledger.unreadable} segment(s) could not be read, and are left out."
     if ledger.ungauged and ledger.basis is Basis.REQUESTS:
-        yield f"{ledger.ungauged} segment(s) have no metrics, and count one request at a time."
+        yield f"{ledger.ungauged} segment(s) lack usable metrics, and count one request at a time."
     if ledger.damaged:
         yield f"In {ledger.damaged} segment(s), a table was cut or changed after it was written."
 

@@ -9,6 +9,7 @@ import numpy as np
 from stallscope.analysis.activity import Activity
 from stallscope.analysis.budget import State
 from stallscope.analysis.fleet.data_parallel import EngineTotals, add_up, engine_runs, engine_title
+from stallscope.analysis.fleet.gateway import as_seen_by_client
 from stallscope.analysis.gpus import find_gpu_neighbours, held_back
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.series import Level
@@ -19,7 +20,7 @@ from stallscope.analysis.watch.waits import find_waits
 from stallscope.causes.host.scene import Charge
 from stallscope.causes.watch.accounts import post_accounts
 from stallscope.causes.watch.incidents import Names, find_incidents, note_incident
-from stallscope.causes.watch.ledger import MAX_NAMES, Ledger, add_to
+from stallscope.causes.watch.ledger import MAX_NAMES, SEVERAL_RESETS, Ledger, add_to
 from stallscope.causes.watch.results import Incident
 from stallscope.causes.watch.suspects import Crowding, Sitting, crowdings, engine_charges
 from stallscope.engines.catalogue import advice_for
@@ -45,6 +46,10 @@ def enter_segment(ledger: Ledger, run: Run, watch_started_ns: int) -> float:
     own seconds are averaged.
     """
     metrics = Metrics(run)
+    ledger.resets += (changes := metrics.server_changes())
+    if changes >= SEVERAL_RESETS:
+        run = as_seen_by_client(run)
+        metrics = Metrics(run)
     engines = engine_runs(run, metrics)
     sittings = {label: _sit(own, Metrics(own)) for label, own in engines.items()}
     sittings = sittings or {"": _sit(run, metrics)}
@@ -109,7 +114,6 @@ def _enter_coverage(
     ledger.damaged += bool(run.damaged)
     ledger.watched_s += float(stretch.edges[-1])
     ledger.until_s = at_s + float(stretch.edges[-1])
-    ledger.resets += metrics.server_changes()
     ledger.steps += len(run.tables[Step])
     ledger.finished += sum(float(np.ptp(s.presence.census.left)) for s in stretches if s.presence)
     for name in counters(metrics):

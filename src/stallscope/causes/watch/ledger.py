@@ -14,6 +14,8 @@ Number = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 MAX_INCIDENTS = 50
 MAX_NAMES = 1000
+# A restart ends a segment, so this many in one mean that its pages are of several servers.
+SEVERAL_RESETS = 2
 
 
 class Account(msgspec.Struct):
