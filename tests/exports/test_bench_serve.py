@@ -11,11 +11,12 @@ from support import unpack
 VLLM_PYTHON = Path(__file__).parents[2] / ".venv-vllm/bin/python"
 THEIRS = """
 import json, sys
+import msgspec
 from vllm.benchmarks.serve import RequestFuncOutput, calculate_metrics
 outputs, duration = json.load(sys.stdin)
 outputs = [RequestFuncOutput(**output) for output in outputs]
 metrics, _ = calculate_metrics([], outputs, duration, None, [99], {})
-print(json.dumps(vars(metrics)))
+print(json.dumps(msgspec.to_builtins(metrics, enc_hook=float)))
 """
 
 
