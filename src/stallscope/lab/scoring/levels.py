@@ -22,7 +22,8 @@ def at_each_level(run: Run) -> dict[str, Run]:
     server = run.manifest.server
     told = msgspec.structs.replace(
         server,
-        slots=server.slots if server.engine == "llama.cpp" else None,
+        # Only vLLM has no route that tells them.
+        slots=None if server.engine == "vllm" else server.slots,
         settings={name: value for name, value in server.settings.items() if name in _TOLD},
     )
     manifest = msgspec.structs.replace(host.manifest, server=told, model=None)
