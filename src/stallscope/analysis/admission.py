@@ -104,9 +104,9 @@ def _find_slots(
     occupancy = traffic.occupancy
     most = round(occupancy.running.max(initial=0))
     full = (occupancy.running == most) & (occupancy.waiting > 0)
-    # Two scrapes in a row, since a request also waits for a moment when a step is under way.
     if occupancy.lag and declared:
         return Slots(declared, "its setting")
+    # Two scrapes in a row, since a request also waits for a moment when a step is under way.
     if most and (full[1:] & full[:-1]).any() and most != declared and not cache_full:
         return Slots(most, "the most that its metrics showed running while others waited")
     if declared and declared >= most:

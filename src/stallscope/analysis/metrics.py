@@ -9,7 +9,7 @@ import numpy as np
 from stallscope.analysis.series import Floats, Level, groups, ratio, run_seconds
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.engine import GAUGES, Signal
-from stallscope.engines.prometheus import engines_in
+from stallscope.engines.labels import several_engines
 from stallscope.run.reader import Run
 from stallscope.run.tables import Metric
 
@@ -61,9 +61,7 @@ class Metrics:
             }
             for name, series in (_refreshed(own) if self.gauges_lag else own).items():
                 of_engines[name][engine] = series
-        self.engines = engines_in(
-            {engine: [Signal.RUNNING] for engine in of_engines.get(Signal.RUNNING, ())}
-        )
+        self.engines = several_engines(of_engines.get(Signal.RUNNING, ()))
         self.series = {name: _pooled(name, list(of.values())) for name, of in of_engines.items()}
 
     def server_changes(self) -> int:

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from stallscope.engines.engine import MetricNames, Signal
+from stallscope.engines.labels import several_engines
 
 # By the engine's name, and then by the signal's. What is of the whole server has the name "".
 Readings = dict[str, dict[str, float]]
@@ -89,8 +90,7 @@ class SignalReader:
 
 def engines_in(readings: Mapping[str, Collection[str]]) -> list[str]:
     """Empty for a page of one engine."""
-    names = [name for name, values in readings.items() if name and Signal.RUNNING in values]
-    return sorted(names, key=lambda name: (len(name), name)) if len(names) > 1 else []
+    return several_engines(name for name, values in readings.items() if Signal.RUNNING in values)
 
 
 def pooled(readings: Mapping[str, Mapping[str, float]]) -> dict[str, float]:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from stallscope.engines.catalogue import KNOWN
 from stallscope.engines.engine import Engine, Series, Signal
+from stallscope.engines.labels import in_engine_order
 from stallscope.engines.prometheus import Readings, SignalReader, pooled, samples_of
 from stallscope.errors import InputError
 from stallscope.run.saved import BIRTH, Page
@@ -110,7 +111,7 @@ def _engines_in(readings: Readings) -> list[str]:
     named = [
         name for name, values in readings.items() if name and not values.keys().isdisjoint(own)
     ]
-    return sorted(named, key=lambda name: (len(name), name))
+    return in_engine_order(named)
 
 
 def _plausible(values: Mapping[str, float]) -> dict[str, float]:

@@ -7,16 +7,17 @@ import numpy as np
 import pyarrow as pa
 
 from stallscope.analysis.fleet.gateway import counts_all
+from stallscope.analysis.fleet.ranks import processes_as
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.requests import Requests
 from stallscope.analysis.states import paused_rows
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.engine import Signal
+from stallscope.engines.labels import engine_title, in_engine_order
 from stallscope.run.clock_map import ClockMap
 from stallscope.run.manifest import Part
 from stallscope.run.probe_tables import PROBE_TABLES, EngineMember, Step
 from stallscope.run.reader import EnginePart, Run
-from stallscope.run.schema import text_array
 from stallscope.run.tables import (
     Gpu,
     GpuCounters,
@@ -72,14 +73,10 @@ def engine_runs(run: Run, metrics: Metrics) -> dict[str, Run]:
     of_pid = {row.pid: row.engine for row in run.rows(Process) if row.engine}
     of_pid |= {row.pid: str(row.engine_rank) for row in run.rows(EngineMember)}
     probed = {of_pid[pid] for pid in np.unique(run.column(Step, "pid")).tolist() if pid in of_pid}
-    labels = metrics.engines or sorted(probed, key=lambda label: (len(label), label))
+    labels = metrics.engines or in_engine_order(probed)
     if len(labels) < 2:
         return {}
     return {label: _engine_run(run, label, of_pid, len(labels)) for label in labels}
-
-
-def engine_title(label: str) -> str:
-    return f"engine {label}"
 
 
 def as_replicas(run: Run, sent: Requests, engines: dict[str, Run]) -> Run | None:
@@ -109,10 +106,7 @@ def _engine_run(run: Run, label: str, of_pid: dict[int, str], count: int) -> Run
     pids, roles = run.column(Process, "pid"), run.column(Process, "role")
     own_pids = [pid for pid, engine in of_pid.items() if engine == label]
     roles = np.where(np.isin(pids, others), Role.HELPER.value, roles)
-    processes = run.tables[Process]
-    processes = processes.set_column(
-        processes.column_names.index("role"), "role", text_array(roles.tolist())
-    )
+    processes = processes_as(run, roles.tolist())
     tables: dict[type[Row], pa.Table] = run.tables | {
         # An engine on another host has no process here.
         Process: processes if own_pids else processes.slice(0, 0),

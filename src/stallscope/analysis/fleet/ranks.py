@@ -82,12 +82,13 @@ def odd_one_out(ranks: Sequence[Rank]) -> Rank | None:
 
 def tables_of(part: EnginePart, pid: int) -> dict[type[Row], pa.Table]:
     """With this rank as the engine. Else a process that spins while it waits would seem to be."""
-    processes, pids = part.run.tables[Process], part.run.column(Process, "pid")
-    roles = np.where(pids == pid, Role.WORKER.value, Role.HELPER.value)
-    place = processes.column_names.index("role")
-    return part.run.tables | {
-        Process: processes.set_column(place, "role", text_array(roles.tolist()))
-    }
+    roles = np.where(part.run.column(Process, "pid") == pid, Role.WORKER.value, Role.HELPER.value)
+    return part.run.tables | {Process: processes_as(part.run, roles.tolist())}
+
+
+def processes_as(run: Run, roles: list[str]) -> pa.Table:
+    processes = run.tables[Process]
+    return processes.set_column(processes.column_names.index("role"), "role", text_array(roles))
 
 
 def _rank_pids(run: Run) -> list[int]:

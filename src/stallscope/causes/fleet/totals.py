@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from stallscope.analysis.budget import BudgetLine, Phase, State
-from stallscope.analysis.fleet.data_parallel import EngineTotals, add_up, engine_title
+from stallscope.analysis.fleet.data_parallel import EngineTotals, add_up
 from stallscope.analysis.fleet.replicas import Replica
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.requests import Requests
@@ -13,6 +13,7 @@ from stallscope.analysis.series import Floats, ratio
 from stallscope.causes.fleet.charges import Examined
 from stallscope.causes.fleet.results import RankResult, ReplicaResult
 from stallscope.engines.engine import Signal
+from stallscope.engines.labels import engine_title
 
 
 def add_budgets(examined: Sequence[Examined], unplaced: Requests | None) -> tuple[BudgetLine, ...]:

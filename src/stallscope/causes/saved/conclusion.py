@@ -10,19 +10,18 @@ from stallscope.analysis.saved.failures import log_failures, page_failures
 from stallscope.analysis.saved.pairing import Span
 from stallscope.analysis.saved.phases import finished
 from stallscope.analysis.saved.window import Window
-from stallscope.causes.assessment import Assessment, say_failed
+from stallscope.causes.assessment import SLOW_SHARE, Assessment, say_failed
 from stallscope.causes.findings import duration
 from stallscope.causes.results import Finding
 from stallscope.causes.saved.caveats import Loss
-from stallscope.causes.saved.inquiry import Inquiry, engine_name
+from stallscope.causes.saved.inquiry import Inquiry
 from stallscope.causes.startup.results import Startup
 from stallscope.engines.engine import Signal
+from stallscope.engines.labels import engine_title
 from stallscope.run.startup import LogFacts
 
 Conclusion = tuple[Assessment, str]
 
-# A wait without a known cause that makes requests half as long again shows a slow server.
-_SLOW_SHARE = 1 / 3
 _ENOUGH_REPORTS = 5
 _UNCHECKED = "Whether that speed is normal is not known"
 
@@ -64,7 +63,7 @@ def of_requests(
             f"{opening}, and {first.lost_share:.0%} of that went to {first.cause}.",
         )
     if losses:
-        slow = sum(loss.waited_s for loss in losses) >= _SLOW_SHARE * total_s
+        slow = sum(loss.waited_s for loss in losses) >= SLOW_SHARE * total_s
         return (
             Assessment.SLOW if slow else Assessment.UNKNOWN,
             f"{opening}. No known cause was found, but {losses[0].sentence}",
@@ -106,10 +105,10 @@ def of_log(log: LogFacts) -> Conclusion:
         and (waiting := reports.waiting.mean + reports.deferred.mean) > 0
     }
     label = max(shares, key=lambda label: shares[label], default="")
-    if shares.get(label, 0) >= _SLOW_SHARE:
+    if shares.get(label, 0) >= SLOW_SHARE:
         return Assessment.SLOW, (
             f"In the log's reports, {shares[label]:.0%} of the requests in "
-            f"{engine_name(label) if label else 'the engine'} were waiting, not running. A log "
+            f"{engine_title(label) if label else 'the engine'} were waiting, not running. A log "
             "alone does not time their wait."
         )
     return Assessment.UNKNOWN, (

@@ -9,6 +9,7 @@ from stallscope.analysis.saved.gaps import Gaps, read_gaps
 from stallscope.analysis.saved.phases import Split, split_time
 from stallscope.analysis.saved.window import Window
 from stallscope.engines.engine import Advice, Signal
+from stallscope.engines.labels import engine_title
 
 _STATES = {Phase.OUTSIDE: State.TRANSIT, Phase.QUEUE: State.WAITING}
 
@@ -47,12 +48,8 @@ class Inquiry:
 
 def open_inquiries(window: Window, advice: Advice) -> list[Inquiry]:
     """One for each engine, if each times its own requests. Else one for all, or none."""
-    apart = [_open(own, advice, engine_name(label)) for label, own in window.engines.items()]
+    apart = [_open(own, advice, engine_title(label)) for label, own in window.engines.items()]
     return list(filter(None, apart if any(apart) else [_open(window, advice, None)]))
-
-
-def engine_name(label: str) -> str:
-    return f"engine {label}"
 
 
 def _open(window: Window, advice: Advice, engine: str | None) -> Inquiry | None:

@@ -12,11 +12,12 @@ from stallscope.analysis.saved.window import Window, open_window
 from stallscope.causes.fleet.results import ReplicaResult
 from stallscope.causes.results import Diagnosis
 from stallscope.causes.saved import caveats, conclusion
-from stallscope.causes.saved.inquiry import Inquiry, draw_up, engine_name, open_inquiries
+from stallscope.causes.saved.inquiry import Inquiry, draw_up, open_inquiries
 from stallscope.causes.saved.ranking import Ranking, rank
 from stallscope.causes.startup.verdict import judge_startup
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.engine import Signal
+from stallscope.engines.labels import engine_title
 from stallscope.errors import InputError
 from stallscope.run.manifest import Ending
 from stallscope.run.saved import SavedManifest
@@ -108,7 +109,7 @@ def _engines(
     }
     return tuple(
         ReplicaResult(
-            name=engine_name(label),
+            name=engine_title(label),
             host="",
             requests=_whole(counts[label]),
             request_share=counts[label] / max(sum(counts.values()), 1),
@@ -117,7 +118,7 @@ def _engines(
             tpot_ms=_mean_ms(own, Signal.TOKEN_GAP_S),
             e2e_ms=_mean_ms(own, Signal.E2E_S),
             step_slowness=None,
-            causes=causes.get(engine_name(label), ()),
+            causes=causes.get(engine_title(label), ()),
             ranks=(),
             # Pages that were saved at rest say nothing of the cache under load.
             kv_usage=max(own.levels(Signal.KV_USAGE)) or None,

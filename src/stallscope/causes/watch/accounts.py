@@ -17,13 +17,14 @@ _MODEL_ERROR = 1.2
 def post_accounts(
     ledger: Ledger,
     stretch: Stretch,
-    suspects: tuple[list[Charge], list[Crowding]],
+    charges: list[Charge],
+    crowded: list[Crowding],
     at_s: float,
     engine: str,
     backlogs: Mapping[str, int],
 ) -> None:
     """`backlogs` are those that the segment before left. `engine` is empty for the only one."""
-    what_if, (charges, crowded) = WhatIf(stretch), suspects
+    what_if = WhatIf(stretch)
 
     def without(name: str, activities: Collection[Activity]) -> Outcome:
         outcome = what_if.without(activities, backlogs.get(name + engine))

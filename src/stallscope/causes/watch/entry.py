@@ -8,7 +8,7 @@ import numpy as np
 
 from stallscope.analysis.activity import Activity
 from stallscope.analysis.budget import State
-from stallscope.analysis.fleet.data_parallel import EngineTotals, add_up, engine_runs, engine_title
+from stallscope.analysis.fleet.data_parallel import EngineTotals, add_up, engine_runs
 from stallscope.analysis.fleet.gateway import as_seen_by_client
 from stallscope.analysis.gpus import find_gpu_neighbours, held_back
 from stallscope.analysis.metrics import Metrics
@@ -25,6 +25,7 @@ from stallscope.causes.watch.results import Incident
 from stallscope.causes.watch.suspects import Crowding, Sitting, crowdings, engine_charges
 from stallscope.engines.catalogue import advice_for
 from stallscope.engines.engine import Signal
+from stallscope.engines.labels import engine_title
 from stallscope.engines.prometheus import MOST_ENGINES
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.manifest import Blindspot, Ending
@@ -69,7 +70,7 @@ def enter_segment(ledger: Ledger, run: Run, watch_started_ns: int) -> float:
             before = ledger.engines.get(label, EngineTotals())
             ledger.engines[label] = before + add_up(sitting.metrics)
         incidents += find_incidents(sitting, _names(charges, crowded), ledger.last_segment)
-        post_accounts(ledger, sitting.stretch, (charges, crowded), at_s, label, backlogs)
+        post_accounts(ledger, sitting.stretch, charges, crowded, at_s, label, backlogs)
         _enter_budget(ledger, sitting, at_s, 1 / len(sittings))
         _enter_engine(ledger, sitting.run, sitting.stretch, 1 / len(sittings))
     for incident in sorted(incidents, key=lambda incident: incident.start_s):

@@ -7,6 +7,7 @@ import numpy as np
 from stallscope.analysis.metrics import Metrics
 from stallscope.analysis.series import Floats, Ints, groups, ratio
 from stallscope.engines.engine import Signal
+from stallscope.engines.labels import engine_title
 from stallscope.exports.perfetto.engine import ENGINE, GPU
 from stallscope.exports.perfetto.events import Blocks, Column, Trace
 from stallscope.run.clock import NS_PER_S
@@ -75,7 +76,7 @@ def counter_events(trace: Trace, run: Run) -> Blocks:
     signals = run.column(Metric, "name")
     several = bool(Metrics(run).engines)
     for engine, own in groups(run.column(Metric, "engine")).items():
-        whose = f", engine {engine}" * (several and bool(engine))
+        whose = f", {engine_title(engine)}" * (several and bool(engine))
         for signal, places in groups(signals[own]).items():
             times_ns, read = time_ns[own[places]], values[own[places]]
             if signal in _GAUGES:
