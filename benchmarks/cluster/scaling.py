@@ -18,12 +18,12 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
+from namespace_hosts import lab_hosts, ray_cluster
+from replica_servers import serving
 
 from stallscope import Load
 from stallscope.causes.fleet.verdict import examine
 from stallscope.engines.address import parse_address
-from stallscope.lab.hosts import lab_hosts, ray_cluster
-from stallscope.lab.replicas import serving
 from stallscope.run.catalogue import CLIENT_TABLES
 from stallscope.run.fleet_tables import ClockReading
 from stallscope.run.manifest import Host, part_folder

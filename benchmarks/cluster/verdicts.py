@@ -11,10 +11,11 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+from namespace_hosts import lab_hosts, ray_cluster
+from replica_servers import ENGINE_PORT, llama_replica, router
+
 from stallscope.lab.cgroups import quota
 from stallscope.lab.downloads import fetch_gguf, fetch_llama_server
-from stallscope.lab.hosts import lab_hosts, ray_cluster
-from stallscope.lab.replicas import ENGINE_PORT, llama_replica, router
 
 AHEAD_S = (0, 100_000, 3_000_000)
 LENGTHS = ("--input-tokens", "8-48", "--output-tokens", "12-24", "--duration", "15")

@@ -1,4 +1,4 @@
-"""Scores `trace` on what `python -m stallscope.lab.programs` recorded.
+"""Scores `trace` on what `python -m benchmarks.traces.programs` recorded.
 
     python benchmarks/traces/accuracy.py RECORDED_DIR... [--pack ARCHIVE]
 

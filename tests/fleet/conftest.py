@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from namespace_hosts import can_make_hosts, lab_hosts, ray_cluster
+from replica_servers import serving
 
-from stallscope.lab.hosts import can_make_hosts, lab_hosts, ray_cluster
-from stallscope.lab.replicas import serving
 from support import COMMAND, conforming
 
 AHEAD_S = (0, 100_000, 3_000_000)

@@ -11,12 +11,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from replica_servers import ENGINE_PORT, llama_replica, router, serving
 
 from stallscope import analyse
 from stallscope.lab.cgroups import can_make, quota
 from stallscope.lab.processes import other_cpus, spare_cpu
 from stallscope.lab.proxies import find_nginx
-from stallscope.lab.replicas import ENGINE_PORT, llama_replica, router, serving
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Request
 from support import COMMAND, wait_until, warns

@@ -34,7 +34,7 @@ class WorkerFaults:
 
     def compile_anew(self, every_s: str) -> None:
         """Calls a Triton kernel with a constant that changes now and then."""
-        from stallscope.lab.programs.stamp import stamp
+        from stallscope.lab.recompiling_kernel import stamp
 
         self._now_and_then(lambda: stamp(secrets.randbelow(2**31)), float(every_s))
 

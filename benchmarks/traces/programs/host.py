@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 from torch.utils.data import DataLoader
 
-from stallscope.lab.programs.parts import DEVICE, Step, captured, dense_work, host_work, random
+from .parts import DEVICE, Step, captured, dense_work, host_work, random
 
 
 class _Decoder:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stallscope.lab.programs.parts import DEVICE, Step, captured, dense_work, random
+from .parts import DEVICE, Step, captured, dense_work, random
 
 _WIDTH = 2048
 

@@ -6,8 +6,9 @@ import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
+from namespace_hosts import LabHost, wait_for
+
 from stallscope.errors import ServerError
-from stallscope.lab.hosts import LabHost, wait_for
 from stallscope.lab.processes import child
 from stallscope.lab.proxies import nginx_command
 from stallscope.lab.servers import llama_command

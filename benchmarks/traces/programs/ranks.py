@@ -5,7 +5,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from stallscope.lab.programs.parts import DEVICE, Step, dense_work, host_work, wait_for_device
+from .parts import DEVICE, Step, dense_work, host_work, wait_for_device
 
 
 def early_receive(size: float) -> dict[str, Step]:

@@ -1,6 +1,6 @@
 """Times every variant of the programs without the profiler, and then traces each.
 
-    python -m stallscope.lab.programs OUT_DIR [--size X] [--only NAME...] [--no-shapes]
+    python -m benchmarks.traces.programs OUT_DIR [--size X] [--only NAME...] [--no-shapes]
 
 Each program gets a folder with `step_ms.json` and a folder of traces for each variant.
 """
@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.profiler import profile, schedule
 
-from stallscope.lab.programs.parts import DEVICE, Step, wait_for_device
+from .parts import DEVICE, Step, wait_for_device
 
 _HOMES = {
     "host": (
