@@ -7,7 +7,7 @@ import threading
 import time
 
 from stallscope.lab.vllm_faults import WorkerFaults
-from stallscope.probe.courier import courier
+from stallscope.probe.flusher import flusher
 
 BLOCK_STEPS = 6
 
@@ -44,7 +44,7 @@ class Alternation(WorkerFaults):
 
 
 def _switch(on):
-    for part in courier().parts:
+    for part in flusher().parts:
         if part.name in ("engine steps", "device times", "garbage collections"):
             part.attach() if on else part.detach()
 

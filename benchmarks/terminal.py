@@ -18,7 +18,7 @@ from stallscope.engines.address import parse_address
 from stallscope.lab.processes import child
 from stallscope.lab.servers import free_port
 from stallscope.workflows.api import analyse
-from stallscope.workflows.following import Follower
+from stallscope.workflows.live_stats import LiveStats
 from stallscope.workflows.recording import record
 
 HELP_ROUNDS, VIEW_ROUNDS = 7, 5
@@ -75,7 +75,7 @@ def view_cost():
             for _ in range(VIEW_ROUNDS):
                 plain.append(loaded(url, None))
                 with live_view("Starting") as view:
-                    viewed.append(loaded(url, Follower(view.show)))
+                    viewed.append(loaded(url, LiveStats(view.show)))
     for name in plain[0]:
         ratios = [b[name] / a[name] for a, b in zip(plain, viewed, strict=True)]
         print(

@@ -9,7 +9,7 @@ import pytest
 from stallscope import analyse
 from stallscope.analysis.inside.seconds import BUSY_PARTS
 from stallscope.causes.verdict import Examination
-from stallscope.run.probe_tables import PROBE_TABLES, Execution, Seat, Sequence, Step
+from stallscope.run.probe_tables import PROBE_TABLES, BatchMember, Execution, Sequence, Step
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Gpu, GpuCounters, GpuProcess
 from support import RECORDINGS, causes, checked, stallscope, unpack
@@ -120,7 +120,7 @@ def test_without_the_probe_it_says_only_what_it_can(recorded, name, found, warni
     assert any("STALLSCOPE_PROBE" in line for line in diagnosis.not_seen)
 
 
-@pytest.mark.parametrize("kind", [Step, Seat, Sequence, Execution])
+@pytest.mark.parametrize("kind", [Step, BatchMember, Sequence, Execution])
 def test_records_that_stop_halfway_blame_nobody(recorded, kind):
     run = recorded("8b-healthy")
     half = run.tables[kind].slice(0, len(run.tables[kind]) // 2)

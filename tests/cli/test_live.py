@@ -16,7 +16,7 @@ from stallscope.cli import live
 from stallscope.run.clock import NS_PER_S, now_ns
 from stallscope.run.manifest import Stage
 from stallscope.run.tables import Chunk, Metric, Outcome, Request
-from stallscope.workflows.following import Follower, PhaseTime
+from stallscope.workflows.live_stats import LiveStats, PhaseTime
 from support import COMMAND
 
 HOSTILE = "[red]x[/] :smile: \x1b[2J\x9b31m\u202e"
@@ -95,7 +95,7 @@ def test_a_closed_pipe_does_not_end_the_recording(mock, monkeypatch):
         redirect_stderr(stderr),
         live.live_view("Go") as view,
     ):
-        result = bench(mock.url, Load(requests=1), html=False, progress=Follower(view.show))
+        result = bench(mock.url, Load(requests=1), html=False, progress=LiveStats(view.show))
     assert result.ending == "complete"
 
 
@@ -114,16 +114,16 @@ def test_bench_on_a_terminal_without_colour_keeps_stdout_for_json(mock, monkeypa
 
 def following():
     frames = []
-    return Follower(
+    return LiveStats(
         lambda status, budget: frames.append((status, dict(b[:2] for b in budget)))
     ), frames
 
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_the_last_budget_is_the_loads_request_time(mock, workers):
-    follower, frames = following()
+    live, frames = following()
     load = Load(concurrency=[1, 2], requests=4, warmup=1, output_tokens=3, workers=workers)
-    result = bench(mock.url, load, html=False, progress=follower)
+    result = bench(mock.url, load, html=False, progress=live)
     titles = list(dict.fromkeys(status.partition(":")[0] for status, _ in frames))
     assert titles[:3] == ["Warming up", "Stage 1 of 2", "Stage 2 of 2"]
     budget = frames[-1][1]
@@ -133,8 +133,8 @@ def test_the_last_budget_is_the_loads_request_time(mock, workers):
 
 
 def test_only_the_servers_own_timing_splits_off_prefill_and_failures_cost_nothing():
-    (follower, frames), passed = following(), []
-    follower.begin("Stage 1", Stage(2, requests=8))
+    (live, frames), passed = following(), []
+    live.begin("Stage 1", Stage(2, requests=8))
     rows = [
         Request(0, 0, "load", 0, 1 * NS_PER_S),
         Request(1, 0, "load", 0, 0),
@@ -146,8 +146,8 @@ def test_only_the_servers_own_timing_splits_off_prefill_and_failures_cost_nothin
         Metric(0, now_ns() + 60 * NS_PER_S, "waiting", 5),
     ]
     for row in rows:
-        follower.tap(passed.append)(row)
-    follower(1, 1)
+        live.tap(passed.append)(row)
+    live(1, 1)
     assert passed == rows
     assert frames == [
         (
@@ -158,12 +158,12 @@ def test_only_the_servers_own_timing_splits_off_prefill_and_failures_cost_nothin
 
 
 def test_a_server_that_never_answers_shows_as_waiting_and_a_stale_gauge_does_not():
-    follower, frames = following()
-    follower.begin("Stage 1", Stage(1, requests=1))
+    live, frames = following()
+    live.begin("Stage 1", Stage(1, requests=1))
     then_ns = now_ns() - 60 * NS_PER_S
     for row in (Request(0, 0, "load", then_ns, then_ns), Metric(0, then_ns, "waiting", 5)):
-        follower.tap(lambda row: None)(row)
-    follower(0, 0)
+        live.tap(lambda row: None)(row)
+    live(0, 0)
     status, budget = frames[0]
     assert "queue" not in status and list(budget) == ["outside, queue or prefill"]
 

@@ -14,13 +14,20 @@ from hypothesis import strategies as st
 import fake_vllm
 from fake_vllm import batch
 from stallscope.probe import events, executions, windows
+from stallscope.probe.batch_encoder import BatchEncoder
 from stallscope.probe.part import MAX_BUFFERED
 from stallscope.probe.pauses import Collections, TritonCompiles
-from stallscope.probe.seating import Seating
 from stallscope.probe.vllm import worker as worker_module
 from stallscope.probe.vllm.scheduler import Steps
 from stallscope.probe.vllm.worker import Executions
-from stallscope.run.probe_tables import Kernel, KernelWindow, Preemption, Seat, Sequence, Step
+from stallscope.run.probe_tables import (
+    BatchMember,
+    Kernel,
+    KernelWindow,
+    Preemption,
+    Sequence,
+    Step,
+)
 from stallscope.run.spool import Order
 from support import build_library, wait_until
 
@@ -75,7 +82,7 @@ def test_steps_have_their_members_and_options_but_no_text(engine):
     )
 )
 def test_seats_unfold_into_the_steps_that_they_came_from(plan):
-    seating, seats, wanted, step, last = Seating(1), [], [], 0, None
+    seating, seats, wanted, step, last = BatchEncoder(1), [], [], 0, None
     for tokens, advance, flush in plan:
         step += advance
         if tokens == last and advance == 1 and set(tokens.values()) == {1}:
@@ -102,7 +109,10 @@ def test_repeated_steps_keep_their_members_across_a_flush(engine):
     assert [(s.step, s.sequences, s.decode_tokens) for s in of(Step, rows)] == [
         (number, 2, 2) for number in range(6)
     ]
-    assert sorted((s.first_step, s.steps) for s in of(Seat, rows)) == [(0, 3)] * 2 + [(3, 3)] * 2
+    assert (
+        sorted((s.first_step, s.steps) for s in of(BatchMember, rows))
+        == [(0, 3)] * 2 + [(3, 3)] * 2
+    )
 
 
 def test_a_batch_of_another_shape_switches_the_part_off_with_one_message(engine, caplog):
@@ -122,7 +132,7 @@ def test_the_buffer_and_the_list_of_requests_are_bounded(engine):
     for number in range(MAX_BUFFERED):
         engine.step(batch({f"request-{number}": 1}))
     assert len(engine.steps.buffer) == MAX_BUFFERED
-    assert len(of(Seat, engine.steps.drain())) == MAX_BUFFERED // 2
+    assert len(of(BatchMember, engine.steps.drain())) == MAX_BUFFERED // 2
     assert "rows were lost" in engine.steps.notices[0].reason
     list(engine.steps.drain())
     assert not of(Sequence, engine.steps.standing())
@@ -138,7 +148,7 @@ def driver(tmp_path, monkeypatch):
 def rank(driver, monkeypatch, request):
     def start(lag_ns, preparing_s=0.0):
         monkeypatch.setitem(sys.modules, "torch", fake_vllm.torch(lag_ns))
-        monkeypatch.setattr(worker_module, "courier", lambda: Bag(add=lambda part: None))
+        monkeypatch.setattr(worker_module, "flusher", lambda: Bag(add=lambda part: None))
         worker = fake_vllm.Worker(preparing_s)
         part = Executions(worker, Bag())
         part.attach()

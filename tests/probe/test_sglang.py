@@ -13,7 +13,7 @@ from stallscope.probe import events
 from stallscope.probe.sglang.frontend import Handovers
 from stallscope.probe.sglang.scheduler import Steps
 from stallscope.probe.sglang.worker import Executions
-from stallscope.run.probe_tables import Preemption, Seat, Sequence, Step
+from stallscope.run.probe_tables import BatchMember, Preemption, Sequence, Step
 from support import build_library
 
 
@@ -96,9 +96,9 @@ def test_either_loop_gives_each_steps_members(overlap):
     assert [s.options for s in of(Sequence, rows)] == [
         *("", "temperature=1 top_p=0.9 structured_outputs")
     ]
-    assert {(s.sequence, s.first_step, s.steps) for s in of(Seat, rows) if not s.prefill} == {
-        *((0, 2, 3), (1, 3, 2))
-    }
+    assert {
+        (s.sequence, s.first_step, s.steps) for s in of(BatchMember, rows) if not s.prefill
+    } == {*((0, 2, 3), (1, 3, 2))}
 
 
 def test_a_retracted_request_is_preempted_and_no_new_arrival():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from stallscope.observe.probes import Spool, find_spools
 from stallscope.probe import segments
-from stallscope.probe.courier import Courier
+from stallscope.probe.flusher import Flusher
 from stallscope.probe.part import Part
 from stallscope.run.probe_tables import EngineSetting, Pause, ProbeNotice, Sequence
 from stallscope.run.spool import LOCK_FILE, Order, encode_frame, take_frames
@@ -37,10 +37,10 @@ class Counting(Part):
 
 @pytest.fixture
 def probe(tmp_path):
-    courier, part = Courier(tmp_path / "spool"), Counting()
-    courier.add(part)
+    flusher, part = Flusher(tmp_path / "spool"), Counting()
+    flusher.add(part)
     (directory,) = (tmp_path / "spool").iterdir()
-    return courier, part, Spool(1234, directory)
+    return flusher, part, Spool(1234, directory)
 
 
 @given(st.lists(st.lists(ROWS, max_size=3)), st.integers(1, 50))
@@ -61,51 +61,51 @@ def test_other_bytes_give_no_rows(data):
 
 
 def test_a_recorder_gets_what_stands_and_what_follows_once_under_the_hosts_pid(probe):
-    courier, part, spool = probe
+    flusher, part, spool = probe
     part.note(1)
     spool.order(Order())
     assert not spool.answered()
-    courier.flush()
+    flusher.flush()
     assert spool.answered()
     part.note(2)
     spool.order(Order())
-    courier.flush()
+    flusher.flush()
     assert spool.read() == [EngineSetting(1234, "slots", 4), Pause(1234, "gc", "", 2, 2)]
     assert spool.read() == []
 
 
 def test_the_directory_stays_small_and_a_late_reader_is_told(probe, monkeypatch):
-    courier, part, spool = probe
+    flusher, part, spool = probe
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 1)
     spool.order(Order())
     for number in range(20):
         part.note(number)
-        courier.flush()
+        flusher.flush()
     assert len(list(spool.directory.glob("*.frames"))) == segments.KEPT_SEGMENTS
     with pytest.raises(OSError, match="fell behind"):
         spool.read()
     part.note(99)
-    courier.flush()
+    flusher.flush()
     assert spool.read()[-1].start_ns == 99
 
 
 def test_an_order_switches_the_hooks(probe):
-    courier, part, spool = probe
+    flusher, part, spool = probe
     for recording in (False, True):
         spool.order(Order(recording=recording))
-        courier.flush()
+        flusher.flush()
         assert part.attached is recording
 
 
 def test_a_part_that_fails_leaves_the_others_and_a_notice(probe, caplog):
-    courier, part, spool = probe
+    flusher, part, spool = probe
     broken = Counting()
     broken.drain = lambda: 1 / 0
-    courier.add(broken)
+    flusher.add(broken)
     spool.order(Order())
     for number in range(3):
         part.note(number)
-        courier.flush()
+        flusher.flush()
     rows = spool.read()
     assert (part.attached, broken.attached, len(caplog.records)) == (True, False, 1)
     assert [row.start_ns for row in rows if isinstance(row, Pause)] == [1, 2]
@@ -114,11 +114,11 @@ def test_a_part_that_fails_leaves_the_others_and_a_notice(probe, caplog):
 
 
 def test_a_full_disk_switches_the_probe_off_with_one_message(probe, caplog):
-    courier, part, spool = probe
+    flusher, part, spool = probe
     (spool.directory / "0.frames").symlink_to("/dev/full")
     for number in range(3):
         part.note(number)
-        courier.flush()
+        flusher.flush()
     assert not part.attached
     (message,) = caplog.messages
     assert "No space left" in message
@@ -126,8 +126,8 @@ def test_a_full_disk_switches_the_probe_off_with_one_message(probe, caplog):
 
 def test_a_directory_that_cannot_be_made_attaches_nothing(tmp_path, caplog):
     (tmp_path / "file").touch()
-    courier, part = Courier(tmp_path / "file/spool"), Counting()
-    courier.add(part)
+    flusher, part = Flusher(tmp_path / "file/spool"), Counting()
+    flusher.add(part)
     assert not hasattr(part, "attached") and len(caplog.messages) == 1
 
 
@@ -137,7 +137,7 @@ def test_a_live_probe_is_found_and_a_dead_ones_files_are_cleared(probe, tmp_path
     for directory in (dead, spool.directory):
         (directory / LOCK_FILE).touch()
         os.utime(directory / LOCK_FILE, (time.time() - 3600,) * 2)
-    Courier(tmp_path / "spool")
+    Flusher(tmp_path / "spool")
     assert spool.directory.exists() and not dead.exists()
     assert spool.directory.name in [found.directory.name for found in find_spools([os.getpid()])]
 

@@ -28,8 +28,8 @@ assert stallscope.probe.register() is None and stallscope.tuning.register() is N
 assert not plugins.load_plugins_by_group("vllm.platform_plugins")
 for function in plugins.load_plugins_by_group(group="vllm.general_plugins").values():
     function()
-from stallscope.probe.courier import courier
-print(sorted({notice.part for part in courier().parts for notice in part.notices}))
+from stallscope.probe.flusher import flusher
+print(sorted({notice.part for part in flusher().parts for notice in part.notices}))
 """
 
 

@@ -16,7 +16,7 @@ from stallscope.tuning.families import family_named
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.tables import read_table
 from stallscope.tuning.verdict import table_of
-from stallscope.workflows.experiment.conducting import Archive
+from stallscope.workflows.experiment.runner import Archive
 from stallscope.workflows.tuning.judging import judge_table
 from stallscope.workflows.tuning.subject import subject_of
 from support import causes, checked, stallscope, stallscope_json, unpack

@@ -27,7 +27,7 @@ def find_remedies(case: Case, findings: Sequence[Finding]) -> tuple[Remedy, ...]
     return tuple(remedy for remedy in remedies if remedy.changes)
 
 
-def find_hunches(case: Case) -> Iterator[Remedy]:
+def find_untested_settings(case: Case) -> Iterator[Remedy]:
     """Settings that may be the limit although no time shows as lost. Each gain is a ceiling."""
     knobs, settings = engine_named(case.run.manifest.server.engine).knobs, every_setting(case.run)
     host, threads = case.timeline.host, _number(settings, "threads")

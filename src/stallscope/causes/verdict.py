@@ -35,7 +35,7 @@ from stallscope.causes.fleet.hosts import cluster_warnings, describe_hosts
 from stallscope.causes.floor import gpu_roofline
 from stallscope.causes.limit import find_limit
 from stallscope.causes.ranking import Ranking, rank_causes
-from stallscope.causes.remedies import find_hunches, find_remedies
+from stallscope.causes.remedies import find_remedies, find_untested_settings
 from stallscope.causes.results import Diagnosis, Measurement, Remedy
 from stallscope.causes.speed import Speed, check_speed
 from stallscope.causes.startup.settings import with_settings
@@ -142,9 +142,9 @@ class Examination:
             deep=summarise_deep(run, *case.span_s) if run.manifest.deep else None,
         )
 
-    def hunches(self) -> list[Remedy]:
+    def untested_settings(self) -> list[Remedy]:
         """Some request must have succeeded."""
-        return list(find_hunches(self._open_case()[0]))
+        return list(find_untested_settings(self._open_case()[0]))
 
     def overview(self) -> Overview | None:
         """Has the engine's timeline only after `diagnose`."""

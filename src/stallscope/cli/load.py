@@ -51,7 +51,7 @@ def load_command(name: str) -> Callable[..., None]:
     ) -> None:
         from stallscope.cli import output
         from stallscope.cli.live import live_view
-        from stallscope.workflows.following import Follower
+        from stallscope.workflows.live_stats import LiveStats
 
         def announce(line: str) -> None:
             output.tell(line)
@@ -84,7 +84,7 @@ def load_command(name: str) -> Callable[..., None]:
                 api_key=o.read_api_key(api_key_env),
                 headers=o.parse_headers(header or []),
                 ca_file=ca_file,
-                progress=Follower(view.show),
+                progress=LiveStats(view.show),
             )
         output.finish_recording(result, as_json)
 

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 from stallscope.fleet.link import Link
-from stallscope.fleet.resident import SILENCE_S, Resident
+from stallscope.fleet.recording_actor import SILENCE_S, RecordingActor
 from stallscope.run.clock import now_ns
 from stallscope.run.clock_map import ClockMap, fit_clock
 from stallscope.run.fleet_tables import ClockReading
@@ -54,7 +54,7 @@ class Clock:
             if not (link := next((link for link in self._links if not link.lost), None)):
                 break
             asked_ns = now_ns()
-            shown_ns = link.result(link.call(Resident.read_clock), SILENCE_S)
+            shown_ns = link.result(link.call(RecordingActor.read_clock), SILENCE_S)
             if shown_ns is not None:
                 readings.append(ClockReading(link.host, asked_ns, now_ns(), shown_ns))
         if readings:

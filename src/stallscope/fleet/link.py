@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from stallscope.errors import StallscopeError
 from stallscope.fleet.cluster import START_S, Actor, Call, DiedError, LostError, Node
-from stallscope.fleet.resident import SILENCE_S, TABLE_FILES, File, Parcel, Resident
+from stallscope.fleet.recording_actor import SILENCE_S, TABLE_FILES, File, Parcel, RecordingActor
 from stallscope.fleet.sender import Salvager
 from stallscope.run.clock import now_ns
 from stallscope.run.manifest import MANIFEST_FILE, Ending, Part, part_folder
@@ -24,7 +24,7 @@ T = TypeVar("T")
 class Link:
     """`lost` says why the actor is given up. From then on, nothing here waits or raises."""
 
-    def __init__(self, node: Node, host: int, kind: type[Resident]) -> None:
+    def __init__(self, node: Node, host: int, kind: type[RecordingActor]) -> None:
         self.node, self.host = node, host
         self.parts: list[int] = []
         self.latest = Parcel()
@@ -58,11 +58,11 @@ class Link:
         self._thread.start()
 
     def note_folder(self) -> None:
-        self.left_in = self.result(self.call(Resident.folder), SILENCE_S) or self.left_in
+        self.left_in = self.result(self.call(RecordingActor.folder), SILENCE_S) or self.left_in
 
     def fetch(self) -> None:
         with self._fetching:
-            asked_ns, call = now_ns(), self.call(Resident.hand_over, self._sizes)
+            asked_ns, call = now_ns(), self.call(RecordingActor.hand_over, self._sizes)
             if parcel := self.result(call, SILENCE_S):
                 self._unpack(parcel)
                 self.latest, self.heard_ns = parcel, asked_ns
@@ -75,7 +75,7 @@ class Link:
             self.latest = Parcel(sending=True)
 
     def close_parts(self) -> None:
-        self.result(self.call(Resident.close, Ending.COMPLETE))
+        self.result(self.call(RecordingActor.close, Ending.COMPLETE))
         self._stopping.set()
         if self._thread.ident:
             self._thread.join()
@@ -84,7 +84,7 @@ class Link:
     def finish(self, host_answers: bool) -> None:
         """Leaves nothing on the host that the run has too."""
         if not (self.lost or self.write_error):
-            self.result(self.call(Resident.clear), SILENCE_S)
+            self.result(self.call(RecordingActor.clear), SILENCE_S)
             self.left_in = ""
         self._actor.end()
         if self.lost and self.left_in and (host_answers or self._died):

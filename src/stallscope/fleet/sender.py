@@ -10,7 +10,7 @@ import msgspec
 
 from stallscope.engines.address import Address
 from stallscope.engines.catalogue import engine_named
-from stallscope.fleet.resident import File, Parcel, Resident, pack
+from stallscope.fleet.recording_actor import File, Parcel, RecordingActor, pack
 from stallscope.load.background import Background
 from stallscope.load.driver import Driver, Share
 from stallscope.load.plan import Plan
@@ -26,7 +26,7 @@ from stallscope.run.writer import encode_rows
 _JOURNAL = "sent.jsonl"
 
 
-class Sender(Resident):
+class Sender(RecordingActor):
     def __init__(self) -> None:
         super().__init__()
         self._tally: Tally | None = None

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from stallscope.probe.courier import courier
+from stallscope.probe.flusher import flusher
 from stallscope.probe.part import Hook, Part
 
 
@@ -45,7 +45,7 @@ class _Waiting(Part):
                 sys.meta_path.insert(0, _AfterImport(module, self.wait))
         if self.failed:
             # Now, since no other entry may fit either, and a recorder must hear of it.
-            courier().add(self)
+            flusher().add(self)
 
     def _wrap(self, original: Hook) -> Hook:
         probed: list[bool] = []
@@ -57,7 +57,7 @@ class _Waiting(Part):
                 probed.append(True)
                 self.detach()
                 with self.guarded():
-                    courier().add(self)
+                    flusher().add(self)
                     self._entry.probe(owner)
             return original(owner, *args, **kwargs)
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Container, Iterator, Mapping, Sized
 from time import monotonic_ns
 from typing import Any
 
+from stallscope.probe.batch_encoder import BatchEncoder
 from stallscope.probe.part import Part
-from stallscope.probe.seating import Seating
 from stallscope.run.probe_tables import (
     EngineSetting,
     Preemption,
@@ -49,7 +49,7 @@ class ScheduledSteps(Part):
         self._live: dict[str, Sequence] = {}
         self._seated: set[str] = set()
         self._under_way: dict[int, tuple[Any, ...]] = {}
-        self._seating = Seating(self.pid)
+        self._seating = BatchEncoder(self.pid)
 
     def present(self) -> Container[str]:
         """The ids of the requests that the scheduler still holds."""

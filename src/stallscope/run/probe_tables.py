@@ -71,7 +71,7 @@ class Handover(ProbeRow, frozen=True):
     time_ns: int
 
 
-class Seat(ProbeRow, frozen=True):
+class BatchMember(ProbeRow, frozen=True):
     """A sequence had `tokens` in each of `steps` steps in a row."""
 
     table = "seats"
@@ -233,7 +233,7 @@ class ProbeNotice(ProbeRow, frozen=True):
 PROBE_TABLES: tuple[type[ProbeRow], ...] = (
     EngineSetting,
     Sequence,
-    Seat,
+    BatchMember,
     Preemption,
     Step,
     Execution,

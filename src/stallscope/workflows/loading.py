@@ -19,7 +19,7 @@ from stallscope.run.manifest import Stage
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Emit, PromptMatch
 from stallscope.run.writer import RunWriter
-from stallscope.workflows.following import Follower
+from stallscope.workflows.live_stats import LiveStats
 
 _FLUSH_EVERY_S = 1.0
 
@@ -45,7 +45,7 @@ class Loading:
         self.tally = tally
         self._plan, self._writer, self._progress = plan, writer, progress
         self._begun = False
-        self._follower = progress if isinstance(progress, Follower) else None
+        self._live_stats = progress if isinstance(progress, LiveStats) else None
         self._emit = self.followed(emit)
         in_processes = (
             partial(run_in_workers, emit=self._emit) if plan.workload.workers > 1 else None
@@ -59,11 +59,11 @@ class Loading:
         return self.tally.server_gone or self.tally.worker_lost or self._writer.error is not None
 
     def followed(self, emit: Emit) -> Emit:
-        return self._follower.tap(emit) if self._follower else emit
+        return self._live_stats.tap(emit) if self._live_stats else emit
 
     def tell(self, doing: str, stage: Stage | None = None) -> None:
-        if self._follower:
-            self._follower.begin(doing, stage)
+        if self._live_stats:
+            self._live_stats.begin(doing, stage)
             self._report()
 
     def warm_up(self) -> None:
@@ -128,5 +128,5 @@ class Loading:
                 self._report()
 
     def _report(self) -> None:
-        if self._progress and (self._begun or self._follower):
+        if self._progress and (self._begun or self._live_stats):
             self._progress(self.tally.ok, self.tally.failed)

@@ -27,11 +27,11 @@ from stallscope.version import __version__
 from stallscope.workflows import starting
 from stallscope.workflows.instruments import Access, Instruments
 from stallscope.workflows.loading import Loading, Progress
-from stallscope.workflows.onlooker import Onlooker, Onlooking
 from stallscope.workflows.profiling import record_profile, with_profiler
+from stallscope.workflows.server_observer import Observer, ServerObserver
 
 if TYPE_CHECKING:
-    from stallscope.fleet.crew import Crew
+    from stallscope.fleet.actor_group import ActorGroup
 
 
 @dataclass(frozen=True)
@@ -69,19 +69,19 @@ def record(
     log = read_log(access.log) if access and access.log else None
     plan, tally = plan_load(load, default_warmup=int(access is not None)), Tally()
     with (
-        _crew(load.ray) as crew,
+        _actor_group(load.ray) as actors,
         with_profiler(access or Access()) as started,
         private_log("server") as output,
         started.serving(address, output) as ready_after_s,
     ):
         found = discover(address, plan.named_model, load.timeout, metrics)
         plan = plan.for_server(found.model, found.ignored_fields())
-        direct, here = metrics or address, None if crew else access
+        direct, here = metrics or address, None if actors else access
         instruments = Instruments(direct, found.engine, here, lambda: tally.workers_ns)
-        if access and not crew and not _names_rank(address, found):
+        if access and not actors and not _names_rank(address, found):
             plan = plan.for_engines(found.count_engines(), pinned=not instruments.probed)
-        onlooker = Onlooker(direct, found, instruments)
-        manifest = onlooker.describe(_manifest(found, plan, access, ready_after_s))
+        observer = ServerObserver(direct, found, instruments)
+        manifest = observer.describe(_manifest(found, plan, access, ready_after_s))
         if access:
             manifest = (
                 starting.with_launched_log(manifest, output.source, instruments.root)
@@ -89,17 +89,17 @@ def record(
                 else starting.with_given_log(manifest, log)
             )
         deployment = None
-        if crew:
+        if actors:
             from stallscope.workflows.cluster.deployment import Deployment
 
-            deployment = Deployment(crew, direct, found, access, onlooker)
+            deployment = Deployment(actors, direct, found, access, observer)
             deployment.hire(address, plan)
         manifest = replace(manifest, started_ns=now_ns())
         writer = RunWriter(path, manifest)
-        emit, spread = instruments.listen_to_load(writer.emit), crew.send if crew else None
+        emit, spread = instruments.listen_to_load(writer.emit), actors.send if actors else None
         loading = Loading(address, found.engine, plan, writer, tally, progress, emit, spread)
         with away_from(instruments.engine_cpus):
-            _run(writer, loading, deployment or onlooker, diagnosing=access is not None)
+            _run(writer, loading, deployment or observer, diagnosing=access is not None)
             if started.profile and tally.ok and not loading.stopped:
                 loading.tell("Profiling a few requests")
                 record_profile(path, address, found.engine, plan, manifest, instruments)
@@ -124,12 +124,12 @@ def _names_rank(address: Address, found: Discovery) -> bool:
     return (found.engine.rank_header or "").lower() in map(str.lower, address.headers)
 
 
-def _crew(ray: str | None) -> AbstractContextManager["Crew | None"]:
+def _actor_group(ray: str | None) -> AbstractContextManager["ActorGroup | None"]:
     if ray is None:
         return nullcontext()
-    from stallscope.workflows.cluster.deployment import crew_on
+    from stallscope.workflows.cluster.deployment import actor_group_on
 
-    return crew_on(ray)
+    return actor_group_on(ray)
 
 
 def _manifest(
@@ -152,18 +152,18 @@ def _manifest(
     )
 
 
-def _run(writer: RunWriter, loading: Loading, onlooker: Onlooking, *, diagnosing: bool) -> None:
+def _run(writer: RunWriter, loading: Loading, observer: Observer, *, diagnosing: bool) -> None:
     ending, tally = Ending.RECORDER_GONE, loading.tally
     try:
-        onlooker.start(writer)
+        observer.start(writer)
         loading.warm_up()
-        onlooker.begin_load(loading.followed(writer.emit))
+        observer.begin_load(loading.followed(writer.emit))
         loading.run_stages()
-        batched = onlooker.end_load(not loading.stopped) or tally.overlapped or tally.drafted
+        batched = observer.end_load(not loading.stopped) or tally.overlapped or tally.drafted
         if diagnosing and tally.ok and batched:
             loading.probe_batch_cost()
         # Last, since CUPTI may leave the engine slower than it found it.
-        if tally.ok and onlooker.ask_for_kernels():
+        if tally.ok and observer.ask_for_kernels():
             loading.fill_kernel_window()
         ending = Ending.SERVER_GONE if tally.server_gone else Ending.COMPLETE
         ending = Ending.WORKER_GONE if tally.worker_lost else ending
@@ -173,6 +173,6 @@ def _run(writer: RunWriter, loading: Loading, onlooker: Onlooking, *, diagnosing
     finally:
         missing: tuple[Blindspot, ...] = ()
         try:
-            missing = onlooker.stop()
+            missing = observer.stop()
         finally:
             writer.close(ending, missing)

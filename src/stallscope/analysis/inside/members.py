@@ -12,7 +12,7 @@ import numpy as np
 from stallscope.analysis.inside.steps import Steps
 from stallscope.analysis.requests import Requests
 from stallscope.analysis.series import Flags, Floats, Ints, run_seconds
-from stallscope.run.probe_tables import Handover, Preemption, Seat, Sequence
+from stallscope.run.probe_tables import BatchMember, Handover, Preemption, Sequence
 from stallscope.run.reader import Run
 
 NOBODY = -1
@@ -86,14 +86,16 @@ class Members:
 
 def read_members(run: Run, steps: Steps, requests: Requests) -> Members:
     known = {row.sequence: row for row in read_sequences(run)}
-    sequence, first_step, count = (run.column(Seat, n) for n in ("sequence", "first_step", "steps"))
+    sequence, first_step, count = (
+        run.column(BatchMember, n) for n in ("sequence", "first_step", "steps")
+    )
     first, end = np.searchsorted(steps.number, [first_step, first_step + count])
     kept = (end > first) & np.isin(sequence, list(known))
     numbers, place = np.unique(sequence[kept], return_inverse=True)
     rows = [known[number] for number in numbers.tolist()]
     tokens, prefill = (
-        run.column(Seat, "tokens")[kept].clip(min=1),
-        run.column(Seat, "prefill")[kept],
+        run.column(BatchMember, "tokens")[kept].clip(min=1),
+        run.column(BatchMember, "prefill")[kept],
     )
     seats = Seats(place, first[kept], end[kept], tokens.astype(float), prefill)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from stallscope.analysis.series import Flags, Floats, Level, run_seconds
 from stallscope.analysis.timeline import LONG_PROMPT_TOKENS
-from stallscope.run.probe_tables import Seat, Sequence, Step
+from stallscope.run.probe_tables import BatchMember, Sequence, Step
 from stallscope.run.reader import Run
 
 
@@ -42,13 +42,19 @@ def read_probed(run: Run, end_s: float, still_busy: bool) -> Probed | None:
         for name in ("start_ns", "end_ns")
     )
     known, described = np.unique(run.column(Sequence, "sequence"), return_index=True)
-    first = np.searchsorted(numbers, run.column(Seat, "first_step"))
-    end = np.searchsorted(numbers, run.column(Seat, "first_step") + run.column(Seat, "steps"))
-    usable = (end > first) & np.isin(run.column(Seat, "sequence"), known)
+    first = np.searchsorted(numbers, run.column(BatchMember, "first_step"))
+    end = np.searchsorted(
+        numbers, run.column(BatchMember, "first_step") + run.column(BatchMember, "steps")
+    )
+    usable = (end > first) & np.isin(run.column(BatchMember, "sequence"), known)
     if not usable.any():
         return None
-    first, last, prefill = first[usable], end[usable] - 1, run.column(Seat, "prefill")[usable]
-    seated, owner = np.unique(run.column(Seat, "sequence")[usable], return_inverse=True)
+    first, last, prefill = (
+        first[usable],
+        end[usable] - 1,
+        run.column(BatchMember, "prefill")[usable],
+    )
+    seated, owner = np.unique(run.column(BatchMember, "sequence")[usable], return_inverse=True)
     described = described[np.searchsorted(known, seated)]
 
     def reduce(how: np.ufunc, values: Floats, start: float) -> Floats:
@@ -69,7 +75,7 @@ def read_probed(run: Run, end_s: float, still_busy: bool) -> Probed | None:
     started_s = np.where(prefilled, started_s, arrived_s)
 
     long = prefill & (run.column(Sequence, "prompt_tokens")[described] >= LONG_PROMPT_TOKENS)[owner]
-    tokens = run.column(Seat, "tokens")[usable]
+    tokens = run.column(BatchMember, "tokens")[usable]
 
     def per_step(chosen: Flags) -> Floats:
         ups, downs = (

@@ -100,8 +100,8 @@ class FleetExamination(Examination):
             detailed_replica=focus.replica.name,
         )
 
-    def hunches(self) -> list[Remedy]:
-        return self._sole.hunches() if self._sole else []
+    def untested_settings(self) -> list[Remedy]:
+        return self._sole.untested_settings() if self._sole else []
 
     def overview(self) -> Overview | None:
         return self._sole.overview() if self._sole else super().overview()

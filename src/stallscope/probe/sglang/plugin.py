@@ -5,8 +5,8 @@ import functools
 import sys
 from typing import Any
 
-from stallscope.probe.courier import courier
 from stallscope.probe.entries import Entry, enter_at
+from stallscope.probe.flusher import flusher
 from stallscope.probe.loop import LoopLag, no_loop
 from stallscope.probe.part import Absent, Membership
 from stallscope.probe.pauses import TorchCompiles, TritonCompiles
@@ -31,7 +31,7 @@ def install() -> None:
 def _probe_scheduler(scheduler: Any) -> None:
     """Every rank has a scheduler. Those of one engine choose the same batches, so one tells."""
     context = sys.modules["sglang.srt.runtime_context"]
-    place, add = context.get_parallel(), courier().add
+    place, add = context.get_parallel(), flusher().add
     if scheduler.disaggregation_mode.name != "NULL":
         add(Absent(Steps.name, "a server that only prefills or only decodes is not recorded"))
         return
@@ -46,5 +46,5 @@ def _probe_scheduler(scheduler: Any) -> None:
 
 
 def _probe_front_end(manager: Any) -> None:
-    courier().add(LoopLag(asyncio.get_running_loop()))
-    courier().add(Handovers(manager))
+    flusher().add(LoopLag(asyncio.get_running_loop()))
+    flusher().add(Handovers(manager))

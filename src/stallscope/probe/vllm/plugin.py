@@ -5,8 +5,8 @@ import functools
 import os
 from typing import Any
 
-from stallscope.probe.courier import courier
 from stallscope.probe.entries import Entry, enter_at
+from stallscope.probe.flusher import flusher
 from stallscope.probe.loop import LoopLag, no_loop
 from stallscope.probe.part import Membership
 from stallscope.probe.vllm import variants
@@ -32,14 +32,14 @@ def install() -> None:
 
 
 def _probe_engine(core: Any) -> None:
-    courier().add(Steps(core))
-    courier().add(Membership(lambda: core.engine_index))
+    flusher().add(Steps(core))
+    flusher().add(Membership(lambda: core.engine_index))
     if os.environ.get(variants.RUST_FRONT_END) == "1":
-        courier().add(no_loop())
+        flusher().add(no_loop())
 
 
 def _probe_loop(_: object) -> None:
-    courier().add(LoopLag(asyncio.get_running_loop()))
+    flusher().add(LoopLag(asyncio.get_running_loop()))
 
 
 def _probe_start_up(wrapper: Any) -> None:
@@ -55,6 +55,6 @@ def _probe_start_up(wrapper: Any) -> None:
         return result
 
     worker.compile_or_warm_up_model = warm_up_and_probe
-    courier().add(memory)
+    flusher().add(memory)
     # `data_parallel_rank` is 0 in every engine of a dense model.
-    courier().add(Membership(lambda: worker.vllm_config.parallel_config.data_parallel_index))
+    flusher().add(Membership(lambda: worker.vllm_config.parallel_config.data_parallel_index))

@@ -4,9 +4,9 @@ import sys
 from time import monotonic_ns, thread_time_ns
 from typing import Any
 
-from stallscope.probe.courier import courier
 from stallscope.probe.events import DeviceClock
 from stallscope.probe.executions import ExecutedSteps
+from stallscope.probe.flusher import flusher
 from stallscope.probe.part import Hook
 from stallscope.probe.pauses import TorchCompiles, TritonCompiles
 from stallscope.probe.timing import DeviceTimer, Underway
@@ -26,7 +26,7 @@ _GRAPHS = {"FULL": _FULL, "PIECEWISE": Graph.PIECEWISE.value}
 
 def probe_worker(worker: Any, memory: MemoryUse) -> None:
     for part in (Executions(worker, memory), TritonCompiles(), TorchCompiles()):
-        courier().add(part)
+        flusher().add(part)
 
 
 class Executions(ExecutedSteps):
@@ -41,7 +41,7 @@ class Executions(ExecutedSteps):
         if worker.device.type == "cuda" and not self._timer:
             clock = DeviceClock(sys.modules["torch"].cuda.current_stream().cuda_stream)
             self._timer, self._windows = DeviceTimer(clock), KernelWindows(clock.lock)
-            courier().add(self._windows)
+            flusher().add(self._windows)
         self._rank, self._now, self._counted_until_ns = worker.rank, None, 0
         if hasattr(runner, variants.MODEL_FORWARD):
             self.hook(runner, variants.MODEL_FORWARD, self._wrap_model_forward)

@@ -1,4 +1,4 @@
-"""The driver's side of a recording on a cluster: it puts the crew to work, phase by phase."""
+"""The driver's side of a recording on a cluster: it puts the actors to work, phase by phase."""
 
 import dataclasses
 import os
@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 from stallscope.engines.address import Address
 from stallscope.engines.discovery import Discovery
 from stallscope.errors import InputError
+from stallscope.fleet.actor_group import ActorGroup
 from stallscope.fleet.cluster import Node, joined
-from stallscope.fleet.crew import Crew
 from stallscope.fleet.link import ask_all
 from stallscope.load.plan import Plan
 from stallscope.observe.listener import HOST_SIGNALS
@@ -20,7 +20,7 @@ from stallscope.run.writer import RunWriter
 from stallscope.workflows.cluster.recorder import Duty, Recorder
 from stallscope.workflows.cluster.replicas import Placed, Replica, group_replicas, is_loopback
 from stallscope.workflows.instruments import Access
-from stallscope.workflows.onlooker import Onlooker
+from stallscope.workflows.server_observer import ServerObserver
 
 _NO_ENGINE = Blindspot(
     HOST_SIGNALS,
@@ -34,15 +34,15 @@ class Deployment:
 
     def __init__(
         self,
-        crew: Crew,
+        actors: ActorGroup,
         engine: Address,
         found: Discovery,
         access: Access | None,
-        fallback: Onlooker,
+        fallback: ServerObserver,
     ) -> None:
-        self.crew, self._engine = crew, engine
+        self.actors, self._engine = actors, engine
         self._access = access and Access(deep=access.deep, kernels=access.kernels)
-        self._nodes: list[Node] = [link.node for link in crew.recorders]
+        self._nodes: list[Node] = [link.node for link in actors.recorders]
         self._replicas, self._direct = self._find_replicas(found)
         self._fallback = None if self._replicas else fallback
 
@@ -53,15 +53,15 @@ class Deployment:
         if not hosts:
             raise InputError(f"no node of the cluster runs here, so none can reach {address.url}")
         serving = {member.host for replica in self._replicas for member in replica.members}
-        self.crew.hire(address, plan, hosts, serving)
+        self.actors.hire(address, plan, hosts, serving)
 
     def start(self, writer: RunWriter) -> None:
-        self.crew.open(writer)
+        self.actors.open(writer)
         given, calls = dataclasses.replace(self._engine) if self._direct else None, []
         for replica in self._replicas:
             for host, trees in replica.by_host().items():
-                link = self.crew.recorders[host]
-                part = self.crew.add_part(link, Part(host, replica.name, self._direct))
+                link = self.actors.recorders[host]
+                part = self.actors.add_part(link, Part(host, replica.name, self._direct))
                 duty = Duty(
                     part,
                     replica.name,
@@ -76,31 +76,31 @@ class Deployment:
         for link, call in calls:
             taken = link.result(call) or frozenset()
             engine_cpus[link.host] = engine_cpus.get(link.host, frozenset()) | taken
-        self.crew.brief(writer.manifest, engine_cpus)
-        ask_all(self.crew.recorders, Recorder.start)
+        self.actors.brief(writer.manifest, engine_cpus)
+        ask_all(self.actors.recorders, Recorder.start)
 
     def begin_load(self, emit: Emit) -> None:
         if self._fallback:
             self._fallback.begin_load(emit)
-        ask_all(self.crew.recorders, Recorder.begin_load)
+        ask_all(self.actors.recorders, Recorder.begin_load)
 
     def end_load(self, patient: bool) -> bool:
         if self._fallback:
             return self._fallback.end_load(patient)
-        return any(ask_all(self.crew.recorders, Recorder.end_load, patient))
+        return any(ask_all(self.actors.recorders, Recorder.end_load, patient))
 
     def ask_for_kernels(self) -> bool:
-        return any(ask_all(self.crew.recorders, Recorder.ask_for_kernels))
+        return any(ask_all(self.actors.recorders, Recorder.ask_for_kernels))
 
     def stop(self) -> tuple[Blindspot, ...]:
-        self.crew.close()
+        self.actors.close()
         if not self._fallback:
             return ()
         return (*self._fallback.stop(), *([_NO_ENGINE] if self._access else []))
 
     def _find_replicas(self, found: Discovery) -> tuple[list[Replica], bool]:
         """With whether the one replica is at the address itself."""
-        links, engine = self.crew.recorders, self._engine
+        links, engine = self.actors.recorders, self._engine
         bare = Address(engine.secure, engine.host, engine.port)
         calls = [
             link.call(Recorder.survey, bare, link.node.here or not is_loopback(bare.host))
@@ -136,7 +136,7 @@ class Deployment:
         trees: dict[int, list[Tree]] = {}
         for replica in servers:
             trees.setdefault(replica.members[0].host, []).append(replica.members[0].tree)
-        links = self.crew.recorders
+        links = self.actors.recorders
         calls = {host: links[host].call(Recorder.ask_models, own) for host, own in trees.items()}
         listed = {host: links[host].result(call) or {} for host, call in calls.items()}
 
@@ -149,6 +149,6 @@ class Deployment:
 
 
 @contextmanager
-def crew_on(ray: str) -> Iterator[Crew]:
-    with joined(ray) as nodes, closing(Crew(nodes, Recorder)) as crew:
-        yield crew
+def actor_group_on(ray: str) -> Iterator[ActorGroup]:
+    with joined(ray) as nodes, closing(ActorGroup(nodes, Recorder)) as actors:
+        yield actors

@@ -10,17 +10,17 @@ from stallscope.engines.address import NOWHERE, Address
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.discovery import Discovery, discover
 from stallscope.errors import ServerError
-from stallscope.fleet.resident import Resident
+from stallscope.fleet.recording_actor import RecordingActor
 from stallscope.observe.affinity import away_from
-from stallscope.observe.colleagues import Colleagues
 from stallscope.observe.exchanges import Exchanges
 from stallscope.observe.listener import command_line, find_server
+from stallscope.observe.own_processes import OwnProcesses
 from stallscope.observe.survey import Endpoint, Tree, find_trees, own_view
 from stallscope.run.fleet_tables import ENDED_SIGNAL
 from stallscope.run.manifest import Blindspot, Manifest, Server
 from stallscope.run.writer import RunWriter
 from stallscope.workflows.instruments import Access, Instruments
-from stallscope.workflows.onlooker import Onlooker
+from stallscope.workflows.server_observer import ServerObserver
 
 _TIMEOUT_S = 10.0
 _ACTORS = ("ray::Recorder", "ray::Sender")
@@ -50,13 +50,13 @@ class Duty:
 
 @dataclass(frozen=True)
 class _Post:
-    onlooker: Onlooker
+    observer: ServerObserver
     writer: RunWriter
     exchanges: Exchanges | None
     roots: list[int]
 
     def stop(self) -> tuple[Blindspot, ...]:
-        missing = list(self.onlooker.stop())
+        missing = list(self.observer.stop())
         if self.exchanges:
             self.exchanges.stop()
             missing += self.exchanges.missing
@@ -65,7 +65,7 @@ class _Post:
         return tuple(missing)
 
 
-class Recorder(Resident):
+class Recorder(RecordingActor):
     def __init__(self) -> None:
         super().__init__()
         self._posts: dict[int, _Post] = {}
@@ -96,33 +96,33 @@ class Recorder(Resident):
         found = self._found.get(first.root) or _unasked(first, duty.name, manifest)
         ranks = tuple(tree.root for tree in others)
         access = access and dataclasses.replace(access, pid=first.root, ranks=ranks)
-        colleagues = Colleagues(_ACTORS, duty.driver)
-        instruments = Instruments(address, found.engine, access, colleagues.run_ns)
-        onlooker = Onlooker(address, found, instruments)
-        own = onlooker.describe(replace(manifest, server=found.server, log=None))
+        own_processes = OwnProcesses(_ACTORS, duty.driver)
+        instruments = Instruments(address, found.engine, access, own_processes.run_ns)
+        observer = ServerObserver(address, found, instruments)
+        own = observer.describe(replace(manifest, server=found.server, log=None))
         exchanges = Exchanges(*first.listens) if first.listens and not duty.given else None
         writer = self._open_part(duty.part, own)
-        self._posts[duty.part] = _Post(onlooker, writer, exchanges, [first.root, *ranks])
+        self._posts[duty.part] = _Post(observer, writer, exchanges, [first.root, *ranks])
         self._engine_cpus |= instruments.engine_cpus
         return self._engine_cpus
 
     def start(self) -> None:
         with away_from(self._engine_cpus):
             for post in self._posts.values():
-                post.onlooker.start(post.writer)
+                post.observer.start(post.writer)
                 if post.exchanges:
                     post.exchanges.start(post.writer.emit)
 
     def begin_load(self) -> None:
         with away_from(self._engine_cpus):
             for post in self._posts.values():
-                post.onlooker.begin_load(post.writer.emit)
+                post.observer.begin_load(post.writer.emit)
 
     def end_load(self, patient: bool) -> bool:
-        return sum(post.onlooker.end_load(patient) for post in self._posts.values()) > 0
+        return sum(post.observer.end_load(patient) for post in self._posts.values()) > 0
 
     def ask_for_kernels(self) -> bool:
-        return sum(post.onlooker.ask_for_kernels() for post in self._posts.values()) > 0
+        return sum(post.observer.ask_for_kernels() for post in self._posts.values()) > 0
 
     def _stop(self) -> dict[int, tuple[Blindspot, ...]]:
         return {part: post.stop() for part, post in self._posts.items()}

@@ -13,7 +13,7 @@ from stallscope.load.options import PathLike
 from stallscope.report import experiment as wording
 from stallscope.run.experiment import ExperimentManifest, is_experiment, read_experiment
 from stallscope.run.writer import new_run_path
-from stallscope.workflows.experiment.conducting import Announce, Archive, Conductor, opened
+from stallscope.workflows.experiment.runner import Announce, Archive, ExperimentRunner, opened
 from stallscope.workflows.experiment.trial import Client, check_variants
 from stallscope.workflows.pages import with_documents
 
@@ -44,7 +44,7 @@ def experiment(
     doing = "Going on in" if is_experiment(directory) else "Writing to"
     with opened(directory, manifest):
         announce(f"{doing} {directory}")
-        for _ in Conductor(checked, directory, client, announce).rounds():
+        for _ in ExperimentRunner(checked, directory, client, announce).rounds():
             pass
     return analyse_experiment(directory, directory, html)
 

@@ -11,9 +11,9 @@ from stallscope.experiments.plan import warmed
 from stallscope.load.checks import MAX_SECONDS, check_number
 from stallscope.load.options import Load
 from stallscope.run.experiment import Answer
-from stallscope.workflows.experiment.conducting import Announce, joined
 from stallscope.workflows.experiment.proving import Holder, Prover
 from stallscope.workflows.experiment.remedies import Subject
+from stallscope.workflows.experiment.runner import Announce, joined
 from stallscope.workflows.experiment.trial import Client, ask
 from stallscope.workflows.instruments import Access
 

@@ -14,7 +14,7 @@ from stallscope.errors import InputError
 from stallscope.run.experiment import PROOF_FILE
 from stallscope.run.private import open_private
 from stallscope.run.stored import MAX_MANIFEST_BYTES
-from stallscope.workflows.experiment.conducting import Archive, joined
+from stallscope.workflows.experiment.runner import Archive, joined
 from stallscope.workflows.pages import run_name
 
 _Runs = Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]

@@ -21,9 +21,15 @@ from stallscope.run.experiment import BASELINE, Answer, Change, Trial, write_tri
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
 from stallscope.run.watch import replace_file
-from stallscope.workflows.experiment.conducting import Announce, Archive, Conductor, joined, opened
 from stallscope.workflows.experiment.proofs import Decisions
 from stallscope.workflows.experiment.remedies import WORKLOAD, Subject
+from stallscope.workflows.experiment.runner import (
+    Announce,
+    Archive,
+    ExperimentRunner,
+    joined,
+    opened,
+)
 from stallscope.workflows.experiment.trial import Client
 
 _PROOF = "proof"
@@ -89,7 +95,7 @@ class Prover:
             level = Level("before", "before", command=first.subject.command)
             plan = best.subject.plan_for(Remedy("before", (), 1.0), self._latest())
             directory = self._directory / "before-and-after"
-            trials = self._conduct(replace(plan, factors=[[level]], repeats=2), directory)[1]
+            trials = self._run_experiment(replace(plan, factors=[[level]], repeats=2), directory)[1]
             self._first = _with_runs(first, directory, trials, level.label)
             self._best = _with_runs(best, directory, trials, BASELINE)
 
@@ -108,7 +114,7 @@ class Prover:
                 yield msgspec.structs.replace(remedy, changes=new)
 
     def _remedies(self) -> Iterator[Remedy]:
-        """The findings' own, then all of them together, and then the hunches."""
+        """The findings' own, then all of them together, and then the untested settings."""
         subject, runs = self._best.subject, self._best.runs
         diagnoses = [self._archive.sample(run).diagnosis for run in runs]
         found = {
@@ -120,7 +126,7 @@ class Prover:
         if len(wanted) > 1:
             together = sum((remedy.changes[0] for remedy in wanted), Change())
             yield Remedy("together", (together,), diagnoses[-1].joint_speedup or 1.0)
-        yield from map(subject.useful, examine(read_run(runs[-1]), "").hunches())
+        yield from map(subject.useful, examine(read_run(runs[-1]), "").untested_settings())
 
     def _test(self, remedy: Remedy) -> None:
         best, number = self._best, len({step.run for step in self._steps}) + 1
@@ -128,7 +134,7 @@ class Prover:
         self._tried |= {tuple(sorted(variant.command)) for variant in plan.variants()}
         directory = self._directory / f"{number}-{remedy.cause}"
         self._announce(f"Testing {remedy.cause}, predicted at {remedy.predicted_speedup:.2f}x")
-        result, trials = self._conduct(plan, directory)
+        result, trials = self._run_experiment(plan, directory)
         with suppress(*UNWRITABLE):
             write_plan(plan, directory / "plan.toml", best.subject.secrets)
         chosen, reasons = keeping.choose(result, self._cured(plan, directory, trials))
@@ -152,25 +158,25 @@ class Prover:
             fresh = Holder(replace(best.subject, command=winner.command), (), (), 0.0)
             self._best = _with_runs(fresh, directory, trials, winner.spec.name)
 
-    def _conduct(self, plan: Plan, directory: Path) -> tuple[Experiment, list[Trial]]:
+    def _run_experiment(self, plan: Plan, directory: Path) -> tuple[Experiment, list[Trial]]:
         """The latest run of the best command so far is the baseline's first."""
         best, manifest = self._best, plan.manifest()
-        conductor = Conductor(plan, directory, self._client, self._announce)
+        runner = ExperimentRunner(plan, directory, self._client, self._announce)
         with opened(directory, manifest):
             runs = {WORKLOAD: os.path.relpath(best.runs[-1], directory)}
             first = Trial(
                 variant=BASELINE, repeat=1, seconds=best.trial_s, runs=runs, answers=best.answers
             )
             write_trial(directory, manifest.variants[0], first)
-            for rounds in conductor.rounds():
-                cured = self._cured(plan, directory, conductor.trials)
+            for rounds in runner.rounds():
+                cured = self._cured(plan, directory, runner.trials)
                 settled = keeping.is_settled(self._archive.judge(directory), cured, rounds)
                 if settled or not self._has_time_for(len(manifest.variants)):
                     replace_file(
                         directory / MANIFEST_FILE, replace(plan, repeats=rounds).manifest()
                     )
                     break
-        return self._archive.judge(directory), conductor.trials
+        return self._archive.judge(directory), runner.trials
 
     def _cured(self, plan: Plan, directory: Path, trials: list[Trial]) -> set[str]:
         cause, ailing = plan.factors[0][0].factor, set()

@@ -23,7 +23,7 @@ from stallscope.tuning.results import Tuning, Validation
 from stallscope.tuning.sweeps import read_sweep
 from stallscope.tuning.tables import read_table, variables_for
 from stallscope.tuning.verdict import COMPLETE, judge_search, judge_sweep
-from stallscope.workflows.experiment.conducting import Announce, holding
+from stallscope.workflows.experiment.runner import Announce, holding
 from stallscope.workflows.experiment.trial import Client
 from stallscope.workflows.pages import run_name, with_documents
 from stallscope.workflows.tuning.searching import Options, search

@@ -21,7 +21,7 @@ from stallscope.run.tuning import Table
 from stallscope.tuning import messages
 from stallscope.tuning.cutting import MARGIN, cut_back, cuts_for, withdrawn
 from stallscope.tuning.results import ServerLoad, Validation
-from stallscope.workflows.experiment.conducting import Archive, joined
+from stallscope.workflows.experiment.runner import Archive, joined
 
 STREAMS, PREFILL = "streams", "prefill"
 _RAN = (Status.RESULT, Status.FAILING)

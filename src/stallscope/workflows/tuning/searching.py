@@ -20,7 +20,7 @@ from stallscope.tuning.journal import Journal
 from stallscope.tuning.search import Progress, Scope, Search
 from stallscope.tuning.verdict import COMPLETE, OUT_OF_TIME, table_of
 from stallscope.tuning.worker.protocol import Open
-from stallscope.workflows.experiment.conducting import holding
+from stallscope.workflows.experiment.runner import holding
 from stallscope.workflows.tuning.subject import Subject
 from stallscope.workflows.tuning.validating import store_table
 from stallscope.workflows.tuning.workers import Workers, worker_here

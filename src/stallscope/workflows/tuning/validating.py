@@ -23,7 +23,7 @@ from stallscope.tuning.cutting import MARGIN, cut_back
 from stallscope.tuning.results import Validation
 from stallscope.tuning.tables import variables_for, write_table
 from stallscope.workflows.experiment.api import analyse_experiment
-from stallscope.workflows.experiment.conducting import Announce, Archive, Conductor, opened
+from stallscope.workflows.experiment.runner import Announce, Archive, ExperimentRunner, opened
 from stallscope.workflows.experiment.trial import Client
 from stallscope.workflows.tuning.judging import PREFILL, STREAMS, judge_table
 
@@ -61,7 +61,7 @@ def validate(table: Table, server: Server, run: Path, announce: Announce, html: 
         store_table(table, run)
         write_table(table, tried)
         try:
-            for _ in Conductor(plan, directory, server.client, announce).rounds():
+            for _ in ExperimentRunner(plan, directory, server.client, announce).rounds():
                 pass
         except Interrupted:
             raise Interrupted(run) from None

@@ -39,7 +39,7 @@ class Parcel:
     sending: bool = False
 
 
-class Resident:
+class RecordingActor:
     def __init__(self) -> None:
         self._folder: Path | None = None
         self._writers: dict[int, RunWriter] = {}

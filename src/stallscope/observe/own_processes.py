@@ -6,7 +6,7 @@ from stallscope.observe import files
 from stallscope.observe.procstat import parse_stat, ticks_to_ns
 
 
-class Colleagues:
+class OwnProcesses:
     """Those whose names start with one of `names` now, and the process `also`."""
 
     def __init__(self, names: tuple[str, ...], also: int | None) -> None:

@@ -58,7 +58,7 @@ class Archive:
         return Findings(manifest, trials, samples).judge(run_name(directory))
 
 
-class Conductor:
+class ExperimentRunner:
     def __init__(self, plan: Plan, directory: Path, client: Client, announce: Announce) -> None:
         self._plan, self._directory, self._client, self._announce = (
             plan,

@@ -13,7 +13,7 @@ from stallscope.errors import InputError
 from stallscope.fleet.clocks import Clock
 from stallscope.fleet.cluster import Node
 from stallscope.fleet.link import Link
-from stallscope.fleet.resident import SILENCE_S, Resident
+from stallscope.fleet.recording_actor import SILENCE_S, RecordingActor
 from stallscope.fleet.sender import Sender
 from stallscope.load.driver import Share
 from stallscope.load.plan import Plan
@@ -32,10 +32,10 @@ _LOOK_EVERY_S = 0.1
 _FETCHES_PER_S, _SOONEST_S, _LATEST_S = 4, 0.5, 2.0
 
 
-class Crew:
+class ActorGroup:
     """Every host gets an actor of the class `recorder`, which also lends it its clock."""
 
-    def __init__(self, nodes: list[Node], recorder: type[Resident]) -> None:
+    def __init__(self, nodes: list[Node], recorder: type[RecordingActor]) -> None:
         self.recorders = [Link(node, host, recorder) for host, node in enumerate(nodes)]
         self._senders: list[Link] = []
         self._parts: list[tuple[Part, Link]] = []

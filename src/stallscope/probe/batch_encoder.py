@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection, Mapping, Sized
 
-from stallscope.run.probe_tables import Seat
+from stallscope.run.probe_tables import BatchMember
 
 
-class Seating:
+class BatchEncoder:
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._closed: list[Seat] = []
+        self._closed: list[BatchMember] = []
         # For each sequence: its tokens and whether they are a prompt's, and the first such step.
         self._open: dict[int, tuple[tuple[int, bool], int]] = {}
         self._next_step = 0
@@ -45,7 +45,7 @@ class Seating:
         self._next_step += 1
         return len(self._decoding)
 
-    def close(self) -> list[Seat]:
+    def close(self) -> list[BatchMember]:
         self._change({})
         closed, self._closed = self._closed, []
         return closed
@@ -54,7 +54,7 @@ class Seating:
         for sequence, (share, first) in list(self._open.items()):
             if shares.get(sequence) != share:
                 self._closed.append(
-                    Seat(self._pid, sequence, first, self._next_step - first, *share)
+                    BatchMember(self._pid, sequence, first, self._next_step - first, *share)
                 )
                 del self._open[sequence]
         for sequence in shares.keys() - self._open.keys():

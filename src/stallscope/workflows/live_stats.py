@@ -31,7 +31,7 @@ class PhaseTime(NamedTuple):
     state: str = ""
 
 
-class Follower:
+class LiveStats:
     """A `progress` callback that `record` also tells of the stages and the rows."""
 
     def __init__(self, show: Callable[[str, Sequence[PhaseTime]], None]) -> None:

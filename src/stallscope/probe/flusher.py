@@ -18,7 +18,7 @@ from stallscope.run.spool import PROBE_VARIABLE, Order, encode_frame
 FLUSH_EVERY_S = 0.5
 
 
-class Courier(Part):
+class Flusher(Part):
     """If it fails, as on a full disk, it takes every other part off with it."""
 
     name = "writing"
@@ -93,15 +93,15 @@ class Courier(Part):
         return [part for part in self.parts if not part.failed]
 
 
-def courier() -> Courier:
+def flusher() -> Flusher:
     """This process's own: a thread does not survive a fork."""
-    return _courier_of(os.getpid())
+    return _flusher_of(os.getpid())
 
 
 @cache
-def _courier_of(pid: int) -> Courier:
+def _flusher_of(pid: int) -> Flusher:
     value = os.environ[PROBE_VARIABLE]
-    started = Courier(Path(tempfile.gettempdir() if value == "1" else value))
+    started = Flusher(Path(tempfile.gettempdir() if value == "1" else value))
     started.add(Collections())
     started.start()
     return started

@@ -16,7 +16,7 @@ from stallscope.workflows import starting
 from stallscope.workflows.instruments import Instruments
 
 
-class Onlooking(Protocol):
+class Observer(Protocol):
     """In the order of a recording. Only `stop` is sure to be called."""
 
     def start(self, writer: RunWriter) -> None:
@@ -33,7 +33,7 @@ class Onlooking(Protocol):
     def stop(self) -> tuple[Blindspot, ...]: ...
 
 
-class Onlooker:
+class ServerObserver:
     """Ranks without a server of their own are at the address `NOWHERE`."""
 
     def __init__(self, address: Address, found: Discovery, instruments: Instruments) -> None:
