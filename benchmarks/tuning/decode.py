@@ -16,17 +16,17 @@ from unittest.mock import MagicMock, patch
 
 import torch
 
-from stallscope.run.tuning import Final, Shape
+from stallscope.run.tuning import LayerTiming, Shape
 from stallscope.tuning.configs import spelled
 from stallscope.tuning.families.decode import knobs
 from stallscope.tuning.families.decode.kernel import kernel_for, weights_of
 from stallscope.tuning.families.ogs import layer as ogs
 from stallscope.tuning.families.ogs.layouts import Copies
-from stallscope.tuning.finals import gain_of
+from stallscope.tuning.layer_timing import gain_of
 from stallscope.tuning.reloads import Reloads
 from stallscope.tuning.worker.inputs import Batch, distance, reference
 from stallscope.tuning.worker.opening import open_bench
-from stallscope.tuning.worker.protocol import Compile, Duel, Open
+from stallscope.tuning.worker.protocol import Compare, Compile, Open
 
 # Of 20b and 120b: whole, and as vLLM pads them on 2, 4 and 8 GPUs.
 SHAPES = [Shape(n, 4, 2880, i, "mxfp4") for n in (32, 128) for i in (2880, 1472, 768, 384)]
@@ -151,9 +151,9 @@ def time(experts=32, inner=2880):
     print(f"{opened.target.device}, {shape}; a copy moves {bench._bytes_per_s / 1e12:.2f} TB/s")
     bench.answer(Compile([(tokens, {}) for tokens in sizes]))
     for tokens in sizes:
-        default_us, *rounds = bench.answer(Duel(tokens, [{}, *configs]))
+        default_us, *rounds = bench.answer(Compare(tokens, [{}, *configs]))
         us, config = min(zip(rounds, configs, strict=True), key=lambda one: sum(one[0]))
-        gain = gain_of(Final(tokens, config, tuple(us), tuple(default_us)))
+        gain = gain_of(LayerTiming(tokens, config, tuple(us), tuple(default_us)))
         # Of the very batches that were timed.
         read = statistics.fmean(len(b.chosen.unique()) for _, b in bench._batches(2, tokens))
         floor_us = 1e6 * 3 * read * bench._matrix_bytes / bench._bytes_per_s

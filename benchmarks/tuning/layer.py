@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
-from stallscope.run.tuning import Final, range_at
-from stallscope.tuning.finals import gain_of
+from stallscope.run.tuning import LayerTiming, range_at
+from stallscope.tuning.layer_timing import gain_of
 from stallscope.tuning.tables import read_table
 from stallscope.tuning.worker.opening import open_bench
-from stallscope.tuning.worker.protocol import Check, Compile, Describe, Duel, Open
+from stallscope.tuning.worker.protocol import Check, Compare, Compile, Describe, Open
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 40, 48, 56, 64, 96, 128, 192, 256)
 
@@ -49,8 +49,8 @@ def main(table, sizes):
     bench.answer(Compile(jobs))
     for tokens, config in configs.items():
         error = bench.answer(Check(tokens, config)).error
-        default_us, us = bench.answer(Duel(tokens, [{}, config]))
-        gain = gain_of(Final(tokens, config, tuple(us), tuple(default_us)))
+        default_us, us = bench.answer(Compare(tokens, [{}, config]))
+        gain = gain_of(LayerTiming(tokens, config, tuple(us), tuple(default_us)))
         floor_us = sum(bench.answer(Describe(tokens)).floors_us.values())
         print(
             f"{tokens:4} tokens: {statistics.median(default_us):6.1f} to "

@@ -31,18 +31,18 @@ def register():
 
     init_device = WorkerWrapperBase.init_device
 
-    def init_and_enliven(wrapper):
+    def init_and_hook_loader(wrapper):
         from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
         init_device(wrapper)
-        DummyModelLoader.load_weights = _load_lively
+        DummyModelLoader.load_weights = _load_spread_weights
 
-    WorkerWrapperBase.init_device = init_and_enliven
+    WorkerWrapperBase.init_device = init_and_hook_loader
     if tile := os.environ.get(BAD_TILE):
-        _spoil_heuristic(json.loads(tile))
+        _force_tile(json.loads(tile))
 
 
-def _load_lively(loader, model, config):
+def _load_spread_weights(loader, model, config):
     import torch
 
     draws = torch.Generator("cuda").manual_seed(0)
@@ -61,7 +61,7 @@ def _load_lively(loader, model, config):
             values.normal_(0, size / values.shape[-1] ** 0.5, generator=draws)
 
 
-def _spoil_heuristic(tile):
+def _force_tile(tile):
     """As if Triton chose this tile for every small batch."""
     from vllm.utils.import_utils import import_triton_kernels
 

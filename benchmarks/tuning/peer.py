@@ -26,7 +26,7 @@ from stallscope import tune
 from stallscope.run.tuning import Shape
 from stallscope.tuning.worker import compiling
 from stallscope.tuning.worker.opening import open_bench
-from stallscope.tuning.worker.protocol import Check, Compile, Duel, Open
+from stallscope.tuning.worker.protocol import Check, Compare, Compile, Open
 
 # Qwen3-30B-A3B on three GPUs, for which vLLM ships no file.
 SHAPE, RANKS, TOKENS = Shape(128, 8, 2048, 256, "16-bit"), 3, 8
@@ -74,7 +74,9 @@ def race(script, model, out):
         each = [peer["benchmark_config"](config, *PROBLEM, *UNQUANTISED) for _ in range(5)]
         print(f"{name}, timed by the peer: {statistics.median(each):.2f} us")
         bench.answer(Check(TOKENS, config))
-    for name, rounds in zip(configs, bench.answer(Duel(TOKENS, [*configs.values()])), strict=True):
+    for name, rounds in zip(
+        configs, bench.answer(Compare(TOKENS, [*configs.values()])), strict=True
+    ):
         print(f"{name}, timed by stallscope: {statistics.median(rounds):.2f} us")
 
 

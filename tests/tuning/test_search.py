@@ -12,8 +12,8 @@ from stallscope.errors import InputError
 from stallscope.run.tuning import Device, Fault, Shape, Size, Target, range_at
 from stallscope.tuning.configs import key_of, tile_for
 from stallscope.tuning.families import family_named
-from stallscope.tuning.finals import hold_finals
 from stallscope.tuning.journal import JOURNAL_FILE, Journal
+from stallscope.tuning.layer_timing import time_layers
 from stallscope.tuning.measuring import Measurer
 from stallscope.tuning.pool import Pool
 from stallscope.tuning.search import Scope, Search
@@ -50,7 +50,7 @@ class Formula:
                 return [p.Outcome()] * len(jobs)
             case p.Describe(tokens):
                 return Size(tokens, dict.fromkeys(parts, DEFAULT), dict.fromkeys(parts, 0.5))
-            case p.Duel(tokens, configs):
+            case p.Compare(tokens, configs):
                 return [
                     tuple(sum(self.us(tokens, q, c) for q in parts) for _ in range(16))
                     for c in configs
@@ -68,7 +68,7 @@ def tuned(worker, tokens=(2,), keep_layout=False, deadline=math.inf):
     measurer = worker if isinstance(worker, Pool) else Measurer(worker, Journal.of(Path()))
     search = Search(scope, measurer, lambda *_: None)
     ended = search.run(deadline)
-    hold_finals(scope, search, measurer, lambda *_: None, deadline)
+    time_layers(scope, search, measurer, lambda *_: None, deadline)
     return table_of(measurer.journal, scope.family), measurer.journal, ended
 
 
@@ -85,7 +85,7 @@ def test_more_sizes_are_measured_around_a_cliff():
 
     table, journal, _ = tuned(Formula(cost), tokens=(2, 16))
     assert [(one.min_tokens, one.max_tokens) for one in table] == [(2, 4), (5, 16)]
-    assert {4, 5} < set(journal.finals) and len(journal.finals) < 8
+    assert {4, 5} < set(journal.layer_timings) and len(journal.layer_timings) < 8
 
 
 def test_the_decode_kernel_wins_only_by_measurement_and_never_past_its_largest_batch():
@@ -130,7 +130,7 @@ def test_a_search_that_ran_out_of_time_goes_on_without_measuring_twice(monkeypat
     worker = Formula(lambda *_: near(block_n=128, split_k=4))
     monkeypatch.setattr(time, "monotonic", lambda: len(worker.asked))
     _, journal, ended = tuned(worker, deadline=20)
-    assert not ended and len(worker.asked) < 50 and journal.finals
+    assert not ended and len(worker.asked) < 50 and journal.layer_timings
     with Path(JOURNAL_FILE).open("a") as file:
         file.write('\n{"type":"screening","tok')
     table, _, ended = tuned(worker)
@@ -167,7 +167,7 @@ class Slower(Formula):
         return super().ask(request, kind, patience_s)
 
 
-def test_several_gpus_share_the_screening_and_one_holds_the_finals():
+def test_several_gpus_share_the_screening_and_one_times_the_layers():
     bests = {"up": near(block_n=128, block_k=256), "down": near(block_n=256, split_k=4)}
     workers = [Slower(lambda _, part: bests[part], *own) for own in ((1,), (0.7,), (1.4,), (1, 12))]
     losses = []

@@ -137,7 +137,7 @@ class Screening(msgspec.Struct, frozen=True, tag="screening"):
     detail: str = ""
 
 
-class Final(msgspec.Struct, frozen=True, tag="final"):
+class LayerTiming(msgspec.Struct, frozen=True, tag="final"):
     """The whole layer, in rounds that alternate with the default's."""
 
     tokens: Tokens
@@ -150,4 +150,4 @@ class Final(msgspec.Struct, frozen=True, tag="final"):
     detail: str = ""
 
 
-Record = Size | Screening | Final
+Record = Size | Screening | LayerTiming

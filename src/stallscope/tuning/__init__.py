@@ -3,8 +3,7 @@
 import os
 
 from stallscope.probe import install_in_vllm
-
-TABLE_VARIABLE = "STALLSCOPE_TABLE"
+from stallscope.tuning.messages import TABLE_VARIABLE
 
 
 def register() -> None:

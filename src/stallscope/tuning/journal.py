@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from stallscope.errors import InputError
-from stallscope.run.tuning import Config, Final, Record, Screening, Size
+from stallscope.run.tuning import Config, LayerTiming, Record, Screening, Size
 from stallscope.tuning.configs import Key, key_of
 
 JOURNAL_FILE = "measurements.jsonl"
@@ -19,7 +19,7 @@ class Journal:
     def __init__(self, file: Path) -> None:
         self.sizes: dict[int, Size] = {}
         self.screenings: dict[tuple[int, str], dict[Key, Screening]] = {}
-        self.finals: dict[int, dict[Key, Final]] = {}
+        self.layer_timings: dict[int, dict[Key, LayerTiming]] = {}
         self._file = file
         for record in _records(file) if file.is_file() else ():
             self._keep(record)
@@ -43,9 +43,11 @@ class Journal:
         timed = ((one.us, one.config) for one in screened if one.us)
         return sorted(timed, key=lambda pair: pair[0])
 
-    def faults(self) -> Iterator[Screening | Final]:
+    def faults(self) -> Iterator[Screening | LayerTiming]:
         yield from (one for cell in self.screenings.values() for one in cell.values() if one.fault)
-        yield from (one for size in self.finals.values() for one in size.values() if one.fault)
+        yield from (
+            one for size in self.layer_timings.values() for one in size.values() if one.fault
+        )
 
     def _keep(self, record: Record) -> None:
         match record:
@@ -54,8 +56,8 @@ class Journal:
             case Screening():
                 cell = self.screenings.setdefault((record.tokens, record.part), {})
                 cell[key_of(record.config)] = record
-            case Final():
-                self.finals.setdefault(record.tokens, {})[key_of(record.config)] = record
+            case LayerTiming():
+                self.layer_timings.setdefault(record.tokens, {})[key_of(record.config)] = record
 
 
 def _records(file: Path) -> Iterator[Record]:

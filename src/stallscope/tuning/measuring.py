@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from stallscope.errors import InputError
-from stallscope.run.tuning import Config, Final, Screening, Size
+from stallscope.run.tuning import Config, LayerTiming, Screening, Size
 from stallscope.tuning.configs import key_of
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.supervisor import WorkerLost
 from stallscope.tuning.worker.compiling import PATIENCE_S
 from stallscope.tuning.worker.protocol import (
     Check,
+    Compare,
     Compile,
     Describe,
-    Duel,
     Outcome,
     Request,
     Screen,
@@ -24,7 +24,7 @@ T = TypeVar("T")
 # Tokens, a projection, and a configuration for it.
 Job = tuple[int, str, Config]
 
-_SCREEN_S, _DUEL_S = 30.0, 300.0
+_SCREEN_S, _COMPARE_S = 30.0, 300.0
 # What is compiled is timed, if that is quick.
 _GRACE_S = 15.0
 
@@ -50,7 +50,7 @@ class Measurer:
         self._compile([(tokens, {}) for tokens in new])
         for tokens in new:
             try:
-                self.journal.add(self._worker.ask(Describe(tokens), Size, _DUEL_S))
+                self.journal.add(self._worker.ask(Describe(tokens), Size, _COMPARE_S))
             except WorkerLost as lost:
                 raise InputError(
                     f"the engine's default fails at {tokens} token(s); {lost}"
@@ -70,21 +70,23 @@ class Measurer:
             self.journal.add(Screening(tokens, part, config, us, outcome.fault, outcome.detail))
         return True
 
-    def duel(self, entries: dict[int, list[Config]]) -> None:
+    def compare(self, entries: dict[int, list[Config]]) -> None:
         """The default runs against the configurations of each size, once they have passed."""
-        finals = self.journal.finals
+        timings = self.journal.layer_timings
         jobs = {
             (tokens, key_of(config)): (tokens, config)
             for tokens, configs in entries.items()
             for config in ({}, *configs)
-            if key_of(config) not in finals.get(tokens, {})
+            if key_of(config) not in timings.get(tokens, {})
         }
         passed: dict[int, list[tuple[Config, Outcome]]] = {}
         built = self._compile(list(jobs.values()))
         for (tokens, config), outcome in zip(jobs.values(), built, strict=True):
             outcome = outcome if outcome.fault else self._outcome(Check(tokens, config))
             if outcome.fault:
-                self.journal.add(Final(tokens, config, (), (), None, outcome.fault, outcome.detail))
+                self.journal.add(
+                    LayerTiming(tokens, config, (), (), None, outcome.fault, outcome.detail)
+                )
             else:
                 passed.setdefault(tokens, []).append((config, outcome))
         for tokens, checked in passed.items():
@@ -93,15 +95,15 @@ class Measurer:
     def _time(self, tokens: int, checked: list[tuple[Config, Outcome]]) -> None:
         configs = [{}, *(config for config, _ in checked if config)]
         try:
-            rounds = self._worker.ask(Duel(tokens, configs), list[tuple[float, ...]], _DUEL_S)
+            rounds = self._worker.ask(Compare(tokens, configs), list[tuple[float, ...]], _COMPARE_S)
         except WorkerLost as lost:
             # Any of them may have done it.
             for config, _ in checked:
-                self.journal.add(Final(tokens, config, fault=lost.fault, detail=lost.detail))
+                self.journal.add(LayerTiming(tokens, config, fault=lost.fault, detail=lost.detail))
             return
         for config, outcome in checked:
             own = rounds[configs.index(config)]
-            self.journal.add(Final(tokens, config, own, rounds[0], outcome.error))
+            self.journal.add(LayerTiming(tokens, config, own, rounds[0], outcome.error))
 
     def _compile(self, jobs: list[tuple[int, Config]]) -> list[Outcome]:
         """If that fails as a whole, each is compiled when it runs, and then answers for itself."""

@@ -1,4 +1,6 @@
-"""The lines that the plugin writes into the server's log, and the validation reads."""
+"""The variable that gives the plugin its table, and the log lines that the validation reads."""
+
+TABLE_VARIABLE = "STALLSCOPE_TABLE"
 
 PREFIX = "stallscope tuning:"
 REFUSED = f"{PREFIX} the table is refused, and the defaults stay:"

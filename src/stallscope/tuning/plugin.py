@@ -13,11 +13,17 @@ from typing import Any
 
 from stallscope.errors import InputError
 from stallscope.run.tuning import Config, Range, Shape, Table, range_at
-from stallscope.tuning import TABLE_VARIABLE
 from stallscope.tuning.configs import spelled, tile_for
 from stallscope.tuning.engine import backends_of, require_backend, this_target
 from stallscope.tuning.families import FAMILIES, family_named
-from stallscope.tuning.messages import CONFIRMED, GRAPHS, NOT_FOLLOWED, REFUSED, UNUSED
+from stallscope.tuning.messages import (
+    CONFIRMED,
+    GRAPHS,
+    NOT_FOLLOWED,
+    REFUSED,
+    TABLE_VARIABLE,
+    UNUSED,
+)
 from stallscope.tuning.reloads import Reloads
 from stallscope.tuning.tables import read_table
 from stallscope.tuning.worker.protocol import in_brief

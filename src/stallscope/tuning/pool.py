@@ -1,4 +1,4 @@
-"""Screens tiles on several like GPUs at once. The first alone describes sizes and holds finals."""
+"""Screens tiles on several like GPUs at once. The first alone describes sizes and times layers."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ from stallscope.tuning.ranges import DEFAULT
 from stallscope.tuning.worker.protocol import Screen
 
 
-class _Helper(Measurer):
+class _OtherGpu(Measurer):
     """Two GPUs of a kind differ by more than two tiles do, so it times the default too."""
 
     def __init__(self, worker: Asked, journal: Journal) -> None:
@@ -30,18 +30,18 @@ class _Helper(Measurer):
 
 
 class Pool(Measurer):
-    """`on_loss` is told why a helper is given up."""
+    """`on_loss` is told why another GPU is given up."""
 
     def __init__(
         self, workers: Sequence[Asked], journal: Journal, on_loss: Callable[[str], None]
     ) -> None:
         super().__init__(workers[0], journal)
         self._first, self._on_loss = Measurer(workers[0], journal), on_loss
-        self._helpers = {place: _Helper(w, journal) for place, w in enumerate(workers) if place}
+        self._others = {place: _OtherGpu(w, journal) for place, w in enumerate(workers) if place}
 
     @property
     def devices(self) -> int:
-        return 1 + len(self._helpers)
+        return 1 + len(self._others)
 
     def screen(self, jobs: Sequence[Job], deadline: float) -> bool:
         defaults = [job for job in jobs if not job[2]]
@@ -51,7 +51,7 @@ class Pool(Measurer):
         return in_time
 
     def _spread(self, jobs: list[Job], deadline: float) -> bool:
-        measurers: dict[int, Measurer] = {0: self._first, **self._helpers}
+        measurers: dict[int, Measurer] = {0: self._first, **self._others}
         threads, in_time = ThreadPoolExecutor(len(measurers)), True
         try:
             shares = {
@@ -64,7 +64,7 @@ class Pool(Measurer):
                 except InputError as error:
                     if not place:
                         raise
-                    del self._helpers[place]
+                    del self._others[place]
                     self._on_loss(str(error))
         finally:
             # After Ctrl-C they end with their workers.

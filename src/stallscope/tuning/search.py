@@ -1,6 +1,6 @@
-"""Climbs from the default to the best tile of each projection at each size.
+"""Finds the best tile of each projection at each size, by hill climbing from the default.
 
-All sizes climb together, so that every round has enough kernels to compile side by side, and a
+All sizes go together, so that every round has enough kernels to compile side by side, and a
 tile that wins at one size is tried at the next.
 """
 
@@ -23,11 +23,11 @@ Progress = Callable[[str, int, int], None]
 
 _JOBS_FOR_A_COMPILER = 12
 _RANDOM_STARTS, _FEWEST_STARTS = 32, 2
-# How well the blocks fill the cores goes up and down with a knob, so one step is not enough.
+# How well the blocks fill the SMs goes up and down with a knob, so one step is not enough.
 _REACH = 3
-# The best of each layout climbs on while it is this near, and so do a few that are close behind.
-_CONTENDER = 1.15
-_RUNNERS_UP, _CLOSE = 2, 1.02
+# The best of each layout is searched from while it is this near, and so are a few close behind.
+_NEAR = 1.15
+_NEXT_BEST, _CLOSE = 2, 1.02
 
 
 @dataclass(frozen=True)
@@ -102,15 +102,15 @@ class Search:
             for config in filter(None, self.best(other, part)[:1]):
                 yield from space.nearest(tile_for(part, config))
         ranked = self._ranked(tokens, part)
-        leaders: dict[object, Config] = {}
+        fastest: dict[object, Config] = {}
         for us, config in ranked:
             layout = self._layout_of(tokens, part, config)
             # Another layout costs memory, so it must beat the best that the engine's own can do.
-            if us <= _CONTENDER * ranked[0][0] or layout == self._own_layout(part):
-                leaders.setdefault(layout, config)
-        for config in leaders.values():
+            if us <= _NEAR * ranked[0][0] or layout == self._own_layout(part):
+                fastest.setdefault(layout, config)
+        for config in fastest.values():
             yield from space.around(self._tile(tokens, part, config), _REACH)
-        for us, config in ranked[1 : _RUNNERS_UP + 1]:
+        for us, config in ranked[1 : _NEXT_BEST + 1]:
             if us <= _CLOSE * ranked[0][0]:
                 yield from space.around(self._tile(tokens, part, config), 1)
         yield from space.sample(max(_RANDOM_STARTS // len(self._spaces), _FEWEST_STARTS), tokens)

@@ -8,10 +8,10 @@ import msgspec
 from stallscope.errors import InputError
 from stallscope.run.manifest import FORMAT_VERSION
 from stallscope.run.tuning import TABLE_FILE, Config, Device, Range, Table
-from stallscope.tuning import TABLE_VARIABLE
 from stallscope.tuning.configs import spelled
 from stallscope.tuning.families import family_named
 from stallscope.tuning.families.family import Family
+from stallscope.tuning.messages import TABLE_VARIABLE
 
 _MAX_BYTES = 2**20
 _LARGEST_VALUE = 1024
@@ -64,7 +64,7 @@ def _checked(table: Table) -> Table:
         if one.min_tokens > (one.max_tokens or one.min_tokens):
             raise InputError(f"the range of {one} is empty")
         if most := family.most_tokens(one.config or {}):
-            _check_rival(one, most, family.rivals(table.target.shape, _DEVICES[0]))
+            _check_layer_kernel(one, most, family.layer_kernels(table.target.shape, _DEVICES[0]))
         else:
             _check_knobs(one.config or {}, family)
     for one, other in itertools.pairwise(table.table):
@@ -73,9 +73,9 @@ def _checked(table: Table) -> Table:
     return table
 
 
-def _check_rival(span: Range, most_tokens: int, rivals: list[Config]) -> None:
-    if span.config not in rivals:
-        known = "; ".join(map(spelled, rivals)) or "none"
+def _check_layer_kernel(span: Range, most_tokens: int, layer_kernels: list[Config]) -> None:
+    if span.config not in layer_kernels:
+        known = "; ".join(map(spelled, layer_kernels)) or "none"
         raise InputError(
             f"{spelled(span.config)!r:.80} is no variant for this shape; it has {known}"
         )

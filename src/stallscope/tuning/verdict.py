@@ -9,9 +9,9 @@ from stallscope.run.tuning import Range, Table, TuningManifest, range_at
 from stallscope.tuning.configs import Key, key_of, tile_for
 from stallscope.tuning.families import family_named
 from stallscope.tuning.families.family import Family
-from stallscope.tuning.finals import gain_of, layer_times
-from stallscope.tuning.heat import heat_map
+from stallscope.tuning.heat_maps import heat_map
 from stallscope.tuning.journal import Journal
+from stallscope.tuning.layer_timing import gain_of, layer_times
 from stallscope.tuning.ranges import DEFAULT, TOLERANCE, Times, choose, cliffs_of, ranges_of
 from stallscope.tuning.results import HeatMap, SizeResult, Skipped, Tuning, Validation
 
@@ -19,7 +19,7 @@ COMPLETE, OUT_OF_TIME = "complete", "out-of-time"
 
 
 def table_of(journal: Journal, family: Family) -> tuple[Range, ...]:
-    """A size whose finals broke off stays with the default, so that no range runs across it."""
+    """A size whose timing broke off stays with the default, so that no range runs across it."""
     times = {tokens: {DEFAULT: 1.0} for tokens in journal.sizes}
     times |= layer_times(journal, wins_only=True)
     return ranges_of(times, choose(times), lambda key: family.most_tokens(dict(key)))
@@ -92,9 +92,9 @@ def _size(tokens: int, times: Times, key: Key) -> SizeResult:
 
 
 def _measured(size: SizeResult, key: Key, journal: Journal) -> SizeResult:
-    final, described = journal.finals[size.tokens][key], journal.sizes.get(size.tokens)
-    gain, floor_us = gain_of(final), sum(described.floors_us.values()) if described else None
-    return replace(size, floor_us=floor_us, low=gain.low, high=gain.high, error=final.error)
+    timing, described = journal.layer_timings[size.tokens][key], journal.sizes.get(size.tokens)
+    gain, floor_us = gain_of(timing), sum(described.floors_us.values()) if described else None
+    return replace(size, floor_us=floor_us, low=gain.low, high=gain.high, error=timing.error)
 
 
 def _heat_maps(journal: Journal) -> Iterator[HeatMap]:

@@ -45,7 +45,7 @@ class Dispatcher(Protocol):
         """Empty for the default. The kernel that is launched next is checked against it."""
 
     def tell(self, tokens: int, followed: bool, detail: str) -> None:
-        """What became of a rival's range, which no launch of Triton's shows."""
+        """What became of a range whose kernel is not launched by Triton."""
 
 
 class Family(ABC):
@@ -63,15 +63,15 @@ class Family(ABC):
         """False for what cannot run, or has no chance."""
 
     def extras(self, tokens: int) -> Config:
-        """Knobs that belong to no projection. The finalists run with and without them."""
+        """Knobs that belong to no projection. The best tiles are timed with and without them."""
         return {}
 
-    def rivals(self, shape: Shape, device: Device) -> list[Config]:
-        """Other kernels for the whole layer. They go straight to the finals."""
+    def layer_kernels(self, shape: Shape, device: Device) -> list[Config]:
+        """Other kernels for the whole layer. They are not screened, only timed as a layer."""
         return []
 
     def most_tokens(self, config: Config) -> int | None:
-        """The largest batch of a rival. A tile has none."""
+        """The largest batch of a layer kernel. A tile has no limit."""
         return None
 
     def layout_knob(self, device: Device) -> str | None:

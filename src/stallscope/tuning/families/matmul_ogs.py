@@ -6,22 +6,24 @@ from msgspec.structs import replace
 
 from stallscope.errors import InputError
 from stallscope.run.tuning import Config, Device, Shape, Table
-from stallscope.tuning.configs import tile_for
 from stallscope.tuning.families.decode import knobs as decode
 from stallscope.tuning.families.family import MXFP4, Dispatcher, Family, Knobs, Layer, tallest_block
+from stallscope.tuning.families.ogs.tiles import (
+    ENGINE_WARPS,
+    GROUP,
+    ONE_TOKEN_ROUTING,
+    WARP_COLUMNS,
+    layouts_in,
+    padded_scales,
+    sides,
+)
 
 HOPPER = "sm90"
-# On Hopper the scales are stored for a number of warps, each with this many columns.
-ENGINE_WARPS, WARP_COLUMNS = 8, 32
-# The elements that share a scale.
-GROUP = 32
-LONE_ROUTE = "route.lone"
 
 _MOST_SUMS_IN_A_THREAD = 128
-# With more blocks than this, every core has several already.
+# With more blocks than this, every SM has several already.
 _ENOUGH_BLOCKS = 4096
 _LEAST_STEPS = 2
-_LARGEST_SIDE = 512
 
 
 class MatmulOgs(Family):
@@ -41,7 +43,7 @@ class MatmulOgs(Family):
             "wide_sum": (0, 1),
         }
         if device.arch == HOPPER:
-            # A split takes just too many registers for a fourth block on a core.
+            # A split takes just too many registers for a fourth block on an SM.
             return knobs | {"maxnreg": (0, 128)}
         knobs |= {"num_stages": (1, 2, 3), "group_m": (1, 4), "waves_per_eu": (0, 2, 4)}
         # Only CDNA has matrix cores that these two choose among.
@@ -69,9 +71,9 @@ class MatmulOgs(Family):
         )
 
     def extras(self, tokens: int) -> Config:
-        return {LONE_ROUTE: 1} if tokens == 1 else {}
+        return {ONE_TOKEN_ROUTING: 1} if tokens == 1 else {}
 
-    def rivals(self, shape: Shape, device: Device) -> list[Config]:
+    def layer_kernels(self, shape: Shape, device: Device) -> list[Config]:
         return list(decode.variants(shape, device.shared_bytes)) if device.arch == HOPPER else []
 
     def most_tokens(self, config: Config) -> int | None:
@@ -113,24 +115,3 @@ class MatmulOgs(Family):
         from stallscope.tuning.families.ogs.serving import serve
 
         serve(dispatcher, {part: layouts_in(dispatcher.table, part) for part in self.parts})
-
-
-def sides(part: str, shape: Shape) -> tuple[int, int]:
-    """The columns of a projection's result, and the depth of its sums."""
-    return (2 * shape.inner, shape.hidden) if part == "up" else (shape.hidden, shape.inner)
-
-
-def padded_scales(rows: int, groups: int) -> tuple[int, int]:
-    """Hopper reads scales without a mask, and a stray byte is a NaN. This covers any tile."""
-    return rows + -rows % _LARGEST_SIDE, groups + -groups % (_LARGEST_SIDE // GROUP)
-
-
-def warps_of(tile: Config) -> int:
-    """On Hopper, where a tile's width decides them unless it names them."""
-    width = tile.get("block_n", ENGINE_WARPS * WARP_COLUMNS)
-    return int(tile.get("num_warps", min(width // WARP_COLUMNS, ENGINE_WARPS)))
-
-
-def layouts_in(table: Table, part: str) -> set[int]:
-    tiles = (tile_for(part, one.config or {}) for one in table.tuned)
-    return {warps_of(tile) for tile in tiles if tile}

@@ -17,9 +17,9 @@ from stallscope.tuning.worker.graphs import Graphs
 from stallscope.tuning.worker.inputs import Batch, distance, random_batch, reference
 from stallscope.tuning.worker.protocol import (
     Check,
+    Compare,
     Compile,
     Describe,
-    Duel,
     Outcome,
     Screen,
     in_brief,
@@ -31,7 +31,7 @@ _MOST_LAYERS = 16
 # A layer also keeps its plain weights, and making it takes room.
 _MEMORY_SHARE = 0.25
 _FEWEST_CALLS, _MOST_CALLS, _ROWS_IN_A_GRAPH = 4, 16, 2048
-_LOSER = 1.1
+_CLEARLY_SLOWER = 1.1
 _ROUNDS = 16
 # Rounding to 16 bits moves a result by about 0.4%, and a wrong tile by far more.
 _LEAST_LIMIT, _TIMES_DEFAULT = 0.01, 1.5
@@ -61,7 +61,7 @@ class Bench:
         self._examples = lru_cache(64)(self._work_out)
         self._limit = lru_cache(64)(self._error_limit)
 
-    def answer(self, request: Compile | Describe | Screen | Check | Duel) -> object:
+    def answer(self, request: Compile | Describe | Screen | Check | Compare) -> object:
         match request:
             case Compile(jobs):
                 calls = [partial(self._run, *self._screened(n)[0], config) for n, config in jobs]
@@ -72,8 +72,8 @@ class Bench:
                 return self._check(tokens, config)
             case Screen():
                 return self._screen(request)
-            case Duel(tokens, configs):
-                return self._duel(tokens, configs)
+            case Compare(tokens, configs):
+                return self._compare(tokens, configs)
 
     def _describe(self, tokens: int) -> Size:
         experts = statistics.fmean(len(b.chosen.unique()) for _, b in self._screened(tokens))
@@ -101,11 +101,11 @@ class Bench:
             return checked
         prepared = self._prepared(request.tokens, request.part)
         graph = self._graphs.capture([partial(call, request.config) for call, _ in prepared])
-        if (us := graph.us(1)) < _LOSER * (request.best_us or us):
+        if (us := graph.us(1)) < _CLEARLY_SLOWER * (request.best_us or us):
             us = graph.us(7)
         return Outcome(us=us, error=checked.error)
 
-    def _duel(self, tokens: int, configs: list[Config]) -> list[list[float]]:
+    def _compare(self, tokens: int, configs: list[Config]) -> list[list[float]]:
         """On other batches than those that the configurations were chosen for."""
         batches, graphs = self._batches(2, tokens), []
         for config in configs:

@@ -40,11 +40,11 @@ def compile_for(calls: Sequence[Task], processes: int) -> list[Outcome]:
         tasks[function.cache_key, key] = task
         needs[-1].append((function.cache_key, key))
 
-    def rehearse(*arguments: Any, warmup: bool, **named: Any) -> Any:
+    def dry_run(*arguments: Any, warmup: bool, **named: Any) -> Any:
         return launch(*arguments, warmup=True, **named)
 
     outcomes: dict[object, Outcome] = {}
-    with patch.multiple(JITFunction, run=rehearse, _do_compile=note):
+    with patch.multiple(JITFunction, run=dry_run, _do_compile=note):
         for number, call in enumerate(calls):
             needs.append([number])
             try:

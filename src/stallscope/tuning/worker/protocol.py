@@ -43,7 +43,7 @@ class Check(msgspec.Struct, frozen=True, tag=True):
     config: Config
 
 
-class Duel(msgspec.Struct, frozen=True, tag=True):
+class Compare(msgspec.Struct, frozen=True, tag=True):
     """The answer has the rounds of each configuration."""
 
     tokens: int
@@ -65,7 +65,7 @@ class Answer(msgspec.Struct, frozen=True):
     refused: bool = False
 
 
-Request = Open | Compile | Describe | Screen | Check | Duel
+Request = Open | Compile | Describe | Screen | Check | Compare
 
 
 def in_brief(error: BaseException) -> str:

@@ -15,8 +15,8 @@ from stallscope.run.stored import read_manifest
 from stallscope.run.tuning import TUNE_COMMAND, Table, TuningManifest
 from stallscope.run.watch import command_of, replace_file
 from stallscope.run.writer import check_unused, new_run_path
-from stallscope.tuning.finals import hold_finals
 from stallscope.tuning.journal import Journal
+from stallscope.tuning.layer_timing import time_layers
 from stallscope.tuning.search import Progress, Scope, Search
 from stallscope.tuning.verdict import COMPLETE, OUT_OF_TIME, table_of
 from stallscope.tuning.worker.protocol import Open
@@ -25,7 +25,7 @@ from stallscope.workflows.tuning.subject import Subject
 from stallscope.workflows.tuning.validating import store_table
 from stallscope.workflows.tuning.workers import Workers, worker_here
 
-# The rest of the budget is for the finals.
+# The rest of the budget is for timing whole layers.
 _SEARCH_SHARE, _CLIFF_SHARE = 0.75, 0.95
 
 
@@ -64,10 +64,10 @@ def search(
         with holding(run, manifest):
             measurer, ending = workers.measurer(Journal.of(run)), None
             try:
-                climb = Search(scope, measurer, progress)
-                ended = climb.run(started + _SEARCH_SHARE * options.budget_s)
-                hold_finals(
-                    scope, climb, measurer, progress, started + _CLIFF_SHARE * options.budget_s
+                tiles = Search(scope, measurer, progress)
+                ended = tiles.run(started + _SEARCH_SHARE * options.budget_s)
+                time_layers(
+                    scope, tiles, measurer, progress, started + _CLIFF_SHARE * options.budget_s
                 )
                 ending = COMPLETE if ended else OUT_OF_TIME
             except KeyboardInterrupt:

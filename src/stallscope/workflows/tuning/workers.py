@@ -15,7 +15,7 @@ from stallscope.experiments.commands import assignments_in, knobs_of
 from stallscope.launch.log import last_words, private_log
 from stallscope.launch.plugin import plugin_site
 from stallscope.run.spool import PROBE_VARIABLE
-from stallscope.tuning import TABLE_VARIABLE
+from stallscope.tuning.messages import TABLE_VARIABLE
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.measuring import Asked, Measurer
 from stallscope.tuning.pool import Pool

@@ -11,12 +11,12 @@ from stallscope.run.tuning import Shape
 from stallscope.tuning.families.decode.building import NAME, binary_of, checked, source_for
 from stallscope.tuning.families.decode.knobs import MOST_TOKENS, ring_bytes
 from stallscope.tuning.families.family import Tensor
-from stallscope.tuning.families.matmul_ogs import ENGINE_WARPS, sides
+from stallscope.tuning.families.ogs.tiles import ENGINE_WARPS, sides
 
 # The values, scales and bias of `up`, and then of `down`.
 Weights = dict[str, tuple[Any, Any, Tensor]]
 
-_FINISHERS = 4
+_EPILOGUE_WARPS = 4
 # Of a bulk copy.
 _ALIGNMENT = 16
 
@@ -67,12 +67,17 @@ class Kernel:
 
     def __init__(self, shape: Shape, warps: int, stages: int) -> None:
         self._shape, self._scratch = shape, _scratch_for(shape)
-        cores = torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
-        constants = {"warps": warps, "finishers": _FINISHERS, "stages": stages, "blocks": cores}
+        sms = torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+        constants = {
+            "warps": warps,
+            "epilogue_warps": _EPILOGUE_WARPS,
+            "stages": stages,
+            "blocks": sms,
+        }
         constants |= {n: getattr(shape, n) for n in ("experts", "per_token", "hidden", "inner")}
         module = checked(driver.cuModuleLoadData(binary_of(source_for(constants))))
         self._function = checked(driver.cuModuleGetFunction(module, NAME.encode()))
-        self._sizes = cores, 1, 1, 32 * (warps + _FINISHERS), 1, 1, ring_bytes(shape, stages)
+        self._sizes = sms, 1, 1, 32 * (warps + _EPILOGUE_WARPS), 1, 1, ring_bytes(shape, stages)
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(self._function, limit, self._sizes[-1]))
 

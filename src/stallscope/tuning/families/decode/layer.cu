@@ -1,9 +1,9 @@
-// A whole layer of gpt-oss's experts for up to 32 tokens, in one launch of a block for each core.
+// A whole layer of gpt-oss's experts for up to 32 tokens, in one launch of a block for each SM.
 // It is compiled after the three headers, with EXPERTS, PER_TOKEN, HIDDEN, INNER, WARPS,
-// FINISHERS, STAGES and BLOCKS.
+// EPILOGUE_WARPS, STAGES and BLOCKS.
 //
 // The tiles of all items are dealt out evenly, and flow through a ring in shared memory. WARPS warps
-// each multiply some chunks of a tile. A finishing warp adds up their sums, and refills the stage.
+// each multiply some chunks of a tile. An epilogue warp adds up their sums, and refills the stage.
 // The ring runs on from the up projection into the down, so memory works while the blocks meet.
 
 struct Matrix {
@@ -23,14 +23,14 @@ struct Arguments {
   int tokens;
 };
 
-constexpr int THREADS = 32 * (WARPS + FINISHERS);
+constexpr int THREADS = 32 * (WARPS + EPILOGUE_WARPS);
 constexpr int DEEPEST = HIDDEN > INNER ? HIDDEN : INNER;
 constexpr float ALPHA = 1.702f, LIMIT = 7.f;
 // Weights unpack 2^126 too small. Inputs grow by 2^64 so that no sum underflows, and results by the rest.
 constexpr u32 INPUT_FACTOR = 0x5F805F80;
 constexpr float RESULT_FACTOR = 0x1p62f;
 
-static_assert(STAGES >= FINISHERS, "a finisher could take an earlier round of a stage for its own");
+static_assert(STAGES >= EPILOGUE_WARPS, "an epilogue warp could take an earlier round of a stage for its own");
 static_assert(HIDDEN % CHUNK == 0 && INNER % CHUNK == 0, "tiles are whole");
 
 struct alignas(128) Stage {
@@ -148,11 +148,11 @@ __device__ inline u32 encoded(float result) { return max(~__float_as_uint(result
 
 // A lane has rows `lane / 4` and eight below it, for two columns.
 template <bool UP>
-__device__ inline void finish(const Arguments& a, const Work& work, const Share<UP>& share, int finisher, int lane) {
+__device__ inline void epilogue(const Arguments& a, const Work& work, const Share<UP>& share, int first, int lane) {
   constexpr int DEPTH = Share<UP>::DEPTH, SUMS = Share<UP>::CHUNKS < WARPS ? Share<UP>::CHUNKS : WARPS;
   const int row = lane / 4;
 #pragma unroll 1
-  for (u32 n = finisher; n < share.count; n += FINISHERS) {
+  for (u32 n = first; n < share.count; n += EPILOGUE_WARPS) {
     Stage& stage = ring[share.stage(n)];
     const int tile = share.tile(n);
     float upper[2] = {}, lower[2] = {};
@@ -226,9 +226,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void matmul_ogs_stallscope_d
     for (int turn = 0; turn < STAGES; turn++) work.fetch(a, turn);
   __syncwarp();
   if (warp < WARPS) multiply(work.up, a.x, warp, lane);
-  else finish(a, work, work.up, warp - WARPS, lane);
+  else epilogue(a, work, work.up, warp - WARPS, lane);
   wait_for_all_blocks(a.counter);
   if (warp < WARPS) multiply(work.down, a.inner, warp, lane);
-  else finish(a, work, work.down, warp - WARPS, lane);
+  else epilogue(a, work, work.down, warp - WARPS, lane);
   sum_experts(a, warp, lane);
 }

@@ -9,9 +9,9 @@ from stallscope.run.tuning import Config, Shape
 from stallscope.tuning.configs import tile_for
 from stallscope.tuning.families.decode.knobs import own_knobs
 from stallscope.tuning.families.family import Tensor
-from stallscope.tuning.families.matmul_ogs import GROUP, LONE_ROUTE, sides
+from stallscope.tuning.families.ogs.hooks import Call, hooks
 from stallscope.tuning.families.ogs.layouts import with_layouts
-from stallscope.tuning.families.ogs.steering import Call, steering
+from stallscope.tuning.families.ogs.tiles import GROUP, ONE_TOKEN_ROUTING, sides
 
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _SCALE_BIAS = 127
@@ -22,7 +22,7 @@ _ALPHA, _LIMIT = 1.702, 7.0
 
 class OgsLayer:
     def __init__(self, shape: Shape, layouts: Collection[int]) -> None:
-        self._shape, self._steering = shape, steering()
+        self._shape, self._hooks = shape, hooks()
         from triton_kernels.matmul_ogs import FlexCtx, PrecisionConfig
         from vllm.model_executor.layers.fused_moe.config import mxfp4_w4a16_moe_quant_config
         from vllm.model_executor.layers.quantization.utils.mxfp4_utils import _swizzle_mxfp4
@@ -42,8 +42,8 @@ class OgsLayer:
 
             weights = weights_of(self._stored[0], self._stored[1], self._quantisation)
             return kernel_for(self._shape, **knobs)(x, logits, weights)
-        self._steering.follow(
-            lambda call: tile_for(call.part, config), lambda: bool(config.get(LONE_ROUTE))
+        self._hooks.follow(
+            lambda call: tile_for(call.part, config), lambda: bool(config.get(ONE_TOKEN_ROUTING))
         )
         return self._forward(x, logits)
 
@@ -57,12 +57,12 @@ class OgsLayer:
             return {}
 
         def alone(config: Config) -> object:
-            return self._steering.call(calls[part], tile_for(part, config))
+            return self._hooks.call(calls[part], tile_for(part, config))
 
-        self._steering.follow(keep, lambda: False)
+        self._hooks.follow(keep, lambda: False)
         self._forward(x, logits)
         alone({})
-        return alone, self._steering.default
+        return alone, self._hooks.default
 
     def expert(self, index: int, x: Tensor) -> Tensor:
         up, down = ([each[index] for each in weights] for weights in self._plain)
@@ -71,7 +71,7 @@ class OgsLayer:
         return _product(gate * (_ALPHA * gate).sigmoid() * (linear + 1), *down)
 
     def _forward(self, x: Tensor, logits: Tensor) -> Tensor:
-        return self._steering.engine.triton_kernel_moe_forward(
+        return self._hooks.engine.triton_kernel_moe_forward(
             x, *self._stored, logits, self._shape.per_token, True, quant_config=self._quantisation
         )
 

@@ -7,9 +7,9 @@ from typing import Any
 from stallscope.run.tuning import Config, Shape, range_at
 from stallscope.tuning.families.decode.knobs import own_knobs
 from stallscope.tuning.families.family import MXFP4, Dispatcher, Tensor
-from stallscope.tuning.families.matmul_ogs import LONE_ROUTE, sides
+from stallscope.tuning.families.ogs.hooks import Call, hooks
 from stallscope.tuning.families.ogs.layouts import Copies
-from stallscope.tuning.families.ogs.steering import Call, steering
+from stallscope.tuning.families.ogs.tiles import ONE_TOKEN_ROUTING, sides
 
 
 def serve(dispatcher: Dispatcher, layouts: Mapping[str, Collection[int]]) -> None:
@@ -44,8 +44,8 @@ def serve(dispatcher: Dispatcher, layouts: Mapping[str, Collection[int]]) -> Non
     if any(own_knobs(span.config) for span in dispatcher.table.table):
         from stallscope.tuning.families.decode.serving import take_over
 
-        take_over(steering().engine, dispatcher)
+        take_over(hooks().engine, dispatcher)
     first = range_at(dispatcher.table.table, 1)
-    lone = bool(first and first.config and first.config.get(LONE_ROUTE))
-    steering().follow(choose, lambda: accepted and lone, dispatcher.give_up)
+    one_token = bool(first and first.config and first.config.get(ONE_TOKEN_ROUTING))
+    hooks().follow(choose, lambda: accepted and one_token, dispatcher.give_up)
     loader._swizzle_mxfp4 = load

@@ -10,7 +10,7 @@ from typing import Any
 from stallscope.errors import InputError
 from stallscope.run.tuning import Config
 from stallscope.tuning.families.family import Tensor
-from stallscope.tuning.families.matmul_ogs import WARP_COLUMNS, warps_of
+from stallscope.tuning.families.ogs.tiles import WARP_COLUMNS, warps_of
 from stallscope.tuning.families.ogs.wide_sum import sum_widely
 
 FLAGS = ("block_m", "block_n", "block_k", "split_k", "num_warps", "num_stages", "group_m")
@@ -39,7 +39,7 @@ class Call:
         return len(self.x) // (int(self.routing.n_expts_act) if self.part == "down" else 1)
 
 
-class Steering:
+class Hooks:
     def __init__(self) -> None:
         self.engine: Any = importlib.import_module(
             "vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe"
@@ -66,14 +66,14 @@ class Steering:
     def follow(
         self,
         choose: Callable[[Call], Config],
-        lone: Callable[[], bool],
+        one_token: Callable[[], bool],
         failed: Callable[[Exception], None] | None = None,
     ) -> None:
-        """From now on each call gets the tile from `choose`, and `lone` may shorten the routing.
+        """From now on `choose` gives each call its tile, and `one_token` may shorten the routing.
 
         With `failed`, a tile that does not compile or launch gives way to the default.
         """
-        from stallscope.tuning.families.ogs.lone_route import can_route, route_one
+        from stallscope.tuning.families.ogs.one_token_routing import can_route, route_one
 
         def matmul(x: Tensor, weights: Any, bias: Tensor, routing: Any, **options: Any) -> Tensor:
             call = Call(x, weights, bias, routing, options)
@@ -87,7 +87,7 @@ class Steering:
             return self.call(call, {})
 
         def route(logits: Tensor, per_token: int, **options: Any) -> Any:
-            if not any(options.values()) and can_route(logits, per_token) and lone():
+            if not any(options.values()) and can_route(logits, per_token) and one_token():
                 return route_one(logits, per_token)
             return self._route(logits, per_token, **options)
 
@@ -135,5 +135,5 @@ class Steering:
 
 
 @cache
-def steering() -> Steering:
-    return Steering()
+def hooks() -> Hooks:
+    return Hooks()

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from stallscope.comparison.intervals import t_quantile
-from stallscope.run.tuning import Config, Final
+from stallscope.run.tuning import Config, LayerTiming
 from stallscope.tuning.configs import Key
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.measuring import Measurer
@@ -14,7 +14,7 @@ from stallscope.tuning.ranges import DEFAULT, changes, choose, penalty
 from stallscope.tuning.search import Progress, Scope, Search
 
 _CONFIDENCE = 0.99
-_FINALISTS = 3
+_BEST_TILES = 3
 # Between two sizes that differ by more than these, in time and in tokens, one more is measured.
 _STEEP, _WIDE = 1.1, 1.15
 
@@ -26,10 +26,10 @@ class Gain:
     high: float
 
 
-def gain_of(final: Final) -> Gain:
+def gain_of(timing: LayerTiming) -> Gain:
     """Each round is paired with the default's, so a drift of the clock cancels."""
     logs = [
-        math.log(theirs / ours) for ours, theirs in zip(final.us, final.default_us, strict=False)
+        math.log(theirs / ours) for ours, theirs in zip(timing.us, timing.default_us, strict=False)
     ]
     mean, error = statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs))
     half = t_quantile(len(logs) - 1, _CONFIDENCE) * error
@@ -39,10 +39,10 @@ def gain_of(final: Final) -> Gain:
 def layer_times(journal: Journal, *, wins_only: bool) -> dict[int, dict[Key, float]]:
     """In microseconds, on the scale of the default's first measurement."""
     times = {}
-    for tokens, finals in sorted(journal.finals.items()):
-        gains = {k: gain_of(f) for k, f in finals.items() if min(len(f.us), len(f.default_us)) > 1}
+    for tokens, timings in sorted(journal.layer_timings.items()):
+        gains = {k: gain_of(f) for k, f in timings.items() if min(len(f.us), len(f.default_us)) > 1}
         if DEFAULT in gains:
-            default_us = statistics.median(finals[DEFAULT].us)
+            default_us = statistics.median(timings[DEFAULT].us)
             times[tokens] = {
                 key: default_us / gain.speedup
                 for key, gain in gains.items()
@@ -51,28 +51,31 @@ def layer_times(journal: Journal, *, wins_only: bool) -> dict[int, dict[Key, flo
     return times
 
 
-def hold_finals(
+def time_layers(
     scope: Scope, search: Search, measurer: Measurer, progress: Progress, deadline: float
 ) -> None:
     def combined(tokens: int, rank: int) -> Config:
         each = (search.best(tokens, part)[: rank + 1] for part in scope.family.parts)
         return {knob: value for best in each if best for knob, value in best[-1].items()}
 
-    def duel(entries: dict[int, list[Config]]) -> None:
+    def compare(entries: dict[int, list[Config]]) -> None:
         most = scope.family.most_tokens
-        measurer.duel({n: [c for c in own if n <= (most(c) or n)] for n, own in entries.items()})
+        measurer.compare({n: [c for c in own if n <= (most(c) or n)] for n, own in entries.items()})
 
-    progress("Finals", 0, len(scope.tokens))
-    best = {n: [combined(n, rank) for rank in range(_FINALISTS)] for n in scope.tokens}
-    rivals = scope.family.rivals(scope.opened.target.shape, scope.opened.device)
-    duel(
-        {n: [*own, *(c | scope.family.extras(n) for c in own), *rivals] for n, own in best.items()}
+    progress("Timing whole layers", 0, len(scope.tokens))
+    best = {n: [combined(n, rank) for rank in range(_BEST_TILES)] for n in scope.tokens}
+    layer_kernels = scope.family.layer_kernels(scope.opened.target.shape, scope.opened.device)
+    compare(
+        {
+            n: [*own, *(c | scope.family.extras(n) for c in own), *layer_kernels]
+            for n, own in best.items()
+        }
     )
-    duel(_neighbours_winners(measurer.journal))
+    compare(_neighbours_winners(measurer.journal))
     while time.monotonic() < deadline and (between := _around_cliffs(measurer.journal)):
         progress("Around cliffs", 0, len(between))
         measurer.describe(list(between))
-        duel(between)
+        compare(between)
 
 
 def _neighbours_winners(journal: Journal) -> dict[int, list[Config]]:
@@ -90,5 +93,5 @@ def _around_cliffs(journal: Journal) -> dict[int, list[Config]]:
         for below, above in changes(chosen)
         if above > max(below + 1, _WIDE * below)
         and penalty(times, chosen, below, above) > _STEEP
-        and (middle := (below + above) // 2) not in journal.finals
+        and (middle := (below + above) // 2) not in journal.layer_timings
     }
