@@ -74,6 +74,17 @@ def unpack(name, directory):
     return directory / "run"
 
 
+def recordings(pattern="*"):
+    return sorted(f.name.removesuffix(".tar.xz") for f in RECORDINGS.glob(f"{pattern}.tar.xz"))
+
+
+def cases_in(name):
+    """The folders at the top of a recording. Tests list them, so that none can be left out."""
+    with tarfile.open(RECORDINGS / f"{name}.tar.xz") as archive:
+        tops = (Path(member.name).parts for member in archive if member.isfile())
+        return sorted({parts[0] for parts in tops if len(parts) > 1})
+
+
 def manifest():
     return Manifest(
         command="diagnose",

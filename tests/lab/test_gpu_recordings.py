@@ -2,12 +2,19 @@
 
 import pytest
 
+from misses import assert_gains, lab_gains
 from stallscope import analyse
 from stallscope.causes.verdict import Examination
 from stallscope.lab.scoring.api import score_stored
 from stallscope.lab.scoring.levels import HOST, LAUNCHED, URL, at_each_level
 from stallscope.run.reader import read_run
 from support import unpack
+
+MISSED_GAINS = {
+    LAUNCHED: {85: 0.718, 88: 0.785},
+    HOST: {78: 0.790, 81: 0.786, 83: 1.341, 88: 0.335, 119: 1.364},
+    URL: {78: 0.790, 81: 0.786, 83: 1.418, 88: 0.335, 119: 1.423},
+}
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +42,9 @@ def test_each_level_names_the_injected_cause_alone_or_none(card, level, unseen):
         assert case.answers[level].found == expected, case.truth
 
 
-def test_slots_on_a_gpu_are_worth_adding_as_seen_from_the_url(card):
-    (case,) = [case for case in card.cases if case.truth.kind == "slots"]
-    assert case.answers[URL].predicted_speedup == pytest.approx(case.truth.gain, rel=0.25)
+@pytest.mark.parametrize("level", MISSED_GAINS)
+def test_the_predicted_gains_are_near_the_measured_ones(card, level):
+    assert_gains(lab_gains(card, level), within=0.2, misses=MISSED_GAINS[level])
 
 
 def test_drafts_that_cannot_be_weighed_are_not_ruled_out(stored):

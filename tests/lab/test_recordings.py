@@ -2,17 +2,33 @@
 
 import pytest
 
+from misses import assert_gains, lab_gains
 from stallscope import analyse
 from stallscope.lab.scoring.api import score_stored
-from stallscope.lab.scoring.card import is_right
 from stallscope.lab.scoring.levels import HOST, LAUNCHED, URL
-from support import unpack
+from support import cases_in, unpack
 
 pytestmark = pytest.mark.xdist_group("deck")
 
 # Its reads took 7% of the engine's time, which is too little for a finding.
-KNOWN_MISS = 295
-NEED_THE_PROBE = {"blocked-frontend", "large-heap"}
+MISSED_SEED = 295
+NEED_THE_PROBE = {"frontend-bound", "gc-pause"}
+NEED_THE_HOST = {
+    "cpu-contention",
+    "cpu-quota",
+    "page-faults",
+    "process-paused",
+    "storage-latency",
+    "thread-oversubscription",
+}
+UNSEEN = {LAUNCHED: set(), HOST: NEED_THE_PROBE, URL: NEED_THE_PROBE | NEED_THE_HOST}
+_AT_ANY_LEVEL = {301: 1.223, 442: 2.534, 450: 1.242}
+_WITH_THE_HOST = {292: 1.223, 315: 0.783, 438: 1.271, 440: 0.686, 462: 1.270, 463: 0.773}
+MISSED_GAINS = {
+    URL: _AT_ANY_LEVEL,
+    HOST: _AT_ANY_LEVEL | _WITH_THE_HOST,
+    LAUNCHED: _AT_ANY_LEVEL | _WITH_THE_HOST,
+}
 
 
 @pytest.fixture(scope="module")
@@ -25,28 +41,30 @@ def card(stored):
     return score_stored([stored])
 
 
-def missed(card, level):
-    return [
-        case.truth
-        for case in card.cases
-        if not case.truth.too_weak and not is_right(case.truth, case.answers[level])
-    ]
-
-
-def test_the_injected_cause_comes_first(card):
-    assert len(card.cases) == 60
-    assert {truth.seed for truth in missed(card, LAUNCHED)} <= {KNOWN_MISS}
-
-
-def test_without_the_probe_only_its_own_causes_are_lost(card):
-    kinds = {truth.kind for truth in missed(card, HOST) if truth.seed != KNOWN_MISS}
-    assert kinds <= NEED_THE_PROBE
-
-
-@pytest.mark.parametrize("level", [URL, HOST, LAUNCHED])
-def test_no_level_names_a_cause_that_was_not_injected(card, level):
+@pytest.mark.parametrize("level", UNSEEN)
+def test_each_level_names_the_injected_causes_that_it_can_see_and_no_other(card, level):
+    assert len(card.cases) == len(cases_in("lab")) == 60
     for case in card.cases:
-        assert set(case.answers[level].found) <= set(case.truth.causes), case.truth
+        visible = set() if case.truth.seed == MISSED_SEED else set(case.truth.causes)
+        assert set(case.answers[level].found) == visible - UNSEEN[level], case.truth
+
+
+@pytest.mark.parametrize("level", UNSEEN)
+def test_the_predicted_gains_are_near_the_measured_ones(card, level):
+    assert_gains(lab_gains(card, level), within=0.2, misses=MISSED_GAINS[level])
+
+
+def test_a_fix_that_only_starts_requests_sooner_is_shown_as_that_trade_off(card, stored):
+    """Where a batch costs as much as its requests, the wait moves into the stream."""
+    truths = [case.truth for case in card.cases if case.truth.gain and not case.truth.too_weak]
+    traded = {truth.seed: truth for truth in truths if truth.measured_speedup < 1.15}
+    gains = {}
+    for seed, truth in traded.items():
+        (finding,) = analyse(stored / f"{truth.engine}-{seed}" / "run", html=False).findings
+        assert finding.predicted_speedup < 1.15 < finding.predicted_ttft_speedup, truth
+        gains[seed] = (finding.predicted_ttft_speedup, truth.measured_ttft_speedup)
+    assert_gains(gains, within=0.2, misses={442: 2.534, 444: 1.369})
+    assert gains[445] == pytest.approx((2.39, 2.54), rel=0.02)
 
 
 @pytest.mark.parametrize("level", [HOST, LAUNCHED])
@@ -72,6 +90,7 @@ def test_requests_that_reach_a_stopped_server_count_without_the_probe(card):
         ("llama.cpp-441", "came in heaps", "gzip_types"),
         ("llama.cpp-443", "never had more than 1 request", "maxconn"),
         ("llama.cpp-444", "--concurrency allows", "Raise --concurrency"),
+        ("llama.cpp-445", "runs 1 request(s) at a time", "each stream will then be slower"),
         ("llama.cpp-447", "stop matching after 55 characters", "character 56"),
         ("llama.cpp-448", "began with 216 tokens", "cache_prompt"),
         ("llama.cpp-449", "stopped matching after 4", "--cache-ram"),

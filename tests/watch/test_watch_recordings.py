@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
+from misses import assert_gains, outside_interval
 from stallscope import analyse
-from support import causes, unpack
+from support import cases_in, causes, unpack
 
 CAUSES = {
     "healthy": [],
@@ -23,7 +24,16 @@ CAUSES = {
     "job-paused": ["process-paused"],
     "one-slot": ["queueing"],
 }
-MEASURED_SPEEDUPS = {"quota": 3.91, "quota-makes-queue": 9.76, "neighbour": 2.19, "paused": 1.67}
+# By the client. A job has none.
+MEASURED = {
+    "quota": 3.91,
+    "quota-makes-queue": 9.76,
+    "neighbour": 2.19,
+    "paused": 1.67,
+    "one-slot": 0.92,
+}
+MISSED_GAINS = {"one-slot": 1.526}
+MISSED_INTERVALS = {"one-slot"}
 
 
 @pytest.fixture(scope="module")
@@ -33,18 +43,20 @@ def watches(tmp_path_factory):
 
 @pytest.fixture
 def watched(watches, tmp_path):
-    return lambda name: analyse(shutil.copytree(watches / name, tmp_path / "run"), html=False)
+    return lambda name: analyse(shutil.copytree(watches / name, tmp_path / name), html=False)
 
 
-@pytest.mark.parametrize("name", CAUSES)
+@pytest.mark.parametrize("name", cases_in("watch"))
 def test_only_the_injected_cause_is_named(watched, name):
     assert causes(watched(name)) == CAUSES[name]
 
 
-@pytest.mark.parametrize("name", MEASURED_SPEEDUPS)
-def test_the_interval_holds_the_clients_gain(watched, name):
-    (finding,) = watched(name).findings
-    assert finding.predicted_speedup_low < MEASURED_SPEEDUPS[name] < finding.predicted_speedup_high
+def test_the_predicted_gains_are_near_the_clients(watched):
+    faulty = [name for name in cases_in("watch") if CAUSES[name] and not name.startswith("job")]
+    best = {name: watched(name).findings[0] for name in faulty}
+    gains = {name: (best[name].predicted_speedup, MEASURED[name]) for name in faulty}
+    assert_gains(gains, within=0.2, misses=MISSED_GAINS)
+    assert outside_interval(best, MEASURED) == MISSED_INTERVALS
 
 
 def test_each_pause_is_an_incident(watched):
