@@ -22,7 +22,7 @@ from namespace_hosts import lab_hosts, ray_cluster
 from replica_servers import serving
 
 from stallscope import Load
-from stallscope.causes.fleet.verdict import examine
+from stallscope.diagnosis.fleet.analysis import examine
 from stallscope.engines.address import parse_address
 from stallscope.run.catalogue import CLIENT_TABLES
 from stallscope.run.fleet_tables import ClockReading

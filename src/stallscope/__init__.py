@@ -8,13 +8,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from stallscope.analysis.floors import Oversized, Roofline
-    from stallscope.causes.results import Diagnosis, Finding, Measurement
-    from stallscope.causes.storage import Storage
-    from stallscope.causes.trace.results import TraceDiagnosis
     from stallscope.comparison.experiment_results import Experiment
     from stallscope.comparison.results import Comparison
+    from stallscope.diagnosis.results import Diagnosis, Finding, Measurement
+    from stallscope.diagnosis.storage import Storage
+    from stallscope.diagnosis.trace.results import TraceDiagnosis
     from stallscope.errors import InputError, Interrupted, ServerError, StallscopeError
+    from stallscope.floors.results import Oversized, Roofline
     from stallscope.load.options import Load
     from stallscope.tuning.results import Tuning
     from stallscope.version import __version__ as __version__
@@ -65,10 +65,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "analysis.floors": ("Oversized", "Roofline"),
-    "causes.results": ("Diagnosis", "Finding", "Measurement"),
-    "causes.storage": ("Storage",),
-    "causes.trace.results": ("TraceDiagnosis",),
+    "floors.results": ("Oversized", "Roofline"),
+    "diagnosis.results": ("Diagnosis", "Finding", "Measurement"),
+    "diagnosis.storage": ("Storage",),
+    "diagnosis.trace.results": ("TraceDiagnosis",),
     "comparison.experiment_results": ("Experiment",),
     "comparison.results": ("Comparison",),
     "errors": ("InputError", "Interrupted", "ServerError", "StallscopeError"),

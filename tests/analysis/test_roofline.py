@@ -4,14 +4,14 @@ import pytest
 from models.checkpoints import published
 from msgspec.structs import replace
 
-from stallscope.analysis.devices import find_device
-from stallscope.analysis.roofline import (
+from stallscope.floors.cost import (
     Step,
     active_parameters,
     distinct_experts,
     step_cost,
     step_floor,
 )
+from stallscope.floors.devices import find_device
 from stallscope.run.model import Attention
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallscope.analysis.scheduler import Job, Pace, Scheduler, Setup
+from stallscope.whatif.scheduler import Job, Pace, Scheduler, Setup
 
 EVEN = Pace([0, 1], [0, 1])
 

@@ -1,7 +1,7 @@
 import pytest
 
-from stallscope.analysis.trace.names import Family, family_of, label_of, tile_of, types_of
 from stallscope.engines.annotations import Batch, read_batch
+from stallscope.timeline.trace.names import Family, family_of, label_of, tile_of, types_of
 
 
 @pytest.mark.parametrize(

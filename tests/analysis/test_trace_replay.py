@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope import trace
-from stallscope.analysis.trace.graph import START, Builder, Nodes
-from stallscope.analysis.trace.replay import Change, Replayer, Window
+from stallscope.timeline.trace.graph import START, Builder, Nodes
+from stallscope.whatif.graph.replay import Change, Replayer, Window
 
 SECONDS = st.integers(0, 8)
 STEP = st.tuples(

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from msgspec.structs import asdict
 
-from stallscope.causes.verdict import Examination
+from stallscope.diagnosis.load.analysis import Examination
 from stallscope.report.inside import sections
 from stallscope.run.memory_tables import MemoryTraffic, NumaNode
 from stallscope.run.reader import read_run

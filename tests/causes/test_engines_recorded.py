@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from stallscope import analyse
-from stallscope.causes.fleet.verdict import examine
+from stallscope.diagnosis.fleet.analysis import examine
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Metric
 from support import causes, unpack, warns

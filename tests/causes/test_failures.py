@@ -8,7 +8,7 @@ import pytest
 
 from mock_server import HANG_UP, event
 from stallscope import Load, bench, diagnose, watch
-from stallscope.causes.fleet.verdict import examine
+from stallscope.diagnosis.fleet.analysis import examine
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Chunk, Outcome, Request
 from support import stallscope, unpack

@@ -8,7 +8,7 @@ import pytest
 
 from misses import assert_gains, first_gain, outside_interval
 from stallscope import analyse
-from stallscope.causes.verdict import Examination
+from stallscope.diagnosis.load.analysis import Examination
 from stallscope.run.catalogue import TABLES
 from stallscope.run.reader import read_run
 from stallscope.run.tables import (

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from stallscope import Load, analyse, dry_run
-from stallscope.causes.verdict import Examination
+from stallscope.diagnosis.load.analysis import Examination
 from stallscope.load.slo import parse_slo
 from stallscope.run.reader import read_run
 from stallscope.workflows.experiment.remedies import Subject, with_plans

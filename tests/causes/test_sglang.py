@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from stallscope.analysis.inside.members import read_sequences
-from stallscope.causes.verdict import Examination
+from stallscope.diagnosis.load.analysis import Examination
 from stallscope.run.probe_tables import Handover, Preemption, Sequence, Step
 from stallscope.run.reader import read_run
+from stallscope.timeline.steps.members import read_sequences
 from support import causes, checked, unpack
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from misses import assert_gains, first_gain
 from stallscope import analyse, trace
-from stallscope.causes.trace.verdict import TraceExamination
+from stallscope.diagnosis.trace.analysis import TraceExamination
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.question import Question
 from stallscope.run.trace_reader import read_trace_run

@@ -10,8 +10,8 @@ import pytest
 from rich.console import Console
 
 import stallscope
-from stallscope.causes.results import Finding
-from stallscope.causes.trace.results import TraceFinding
+from stallscope.diagnosis.results import Finding
+from stallscope.diagnosis.trace.results import TraceFinding
 from stallscope.report import glossary, terminal
 from support import unpack
 

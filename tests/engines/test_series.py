@@ -4,13 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope import Load, bench
-from stallscope.analysis.metrics import Metrics
-from stallscope.analysis.preemption import cache_ran_out
 from stallscope.engines import sglang, vllm
 from stallscope.engines.catalogue import advice_for
 from stallscope.engines.prometheus import MOST_ENGINES, SignalReader, engines_in, pooled
 from stallscope.run.manifest import Server
 from stallscope.run.reader import read_run
+from stallscope.signals.metrics import Metrics
+from stallscope.timeline.preemption import cache_ran_out
 
 
 def read(engine, page):

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from stallscope.analysis.unprobed import runs_eagerly
 from stallscope.engines.serving import Invocation, Serving
 from stallscope.engines.sglang import ENGINE
 from stallscope.experiments.commands import edited
 from stallscope.run.manifest import Server
+from stallscope.timeline.sources.estimates import runs_eagerly
 
 COMMAND = "--model-path hf --api-key hush --dtype float32 --max-running-requests 4"
 INFO = {

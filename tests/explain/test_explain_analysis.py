@@ -8,13 +8,13 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from stallscope.analysis.saved.buckets import buckets_of
-from stallscope.analysis.saved.window import open_window
-from stallscope.causes.saved.verdict import judge_saved
+from stallscope.diagnosis.saved.analysis import judge_saved
 from stallscope.engines.prometheus import pooled
 from stallscope.run.reader import read_run
 from stallscope.run.saved import Page, SavedManifest
 from stallscope.run.tables import Metric
+from stallscope.signals.pages.buckets import buckets_of
+from stallscope.signals.pages.window import open_window
 from support import RECORDINGS, causes, unpack, warns
 
 TRUTH = json.loads((RECORDINGS / "truth.json").read_text())

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from stallscope import analyse
-from stallscope.analysis.requests import read_requests
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Request
+from stallscope.signals.requests import read_requests
 from support import COMMAND, wait_until, warns
 
 pytestmark = pytest.mark.xdist_group("ray")

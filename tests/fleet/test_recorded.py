@@ -12,15 +12,15 @@ import numpy as np
 import pytest
 
 import stallscope
-from stallscope.analysis.fleet.placing import place_requests
-from stallscope.analysis.metrics import Metrics
-from stallscope.analysis.requests import read_requests
-from stallscope.causes.fleet.verdict import examine
+from stallscope.diagnosis.fleet.analysis import examine
 from stallscope.engines.engine import Signal
 from stallscope.run.probe_tables import PROBE_TABLES
 from stallscope.run.reader import read_run
 from stallscope.run.schema import empty_table
 from stallscope.run.tables import Purpose
+from stallscope.signals.metrics import Metrics
+from stallscope.signals.requests import read_requests
+from stallscope.timeline.replicas.placing import place_requests
 from support import causes, conforming, unpack, warns
 from support import stallscope as command
 

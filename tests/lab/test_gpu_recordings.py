@@ -4,7 +4,7 @@ import pytest
 
 from misses import assert_gains, lab_gains
 from stallscope import analyse
-from stallscope.causes.verdict import Examination
+from stallscope.diagnosis.load.analysis import Examination
 from stallscope.lab.scoring.api import score_stored
 from stallscope.lab.scoring.levels import HOST, LAUNCHED, URL, at_each_level
 from stallscope.run.reader import read_run

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from stallscope import Load
-from stallscope.analysis.inside.members import read_sequences
-from stallscope.causes.fleet.verdict import examine
+from stallscope.diagnosis.fleet.analysis import examine
 from stallscope.engines.address import parse_address
 from stallscope.lab.faults import other_client
 from stallscope.lab.processes import spare_cpu
@@ -18,6 +17,7 @@ from stallscope.launch.log import private_log
 from stallscope.launch.server import launched
 from stallscope.run.probe_tables import Step
 from stallscope.run.reader import read_run
+from stallscope.timeline.steps.members import read_sequences
 from stallscope.workflows.api import diagnose
 from support import causes, stallscope_json
 

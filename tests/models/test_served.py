@@ -11,7 +11,7 @@ import pytest
 from models.checkpoints import TINY, TINY_PARAMETERS, published, write_model
 
 from stallscope import Load, diagnose
-from stallscope.causes.verdict import Examination
+from stallscope.diagnosis.load.analysis import Examination
 from stallscope.engines import llamacpp, vllm
 from stallscope.engines.discovery import Discovery
 from stallscope.engines.serving import Invocation, Serving

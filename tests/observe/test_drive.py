@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope import InputError
-from stallscope.causes.storage import judge_storage
+from stallscope.diagnosis.storage import judge_storage
 from stallscope.observe import drive
 from stallscope.observe.fio import FioError, parse_report
 from stallscope.observe.residency import resident_pages

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from stallscope import Load, diagnose
-from stallscope.causes.verdict import Examination
+from stallscope.diagnosis.load.analysis import Examination
 from stallscope.report.page import render_page
 from stallscope.run.reader import read_run
 from support import unpack

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallscope.analysis.overview.lanes import MOST_PIECES, Axis
-from stallscope.analysis.overview.moments import densest
-from stallscope.analysis.packing import Lanes, NestingLanes
-from stallscope.causes.verdict import Examination
+from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.overview.lanes import MOST_PIECES, Axis
+from stallscope.diagnosis.overview.moments import densest
 from stallscope.report.page import render_page
 from stallscope.report.pages.plots import Series, plot
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Chunk, Outcome, Request
+from stallscope.signals.packing import Lanes, NestingLanes
 from support import unpack
 
 AMOUNTS = st.lists(st.floats(0, 1e6), min_size=1, max_size=30).map(np.array)

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope import InputError
-from stallscope.causes.results import Finding
-from stallscope.causes.startup.settings import with_settings
-from stallscope.causes.startup.verdict import judge_startup
+from stallscope.diagnosis.results import Finding
+from stallscope.diagnosis.startup.analysis import judge_startup
+from stallscope.diagnosis.startup.settings import with_settings
 from stallscope.engines.logs import lines
 from stallscope.engines.logs.reading import read_log
 from stallscope.report.startup import startup_sections

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from stallscope.causes.startup.verdict import judge_startup
+from stallscope.diagnosis.startup.analysis import judge_startup
 from stallscope.engines.logs.reading import read_log
 from support import SAMPLES, causes, needs_samples
 

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from stallscope import InputError, analyse
-from stallscope.causes.verdict import Examination
+from stallscope.diagnosis.load.analysis import Examination
 from stallscope.run.reader import read_run
 from stallscope.run.tuning import Shape, range_at
 from stallscope.tuning.families import family_named

@@ -14,8 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from mock_server import MockServer
 from stallscope import InputError, watch
-from stallscope.causes.watch.ledger import Account, Ledger
-from stallscope.causes.watch.totals import take_totals
+from stallscope.diagnosis.watch.counters import take_totals
+from stallscope.diagnosis.watch.totals import Account, Ledger
 from stallscope.engines.address import parse_address
 from stallscope.lab.servers import free_port
 from stallscope.workflows.watch import api, endpoint, recorder

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stallscope.analysis.watch.history import MAX_BINS, History
-from stallscope.causes.watch.caveats import has_mixed_replicas
-from stallscope.causes.watch.entry import enter_segment
-from stallscope.causes.watch.incidents import note_incident
-from stallscope.causes.watch.ledger import MAX_INCIDENTS, Ledger
-from stallscope.causes.watch.results import Incident
-from stallscope.causes.watch.verdict import conclude
+from stallscope.diagnosis.watch.analysis import conclude
+from stallscope.diagnosis.watch.caveats import has_mixed_replicas
+from stallscope.diagnosis.watch.history import MAX_BINS, History
+from stallscope.diagnosis.watch.incidents import note_incident
+from stallscope.diagnosis.watch.results import Incident
+from stallscope.diagnosis.watch.segment import enter_segment
+from stallscope.diagnosis.watch.totals import MAX_INCIDENTS, Ledger
 from stallscope.engines.engine import Signal
 from stallscope.report.page import render_watch_page
 from stallscope.run.catalogue import TABLES

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from stallscope.analysis.activity import Activity
-from stallscope.analysis.budget import spent_s
-from stallscope.analysis.gains import Gain
-from stallscope.analysis.replay import Fix
-from stallscope.analysis.rereading import Reuse
-from stallscope.analysis.series import ratio
-from stallscope.causes.findings import duration
 from stallscope.causes.suspect import Case, Suspect
+from stallscope.diagnosis.findings import duration
 from stallscope.run.tables import PromptMatch
+from stallscope.signals.series import ratio
+from stallscope.timeline.budget import spent_s
+from stallscope.timeline.state import Activity
+from stallscope.timeline.waste.prefix_misses import Reuse
+from stallscope.whatif.gains import Gain
+from stallscope.whatif.replay import Fix
 
 # A draft model also reads the prompts that are timed as plain steps, and those of the load.
 _DRAFTER_DOUBT = 2.0

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from stallscope.analysis.replay import Fix
-from stallscope.analysis.requests import prompt_sizes
-from stallscope.analysis.series import Level
-from stallscope.analysis.timeline import Activity
 from stallscope.causes.suspect import Case
+from stallscope.signals.requests import prompt_sizes
+from stallscope.signals.series import Level
+from stallscope.timeline.timeline import Activity
+from stallscope.whatif.replay import Fix
 
 # A smaller value that comes this near to the best is as good, and takes less memory.
 _AS_GOOD = 1.03

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from stallscope.analysis.budget import spent_s
-from stallscope.analysis.gains import Gain
-from stallscope.analysis.gpus import THROTTLE_REASONS, fixable_reasons, held_back
-from stallscope.analysis.replay import Fix
-from stallscope.analysis.timeline import Activity
 from stallscope.causes.suspect import Case, Suspect
 from stallscope.run.probe_tables import Setting
 from stallscope.run.tables import Gpu
+from stallscope.signals.gpus import THROTTLE_REASONS, fixable_reasons, held_back
+from stallscope.timeline.budget import spent_s
+from stallscope.timeline.timeline import Activity
+from stallscope.whatif.gains import Gain
+from stallscope.whatif.replay import Fix
 
 # How much faster the rest of the host's work gets with a graph differs from host to host.
 _WARM_ERROR = 1.2

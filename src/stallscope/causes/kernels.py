@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from stallscope.analysis.budget import spent_s
-from stallscope.analysis.gains import Gain
-from stallscope.analysis.replay import Fix
-from stallscope.analysis.timeline import Activity
-from stallscope.analysis.trace.floors import REACHABLE
-from stallscope.analysis.trace.names import label_of, tile_of
-from stallscope.causes.findings import duration
 from stallscope.causes.suspect import Case, Suspect
+from stallscope.diagnosis.findings import duration
+from stallscope.timeline.budget import spent_s
+from stallscope.timeline.timeline import Activity
+from stallscope.timeline.trace.floors import REACHABLE
+from stallscope.timeline.trace.names import label_of, tile_of
+from stallscope.whatif.gains import Gain
+from stallscope.whatif.replay import Fix
 
 # Tuning may stop short of a good kernel.
 _LEAST_REACHED = 0.5

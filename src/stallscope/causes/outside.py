@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from stallscope.analysis.budget import WORK, buffered_s, waiting_on_work_s
-from stallscope.analysis.delivery import is_measured
-from stallscope.analysis.replay import Fix
-from stallscope.analysis.series import Floats, place_free_s
-from stallscope.causes.findings import duration
 from stallscope.causes.suspect import Case, Suspect
+from stallscope.diagnosis.findings import duration
 from stallscope.run.tables import ClientTime
+from stallscope.signals.series import Floats, place_free_s
+from stallscope.timeline.budget import WORK, buffered_s, waiting_on_work_s
+from stallscope.timeline.delivery import is_measured
+from stallscope.whatif.replay import Fix
 
 _BUSY_CLIENT = 0.8
 _NOTABLE_SHARE = 0.01

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from stallscope.analysis.activity import Activity
-from stallscope.analysis.budget import spent_s
-from stallscope.analysis.replay import Fix
 from stallscope.causes.suspect import Case, Suspect
+from stallscope.timeline.budget import spent_s
+from stallscope.timeline.state import Activity
+from stallscope.whatif.replay import Fix
 
 
 def numa_remote(case: Case) -> Suspect | None:

@@ -4,22 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from stallscope.analysis.budget import (
+from stallscope.causes.suspect import Case, Suspect
+from stallscope.engines.engine import Signal
+from stallscope.run.probe_tables import Setting
+from stallscope.timeline.budget import (
     held_up_s,
     sat_out_s,
     spent_s,
     waiting_on_work_s,
 )
-from stallscope.analysis.inside.culprits import name_costliest
-from stallscope.analysis.inside.engine import Inside
-from stallscope.analysis.inside.members import NOBODY
-from stallscope.analysis.preemption import cache_ran_out
-from stallscope.analysis.replay import Fix
-from stallscope.analysis.timeline import Activity, Holdup
-from stallscope.analysis.unprobed import heavy_choices
-from stallscope.causes.suspect import Case, Suspect
-from stallscope.engines.engine import Signal
-from stallscope.run.probe_tables import Setting
+from stallscope.timeline.preemption import cache_ran_out
+from stallscope.timeline.sources.estimates import heavy_choices
+from stallscope.timeline.steps.culprits import name_costliest
+from stallscope.timeline.steps.members import NOBODY
+from stallscope.timeline.steps.probed import Inside
+from stallscope.timeline.timeline import Activity, Holdup
+from stallscope.whatif.replay import Fix
 
 # Time spent behind a long prompt is that prompt's.
 _PASSED_OVER_FOR = (Activity.DECODE, Activity.PREFILL, Activity.OTHERS_DECODE)

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from stallscope.analysis.budget import held_up_s, spent_s, waiting_on_work_s
-from stallscope.analysis.gains import Gain
-from stallscope.analysis.inside.culprits import name_costliest
-from stallscope.analysis.preemption import cache_ran_out
-from stallscope.analysis.replay import Fix
-from stallscope.analysis.series import Floats
-from stallscope.analysis.timeline import Activity, Holdup, Timeline
 from stallscope.causes.suspect import Case, Suspect
+from stallscope.signals.series import Floats
+from stallscope.timeline.budget import held_up_s, spent_s, waiting_on_work_s
+from stallscope.timeline.preemption import cache_ran_out
+from stallscope.timeline.steps.culprits import name_costliest
+from stallscope.timeline.timeline import Activity, Holdup, Timeline
+from stallscope.whatif.gains import Gain
+from stallscope.whatif.replay import Fix
 
 # A step this much dearer with each sequence, as a share of one alone, leaves little to batching.
 _POOR_BATCHING = 0.5

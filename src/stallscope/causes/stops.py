@@ -1,13 +1,13 @@
 """Python stopped serving: to collect garbage, to compile, or in the API server's event loop."""
 
-from stallscope.analysis.budget import held_up_s, spent_s
-from stallscope.analysis.inside.culprits import longest_pauses
-from stallscope.analysis.inside.pauses import frontend_pids
-from stallscope.analysis.replay import Fix
-from stallscope.analysis.series import Floats
-from stallscope.analysis.timeline import Activity, Holdup
 from stallscope.causes.suspect import Case, Suspect
 from stallscope.run.probe_tables import LoopTick, PauseKind
+from stallscope.signals.series import Floats
+from stallscope.timeline.budget import held_up_s, spent_s
+from stallscope.timeline.steps.culprits import longest_pauses
+from stallscope.timeline.steps.pauses import frontend_pids
+from stallscope.timeline.timeline import Activity, Holdup
+from stallscope.whatif.replay import Fix
 
 _NAMED = 3
 

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stallscope.analysis.budget import request_time_s
-from stallscope.analysis.gains import Gain, Predictor
-from stallscope.analysis.gpus import GpuNeighbours
-from stallscope.analysis.inside.engine import Inside
-from stallscope.analysis.metrics import Metrics
-from stallscope.analysis.replay import Fix
-from stallscope.analysis.requests import Requests
-from stallscope.analysis.series import Floats
-from stallscope.analysis.timeline import Timeline
-from stallscope.analysis.waste import Waste
 from stallscope.engines.engine import Advice
 from stallscope.run.reader import Run
+from stallscope.signals.gpus import GpuNeighbours
+from stallscope.signals.metrics import Metrics
+from stallscope.signals.requests import Requests
+from stallscope.signals.series import Floats
+from stallscope.timeline.budget import request_time_s
+from stallscope.timeline.steps.probed import Inside
+from stallscope.timeline.timeline import Timeline
+from stallscope.timeline.waste.find import Waste
+from stallscope.whatif.gains import Gain, Predictor
+from stallscope.whatif.replay import Fix
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,9 @@ from stallscope.report.plain import printable
 from stallscope.run.manifest import Ending
 
 if TYPE_CHECKING:
-    from stallscope.causes.results import Diagnosis, Measurement
-    from stallscope.causes.trace.results import TraceDiagnosis
     from stallscope.comparison.experiment_results import Experiment
+    from stallscope.diagnosis.results import Diagnosis, Measurement
+    from stallscope.diagnosis.trace.results import TraceDiagnosis
     from stallscope.report.document import Document
     from stallscope.tuning.results import Tuning
 
@@ -88,7 +88,7 @@ def print_result(result: Measurement | TraceDiagnosis | Experiment | Tuning, as_
 
         print_document(result, tuning.document(result), False, False, result.run)
     else:
-        from stallscope.causes.watch.results import WatchDiagnosis
+        from stallscope.diagnosis.watch.results import WatchDiagnosis
         from stallscope.report import terminal, watch
 
         console = open_console()

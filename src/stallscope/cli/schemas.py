@@ -1,15 +1,15 @@
 """What each command's `--json` prints."""
 
-from stallscope.analysis.floors import Oversized, Roofline
-from stallscope.causes.results import Diagnosis, Measurement
-from stallscope.causes.storage import Storage
-from stallscope.causes.trace.results import TraceDiagnosis
-from stallscope.causes.watch.results import WatchDiagnosis
 from stallscope.cli.output import NoRun
 from stallscope.comparison.experiment_results import DryRun, Experiment, ProvedDiagnosis
 from stallscope.comparison.results import Comparison
+from stallscope.diagnosis.results import Diagnosis, Measurement
+from stallscope.diagnosis.storage import Storage
+from stallscope.diagnosis.trace.results import TraceDiagnosis
+from stallscope.diagnosis.watch.results import WatchDiagnosis
 from stallscope.errors import InputError
 from stallscope.exports.schema import json_schema
+from stallscope.floors.results import Oversized, Roofline
 from stallscope.lab.demo import DemoResult
 from stallscope.lab.scoring.card import Scorecard
 from stallscope.run.checkup import Checkup

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 
-from stallscope.analysis.budget import State
-from stallscope.analysis.settings import every_setting
-from stallscope.causes.results import Diagnosis
+from stallscope.diagnosis.results import Diagnosis
 from stallscope.run.manifest import Workload
 from stallscope.run.probe_tables import KernelWindow, Pause, PauseKind
 from stallscope.run.reader import Run
+from stallscope.signals.settings import every_setting
+from stallscope.timeline.budget import State
 
 Conditions = dict[str, str | float]
 

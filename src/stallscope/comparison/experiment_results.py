@@ -4,10 +4,10 @@ from enum import StrEnum
 
 import msgspec
 
-from stallscope.causes.results import Diagnosis
 from stallscope.comparison.agreement import Agreement
 from stallscope.comparison.failures import SideFailures
 from stallscope.comparison.results import Comparison, Verdict
+from stallscope.diagnosis.results import Diagnosis
 from stallscope.run.experiment import Check, Failure
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import msgspec
 import numpy as np
 
-from stallscope.analysis.failures import FAILING_SHARE
 from stallscope.comparison.samples import RunSample, StageSample
+from stallscope.signals.failures import FAILING_SHARE
 
 _CHANCE = 0.05
 # A healthy server drops a request now and then, so a single one counts only among few.

@@ -11,8 +11,8 @@ from itertools import pairwise
 import numpy as np
 from scipy.special import stdtrit
 
-from stallscope.analysis.series import Floats, Ints
 from stallscope.comparison.metrics import METRICS, Metric, Served
+from stallscope.signals.series import Floats, Ints
 
 LEAST_BLOCKS, _MOST_BLOCKS = 3, 8
 # What a run too short for blocks is taken to vary by: as much as on a shared machine.

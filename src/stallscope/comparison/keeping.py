@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
-from stallscope.causes.results import Diagnosis, Remedy
 from stallscope.comparison.experiment_results import Experiment, Status, VariantResult
 from stallscope.comparison.results import Comparison, Verdict
 from stallscope.comparison.sentences import change, percent
 from stallscope.comparison.stages import judge
+from stallscope.diagnosis.results import Diagnosis, Remedy
 
 # Starts of one command were not seen to differ by so much, so one of each is proof.
 _BEYOND_RESTARTS = 1.3

@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from stallscope.analysis.requests import Requests
-from stallscope.analysis.series import Floats, ratio
 from stallscope.errors import InputError
+from stallscope.signals.requests import Requests
+from stallscope.signals.series import Floats, ratio
 
 _TAIL = 0.01
 

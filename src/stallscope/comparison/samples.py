@@ -4,21 +4,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.analysis.failures import find_failures
-from stallscope.analysis.metrics import Metrics
-from stallscope.analysis.requests import Requests
-from stallscope.analysis.series import run_seconds
-from stallscope.analysis.settings import reported_settings
-from stallscope.causes.fleet.verdict import examine
-from stallscope.causes.results import Diagnosis
 from stallscope.comparison.conditions import Conditions, conditions_of
 from stallscope.comparison.intervals import Observation
 from stallscope.comparison.metrics import Served
+from stallscope.diagnosis.fleet.analysis import examine
+from stallscope.diagnosis.results import Diagnosis
 from stallscope.engines.engine import Signal
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.manifest import Ending, Stage
 from stallscope.run.reader import Run
 from stallscope.run.tables import Gpu, Purpose
+from stallscope.signals.failures import find_failures
+from stallscope.signals.metrics import Metrics
+from stallscope.signals.requests import Requests
+from stallscope.signals.series import run_seconds
+from stallscope.signals.settings import reported_settings
 
 MEMORY = ("gpu_memory_bytes", "host_memory_bytes", "kv_usage")
 

@@ -6,12 +6,12 @@ from datetime import datetime
 import msgspec
 import numpy as np
 
-from stallscope.analysis.chunks import Streams
-from stallscope.analysis.requests import UNFINISHED, Requests
-from stallscope.analysis.series import Floats, ratio
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.manifest import Manifest, Slo, Stage
 from stallscope.run.tables import Purpose
+from stallscope.signals.chunks import Streams
+from stallscope.signals.requests import UNFINISHED, Requests
+from stallscope.signals.series import Floats, ratio
 
 _Keys = dict[str, object]
 

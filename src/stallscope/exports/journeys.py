@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.analysis.budget import Phase, request_budgets
-from stallscope.analysis.requests import Requests, ends_s
-from stallscope.analysis.series import Floats, Ints
-from stallscope.analysis.timeline import Timeline
 from stallscope.causes.suspect import Case
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
+from stallscope.signals.requests import Requests, ends_s
+from stallscope.signals.series import Floats, Ints
+from stallscope.timeline.budget import Phase, request_budgets
+from stallscope.timeline.timeline import Timeline
 
 _PHASES = (Phase.CLIENT, Phase.OUTSIDE, Phase.QUEUE, Phase.PREFILL, Phase.DECODE, Phase.OUTSIDE)
 # For a request that the analysis did not follow into the engine, such as a warm-up.

@@ -7,8 +7,8 @@ import msgspec
 import pyarrow as pa
 from msgspec import inspect
 
-from stallscope.analysis.latency import ClassResult, StageResult
-from stallscope.analysis.watch.history import History
+from stallscope.diagnosis.watch.history import History
+from stallscope.signals.latency import ClassResult, StageResult
 
 _Path = tuple[str, ...]
 

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stallscope.analysis.inside.engine import Inside
-from stallscope.analysis.requests import Requests
-from stallscope.analysis.series import Floats
-from stallscope.analysis.timeline import Timeline
 from stallscope.exports.journeys import own_budgets_ms, run_ns, state_column
 from stallscope.run.reader import Run
 from stallscope.run.stored import Tables
 from stallscope.run.tables import Purpose
+from stallscope.signals.requests import Requests
+from stallscope.signals.series import Floats
+from stallscope.timeline.steps.probed import Inside
+from stallscope.timeline.timeline import Timeline
 
 Labels = dict[str, str | int]
 

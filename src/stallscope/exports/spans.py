@@ -9,12 +9,12 @@ from urllib.parse import urlsplit
 import msgspec
 import numpy as np
 
-from stallscope.analysis.requests import Requests
 from stallscope.causes.suspect import Case
 from stallscope.exports.journeys import follow, own_budgets_ms
 from stallscope.run.manifest import Manifest
 from stallscope.run.reader import Run
 from stallscope.run.tables import Purpose
+from stallscope.signals.requests import Requests
 from stallscope.version import __version__
 
 # Under 1 MB, which is what proxies let through by default.

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from stallscope.causes.results import Diagnosis, Finding
-from stallscope.causes.trace.results import TraceDiagnosis, TraceFinding
-from stallscope.causes.watch.results import WatchDiagnosis
 from stallscope.comparison.experiment_results import Experiment, Proof, ProvedDiagnosis
+from stallscope.diagnosis.results import Diagnosis, Finding
+from stallscope.diagnosis.trace.results import TraceDiagnosis, TraceFinding
+from stallscope.diagnosis.watch.results import WatchDiagnosis
 from stallscope.report import experiment, sheets, trace, tuning, watch, wording
 from stallscope.report.document import Document, markdown
 from stallscope.report.sheets import Section, Sheet

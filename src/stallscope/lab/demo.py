@@ -7,7 +7,7 @@ from statistics import fmean
 
 import msgspec
 
-from stallscope.causes.results import Diagnosis
+from stallscope.diagnosis.results import Diagnosis
 from stallscope.errors import InputError, ServerError
 from stallscope.lab.faults import busy_loops
 from stallscope.lab.processes import spare_cpu

@@ -2,12 +2,12 @@
 
 import math
 
-from stallscope.analysis.spread import LEAST_SAMPLES
 from stallscope.comparison.results import Comparison, Ratio, StageComparison
 from stallscope.comparison.sentences import percent
 from stallscope.report.bars import changes, intervals
 from stallscope.report.document import Document
 from stallscope.report.sheets import Section, Sheet, number
+from stallscope.signals.spread import LEAST_SAMPLES
 
 _NAMES = {
     "ttft_ms": "TTFT, ms",

@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Iterator
 from datetime import timedelta
 
-from stallscope.causes.results import Diagnosis
 from stallscope.comparison.experiment_results import (
     DryRun,
     Effect,
@@ -17,6 +16,7 @@ from stallscope.comparison.experiment_results import (
 )
 from stallscope.comparison.results import Verdict
 from stallscope.comparison.sentences import times
+from stallscope.diagnosis.results import Diagnosis
 from stallscope.report import comparison
 from stallscope.report.bars import intervals
 from stallscope.report.document import Document

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from stallscope.causes.fleet.results import HostResult, ReplicaResult
-from stallscope.causes.results import Diagnosis, Measurement
+from stallscope.diagnosis.fleet.results import HostResult, ReplicaResult
+from stallscope.diagnosis.results import Diagnosis, Measurement
 from stallscope.report.sheets import Section, Sheet, number
 
 _BRIEF_ROWS = 12

@@ -1,6 +1,6 @@
 """Each cause in a sentence or two. docs/causes.md begins each cause's section with the same."""
 
-from stallscope.causes.findings import pointer as pointer
+from stallscope.diagnosis.findings import pointer as pointer
 
 EXPLANATIONS = {
     "client-saturated": "Requests left the client later than they were due, so the server did "

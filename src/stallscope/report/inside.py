@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from stallscope.analysis.deep import Absence, Deep
-from stallscope.analysis.footprint import GpuUse, PhaseMemory, Window
-from stallscope.analysis.inside.seconds import BUSY_PARTS, DeviceSecond
-from stallscope.analysis.inside.stalls import Stall
-from stallscope.analysis.links import Link
-from stallscope.causes.results import Diagnosis
+from stallscope.diagnosis.load.device_time import BUSY_PARTS, DeviceSecond
+from stallscope.diagnosis.load.stalls import Stall
+from stallscope.diagnosis.results import Diagnosis
 from stallscope.report.bars import stacks
 from stallscope.report.memory import host_memory_section
 from stallscope.report.sheets import Section, Sheet
 from stallscope.report.startup import startup_sections
+from stallscope.signals.deep import Absence, Deep
+from stallscope.signals.footprint import GpuUse, PhaseMemory, Window
+from stallscope.signals.links import Link
 
 _BRIEF_SECONDS, _PAGE_SECONDS = 12, 30
 _BRIEF_ITEMS = 3

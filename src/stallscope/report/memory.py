@@ -1,8 +1,8 @@
 """The server's memory on the host."""
 
-from stallscope.analysis.memory import ProcessFootprint
-from stallscope.causes.findings import size
+from stallscope.diagnosis.findings import size
 from stallscope.report.sheets import Section
+from stallscope.signals.memory import ProcessFootprint
 
 _KINDS = {
     "anonymous_bytes": "anonymous",

@@ -1,10 +1,10 @@
 """The page of each kind of result."""
 
-from stallscope.analysis.floors import Oversized, Roofline
-from stallscope.analysis.overview.whole import Overview
-from stallscope.causes.results import Diagnosis, Measurement
-from stallscope.causes.trace.results import TraceDiagnosis
-from stallscope.causes.watch.results import WatchDiagnosis
+from stallscope.diagnosis.overview.whole import Overview
+from stallscope.diagnosis.results import Diagnosis, Measurement
+from stallscope.diagnosis.trace.results import TraceDiagnosis
+from stallscope.diagnosis.watch.results import WatchDiagnosis
+from stallscope.floors.results import Oversized, Roofline
 from stallscope.report import experiment, fleet, inside, roofline, trace, tuning, watch
 from stallscope.report.document import Document
 from stallscope.report.pages import charts

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from stallscope.analysis.fit import USABLE_SHARE, WouldFit
-from stallscope.analysis.floors import Oversized, Roofline, Work
+from stallscope.floors.fit import USABLE_SHARE, WouldFit
+from stallscope.floors.results import Oversized, Roofline, Work
 from stallscope.report import terminal
 from stallscope.report.document import Document
 from stallscope.report.sheets import Section, Sheet

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from stallscope.analysis.goodput import SloResult
-from stallscope.analysis.latency import Figures, Length, StageResult
-from stallscope.analysis.spread import Spread
-from stallscope.causes.assessment import say_failed
-from stallscope.causes.results import Measurement
+from stallscope.diagnosis.results import Measurement
+from stallscope.diagnosis.verdict import say_failed
 from stallscope.report.bars import Bar
 from stallscope.run.tables import TokenSource
+from stallscope.signals.goodput import SloResult
+from stallscope.signals.latency import Figures, Length, StageResult
+from stallscope.signals.spread import Spread
 
 Columns = dict[str, Callable[[Figures], str]]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stallscope.causes.startup.results import Startup, StartupFinding
+from stallscope.diagnosis.startup.results import Startup, StartupFinding
 from stallscope.report import glossary
 from stallscope.report.bars import Bar, waterfall
 from stallscope.report.sheets import Section, Sheet

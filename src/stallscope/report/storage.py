@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from stallscope.causes.storage import Storage
+from stallscope.diagnosis.storage import Storage
 from stallscope.report.wording import printable
 from stallscope.run.storage import RandomReads
 

@@ -8,8 +8,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from stallscope.causes.results import Diagnosis, Finding, Measurement
-from stallscope.causes.trace.results import TraceDiagnosis, TraceFinding
+from stallscope.diagnosis.results import Diagnosis, Finding, Measurement
+from stallscope.diagnosis.trace.results import TraceDiagnosis, TraceFinding
 from stallscope.report import experiment, fleet, glossary, inside, sheets, trace, wording
 from stallscope.report.document import Document
 from stallscope.report.wording import printable

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from stallscope.analysis.trace.difference import Difference, Shift
-from stallscope.analysis.trace.lines import KernelLine, Layer
-from stallscope.analysis.trace.names import label_of
-from stallscope.causes.findings import duration
-from stallscope.causes.trace.results import TraceDiagnosis
+from stallscope.diagnosis.findings import duration
+from stallscope.diagnosis.trace.difference import Difference, Shift
+from stallscope.diagnosis.trace.results import TraceDiagnosis
 from stallscope.report.bars import stacks
 from stallscope.report.sheets import Section, Sheet
+from stallscope.timeline.trace.lines import KernelLine, Layer
+from stallscope.timeline.trace.names import label_of
 
 _BRIEF_ROWS, _BRIEF_LINES = 8, 3
 _LEAST_SHARE = 0.005

@@ -3,13 +3,13 @@
 from rich.console import Console
 from rich.text import Text
 
-from stallscope.analysis.spread import Spread
-from stallscope.causes.results import Finding
-from stallscope.causes.trace.results import TraceFinding
-from stallscope.causes.watch.results import WatchDiagnosis
-from stallscope.causes.watch.verdict import span
+from stallscope.diagnosis.results import Finding
+from stallscope.diagnosis.trace.results import TraceFinding
+from stallscope.diagnosis.watch.analysis import span
+from stallscope.diagnosis.watch.results import WatchDiagnosis
 from stallscope.report import fleet, terminal, wording
 from stallscope.report.sheets import Section, Sheet
+from stallscope.signals.spread import Spread
 
 _BRIEF_INCIDENTS = 5
 

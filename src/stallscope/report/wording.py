@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from stallscope.analysis.budget import BudgetLine
-from stallscope.causes.results import Finding, Profile
-from stallscope.causes.trace.results import TraceFinding
+from stallscope.diagnosis.results import Finding, Profile
+from stallscope.diagnosis.trace.results import TraceFinding
 from stallscope.report.plain import printable as printable
 from stallscope.run.manifest import RequestClass
+from stallscope.timeline.budget import BudgetLine
 
 _DIFFERENT = 1.15
 

@@ -29,10 +29,10 @@ from stallscope.workflows.recording import Recording, record
 from stallscope.workflows.tracing import analyse_trace
 
 if TYPE_CHECKING:
-    from stallscope.causes.results import Diagnosis, Measurement
-    from stallscope.causes.trace.results import TraceDiagnosis
-    from stallscope.causes.verdict import Examination
     from stallscope.comparison.experiment_results import Experiment
+    from stallscope.diagnosis.load.analysis import Examination
+    from stallscope.diagnosis.results import Diagnosis, Measurement
+    from stallscope.diagnosis.trace.results import TraceDiagnosis
     from stallscope.tuning.results import Tuning
 
 Result = TypeVar("Result", bound="Measurement")
@@ -170,7 +170,7 @@ def _path(out: PathLike | None) -> Path | None:
 
 
 def _examine(path: Path) -> tuple[Examination, Manifest]:
-    from stallscope.causes.fleet.verdict import examine
+    from stallscope.diagnosis.fleet.analysis import examine
 
     run = read_run(path)
     return examine(run, run_name(path)), run.manifest
@@ -205,7 +205,7 @@ def _diagnose(examination: Examination, path: Path) -> Diagnosis:
     diagnosis = examination.diagnose()
     if not (path / PROFILE_LOAD).exists():
         return diagnosis
-    from stallscope.causes.profile import with_profile
+    from stallscope.diagnosis.load.profile import with_profile
 
     traced = is_trace_run(path / PROFILE_TRACE)
     trace = analyse_trace(path / PROFILE_TRACE, None) if traced else None

@@ -14,7 +14,7 @@ from stallscope.version import __version__
 from stallscope.workflows.pages import run_name, with_page
 
 if TYPE_CHECKING:
-    from stallscope.causes.results import Diagnosis
+    from stallscope.diagnosis.results import Diagnosis
     from stallscope.load.options import PathLike
 
 __all__ = ["analyse_explained", "explain", "is_explained_run"]
@@ -29,7 +29,7 @@ def explain(
 
     The numbers that were read are kept as a run in the directory `out`.
     """
-    from stallscope.causes.saved.verdict import judge_saved
+    from stallscope.diagnosis.saved.analysis import judge_saved
 
     path = new_run_path() if out is None else Path(out)
     check_unused(path)
@@ -42,7 +42,7 @@ def explain(
 
 
 def analyse_explained(path: Path, page_directory: Path | None) -> Diagnosis:
-    from stallscope.causes.saved.verdict import judge_saved
+    from stallscope.diagnosis.saved.analysis import judge_saved
 
     manifest = read_saved(path)
     result = judge_saved(manifest, run_name(path))

@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 import pyarrow as pa
 
-from stallscope.causes.fleet.verdict import examine
-from stallscope.causes.verdict import Examination
+from stallscope.diagnosis.fleet.analysis import examine
+from stallscope.diagnosis.load.analysis import Examination
 from stallscope.errors import InputError
 from stallscope.exports.bench_serve import result_lines
 from stallscope.exports.perfetto.recorded import load_trace, watch_trace

@@ -98,8 +98,8 @@ class Loading:
 
     def _search(self) -> Iterator[Stage]:
         """Each rate is chosen from the run on disk, judged just as the result will judge it."""
-        from stallscope.analysis.latency import summarise_stages
-        from stallscope.analysis.requests import read_requests
+        from stallscope.signals.latency import summarise_stages
+        from stallscope.signals.requests import read_requests
 
         workload = self._plan.workload
         while True:

@@ -14,11 +14,11 @@ from stallscope.exports.files import in_the_way, set_aside
 from stallscope.run.watch import command_of
 
 if TYPE_CHECKING:
-    from stallscope.analysis.floors import Work
-    from stallscope.causes.results import Measurement
-    from stallscope.causes.trace.results import TraceDiagnosis
     from stallscope.comparison.experiment_results import Experiment
     from stallscope.comparison.results import Comparison
+    from stallscope.diagnosis.results import Measurement
+    from stallscope.diagnosis.trace.results import TraceDiagnosis
+    from stallscope.floors.results import Work
     from stallscope.report.document import Document
     from stallscope.tuning.results import Tuning
 

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from stallscope.analysis.devices import DevicePeaks, find_device, similar_devices
-from stallscope.analysis.floors import Peaks, PeakSource
 from stallscope.errors import InputError
+from stallscope.floors.devices import DevicePeaks, find_device, similar_devices
+from stallscope.floors.results import Peaks, PeakSource
 from stallscope.run.model import ModelShape
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stallscope.analysis.fit import USABLE_SHARE
-from stallscope.analysis.floors import Oversized, Roofline, unless_oversized, work_out
-from stallscope.analysis.roofline import Step, cast
 from stallscope.errors import InputError
+from stallscope.floors.cost import Step, cast
+from stallscope.floors.fit import USABLE_SHARE
+from stallscope.floors.results import Oversized, Roofline, unless_oversized, work_out
 from stallscope.load.checks import MAX_TOKENS, check_choice, check_count, check_name, check_number
 from stallscope.models.reading import read_model
 from stallscope.run.model import FLOAT_BYTES, KV_BYTES, ModelShape

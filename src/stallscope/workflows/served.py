@@ -7,10 +7,10 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from stallscope.analysis.roofline import cast, in_8_bits
 from stallscope.engines.discovery import Discovery
 from stallscope.engines.serving import Invocation, Serving
 from stallscope.errors import InputError
+from stallscope.floors.cost import cast, in_8_bits
 from stallscope.models.hub import cached_snapshot
 from stallscope.models.reading import read_model
 from stallscope.run.manifest import Manifest

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from stallscope.causes.storage import Storage, judge_storage
+from stallscope.diagnosis.storage import Storage, judge_storage
 from stallscope.errors import InputError
 
 _LEAST_S, _MOST_S = 0.1, 3600

@@ -15,7 +15,7 @@ from stallscope.run.question import MAX_WHAT_IFS, Question, parse_asked
 from stallscope.workflows.pages import run_name, with_page
 
 if TYPE_CHECKING:
-    from stallscope.causes.trace.results import TraceDiagnosis
+    from stallscope.diagnosis.trace.results import TraceDiagnosis
     from stallscope.load.options import PathLike
     from stallscope.traces.importing import Elsewhere
 
@@ -73,7 +73,7 @@ def _readers(ray: str | None, workers: int | None) -> AbstractContextManager[Els
 
 
 def analyse_trace(path: Path, page_folder: Path | None) -> TraceDiagnosis:
-    from stallscope.causes.trace.verdict import TraceExamination
+    from stallscope.diagnosis.trace.analysis import TraceExamination
     from stallscope.run.trace_reader import is_trace_run, read_trace_run
 
     examination = TraceExamination(read_trace_run(path), run_name(path))
@@ -107,7 +107,7 @@ def _question(
         device = named_device(device).name
     shape = None
     if model is not None:
-        from stallscope.analysis.roofline import cast
+        from stallscope.floors.cost import cast
         from stallscope.models.reading import read_model
 
         shape = read_model(os.fspath(model), hub=True)

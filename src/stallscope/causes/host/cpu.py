@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from stallscope.analysis.activity import Activity
-from stallscope.analysis.gains import Gain
-from stallscope.analysis.host import Host
-from stallscope.analysis.quotas import Quota
-from stallscope.analysis.series import run_seconds
 from stallscope.causes.host.scene import Charge, HostScene
 from stallscope.run.tables import CgroupCpu, Neighbour
+from stallscope.signals.quotas import Quota
+from stallscope.signals.series import run_seconds
+from stallscope.timeline.host import Host
+from stallscope.timeline.state import Activity
+from stallscope.whatif.gains import Gain
 
 _NAMED_NEIGHBOURS = 3
 _NOTABLE_SHARE = 0.02

@@ -4,11 +4,11 @@ from collections import Counter
 
 import numpy as np
 
-from stallscope.analysis.activity import Activity
-from stallscope.analysis.memory import Churn, busiest_disk, churned_files, squeeze
-from stallscope.causes.findings import duration, size
 from stallscope.causes.host.scene import Charge, HostScene
+from stallscope.diagnosis.findings import duration, size
 from stallscope.run.tables import ThreadState
+from stallscope.signals.memory import Churn, busiest_disk, churned_files, squeeze
+from stallscope.timeline.state import Activity
 
 
 def page_faults(scene: HostScene) -> Charge:

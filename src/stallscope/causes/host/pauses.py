@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from stallscope.analysis.activity import Activity
-from stallscope.analysis.states import frozen_rows
 from stallscope.causes.host.scene import Charge, HostScene
 from stallscope.run.tables import Process, ThreadState
+from stallscope.timeline.state import Activity
+from stallscope.timeline.thread_states import frozen_rows
 
 _HOW = {
     "signal": (

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stallscope.analysis.activity import Activity
-from stallscope.analysis.gains import Gain
-from stallscope.analysis.host import Host
-from stallscope.analysis.series import Floats, Total
-from stallscope.analysis.states import thread_total
 from stallscope.engines.engine import Advice
 from stallscope.run.reader import Run
+from stallscope.signals.series import Floats, Total
+from stallscope.timeline.host import Host
+from stallscope.timeline.state import Activity
+from stallscope.timeline.thread_states import thread_total
+from stallscope.whatif.gains import Gain
 
 
 @dataclass(frozen=True)

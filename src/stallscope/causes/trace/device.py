@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from stallscope.analysis.series import Flags, Floats
-from stallscope.analysis.trace import changes, fusion
-from stallscope.analysis.trace.assembly import Rank
-from stallscope.analysis.trace.floors import REACHABLE, SLOW, Basis, Floors
-from stallscope.analysis.trace.kernels import fusable_runs
-from stallscope.analysis.trace.names import Family, family_of, label_of, tile_of
-from stallscope.analysis.trace.replay import Change
-from stallscope.analysis.trace.study import Study
-from stallscope.causes.findings import duration
 from stallscope.causes.trace.suspect import Suspect, how_often, per_step
+from stallscope.diagnosis.findings import duration
+from stallscope.diagnosis.trace.kernels import fusable_runs
 from stallscope.run.probe_tables import Kernel
+from stallscope.signals.series import Flags, Floats
+from stallscope.timeline.trace.assembly import Rank
+from stallscope.timeline.trace.floors import REACHABLE, SLOW, Basis, Floors
+from stallscope.timeline.trace.names import Family, family_of, label_of, tile_of
+from stallscope.whatif.graph import changes, fusion
+from stallscope.whatif.graph.analysis import Study
+from stallscope.whatif.graph.replay import Change
 
 # Even a good kernel takes this long to start.
 _START_S = 4e-6

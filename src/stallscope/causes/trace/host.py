@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from stallscope.analysis.series import Flags
-from stallscope.analysis.trace import changes
-from stallscope.analysis.trace.assembly import Rank
-from stallscope.analysis.trace.replay import Change
-from stallscope.analysis.trace.sites import doing_at, outermost_operator
-from stallscope.analysis.trace.study import Study
 from stallscope.causes.trace.suspect import Suspect, how_often, per_step
+from stallscope.signals.series import Flags
+from stallscope.timeline.trace.assembly import Rank
+from stallscope.timeline.trace.sites import doing_at, outermost_operator
+from stallscope.whatif.graph import changes
+from stallscope.whatif.graph.analysis import Study
+from stallscope.whatif.graph.replay import Change
 
 # What the host does after a wait is partly the profiler's, so a small gain may not be real.
 _LEAST_SYNC_SHARE = 0.15

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from stallscope.analysis.series import Flags, Floats
-from stallscope.analysis.trace import changes
-from stallscope.analysis.trace.assembly import Rank
-from stallscope.analysis.trace.study import Study
-from stallscope.causes.findings import duration
 from stallscope.causes.trace.suspect import NOTICEABLE_SHARE, Suspect
+from stallscope.diagnosis.findings import duration
+from stallscope.signals.series import Flags, Floats
+from stallscope.timeline.trace.assembly import Rank
+from stallscope.whatif.graph import changes
+from stallscope.whatif.graph.analysis import Study
 
 # The profiler's part in a launch is not known well enough to blame launches for less.
 _LEAST_SHARE = 0.25

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from stallscope.analysis.series import Flags, Floats, Ints
-from stallscope.analysis.trace import changes
-from stallscope.analysis.trace.assembly import Rank
-from stallscope.analysis.trace.exchanges import Pattern
-from stallscope.analysis.trace.floors import ranks_of
-from stallscope.analysis.trace.replay import Change
-from stallscope.analysis.trace.study import Study
-from stallscope.causes.findings import duration
 from stallscope.causes.trace.suspect import NOTICEABLE_SHARE, Suspect, how_often, per_step
+from stallscope.diagnosis.findings import duration
+from stallscope.signals.series import Flags, Floats, Ints
+from stallscope.timeline.trace.assembly import Rank
+from stallscope.timeline.trace.exchanges import Pattern
+from stallscope.timeline.trace.floors import ranks_of
+from stallscope.whatif.graph import changes
+from stallscope.whatif.graph.analysis import Study
+from stallscope.whatif.graph.replay import Change
 
 # One rank is late if it kept the others waiting in this share of steps, and of all such time.
 _USUALLY = 0.7

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from stallscope.analysis.trace.replay import Change
-from stallscope.analysis.trace.study import Study
-from stallscope.causes.findings import duration
+from stallscope.diagnosis.findings import duration
+from stallscope.whatif.graph.analysis import Study
+from stallscope.whatif.graph.replay import Change
 
 NOTICEABLE_SHARE = 0.1
 

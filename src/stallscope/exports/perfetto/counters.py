@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.analysis.metrics import Metrics
-from stallscope.analysis.series import Floats, Ints, groups, ratio
 from stallscope.engines.engine import Signal
 from stallscope.engines.labels import engine_title
 from stallscope.exports.perfetto.engine import ENGINE, GPU
@@ -23,6 +21,8 @@ from stallscope.run.tables import (
     Pressure,
     Row,
 )
+from stallscope.signals.metrics import Metrics
+from stallscope.signals.series import Floats, Ints, groups, ratio
 
 _HOST = "Host"
 _NS_AS_PERCENT = 100 / NS_PER_S

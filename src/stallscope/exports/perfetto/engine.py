@@ -5,14 +5,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from stallscope.analysis.inside.engine import Inside
-from stallscope.analysis.inside.members import NOBODY
-from stallscope.analysis.series import Ints, groups
 from stallscope.exports.journeys import run_ns
 from stallscope.exports.perfetto.events import Blocks, Column, Slices, Trace
 from stallscope.run.probe_tables import Execution, Kernel, KernelWindow, Pause, Step
 from stallscope.run.reader import Run
 from stallscope.run.tables import Row
+from stallscope.signals.series import Ints, groups
+from stallscope.timeline.steps.members import NOBODY
+from stallscope.timeline.steps.probed import Inside
 
 ENGINE, GPU = "Engine", "GPU"
 

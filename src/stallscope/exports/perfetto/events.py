@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from stallscope.analysis.packing import Lanes, NestingLanes
-from stallscope.analysis.series import Floats, Ints
 from stallscope.report.plain import printable
+from stallscope.signals.packing import Lanes, NestingLanes
+from stallscope.signals.series import Floats, Ints
 
 _BLOCK_ROWS = 2**13
 

@@ -3,10 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from stallscope.analysis.metrics import Metrics
-from stallscope.analysis.watch.stretch import read_stretch
-from stallscope.causes.verdict import Examination
-from stallscope.causes.watch.results import Incident
+from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.watch.results import Incident
 from stallscope.exports.journeys import run_ns
 from stallscope.exports.perfetto.counters import counter_events
 from stallscope.exports.perfetto.engine import engine_events, stranger_events
@@ -15,6 +13,8 @@ from stallscope.exports.perfetto.requests import request_events
 from stallscope.exports.perfetto.states import stall_events, stretch_events, timeline_events
 from stallscope.exports.perfetto.threads import thread_events
 from stallscope.run.reader import Run
+from stallscope.signals.metrics import Metrics
+from stallscope.timeline.sources.gauges import read_stretch
 
 
 def load_trace(run: Run, examination: Examination) -> Iterator[bytes]:

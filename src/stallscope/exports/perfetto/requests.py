@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from stallscope.analysis.chunks import Streams
-from stallscope.analysis.requests import Requests
-from stallscope.analysis.series import Level, run_seconds
 from stallscope.causes.suspect import Case
 from stallscope.exports.journeys import follow, own_budgets_ms, run_ns
 from stallscope.exports.perfetto.events import Blocks, Slices, Trace
 from stallscope.run.reader import Run
 from stallscope.run.tables import Purpose
+from stallscope.signals.chunks import Streams
+from stallscope.signals.requests import Requests
+from stallscope.signals.series import Level, run_seconds
 
 _GROUP = "Requests"
 

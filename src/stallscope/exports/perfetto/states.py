@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from stallscope.analysis.budget import WORK, State
-from stallscope.analysis.inside.stalls import Stall
-from stallscope.analysis.series import Floats, Total
-from stallscope.analysis.timeline import Timeline
-from stallscope.analysis.watch.stretch import Stretch
-from stallscope.causes.watch.results import Incident
+from stallscope.diagnosis.load.stalls import Stall
+from stallscope.diagnosis.watch.results import Incident
 from stallscope.exports.journeys import run_ns, state_column
 from stallscope.exports.perfetto.engine import ENGINE
 from stallscope.exports.perfetto.events import Blocks, Slices, Trace
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
+from stallscope.signals.series import Floats, Total
+from stallscope.timeline.budget import WORK, State
+from stallscope.timeline.sources.gauges import Stretch
+from stallscope.timeline.timeline import Timeline
 
 _BIN_S = 0.1
 _MOST_BINS = 20_000

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from stallscope.analysis.series import groups
 from stallscope.exports.perfetto.counters import rates
 from stallscope.exports.perfetto.engine import slices_of
 from stallscope.exports.perfetto.events import Blocks, Trace
@@ -10,6 +9,7 @@ from stallscope.run.clock import NS_PER_S
 from stallscope.run.deep_tables import CudaCall, OffCpu, Stack
 from stallscope.run.reader import Run
 from stallscope.run.tables import Process, ThreadState, ThreadTime
+from stallscope.signals.series import groups
 
 _GROUP = "Threads"
 _BUSIEST = 32

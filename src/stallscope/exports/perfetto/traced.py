@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stallscope.analysis.series import Floats, Ints, groups
-from stallscope.analysis.trace.assembly import Rank, build_model
-from stallscope.analysis.trace.events import Process, read_processes
-from stallscope.analysis.trace.gaps import long_gaps
-from stallscope.analysis.trace.steps import Phase
 from stallscope.exports.perfetto.events import Blocks, Slices, Trace
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
+from stallscope.signals.series import Floats, Ints, groups
+from stallscope.timeline.trace.assembly import Rank, build_model
+from stallscope.timeline.trace.events import Process, read_processes
+from stallscope.timeline.trace.gaps import long_gaps
+from stallscope.timeline.trace.steps import Phase
 
 # Shorter gaps are the device's own step from one kernel to the next.
 _SHORTEST_GAP_S = 10e-6

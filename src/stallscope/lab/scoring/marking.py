@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from stallscope.causes.results import Diagnosis
-from stallscope.causes.verdict import Examination
+from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.results import Diagnosis
 from stallscope.lab.scoring.card import Answer, ScoredCase
 from stallscope.lab.scoring.doctor import ask_doctor
 from stallscope.lab.scoring.levels import at_each_level

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from stallscope.analysis.metrics import Metrics
-from stallscope.analysis.requests import read_requests
-from stallscope.analysis.series import groups, ratio
 from stallscope.engines.engine import Signal
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.memory_tables import Disk
 from stallscope.run.reader import Run
 from stallscope.run.tables import CgroupCpu, CpuTime, Row, ThreadState
+from stallscope.signals.metrics import Metrics
+from stallscope.signals.requests import read_requests
+from stallscope.signals.series import groups, ratio
 
 
 def alerts(run: Run) -> list[str]:

@@ -11,8 +11,7 @@ from statistics import fmean
 
 import msgspec
 
-from stallscope.analysis.latency import StageResult
-from stallscope.causes.results import Measurement
+from stallscope.diagnosis.results import Measurement
 from stallscope.engines.address import parse_address
 from stallscope.errors import ServerError
 from stallscope.lab.cases.deck import Case
@@ -21,6 +20,7 @@ from stallscope.lab.processes import keeping_off_spare_cpu
 from stallscope.lab.scoring.rig import Rig
 from stallscope.lab.scoring.truth import METRICS_FILE, RUN_DIRECTORY, Truth, write_truth
 from stallscope.load.options import Load
+from stallscope.signals.latency import StageResult
 from stallscope.workflows.api import bench, diagnose
 
 _WARM_UP = Load(requests=1, input_tokens=4, output_tokens=2, endpoint="completions", cache="cold")

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from stallscope.analysis.floors import Roofline
-from stallscope.analysis.latency import StageResult
-from stallscope.analysis.overview.distributions import Distribution
+from stallscope.diagnosis.overview.distributions import Distribution
+from stallscope.floors.results import Roofline
 from stallscope.report.pages.plots import Plot, Series, plot
 from stallscope.report.sheets import stage_label
+from stallscope.signals.latency import StageResult
 
 _NAMES = {
     "ttft_ms": "First token",

@@ -8,7 +8,7 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from stallscope.analysis.overview.whole import Chronicle
+from stallscope.diagnosis.overview.whole import Chronicle
 from stallscope.report import glossary, sheets, wording
 from stallscope.report.pages.palette import HATCHES, Palette
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from stallscope.analysis.overview.lanes import Lane, Spikes, Stack, rounded
-from stallscope.analysis.overview.moments import Moment, densest
-from stallscope.analysis.overview.whole import Chronicle
-from stallscope.analysis.series import ratio
-from stallscope.causes.watch.entry import ASLEEP, RUNNING, WAITING, WATCHED
-from stallscope.causes.watch.ranking import QUEUES
-from stallscope.causes.watch.results import Incident, WatchDiagnosis
+from stallscope.diagnosis.overview.lanes import Lane, Spikes, Stack, rounded
+from stallscope.diagnosis.overview.moments import Moment, densest
+from stallscope.diagnosis.overview.whole import Chronicle
+from stallscope.diagnosis.watch.ranking import QUEUES
+from stallscope.diagnosis.watch.results import Incident, WatchDiagnosis
+from stallscope.diagnosis.watch.segment import ASLEEP, RUNNING, WAITING, WATCHED
+from stallscope.signals.series import ratio
 
 _LEAST_SHARE = 0.005
 _WORK = ("computing", ASLEEP)

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from stallscope.causes.results import Diagnosis
+from stallscope.diagnosis.results import Diagnosis
 from stallscope.engines.address import Address, KeySource
 from stallscope.errors import InputError
 from stallscope.experiments.commands import hides_its_flags

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import msgspec
 
-from stallscope.causes.results import Diagnosis
 from stallscope.comparison.experiment_results import Proof, ProofStep, ProvedDiagnosis
 from stallscope.comparison.metrics import Criterion
 from stallscope.comparison.results import Comparison
 from stallscope.comparison.verdict import compare_sides
+from stallscope.diagnosis.results import Diagnosis
 from stallscope.errors import InputError
 from stallscope.run.experiment import PROOF_FILE
 from stallscope.run.private import open_private

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import msgspec
 
-from stallscope.causes.fleet.verdict import examine
-from stallscope.causes.results import Diagnosis, Remedy
 from stallscope.comparison import keeping
 from stallscope.comparison.experiment_results import Experiment, ProofStep, ProvedDiagnosis
 from stallscope.comparison.results import Verdict
+from stallscope.diagnosis.fleet.analysis import examine
+from stallscope.diagnosis.results import Diagnosis, Remedy
 from stallscope.experiments.commands import shown
 from stallscope.experiments.plan import Level, Plan
 from stallscope.experiments.writing import UNWRITABLE, write_plan

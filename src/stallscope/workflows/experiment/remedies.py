@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from stallscope.causes.results import Diagnosis, Remedy
 from stallscope.comparison.metrics import Criterion
+from stallscope.diagnosis.results import Diagnosis, Remedy
 from stallscope.errors import InputError
 from stallscope.experiments.commands import edited, hides_its_flags
 from stallscope.experiments.plan import Plan, warmed

@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stallscope.analysis.trace.floors import ranks_of
-from stallscope.analysis.trace.names import Family as KernelFamily
-from stallscope.analysis.trace.names import family_of, label_of
 from stallscope.engines.vllm import padded_batch
 from stallscope.errors import InputError
 from stallscope.load.checks import check_count
@@ -19,6 +16,9 @@ from stallscope.run.reader import Run, read_run
 from stallscope.run.trace_reader import TraceRun, is_trace_run, read_trace_run
 from stallscope.run.tuning import Shape
 from stallscope.run.watch import command_of
+from stallscope.timeline.trace.floors import ranks_of
+from stallscope.timeline.trace.names import Family as KernelFamily
+from stallscope.timeline.trace.names import family_of, label_of
 from stallscope.tuning.families import FAMILIES, NAMES
 from stallscope.tuning.families.family import FP8_BLOCKS, MXFP4, PLAIN, Family
 

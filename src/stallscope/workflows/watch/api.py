@@ -27,7 +27,7 @@ from stallscope.workflows.watch.status import Status
 from stallscope.workflows.watch.target import Finder, Target
 
 if TYPE_CHECKING:
-    from stallscope.causes.watch.results import WatchDiagnosis, WatchLine
+    from stallscope.diagnosis.watch.results import WatchDiagnosis, WatchLine
     from stallscope.workflows.watch.summary import Summary
 
 DEFAULT_DISK_MB = 500

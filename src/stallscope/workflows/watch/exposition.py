@@ -6,8 +6,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from stallscope.causes.watch.ledger import Ledger
-from stallscope.causes.watch.totals import Totals, take_totals
+from stallscope.diagnosis.watch.counters import Totals, take_totals
+from stallscope.diagnosis.watch.totals import Ledger
 from stallscope.report.plain import printable
 from stallscope.version import __version__
 from stallscope.workflows.watch.status import Status

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from stallscope.run.clock import NS_PER_S, now_ns
 
 if TYPE_CHECKING:
-    from stallscope.causes.watch.ledger import Ledger
-    from stallscope.causes.watch.results import WatchLine
-    from stallscope.causes.watch.totals import Totals
+    from stallscope.diagnosis.watch.counters import Totals
+    from stallscope.diagnosis.watch.results import WatchLine
+    from stallscope.diagnosis.watch.totals import Ledger
     from stallscope.run.manifest import Server
 
 
@@ -37,13 +37,13 @@ class Status:
 
     def settle(self, ledger: Ledger) -> None:
         """With closed segments only, whose figures are final."""
-        from stallscope.causes.watch.totals import take_totals
+        from stallscope.diagnosis.watch.counters import take_totals
 
         self.totals, self._analysed_s = take_totals(ledger, self.totals), ledger.until_s
         self.preview(ledger)
 
     def preview(self, ledger: Ledger) -> None:
-        from stallscope.causes.watch.verdict import watch_budget
+        from stallscope.diagnosis.watch.analysis import watch_budget
 
         self.budget = watch_budget(ledger)
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import msgspec
 
-from stallscope.causes.watch.entry import enter_segment
-from stallscope.causes.watch.ledger import Ledger
-from stallscope.causes.watch.results import WatchDiagnosis
-from stallscope.causes.watch.verdict import conclude
+from stallscope.diagnosis.watch.analysis import conclude
+from stallscope.diagnosis.watch.results import WatchDiagnosis
+from stallscope.diagnosis.watch.segment import enter_segment
+from stallscope.diagnosis.watch.totals import Ledger
 from stallscope.errors import InputError
 from stallscope.run.manifest import Manifest
 from stallscope.run.reader import read_run

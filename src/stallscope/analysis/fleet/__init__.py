@@ -1,1 +1,0 @@
-"""Several replicas behind a router, and several ranks of one engine."""

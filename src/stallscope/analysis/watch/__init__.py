@@ -1,1 +1,0 @@
-"""A segment of a watch, in which the requests are known only from the engine."""

@@ -1,1 +1,0 @@
-"""One verdict for a run that spans hosts."""

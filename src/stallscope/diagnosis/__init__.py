@@ -1,0 +1,1 @@
+"""Ranks the candidate causes, and puts each command's result together."""

@@ -1,0 +1,1 @@
+"""What a load's diagnosis adds for several engines."""

@@ -1,0 +1,94 @@
+"""How far a run's decode step is from the least that its model allows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.causes.suspect import Case
+from stallscope.floors.cost import Cost, Step, distinct_experts, step_cost
+from stallscope.floors.devices import find_device
+from stallscope.floors.results import Peaks, PeakSource, Roofline, work_out
+from stallscope.run.model import ModelShape
+
+
+@dataclass(frozen=True)
+class StepFloor:
+    """`reading_s` is what a step surely spends on memory, however its tokens are routed."""
+
+    reading_s: float
+    evidence: str
+
+
+def gpu_roofline(case: Case) -> Roofline | None:
+    """Of the usual decode step. None where the step beats it, which proves an assumption wrong."""
+    manifest = case.run.manifest
+    model, hardware = manifest.model, manifest.hardware
+    device = find_device(hardware.gpus[0]) if hardware.gpus else None
+    bandwidth = hardware.gpu_bytes_per_s or (device and device.bytes_per_s)
+    # Other counts mean replicas or stages, between which the batch is dealt in some way.
+    if not (model and bandwidth and len(hardware.gpus) == manifest.server.tensor_parallel):
+        return None
+    flops = device.flops_for(model) if device else None
+    source: PeakSource = "nvml" if hardware.gpu_bytes_per_s else "table"
+    peaks = Peaks(hardware.gpus[0], bandwidth / 1e9, source, flops and flops / 1e12)
+    step = _usual_step(case)
+    if not step_cost(model, step).traffic.total:
+        return None
+    found = work_out(manifest.workload.model, model, step, peaks)
+    return found if found.floor_ms <= 1000 * case.timeline.step_cost.step_s else None
+
+
+def gpu_floor(case: Case) -> StepFloor | None:
+    if not ((model := case.run.manifest.model) and (floor := gpu_roofline(case))):
+        return None
+    cost, bandwidth = step_cost(model, floor.step), floor.peaks.bandwidth_gbs * 1e9
+    each = f" on each of {cost.devices_at_once} GPUs" * (cost.devices_at_once > 1)
+    work = f"{_reading(model, floor.step, cost)}, at {bandwidth / 1e12:.2f} TB/s{each}"
+    if floor.bound == "compute":
+        work = f"a step does {cost.operations.total / 1e12:.2f} TFLOP"
+    distance = 1000 * case.timeline.step_cost.step_s / floor.floor_ms
+    evidence = (
+        f". Estimated from the model's shape, not from counters: {work}, so the floor is "
+        f"{floor.floor_ms:.2f} ms and the step {distance:.1f}x that"
+    )
+    surely_bytes = cost.traffic.total - _avoidable_bytes(model, cost)
+    reading_s = surely_bytes / cost.devices_at_once / bandwidth
+    return StepFloor(0.0 if floor.bound == "compute" else reading_s, evidence)
+
+
+def cpu_reading(case: Case) -> str:
+    """A rate and no floor: measuring the host's memory would disturb the server."""
+    if not (model := case.run.manifest.model):
+        return ""
+    step = _usual_step(case)
+    cost = step_cost(model, step)
+    gbs = cost.traffic.total / case.timeline.step_cost.step_s / 1e9
+    return (
+        f". Estimated from the model's shape: {_reading(model, step, cost)}, which is {gbs:.1f} "
+        "GB/s. `stallscope roofline MODEL --device cpu` measures what the memory allows"
+    )
+
+
+def _usual_step(case: Case) -> Step:
+    requests = case.timeline.requests
+    decoded = np.nan_to_num(requests.tokens)
+    # A prompt of unknown length counts as empty, which can only lower the floor.
+    contexts = np.nan_to_num(requests.prompt_tokens) + decoded / np.maximum(requests.choices, 1) / 2
+    return Step(
+        sequences=case.timeline.step_cost.batch,
+        context_tokens=float(contexts @ decoded / max(decoded.sum(), 1)),
+        tensor_parallel=case.run.manifest.server.tensor_parallel,
+    )
+
+
+def _reading(model: ModelShape, step: Step, cost: Cost) -> str:
+    text = f"a step reads {cost.traffic.total / 1e9:.2f} GB of weights and cache"
+    if experts := model.experts:
+        text += f" ({distinct_experts(experts, step.tokens):.0f} of {experts.count} experts a layer"
+        text += " if routing is even)" if step.tokens > 1 else ")"
+    return text
+
+
+def _avoidable_bytes(model: ModelShape, cost: Cost) -> int:
+    """What is not read if all tokens select the same experts."""
+    return cost.traffic.weights - step_cost(model, Step()).traffic.weights

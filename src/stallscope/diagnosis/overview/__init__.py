@@ -1,0 +1,1 @@
+"""The timeline of a load, thinned for the page."""

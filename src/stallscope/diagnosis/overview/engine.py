@@ -1,0 +1,104 @@
+"""The lanes of the streams, the engine and its device."""
+
+import numpy as np
+
+from stallscope.diagnosis.load.device_time import device_time
+from stallscope.diagnosis.overview.lanes import Axis, Lane, Spikes, peaks, rounded
+from stallscope.engines.engine import Signal
+from stallscope.run.reader import Run
+from stallscope.signals.chunks import Streams
+from stallscope.signals.metrics import Metrics
+from stallscope.signals.series import Floats, Ints, Total, groups
+from stallscope.timeline.budget import WORK
+from stallscope.timeline.steps.device import utilisation
+from stallscope.timeline.steps.probed import Inside
+from stallscope.timeline.timeline import Timeline
+
+_MOST_SPIKES = 12_000
+
+
+def gaps_lane(axis: Axis, streams: Streams, ids: Ints) -> Lane:
+    longest_s, starts_s, owners = np.zeros((3, _MOST_SPIKES))
+    count = 0
+    for gaps in streams.gaps(ids):
+        bins, lengths_s = axis.bins(gaps.end_s, _MOST_SPIKES), gaps.end_s - gaps.start_s
+        best = peaks(bins, lengths_s)
+        best, count = best[lengths_s[best] > longest_s[bins[best]]], count + len(bins)
+        longest_s[bins[best]], starts_s[bins[best]] = lengths_s[best], gaps.start_s[best]
+        owners[bins[best]] = gaps.request[best]
+    kept = longest_s > 0
+    notes = [f"request {owner:.0f}" for owner in owners[kept]]
+    spikes = Spikes("gap", axis.place(starts_s[kept]), rounded(longest_s[kept] * 1000, 3), notes)
+    return Lane(
+        "Gaps between chunks", "ms", spikes=[spikes] * bool(notes), note=_thinned(axis, count)
+    )
+
+
+def steps_lane(axis: Axis, inside: Inside) -> Lane:
+    periods, batches, names = inside.periods, inside.batches, [a.value for a in inside.seconds]
+    shown = during = np.flatnonzero(inside.during)
+    if len(during) > _MOST_SPIKES:
+        bins = axis.bins(periods.end_s[during], _MOST_SPIKES)
+        shown = during[peaks(bins, periods.length_s[during])]
+    main = np.argmax([seconds[shown] for seconds in inside.seconds.values()], axis=0)
+
+    def spikes(name: str, steps: Ints) -> Spikes:
+        sizes = inside.steps.number, inside.steps.sequences, batches.prompt_tokens
+        notes = [
+            f"step {number}: {sequences} sequence(s)" + f", {read:,.0f} prompt tokens" * bool(read)
+            for number, sequences, read in zip(
+                *(size[steps].tolist() for size in sizes), strict=True
+            )
+        ]
+        lengths_ms = rounded(periods.length_s[steps] * 1000, 3)
+        return Spikes(name, axis.place(periods.begin_s[steps]), lengths_ms, notes)
+
+    every = [spikes(names[kind], shown[rows]) for kind, rows in groups(main).items()]
+    return Lane("Engine steps", "ms", spikes=every, note=_thinned(axis, len(during)))
+
+
+def _thinned(axis: Axis, count: int) -> str:
+    each_ms = 1000 * axis.length_s / _MOST_SPIKES
+    return f"of {count:,}, the longest in each {each_ms:,.1f} ms" * (count > _MOST_SPIKES)
+
+
+def timeline_edges(axis: Axis, timeline: Timeline) -> Floats:
+    lost_s = timeline.busy_s - sum(timeline.seconds[activity] for activity in WORK)
+    return axis.edges(timeline.edges, lost_s)
+
+
+def activity_lane(axis: Axis, timeline: Timeline, edges: Floats) -> Lane:
+    seconds = {
+        activity.value: Total.of_slices(timeline.edges, amounts_s).per_slice(edges)
+        for activity, amounts_s in timeline.seconds.items()
+    }
+    return Lane("What the engine did", "%", top=100, stack=axis.percentages(edges, seconds))
+
+
+def device_lane(
+    axis: Axis, run: Run, timeline: Timeline, inside: Inside | None, edges: Floats
+) -> Lane:
+    counted = utilisation(run)
+    curves = axis.rate("utilization.gpu", counted, 100) if counted else []
+    if not (inside and (spent := device_time(timeline, inside, edges))):
+        return Lane("The GPU", "%", top=100, curves=curves)
+    busy_s, idle_s = spent
+    stack = axis.percentages(edges, busy_s | {f"idle: {why}": s for why, s in idle_s.items()})
+    title = f"What the {'GPU' if inside.device else 'CPU'} did, or waited for"
+    return Lane(title, "%", top=100, stack=stack, curves=curves)
+
+
+def metrics_lanes(axis: Axis, metrics: Metrics) -> list[Lane]:
+    def lane(title: str, unit: str, factor: float, *signals: Signal) -> Lane:
+        curves = [
+            curve
+            for signal in signals
+            if (series := metrics.series.get(signal))
+            for curve in axis.gauge(signal.replace("_", " "), series.time_s, factor * series.values)
+        ]
+        return Lane(title, unit, curves=curves)
+
+    return [
+        lane("Requests in the engine, of all clients", "", 1, Signal.RUNNING, Signal.WAITING),
+        lane("KV cache in use", "%", 100, Signal.KV_USAGE),
+    ]

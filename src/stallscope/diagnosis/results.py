@@ -1,0 +1,129 @@
+"""What the commands return. The field names are the keys of `--json`."""
+
+import msgspec
+
+from stallscope.diagnosis.findings import Documented, GainSource, Limit, RuledOut
+from stallscope.diagnosis.fleet.results import HostResult, ReplicaResult
+from stallscope.diagnosis.load.device_time import DeviceSecond
+from stallscope.diagnosis.load.stalls import Stall
+from stallscope.diagnosis.startup.results import Startup
+from stallscope.diagnosis.trace.results import TraceDiagnosis
+from stallscope.diagnosis.verdict import Assessment
+from stallscope.run.experiment import Change
+from stallscope.run.manifest import Ending
+from stallscope.signals.cache import PrefixCache
+from stallscope.signals.deep import Deep
+from stallscope.signals.footprint import GpuUse, PhaseMemory, Window
+from stallscope.signals.goodput import SloResult
+from stallscope.signals.latency import StageResult
+from stallscope.signals.links import Link
+from stallscope.signals.memory import ProcessFootprint
+from stallscope.signals.metrics import Histogram
+from stallscope.timeline.budget import BudgetLine
+
+
+class Finding(Documented, frozen=True):
+    """A speedup is mean `e2e_ms` now over mean `e2e_ms` with this cause removed."""
+
+    lost_share: float
+    lost_seconds: float
+    evidence: str
+    advice: str
+    predicted_speedup: float
+    predicted_speedup_low: float
+    predicted_speedup_high: float
+    predicted_ttft_speedup: float
+    speedup_after_other_fixes: float
+    culprit: str | None = None
+    docs: str = ""
+    gain_source: GainSource = GainSource.MODELLED
+    assumptions: tuple[str, ...] = ()
+    # Of the trial that tested its remedy, if `gain_source` is `measured`.
+    measured_speedup: float | None = None
+    # On a cluster: where it costs most.
+    replica: str | None = None
+    host: str | None = None
+    rank: int | None = None
+
+    @property
+    def where(self) -> str:
+        if self.replica is None:
+            return ""
+        rank = "" if self.rank is None else f"rank {self.rank} of "
+        if not self.host:
+            return f"on {rank}{self.replica}"
+        named = self.replica.startswith((f"{self.host}:", f"[{self.host}]:"))
+        return f"on {rank}replica {self.replica}" + ("" if named else f" (host {self.host})")
+
+
+class Remedy(msgspec.Struct, frozen=True):
+    """Other values of one setting, each worth a trial. `plan` is the file that tests them."""
+
+    cause: str
+    changes: tuple[Change, ...]
+    predicted_speedup: float
+    metric: str = "e2e_ms"
+    plan: str | None = None
+    # Whether that file has the server's command.
+    has_command: bool = False
+
+
+class Measurement(msgspec.Struct, frozen=True, kw_only=True):
+    """`error` says why there is no usable result: the server died, or every request failed.
+
+    `timestamps` says who stamped the chunks: the `kernel` as they arrived, or the `client` later.
+    """
+
+    run: str
+    url: str
+    engine: str
+    model: str
+    ending: Ending
+    cut_short: bool
+    error: str | None
+    stages: tuple[StageResult, ...]
+    slo: SloResult | None
+    prefix_cache: PrefixCache
+    timestamps: str
+    engine_histograms: dict[str, Histogram]
+    warnings: tuple[str, ...]
+    hosts: tuple[HostResult, ...] = ()
+
+
+class Profile(msgspec.Struct, frozen=True):
+    """The same few requests without the engine's profiler and with it, and what it recorded."""
+
+    tpot_ms: float | None
+    profiled_tpot_ms: float | None
+    slowdown: float | None
+    trace: TraceDiagnosis
+
+
+class Diagnosis(Measurement, frozen=True, kw_only=True):
+    """The figures that are None here are so when no request succeeded."""
+
+    verdict: str
+    assessment: Assessment = Assessment.UNKNOWN
+    budget: tuple[BudgetLine, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    remedies: tuple[Remedy, ...] = ()
+    ruled_out: tuple[RuledOut, ...] = ()
+    limit: Limit | None = None
+    not_seen: tuple[str, ...] = ()
+    unexplained_share: float | None = None
+    replay_error: float | None = None
+    joint_speedup: float | None = None
+    steps: int = 0
+    device_seconds: tuple[DeviceSecond, ...] = ()
+    stalls: tuple[Stall, ...] = ()
+    gpu: GpuUse | None = None
+    gpu_links: tuple[Link, ...] = ()
+    memory: tuple[PhaseMemory, ...] = ()
+    host_memory: tuple[ProcessFootprint, ...] = ()
+    kernel_windows: tuple[Window, ...] = ()
+    deep: Deep | None = None
+    profile: Profile | None = None
+    startup: Startup | None = None
+    replicas: tuple[ReplicaResult, ...] = ()
+    # Whose `limit`, `stalls`, memory and GPU these are.
+    detailed_replica: str | None = None

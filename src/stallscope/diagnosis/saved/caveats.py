@@ -1,0 +1,169 @@
+"""What saved files leave in doubt, and what they cannot show."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from stallscope.diagnosis.findings import duration
+from stallscope.diagnosis.rank import NOTICEABLE_SHARE
+from stallscope.engines.engine import Signal
+from stallscope.run.startup import LogFacts
+from stallscope.signals.pages.pairing import Span, are_dated
+from stallscope.signals.pages.window import Window
+from stallscope.timeline.budget import Phase
+from stallscope.timeline.counters.phases import finished
+from stallscope.timeline.sources.counters import Inquiry
+
+_WATCH = "run `stallscope watch URL` on the server's host"
+_DEFERRED = "for a KV transfer, a grammar or a LoRA adapter, not for a slot"
+_MANY_OPEN = 0.25
+_OFTEN = 0.1
+# Time outside includes the wait for the step under way, which a healthy server has too.
+_MUCH_OUTSIDE = 0.25
+_LONG_QUEUE = 0.5
+
+
+class Loss(NamedTuple):
+    """`waited_s` is as much of it as certainly was no work."""
+
+    sentence: str
+    seconds: float
+    waited_s: float
+
+
+def on(inquiry: Inquiry) -> str:
+    return f" on {inquiry.engine}" if inquiry.engine else ""
+
+
+def shows_a_queue(window: Window) -> bool:
+    seen = zip(window.levels(Signal.WAITING), window.levels(Signal.RUNNING), strict=True)
+    return any(waiting >= max(_LONG_QUEUE * running, 1) for waiting, running in seen)
+
+
+def window_warnings(window: Window) -> Iterator[str]:
+    last = window.pages[-1]
+    if window.span is Span.SINCE_START:
+        yield (
+            "With one page, the figures are totals since the server started, warm-up included. "
+            "Save a page before and one after the slow period to look at that alone."
+        )
+    elif window.span is Span.SINCE_RESTART:
+        yield (
+            "The server was restarted between the pages, or they are of two replicas. The figures "
+            f"are the totals of {last.file} alone, since its server started."
+        )
+    elif window.span is Span.REVERSED:
+        yield (
+            f"{last.file} has the higher counters, and was taken as the later page. If the server "
+            "was restarted between the two, give the later one alone."
+        )
+    if window.dropped:
+        yield (
+            "One page is cut short or filtered. These are not in both, in whole or part, and were "
+            f"left out: {', '.join(window.dropped)}."
+        )
+    if len(last.models) > 1:
+        yield "The page has several models, and their figures were added up."
+    running, waiting = window.levels(Signal.RUNNING), window.levels(Signal.WAITING)
+    if (open_requests := sum(running + waiting)) > _MANY_OPEN * finished(window) > 0:
+        yield (
+            f"{open_requests:,.0f} request(s) were under way when a page was saved, and only "
+            f"{finished(window):,.0f} finished, so the figures are rough. Save them further apart."
+        )
+    most, beside = max(zip(waiting, running, strict=True))
+    seen = (
+        f"{most:,.0f} request(s) were waiting, with {beside:,.0f} running, when a page was saved."
+    )
+    if (queue_s := window.mean(Signal.QUEUE_S)) is None:
+        if most:
+            yield f"{seen} The pages do not say for how long; {_WATCH} to see what that costs."
+    elif shows_a_queue(window) and queue_s < NOTICEABLE_SHARE * (window.mean(Signal.E2E_S) or 0):
+        yield f"{seen} The figures do not hold their wait yet; save another page later."
+
+
+def log_warnings(log: LogFacts) -> Iterator[str]:
+    """Signs of trouble with no time attached, which are therefore no findings."""
+    for engine, reports in log.every_reports().items():
+        of = f" of engine {engine}" if engine else ""
+        if reports.queued >= max(_OFTEN * reports.busy, 1):
+            yield (
+                f"In {reports.queued:,} of the log's {reports.busy:,} reports{of} under load, up "
+                f"to {reports.waiting.max:,.0f} request(s) were waiting; in "
+                f"{reports.queued_on_full_kv:,} of those the KV cache was 90% full or more."
+            )
+        if reports.deferred.mean >= max(_OFTEN * reports.running.mean, 1e-9):
+            yield (
+                f"In the log's reports{of}, up to {reports.deferred.max:,.0f} request(s) were "
+                f"waiting {_DEFERRED}."
+            )
+    if log.preemptions:
+        yield f"The log shows {log.preemptions:,} preemption(s) for lack of KV cache."
+    if log.compiles_while_serving:
+        yield (
+            f"The log shows {log.compiles_while_serving:,} kernel compile(s) after the start, but "
+            "not what they cost."
+        )
+
+
+def nameless_losses(inquiries: Sequence[Inquiry]) -> list[Loss]:
+    """The largest first."""
+    losses = [loss for inquiry in inquiries for loss in _losses(inquiry)]
+    return sorted(losses, key=lambda loss: -loss.seconds)
+
+
+def _losses(inquiry: Inquiry) -> Iterator[Loss]:
+    gaps, split = inquiry.gaps, inquiry.split
+
+    def loss(seconds: float, least_share: float, what: str, *, waited: bool) -> Iterator[Loss]:
+        if (share := seconds / inquiry.total_s) >= least_share:
+            yield Loss(
+                f"{share:.0%} of request time{on(inquiry)} {what}.", seconds, seconds * waited
+            )
+
+    if gaps and not gaps.prompts:
+        what = (
+            f"went to gaps between tokens of {duration(gaps.long_s)} or more, for no reason that "
+            "the pages show"
+        )
+        yield from loss(inquiry.stalled_s, NOTICEABLE_SHARE, what, waited=True)
+    what = f"seems to have been a wait {_DEFERRED}, by those that waited when a page was saved"
+    yield from loss(split.deferred_s, NOTICEABLE_SHARE, what, waited=True)
+    what = "is timed by no series of the pages, and may be a queue or work"
+    yield from loss(inquiry.untimed_s, _MUCH_OUTSIDE, what, waited=False)
+    if Phase.OUTSIDE not in split.unexplained:
+        what = (
+            "passed before the engine queued the requests: in the API front end, or waiting for "
+            "the step under way"
+        )
+        yield from loss(inquiry.phases.get(Phase.OUTSIDE, 0), _MUCH_OUTSIDE, what, waited=False)
+
+
+def not_seen(
+    window: Window | None, log: LogFacts | None, inquiries: Sequence[Inquiry]
+) -> Iterator[str]:
+    if not window:
+        yield "queue and stalls: a log does not time them; add two saved /metrics pages"
+    elif len(window.pages) > 1 and not are_dated(*window.pages):
+        yield (
+            "restarts: the pages do not say when their server started, so a restart or another "
+            "replica shows only if a counter fell; save both from one server, past any gateway"
+        )
+    if log and log.reports_disabled and not window:
+        yield "running and waiting requests: with several API servers the engine logs no reports"
+    if any(Phase.QUEUE not in inquiry.phases for inquiry in inquiries):
+        yield f"queue: the pages do not time it, so the budget leaves it out; {_WATCH}"
+    elif not all(inquiry.split.queue_is_timed for inquiry in inquiries):
+        yield f"queue: the pages do not time it, and show it only at their own moments; {_WATCH}"
+    if not all(inquiry.gaps for inquiry in inquiries):
+        yield f"stalls: the pages have no histogram of the gaps between tokens; {_WATCH}"
+    if inquiries:
+        yield (
+            "caches: the pages show neither whether prompts could share a prefix, nor what "
+            "speculation costs; run `stallscope diagnose URL --dataset FILE`"
+        )
+    yield (
+        "host and GPU: what slows every step alike, such as a CPU quota, a busy neighbour or heavy "
+        f"sampling, counts as computing; {_WATCH}"
+    )
+    yield "client, network and proxy: the engine does not time them; run `stallscope diagnose URL`"
+    if log is None:
+        yield "start-up and settings: no log was given; add the server's log"

@@ -1,0 +1,74 @@
+"""What `trace` returns. The field names are the keys of `--json`."""
+
+import msgspec
+
+from stallscope.diagnosis.findings import Documented, GainSource, Limit, RuledOut
+from stallscope.diagnosis.trace.difference import Difference
+from stallscope.diagnosis.verdict import Assessment
+from stallscope.timeline.trace.lines import (
+    CriticalLine,
+    FusableRun,
+    Gap,
+    Idle,
+    KernelLine,
+    Layer,
+    PhaseSteps,
+    RankTime,
+)
+
+
+class TraceFinding(Documented, frozen=True):
+    """A speedup is the time of the steps now over that with the fix, both without the profiler."""
+
+    lost_share: float
+    evidence: str
+    advice: str
+    predicted_speedup: float
+    predicted_speedup_low: float
+    predicted_speedup_high: float
+    speedup_after_other_fixes: float
+    culprit: str | None = None
+    docs: str = ""
+    gain_source: GainSource = GainSource.MODELLED
+    assumptions: tuple[str, ...] = ()
+
+
+class WhatIf(msgspec.Struct, frozen=True):
+    changes: tuple[str, ...]
+    speedup: float
+
+
+class TraceDiagnosis(msgspec.Struct, frozen=True, kw_only=True):
+    """The figures that are None here are so when the trace holds no work."""
+
+    run: str
+    files: tuple[str, ...]
+    device: str | None
+    cut_short: bool
+    warnings: tuple[str, ...]
+    verdict: str
+    kernels: int
+    gpu_busy_us: float
+    top_kernels: tuple[KernelLine, ...]
+    assessment: Assessment = Assessment.UNKNOWN
+    findings: tuple[TraceFinding, ...] = ()
+    ruled_out: tuple[RuledOut, ...] = ()
+    limit: Limit | None = None
+    not_seen: tuple[str, ...] = ()
+    what_if: tuple[WhatIf, ...] = ()
+    joint_speedup: float | None = None
+    budget: tuple[CriticalLine, ...] = ()
+    unexplained_share: float | None = None
+    replay_error: float | None = None
+    steps: int = 0
+    steps_from: str | None = None
+    step_ms: float | None = None
+    traced_step_ms: float | None = None
+    phases: tuple[PhaseSteps, ...] = ()
+    idle: tuple[Idle, ...] = ()
+    longest_gaps: tuple[Gap, ...] = ()
+    ranks: tuple[RankTime, ...] = ()
+    critical_kernels: tuple[KernelLine, ...] = ()
+    layers: tuple[Layer, ...] = ()
+    fusable_runs: tuple[FusableRun, ...] = ()
+    diff: Difference | None = None

@@ -1,0 +1,66 @@
+"""Which requests, stages and rates meet a latency objective."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from stallscope.run.manifest import Slo, SloMetric
+from stallscope.signals.requests import Requests
+from stallscope.signals.series import Flags
+
+
+class Goodput(msgspec.Struct, frozen=True):
+    """`share` is of all requests sent, failed ones too. `missed` counts the rest by limit."""
+
+    met: bool
+    share: float
+    requests_per_s: float
+    output_tokens_per_s: float
+    missed: dict[str, int]
+
+
+class SloResult(msgspec.Struct, frozen=True):
+    """`met` is the gate: every stage met the objective, or a search found a rate that does."""
+
+    limits_ms: dict[SloMetric, float]
+    share: float
+    met: bool
+    max_rate_per_s: float | None
+
+
+def goodput(sent: Requests, slo: Slo, duration_s: float) -> Goodput:
+    over = {str(name): sent.ok & _over(sent, name, ms / 1000) for name, ms in slo.limits_ms.items()}
+    good = sent.ok & ~np.any(list(over.values()), axis=0)
+    share = float(good.mean()) if len(sent) else 0.0
+    return Goodput(
+        met=share >= slo.share - 1e-12,
+        share=share,
+        requests_per_s=float(good.sum() / duration_s) if duration_s > 0 else 0.0,
+        output_tokens_per_s=float(sent.tokens[good].sum() / duration_s) if duration_s > 0 else 0.0,
+        missed={name: int(flags.sum()) for name, flags in over.items()},
+    )
+
+
+def judge(
+    slo: Slo, stages: Sequence[tuple[float | None, bool]], *, searched: bool, whole: bool
+) -> SloResult:
+    """`stages` are each one's steady rate, if it has one, and whether it met the objective."""
+    lowest_missed = min((rate for rate, met in stages if rate and not met), default=np.inf)
+    best = max(
+        (rate for rate, met in stages if rate and met and rate < lowest_missed), default=None
+    )
+    met = best is not None if searched else all(met for _, met in stages)
+    return SloResult(slo.limits_ms, slo.share, met and whole, best)
+
+
+def _over(sent: Requests, metric: SloMetric, limit_s: float) -> Flags:
+    """An answer of one chunk has no TPOT to miss; one that was all reasoning never began."""
+    seconds = {
+        "ttft": sent.first_s - sent.scheduled_s,
+        "first_answer": np.nan_to_num(sent.answer_s - sent.scheduled_s, nan=np.inf),
+        "tpot": sent.tpot_s,
+        "e2e": sent.last_s - sent.scheduled_s,
+        "chunk_gap": sent.longest_gap_s,
+    }
+    return np.asarray(seconds[metric] > limit_s)

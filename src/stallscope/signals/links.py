@@ -1,0 +1,32 @@
+"""Each GPU's PCIe link at its best during the load, and the ways to the others."""
+
+import msgspec
+
+from stallscope.run.reader import Run
+from stallscope.run.tables import GpuLink
+from stallscope.signals.series import groups, run_seconds
+
+
+class Link(msgspec.Struct, frozen=True):
+    """`peers` has the path to each other GPU of the server, such as `1:NV 2:SYS`."""
+
+    gpu: int
+    generation: int | None
+    width: int | None
+    max_generation: int | None
+    max_width: int | None
+    numa_node: int | None
+    peers: str
+
+
+def links_under_load(run: Run, from_s: float, until_s: float) -> tuple[Link, ...]:
+    times_s, links = run_seconds(run, run.column(GpuLink, "time_ns")), []
+    for gpu, rows in groups(run.column(GpuLink, "gpu")).items():
+        if len(rows := rows[(times_s[rows] > from_s) & (times_s[rows] <= until_s)]):
+            best = (int(run.column(GpuLink, n)[rows].max()) for n in Link.__struct_fields__[1:-1])
+            generation, width, top_generation, top_width, node = (
+                n if n >= 0 else None for n in best
+            )
+            peers = str(run.column(GpuLink, "peers")[rows[-1]])
+            links.append(Link(gpu, generation, width, top_generation, top_width, node, peers))
+    return tuple(links)

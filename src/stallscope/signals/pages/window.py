@@ -1,0 +1,80 @@
+"""From one or two pages to what the counters gained."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from stallscope.engines.engine import Signal
+from stallscope.run.saved import Page
+from stallscope.signals.pages.pairing import Span, counters, pair
+
+# An engine lists these only from their first event on.
+_LATE = {
+    Signal.PREEMPTIONS,
+    Signal.CACHED_PROMPT_TOKENS,
+    Signal.CACHE_HIT_TOKENS,
+    Signal.ANSWERS,
+    Signal.FAILED_ANSWERS,
+    Signal.REFUSED_ANSWERS,
+    Signal.FAILED_STREAMS,
+    Signal.ABORTED_STREAMS,
+}
+_NEXT_TO_NOTHING = 0.05
+
+
+@dataclass(frozen=True)
+class Window:
+    """`pages` are those that count, the earlier first. `dropped` series were in only one.
+
+    `moments` has the values of each engine on each page. `engines` is empty if there is only one.
+    """
+
+    span: Span
+    pages: tuple[Page, ...]
+    gains: dict[str, float]
+    moments: tuple[Mapping[str, float], ...]
+    dropped: tuple[str, ...] = ()
+    engines: dict[str, "Window"] = field(default_factory=dict)
+
+    def gained(self, name: str) -> float:
+        return self.gains.get(name, 0.0)
+
+    def mean(self, histogram: str) -> float | None:
+        count, total = self.gained(f"{histogram}.count"), self.gains.get(f"{histogram}.sum")
+        return total / count if count >= 1 and total is not None else None
+
+    def levels(self, gauge: Signal) -> list[float]:
+        return [values.get(gauge, 0.0) for values in self.moments]
+
+
+def open_window(given: Sequence[Page]) -> Window:
+    span, pages = pair(*given) if len(given) > 1 else (Span.SINCE_START, tuple(given))
+    engines = {}
+    for name in pages[-1].engines:
+        if all(name in page.engines for page in pages):
+            own = tuple(page.engines[name] for page in pages)
+            engines[name] = Window(span, pages, _gains(own)[0], own)
+    whole = tuple(page.values for page in pages)
+    gains, dropped = _gains(whole)
+    moments = tuple(values for engine in engines.values() for values in engine.moments)
+    return Window(span, pages, gains, moments or whole, dropped, engines)
+
+
+def _gains(pages: Sequence[Mapping[str, float]]) -> tuple[dict[str, float], tuple[str, ...]]:
+    if len(pages) == 1:
+        return counters(pages[0]), ()
+    before, after = map(counters, pages)
+    # Before its first request an engine may list nothing. Else the page was cut or filtered.
+    lazy = _late_series(before, after) if any(before.values()) else list(after)
+    before = dict.fromkeys(lazy, 0.0) | before
+    gains = {name: value - before[name] for name, value in after.items() if name in before}
+    dropped = {name.partition(".")[0] for name in before.keys() ^ after.keys()}
+    return gains, tuple(sorted(dropped))
+
+
+def _late_series(before: Mapping[str, float], after: Mapping[str, float]) -> list[str]:
+    """Gaps may be listed only from the first stream on, which a warm-up need not be."""
+    total = f"{Signal.E2E_S}.sum"
+    early = before.get(total, math.inf) <= _NEXT_TO_NOTHING * after.get(total, 0)
+    gaps = early and not any(name.startswith(Signal.TOKEN_GAP_S) for name in before)
+    return [n for n in after if n in _LATE or (gaps and n.startswith(Signal.TOKEN_GAP_S))]

@@ -1,0 +1,1 @@
+"""What each engine did in each slice of time, and what that cost its requests."""

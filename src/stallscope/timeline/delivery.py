@@ -1,0 +1,93 @@
+"""Tokens that were made one by one and delivered in a heap: something buffers the stream."""
+
+from dataclasses import fields, replace
+
+import numpy as np
+
+from stallscope.engines.engine import Signal
+from stallscope.run.clock import NS_PER_S
+from stallscope.run.reader import Run
+from stallscope.run.tables import ClientTime
+from stallscope.signals.chunks import Gaps, Streams
+from stallscope.signals.metrics import Metrics
+from stallscope.signals.requests import Requests, prompt_sizes
+from stallscope.signals.series import Flags, Floats, Level, Total, ratio, run_seconds
+from stallscope.timeline.stepcost import cheapest_step_tokens
+
+# Events belong to the first one's heap if they follow it within this time, and share of its TTFT.
+_TOGETHER_S = 0.005
+_TOGETHER_SHARE = 0.01
+_LEAST_EVENTS = 3
+_LEAST_TOKENS = 8
+_NOTICEABLE_S = 0.02
+
+
+def find_buffering(
+    run: Run, requests: Requests, chunks: Streams, metrics: Metrics, made_s: Floats | None = None
+) -> Floats:
+    """How long each first token was held. Zero for all, unless most of them were.
+
+    `made_s` is when the engine made it, where that was recorded.
+    """
+    events, tokens = _first_heaps(requests, chunks)
+    whole = (tokens >= requests.tokens - 0.5) & (requests.tokens >= _LEAST_TOKENS)
+    heaped = ((events >= _LEAST_EVENTS) | whole) & (requests.choices == 1)
+    held_s = _held_s(requests, tokens, metrics) if made_s is None else requests.first_s - made_s
+    held_s = held_s.clip(0, 0.999 * (requests.first_s - requests.sent_s))
+    # A client that reads late finds a heap too.
+    heaped &= client_lateness(run).between(requests.first_s - held_s, requests.first_s) < held_s / 2
+    heaped &= held_s >= _NOTICEABLE_S
+    return np.where(heaped & (heaped.mean() >= 0.5), held_s, 0.0)
+
+
+def as_made(requests: Requests, chunks: Streams, buffered_s: Floats) -> tuple[Requests, Gaps]:
+    """The streams as the engine made them. Of a buffered one, only the mean pace is known."""
+    gaps = chunks.all_gaps(requests.id, requests.chunk_scale)
+    if not (held := buffered_s > 0).any():
+        return requests, gaps
+    first_s = requests.first_s - buffered_s
+    later = np.where(held, requests.tokens - 1, requests.later_tokens)
+    even = Gaps(requests.id[held], first_s[held], requests.last_s[held], later[held])
+    kept: Flags = ~np.isin(gaps.request, even.request)
+    columns = (np.append(getattr(gaps, f.name)[kept], getattr(even, f.name)) for f in fields(Gaps))
+    return replace(requests, first_s=first_s, later_tokens=later), Gaps(*columns)
+
+
+def client_lateness(run: Run) -> Total:
+    """The time for which a load process's timer was overdue."""
+    ends_s = run_seconds(run, run.column(ClientTime, "time_ns"))
+    late_s = run.column(ClientTime, "late_ns") / NS_PER_S
+    return Level.of_intervals(ends_s - late_s, ends_s).occupied().integral()
+
+
+def is_measured(requests: Requests, metrics: Metrics) -> bool:
+    """Whether the server says how long it decoded, or later chunks show its pace."""
+    streamed = np.median(requests.last_s - requests.first_s) > _TOGETHER_S
+    told = not np.isnan(requests.server_decode_s).all() or metrics.mean(Signal.TOKEN_GAP_S)
+    return bool(told or streamed)
+
+
+def _first_heaps(requests: Requests, chunks: Streams) -> tuple[Floats, Floats]:
+    """The events and the tokens that came with each request's first."""
+    places = np.searchsorted(chunks.ids, requests.id)
+    until_s = np.full(len(chunks.ids), -np.inf)
+    reach_s = np.minimum(_TOGETHER_SHARE * (requests.first_s - requests.sent_s), _TOGETHER_S)
+    until_s[places] = requests.first_s + reach_s
+    events, tokens = np.zeros((2, len(chunks.ids)))
+    for block in chunks.blocks():
+        owner = chunks.owner[block.stream]
+        early = block.time_s <= until_s[owner]
+        np.add.at(events, owner[early], 1)
+        np.add.at(tokens, owner[early], block.tokens[early])
+    return events[places], tokens[places] * requests.chunk_scale
+
+
+def _held_s(requests: Requests, heap_tokens: Floats, metrics: Metrics) -> Floats:
+    streamed_s, later = requests.last_s - requests.first_s, requests.tokens - heap_tokens
+    prompt_steps = prompt_sizes(requests) / cheapest_step_tokens(on_cpu=True)
+    guessed_s = (requests.first_s - requests.sent_s) / (prompt_steps + heap_tokens)
+    token_s = np.where(
+        later >= 1, ratio(streamed_s, later), metrics.mean(Signal.TOKEN_GAP_S) or guessed_s
+    )
+    told_s = requests.server_decode_s - streamed_s
+    return np.where(np.isnan(told_s), (heap_tokens - 1) * token_s, told_s)

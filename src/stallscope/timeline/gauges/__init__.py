@@ -1,0 +1,1 @@
+"""Request counts, waits and stalls where no request has times of its own."""

@@ -1,0 +1,68 @@
+"""A pool with more working threads than CPUs, and what their taking turns wastes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.run.clock import NS_PER_S
+from stallscope.run.reader import Run
+from stallscope.signals.series import Floats, ratio
+from stallscope.signals.slicer import Slicer
+from stallscope.signals.threads import Thread
+from stallscope.timeline.thread_states import thread_total
+
+# A thread spins for a while before it yields. On llama.cpp with 2 to 16 threads on one CPU, all
+# the time lost was this many times that in the kernel.
+_WASTE_PER_SYSTEM_S = 1.7
+_MOST_SWITCH_S = 20e-6
+_MOST_WASTE = 0.95
+# A thread of the pool wants a CPU for at least this share of what the main one does.
+_MEMBER_SHARE = 0.25
+_ALWAYS_READY = 0.9
+# The scheduler's own time slices make fewer switches than this, for each second of CPU time.
+_SLICES_PER_S = 1500
+
+
+@dataclass(frozen=True)
+class CrowdedPool:
+    """`run_s` is its time on each CPU. A pool that `spins` never gives up a CPU by itself."""
+
+    threads: int
+    run_s: Floats
+    switches_per_s: float
+    system_share: float
+    spins: bool
+    wasted_share: float
+
+
+def find_crowded_pool(
+    run: Run, slicer: Slicer, main: Thread, workers: list[Thread], cpus: set[int]
+) -> CrowdedPool | None:
+    def wanted_s(thread: Thread) -> float:
+        return float((slicer(thread.run_s) + slicer(thread.wait_s)).sum())
+
+    least_s = _MEMBER_SHARE * wanted_s(main)
+    pool = [thread for thread in workers if thread.pid == main.pid and wanted_s(thread) >= least_s]
+    if not cpus or len(pool) <= len(cpus):
+        return None
+
+    def counted(*columns: str) -> float:
+        return float(slicer(thread_total(run, {thread.tid for thread in pool}, *columns)).sum())
+
+    run_s = np.sum([slicer(thread.run_s) for thread in pool], axis=0)
+    switches, busy_s = counted("voluntary_switches", "involuntary_switches"), slicer.busy_s.sum()
+    system_s = min(counted("system_ns") / NS_PER_S, switches * _MOST_SWITCH_S)
+    system_share = float(ratio(system_s, run_s.sum()))
+    spins = bool(
+        min(map(wanted_s, pool)) >= _ALWAYS_READY * busy_s
+        and 0 < switches < _SLICES_PER_S * run_s.sum()
+    )
+    wasted = 1 - len(cpus) / len(pool) if spins else _WASTE_PER_SYSTEM_S * system_share
+    return CrowdedPool(
+        threads=len(pool),
+        run_s=run_s / len(cpus),
+        switches_per_s=float(ratio(switches, busy_s)),
+        system_share=system_share,
+        spins=spins,
+        wasted_share=min(wasted, _MOST_WASTE),
+    )

@@ -1,0 +1,1 @@
+"""Splits a run into its engines: replicas, data-parallel engines and ranks."""

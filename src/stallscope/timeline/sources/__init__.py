@@ -1,0 +1,1 @@
+"""Each builds the timeline from one kind of signal."""

@@ -1,0 +1,62 @@
+"""Losses that the probe would time, as far as the GPU's readings and the metrics show them."""
+
+import numpy as np
+
+from stallscope.engines.catalogue import engine_named
+from stallscope.engines.engine import Signal
+from stallscope.run.manifest import Server
+from stallscope.signals.gpus import GpuNeighbours
+from stallscope.signals.metrics import Metrics
+from stallscope.signals.requests import Requests, prompt_sizes
+from stallscope.signals.series import ratio
+from stallscope.timeline.state import Activity
+from stallscope.timeline.timeline import LONG_PROMPT_TOKENS, Timeline
+
+_MANY_CHOICES = 2
+_HOST_BOUND = 0.7
+# With a CUDA graph, a host-bound step was seen to take as little as a tenth of its time.
+_LEFT_WITH_GRAPH = 0.1
+
+
+def with_estimates(
+    timeline: Timeline, server: Server, metrics: Metrics, neighbours: GpuNeighbours
+) -> Timeline:
+    if heavy_choices(timeline.requests, metrics):
+        timeline = timeline.relabelled(Activity.OTHERS_PREFILL, Activity.HEAVY_SAMPLING, 1.0)
+    host = timeline.host
+    if not host or host.gpu_busy_s is None:
+        return timeline
+    net_s = timeline.busy_s.sum() - host.lost_s.sum()
+    on_cpu = float(ratio(host.run_s.sum(), net_s))
+    if neighbours.busiest:
+        # A step takes at least the host's own work for it.
+        taken = min(neighbours.share_of_busy, 1 - on_cpu)
+        shares = np.where(neighbours.busy_near(timeline.edges[:-1]), taken, 0.0)
+        return timeline.relabelled(Activity.DECODE, Activity.GPU_SHARED, shares)
+    if runs_eagerly(server) and on_cpu >= _HOST_BOUND:
+        left = max(float(ratio(host.gpu_busy_s.sum(), net_s)), _LEFT_WITH_GRAPH)
+        return timeline.relabelled(Activity.DECODE, Activity.LAUNCHING, 1 - left)
+    return timeline
+
+
+def runs_eagerly(server: Server) -> bool:
+    engine = engine_named(server.engine)
+    # Where the engine fell back by itself, there is no flag to remove.
+    told = any(s.name == "cuda_graphs" and s.asked == "none" for s in server.in_effect)
+    return told or engine.flags.get(engine.advice.eager_setting) in server.settings
+
+
+def heavy_choices(sent: Requests, metrics: Metrics) -> float | None:
+    """The mean `n` of other clients, if that and not their prompts' length sets them apart.
+
+    `sent` is the load alone, since the metrics span neither the warm-up nor the probes.
+    The engine counts a prompt once for each choice, so their requests look like long prompts.
+    """
+    requests = metrics.gained(f"{Signal.CHOICES}.count") - sent.ok.sum()
+    choices = metrics.gained(f"{Signal.CHOICES}.sum") - sent.choices[sent.ok].sum()
+    if requests < 1 or choices / requests < _MANY_CHOICES * sent.choices.min():
+        return None
+    ours = (prompt_sizes(sent) * sent.choices)[sent.answered].sum()
+    started = metrics.gained(f"{Signal.TTFT_S}.count") - sent.choices[sent.answered].sum()
+    each = (metrics.gained(Signal.PROMPT_TOKENS) - ours) / max(started, choices)
+    return float(choices / requests) if each < LONG_PROMPT_TOKENS else None

@@ -1,0 +1,1 @@
+"""The probe's steps: their batches, and what each lost on the host and the device."""

@@ -1,0 +1,70 @@
+"""Names for the requests and pauses that cost time."""
+
+from collections import Counter
+
+import numpy as np
+
+from stallscope.run.probe_tables import PauseKind
+from stallscope.run.reader import Run
+from stallscope.signals.requests import Requests
+from stallscope.signals.series import Floats, Ints, run_seconds
+from stallscope.timeline.steps.members import NOBODY, costly_options
+from stallscope.timeline.steps.pauses import engine_pids, frontend_pids, read_pauses
+from stallscope.timeline.steps.probed import Inside
+
+
+def name_request(inside: Inside, requests: Requests, sequence: int) -> str:
+    members = inside.members
+    row, owner, choices = members.rows[sequence], members.owner[sequence], members.choices[sequence]
+    facts = [f"{row.prompt_tokens:,} prompt tokens"] * (row.prompt_tokens > 0)
+    facts += [f"n={choices}"] * int(choices > 1) + sorted(costly_options(row.options))
+    if owner == NOBODY:
+        who = f"another client's request {row.name}"
+    elif requests.class_name[owner]:
+        who = f"request {requests.id[owner]} of this load's class {requests.class_name[owner]}"
+    else:
+        who = f"request {requests.id[owner]} of this load"
+    return f"{who} ({', '.join(facts)})" if facts else who
+
+
+def name_costliest(inside: Inside, requests: Requests, blamed: Ints, cost_s: Floats) -> str | None:
+    """`blamed` has a sequence for each step. Others like the costliest are counted with it."""
+    chosen = (blamed != NOBODY) & inside.during & (cost_s > 0)
+    if not chosen.any():
+        return None
+    members = inside.members
+    totals_s = np.bincount(blamed[chosen], cost_s[chosen])
+    worst = int(totals_s.argmax())
+
+    def kind(sequence: int) -> tuple[object, ...]:
+        row = members.rows[sequence]
+        size = max(row.prompt_tokens, 1).bit_length()
+        return members.owner[sequence] == NOBODY, members.choices[sequence], row.options, size
+
+    alike = {
+        members.rows[s].name for s in np.flatnonzero(totals_s).tolist() if kind(s) == kind(worst)
+    }
+    return name_request(inside, requests, worst) + f", and {len(alike) - 1} like it" * (
+        len(alike) > 1
+    )
+
+
+def longest_pauses(
+    run: Run, kind: PauseKind, from_s: float, until_s: float
+) -> list[tuple[str, int, float]]:
+    """The name, count and seconds of those in the span, the costliest first."""
+    engines = engine_pids(run)
+    pauses = read_pauses(run, engines | frontend_pids(run), kind)
+    starts_s = run_seconds(run, [pause.start_ns for pause in pauses]).clip(min=from_s)
+    ends_s = run_seconds(run, [pause.end_ns for pause in pauses]).clip(max=until_s)
+    counts: Counter[str] = Counter()
+    seconds: dict[str, float] = {}
+    for pause, length_s in zip(pauses, (ends_s - starts_s).tolist(), strict=True):
+        if length_s > 0:
+            place = "the engine" if pause.pid in engines else "the API server"
+            name = (
+                f"{pause.name} in {place} (pid {pause.pid})" if kind is PauseKind.GC else pause.name
+            )
+            counts[name] += 1
+            seconds[name] = seconds.get(name, 0.0) + length_s
+    return sorted(((n, counts[n], seconds[n]) for n in counts), key=lambda pause: -pause[2])

@@ -1,0 +1,110 @@
+"""How long the GPU worked in each step.
+
+Between two events the device worked throughout only if the host stayed ahead of it. Elsewhere its
+work is estimated: from spans of the same kind that were fed, or from what NVML counted.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.run.reader import Run
+from stallscope.run.tables import Gpu
+from stallscope.signals.series import Flags, Floats, Total, ratio
+from stallscope.signals.slicer import gpu_busy_totals
+from stallscope.timeline.stepcost import cheapest_step_tokens
+from stallscope.timeline.steps.periods import Periods
+from stallscope.timeline.steps.steps import Steps, previous
+
+# An idle device gets to an event this long after the host.
+_LATENCY_S = 50e-6
+# With a backlog of this share of the launching time at its end, a forward pass was not starved.
+_AHEAD_SHARE = 0.1
+_QUICK = 0.1
+_QUEUED_SHARE = 0.75
+# The output layer and the sampler, against the rest of a decode step.
+_SAMPLING_SHARE = 0.1
+# The driver averages over up to this long.
+_NVML_WINDOW_S = 0.2
+
+
+@dataclass(frozen=True)
+class DeviceWork:
+    """Seconds in each step. `inputs_s` has the copies and small kernels before the model."""
+
+    inputs_s: Floats
+    forward_s: Floats
+    sampling_s: Floats
+    # The model's kernels ran as fast as the host launched them.
+    starved: Flags
+    sampling_measured: Flags
+
+    @property
+    def busy_s(self) -> Floats:
+        return self.inputs_s + self.forward_s + self.sampling_s
+
+
+def measure_device_work(
+    run: Run, steps: Steps, periods: Periods, heavy: Flags, shared: Flags
+) -> DeviceWork:
+    """`heavy` steps sample more. In `shared` ones NVML also counts another process."""
+    launches, device, tokens = steps.launches, steps.device, steps.tokens
+    assert launches and device
+    host, slack_s = launches.host, _LATENCY_S + launches.clock_error_s
+    ready_s = np.maximum(previous(device.end_s), launches.start_s)
+    gap_s = (device.forward_s - ready_s).clip(min=0)
+    forward_s, sampling_s = device.launched_s - device.forward_s, device.end_s - device.launched_s
+    backlog_s = device.launched_s - host.launched_s
+    launching_s = host.launched_s - host.forward_s
+    starved = ~launches.full_graph & (backlog_s < slack_s + _AHEAD_SHARE * launching_s)
+
+    queued = launches.timed & (previous(device.end_s) > host.forward_s + slack_s)
+    # On a shared GPU the first event also waits for the other process's turn to end.
+    least_s = np.maximum(_quickest(gap_s[queued]), (device.forward_s - host.forward_s) * shared)
+    inputs_s = np.where(queued, gap_s, np.minimum(gap_s, least_s))
+    fed = launches.timed & (device.end_s - host.end_s > slack_s)
+    # Most of the sampling was in the queue by the time that the device got to it.
+    nearly_fed = fed | launches.timed & (backlog_s > _QUEUED_SHARE * (host.end_s - host.launched_s))
+    unknown = np.zeros(len(steps), bool)
+    for kind in (heavy, ~heavy):
+        unknown |= kind & ~(kind & nearly_fed).any()
+        usual_s = _quickest(sampling_s[kind & nearly_fed], otherwise=np.inf)
+        sampling_s = np.where(kind & ~fed, np.minimum(sampling_s, usual_s), sampling_s)
+
+    step_tokens = cheapest_step_tokens(on_cpu=False)
+    weights = np.array([(step_tokens + tokens) * starved, step_tokens * _SAMPLING_SHARE * unknown])
+    known_s = inputs_s + sampling_s * ~unknown + forward_s * ~starved
+    estimates_s = weights * _left_per_weight_s(run, periods, known_s, weights.sum(axis=0), shared)
+    # No pass is quicker than one that only decodes.
+    least_s = _quickest(forward_s[~starved]) * np.array([[1], [_SAMPLING_SHARE]])
+    forward_s, sampling_s = np.where(
+        [starved, unknown],
+        np.minimum(np.maximum(estimates_s, least_s), [forward_s, sampling_s]),
+        [forward_s, sampling_s],
+    )
+    fits = np.minimum(ratio(periods.length_s, inputs_s + forward_s + sampling_s), 1)
+    return DeviceWork(inputs_s * fits, forward_s * fits, sampling_s * fits, starved, fed)
+
+
+def utilisation(run: Run) -> Total | None:
+    """The seconds that `utilization.gpu` adds up to, for the mean of the server's GPUs."""
+    with_gaps = set(run.column(Gpu, "gpu")[run.column(Gpu, "busy_percent") < 0].tolist())
+    each = [total for gpu, total in gpu_busy_totals(run).items() if gpu not in with_gaps]
+    if not each:
+        return None
+    return Total(each[0].times, np.mean([total.at(each[0].times) for total in each], axis=0))
+
+
+def _quickest(spans_s: Floats, otherwise: float = 0.0) -> float:
+    return float(np.quantile(spans_s, _QUICK)) if len(spans_s) else otherwise
+
+
+def _left_per_weight_s(
+    run: Run, periods: Periods, known_s: Floats, weights: Floats, shared: Flags
+) -> float:
+    """Of the time that NVML counted, what the known spans leave to the starved ones."""
+    if shared.any() or (counted := utilisation(run)) is None:
+        return 0.0
+    span_s = counted.times[0], counted.times[-1] - _NVML_WINDOW_S
+    left_s = counted.values[-1] - periods.total(known_s).between(*span_s)
+    return float(ratio(left_s, periods.total(weights).between(*span_s)))

@@ -1,0 +1,126 @@
+"""How long the experts' kernels take in a decode step, against what good ones would need."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.engines.annotations import Batch
+from stallscope.engines.vllm import padded_batch
+from stallscope.floors.devices import find_device
+from stallscope.run.probe_tables import Kernel, KernelWindow
+from stallscope.run.reader import Run
+from stallscope.signals.series import Flags, Floats, groups, run_seconds
+from stallscope.timeline.steps import decode_kernel
+from stallscope.timeline.steps.periods import Periods
+from stallscope.timeline.steps.steps import Steps
+from stallscope.timeline.trace.floors import REACHABLE, SLOW, batch_cost, part_floor_s
+from stallscope.timeline.trace.names import Family, family_of
+
+# Before it reads a weight, such a kernel starts and looks up its expert and its rows.
+_START_S = 8e-6
+_FEWEST_STEPS = 4
+# Against a speed that was measured, less proves a fault than against a floor.
+_SLOWER_THAN_RIVAL = 1.3
+
+
+@dataclass(frozen=True)
+class Load:
+    """One family of kernels in one step. `name` is that of the longest."""
+
+    name: str
+    kernels: int
+    seconds: float
+    floor_s: float
+
+    @property
+    def good_s(self) -> float:
+        return self.floor_s / REACHABLE + self.kernels * _START_S
+
+    @property
+    def is_slow(self) -> bool:
+        return self.seconds > SLOW * self.good_s
+
+
+@dataclass(frozen=True)
+class Rival:
+    """stallscope's decode kernel in one step. `replaced_s` counts the routing and the sum too."""
+
+    seconds: float
+    replaced_s: float
+    untuned: bool
+
+    @property
+    def wins(self) -> bool:
+        """Tiles that were tuned already may have beaten it on this host."""
+        return self.untuned and self.replaced_s > _SLOWER_THAN_RIVAL * self.seconds
+
+
+@dataclass(frozen=True)
+class ExpertKernels:
+    """Another size may get another tile, so this holds only for the steps that are `alike`."""
+
+    tokens: int
+    alike: Flags
+    experts: Load
+    dense: Load | None
+    rival: Rival | None
+
+    @property
+    def is_slow(self) -> bool:
+        return self.experts.is_slow or bool(self.rival and self.rival.wins)
+
+    @property
+    def excess_s(self) -> Floats:
+        """Where the dense layers are as slow, it is the device's fault and not a kernel's."""
+        guilty = self.is_slow and not (self.dense and self.dense.is_slow)
+        own, rival = self.experts, self.rival
+        excess_s = rival.replaced_s - rival.seconds if rival else own.seconds - own.good_s
+        return np.where(self.alike & guilty, excess_s, 0.0)
+
+
+def time_experts(
+    run: Run, steps: Steps, periods: Periods, decoding: Flags, clock_share: Floats
+) -> ExpertKernels | None:
+    """From the commonest batch in the last kernel window, at the full clock."""
+    manifest, windows = run.manifest, run.rows(KernelWindow)
+    model, gpus = manifest.model, manifest.hardware.gpus
+    peaks = find_device(gpus[0]) if len(gpus) == manifest.server.tensor_parallel else None
+    if not (windows and peaks and model and model.experts):
+        return None
+    opened_s, closed_s = run_seconds(run, [windows[-1].start_ns, windows[-1].end_ns])
+    # The steps at its ends are recorded in part.
+    seen = np.flatnonzero((periods.begin_s > opened_s) & (periods.end_s < closed_s))[1:-1]
+    sizes = np.array([padded_batch(tokens) for tokens in steps.tokens.tolist()]) * decoding
+    tokens = int(np.bincount(sizes[seen], minlength=1).argmax())
+    if not tokens or len(seen := seen[sizes[seen] == tokens]) < _FEWEST_STEPS:
+        return None
+    start_s, end_s = (run_seconds(run, run.column(Kernel, n)) for n in ("start_ns", "end_ns"))
+    own = np.isin(periods.at(start_s), seen) & (run.column(Kernel, "pid") == windows[-1].pid)
+    took_s = (end_s - start_s)[own] * clock_share[seen].mean()
+    by_name = groups(run.column(Kernel, "name")[own])
+    cost = batch_cost(model, Batch(0, tokens), len(gpus))
+
+    def load(family: Family, part: str) -> Load | None:
+        named = {n: took_s[rows] for n, rows in by_name.items() if family_of(n, False) is family}
+        each_s = {name: _undisturbed_s(times_s) / len(seen) for name, times_s in named.items()}
+        if not named:
+            return None
+        kernels = round(sum(map(len, named.values())) / len(seen))
+        floor_s = part_floor_s(cost, part, model, peaks) / len(gpus)
+        return Load(max(each_s, key=each_s.__getitem__), kernels, sum(each_s.values()), floor_s)
+
+    if not (experts := load(Family.EXPERTS, "experts")):
+        return None
+    names, rival = [n for n in by_name if family_of(n, False) is Family.EXPERTS], None
+    # On several GPUs the experts may be spread in a way that the kernel does not take.
+    if len(gpus) == 1 and decode_kernel.can_replace(names, model, peaks, tokens):
+        around = (took_s[rows] for n, rows in by_name.items() if decode_kernel.also_replaces(n))
+        replaced_s = experts.seconds + sum(map(_undisturbed_s, around)) / len(seen)
+        if replaced_s > (rival_s := decode_kernel.expected_s(experts.floor_s, model, peaks)):
+            rival = Rival(rival_s, replaced_s, decode_kernel.is_untuned(names))
+    return ExpertKernels(tokens, sizes == tokens, experts, load(Family.MATMUL, "dense"), rival)
+
+
+def _undisturbed_s(times_s: Floats) -> float:
+    """A few kernels hold another process's whole turn on the GPU. Up and down may share a name."""
+    return float(np.minimum(times_s, np.quantile(times_s, 0.75)).sum())

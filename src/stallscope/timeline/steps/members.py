@@ -1,0 +1,161 @@
+"""Who was in each step, joined to the client's requests by id."""
+
+import re
+from bisect import bisect
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+import numpy as np
+
+from stallscope.run.probe_tables import BatchMember, Handover, Preemption, Sequence
+from stallscope.run.reader import Run
+from stallscope.signals.requests import Requests
+from stallscope.signals.series import Flags, Floats, Ints, run_seconds
+from stallscope.timeline.steps.steps import Steps
+
+NOBODY = -1
+
+# Any other option makes the sampler do more than pick a token.
+_FREE_OPTIONS = {"temperature"}
+
+
+@dataclass(frozen=True)
+class Seats:
+    """Each holds a sequence's place, and the places of its steps from `first` up to `end`."""
+
+    sequence: Ints
+    first: Ints
+    end: Ints
+    tokens: Floats
+    prefill: Flags
+
+    @property
+    def steps(self) -> Ints:
+        return self.end - self.first
+
+
+@dataclass(frozen=True)
+class Members:
+    """The sequences that had a seat. `owner` is a place in the load's requests, or NOBODY.
+
+    A sequence is `heavy` if it asks more of the sampler than the load's plainest request does.
+    """
+
+    rows: list[Sequence]
+    owner: Ints
+    arrived_s: Floats
+    choices: Ints
+    heavy: Flags
+    seats: Seats
+    # The sequence and the step of each preemption.
+    preemptions: tuple[Ints, Ints]
+    step_count: int
+
+    @cached_property
+    def last_step(self) -> Ints:
+        return self.reduce(np.maximum, self.seats.end - 1, 0)
+
+    @cached_property
+    def recomputing(self) -> Flags:
+        """For each seat: whether it reads again what a preemption threw away."""
+        first_preempted = np.full(len(self.rows), self.step_count)
+        np.minimum.at(first_preempted, *self.preemptions)
+        return self.seats.prefill & (self.seats.first >= first_preempted[self.seats.sequence])
+
+    def reduce(self, how: np.ufunc, of_seats: Ints, start: int) -> Ints:
+        values = np.full(len(self.rows), start)
+        how.at(values, self.seats.sequence, of_seats)
+        return values
+
+    def per_step(self, of_seats: Floats | Flags) -> Floats:
+        seats, count = self.seats, self.step_count + 1
+        changes = np.bincount(seats.first, of_seats, count) - np.bincount(
+            seats.end, of_seats, count
+        )
+        return np.asarray(np.cumsum(changes)[:-1].round(9), float)
+
+    def largest_in_step(self, chosen: Flags) -> Ints:
+        """The sequence with the most tokens among the chosen seats of each step, or NOBODY."""
+        seats, largest = self.seats, np.full(self.step_count, NOBODY)
+        for seat in np.flatnonzero(chosen)[np.argsort(seats.tokens[chosen], kind="stable")]:
+            largest[seats.first[seat] : seats.end[seat]] = seats.sequence[seat]
+        return largest
+
+
+def read_members(run: Run, steps: Steps, requests: Requests) -> Members:
+    known = {row.sequence: row for row in read_sequences(run)}
+    sequence, first_step, count = (
+        run.column(BatchMember, n) for n in ("sequence", "first_step", "steps")
+    )
+    first, end = np.searchsorted(steps.number, [first_step, first_step + count])
+    kept = (end > first) & np.isin(sequence, list(known))
+    numbers, place = np.unique(sequence[kept], return_inverse=True)
+    rows = [known[number] for number in numbers.tolist()]
+    tokens, prefill = (
+        run.column(BatchMember, "tokens")[kept].clip(min=1),
+        run.column(BatchMember, "prefill")[kept],
+    )
+    seats = Seats(place, first[kept], end[kept], tokens.astype(float), prefill)
+
+    owner = find_owners(rows, requests, run.manifest.workload.request_tag)
+    seen = Counter(row.name for row in known.values() if row.answers)
+    choices = np.array([seen[row.name] or 1 for row in rows], np.int64)
+    seated_s = np.full(len(rows), np.inf)
+    np.minimum.at(seated_s, place, steps.start_s[seats.first])
+    arrived_ns = np.array([row.arrived_ns for row in rows], np.int64)
+    arrived_s = np.where(arrived_ns < 0, seated_s, run_seconds(run, arrived_ns))
+
+    preempted, at = run.column(Preemption, "sequence"), run.column(Preemption, "step")
+    seen_both = np.isin(preempted, numbers) & np.isin(at, steps.number)
+    return Members(
+        rows=rows,
+        owner=owner,
+        arrived_s=np.minimum(arrived_s, seated_s),
+        choices=choices,
+        heavy=_heavy(rows, choices, owner),
+        seats=seats,
+        preemptions=(
+            np.searchsorted(numbers, preempted[seen_both]),
+            np.searchsorted(steps.number, at[seen_both]),
+        ),
+        step_count=len(steps),
+    )
+
+
+def read_sequences(run: Run) -> list[Sequence]:
+    """Each with its request's id and its arrival as the front end knows them, if that told."""
+    handovers: dict[str, list[Handover]] = defaultdict(list)
+    for handover in sorted(run.rows(Handover), key=lambda row: row.time_ns):
+        handovers[handover.name].append(handover)
+
+    def completed(row: Sequence) -> Sequence:
+        # Clients choose the ids, and may use one again.
+        alike = handovers.get(row.name, [])
+        if not (before := bisect(alike, row.arrived_ns, key=lambda handover: handover.time_ns)):
+            return row
+        last = alike[before - 1]
+        return msgspec.structs.replace(row, name=last.request, arrived_ns=last.time_ns)
+
+    return [completed(row) for row in run.rows(Sequence)]
+
+
+def costly_options(options: str) -> frozenset[str]:
+    return frozenset(word for word in options.split() if word.split("=")[0] not in _FREE_OPTIONS)
+
+
+def find_owners(rows: list[Sequence], requests: Requests, tag: str) -> Ints:
+    places = {str(request): place for place, request in enumerate(requests.id.tolist())}
+    ours = re.compile(re.escape(tag) + r"(\d+)")
+    found = (ours.search(row.name) if tag else None for row in rows)
+    return np.array([places.get(m[1], NOBODY) if m else NOBODY for m in found], np.int64)
+
+
+def _heavy(rows: list[Sequence], choices: Ints, owner: Ints) -> Flags:
+    asks = [(n, costly_options(row.options)) for row, n in zip(rows, choices.tolist(), strict=True)]
+    ours = {ask for ask, place in zip(asks, owner, strict=True) if place != NOBODY}
+    fewest, plainest = min(
+        ours, key=lambda ask: (ask[0], len(ask[1]), sorted(ask[1])), default=(1, frozenset())
+    )
+    return np.array([n > fewest or not options <= plainest for n, options in asks], bool)

@@ -1,0 +1,150 @@
+"""Puts the probe's records together into what every step cost."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.run.probe_tables import Setting, Step
+from stallscope.run.reader import Run
+from stallscope.signals.gpus import GpuNeighbours
+from stallscope.signals.requests import Requests
+from stallscope.signals.series import Flags, Floats, Total, ratio
+from stallscope.timeline.stepcost import BatchHints
+from stallscope.timeline.steps import losses as accounting
+from stallscope.timeline.steps.batches import Batches, describe_batches
+from stallscope.timeline.steps.device import DeviceWork, measure_device_work
+from stallscope.timeline.steps.frontend import Frontend, read_frontend
+from stallscope.timeline.steps.losses import Losses
+from stallscope.timeline.steps.members import NOBODY, Members, read_members
+from stallscope.timeline.steps.periods import Periods, cut_periods
+from stallscope.timeline.steps.request_times import are_all_seated
+from stallscope.timeline.steps.slowdown import Slowdown, find_slowdown
+from stallscope.timeline.steps.steps import Steps, read_steps
+from stallscope.timeline.steps.syncs import find_waits
+from stallscope.timeline.steps.work import Work, split_work
+from stallscope.timeline.timeline import (
+    LONG_PROMPT_STEPS,
+    LONG_PROMPT_TOKENS,
+    Activity,
+    every_activity,
+)
+
+
+@dataclass(frozen=True)
+class Records:
+    """The probe's tables, read and joined."""
+
+    steps: Steps
+    members: Members
+    periods: Periods
+    frontend: Frontend
+
+
+@dataclass(frozen=True)
+class Inside(Records):
+    """`seconds` adds up to the period of each step. `during` marks the steps of the load.
+
+    `prefill_s` and `long_prompt` go with the load's requests.
+    """
+
+    during: Flags
+    batches: Batches
+    device: DeviceWork | None
+    slowdown: Slowdown
+    waits_s: dict[str, Floats]
+    losses: Losses
+    work: Work
+    seconds: dict[Activity, Floats]
+    prefill_s: Floats
+    long_prompt: Flags
+
+
+def read_records(run: Run, requests: Requests) -> Records | str:
+    """A string says why the probe's steps cannot be used. The run must have some."""
+    if len(np.unique(run.column(Step, "pid"))) > 1:
+        return "some are of a second engine, and only one can be analysed"
+    steps = read_steps(run)
+    if steps.settings.get(Setting.PIPELINE_STAGES, 1) > 1:
+        return "each passes through a pipeline, which cannot be analysed"
+    members = read_members(run, steps, requests)
+    if (members.owner == NOBODY).all():
+        return "none has a request of ours; a proxy or --header may have replaced the request id"
+    if not are_all_seated(members, requests):
+        return "some that the load took are missing"
+    return Records(steps, members, cut_periods(steps, members), read_frontend(run, members))
+
+
+def cost_steps(
+    run: Run,
+    records: Records,
+    requests: Requests,
+    during: Flags,
+    counters: dict[Activity, Total],
+    neighbours: GpuNeighbours,
+    hints: BatchHints,
+) -> Inside:
+    """`counters` has what the host's sampled counters say was taken from the engine."""
+    steps, members, periods = records.steps, records.members, records.periods
+    batches = describe_batches(members)
+    device, slowdown, waits_s, losses = _account(run, steps, periods, batches, neighbours, counters)
+    work = split_work(steps, batches, losses, during, hints)
+    prefill_s, long_prompt, long_share = _our_prompts(requests, members, batches, work)
+    seconds = every_activity(work.seconds)
+    seconds |= {activity: seconds[activity] + lost_s for activity, lost_s in losses.lost_s.items()}
+    seconds[Activity.LONG_PREFILL] = seconds[Activity.PREFILL] * long_share
+    seconds[Activity.PREFILL] = seconds[Activity.PREFILL] * (1 - long_share)
+    return Inside(
+        **vars(records),
+        during=during,
+        batches=batches,
+        device=device,
+        slowdown=slowdown,
+        waits_s=waits_s,
+        losses=losses,
+        work=work,
+        seconds=seconds,
+        prefill_s=prefill_s,
+        long_prompt=long_prompt,
+    )
+
+
+def _account(
+    run: Run,
+    steps: Steps,
+    periods: Periods,
+    batches: Batches,
+    neighbours: GpuNeighbours,
+    counters: dict[Activity, Total],
+) -> tuple[DeviceWork | None, Slowdown, dict[str, Floats], Losses]:
+    launches, marks = steps.launches, steps.device
+    if not (launches and marks):
+        unslowed = Slowdown(*np.zeros((2, len(steps))))
+        return None, unslowed, {}, accounting.losses_without_device(run, periods, counters)
+    heavy, shared = batches.with_heavy, neighbours.busy_near(periods.end_s)
+    device = measure_device_work(run, steps, periods, heavy, shared)
+    slowdown = find_slowdown(run, neighbours, steps, periods, device, shared, batches.decoding)
+    waits_s = find_waits(run, launches, marks)
+    waited_s = np.sum(list(waits_s.values()), axis=0)
+    losses = accounting.losses_with_device(
+        run, steps, periods, device, slowdown, counters, waited_s, batches.decoding
+    )
+    return device, slowdown, waits_s, losses
+
+
+def _our_prompts(
+    requests: Requests, members: Members, batches: Batches, work: Work
+) -> tuple[Floats, Flags, Floats]:
+    """What each prompt cost, whether it is long, and the long ones' share of ours in each step."""
+    seats, owner = members.seats, members.owner[members.seats.sequence]
+    ours = seats.prefill & ~members.recomputing & (owner != NOBODY)
+    token_s = np.append(0, np.cumsum(ratio(work.our_prompts_s, batches.our_tokens)))
+    cost_s = seats.tokens * (token_s[seats.end] - token_s[seats.first])
+    prefill_s = np.bincount(owner[ours], cost_s[ours], len(requests)).astype(float)
+    tokens = np.bincount(owner[ours], (seats.tokens * seats.steps)[ours], len(requests))
+    slow = prefill_s >= LONG_PROMPT_STEPS * work.cost.step_s
+    long = slow & (tokens / requests.choices >= LONG_PROMPT_TOKENS)
+    return (
+        prefill_s,
+        long,
+        ratio(members.per_step(seats.tokens * (ours & long[owner])), batches.our_tokens),
+    )

@@ -1,0 +1,110 @@
+"""When the server's threads were caught stopped, or waiting for a page or a disk."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stallscope.run.reader import Run
+from stallscope.run.tables import TICK_S, ThreadState
+from stallscope.signals.series import Flags, Floats, Level, Total, groups, run_seconds
+from stallscope.signals.slicer import Slicer
+from stallscope.timeline.state import Activity
+
+# Some kernels inline the freezer's trap. A thread stopped there by a signal is in state T or t.
+_IN_FREEZER = re.compile(r"freez|refrigerator|^get_signal$")
+_FOR_A_PAGE = re.compile(r"fault|swap|reclaim|shrink|over_high|congestion")
+# A driver's lock is an uninterruptible sleep too, so the kernel's place must speak of I/O.
+_FOR_A_DISK = re.compile(
+    r"folio|page|io_sched|io_wait|_dio|bio|blk|rq_qos|wbt|buffer|jbd2|ext4|xfs|xlog|btrfs|nfs|rpc"
+    r"|fuse|request_wait|balance_dirty|wait_for_completion_io"
+)
+_NEARBY_S = 0.4
+# Chance may have caught only this small a part of a wait that is there.
+_SAMPLING_TOLERANCE = 3.0
+
+
+@dataclass(frozen=True)
+class Sightings:
+    """For each kind, its rows of `thread_states`, and the time that they stand for."""
+
+    rows: dict[Activity, Flags]
+    seconds: dict[Activity, Total]
+
+    def name(self, slicer: Slicer, lost_s: Floats) -> dict[Activity, Floats]:
+        """Shares out time that is known to be lost by what was seen near it. The rest is left."""
+        shares = {
+            kind: slicer.share(total.per_slice(slicer.edges), lost_s, _SAMPLING_TOLERANCE)
+            for kind, total in self.seconds.items()
+        }
+        fits = 1 / np.maximum(np.sum(list(shares.values()), axis=0), 1)
+        named = {kind: lost_s * share * fits for kind, share in shares.items()}
+        return named | {Activity.UNEXPLAINED: (lost_s - sum(named.values())).clip(min=0)}
+
+
+def read_sightings(run: Run, pace_setters: Collection[int]) -> Sightings:
+    """Any stopped thread counts. Waits count only in threads that the others wait for."""
+    times_s = run_seconds(run, run.column(ThreadState, "time_ns"))
+    state, wchan = run.column(ThreadState, "state"), run.column(ThreadState, "wchan")
+    paused = paused_rows(run)
+    blocked = (state == "D") & ~paused & np.isin(run.column(ThreadState, "tid"), list(pace_setters))
+
+    def grew(*columns: str) -> Flags:
+        total = thread_total(run, pace_setters, *columns)
+        return np.asarray(total.between(times_s - _NEARBY_S, times_s + _NEARBY_S) > 0)
+
+    for_page = _matches(wchan, _FOR_A_PAGE)
+    # The place is hidden from other users, and the thread may have woken before it was read.
+    for_disk = _matches(wchan, _FOR_A_DISK) | ((wchan == "") & grew("read_bytes", "written_bytes"))
+    faulting = grew("major_faults") & (for_disk | (wchan == ""))
+    paging = blocked & (for_page | faulting)
+    rows = {
+        Activity.PAUSED: paused,
+        Activity.PAGING: paging,
+        Activity.STORAGE: blocked & for_disk & ~paging,
+    }
+    return Sightings(rows, {kind: _covered(times_s[chosen]) for kind, chosen in rows.items()})
+
+
+def time_stopped(run: Run) -> Total:
+    """The time for which any thread was seen stopped or frozen."""
+    return _covered(run_seconds(run, run.column(ThreadState, "time_ns"))[paused_rows(run)])
+
+
+def thread_total(run: Run, tids: Collection[int], *columns: str) -> Total:
+    """The growth of counters in `thread_states`, summed over these threads."""
+    times_s = run_seconds(run, run.column(ThreadState, "time_ns"))
+    values = np.sum([run.column(ThreadState, column).clip(min=0) for column in columns], axis=0)
+    starts_s, ends_s, rates = [np.zeros(0)], [np.zeros(0)], [np.zeros(0)]
+    for tid, rows in groups(run.column(ThreadState, "tid")).items():
+        if tid in tids:
+            grown, length_s = np.diff(values[rows]), np.diff(times_s[rows])
+            moved = (grown > 0) & (length_s > 0)
+            starts_s.append(times_s[rows[:-1]][moved])
+            ends_s.append(times_s[rows[1:]][moved])
+            rates.append(grown[moved] / length_s[moved])
+    return Level.of_intervals(*map(np.concatenate, (starts_s, ends_s, rates))).integral()
+
+
+def frozen_rows(run: Run) -> Flags:
+    trapped = _matches(run.column(ThreadState, "wchan"), _IN_FREEZER) & ~_stopped_rows(run)
+    return np.asarray(trapped | run.column(ThreadState, "frozen"))
+
+
+def _stopped_rows(run: Run) -> Flags:
+    return np.isin(run.column(ThreadState, "state"), ["T", "t"])
+
+
+def paused_rows(run: Run) -> Flags:
+    return _stopped_rows(run) | frozen_rows(run)
+
+
+def _covered(times_s: Floats) -> Total:
+    return Level.of_intervals(times_s - TICK_S / 2, times_s + TICK_S / 2).occupied().integral()
+
+
+def _matches(texts: NDArray[np.object_], pattern: re.Pattern[str]) -> Flags:
+    found = [text for text in set(texts.tolist()) if pattern.search(text)]
+    return np.isin(texts, found) if found else np.zeros(len(texts), bool)

@@ -1,0 +1,180 @@
+"""Puts hosts, streams, waits and meetings together into one graph."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.run.probe_tables import Kernel
+from stallscope.run.trace_reader import TraceRun
+from stallscope.run.trace_tables import HostSpan
+from stallscope.signals.series import Floats, Ints
+from stallscope.timeline.trace.collectives import Meetings, match_exchanges
+from stallscope.timeline.trace.events import Codes, Process, read_processes
+from stallscope.timeline.trace.exchanges import Exchanges, find_exchanges
+from stallscope.timeline.trace.graph import START, Builder, Graph, Nodes, State
+from stallscope.timeline.trace.host import Host, chain_host
+from stallscope.timeline.trace.pipeline import Preparations, find_preparations
+from stallscope.timeline.trace.steps import Steps, find_steps
+from stallscope.timeline.trace.streams import Streams, chain_streams
+from stallscope.timeline.trace.waits import Waits, find_waits, launch_times_s, quiet_since
+from stallscope.whatif.graph.replay import Window
+
+# A call that returns this long after what it waited for was waiting for something else.
+_LONGEST_RETURN_S = 200e-6
+# The first step has the profiler's start in it. It is left out if that leaves enough.
+_FEWEST_STEPS = 3
+_FIRST_STEP_SHARE = 0.4
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One process in the graph.
+
+    The end of each wait has a link from the awaited operation, or -1, and one from its own start.
+    """
+
+    process: Process
+    steps: Steps
+    first_step: int
+    issue_s: Floats
+    host: Host
+    streams: Streams
+    waits: Waits
+    wait_links: Codes
+    return_links: Codes
+    exchanges: Exchanges
+    preparations: Preparations
+    window: Window
+
+
+@dataclass(frozen=True)
+class Model:
+    """`arrival_links` lead from each exchange to its meeting, or are -1.
+
+    `moving_links` carry the time in which the exchanges `moved` moved their data.
+    """
+
+    graph: Graph
+    ranks: list[Rank]
+    meetings: Meetings
+    arrival_links: Codes
+    moving_links: Codes
+    moved: Ints
+
+    def of_exchanges(self, column: str) -> Ints:
+        return np.concatenate([getattr(rank.exchanges, column) for rank in self.ranks])
+
+
+def build_model(run: TraceRun) -> Model | None:
+    """A process that only stood by, as a front end beside its workers, is left out.
+
+    The run cannot be used for a second model.
+    """
+    found = [(process, find_exchanges(run, process)) for process in read_processes(run)]
+    # The processes now hold all this, and a large trace has no room for it twice.
+    run.forget(HostSpan, *run.tables[HostSpan].column_names)
+    run.forget(Kernel, "pid", "device", "stream", "correlation")
+    working = [(p, exchanges) for p, exchanges in found if len(p.operations) or len(exchanges)]
+    if not (chosen := working or [pair for pair in found if len(pair[0].operators)]):
+        return None
+    builder = Builder()
+    ranks = [_add_rank(builder, *pair) for pair in sorted(chosen, key=lambda pair: pair[0].rank)]
+    meetings = match_exchanges([rank.exchanges for rank in ranks])
+    links = _link_meetings(builder, ranks, meetings)
+    return Model(builder.finish(), ranks, meetings, *links)
+
+
+def _add_rank(builder: Builder, process: Process, exchanges: Exchanges) -> Rank:
+    steps, waits = find_steps(process), find_waits(process)
+    issue_s = launch_times_s(process, waits)
+    on_host = exchanges.operation < 0
+    came_s, left_s = exchanges.start_s[on_host], exchanges.end_s[on_host]
+    held_s = quiet_since(process, exchanges.thread[on_host], came_s, left_s)
+    waiting = np.append(waits.begin_s, held_s), np.append(waits.end_s, left_s)
+    preparations = find_preparations(process, steps, exchanges, issue_s)
+    moments_s = np.concatenate([issue_s[~np.isnan(issue_s)], came_s, *preparations.moments_s])
+    host = chain_host(builder, process, steps, moments_s, waiting)
+    builder.link(START, host.node[:1])
+    streams = chain_streams(builder, process, host, issue_s)
+    wait_links = _link_waits(builder, process, host, streams, waits)
+    preparations.link(builder, host)
+    first_step, window = _window(process, steps, host, streams)
+    return Rank(
+        process,
+        steps,
+        first_step,
+        issue_s,
+        host,
+        streams,
+        waits,
+        *wait_links,
+        exchanges,
+        preparations,
+        window,
+    )
+
+
+def _link_waits(
+    builder: Builder, process: Process, host: Host, streams: Streams, waits: Waits
+) -> tuple[Codes, Codes]:
+    return_s, end = waits.end_s - waits.ready_s, host.node_at(waits.end_s)
+    slow = np.where(waits.is_copy, State.COPIES, State.UNEXPLAINED)
+    state = np.where(return_s > _LONGEST_RETURN_S, slow, State.LAUNCHING)
+    own = builder.link(
+        host.node_at(waits.begin_s), end, waits.ready_s - waits.begin_s, return_s, state
+    )
+    known, links = waits.awaited >= 0, np.full(len(end), -1, np.int32)
+    awaited = waits.awaited[known]
+    slack_s = waits.ready_s[known] - process.operations.end_s[awaited]
+    links[known] = builder.link(
+        streams.node[awaited], end[known], slack_s, return_s[known], state[known]
+    )
+    return links, own
+
+
+def _window(process: Process, steps: Steps, host: Host, streams: Streams) -> tuple[int, Window]:
+    operations, step = process.operations, steps.of_operation
+    nodes = range(host.node[0], streams.node.max(initial=host.node[-1]) + 1)
+    if not len(operations):
+        skipped = int(len(steps) >= _FEWEST_STEPS)
+        return skipped, Window(nodes, host.node_at(steps.start_s[[skipped]]), host.node[-1:])
+    closing = streams.node[np.roll(operations.opens_lane, -1)]
+    early = step <= 0
+    small = operations.length_s[early].sum() < _FIRST_STEP_SHARE * operations.length_s.sum()
+    if len(steps) >= _FEWEST_STEPS and early.any() and small:
+        last = early & (np.roll(operations.opens_lane, -1) | ~np.roll(early, -1))
+        return 1, Window(nodes, streams.node[last], closing)
+    # A first operation that starts late was behind work from before the trace.
+    first = operations.start_s.argmin()
+    prompt = operations.call[first] >= 0 and streams.delay_s[first] < _LONGEST_RETURN_S
+    opening = host.node_at(steps.start_s[:1]) if prompt and steps.source else streams.entry[[first]]
+    return 0, Window(nodes, opening, closing)
+
+
+def _link_meetings(
+    builder: Builder, ranks: list[Rank], meetings: Meetings
+) -> tuple[Codes, Codes, Ints]:
+    came = np.concatenate([_nodes(r, r.exchanges.start_s, r.streams.entry) for r in ranks])
+    left = np.concatenate([_nodes(r, r.exchanges.end_s, r.streams.node) for r in ranks])
+    waiting_s, moving_s, start_s = meetings.waiting_s, meetings.moving_s, meetings.start_s
+    met, everyone = np.flatnonzero(meetings.meeting >= 0), np.arange(len(came))
+    first, hub = np.unique(meetings.meeting[met], return_inverse=True)
+    hubs = builder.add(Nodes.unchained((start_s + waiting_s)[first]))[hub]
+    arrivals = np.full(len(came), -1, np.int32)
+    arrivals[met] = builder.link(came[met], hubs, waiting_s[met])
+    paired = np.flatnonzero((meetings.partner >= 0) & (start_s[meetings.partner] < meetings.end_s))
+    partner = meetings.partner[paired]
+    moved = np.concatenate([everyone, met, paired])
+    sources = np.concatenate([came, hubs, came[partner]])
+    slack_s = [waiting_s, np.zeros(len(met)), (start_s + waiting_s)[paired] - start_s[partner]]
+    moving = builder.link(
+        sources, left[moved], np.concatenate(slack_s), moving_s[moved], State.COLLECTIVES
+    )
+    return arrivals, moving, moved
+
+
+def _nodes(rank: Rank, times_s: Floats, of_operation: Codes) -> Codes:
+    operation = rank.exchanges.operation
+    nodes = np.append(of_operation, 0)[operation]
+    nodes[operation < 0] = rank.host.node_at(times_s[operation < 0])
+    return nodes

@@ -1,0 +1,131 @@
+"""Finds the same exchange in several ranks, and splits it into waiting and moving data.
+
+A collective ends at about one moment everywhere, so the rank that spent least time in it came
+last. That needs no common clock. Sends and receives do.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.signals.series import Floats, Ints, groups
+from stallscope.timeline.trace.exchanges import Exchanges, Pattern
+
+_MOST_SHIFT = 64
+# The shares of two ranks' collectives that must end together, for each way of pairing them.
+_IN_ORDER, _BY_CLOCK = 0.7, 0.4
+# The ends of one collective agree within the first, and this share of its length.
+_TOGETHER_S = 50e-6
+_TOGETHER_ON_HOST_S = 2e-3
+_TOGETHER_SHARE = 0.2
+# Beyond this, the files are of different moments, and not of hosts whose clocks differ.
+_MOST_OFFSET_S = 1.0
+
+
+@dataclass(frozen=True)
+class Meetings:
+    """For the exchanges of all processes, one after the other. -1 stands for none.
+
+    A collective has a `meeting`, and a send or receive a `partner`.
+    """
+
+    process: Ints
+    meeting: Ints
+    partner: Ints
+    start_s: Floats
+    end_s: Floats
+    waiting_s: Floats
+
+    @property
+    def moving_s(self) -> Floats:
+        return self.end_s - self.start_s - self.waiting_s
+
+
+def match_exchanges(every: list[Exchanges]) -> Meetings:
+    process = np.repeat(np.arange(len(every)), [len(exchanges) for exchanges in every])
+    start_s, end_s, pattern, operation = (
+        np.concatenate([getattr(exchanges, name) for exchanges in every])
+        for name in ("start_s", "end_s", "pattern", "operation")
+    )
+    alike: dict[str, list[int]] = defaultdict(list)
+    for index, key in enumerate(key for exchanges in every for key in exchanges.key):
+        if pattern[index] <= Pattern.ROOTED:
+            alike[key].append(index)
+    meeting, length_s = np.full(len(process), -1), end_s - start_s
+    reach_s = np.where(operation < 0, _TOGETHER_ON_HOST_S, _TOGETHER_S) + _TOGETHER_SHARE * length_s
+    for indices in map(np.array, alike.values()):
+        _meet([indices[i] for i in groups(process[indices]).values()], end_s, reach_s, meeting)
+    shortest_s = np.full(len(process) + 1, np.inf)
+    np.minimum.at(shortest_s, meeting, length_s)
+    waiting_s = np.where(meeting >= 0, length_s - shortest_s[meeting], 0.0)
+    partner = _pair(process, pattern, start_s, end_s)
+    came_s = np.where((partner >= 0) & (start_s[partner] < end_s), start_s[partner], start_s)
+    waiting_s += (came_s - start_s).clip(min=0)
+    return Meetings(process, meeting, partner, start_s, end_s, waiting_s)
+
+
+def _meet(ranks: list[Ints], end_s: Floats, reach_s: Floats, meeting: Ints) -> None:
+    """Ranks that do not keep time with the first belong to another group of the same name."""
+    while len(ranks) > 1:
+        first, *others = ranks
+        ranks = []
+        for other in others:
+            ours, theirs = _aligned(first, other, end_s)
+            apart_s = end_s[theirs] - end_s[ours]
+            offset_s = np.median(apart_s)
+            together = np.abs(apart_s - offset_s) <= np.maximum(reach_s[ours], reach_s[theirs])
+            if together.mean() <= _IN_ORDER or abs(offset_s) > _MOST_OFFSET_S:
+                # One trace has lost events. Only the clock can help then.
+                ours, theirs = _nearest(first, other, end_s), other
+                apart_s = np.abs(end_s[theirs] - end_s[ours])
+                together = apart_s <= np.minimum(reach_s[theirs], _TOGETHER_ON_HOST_S)
+            if together.mean() >= _BY_CLOCK:
+                meeting[ours[together]] = meeting[theirs[together]] = ours[together]
+            else:
+                ranks.append(other)
+
+
+def _nearest(among: Ints, to: Ints, end_s: Floats) -> Ints:
+    among = among[np.argsort(end_s[among])]
+    return among[np.searchsorted((end_s[among[1:]] + end_s[among[:-1]]) / 2, end_s[to])]
+
+
+def _aligned(first: Ints, other: Ints, end_s: Floats) -> tuple[Ints, Ints]:
+    """Profilers start at different moments. The right shift leaves the ends evenly apart."""
+
+    def shifted(by: int) -> tuple[Ints, Ints]:
+        ours, theirs = first[max(by, 0) :], other[max(-by, 0) :]
+        return ours[: len(theirs)], theirs[: len(ours)]
+
+    def misfit_s(by: int) -> float:
+        ours, theirs = (indices[:512] for indices in shifted(by))
+        apart_s = end_s[theirs] - end_s[ours]
+        offset_s = np.median(apart_s)
+        spread_s = np.mean(np.abs(apart_s - offset_s)) * (min(len(first), 512) / len(ours)) ** 2
+        # Equal counts most likely began together, whatever the clocks say.
+        return float(spread_s + abs(offset_s) / 100 * (by != 0 or len(first) != len(other)))
+
+    by_clock = np.searchsorted(end_s[first], end_s[other[0]])
+    by_clock -= np.searchsorted(end_s[other], end_s[first[0]])
+    reach = min(_MOST_SHIFT, min(len(first), len(other)) // 2)
+    shifts = {0, *range(by_clock - reach, by_clock + reach + 1)}
+    return shifted(min((by for by in shifts if -len(other) < by < len(first)), key=misfit_s))
+
+
+def _pair(process: Ints, pattern: Ints, start_s: Floats, end_s: Floats) -> Ints:
+    """Each receive with the send of another process that ended nearest to it."""
+    partner, sends = np.full(len(process), -1), np.flatnonzero(pattern == Pattern.SEND)
+    sends = sends[np.argsort(end_s[sends])]
+    for own in np.unique(process[pattern == Pattern.RECEIVE]):
+        receives = np.flatnonzero((process == own) & (pattern == Pattern.RECEIVE))
+        if not len(theirs := sends[process[sends] != own]):
+            continue
+        after = np.searchsorted(end_s[theirs], end_s[receives])
+        near = theirs[np.clip([after - 1, after], 0, len(theirs) - 1)]
+        apart_s = np.abs(end_s[near] - end_s[receives])
+        apart_s[start_s[near] > end_s[receives]] = np.inf
+        found = np.isfinite(apart_s.min(axis=0))
+        nearest = np.choose(apart_s.argmin(axis=0), near)[found]
+        partner[receives[found]], partner[nearest] = nearest, receives[found]
+    return partner

@@ -1,0 +1,110 @@
+"""The collectives, sends and receives of one process, on its device or on its host."""
+
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from stallscope.run.probe_tables import Kernel
+from stallscope.run.trace_reader import TraceRun
+from stallscope.run.trace_tables import Message
+from stallscope.signals.series import Floats, Ints
+from stallscope.timeline.trace.events import Codes, Process, Spans, look_up
+from stallscope.timeline.trace.names import Call, Family, short_name
+
+_ON_HOST = re.compile(r"^(gloo|mpi):")
+
+
+class Pattern(IntEnum):
+    # Nobody can leave before everybody has come.
+    ALL = 0
+    # One rank gives or takes, so it is by design that the others wait for it.
+    ROOTED = 1
+    SEND = 2
+    RECEIVE = 3
+
+
+@dataclass(frozen=True)
+class Exchanges:
+    """In the order of their starts. Those of different ranks belong together only under one `key`.
+
+    `operation` is the kernel, or -1 on the host. A size that is not known is -1.
+    """
+
+    key: list[str]
+    pattern: Codes
+    operation: Ints
+    thread: Codes
+    size_bytes: Ints
+    group_size: Ints
+    start_s: Floats
+    end_s: Floats
+
+    def __len__(self) -> int:
+        return len(self.key)
+
+
+def find_exchanges(run: TraceRun, process: Process) -> Exchanges:
+    operations, spans = process.operations, process.annotations.named(_ON_HOST)
+    kernels = np.flatnonzero(operations.of(Family.COLLECTIVE))
+    rows = np.flatnonzero(run.column(Message, "pid") == process.pid)
+    stated_ns = run.column(Message, "start_ns")[rows]
+    message = np.append(rows, -1)[
+        np.concatenate(
+            [
+                look_up(run.column(Kernel, "start_ns")[operations.row[kernels]], stated_ns),
+                look_up(_whole_ns(spans.start_s), _whole_ns(process.seconds(stated_ns))),
+            ]
+        )
+    ]
+    short = {code: short_name(operations.names[code]) for code in set(operations.name[kernels])}
+    names = [short[code] for code in operations.name[kernels]]
+    names += [spans.names[code] for code in spans.name]
+    what, group = (_texts(run, column, message) for column in ("operation", "group"))
+    patterns = {name: _pattern(name) for name in {*names, *what}}
+    arrived_s, left_s = _without_staging(process, spans)
+    start_s = np.concatenate([operations.start_s[kernels], arrived_s])
+    order = np.argsort(start_s, kind="stable")
+    return Exchanges(
+        key=[f"{what[i] or names[i]}\n{group[i]}" for i in order],
+        pattern=np.array([patterns[what[i] or names[i]] for i in order], np.int8),
+        operation=np.concatenate([kernels, np.full(len(spans), -1)])[order],
+        thread=np.concatenate([np.full(len(kernels), -1), spans.thread])[order],
+        size_bytes=np.append(run.column(Message, "size_bytes"), -1)[message[order]],
+        group_size=np.append(run.column(Message, "group_size"), -1)[message[order]],
+        start_s=start_s[order],
+        end_s=np.concatenate([operations.end_s[kernels], left_s])[order],
+    )
+
+
+def _whole_ns(times_s: Floats) -> Ints:
+    return np.rint(times_s * 1e9).astype(np.int64)
+
+
+def _texts(run: TraceRun, column: str, message: Ints) -> list[str]:
+    codes, names = run.names(Message, column)
+    return [names[codes[row]] if row >= 0 else "" for row in message]
+
+
+def _pattern(name: str) -> Pattern:
+    word = re.sub(r"[^a-z]", "", name.lower())
+    if ("send" in word) != ("recv" in word):
+        return Pattern.SEND if "send" in word else Pattern.RECEIVE
+    if re.search(r"all|reducescatter|barrier|crossdevice|sendrecv|generic", word):
+        return Pattern.ALL
+    return Pattern.ROOTED if re.search("broadcast|reduce|gather|scatter", word) else Pattern.ALL
+
+
+def _without_staging(process: Process, spans: Spans) -> tuple[Floats, Floats]:
+    """With a GPU's tensor, gloo first waits for its copy to the host, and ends by copying back."""
+    calls, arrived_s, left_s = process.calls, spans.start_s.copy(), spans.end_s.copy()
+    for thread in np.unique(spans.thread):
+        ours, mine = calls.thread == thread, spans.thread == thread
+        start_s, end_s = arrived_s[mine], left_s[mine]
+        drained_s = np.append(calls.end_s[ours & (process.call_kind == Call.DRAIN)], np.inf)
+        drained_s = drained_s[np.searchsorted(drained_s, start_s)]
+        arrived_s[mine] = start_s = np.where(drained_s < end_s, drained_s, start_s)
+        copied_s = np.append(calls.start_s[ours & (process.call_kind == Call.COPY)], np.inf)
+        left_s[mine] = np.minimum(copied_s[np.searchsorted(copied_s, start_s)], end_s)
+    return arrived_s, left_s

@@ -1,0 +1,69 @@
+"""Host work that a later pipeline stage begins only once it has received from the stage before."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.signals.series import Floats
+from stallscope.timeline.trace.events import Process
+from stallscope.timeline.trace.exchanges import Exchanges, Pattern
+from stallscope.timeline.trace.graph import Builder
+from stallscope.timeline.trace.host import Host
+from stallscope.timeline.trace.names import Family
+from stallscope.timeline.trace.steps import Steps
+
+_MODEL_OPERATOR = re.compile(r"^aten::(linear|matmul|b?mm|addmm|conv\w*|scaled_dot\w*)$")
+# Copies and kernels shorter than this may be part of preparing the input.
+_SMALL_S = 20e-6
+# Some dispatch always lies between a message and the first kernel that uses it.
+_SHORTEST_S = 0.5e-3
+
+
+@dataclass(frozen=True)
+class Preparations:
+    """The stage began to wait at `asked_s`, and prepared from `start_s` until `end_s`."""
+
+    asked_s: Floats
+    start_s: Floats
+    end_s: Floats
+
+    @property
+    def moments_s(self) -> tuple[Floats, Floats, Floats]:
+        return self.asked_s, self.start_s, self.end_s
+
+    @property
+    def hidden_s(self) -> Floats:
+        return np.minimum(self.start_s - self.asked_s, self.end_s - self.start_s)
+
+    def link(self, builder: Builder, host: Host) -> None:
+        """Done before the receive, a preparation would still take its time."""
+        ends = host.node_at(self.asked_s), host.node_at(self.end_s)
+        builder.link(*ends, self.start_s - self.asked_s, self.end_s - self.start_s)
+
+
+def find_preparations(
+    process: Process, steps: Steps, exchanges: Exchanges, issue_s: Floats
+) -> Preparations:
+    """What the first stage receives is the last step's result, which its input does depend on."""
+    receives = (exchanges.pattern == Pattern.RECEIVE) & (exchanges.operation < 0)
+    if not process.rank or not receives.any():
+        return Preparations(*np.zeros((3, 0)))
+    asked_s, start_s = exchanges.start_s[receives], exchanges.end_s[receives]
+    used_s = np.append(_model_starts_s(process, issue_s), np.inf)
+    used_s = used_s[np.searchsorted(used_s, start_s)]
+    others_s = np.append(exchanges.start_s[exchanges.operation < 0], np.inf)
+    end_s = np.minimum(used_s, others_s[np.searchsorted(others_s, start_s)])
+    kept = np.isfinite(used_s) & (end_s - start_s > _SHORTEST_S)
+    if steps.source == "annotations":
+        kept &= steps.at(start_s) == steps.at(used_s)
+    return Preparations(asked_s[kept], start_s[kept], end_s[kept])
+
+
+def _model_starts_s(process: Process, issue_s: Floats) -> Floats:
+    operations = process.operations
+    if not len(operations):
+        return process.operators.named(_MODEL_OPERATOR).start_s
+    large = (operations.length_s > _SMALL_S) & ~operations.of(Family.HOST_COPY, Family.COLLECTIVE)
+    model = large | operations.of(Family.MATMUL, Family.EXPERTS, Family.ATTENTION)
+    return np.unique(issue_s[operations.call[model & (operations.call >= 0)]])

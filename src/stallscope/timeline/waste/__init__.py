@@ -1,0 +1,1 @@
+"""Work that the engine did at full speed, but could have avoided or done for less."""

@@ -1,0 +1,105 @@
+"""Prompt tokens that the engine had read before, and read again."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stallscope.engines.engine import Signal
+from stallscope.run.manifest import RequestClass
+from stallscope.run.reader import Run
+from stallscope.run.tables import PromptMatch
+from stallscope.signals.metrics import Metrics
+from stallscope.signals.requests import Requests, prompt_sizes
+from stallscope.signals.series import Flags, Floats, groups, ratio
+from stallscope.timeline.prefill import Windows
+from stallscope.timeline.state import Activity
+from stallscope.timeline.timeline import Timeline
+
+# A cache holds whole blocks, and a text may be cut into other tokens where two parts meet.
+_LEAST_SLACK_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Tokens of each request.
+
+    An earlier prompt started with the same `alike` ones, of which the engine `found` some. Earlier
+    prompts also held the `displaced` ones, but after something that differs.
+    """
+
+    prompt: Floats
+    alike: Floats
+    found: Floats
+    missed: Floats
+    displaced: Floats
+
+
+def find_reuse(run: Run, timeline: Timeline, metrics: Metrics) -> Reuse | None:
+    """None if the engine does not say what it found, or the load forbade it to look."""
+    requests, workload = timeline.requests, run.manifest.workload
+    if workload.cache == "cold":
+        return None
+    prompt = prompt_sizes(requests)
+    alike, repeated_share = requests.shared_tokens.copy(), np.zeros(len(requests))
+    for spec in workload.classes:
+        ours = requests.class_name == spec.name
+        opening = ours & (requests.turn == 0)
+        matching, repeated = _dataset_shares(run, spec.name)
+        # A trace's blocks count as shared also when they come for the first time.
+        alike[opening] = np.maximum(spec.prefix_tokens, matching * prompt)[opening]
+        repeated_share[opening] = ratio(repeated, 1 - matching)
+        if workload.cache != "warm":
+            unseen = _first_of_their_kind(timeline, spec) & opening
+            alike[unseen] = repeated_share[unseen] = 0
+    alike = np.minimum(alike, prompt)
+    if (found := _found(requests, alike, metrics)) is None:
+        return None
+    block = run.manifest.server.settings.get("block_size", "")
+    slack = max(_LEAST_SLACK_TOKENS, int(block[:9]) if block.isdecimal() else 0)
+    missed = np.where(alike - found > slack, alike - found - slack / 2, 0.0)
+    # A chat template's opening is in the prompt, and found, but is not in the dataset's text.
+    displaced = repeated_share.clip(max=1) * (prompt - np.maximum(alike, found)).clip(min=0)
+    displaced = np.where(displaced > slack, displaced - slack / 2, 0.0)
+    return Reuse(prompt, alike, found, missed, displaced)
+
+
+def with_rereading(timeline: Timeline, reuse: Reuse) -> Timeline:
+    read = (reuse.prompt - reuse.found).clip(min=1)
+    # However few tokens are left, they take a step.
+    most = 1 - np.maximum(1 / read, ratio(timeline.step_cost.base_s, timeline.prefill_s))
+    spared = np.minimum((reuse.missed + reuse.displaced) / read, most).clip(min=0)
+    if not spared.any():
+        return timeline
+    windows = Windows(timeline.admission.started_s, timeline.stay.first_s, read)
+    share = ratio(windows.per_slice(timeline.edges, spared), windows.per_slice(timeline.edges))
+    for prefill in (Activity.PREFILL, Activity.LONG_PREFILL):
+        timeline = timeline.relabelled(prefill, Activity.REREADING, share)
+    return replace(timeline, reread_s=timeline.prefill_s * spared)
+
+
+def _dataset_shares(run: Run, class_name: str) -> tuple[float, float]:
+    rows = [row for row in run.rows(PromptMatch) if row.class_name == class_name and row.chars > 0]
+    shares = [(row.matching_chars / row.chars, row.repeated_chars / row.chars) for row in rows]
+    matching, repeated = np.median(shares or [(0, 0)], axis=0).clip(0, 1)
+    return float(matching), float(repeated)
+
+
+def _first_of_their_kind(timeline: Timeline, spec: RequestClass) -> Flags:
+    """Those that started before any request with their prefix had been read."""
+    requests, first = timeline.requests, np.zeros(len(timeline.requests), bool)
+    opening = np.flatnonzero((requests.class_name == spec.name) & (requests.turn == 0))
+    for rows in groups(requests.stage[opening]).values():
+        members = opening[rows][np.argsort(requests.scheduled_s[opening[rows]], kind="stable")]
+        read_by_s = timeline.stay.first_s[members[: spec.prefixes]]
+        own = np.arange(len(members)) % len(read_by_s)
+        first[members] = timeline.admission.slot_s[members] <= read_by_s[own]
+    return first
+
+
+def _found(requests: Requests, alike: Floats, metrics: Metrics) -> Floats | None:
+    if not np.isnan(requests.cached_tokens).all():
+        return np.nan_to_num(requests.cached_tokens)
+    if Signal.CACHE_HIT_TOKENS not in metrics.series:
+        return None
+    # Other clients' hits are in the count, so this errs towards no miss.
+    return alike * min(float(ratio(metrics.gained(Signal.CACHE_HIT_TOKENS), alike.sum())), 1.0)

@@ -1,0 +1,110 @@
+"""What speculative decoding makes a token cost, against a plain step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.engines.engine import Signal
+from stallscope.signals.chunks import Gaps
+from stallscope.signals.metrics import Metrics
+from stallscope.signals.requests import Requests
+from stallscope.signals.series import Level, ratio
+from stallscope.timeline.state import Activity
+from stallscope.timeline.stepcost import time_probes
+from stallscope.timeline.steps.probed import Inside
+from stallscope.timeline.timeline import Timeline
+
+_SAME_STEP_S = 0.001
+# A drafted token is made and checked, each for at most a plain step.
+_MOST_STEPS_PER_DRAFT = 2
+# An engine's speed drifts by this much between the load and the probes.
+_DRIFT = 1.1
+# What vLLM's host takes to launch a plain sampler.
+_SAMPLING_S = 0.0007
+
+
+@dataclass(frozen=True)
+class Drafts:
+    drafted: float
+    accepted: float
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """Each stream gets a token every `token_s`, and would without drafts every `plain_s`."""
+
+    drafts: Drafts
+    token_s: float
+    plain_s: float | None
+    lost_share: float
+
+
+def count_drafts(requests: Requests, metrics: Metrics) -> Drafts | None:
+    own = Drafts(
+        float(np.nansum(requests.draft_tokens)), float(np.nansum(requests.accepted_tokens))
+    )
+    counted = Drafts(metrics.gained(Signal.DRAFT_TOKENS), metrics.gained(Signal.ACCEPTED_TOKENS))
+    return next((drafts for drafts in (own, counted) if drafts.drafted > 0), None)
+
+
+def by_step(gaps: Gaps) -> Gaps:
+    """The tokens that one step accepted come in a row of chunks, which become one."""
+    order = np.lexsort((gaps.end_s, gaps.request))
+    request, start_s, end_s = gaps.request[order], gaps.start_s[order], gaps.end_s[order]
+    opens = np.flatnonzero((end_s - start_s > _SAME_STEP_S) | (np.diff(request, prepend=-1) != 0))
+    if not len(opens):
+        return gaps
+    ends_s, tokens = np.maximum.reduceat(end_s, opens), np.add.reduceat(gaps.tokens[order], opens)
+    return Gaps(request[opens], start_s[opens], ends_s, tokens)
+
+
+def _from_steps_s(inside: Inside) -> float | None:
+    """On a GPU, the part of a step before its sampler and drafter start, with plain sampling."""
+    steps, chosen = inside.steps, inside.during & inside.batches.decoding
+    if not (inside.device and steps.launches and chosen.any()):
+        return None
+    host_s = steps.launches.host.launched_s - steps.start_s + steps.delivered_s - steps.done_s
+    device_s = inside.device.inputs_s + inside.device.forward_s
+    return float(max(np.median(host_s[chosen]), np.median(device_s[chosen])) + _SAMPLING_S)
+
+
+def weigh_speculation(
+    timeline: Timeline,
+    sent: Requests,
+    metrics: Metrics,
+    output_layer_share: float | None,
+    inside: Inside | None,
+) -> Speculation | None:
+    if not (drafts := count_drafts(timeline.requests, metrics)):
+        return None
+    requests, decode_s = timeline.requests, float(timeline.seconds[Activity.DECODE].sum())
+    decoding = Level.of_intervals(timeline.stay.first_s, timeline.stay.left_s)
+    streams = float(
+        ratio(decoding.integral().values[-1], decoding.occupied().integral().values[-1])
+    )
+    steps = float(ratio(requests.later_tokens.sum(), streams))
+    token_s = float(ratio(decode_s, steps))
+    drafting_s = token_s * float(ratio(steps, steps - drafts.accepted / max(streams, 1)))
+    plain_s = _from_steps_s(inside) if inside else None
+    plain_s = plain_s or _from_prompts_s(sent, streams, output_layer_share, drafting_s)
+    if not plain_s or not timeline.traffic.alone:
+        return Speculation(drafts, token_s, None, 0.0)
+    lost_s = min(decode_s - plain_s * steps, _MOST_STEPS_PER_DRAFT * drafts.drafted * plain_s)
+    share = float(ratio(lost_s, decode_s)) if token_s > _DRIFT * plain_s else 0.0
+    return Speculation(drafts, token_s, plain_s, share)
+
+
+def _from_prompts_s(
+    sent: Requests, streams: float, output_layer_share: float | None, drafting_s: float
+) -> float | None:
+    """A prompt of a few tokens is never drafted for, so it shows a plain step.
+
+    Whatever else is in its time only makes the loss seem smaller. On a GPU that is most of it, and
+    a prompt that takes longer than a step with drafts, `drafting_s`, shows nothing.
+    """
+    if not (probed := time_probes(sent)):
+        return None
+    if not probed.timed_by_server and probed.single_s > _DRIFT * drafting_s:
+        return None
+    slope_s = probed.per_token_s / (1 - (output_layer_share or 0.0))
+    return probed.single_s + slope_s * max(streams - 1, 0)

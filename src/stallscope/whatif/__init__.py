@@ -1,0 +1,1 @@
+"""What the same work would have taken with some losses removed."""
