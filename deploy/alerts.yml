@@ -1,4 +1,4 @@
-# Alert rules for `stallscope watch --prometheus`. See docs/monitoring.md.
+# Alert rules for `stallscope watch --prometheus`. See docs/watch.md#prometheus.
 # The counters move once a minute, so no window may be shorter than a few minutes.
 groups:
   - name: stallscope

@@ -166,5 +166,5 @@ def test_a_port_in_use_is_named_and_leaves_no_run(mock):
 
 
 def test_the_manual_lists_every_metric():
-    listed = re.findall(r"^\| `(stallscope_\w+)", (ROOT / "docs/monitoring.md").read_text(), re.M)
+    listed = re.findall(r"^\| `(stallscope_\w+)", (ROOT / "docs/watch.md").read_text(), re.M)
     assert set(listed) == {key[0] for key in samples(Exposition(Status()).page())}

@@ -8,7 +8,7 @@ from stallscope.run.startup import LogFacts, Phase
 
 # From a local NVMe drive into the engine: at best, typically, and at worst.
 _HEALTHY_BYTES_PER_S = (3e9, 1e9, 0.5e9)
-# What a warm cache leaves of the work that it keeps, likewise. docs/startup.md has the source.
+# What a warm cache leaves of the work that it keeps, likewise. docs/watch.md has the source.
 _WARM_SHARES = (0.07, 0.2, 0.5)
 # With less of the weights than this read from a drive, the drive was not what the load waited for.
 _LEAST_FROM_STORAGE = 0.25

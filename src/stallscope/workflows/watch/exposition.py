@@ -1,4 +1,4 @@
-"""A watch's figures as a page for Prometheus. The names are public; see docs/monitoring.md."""
+"""A watch's figures as a page for Prometheus. The names are public; see docs/watch.md."""
 
 from collections.abc import Iterator, Mapping
 
