@@ -44,9 +44,9 @@ class Alternation(WorkerFaults):
 
 
 def _switch(on):
-    for part in flusher().parts:
-        if part.name in ("engine steps", "device times", "garbage collections"):
-            part.attach() if on else part.detach()
+    for collector in flusher().collectors:
+        if collector.name in ("engine steps", "device times", "garbage collections"):
+            collector.attach() if on else collector.detach()
 
 
 def _writer_cpu_ns():

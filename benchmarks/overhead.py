@@ -25,7 +25,7 @@ from stallscope.lab.faults import call_worker
 from stallscope.lab.gpu_servers import LARGE, SMALL, engine_pid, side_by_side, vllm_gpu_command
 from stallscope.observe.deep.calls import CudaCalls
 from stallscope.observe.deep.switches import Switches
-from stallscope.observe.probes import find_spools
+from stallscope.observe.probe_reader import find_spools
 from stallscope.run.clock import now_ns
 from stallscope.run.probe_tables import Execution, KernelWindow, Pause, Step
 from stallscope.run.reader import read_run

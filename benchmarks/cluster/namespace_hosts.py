@@ -17,8 +17,8 @@ from pathlib import Path
 
 from stallscope.errors import ServerError
 from stallscope.lab.processes import child
-from stallscope.launch.janitor import temporary_folder
-from stallscope.launch.log import last_words
+from stallscope.launch.cleanup import temporary_folder
+from stallscope.launch.log import log_tail
 
 RAY_PORT = 6379
 
@@ -111,7 +111,7 @@ def ray_cluster(hosts: Sequence[LabHost], *flags: str) -> Iterator[str]:
                 return b"Ray runtime started" in os.pread(log_file, 2**16, 0)
 
             if not wait_for(started, process):
-                raise ServerError(f"Ray did not start on {host.name}:\n{last_words(log)}")
+                raise ServerError(f"Ray did not start on {host.name}:\n{log_tail(log)}")
         yield head
 
 

@@ -12,7 +12,7 @@ from stallscope.errors import ServerError
 from stallscope.lab.processes import child
 from stallscope.lab.proxies import nginx_command
 from stallscope.lab.servers import llama_command
-from stallscope.launch.log import last_words
+from stallscope.launch.log import log_tail
 
 ENGINE_PORT = 8080
 
@@ -58,5 +58,5 @@ def serving(
         child(host.command(*command), cpus=cpus, log=log) as process,
     ):
         if not wait_for(healthy, process):
-            raise ServerError(f"the server did not start. Its log ends:\n{last_words(log)}")
+            raise ServerError(f"the server did not start. Its log ends:\n{log_tail(log)}")
         yield process

@@ -6,9 +6,9 @@ import pytest
 
 from stallscope.comparison.experiment import _rated
 from stallscope.comparison.experiment_results import Experiment, Status, VariantResult
-from stallscope.comparison.keeping import choose, is_settled
 from stallscope.comparison.metrics import Criterion
 from stallscope.comparison.samples import sample_run
+from stallscope.comparison.selection import choose, is_settled
 from stallscope.comparison.verdict import compare_sides
 from stallscope.run.reader import read_run
 from stretching import with_stages

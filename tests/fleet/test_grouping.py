@@ -1,14 +1,16 @@
 """Which processes on a cluster make one replica."""
 
 from stallscope.fleet.cluster import Node
-from stallscope.observe.survey import Tree
+from stallscope.observe.engine_processes import EngineTree
 from stallscope.workflows.cluster.replicas import Placed, group_replicas
 
 NODES = [Node(str(n), f"host{n}", f"10.0.0.{n}", 1, False) for n in range(4)]
 
 
 def placed(host, root, listens=None, *connections):
-    return Placed(host, Tree(root, "vllm", frozenset({root}), listens, frozenset(connections)))
+    return Placed(
+        host, EngineTree(root, "vllm", frozenset({root}), listens, frozenset(connections))
+    )
 
 
 def grouped(*members):

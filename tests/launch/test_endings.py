@@ -119,7 +119,7 @@ def test_under_nohup_the_run_goes_on(mock):
     assert process.wait(60) == 0
 
 
-def test_a_very_short_key_is_blotted_out_only_where_it_is_named(monkeypatch):
+def test_a_very_short_key_is_redacted_only_where_it_is_named(monkeypatch):
     monkeypatch.setenv("STALLSCOPE_LOGS", "logs")
     lines = "args: {{'api_key': ['{0}', '{1}'], 'tp': 1}}\n--api-key {0}\nBearer {1}\n"
     rest = "loaded a model in 1.1 s, 1 slot\n"

@@ -11,7 +11,7 @@ import pytest
 
 from stallscope import InputError, diagnose
 from stallscope.lab.servers import free_port
-from stallscope.launch.log import first_error, last_words
+from stallscope.launch.log import first_error, log_tail
 from support import COMMAND, stallscope, wait_for_outcomes, wait_until
 
 SERVER = f"""
@@ -58,7 +58,7 @@ def test_the_server_is_started_watched_and_stopped_whole(port, monkeypatch):
     assert stallscope("report", "run", "--no-html").returncode == 0
 
 
-def test_a_server_that_fails_to_start_shows_its_last_words(port):
+def test_a_server_that_fails_to_start_shows_the_end_of_its_log(port):
     script = "sleep 600 & echo $! > pids; printf 'out of memory\\033[2J\\n'; exit 7"
     done = stallscope("diagnose", f"127.0.0.1:{port}", "--json", "--", "sh", "-c", script)
     assert done.returncode == 3
@@ -125,4 +125,4 @@ def test_the_first_error_outlives_the_noise_of_a_shutdown():
     Path("log").write_text(warning + "ValueError: too small\n" + "RuntimeError: it died\n" * 40)
     assert first_error(Path("log")) == "ValueError: too small"
     with Path("log").open("rb") as log:
-        assert last_words(log).startswith("ValueError: too small\n...\nRuntimeError")
+        assert log_tail(log).startswith("ValueError: too small\n...\nRuntimeError")

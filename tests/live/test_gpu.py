@@ -9,8 +9,8 @@ import pytest
 
 from stallscope.observe.host import HostSampler
 from stallscope.observe.tree import ProcessTree
-from stallscope.probe.events import DeviceClock
-from stallscope.probe.windows import KernelWindows
+from stallscope.probe.cuda_events import DeviceClock
+from stallscope.probe.kernel_windows import KernelWindows
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.spool import Order
 from stallscope.run.tables import GpuProcess
@@ -48,7 +48,7 @@ def test_events_fall_between_the_launch_and_the_result(multiply):
 
 def test_a_window_holds_the_kernels_and_copies_of_its_steps(multiply):
     part, before_ns = KernelWindows(threading.Lock()), time.monotonic_ns()
-    part.obey(Order(kernels="now"))
+    part.apply_order(Order(kernels="now"))
     part.between_steps(has_work=True)
     multiply(5).item()
     part.between_steps(has_work=False)

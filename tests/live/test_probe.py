@@ -20,7 +20,7 @@ from stallscope.lab.servers import (
 )
 from stallscope.lab.vllm_faults import BLOCK_HEADER
 from stallscope.launch.plugin import probe_environment
-from stallscope.observe.probes import find_spools
+from stallscope.observe.probe_reader import find_spools
 from support import causes, checked
 
 pytestmark = pytest.mark.vllm

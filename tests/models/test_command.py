@@ -9,7 +9,6 @@ import pytest
 from models.checkpoints import CONFIGS, TINY, write_model
 
 from stallscope import InputError, roofline
-from stallscope.observe import bandwidth
 from support import stallscope, stallscope_json
 
 
@@ -104,13 +103,13 @@ def test_a_name_without_a_form_is_the_sxm_module_and_says_so(name, gbs):
 )
 def test_the_local_gpu_is_the_default(monkeypatch, name, gbs, source):
     gpus = SimpleNamespace(names=(name, name), bytes_per_s=123e9)
-    monkeypatch.setattr(bandwidth, "local_gpus", lambda: gpus)
+    monkeypatch.setattr("stallscope.observe.gpus.local_gpus", lambda: gpus)
     peaks = roofline(write_model(TINY)).peaks
     assert (peaks.bandwidth_gbs, peaks.bandwidth_source) == (gbs, source)
 
 
 def test_without_a_gpu_the_memory_is_measured(monkeypatch):
-    monkeypatch.setattr(bandwidth, "local_gpus", lambda: None)
+    monkeypatch.setattr("stallscope.observe.gpus.local_gpus", lambda: None)
     peaks = roofline(write_model(TINY)).peaks
     assert peaks.bandwidth_source == "measured" and 0.1 < peaks.bandwidth_gbs < 5000
 

@@ -11,7 +11,7 @@ from stallscope.lab.faults import busy_loops
 from stallscope.lab.processes import child, spare_cpu
 from stallscope.observe.deep import perf
 from stallscope.observe.deep.calls import CudaCalls
-from stallscope.observe.deep.stacks import Pulse, Stacks
+from stallscope.observe.deep.stacks import Stacks, StallDetector
 from stallscope.observe.deep.switches import Switches
 from stallscope.run.deep_tables import CudaCall, OffCpu
 from stallscope.run.tables import Request
@@ -70,10 +70,12 @@ def test_switches_say_who_took_the_cpu_and_which_call_blocked(engine):
 
 
 def test_stacks_are_taken_only_while_a_request_gets_no_token(engine):
-    pulse = Pulse(lambda row: None)
-    assert not pulse.stalled_ns()
-    pulse.emit(Request(0, 0, "load", 0, 0))
-    stacks = watch(Stacks([engine.pid], pulse), lambda rows: any(row.frames for row in rows))
+    stall_detector = StallDetector(lambda row: None)
+    assert not stall_detector.stalled_ns()
+    stall_detector.emit(Request(0, 0, "load", 0, 0))
+    stacks = watch(
+        Stacks([engine.pid], stall_detector), lambda rows: any(row.frames for row in rows)
+    )
     assert any(stack.frames.startswith("serve_forever (<string>") for stack in stacks)
     assert {stack.library for stack in stacks} <= {"libcudart.so.13", "kernel", ""}
 

@@ -7,13 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope.observe.gpu_links import GpuLinks
-from stallscope.observe.placement import Traffic, bytes_by_node, take_stock
+from stallscope.observe.placement import MemoryBandwidth, bytes_by_node, sample_placement
 from stallscope.run.memory_tables import NumaNode, ProcessMemory
 
 
 def stock(nodes):
     rows, pid = [], os.getpid()
-    take_stock(SimpleNamespace(members={pid: None}, engine_pids=lambda: [pid]), rows.append, nodes)
+    sample_placement(
+        SimpleNamespace(members={pid: None}, engine_pids=lambda: [pid]), rows.append, nodes
+    )
     return rows
 
 
@@ -55,7 +57,7 @@ def test_memory_traffic_is_summed_and_left_out_while_unavailable(tmp_path):
     for counter, text in zip(counters, ("5\n", "7\n"), strict=True):
         counter.parent.mkdir(parents=True)
         counter.write_text(text)
-    rows, traffic = [], Traffic(tmp_path)
+    rows, traffic = [], MemoryBandwidth(tmp_path)
     traffic.sample(rows.append)
     counters[0].write_text("Unavailable\n")
     traffic.sample(rows.append)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from stallscope.engines.address import parse_address
 from stallscope.lab.processes import child
 from stallscope.observe import cgroups
-from stallscope.observe.hierarchy import Hierarchies
+from stallscope.observe.cgroup_mounts import CgroupMounts
 from stallscope.observe.host import HostSampler
 from stallscope.observe.listener import find_server
 from stallscope.observe.procstat import parse_stat
@@ -38,12 +38,12 @@ def test_the_listening_process_is_found(mock):
 
 
 def test_v1_controllers_are_found_beside_a_unified_tree():
-    hierarchies = Hierarchies(
+    mounts = CgroupMounts(
         "1 0 0:1 / /cg/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n"
         "2 0 0:2 / /cg/cpuset rw - cgroup cgroup rw,cpuset\n"
         "3 0 0:3 / /cg/uni\\040fied rw shared:1 - cgroup2 cgroup2 rw\n"
     )
-    member = hierarchies.membership("3:cpuset:/x\n2:cpu,cpuacct:/a/b:c\n0::/u\n")
+    member = mounts.cgroups_of("3:cpuset:/x\n2:cpu,cpuacct:/a/b:c\n0::/u\n")
     assert [c.directory for c in member.cpu] == [
         "/cg/cpu,cpuacct/a/b:c",
         "/cg/cpu,cpuacct/a",
@@ -53,12 +53,12 @@ def test_v1_controllers_are_found_beside_a_unified_tree():
 
 
 def test_a_container_sees_only_its_own_part_of_the_tree():
-    hierarchies = Hierarchies("1 0 0:1 /pod/box /cg rw - cgroup2 cgroup2 rw\n")
-    assert [c.directory for c in hierarchies.membership("0::/pod/box/in\n").cpu] == [
+    mounts = CgroupMounts("1 0 0:1 /pod/box /cg rw - cgroup2 cgroup2 rw\n")
+    assert [c.directory for c in mounts.cgroups_of("0::/pod/box/in\n").cpu] == [
         "/cg/in",
         "/cg",
     ]
-    assert hierarchies.membership("0::/pod/box/../other\n").cpu == ()
+    assert mounts.cgroups_of("0::/pod/box/../other\n").cpu == ()
 
 
 def test_v2_limits_are_read_from_every_ancestor(tmp_path):
@@ -68,7 +68,7 @@ def test_v2_limits_are_read_from_every_ancestor(tmp_path):
         (directory / "cpu.stat").write_text(
             f"nr_periods 9\nnr_throttled 3\nthrottled_usec {throttled_us}\n"
         )
-    member = Hierarchies(f"1 0 0:1 / {tmp_path} rw - cgroup2 cgroup2 rw").membership("0::/pod/box")
+    member = CgroupMounts(f"1 0 0:1 / {tmp_path} rw - cgroup2 cgroup2 rw").cgroups_of("0::/pod/box")
     rows = []
     cgroups.CpuLimits(SimpleNamespace(members={1: member})).sample(rows.append)
     assert {(row.path, row.quota_us, row.throttled_ns) for row in rows} == {

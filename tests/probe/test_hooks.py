@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 import fake_vllm
 from fake_vllm import batch
-from stallscope.probe import events, executions, windows
+from stallscope.probe import cuda_events, executions, kernel_windows
 from stallscope.probe.batch_encoder import BatchEncoder
-from stallscope.probe.part import MAX_BUFFERED
-from stallscope.probe.pauses import Collections, TritonCompiles
+from stallscope.probe.collector import MAX_BUFFERED
+from stallscope.probe.pauses import GcPauses, TritonCompiles
 from stallscope.probe.vllm import worker as worker_module
 from stallscope.probe.vllm.scheduler import Steps
 from stallscope.probe.vllm.worker import Executions
@@ -81,22 +81,22 @@ def test_steps_have_their_members_and_options_but_no_text(engine):
         )
     )
 )
-def test_seats_unfold_into_the_steps_that_they_came_from(plan):
-    seating, seats, wanted, step, last = BatchEncoder(1), [], [], 0, None
+def test_batch_members_decode_into_the_steps_that_they_came_from(plan):
+    encoder, members, wanted, step, last = BatchEncoder(1), [], [], 0, None
     for tokens, advance, flush in plan:
         step += advance
         if tokens == last and advance == 1 and set(tokens.values()) == {1}:
-            prefill, decode = 0, seating.repeat(step)
+            prefill, decode = 0, encoder.repeat(step)
         else:
-            prefill, decode = seating.seat(step, tokens, {}, (), ord)
+            prefill, decode = encoder.add_step(step, tokens, {}, (), ord)
         last = tokens
         assert (prefill, decode) == tuple(sum(n for n in tokens.values() if n == k) for k in (7, 1))
         wanted += [(step, ord(name), count, count > 1) for name, count in tokens.items()]
-        seats += seating.close() if flush else []
+        members += encoder.close() if flush else []
     unfolded = [
-        (seat.first_step + offset, seat.sequence, seat.tokens, seat.prefill)
-        for seat in seats + seating.close()
-        for offset in range(seat.steps)
+        (member.first_step + offset, member.sequence, member.tokens, member.prefill)
+        for member in members + encoder.close()
+        for offset in range(member.steps)
     ]
     assert sorted(unfolded) == sorted(wanted)
 
@@ -135,13 +135,15 @@ def test_the_buffer_and_the_list_of_requests_are_bounded(engine):
     assert len(of(BatchMember, engine.steps.drain())) == MAX_BUFFERED // 2
     assert "rows were lost" in engine.steps.notices[0].reason
     list(engine.steps.drain())
-    assert not of(Sequence, engine.steps.standing())
+    assert not of(Sequence, engine.steps.snapshot())
 
 
 @pytest.fixture
 def driver(tmp_path, monkeypatch):
-    monkeypatch.setattr(events, "DRIVER", str(build_library("cuda.c", tmp_path / "libcuda.so")))
-    return ctypes.CDLL(events.DRIVER)
+    monkeypatch.setattr(
+        cuda_events, "DRIVER", str(build_library("cuda.c", tmp_path / "libcuda.so"))
+    )
+    return ctypes.CDLL(cuda_events.DRIVER)
 
 
 @pytest.fixture
@@ -212,7 +214,7 @@ def test_replays_are_timed_sparsely_only_while_the_device_waits(
 ):
     now = ctypes.c_int64.in_dll(driver, "set_ns")
     now.value = 10**9
-    for module in (events, executions, worker_module):
+    for module in (cuda_events, executions, worker_module):
         monkeypatch.setattr(module, "monotonic_ns", lambda: now.value)
     part, step = rank(lag_ns)
     for _ in range(2):
@@ -227,7 +229,7 @@ def test_replays_are_timed_sparsely_only_while_the_device_waits(
 
 
 def test_a_long_collection_is_noted():
-    heap, part = [[] for _ in range(300_000)], Collections()
+    heap, part = [[] for _ in range(300_000)], GcPauses()
     part.attach()
     gc.collect()
     part.detach()
@@ -251,14 +253,14 @@ def test_a_triton_compilation_is_noted_with_its_kernel(monkeypatch):
 @pytest.fixture
 def cupti(tmp_path, monkeypatch):
     path = str(build_library("cupti.c", tmp_path / "libcupti.so.13"))
-    monkeypatch.setattr(windows, "find_library", lambda: path)
+    monkeypatch.setattr(kernel_windows, "find_library", lambda: path)
     return ctypes.c_int.in_dll(ctypes.CDLL(path), "enabled")
 
 
 def test_a_window_gives_kernels_and_copies_on_the_hosts_clock(cupti):
     lock = threading.Lock()
-    part, before_ns = windows.KernelWindows(lock), time.monotonic_ns()
-    part.obey(Order(kernels="now"))
+    part, before_ns = kernel_windows.KernelWindows(lock), time.monotonic_ns()
+    part.apply_order(Order(kernels="now"))
     part.between_steps(has_work=True)
     assert cupti.value == 1 << 10 | 1 << 1 and lock.locked()
     wait_until(lambda: part.between_steps(has_work=True) or not part.armed)
@@ -279,9 +281,9 @@ def test_a_window_gives_kernels_and_copies_on_the_hosts_clock(cupti):
 
 
 def test_a_window_opens_at_a_stall_but_not_after_idleness(cupti, monkeypatch):
-    part, clock = windows.KernelWindows(threading.Lock()), [10**10]
-    monkeypatch.setattr(windows, "monotonic_ns", lambda: clock[0])
-    part.obey(Order(kernels="stalls"))
+    part, clock = kernel_windows.KernelWindows(threading.Lock()), [10**10]
+    monkeypatch.setattr(kernel_windows, "monotonic_ns", lambda: clock[0])
+    part.apply_order(Order(kernels="stalls"))
 
     def after(ms, has_work=True):
         clock[0] += ms * 10**6

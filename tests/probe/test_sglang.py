@@ -9,7 +9,7 @@ from types import SimpleNamespace as Bag
 import pytest
 
 import fake_vllm
-from stallscope.probe import events
+from stallscope.probe import cuda_events
 from stallscope.probe.sglang.frontend import Handovers
 from stallscope.probe.sglang.scheduler import Steps
 from stallscope.probe.sglang.worker import Executions
@@ -82,12 +82,12 @@ def test_either_loop_gives_each_steps_members(overlap):
     a, b = Request("a"), Request("b", top_k=1 << 30, top_p=0.9, regex="private")
     scheduler, part = watched(a, b)
     plan = [batch(a, lengths=[9]), batch(b, a, lengths=[1, 1], decoding=[a])]
-    under_way = []
+    in_flight = []
     for planned in [*plan, batch(a, b), batch(a, b)]:
-        under_way.append(scheduler.launch(planned))
-        if len(under_way) > overlap:
-            scheduler.process_batch_result(under_way.pop(0))
-    for planned in under_way:
+        in_flight.append(scheduler.launch(planned))
+        if len(in_flight) > overlap:
+            scheduler.process_batch_result(in_flight.pop(0))
+    for planned in in_flight:
         scheduler.process_batch_result(planned)
     rows = list(part.drain())
     assert [(s.step, s.prefill_tokens, s.decode_tokens) for s in of(Step, rows)] == [
@@ -145,7 +145,9 @@ def test_a_batch_of_another_shape_switches_the_part_off():
 
 
 def test_device_times_come_from_the_stream_of_the_forward_pass(tmp_path, monkeypatch):
-    monkeypatch.setattr(events, "DRIVER", str(build_library("cuda.c", tmp_path / "libcuda.so")))
+    monkeypatch.setattr(
+        cuda_events, "DRIVER", str(build_library("cuda.c", tmp_path / "libcuda.so"))
+    )
     torch = Bag(version=Bag(cuda="13"))
     monkeypatch.setitem(sys.modules, "torch", torch)
     scheduler = Scheduler()
@@ -191,9 +193,10 @@ def test_a_module_is_hooked_only_once_the_server_imports_it(tmp_path):
     (tmp_path / "engine.py").write_text("class Loop:\n    def run(self): print('ran')")
     script = """
 import sys
-from stallscope.probe.entries import Entry, enter_at
+from stallscope.probe.entry_hooks import EntryHook, install_entry_hooks
 probe = lambda loop: print("probed")
-enter_at([Entry("a", "engine:Loop.run", probe), Entry("b", "gone:A.b", probe)], importing=False)
+hooks = [EntryHook("a", "engine:Loop.run", probe), EntryHook("b", "gone:A.b", probe)]
+install_entry_hooks(hooks, importing=False)
 assert "engine" not in sys.modules
 import engine
 engine.Loop().run(), engine.Loop().run()

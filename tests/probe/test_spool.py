@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallscope.observe.probes import Spool, find_spools
+from stallscope.observe.probe_reader import Spool, find_spools
 from stallscope.probe import segments
+from stallscope.probe.collector import Collector
 from stallscope.probe.flusher import Flusher
-from stallscope.probe.part import Part
 from stallscope.run.probe_tables import EngineSetting, Pause, ProbeNotice, Sequence
 from stallscope.run.spool import LOCK_FILE, Order, encode_frame, take_frames
 
@@ -21,14 +21,14 @@ NUMBERS = st.integers(-(2**63), 2**63 - 1)
 ROWS = st.builds(Sequence, NUMBERS, NUMBERS, st.text(), NUMBERS, NUMBERS, st.text())
 
 
-class Counting(Part):
+class Counting(Collector):
     name = "counting"
 
     def attach(self):
         self.attached = True
         self.on_detach(lambda: setattr(self, "attached", False))
 
-    def standing(self):
+    def snapshot(self):
         return [EngineSetting(7, "slots", 4)]
 
     def note(self, number):

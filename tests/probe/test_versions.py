@@ -29,7 +29,7 @@ assert not plugins.load_plugins_by_group("vllm.platform_plugins")
 for function in plugins.load_plugins_by_group(group="vllm.general_plugins").values():
     function()
 from stallscope.probe.flusher import flusher
-print(sorted({notice.part for part in flusher().parts for notice in part.notices}))
+print(sorted({notice.part for part in flusher().collectors for notice in part.notices}))
 """
 
 
@@ -78,7 +78,7 @@ def test_requests_wait_in_any_of_the_schedulers_queues():
 def test_a_hybrid_models_cache_has_the_size_that_vllm_states(stated, tokens):
     core = fake_vllm.core()
     core.vllm_config.cache_config.kv_cache_size_tokens = stated
-    assert EngineSetting(os.getpid(), "kv_tokens", tokens) in Steps(core).standing()
+    assert EngineSetting(os.getpid(), "kv_tokens", tokens) in Steps(core).snapshot()
 
 
 def on_a_cpu(steps, planned):

@@ -20,7 +20,7 @@ OUTPUT_LENGTH, PROMPT_LENGTH = "real.output_tokens", "real.prompt_tokens"
 
 _UNSET = "-"
 # How far a measured condition may differ: by a share of itself, or by an amount.
-_SLACK = {
+_TOLERANCES = {
     OUTPUT_LENGTH: (0.02, 0.0),
     PROMPT_LENGTH: (0.05, 1.0),
     "real.failed_share": (0.0, 0.0),
@@ -51,7 +51,7 @@ def differences(
     found = []
     for name in dict.fromkeys(name for conditions in (*a, *b) for name in conditions):
         sides = [[conditions.get(name, _UNSET) for conditions in side] for side in (a, b)]
-        if texts := (_measured(name, sides) if name in _SLACK else _stated(sides)):
+        if texts := (_measured(name, sides) if name in _TOLERANCES else _stated(sides)):
             found.append(Difference(name, *texts, intended=is_among(name, intended)))
     return tuple(found)
 
@@ -71,7 +71,7 @@ def _measured(name: str, sides: list[list[str | float]]) -> tuple[str, str] | No
     known = [[value for value in side if not isinstance(value, str)] for side in sides]
     if not all(known):
         return None
-    (a, b), (share, amount) = (sum(side) / len(side) for side in known), _SLACK[name]
+    (a, b), (share, amount) = (sum(side) / len(side) for side in known), _TOLERANCES[name]
     return None if math.isclose(a, b, rel_tol=share, abs_tol=amount) else (f"{a:.4g}", f"{b:.4g}")
 
 

@@ -1,4 +1,4 @@
-"""What each factor does, and what two do together beyond that."""
+"""The main effect of each factor, and the interaction of each pair."""
 
 import itertools
 import math

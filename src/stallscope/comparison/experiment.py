@@ -22,12 +22,12 @@ from stallscope.comparison.took_effect import check_settings, intended_condition
 from stallscope.comparison.verdict import compare_sides, overall_verdict, side_effects
 from stallscope.run.experiment import BASELINE, ExperimentManifest, Standing, Trial, VariantSpec
 
-# A prediction this near to the interval was right.
-_NEAR = 1.1
-_MOST_NAMED = 4
+# A prediction within this factor of the interval counts as confirmed.
+_PREDICTION_TOLERANCE = 1.1
+_MAX_NAMED = 4
 
 
-class Findings:
+class ExperimentAnalysis:
     """`samples` has each run by the directory that its trial names."""
 
     def __init__(
@@ -56,7 +56,12 @@ class Findings:
         winners = [v for v in variants if v.status is Status.RESULT and v.verdict is Verdict.FASTER]
         winner = _fastest(winners)
         outcome, sentence = self._hypothesis(variants)
-        said = [*_failures(variants), sentence, *_interactions(effects), *_best(winner, sentence)]
+        sentences = [
+            *_failures(variants),
+            sentence,
+            *_interactions(effects),
+            *_best(winner, sentence),
+        ]
         fatal = (
             f"{v.name} failed: {v.failure.reason}"
             for v in variants
@@ -68,7 +73,7 @@ class Findings:
             predicted_speedup=manifest.predicted_speedup,
             metric=manifest.metric,
             outcome=outcome,
-            summary=" ".join(said),
+            summary=" ".join(sentences),
             winner=winner.name if winner else None,
             complete=manifest.is_done_by(self._trials),
             error=next(fatal, None),
@@ -127,7 +132,10 @@ class Findings:
         margin = 1 + self._criterion.margin
         expected = Verdict.FASTER if predicted > margin else Verdict.SAME
         expected = Verdict.SLOWER if predicted < 1 / margin else expected
-        low, high = (measured.low or 0) / _NEAR, (measured.high or float("inf")) * _NEAR
+        low, high = (
+            (measured.low or 0) / _PREDICTION_TOLERANCE,
+            (measured.high or float("inf")) * _PREDICTION_TOLERANCE,
+        )
         if best.verdict is expected and low <= predicted <= high:
             return "confirmed", f"The hypothesis is confirmed: {figures}"
         if best.verdict is expected:
@@ -184,9 +192,9 @@ def _failures(variants: Sequence[VariantResult]) -> Iterator[str]:
     some.sort(key=lambda pair: (not pair[1].failing, -pair[1].share))
     clauses += [failed(f"{name}'s", failures) for name, failures in some]
     if clauses:
-        left = len(clauses) - _MOST_NAMED
+        left = len(clauses) - _MAX_NAMED
         more = [f"{left} more variant(s) had failures"] * (left > 0)
-        yield f"{'; '.join(clauses[:_MOST_NAMED] + more)}."
+        yield f"{'; '.join(clauses[:_MAX_NAMED] + more)}."
 
 
 def _fastest(variants: Sequence[VariantResult]) -> VariantResult | None:
@@ -205,8 +213,8 @@ def _interactions(effects: Sequence[Effect]) -> Iterator[str]:
         )
 
 
-def _best(winner: VariantResult | None, said: str) -> Iterator[str]:
-    if winner and winner.measured and f": {winner.name} gives" not in said:
+def _best(winner: VariantResult | None, sentences: str) -> Iterator[str]:
+    if winner and winner.measured and f": {winner.name} gives" not in sentences:
         yield f"The fastest result is {winner.name}, at {times(winner.measured)}."
 
 

@@ -1,4 +1,4 @@
-"""The requests that gave no time to compare, and whether the rest can stand for a side."""
+"""Failed and unfinished requests, and whether those that succeeded still represent a side."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from stallscope.comparison.samples import RunSample, StageSample
 from stallscope.signals.failures import FAILING_SHARE
 
-_CHANCE = 0.05
+_SIGNIFICANCE = 0.05
 # A healthy server drops a request now and then, so a single one counts only among few.
 _STRAY_SHARE = 0.05
 # Any run that is cut short leaves some requests open. Past this share, the slow ones are missing.
@@ -46,14 +46,14 @@ def failures_at(load: Sequence[StageSample]) -> SideFailures:
     """Of one load, or of several taken as one."""
     failed, unfinished = sum(s.failed for s in load), sum(s.unfinished for s in load)
     sent, gone = failed + unfinished + sum(s.ok for s in load), any(s.server_gone for s in load)
-    least_share = FAILING_SHARE if failed > 1 else _STRAY_SHARE
+    min_share = FAILING_SHARE if failed > 1 else _STRAY_SHARE
     return SideFailures(
         sent=sent,
         failed=failed,
         unfinished=unfinished,
         kinds=dict(sum((Counter(s.failure_kinds) for s in load), Counter[str]()).most_common()),
         server_gone=gone,
-        failing=gone or failed >= max(least_share * sent, 1),
+        failing=gone or failed >= max(min_share * sent, 1),
     )
 
 
@@ -69,7 +69,7 @@ def failures_in(*workloads: Iterable[RunSample]) -> SideFailures:
 
 
 def fails_more(one: SideFailures, than: SideFailures) -> bool:
-    """Beyond chance."""
+    """By Fisher's exact test."""
     if one.server_gone != than.server_gone:
         return one.server_gone
     if one.share <= than.share or not than.sent:
@@ -77,7 +77,9 @@ def fails_more(one: SideFailures, than: SideFailures) -> bool:
     from scipy.stats import fisher_exact
 
     table = np.array([[side.failed, side.sent - side.failed] for side in (than, one)])
-    return one.failed == one.sent or bool(fisher_exact(table, alternative="less").pvalue < _CHANCE)
+    return one.failed == one.sent or bool(
+        fisher_exact(table, alternative="less").pvalue < _SIGNIFICANCE
+    )
 
 
 def waiting_factor(load: Sequence[StageSample]) -> float:

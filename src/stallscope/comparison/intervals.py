@@ -1,4 +1,4 @@
-"""Intervals that allow for what requests of one run, and runs of one hour, have in common.
+"""Confidence intervals that allow for correlation within a run and for drift between runs.
 
 All figures are logarithms, so that a difference is a ratio.
 """
@@ -14,20 +14,20 @@ from scipy.special import stdtrit
 from stallscope.comparison.metrics import METRICS, Metric, Served
 from stallscope.signals.series import Floats, Ints
 
-LEAST_BLOCKS, _MOST_BLOCKS = 3, 8
+MIN_BLOCKS, _MAX_BLOCKS = 3, 8
 # What a run too short for blocks is taken to vary by: as much as on a shared machine.
 ASSUMED_SD = 0.1
 # Runs with about as many requests are cut at the same ones, so that their lengths cancel.
-_ABOUT_AS_MANY = 0.8
+_MIN_PAIRED_SHARE = 0.8
 # A machine's speed differs between runs by this many times what it does between blocks of one.
-_WANDER = 1.75
-_LEAST_ERROR = 0.001
+_BETWEEN_RUN_FACTOR = 1.75
+_MIN_ERROR = 0.001
 # A trend is followed across this many times the length of a run, or the usual pause between two.
 _TREND_REACH, _LONGEST_PAUSE = 10.0, 3.0
 _TREND_CONFIDENCE = 0.95
-# It need not go on as straight as it was seen.
-_TREND_DOUBT = 1.5
-# The correlation of side and time from which the runs were not taken in turns.
+# A trend need not stay linear.
+_TREND_SAFETY_FACTOR = 1.5
+# The correlation of side and time from which the runs were not interleaved.
 _CONFOUNDED = 0.5
 # A trend is fitted to the runs if there are this many beyond one for each group.
 _SPARE_FOR_TREND = 4
@@ -64,15 +64,19 @@ def contrast(
     if not np.isfinite(values).all():
         return None
     member = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
-    each = (np.array(weights) / np.bincount(member))[member]
-    raw, blocks = float(each @ values), _in_blocks(runs, metric)
+    run_weights = (np.array(weights) / np.bincount(member))[member]
+    raw, blocks = float(run_weights @ values), _in_blocks(runs, metric)
     within_sd = _within_sd(runs, metric, blocks)
-    clock, spare = _clock(runs), len(runs) - len(groups)
-    confounded = abs(each @ clock) > _CONFOUNDED * np.linalg.norm(each)
+    covariate, spare = _time_covariate(runs), len(runs) - len(groups)
+    confounded = abs(run_weights @ covariate) > _CONFOUNDED * np.linalg.norm(run_weights)
     if spare >= (_SPARE_FOR_TREND if confounded else 2):
         # Where the order balances a trend, fitting one only takes it out of the noise.
-        trends = [None, clock] if confounded else [clock if spare >= _SPARE_FOR_TREND else None]
-        fits = [_over_runs(values, member, each, t, within_sd or 0.0, confidence) for t in trends]
+        trends = (
+            [None, covariate] if confounded else [covariate if spare >= _SPARE_FOR_TREND else None]
+        )
+        fits = [
+            _over_runs(values, member, run_weights, t, within_sd or 0.0, confidence) for t in trends
+        ]
         low, high = min(raw, *(fit[0] for fit in fits)), max(raw, *(fit[1] for fit in fits))
         return Estimate(raw, low, high, fits[-1][2])
     apart = values - (np.bincount(member, values) / np.bincount(member))[member]
@@ -80,14 +84,14 @@ def contrast(
     seen_sd = 2 * math.sqrt(apart @ apart / max(spare, 1))
     if blocks is None or within_sd is None:
         run_sd = math.hypot(ASSUMED_SD, seen_sd)
-        half = t_quantile(_MOST_BLOCKS - 1, confidence) * run_sd * float(np.linalg.norm(each))
+        half = t_quantile(_MAX_BLOCKS - 1, confidence) * run_sd * float(np.linalg.norm(run_weights))
         return Estimate(raw, raw - half, raw + half, run_sd)
-    paces = _in_blocks(runs, METRICS["tpot_ms"])
-    paces = blocks if paces is None else paces
-    run_sd = math.hypot(within_sd, _WANDER * _scatter(paces), seen_sd)
-    drift = _TREND_DOUBT * _drift(runs, paces, each)
+    tpot_blocks = _in_blocks(runs, METRICS["tpot_ms"])
+    tpot_blocks = blocks if tpot_blocks is None else tpot_blocks
+    run_sd = math.hypot(within_sd, _BETWEEN_RUN_FACTOR * _residual_sd(tpot_blocks), seen_sd)
+    drift = _TREND_SAFETY_FACTOR * _drift(runs, tpot_blocks, run_weights)
     centres = [raw, raw + (drift if metric.more_is_better else -drift)]
-    error = max(run_sd * float(np.linalg.norm(each)), _LEAST_ERROR)
+    error = max(run_sd * float(np.linalg.norm(run_weights)), _MIN_ERROR)
     half = t_quantile(blocks.shape[1] - 1, confidence) * error
     return Estimate(raw, float(min(centres) - half), float(max(centres) + half), run_sd)
 
@@ -117,13 +121,13 @@ def t_quantile(freedom: int, confidence: float) -> float:
 
 def are_paired(runs: Sequence[Observation]) -> bool:
     counts = [len(run.served) for run in runs]
-    return min(counts) >= _ABOUT_AS_MANY * max(counts)
+    return min(counts) >= _MIN_PAIRED_SHARE * max(counts)
 
 
 def _in_blocks(runs: Sequence[Observation], metric: Metric) -> Floats | None:
     """A row for each run. Requests that ran together stay in one block."""
     rounds = min(len(run.served) // run.width for run in runs)
-    if (count := min(rounds, _MOST_BLOCKS)) < LEAST_BLOCKS:
+    if (count := min(rounds, _MAX_BLOCKS)) < MIN_BLOCKS:
         return None
     rows, paired = [], are_paired(runs)
     for run in runs:
@@ -134,64 +138,64 @@ def _in_blocks(runs: Sequence[Observation], metric: Metric) -> Floats | None:
     return blocks if np.isfinite(blocks).all() else None
 
 
-def _scatter(blocks: Floats) -> float:
+def _residual_sd(blocks: Floats) -> float:
     """Of blocks, beyond their run's level and the pattern that the load gives every run."""
-    left = blocks - blocks.mean(axis=1, keepdims=True)
-    left -= left.mean(axis=0)
-    return math.sqrt((left**2).sum() / ((blocks.shape[0] - 1) * (blocks.shape[1] - 1)))
+    residuals = blocks - blocks.mean(axis=1, keepdims=True)
+    residuals -= residuals.mean(axis=0)
+    return math.sqrt((residuals**2).sum() / ((blocks.shape[0] - 1) * (blocks.shape[1] - 1)))
 
 
 def _within_sd(runs: Sequence[Observation], metric: Metric, blocks: Floats | None) -> float | None:
     """What one run's figure would vary by if its blocks were independent."""
     if blocks is None:
         return None
-    deciding = metric.rests_on * min(len(run.served) for run in runs)
-    return _scatter(blocks) / math.sqrt(np.clip(deciding, 1, blocks.shape[1]))
+    deciding = metric.deciding_share * min(len(run.served) for run in runs)
+    return _residual_sd(blocks) / math.sqrt(np.clip(deciding, 1, blocks.shape[1]))
 
 
-def _drift(runs: Sequence[Observation], paces: Floats, each: Floats) -> float:
+def _drift(runs: Sequence[Observation], tpot_blocks: Floats, run_weights: Floats) -> float:
     """What a trend that shows within the runs adds between them."""
     spans_s = np.array([run.served.lasted_s.sum() for run in runs])
-    places = np.arange(paces.shape[1]) - (paces.shape[1] - 1) / 2
-    times_s = np.outer(spans_s / paces.shape[1], places).ravel()
-    left = (paces - paces.mean(axis=1, keepdims=True)).ravel()
-    slope, freedom = times_s @ left / (times_s @ times_s), len(left) - len(runs) - 1
-    error = np.linalg.norm(left - slope * times_s) / math.sqrt(freedom * (times_s @ times_s))
+    places = np.arange(tpot_blocks.shape[1]) - (tpot_blocks.shape[1] - 1) / 2
+    times_s = np.outer(spans_s / tpot_blocks.shape[1], places).ravel()
+    residuals = (tpot_blocks - tpot_blocks.mean(axis=1, keepdims=True)).ravel()
+    slope, freedom = times_s @ residuals / (times_s @ times_s), len(residuals) - len(runs) - 1
+    error = np.linalg.norm(residuals - slope * times_s) / math.sqrt(freedom * (times_s @ times_s))
     if abs(slope) <= t_quantile(freedom, _TREND_CONFIDENCE) * error:
         return 0.0
     reach_s = _TREND_REACH * spans_s.mean()
     return float(
-        slope * np.clip(each @ [run.at_s - runs[0].at_s for run in runs], -reach_s, reach_s)
+        slope * np.clip(run_weights @ [run.at_s - runs[0].at_s for run in runs], -reach_s, reach_s)
     )
 
 
-def _clock(runs: Sequence[Observation]) -> Floats:
+def _time_covariate(runs: Sequence[Observation]) -> Floats:
     """The runs' times, as a vector of length one."""
     times_s = np.array([run.at_s for run in runs])
     order = np.argsort(times_s)
     pauses_s = np.diff(times_s[order]) + 1e-3
-    clock = np.zeros(len(runs))
-    clock[order[1:]] = np.cumsum(pauses_s.clip(max=_LONGEST_PAUSE * np.median(pauses_s)))
-    clock -= clock.mean()
-    return clock / float(np.linalg.norm(clock))
+    covariate = np.zeros(len(runs))
+    covariate[order[1:]] = np.cumsum(pauses_s.clip(max=_LONGEST_PAUSE * np.median(pauses_s)))
+    covariate -= covariate.mean()
+    return covariate / float(np.linalg.norm(covariate))
 
 
 def _over_runs(
     values: Floats,
     member: Ints,
-    each: Floats,
+    run_weights: Floats,
     trend: Floats | None,
-    least_sd: float,
+    min_sd: float,
     confidence: float,
 ) -> tuple[float, float, float]:
     """The bounds of the contrast, and one run's deviation."""
     design = np.eye(member.max() + 1)[member]
-    weights = each @ design
+    weights = run_weights @ design
     if trend is not None:
         design, weights = np.column_stack([design, trend]), np.append(weights, 0)
     inverse, freedom = np.linalg.pinv(design), len(values) - design.shape[1]
-    left = values - design @ inverse @ values
-    run_sd = max(math.sqrt(left @ left / freedom), least_sd)
-    error = max(run_sd * float(np.linalg.norm(weights @ inverse)), _LEAST_ERROR)
+    residuals = values - design @ inverse @ values
+    run_sd = max(math.sqrt(residuals @ residuals / freedom), min_sd)
+    error = max(run_sd * float(np.linalg.norm(weights @ inverse)), _MIN_ERROR)
     centre, half = float(weights @ inverse @ values), t_quantile(freedom, confidence) * error
     return centre - half, centre + half, run_sd

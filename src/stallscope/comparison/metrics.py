@@ -30,7 +30,7 @@ class Served:
         due_s = ok.scheduled_s[order]
         lasted_s, e2e_s = np.diff(due_s, append=ok.last_s.max(initial=0)), ok.last_s[order] - due_s
         return cls(
-            # A stream is always in some request, so those share out a closed loop's time.
+            # In a closed loop a stream is never idle, so the duration is split by latency.
             lasted_s=e2e_s * ratio(lasted_s.sum(), e2e_s.sum()) if closed_loop else lasted_s,
             ttft_ms=1000 * (ok.first_s[order] - due_s),
             tpot_ms=1000 * ok.tpot_s[order],
@@ -49,10 +49,10 @@ class Served:
 
 @dataclass(frozen=True)
 class Metric:
-    """`rests_on` is the share of the requests that decide it. A value is NaN if there is none."""
+    """`deciding_share` is that of the requests that determine it. A missing value is NaN."""
 
     value: Callable[[Served], float]
-    rests_on: float = 1.0
+    deciding_share: float = 1.0
     more_is_better: bool = False
 
 

@@ -7,7 +7,7 @@ from statistics import fmean, geometric_mean
 
 import numpy as np
 
-from stallscope.comparison.failures import fails_more, failures_at, waiting_factor
+from stallscope.comparison.failures import SideFailures, fails_more, failures_at, waiting_factor
 from stallscope.comparison.intervals import Estimate, are_paired, between_runs, contrast, runs_for
 from stallscope.comparison.metrics import METRICS, Criterion
 from stallscope.comparison.results import Ratio, StageComparison, Verdict
@@ -57,7 +57,7 @@ def compare_stage(a: Side, b: Side, criterion: Criterion, confidence: float) -> 
             metrics[name] = ratio_of(estimate, geometric_mean(sizes[0]))
     timed, one, other = metrics.get(criterion.metric), failures_at(a), failures_at(b)
     verdict, needed = judge(criterion.metric, timed, criterion.margin), None
-    if withheld := _rests_on_survivors(a, b, timed, criterion):
+    if withheld := _is_survivor_biased(a, b, (one, other), timed, criterion):
         verdict = Verdict.INCONCLUSIVE
     elif verdict is Verdict.INCONCLUSIVE and (unclear := estimates.get(criterion.metric)):
         needed = _runs_needed(unclear, criterion.margin, confidence, min(len(a), len(b)))
@@ -95,10 +95,15 @@ def ratio_of(estimate: Estimate, a: float) -> Ratio:
     return Ratio(math.exp(estimate.value), low, high, a, a * math.exp(estimate.value))
 
 
-def _rests_on_survivors(a: Side, b: Side, timed: Ratio | None, criterion: Criterion) -> bool:
-    """A side that fails may lose on the requests that are left, but neither win nor draw."""
-    one, other = failures_at(a), failures_at(b)
-    verdict = judge(criterion.metric, timed, criterion.margin)
+def _is_survivor_biased(
+    a: Side,
+    b: Side,
+    failures: tuple[SideFailures, SideFailures],
+    timed: Ratio | None,
+    criterion: Criterion,
+) -> bool:
+    """On the requests that succeeded, a failing side may be judged slower, but nothing better."""
+    (one, other), verdict = failures, judge(criterion.metric, timed, criterion.margin)
     if one.only_survivors and verdict is not Verdict.FASTER:
         return True
     if (other.only_survivors or fails_more(other, than=one)) and verdict is not Verdict.SLOWER:

@@ -1,4 +1,4 @@
-"""Whether B is faster than A, and whether that is a fair thing to say."""
+"""Whether B is faster than A, and whether the two did the same work."""
 
 from collections.abc import Collection, Iterator, Sequence
 from statistics import geometric_mean
@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from stallscope.comparison import sentences
 from stallscope.comparison.conditions import Difference, differences
 from stallscope.comparison.failures import fails_more, failures_in
-from stallscope.comparison.intervals import ASSUMED_SD, LEAST_BLOCKS
+from stallscope.comparison.intervals import ASSUMED_SD, MIN_BLOCKS
 from stallscope.comparison.metrics import Criterion, mean
 from stallscope.comparison.results import BudgetMove, Comparison, Ratio, StageComparison, Verdict
 from stallscope.comparison.samples import RunSample, StageSample
@@ -17,7 +17,7 @@ Side = Sequence[RunSample]
 # Answers and prompts may be this much longer on one side and still be the same work.
 _SAME_ANSWERS, _SAME_PROMPTS = 1.05, 1.25
 _WHOLE_REQUESTS = ("e2e_ms", "e2e_p99_ms")
-_LEAST_BUDGET_SHARE = 0.001
+_MIN_BUDGET_SHARE = 0.001
 
 
 def compare_sides(a: Side, b: Side, criterion: Criterion, intended: Collection[str]) -> Comparison:
@@ -27,23 +27,23 @@ def compare_sides(a: Side, b: Side, criterion: Criterion, intended: Collection[s
     stages = tuple(compare_stage(one, other, criterion, confidence) for one, other in matched)
     differing = differences([run.conditions for run in a], [run.conditions for run in b], intended)
     failures = failures_in(a), failures_in(b)
-    # A few at each load add up, unless B was tried at loads that A was spared.
+    # A few at each load add up, unless B ran at loads that A did not.
     worse = any(stage.fails_more for stage in stages) or (
         {s.level for run in b for s in run.stages} <= {s.level for run in a for s in run.stages}
         and fails_more(failures[1], than=failures[0])
     )
     verdict, metrics = overall_verdict([stage.verdict for stage in stages]), _over_stages(stages)
-    doubted = worse or failures[1].failing or any(stage.withheld for stage in stages)
+    survivor_biased = worse or failures[1].failing or any(stage.withheld for stage in stages)
     summary = sentences.summary(verdict, stages, metrics, criterion)
     needed = max((stage.runs_needed or 0 for stage in stages), default=0) or None
-    if doubted:
+    if survivor_biased:
         needed = None
         if not any(stage.verdict is Verdict.SLOWER for stage in stages):
             verdict, summary = Verdict.INCONCLUSIVE, sentences.SURVIVORS
     if summary != sentences.SURVIVORS and (
-        objection := next(_objections(matched, differing, criterion), None)
+        unfair := next(_unfairness(matched, differing, criterion), None)
     ):
-        verdict, summary, needed = Verdict.INCONCLUSIVE, f"{objection} {summary}", None
+        verdict, summary, needed = Verdict.INCONCLUSIVE, f"{unfair} {summary}", None
     return Comparison(
         verdict=verdict,
         summary=f"{sentences.failures(*failures, stages)} {summary}".lstrip(),
@@ -71,7 +71,7 @@ def overall_verdict(verdicts: Sequence[Verdict]) -> Verdict:
 
 
 def _over_stages(stages: Sequence[StageComparison]) -> dict[str, Ratio]:
-    """The stages of a run share its luck, so their errors are not taken to cancel."""
+    """The stages of a run share its noise, so their errors are not assumed to cancel."""
     usable = [stage.metrics for stage in stages if stage.metrics]
     overall = {}
     for name in dict.fromkeys(name for metrics in usable for name in metrics):
@@ -82,7 +82,7 @@ def _over_stages(stages: Sequence[StageComparison]) -> dict[str, Ratio]:
     return overall
 
 
-def _objections(
+def _unfairness(
     matched: list[list[list[StageSample]]],
     differing: Sequence[Difference],
     criterion: Criterion,
@@ -114,7 +114,7 @@ def _budget_moves(a: Side, b: Side) -> tuple[BudgetMove, ...]:
     one, other = _budget_ms(a), _budget_ms(b)
     if not (one and other):
         return ()
-    least_ms = _LEAST_BUDGET_SHARE * max(sum(one.values()), sum(other.values()))
+    least_ms = _MIN_BUDGET_SHARE * max(sum(one.values()), sum(other.values()))
     moves = [
         BudgetMove(*key, one.get(key, 0.0), other.get(key, 0.0))
         for key in one | other
@@ -160,9 +160,9 @@ def _warnings(
             "One run a side cannot show the variation between restarts; the intervals come from "
             "blocks of these runs. `stallscope experiment` measures that too."
         )
-        if any(len(s.served) < LEAST_BLOCKS * s.width for run in (*a, *b) for s in run.stages):
+        if any(len(s.served) < MIN_BLOCKS * s.width for run in (*a, *b) for s in run.stages):
             yield (
-                f"A stage with under {LEAST_BLOCKS} requests a stream is too short to show its "
+                f"A stage with under {MIN_BLOCKS} requests a stream is too short to show its "
                 f"noise, so {ASSUMED_SD:.0%} is assumed."
             )
     elif not _are_interleaved(a, b):

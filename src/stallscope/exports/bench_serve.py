@@ -55,7 +55,7 @@ def _figures(sent: Requests, streams: Streams, slo: Slo | None) -> _Keys:
     duration_s = float(np.fmax(sent.sent_s, sent.last_s).max() - sent.scheduled_s.min())
     prompts = np.where(np.isnan(ok.prompt_tokens), ok.asked_prompt_tokens, ok.prompt_tokens)
     tokens_in, tokens_out = round(np.nansum(prompts)), round(ok.tokens.sum())
-    # It starts a request's clock at the real send, and takes the first chunk for one token.
+    # vLLM starts a request's clock at the real send, and takes the first chunk for one token.
     times_s = {
         "ttft": ok.first_s - ok.sent_s,
         "tpot": ratio(ok.last_s - ok.first_s, ok.tokens - 1),
@@ -74,8 +74,8 @@ def _figures(sent: Requests, streams: Streams, slo: Slo | None) -> _Keys:
         "request_goodput": float(ratio(good.sum(), duration_s)) if limits_ms else None,
         "output_throughput": float(ratio(tokens_out, duration_s)),
         "total_token_throughput": float(ratio(tokens_in + tokens_out, duration_s)),
-        "max_output_tokens_per_s": _most_chunks(ok, gaps.end_s) if gaps else 0.0,
-        "max_concurrent_requests": _most_requests(ok) if len(ok) else 0,
+        "max_output_tokens_per_s": _peak_chunks(ok, gaps.end_s) if gaps else 0.0,
+        "max_concurrent_requests": _peak_requests(ok) if len(ok) else 0,
         "rtfx": 0.0,
         **_spread("ttft", times_s["ttft"]),
         **_spread("tpot", times_s["tpot"][ok.tokens > 1]),
@@ -84,20 +84,20 @@ def _figures(sent: Requests, streams: Streams, slo: Slo | None) -> _Keys:
     }
 
 
-def _most_chunks(ok: Requests, later_s: Floats) -> float:
-    """In one whole second."""
+def _peak_chunks(ok: Requests, later_s: Floats) -> float:
+    """The most chunks in one whole second."""
     seconds = (np.append(ok.first_s, later_s) - ok.sent_s.min()).astype(int)
     return float(np.unique(seconds, return_counts=True)[1].max())
 
 
-def _most_requests(ok: Requests) -> int:
-    """That touched one whole second, which can be more than were ever in flight together."""
+def _peak_requests(ok: Requests) -> int:
+    """The most requests that overlap one whole second. Fewer may have been in flight together."""
     began, ended = (np.sort(s - ok.sent_s.min()).astype(int) for s in (ok.sent_s, ok.last_s))
     return int((np.searchsorted(began, began, "right") - np.searchsorted(ended, began)).max())
 
 
 def _spread(name: str, times_s: Floats) -> _Keys:
-    """Zero without samples, as there."""
+    """Zero without samples, as in vLLM."""
     ms = 1000 * times_s if len(times_s) else np.zeros(1)
     figures = {
         "mean": ms.mean(),

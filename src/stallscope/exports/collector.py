@@ -19,12 +19,12 @@ _HINTS = {
 }
 
 
-class _Partial(msgspec.Struct, rename="camel"):
+class _PartialSuccess(msgspec.Struct, rename="camel"):
     rejected_spans: int = 0
 
 
-class _Receipt(msgspec.Struct, rename="camel"):
-    partial_success: _Partial | None = None
+class _ExportResponse(msgspec.Struct, rename="camel"):
+    partial_success: _PartialSuccess | None = None
 
 
 def parse_endpoint(url: str, headers: Mapping[str, str] | None, ca_file: str | None) -> Address:
@@ -58,7 +58,9 @@ def _refusal(reply: Reply, batch: Batch) -> str | None:
         return f"answered with status {reply.status}" + f"; {hint}" * bool(hint)
     # Some receivers answer with nothing, or with plain text.
     with suppress(ValueError, RecursionError):
-        partial = msgspec.json.decode(reply.body, type=_Receipt, strict=False).partial_success
+        partial = msgspec.json.decode(
+            reply.body, type=_ExportResponse, strict=False
+        ).partial_success
         if partial and partial.rejected_spans:
             return f"rejected {partial.rejected_spans:,} of {batch.spans:,} spans; see its log"
     return None

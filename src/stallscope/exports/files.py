@@ -32,10 +32,10 @@ _READ_BY_RUNS = (
 )
 
 
-def write_files(contents: Mapping[Path, Iterable[bytes]], *, own_place: bool) -> list[str]:
+def write_files(contents: Mapping[Path, Iterable[bytes]], *, keep_old: bool) -> list[str]:
     """No file gets its name before all are complete. Returns warnings.
 
-    A different file of that name is an error, or in the run's `own_place` is set aside.
+    A different file of that name is an error, or with `keep_old` is renamed.
     """
     if STDOUT in contents:
         sys.stdout.buffer.writelines(contents[STDOUT])
@@ -53,10 +53,10 @@ def write_files(contents: Mapping[Path, Iterable[bytes]], *, own_place: bool) ->
                     undo.callback(draft.unlink, missing_ok=True)
                     stream.writelines(pieces)
                 if _differs(target, draft):
-                    if not own_place:
-                        raise in_the_way(file)
+                    if not keep_old:
+                        raise already_exists_error(file)
                     others.append(target)
-            warnings = list(map(set_aside, others))
+            warnings = list(map(rename_to_old, others))
             for target, draft in drafts.items():
                 draft.replace(target)
             undo.pop_all()
@@ -65,14 +65,14 @@ def write_files(contents: Mapping[Path, Iterable[bytes]], *, own_place: bool) ->
     return warnings
 
 
-def in_the_way(file: Path) -> InputError:
+def already_exists_error(file: Path) -> InputError:
     return InputError(
         f"{file} already exists and holds something else; remove it, or choose another --out"
     )
 
 
-def set_aside(file: Path) -> str:
-    """Returns the warning that tells of it."""
+def rename_to_old(file: Path) -> str:
+    """Returns the warning for the user."""
     names = (file.with_name(f"{file.name}.old-{number}") for number in itertools.count(1))
     kept = file.rename(next(name for name in names if not os.path.lexists(name)))
     return f"The earlier {file.name} may hold your own work, so it is kept as {kept.name}."

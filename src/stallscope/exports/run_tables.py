@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stallscope.exports.journeys import own_budgets_ms, run_ns, state_column
+from stallscope.exports.request_phases import request_budgets_ms, run_ns, state_column
 from stallscope.run.reader import Run
 from stallscope.run.stored import Tables
 from stallscope.run.tables import Purpose
@@ -32,7 +32,7 @@ def request_table(run: Run, sent: Requests, timeline: Timeline | None) -> pa.Tab
         "longest_gap_ms": load.longest_gap_s,
         "e2e_ms": load.last_s - load.scheduled_s,
     }
-    budgets_ms = own_budgets_ms(load, timeline) if timeline else {}
+    budgets_ms = request_budgets_ms(load, timeline) if timeline else {}
     return pa.table(
         {
             "request": load.id,

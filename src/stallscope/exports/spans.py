@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from stallscope.causes.suspect import Case
-from stallscope.exports.journeys import follow, own_budgets_ms
+from stallscope.exports.request_phases import request_budgets_ms, request_spans
 from stallscope.run.manifest import Manifest
 from stallscope.run.reader import Run
 from stallscope.run.tables import Purpose
@@ -65,14 +65,14 @@ def span_batches(run: Run, sent: Requests, case: Case | None) -> Iterator[Batch]
 class _Traces:
     def __init__(self, run: Run, load: Requests, case: Case | None) -> None:
         self._manifest = manifest = run.manifest
-        self._load, self._ok, self._journeys = load, load.ok, follow(run, load, case)
-        self._first_leg = np.searchsorted(self._journeys.legs.owner, np.arange(len(load) + 1))
-        self._budgets_ms = own_budgets_ms(load, case.timeline) if case else {}
+        self._load, self._ok, self._spans = load, load.ok, request_spans(run, load, case)
+        self._first_phase = np.searchsorted(self._spans.phases.owner, np.arange(len(load) + 1))
+        self._budgets_ms = request_budgets_ms(load, case.timeline) if case else {}
         self._by_class = _class_attributes(manifest)
         self.run_id = _id(8, manifest.started_ns, manifest.wall_clock.offset_ns)
 
     def spans(self, row: int) -> Iterator[_Span]:
-        journeys, legs = self._journeys, self._journeys.legs
+        spans, phases = self._spans, self._spans.phases
         trace_id = _id(16, self.run_id, self._load.id[row])
         root_id, facts = _id(8, trace_id), self._facts(row)
         yield _Span(
@@ -80,13 +80,15 @@ class _Traces:
             root_id,
             f"{facts['gen_ai.operation.name']} {facts['gen_ai.request.model']}",
             _CLIENT,
-            *self._unix_ns(journeys.start_ns[row], journeys.end_ns[row]),
+            *self._unix_ns(spans.start_ns[row], spans.end_ns[row]),
             attributes=_attributes(facts),
             status={} if self._ok[row] else {"code": _ERROR},
         )
-        for leg in range(self._first_leg[row], self._first_leg[row + 1]):
-            times = self._unix_ns(legs.start_ns[leg], legs.end_ns[leg])
-            yield _Span(trace_id, _id(8, trace_id, leg), legs.name[leg], _INTERNAL, *times, root_id)
+        for index in range(self._first_phase[row], self._first_phase[row + 1]):
+            times = self._unix_ns(phases.start_ns[index], phases.end_ns[index])
+            yield _Span(
+                trace_id, _id(8, trace_id, index), phases.name[index], _INTERNAL, *times, root_id
+            )
 
     def _facts(self, row: int) -> dict[str, object]:
         load, class_name = self._load, self._load.class_name[row]
@@ -101,7 +103,7 @@ class _Traces:
             "stallscope.request": int(load.id[row]),
             "stallscope.stage": int(load.stage[row]),
             "stallscope.class_name": class_name or None,
-            "stallscope.phases_from": self._journeys.basis[row],
+            "stallscope.phases_from": self._spans.basis[row],
         } | {
             f"stallscope.{name}": round(float(ms[row]), 3)
             for name, ms in self._budgets_ms.items()

@@ -19,7 +19,7 @@ from stallscope.version import __version__
 
 Result = Diagnosis | TraceDiagnosis | Experiment | Tuning
 
-_LEAST_SHARE = 0.005
+_MIN_SHARE = 0.005
 # A gateway may take its key as a user name, in the path or in the query.
 _URL = re.compile(r"(https?://)(?:[^/\s]*@)?([^/\s?#]+)(?:[/?#]\S*[^\s.,;)])?")
 
@@ -84,7 +84,7 @@ def _of_a_server(result: Diagnosis) -> Iterator[Section]:
 def _budget(result: Diagnosis) -> Section:
     rows = [
         (f"{line.phase}: {line.state}", f"{line.seconds:.2f}", f"{share:.0%}")
-        for line, share in wording.budget_rows(result.budget, _LEAST_SHARE)
+        for line, share in wording.budget_rows(result.budget, _MIN_SHARE)
     ]
     shares = {"Unexplained": result.unexplained_share, "Replay error": result.replay_error}
     doubts = " ".join(f"{name}: {s:.1%}." for name, s in shares.items() if s is not None)

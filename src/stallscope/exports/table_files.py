@@ -17,8 +17,8 @@ _FORMULA = re.compile(r"\s*[-+=@\uff0d\uff0b\uff1d\uff20]")
 def csv_pieces(table: pa.Table) -> Iterator[bytes]:
     for start in range(0, max(table.num_rows, 1), _BATCH_ROWS):
         part, sink = table.slice(start, _BATCH_ROWS), pa.BufferOutputStream()
-        inert = pa.table(list(map(_inert_column, part.columns)), names=part.column_names)
-        pyarrow.csv.write_csv(inert, sink, pyarrow.csv.WriteOptions(include_header=start == 0))
+        escaped = pa.table(list(map(_escaped_column, part.columns)), names=part.column_names)
+        pyarrow.csv.write_csv(escaped, sink, pyarrow.csv.WriteOptions(include_header=start == 0))
         yield sink.getvalue().to_pybytes()
 
 
@@ -28,7 +28,7 @@ def parquet_pieces(table: pa.Table) -> Iterator[bytes]:
     yield sink.getvalue().to_pybytes()
 
 
-def _inert_column(column: pa.ChunkedArray) -> pa.Array:
+def _escaped_column(column: pa.ChunkedArray) -> pa.Array:
     """Only text is touched, so a negative number stays a number."""
     if pa.types.is_timestamp(column.type):
         # Writing a zone needs a database that Windows lacks. The times stay UTC.
@@ -36,9 +36,9 @@ def _inert_column(column: pa.ChunkedArray) -> pa.Array:
     if not (pa.types.is_string(column.type) or pa.types.is_dictionary(column.type)):
         return column
     coded = column.cast(pa.string()).combine_chunks().dictionary_encode()
-    texts = pa.array(map(_inert, coded.dictionary.to_pylist()), pa.string())
+    texts = pa.array(map(_escape_formula, coded.dictionary.to_pylist()), pa.string())
     return texts.take(coded.indices)
 
 
-def _inert(text: str) -> str:
+def _escape_formula(text: str) -> str:
     return "'" * bool(_FORMULA.match(text)) + printable(text)

@@ -11,9 +11,9 @@ from typing import Literal
 import psutil
 
 from stallscope.errors import InputError
-from stallscope.launch.janitor import if_killed
+from stallscope.launch.cleanup import if_killed
 from stallscope.observe import files
-from stallscope.observe.hierarchy import Cgroup, Hierarchies
+from stallscope.observe.cgroup_mounts import Cgroup, CgroupMounts
 
 Controller = Literal["cpu", "memory", "unified"]
 Switch = Callable[[bool], object]
@@ -121,8 +121,8 @@ def _dissolve(top: Path) -> None:
 
 
 def _cgroup_of(pid: int, controller: Controller) -> Cgroup | None:
-    hierarchies = Hierarchies(Path("/proc/self/mountinfo").read_text())
-    membership = hierarchies.membership(files.read(f"/proc/{pid}/cgroup"))
+    hierarchies = CgroupMounts(Path("/proc/self/mountinfo").read_text())
+    membership = hierarchies.cgroups_of(files.read(f"/proc/{pid}/cgroup"))
     lineage: tuple[Cgroup, ...] = getattr(membership, controller)
     return next(iter(lineage), None)
 

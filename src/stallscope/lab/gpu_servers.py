@@ -12,7 +12,7 @@ from stallscope.lab import faults
 from stallscope.lab.cgroups import tree_of
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.servers import VLLM_ENVIRONMENT, LabServer, starting
-from stallscope.launch.log import last_words
+from stallscope.launch.log import log_tail
 from stallscope.load.options import Load
 from stallscope.workflows.api import bench
 
@@ -79,5 +79,5 @@ def _warmed(server: LabServer) -> LabServer:
     for load in _WARM_UPS:
         with tempfile.TemporaryDirectory() as out:
             if error := bench(server.url, load, out=out, html=False).error:
-                raise ServerError(f"{error}. The log ends:\n{last_words(server.log)}")
+                raise ServerError(f"{error}. The log ends:\n{log_tail(server.log)}")
     return server

@@ -14,7 +14,7 @@ from typing import IO
 
 import psutil
 
-from stallscope.launch.janitor import if_killed
+from stallscope.launch.cleanup import if_killed
 
 _PR_SET_PDEATHSIG = 1
 _DYING_S = 10.0

@@ -11,7 +11,7 @@ from stallscope.engines.address import parse_address
 from stallscope.errors import InputError
 from stallscope.lab.processes import other_cpus
 from stallscope.lab.servers import LabServer, free_port, starting
-from stallscope.launch.janitor import temporary_folder
+from stallscope.launch.cleanup import temporary_folder
 
 COMPRESSED = "gzip on; gzip_types text/event-stream;"
 

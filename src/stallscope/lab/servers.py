@@ -15,8 +15,8 @@ from stallscope.engines.address import parse_address
 from stallscope.errors import ServerError
 from stallscope.lab.downloads import fetch_gguf, fetch_llama_server, fetch_model_files
 from stallscope.lab.processes import child, spare_cpu
-from stallscope.launch.janitor import temporary_folder
-from stallscope.launch.log import last_words
+from stallscope.launch.cleanup import temporary_folder
+from stallscope.launch.log import log_tail
 from stallscope.launch.plugin import Plugins, probe_environment
 
 # A KV cache of 224 tokens.
@@ -166,7 +166,7 @@ def starting(
 
         def when_ready() -> LabServer:
             if not _becomes_ready(server, process):
-                raise ServerError(f"the server did not start. Its log ends:\n{last_words(log)}")
+                raise ServerError(f"the server did not start. Its log ends:\n{log_tail(log)}")
             return server
 
         yield when_ready

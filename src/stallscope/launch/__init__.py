@@ -1,1 +1,1 @@
-"""Starts the user's server command, and sees to it that nothing is left of it afterwards."""
+"""Starts the user's server command, and cleans up its processes and files afterwards."""

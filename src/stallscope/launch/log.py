@@ -1,4 +1,4 @@
-"""The output of a program that stallscope started. It may hold anything, so no run has it."""
+"""The output of a program that stallscope started. It may hold secrets, so no run stores it."""
 
 import mmap
 import os
@@ -16,7 +16,7 @@ from typing import IO
 
 from stallscope.engines.credentials import hide, named_secrets, places_of
 from stallscope.errors import InputError, ServerError
-from stallscope.launch.janitor import if_killed
+from stallscope.launch.cleanup import if_killed
 from stallscope.run.private import open_private
 
 LOGS_VARIABLE = "STALLSCOPE_LOGS"
@@ -25,14 +25,14 @@ _TAIL_BYTES, _TAIL_LINES, _LINE_CHARACTERS = 200_000, 15, 400
 # Enough for a secret that begins in the part of a line that is shown.
 _SEARCHED_CHARACTERS = 8192
 _HARMLESS = re.compile(r".{0,80}\b(WARNING|INFO|W|I)\b")
-# The name of an exception tells more than the word, which engines also log and go on.
+# An exception's name ranks above the word "error", which engines also log for harmless events.
 _ERRORS = re.compile(r"\w(Error|Exception): "), re.compile(r"(?i)error[\w ]{0,80}: ")
 
 
 class PrivateLog:
-    """Its file has no name until it is `kept`, at `path`, so no way of ending can leave it behind.
+    """An unnamed file, copied to `path` at the end if it is `kept`, so that a kill leaves nothing.
 
-    One that the user asked for is at `path` from the start, and so is any outside Linux.
+    A log that the user asked for is at `path` from the start, and so is any outside Linux.
     """
 
     def __init__(self, path: Path, wanted: bool, stack: ExitStack) -> None:
@@ -48,27 +48,27 @@ class PrivateLog:
 
     @property
     def source(self) -> Path:
-        """Where this process can read it meanwhile."""
+        """A path at which this process can read the log while it is open."""
         if self._file and not self._named:
             return Path(f"/proc/self/fd/{self._file.fileno()}")
         return self.path
 
     def open(self, secrets: Iterable[str]) -> IO[bytes]:
-        """For a program that knows those `secrets`. The file is shared: leave it open."""
+        """For a program that may log those `secrets`. The file is shared: leave it open."""
         self._secrets.update(secrets)
         self._file = self._file or self._create()
         if self._named:
-            chore = if_killed(_tidy, self.path.absolute(), self._secrets, self.kept)
-            self._stack.enter_context(chore)
+            cleanup = if_killed(_clean_up, self.path.absolute(), self._secrets, self.kept)
+            self._stack.enter_context(cleanup)
         return self._file
 
-    def blot_out(self) -> None:
+    def redact(self) -> None:
         if self._file:
-            _blot_out(self._file, self._secrets)
+            _redact(self._file, self._secrets)
 
     def finish(self) -> None:
         if self._file and self.kept:
-            self.blot_out()
+            self.redact()
         if self._named and not self.kept:
             self.path.unlink(missing_ok=True)
         elif self._file and self.kept and not self._named:
@@ -115,24 +115,24 @@ def private_log(name: str) -> Iterator[PrivateLog]:
             log.finish()
 
 
-def _tidy(path: Path, values: Collection[str], kept: bool) -> None:
+def _clean_up(path: Path, values: Collection[str], kept: bool) -> None:
     import fcntl
 
-    def again_after_its_last_writer() -> None:
+    def redact_after_last_writer() -> None:
         with log:
             fcntl.flock(log, fcntl.LOCK_EX)
-            _blot_out(log, values)
+            _redact(log, values)
 
     if not kept:
         path.unlink()
         return
     log = path.open("r+b")
-    _blot_out(log, values)
+    _redact(log, values)
     # An undo command runs only now, and may take long.
-    threading.Thread(target=again_after_its_last_writer).start()
+    threading.Thread(target=redact_after_last_writer).start()
 
 
-def _blot_out(log: IO[bytes], values: Collection[str]) -> None:
+def _redact(log: IO[bytes], values: Collection[str]) -> None:
     """In place, so that it works on a full disk. vLLM logs its arguments, keys and all."""
     if values and os.fstat(log.fileno()).st_size:
         with mmap.mmap(log.fileno(), 0) as text:
@@ -141,16 +141,16 @@ def _blot_out(log: IO[bytes], values: Collection[str]) -> None:
                     text[at : at + len(value)] = b"*" * len(value)
 
 
-def last_words(log: IO[bytes]) -> str:
-    """With the first error near the end, which a server's shutdown buries under others."""
-    lines, hidden = _last_lines(log), named_secrets(())
+def log_tail(log: IO[bytes]) -> str:
+    """The last lines, after the first recent error: a server's shutdown logs many more."""
+    lines, redactions = _last_lines(log), named_secrets(())
     first = [line for line in _errors(lines)[:1] if line not in lines[-_TAIL_LINES:]]
     shown = [*first, *["..."] * len(first), *lines[-_TAIL_LINES:]]
-    return "\n".join(_quoted(line, hidden) for line in shown)
+    return "\n".join(_quoted(line, redactions) for line in shown)
 
 
 def first_error(path: Path) -> str | None:
-    """Of those near the end."""
+    """The first error near the end of the log."""
     with path.open("rb") as log:
         errors = _errors(_last_lines(log))
     return _quoted(errors[0], named_secrets(())).strip() if errors else None
@@ -160,16 +160,16 @@ def log_holds(path: Path, pattern: re.Pattern[bytes]) -> bool:
     return any(map(pattern.search, _lines(path)))
 
 
-def copy_messages(path: Path, opening: str, target: Path) -> None:
-    """The lines that our own plugin wrote, which begin with `opening`."""
-    parts = (line.decode(errors="replace").partition(opening) for line in _lines(path))
-    hidden = named_secrets(())
-    messages = (hide(start + rest.rstrip(), hidden) + "\n" for _, start, rest in parts if start)
+def copy_messages(path: Path, prefix: str, target: Path) -> None:
+    """The lines that our own plugin wrote, which begin with `prefix`."""
+    parts = (line.decode(errors="replace").partition(prefix) for line in _lines(path))
+    redactions = named_secrets(())
+    messages = (hide(start + rest.rstrip(), redactions) + "\n" for _, start, rest in parts if start)
     target.write_text("".join(dict.fromkeys(messages)), encoding="utf-8")
 
 
-def _quoted(line: str, hidden: Mapping[str, str]) -> str:
-    return hide(line[:_SEARCHED_CHARACTERS], hidden)[:_LINE_CHARACTERS]
+def _quoted(line: str, redactions: Mapping[str, str]) -> str:
+    return hide(line[:_SEARCHED_CHARACTERS], redactions)[:_LINE_CHARACTERS]
 
 
 def _lines(path: Path) -> Iterator[bytes]:
@@ -183,5 +183,5 @@ def _last_lines(log: IO[bytes]) -> list[str]:
 
 
 def _errors(lines: list[str]) -> list[str]:
-    grave = [line for line in lines if not _HARMLESS.match(line)]
-    return next(filter(None, (list(filter(error.search, grave)) for error in _ERRORS)), [])
+    severe = [line for line in lines if not _HARMLESS.match(line)]
+    return next(filter(None, (list(filter(error.search, severe)) for error in _ERRORS)), [])

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stallscope.engines.catalogue import KNOWN
-from stallscope.launch.janitor import temporary_folder
+from stallscope.launch.cleanup import temporary_folder
 from stallscope.run.spool import PROBE_VARIABLE
 
 # Entry points by group and name.
@@ -40,7 +40,7 @@ def plugin_site(
 
 @contextmanager
 def probe_environment(more: Plugins | None = None) -> Iterator[dict[str, str]]:
-    """Variables for the server."""
+    """The environment variables that make a server load the probe."""
     with (
         plugin_site(os.environ, more) as paths,
         temporary_folder() as spool,

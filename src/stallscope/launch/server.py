@@ -13,16 +13,16 @@ from stallscope.engines.address import Address, Reply
 from stallscope.engines.credentials import named_secrets, secrets_of
 from stallscope.engines.discovery import is_warming_up
 from stallscope.errors import InputError, ServerError
-from stallscope.launch import keeper
-from stallscope.launch.janitor import if_killed
-from stallscope.launch.log import PrivateLog, last_words
+from stallscope.launch import reaper
+from stallscope.launch.cleanup import if_killed
+from stallscope.launch.log import PrivateLog, log_tail
 from stallscope.launch.plugin import probe_environment
 
 DEFAULT_READY_TIMEOUT_S = 1800.0
 
 _POLL_S = 0.25
 # What a server, or a proxy before it, answers while the model loads.
-_NOT_YET = (502, 503, 504)
+_LOADING_STATUSES = (502, 503, 504)
 
 
 class _NotReady(Exception):
@@ -40,7 +40,7 @@ def check_launch(command: Sequence[str], address: Address, timeout_s: float) -> 
     if not 0 < timeout_s < float("inf"):
         raise InputError("--ready-timeout must be a number of seconds above 0")
     with suppress(OSError), socket.create_connection((address.host, address.port), 2):
-        if not ((listing := _listing(address)) and listing.status in _NOT_YET):
+        if not ((reply := _get_models(address)) and reply.status in _LOADING_STATUSES):
             raise InputError(
                 f"something already answers at {address.url}; stop it, choose another port, or "
                 "leave out the command to measure it as it is"
@@ -56,7 +56,7 @@ def launched(
     try:
         with probe_environment() as environment:
             process = subprocess.Popen(
-                [sys.executable, "-P", keeper.__file__, *command],
+                [sys.executable, "-P", reaper.__file__, *command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -64,16 +64,16 @@ def launched(
                 # Ctrl-C must reach us first: the recording ends before the server does.
                 start_new_session=True,
             )
-            # Until the keeper has ended the server, that may write to the probe's folder.
-            with if_killed(keeper.wait_for, process.pid):
+            # Until the reaper has ended it, the server may write to the probe's folder.
+            with if_killed(reaper.wait_for_exit, process.pid):
                 try:
                     yield _wait_until_ready(process, address, timeout_s)
                 finally:
                     process.communicate()
     except _NotReady as problem:
-        log.blot_out()
+        log.redact()
         error = ServerError(f"the server {problem}; its log is {log.path}")
-        error.add_note(last_words(output))
+        error.add_note(log_tail(output))
         raise error from None
 
 
@@ -94,11 +94,13 @@ def _wait_until_ready(
 
 
 def _is_ready(address: Address) -> bool:
-    listing = _listing(address)
-    return bool(listing and listing.status not in _NOT_YET and not is_warming_up(address, listing))
+    reply = _get_models(address)
+    return bool(
+        reply and reply.status not in _LOADING_STATUSES and not is_warming_up(address, reply)
+    )
 
 
-def _listing(address: Address) -> Reply | None:
+def _get_models(address: Address) -> Reply | None:
     try:
         return address.get("/v1/models", timeout_s=2)
     except OSError:

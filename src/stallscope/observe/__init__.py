@@ -1,1 +1,1 @@
-"""Samplers that watch a server from outside it, one for each source."""
+"""Samplers that observe a server from outside, one for each data source."""

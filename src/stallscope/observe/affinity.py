@@ -1,4 +1,4 @@
-"""Keeps the observer off the CPUs of the observed."""
+"""Keeps stallscope's own threads off the engine's CPUs."""
 
 import os
 from collections.abc import Iterator

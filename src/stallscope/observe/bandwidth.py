@@ -1,4 +1,4 @@
-"""How fast this host's memory, or its GPU's, can be read."""
+"""Measures the read bandwidth of host memory or GPU memory."""
 
 import importlib
 import importlib.util
@@ -9,38 +9,27 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
-import pynvml
 
 from stallscope.errors import InputError
-from stallscope.observe.gpus import Gpus
 
 _MEASURE_S = 0.5
 # Far more than the caches hold.
 _BYTES_PER_THREAD = 2**25
-_LEAST_CPU_BYTES = 2**28
+_MIN_CPU_BYTES = 2**28
 _GPU_BYTES = 2**30
 _GPU_PASSES = 20
 
 
-def local_gpus() -> Gpus | None:
-    try:
-        pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return Gpus(found) if (found := dict(enumerate(handles))) else None
-    except pynvml.NVMLError:
-        return None
-
-
 def measure_cpu() -> tuple[str, float]:
-    """A name, and bytes a second with every CPU that this process may use."""
+    """A label, and bytes per second using every CPU that this process may use."""
     threads = len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1
-    each_bytes = max(_BYTES_PER_THREAD, _LEAST_CPU_BYTES // threads)
+    each_bytes = max(_BYTES_PER_THREAD, _MIN_CPU_BYTES // threads)
     if threads * each_bytes > psutil.virtual_memory().available / 2:
         raise InputError("too little memory is free to measure it; give --bandwidth-gbs")
     with ThreadPoolExecutor(threads) as pool:
         # Filled, since untouched pages are all the same page of zeros.
         blocks = list(pool.map(lambda _: np.ones(each_bytes // 4, np.int32), range(threads)))
-        best_s = _quickest_s(lambda: list(pool.map(np.max, blocks)))
+        best_s = _best_time_s(lambda: list(pool.map(np.max, blocks)))
     return f"this host's memory, {threads} thread(s)", threads * each_bytes / best_s
 
 
@@ -57,13 +46,13 @@ def measure_gpu() -> tuple[str, float]:
 
     try:
         block = torch.ones(_GPU_BYTES // 4, dtype=torch.float32, device="cuda")
-        return torch.cuda.get_device_name(), _GPU_PASSES * _GPU_BYTES / _quickest_s(read)
+        return torch.cuda.get_device_name(), _GPU_PASSES * _GPU_BYTES / _best_time_s(read)
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"cannot measure the GPU, which needs 1 GiB free: {reason}") from error
 
 
-def _quickest_s(read: Callable[[], object]) -> float:
+def _best_time_s(read: Callable[[], object]) -> float:
     took_s: list[float] = []
     while len(took_s) < 3 or sum(took_s) < _MEASURE_S:
         start_s = time.perf_counter()

@@ -4,14 +4,15 @@ import psutil
 import pynvml
 
 from stallscope.observe import files
+from stallscope.observe.cgroup_mounts import CgroupMounts
 from stallscope.observe.cgroups import read_memory
-from stallscope.observe.hierarchy import Hierarchies
+from stallscope.observe.gpus import nvml_handles
 
 
 def host_bytes() -> int:
     """Within the limits of this process's cgroups."""
-    hierarchies = Hierarchies(files.read("/proc/self/mountinfo"))
-    rows = map(read_memory, hierarchies.membership(files.read("/proc/self/cgroup")).memory)
+    mounts = CgroupMounts(files.read("/proc/self/mountinfo"))
+    rows = map(read_memory, mounts.cgroups_of(files.read("/proc/self/cgroup")).memory)
     limits = [row.limit_bytes for row in rows if row and row.limit_bytes > 0]
     return min([int(psutil.virtual_memory().total), *limits])
 
@@ -19,8 +20,7 @@ def host_bytes() -> int:
 def gpu_bytes(name: str) -> int | None:
     """Of the first GPU of that name. One that shares the host's memory reports none."""
     try:
-        pynvml.nvmlInit()
-        for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
+        for handle in nvml_handles().values():
             if pynvml.nvmlDeviceGetName(handle) == name:
                 return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
     except pynvml.NVMLError:

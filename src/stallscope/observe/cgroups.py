@@ -1,7 +1,7 @@
 """CPU and memory limits of the server's cgroups and of all their ancestors."""
 
 from stallscope.observe import files
-from stallscope.observe.hierarchy import Cgroup
+from stallscope.observe.cgroup_mounts import Cgroup
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import now_ns
 from stallscope.run.tables import UNKNOWN, CgroupCpu, CgroupMemory, Emit

@@ -1,4 +1,4 @@
-"""The conditions that a run is stored with."""
+"""Describes the hardware and the state of the caches, for the run's manifest."""
 
 import os
 import platform

@@ -16,8 +16,8 @@ from stallscope.run.tables import CpuTime, Emit, Neighbour, RecorderTime
 _CPU_LINE = re.compile(r"\ncpu(\d+) ([\d ]+)")
 _NOTABLE_WAIT_NS = 50_000_000
 _TOP_NEIGHBOURS = 16
-# A scan reads every process of the host, so it rests for this many times its own length.
-_REST_FACTOR = 300
+# A scan reads every process of the host, so the next waits this many times its duration.
+_BACKOFF_FACTOR = 300
 
 
 class CpuTimes:
@@ -39,7 +39,7 @@ class CpuTimes:
 
 
 class Neighbours:
-    """Scans only while the server's threads are waiting for a CPU."""
+    """Other processes' CPU time. It is scanned only while the server's threads wait for a CPU."""
 
     every_ticks = 10
 
@@ -49,14 +49,14 @@ class Neighbours:
         self._waited_ns = 0
         self._run_ticks: dict[int, int] = {}
         self._scanned_ns = 0
-        self._rest_until_ns = 0
+        self._next_scan_ns = 0
 
     def sample(self, emit: Emit) -> None:
         waited_ns, self._waited_ns = (
             self._threads.waited_ns - self._waited_ns,
             self._threads.waited_ns,
         )
-        if self._scanned_ns and (waited_ns < _NOTABLE_WAIT_NS or now_ns() < self._rest_until_ns):
+        if self._scanned_ns and (waited_ns < _NOTABLE_WAIT_NS or now_ns() < self._next_scan_ns):
             return
         started_ns = now_ns()
         stats = {
@@ -73,6 +73,6 @@ class Neighbours:
                 if used[pid] > 0:
                     name, cpu, run_ns = stats[pid].name, stats[pid].cpu, ticks_to_ns(used[pid])
                     emit(Neighbour(self._scanned_ns, started_ns, pid, name, cpu, run_ns))
-            self._rest_until_ns = started_ns + (now_ns() - started_ns) * _REST_FACTOR
+            self._next_scan_ns = started_ns + (now_ns() - started_ns) * _BACKOFF_FACTOR
         self._run_ticks = {pid: stat.run_ticks for pid, stat in stats.items()}
         self._scanned_ns = started_ns

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from stallscope.engines.address import Address
 from stallscope.engines.prometheus import samples_of
-from stallscope.observe.watcher import Watcher
+from stallscope.observe.poller import Poller
 from stallscope.run.clock import now_ns
 from stallscope.run.tables import UNKNOWN, Emit, GpuCounters
 
@@ -21,7 +21,7 @@ _TIMEOUT_S = 5.0
 _NO_READING = 1e14
 
 
-class Dcgm(Watcher):
+class Dcgm(Poller):
     """`ours` maps the UUIDs of the server's GPUs to their indexes. Without it, all are read."""
 
     def __init__(self, address: Address, ours: Mapping[str, int]) -> None:
@@ -32,14 +32,14 @@ class Dcgm(Watcher):
         try:
             reply = self._address.get("/metrics", _TIMEOUT_S)
         except OSError as error:
-            self.miss(DCGM_SIGNAL, f"no answer: {error.strerror or error}", "check --dcgm")
+            self.note_missing(DCGM_SIGNAL, f"no answer: {error.strerror or error}", "check --dcgm")
             return
         rows = read_counters(reply.body, self._ours, now_ns()) if reply.status == 200 else []
         for row in rows:
             emit(row)
         if not rows:
             reason = f"the page (HTTP {reply.status}) has no profiling field for the server's GPUs"
-            self.miss(
+            self.note_missing(
                 DCGM_SIGNAL, reason, f"add {_FIELDS[2]} to the counters of that host's exporter"
             )
 

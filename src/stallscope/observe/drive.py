@@ -19,8 +19,8 @@ from stallscope.run.manifest import Blindspot
 from stallscope.run.storage import DEEP_QUEUE, READ_BYTES, FileReadings
 
 _IN_MEMORY = ("tmpfs", "ramfs", "hugetlbfs", "devtmpfs")
-_LEAST_BYTES = 2**20
-_MOST_STRETCHES = 10_000
+_MIN_BYTES = 2**20
+_MAX_EXTENTS = 10_000
 _TRIAL_READS = 16
 _OTHER_FILE = "name a large file on the drive that matters"
 _INSTALL = "install it, as with `apt install fio` or `dnf install fio`"
@@ -41,7 +41,7 @@ def measure_file(path: Path, seconds: float) -> FileReadings:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     try:
-        readings = _at_rest(path, descriptor)
+        readings = _describe_file(path, descriptor)
         try:
             return _with_reads(readings, descriptor, seconds)
         except _Unreadable as error:
@@ -50,7 +50,7 @@ def measure_file(path: Path, seconds: float) -> FileReadings:
         os.close(descriptor)
 
 
-def _at_rest(path: Path, descriptor: int) -> FileReadings:
+def _describe_file(path: Path, descriptor: int) -> FileReadings:
     if not (size_bytes := os.fstat(descriptor).st_size):
         raise InputError(f"{path} is empty")
     pages = _resident(descriptor)
@@ -71,19 +71,19 @@ def _at_rest(path: Path, descriptor: int) -> FileReadings:
 def _with_reads(readings: FileReadings, descriptor: int, seconds: float) -> FileReadings:
     if readings.filesystem in _IN_MEMORY:
         raise _Unreadable(f"the file is on {readings.filesystem}, which is memory")
-    if readings.size_bytes < _LEAST_BYTES:
+    if readings.size_bytes < _MIN_BYTES:
         raise _Unreadable("the file is under 1 MiB")
-    if len(stretch := _longest_data(descriptor, readings.size_bytes)) < _LEAST_BYTES:
+    if len(extent := _longest_extent(descriptor, readings.size_bytes)) < _MIN_BYTES:
         raise _Unreadable("the file is sparse, and reading a hole reaches no drive")
     if not (fio := shutil.which("fio")):
         raise _Unreadable("fio is not installed", _INSTALL)
-    reached_device = _try_direct(descriptor, stretch)
+    reached_device = _try_direct(descriptor, extent)
     try:
-        reads = [read_randomly(fio, descriptor, stretch, n, seconds) for n in (1, DEEP_QUEUE)]
+        reads = [read_randomly(fio, descriptor, extent, n, seconds) for n in (1, DEEP_QUEUE)]
     except FioError as error:
         raise _Unreadable(str(error), "check that fio runs here with --ioengine=libaio") from error
     return msgspec.structs.replace(
-        readings, tested_bytes=len(stretch), reached_device=reached_device, reads=tuple(reads)
+        readings, tested_bytes=len(extent), reached_device=reached_device, reads=tuple(reads)
     )
 
 
@@ -103,11 +103,11 @@ def _filesystem(descriptor: int) -> str | None:
     return None
 
 
-def _longest_data(descriptor: int, size_bytes: int) -> range:
-    """The longest stretch without a hole, in whole reads."""
+def _longest_extent(descriptor: int, size_bytes: int) -> range:
+    """The longest range without a hole, aligned to the read size."""
     longest, end = range(0), 0
     try:
-        for _ in range(_MOST_STRETCHES):
+        for _ in range(_MAX_EXTENTS):
             start = os.lseek(descriptor, end, os.SEEK_DATA)
             end = os.lseek(descriptor, start, os.SEEK_HOLE)
             longest = max(
@@ -120,13 +120,13 @@ def _longest_data(descriptor: int, size_bytes: int) -> range:
     return longest
 
 
-def _try_direct(descriptor: int, stretch: range) -> bool:
+def _try_direct(descriptor: int, extent: range) -> bool:
     """Whether a few direct reads count as I/O. Some filesystems take O_DIRECT and ignore it."""
     before, blocks = _resident(descriptor), _blocks_read()
     # Of a large file, residency is sampled; its first pages always are.
     first = range(0, min(len(before), 256) * mmap.PAGESIZE, mmap.PAGESIZE)
-    cold = [at for at, held in zip(first, before, strict=False) if not held and at in stretch]
-    offsets = cold[:_TRIAL_READS] or stretch[::READ_BYTES][:_TRIAL_READS]
+    cold = [at for at, held in zip(first, before, strict=False) if not held and at in extent]
+    offsets = cold[:_TRIAL_READS] or extent[::READ_BYTES][:_TRIAL_READS]
     try:
         direct = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT)
         with os.fdopen(direct, "rb", 0), mmap.mmap(-1, READ_BYTES) as aligned:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stallscope.observe.watcher import Watcher
+from stallscope.observe.poller import Poller
 from stallscope.run.clock import now_ns
 from stallscope.run.fleet_tables import LOOK_S, Exchange
 from stallscope.run.tables import UNKNOWN, Emit
@@ -24,7 +24,7 @@ _ESTABLISHED = 1 << 1
 _INFO = 2
 
 _HEADER = struct.Struct("=IHHII")
-_QUESTION = struct.Struct("=BBBxI2s46x")
+_DIAG_REQUEST = struct.Struct("=BBBxI2s46x")
 # Of inet_diag_msg: the socket's own address, and its cookie.
 _SOCKET = struct.Struct("=8x16s20xQ20x")
 _ATTRIBUTE = struct.Struct("=HH")
@@ -38,7 +38,7 @@ class Counters(NamedTuple):
     sent_ago_ms: int
     received_ago_ms: int
     received_bytes: int
-    least_round_trip_us: int
+    min_rtt_us: int
     sent_segments: int
 
 
@@ -49,7 +49,7 @@ class _Connection:
         self.changes = 0
 
 
-class Exchanges(Watcher):
+class Exchanges(Poller):
     """`host` is the address that the server listens on, which may be every one."""
 
     every_s = LOOK_S
@@ -80,7 +80,7 @@ class Exchanges(Watcher):
             connection = self._connections[cookie] = (
                 gone.pop(cookie) if cookie in gone else _Connection()
             )
-            self._follow(connection, counters, time_ns, emit)
+            self._update(connection, counters, time_ns, emit)
         for connection in gone.values():
             if connection.latest:
                 emit(replace(connection.latest, time_ns=now_ns(), ended=True))
@@ -92,7 +92,7 @@ class Exchanges(Watcher):
                 emit(connection.latest)
         self._netlink.close()
 
-    def _follow(self, connection: _Connection, now: Counters, time_ns: int, emit: Emit) -> None:
+    def _update(self, connection: _Connection, now: Counters, time_ns: int, emit: Emit) -> None:
         before, latest = connection.counters, connection.latest
         connection.counters = now
         asked_ns = time_ns - now.received_ago_ms * 1_000_000
@@ -110,22 +110,22 @@ class Exchanges(Watcher):
             if latest:
                 last_ns = sent_ns if sent and not answering else latest.answered_ns
                 emit(replace(latest, time_ns=asked_ns, answered_ns=last_ns, ended=True))
-            number, round_trip_ns = next(self._numbers), now.least_round_trip_us * 1000
+            number, round_trip_ns = next(self._numbers), now.min_rtt_us * 1000
             latest = Exchange(number, time_ns, asked_ns, UNKNOWN, asked_bytes, round_trip_ns, False)
             connection.changes = 0
         if latest and (asked_bytes or sent):
             answered_ns = sent_ns if answering else latest.answered_ns
             connection.latest = replace(latest, time_ns=time_ns, answered_ns=answered_ns)
             connection.changes += 1
-            # A few looks tell a long answer from another as well as all of them would.
+            # Samples 1, 2, 4, 8... are enough to tell one long response from another.
             if connection.changes.bit_count() == 1:
                 emit(connection.latest)
 
     def _dump(self) -> Iterator[tuple[int, Counters, int]]:
         asked = (self._family, socket.IPPROTO_TCP, 1 << (_INFO - 1), _ESTABLISHED)
-        question = _QUESTION.pack(*asked, self._port.to_bytes(2))
-        size = _HEADER.size + len(question)
-        self._netlink.send(_HEADER.pack(size, _BY_FAMILY, _DUMP, 0, 0) + question)
+        request = _DIAG_REQUEST.pack(*asked, self._port.to_bytes(2))
+        size = _HEADER.size + len(request)
+        self._netlink.send(_HEADER.pack(size, _BY_FAMILY, _DUMP, 0, 0) + request)
         while True:
             data, time_ns, start = self._netlink.recv(_READ_BYTES), now_ns(), 0
             while start < len(data):
@@ -143,7 +143,7 @@ class Exchanges(Watcher):
     def _fail(self, error: OSError) -> None:
         reason = f"the kernel does not list its sockets: {error.strerror}"
         unlock = "use a kernel with CONFIG_INET_DIAG, or start vLLM with the probe"
-        self.miss("which requests it served", reason, unlock)
+        self.note_missing("which requests it served", reason, unlock)
 
 
 def _counters(message: bytes) -> Counters | None:

@@ -22,6 +22,14 @@ def read(path: str) -> str:
         os.close(descriptor)
 
 
+def read_all(path: str) -> str:
+    """Like `read`, for a file that takes more than one read, such as a process's `maps`."""
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
 def counters(text: str) -> dict[str, int]:
     """The lines of the form `name 12` or `name: 12`."""
     pairs = (line.split() for line in text.splitlines())
@@ -45,7 +53,7 @@ def numbered_entries(directory: str) -> list[int]:
 
 
 def opened_by(pid: int) -> set[str]:
-    """Paths are as the process sees them. Another user's are closed to all but root."""
+    """Paths are as the process sees them. Only root can list another user's."""
     opened = set()
     for descriptor in numbered_entries(f"/proc/{pid}/fd"):
         with suppress(OSError):

@@ -7,7 +7,7 @@ import msgspec
 from stallscope.run.storage import READ_BYTES, RandomReads, ReadLatency
 
 _GRACE_S = 60
-_HARMLESS = (
+_READ_ONLY_FLAGS = (
     *("--readonly", "--allow_file_create=0", "--fallocate=none", "--direct=1"),
     # Left to itself, fio drops the file from the page cache before it starts.
     *("--invalidate=0", "--fadvise_hint=0"),
@@ -42,13 +42,13 @@ class _Report(msgspec.Struct):
 
 
 def read_randomly(
-    fio: str, descriptor: int, stretch: range, depth: int, seconds: float
+    fio: str, descriptor: int, extent: range, depth: int, seconds: float
 ) -> RandomReads:
     command = [
-        *(fio, "--output-format=json", "--name=stallscope", *_HARMLESS),
+        *(fio, "--output-format=json", "--name=stallscope", *_READ_ONLY_FLAGS),
         # In a name, fio gives a meaning to ":", "$", "\" and "-".
         f"--filename=/proc/self/fd/{descriptor}",
-        *(f"--offset={stretch.start}", f"--size={len(stretch)}", f"--bs={READ_BYTES}"),
+        *(f"--offset={extent.start}", f"--size={len(extent)}", f"--bs={READ_BYTES}"),
         *("--rw=randread", "--norandommap", "--randrepeat=0", "--thread", "--disk_util=0"),
         *(f"--ioengine={'psync' if depth == 1 else 'libaio'}", f"--iodepth={depth}"),
         # Else a read that is done still counts as in flight until fio needs its place.
@@ -69,8 +69,8 @@ def read_randomly(
     except subprocess.TimeoutExpired as error:
         raise FioError(f"fio had not ended {_GRACE_S} s after its time") from error
     if done.returncode:
-        said = (done.stderr or done.stdout).decode(errors="replace").strip().partition("\n")[0]
-        raise FioError(f"fio failed ({said[:200] or f'status {done.returncode}'})")
+        message = (done.stderr or done.stdout).decode(errors="replace").strip().partition("\n")[0]
+        raise FioError(f"fio failed ({message[:200] or f'status {done.returncode}'})")
     return parse_report(done.stdout, depth)
 
 

@@ -1,4 +1,4 @@
-"""NVML's GPM counters, which say how hard the GPU works where `utilization.gpu` says only that."""
+"""NVML's GPM counters: how busy the SMs are. `utilization.gpu` only says that a kernel ran."""
 
 import math
 from typing import Any

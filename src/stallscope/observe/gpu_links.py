@@ -1,4 +1,4 @@
-"""How the server's GPUs are connected. An idle link slows itself, so it is read during the load."""
+"""How the server's GPUs are connected. An idle link downclocks, so it is read under load."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from stallscope.observe.gpus import reading
+from stallscope.observe.gpus import nvml_value
 from stallscope.run.clock import now_ns
 from stallscope.run.tables import UNKNOWN, Emit, GpuLink
 
@@ -21,8 +21,8 @@ class GpuLinks:
         self._handles = handles
         self._fixed = {
             index: (
-                reading(partial(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)),
-                reading(partial(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle)),
+                nvml_value(partial(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)),
+                nvml_value(partial(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle)),
                 _numa_node(handle),
                 " ".join(f"{n}:{_path(handle, peer)}" for n, peer in handles.items() if n != index),
             )
@@ -31,20 +31,20 @@ class GpuLinks:
 
     def sample(self, emit: Emit) -> None:
         for index, handle in self._handles.items():
-            generation = reading(partial(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle))
-            width = reading(partial(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle))
+            generation = nvml_value(partial(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle))
+            width = nvml_value(partial(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle))
             emit(GpuLink(now_ns(), index, generation, width, *self._fixed[index]))
 
 
 def _numa_node(handle: Any) -> int:
     scope = pynvml.NVML_AFFINITY_SCOPE_NODE
-    mask = reading(lambda: pynvml.nvmlDeviceGetMemoryAffinity(handle, 1, scope)[0])
+    mask = nvml_value(lambda: pynvml.nvmlDeviceGetMemoryAffinity(handle, 1, scope)[0])
     return mask.bit_length() - 1 if mask > 0 and mask.bit_count() == 1 else UNKNOWN
 
 
 def _path(handle: Any, peer: Any) -> str:
     def asked(query: Callable[..., int], *more: int) -> int:
-        return reading(partial(query, handle, peer, *more))
+        return nvml_value(partial(query, handle, peer, *more))
 
     nvlink = asked(pynvml.nvmlDeviceGetP2PStatus, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
     if nvlink == pynvml.NVML_P2P_STATUS_OK:

@@ -26,7 +26,7 @@ class GpuProcesses:
             except pynvml.NVMLError:
                 continue
             busy, time_ns = self._busy_percent(index, handle), now_ns()
-            # In a container the ids are the host's, and name nobody or somebody else here.
+            # In a container NVML gives the host's pids, which mean nothing in our namespace.
             our_ids = any(process.pid in self._tree.members for process in processes)
             for process in processes:
                 pid = process.pid

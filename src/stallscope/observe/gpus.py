@@ -41,13 +41,22 @@ class Gpus:
         self._samples += 1
 
 
+def nvml_handles() -> dict[int, Any]:
+    """Of every GPU, by index. Raises NVMLError."""
+    pynvml.nvmlInit()
+    return {i: pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())}
+
+
+def local_gpus() -> Gpus | None:
+    try:
+        return Gpus(handles) if (handles := nvml_handles()) else None
+    except pynvml.NVMLError:
+        return None
+
+
 def open_gpus(tree: ProcessTree) -> Gpus | Blindspot:
     try:
-        pynvml.nvmlInit()
-        handles = dict(
-            enumerate(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
-        )
-        if used := _used_by(tree, handles):
+        if used := _used_by(tree, nvml_handles()):
             return Gpus(used)
         reason = "the server uses none"
     except pynvml.NVMLError:
@@ -72,29 +81,29 @@ def _used_by(tree: ProcessTree, handles: dict[int, Any]) -> dict[int, Any]:
 
 def _peak_bandwidth(handle: Any) -> float | None:
     """Memory moves data on both edges of its clock."""
-    mhz = reading(lambda: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM))
-    bits = reading(lambda: pynvml.nvmlDeviceGetMemoryBusWidth(handle))
+    mhz = nvml_value(lambda: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM))
+    bits = nvml_value(lambda: pynvml.nvmlDeviceGetMemoryBusWidth(handle))
     return 2 * mhz * 1e6 * bits / 8 if min(mhz, bits) > 0 else None
 
 
 def _limits(handle: Any) -> tuple[int, ...]:
     return (
-        reading(lambda: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM)),
-        reading(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(handle)),
-        reading(lambda: pynvml.nvmlDeviceGetPowerManagementDefaultLimit(handle)),
+        nvml_value(lambda: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM)),
+        nvml_value(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(handle)),
+        nvml_value(lambda: pynvml.nvmlDeviceGetPowerManagementDefaultLimit(handle)),
     )
 
 
 def _slow_readings(handle: Any) -> tuple[int, ...]:
     return (
-        reading(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used),
-        reading(lambda: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM)),
-        reading(lambda: pynvml.nvmlDeviceGetPowerUsage(handle)),
-        reading(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)),
+        nvml_value(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used),
+        nvml_value(lambda: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM)),
+        nvml_value(lambda: pynvml.nvmlDeviceGetPowerUsage(handle)),
+        nvml_value(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)),
     )
 
 
-def reading(query: Callable[[], int]) -> int:
+def nvml_value(query: Callable[[], int]) -> int:
     try:
         return int(query())
     except pynvml.NVMLError:

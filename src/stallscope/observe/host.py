@@ -13,9 +13,9 @@ from stallscope.observe.gpu_links import GpuLinks
 from stallscope.observe.gpu_processes import GpuProcesses
 from stallscope.observe.gpus import Gpus, open_gpus
 from stallscope.observe.paging import Disks, FreeMemory, MappedFiles
-from stallscope.observe.placement import Traffic, take_stock
-from stallscope.observe.pressure import PressureStalls, pressure_is_kept
-from stallscope.observe.threads import Threads, wait_is_kept
+from stallscope.observe.placement import MemoryBandwidth, sample_placement
+from stallscope.observe.pressure import PressureStalls, has_psi
+from stallscope.observe.threads import Threads, has_schedstat
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.manifest import Blindspot
 from stallscope.run.tables import TICK_S, Emit
@@ -43,7 +43,7 @@ class HostSampler:
             FreeMemory(),
             Disks(),
             MappedFiles(tree, self._threads),
-            Traffic(),
+            MemoryBandwidth(),
         ]
         gpus = open_gpus(tree)
         if isinstance(gpus, Gpus):
@@ -79,7 +79,7 @@ class HostSampler:
             self._sample(tick, emit)
         self._threads.sweep(emit)
         self._sample(0, emit)
-        take_stock(self._tree, emit)
+        sample_placement(self._tree, emit)
 
     def _sample(self, tick: int, emit: Emit) -> None:
         for source in self._sources:
@@ -89,7 +89,7 @@ class HostSampler:
 
 def _unreadable(tree: ProcessTree) -> list[Blindspot]:
     missing = []
-    if not any(map(wait_is_kept, tree.members)):
+    if not any(map(has_schedstat, tree.members)):
         missing.append(
             Blindspot(
                 "run-queue wait",
@@ -105,6 +105,6 @@ def _unreadable(tree: ProcessTree) -> list[Blindspot]:
                 "run stallscope on the host, as the server's user, or with CAP_SYS_PTRACE",
             )
         )
-    if not pressure_is_kept():
+    if not has_psi():
         missing.append(Blindspot("pressure", "the kernel keeps none", "boot it with psi=1"))
     return missing

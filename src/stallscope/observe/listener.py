@@ -39,7 +39,7 @@ def find_server(address: Address, pid: int | None) -> int | Blindspot:
     ]
     for accepted in (targets, {"0.0.0.0", "::"}):
         if owners := {s.pid for s in listening if s.pid and s.laddr and s.laddr[0] in accepted}:
-            return _with_engines(_eldest(owners))
+            return _with_engines(_topmost_owner(owners))
     return Blindspot(
         HOST_SIGNALS,
         f"no process that this user can see listens on port {address.port}",
@@ -84,7 +84,7 @@ def _with_engines(listener: int) -> int:
     return listener
 
 
-def _eldest(owners: set[int]) -> int:
+def _topmost_owner(owners: set[int]) -> int:
     """Forked workers share their parent's socket, and any of them may be reported as its owner."""
     pid = min(owners)
     try:

@@ -1,4 +1,4 @@
-"""The CPU time of the run's other processes on this host, which are no neighbours of the engine."""
+"""The CPU time of stallscope's other processes on this host, so that it is not blamed on others."""
 
 import os
 
@@ -7,7 +7,7 @@ from stallscope.observe.procstat import parse_stat, ticks_to_ns
 
 
 class OwnProcesses:
-    """Those whose names start with one of `names` now, and the process `also`."""
+    """The processes whose names start with one of `names` now, and the pid `also`."""
 
     def __init__(self, names: tuple[str, ...], also: int | None) -> None:
         self._ticks = {

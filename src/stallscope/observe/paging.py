@@ -15,12 +15,12 @@ from stallscope.run.tables import UNKNOWN, Emit
 
 _MEMORY_FIELDS = ("MemAvailable", "Cached", "Unevictable", "Shmem")
 _MAPPING = re.compile(r"^(\w+)-(\w+) \S+ \S+ (?!00:00)\S+ [1-9]\d* +(/(?!dev/).*)$", re.MULTILINE)
-_LEAST_MAPPED_BYTES = 8 * 2**20
-_MOST_FILES = 64
+_MIN_MAPPED_BYTES = 8 * 2**20
+_MAX_FILES = 64
 _NOTABLE_FAULTS = 3
 _LIST_EVERY_NS = 30 * NS_PER_S
-# A look rests for this many times its own length.
-_REST_FACTOR = 100
+# The next scan waits this many times the duration of the last.
+_BACKOFF_FACTOR = 100
 
 
 class FreeMemory:
@@ -55,13 +55,13 @@ class Disks:
 
 
 class MappedFiles:
-    """Looks only while the server's threads take major faults."""
+    """Page-cache residency of mapped files, scanned only while the server takes major faults."""
 
     every_ticks = 3
 
     def __init__(self, tree: ProcessTree, threads: Threads) -> None:
         self._tree, self._threads = tree, threads
-        self._faults = self._rest_until_ns = self._list_again_ns = 0
+        self._faults = self._next_scan_ns = self._list_again_ns = 0
         self._files: dict[str, Path] = {}
         self._pages: dict[str, bytes] = {}
 
@@ -69,7 +69,7 @@ class MappedFiles:
         started_ns = now_ns()
         if self._threads.major_faults - self._faults < _NOTABLE_FAULTS:
             return
-        if started_ns < self._rest_until_ns:
+        if started_ns < self._next_scan_ns:
             return
         self._faults = self._threads.major_faults
         if started_ns >= self._list_again_ns:
@@ -78,27 +78,25 @@ class MappedFiles:
         listed_ns, compared = now_ns(), bool(self._pages)
         for path, file in self._files.items():
             with suppress(OSError):
-                self._look(path, file, emit)
-        # One look shows no change, so the second does not wait.
-        self._rest_until_ns = listed_ns + (now_ns() - listed_ns) * _REST_FACTOR * compared
+                self._scan(path, file, emit)
+        # A first scan shows no change, so the second does not wait.
+        self._next_scan_ns = listed_ns + (now_ns() - listed_ns) * _BACKOFF_FACTOR * compared
 
     def _list(self) -> dict[str, Path]:
         """Each file as the server names it, and as we reach it if it is in a container."""
         mapped: dict[str, tuple[int, Path]] = {}
         for pid in self._tree.engine_pids():
-            with suppress(OSError):
-                maps = Path(f"/proc/{pid}/maps").read_text(errors="replace")
-                for start, end, path in _MAPPING.findall(maps):
-                    size = int(end, 16) - int(start, 16) + mapped.get(path, (0,))[0]
-                    mapped[path] = size, Path(f"/proc/{pid}/root{path}")
-        largest = sorted(mapped, key=lambda path: -mapped[path][0])[:_MOST_FILES]
+            for start, end, path in _MAPPING.findall(files.read_all(f"/proc/{pid}/maps")):
+                size = int(end, 16) - int(start, 16) + mapped.get(path, (0,))[0]
+                mapped[path] = size, Path(f"/proc/{pid}/root{path}")
+        largest = sorted(mapped, key=lambda path: -mapped[path][0])[:_MAX_FILES]
         return {
             path: mapped[path][1]
             for path in largest
-            if mapped[path][0] >= _LEAST_MAPPED_BYTES and os.path.isfile(mapped[path][1])  # noqa: PTH113
+            if mapped[path][0] >= _MIN_MAPPED_BYTES and os.path.isfile(mapped[path][1])  # noqa: PTH113
         }
 
-    def _look(self, path: str, file: Path, emit: Emit) -> None:
+    def _scan(self, path: str, file: Path, emit: Emit) -> None:
         if not (pages := resident_pages(file)):
             return
         before, self._pages[path] = self._pages.get(path, pages), pages

@@ -1,8 +1,7 @@
-"""Where the server's memory lies: of which kind, on which NUMA node, and how busy the bus is."""
+"""The server's memory by kind and by NUMA node, and the host's memory bandwidth in use."""
 
 import re
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 from stallscope.observe import files
@@ -16,7 +15,7 @@ _ON_NODE = re.compile(r" N(\d+)=(\d+)")
 _PAGE_KB = re.compile(r"kernelpagesize_kB=(\d+)")
 
 
-def take_stock(
+def sample_placement(
     tree: ProcessTree, emit: Emit, nodes: Path = Path("/sys/devices/system/node")
 ) -> None:
     """Walks every page table of the server, so it is done once, after the load."""
@@ -31,8 +30,7 @@ def take_stock(
         return
     placed: Counter[int] = Counter()
     for pid in tree.engine_pids():
-        with suppress(OSError):
-            placed += bytes_by_node(Path(f"/proc/{pid}/numa_maps").read_text(errors="replace"))
+        placed += bytes_by_node(files.read_all(f"/proc/{pid}/numa_maps"))
     for node, folder in sorted(folders.items()):
         cpus, distances = (
             files.read(f"{folder}/{name}").strip() for name in ("cpulist", "distance")
@@ -49,7 +47,7 @@ def bytes_by_node(numa_maps: str) -> Counter[int]:
     return placed
 
 
-class Traffic:
+class MemoryBandwidth:
     """The CPU's own count of memory traffic, where resctrl is mounted."""
 
     every_ticks = 3

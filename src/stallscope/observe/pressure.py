@@ -10,7 +10,7 @@ from stallscope.run.tables import UNKNOWN, Emit, Pressure
 _TOTAL_US = re.compile(r"^(some|full) .* total=(\d+)$", re.MULTILINE)
 
 
-def pressure_is_kept() -> bool:
+def has_psi() -> bool:
     return bool(files.read("/proc/pressure/cpu"))
 
 

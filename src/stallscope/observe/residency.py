@@ -1,18 +1,18 @@
-"""Which pages of a file are in the page cache. Looking reads none of them."""
+"""Which pages of a file are in the page cache. Checking reads none of them."""
 
 import ctypes
 import mmap
 import os
 from functools import cache
 
-# At most this many windows of this many pages are looked at, evenly spread over the file.
+# At most this many windows of this many pages are sampled, evenly spread over the file.
 _WINDOWS = 512
 _WINDOW_PAGES = 256
 _LOWEST_BIT = bytes(value & 1 for value in range(256))
 
 
 def resident_pages(path: str | os.PathLike[str]) -> bytes | None:
-    """1 for each page looked at that is resident, else 0. Raises OSError.
+    """1 for each sampled page that is resident, else 0. Raises OSError.
 
     None where Linux would call every page resident: for a file that we neither own nor may write.
     """
@@ -21,12 +21,12 @@ def resident_pages(path: str | os.PathLike[str]) -> bytes | None:
         status = os.fstat(descriptor)
         if os.geteuid() not in (0, status.st_uid) and not os.access(path, os.W_OK):
             return None
-        return _look(descriptor, status.st_size) if status.st_size else b""
+        return _mincore(descriptor, status.st_size) if status.st_size else b""
     finally:
         os.close(descriptor)
 
 
-def _look(descriptor: int, size_bytes: int) -> bytes:
+def _mincore(descriptor: int, size_bytes: int) -> bytes:
     libc, pages = _libc(), -(-size_bytes // mmap.PAGESIZE)
     # Python's own mmap gives the address of a writable mapping only.
     address = libc.mmap(None, size_bytes, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)

@@ -18,8 +18,8 @@ _INTERVAL_S = 0.5
 _BUCKETS_EVERY = 20
 _TIMEOUT_S = 30.0
 _LINGER_S = 3.0
-_MOST_SERIES = 2**16
-_OF_ANY_SERVER = {Signal.IDENTITY, Signal.ANSWERS, Signal.FAILED_ANSWERS, Signal.REFUSED_ANSWERS}
+_MAX_SERIES = 2**16
+_GENERIC_SIGNALS = {Signal.IDENTITY, Signal.ANSWERS, Signal.FAILED_ANSWERS, Signal.REFUSED_ANSWERS}
 
 
 class Scraper:
@@ -50,7 +50,7 @@ class Scraper:
         self._thread.start()
 
     def stop(self, *, patient: bool, linger: bool) -> None:
-        """Takes a last reading, for which an impatient caller hardly waits."""
+        """Takes a last scrape, and waits for it only briefly unless `patient`."""
         self._lingers = linger
         self._stopping.set()
         if thread := self._thread:
@@ -58,7 +58,7 @@ class Scraper:
             thread.join(timeout=_TIMEOUT_S if patient else _INTERVAL_S)
 
     def refused_for_s(self) -> float:
-        """How long every scrape has failed. One that timed out met a stalled server, not none."""
+        """How long every scrape has failed. A timeout does not count: the server may be stalled."""
         since_s = self._refused_since_s
         return 0.0 if since_s is None or not self._thread else time.monotonic() - since_s
 
@@ -77,7 +77,7 @@ class Scraper:
             self._linger(emit)
 
     def _linger(self, emit: Emit) -> None:
-        """A prompt is counted when it has been read, so one that delayed us may not be yet."""
+        """Prompt tokens are counted when a prefill ends, so one that delayed us may not be yet."""
         deadline = time.monotonic() + _LINGER_S
         counted = self._prompt_tokens()
         while (
@@ -115,7 +115,7 @@ class Scraper:
         self._emit_rows(emit, "totals", totals, asked_ns, time_ns)
         if buckets:
             self._emit_rows(emit, "buckets", self._reader.buckets(reply.body), asked_ns, time_ns)
-        known = self._latest.keys() - _OF_ANY_SERVER
+        known = self._latest.keys() - _GENERIC_SIGNALS
         return None if known else "/metrics has none of the engine's series"
 
     def _emit_rows(
@@ -125,7 +125,7 @@ class Scraper:
         before = self._earlier.get(kind)
         for engine, values in readings.items():
             for name, value in values.items():
-                if (engine, name) not in self._seen and len(self._seen) < _MOST_SERIES:
+                if (engine, name) not in self._seen and len(self._seen) < _MAX_SERIES:
                     self._seen.add((engine, name))
                     if before and name not in GAUGES:
                         emit(Metric(*before, name, 0.0, engine))

@@ -9,20 +9,20 @@ from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import NS_PER_S, now_ns
 from stallscope.run.tables import UNKNOWN, Emit, ThreadState, ThreadTime
 
-# Most of an engine's threads sleep for good. They are read once in a sweep, and their counters
+# Most of an engine's threads never wake. They are read once in a sweep, and their counters
 # are cumulative, so only the timing of a sudden wake-up is coarser.
 _SWEEP_EVERY = 10
 _BUSY_SHARE = 0.02
 _STAYS_BUSY_NS = 3 * NS_PER_S
 _STATES_PER_SWEEP = 8
-# A thread that wanted a CPU for less of the last tick than this is looked at.
+# A thread's state is read if it was runnable for less than this share of the last tick.
 _AWAKE_SHARE = 0.95
-_LOOKS_PER_TICK = 8
+_STATE_READS_PER_TICK = 8
 
 _STATUS = re.compile(r"\n(Cpus_allowed_list|(?:non)?voluntary_ctxt_switches):\s*(\S+)")
 
 
-def wait_is_kept(pid: int) -> bool:
+def has_schedstat(pid: int) -> bool:
     return files.read(f"/proc/{pid}/schedstat").split()[:1] not in ([], ["0"])
 
 
@@ -61,7 +61,7 @@ class Threads:
                 self._read_times(thread, emit)
             if self._busy and self._samples % 3 == 0:
                 self._describe(max(self._busy, key=lambda thread: thread.share), emit)
-        self._catch_held(emit)
+        self._sample_blocked(emit)
         self._samples += 1
 
     def sweep(self, emit: Emit) -> None:
@@ -82,26 +82,30 @@ class Threads:
         for thread in stale[:_STATES_PER_SWEEP] if self._samples else stale:
             self._describe(thread, emit)
 
-    def _catch_held(self, emit: Emit) -> None:
-        """A stopped thread moves no counter, so its state is all that tells of it."""
-        sleepy = [thread for thread in self._busy if thread.share < _AWAKE_SHARE]
+    def _sample_blocked(self, emit: Emit) -> None:
+        """A stopped thread moves no counter, so only its state shows it."""
+        inactive = [thread for thread in self._busy if thread.share < _AWAKE_SHARE]
         # The threads of a frozen v2 cgroup look asleep.
-        frozen = {pid for pid in {t.pid for t in sleepy} if self._tree.is_frozen(pid)}
-        for thread in sleepy[:_LOOKS_PER_TICK]:
-            stat, wchan = glance = _glance(thread)
+        frozen = {pid for pid in {t.pid for t in inactive} if self._tree.is_frozen(pid)}
+        for thread in inactive[:_STATE_READS_PER_TICK]:
+            stat, wchan = stat_and_wchan = _read_stat_and_wchan(thread)
             state = stat.rpartition(")")[2][1:2]
             if state in ("T", "t", "D") or "freez" in wchan or thread.pid in frozen:
                 thread.busy_until_ns = now_ns() + _STAYS_BUSY_NS
-                self._describe(thread, emit, glance, thread.pid in frozen)
+                self._describe(thread, emit, stat_and_wchan, thread.pid in frozen)
 
     def _describe(
         self,
         thread: _Thread,
         emit: Emit,
-        glance: tuple[str, str] | None = None,
+        stat_and_wchan: tuple[str, str] | None = None,
         frozen: bool = False,
     ) -> None:
-        if (row := _read_state(thread.pid, thread.tid, frozen, *glance or _glance(thread))) is None:
+        if (
+            row := _read_state(
+                thread.pid, thread.tid, frozen, *stat_and_wchan or _read_stat_and_wchan(thread)
+            )
+        ) is None:
             return
         if thread.major_faults != UNKNOWN:
             self.major_faults += row.major_faults - thread.major_faults
@@ -119,7 +123,7 @@ class Threads:
             if thread.read_ns:
                 self._note_demand(thread, time_ns, demand_ns, wait_ns - thread.wait_ns)
             if thread.read_ns and not thread.recorded:
-                # Where the quiet spell ended, or the change would be spread over all of it.
+                # Where the idle period ended, or the change would be spread over all of it.
                 emit(
                     ThreadTime(
                         thread.read_ns, thread.pid, thread.tid, thread.run_ns, thread.wait_ns
@@ -138,7 +142,7 @@ class Threads:
             self.waited_ns += wait_ns
 
 
-def _glance(thread: _Thread) -> tuple[str, str]:
+def _read_stat_and_wchan(thread: _Thread) -> tuple[str, str]:
     """Its `stat` and its `wchan`, in quick succession: a wait for a page is short."""
     task = f"/proc/{thread.pid}/task/{thread.tid}"
     return files.read(f"{task}/stat"), files.read(f"{task}/wchan")

@@ -1,4 +1,4 @@
-"""The server's process tree: who is in it, in which role and in which cgroups."""
+"""The server's process tree, with each process's role and cgroups."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from stallscope.observe import files
-from stallscope.observe.hierarchy import Hierarchies, Membership
+from stallscope.observe.cgroup_mounts import CgroupMounts, ProcessCgroups
 from stallscope.observe.procstat import TaskStat, parse_stat
 from stallscope.run.clock import now_ns
 from stallscope.run.tables import Emit, Process, Role
@@ -19,7 +19,7 @@ _ACCELERATOR_DEVICE = re.compile(r"/dev/(nvidia\d+|kfd|dxg|dri/renderD\d+|accel.
 _ENGINE_RANK = re.compile(r"(?<!_MOE)_DP(\d{1,4})")
 
 # A process that is started for a request opens the device some time after it is first seen.
-_YOUNG_LOOKS = 30
+_NEW_PROCESS_SCANS = 30
 
 
 class ProcessTree:
@@ -29,15 +29,15 @@ class ProcessTree:
 
     def __init__(self, root: int, roles: Mapping[str, Role], others: Collection[int] = ()) -> None:
         """`others` are the server's too, though the root did not start them."""
-        self.members: dict[int, Membership] = {}
+        self.members: dict[int, ProcessCgroups] = {}
         self.devices: set[str] = set()
         self._root, self._others = root, others
         self._roles = roles
-        self._hierarchies = _hierarchies_of(root)
+        self._mounts = _mounts_for(root)
         self._outsiders: set[int] = set()
         self._accelerated: dict[int, bool] = {}
         self._recorded: dict[int, tuple[object, ...]] = {}
-        self._looks: dict[int, int] = {}
+        self._scans: dict[int, int] = {}
         self._stats: dict[int, TaskStat] = {}
         self._first = frozenset(self._find_tree())
         self.refresh()
@@ -45,12 +45,13 @@ class ProcessTree:
     def refresh(self) -> None:
         self._stats = self._find_tree()
         self.members = {
-            pid: self._hierarchies.membership(files.read(f"/proc/{pid}/cgroup"))
-            for pid in self._stats
+            pid: self._mounts.cgroups_of(files.read(f"/proc/{pid}/cgroup")) for pid in self._stats
         }
-        self._looks = {pid: self._looks.get(pid, 0) + 1 for pid in self._stats}
-        for pid, looks in self._looks.items():
-            if self._accelerated.get(pid) or looks > (1 if pid in self._first else _YOUNG_LOOKS):
+        self._scans = {pid: self._scans.get(pid, 0) + 1 for pid in self._stats}
+        for pid, scans in self._scans.items():
+            if self._accelerated.get(pid) or scans > (
+                1 if pid in self._first else _NEW_PROCESS_SCANS
+            ):
                 continue
             devices = _accelerator_devices(pid)
             self._accelerated[pid] = bool(devices)
@@ -82,7 +83,7 @@ class ProcessTree:
 
     def is_frozen(self, pid: int) -> bool:
         """By the freezer of cgroup v2, also through an ancestor."""
-        own = self.members.get(pid, Membership()).unified[:1]
+        own = self.members.get(pid, ProcessCgroups()).unified[:1]
         return any("frozen 1" in files.read(f"{cgroup.directory}/cgroup.events") for cgroup in own)
 
     def engine_cpus(self) -> set[int]:
@@ -120,21 +121,21 @@ def _engine_rank(pid: int) -> str:
     return found[1] if found else ""
 
 
-def _hierarchies_of(pid: int) -> Hierarchies:
+def _mounts_for(pid: int) -> CgroupMounts:
     """Our own mounts show the ancestors too. A sidecar has only its own cgroup mounted, and reaches
     the server's through the server's root."""
-    ours = Hierarchies(Path("/proc/self/mountinfo").read_text(errors="replace"))
-    if not ours.membership(files.read(f"/proc/{pid}/cgroup")).cpu:
+    ours = CgroupMounts(Path("/proc/self/mountinfo").read_text(errors="replace"))
+    if not ours.cgroups_of(files.read(f"/proc/{pid}/cgroup")).cpu:
         with suppress(OSError):
             (root := Path(f"/proc/{pid}/root")).stat()
             mountinfo = Path(f"/proc/{pid}/mountinfo").read_text(errors="replace")
-            return Hierarchies(mountinfo, within=str(root))
+            return CgroupMounts(mountinfo, within=str(root))
     return ours
 
 
 def _accelerator_devices(pid: int) -> set[str]:
     opened = files.opened_by(pid)
-    # Another user's descriptors are closed to us, but a CUDA context names a thread of its own.
+    # Another user's descriptors cannot be listed, but a CUDA context names a thread of its own.
     names = (
         files.read(f"/proc/{pid}/task/{tid}/comm")
         for tid in files.numbered_entries(f"/proc/{pid}/task")

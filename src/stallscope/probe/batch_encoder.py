@@ -1,4 +1,4 @@
-"""Folds the members of successive steps into runs, since most steps repeat the one before."""
+"""Run-length encodes each sequence's place in the batch: most steps repeat the one before."""
 
 from collections.abc import Callable, Collection, Mapping, Sized
 
@@ -9,30 +9,33 @@ class BatchEncoder:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._closed: list[BatchMember] = []
-        # For each sequence: its tokens and whether they are a prompt's, and the first such step.
+        # For each sequence: its tokens per step and whether it prefills, and the run's first step.
         self._open: dict[int, tuple[tuple[int, bool], int]] = {}
         self._next_step = 0
         self._decoding: dict[int, tuple[int, bool]] = {}
 
-    def seat(
+    def add_step(
         self,
         step: int,
         tokens: Mapping[str, int],
         drafts: Mapping[str, Sized],
-        new: Collection[str],
+        prefilling: Collection[str],
         number_of: Callable[[str], int],
     ) -> tuple[int, int]:
-        """Returns the step's prefill and decode tokens. Drafts of speculation count as decode."""
+        """Returns the step's prefill and decode tokens. Draft tokens count as decode."""
         if step != self._next_step:
-            self._change({})
+            self._update_runs({})
         shares = {
-            number_of(name): (count, name in new or count > 1 + len(drafts.get(name, ())))
+            number_of(name): (count, name in prefilling or count > 1 + len(drafts.get(name, ())))
             for name, count in tokens.items()
         }
         self._next_step = step
-        self._change(shares)
+        self._update_runs(shares)
         self._next_step += 1
-        total, prefill = sum(tokens.values()), sum(n for n, prompt in shares.values() if prompt)
+        total, prefill = (
+            sum(tokens.values()),
+            sum(n for n, is_prefill in shares.values() if is_prefill),
+        )
         self._decoding = shares if not prefill and total == len(tokens) else {}
         return prefill, total - prefill
 
@@ -41,16 +44,16 @@ class BatchEncoder:
         if step != self._next_step:
             return 0
         if not self._open:
-            self._change(self._decoding)
+            self._update_runs(self._decoding)
         self._next_step += 1
         return len(self._decoding)
 
     def close(self) -> list[BatchMember]:
-        self._change({})
+        self._update_runs({})
         closed, self._closed = self._closed, []
         return closed
 
-    def _change(self, shares: dict[int, tuple[int, bool]]) -> None:
+    def _update_runs(self, shares: dict[int, tuple[int, bool]]) -> None:
         for sequence, (share, first) in list(self._open.items()):
             if shares.get(sequence) != share:
                 self._closed.append(

@@ -43,13 +43,13 @@ def find_library() -> str:
 
 
 class Cupti:
-    """Start and stop it from the engine's own thread, between two steps, and keep it for good."""
+    """Start and stop it from the engine's own thread, between two steps, and never free it."""
 
     def __init__(self, library: str) -> None:
         self._library = ctypes.CDLL(library)
-        self._lent: dict[int, ctypes.Array[ctypes.c_uint64]] = {}
+        self._buffers: dict[int, ctypes.Array[ctypes.c_uint64]] = {}
         self._filled: deque[tuple[int, int]] = deque()
-        self._callbacks = _Requested(self._lend), _Completed(self._take_back)
+        self._callbacks = _Requested(self._buffer_requested), _Completed(self._buffer_completed)
         self._offset_ns = self.clock_error_ns = 0
 
     def start(self) -> None:
@@ -70,12 +70,12 @@ class Cupti:
             address, size_bytes = self._filled.popleft()
             record = _POINTER()
             arguments = _POINTER(address), _SIZE(size_bytes), ctypes.byref(record)
-            data = memoryview(self._lent[address]).cast("B")
+            data = memoryview(self._buffers[address]).cast("B")
             while self._library.cuptiActivityGetNextRecord(*arguments) == 0:
                 kernel = self._read(pid, data[(record.value or 0) - address :])
                 if kernel and self._offset_ns < kernel.start_ns <= kernel.end_ns:
                     yield kernel
-            del self._lent[address]
+            del self._buffers[address]
 
     def _read(self, pid: int, data: memoryview) -> Kernel | None:
         kind, shift = int.from_bytes(data[:4], "little"), self._offset_ns
@@ -93,21 +93,23 @@ class Cupti:
         return None
 
     def _compare_clocks(self) -> tuple[int, int]:
-        theirs, before_ns = ctypes.c_uint64(), monotonic_ns()
-        self._call("cuptiGetTimestamp", ctypes.byref(theirs))
+        cupti_ns, before_ns = ctypes.c_uint64(), monotonic_ns()
+        self._call("cuptiGetTimestamp", ctypes.byref(cupti_ns))
         error_ns = (monotonic_ns() - before_ns) // 2
-        return error_ns, before_ns + error_ns - theirs.value
+        return error_ns, before_ns + error_ns - cupti_ns.value
 
-    def _lend(self, address: Any, *sizes: Any) -> None:
+    def _buffer_requested(self, address: Any, *sizes: Any) -> None:
         """A null address makes CUPTI drop records."""
         address[0], sizes[0][0], sizes[1][0] = None, 0, 0
-        if len(self._lent) < _MAX_BUFFERS:
+        if len(self._buffers) < _MAX_BUFFERS:
             buffer = (ctypes.c_uint64 * (_BUFFER_BYTES // 8))()
-            self._lent[ctypes.addressof(buffer)] = buffer
+            self._buffers[ctypes.addressof(buffer)] = buffer
             address[0], sizes[0][0] = ctypes.addressof(buffer), _BUFFER_BYTES
 
-    def _take_back(self, _context: int, _stream: int, address: int, _size: int, valid: int) -> None:
-        if address in self._lent:
+    def _buffer_completed(
+        self, _context: int, _stream: int, address: int, _size: int, valid: int
+    ) -> None:
+        if address in self._buffers:
             self._filled.append((address, valid))
 
     def _call(self, function: str, *arguments: object) -> None:

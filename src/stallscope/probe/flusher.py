@@ -1,4 +1,4 @@
-"""The probe's own thread, which turns what the hooks noted into rows and writes them."""
+"""The probe's own thread, which drains the collectors' buffers and writes their rows."""
 
 import atexit
 import os
@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
-from stallscope.probe.part import Part
-from stallscope.probe.pauses import Collections
+from stallscope.probe.collector import Collector
+from stallscope.probe.pauses import GcPauses
 from stallscope.probe.segments import Segments
 from stallscope.run.probe_tables import ProbeRow
 from stallscope.run.spool import PROBE_VARIABLE, Order, encode_frame
@@ -18,25 +18,25 @@ from stallscope.run.spool import PROBE_VARIABLE, Order, encode_frame
 FLUSH_EVERY_S = 0.5
 
 
-class Flusher(Part):
-    """If it fails, as on a full disk, it takes every other part off with it."""
+class Flusher(Collector):
+    """If it fails, as on a full disk, it detaches every other collector too."""
 
     name = "writing"
 
     def __init__(self, parent: Path) -> None:
         super().__init__()
-        self.parts: list[Part] = []
+        self.collectors: list[Collector] = []
         self._recording = True
-        self._told = 0
+        self._notices_written = 0
         with self.guarded():
             self._segments = Segments(parent)
 
-    def add(self, part: Part) -> None:
-        part.failed |= self.failed
-        self.parts.append(part)
-        if self._recording and not part.failed:
-            with part.guarded():
-                part.attach()
+    def add(self, collector: Collector) -> None:
+        collector.failed |= self.failed
+        self.collectors.append(collector)
+        if self._recording and not collector.failed:
+            with collector.guarded():
+                collector.attach()
 
     def start(self) -> None:
         if not self.failed:
@@ -45,23 +45,25 @@ class Flusher(Part):
 
     def flush(self) -> None:
         with self.guarded():
-            # Read first, so that all that happened before the order is written before the answer.
+            # Read first, so that all rows from before the order land in the current segment.
             order = self._segments.new_order()
-            notices = [notice for part in self.parts for notice in part.notices]
-            rows = self._gather(lambda part: part.drain()) if self._recording else []
-            self._segments.append(encode_frame([*rows, *notices * (len(notices) > self._told)]))
-            self._told = len(notices)
+            notices = [notice for collector in self.collectors for notice in collector.notices]
+            rows = self._gather(lambda collector: collector.drain()) if self._recording else []
+            self._segments.append(
+                encode_frame([*rows, *notices * (len(notices) > self._notices_written)])
+            )
+            self._notices_written = len(notices)
             if order:
-                self._follow(order)
+                self._apply(order)
             if order or self._segments.full:
-                standing = self._gather(lambda part: part.standing())
-                notices = [notice for part in self.parts for notice in part.notices]
-                self._segments.begin_next(encode_frame([*standing, *notices]))
+                snapshot = self._gather(lambda collector: collector.snapshot())
+                notices = [notice for collector in self.collectors for notice in collector.notices]
+                self._segments.begin_next(encode_frame([*snapshot, *notices]))
 
     def detach(self) -> None:
-        for part in self.parts:
-            part.failed = True
-            part.detach()
+        for collector in self.collectors:
+            collector.failed = True
+            collector.detach()
 
     def _run(self) -> None:
         while not self.failed:
@@ -74,27 +76,27 @@ class Flusher(Part):
             self.failed = True
             self._segments.remove()
 
-    def _gather(self, source: Callable[[Part], Iterable[ProbeRow]]) -> list[ProbeRow]:
+    def _gather(self, source: Callable[[Collector], Iterable[ProbeRow]]) -> list[ProbeRow]:
         rows: list[ProbeRow] = []
-        for part in self._working():
-            with part.guarded():
-                rows += source(part)
+        for collector in self._working():
+            with collector.guarded():
+                rows += source(collector)
         return rows
 
-    def _follow(self, order: Order) -> None:
+    def _apply(self, order: Order) -> None:
         switched, self._recording = order.recording != self._recording, order.recording
-        for part in self._working():
-            with part.guarded():
+        for collector in self._working():
+            with collector.guarded():
                 if switched:
-                    part.attach() if order.recording else part.detach()
-                part.obey(order)
+                    collector.attach() if order.recording else collector.detach()
+                collector.apply_order(order)
 
-    def _working(self) -> list[Part]:
-        return [part for part in self.parts if not part.failed]
+    def _working(self) -> list[Collector]:
+        return [collector for collector in self.collectors if not collector.failed]
 
 
 def flusher() -> Flusher:
-    """This process's own: a thread does not survive a fork."""
+    """One for each process: a thread does not survive a fork."""
     return _flusher_of(os.getpid())
 
 
@@ -102,6 +104,6 @@ def flusher() -> Flusher:
 def _flusher_of(pid: int) -> Flusher:
     value = os.environ[PROBE_VARIABLE]
     started = Flusher(Path(tempfile.gettempdir() if value == "1" else value))
-    started.add(Collections())
+    started.add(GcPauses())
     started.start()
     return started

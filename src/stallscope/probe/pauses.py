@@ -7,14 +7,14 @@ from functools import partial
 from time import monotonic_ns
 from typing import Any
 
-from stallscope.probe.part import Hook, Part
+from stallscope.probe.collector import Collector, Hook
 from stallscope.run.probe_tables import Pause, PauseKind
 
 # The many shorter collections are part of ordinary host work.
 _SHORTEST_COLLECTION_NS = 500_000
 
 
-class Collections(Part):
+class GcPauses(Collector):
     name = "garbage collections"
 
     def attach(self) -> None:
@@ -32,7 +32,7 @@ class Collections(Part):
         self.on_detach(partial(gc.callbacks.remove, note))
 
 
-class TritonCompiles(Part):
+class TritonCompiles(Collector):
     """Hooks only what runs once for a kernel, so that a launch costs nothing more."""
 
     name = "Triton compilations"
@@ -63,7 +63,7 @@ class TritonCompiles(Part):
         self.hook(owner, method, wrap)
 
 
-class TorchCompiles(Part):
+class TorchCompiles(Collector):
     name = "torch compilations"
 
     def attach(self) -> None:

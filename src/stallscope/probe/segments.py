@@ -1,4 +1,4 @@
-"""A probed process's directory, which never grows beyond a few segments."""
+"""A probed process's spool directory, which keeps only the latest few segment files."""
 
 import fcntl
 import os

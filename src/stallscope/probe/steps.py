@@ -1,4 +1,4 @@
-"""Every step as a scheduler sees it: who is in it, with how many tokens, and who waits."""
+"""Each step as the scheduler sees it: the batch, its token counts, and the queue's length."""
 
 import itertools
 from collections.abc import Collection, Container, Iterator, Mapping, Sized
@@ -6,7 +6,7 @@ from time import monotonic_ns
 from typing import Any
 
 from stallscope.probe.batch_encoder import BatchEncoder
-from stallscope.probe.part import Part
+from stallscope.probe.collector import Collector
 from stallscope.run.probe_tables import (
     EngineSetting,
     Preemption,
@@ -17,12 +17,12 @@ from stallscope.run.probe_tables import (
 )
 from stallscope.run.tables import UNKNOWN
 
-# A note is its kind, its step, a time, and the rest: the arguments of `_read_arrival`, those of
-# `_read_batch`, when a repeated batch was chosen, or when the results had been taken in.
+# The hooks buffer (kind, step, time, payload). By kind, the payload is the arguments of
+# `_read_arrival`, those of `_read_batch`, when scheduling ended, or when output processing ended.
 ARRIVAL, BATCH, REPEAT, RESULTS = range(4)
 
 _MAX_NAME = 160
-_ON_ITS_WAY_NS = 120 * 10**9
+_MAX_IN_TRANSIT_NS = 120 * 10**9
 _DEFAULTS = {
     "logprobs": None,
     "prompt_logprobs": None,
@@ -35,11 +35,11 @@ _DEFAULTS = {
     "repetition_penalty": 1,
 }
 # These hold users' text or tokens, so only their presence is noted.
-_SWITCHES = ("structured_outputs", "logit_bias", "bad_words", "allowed_token_ids")
+_PRESENCE_ONLY = ("structured_outputs", "logit_bias", "bad_words", "allowed_token_ids")
 
 
-class ScheduledSteps(Part):
-    """Turns the notes of an engine's hooks into rows."""
+class ScheduledSteps(Collector):
+    """Turns what an engine's scheduler hooks have buffered into rows."""
 
     name = "engine steps"
 
@@ -47,9 +47,9 @@ class ScheduledSteps(Part):
         super().__init__()
         self._sequence_numbers = itertools.count()
         self._live: dict[str, Sequence] = {}
-        self._seated: set[str] = set()
-        self._under_way: dict[int, tuple[Any, ...]] = {}
-        self._seating = BatchEncoder(self.pid)
+        self._scheduled: set[str] = set()
+        self._in_flight: dict[int, tuple[Any, ...]] = {}
+        self._encoder = BatchEncoder(self.pid)
 
     def present(self) -> Container[str]:
         """The ids of the requests that the scheduler still holds."""
@@ -64,41 +64,41 @@ class ScheduledSteps(Part):
 
     def drain(self) -> Iterator[ProbeRow]:
         # Looked up first: a request that is gone now is in no step that is not yet in the buffer.
-        # One that was never seated may still be on its way to the scheduler.
-        present, forgotten_ns = self.present(), monotonic_ns() - _ON_ITS_WAY_NS
+        # One that was never scheduled may still be on its way to the scheduler.
+        present, expired_ns = self.present(), monotonic_ns() - _MAX_IN_TRANSIT_NS
         gone = [
             (name, row)
             for name, row in self._live.items()
-            if name not in present and (name in self._seated or row.arrived_ns < forgotten_ns)
+            if name not in present and (name in self._scheduled or row.arrived_ns < expired_ns)
         ]
-        rows = self._read_notes()
+        rows = self._read_buffer()
         for name, row in gone:
             # A client may have used the id again.
             if self._live[name] is row:
                 del self._live[name]
-                self._seated.discard(name)
+                self._scheduled.discard(name)
         yield from rows
-        yield from self._seating.close()
+        yield from self._encoder.close()
 
-    def standing(self) -> Iterator[ProbeRow]:
+    def snapshot(self) -> Iterator[ProbeRow]:
         yield from self._live.values()
         for name, value in self.settings().items():
             yield EngineSetting(self.pid, name, int(value))
 
-    def _read_notes(self) -> list[ProbeRow]:
+    def _read_buffer(self) -> list[ProbeRow]:
         rows: list[ProbeRow] = []
-        under_way, pid = self._under_way, self.pid
-        for kind, step, time_ns, rest in self.take():
+        in_flight, pid = self._in_flight, self.pid
+        for kind, step, time_ns, payload in self.take():
             if kind is REPEAT:
-                if count := self._seating.repeat(step):
-                    under_way[step] = time_ns, rest, (count, 0, count, 0, UNKNOWN)
+                if count := self._encoder.repeat(step):
+                    in_flight[step] = time_ns, payload, (count, 0, count, 0, UNKNOWN)
             elif kind is RESULTS:
-                if begun := under_way.pop(step, None):
-                    rows.append(Step(pid, step, begun[0], begun[1], time_ns, rest, *begun[2]))
+                if begun := in_flight.pop(step, None):
+                    rows.append(Step(pid, step, begun[0], begun[1], time_ns, payload, *begun[2]))
             elif kind is BATCH:
-                self._read_batch(rows, step, time_ns, *rest)
+                self._read_batch(rows, step, time_ns, *payload)
             else:
-                self._read_arrival(rows, time_ns, *rest)
+                self._read_arrival(rows, time_ns, *payload)
         return rows
 
     def _read_arrival(
@@ -124,7 +124,7 @@ class ScheduledSteps(Part):
         scheduled_ns: int,
         tokens: Mapping[str, int],
         drafts: Mapping[str, Sized],
-        reading: Collection[str],
+        prefilling: Collection[str],
         preempted: Collection[str] | None,
         waiting: int,
         kv_usage: float,
@@ -133,13 +133,13 @@ class ScheduledSteps(Part):
         def number_of(name: str) -> int:
             if name not in self._live:
                 self._read_arrival(rows, UNKNOWN, name, UNKNOWN, None)
-            self._seated.add(name)
+            self._scheduled.add(name)
             return self._live[name].sequence
 
-        prefill, decode = self._seating.seat(step, tokens, drafts, reading, number_of)
+        prefill, decode = self._encoder.add_step(step, tokens, drafts, prefilling, number_of)
         rows += [Preemption(self.pid, number_of(name), step) for name in preempted or ()]
         counts = len(tokens), prefill, decode, waiting, kv_usage, lacked_kv
-        self._under_way[step] = start_ns, scheduled_ns, counts
+        self._in_flight[step] = start_ns, scheduled_ns, counts
 
 
 def stored_name(name: str) -> str:
@@ -153,4 +153,4 @@ def describe_options(sampling: Any) -> str:
         for name, value in values.items()
         if value not in (None, _DEFAULTS[name])
     ]
-    return " ".join(numbers + [name for name in _SWITCHES if getattr(sampling, name, None)])
+    return " ".join(numbers + [name for name in _PRESENCE_ONLY if getattr(sampling, name, None)])

@@ -87,7 +87,7 @@ def _write(opened: Exportable, format: str, out: Path | None) -> list[Path]:
             check_target(target)
         pieces = _pieces(opened, format)
         contents = {target: gzipped(pieces) if target.suffix == ".gz" else pieces}
-    opened.warnings += write_files(contents, own_place=out is None)
+    opened.warnings += write_files(contents, keep_old=out is None)
     return list(contents)
 
 

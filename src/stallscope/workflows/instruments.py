@@ -16,9 +16,9 @@ from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch, laun
 from stallscope.observe.dcgm import Dcgm
 from stallscope.observe.host import HostSampler
 from stallscope.observe.listener import check_pid, command_line, find_server
-from stallscope.observe.probes import Probes, find_spools
+from stallscope.observe.poller import Poller
+from stallscope.observe.probe_reader import ProbeReader, find_spools
 from stallscope.observe.tree import ProcessTree
-from stallscope.observe.watcher import Watcher
 from stallscope.run.manifest import Blindspot
 from stallscope.run.spool import Order
 from stallscope.run.tables import Emit
@@ -87,8 +87,8 @@ class Instruments:
         self._kernels = access.kernels if access else None
         self._has_windows = engine.kernel_windows
         self._engine_pids: list[int] = []
-        self._probes: Probes | None = None
-        self._watchers: list[Watcher] = []
+        self._probes: ProbeReader | None = None
+        self._watchers: list[Poller] = []
         if access:
             self._find_host(find_server(address, access.pid), access.ranks, engine, workers_ns)
             self._add_options(access)
@@ -101,11 +101,11 @@ class Instruments:
         """Where the load's rows go: stacks are taken when its tokens stop."""
         if not (self.access and self.access.deep and self._engine_pids):
             return emit
-        from stallscope.observe.deep.stacks import Pulse, Stacks
+        from stallscope.observe.deep.stacks import Stacks, StallDetector
 
-        pulse = Pulse(emit)
-        self._watchers.append(Stacks(self._engine_pids, pulse))
-        return pulse.emit
+        stall_detector = StallDetector(emit)
+        self._watchers.append(Stacks(self._engine_pids, stall_detector))
+        return stall_detector.emit
 
     def start(self, emit: Emit) -> None:
         for source in self._sources():
@@ -132,7 +132,7 @@ class Instruments:
     def missed_meanwhile(self) -> list[Blindspot]:
         return [spot for watcher in self._watchers for spot in watcher.missing]
 
-    def _sources(self) -> list[Watcher | HostSampler]:
+    def _sources(self) -> list[Poller | HostSampler]:
         return [*self._watchers, self.sampler] if self.sampler else [*self._watchers]
 
     def _find_host(
@@ -151,7 +151,7 @@ class Instruments:
         self.arguments = tuple(command_line(root))
         self.engine_cpus, self._engine_pids = frozenset(tree.engine_cpus()), tree.engine_pids()
         if spools := find_spools(tree.members):
-            self._probes = Probes(spools)
+            self._probes = ProbeReader(spools)
             self._watchers.append(self._probes)
 
     def _add_options(self, access: Access) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from stallscope.exports.files import in_the_way, set_aside
+from stallscope.exports.files import already_exists_error, rename_to_old
 from stallscope.run.watch import command_of
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def check_replaceable(file: Path, new: bytes | None = None) -> None:
     """For a page outside the run that it shows. Another run's page is that run's to keep."""
     of_a_run = command_of(file.parent) and _content(file) not in (b"", new)
     if of_a_run or _holds_other_work(file):
-        raise in_the_way(file)
+        raise already_exists_error(file)
 
 
 def _with_files(result: Result, texts: Mapping[str, str], directory: Path) -> Result:
@@ -78,7 +78,7 @@ def _with_files(result: Result, texts: Mapping[str, str], directory: Path) -> Re
             with draft.open("xb") as stream:
                 stream.write(content)
             if _holds_other_work(file) and not file.is_dir():
-                warnings.append(set_aside(file))
+                warnings.append(rename_to_old(file))
             draft.replace(file)
         except OSError as error:
             with suppress(OSError):

@@ -44,10 +44,11 @@ def _of_device(device: str | None, model: ModelShape) -> Peaks:
     if device not in (None, "cpu", "cuda"):
         return _stated(named_device(str(device)), model)
     from stallscope.observe import bandwidth, capacity
+    from stallscope.observe.gpus import local_gpus
 
     if device == "cuda":
         return _local_gpu(*bandwidth.measure_gpu(), "measured", model)
-    if device == "cpu" or not (gpus := bandwidth.local_gpus()):
+    if device == "cpu" or not (gpus := local_gpus()):
         name, bytes_per_s = bandwidth.measure_cpu()
         return Peaks(name, bytes_per_s / 1e9, "measured", memory_bytes=capacity.host_bytes())
     name = gpus.names[0]

@@ -12,7 +12,7 @@ from stallscope.engines.catalogue import KNOWN
 from stallscope.engines.engine import Engine
 from stallscope.engines.profiler import Profiler
 from stallscope.errors import InputError, Interrupted
-from stallscope.launch.janitor import temporary_folder
+from stallscope.launch.cleanup import temporary_folder
 from stallscope.load.plan import Plan
 from stallscope.load.tally import Tally
 from stallscope.run.clock import now_ns

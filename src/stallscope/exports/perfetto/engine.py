@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from stallscope.exports.journeys import run_ns
 from stallscope.exports.perfetto.events import Blocks, Column, Slices, Trace
+from stallscope.exports.request_phases import run_ns
 from stallscope.run.probe_tables import Execution, Kernel, KernelWindow, Pause, Step
 from stallscope.run.reader import Run
 from stallscope.run.tables import Row
@@ -43,7 +43,7 @@ def engine_events(trace: Trace, run: Run) -> Blocks:
         yield from trace.track(GPU, track, kernels.where(rows))
 
 
-def stranger_events(trace: Trace, run: Run, inside: Inside) -> Blocks:
+def other_sequence_events(trace: Trace, run: Run, inside: Inside) -> Blocks:
     """The sequences that were in the engine and no part of the load."""
     members = inside.members
     theirs = np.flatnonzero(members.owner == NOBODY)

@@ -5,20 +5,20 @@ from itertools import chain
 
 from stallscope.diagnosis.load.analysis import Examination
 from stallscope.diagnosis.watch.results import Incident
-from stallscope.exports.journeys import run_ns
 from stallscope.exports.perfetto.counters import counter_events
-from stallscope.exports.perfetto.engine import engine_events, stranger_events
+from stallscope.exports.perfetto.engine import engine_events, other_sequence_events
 from stallscope.exports.perfetto.events import Blocks, Trace
 from stallscope.exports.perfetto.requests import request_events
 from stallscope.exports.perfetto.states import stall_events, stretch_events, timeline_events
 from stallscope.exports.perfetto.threads import thread_events
+from stallscope.exports.request_phases import run_ns
 from stallscope.run.reader import Run
 from stallscope.signals.metrics import Metrics
 from stallscope.timeline.sources.gauges import read_stretch
 
 
 def load_trace(run: Run, examination: Examination) -> Iterator[bytes]:
-    trace, about = _opening(run)
+    trace, about = _new_trace(run)
     return trace.json(_load_events(trace, run, examination), about)
 
 
@@ -26,14 +26,14 @@ def watch_trace(
     first: Run, later: Iterable[Run], started_ns: int, incidents: Sequence[Incident]
 ) -> Iterator[bytes]:
     """Of a watch's segments. `started_ns` is what the incidents' times count from."""
-    trace, about = _opening(first)
+    trace, about = _new_trace(first)
     since_s = (first.manifest.started_ns - started_ns) / 1e9
     stalls = [i for i in incidents if i.start_s + i.duration_s > since_s]
     events = (block for run in chain([first], later) for block in _segment_events(trace, run))
     return trace.json(chain(stall_events(trace, started_ns, stalls), events), about)
 
 
-def _opening(run: Run) -> tuple[Trace, dict[str, object]]:
+def _new_trace(run: Run) -> tuple[Trace, dict[str, object]]:
     """Perfetto drops what lies before time zero, and the probe's rows may precede the run."""
     manifest = run.manifest
     starts = (kind for kind, table in run.tables.items() if "start_ns" in table.column_names)
@@ -48,7 +48,7 @@ def _load_events(trace: Trace, run: Run, examination: Examination) -> Blocks:
     stalls, case = examination.diagnose().stalls, examination.case
     yield from request_events(trace, run, examination.sent, examination.streams, case)
     if case:
-        yield from stranger_events(trace, run, case.inside) if case.inside else ()
+        yield from other_sequence_events(trace, run, case.inside) if case.inside else ()
         began_ns = int(run_ns(run, case.timeline.requests.scheduled_s).min())
         yield from stall_events(trace, began_ns, stalls)
         yield from timeline_events(trace, run, case.timeline)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from stallscope.causes.suspect import Case
-from stallscope.exports.journeys import follow, own_budgets_ms, run_ns
 from stallscope.exports.perfetto.events import Blocks, Slices, Trace
+from stallscope.exports.request_phases import request_budgets_ms, request_spans, run_ns
 from stallscope.run.reader import Run
 from stallscope.run.tables import Purpose
 from stallscope.signals.chunks import Streams
@@ -17,8 +17,8 @@ _GROUP = "Requests"
 def request_events(
     trace: Trace, run: Run, sent: Requests, streams: Streams, case: Case | None
 ) -> Blocks:
-    journeys = follow(run, sent, case)
-    budgets_ms = own_budgets_ms(sent, case.timeline) if case else {}
+    spans = request_spans(run, sent, case)
+    budgets_ms = request_budgets_ms(sent, case.timeline) if case else {}
     details = {
         "request": sent.id,
         "stage": sent.stage,
@@ -28,25 +28,23 @@ def request_events(
         "output_tokens": sent.tokens,
         "ttft_ms": 1000 * (sent.first_s - sent.scheduled_s),
         "tpot_ms": 1000 * sent.tpot_s,
-        "phases_from": np.array(journeys.basis, object),
+        "phases_from": np.array(spans.basis, object),
     } | {name: np.where(ms >= 0.0005, ms.round(3), np.nan) for name, ms in budgets_ms.items()}
     words = np.where(sent.sent_for(Purpose.LOAD), "request", sent.purpose)
     names = [f"{word} {number}" for word, number in zip(words, sent.id, strict=True)]
-    whole, legs = (
-        Slices("request", names, journeys.start_ns, journeys.end_ns, details),
-        journeys.legs,
+    whole, phases = (
+        Slices("request", names, spans.start_ns, spans.end_ns, details),
+        spans.phases,
     )
     tids = trace.lanes(_GROUP, "In flight", whole)
     yield from trace.draw(_GROUP, tids, whole)
-    phases = Slices("phase", legs.name, legs.start_ns, legs.end_ns)
-    yield from trace.draw(_GROUP, tids[legs.owner], phases)
+    inner = Slices("phase", phases.name, phases.start_ns, phases.end_ns)
+    yield from trace.draw(_GROUP, tids[phases.owner], inner)
     for block in streams.blocks():
         times_ns = run_ns(run, block.time_s)
         chunks = Slices("chunk", "chunk", times_ns, times_ns)
         yield from trace.draw(_GROUP, tids[streams.owner[block.stream]], chunks)
-    open_now = Level.of_intervals(
-        sent.sent_s, np.fmax(sent.sent_s, run_seconds(run, journeys.end_ns))
-    )
+    open_now = Level.of_intervals(sent.sent_s, np.fmax(sent.sent_s, run_seconds(run, spans.end_ns)))
     yield from trace.counter(
         _GROUP, "Open", "requests", run_ns(run, open_now.times), open_now.levels
     )

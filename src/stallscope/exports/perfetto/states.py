@@ -6,9 +6,9 @@ import numpy as np
 
 from stallscope.diagnosis.load.stalls import Stall
 from stallscope.diagnosis.watch.results import Incident
-from stallscope.exports.journeys import run_ns, state_column
 from stallscope.exports.perfetto.engine import ENGINE
 from stallscope.exports.perfetto.events import Blocks, Slices, Trace
+from stallscope.exports.request_phases import run_ns, state_column
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
 from stallscope.signals.series import Floats, Total
@@ -17,8 +17,8 @@ from stallscope.timeline.sources.gauges import Stretch
 from stallscope.timeline.timeline import Timeline
 
 _BIN_S = 0.1
-_MOST_BINS = 20_000
-_LEAST_SHARE = 0.002
+_MAX_BINS = 20_000
+_MIN_SHARE = 0.002
 _WORKING = "working"
 
 
@@ -57,16 +57,16 @@ def _state_events(trace: Trace, run: Run, edges: Floats, seconds: Mapping[str, F
     seconds = {state: s for state, s in seconds.items() if s.any()}
     if not seconds:
         return
-    yield from trace.track(ENGINE, "Mostly", _spells(run, edges, seconds))
-    count = int(np.clip(np.ptp(edges) / _BIN_S, 1, _MOST_BINS))
+    yield from trace.track(ENGINE, "Mostly", _dominant_states(run, edges, seconds))
+    count = int(np.clip(np.ptp(edges) / _BIN_S, 1, _MAX_BINS))
     bins = np.linspace(edges[0], edges[-1], count + 1)
     for state, amounts_s in seconds.items():
-        if amounts_s.sum() >= _LEAST_SHARE * busy_s:
+        if amounts_s.sum() >= _MIN_SHARE * busy_s:
             percent = 100 * Total.of_slices(edges, amounts_s).per_slice(bins) / np.diff(bins)
             yield from trace.counter(ENGINE, state, "%", run_ns(run, bins), np.append(percent, 0))
 
 
-def _spells(run: Run, edges: Floats, seconds: Mapping[str, Floats]) -> Slices:
+def _dominant_states(run: Run, edges: Floats, seconds: Mapping[str, Floats]) -> Slices:
     amounts_s = np.array(list(seconds.values()))
     idle_s = np.diff(edges) - amounts_s.sum(axis=0)
     main = np.vstack([idle_s, amounts_s]).argmax(axis=0) - 1
@@ -78,5 +78,5 @@ def _spells(run: Run, edges: Floats, seconds: Mapping[str, Floats]) -> Slices:
         for state, ms in zip(seconds, spent_ms, strict=True)
     }
     names = np.array(list(seconds), object)[main[firsts]]
-    spells = Slices("state", names, marks_ns[:-1], marks_ns[1:], details)
-    return spells.where(np.flatnonzero((main[firsts] >= 0) & (np.diff(marks_ns) > 0)))
+    slices = Slices("state", names, marks_ns[:-1], marks_ns[1:], details)
+    return slices.where(np.flatnonzero((main[firsts] >= 0) & (np.diff(marks_ns) > 0)))

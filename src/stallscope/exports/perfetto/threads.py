@@ -13,7 +13,7 @@ from stallscope.signals.series import groups
 
 _GROUP = "Threads"
 _BUSIEST = 32
-_LEAST_SHARE = 0.01
+_MIN_SHARE = 0.01
 
 
 def thread_events(trace: Trace, run: Run) -> Blocks:
@@ -23,9 +23,9 @@ def thread_events(trace: Trace, run: Run) -> Blocks:
         track = f"{names.get(tid, tid)}: CUDA calls"
         yield from trace.track(_GROUP, track, calls.where(rows), nesting=True)
     why = np.where(run.column(OffCpu, "preempted"), "preempted", "blocked")
-    absences = slices_of(run, OffCpu, "off-cpu", why, "next_name", "blocked_in")
+    off_cpu = slices_of(run, OffCpu, "off-cpu", why, "next_name", "blocked_in")
     for tid, rows in groups(run.column(OffCpu, "tid")).items():
-        yield from trace.track(_GROUP, f"{names.get(tid, tid)}: off the CPU", absences.where(rows))
+        yield from trace.track(_GROUP, f"{names.get(tid, tid)}: off the CPU", off_cpu.where(rows))
     stacks = slices_of(run, Stack, "stack", "stack", "pid", "library", "frames")
     yield from trace.track(_GROUP, "Stacks at stalls", stacks)
     yield from _usage_events(trace, run, names)
@@ -40,7 +40,7 @@ def _usage_events(trace: Trace, run: Run, names: dict[int, str]) -> Blocks:
     for tid in sorted(threads, key=lambda tid: -used_ns[tid])[:_BUSIEST]:
         rows = threads[tid]
         for doing, total_ns in (("running", ran_ns), ("waiting for a CPU", waited_ns)):
-            if np.ptp(total_ns[rows]) > _LEAST_SHARE * np.ptp(time_ns[rows]):
+            if np.ptp(total_ns[rows]) > _MIN_SHARE * np.ptp(time_ns[rows]):
                 name = f"{names.get(tid, tid)}: {doing}"
                 percent = rates(time_ns[rows], total_ns[rows]) * 100 / NS_PER_S
                 yield from trace.counter(_GROUP, name, "%", time_ns[rows], percent)

@@ -20,7 +20,7 @@ _HOST_KINDS = ("python", "annotation", "operator", "overhead", "call")
 
 
 def traced_trace(run: TraceRun) -> Iterator[bytes]:
-    """This uses up the run."""
+    """Consumes the run's tables, to save memory."""
     processes = read_processes(run)
     # Bringing a device onto the host's clock may have moved a kernel before the first event.
     first_s = min((p.operations.start_s.min(initial=0) for p in processes), default=0.0)

@@ -18,7 +18,7 @@ from stallscope.lab.pages import private_copy, write_table
 from stallscope.lab.processes import other_cpus
 from stallscope.lab.proxies import find_nginx
 from stallscope.lab.servers import LabServer, llama_server, sglang_cpu_server, vllm_cpu_server
-from stallscope.launch.janitor import temporary_folder
+from stallscope.launch.cleanup import temporary_folder
 
 NEEDS: dict[str, Callable[[], object]] = {
     "root": lambda: os.geteuid() == 0,

@@ -9,7 +9,7 @@ from pathlib import Path
 from stallscope.extras import install_command
 from stallscope.observe import files
 from stallscope.observe.deep import perf
-from stallscope.observe.watcher import Watcher
+from stallscope.observe.poller import Poller
 from stallscope.run.deep_tables import CallKind, CudaCall
 from stallscope.run.tables import Emit
 
@@ -57,7 +57,7 @@ class CallReader:
                     self._name, self._start_ns = name, time_ns
 
 
-class CudaCalls(Watcher):
+class CudaCalls(Poller):
     """Watches the main thread of each process, which is the one that launches."""
 
     every_s = 0.1
@@ -70,20 +70,20 @@ class CudaCalls(Watcher):
     def open(self) -> bool:
         libraries = {pid: found for pid in self._pids if (found := _cuda_libraries(pid))}
         if not libraries:
-            reason = "the engine has no CUDA library loaded, or its memory map is closed to us"
-            self.miss(CALLS_SIGNAL, reason, "they need an NVIDIA GPU, and root")
+            reason = "the engine has no CUDA library loaded, or we may not read its memory map"
+            self.note_missing(CALLS_SIGNAL, reason, "they need an NVIDIA GPU, and root")
         elif any(map(_probes_would_kill, libraries)):
             reason = "on Linux 6.11 to 6.13, a return probe can kill a process under seccomp"
-            self.miss(CALLS_SIGNAL, reason, "use Linux 6.14 or later")
+            self.note_missing(CALLS_SIGNAL, reason, "use Linux 6.14 or later")
         else:
             try:
                 for pid, paths in libraries.items():
                     self._attach(pid, paths)
                 return True
             except ImportError:
-                self.miss(CALLS_SIGNAL, "pyelftools is missing", install_command("deep"))
+                self.note_missing(CALLS_SIGNAL, "pyelftools is missing", install_command("deep"))
             except OSError as error:
-                self.miss(CALLS_SIGNAL, *perf.why_closed(error))
+                self.note_missing(CALLS_SIGNAL, *perf.explain_error(error))
             self._detach()
         return False
 
@@ -92,7 +92,7 @@ class CudaCalls(Watcher):
             for call in reader.read(ring.take()):
                 emit(call)
             if reader.lost:
-                self.miss(
+                self.note_missing(
                     f"some {CALLS_SIGNAL}", "they came too fast", "give stallscope a free CPU"
                 )
 
@@ -116,10 +116,7 @@ class CudaCalls(Watcher):
 
 
 def _cuda_libraries(pid: int) -> set[str]:
-    try:
-        maps = Path(f"/proc/{pid}/maps").read_text(errors="replace")
-    except OSError:
-        return set()
+    maps = files.read_all(f"/proc/{pid}/maps")
     return {f"/proc/{pid}/root{path}" for _, path in _LIBRARY.findall(maps)}
 
 

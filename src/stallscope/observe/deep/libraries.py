@@ -4,8 +4,8 @@ import re
 import struct
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 
+from stallscope.observe import files
 from stallscope.observe.deep import perf
 
 _RING_BYTES = 2**16
@@ -26,11 +26,10 @@ class LibrarySampler:
         samples = (at for kind, at in perf.records(data) if kind == perf.RECORD_SAMPLE)
         addresses = [struct.unpack_from("<Q", data, at)[0] for at in samples]
         hits = Counter({"kernel": sum(address >= _KERNEL_FROM for address in addresses)})
-        with suppress(OSError):
-            maps = Path(f"/proc/{self._pid}/maps").read_text(errors="replace") if addresses else ""
-            for low, high, name in _CODE.findall(maps):
-                code = range(int(low, 16), int(high, 16))
-                hits[name] += sum(address in code for address in addresses)
+        maps = files.read_all(f"/proc/{self._pid}/maps") if addresses else ""
+        for low, high, name in _CODE.findall(maps):
+            code = range(int(low, 16), int(high, 16))
+            hits[name] += sum(address in code for address in addresses)
         name, count = hits.most_common(1)[0]
         return name if count else ""
 

@@ -1,4 +1,4 @@
-"""The little of Linux's `perf_event_open` that is needed: events that share a ring of records."""
+"""A minimal `perf_event_open` binding: events that share one ring buffer."""
 
 import ctypes
 import errno
@@ -42,7 +42,7 @@ class Event:
 
 
 class Ring:
-    """The events of one thread, or of one CPU. A full ring loses records and stops nobody."""
+    """The events of one thread, or of one CPU. A full ring drops records and never blocks."""
 
     def __init__(self, size_bytes: int, *, tid: int = -1, cpu: int = -1) -> None:
         self._size_bytes, self._where = size_bytes, (tid, cpu)
@@ -87,8 +87,8 @@ def records(data: bytes) -> Iterator[tuple[int, int]]:
         at += max(size, _HEADER.size)
 
 
-def why_closed(error: OSError) -> tuple[str, str]:
-    """The reason, and the step that lifts it."""
+def explain_error(error: OSError) -> tuple[str, str]:
+    """Why perf events could not be opened, and what the user can do about it."""
     if error.errno in (errno.EACCES, errno.EPERM):
         return "perf events are not allowed", "run as root; in a container, add CAP_SYS_ADMIN"
     reason = f"this kernel refuses them: {error.strerror}"

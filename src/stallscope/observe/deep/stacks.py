@@ -1,4 +1,4 @@
-"""Python stacks from py-spy, taken while the load's streams stand still."""
+"""Python stacks from py-spy, taken while the load's streams are stalled."""
 
 import os
 import shutil
@@ -11,8 +11,8 @@ import msgspec
 from stallscope.extras import install_command
 from stallscope.observe import files
 from stallscope.observe.deep.libraries import LibrarySampler
+from stallscope.observe.poller import Poller
 from stallscope.observe.procstat import parse_stat
-from stallscope.observe.watcher import Watcher
 from stallscope.run.clock import NS_PER_S, now_ns
 from stallscope.run.deep_tables import Stack
 from stallscope.run.tables import Chunk, Emit, Outcome, Request, Row
@@ -21,7 +21,7 @@ STACKS_SIGNAL = "Python stacks"
 
 _STALL_NS = 150_000_000
 _STALL_FACTOR = 5
-_REST_NS = 250_000_000
+_COOLDOWN_NS = 250_000_000
 # For native frames py-spy stops a PyTorch process for most of a second, so only in a hang.
 _NATIVE_AFTER_NS = 10 * NS_PER_S
 _TIMEOUT_S = 5.0
@@ -29,8 +29,8 @@ _MAX_FRAMES = 64
 _MAX_STACKS = 200
 
 
-class Pulse:
-    """Sees the load's rows on their way to the run, and knows how long no token has come."""
+class StallDetector:
+    """Passes the load's rows on to `emit`, and tracks how long no token has arrived."""
 
     def __init__(self, emit: Emit) -> None:
         self.last_ns = 0
@@ -41,7 +41,7 @@ class Pulse:
     def emit(self, row: Row) -> None:
         self._emit(row)
         if type(row) is Chunk:
-            # Leans to the longer gaps: those between the tokens of one step are next to nothing.
+            # Weighted towards long gaps: those between the tokens of one step are near zero.
             gap_ns = (time_ns := now_ns()) - self.last_ns
             self._usual_ns += (gap_ns - self._usual_ns) / (8 if gap_ns > self._usual_ns else 64)
             self.last_ns = time_ns
@@ -69,32 +69,32 @@ class _Thread(msgspec.Struct):
     thread_name: str | None = None
 
 
-class Stacks(Watcher):
+class Stacks(Poller):
     every_s = 0.05
 
-    def __init__(self, pids: list[int], pulse: Pulse) -> None:
+    def __init__(self, pids: list[int], stall_detector: StallDetector) -> None:
         super().__init__()
-        self._pids, self._pulse = pids, pulse
+        self._pids, self._stall_detector = pids, stall_detector
         places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
         self._program = shutil.which("py-spy", path=places) or ""
-        self._taken = self._rested_ns = self._native_in_ns = 0
+        self._taken = self._next_dump_ns = self._native_in_ns = 0
 
     def open(self) -> bool:
         if not self._program:
-            self.miss(STACKS_SIGNAL, "py-spy is missing", install_command("deep"))
+            self.note_missing(STACKS_SIGNAL, "py-spy is missing", install_command("deep"))
             return False
         problems = {pid: self._dump(pid, native=False) for pid in self._pids}
         self._pids = [pid for pid, result in problems.items() if isinstance(result, Stack)]
         if not self._pids:
             reason = f"py-spy says: {next(iter(problems.values()), 'no process')}"
-            self.miss(
+            self.note_missing(
                 STACKS_SIGNAL, reason, "they need a Python engine, and root or CAP_SYS_PTRACE"
             )
         return bool(self._pids)
 
     def poll(self, emit: Emit) -> None:
-        stalled_ns, began_ns = self._pulse.stalled_ns(), self._pulse.last_ns
-        if not stalled_ns or now_ns() < self._rested_ns or self._taken >= _MAX_STACKS:
+        stalled_ns, began_ns = self._stall_detector.stalled_ns(), self._stall_detector.last_ns
+        if not stalled_ns or now_ns() < self._next_dump_ns or self._taken >= _MAX_STACKS:
             return
         native = stalled_ns > _NATIVE_AFTER_NS and began_ns != self._native_in_ns
         self._native_in_ns = began_ns if native else self._native_in_ns
@@ -102,7 +102,7 @@ class Stacks(Watcher):
             if isinstance(stack := self._dump(pid, native), Stack):
                 self._taken += 1
                 emit(stack)
-        self._rested_ns = now_ns() + max(_REST_NS, stalled_ns // 4)
+        self._next_dump_ns = now_ns() + max(_COOLDOWN_NS, stalled_ns // 4)
 
     def _dump(self, pid: int, native: bool) -> Stack | str:
         """A string says why there is no stack."""

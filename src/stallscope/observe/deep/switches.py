@@ -1,4 +1,4 @@
-"""Each time that an engine's thread left its CPU: who took it, or which system call blocked."""
+"""Each context switch of an engine's thread: who preempted it, or which system call blocked."""
 
 import os
 import re
@@ -6,14 +6,13 @@ import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import cache, cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from stallscope.observe import files
 from stallscope.observe.deep import perf
-from stallscope.observe.watcher import Watcher
+from stallscope.observe.poller import Poller
 from stallscope.run.clock import now_ns
 from stallscope.run.deep_tables import OffCpu
 from stallscope.run.tables import Emit
@@ -82,7 +81,7 @@ class KernelSymbols:
         return ""
 
 
-class Switches(Watcher):
+class Switches(Poller):
     every_s = 0.1
 
     def __init__(self, pids: list[int]) -> None:
@@ -104,13 +103,10 @@ class Switches(Watcher):
                 self._threads[pid] = perf.Ring(_RING_BYTES, tid=pid)
                 self._threads[pid].add(_CHAINS)
         except OSError as error:
-            self.miss(SWITCHES_SIGNAL, *perf.why_closed(error))
+            self.note_missing(SWITCHES_SIGNAL, *perf.explain_error(error))
             self._detach()
             return False
-        listing = Path("/proc/kallsyms")
-        self._entry_of = cache(
-            KernelSymbols(listing.read_text() if listing.is_file() else "").entry_of
-        )
+        self._entry_of = cache(KernelSymbols(files.read_all("/proc/kallsyms")).entry_of)
         return True
 
     def poll(self, emit: Emit, settled_ns: int = _SETTLED_NS) -> None:

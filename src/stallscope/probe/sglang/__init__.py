@@ -1,1 +1,1 @@
-"""Where the probe's parts hook into SGLang."""
+"""The probe's hooks into SGLang."""

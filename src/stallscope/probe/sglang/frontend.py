@@ -1,15 +1,15 @@
-"""When SGLang's front end hands each sequence to the scheduler, and whose it is."""
+"""When SGLang's front end dispatches each sequence to the scheduler, and of which request."""
 
 import sys
 from time import monotonic_ns
 from typing import Any
 
-from stallscope.probe.part import MAX_BUFFERED, Hook, Part
+from stallscope.probe.collector import MAX_BUFFERED, Collector, Hook
 from stallscope.probe.steps import stored_name
 from stallscope.run.probe_tables import Handover
 
 
-class Handovers(Part):
+class Handovers(Collector):
     name = "arrivals"
 
     def __init__(self, manager: Any) -> None:
@@ -46,7 +46,7 @@ class Handovers(Part):
             request = getattr(choice, "rid", None)
             name = original(choice, *args, **kwargs)
             if isinstance(request, str) and isinstance(name, str):
-                # Choices of a request that is aborted are never handed over.
+                # Choices of a request that is aborted are never dispatched.
                 if len(self._requests) >= MAX_BUFFERED:
                     del self._requests[next(iter(self._requests))]
                 self._requests[name] = request

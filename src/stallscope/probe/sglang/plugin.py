@@ -1,14 +1,14 @@
-"""Gives each kind of SGLang process its parts of the probe."""
+"""Attaches the right collectors to each kind of SGLang process."""
 
 import asyncio
 import functools
 import sys
 from typing import Any
 
-from stallscope.probe.entries import Entry, enter_at
+from stallscope.probe.collector import DataParallelRank, Unavailable
+from stallscope.probe.entry_hooks import EntryHook, install_entry_hooks
 from stallscope.probe.flusher import flusher
-from stallscope.probe.loop import LoopLag, no_loop
-from stallscope.probe.part import Absent, Membership
+from stallscope.probe.loop_lag import LoopLag, unavailable_loop_lag
 from stallscope.probe.pauses import TorchCompiles, TritonCompiles
 from stallscope.probe.sglang.frontend import Handovers
 from stallscope.probe.sglang.scheduler import Steps
@@ -22,27 +22,27 @@ def install() -> None:
     """Runs in every process of SGLang. None is made to import the modules of another."""
     front_end = f"{_MANAGERS}.tokenizer_manager:TokenizerManager.auto_create_handle_loop"
     entries = [
-        Entry(Steps.name, f"{_MANAGERS}.scheduler:Scheduler.run_event_loop", _probe_scheduler),
-        Entry(LoopLag.name, front_end, _probe_front_end),
+        EntryHook(Steps.name, f"{_MANAGERS}.scheduler:Scheduler.run_event_loop", _probe_scheduler),
+        EntryHook(LoopLag.name, front_end, _probe_front_end),
     ]
-    enter_at(entries, importing=False)
+    install_entry_hooks(entries, importing=False)
 
 
 def _probe_scheduler(scheduler: Any) -> None:
-    """Every rank has a scheduler. Those of one engine choose the same batches, so one tells."""
+    """Every rank has a scheduler. An engine's ranks build the same batches, so one records them."""
     context = sys.modules["sglang.srt.runtime_context"]
-    place, add = context.get_parallel(), flusher().add
+    parallel, add = context.get_parallel(), flusher().add
     if scheduler.disaggregation_mode.name != "NULL":
-        add(Absent(Steps.name, "a server that only prefills or only decodes is not recorded"))
+        add(Unavailable(Steps.name, "a server that only prefills or only decodes is not recorded"))
         return
-    add(Membership(lambda: place.dp_rank or 0))
-    if not (place.pp_rank or place.attn_tp_rank or place.attn_cp_rank):
+    add(DataParallelRank(lambda: parallel.dp_rank or 0))
+    if not (parallel.pp_rank or parallel.attn_tp_rank or parallel.attn_cp_rank):
         add(Steps(scheduler, context))
-    add(Executions(scheduler, place.pp_rank * place.tp_size + place.tp_rank))
+    add(Executions(scheduler, parallel.pp_rank * parallel.tp_size + parallel.tp_rank))
     add(TritonCompiles())
     add(TorchCompiles())
     if getattr(scheduler, "rust_server", None):
-        add(no_loop())
+        add(unavailable_loop_lag())
 
 
 def _probe_front_end(manager: Any) -> None:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 from weakref import WeakValueDictionary
 
-from stallscope.probe.part import Hook
+from stallscope.probe.collector import Hook
 from stallscope.probe.steps import ARRIVAL, BATCH, REPEAT, RESULTS, ScheduledSteps
 from stallscope.run.probe_tables import Setting
 from stallscope.run.tables import UNKNOWN
@@ -21,7 +21,7 @@ _SAME_NAME = (
 )
 _GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 # What SGLang makes of a `top_k` that is not set.
-_EVERY_TOKEN = 1 << 30
+_TOP_K_ALL = 1 << 30
 
 
 class Steps(ScheduledSteps):
@@ -37,7 +37,7 @@ class Steps(ScheduledSteps):
 
     def attach(self) -> None:
         scheduler = self._scheduler
-        self._under_way.clear()
+        self._in_flight.clear()
         if not scheduler.spec_algorithm.is_none():
             self._drafts = (self._context.get_spec().speculative_num_draft_tokens or 1) - 1
         self.hook(scheduler, "_add_request_to_queue", self._wrap_queue)
@@ -103,7 +103,7 @@ class Steps(ScheduledSteps):
                         # Some may have come while the probe was not recording.
                         self._present.update((request.rid, request) for request in batch.reqs)
                     decoding = list(batch.reqs) if decodes and not self._drafts else []
-                    facts = *self._members(batch, decodes), *self._left_out(plan, waiting)
+                    facts = *self._members(batch, decodes), *self._unscheduled(plan, waiting)
                     note((BATCH, number, start_ns, (monotonic_ns(), *facts)))
             except Exception as error:
                 self.fail(error)
@@ -128,18 +128,18 @@ class Steps(ScheduledSteps):
     def _members(
         self, batch: Any, decodes: bool
     ) -> tuple[dict[str, int], dict[str, range], set[str]]:
-        """Each one's tokens, its drafts among them, and those that read a prompt."""
+        """Each request's scheduled tokens and draft tokens, and the requests in prefill."""
         names = [request.rid for request in batch.reqs]
         if decodes:
             drafts = dict.fromkeys(names, range(self._drafts))
             return dict.fromkeys(names, 1 + self._drafts), drafts, set()
-        reading = set(names) - {request.rid for request in batch.decoding_reqs or ()}
-        return dict(zip(names, batch.extend_lens, strict=False)), {}, reading
+        prefilling = set(names) - {request.rid for request in batch.decoding_reqs or ()}
+        return dict(zip(names, batch.extend_lens, strict=False)), {}, prefilling
 
-    def _left_out(self, plan: Any, waiting: int) -> tuple[list[str], int, float, bool]:
+    def _unscheduled(self, plan: Any, waiting: int) -> tuple[list[str], int, float, bool]:
         scheduler = self._scheduler
         retracted, self._retracted = self._retracted, []
-        # Once the cache has refused one, none is tried again until a request leaves the batch.
+        # Once a request did not fit the KV cache, none is admitted until one leaves the batch.
         still = self._lacks_kv and plan.running_batch.batch_is_full
         self._lacks_kv = bool(waiting and (scheduler.prefill_admission_no_token or still))
         pools = scheduler.pool_stats_observer
@@ -148,14 +148,14 @@ class Steps(ScheduledSteps):
 
 
 def _sampling(request: Any) -> SimpleNamespace:
-    """In the words of the `sequences` table. SGLang turns a temperature of 0 into `top_k` 1."""
+    """Named as in the `sequences` table. SGLang turns a temperature of 0 into `top_k` 1."""
     given = request.sampling_params
     logprobs = request.logprob.top_logprobs_num if request.return_logprob else None
     of_prompt = 0 <= request.logprob_start_len < len(request.origin_input_ids) - 1
     return SimpleNamespace(
         **{name: getattr(given, name, None) for name in _SAME_NAME},
         temperature=0 if given.top_k == 1 else given.temperature,
-        top_k=0 if given.top_k in (1, _EVERY_TOKEN) else given.top_k,
+        top_k=0 if given.top_k in (1, _TOP_K_ALL) else given.top_k,
         logprobs=logprobs,
         prompt_logprobs=logprobs if of_prompt else None,
         structured_outputs=any(getattr(given, name, None) for name in _GRAMMARS),

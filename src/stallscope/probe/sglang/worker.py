@@ -4,10 +4,10 @@ import sys
 from time import monotonic_ns, thread_time_ns
 from typing import Any
 
-from stallscope.probe.events import DeviceClock
+from stallscope.probe.collector import Hook
+from stallscope.probe.cuda_events import DeviceClock
+from stallscope.probe.device_timer import DeviceTimer, StepTimes
 from stallscope.probe.executions import ExecutedSteps
-from stallscope.probe.part import Hook
-from stallscope.probe.timing import DeviceTimer, Underway
 from stallscope.run.probe_tables import Graph
 
 
@@ -20,16 +20,16 @@ class Executions(ExecutedSteps):
         self._on_gpu = False
 
     def attach(self) -> None:
-        scheduler, self._now = self._scheduler, None
+        scheduler, self._current = self._scheduler, None
         self._on_gpu = scheduler.device != "cpu"
         if self._on_gpu and not sys.modules["torch"].version.cuda:
-            # The host's spans alone would book a step's time to the step after it.
+            # The host's spans alone would attribute a step's time to the step after it.
             raise OSError("only an NVIDIA GPU can be timed")
         worker = scheduler.model_worker
         if worker is scheduler.tp_worker:
             self.hook(worker.model_runner, "forward", self._wrap_forward)
         else:
-            # With speculation, the drafts and their check count as the model.
+            # With speculative decoding, drafting and verification count as the forward pass.
             self.hook(worker, "forward_batch_generation", self._wrap_forward)
         self.hook(worker, "forward_batch_generation", self._wrap_sampled)
         self.hook(scheduler, "run_batch", self._wrap_run)
@@ -40,19 +40,19 @@ class Executions(ExecutedSteps):
         def run_batch(*args: Any, **kwargs: Any) -> Any:
             try:
                 decodes = args[0].forward_mode.is_decode()
-                step = Underway(scheduler.forward_ct + 1, monotonic_ns(), thread_time_ns())
+                step = StepTimes(scheduler.forward_ct + 1, monotonic_ns(), thread_time_ns())
             except Exception as error:
                 self.fail(error)
                 return original(*args, **kwargs)
-            self._now = step
+            self._current = step
             result = original(*args, **kwargs)
-            self._now = None
+            self._current = None
             if not step.launched_ns:
-                self._unseen_steps += 1
+                self._steps_without_forward += 1
                 return result
             if getattr(result, "can_run_cuda_graph", False):
                 step.graph = (Graph.FULL if decodes else Graph.PIECEWISE).value
-            step.end_ns, step.ran_ns = step.end_ns or step.launched_ns, thread_time_ns()
+            step.end_ns, step.cpu_end_ns = step.end_ns or step.launched_ns, thread_time_ns()
             self.buffer.append(step)
             return result
 
@@ -60,7 +60,7 @@ class Executions(ExecutedSteps):
 
     def _wrap_forward(self, original: Hook) -> Hook:
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if not (step := self._now) or step.forward_ns:
+            if not (step := self._current) or step.forward_ns:
                 return original(*args, **kwargs)
             if self._on_gpu and not self._timer:
                 # Only here is the model's stream the current one, whichever loop runs.
@@ -79,7 +79,7 @@ class Executions(ExecutedSteps):
     def _wrap_sampled(self, original: Hook) -> Hook:
         def forward_batch_generation(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            if (step := self._now) and step.launched_ns and not step.end_ns:
+            if (step := self._current) and step.launched_ns and not step.end_ns:
                 step.end_ns = monotonic_ns()
                 if step.events:
                     self._record(step)

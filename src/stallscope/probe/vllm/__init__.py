@@ -1,1 +1,1 @@
-"""Where the probe's parts hook into vLLM."""
+"""The probe's hooks into vLLM."""

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from time import monotonic_ns
 from typing import Any
 
-from stallscope.probe.part import Hook, Part
+from stallscope.probe.collector import Collector, Hook
 from stallscope.probe.vllm import variants
 from stallscope.run.probe_tables import EngineSetting, Memory, MemoryPhase, ProbeRow, Setting
 from stallscope.run.tables import UNKNOWN
 
 
-class MemoryUse(Part):
-    """While serving, a peak is the prefill's if a prompt was read since the last look."""
+class MemoryUse(Collector):
+    """While serving, a peak counts as prefill's if any prefill ran since the last sample."""
 
     name = "GPU memory"
 
@@ -47,7 +47,7 @@ class MemoryUse(Part):
         ):
             yield self._describe(phase, stats)
 
-    def standing(self) -> Iterator[ProbeRow]:
+    def snapshot(self) -> Iterator[ProbeRow]:
         yield from list(self._highest.values())
         if self._highest:
             weights = self._worker.model_runner.model_memory_usage

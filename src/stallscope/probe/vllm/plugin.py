@@ -1,14 +1,14 @@
-"""Gives each kind of vLLM process its parts of the probe."""
+"""Attaches the right collectors to each kind of vLLM process."""
 
 import asyncio
 import functools
 import os
 from typing import Any
 
-from stallscope.probe.entries import Entry, enter_at
+from stallscope.probe.collector import DataParallelRank
+from stallscope.probe.entry_hooks import EntryHook, install_entry_hooks
 from stallscope.probe.flusher import flusher
-from stallscope.probe.loop import LoopLag, no_loop
-from stallscope.probe.part import Membership
+from stallscope.probe.loop_lag import LoopLag, unavailable_loop_lag
 from stallscope.probe.vllm import variants
 from stallscope.probe.vllm.memory import MemoryUse
 from stallscope.probe.vllm.scheduler import Steps
@@ -19,12 +19,12 @@ from stallscope.probe.vllm.worker import Executions, probe_worker
 def install() -> None:
     """Runs in every process of vLLM."""
     core, worker = "vllm.v1.engine.core", "vllm.v1.worker.worker_base"
-    enter_at(
+    install_entry_hooks(
         [
-            Entry(Steps.name, f"{core}:EngineCoreProc.run_busy_loop", _probe_engine),
-            Entry(Steps.name, f"{core}:DPEngineCoreProc.run_busy_loop", _probe_engine),
-            Entry(Executions.name, f"{worker}:WorkerWrapperBase.init_device", _probe_start_up),
-            Entry(
+            EntryHook(Steps.name, f"{core}:EngineCoreProc.run_busy_loop", _probe_engine),
+            EntryHook(Steps.name, f"{core}:DPEngineCoreProc.run_busy_loop", _probe_engine),
+            EntryHook(Executions.name, f"{worker}:WorkerWrapperBase.init_device", _probe_start_up),
+            EntryHook(
                 LoopLag.name, "vllm.v1.engine.async_llm:AsyncLLM._run_output_handler", _probe_loop
             ),
         ]
@@ -33,9 +33,9 @@ def install() -> None:
 
 def _probe_engine(core: Any) -> None:
     flusher().add(Steps(core))
-    flusher().add(Membership(lambda: core.engine_index))
+    flusher().add(DataParallelRank(lambda: core.engine_index))
     if os.environ.get(variants.RUST_FRONT_END) == "1":
-        flusher().add(no_loop())
+        flusher().add(unavailable_loop_lag())
 
 
 def _probe_loop(_: object) -> None:
@@ -57,4 +57,4 @@ def _probe_start_up(wrapper: Any) -> None:
     worker.compile_or_warm_up_model = warm_up_and_probe
     flusher().add(memory)
     # `data_parallel_rank` is 0 in every engine of a dense model.
-    flusher().add(Membership(lambda: worker.vllm_config.parallel_config.data_parallel_index))
+    flusher().add(DataParallelRank(lambda: worker.vllm_config.parallel_config.data_parallel_index))

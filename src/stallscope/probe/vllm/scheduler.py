@@ -6,7 +6,7 @@ from collections.abc import Container
 from time import monotonic_ns
 from typing import Any
 
-from stallscope.probe.part import Hook
+from stallscope.probe.collector import Hook
 from stallscope.probe.steps import ARRIVAL, BATCH, REPEAT, RESULTS, ScheduledSteps
 from stallscope.probe.vllm import variants
 from stallscope.run.probe_tables import Setting
@@ -26,8 +26,8 @@ class Steps(ScheduledSteps):
         self._numbers = itertools.count()
 
     def attach(self) -> None:
-        self._under_way.clear()
-        # In the thread that receives requests. The scheduler hears of one only between two steps.
+        self._in_flight.clear()
+        # In the thread that receives requests. The scheduler sees them only between two steps.
         self.hook(self._core, "preprocess_add_request", self._wrap_receive)
         self.hook(self._core.scheduler, "update_from_output", self._wrap_update)
         self.hook(self._core.scheduler, "schedule", self._wrap_schedule)

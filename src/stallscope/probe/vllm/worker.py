@@ -4,20 +4,20 @@ import sys
 from time import monotonic_ns, thread_time_ns
 from typing import Any
 
-from stallscope.probe.events import DeviceClock
+from stallscope.probe.collector import Hook
+from stallscope.probe.cuda_events import DeviceClock
+from stallscope.probe.device_timer import DeviceTimer, StepTimes
 from stallscope.probe.executions import ExecutedSteps
 from stallscope.probe.flusher import flusher
-from stallscope.probe.part import Hook
+from stallscope.probe.kernel_windows import KernelWindows
 from stallscope.probe.pauses import TorchCompiles, TritonCompiles
-from stallscope.probe.timing import DeviceTimer, Underway
 from stallscope.probe.vllm import variants
 from stallscope.probe.vllm.memory import MemoryUse
 from stallscope.probe.vllm.scheduler import STEP_ATTRIBUTE
-from stallscope.probe.windows import KernelWindows
 from stallscope.run.probe_tables import Graph
 
-# Reading a thread's CPU time is a system call. A step that follows another this closely goes on
-# from that one's reading, as if the thread had run in between.
+# Reading a thread's CPU time is a system call. A step that follows another this closely reuses
+# that one's reading, as if the thread had run in between.
 _SHORT_PAUSE_NS = 700_000
 
 _FULL = Graph.FULL.value
@@ -25,8 +25,8 @@ _GRAPHS = {"FULL": _FULL, "PIECEWISE": Graph.PIECEWISE.value}
 
 
 def probe_worker(worker: Any, memory: MemoryUse) -> None:
-    for part in (Executions(worker, memory), TritonCompiles(), TorchCompiles()):
-        flusher().add(part)
+    for collector in (Executions(worker, memory), TritonCompiles(), TorchCompiles()):
+        flusher().add(collector)
 
 
 class Executions(ExecutedSteps):
@@ -34,7 +34,7 @@ class Executions(ExecutedSteps):
         super().__init__()
         self._worker, self._memory = worker, memory
         self._windows: KernelWindows | None = None
-        self._counted_until_ns = 0
+        self._cpu_time_valid_until_ns = 0
 
     def attach(self) -> None:
         worker, runner = self._worker, self._worker.model_runner
@@ -42,7 +42,7 @@ class Executions(ExecutedSteps):
             clock = DeviceClock(sys.modules["torch"].cuda.current_stream().cuda_stream)
             self._timer, self._windows = DeviceTimer(clock), KernelWindows(clock.lock)
             flusher().add(self._windows)
-        self._rank, self._now, self._counted_until_ns = worker.rank, None, 0
+        self._rank, self._current, self._cpu_time_valid_until_ns = worker.rank, None, 0
         if hasattr(runner, variants.MODEL_FORWARD):
             self.hook(runner, variants.MODEL_FORWARD, self._wrap_model_forward)
         else:
@@ -62,10 +62,10 @@ class Executions(ExecutedSteps):
         def execute_model(*args: Any, **kwargs: Any) -> Any:
             try:
                 batch = args[0]
-                if unsampled := self._now:
+                if unsampled := self._current:
                     # A rank that does not sample, or a model that pools.
                     unsampled.sample_ns = unsampled.end_ns = unsampled.launched_ns
-                    unsampled.ran_ns = thread_time_ns()
+                    unsampled.cpu_end_ns = thread_time_ns()
                     self.buffer.append(unsampled)
                 number = getattr(batch, STEP_ATTRIBUTE, None)
                 # An empty step in which nothing ended only waits for the one before it.
@@ -77,15 +77,15 @@ class Executions(ExecutedSteps):
                 self.fail(error)
                 number = None
             if number is None:
-                self._now = None
+                self._current = None
                 return original(*args, **kwargs)
-            self._now = step = Underway(number, monotonic_ns())
-            if step.start_ns > self._counted_until_ns:
-                step.had_run_ns = thread_time_ns()
+            self._current = step = StepTimes(number, monotonic_ns())
+            if step.start_ns > self._cpu_time_valid_until_ns:
+                step.cpu_start_ns = thread_time_ns()
             result = original(*args, **kwargs)
             if not step.forward_ns:
-                self._now = None
-                self._unseen_steps += 1
+                self._current = None
+                self._steps_without_forward += 1
             elif not step.launched_ns:
                 step.launched_ns = monotonic_ns()
                 if step.events:
@@ -98,7 +98,7 @@ class Executions(ExecutedSteps):
         timer = self._timer
 
         def run_fullgraph(*args: Any, **kwargs: Any) -> Any:
-            if (step := self._now) and timer and timer.skips:
+            if (step := self._current) and timer and timer.skips:
                 timer.skips -= 1
                 step.graph, step.forward_ns = _FULL, monotonic_ns()
             elif step:
@@ -109,7 +109,7 @@ class Executions(ExecutedSteps):
 
     def _wrap_set_context(self, original: Hook) -> Hook:
         def set_forward_context(*args: Any, **kwargs: Any) -> Any:
-            if (step := self._now) and not step.forward_ns:
+            if (step := self._current) and not step.forward_ns:
                 self._begin_forward(step, _graph(kwargs.get("cudagraph_runtime_mode")))
             return original(*args, **kwargs)
 
@@ -119,7 +119,7 @@ class Executions(ExecutedSteps):
         context = sys.modules["vllm.forward_context"].get_forward_context
 
         def model_forward(*args: Any, **kwargs: Any) -> Any:
-            if not (step := self._now) or step.forward_ns:
+            if not (step := self._current) or step.forward_ns:
                 return original(*args, **kwargs)
             try:
                 self._begin_forward(step, _graph(context().cudagraph_runtime_mode))
@@ -139,13 +139,16 @@ class Executions(ExecutedSteps):
         def sample_tokens(*args: Any, **kwargs: Any) -> Any:
             sample_ns = monotonic_ns()
             result = original(*args, **kwargs)
-            if step := self._now:
-                self._now = None
+            if step := self._current:
+                self._current = None
                 step.sample_ns = sample_ns
                 step.end_ns = end_ns = monotonic_ns()
                 if step.events:
                     self._record(step)
-                step.ran_ns, self._counted_until_ns = thread_time_ns(), end_ns + _SHORT_PAUSE_NS
+                step.cpu_end_ns, self._cpu_time_valid_until_ns = (
+                    thread_time_ns(),
+                    end_ns + _SHORT_PAUSE_NS,
+                )
                 note(step)
             return result
 

@@ -12,8 +12,8 @@ from stallscope.fleet.actor_group import ActorGroup
 from stallscope.fleet.cluster import Node, joined
 from stallscope.fleet.link import ask_all
 from stallscope.load.plan import Plan
+from stallscope.observe.engine_processes import EngineTree
 from stallscope.observe.listener import HOST_SIGNALS
-from stallscope.observe.survey import Tree
 from stallscope.run.manifest import Blindspot, Part
 from stallscope.run.tables import Emit
 from stallscope.run.writer import RunWriter
@@ -124,7 +124,7 @@ class Deployment:
         # As on one machine: whatever listens there may be the engine, under any name.
         for host, pid in listeners:
             listens = engine.host, engine.port
-            tree = Tree(pid, found.engine.name, frozenset({pid}), listens, frozenset())
+            tree = EngineTree(pid, found.engine.name, frozenset({pid}), listens, frozenset())
             return [Replica(engine.authority, [Placed(host, tree)])], True
         return [], False
 
@@ -133,7 +133,7 @@ class Deployment:
         servers = [replica for replica in replicas if replica.members[0].tree.listens]
         if not servers:
             return replicas
-        trees: dict[int, list[Tree]] = {}
+        trees: dict[int, list[EngineTree]] = {}
         for replica in servers:
             trees.setdefault(replica.members[0].host, []).append(replica.members[0].tree)
         links = self.actors.recorders

@@ -12,10 +12,15 @@ from stallscope.engines.discovery import Discovery, discover
 from stallscope.errors import ServerError
 from stallscope.fleet.recording_actor import RecordingActor
 from stallscope.observe.affinity import away_from
+from stallscope.observe.engine_processes import (
+    Endpoint,
+    EngineTree,
+    find_engine_trees,
+    namespace_id,
+)
 from stallscope.observe.exchanges import Exchanges
 from stallscope.observe.listener import command_line, find_server
 from stallscope.observe.own_processes import OwnProcesses
-from stallscope.observe.survey import Endpoint, Tree, find_trees, own_view
 from stallscope.run.fleet_tables import ENDED_SIGNAL
 from stallscope.run.manifest import Blindspot, Manifest, Server
 from stallscope.run.writer import RunWriter
@@ -31,7 +36,7 @@ _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 class Survey:
     """`listener` is the process that listens at the user's URL, if that is on this host."""
 
-    trees: list[Tree]
+    trees: list[EngineTree]
     listener: int | None
     view: str
 
@@ -42,7 +47,7 @@ class Duty:
 
     part: int
     name: str
-    trees: list[Tree]
+    trees: list[EngineTree]
     given: Address | None
     # Its pid, if it runs on that host.
     driver: int | None
@@ -75,10 +80,12 @@ class Recorder(RecordingActor):
     def survey(self, address: Address, may_be_here: bool) -> Survey:
         listener = find_server(address, None) if may_be_here else None
         return Survey(
-            find_trees(address.port), listener if isinstance(listener, int) else None, own_view()
+            find_engine_trees(address.port),
+            listener if isinstance(listener, int) else None,
+            namespace_id(),
         )
 
-    def ask_models(self, servers: list[Tree]) -> dict[int, tuple[str, ...]]:
+    def ask_models(self, servers: list[EngineTree]) -> dict[int, tuple[str, ...]]:
         """What each lists. No key is sent: any process can take an engine's name."""
         for tree in servers:
             with suppress(ServerError):
@@ -133,6 +140,6 @@ def _local(listens: Endpoint) -> Address:
     return Address(False, _LOOPBACK_OF.get(host, host), port)
 
 
-def _unasked(tree: Tree, name: str, manifest: Manifest) -> Discovery:
+def _unasked(tree: EngineTree, name: str, manifest: Manifest) -> Discovery:
     server = Server(name, tree.engine)
     return Discovery(engine_named(tree.engine), server, manifest.workload.model, lambda path: None)

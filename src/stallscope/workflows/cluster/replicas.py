@@ -5,13 +5,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from stallscope.fleet.cluster import Node
-from stallscope.observe.survey import Endpoint, Tree
+from stallscope.observe.engine_processes import Endpoint, EngineTree
 
 
 @dataclass(frozen=True)
 class Placed:
     host: int
-    tree: Tree
+    tree: EngineTree
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Replica:
     name: str
     members: list[Placed]
 
-    def by_host(self) -> dict[int, list[Tree]]:
+    def by_host(self) -> dict[int, list[EngineTree]]:
         trees = defaultdict(list)
         for member in self.members:
             trees[member.host].append(member.tree)
@@ -65,7 +65,7 @@ def _wire(host: int, own: Endpoint, other: Endpoint) -> tuple[int | None, Endpoi
     return host if is_loopback(own[0]) else None, own, other
 
 
-def _name(tree: Tree, node: Node) -> str:
+def _name(tree: EngineTree, node: Node) -> str:
     if not tree.listens:
         return f"{node.address}/{tree.root}"
     host, port = tree.listens

@@ -10,9 +10,9 @@ import msgspec
 
 from stallscope.observe.deep import perf
 from stallscope.observe.deep.calls import _UPROBE_TYPE, CALLS_SIGNAL, CudaCalls
-from stallscope.observe.deep.stacks import STACKS_SIGNAL, Pulse, Stacks
+from stallscope.observe.deep.stacks import STACKS_SIGNAL, Stacks, StallDetector
 from stallscope.observe.deep.switches import Switches
-from stallscope.observe.watcher import Watcher
+from stallscope.observe.poller import Poller
 from stallscope.run.checkup import Check, Level
 from stallscope.workflows.doctor.subject import Subject, judged
 
@@ -30,7 +30,7 @@ class _TrialCalls(CudaCalls):
 def checks(subject: Subject) -> Iterator[Check]:
     own = [os.getpid()]
     pids = subject.tree.engine_pids() if subject.tree else own
-    stacks = Stacks(pids, Pulse(lambda row: None))
+    stacks = Stacks(pids, StallDetector(lambda row: None))
     for check in (
         _tried(_SWITCHES, Switches(own), "perf events are allowed"),
         _tried(CALLS_SIGNAL, _TrialCalls(pids), "uprobes are allowed")
@@ -44,7 +44,7 @@ def checks(subject: Subject) -> Iterator[Check]:
         yield subject.qualified(check)
 
 
-def _tried(name: str, source: Watcher, detail: str) -> Check:
+def _tried(name: str, source: Poller, detail: str) -> Check:
     if source.open():
         source.close(lambda row: None)
     return judged(Level.DEEP, name, next(iter(source.missing), None), detail)
@@ -54,7 +54,7 @@ def _uprobes() -> Check:
     try:
         _try_uprobe()
     except OSError as error:
-        return Check(Level.DEEP, CALLS_SIGNAL, False, *perf.why_closed(error))
+        return Check(Level.DEEP, CALLS_SIGNAL, False, *perf.explain_error(error))
     return Check(Level.DEEP, CALLS_SIGNAL, None, "uprobes are allowed; needs a server with CUDA")
 
 

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 import psutil
 
 from stallscope.observe import files
-from stallscope.observe.bandwidth import local_gpus
 from stallscope.observe.gpm import COUNTERS_SIGNAL, open_counters
-from stallscope.observe.gpus import GPU_SIGNAL
+from stallscope.observe.gpus import GPU_SIGNAL, local_gpus
 from stallscope.observe.host import HostSampler
 from stallscope.observe.listener import HOST_SIGNALS
 from stallscope.observe.tree import ProcessTree

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from stallscope.observe import files
 from stallscope.observe.gpus import Gpus, open_gpus
 from stallscope.observe.listener import command_line
-from stallscope.observe.probes import find_spools
+from stallscope.observe.probe_reader import find_spools
 from stallscope.run.checkup import Check, Level
 from stallscope.workflows.doctor.subject import Subject, untried
 

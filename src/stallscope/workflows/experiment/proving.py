@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from stallscope.comparison import keeping
+from stallscope.comparison import selection
 from stallscope.comparison.experiment_results import Experiment, ProofStep, ProvedDiagnosis
 from stallscope.comparison.results import Verdict
 from stallscope.diagnosis.fleet.analysis import examine
@@ -120,7 +120,7 @@ class Prover:
         found = {
             r.cause: r for diagnosis in diagnoses for r in map(subject.useful, diagnosis.remedies)
         }
-        wanted = [r for r in found.values() if r.changes and keeping.is_wanted(r, diagnoses[-1])]
+        wanted = [r for r in found.values() if r.changes and selection.is_wanted(r, diagnoses[-1])]
         wanted.sort(key=lambda remedy: -remedy.predicted_speedup)
         yield from wanted
         if len(wanted) > 1:
@@ -137,7 +137,7 @@ class Prover:
         result, trials = self._run_experiment(plan, directory)
         with suppress(*UNWRITABLE):
             write_plan(plan, directory / "plan.toml", best.subject.secrets)
-        chosen, reasons = keeping.choose(result, self._cured(plan, directory, trials))
+        chosen, reasons = selection.choose(result, self._cured(plan, directory, trials))
         self._steps += [
             ProofStep(
                 cause=remedy.cause,
@@ -170,7 +170,7 @@ class Prover:
             write_trial(directory, manifest.variants[0], first)
             for rounds in runner.rounds():
                 cured = self._cured(plan, directory, runner.trials)
-                settled = keeping.is_settled(self._archive.judge(directory), cured, rounds)
+                settled = selection.is_settled(self._archive.judge(directory), cured, rounds)
                 if settled or not self._has_time_for(len(manifest.variants)):
                     replace_file(
                         directory / MANIFEST_FILE, replace(plan, repeats=rounds).manifest()

@@ -10,7 +10,7 @@ from statistics import fmean
 
 import msgspec
 
-from stallscope.comparison.experiment import Findings
+from stallscope.comparison.experiment import ExperimentAnalysis
 from stallscope.comparison.experiment_results import Experiment
 from stallscope.comparison.samples import RunSample, sample_run
 from stallscope.errors import InputError, Interrupted
@@ -55,7 +55,7 @@ class Archive:
             if not trial.failure
             for name, sample in self.runs_of(directory, trial).items()
         }
-        return Findings(manifest, trials, samples).judge(run_name(directory))
+        return ExperimentAnalysis(manifest, trials, samples).judge(run_name(directory))
 
 
 class ExperimentRunner:

@@ -92,7 +92,7 @@ class Attempt:
             self._log, self._commands_log = log, commands_log
             trial = self._run(with_answers)
             if self._plan.kept_messages and log.used:
-                log.blot_out()
+                log.redact()
                 copy_messages(log.source, self._plan.kept_messages, self._messages)
             if trial.failure:
                 log.kept = commands_log.kept = True
@@ -170,7 +170,7 @@ class Attempt:
             reason = f"after {phases[-1]}, {reason}"
         if self._phase == "load":
             reason += f"; its log is {self._log.path}"
-        self._log.blot_out()
+        self._log.redact()
         if line := first_error(self._log.source):
             # Once it has served, a line may quote any prompt.
             reason += f". It says: {line if self._phase == 'start' else only_common_words(line)}"

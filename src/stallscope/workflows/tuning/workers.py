@@ -12,12 +12,12 @@ from pathlib import Path
 from stallscope.engines.credentials import hide, named_secrets
 from stallscope.errors import InputError
 from stallscope.experiments.commands import assignments_in, knobs_of
-from stallscope.launch.log import last_words, private_log
+from stallscope.launch.log import log_tail, private_log
 from stallscope.launch.plugin import plugin_site
 from stallscope.run.spool import PROBE_VARIABLE
-from stallscope.tuning.messages import TABLE_VARIABLE
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.measuring import Asked, Measurer
+from stallscope.tuning.messages import TABLE_VARIABLE
 from stallscope.tuning.pool import Pool
 from stallscope.tuning.supervisor import Worker, WorkerLost
 from stallscope.tuning.worker.protocol import Open, Opened
@@ -57,7 +57,7 @@ def worker_here(opening: Open, python: str, launch: Sequence[str]) -> Iterator[W
             with closing(Worker(command, environment, log, opening)) as worker:
                 yield Workers(worker.open(), [worker])
         except WorkerLost as lost:
-            said = hide(last_words(log), named_secrets(launch)).strip().splitlines()[-1:]
+            said = hide(log_tail(log), named_secrets(launch)).strip().splitlines()[-1:]
             ending = f". Its last words: {said[0]}" if said else ""
             raise InputError(
                 f"vLLM's kernel does not start in {python}; {lost}{ending}. If vLLM has another "

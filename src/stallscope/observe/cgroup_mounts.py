@@ -14,7 +14,7 @@ class Cgroup(msgspec.Struct, frozen=True):
     version: int
 
 
-class Membership(msgspec.Struct, frozen=True):
+class ProcessCgroups(msgspec.Struct, frozen=True):
     """Each tuple runs from the process's own cgroup up to the last ancestor that is visible."""
 
     cpu: tuple[Cgroup, ...] = ()
@@ -22,13 +22,13 @@ class Membership(msgspec.Struct, frozen=True):
     unified: tuple[Cgroup, ...] = ()
 
 
-class Hierarchies:
+class CgroupMounts:
     """`within` leads to the root of the file system that `mountinfo` describes."""
 
     def __init__(self, mountinfo: str, within: str = "") -> None:
         self._within = within
         self._mounts: list[tuple[set[str], PurePosixPath, PurePosixPath]] = []
-        self._known: dict[str, Membership] = {}
+        self._known: dict[str, ProcessCgroups] = {}
         for line in mountinfo.splitlines():
             mount, _, filesystem = line.partition(" - ")
             if filesystem.startswith(("cgroup ", "cgroup2 ")):
@@ -37,7 +37,7 @@ class Hierarchies:
                 controllers = {_UNIFIED} if v2 else set(filesystem.split()[-1].split(","))
                 self._mounts.append((controllers, root, point))
 
-    def membership(self, proc_cgroup: str) -> Membership:
+    def cgroups_of(self, proc_cgroup: str) -> ProcessCgroups:
         """`proc_cgroup` is the text of `/proc/PID/cgroup`."""
         if proc_cgroup not in self._known:
             entries = (line.split(":", 2) for line in proc_cgroup.splitlines())
@@ -47,7 +47,7 @@ class Hierarchies:
                 if len(entry) == 3
                 for controller in entry[1].split(",")
             }
-            self._known[proc_cgroup] = Membership(
+            self._known[proc_cgroup] = ProcessCgroups(
                 *(self._lineage(paths, controller) for controller in ("cpu", "memory", _UNIFIED))
             )
         return self._known[proc_cgroup]

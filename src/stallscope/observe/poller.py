@@ -8,7 +8,7 @@ from stallscope.run.tables import Emit
 _JOIN_S = 10.0
 
 
-class Watcher:
+class Poller:
     every_s = 1.0
 
     def __init__(self) -> None:
@@ -17,7 +17,7 @@ class Watcher:
         self._thread: threading.Thread | None = None
 
     def open(self) -> bool:
-        """Whether there is anything to watch. If not, `missing` says why."""
+        """Whether there is anything to poll. If not, `missing` says why."""
         return True
 
     def poll(self, emit: Emit) -> None:
@@ -37,7 +37,7 @@ class Watcher:
         if self._thread:
             self._thread.join(_JOIN_S)
 
-    def miss(self, signal: str, reason: str, unlock: str) -> None:
+    def note_missing(self, signal: str, reason: str, unlock: str) -> None:
         if all(spot.signal != signal for spot in self.missing):
             self.missing.append(Blindspot(signal, reason, unlock))
 

@@ -1,7 +1,7 @@
-"""Which steps get CUDA events, and the reading of them.
+"""Decides which steps get CUDA events, and reads the events back.
 
-An event costs the host as much as a kernel launch. That is free while the device is the slower
-side. While the host is, graph replays that repeat one another are timed only now and then.
+An event costs the host as much as a kernel launch, which is free while the GPU is the bottleneck.
+While the host is, consecutive CUDA graph replays are only sampled.
 """
 
 import time
@@ -9,36 +9,36 @@ from collections.abc import Iterator
 
 import msgspec
 
-from stallscope.probe.events import CudaError, DeviceClock, Events
+from stallscope.probe.cuda_events import CudaError, DeviceClock, Events
 from stallscope.run.probe_tables import Execution, Graph
 
 SPARSE_EVERY = 32
 
 # So many replays after any other step are timed, since the device may still be busy with that.
 _AFTER_A_CHANGE = 3
-# The host is the slower side if the device starts the model at once. That also happens to a host
-# that waits for each result, so a long pass must take less than this share of the host's time.
+# A step is host-bound if the GPU starts its forward pass at once. That also happens when the host
+# waits for each result, so a long pass must take less than this share of the host's time.
 _AT_ONCE_NS = 100_000
 _SHORT_PASS_NS = 3_000_000
 _DEVICE_SHARE = 0.7
 _MAX_UNREAD = 4096
-# Reading holds the GIL. In short turns, it fits into the lead that the host has on the device.
-_TIMED_STEPS_IN_TURN = 16
-_REST_S = 0.01
+# Reading holds the GIL. In short bursts, it fits into the lead that the host has on the device.
+_STEPS_PER_BURST = 16
+_PAUSE_S = 0.01
 
 
-class Underway(msgspec.Struct, gc=False):
+class StepTimes(msgspec.Struct, gc=False):
     """A step as the hooks note it. `recorded` is how many of the `events` are in the stream."""
 
     step: int
     start_ns: int
-    had_run_ns: int = 0
+    cpu_start_ns: int = 0
     graph: str = ""
     forward_ns: int = 0
     launched_ns: int = 0
     sample_ns: int = 0
     end_ns: int = 0
-    ran_ns: int = 0
+    cpu_end_ns: int = 0
     events: Events = ()
     recorded: int = 0
 
@@ -53,7 +53,7 @@ class Underway(msgspec.Struct, gc=False):
             self.launched_ns,
             self.sample_ns,
             self.end_ns,
-            max(self.ran_ns - self.had_run_ns, 0),
+            max(self.cpu_end_ns - self.cpu_start_ns, 0),
             *device_ns,
         )
 
@@ -69,9 +69,9 @@ class DeviceTimer:
         self._clock = clock
         self._sparse = False
         self._replays = 0
-        self._unread: list[Underway] = []
+        self._unread: list[StepTimes] = []
 
-    def begin(self, step: Underway) -> None:
+    def begin(self, step: StepTimes) -> None:
         full_graph = step.graph == Graph.FULL
         if full_graph and self.skips:
             self.skips -= 1
@@ -80,14 +80,14 @@ class DeviceTimer:
         self.skips = (SPARSE_EVERY - 1) * (self._sparse and self._replays >= _AFTER_A_CHANGE)
         self.record(step)
 
-    def record(self, step: Underway) -> None:
+    def record(self, step: StepTimes) -> None:
         clock = self._clock
         events = step.events = step.events or clock.take()
         if status := clock.record(events[step.recorded], clock.stream):
             raise CudaError(f"cuEventRecord failed with status {status}")
         step.recorded += 1
 
-    def read(self, steps: list[Underway]) -> Iterator[tuple[Underway, tuple[int, ...]]]:
+    def read(self, steps: list[StepTimes]) -> Iterator[tuple[StepTimes, tuple[int, ...]]]:
         """The steps that the device is done with, each with its times and their error, if any."""
         self._unread += steps
         if len(self._unread) > _MAX_UNREAD:
@@ -100,7 +100,7 @@ class DeviceTimer:
             del self._unread[: len(done)]
             yield from done
 
-    def _read_done(self) -> list[tuple[Underway, tuple[int, ...]]]:
+    def _read_done(self) -> list[tuple[StepTimes, tuple[int, ...]]]:
         clock, unread = self._clock, self._unread
         if (error_ns := clock.anchor()) is None:
             return []
@@ -114,15 +114,15 @@ class DeviceTimer:
             step = unread[index]
             forward_ns, launched_ns, *end_ns = clock.times_ns(step.events[: step.recorded])
             times_ns[index] = forward_ns, launched_ns, max([launched_ns, *end_ns]), error_ns
-            clock.give_back(step.events)
+            clock.release(step.events)
             if step.graph == Graph.FULL:
                 longest_ns = max(_SHORT_PASS_NS, _DEVICE_SHARE * (step.end_ns - step.start_ns))
                 host_bound.append(
                     forward_ns - step.forward_ns < _AT_ONCE_NS + error_ns
                     and launched_ns - forward_ns < longest_ns
                 )
-            if not count % _TIMED_STEPS_IN_TURN and not self._sparse:
-                time.sleep(_REST_S)
+            if not count % _STEPS_PER_BURST and not self._sparse:
+                time.sleep(_PAUSE_S)
         if host_bound:
             self._sparse = sum(host_bound) >= 0.75 * len(host_bound)
         return [(unread[index], times_ns.get(index, ())) for index in range(end)]

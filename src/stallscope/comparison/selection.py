@@ -8,9 +8,9 @@ from stallscope.comparison.sentences import change, percent
 from stallscope.comparison.stages import judge
 from stallscope.diagnosis.results import Diagnosis, Remedy
 
-# Starts of one command were not seen to differ by so much, so one of each is proof.
-_BEYOND_RESTARTS = 1.3
-_WORTH_HAVING = 1.05
+# Restarts of one command never differed by this factor, so a larger gain needs only one round.
+_RESTART_NOISE = 1.3
+_MIN_USEFUL_SPEEDUP = 1.05
 _SLO_SLACK = 0.1
 
 
@@ -22,33 +22,33 @@ def is_wanted(remedy: Remedy, diagnosis: Diagnosis) -> bool:
 
 def is_settled(experiment: Experiment, cured: Collection[str], rounds: int) -> bool:
     timed = [v.measured for v in experiment.variants[1:] if v.measured]
-    if not timed or any(map(_mends_failures, experiment.variants[1:])):
+    if not timed or any(map(_reduces_failures, experiment.variants[1:])):
         return True
     best = max(timed, key=lambda measured: measured.speedup)
     low, high = best.low or 0.0, best.high or float("inf")
     # With several values, a second round guards the choice between them.
-    close = sum(other.speedup * _BEYOND_RESTARTS > best.speedup for other in timed) > 1
+    close = sum(other.speedup * _RESTART_NOISE > best.speedup for other in timed) > 1
     if rounds == 1:
-        return (low > _BEYOND_RESTARTS and not close) or high < 1 / _BEYOND_RESTARTS
-    hopeless = all(measured.high and measured.high < _WORTH_HAVING for measured in timed)
+        return (low > _RESTART_NOISE and not close) or high < 1 / _RESTART_NOISE
+    hopeless = all(measured.high and measured.high < _MIN_USEFUL_SPEEDUP for measured in timed)
     return rounds % 2 == 0 and (hopeless or choose(experiment, cured)[0] is not None)
 
 
 def choose(experiment: Experiment, cured: Collection[str]) -> tuple[str | None, dict[str, str]]:
-    """The variant to keep, if any, and the reason for each one's fate.
+    """The variant to keep, if any, and why each was kept or rejected.
 
     `cured` are the variants in none of whose runs the cause was found again.
     """
-    cases = {v.name: _case_for(v, v.name in cured) for v in experiment.variants[1:]}
-    fit = [v for v in experiment.variants[1:] if cases[v.name][0]]
+    assessed = {v.name: _assess(v, v.name in cured) for v in experiment.variants[1:]}
+    fit = [v for v in experiment.variants[1:] if assessed[v.name][0]]
     chosen = _best(fit) if fit else None
     return chosen, {
         name: "another value did better" if helps and name != chosen else reason
-        for name, (helps, reason) in cases.items()
+        for name, (helps, reason) in assessed.items()
     }
 
 
-def _mends_failures(variant: VariantResult) -> bool:
+def _reduces_failures(variant: VariantResult) -> bool:
     """The baseline is failing, and clearly fewer of the variant's requests do."""
     return variant.status in (Status.RESULT, Status.FAILING) and any(
         each.failures[0].failing
@@ -58,8 +58,8 @@ def _mends_failures(variant: VariantResult) -> bool:
     )
 
 
-def _case_for(variant: VariantResult, cured: bool) -> tuple[bool, str]:
-    if _mends_failures(variant):
+def _assess(variant: VariantResult, cured: bool) -> tuple[bool, str]:
+    if _reduces_failures(variant):
         (comparison,) = variant.comparisons.values()
         a, b = (percent(side.share) for side in comparison.failures)
         return True, f"{b} of requests fail, down from {a}"
@@ -74,17 +74,17 @@ def _case_for(variant: VariantResult, cured: bool) -> tuple[bool, str]:
     if variant.verdict is Verdict.FASTER and comparison.metric == "e2e_ms":
         return True, "faster"
     if comparison.regression:
-        return False, f"slower at some load{_consolation(comparison)}"
+        return False, f"slower at some load{_throughput_note(comparison)}"
     first = judge("ttft_ms", comparison.metrics.get("ttft_ms"), comparison.margin)
     if first is Verdict.FASTER and comparison.metrics["e2e_ms"].ratio <= 1 + comparison.margin:
         return True, "the first token comes sooner, and whole requests seem no slower"
     # The diagnosis times a loss itself, which a machine that changes its speed does not blur.
-    if cured and variant.measured.speedup > _WORTH_HAVING and comparison.metric == "e2e_ms":
+    if cured and variant.measured.speedup > _MIN_USEFUL_SPEEDUP and comparison.metric == "e2e_ms":
         return True, "the finding is gone, though the machine's noise leaves the gain unproved"
     return False, "no gain was shown"
 
 
-def _consolation(comparison: Comparison) -> str:
+def _throughput_note(comparison: Comparison) -> str:
     name, found = "output_tokens_per_s", comparison.metrics.get("output_tokens_per_s")
     better = found and judge(name, found, comparison.margin) is Verdict.FASTER
     return f", though its throughput is {change(found)}" if found and better else ""

@@ -29,7 +29,7 @@ class CudaError(Exception):
 class DeviceClock:
     """Events are measured from an anchor: one on an idle stream, which completes at once.
 
-    The engine's thread makes it, and may `take` and `record`. Hold `lock` for the rest.
+    The engine's thread creates the clock, and may `take` and `record`. Hold `lock` for the rest.
     """
 
     def __init__(self, stream: int) -> None:
@@ -51,7 +51,7 @@ class DeviceClock:
             return self._free.pop()
         return tuple(self._event() for _ in range(_EVENTS_IN_SET))
 
-    def give_back(self, events: Events) -> None:
+    def release(self, events: Events) -> None:
         self._free.append(events)
 
     def is_done(self, event: c_void_p) -> bool:
@@ -60,7 +60,7 @@ class DeviceClock:
         return not status
 
     def anchor(self) -> int | None:
-        """Renews the anchor if that makes it closer. Returns its error, or None without one."""
+        """Renews the anchor if that lowers its error. Returns the error, or None if unset."""
         self._call("cuCtxSetCurrent", self._context)
         # Otherwise a query from this thread would invalidate a graph that another is capturing.
         self._call("cuThreadExchangeStreamCaptureMode", byref(ctypes.c_int(_RELAXED_CAPTURE)))

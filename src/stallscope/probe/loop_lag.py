@@ -3,17 +3,17 @@
 import asyncio
 from time import monotonic_ns, thread_time_ns
 
-from stallscope.probe.part import Absent, Part
+from stallscope.probe.collector import Collector, Unavailable
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.probe_tables import LoopTick
 
 _TICK_NS = 20_000_000
 # An idle loop writes nothing. Its timers count whole milliseconds.
-_LEAST_RUN_NS = 1_000_000
-_LEAST_LATE_NS = 3_000_000
+_MIN_RUN_NS = 1_000_000
+_MIN_LATE_NS = 3_000_000
 
 
-class LoopLag(Part):
+class LoopLag(Collector):
     name = "event loop lag"
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -29,7 +29,7 @@ class LoopLag(Part):
         def tick(since_ns: int, ran_ns: int) -> None:
             time_ns, run_ns = monotonic_ns(), thread_time_ns() - ran_ns
             late_ns = max(time_ns - since_ns - _TICK_NS, 0)
-            if run_ns >= _LEAST_RUN_NS or late_ns >= _LEAST_LATE_NS:
+            if run_ns >= _MIN_RUN_NS or late_ns >= _MIN_LATE_NS:
                 self.buffer.append(LoopTick(self.pid, since_ns, time_ns, late_ns, run_ns))
             if ticking:
                 arm()
@@ -38,5 +38,5 @@ class LoopLag(Part):
         self.on_detach(ticking.clear)
 
 
-def no_loop() -> Part:
-    return Absent(LoopLag.name, "the Rust front end has no Python event loop to watch")
+def unavailable_loop_lag() -> Collector:
+    return Unavailable(LoopLag.name, "the Rust front end has no Python event loop to watch")

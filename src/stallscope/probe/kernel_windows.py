@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterator
 from time import monotonic_ns
 
+from stallscope.probe.collector import Collector
 from stallscope.probe.cupti import Cupti, find_library
-from stallscope.probe.part import Part
 from stallscope.run.probe_tables import KernelWindow, Pause, PauseKind, ProbeRow
 from stallscope.run.spool import Order
 
@@ -15,10 +15,10 @@ _WINDOWS_AT_STALLS = 3
 # A stall begins with a step that takes this many times the usual, and this long.
 _STALL_FACTOR = 5
 _STALL_NS = 50_000_000
-_REST_NS = 2_000_000_000
+_COOLDOWN_NS = 2_000_000_000
 
 
-class KernelWindows(Part):
+class KernelWindows(Collector):
     """Costs nothing until it is `armed`. `lock` keeps the probe's thread out of CUDA meanwhile.
 
     A CUDA call there may hold the GIL while it waits for a launch, whose callback needs the GIL.
@@ -35,7 +35,7 @@ class KernelWindows(Part):
         self._opened_ns = self._closed_ns = self._steps = 0
         self._last_ns, self._usual_ns = 0, 0.0
 
-    def obey(self, order: Order) -> None:
+    def apply_order(self, order: Order) -> None:
         self._wanted = {"now": 1, "stalls": _WINDOWS_AT_STALLS}.get(order.kernels, 0)
         if self._wanted:
             self._trigger, self._last_ns, self.armed = order.kernels, 0, True
@@ -63,7 +63,7 @@ class KernelWindows(Part):
             return self._trigger == "now"
         took_ns, usual_ns = time_ns - self._last_ns, self._usual_ns
         if usual_ns and took_ns > max(_STALL_FACTOR * usual_ns, _STALL_NS):
-            return time_ns - self._closed_ns > _REST_NS
+            return time_ns - self._closed_ns > _COOLDOWN_NS
         self._usual_ns += (took_ns - usual_ns) / 16 if usual_ns else took_ns
         return False
 

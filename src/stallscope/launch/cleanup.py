@@ -1,7 +1,7 @@
-"""Tidies up after this process if it is killed, and so cannot do that itself.
+"""Cleans up after this process if it is killed.
 
-While anything is left to undo, a second process waits on a pipe from this one. When the pipe
-closes, it does the chores that were not called off, the latest first.
+While any action is pending, a second process waits on a pipe from this one. When the pipe closes,
+it runs the actions that were not cancelled, the latest first.
 """
 
 import itertools
@@ -17,59 +17,59 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # A service manager signals every process of a job at once.
-_SHIELD = 'trap "" HUP INT TERM; exec "$@"'
+_IGNORING_SIGNALS = 'trap "" HUP INT TERM; exec "$@"'
 
 
-class _Janitor:
+class _CleanupProcess:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._numbers = itertools.count()
-        self._due: set[int] = set()
+        self._pending: set[int] = set()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def add(self, chore: bytes) -> int:
+    def add(self, action: bytes) -> int:
         with self._lock:
             self._process = self._process or _start()
-            self._due.add(number := next(self._numbers))
-            self._tell(number, chore)
+            self._pending.add(number := next(self._numbers))
+            self._send(number, action)
         return number
 
-    def call_off(self, number: int) -> None:
+    def cancel(self, number: int) -> None:
         with self._lock:
-            self._due.discard(number)
-            if self._due:
-                self._tell(number, None)
+            self._pending.discard(number)
+            if self._pending:
+                self._send(number, None)
             elif process := self._process:
                 self._process = None
                 process.kill()
                 process.communicate()
 
-    def disown(self) -> None:
-        """In a forked child, whose copy of the pipe would keep it open after the parent's end."""
+    def reset_after_fork(self) -> None:
+        """A forked child's copy of the pipe would keep it open after the parent has exited."""
         if self._process and self._process.stdin:
             self._process.stdin.close()
             self._process.poll()
-        self._lock, self._due, self._process = threading.Lock(), set(), None
+        self._lock, self._pending, self._process = threading.Lock(), set(), None
 
-    def _tell(self, number: int, chore: bytes | None) -> None:
+    def _send(self, number: int, action: bytes | None) -> None:
         if self._process and self._process.stdin:
             with suppress(BrokenPipeError):
-                self._process.stdin.write(pickle.dumps((number, chore)))
+                self._process.stdin.write(pickle.dumps((number, action)))
 
 
-_janitor = _Janitor()
+_cleanup = _CleanupProcess()
 if os.name == "posix":
-    os.register_at_fork(after_in_child=_janitor.disown)
+    os.register_at_fork(after_in_child=_cleanup.reset_after_fork)
 
 
 @contextmanager
 def if_killed(function: Callable[..., object], *arguments: object) -> Iterator[None]:
     """The call is made only if this process ends inside the block. Paths must be absolute."""
-    number = _janitor.add(pickle.dumps((function, arguments)))
+    number = _cleanup.add(pickle.dumps((function, arguments)))
     try:
         yield
     finally:
-        _janitor.call_off(number)
+        _cleanup.cancel(number)
 
 
 @contextmanager
@@ -89,7 +89,7 @@ def _remove(folder: str) -> None:
 
 def _start() -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        ["/bin/sh", "-c", _SHIELD, "sh", sys.executable, "-P", __file__],
+        ["/bin/sh", "-c", _IGNORING_SIGNALS, "sh", sys.executable, "-P", __file__],
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
@@ -100,15 +100,15 @@ def _start() -> subprocess.Popen[bytes]:
 
 
 def _serve() -> None:
-    chores: dict[int, bytes | None] = {}
+    actions: dict[int, bytes | None] = {}
     with suppress(EOFError, pickle.UnpicklingError):
         while True:
-            number, chore = pickle.load(sys.stdin.buffer)
-            chores[number] = chore
-    for chore in filter(None, reversed(chores.values())):
+            number, action = pickle.load(sys.stdin.buffer)
+            actions[number] = action
+    for action in filter(None, reversed(actions.values())):
         # One that fails must not keep the others from being done.
         with suppress(Exception):
-            function, arguments = pickle.loads(chore)
+            function, arguments = pickle.loads(action)
             function(*arguments)
 
 

@@ -19,10 +19,10 @@ Endpoint = tuple[str, int]
 
 
 @dataclass(frozen=True)
-class Tree:
-    """A server, which `listens`, or ranks that no server on this host started.
+class EngineTree:
+    """A server's processes, with the endpoint that it `listens` on, or ranks without a server here.
 
-    `connections` has both ends of each that its processes hold, their own end first.
+    `connections` has the local and the remote end of each TCP connection that its processes hold.
     """
 
     root: int
@@ -32,28 +32,28 @@ class Tree:
     connections: frozenset[tuple[Endpoint, Endpoint]]
 
 
-def find_trees(port: int) -> list[Tree]:
+def find_engine_trees(port: int) -> list[EngineTree]:
     """Those in our own network namespace that this user may see. `port` is that of the URL."""
     if not psutil.LINUX:
         return []
     connected: dict[int | None, list[tuple[Endpoint, Endpoint]]] = defaultdict(list)
     for socket in psutil.net_connections("tcp"):
         if socket.laddr and socket.raddr:
-            connected[socket.pid].append((_plain(*socket.laddr), _plain(*socket.raddr)))
+            connected[socket.pid].append((_unmapped(*socket.laddr), _unmapped(*socket.raddr)))
     trees = []
     for process, engine, serves in _engine_processes():
         with suppress(psutil.Error):
             members = frozenset({process.pid, *(c.pid for c in process.children(recursive=True))})
-            listens = _serving(process, engine, _listening(process), port) if serves else None
+            listens = _api_endpoint(process, engine, _listening(process), port) if serves else None
             if listens or not serves:
                 pairs = frozenset(pair for pid in members for pair in connected.get(pid, ()))
-                trees.append(Tree(process.pid, engine.name, members, listens, pairs))
+                trees.append(EngineTree(process.pid, engine.name, members, listens, pairs))
     below = {pid for tree in trees for pid in tree.members - {tree.root}}
     return [tree for tree in trees if tree.root not in below]
 
 
-def own_view() -> str:
-    """The same for all that would find the same trees."""
+def namespace_id() -> str:
+    """Equal for all callers that would find the same trees: same boot, user and namespaces."""
     if not psutil.LINUX:
         return platform.node()
     spaces = (Path(f"/proc/self/ns/{kind}").readlink() for kind in ("net", "pid"))
@@ -91,15 +91,15 @@ def _listening(process: psutil.Process) -> list[Endpoint]:
     return [(s.laddr[0], s.laddr[1]) for s in sockets if s.status == psutil.CONN_LISTEN]
 
 
-def _serving(
+def _api_endpoint(
     process: psutil.Process, engine: Engine, own: list[Endpoint], port: int
 ) -> Endpoint | None:
-    """Its other ports are those of its ranks, which must not be spoken to."""
+    """The API's endpoint. The other ports belong to its ranks, and must not be contacted."""
     named = dict(flags_of(process.cmdline())).get("--port")
     meant = [end for end in own if str(end[1]) in (named or str(engine.port), str(port))]
     alone = own if len(own) == 1 and not process.children() else []
     return min(meant or alone, default=None)
 
 
-def _plain(host: str, port: int) -> Endpoint:
+def _unmapped(host: str, port: int) -> Endpoint:
     return host.removeprefix("::ffff:"), port

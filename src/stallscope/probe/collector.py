@@ -1,4 +1,4 @@
-"""A part of the probe: its hooks, its bounded buffer, and its way of failing."""
+"""The base of the probe's collectors: hooks, a bounded buffer, and detaching on an error."""
 
 import logging
 import os
@@ -19,10 +19,10 @@ Hook = Callable[..., Any]
 _log = logging.getLogger("vllm.stallscope")
 
 # Any other error's message may quote a request.
-_ABOUT_CODE = (AttributeError, ImportError, OSError, TypeError)
+_SAFE_TO_QUOTE = (AttributeError, ImportError, OSError, TypeError)
 
 
-class Part:
+class Collector:
     """Hooks run in the server's threads and only fill `buffer`. `drain` runs in the probe's."""
 
     name = ""
@@ -40,12 +40,12 @@ class Part:
     def drain(self) -> Iterable[ProbeRow]:
         return self.take()
 
-    def standing(self) -> Iterable[ProbeRow]:
-        """What a reader that starts now needs from the past."""
+    def snapshot(self) -> Iterable[ProbeRow]:
+        """The earlier rows that a reader needs if it starts now. They open each new segment."""
         return ()
 
-    def obey(self, order: Order) -> None:
-        """Acts on what a recorder asks of this part."""
+    def apply_order(self, order: Order) -> None:
+        """Acts on a recorder's request."""
 
     def detach(self) -> None:
         undo, self._undo = self._undo, []
@@ -77,8 +77,8 @@ class Part:
         if not self.failed:
             self.failed = True
             self.detach()
-            told = f": {str(error)[:200]}" if isinstance(error, _ABOUT_CODE) else ""
-            self.notify(f"switched off after {type(error).__name__}{told}")
+            detail = f": {str(error)[:200]}" if isinstance(error, _SAFE_TO_QUOTE) else ""
+            self.notify(f"switched off after {type(error).__name__}{detail}")
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -93,8 +93,8 @@ class Part:
             _log.warning("stallscope probe, %s: %s. The server goes on.", self.name, reason)
 
 
-class Absent(Part):
-    """Stands for a part that this server cannot have, and says why."""
+class Unavailable(Collector):
+    """A placeholder for a collector that cannot work on this server. It reports the reason."""
 
     def __init__(self, name: str, reason: str) -> None:
         super().__init__()
@@ -102,12 +102,12 @@ class Absent(Part):
         self.notify(reason)
 
 
-class Membership(Part):
+class DataParallelRank(Collector):
     name = "data-parallel rank"
 
     def __init__(self, engine_rank: Callable[[], int]) -> None:
         super().__init__()
         self._engine_rank = engine_rank
 
-    def standing(self) -> Iterable[ProbeRow]:
+    def snapshot(self) -> Iterable[ProbeRow]:
         return [EngineMember(self.pid, int(self._engine_rank()))]

@@ -1,4 +1,4 @@
-"""Waits for each kind of a server's process to show itself, by the method that it calls."""
+"""Recognises each kind of server process by a method that only it calls, and probes it then."""
 
 import functools
 import importlib
@@ -9,42 +9,42 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from stallscope.probe.collector import Collector, Hook
 from stallscope.probe.flusher import flusher
-from stallscope.probe.part import Hook, Part
 
 
-class Entry(NamedTuple):
+class EntryHook(NamedTuple):
     """`probe` gets the object whose `method` (`module:Class.name`) is about to be called."""
 
-    part: str
+    collector_name: str
     method: str
     probe: Callable[[Any], None]
 
 
-def enter_at(entries: Iterable[Entry], *, importing: bool = True) -> None:
+def install_entry_hooks(entries: Iterable[EntryHook], *, importing: bool = True) -> None:
     """A forked process inherits the hooks. Each acts once in a process.
 
     Without `importing`, a module is hooked only if and when the server imports it.
     """
     for entry in entries:
-        _Waiting(entry).wait(importing)
+        _PendingHook(entry).install(importing)
 
 
-class _Waiting(Part):
-    def __init__(self, entry: Entry) -> None:
+class _PendingHook(Collector):
+    def __init__(self, entry: EntryHook) -> None:
         super().__init__()
-        self.name, self._entry = entry.part, entry
+        self.name, self._entry = entry.collector_name, entry
 
-    def wait(self, importing: bool = True) -> None:
+    def install(self, importing: bool = True) -> None:
         module, _, path = self._entry.method.partition(":")
         owner, _, method = path.partition(".")
         with self.guarded():
             if importing or module in sys.modules or not importlib.util.find_spec(module):
                 self.hook(getattr(importlib.import_module(module), owner), method, self._wrap)
             else:
-                sys.meta_path.insert(0, _AfterImport(module, self.wait))
+                sys.meta_path.insert(0, _AfterImport(module, self.install))
         if self.failed:
-            # Now, since no other entry may fit either, and a recorder must hear of it.
+            # Report it now: no other hook may ever fire in this process.
             flusher().add(self)
 
     def _wrap(self, original: Hook) -> Hook:
@@ -65,7 +65,7 @@ class _Waiting(Part):
 
 
 class _AfterImport:
-    """A finder that leaves the finding to the others."""
+    """An import hook that calls `then` once `module` has been executed."""
 
     def __init__(self, module: str, then: Callable[[], None]) -> None:
         self._module, self._then, self._finding = module, then, False

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from stallscope.observe import files
-from stallscope.observe.watcher import Watcher
+from stallscope.observe.poller import Poller
 from stallscope.run.probe_tables import (
     EngineMember,
     EngineSetting,
@@ -32,7 +32,7 @@ PROBE_SIGNAL = "some of the probe's records"
 
 _ANSWER_WITHIN_S = 3.0
 # Each segment repeats them.
-_STANDING = (EngineMember, EngineSetting, Memory, ProbeNotice, Sequence)
+_SNAPSHOT_ROWS = (EngineMember, EngineSetting, Memory, ProbeNotice, Sequence)
 
 
 class Spool:
@@ -42,7 +42,7 @@ class Spool:
         self.pid, self.directory = pid, directory
         self._number = self._offset = self._newest = 0
         self._buffer = bytearray()
-        self._standing: set[ProbeRow] = set()
+        self._snapshot_rows: set[ProbeRow] = set()
 
     def order(self, order: Order) -> None:
         self._newest = max(segment_numbers(self.directory), default=0)
@@ -72,10 +72,10 @@ class Spool:
         return [r if r.pid == self.pid else msgspec.structs.replace(r, pid=self.pid) for r in rows]
 
     def _is_new(self, row: ProbeRow) -> bool:
-        if not isinstance(row, _STANDING):
+        if not isinstance(row, _SNAPSHOT_ROWS):
             return True
-        known = row in self._standing
-        self._standing.add(row)
+        known = row in self._snapshot_rows
+        self._snapshot_rows.add(row)
         return not known
 
 
@@ -89,7 +89,7 @@ def find_spools(pids: Iterable[int]) -> list[Spool]:
     return [Spool(pid, Path(f"/proc/{pid}/root{path}").parent) for path, pid in owners.items()]
 
 
-class Probes(Watcher):
+class ProbeReader(Poller):
     every_s = 0.25
 
     def __init__(self, spools: list[Spool]) -> None:
@@ -102,15 +102,15 @@ class Probes(Watcher):
         return True
 
     def order(self, order: Order) -> None:
-        """Returns once every process has written what it had until now, and follows the order."""
+        """Returns once every process has flushed its rows so far and applied the order."""
         with self._lock:
-            waiting = [spool for spool in self._spools if self._tell(spool, order)]
+            waiting = [spool for spool in self._spools if self._send(spool, order)]
             deadline = time.monotonic() + _ANSWER_WITHIN_S
             while waiting and time.monotonic() < deadline:
                 time.sleep(0.002)
                 waiting = [s for s in waiting if not s.answered() and s.directory.exists()]
             for spool in waiting:
-                self._lose(spool, "its probe does not answer, as after a full disk")
+                self._note_loss(spool, "its probe does not answer, as after a full disk")
 
     def poll(self, emit: Emit) -> None:
         for spool in self._spools:
@@ -118,20 +118,20 @@ class Probes(Watcher):
                 for row in spool.read():
                     emit(row)
             except (OSError, ValueError) as error:
-                self._lose(spool, getattr(error, "strerror", None) or str(error))
+                self._note_loss(spool, getattr(error, "strerror", None) or str(error))
 
     def close(self, emit: Emit) -> None:
-        # This order also calls off kernel windows that have not come.
+        # This order also cancels kernel windows that are still pending.
         self.order(Order())
         self.poll(emit)
 
-    def _tell(self, spool: Spool, order: Order) -> bool:
+    def _send(self, spool: Spool, order: Order) -> bool:
         try:
             spool.order(order)
         except OSError as error:
-            self._lose(spool, f"cannot write to its directory: {error.strerror}")
+            self._note_loss(spool, f"cannot write to its directory: {error.strerror}")
             return False
         return True
 
-    def _lose(self, spool: Spool, reason: str) -> None:
-        self.miss(PROBE_SIGNAL, f"process {spool.pid}: {reason}", "see the server's log")
+    def _note_loss(self, spool: Spool, reason: str) -> None:
+        self.note_missing(PROBE_SIGNAL, f"process {spool.pid}: {reason}", "see the server's log")

@@ -1,7 +1,7 @@
-"""The process between stallscope and a server: `python keeper.py COMMAND...`.
+"""The process between stallscope and a server: `python reaper.py COMMAND...`.
 
-It adopts whatever the server orphans, and ends the whole tree once its input closes, which also
-happens when stallscope is killed. If the tree ends by itself, it exits with the command's status.
+As a subreaper it adopts the server's orphans. It ends the whole tree once its stdin closes, which
+also happens if stallscope is killed. If the tree ends first, it exits with the command's status.
 """
 
 import ctypes
@@ -22,7 +22,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.1
 
 
-def keep(command: list[str]) -> int:
+def supervise(command: list[str]) -> int:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -44,8 +44,8 @@ def keep(command: list[str]) -> int:
     return tree.status if tree.status >= 0 else 128 - tree.status
 
 
-def wait_for(pid: int) -> None:
-    """For a keeper whose input has closed, from a process that is not its parent."""
+def wait_for_exit(pid: int) -> None:
+    """For a reaper whose stdin has closed, from a process that is not its parent."""
     deadline = time.monotonic() + 2 * GRACE_S
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
@@ -83,4 +83,4 @@ class _Tree:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(sys.argv[1:]))
+    sys.exit(supervise(sys.argv[1:]))

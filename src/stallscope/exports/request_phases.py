@@ -1,4 +1,4 @@
-"""Each request's way from its scheduled send to its end, in phases that leave no gap."""
+"""Each request from its scheduled send to its end, split into contiguous phases."""
 
 from dataclasses import dataclass
 
@@ -14,12 +14,12 @@ from stallscope.timeline.timeline import Timeline
 
 _PHASES = (Phase.CLIENT, Phase.OUTSIDE, Phase.QUEUE, Phase.PREFILL, Phase.DECODE, Phase.OUTSIDE)
 # For a request that the analysis did not follow into the engine, such as a warm-up.
-_AS_THE_CLIENT_SAW = (Phase.CLIENT, "waiting", "streaming")
+_CLIENT_SIDE_PHASES = (Phase.CLIENT, "waiting", "streaming")
 
 
 @dataclass(frozen=True)
-class Legs:
-    """Phases, request by request and in the order of time. `owner` is a place in the requests."""
+class PhaseSpans:
+    """Phases, sorted by request and then by time. `owner` indexes the requests."""
 
     owner: Ints
     name: list[str]
@@ -28,25 +28,25 @@ class Legs:
 
 
 @dataclass(frozen=True)
-class Journeys:
+class RequestSpans:
     """Times are on the run's clock. `basis` says how each request's phases are known."""
 
     start_ns: Ints
     end_ns: Ints
     basis: list[str]
-    legs: Legs
+    phases: PhaseSpans
 
 
 def run_ns(run: Run, times_s: Floats) -> Ints:
     return np.rint(times_s * NS_PER_S).astype(np.int64) + run.manifest.started_ns
 
 
-def follow(run: Run, sent: Requests, case: Case | None) -> Journeys:
+def request_spans(run: Run, sent: Requests, case: Case | None) -> RequestSpans:
     end_s = ends_s(run, sent)
     first_s = np.where(np.isnan(sent.first_s), end_s, sent.first_s)
     marks_s = np.column_stack([sent.scheduled_s, sent.sent_s, first_s, *[end_s] * 4])
     names = np.full((len(sent), len(_PHASES)), "", object)
-    names[:, :3] = [str(name) for name in _AS_THE_CLIENT_SAW]
+    names[:, :3] = [str(name) for name in _CLIENT_SIDE_PHASES]
     basis = np.full(len(sent), "client", object)
     if case:
         admission, stay = case.timeline.admission, case.timeline.stay
@@ -56,12 +56,14 @@ def follow(run: Run, sent: Requests, case: Case | None) -> Journeys:
         names[rows] = [phase.value for phase in _PHASES]
         basis[rows] = "probe" if case.inside else "estimated"
     marks_ns = run_ns(run, np.maximum.accumulate(np.minimum(marks_s, end_s[:, None]), axis=1))
-    owner, leg = np.nonzero(np.diff(marks_ns, axis=1))
-    legs = Legs(owner, names[owner, leg].tolist(), marks_ns[owner, leg], marks_ns[owner, leg + 1])
-    return Journeys(marks_ns[:, 0], marks_ns[:, -1], basis.tolist(), legs)
+    owner, index = np.nonzero(np.diff(marks_ns, axis=1))
+    phases = PhaseSpans(
+        owner, names[owner, index].tolist(), marks_ns[owner, index], marks_ns[owner, index + 1]
+    )
+    return RequestSpans(marks_ns[:, 0], marks_ns[:, -1], basis.tolist(), phases)
 
 
-def own_budgets_ms(sent: Requests, timeline: Timeline) -> dict[str, Floats]:
+def request_budgets_ms(sent: Requests, timeline: Timeline) -> dict[str, Floats]:
     """The phases add up to a request's time, and so do the states. NaN where it has no budget."""
     rows = np.searchsorted(sent.id, timeline.requests.id[timeline.requests.ok])
     zero_ms = np.full(len(sent), np.nan)
