@@ -205,7 +205,6 @@ def _refused():
     yield "appended", [text + text], "more than one page"
     yield "exporter", ["# TYPE node_load1 gauge\nnode_load1 1\n"], "without the series of"
     yield "empty", [""], "is empty"
-    yield "utf-16", [text.encode("utf-16")], "UTF-8"
     yield "cut-gzip", [page.read_bytes()[:500]], "not a whole /metrics page"
     yield "missing", [Path("absent")], "No such file"
     yield "directory", [PAGES], "not a regular file"

@@ -84,6 +84,9 @@ def write_gguf(file, architecture="llama", values=None, tensors=None, vocabulary
     writer.add_token_list([f"token{number}" for number in range(vocabulary)])
     shapes = {"token_embd": (100, 256), "blk.0.attn_output": (8, 256)}
     for name, shape in (shapes | {"blk.1.attn_output": (8, 256)} | (tensors or {})).items():
+        if isinstance(shape, np.ndarray):
+            writer.add_tensor(f"{name}.weight", shape)
+            continue
         blocks = np.zeros((*shape[:-1], shape[-1] // 256 * 144), np.uint8)
         writer.add_tensor(f"{name}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType.Q4_K)
     writer.write_header_to_file()

@@ -116,8 +116,8 @@ def test_what_is_not_understood_is_refused(changes, message):
     ("content", "message"),
     [
         (b"", "is empty"),
-        (b"\xff\xfe{\0}\0", "not plain UTF-8 JSON"),
-        (b"[" * 100_000, "not plain UTF-8 JSON"),
+        (b"{\0}\0", "not valid JSON"),
+        (b"[" * 100_000, "not valid JSON"),
         (b"[]", "Expected `object`"),
         (b" " * (2**24 + 1), "limit of 16 MiB"),
     ],

@@ -3,6 +3,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -16,8 +17,16 @@ gguf = pytest.importorskip("gguf")
 
 
 def test_block_sizes_are_those_of_ggml():
+    # Q8_1 and Q8_K hold activations, and are in no file.
     for kind, sizes in gguf.GGML_QUANT_SIZES.items():
-        assert BLOCKS.get(kind, sizes)[:2] == sizes
+        assert kind.name in ("Q8_1", "Q8_K") or BLOCKS[kind][:2] == sizes
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "int64", "float64"])
+def test_integer_and_double_tensors_are_counted(dtype):
+    tensor = np.zeros((4, 8), dtype)
+    model = read(write_gguf("m.gguf", tensors={"blk.0.ffn_gate_inp": tensor}))
+    assert (model.dense.plain_parameters, model.dense.plain_bytes) == (32, tensor.nbytes)
 
 
 @pytest.mark.llama

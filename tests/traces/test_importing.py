@@ -110,7 +110,7 @@ def test_a_directory_in_use_is_left_alone(tmp_path, saved, event):
 
 def test_a_bomb_is_refused(imported, saved, monkeypatch):
     monkeypatch.setattr(source, "ANY_RATIO_BYTES", 2**20)
-    with pytest.raises(InputError, match="unpacks to over"):
+    with pytest.raises(InputError, match=r"decompresses to over.*decompress it first"):
         imported(saved(gzip.compress(b'{"traceEvents": [' + b" " * 2**23)))
 
 

@@ -51,6 +51,15 @@ def test_failures_repeats_and_other_figures_are_no_tiles():
     )
 
 
+def test_a_measurement_in_whole_numbers_can_be_ignored():
+    text = csv([[*HEADER, "Shared Bytes"], *([*row, row[1] * row[2]] for row in ROWS)])
+    assert read(text).table != TABLE
+    result = stallscope_json("tune", "table", "sweep.csv", "--ignore", "Shared Bytes")
+    assert [found["config"] for found in result["table"]] == [SMALL, LARGE]
+    with pytest.raises(InputError, match="no column 'regs'"):
+        read(text, ignore=["regs"])
+
+
 def test_a_time_may_carry_its_unit():
     rows = [
         [*row[:3], f"{row[3] * 1000:g} µs" if row[0] == 1 else f"{row[3]}ms", "H200"]

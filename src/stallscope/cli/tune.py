@@ -115,6 +115,10 @@ def table(
     sweep: Annotated[
         Path, Argument(metavar="SWEEP.csv", help="Columns for tokens, each knob, and ms.")
     ],
+    ignore: Annotated[
+        str | None,
+        Option(metavar="COLUMN[,COLUMN...]", help="Further columns that are not knobs."),
+    ] = None,
     as_json: o.Json = False,
     out: o.DocumentsOut = None,
     no_html: o.NoHtml = False,
@@ -123,7 +127,9 @@ def table(
     from stallscope.cli import output
 
     with output.exit_statuses(as_json, html=False):
-        result = stallscope.tune_table(sweep, out=out, html=not no_html)
+        result = stallscope.tune_table(
+            sweep, ignore=ignore.split(",") if ignore else (), out=out, html=not no_html
+        )
     _finish(result, as_json)
 
 

@@ -7,8 +7,9 @@ from typing import Annotated
 import msgspec
 
 from stallscope.engines.engine import Advice, Engine, Fetch, MetricNames, Series, Signal
+from stallscope.engines.flags import flag_values
 from stallscope.engines.llamacpp_knobs import KNOBS
-from stallscope.engines.serving import Invocation, Serving, flags_of
+from stallscope.engines.serving import Invocation, Serving
 from stallscope.run.manifest import Count, Server
 from stallscope.run.model import KV_BYTES
 from stallscope.run.startup import Amount
@@ -70,7 +71,7 @@ def _serving(invocation: Invocation, fetch: Fetch) -> Serving | None:
         "--" + name.removeprefix("LLAMA_ARG_").lower().replace("_", "-"): value
         for name, value in invocation.environment.items()
         if name.startswith("LLAMA_ARG_")
-    } | dict(flags_of(invocation.arguments))
+    } | flag_values(invocation.arguments)
     kinds = [given.get(f"-ct{side}") or given.get(f"--cache-type-{side}", "f16") for side in "kv"]
     if any(map(_OTHER_STEPS.fullmatch, given)) or not _KV_BYTES.keys() >= set(kinds):
         return None

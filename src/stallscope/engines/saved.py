@@ -1,12 +1,8 @@
 """Reads a /metrics page that someone saved to a file."""
 
-import gzip
 import hashlib
-import io
 import os
 import re
-import stat
-import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +10,7 @@ from pathlib import Path
 from stallscope.engines.catalogue import KNOWN
 from stallscope.engines.engine import Engine, Series, Signal
 from stallscope.engines.labels import in_engine_order
+from stallscope.engines.logs.lines import ANSI_ESCAPE, open_log
 from stallscope.engines.prometheus import Readings, SignalReader, pooled, samples_of
 from stallscope.errors import InputError
 from stallscope.run.saved import BIRTH, Page
@@ -23,7 +20,6 @@ MAX_PAGE_BYTES = 16 * 2**20
 _MOST_LINES = 50_000
 _MOST_VALUES = 2_000
 _MOST_MODELS = 16
-_COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]")
 _ANY_PAGE = re.compile(rb"^# TYPE \S+ (?:counter|gauge|histogram)$", re.M)
 # A live run has no use for these: it knows its own prompts.
 _ONLY_SAVED = (
@@ -40,9 +36,8 @@ _CONSTANT = {
 
 def read_page(path: Path) -> Page | None:
     """None for a file that is not a page at all, and so may be a log."""
-    data = _beginning(path)
-    text = _COLOUR.sub("", data.decode("utf-8-sig", "replace"))
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n", _MOST_LINES)
+    text = _beginning(path)
+    lines = ANSI_ESCAPE.sub("", text).split("\n", _MOST_LINES)
     page = "\n".join(line.strip() for line in lines[:_MOST_LINES]).encode()
     engines = [engine for engine in KNOWN if any(samples_of(page, _names(engine)))]
     if not engines:
@@ -52,7 +47,7 @@ def read_page(path: Path) -> Page | None:
                 f"{' or '.join(engine.name for engine in KNOWN)}; save the engine's own /metrics"
             )
         return None
-    if len(data) > MAX_PAGE_BYTES or len(lines) > _MOST_LINES:
+    if len(text) > MAX_PAGE_BYTES or len(lines) > _MOST_LINES:
         raise InputError(f"{path} is over the limit for a page: 16 MiB and {_MOST_LINES:,} lines")
     if len(engines) > 1:
         raise InputError(f"{path} has the series of several engines; save each server's own page")
@@ -64,21 +59,14 @@ def _names(engine: Engine) -> list[str]:
     return [name + part for name in engine.metrics.own_names for part in ("", "_count")]
 
 
-def _beginning(path: Path) -> bytes:
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise InputError(f"{path} is not a regular file; save the page or the log to one")
-        with path.open("rb") as file:
-            if not file.peek(1):
-                raise InputError(f"{path} is empty; save the page or the log again")
-            packed = file.peek(2).startswith(b"\x1f\x8b")
-            stream: io.BufferedIOBase = gzip.GzipFile(fileobj=file) if packed else file
-            return stream.read(MAX_PAGE_BYTES + 1)
-    except EOFError:
-        # A packed log may still be being written. A page that is cut is of no use.
-        return b""
-    except (OSError, ValueError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from error
+def _beginning(path: Path) -> str:
+    if os.path.exists(path) and not path.is_file():  # noqa: PTH110
+        raise InputError(f"{path} is not a regular file; save the page or the log to one")
+    with open_log(path) as file:
+        if not (text := file.text().read(MAX_PAGE_BYTES + 1)):
+            raise InputError(f"{path} is empty; save the page or the log again")
+        # A truncated log is still of use, but a truncated page is not.
+        return "" if file.truncated else text
 
 
 def _read(path: Path, engine: Engine, page: bytes) -> Page:

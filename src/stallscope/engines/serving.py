@@ -1,6 +1,6 @@
 """Which weights a server runs, and the settings that change the bytes of its steps."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -23,11 +23,3 @@ class Serving:
     quantised: bool = False
     to_fp8: bool = False
     tensor_parallel: int = 1
-
-
-def flags_of(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each flag, with `-` for `_`, and its value or else the next word."""
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        flag, joined, value = argument.partition("=")
-        if flag.startswith("-"):
-            yield flag.replace("_", "-"), value if joined else following

@@ -8,8 +8,9 @@ from typing import Annotated
 import msgspec
 
 from stallscope.engines.engine import Fetch
+from stallscope.engines.flags import flag_values
 from stallscope.engines.logs import words
-from stallscope.engines.serving import Invocation, Serving, flags_of
+from stallscope.engines.serving import Invocation, Serving
 from stallscope.run.manifest import Server
 from stallscope.run.model import KV_BYTES
 from stallscope.run.startup import Setting
@@ -90,7 +91,7 @@ def describe(server: Server, fetch: Fetch) -> tuple[Server, list[str]]:
 
 def in_effect(command: Sequence[str], model: str, fetch: Fetch) -> Iterator[Setting]:
     given = _arguments(_info(fetch))
-    flags = dict(flags_of(given.get("launch_command", "").split() or command))
+    flags = flag_values(given.get("launch_command", "").split() or command)
     # A file of options, or a wrapper, hides what was asked.
     whole = bool(flags.keys() & {"--model", "--model-path"}) and "--config" not in flags
     for setting in settings_of(given):

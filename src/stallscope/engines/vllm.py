@@ -7,9 +7,10 @@ from dataclasses import replace
 import msgspec
 
 from stallscope.engines.engine import Advice, Engine, Fetch
+from stallscope.engines.flags import flag_values
 from stallscope.engines.knobs import Settings
 from stallscope.engines.prometheus import labels_of
-from stallscope.engines.serving import Invocation, Serving, flags_of
+from stallscope.engines.serving import Invocation, Serving
 from stallscope.engines.vllm_knobs import KNOBS, kv_limit
 from stallscope.engines.vllm_metrics import METRICS
 from stallscope.engines.vllm_profiler import PROFILER
@@ -59,7 +60,7 @@ class _Models(msgspec.Struct):
 
 def _serving(invocation: Invocation, fetch: Fetch) -> Serving | None:
     given = {"tensor": "1", "quantization": "None", "dtype": "auto", "kv": "auto"}
-    for flag, value in flags_of(invocation.arguments):
+    for flag, value in flag_values(invocation.arguments).items():
         if _OTHER_STEPS.fullmatch(flag) or (_OTHER_SPLITS.fullmatch(flag) and value != "1"):
             return None
         given |= {name: value for name, flags in _FLAGS_OF_BYTES.items() if flags.fullmatch(flag)}

@@ -7,8 +7,8 @@ from pathlib import PurePath
 
 import msgspec
 
+from stallscope.engines.flags import flag_values
 from stallscope.engines.profiler import Profiler
-from stallscope.engines.serving import flags_of
 
 _FLAG = "--profiler-config"
 
@@ -19,8 +19,8 @@ class _Config(msgspec.Struct):
 
 def _folder(arguments: Sequence[str]) -> str | None:
     folder = None
-    for flag, value in flags_of(arguments):
-        if flag == f"{_FLAG}.torch-profiler-dir":
+    for flag, value in flag_values(arguments).items():
+        if flag.replace("_", "-") == f"{_FLAG}.torch-profiler-dir":
             folder = value
         elif flag == _FLAG:
             with suppress(msgspec.DecodeError, RecursionError):
@@ -32,7 +32,7 @@ def _flags(command: Sequence[str], folder: str) -> list[str]:
     names = [PurePath(word).name for word in command]
     serves = ("vllm", "serve") in pairwise(names)
     serves |= any(word.startswith("vllm.entrypoints.") for word in command)
-    if not serves or any(flag.startswith(_FLAG) for flag, _ in flags_of(command)):
+    if not serves or any(flag.startswith(_FLAG) for flag in flag_values(command)):
         return []
     # Stacks would make the host three times as slow, and the tables take long to sum.
     config = {

@@ -3,20 +3,19 @@
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePath
 
 from stallscope.engines.catalogue import KNOWN
 from stallscope.engines.credentials import secrets_in, secrets_repeated
+from stallscope.engines.flags import flag_values, long_name, parse_flags
 from stallscope.engines.knobs import Knobs
 from stallscope.engines.secret_words import secrets_in_url
 from stallscope.errors import InputError
 from stallscope.run.experiment import Change
 
-_FLAG = re.compile(r"--?[A-Za-z]")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
-_BARE = ("--no-", "--enable-", "--disable-")
 _UNMISTAKABLE = 8
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
@@ -30,23 +29,10 @@ def knobs_of(command: Sequence[str]) -> tuple[Knobs, int]:
     return Knobs(), 0
 
 
-def flags_in(words: Sequence[str], knobs: Knobs) -> Iterator[tuple[str, str | None, range]]:
-    """Each flag's long name, its value, and the places of its words."""
-    for place, word in enumerate(words):
-        if _FLAG.match(word):
-            name, joined, value = word.partition("=")
-            name, following = long_name(name, knobs), words[place + 1 : place + 2]
-            bare = name in knobs.bare_flags or name.startswith(_BARE)
-            if joined or bare or not following or _FLAG.match(following[0]):
-                yield name, value if joined else None, range(place, place + 1)
-            else:
-                yield name, following[0], range(place, place + 2)
-
-
 def flag_value(command: Sequence[str], flag: str) -> int | None:
     """Of a flag that is given by its long name, if it has a whole number."""
     knobs, program = knobs_of(command)
-    values = {name: value or "" for name, value, _ in flags_in(command[program:], knobs)}
+    values = flag_values(command[program:], knobs)
     return int(values[flag]) if re.fullmatch(r"[0-9]{1,15}", values.get(flag, "")) else None
 
 
@@ -56,23 +42,17 @@ def assignments_in(command: Sequence[str]) -> dict[str, str]:
     return {name: value for name, _, value in (word.partition("=") for word in before)}
 
 
-def long_name(flag: str, knobs: Knobs) -> str:
-    name, dot, part = flag.partition(".")
-    name = name.replace("_", "-")
-    return knobs.long_names.get(name, name) + dot + part
-
-
 def edited(command: Sequence[str], change: Change) -> tuple[str, ...]:
     """Variables are set through `env`. A wrapper's short flags, as in `taskset -c`, are its own."""
     knobs, program = knobs_of(command)
     wrapper, words = list(command[:program]), list(command[program:])
-    replaced = {name for name, *_ in flags_in(change.flags, knobs)}
+    replaced = set(flag_values(change.flags, knobs))
     if not knobs.programs:
         replaced = {name for name in replaced if name.startswith("--")}
     gone = replaced | {long_name(flag, knobs) for flag in change.drop}
     places = {
         place
-        for name, _, span in flags_in(words, knobs)
+        for name, _, span in parse_flags(words, knobs)
         if name in gone or name.partition(".")[0] in gone
         for place in span
     }

@@ -13,6 +13,7 @@ from msgspec import Meta
 
 from stallscope.engines.address import parse_address
 from stallscope.engines.credentials import secrets_in
+from stallscope.engines.flags import flag_values, long_name
 from stallscope.engines.secret_words import secrets_in_url
 from stallscope.errors import InputError
 from stallscope.experiments import commands
@@ -155,8 +156,8 @@ def check_together(factors: list[list[Level]], command: Sequence[str]) -> None:
             claim
             for level in levels
             for claim in (
-                *(name for name, *_ in commands.flags_in(level.change.flags, knobs)),
-                *(commands.long_name(flag, knobs) for flag in level.change.drop),
+                *flag_values(level.change.flags, knobs),
+                *(long_name(flag, knobs) for flag in level.change.drop),
                 *level.change.env,
                 *["the command"] * bool(level.command),
                 *["the url"] * bool(level.url),

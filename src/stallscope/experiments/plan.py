@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from stallscope.comparison.metrics import Criterion
-from stallscope.experiments.commands import edited, flags_in, knobs_of, long_name
+from stallscope.engines.flags import flag_values, long_name
+from stallscope.experiments.commands import edited, knobs_of
 from stallscope.load.options import Load, listed
 from stallscope.run.experiment import BASELINE, Change, ExperimentManifest, VariantSpec
 
@@ -106,12 +107,12 @@ class Plan:
         command = next((level.command for level in levels if level.command), self.command)
         url = next((level.url for level in levels if level.url), self.url)
         knobs, _ = knobs_of(command)
-        present = {name for name, *_ in flags_in(command, knobs)}
+        present = flag_values(command, knobs)
         flags: dict[str, int | None] = {
             name: None for flag in change.drop if (name := long_name(flag, knobs)) in present
         }
-        for name, value, _ in flags_in(change.flags, knobs):
-            flags[name] = int(value) if value and re.fullmatch(r"\d{1,15}", value) else None
+        for name, value in flag_values(change.flags, knobs).items():
+            flags[name] = int(value) if re.fullmatch(r"\d{1,15}", value) else None
         name = " + ".join(level.label for level in levels) or BASELINE
         slug = re.sub(r"[^\w.+=]+", "-", name.replace(" + ", "+"), flags=re.ASCII).strip("-")
         spec = VariantSpec(

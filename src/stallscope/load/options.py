@@ -22,6 +22,7 @@ from stallscope.load.checks import (
 from stallscope.load.slo import parse_slo
 from stallscope.load.traffic.lengths import parse_lengths
 from stallscope.run.manifest import Arrival, CacheMode, Endpoint
+from stallscope.run.quantities import NS_PER_UNIT
 
 # Windows' select() takes 512 sockets.
 MAX_IN_FLIGHT = 500 if sys.platform == "win32" else 10_000
@@ -107,7 +108,7 @@ def _check_requests(load: Load) -> None:
     check_name("model", load.model)
     check_name("column", load.column)
     if load.time_unit is not None:
-        check_choice("time-unit", load.time_unit, ("s", "ms", "us", "ns", "none"))
+        check_choice("time-unit", load.time_unit, (*NS_PER_UNIT, "none"))
         if load.dataset is None and load.mix is None:
             raise InputError("--time-unit needs a --dataset")
     check_choice("endpoint", load.endpoint, get_args(Endpoint))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stallscope.errors import InputError
+from stallscope.run.inputs import read_input
 
 _MAX_BYTES = 2**20
 _MAX_KEY_PARTS = 64
@@ -17,19 +18,13 @@ _DEEP_KEY = re.compile(rf"(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{_MAX_KEY_PARTS}}}")
 
 def read_toml(file: Path) -> dict[str, Any]:
     try:
-        with file.open("rb") as stream:
-            data = stream.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise InputError(f"{file} is over the limit of 1 MiB")
-        if not (text := data.decode("utf-8-sig")).strip():
+        if not (text := read_input(file, _MAX_BYTES).decode()).strip():
             raise InputError(f"{file} is empty")
         if _DEEP_KEY.search(text):
             raise InputError(f"{file} has a key of more than {_MAX_KEY_PARTS} parts")
         return tomllib.loads(text)
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not TOML in UTF-8: {error}") from error
+        raise InputError(f"{file} is not valid TOML: {error}") from error
 
 
 def plain_keys(table: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
 
 from stallscope.errors import InputError
 from stallscope.extras import install_command
+from stallscope.run.inputs import BlockReader
 
 _TIMEOUT_S = 20
 _FIRST_RANGE_BYTES = 2**17
@@ -42,10 +42,11 @@ class Repository:
     def size(self, name: str) -> None:
         return None
 
-    def open(self, name: str) -> IO[bytes]:
+    def open(self, name: str) -> io.BufferedReader:
         from huggingface_hub import hf_hub_url
 
-        return io.BufferedReader(_Ranges(hf_hub_url(self._name, name, revision=self._revision)))
+        url = hf_hub_url(self._name, name, revision=self._revision)
+        return io.BufferedReader(BlockReader(_ranges(url)))
 
 
 def cached_snapshot(
@@ -62,48 +63,38 @@ def cached_snapshot(
     return repository / "snapshots" / commit if re.fullmatch(r"[0-9a-f]{40}", commit) else None
 
 
-class _Ranges(io.RawIOBase):
-    """Asks for ranges that double, so that little more than a header is fetched."""
+def _ranges(url: str) -> Iterator[bytes]:
+    """The ranges double in size, so that little more than a header is fetched."""
+    start = 0
+    while True:
+        size = min(max(start, _FIRST_RANGE_BYTES), _MAX_RANGE_BYTES)
+        yield (content := _fetch(url, start, size))
+        if len(content) < size:
+            return
+        start += size
 
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._fetched_bytes = 0
-        self._pending = io.BytesIO()
-        self._ended = False
 
-    def readable(self) -> bool:
-        return True
+def _fetch(url: str, start: int, size: int) -> bytes:
+    from huggingface_hub import get_session, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    def readinto(self, buffer: Any) -> int:
-        if (count := self._pending.readinto(buffer)) or self._ended:
-            return count
-        wanted = min(max(self._fetched_bytes, _FIRST_RANGE_BYTES), _MAX_RANGE_BYTES)
-        content = self._fetch(self._fetched_bytes, wanted)
-        self._fetched_bytes += len(content)
-        self._pending, self._ended = io.BytesIO(content), len(content) < wanted
-        return self._pending.readinto(buffer)
-
-    def _fetch(self, start: int, size: int) -> bytes:
-        from huggingface_hub import get_session, hf_raise_for_status
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
-        with (
-            _asking(),
-            get_session().stream("GET", self._url, headers=headers, timeout=_TIMEOUT_S) as reply,
-        ):
-            if reply.status_code == _PAST_THE_END:
-                return b""
-            hf_raise_for_status(reply)
-            content = b""
-            for chunk in reply.iter_bytes():
-                content += chunk
-                # A mirror that ignores the range would send all the weights.
-                if len(content) >= size:
-                    break
-            if start and reply.status_code != _PARTIAL_CONTENT:
-                raise OSError("it does not serve parts of a file")
-            return content[:size]
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
+    with (
+        _asking(),
+        get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_S) as reply,
+    ):
+        if reply.status_code == _PAST_THE_END:
+            return b""
+        hf_raise_for_status(reply)
+        content = b""
+        for chunk in reply.iter_bytes():
+            content += chunk
+            # A mirror that ignores the range would send all the weights.
+            if len(content) >= size:
+                break
+        if start and reply.status_code != _PARTIAL_CONTENT:
+            raise OSError("it does not serve parts of a file")
+        return content[:size]
 
 
 @contextmanager

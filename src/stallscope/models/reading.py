@@ -14,6 +14,7 @@ from stallscope.models.hf import shape as hf
 from stallscope.models.hf.config import CONFIG_FILE
 from stallscope.models.hub import HubError, Repository, cached_snapshot
 from stallscope.models.store import Folder, Store, shards_of
+from stallscope.run.inputs import plain_suffix
 from stallscope.run.model import ModelShape
 
 _HUB_NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]{0,95})/\w[\w.-]{0,95})(?::(?P<tag>[\w.-]+))?")
@@ -70,7 +71,7 @@ def _read_named(name: str, tag: str | None, hub: bool) -> ModelShape:
 
 
 def _read_file(folder: Folder, name: str) -> ModelShape:
-    if name.lower().endswith(".json"):
+    if plain_suffix(Path(name)) == ".json":
         return hf.read_shape(folder, name, [])
     if not name.endswith(headers.SUFFIX):
         # Ollama's and other caches' GGUF files have no suffix.

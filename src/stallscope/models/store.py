@@ -5,12 +5,14 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import IO, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
 from stallscope.errors import InputError
+from stallscope.run.inputs import InputFile
 
 MAX_HEADER_BYTES = 100 * 2**20
 MAX_LAYERS = 1024
@@ -29,7 +31,7 @@ class Store(Protocol):
 
     def size(self, name: str) -> int | None: ...
 
-    def open(self, name: str) -> AbstractContextManager[IO[bytes]]: ...
+    def open(self, name: str) -> AbstractContextManager[BufferedReader]: ...
 
 
 class Folder:
@@ -43,7 +45,7 @@ class Folder:
         return (self._path / name).stat().st_size
 
     @contextmanager
-    def open(self, name: str) -> Iterator[IO[bytes]]:
+    def open(self, name: str) -> Iterator[BufferedReader]:
         path = self._path / name
         # Opening a pipe would wait for ever.
         if not stat.S_ISREG(path.stat().st_mode):
@@ -58,14 +60,12 @@ class Folder:
 
 def read_json(store: Store, name: str, max_bytes: int) -> dict[str, Any]:
     with store.open(name) as file:
-        content = file.read(max_bytes + 1)
-    if len(content) > max_bytes:
-        raise InputError(f"{name} is larger than the limit of {max_bytes >> 20} MiB")
+        content = InputFile(Path(name), file, max_bytes).read_all()
     try:
         # Not msgspec, which refuses the `Infinity` that real configs have.
-        document = json.loads(content.decode("utf-8-sig"))
+        document = json.loads(content.decode())
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} is not plain UTF-8 JSON: {error}") from error
+        raise InputError(f"{name} is not valid JSON: {error}") from error
     return checked(document, dict[str, Any], name)
 
 

@@ -11,7 +11,7 @@ import psutil
 
 from stallscope.engines.catalogue import KNOWN
 from stallscope.engines.engine import Engine
-from stallscope.engines.serving import flags_of
+from stallscope.engines.flags import flag_values
 from stallscope.observe import files
 from stallscope.run.tables import Role
 
@@ -95,7 +95,7 @@ def _api_endpoint(
     process: psutil.Process, engine: Engine, own: list[Endpoint], port: int
 ) -> Endpoint | None:
     """The API's endpoint. The other ports belong to its ranks, and must not be contacted."""
-    named = dict(flags_of(process.cmdline())).get("--port")
+    named = flag_values(process.cmdline()).get("--port")
     meant = [end for end in own if str(end[1]) in (named or str(engine.port), str(port))]
     alone = own if len(own) == 1 and not process.children() else []
     return min(meant or alone, default=None)

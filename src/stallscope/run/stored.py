@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stallscope.errors import InputError
+from stallscope.run.inputs import read_input
 from stallscope.run.manifest import FORMAT_VERSION, MANIFEST_FILE, Written
 from stallscope.run.schema import numbers_of
 from stallscope.run.tables import Row
@@ -68,10 +69,8 @@ def read_manifest(path: Path, manifest_type: type[M]) -> M:
             f"is not a directory with a {MANIFEST_FILE}" if path.exists() else "does not exist"
         )
         raise InputError(f"{path} {problem}; give the directory that a run was written to")
-    if file.stat().st_size > MAX_MANIFEST_BYTES:
-        raise InputError(f"{file} is over the limit of {MAX_MANIFEST_BYTES // 2**20} MiB")
     try:
-        text = file.read_text("utf-8-sig")
+        text = read_input(file, MAX_MANIFEST_BYTES)
         version = msgspec.json.decode(text, type=_Versioned).format_version
         if version > FORMAT_VERSION:
             raise InputError(
@@ -86,8 +85,7 @@ def read_manifest(path: Path, manifest_type: type[M]) -> M:
 def read_document(file: Path, kind: type[M], remedy: str) -> M:
     """A small JSON file beside a manifest. `remedy` says what to do if it is damaged."""
     try:
-        with file.open("rb") as stream:
-            return msgspec.json.decode(stream.read(MAX_MANIFEST_BYTES), type=kind)
+        return msgspec.json.decode(read_input(file, MAX_MANIFEST_BYTES), type=kind)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is damaged ({error}); {remedy}") from error
 

@@ -1,6 +1,5 @@
 """Tells from its first bytes which reader a file needs, or what to do with it instead."""
 
-import codecs
 import re
 from collections.abc import Callable
 
@@ -12,7 +11,6 @@ from stallscope.traces.store import Reading, Store
 
 Reader = Callable[[Source, Store], Reading]
 
-_START_BYTES = 2**16
 _SQLITE = b"SQLite format 3\0"
 _JSON = re.compile(rb'\s*(?:{\s*(?:["}]|$)|\[\s*(?:[]{["]|$|-?[\d.]+\s*,))')
 _NSIGHT_COMPUTE = re.compile(rb'^(?:==PROF==|"ID",)', re.MULTILINE)
@@ -42,14 +40,15 @@ _BY_SUFFIX = {
     ".xlsx": "is a workbook; save it as CSV",
     ".pickle": "is a pickle, such as a memory snapshot; give the profiler's JSON",
 }
-_BY_START = {
+_BY_MAGIC = {
     rb"NVIDIA Tegra Profiler Report": _SYSTEMS_REPORT,
     rb"NVR\0": _BY_SUFFIX[".ncu-rep"],
     rb"PK\x03\x04|7z\xbc\xaf|.{257}ustar": _ARCHIVE,
     rb"\x28\xb5\x2f\xfd": "is compressed with Zstandard; unpack it with `zstd -d`",
     rb"\x1f\x8b": "is compressed twice; unpack it once with `gunzip`",
-    rb"\xff\xfe|\xfe\xff": "is UTF-16 text; save it as UTF-8",
-    rb"version https://git-lfs": "is a pointer of Git LFS; fetch the file with `git lfs pull`",
+}
+_BY_TEXT = {
+    rb"version https://git-lfs": "is a Git LFS pointer; fetch the file with `git lfs pull`",
     # Its first field is a packet, and no text has these control characters.
     rb"\n.{0,64}[\x00-\x08]": _PERFETTO,
     rb"[^\0]{0,1024}\0": NOT_A_TRACE,
@@ -58,9 +57,9 @@ _BY_START = {
 
 
 def reader_for(source: Source) -> Reader:
-    start = source.peek(_START_BYTES).removeprefix(codecs.BOM_UTF8)
-    if start.startswith(_SQLITE):
+    if source.head.startswith(_SQLITE):
         return read_nsight_systems
+    start = source.stream.peek()
     if _JSON.match(start) and not _NSIGHT_COMPUTE.search(start):
         return read_pytorch
     if reason := _refusal(source, start):
@@ -69,10 +68,11 @@ def reader_for(source: Source) -> Reader:
 
 
 def _refusal(source: Source, start: bytes) -> str | None:
-    if source.cut_short and not start.strip():
+    if source.truncated and not start.strip():
         return CUT_TOO_EARLY
     reasons = [
         *(_BY_SUFFIX[suffix] for suffix in source.path.suffixes if start and suffix in _BY_SUFFIX),
-        *(reason for magic, reason in _BY_START.items() if re.match(magic, start, re.DOTALL)),
+        *(reason for magic, reason in _BY_MAGIC.items() if re.match(magic, source.head, re.DOTALL)),
+        *(reason for text, reason in _BY_TEXT.items() if re.match(text, start, re.DOTALL)),
     ]
     return reasons[0] if reasons else None

@@ -1,7 +1,7 @@
 """Reads a sweep as people save it: a row for each size and configuration, with its time."""
 
 import csv
-import math
+import os
 import re
 import statistics
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,18 @@ from pathlib import Path
 from unicodedata import normalize
 
 from stallscope.errors import InputError
+from stallscope.load.datasets.columns import plain_name
 from stallscope.load.datasets.delimited import find_header, rows_under
 from stallscope.load.datasets.files import BadRow
 from stallscope.load.datasets.numbers import read_count
+from stallscope.run.inputs import read_input
+from stallscope.run.quantities import (
+    NS_PER_UNIT,
+    TIME_UNITS,
+    UNIT_FORMS,
+    decimal_marks,
+    parse_number,
+)
 from stallscope.run.tuning import MAX_TOKENS
 from stallscope.tuning.configs import Key
 from stallscope.tuning.ranges import DEFAULT, Times
@@ -23,12 +32,13 @@ _MAX_COLUMNS = 200
 
 # Each in the order of preference.
 _TOKENS = ("tokens", "num_tokens", "n_tokens", "batch_size", "batch", "concurrency", "conc")
-_UNITS_US = {"ms": 1e3, "us": 1.0, "µs": 1.0, "μs": 1.0, "ns": 1e-3, "s": 1e6}
+_UNITS_US = {spelling: NS_PER_UNIT[unit] / 1e3 for spelling, unit in TIME_UNITS.items()}
 _TIMES = {
-    spelling.format(word, unit): us
+    name: us
     for word in ("median", "time", "latency", "duration", "mean")
     for unit, us in _UNITS_US.items()
-    for spelling in ("{1}", "{0}_{1}", "{0}_({1})", "{0}({1})", "{0}_[{1}]")
+    for form in ("{1}", *UNIT_FORMS)
+    if (name := form.format(word, unit)) != f"{word}s"
 }
 # Without a unit only the figures that are shown depend on it.
 _TIMES |= dict.fromkeys(("median", "time", "latency"), 1e3)
@@ -41,8 +51,6 @@ _NO_TIME = re.compile(
 )
 _FRACTION = re.compile(r"-?\d*[.,]\d+(e[-+]?\d+)?")
 _WITH_UNIT = re.compile(rf"(.*?)({'|'.join(_UNITS_US)})?\Z", re.DOTALL)
-_DECIMAL_COMMA = re.compile(r"\d+,(\d{1,2}|\d{4,})|0,\d+|\d{4,},\d+|[\d.]+\.\d{3},\d+")
-_GROUPING_COMMA = re.compile(r"\d{1,3}(,\d{3})+\.\d+|\d{1,3}(,\d{3}){2,}")
 
 
 @dataclass(frozen=True)
@@ -57,22 +65,21 @@ class _Row:
     cells: dict[str, str]
 
 
-def read_sweep(file: Path) -> Sweep:
+def read_sweep(file: Path, ignore: Sequence[str] = ()) -> Sweep:
+    """`ignore` names columns that are no knobs, besides those that are recognised as none."""
+    if os.path.exists(file) and not file.is_file():  # noqa: PTH110
+        raise InputError(f"{file} is not a regular file")
+    if not read_input(file, MAX_BYTES):
+        raise InputError(f"{file} is empty")
     try:
-        if file.stat().st_size > MAX_BYTES or not file.is_file():
-            raise InputError(f"{file} is not a plain file of at most {MAX_BYTES // 2**20} MiB")
-        if not file.stat().st_size:
-            raise InputError(f"{file} is empty")
-        return _read(file)
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from error
+        return _read(file, set(map(plain_name, ignore)))
     except csv.Error as error:
         raise InputError(f"{file} is not a CSV file: {error}") from error
     except BadRow as bad:
         raise InputError(f"{file}, line {bad.place}: {bad}") from bad
 
 
-def _read(file: Path) -> Sweep:
+def _read(file: Path, ignore: set[str]) -> Sweep:
     header = find_header(file, {*_TOKENS, *_TIMES})
     names = header.names
     size, took = (next((n for n in known if n in names), None) for known in (_TOKENS, _TIMES))
@@ -86,13 +93,15 @@ def _read(file: Path) -> Sweep:
     named = list(filter(None, names))
     if len(names) > _MAX_COLUMNS or len(set(named)) < len(named):
         raise BadRow(header.line, f"the header has a column twice, or over {_MAX_COLUMNS} of them")
+    if unknown := ignore.difference(names):
+        raise BadRow(header.line, f"the header has no column {min(unknown)!r:.40} for --ignore")
     rows = [_Row(line, cells) for line, cells in rows_under(file, header)]
     timed = [row for row in rows if not _NO_TIME.fullmatch(row.cells[took])]
     if not timed:
         raise BadRow(header.line, f"no row under this header has a time in {took}")
     others = [n for n in names if n not in _TOKENS and n not in _TIMES]
     sizes = len({row.cells[size] for row in timed})
-    knobs = [name for name in others if _is_knob(name, timed, sizes)]
+    knobs = [name for name in others if name not in ignore and _is_knob(name, timed, sizes)]
     if not knobs:
         raise BadRow(header.line, "no column holds a knob, such as block_m")
     samples: dict[int, dict[Key, list[float]]] = {}
@@ -144,24 +153,23 @@ def _value(cell: str) -> int | str:
 
 def _times_us(rows: Sequence[_Row], column: str) -> Iterator[float]:
     """In 10,101 the comma may mark a fraction or thousands. The other rows must tell which."""
-    texts = (re.sub(r"[\s'\u2019]", "", normalize("NFKC", row.cells[column])) for row in rows)
+    texts = ("".join(normalize("NFKC", row.cells[column]).split()) for row in rows)
     cells, units = zip(*(_WITH_UNIT.findall(text.lower())[0] for text in texts), strict=True)
-    with_comma = ["," in cell for cell in cells]
-    grouping = any(map(_GROUPING_COMMA.fullmatch, cells))
-    # If every time has one, both readings give the same table.
-    decimal = any(map(_DECIMAL_COMMA.fullmatch, cells)) or (all(with_comma) and not grouping)
-    if any(with_comma) and decimal == grouping:
-        raise BadRow(
-            rows[with_comma.index(True)].line,
-            f"the commas in {column} may be decimal marks or thousands separators; save the "
-            "numbers without separators, with a decimal point",
+    numbers = list(map(parse_number, cells))
+    marks = decimal_marks(numbers)
+    if not marks and len(in_use := {"," if "," in cell else "." for cell in cells}) == 1:
+        # If every time has the same mark, both readings give the same table.
+        marks = in_use
+    for row, values, unit in zip(rows, numbers, units, strict=True):
+        if len(set(values.values())) > 1 and len(marks) != 1:
+            raise BadRow(
+                row.line,
+                f"the commas and points in {column} may be decimal marks or thousands separators; "
+                "save the numbers without separators, with a decimal point",
+            )
+        number = (
+            values[min(marks or values)] if len(values) > 1 else max(values.values(), default=0)
         )
-    for row, cell, unit in zip(rows, cells, units, strict=True):
-        plain = cell.replace(".", "").replace(",", ".") if decimal and "," in cell else cell
-        try:
-            number = float(plain.replace(",", ""))
-        except ValueError:
-            number = math.nan
         if not 1e-9 <= number <= 1e12:
             raise BadRow(
                 row.line, f"{column} must be a time above 0, not {row.cells[column]!r:.40}"

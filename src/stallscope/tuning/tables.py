@@ -1,6 +1,8 @@
 """Reads and writes a table's file."""
 
 import itertools
+import json
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -23,13 +25,17 @@ class _Versioned(msgspec.Struct):
     format_version: int = FORMAT_VERSION
 
 
-def read_table(path: Path) -> Table:
-    """Of a table's file, or of the run that holds it."""
+def read_table(path: Path, read: Callable[[Path, int], bytes] | None = None) -> Table:
+    """`path` is a table's file, or the run that holds it.
+
+    Commands pass `read_input`. vLLM's environment lacks its decoder, so the plugin relies on
+    `json`, which also takes UTF-16.
+    """
     file = path / TABLE_FILE if path.is_dir() else path
     try:
         if file.stat().st_size > _MAX_BYTES or not file.is_file():
             raise InputError(f"it is not a plain file of at most {_MAX_BYTES // 2**20} MiB")
-        text = file.read_text("utf-8-sig")
+        text = read(file, _MAX_BYTES) if read else json.dumps(json.loads(file.read_bytes()))
         if (version := msgspec.json.decode(text, type=_Versioned).format_version) > FORMAT_VERSION:
             raise InputError(f"it has format version {version}; upgrade stallscope")
         return _checked(msgspec.json.decode(text, type=Table))

@@ -1,50 +1,46 @@
 """A log's lines, one at a time, however it was saved."""
 
-import gzip
 import io
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from stallscope.errors import InputError
+from stallscope.run.inputs import InputFile, open_input
 
 MAX_LOG_BYTES = 2**30
 MAX_LOG_LINES = 10_000_000
 
+_IF_LARGE = "give the part from the server's last start on"
 _LINE_CHARS = 2**16
-_COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]")
+ANSI_ESCAPE = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]")
 
 
 class _DockerLine(msgspec.Struct):
     log: str
 
 
+def open_log(path: Path) -> AbstractContextManager[InputFile]:
+    return open_input(path, MAX_LOG_BYTES, tolerant=True, if_large=_IF_LARGE)
+
+
 def lines_of(path: Path) -> Iterator[str]:
     """Without colours or empty lines, and only the beginning of a very long one."""
-    try:
-        with path.open("rb") as file:
-            if path.stat().st_size > MAX_LOG_BYTES:
-                raise _too_large(path)
-            raw = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-            # A packed log that is still being written ends early.
-            with io.TextIOWrapper(raw, "utf-8-sig", "replace") as text, suppress(EOFError):
-                yield from map(_plain, _beginnings(text, path))
-    except (OSError, ValueError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot read the log {path}: {reason}") from error
+    with open_log(path) as file:
+        yield from map(_plain, _beginnings(file.text(), path))
 
 
 def _beginnings(text: io.TextIOBase, path: Path) -> Iterator[str]:
-    read_chars, at_start = 0, True
+    at_start = True
     for number, piece in enumerate(iter(partial(text.readline, _LINE_CHARS), "")):
-        read_chars += len(piece)
-        if read_chars > MAX_LOG_BYTES or number >= MAX_LOG_LINES:
-            raise _too_large(path)
+        if number >= MAX_LOG_LINES:
+            raise InputError(
+                f"the log {path} is over the limit of {MAX_LOG_LINES:,} lines; {_IF_LARGE}"
+            )
         if at_start and piece != "\n":
             yield piece
         at_start = piece.endswith("\n")
@@ -56,11 +52,4 @@ def _plain(line: str) -> str:
             line = msgspec.json.decode(line, type=_DockerLine).log
     # Text that was copied from a web page or a chat has no-break spaces.
     line = line.replace("\xa0", " ")
-    return _COLOUR.sub("", line) if "\x1b" in line else line
-
-
-def _too_large(path: Path) -> InputError:
-    return InputError(
-        f"the log {path} is over the limit of {MAX_LOG_BYTES // 2**20} MiB or "
-        f"{MAX_LOG_LINES:,} lines; give the part from the server's last start on"
-    )
+    return ANSI_ESCAPE.sub("", line) if "\x1b" in line else line

@@ -31,7 +31,7 @@ def read_log(path: Path) -> LogFacts:
     if not best.told:
         raise InputError(
             f"{path} has no start-up or serving line of vLLM, llama.cpp or SGLang; give the "
-            "stdout and stderr of one of those, at level INFO, as UTF-8 text or gzip"
+            "stdout and stderr of one of those, at level INFO"
         )
     return best.facts()
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Container, Iterable
 from functools import lru_cache
 
+from stallscope.run.quantities import TIME_UNITS, UNIT_FORMS
+
 # Each in the order of preference.
 PROMPT = (
     *("prompt", "prompts", "text_input", "question", "instruction", "query", "text", "input"),
@@ -24,12 +26,6 @@ OUTPUT_TOKENS = (
 )
 BODY, BLOCKS = "body", "hash_ids"
 
-_UNITS = {
-    "s": ("s", "sec", "secs", "seconds"),
-    "ms": ("ms", "msec", "millis", "milliseconds"),
-    "us": ("us", "µs", "usec", "micros", "microseconds"),
-    "ns": ("ns", "nanos", "nanoseconds"),
-}
 ARRIVAL = (
     *("timestamp", "time_stamp", "@timestamp", "unix_timestamp", "arrived_at", "arrival_time"),
     *("arrivaltime", "arrival_timestamp", "arrival", "start_time", "starttime", "started_at"),
@@ -41,12 +37,16 @@ _MAYBE_ARRIVAL = ("ts", "time", "unix_time", "datetime", "date_time", "created_a
 TIME = {
     name: unit
     for stem in (*ARRIVAL, *_MAYBE_ARRIVAL)
-    for unit, words in (*_UNITS.items(), ("", ("",)))
-    for word in words
-    for form in (("{}_{}", "{}{}", "{}_({})", "{}({})", "{}_[{}]") if word else ("{}",))
-    if (name := form.format(stem, word)) != f"{stem}s"
+    for name, unit in (
+        *(
+            (form.format(stem, word), unit)
+            for word, unit in TIME_UNITS.items()
+            for form in UNIT_FORMS
+        ),
+        (stem, ""),
+    )
+    if name != f"{stem}s"
 } | {"timestamps": ""}
-
 KNOWN = frozenset({*PROMPT, *SYSTEM, *CONVERSATION, *INPUT_TOKENS, *OUTPUT_TOKENS, *TIME})
 KNOWN |= {BODY, BLOCKS}
 

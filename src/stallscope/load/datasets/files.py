@@ -1,7 +1,5 @@
 """The rows of a text, JSON or Parquet file, each with its place in the file."""
 
-import codecs
-import mmap
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from stallscope.errors import InputError
+from stallscope.run.inputs import open_input, read_input
 
 MAX_ROW_BYTES = 64 * 2**20
 MAX_FILE_BYTES = 2 * 2**30
@@ -29,12 +28,12 @@ class BadRow(Exception):
 
 def text_lines(file: Path) -> Iterator[str]:
     """Every line, with its end."""
-    with file.open(encoding="utf-8-sig", errors="surrogateescape") as stream:
+    with open_input(file, MAX_FILE_BYTES) as opened, opened.text() as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_BYTES + 1), ""), 1):
             if len(line) > MAX_ROW_BYTES:
                 raise BadRow(number, "it is over the limit of 64 MiB")
             if "\0" in line or (not line.isascii() and _NOT_TEXT.search(line)):
-                raise BadRow(number, "it is not UTF-8 text; unpack the file, or save it as UTF-8")
+                raise BadRow(number, "it is not UTF-8 text; extract the file, or save it as UTF-8")
             yield line
 
 
@@ -53,12 +52,9 @@ def json_lines_rows(file: Path) -> Rows:
 
 def json_rows(file: Path) -> Rows:
     """One document, which is a list of rows, an object around such a list, or a single row."""
-    with file.open("rb") as stream:
-        data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    start = len(codecs.BOM_UTF8) if data[:3] == codecs.BOM_UTF8 else 0
-    document, line = memoryview(data)[start:], 1
+    data, start, line = read_input(file, MAX_FILE_BYTES), 0, 1
     try:
-        for piece in map(bytes, _pieces(document)):
+        for piece in map(bytes, _pieces(data)):
             at = data.find(piece, start)
             line += data[start:at].count(b"\n")
             if len(piece) > MAX_ROW_BYTES:
@@ -70,7 +66,7 @@ def json_rows(file: Path) -> Rows:
         raise BadRow(data[:at].rstrip().count(b"\n") + 1, _not_json(error)) from error
 
 
-def _pieces(document: memoryview) -> list[msgspec.Raw]:
+def _pieces(document: bytes) -> list[msgspec.Raw]:
     top: list[msgspec.Raw] | dict[str, msgspec.Raw]
     top = msgspec.json.decode(document, type=list[msgspec.Raw] | dict[str, msgspec.Raw])
     if isinstance(top, list):

@@ -1,16 +1,12 @@
 """Counts and times as spreadsheets spell them. What can be read two ways is refused."""
 
 import math
-import re
 from contextlib import suppress
 from datetime import UTC, datetime
 
 from stallscope.errors import InputError
 from stallscope.load.checks import MAX_TOKENS
-
-_SPACED = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))")
-_ONE_MARK = re.compile(r"[1-9]\d{0,2}([.,])(\d{3})")
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?!\1)(?:[.,]\d+)?")
+from stallscope.run.quantities import parse_number
 
 
 def read_count(name: str, value: object) -> int:
@@ -18,11 +14,11 @@ def read_count(name: str, value: object) -> int:
     if isinstance(value, str):
         if value.isascii() and value.isdigit() and len(value) < 8:
             return int(value)
-        text = _SPACED.sub("", value.strip())
+        whole = {n for n in parse_number(value.strip()).values() if n.is_integer()}
         # No count has a fraction, so 1,024 and 1.024 are clear, and so is the usual 1,000.
-        if (match := _ONE_MARK.fullmatch(text)) and match.groups() == (".", "000"):
+        if len(whole) > 1 and "." in value:
             raise _two_readings(name, value)
-        number = float(text.replace(match[1], "")) if match else _parse(text)
+        number = max(whole, default=math.nan)
     else:
         number = _plain(value)
     if not (0 <= number <= MAX_TOKENS and number == int(number)):
@@ -33,10 +29,11 @@ def read_count(name: str, value: object) -> int:
 def read_time(name: str, value: object) -> tuple[float, bool]:
     """A number in the file's own unit; or, with True, the Unix seconds of a date and time."""
     if isinstance(value, str):
-        text = _SPACED.sub("", value.strip())
-        if "," in text and _ONE_MARK.fullmatch(text):
+        values = set(parse_number(value.strip()).values())
+        if len(values) > 1 and "," in value:
             raise _two_readings(name, value)
-        if math.isnan(number := _parse(text)):
+        # The smaller reading of 1.234 is the one with a decimal point.
+        if math.isnan(number := min(values, default=math.nan)):
             with suppress(ValueError):
                 value = datetime.fromisoformat(value.strip().replace("/", "-"))
     else:
@@ -48,15 +45,6 @@ def read_time(name: str, value: object) -> tuple[float, bool]:
             f"{name} must be a number from 0 or a time like 2024-05-31 14:00:00, not {value!r:.40}"
         )
     return float(number), False
-
-
-def _parse(text: str) -> float:
-    if (match := _GROUPED.fullmatch(text)) and not _ONE_MARK.fullmatch(text):
-        text = text.replace(match[1], "")
-    try:
-        return float(text.replace(",", "."))
-    except ValueError:
-        return math.nan
 
 
 def _plain(value: object) -> float:

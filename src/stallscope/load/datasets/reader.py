@@ -4,7 +4,6 @@ import heapq
 import itertools
 import math
 import os
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,14 +20,16 @@ from stallscope.load.datasets.entries import Entry, cells_of, read_entry
 from stallscope.load.datasets.files import BadRow, Rows
 from stallscope.load.datasets.parts import Unsent
 from stallscope.load.datasets.times import Times
+from stallscope.run.inputs import open_input, plain_suffix
 from stallscope.run.manifest import DatasetFile
+from stallscope.run.stored import checksum
 
 MAX_ROWS = 10_000_000
 
 # Mooncake's own comes first.
 _BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 8, 4, 1024, 2048)
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_PEEK_BYTES = 2**20
+_PEEK_CHARS = 2**20
 
 
 @dataclass(frozen=True)
@@ -123,10 +124,9 @@ class _Reading:
 
     def _open(self) -> tuple[Rows, bool]:
         """The rows, and whether they are JSON as the user wrote it."""
-        file, suffix = self._file, self._file.suffix.lower()
-        with file.open("rb") as stream:
-            head = stream.read(_PEEK_BYTES)
-        text = head.decode("utf-8-sig", errors="replace").lstrip()
+        file, suffix = self._file, plain_suffix(self._file)
+        with open_input(file, files.MAX_FILE_BYTES, tolerant=True) as opened:
+            head, text = opened.head, opened.text().read(_PEEK_CHARS).lstrip()
         if kind := failed_download(text):
             raise InputError(f"{file} is {kind}, not a dataset; did its download fail?")
         if suffix == ".parquet" or (head.startswith(b"PAR1") and b"\0" in head):
@@ -162,11 +162,7 @@ def _checksum(file: Path) -> int:
         raise InputError(f"{file} is empty")
     if file.stat().st_size > files.MAX_FILE_BYTES:
         raise InputError(f"{file} is over the limit of 2 GiB; use a part of it")
-    crc32 = 0
-    with file.open("rb") as stream:
-        while piece := stream.read(2**20):
-            crc32 = zlib.crc32(piece, crc32)
-    return crc32
+    return checksum(file, file.stat().st_size)
 
 
 def _block_tokens(entries: list[Entry]) -> int | None:

@@ -7,8 +7,9 @@ from functools import lru_cache
 from stallscope.errors import InputError
 from stallscope.load.datasets import columns
 from stallscope.load.datasets.numbers import read_time
+from stallscope.run.quantities import NS_PER_UNIT
 
-_UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_UNITS_S = {unit: ns / 1e9 for unit, ns in NS_PER_UNIT.items()}
 # Unix times from 1998 to 2096. A clock that counts from its boot stays below them in its own unit,
 # so mistaking one plays a trace too slowly, never too fast.
 _UNIX_S = (9e8, 4e9)

@@ -11,6 +11,7 @@ import msgspec
 
 from stallscope.errors import InputError
 from stallscope.extras import install_command
+from stallscope.run.inputs import read_input
 
 # Common enough to be one token each in the usual tokenizers.
 _WORDS = """
@@ -26,6 +27,7 @@ tree voice wall warm water west white wind window winter wood word work world ye
 """.split()  # noqa: SIM905
 _WORD_OF_BYTE = (_WORDS * 2)[:256]
 _CHARACTERS_PER_TOKEN = 4
+_MAX_TOKENIZER_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,9 @@ def load_words(path: str | os.PathLike[str] | None) -> Words:
         raise InputError(
             f"--tokenizer needs the `tokenizer` extra; run: {install_command('tokenizer')}"
         ) from error
+    content = read_input(file, _MAX_TOKENIZER_BYTES)
     try:
-        spec = msgspec.json.decode(file.read_bytes()) | {"truncation": None, "padding": None}
+        spec = msgspec.json.decode(content) | {"truncation": None, "padding": None}
         tokenizer: Any = Tokenizer.from_str(msgspec.json.encode(spec).decode())
         # From version 1.0, only a compiled tokenizer encodes. vLLM's environment has an older one.
         return Words(tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer)

@@ -1,8 +1,7 @@
 """Cuts a response body into server-sent events, however its bytes are split."""
 
-import codecs
-
 import msgspec
+import webencodings
 
 from stallscope.load.wire.answer import Answer
 from stallscope.load.wire.events import Event, decode_event
@@ -101,13 +100,15 @@ class StreamParser:
             _check_size(len(self._held))
 
     def _read_other_field(self, line: bytes, time_ns: int) -> None:
-        name, _, value = line.partition(b":")
-        if name == b"error":
+        field, _, value = line.partition(b":")
+        # The protocol allows a byte order mark before the first field.
+        name, _ = webencodings.decode(field, "utf-8")
+        if name == "error":
             raise StreamError("error-event", value)
-        if name == b"event":
+        if name == "event":
             self._is_error = value.strip() == b"error"
-        elif name in (codecs.BOM_UTF8 + b"data", codecs.BOM_UTF8 + b"event"):
-            self._read_line(line.removeprefix(codecs.BOM_UTF8), time_ns)
+        elif name == "data":
+            self._read_line(b"data:" + value, time_ns)
 
     def _read_held(self, time_ns: int) -> None:
         payload = bytes(self._held)

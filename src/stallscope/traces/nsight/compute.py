@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 from stallscope.errors import InputError
+from stallscope.run.quantities import decimal_marks, parse_number
 from stallscope.run.trace_tables import TraceFile
 from stallscope.traces.nsight import metrics
-from stallscope.traces.nsight.numbers import decimal_marks, readings
 from stallscope.traces.nsight.sheet import Cell, Sheet
 from stallscope.traces.source import NOT_A_TRACE, NoTraceError, Source
 from stallscope.traces.store import Reading, Store
@@ -19,7 +19,7 @@ def read_nsight_compute(source: Source, store: Store) -> Reading:
     cells = [cell for cell in sheet if _has_value(cell)]
     if not cells:
         raise NoTraceError(source.path, _why_empty(sheet))
-    numbers = [readings(cell.text.removesuffix("%").strip()) for cell in cells]
+    numbers = [parse_number(cell.text.removesuffix("%").strip()) for cell in cells]
     marks = decimal_marks(numbers)
     launches: defaultdict[tuple[object, str], dict[str, float]] = defaultdict(dict)
     for cell, number in zip(cells, numbers, strict=True):
@@ -29,7 +29,7 @@ def read_nsight_compute(source: Source, store: Store) -> Reading:
             raise InputError(f"{source.path}, line {cell.line}: {error}; {_REMEDY}") from error
         launches[cell.launch, cell.kernel][metrics.METRICS[cell.metric]] = value
     store.add_rows([metrics.counters(kernel, values) for (_, kernel), values in launches.items()])
-    cut_short = sheet.cut_short or source.cut_short
+    cut_short = sheet.cut_short or source.truncated
     file = TraceFile(source.name, "nsight-compute", source.size_bytes, cut_short, sheet.skipped)
     return Reading(file)
 

@@ -10,7 +10,6 @@ from typing import Any
 from stallscope.errors import InputError
 from stallscope.traces.source import Source
 
-_BLOCK_BYTES = 2**20
 _BLOCK_ROWS = 8192
 
 
@@ -60,10 +59,10 @@ class Database:
 def open_database(source: Source, scratch: Path) -> Iterator[Database]:
     with ExitStack() as stack:
         path = source.path
-        if source.packed:
+        if source.compressed:
             path = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch)), "unpacked")
             with path.open("wb") as file:
-                file.writelines(iter(lambda: source.read(_BLOCK_BYTES), b""))
+                file.writelines(source.blocks())
         # `immutable` keeps SQLite from putting a journal or a lock beside the user's file.
         address = f"{path.resolve().as_uri()}?mode=ro&immutable=1"
         try:

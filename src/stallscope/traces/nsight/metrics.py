@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from stallscope.run.quantities import NS_PER_UNIT, TIME_UNITS
 from stallscope.run.tables import UNKNOWN
 from stallscope.run.trace_tables import KernelCounters
 
@@ -37,7 +38,7 @@ _QUANTITIES = {
 }
 METRICS = {name: quantity for quantity, (_, *names) in _QUANTITIES.items() for name in names}
 
-_NANOSECONDS = {"ns": 1.0, "us": 1e3, "µs": 1e3, "ms": 1e6, "s": 1e9}
+_NANOSECONDS = {spelling: NS_PER_UNIT[unit] for spelling, unit in TIME_UNITS.items()}
 _BYTES = {f"{prefix}b": 1000.0**power for power, prefix in enumerate(["", *"kmgt"])}
 _SCALES = {
     "time": _NANOSECONDS,

@@ -1,6 +1,7 @@
 """The table in the output of `ncu --csv`, among the lines of the profiler and of the program."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ from stallscope.traces.nsight.metrics import METRICS
 from stallscope.traces.source import Source
 
 _HEADER = re.compile(r'(?:^|[,;\t|])[ "]*(?:kernel|function)[ _]?name[ "]*([,;\t|])', re.I)
-_BLOCK_BYTES = 2**20
 # `--print-summary` gives the second.
 _VALUES = ("metricvalue", "average")
 _LAUNCH_KEYS = ("id", "processid", "blocksize", "gridsize")
@@ -62,14 +62,14 @@ class Sheet:
             if name not in METRICS and (found := _BRACKETED_UNIT.match(name)):
                 name, self._units[found[1]] = found[1], found[2]
             if name in METRICS or "__" not in name:
-                self._places[name if name in METRICS else re.sub("[ _]", "", name)] = place
+                self._places[name if name in METRICS else re.sub(r"[\W_]", "", name)] = place
 
     def _cells(self, number: int, line: str) -> list[Cell]:
         cells = self._split(line)
         row = {name: cells[place] for name, place in self._places.items() if place < len(cells)}
         kernel = row.get("kernelname") or row.get("functionname")
         whole = all(name in row for name in self._places if name in METRICS or name in _VALUES)
-        if not line.endswith(("\n", "\r")) and (line.count('"') % 2 or not whole):
+        if not line.endswith("\n") and (line.count('"') % 2 or not whole):
             self.cut_short = True
         elif not whole:
             self.skipped += bool(kernel and row.get("id", "").isdigit())
@@ -100,17 +100,15 @@ class Sheet:
         return [cell.strip() for cell in cells]
 
     def _lines(self) -> Iterator[str]:
-        rest, read_bytes = b"", 0
-        while data := self._source.read(_BLOCK_BYTES):
-            read_bytes += len(data)
-            if not self.delimiter and read_bytes >= MAX_PREAMBLE_BYTES:
+        text, read_chars = io.TextIOWrapper(self._source.stream, "utf-8"), 0
+        while line := text.readline(MAX_EVENT_BYTES + 1):
+            read_chars += len(line)
+            if not self.delimiter and read_chars >= MAX_PREAMBLE_BYTES:
                 return
-            if read_bytes > MAX_CSV_BYTES or len(rest) > MAX_EVENT_BYTES:
+            if read_chars > MAX_CSV_BYTES or len(line) > MAX_EVENT_BYTES:
                 raise InputError(
                     f"{self._source.path} is over the limit of {MAX_CSV_BYTES // 2**20} MiB, or of "
                     f"{MAX_EVENT_BYTES // 2**20} MiB a line; profile fewer launches with `ncu -c`"
                 )
-            *lines, rest = (rest + data).splitlines(keepends=True)
-            yield from (line.decode("utf-8-sig", "replace") for line in lines)
-        if rest.strip():
-            yield rest.decode("utf-8-sig", "replace")
+            # Spaces after the last line end are no truncated row.
+            yield line if line.strip() else "\n"

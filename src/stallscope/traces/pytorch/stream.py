@@ -4,7 +4,6 @@ A block ends where an event seems to. If it then decodes as an array, the guess 
 no text that stops inside a string or an object can. If not, it is walked event by event.
 """
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -61,21 +60,20 @@ class EventStream:
 
     def _read_more(self) -> bool:
         # Doubling keeps the work on one long event linear.
-        data = self._source.read(max(self._block_bytes, len(self._buffer)))
+        data = self._source.stream.read(max(self._block_bytes, len(self._buffer)))
         self._buffer += data
         return bool(data)
 
     def _read_head(self) -> None:
         while len(self._buffer) < MAX_METADATA_BYTES and self._read_more():
-            start = len(codecs.BOM_UTF8) if self._buffer.startswith(codecs.BOM_UTF8) else 0
-            if found := _ARRAY.match(self._buffer, start):
+            if found := _ARRAY.match(self._buffer):
                 del self._buffer[: found.end()]
                 return
             if found := _EVENTS.search(self._buffer):
                 self.metadata = bytes(self._buffer[: found.end()])
                 del self._buffer[: found.end()]
                 return
-        cut = self._source.cut_short or not self._buffer.rstrip().endswith(b"}")
+        cut = self._source.truncated or not self._buffer.rstrip().endswith(b"}")
         if cut and len(self._buffer) < MAX_METADATA_BYTES:
             reason = CUT_TOO_EARLY
         else:
@@ -94,7 +92,7 @@ class EventStream:
             raise self._over_limit("text after its events", MAX_METADATA_BYTES)
         tail = self._buffer.strip()
         whole = tail.count(b"}") > tail.count(b"{") if self.metadata else not tail
-        self.cut_short = self._source.cut_short or not whole
+        self.cut_short = self._source.truncated or not whole
         self.metadata += tail
 
     def _guess(self) -> list[Event] | None:

@@ -14,11 +14,12 @@ from stallscope.engines.address import Address, parse_metrics_address
 from stallscope.engines.api_keys import server_address
 from stallscope.engines.discovery import discover
 from stallscope.engines.echoes import only_common_words
+from stallscope.engines.flags import parse_flags
 from stallscope.engines.logs.reading import read_log
 from stallscope.errors import InputError, ServerError
 from stallscope.experiments.actions import ActionFailed, applied, run_command
 from stallscope.experiments.answers import Asker
-from stallscope.experiments.commands import flags_in, knobs_of, program_of
+from stallscope.experiments.commands import knobs_of, program_of
 from stallscope.experiments.plan import Plan, Variant
 from stallscope.launch.log import copy_messages, first_error, log_holds, private_log
 from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch, launched
@@ -182,8 +183,8 @@ class Attempt:
         """A wrapper may drop what it was given, and a container hides its process."""
         variant, (knobs, _) = self._variant, knobs_of(self._variant.command)
         arguments, environment = _invocation(root)
-        seen = {name: value for name, value, _ in flags_in(arguments, knobs_of(arguments)[0])}
-        asked = {name: value for name, value, _ in flags_in(variant.change.flags, knobs)}
+        seen = {name: value for name, value, _ in parse_flags(arguments, knobs_of(arguments)[0])}
+        asked = {name: value for name, value, _ in parse_flags(variant.change.flags, knobs)}
         is_engine = bool(knobs_of(arguments)[0].programs) or _ends_alike(arguments, variant.command)
         for flag in variant.spec.flags:
             arrived = seen.get(flag, "") == asked[flag] if flag in asked else flag not in seen

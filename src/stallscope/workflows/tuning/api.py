@@ -13,6 +13,7 @@ from stallscope.experiments.commands import flag_value
 from stallscope.load.checks import MAX_SECONDS, check_cluster, check_number
 from stallscope.load.options import PathLike
 from stallscope.report import tuning as wording
+from stallscope.run.inputs import read_input
 from stallscope.run.stored import read_manifest, reading
 from stallscope.run.tuning import TABLE_FILE, TUNE_COMMAND, Table, TuningManifest
 from stallscope.run.watch import command_of
@@ -95,7 +96,7 @@ def validate_table(
 ) -> Tuning:
     """Start the server `launch` with and without a table, and write what holds of it into `out`."""
     _require_posix()
-    tried, run = read_table(Path(table)), Path(out or new_run_path())
+    tried, run = read_table(Path(table), read_input), Path(out or new_run_path())
     if not tried.tuned:
         raise InputError(f"{table} changes no tile, so there is nothing to validate")
     server = _server(launch, url, repeats, ready_timeout, api_key)
@@ -107,9 +108,11 @@ def validate_table(
     return analyse_tuning(run, run, html)
 
 
-def tune_table(sweep: PathLike, *, out: PathLike | None = None, html: bool = True) -> Tuning:
+def tune_table(
+    sweep: PathLike, *, ignore: Sequence[str] = (), out: PathLike | None = None, html: bool = True
+) -> Tuning:
     """The fewest ranges of tokens for the times in a CSV file. It needs no GPU."""
-    read = read_sweep(Path(sweep))
+    read = read_sweep(Path(sweep), ignore)
     result = judge_sweep(read.times_us, read.warnings)
     return _with_pages(result, Path(out), html) if out else result
 
