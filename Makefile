@@ -4,16 +4,21 @@ INSTALL = $(BIN)/pip install
 ENGINES := .venv-vllm/.installed .venv-vllm-0.26/.installed .venv-sglang/.installed
 # uv shares the files that the engines' environments have in common, and takes seconds for each.
 UV := UV_FIND_LINKS="$(or $(UV_FIND_LINKS),$(PIP_FIND_LINKS))" $(BIN)/uv --quiet
+NOT_RUN := .venv/not-run.txt
+PYTEST = $(BIN)/pytest --not-run=$(NOT_RUN) $(TEST_FLAGS)
 
 .PHONY: demo test lint test-cluster test-vllm
 
 demo: .venv/.installed
 	$(BIN)/stallscope demo
 
-# A real engine has the machine to itself.
+# A real engine has the machine to itself. What the machine lacks is listed last, for both runs.
 test: .venv/.installed $(ENGINES)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not (llama or engines or vllm or cluster)'
-	$(BIN)/pytest -m 'llama or engines'
+	@: >$(NOT_RUN)
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not (llama or engines or vllm or cluster)'
+	$(PYTEST) -m 'llama or engines'
+	@cat $(NOT_RUN)
+	@echo 'Not run: the slow tests of `make test-vllm` and `make test-cluster`'
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -1,10 +1,9 @@
-import shutil
-
 import pytest
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
 from mock_server import MockServer
+from needs import find_chromium, require
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,7 +24,6 @@ def mock():
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("no chromium on the PATH")
+    require("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield playwright.chromium.launch(executable_path=find_chromium())

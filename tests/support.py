@@ -1,16 +1,17 @@
 """Helpers that tests share."""
 
 import json
-import shutil
 import subprocess
 import sys
 import tarfile
 import time
+from functools import cache
 from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
 
+from needs import PUBLIC_TRACES, require
 from stallscope import InputError, Load, bench
 from stallscope.cli.schemas import OUTPUTS, schema_of
 from stallscope.run.clock import WallClock
@@ -19,10 +20,8 @@ from stallscope.run.reader import read_run
 from stallscope.run.tables import Outcome
 
 RECORDINGS = Path(__file__).parent / "recordings"
-SAMPLES = Path(__file__).parents[2] / "shared" / "samples"
+SAMPLES = Path(__file__).with_name("samples.tar.xz")
 COMMAND = [sys.executable, "-m", "stallscope"]
-
-needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="no captured samples here")
 
 
 def stallscope(*arguments):
@@ -85,6 +84,25 @@ def cases_in(name):
         return sorted({parts[0] for parts in tops if len(parts) > 1})
 
 
+@cache
+def sample_bytes():
+    """What real engines sent and wrote, by name. Two traces are cut to a few decode steps."""
+    with tarfile.open(SAMPLES) as archive:
+        return {member.name: archive.extractfile(member).read() for member in archive}
+
+
+def sample(name):
+    """One of those files or folders, written to the test's directory, or a public trace."""
+    if name.startswith(PUBLIC_TRACES.name):
+        require("public-traces")
+        return PUBLIC_TRACES.parent / name
+    for member, content in sample_bytes().items():
+        if Path(member).is_relative_to(name):
+            Path("samples", member).parent.mkdir(parents=True, exist_ok=True)
+            Path("samples", member).write_bytes(content)
+    return Path("samples", name).resolve(strict=True)
+
+
 def manifest():
     return Manifest(
         command="diagnose",
@@ -119,8 +137,7 @@ def checked(diagnosis):
 
 def build_library(source, target):
     """One of the stand-ins in `tests/native`."""
-    if not shutil.which("cc"):
-        pytest.skip("no C compiler")
+    require("cc")
     source = Path(__file__).parent / "native" / source
     subprocess.run(["cc", "-O0", "-shared", "-fPIC", "-o", target, source], check=True)
     return target

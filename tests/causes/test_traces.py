@@ -16,7 +16,7 @@ from stallscope.run.probe_tables import Kernel
 from stallscope.run.question import Question
 from stallscope.run.trace_reader import read_trace_run
 from stallscope.run.trace_tables import HostSpan, Message, SpanKind
-from support import SAMPLES, cases_in, causes, needs_samples, recordings, unpack, warns
+from support import cases_in, causes, recordings, sample, unpack, warns
 
 CASES = [
     f"{name.removeprefix('programs-')}/{program}"
@@ -265,34 +265,30 @@ def test_a_profile_is_beside_the_headline_and_not_in_it(recorded):
     assert "Profiling took TPOT" in (run / "report.html").read_text()
 
 
-@needs_samples
 @pytest.mark.parametrize(
     ("name", "found", "limit"),
     [
-        ("vllm-0.26.0-gpu/eager-c1.pt.trace.json.gz", ["launch-bound"], "host-work"),
-        ("vllm-0.26.0-gpu/graph-c8.pt.trace.json.gz", ["launch-bound"], "host-work"),
-        ("vllm-0.26.0-gpu/gpt-oss-c1.pt.trace.json.gz", [], "gpu"),
+        ("vllm-0.26.0-gpu/eager-c1.pt.trace.json", ["launch-bound"], "host-work"),
+        ("vllm-0.26.0-gpu/gpt-oss-c1.pt.trace.json", [], "gpu"),
         ("public-traces/rocm-vllm-graph-decode.json.gz", [], "gpu"),
         ("public-traces/nsight-2gpu.sqlite.xz", ["transfer-bound"], "gpu"),
     ],
 )
 def test_the_samples_verdicts(name, found, limit):
-    result = trace(SAMPLES / name, html=False)
+    result = trace(sample(name), html=False)
     assert (causes(result), result.limit.kind) == (found, limit)
 
 
-@needs_samples
 def test_ranks_that_lost_events_get_no_confident_cause():
-    result = trace(sorted(SAMPLES.glob("public-traces/nccl-rank*")), html=False)
+    result = trace(sorted(sample("public-traces").glob("nccl-rank*")), html=False)
     assert causes(result) == [] and warns(result, "unexplained")
     assert result.kernels == 1154 + 1104 and result.ranks[0].waiting_s > 0.03
 
 
-@needs_samples
 @pytest.mark.parametrize("folder", ["public-traces", "vllm-0.26.0-gpu"])
 def test_the_samples_totals(folder):
-    for name, wanted in json.loads((SAMPLES / folder / "expected.json").read_text()).items():
-        result = trace(SAMPLES / folder / name, html=False)
+    for name, wanted in json.loads(sample(f"{folder}/expected.json").read_text()).items():
+        result = trace(sample(f"{folder}/{name}"), html=False)
         top = [(kernel.name, kernel.total_us) for kernel in result.top_kernels] or [(None, 0)]
         assert result.kernels == wanted["kernels"]
         assert result.gpu_busy_us == pytest.approx(wanted["gpu_busy_us"], abs=0.01)

@@ -1,5 +1,4 @@
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -114,11 +113,10 @@ def test_a_stopped_recorder_leaves_a_run_that_says_so(mock, tmp_path, number, st
     assert "cut short" in stallscope("report", "run", "--no-html").stdout
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small disk needs root")
+@pytest.mark.needs("mount")
 def test_a_full_disk_stops_the_load_and_keeps_the_run(mock, tmp_path):
     (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=160k", "tmpfs", disk]).returncode:
-        pytest.skip("this root may not mount")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=160k", "tmpfs", disk], check=True)
     try:
         stallscope_json("diagnose", mock.url, "--duration", 100, "--out", disk / "run", status=2)
         result = stallscope_json("report", disk / "run")

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
+from needs import require
 from stallscope import Load
 from stallscope.cli import load_options
 from stallscope.cli.examples import EXAMPLES
@@ -60,8 +60,7 @@ def test_help_shows_the_loads_real_defaults():
 
 
 def completed(shell, script):
-    if not shutil.which(shell):
-        pytest.skip(f"no {shell}")
+    require(shell)
     Path("prompts.jsonl").touch()
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "HOME": str(Path.cwd())}

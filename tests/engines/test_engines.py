@@ -1,5 +1,3 @@
-import gzip
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +9,7 @@ from stallscope.engines.prometheus import SignalReader, pooled
 from stallscope.engines.settings import with_command_line
 from stallscope.errors import InputError
 from stallscope.run.manifest import Server
-from support import SAMPLES, needs_samples
+from support import sample
 
 READER = SignalReader(vllm.ENGINE.metrics)
 
@@ -82,15 +80,12 @@ def test_a_series_under_two_names_counts_once():
     assert read(page) == {"kv_usage": 0.5}
 
 
-@needs_samples
 def test_real_pages_are_recognised_and_read():
-    page = gzip.decompress(
-        (SAMPLES / "vllm-0.26.0-gpu/long-prompt-neighbour.after.prom.gz").read_bytes()
-    )
+    page = sample("vllm-0.26.0-gpu/long-prompt-neighbour.after.prom").read_bytes()
     assert recognise([], page) is vllm.ENGINE
     assert read(page)["prompt_tokens"] == 173495
     assert pooled(READER.buckets(page))["step_tokens.le.8.0"] == 2967
-    page = (SAMPLES / "llama.cpp-9222/metrics-during.txt").read_bytes()
+    page = sample("llama.cpp-9222/metrics-during.txt").read_bytes()
     assert recognise([], page) is llamacpp.ENGINE
     assert read(page, llamacpp)["waiting"] == 2
     assert recognise(["someone"], b"up 1") is OTHER

@@ -13,7 +13,7 @@ from rich.console import Console
 from stallscope import InputError, analyse, explain
 from stallscope.engines.saved import MAX_PAGE_BYTES
 from stallscope.report import terminal
-from support import SAMPLES, causes, needs_samples, stallscope, stallscope_json, warns
+from support import causes, sample, stallscope, stallscope_json, warns
 
 PAGES = Path(__file__).parent / "pages"
 LOG = PAGES / "llama-one-slot.log.gz"
@@ -92,10 +92,9 @@ def test_a_queue_that_is_seen_but_not_timed_is_a_warning(explained):
     assert not result.ruled_out
 
 
-@needs_samples
 @pytest.mark.parametrize("name", ["small-kv", "long-prompt-neighbour", "healthy-c8"])
 def test_whole_pages_give_what_the_trimmed_ones_do(explained, name):
-    whole = [SAMPLES / "vllm-0.26.0-gpu" / f"{name}.{when}.prom.gz" for when in ("before", "after")]
+    whole = [sample(f"vllm-0.26.0-gpu/{name}.{when}.prom") for when in ("before", "after")]
     assert unnamed(explained(*whole)) == unnamed(explained(*pair(f"gpu-{name}")))
 
 
@@ -185,9 +184,8 @@ def test_a_log_alone_gives_the_start_and_the_times_that_it_states(explained):
     assert "Start-up took 0.3 s" in Path(result.run, "report.html").read_text()
 
 
-@needs_samples
 def test_what_a_log_shows_without_its_cost_is_no_finding(explained):
-    result = explained(SAMPLES / "vllm-0.26.0-gpu" / "small-kv.log")
+    result = explained(sample("vllm-0.26.0-gpu/small-kv.log"))
     assert warns(result, "were waiting")
     assert warns(result, "kernel compile(s) after the start")
     assert not result.findings

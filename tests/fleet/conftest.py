@@ -9,9 +9,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from namespace_hosts import can_make_hosts, lab_hosts, ray_cluster
+from namespace_hosts import lab_hosts, ray_cluster
 from replica_servers import serving
 
+from needs import require
 from support import COMMAND, conforming
 
 AHEAD_S = (0, 100_000, 3_000_000)
@@ -60,8 +61,7 @@ def _network_of(pid):
 
 @pytest.fixture(scope="module")
 def hosts():
-    if not can_make_hosts():
-        pytest.skip("making hosts needs root and iproute2")
+    require("hosts")
     with lab_hosts(AHEAD_S) as made:
         yield made
 

@@ -14,9 +14,8 @@ import pytest
 from replica_servers import ENGINE_PORT, llama_replica, router, serving
 
 from stallscope import analyse
-from stallscope.lab.cgroups import can_make, quota
+from stallscope.lab.cgroups import quota
 from stallscope.lab.processes import other_cpus, spare_cpu
-from stallscope.lab.proxies import find_nginx
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Request
 from support import COMMAND, wait_until, warns
@@ -31,7 +30,7 @@ def counted(result):
     return counts["ok"] + counts["failed"] + counts["unfinished"]
 
 
-@pytest.mark.skipif(not (find_nginx() and can_make("cpu")), reason="needs nginx and a CPU cgroup")
+@pytest.mark.needs("nginx", "cpu-cgroup")
 def test_the_replica_under_a_quota_is_named(rig):
     head, *others = rig.hosts
     with ExitStack() as stack:
@@ -126,7 +125,7 @@ def test_ranks_read_apart_give_the_same_run(rig, ranks):
     assert same_files("spread", "alone")
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="no strace")
+@pytest.mark.needs("strace")
 def test_a_local_ray_keeps_to_loopback(hosts, ranks, tmp_path):
     tracing = ("strace", "-f", "-qq", "-e", "trace=connect,bind", "-o", "calls")
     hosts[1].run(

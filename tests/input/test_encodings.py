@@ -55,7 +55,6 @@ def trace(file):
 
 
 def tokenizer(file):
-    pytest.importorskip("tokenizers")
     return load_words(file).count("äa")
 
 

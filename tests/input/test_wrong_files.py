@@ -58,7 +58,7 @@ WRONG = {
 SLOW = {("metrics.txt", "endless"), ("server.log", "endless")}
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the cap and the sparse file need Linux")
+@pytest.mark.needs("linux")
 def test_each_reader_refuses_each_wrong_file_in_one_line_that_names_it(mock):
     cases = [(name, kind) for name in READERS for kind in WRONG if (name, kind) not in SLOW]
     commands = []

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from needs import require
 from stallscope.lab import cgroups
 from stallscope.lab.processes import child
 from support import wait_until
@@ -70,8 +71,7 @@ def test_the_whole_tree_ends_with_its_parent(lab, number):
 
 @pytest.mark.parametrize("controller", FAULTS)
 def test_no_cgroup_is_left(lab, controller):
-    if not cgroups.can_make(controller):
-        pytest.skip("needs root and that cgroup")
+    require(f"{controller}-cgroup")
     tree = started_tree()
     inject(lab, FAULTS[controller])
     cgroup = Path(cgroups._cgroup_of(tree[0].pid, controller).directory)

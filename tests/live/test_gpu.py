@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import pytest
 
@@ -15,12 +16,16 @@ from stallscope.run.probe_tables import Kernel
 from stallscope.run.spool import Order
 from stallscope.run.tables import GpuProcess
 
-torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+pytestmark = pytest.mark.needs("gpu")
 
 
 @pytest.fixture
-def multiply():
+def torch():
+    return import_module("torch")
+
+
+@pytest.fixture
+def multiply(torch):
     matrix = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
 
     def work(times=20):
@@ -32,7 +37,7 @@ def multiply():
     return work
 
 
-def test_events_fall_between_the_launch_and_the_result(multiply):
+def test_events_fall_between_the_launch_and_the_result(torch, multiply):
     clock = DeviceClock(torch.cuda.current_stream().cuda_stream)
     events, before_ns = clock.take(), time.monotonic_ns()
     for event in events:

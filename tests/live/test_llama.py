@@ -14,14 +14,13 @@ from typer.testing import CliRunner
 from stallscope import Load, bench, diagnose
 from stallscope.cli.main import app
 from stallscope.lab import demo
-from stallscope.lab.faults import busy_loops, can_set_quota, cpu_quota, other_client
+from stallscope.lab.faults import busy_loops, cpu_quota, other_client
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.proxies import gateway
 from stallscope.lab.servers import llama_server
 from support import COMMAND, causes, checked, conforming, stallscope_json, wait_for_outcomes
 
 pytestmark = pytest.mark.llama
-needs_cgroups = pytest.mark.skipif(not can_set_quota(), reason="making cgroups needs root")
 
 SHORT = {"endpoint": "completions", "input_tokens": 4, "output_tokens": 16, "warmup": 0}
 
@@ -65,7 +64,7 @@ def test_busy_neighbours(roomy):
     assert "% of a CPU" in diagnosis.findings[0].evidence
 
 
-@needs_cgroups
+@pytest.mark.needs("cpu-cgroup")
 def test_a_quota_on_a_parent(roomy):
     with cpu_quota(roomy, 0.2, on_parent=True):
         diagnosis = run(roomy, requests=2)
@@ -73,7 +72,7 @@ def test_a_quota_on_a_parent(roomy):
     assert "an ancestor" in diagnosis.findings[0].evidence
 
 
-@needs_cgroups
+@pytest.mark.needs("cpu-cgroup")
 def test_a_quota_that_never_throttles_is_not_blamed_for_neighbours(roomy):
     with cpu_quota(roomy, 1.5), busy_loops(spare_cpu(), 2):
         assert causes(run(roomy, requests=2)) == ["cpu-contention"]

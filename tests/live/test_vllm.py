@@ -7,7 +7,7 @@ from counters import counter
 
 from stallscope import Load, bench, diagnose
 from stallscope.lab.cgroups import tree_of
-from stallscope.lab.faults import busy_loops, can_set_quota, cpu_quota, other_client, stopper
+from stallscope.lab.faults import busy_loops, cpu_quota, other_client, stopper
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.servers import vllm_cpu_server
 from stallscope.lab.timing import Timing, switched
@@ -61,7 +61,7 @@ def test_busy_neighbours(server):
     assert "VLLM::EngineCor" in diagnosis.findings[0].evidence
 
 
-@pytest.mark.skipif(not can_set_quota(), reason="making cgroups needs root")
+@pytest.mark.needs("cpu-cgroup")
 def test_quota(server):
     with cpu_quota(server, 0.3):
         assert causes(run(server))[0] == "cpu-quota"

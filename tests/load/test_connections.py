@@ -1,7 +1,5 @@
 import itertools
-import socket
 import ssl
-import sys
 import time
 
 import pytest
@@ -75,15 +73,7 @@ def test_https_trusts_the_given_authority_alone(tmp_path):
             bench(server.url.replace("127.0.0.1", "localhost"), TWO, ca_file="ca.pem")
 
 
-def _has_ipv6():
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        return False
-    return True
-
-
-@pytest.mark.skipif(not _has_ipv6(), reason="no IPv6 loopback here")
+@pytest.mark.needs("ipv6")
 def test_ipv6():
     with MockServer("::1") as server:
         assert bench(server.url, TWO, html=False).stages[0].requests.ok == 2
@@ -104,7 +94,7 @@ def test_a_header_cannot_break_the_request(mock, header):
         bench(mock.url, TWO, headers=header)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the kernel's stamps are read on Linux")
+@pytest.mark.needs("linux")
 def test_chunks_are_stamped_by_the_kernel(mock):
     assert measure(mock, requests=10).timestamps == "kernel"
 

@@ -10,9 +10,9 @@ from mock_server import DONE, data, event, usage
 from stallscope.load.wire.answer import Answer
 from stallscope.load.wire.stream import MAX_EVENT_BYTES, StreamError, StreamParser
 from stallscope.run.tables import UNKNOWN, TokenSource
-from support import SAMPLES, needs_samples
+from support import sample_bytes
 
-CAPTURES = sorted(SAMPLES.glob("*/*.sse"))
+CAPTURES = [name for name in sample_bytes() if name.endswith(".sse")]
 
 
 def parse(*pieces):
@@ -49,19 +49,17 @@ def test_counts_do_not_depend_on_how_the_bytes_are_split(sizes, cuts, newline):
     assert answer.finished
 
 
-@needs_samples
-@pytest.mark.parametrize("file", CAPTURES, ids=lambda file: f"{file.parent.name}/{file.stem}")
+@pytest.mark.parametrize("name", CAPTURES)
 @given(st.data())
-def test_a_real_stream_reads_the_same_however_it_is_split(file, draws):
-    stream = file.read_bytes()
+def test_a_real_stream_reads_the_same_however_it_is_split(name, draws):
+    stream = sample_bytes()[name]
     cuts = draws.draw(st.lists(st.integers(0, len(stream)), max_size=30))
     assert reading(*split(stream, cuts)) == reading(stream)
 
 
-@needs_samples
-@pytest.mark.parametrize("file", CAPTURES, ids=lambda file: f"{file.parent.name}/{file.stem}")
-def test_a_real_stream_has_the_servers_own_count(file):
-    stream = file.read_bytes()
+@pytest.mark.parametrize("name", CAPTURES)
+def test_a_real_stream_has_the_servers_own_count(name):
+    stream = sample_bytes()[name]
     assert reading(*split(stream, range(len(stream)))) == reading(stream)
     answer, _ = parse(stream)
     assert answer.finished

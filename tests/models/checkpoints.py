@@ -4,8 +4,8 @@ import json
 import math
 from pathlib import Path
 
+import gguf
 import numpy as np
-import pytest
 
 from stallscope.models.reading import read_model
 
@@ -75,7 +75,6 @@ def write_model(config, tensors=None, folder="model"):
 
 def write_gguf(file, architecture="llama", values=None, tensors=None, vocabulary=3, **options):
     """Two layers in Q4_K, by the `gguf` package's own writer."""
-    gguf = pytest.importorskip("gguf")
     writer = gguf.GGUFWriter(file, architecture, **options)
     usual = {"block_count": 2, "embedding_length": 256, "attention.head_count": 4}
     for key, value in (usual | {"attention.head_count_kv": 2} | (values or {})).items():

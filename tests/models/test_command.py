@@ -114,8 +114,7 @@ def test_without_a_gpu_the_memory_is_measured(monkeypatch):
     assert peaks.bandwidth_source == "measured" and 0.1 < peaks.bandwidth_gbs < 5000
 
 
+@pytest.mark.needs("gpu")
 def test_a_gpus_measured_bandwidth_is_near_its_peak():
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("no GPU")
     stated, measured = (roofline(write_model(TINY), device=x).peaks for x in (None, "cuda"))
     assert 0.7 < measured.bandwidth_gbs / stated.bandwidth_gbs < 1

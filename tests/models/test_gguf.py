@@ -3,6 +3,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -12,8 +13,6 @@ from models.checkpoints import read, write_gguf
 from stallscope import InputError
 from stallscope.lab.downloads import fetch_gguf, fetch_model_files
 from stallscope.models.gguf.header import BLOCKS
-
-gguf = pytest.importorskip("gguf")
 
 
 def test_block_sizes_are_those_of_ggml():

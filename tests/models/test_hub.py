@@ -7,13 +7,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants, hf_api
 from models.checkpoints import TINY, TINY_PARAMETERS, read, tiny_tensors, write_gguf, write_model
 
 from stallscope import InputError
 from stallscope.models.reading import read_model
-
-constants = pytest.importorskip("huggingface_hub.constants")
-hf_api = pytest.importorskip("huggingface_hub.hf_api")
 
 COMMIT = "a" * 40
 

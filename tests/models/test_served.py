@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,7 +52,7 @@ def test_only_plain_weights_are_quantised_on_loading():
     assert as_served(packed, Serving("m", quantised=True)) == packed
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.needs("linux")
 def test_the_model_is_found_as_the_server_would_find_it():
     repository = Path("home/hub/models--owner--name")
     for part in ("refs", "snapshots"):

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from needs import require
 from stallscope.lab.faults import busy_loops
 from stallscope.lab.processes import child, spare_cpu
 from stallscope.observe.deep import perf
@@ -37,11 +38,11 @@ def engine(tmp_path):
 
 
 def watch(watcher, enough):
+    require("tracing")
     rows = []
     watcher.start(rows.append)
     try:
-        if watcher.missing:
-            pytest.skip(watcher.missing[0].reason)
+        assert not watcher.missing
         wait_until(lambda: enough(rows))
     finally:
         watcher.stop()

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from needs import require
 from stallscope import InputError
 from stallscope.diagnosis.storage import judge_storage
 from stallscope.observe import drive
@@ -18,17 +18,14 @@ from stallscope.workflows.storage import storage
 
 MIB = 2**20
 
-needs_fio = pytest.mark.skipif(not shutil.which("fio"), reason="no fio")
-
 
 def half_cached(path, mib=8):
+    require("drive")
     with path.open("wb") as file:
         file.write(os.urandom(mib * MIB))
         file.flush()
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), mib * MIB // 2, 0, os.POSIX_FADV_DONTNEED)
-    if all(resident_pages(path)):
-        pytest.skip("the temporary directory is not on a drive")
     return path
 
 
@@ -55,7 +52,7 @@ def judged(deep, share=0.1):
     )
 
 
-@needs_fio
+@pytest.mark.needs("fio")
 def test_neither_the_file_nor_its_pages_change_whatever_its_name(tmp_path):
     file = half_cached(tmp_path / "-a:b $pagesize ${HOME}\\\n.bin")
     pages, status = resident_pages(file), file.stat()
@@ -70,7 +67,7 @@ def test_neither_the_file_nor_its_pages_change_whatever_its_name(tmp_path):
         assert 0 < reads.latency_ms.p50 <= reads.latency_ms.p99 <= reads.latency_ms.max
 
 
-@needs_fio
+@pytest.mark.needs("fio")
 def test_only_the_data_of_a_sparse_file_is_read(tmp_path):
     file = half_cached(tmp_path / "table")
     os.truncate(file, 2**30)
@@ -94,7 +91,7 @@ def test_a_file_in_memory_is_not_timed():
     assert "tmpfs" in result.not_seen[0]
 
 
-@needs_fio
+@pytest.mark.needs("fio")
 def test_fio_is_not_run_where_direct_reads_fill_the_cache(tmp_path, monkeypatch):
     file = half_cached(tmp_path / "table")
     with file.open("rb") as stream:

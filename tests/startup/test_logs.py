@@ -18,7 +18,7 @@ from stallscope.engines.logs.reading import read_log
 from stallscope.report.startup import startup_sections
 from stallscope.run.manifest import Server
 from stallscope.run.startup import LogFacts, Setting
-from support import SAMPLES, causes, needs_samples
+from support import causes, sample
 
 LOGS = Path(__file__).parent / "logs"
 GRAPH = gzip.decompress((LOGS / "vllm-gpu-graph.txt.gz").read_bytes()).decode()
@@ -77,7 +77,6 @@ def test_a_compile_from_the_cache_is_no_finding_however_long():
     assert not startup.findings and "cold-compile" in [alibi.cause for alibi in startup.ruled_out]
 
 
-@needs_samples
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -88,7 +87,7 @@ def test_a_compile_from_the_cache_is_no_finding_however_long():
     ],
 )
 def test_other_real_starts(name, expected):
-    assert causes(judge_startup(read_log(SAMPLES / name))) == expected
+    assert causes(judge_startup(read_log(sample(name)))) == expected
 
 
 @pytest.mark.parametrize("name", ["llama-20-mb-per-s.txt", "llama-verbose-20-mb-per-s.txt.gz"])

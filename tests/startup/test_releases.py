@@ -8,7 +8,7 @@ import pytest
 
 from stallscope.diagnosis.startup.analysis import judge_startup
 from stallscope.engines.logs.reading import read_log
-from support import SAMPLES, causes, needs_samples
+from support import causes, sample
 
 LOGS = Path(__file__).parent / "logs"
 ARGUMENTS, READY = "non-default args: {}", "Starting vLLM server on http://0.0.0.0:8000"
@@ -245,18 +245,17 @@ def test_sglang_s_ranks_count_once_and_its_engines_apart():
     assert {n: r.kv_usage.max for n, r in log.reports_by_engine.items()} == {"0": 0.45, "1": 0.95}
 
 
-@needs_samples
 @pytest.mark.parametrize(
     ("name", "answering_after_s"),
     [
         ("vllm-0.36.0-cpu/startup.log", 97),
         ("vllm-0.36.0-cpu/dp2-startup.log", 60),
         ("vllm-0.36.0-cpu/rust-startup.log", 19),
-        ("vllm-0.36.0-gpu/gpt-oss.log.gz", 212),
+        ("vllm-0.36.0-gpu/gpt-oss.log", 212),
         ("vllm-0.26.0-gpu/small-kv.log", 91),
     ],
 )
 def test_a_real_start_s_phases_fill_it(name, answering_after_s):
-    log = read_log(SAMPLES / name)
+    log = read_log(sample(name))
     assert (log.starts, log.answering_after_s, log.crashed) == (1, answering_after_s, False)
     assert sum(log.phases_s.values()) == pytest.approx(answering_after_s, abs=0.01)

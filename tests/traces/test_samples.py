@@ -4,16 +4,7 @@ import numpy as np
 import pytest
 
 from stallscope.run.probe_tables import Kernel
-from stallscope.run.reader import read_trace_run
-from stallscope.traces.importing import import_traces
-from support import SAMPLES
-
-EXPECTED = [
-    pytest.param(listing.parent / name, expected, id=name)
-    for folder in ("public-traces", "vllm-0.26.0-gpu")
-    if (listing := SAMPLES / folder / "expected.json").exists()
-    for name, expected in json.loads(listing.read_text()).items()
-]
+from support import sample
 
 
 def busy_ns(kernels):
@@ -25,10 +16,15 @@ def busy_ns(kernels):
     return total_ns
 
 
-@pytest.mark.parametrize(("file", "expected"), EXPECTED)
-def test_a_sample_gives_its_known_figures_to_the_nanosecond(tmp_path, file, expected):
-    import_traces([file], tmp_path / "run")
-    run = read_trace_run(tmp_path / "run")
+@pytest.mark.parametrize("folder", ["public-traces", "vllm-0.26.0-gpu"])
+def test_a_sample_gives_its_known_figures_to_the_nanosecond(imported, folder):
+    listed = json.loads(sample(f"{folder}/expected.json").read_text())
+    assert len(listed) >= 3
+    for name, expected in listed.items():
+        assert_figures(imported(sample(f"{folder}/{name}")), expected)
+
+
+def assert_figures(run, expected):
     computing = run.column(Kernel, "copied_bytes") < 0
     assert computing.sum() == expected["kernels"]
     assert busy_ns(run.rows(Kernel)) == round(expected["gpu_busy_us"] * 1000)

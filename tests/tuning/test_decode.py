@@ -1,12 +1,13 @@
 """The decode kernel's addresses and bits, compiled for the CPU, against the layout in NumPy."""
 
 import ctypes
-import shutil
 import subprocess
 from importlib.resources import files
 
 import numpy as np
 import pytest
+
+from needs import require
 
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 # Reads a matrix as the kernel does, and puts each operand where `mma.m16n8k16` takes it to be.
@@ -54,12 +55,11 @@ def stored_scales(exponents):
 
 @pytest.fixture(scope="module")
 def read_all(tmp_path_factory):
-    if not (compiler := shutil.which("c++")):
-        pytest.skip("needs a C++ compiler")
+    require("c++")
     source = (files("stallscope.tuning.families.decode") / "layout.h").read_text() + READER
     library = tmp_path_factory.mktemp("layout") / "layout.so"
     flags = "-D__device__= -D__constant__= -shared -fPIC -xc++ - -o"
-    command = [compiler, *flags.split(), library]
+    command = ["c++", *flags.split(), library]
     subprocess.run(command, input=source, text=True, check=True)
     return ctypes.CDLL(str(library)).read_all
 

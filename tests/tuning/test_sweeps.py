@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from stallscope import InputError, tune_table
 from stallscope.run.tuning import Range
-from support import SAMPLES, needs_samples, stallscope, stallscope_json
+from support import sample, stallscope, stallscope_json
 
 HEADER = ["tokens", "block_m", "block_n", "ms"]
 ROWS = [[1, 16, 32, 1.125], [1, 32, 64, 10.5], [8, 16, 32, 30.25], [8, 32, 64, 12.125]]
@@ -102,9 +102,8 @@ def test_markup_in_a_sweep_stays_text():
     assert "\x1b" not in stallscope("tune", "table", "sweep.csv").stdout
 
 
-@needs_samples
 def test_the_cliff_between_four_and_five_tokens_is_found():
-    result = stallscope_json("tune", "table", SAMPLES / "tile-sweeps" / "ryzen-gpt-oss.csv")
+    result = stallscope_json("tune", "table", sample("tile-sweeps/ryzen-gpt-oss.csv"))
     found = [(r["min_tokens"], r["max_tokens"], r["config"]["block_n"]) for r in result["table"]]
     assert found == [(1, 1, 32), (2, 4, 32), (5, 8, 128)]
     assert [(c["below_tokens"], c["above_tokens"]) for c in result["cliffs"]] == [(4, 5)]

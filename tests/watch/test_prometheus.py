@@ -1,7 +1,6 @@
 """A real Prometheus scrapes real watches, and runs the shipped rules and dashboard on them."""
 
 import json
-import shutil
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,9 +21,7 @@ from stallscope.workflows.watch.status import Status
 from stallscope.workflows.watch.summary import Summary
 from support import causes, unpack, wait_until
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("prometheus") and shutil.which("promtool")), reason="no Prometheus on PATH"
-)
+pytestmark = pytest.mark.needs("prometheus")
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 WATCHES = ("healthy", "idle", "quota-makes-queue", "neighbour", "paused", "one-slot")
