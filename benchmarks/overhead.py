@@ -29,7 +29,7 @@ from stallscope.observe.probe_reader import find_spools
 from stallscope.run.clock import now_ns
 from stallscope.run.probe_tables import Execution, KernelWindow, Pause, Step
 from stallscope.run.reader import read_run
-from stallscope.run.spool import Order
+from stallscope.run.spool import ProbeCommand
 from stallscope.run.tables import Chunk
 
 _SETTLE_NS = 40_000_000
@@ -44,7 +44,7 @@ def probe_blocks(server):
 
     def switch(on):
         for spool in (frontend, engine):
-            spool.order(Order(recording=on))
+            spool.order(ProbeCommand(recording=on))
         while not engine.answered():
             time.sleep(0.002)
         return now_ns()

@@ -13,7 +13,7 @@ from misses import assert_gains, first_gain
 from stallscope import analyse, trace
 from stallscope.diagnosis.trace.analysis import TraceExamination
 from stallscope.run.probe_tables import Kernel
-from stallscope.run.question import Question
+from stallscope.run.trace_options import TraceOptions
 from stallscope.run.trace_reader import read_trace_run
 from stallscope.run.trace_tables import HostSpan, Message, SpanKind
 from support import cases_in, causes, recordings, sample, unpack, warns
@@ -76,7 +76,7 @@ def lab(recorded):
 def examined(path, edit=lambda run: None, **question):
     run = read_trace_run(path)
     edit(run)
-    manifest = msgspec.structs.replace(run.manifest, question=Question(**question))
+    manifest = msgspec.structs.replace(run.manifest, question=TraceOptions(**question))
     return TraceExamination(replace(run, manifest=manifest) if question else run, "run").result
 
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from stallscope.engines.serving import Invocation, Serving
+from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.engines.sglang import ENGINE
-from stallscope.experiments.commands import edited
+from stallscope.experiments.commands import apply_change
 from stallscope.run.manifest import Server
 from stallscope.timeline.sources.estimates import runs_eagerly
 
@@ -65,7 +65,7 @@ def test_graphs_are_off_by_their_config_and_the_remedy_undoes_what_was_asked(fla
     assert (graphs.in_effect, graphs.fell_back) == ("none", fell_back)
     assert runs_eagerly(Server("http://h", "sglang", "m", in_effect=(graphs,))) != fell_back
     (fix,) = (s.change for s in ENGINE.knobs.switches if s.cause == "launch-bound")
-    assert edited(["sglang", *command.split()], fix) == ("sglang", *COMMAND.split())
+    assert apply_change(["sglang", *command.split()], fix) == ("sglang", *COMMAND.split())
 
 
 def test_a_cpu_has_no_graphs_to_miss():
@@ -95,10 +95,10 @@ def test_smaller_steps_are_whole_pages_and_mixed():
 @pytest.mark.parametrize(
     ("changes", "serving"),
     [
-        ({}, Serving("hf", 4)),
+        ({}, ServedModel("hf", 4)),
         (
             {"dtype": "auto", "tp_size": 2, "quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"},
-            Serving("hf", 2, 1, quantised=True, to_fp8=True, tensor_parallel=2),
+            ServedModel("hf", 2, 1, quantised=True, to_fp8=True, tensor_parallel=2),
         ),
         ({"speculative_algorithm": "NGRAM"}, None),
         ({"dp_size": 2}, None),

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stallscope import InputError, Load, dry_run
-from stallscope.experiments.commands import edited, shown
+from stallscope.experiments.commands import apply_change, shell_line
 from stallscope.experiments.reading import read_plan
 from stallscope.experiments.writing import write_plan
 from stallscope.run.experiment import Change
@@ -51,14 +51,16 @@ def plan(text):
     ],
 )
 def test_editing_a_command(command, change, result):
-    assert edited(command.split(), change) == tuple(result.split())
+    assert apply_change(command.split(), change) == tuple(result.split())
 
 
 @settings(max_examples=25)
 @given(st.lists(st.text(st.sampled_from("a $'\"{}\\;*`\n"), max_size=8), min_size=1, max_size=3))
 def test_a_shown_command_reaches_a_shell_word_for_word(words):
     words = [*words, "${a}", "$${a}"]
-    printed = subprocess.check_output(["sh", "-c", f"printf '%s\\0' {shown(words)}"], text=True)
+    printed = subprocess.check_output(
+        ["sh", "-c", f"printf '%s\\0' {shell_line(words)}"], text=True
+    )
     assert printed.split("\0")[:-1] == words
 
 

@@ -13,7 +13,7 @@ from stallscope.observe.tree import ProcessTree
 from stallscope.probe.cuda_events import DeviceClock
 from stallscope.probe.kernel_windows import KernelWindows
 from stallscope.run.probe_tables import Kernel
-from stallscope.run.spool import Order
+from stallscope.run.spool import ProbeCommand
 from stallscope.run.tables import GpuProcess
 
 pytestmark = pytest.mark.needs("gpu")
@@ -53,7 +53,7 @@ def test_events_fall_between_the_launch_and_the_result(torch, multiply):
 
 def test_a_window_holds_the_kernels_and_copies_of_its_steps(multiply):
     part, before_ns = KernelWindows(threading.Lock()), time.monotonic_ns()
-    part.apply_order(Order(kernels="now"))
+    part.apply_order(ProbeCommand(kernels="now"))
     part.between_steps(has_work=True)
     multiply(5).item()
     part.between_steps(has_work=False)

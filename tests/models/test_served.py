@@ -13,7 +13,7 @@ from stallscope import Load, diagnose
 from stallscope.diagnosis.load.analysis import Examination
 from stallscope.engines import llamacpp, vllm
 from stallscope.engines.discovery import Discovery
-from stallscope.engines.serving import Invocation, Serving
+from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.lab.servers import llama_server
 from stallscope.run.reader import read_run
 from stallscope.run.tables import GpuCounters
@@ -28,14 +28,14 @@ def pages(model):
 @pytest.mark.parametrize(
     ("engine", "flags", "serving"),
     [
-        (vllm, "-pp 1 --data-parallel-size=1", Serving("m", 2)),
-        (vllm, "--dtype=float32 --tensor_parallel_size 4", Serving("m", 4, tensor_parallel=4)),
-        (vllm, "-q fp8 --kv-cache-dtype fp8_e5m2 -tp 2", Serving("m", 2, 1, True, True, 2)),
+        (vllm, "-pp 1 --data-parallel-size=1", ServedModel("m", 2)),
+        (vllm, "--dtype=float32 --tensor_parallel_size 4", ServedModel("m", 4, tensor_parallel=4)),
+        (vllm, "-q fp8 --kv-cache-dtype fp8_e5m2 -tp 2", ServedModel("m", 2, 1, True, True, 2)),
         (vllm, "-pp 2", None),
         (vllm, "--speculative-config.method ngram", None),
         (vllm, "--config server.yaml", None),
         (vllm, "--kv-cache-dtype nvfp4", None),
-        (llamacpp, "-ctk q8_0", Serving("m", kv_element_bytes=(34 / 32 + 4) / 2)),
+        (llamacpp, "-ctk q8_0", ServedModel("m", kv_element_bytes=(34 / 32 + 4) / 2)),
         (llamacpp, "-md draft.gguf", None),
     ],
 )
@@ -46,10 +46,10 @@ def test_flags_that_change_a_step_are_followed_or_end_the_estimate(engine, flags
 
 def test_only_plain_weights_are_quantised_on_loading():
     plain, packed = published("qwen3-8b"), published("gpt-oss-20b")
-    halved = as_served(plain, Serving("m", quantised=True, to_fp8=True))
+    halved = as_served(plain, ServedModel("m", quantised=True, to_fp8=True))
     assert (halved.dense.value_bytes, halved.output) == (plain.dense.parameters, plain.output)
-    assert as_served(plain, Serving("m", quantised=True)) is None
-    assert as_served(packed, Serving("m", quantised=True)) == packed
+    assert as_served(plain, ServedModel("m", quantised=True)) is None
+    assert as_served(packed, ServedModel("m", quantised=True)) == packed
 
 
 @pytest.mark.needs("linux")

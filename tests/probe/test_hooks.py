@@ -28,7 +28,7 @@ from stallscope.run.probe_tables import (
     Sequence,
     Step,
 )
-from stallscope.run.spool import Order
+from stallscope.run.spool import ProbeCommand
 from support import build_library, wait_until
 
 
@@ -260,7 +260,7 @@ def cupti(tmp_path, monkeypatch):
 def test_a_window_gives_kernels_and_copies_on_the_hosts_clock(cupti):
     lock = threading.Lock()
     part, before_ns = kernel_windows.KernelWindows(lock), time.monotonic_ns()
-    part.apply_order(Order(kernels="now"))
+    part.apply_order(ProbeCommand(kernels="now"))
     part.between_steps(has_work=True)
     assert cupti.value == 1 << 10 | 1 << 1 and lock.locked()
     wait_until(lambda: part.between_steps(has_work=True) or not part.armed)
@@ -283,7 +283,7 @@ def test_a_window_gives_kernels_and_copies_on_the_hosts_clock(cupti):
 def test_a_window_opens_at_a_stall_but_not_after_idleness(cupti, monkeypatch):
     part, clock = kernel_windows.KernelWindows(threading.Lock()), [10**10]
     monkeypatch.setattr(kernel_windows, "monotonic_ns", lambda: clock[0])
-    part.apply_order(Order(kernels="stalls"))
+    part.apply_order(ProbeCommand(kernels="stalls"))
 
     def after(ms, has_work=True):
         clock[0] += ms * 10**6

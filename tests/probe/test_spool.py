@@ -15,7 +15,7 @@ from stallscope.probe import segments
 from stallscope.probe.collector import Collector
 from stallscope.probe.flusher import Flusher
 from stallscope.run.probe_tables import EngineSetting, Pause, ProbeNotice, Sequence
-from stallscope.run.spool import LOCK_FILE, Order, encode_frame, take_frames
+from stallscope.run.spool import LOCK_FILE, ProbeCommand, encode_frame, take_frames
 
 NUMBERS = st.integers(-(2**63), 2**63 - 1)
 ROWS = st.builds(Sequence, NUMBERS, NUMBERS, st.text(), NUMBERS, NUMBERS, st.text())
@@ -63,12 +63,12 @@ def test_other_bytes_give_no_rows(data):
 def test_a_recorder_gets_what_stands_and_what_follows_once_under_the_hosts_pid(probe):
     flusher, part, spool = probe
     part.note(1)
-    spool.order(Order())
+    spool.order(ProbeCommand())
     assert not spool.answered()
     flusher.flush()
     assert spool.answered()
     part.note(2)
-    spool.order(Order())
+    spool.order(ProbeCommand())
     flusher.flush()
     assert spool.read() == [EngineSetting(1234, "slots", 4), Pause(1234, "gc", "", 2, 2)]
     assert spool.read() == []
@@ -77,7 +77,7 @@ def test_a_recorder_gets_what_stands_and_what_follows_once_under_the_hosts_pid(p
 def test_the_directory_stays_small_and_a_late_reader_is_told(probe, monkeypatch):
     flusher, part, spool = probe
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 1)
-    spool.order(Order())
+    spool.order(ProbeCommand())
     for number in range(20):
         part.note(number)
         flusher.flush()
@@ -92,7 +92,7 @@ def test_the_directory_stays_small_and_a_late_reader_is_told(probe, monkeypatch)
 def test_an_order_switches_the_hooks(probe):
     flusher, part, spool = probe
     for recording in (False, True):
-        spool.order(Order(recording=recording))
+        spool.order(ProbeCommand(recording=recording))
         flusher.flush()
         assert part.attached is recording
 
@@ -102,7 +102,7 @@ def test_a_part_that_fails_leaves_the_others_and_a_notice(probe, caplog):
     broken = Counting()
     broken.drain = lambda: 1 / 0
     flusher.add(broken)
-    spool.order(Order())
+    spool.order(ProbeCommand())
     for number in range(3):
         part.note(number)
         flusher.flush()

@@ -24,8 +24,8 @@ from stallscope import (
 from stallscope.engines.address import parse_address
 from stallscope.engines.credentials import hide, named_secrets, secrets_in
 from stallscope.engines.echoes import only_common_words, without_echo
-from stallscope.engines.refusals import explain_status, quote_error
-from stallscope.engines.secret_words import shown_url
+from stallscope.engines.http_errors import explain_status, quote_error
+from stallscope.engines.secret_words import redacted_url
 from stallscope.experiments.commands import without_secrets
 from stallscope.experiments.reading import read_plan
 from stallscope.experiments.writing import write_plan
@@ -179,17 +179,17 @@ def test_a_key_in_the_urls_path_is_used_and_never_stored(mock):
 
 @pytest.mark.parametrize("path", ["", "/api/v2", "/llm/team-a", "/serving-endpoints/qwen3"])
 def test_an_ordinary_path_is_shown(path):
-    assert shown_url(f"http://host:1{path}") == f"http://host:1{path}"
+    assert redacted_url(f"http://host:1{path}") == f"http://host:1{path}"
 
 
 @pytest.mark.parametrize("path", ["/key/abc", "/sk-abc1", "/x9Yq2", "/a%20b", "/t/123456789012"])
 def test_any_other_is_not(path):
-    assert path.rpartition("/")[2] not in shown_url(f"host:1{path}")
+    assert path.rpartition("/")[2] not in redacted_url(f"host:1{path}")
 
 
 @given(st.text())
 def test_any_text_can_be_searched_as_a_url_or_a_flags_value(text):
-    assert len(without_secrets(["--x", text, text], urls=[shown_url(text)])) == 4
+    assert len(without_secrets(["--x", text, text], urls=[redacted_url(text)])) == 4
 
 
 def test_a_plan_with_secrets_in_its_urls_runs_once_they_are_set(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 from stallscope.errors import InputError
 from stallscope.run.probe_tables import Kernel
 from stallscope.traces import source
-from stallscope.traces.importing import import_traces, read_apart
+from stallscope.traces.importing import import_traces, read_standalone
 
 
 def tar():
@@ -121,7 +121,7 @@ def test_files_read_apart_give_the_same_run(saved, event, tmp_path):
     ] + [Path(__file__).with_name("ncu-raw.csv")]
 
     def elsewhere(wanted):
-        return (None if path == paths[1] else read_apart(path) for path in wanted)
+        return (None if path == paths[1] else read_standalone(path) for path in wanted)
 
     import_traces(paths, tmp_path / "here")
     import_traces(paths, tmp_path / "apart", elsewhere=elsewhere)

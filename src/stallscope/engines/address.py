@@ -11,7 +11,7 @@ from enum import Enum, auto
 from functools import cached_property
 from urllib.parse import urlsplit
 
-from stallscope.engines.secret_words import shown_url
+from stallscope.engines.secret_words import redacted_url
 from stallscope.errors import InputError
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -67,7 +67,7 @@ class Address:
 
     @property
     def url(self) -> str:
-        return shown_url(self.full_url)
+        return redacted_url(self.full_url)
 
     @property
     def headers(self) -> dict[str, str]:
@@ -143,7 +143,7 @@ def parse_address(
     if parts.scheme not in ("http", "https"):
         raise InputError(f"the URL must start with http:// or https://, not {parts.scheme}://")
     if not host or not _VISIBLE_ASCII.fullmatch(host + parts.path):
-        raise InputError(f"{shown_url(url)!r} is not a URL; write http://HOST:PORT")
+        raise InputError(f"{redacted_url(url)!r} is not a URL; write http://HOST:PORT")
     api_key = (api_key or "").strip()
     if not _VISIBLE_ASCII.fullmatch(api_key):
         raise InputError("the API key holds a space or a character that a header cannot carry")

@@ -6,15 +6,14 @@ from stallscope.engines import llamacpp, ollama, sglang, vllm
 from stallscope.engines.engine import Advice, Engine
 from stallscope.run.manifest import Server
 
-# Those that have a /metrics page.
-KNOWN = (vllm.ENGINE, llamacpp.ENGINE, sglang.ENGINE)
-_EVERY = (*KNOWN, ollama.ENGINE)
+WITH_METRICS = (vllm.ENGINE, llamacpp.ENGINE, sglang.ENGINE)
+_EVERY = (*WITH_METRICS, ollama.ENGINE)
 
 OTHER = Engine(
     name="other",
     advice=Advice(
         enable_metrics="name the engine itself with --metrics URL, if it is "
-        + " or ".join(engine.name for engine in KNOWN),
+        + " or ".join(engine.name for engine in WITH_METRICS),
         more_slots="raise the limit on parallel requests, in the server or in a proxy before it",
         smaller_prefill_steps="lower the number of prompt tokens that one step may take",
     ),

@@ -47,7 +47,7 @@ def secrets_in(command: Sequence[str], environment: Mapping[str, str]) -> set[st
     return found - {""}
 
 
-def secrets_repeated(command: Sequence[str], known: Collection[str]) -> set[str]:
+def known_secrets_in(command: Sequence[str], known: Collection[str]) -> set[str]:
     """Those that are `known`, or that a shell has put in, as for `--name $LICENSE_KEY`."""
     values = [*known, *(value for name, value in os.environ.items() if SECRET_NAME.search(name))]
     line = "\0".join(command)
@@ -71,7 +71,7 @@ def named_secrets(command: Sequence[str]) -> dict[str, str]:
     }
 
 
-def places_of(secret: bytes, text: bytes | mmap.mmap) -> Iterator[int]:
+def find_secret(secret: bytes, text: bytes | mmap.mmap) -> Iterator[int]:
     if len(secret) >= _SHORTEST_SECRET:
         yield from (found.start() for found in re.finditer(re.escape(secret), text))
         return
@@ -86,7 +86,7 @@ def hide(text: str, secrets: Mapping[str, str]) -> str:
     data = _encoded(text)
     for secret in sorted(filter(text.__contains__, secrets), key=len, reverse=True):
         value = _encoded(secret)
-        for at in reversed(list(places_of(value, data))):
+        for at in reversed(list(find_secret(value, data))):
             data = data[:at] + _encoded(secrets[secret]) + data[at + len(value) :]
     return _IN_TEXT.sub(_without_value, data.decode(errors="replace"))
 

@@ -10,8 +10,8 @@ import msgspec
 from stallscope.engines.address import Address, Reply
 from stallscope.engines.catalogue import recognise
 from stallscope.engines.engine import Engine, Fetch
+from stallscope.engines.http_errors import explain_connection, explain_status
 from stallscope.engines.prometheus import SignalReader, engines_in
-from stallscope.engines.refusals import explain_connection, explain_status
 from stallscope.errors import ServerError
 from stallscope.run.manifest import Server
 

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from stallscope.engines.knobs import Knobs, Settings
 from stallscope.engines.profiler import Profiler
-from stallscope.engines.serving import Invocation, Serving
+from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.run.manifest import Server
 from stallscope.run.startup import Setting
 from stallscope.run.tables import Role
@@ -169,4 +169,4 @@ class Engine:
     # Its settings by its routes, given its command line, if that was seen, and the model's name.
     in_effect: Callable[[Sequence[str], str, Fetch], Iterable[Setting]] = lambda *given: ()
     # None if a setting changes the bytes of a step in a way that is not known.
-    serving: Callable[[Invocation, Fetch], Serving | None] = lambda invocation, fetch: None
+    serving: Callable[[Invocation, Fetch], ServedModel | None] = lambda invocation, fetch: None

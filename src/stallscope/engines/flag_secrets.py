@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from stallscope.engines.secret_words import SECRET_NAME, looks_minted, secrets_in_url
+from stallscope.engines.secret_words import SECRET_NAME, looks_random, secrets_in_url
 
 # Switches, whose next word is no value.
 _SWITCH = re.compile(r"--(?:(?:no|enable|disable)[_-]|(?:cache|verbose)-prompt$)")
@@ -70,7 +70,7 @@ def _of_value(name: str, value: str, depth: int) -> Iterator[str]:
     elif "://" in value:
         # A model's URL has long names in it.
         of_model = not name or "model" in name or not value.startswith("http")
-        yield from filter(looks_minted if of_model else None, secrets_in_url(value))
+        yield from filter(looks_random if of_model else None, secrets_in_url(value))
     elif _ASSIGNMENT.match(value):
         yield from _of_value("", value.partition("=")[2], depth + 1)
     elif not _is_harmless(name, value, setting):
@@ -80,7 +80,7 @@ def _of_value(name: str, value: str, depth: int) -> Iterator[str]:
 def _is_harmless(name: str, value: str, setting: bool) -> bool:
     if _NAMES_A_HASH.search(name) or os.path.exists(value.partition(":")[0]):  # noqa: PTH110
         return True
-    if looks_minted(_DIGEST.sub("", value)):
+    if looks_random(_DIGEST.sub("", value)):
         return False
     if _LOCATION.fullmatch(value):
         return True

@@ -1,4 +1,4 @@
-"""An engine's command line, as far as an experiment edits it."""
+"""The flags of an engine that experiments may change."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,14 +7,14 @@ from stallscope.run.experiment import Change
 
 # The run's settings by name: those of the command line, and those that the engine reported.
 Settings = Mapping[str, str]
-Dial = Callable[[int, Settings], Change | None]
+NumericKnob = Callable[[int, Settings], Change | None]
 
 
-def _absent(value: int, settings: Settings) -> None:
+def _no_knob(value: int, settings: Settings) -> None:
     return None
 
 
-def dial(flag: str, *drop: str) -> Dial:
+def numeric_flag(flag: str, *drop: str) -> NumericKnob:
     return lambda value, settings: Change((flag, str(value)), drop)
 
 
@@ -40,9 +40,9 @@ class Knobs:
     shown_by: Mapping[str, str] = field(default_factory=dict)
     usual_start_s: float = 120.0
     switches: tuple[Switch, ...] = ()
-    slots: Dial = _absent
-    threads: Dial = _absent
-    step_tokens: Dial = _absent
-    kv_tokens: Dial = _absent
+    slots: NumericKnob = _no_knob
+    threads: NumericKnob = _no_knob
+    step_tokens: NumericKnob = _no_knob
+    kv_tokens: NumericKnob = _no_knob
     # The settings that limit a step's tokens, to their flags.
     step_limits: Mapping[str, str] = field(default_factory=dict)

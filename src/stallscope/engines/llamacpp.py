@@ -9,7 +9,7 @@ import msgspec
 from stallscope.engines.engine import Advice, Engine, Fetch, MetricNames, Series, Signal
 from stallscope.engines.flags import flag_values
 from stallscope.engines.llamacpp_knobs import KNOBS
-from stallscope.engines.serving import Invocation, Serving
+from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.run.manifest import Count, Server
 from stallscope.run.model import KV_BYTES
 from stallscope.run.startup import Amount
@@ -65,7 +65,7 @@ def _describe(server: Server, fetch: Fetch) -> Server:
     return server
 
 
-def _serving(invocation: Invocation, fetch: Fetch) -> Serving | None:
+def _serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
     # Each flag has a variable, which the command line overrides.
     given = {
         "--" + name.removeprefix("LLAMA_ARG_").lower().replace("_", "-"): value
@@ -79,7 +79,7 @@ def _serving(invocation: Invocation, fetch: Fetch) -> Serving | None:
         path = msgspec.json.decode(fetch("/props") or b"", type=_Weights).model_path
     except msgspec.DecodeError:
         return None
-    return Serving(path, kv_element_bytes=sum(_KV_BYTES[kind] for kind in kinds) / 2)
+    return ServedModel(path, kv_element_bytes=sum(_KV_BYTES[kind] for kind in kinds) / 2)
 
 
 _STORED = (

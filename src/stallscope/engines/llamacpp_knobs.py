@@ -1,6 +1,6 @@
 """The command line of `llama-server`."""
 
-from stallscope.engines.knobs import Knobs, Settings, Switch, dial
+from stallscope.engines.knobs import Knobs, Settings, Switch, numeric_flag
 from stallscope.run.experiment import Change
 
 
@@ -40,7 +40,7 @@ KNOBS = Knobs(
         Switch("page-faults", Change(("--mlock",))),
     ),
     slots=_slots,
-    threads=dial("--threads", "--threads-batch"),
-    step_tokens=dial("--batch-size"),
+    threads=numeric_flag("--threads", "--threads-batch"),
+    step_tokens=numeric_flag("--batch-size"),
     step_limits={"batch_size": "--batch-size", "ubatch_size": "--ubatch-size"},
 )

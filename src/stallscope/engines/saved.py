@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from stallscope.engines.catalogue import KNOWN
+from stallscope.engines.catalogue import WITH_METRICS
 from stallscope.engines.engine import Engine, Series, Signal
 from stallscope.engines.labels import in_engine_order
 from stallscope.engines.logs.lines import ANSI_ESCAPE, open_log
@@ -39,12 +39,13 @@ def read_page(path: Path) -> Page | None:
     text = _beginning(path)
     lines = ANSI_ESCAPE.sub("", text).split("\n", _MOST_LINES)
     page = "\n".join(line.strip() for line in lines[:_MOST_LINES]).encode()
-    engines = [engine for engine in KNOWN if any(samples_of(page, _names(engine)))]
+    engines = [engine for engine in WITH_METRICS if any(samples_of(page, _names(engine)))]
     if not engines:
         if _ANY_PAGE.search(page):
+            names = " or ".join(engine.name for engine in WITH_METRICS)
             raise InputError(
-                f"{path} is a Prometheus page without the series of "
-                f"{' or '.join(engine.name for engine in KNOWN)}; save the engine's own /metrics"
+                f"{path} is a Prometheus page without the series of {names}; save the engine's "
+                "own /metrics"
             )
         return None
     if len(text) > MAX_PAGE_BYTES or len(lines) > _MOST_LINES:

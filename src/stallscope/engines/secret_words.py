@@ -11,7 +11,7 @@ NAME = (
 )
 SECRET_NAME = re.compile(rf"(?i){NAME}$|^-hft$|^-sys$")
 
-_MINTED = re.compile(
+_TOKEN_FORMAT = re.compile(
     r"\b(?:hf_|sk[-_]|gh[pos]_|glpat-|xox.-|nvapi-)[\w-]{8}"
     r"|(?i:[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}|[\da-f]{16})"
 )
@@ -26,9 +26,9 @@ _PATH_WORDS = re.compile(
 )
 
 
-def looks_minted(text: str) -> bool:
+def looks_random(text: str) -> bool:
     """Whether it holds something that a machine drew at random. `Qwen3ForCausalLM` is no such."""
-    return bool(_MINTED.search(text)) or any(
+    return bool(_TOKEN_FORMAT.search(text)) or any(
         len(run) < 3 * len(_SYLLABLE.findall(run)) or len(re.findall(r"\d+", run)) > 2
         for run in _LONG_RUN.findall(text)
     )
@@ -43,11 +43,11 @@ def secrets_in_url(url: str) -> set[str]:
         if not _PATH_WORDS.fullmatch(segment)
         or SECRET_NAME.search(before)
         or re.search(rf"(?i)^sk[-_]|secret|passw|{NAME}[._-]|[._-]{NAME}", segment)
-        or looks_minted(segment)
+        or looks_random(segment)
     } - {""}
 
 
-def shown_url(url: str) -> str:
+def redacted_url(url: str) -> str:
     """A short checksum stands for each secret, so that different paths still differ."""
     secrets = secrets_in_url(url)
 

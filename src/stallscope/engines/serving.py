@@ -13,7 +13,7 @@ class Invocation:
 
 
 @dataclass(frozen=True)
-class Serving:
+class ServedModel:
     """`model` is a path of the server's, or a hub name. What is None is as the files have it."""
 
     model: str

@@ -2,7 +2,7 @@
 
 import math
 
-from stallscope.engines.knobs import Knobs, Settings, Switch, dial
+from stallscope.engines.knobs import Knobs, Settings, Switch, numeric_flag
 from stallscope.run.experiment import Change
 
 # The rest of a GPU's memory is for activations and graphs.
@@ -77,7 +77,7 @@ KNOBS = Knobs(
         ),
         Switch("speculation-loss", Change(drop=_SPECULATION)),
     ),
-    slots=dial("--max-running-requests"),
+    slots=numeric_flag("--max-running-requests"),
     step_tokens=_step_tokens,
     kv_tokens=_kv_tokens,
     step_limits={"chunked_prefill_size": "--chunked-prefill-size"},

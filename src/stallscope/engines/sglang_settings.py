@@ -10,7 +10,7 @@ import msgspec
 from stallscope.engines.engine import Fetch
 from stallscope.engines.flags import flag_values
 from stallscope.engines.logs import words
-from stallscope.engines.serving import Invocation, Serving
+from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.run.manifest import Server
 from stallscope.run.model import KV_BYTES
 from stallscope.run.startup import Setting
@@ -98,7 +98,7 @@ def in_effect(command: Sequence[str], model: str, fetch: Fetch) -> Iterator[Sett
         yield _against(setting, flags) if whole else setting
 
 
-def serving(invocation: Invocation, fetch: Fetch) -> Serving | None:
+def serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
     given = _arguments(_info(fetch))
     if any(given.get(name, plain) != plain for name, plain in _PLAIN_STEPS.items()):
         return None
@@ -108,7 +108,7 @@ def serving(invocation: Invocation, fetch: Fetch) -> Serving | None:
         return None
     if not (model := given.get("model_path")):
         return None
-    return Serving(
+    return ServedModel(
         model=model,
         # Left to itself, it halves 32-bit weights.
         float_bytes=4 if given.get("dtype") in ("float", "float32") else 2,

@@ -10,7 +10,7 @@ from stallscope.engines.engine import Advice, Engine, Fetch
 from stallscope.engines.flags import flag_values
 from stallscope.engines.knobs import Settings
 from stallscope.engines.prometheus import labels_of
-from stallscope.engines.serving import Invocation, Serving
+from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.engines.vllm_knobs import KNOBS, kv_limit
 from stallscope.engines.vllm_metrics import METRICS
 from stallscope.engines.vllm_profiler import PROFILER
@@ -58,7 +58,7 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
-def _serving(invocation: Invocation, fetch: Fetch) -> Serving | None:
+def _serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
     given = {"tensor": "1", "quantization": "None", "dtype": "auto", "kv": "auto"}
     for flag, value in flag_values(invocation.arguments).items():
         if _OTHER_STEPS.fullmatch(flag) or (_OTHER_SPLITS.fullmatch(flag) and value != "1"):
@@ -72,7 +72,7 @@ def _serving(invocation: Invocation, fetch: Fetch) -> Serving | None:
         root = msgspec.json.decode(fetch("/v1/models") or b"", type=_Models).data[0].root
     except (msgspec.DecodeError, IndexError):
         return None
-    return Serving(
+    return ServedModel(
         model=root,
         # Left to itself, it halves 32-bit weights.
         float_bytes=4 if given["dtype"] in ("float", "float32") else 2,

@@ -2,7 +2,7 @@
 
 import math
 
-from stallscope.engines.knobs import Knobs, Settings, Switch, dial
+from stallscope.engines.knobs import Knobs, Settings, Switch, numeric_flag
 from stallscope.run.experiment import Change
 
 _MIB = 2**20
@@ -84,7 +84,7 @@ KNOBS = Knobs(
             Change(drop=("--speculative-config", "--spec-method", "--spec-model", "--spec-tokens")),
         ),
     ),
-    slots=dial("--max-num-seqs"),
+    slots=numeric_flag("--max-num-seqs"),
     threads=lambda count, settings: Change(env={"OMP_NUM_THREADS": str(count)}),
     step_tokens=_step_tokens,
     kv_tokens=_kv_tokens,

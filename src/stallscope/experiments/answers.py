@@ -55,7 +55,7 @@ class _Reply(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Asker:
+class AnswerSampler:
     address: Address
     engine: Engine
     model: str

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePath
 
-from stallscope.engines.catalogue import KNOWN
-from stallscope.engines.credentials import secrets_in, secrets_repeated
+from stallscope.engines.catalogue import WITH_METRICS
+from stallscope.engines.credentials import known_secrets_in, secrets_in
 from stallscope.engines.flags import flag_values, long_name, parse_flags
 from stallscope.engines.knobs import Knobs
 from stallscope.engines.secret_words import secrets_in_url
@@ -23,7 +23,7 @@ _SHELLS = ("sh", "bash", "dash", "zsh")
 def knobs_of(command: Sequence[str]) -> tuple[Knobs, int]:
     """With the place of the engine's program, or 0 if the command names none."""
     for place, word in enumerate(command):
-        for engine in KNOWN:
+        for engine in WITH_METRICS:
             if PurePath(word).name in engine.knobs.programs:
                 return engine.knobs, place
     return Knobs(), 0
@@ -42,7 +42,7 @@ def assignments_in(command: Sequence[str]) -> dict[str, str]:
     return {name: value for name, _, value in (word.partition("=") for word in before)}
 
 
-def edited(command: Sequence[str], change: Change) -> tuple[str, ...]:
+def apply_change(command: Sequence[str], change: Change) -> tuple[str, ...]:
     """Variables are set through `env`. A wrapper's short flags, as in `taskset -c`, are its own."""
     knobs, program = knobs_of(command)
     wrapper, words = list(command[:program]), list(command[program:])
@@ -66,7 +66,7 @@ def edited(command: Sequence[str], change: Change) -> tuple[str, ...]:
     return (*["env"] * bool(added), *added, *words)
 
 
-def hides_its_flags(command: Sequence[str]) -> bool:
+def is_shell_script(command: Sequence[str]) -> bool:
     """Words after the script of `sh -c` never reach the server."""
     return any(
         PurePath(shell).name in _SHELLS and re.fullmatch(r"-[a-z]*c", flag) and "$@" not in script
@@ -84,7 +84,7 @@ def program_of(command: Sequence[str]) -> str:
     return command[0]
 
 
-def words_of(given: str | Sequence[str], environment: Mapping[str, str]) -> tuple[str, ...]:
+def split_command(given: str | Sequence[str], environment: Mapping[str, str]) -> tuple[str, ...]:
     """Split as a shell would, with `${NAME}` filled in. No shell runs it."""
     if isinstance(given, str):
         try:
@@ -96,14 +96,14 @@ def words_of(given: str | Sequence[str], environment: Mapping[str, str]) -> tupl
         given = [os.path.expanduser(word) for word in words]  # noqa: PTH111
     if any("\0" in word for word in given):
         raise InputError("it holds a NUL character")
-    return tuple(filled_in(word, environment) for word in given)
+    return tuple(expand_variables(word, environment) for word in given)
 
 
 def as_command(words: Sequence[str]) -> tuple[str, ...]:
     return ("env", *words) if words and _ASSIGNMENT.match(words[0]) else tuple(words)
 
 
-def filled_in(text: str, environment: Mapping[str, str]) -> str:
+def expand_variables(text: str, environment: Mapping[str, str]) -> str:
     def value(found: re.Match[str]) -> str:
         if found[1]:
             return f"${{{found[2]}}}"
@@ -122,7 +122,7 @@ def without_secrets(
     A server's `urls` come back before the command, so that a secret has one name throughout.
     """
     holders = {value: name for name, value in os.environ.items() if name.isidentifier()}
-    passed = secrets_repeated(command, known).union(*map(secrets_in_url, urls))
+    passed = known_secrets_in(command, known).union(*map(secrets_in_url, urls))
     secrets = sorted(secrets_in(command, {}) | passed, key=lambda secret: (-len(secret), secret))
     names = {s: holders.get(s, f"SECRET_{number}") for number, s in enumerate(secrets, 1)}
     words = [_VARIABLE.sub(r"$\g<0>", word) for word in (*urls, *command)]
@@ -139,7 +139,7 @@ def _occurrence(secret: str) -> str:
     return text if len(secret) >= _UNMISTAKABLE else rf"(?<![\w.-]){text}(?![\w.-])"
 
 
-def shown(command: Sequence[str], known: Collection[str] = ()) -> str:
+def shell_line(command: Sequence[str], known: Collection[str] = ()) -> str:
     """To be pasted into a shell."""
     return " ".join(
         "".join(
@@ -152,5 +152,7 @@ def shown(command: Sequence[str], known: Collection[str] = ()) -> str:
 
 
 def describe(change: Change) -> str:
-    set_words = shown([*(f"{name}={value}" for name, value in change.env.items()), *change.flags])
+    set_words = shell_line(
+        [*(f"{name}={value}" for name, value in change.env.items()), *change.flags]
+    )
     return set_words or f"without {change.drop[0]}"

@@ -3,8 +3,8 @@
 import math
 
 from stallscope.comparison.experiment_results import DryRun, PlannedTrial
-from stallscope.engines.secret_words import shown_url
-from stallscope.experiments.commands import knobs_of, shown
+from stallscope.engines.secret_words import redacted_url
+from stallscope.experiments.commands import knobs_of, shell_line
 from stallscope.experiments.plan import Plan
 from stallscope.load.options import Load
 from stallscope.load.plan import plan_load
@@ -20,7 +20,10 @@ def dry_run(plan: Plan) -> DryRun:
     load_s = plan.load_s or sum(map(_load_s, plan.workloads.values()))
     trials = tuple(
         PlannedTrial(
-            variant.spec.name, repeat, shown_url(variant.url), shown(variant.command) or None
+            variant.spec.name,
+            repeat,
+            redacted_url(variant.url),
+            shell_line(variant.command) or None,
         )
         for repeat, variants in plan.schedule()
         for variant in variants

@@ -77,7 +77,7 @@ def _level_of_value(
 ) -> Level:
     """A label is stored, so that of a value which may be a secret is its number."""
     level = _level(name, f"{name}={value}", _with_value(table, value), command)
-    secrets = secrets_in((*commands.edited(level.command, level.change), value), {})
+    secrets = secrets_in((*commands.apply_change(level.command, level.change), value), {})
     secrets |= secrets_in_url(level.url or "")
     if any(secret in value or value in secret for secret in secrets):
         return dataclasses.replace(level, label=f"{name}={number}")
@@ -114,7 +114,7 @@ def _level(factor: str, label: str, table: Table, command: Sequence[str]) -> Lev
         raise InputError("it needs the server's command: in [server], or after -- on the line")
     if command and given.url:
         raise InputError("url is for servers that already run; leave it or the command out")
-    if url := given.url and commands.filled_in(given.url, os.environ):
+    if url := given.url and commands.expand_variables(given.url, os.environ):
         parse_address(url)
     _check_change(change, own or command)
     return Level(
@@ -135,12 +135,12 @@ def _check_change(change: Change, command: Sequence[str]) -> None:
         raise InputError(f"flags must begin with a flag, not {change.flags[0]!r:.40}")
     if stray := [word for word in change.drop if not word.startswith("-")]:
         raise InputError(f"drop takes flags without their values, not {stray[0]!r:.40}")
-    if (change.flags or change.drop) and commands.hides_its_flags(command):
+    if (change.flags or change.drop) and commands.is_shell_script(command):
         raise InputError("flags cannot reach a server inside `sh -c`; give its command directly")
     if (
         change.drop
         and not change.flags
-        and commands.edited(command, Change(drop=change.drop)) == tuple(command)
+        and commands.apply_change(command, Change(drop=change.drop)) == tuple(command)
     ):
         raise InputError(f"the command has no {change.drop[0]:.40} to drop")
 

@@ -49,7 +49,7 @@ def convert(table: Table, kind: type[T]) -> T:
 
 def read_words(key: str, given: Words) -> tuple[str, ...]:
     with place(key):
-        return commands.words_of(
+        return commands.split_command(
             given if isinstance(given, str) else [*map(str, given)], os.environ
         )
 
@@ -62,4 +62,6 @@ def read_variables(given: dict[str, Scalar]) -> dict[str, str]:
     for name, value in given.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in str(value):
             raise InputError(f"env: {name!r:.50} cannot be set")
-    return {name: commands.filled_in(spelled(value), os.environ) for name, value in given.items()}
+    return {
+        name: commands.expand_variables(spelled(value), os.environ) for name, value in given.items()
+    }

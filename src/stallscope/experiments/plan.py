@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from stallscope.comparison.metrics import Criterion
 from stallscope.engines.flags import flag_values, long_name
-from stallscope.experiments.commands import edited, knobs_of
+from stallscope.experiments.commands import apply_change, knobs_of
 from stallscope.load.options import Load, listed
 from stallscope.run.experiment import BASELINE, Change, ExperimentManifest, VariantSpec
 
@@ -124,10 +124,10 @@ class Plan:
             variables=tuple(change.env),
             intended=("server.url",) if url != self.url else (),
         )
-        return Variant(spec, url, edited(command, change) if command else (), levels, change)
+        return Variant(spec, url, apply_change(command, change) if command else (), levels, change)
 
 
-def warmed(load: Load) -> Load:
+def with_warm_up(load: Load) -> Load:
     """Unless told otherwise, a fresh server first gets one round of the widest stage."""
     if load.warmup is not None:
         return load

@@ -26,7 +26,7 @@ from stallscope.experiments.keys import (
     read_variables,
     read_words,
 )
-from stallscope.experiments.plan import DEFAULT_REPEATS, Plan, warmed
+from stallscope.experiments.plan import DEFAULT_REPEATS, Plan, with_warm_up
 from stallscope.load.options import Load, parse_extra_body
 from stallscope.load.plan import plan_load
 from stallscope.load.toml import read_toml
@@ -66,13 +66,15 @@ def read_plan(file: Path, launch: Sequence[str] = ()) -> Plan:
         top = convert(document, _Top)
         with place("[server]"):
             server = convert(top.server, _Server)
-            url = commands.filled_in(server.url, os.environ)
-            metrics = server.metrics and commands.filled_in(server.metrics, os.environ)
+            url = commands.expand_variables(server.url, os.environ)
+            metrics = server.metrics and commands.expand_variables(server.metrics, os.environ)
             parse_address(url)
             command = tuple(launch) or commands.as_command(read_words("command", server.command))
             if server.env and not command:
                 raise InputError("env needs a command")
-            command = command and commands.edited(command, Change(env=read_variables(server.env)))
+            command = command and commands.apply_change(
+                command, Change(env=read_variables(server.env))
+            )
         if len(top.workloads) > MOST_WORKLOADS or not 0 < len(top.factors) < MOST_VARIANTS:
             raise InputError(f"it needs a [factors.NAME], and {MOST_WORKLOADS} workloads at most")
         _check_names("workloads", top.workloads)
@@ -109,7 +111,9 @@ def _check_names(kind: str, tables: dict[str, Table]) -> None:
 
 def _extra_body(text: str) -> Table:
     """A written plan has a variable in place of a body with text."""
-    return parse_extra_body(commands.filled_in(text, os.environ) if text[:2] == "${" else text)
+    return parse_extra_body(
+        commands.expand_variables(text, os.environ) if text[:2] == "${" else text
+    )
 
 
 def _with_extra_body(options: object) -> object:
@@ -134,6 +138,6 @@ def _load(name: str, table: Table, folder: Path) -> Load:
                 raise InputError(f"{key} takes a number, or a list such as [1, 4]")
         if options.get("find_max_rate"):
             raise InputError("find_max_rate would give each variant other loads; list the rates")
-        load = warmed(Load(**options))
+        load = with_warm_up(Load(**options))
         plan_load(load, 0)
         return load

@@ -10,7 +10,7 @@ import msgspec
 import tomli_w
 
 from stallscope.diagnosis.results import Remedy
-from stallscope.experiments.commands import describe, shown, without_secrets
+from stallscope.experiments.commands import describe, shell_line, without_secrets
 from stallscope.experiments.plan import Level, Plan
 from stallscope.load.options import Load
 from stallscope.load.toml import plain_keys
@@ -57,7 +57,7 @@ def write_plan(plan: Plan, file: Path, secrets: Collection[str] = ()) -> None:
 
 
 def _table(change: Change) -> dict[str, Any]:
-    keys = {"flags": shown(change.flags), "drop": " ".join(change.drop), "env": change.env}
+    keys = {"flags": shell_line(change.flags), "drop": " ".join(change.drop), "env": change.env}
     return {key: value for key, value in keys.items() if value}
 
 

@@ -15,7 +15,7 @@ from stallscope.fleet.cluster import Node
 from stallscope.fleet.link import Link
 from stallscope.fleet.recording_actor import SILENCE_S, RecordingActor
 from stallscope.fleet.sender import Sender
-from stallscope.load.driver import Share
+from stallscope.load.driver import WorkerShare
 from stallscope.load.plan import Plan
 from stallscope.load.tally import Tally
 from stallscope.load.workers import Assignment
@@ -133,7 +133,7 @@ class ActorGroup:
         start_ns = now_ns() + _HEAD_START_NS + _HEAD_START_EACH_NS * len(senders)
         calls = []
         for worker, link in enumerate(senders):
-            share, clock = Share(worker, len(senders)), clocks[link.host]
+            share, clock = WorkerShare(worker, len(senders)), clocks[link.host]
             order = assignment.number, assignment.stage, share, first
             calls.append(
                 link.call(Sender.begin, *order, clock.on_host(start_ns)) if clock else None

@@ -11,19 +11,19 @@ from pathlib import Path
 
 from stallscope.errors import InputError
 from stallscope.fleet.cluster import START_S, Actor, LostError, Node, joined
-from stallscope.traces.importing import Elsewhere, read_apart
-from stallscope.traces.store import Contents
+from stallscope.traces.importing import RemoteReader, read_standalone
+from stallscope.traces.store import FileContents
 
 _READ_S = 6 * 3600.0
 _SAMPLE_BYTES = 2**16
 
 
 class Reader:
-    def read(self, path: Path, fingerprint: tuple[int, int, int]) -> Contents | None:
+    def read(self, path: Path, fingerprint: tuple[int, int, int]) -> FileContents | None:
         """None for any trouble. The driver then reads the file itself, and words the error."""
         with suppress(InputError, OSError):
             if _fingerprint(path) == fingerprint:
-                return read_apart(path)
+                return read_standalone(path)
         return None
 
     def has(self, path: Path, fingerprint: tuple[int, int, int]) -> bool:
@@ -33,7 +33,7 @@ class Reader:
 
 
 @contextmanager
-def readers_on(ray: str, workers: int | None) -> Iterator[Elsewhere]:
+def readers_on(ray: str, workers: int | None) -> Iterator[RemoteReader]:
     """Without `workers`, there is one for each file, up to the cluster's CPUs."""
     with joined(ray) as nodes, ExitStack() as stack:
         yield lambda paths: _read_all(nodes, workers, [p.absolute() for p in paths], stack)
@@ -41,11 +41,11 @@ def readers_on(ray: str, workers: int | None) -> Iterator[Elsewhere]:
 
 def _read_all(
     nodes: list[Node], workers: int | None, paths: list[Path], stack: ExitStack
-) -> Iterator[Contents | None]:
+) -> Iterator[FileContents | None]:
     idle: queue.SimpleQueue[Actor] = queue.SimpleQueue()
     given_up = threading.Event()
 
-    def read(path: Path) -> Contents | None:
+    def read(path: Path) -> FileContents | None:
         actor = idle.get()
         try:
             with suppress(LostError, OSError):

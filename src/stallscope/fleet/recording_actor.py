@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stallscope.load.tally import Tally
 from stallscope.run.catalogue import TABLES
 from stallscope.run.clock import map_wall_clock, now_ns
-from stallscope.run.manifest import MANIFEST_FILE, Blindspot, Ending, Manifest
+from stallscope.run.manifest import MANIFEST_FILE, Ending, Manifest, MissingSignal
 from stallscope.run.schema import file_name
 from stallscope.run.writer import RunWriter
 
@@ -80,7 +80,7 @@ class RecordingActor:
             self._writers[number] = RunWriter(self._folder / str(number), own)
             return self._writers[number]
 
-    def _stop(self) -> dict[int, tuple[Blindspot, ...]]:
+    def _stop(self) -> dict[int, tuple[MissingSignal, ...]]:
         """Ends all that emits rows. Returns what each part could not see."""
         return {}
 

@@ -12,11 +12,11 @@ from stallscope.engines.address import Address
 from stallscope.engines.catalogue import engine_named
 from stallscope.fleet.recording_actor import File, Parcel, RecordingActor, pack
 from stallscope.load.background import Background
-from stallscope.load.driver import Driver, Share
+from stallscope.load.driver import Driver, WorkerShare
 from stallscope.load.plan import Plan
 from stallscope.load.tally import Tally
 from stallscope.observe.affinity import away_from
-from stallscope.run.manifest import Blindspot, Manifest, Stage
+from stallscope.run.manifest import Manifest, MissingSignal, Stage
 from stallscope.run.reader import read_run
 from stallscope.run.schema import file_name
 from stallscope.run.tables import Request, Row
@@ -51,7 +51,9 @@ class Sender(RecordingActor):
         self._engine, self._keep = engine_named(manifest.server.engine), writer.emit
         self._journal = (writer.path / _JOURNAL).open("ab", buffering=0)
 
-    def begin(self, number: int, stage: Stage, share: Share, first: int, start_ns: int) -> None:
+    def begin(
+        self, number: int, stage: Stage, share: WorkerShare, first: int, start_ns: int
+    ) -> None:
         tally = Tally(next_request=first)
         driver = Driver(self._address, self._engine, self._plan, self._emit, tally, share)
 
@@ -77,7 +79,7 @@ class Sender(RecordingActor):
             with suppress(OSError):  # The writer meets the same full disk, and reports it.
                 self._journal.write(msgspec.json.encode(row) + b"\n")
 
-    def _stop(self) -> dict[int, tuple[Blindspot, ...]]:
+    def _stop(self) -> dict[int, tuple[MissingSignal, ...]]:
         self._running.close()
         return {}
 

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from stallscope.engines.credentials import hide, named_secrets, places_of
+from stallscope.engines.credentials import find_secret, hide, named_secrets
 from stallscope.errors import InputError, ServerError
 from stallscope.launch.cleanup import if_killed
 from stallscope.run.private import open_private
@@ -137,7 +137,7 @@ def _redact(log: IO[bytes], values: Collection[str]) -> None:
     if values and os.fstat(log.fileno()).st_size:
         with mmap.mmap(log.fileno(), 0) as text:
             for value in sorted(map(os.fsencode, values), key=len, reverse=True):
-                for at in list(places_of(value, text)):
+                for at in list(find_secret(value, text)):
                     text[at : at + len(value)] = b"*" * len(value)
 
 

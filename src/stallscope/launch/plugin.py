@@ -6,7 +6,7 @@ from configparser import ConfigParser
 from contextlib import contextmanager
 from pathlib import Path
 
-from stallscope.engines.catalogue import KNOWN
+from stallscope.engines.catalogue import WITH_METRICS
 from stallscope.launch.cleanup import temporary_folder
 from stallscope.run.spool import PROBE_VARIABLE
 
@@ -26,7 +26,7 @@ def plugin_site(
         (info / "METADATA").write_text(
             "Metadata-Version: 2.1\nName: stallscope-probe\nVersion: 0\n"
         )
-        groups = {e.plugin_group: dict(e.plugins) for e in KNOWN if e.plugin_group}
+        groups = {e.plugin_group: dict(e.plugins) for e in WITH_METRICS if e.plugin_group}
         for group, plugins in (more or {}).items():
             groups[group] = {**groups.get(group, {}), **plugins}
         entry_points = ConfigParser()

@@ -36,7 +36,7 @@ _WINDOW_TOKENS = 24
 
 
 @dataclass(frozen=True)
-class Share:
+class WorkerShare:
     """The part of a stage that falls to process number `worker` of `workers`."""
 
     worker: int = 0
@@ -61,10 +61,15 @@ class Driver:
         plan: Plan,
         emit: Emit,
         tally: Tally,
-        share: Share | None = None,
+        share: WorkerShare | None = None,
     ) -> None:
         self.tally = tally
-        self._engine, self._plan, self._emit, self._share = engine, plan, emit, share or Share()
+        self._engine, self._plan, self._emit, self._share = (
+            engine,
+            plan,
+            emit,
+            share or WorkerShare(),
+        )
         self._pool = Pool(address, plan.workload.keep_alive)
         count_tokens = plan.words.count if plan.words.tokenizer else None
         header, workload = engine.request_id_header, plan.workload
@@ -104,7 +109,7 @@ class Driver:
     async def run_stage(self, number: int, stage: Stage, start_ns: int | None = None) -> None:
         """`start_ns` is the moment that several processes have agreed on."""
         ours = itertools.takewhile(
-            lambda _: not self.tally.hopeless(counted=stage.requests is not None),
+            lambda _: not self.tally.gives_up(counted=stage.requests is not None),
             self._share.of(stage, orders(self._plan, stage)),
         )
         streams = min(self._share.places(stage), stage.requests or MAX_IN_FLIGHT)

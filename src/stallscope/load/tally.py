@@ -1,11 +1,11 @@
-"""What a load has met so far."""
+"""Running counts of a load's requests and failures."""
 
 from dataclasses import dataclass
 
 from stallscope.load.wire.response import Failure
 
 # A stage gives up after this many failures if nothing has worked yet.
-_HOPELESS_FAILURES = 8
+_MAX_INITIAL_FAILURES = 8
 
 
 @dataclass
@@ -24,13 +24,13 @@ class Tally:
     worker_lost: bool = False
     workers_ns: int = 0
 
-    def hopeless(self, counted: bool) -> bool:
-        """A fixed number of requests is sent whatever comes back, unless nothing does."""
+    def gives_up(self, counted: bool) -> bool:
+        """A stage with a fixed request count goes on through errors, but not through timeouts."""
         failures = self.timed_out if counted else self.failed
-        return self.server_gone or (not self.ok and failures >= _HOPELESS_FAILURES)
+        return self.server_gone or (not self.ok and failures >= _MAX_INITIAL_FAILURES)
 
     def add_up(self, before: "Tally", workers: list["Tally"]) -> None:
-        """Becomes the sum of what there was `before` a stage, and of each worker's part in it."""
+        """Sets the counts to those from `before` a stage plus each worker's."""
         parts = [before, *workers]
         self.ok = sum(part.ok for part in parts)
         self.failed = sum(part.failed for part in parts)

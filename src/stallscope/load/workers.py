@@ -22,13 +22,13 @@ import msgspec
 from stallscope.engines.address import Address
 from stallscope.engines.catalogue import engine_named
 from stallscope.load.background import Background
-from stallscope.load.driver import Driver, Share
+from stallscope.load.driver import Driver, WorkerShare
 from stallscope.load.plan import Plan
 from stallscope.load.tally import Tally
-from stallscope.run.backlog import Backlog
 from stallscope.run.catalogue import TABLES
 from stallscope.run.clock import now_ns
 from stallscope.run.manifest import Stage
+from stallscope.run.row_buffer import RowBuffer
 from stallscope.run.tables import Emit, Row
 
 _REPORT_EVERY_S = 0.2
@@ -67,7 +67,7 @@ async def run_in_workers(assignment: Assignment, tally: Tally, emit: Emit) -> No
 
     def follow(worker: int, orders: IO[bytes], reports: IO[bytes]) -> None:
         try:
-            _write(orders, (assignment, Share(worker, count), before.next_request))
+            _write(orders, (assignment, WorkerShare(worker, count), before.next_request))
             pickle.load(reports)
             ready.wait()
             start_ns.append(now_ns() + _HEAD_START_NS)
@@ -130,7 +130,7 @@ def serve() -> None:
 def _work() -> None:
     orders, reports = sys.stdin.buffer, sys.stdout.buffer
     job, share, first_request = pickle.load(orders)
-    rows = Backlog()
+    rows = RowBuffer()
     tally = Tally(next_request=first_request)
     driver = Driver(job.address, engine_named(job.engine), job.plan, rows.emit, tally, share)
     _write(reports, "ready")

@@ -15,7 +15,7 @@ import msgspec
 from stallscope.errors import InputError
 from stallscope.observe.fio import FioError, read_randomly
 from stallscope.observe.residency import resident_pages
-from stallscope.run.manifest import Blindspot
+from stallscope.run.manifest import MissingSignal
 from stallscope.run.storage import DEEP_QUEUE, READ_BYTES, FileReadings
 
 _IN_MEMORY = ("tmpfs", "ramfs", "hugetlbfs", "devtmpfs")
@@ -29,7 +29,7 @@ _INSTALL = "install it, as with `apt install fio` or `dnf install fio`"
 class _Unreadable(Exception):
     def __init__(self, reason: str, unlock: str = _OTHER_FILE) -> None:
         super().__init__(reason)
-        self.blindspot = Blindspot("random reads", reason, unlock)
+        self.blindspot = MissingSignal("random reads", reason, unlock)
 
 
 def measure_file(path: Path, seconds: float) -> FileReadings:
@@ -54,7 +54,7 @@ def _describe_file(path: Path, descriptor: int) -> FileReadings:
     if not (size_bytes := os.fstat(descriptor).st_size):
         raise InputError(f"{path} is empty")
     pages = _resident(descriptor)
-    unseen = Blindspot(
+    unseen = MissingSignal(
         "residency",
         "Linux tells it only to the owner of a file that can be mapped",
         "run as its owner or as root",

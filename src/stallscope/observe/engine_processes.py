@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 
 import psutil
 
-from stallscope.engines.catalogue import KNOWN
+from stallscope.engines.catalogue import WITH_METRICS
 from stallscope.engines.engine import Engine
 from stallscope.engines.flags import flag_values
 from stallscope.observe import files
@@ -72,7 +72,7 @@ def _engine_processes() -> list[tuple[psutil.Process, Engine, bool]]:
                 continue
             process, name = psutil.Process(pid), files.process_name(pid)
             program = _program(process.cmdline())
-            for engine in KNOWN:
+            for engine in WITH_METRICS:
                 roles = [role for start, role in engine.roles.items() if name.startswith(start)]
                 if roles or {program, program.partition(".")[0]} & {*engine.knobs.programs}:
                     found[pid] = process, engine, not roles

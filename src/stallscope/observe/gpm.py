@@ -6,7 +6,7 @@ from typing import Any
 import pynvml
 
 from stallscope.run.clock import now_ns
-from stallscope.run.manifest import Blindspot
+from stallscope.run.manifest import MissingSignal
 from stallscope.run.tables import UNKNOWN, Emit, GpuCounters
 
 COUNTERS_SIGNAL = "GPU counters"
@@ -42,13 +42,15 @@ class Counters:
             self._samples[index].reverse()
 
 
-def open_counters(handles: dict[int, Any]) -> Counters | Blindspot:
+def open_counters(handles: dict[int, Any]) -> Counters | MissingSignal:
     try:
         if all(pynvml.nvmlGpmQueryDeviceSupport(h).isSupportedDevice for h in handles.values()):
             return Counters(handles)
     except (pynvml.NVMLError, AttributeError):
         pass
-    return Blindspot(COUNTERS_SIGNAL, "NVML has GPM from Hopper on", "name an exporter with --dcgm")
+    return MissingSignal(
+        COUNTERS_SIGNAL, "NVML has GPM from Hopper on", "name an exporter with --dcgm"
+    )
 
 
 def _between(older: Any, newer: Any) -> list[float]:

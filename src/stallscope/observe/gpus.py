@@ -7,7 +7,7 @@ import pynvml
 
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import now_ns
-from stallscope.run.manifest import Blindspot
+from stallscope.run.manifest import MissingSignal
 from stallscope.run.tables import UNKNOWN, Emit, Gpu
 
 GPU_SIGNAL = "GPU"
@@ -54,14 +54,14 @@ def local_gpus() -> Gpus | None:
         return None
 
 
-def open_gpus(tree: ProcessTree) -> Gpus | Blindspot:
+def open_gpus(tree: ProcessTree) -> Gpus | MissingSignal:
     try:
         if used := _used_by(tree, nvml_handles()):
             return Gpus(used)
         reason = "the server uses none"
     except pynvml.NVMLError:
         reason = "NVML does not know the server's device" if tree.devices else "none found"
-    return Blindspot(GPU_SIGNAL, reason, "only NVIDIA GPUs are read, through the driver's NVML")
+    return MissingSignal(GPU_SIGNAL, reason, "only NVIDIA GPUs are read, through the driver's NVML")
 
 
 def _used_by(tree: ProcessTree, handles: dict[int, Any]) -> dict[int, Any]:

@@ -17,7 +17,7 @@ from stallscope.observe.placement import MemoryBandwidth, sample_placement
 from stallscope.observe.pressure import PressureStalls, has_psi
 from stallscope.observe.threads import Threads, has_schedstat
 from stallscope.observe.tree import ProcessTree
-from stallscope.run.manifest import Blindspot
+from stallscope.run.manifest import MissingSignal
 from stallscope.run.tables import TICK_S, Emit
 
 
@@ -50,7 +50,7 @@ class HostSampler:
             self.gpus = gpus
             self._sources += [gpus, GpuLinks(gpus.handles), GpuProcesses(gpus.handles, tree)]
             counters = open_counters(gpus.handles)
-            if isinstance(counters, Blindspot):
+            if isinstance(counters, MissingSignal):
                 self.missing.append(counters)
             else:
                 self._sources.append(counters)
@@ -87,11 +87,11 @@ class HostSampler:
                 source.sample(emit)
 
 
-def _unreadable(tree: ProcessTree) -> list[Blindspot]:
+def _unreadable(tree: ProcessTree) -> list[MissingSignal]:
     missing = []
     if not any(map(has_schedstat, tree.members)):
         missing.append(
-            Blindspot(
+            MissingSignal(
                 "run-queue wait",
                 "the threads have no schedstat",
                 "use a kernel with CONFIG_SCHED_INFO, outside a sandbox such as gVisor",
@@ -99,12 +99,12 @@ def _unreadable(tree: ProcessTree) -> list[Blindspot]:
         )
     if not any(member.cpu for member in tree.members.values()):
         missing.append(
-            Blindspot(
+            MissingSignal(
                 "CPU limits",
                 "the server's cgroup is not mounted here",
                 "run stallscope on the host, as the server's user, or with CAP_SYS_PTRACE",
             )
         )
     if not has_psi():
-        missing.append(Blindspot("pressure", "the kernel keeps none", "boot it with psi=1"))
+        missing.append(MissingSignal("pressure", "the kernel keeps none", "boot it with psi=1"))
     return missing

@@ -8,9 +8,9 @@ from contextlib import suppress
 import psutil
 
 from stallscope.engines.address import Address
-from stallscope.engines.catalogue import KNOWN
+from stallscope.engines.catalogue import WITH_METRICS
 from stallscope.errors import InputError
-from stallscope.run.manifest import Blindspot
+from stallscope.run.manifest import MissingSignal
 from stallscope.run.tables import Role
 
 HOST_SIGNALS = "host threads and cgroups"
@@ -21,15 +21,17 @@ def check_pid(pid: int) -> None:
         raise InputError(f"--pid {pid}: there is no such process on this host")
 
 
-def find_server(address: Address, pid: int | None) -> int | Blindspot:
+def find_server(address: Address, pid: int | None) -> int | MissingSignal:
     """The root of the server's process tree, or why it cannot be watched."""
     if not psutil.LINUX:
-        return Blindspot(HOST_SIGNALS, f"this is {sys.platform}", "run on the server's Linux host")
+        return MissingSignal(
+            HOST_SIGNALS, f"this is {sys.platform}", "run on the server's Linux host"
+        )
     if pid is not None:
         return pid
     targets = _local_addresses(address.host)
     if not targets:
-        return Blindspot(HOST_SIGNALS, "the server is on another host", "run stallscope there")
+        return MissingSignal(HOST_SIGNALS, "the server is on another host", "run stallscope there")
     listening = [
         socket_
         for socket_ in psutil.net_connections("tcp")
@@ -40,7 +42,7 @@ def find_server(address: Address, pid: int | None) -> int | Blindspot:
     for accepted in (targets, {"0.0.0.0", "::"}):
         if owners := {s.pid for s in listening if s.pid and s.laddr and s.laddr[0] in accepted}:
             return _with_engines(_topmost_owner(owners))
-    return Blindspot(
+    return MissingSignal(
         HOST_SIGNALS,
         f"no process that this user can see listens on port {address.port}",
         "pass the server's --pid, or run as its user",
@@ -70,7 +72,7 @@ def _with_engines(listener: int) -> int:
     """A front end that is a program of its own may be the engines' sibling, not their parent."""
 
     def has_role(process: psutil.Process, wanted: Role) -> bool:
-        starts = (start for e in KNOWN for start, role in e.roles.items() if role is wanted)
+        starts = (start for e in WITH_METRICS for start, role in e.roles.items() if role is wanted)
         return process.name().startswith(tuple(starts))
 
     def starts_engines(process: psutil.Process) -> bool:

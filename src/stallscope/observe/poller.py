@@ -2,7 +2,7 @@
 
 import threading
 
-from stallscope.run.manifest import Blindspot
+from stallscope.run.manifest import MissingSignal
 from stallscope.run.tables import Emit
 
 _JOIN_S = 10.0
@@ -12,7 +12,7 @@ class Poller:
     every_s = 1.0
 
     def __init__(self) -> None:
-        self.missing: list[Blindspot] = []
+        self.missing: list[MissingSignal] = []
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -39,7 +39,7 @@ class Poller:
 
     def note_missing(self, signal: str, reason: str, unlock: str) -> None:
         if all(spot.signal != signal for spot in self.missing):
-            self.missing.append(Blindspot(signal, reason, unlock))
+            self.missing.append(MissingSignal(signal, reason, unlock))
 
     def _run(self, emit: Emit) -> None:
         try:

@@ -20,10 +20,10 @@ from stallscope.run.probe_tables import (
 from stallscope.run.spool import (
     LOCK_FILE,
     MAX_FRAME_BYTES,
-    Order,
-    leave_order,
+    ProbeCommand,
     segment_numbers,
     segment_path,
+    send_command,
     take_frames,
 )
 from stallscope.run.tables import Emit
@@ -44,10 +44,10 @@ class Spool:
         self._buffer = bytearray()
         self._snapshot_rows: set[ProbeRow] = set()
 
-    def order(self, order: Order) -> None:
+    def order(self, order: ProbeCommand) -> None:
         self._newest = max(segment_numbers(self.directory), default=0)
         self._number = self._number or self._newest + 1
-        leave_order(self.directory, order)
+        send_command(self.directory, order)
 
     def answered(self) -> bool:
         return segment_path(self.directory, self._newest + 1).exists()
@@ -98,10 +98,10 @@ class ProbeReader(Poller):
         self._lock = threading.Lock()
 
     def open(self) -> bool:
-        self.order(Order())
+        self.order(ProbeCommand())
         return True
 
-    def order(self, order: Order) -> None:
+    def order(self, order: ProbeCommand) -> None:
         """Returns once every process has flushed its rows so far and applied the order."""
         with self._lock:
             waiting = [spool for spool in self._spools if self._send(spool, order)]
@@ -122,10 +122,10 @@ class ProbeReader(Poller):
 
     def close(self, emit: Emit) -> None:
         # This order also cancels kernel windows that are still pending.
-        self.order(Order())
+        self.order(ProbeCommand())
         self.poll(emit)
 
-    def _send(self, spool: Spool, order: Order) -> bool:
+    def _send(self, spool: Spool, order: ProbeCommand) -> bool:
         try:
             spool.order(order)
         except OSError as error:

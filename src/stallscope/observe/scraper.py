@@ -8,7 +8,7 @@ from stallscope.engines.address import Address
 from stallscope.engines.engine import GAUGES, Engine, Signal
 from stallscope.engines.prometheus import Readings, SignalReader, pooled
 from stallscope.run.clock import now_ns
-from stallscope.run.manifest import Blindspot
+from stallscope.run.manifest import MissingSignal
 from stallscope.run.tables import Emit, Metric
 
 METRICS_SIGNAL = "engine metrics"
@@ -24,7 +24,7 @@ _GENERIC_SIGNALS = {Signal.IDENTITY, Signal.ANSWERS, Signal.FAILED_ANSWERS, Sign
 
 class Scraper:
     def __init__(self, address: Address, engine: Engine) -> None:
-        self.missing: list[Blindspot] = []
+        self.missing: list[MissingSignal] = []
         self.address = address
         self._engine = engine
         self._reader = SignalReader(engine.metrics)
@@ -43,7 +43,7 @@ class Scraper:
         problem = self._scrape(emit, buckets=True) if self._engine.metrics else "none are known"
         if problem:
             self.missing.append(
-                Blindspot(METRICS_SIGNAL, problem, self._engine.advice.enable_metrics)
+                MissingSignal(METRICS_SIGNAL, problem, self._engine.advice.enable_metrics)
             )
             return
         self._thread = threading.Thread(target=self._run, args=(emit,), name="metrics", daemon=True)

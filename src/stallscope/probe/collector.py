@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from stallscope.run.probe_tables import EngineMember, ProbeNotice, ProbeRow
-from stallscope.run.spool import Order
+from stallscope.run.spool import ProbeCommand
 
 # Many seconds' worth. It fills only if the disk stalls.
 MAX_BUFFERED = 16_384
@@ -44,7 +44,7 @@ class Collector:
         """The earlier rows that a reader needs if it starts now. They open each new segment."""
         return ()
 
-    def apply_order(self, order: Order) -> None:
+    def apply_order(self, order: ProbeCommand) -> None:
         """Acts on a recorder's request."""
 
     def detach(self) -> None:

@@ -13,7 +13,7 @@ from stallscope.probe.collector import Collector
 from stallscope.probe.pauses import GcPauses
 from stallscope.probe.segments import Segments
 from stallscope.run.probe_tables import ProbeRow
-from stallscope.run.spool import PROBE_VARIABLE, Order, encode_frame
+from stallscope.run.spool import PROBE_VARIABLE, ProbeCommand, encode_frame
 
 FLUSH_EVERY_S = 0.5
 
@@ -83,7 +83,7 @@ class Flusher(Collector):
                 rows += source(collector)
         return rows
 
-    def _apply(self, order: Order) -> None:
+    def _apply(self, order: ProbeCommand) -> None:
         switched, self._recording = order.recording != self._recording, order.recording
         for collector in self._working():
             with collector.guarded():

@@ -7,7 +7,7 @@ from time import monotonic_ns
 from stallscope.probe.collector import Collector
 from stallscope.probe.cupti import Cupti, find_library
 from stallscope.run.probe_tables import KernelWindow, Pause, PauseKind, ProbeRow
-from stallscope.run.spool import Order
+from stallscope.run.spool import ProbeCommand
 
 _STEPS = 16
 _LONGEST_NS = 500_000_000
@@ -35,7 +35,7 @@ class KernelWindows(Collector):
         self._opened_ns = self._closed_ns = self._steps = 0
         self._last_ns, self._usual_ns = 0, 0.0
 
-    def apply_order(self, order: Order) -> None:
+    def apply_order(self, order: ProbeCommand) -> None:
         self._wanted = {"now": 1, "stalls": _WINDOWS_AT_STALLS}.get(order.kernels, 0)
         if self._wanted:
             self._trigger, self._last_ns, self.armed = order.kernels, 0, True

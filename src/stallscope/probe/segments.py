@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from stallscope.run.spool import LOCK_FILE, ORDER_FILE, Order, segment_path
+from stallscope.run.spool import COMMAND_FILE, LOCK_FILE, ProbeCommand, segment_path
 
 SEGMENT_BYTES = 8 * 2**20
 KEPT_SEGMENTS = 4
@@ -45,9 +45,11 @@ class Segments:
         segment_path(self.directory, self._number - KEPT_SEGMENTS).unlink(missing_ok=True)
         segment_path(self.directory, self._number).write_bytes(frame)
 
-    def new_order(self) -> Order | None:
+    def new_order(self) -> ProbeCommand | None:
         try:
-            order = msgspec.json.decode((self.directory / ORDER_FILE).read_bytes(), type=Order)
+            order = msgspec.json.decode(
+                (self.directory / COMMAND_FILE).read_bytes(), type=ProbeCommand
+            )
         except (FileNotFoundError, msgspec.DecodeError):
             return None
         known, self._token = self._token, order.token

@@ -14,10 +14,10 @@ class ClockReading(Row, frozen=True):
 
 
 class Exchange(Row, frozen=True):
-    """A look at one request on a replica's port, by the kernel's counters of its connection.
+    """One poll of a request on a replica's port, from the kernel's TCP counters.
 
-    Its last byte came at `asked_ns`, and the latest of its answer left at `answered_ns`. It has
-    `ended` once the connection is gone or carries the next one.
+    The request's last byte arrived at `asked_ns`, and the response's latest left at `answered_ns`.
+    It has `ended` once the connection is closed or carries the next request.
     """
 
     table = "exchanges"
@@ -30,7 +30,7 @@ class Exchange(Row, frozen=True):
     ended: bool
 
 
-# Between two looks at a replica's connections.
+# The interval between polls of a replica's connections.
 LOOK_S = 0.05
-# Among what a part has missed, if the replica died.
+# The name of the missing signal in a part whose replica died.
 ENDED_SIGNAL = "the rest of the load"

@@ -31,7 +31,7 @@ class Stage(msgspec.Struct, frozen=True):
     requests: Count | None = None
     duration_s: float | None = None
     ramp_to_per_s: Positive | None = None
-    # Requests are due at a trace's own times, played this many times as fast.
+    # Requests are sent at the dataset's own times, sped up by this factor.
     trace_speed: Positive | None = None
 
     @property
@@ -77,7 +77,7 @@ class Slo(msgspec.Struct, frozen=True):
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True):
-    """Without a `seed`, the words of the prompts were new and all else was drawn as with 0."""
+    """Without a `seed`, the prompts' words were random, and all else was drawn with seed 0."""
 
     model: str
     arrival: Arrival
@@ -93,7 +93,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     workers: int = 1
     keep_alive: bool = False
     tokenizer: bool = False
-    # With its number after it, a request's id for an engine that takes one.
+    # The prefix of request ids, for an engine that accepts them.
     request_tag: str = ""
 
 
@@ -109,12 +109,12 @@ class Server(msgspec.Struct, frozen=True):
     settings: dict[str, str] = {}
     # How long it took to answer, if stallscope started it.
     ready_after_s: float | None = None
-    # Known only with the manifest's `model`.
+    # Known only if the manifest has a `model`.
     tensor_parallel: Count = 1
-    # The engine itself, if the user named it apart from a proxy at `url`.
+    # The engine's own URL, if `url` is that of a proxy.
     metrics_url: str | None = None
     weight_bytes: Amount | None = None
-    # By its routes, and those of a list of slowing variables that are set in its process.
+    # Settings reported by the server's API, and slow environment variables of its process.
     in_effect: tuple[Setting, ...] = ()
 
 
@@ -136,8 +136,8 @@ class Caches(msgspec.Struct, frozen=True):
     compile: str
 
 
-class Blindspot(msgspec.Struct, frozen=True):
-    """A signal that could not be read, and the step that would unlock it."""
+class MissingSignal(msgspec.Struct, frozen=True):
+    """A signal that could not be read, and the step that would make it available."""
 
     signal: str
     reason: str
@@ -150,19 +150,19 @@ class Ending(StrEnum):
     SERVER_GONE = "server-gone"
     WRITE_FAILED = "write-failed"
     WORKER_GONE = "worker-gone"
-    # What a manifest says until the recorder closes it.
+    # The value until the recorder closes the run.
     RECORDER_GONE = "recorder-gone"
 
 
-class Written(msgspec.Struct, frozen=True):
-    """What the recorder wrote to a table's file."""
+class FileChecksum(msgspec.Struct, frozen=True):
+    """The size and CRC of what the recorder wrote to a table's file."""
 
     size_bytes: int = 0
     crc32: int = 0
 
 
 class Host(msgspec.Struct, frozen=True):
-    """A node of the cluster. `lost` says why its recorder did not see the run through."""
+    """A node of the cluster. `lost` says why its recorder stopped early."""
 
     name: str
     address: str
@@ -170,9 +170,9 @@ class Host(msgspec.Struct, frozen=True):
 
 
 class Part(msgspec.Struct, frozen=True):
-    """A run inside the run, on the clock of host number `host`: of a replica, or else a worker.
+    """A nested run of one replica or load worker, on the clock of host number `host`.
 
-    One that is `lost` ends at `heard_ns`. If more may be had, it is `left_in` a folder there.
+    One that is `lost` ends at `heard_ns`. `left_in` is a folder on that host that may hold more.
     """
 
     host: Annotated[int, msgspec.Meta(ge=0)]
@@ -199,12 +199,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     server: Server
     hardware: Hardware
     caches: Caches
-    # In the types that the server holds it in.
+    # With the dtypes that the server uses.
     model: ModelShape | None = None
     log: LogFacts | None = None
     deep: bool = False
-    missing: tuple[Blindspot, ...] = ()
+    missing: tuple[MissingSignal, ...] = ()
     hosts: tuple[Host, ...] = ()
     parts: tuple[Part, ...] = ()
     ending: Ending = Ending.RECORDER_GONE
-    tables: dict[str, Written] = {}
+    tables: dict[str, FileChecksum] = {}

@@ -11,7 +11,7 @@ from stallscope.errors import InputError
 from stallscope.run.catalogue import CLIENT_TABLES, TABLES
 from stallscope.run.clock_map import ClockMap, fit_clock
 from stallscope.run.fleet_tables import ClockReading
-from stallscope.run.manifest import Ending, Manifest, Part, Written, part_folder
+from stallscope.run.manifest import Ending, FileChecksum, Manifest, Part, part_folder
 from stallscope.run.schema import empty_table, file_name, record_batch
 from stallscope.run.stored import (
     Tables,
@@ -69,7 +69,7 @@ def read_tables(path: Path) -> Run:
         manifest = read_manifest(path, Manifest)
         for row_type in TABLES:
             file = path / file_name(row_type)
-            written = manifest.tables.get(row_type.table, Written())
+            written = manifest.tables.get(row_type.table, FileChecksum())
             trusted, whole = check_file(file, written)
             batches = list(intact_batches(file)) if trusted else []
             empty = empty_table(row_type)

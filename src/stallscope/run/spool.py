@@ -1,7 +1,7 @@
-"""How the probe and a recorder talk: through files, in a directory for each probed process.
+"""How the probe and a recorder communicate: through files, in a directory per probed process.
 
-The probe appends frames to numbered segments. A recorder leaves an `Order`; the probe answers by
-starting a new segment, which opens with everything that a reader needs from the past.
+The probe appends frames to numbered segments. When a recorder writes a `ProbeCommand`, the probe
+starts a new segment, which begins with all the earlier state that a reader needs.
 """
 
 import secrets
@@ -17,7 +17,7 @@ from stallscope.run.probe_tables import PROBE_TABLES, ProbeRow
 PROBE_VARIABLE = "STALLSCOPE_PROBE"
 # The process keeps this file open and locked, which is how a recorder finds its directory.
 LOCK_FILE = "stallscope-probe.lock"
-ORDER_FILE = "order.json"
+COMMAND_FILE = "order.json"
 MAX_FRAME_BYTES = 64 * 2**20
 
 _LENGTH = struct.Struct("<I")
@@ -28,21 +28,21 @@ _DECODERS = {
 }
 
 
-class Order(msgspec.Struct, frozen=True):
-    """`kernels` asks for a window `now`, or for one at each of the next few `stalls`."""
+class ProbeCommand(msgspec.Struct, frozen=True):
+    """`kernels` asks for a kernel trace `now`, or for one at each of the next few `stalls`."""
 
     recording: bool = True
     kernels: str = ""
     token: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
 
 
-def leave_order(directory: Path, order: Order) -> None:
+def send_command(directory: Path, order: ProbeCommand) -> None:
     draft = directory / f".{order.token}"
     with draft.open("xb") as file:
         file.write(msgspec.json.encode(order))
     # The server may run as another user.
     draft.chmod(0o644)
-    draft.replace(directory / ORDER_FILE)
+    draft.replace(directory / COMMAND_FILE)
 
 
 def segment_path(directory: Path, number: int) -> Path:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from stallscope.run.manifest import Blindspot
+from stallscope.run.manifest import MissingSignal
 
 READ_BYTES = 4096
 DEEP_QUEUE = 64
@@ -38,4 +38,4 @@ class FileReadings(msgspec.Struct, frozen=True, kw_only=True):
     tested_bytes: int = 0
     reached_device: bool = False
     reads: tuple[RandomReads, ...] = ()
-    missing: tuple[Blindspot, ...] = ()
+    missing: tuple[MissingSignal, ...] = ()

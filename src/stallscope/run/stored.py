@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from stallscope.errors import InputError
 from stallscope.run.inputs import read_input
-from stallscope.run.manifest import FORMAT_VERSION, MANIFEST_FILE, Written
+from stallscope.run.manifest import FORMAT_VERSION, MANIFEST_FILE, FileChecksum
 from stallscope.run.schema import numbers_of
 from stallscope.run.tables import Row
 
@@ -90,7 +90,7 @@ def read_document(file: Path, kind: type[M], remedy: str) -> M:
         raise InputError(f"{file} is damaged ({error}); {remedy}") from error
 
 
-def check_file(file: Path, written: Written) -> tuple[bool, bool]:
+def check_file(file: Path, written: FileChecksum) -> tuple[bool, bool]:
     """Whether the file has bytes that can be trusted, and whether all that were written can."""
     size_bytes = file.stat().st_size if file.is_file() else 0
     _check_size(file, size_bytes)

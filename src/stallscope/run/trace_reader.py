@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from stallscope.errors import InputError
-from stallscope.run.manifest import Written
+from stallscope.run.manifest import FileChecksum
 from stallscope.run.schema import file_name, numbers_of, text_array, trace_schema
 from stallscope.run.stored import (
     Tables,
@@ -53,7 +53,7 @@ def read_trace_run(path: Path) -> TraceRun:
         manifest = read_manifest(path, TraceManifest)
         for row_type in TRACE_TABLES:
             file = path / file_name(row_type)
-            written = manifest.tables.get(row_type.table, Written())
+            written = manifest.tables.get(row_type.table, FileChecksum())
             # Nothing is appended to a trace's run, so bytes beyond the checksum are not ours.
             grown = file.is_file() and file.stat().st_size > written.size_bytes
             trusted, whole = (False, False) if grown else check_file(file, written)

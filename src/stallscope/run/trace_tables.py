@@ -8,10 +8,10 @@ from typing import Annotated
 
 import msgspec
 
-from stallscope.run.manifest import FORMAT_VERSION, Written
+from stallscope.run.manifest import FORMAT_VERSION, FileChecksum
 from stallscope.run.probe_tables import Kernel
-from stallscope.run.question import Question
 from stallscope.run.tables import UNKNOWN, Int16, Int32, Name, Row
+from stallscope.run.trace_options import TraceOptions
 
 TRACE_COMMAND = "trace"
 # With a number after it, the name of a graph launch whose kernels were not traced one by one.
@@ -134,5 +134,5 @@ class TraceManifest(msgspec.Struct, frozen=True, kw_only=True):
     processes: tuple[TracedProcess, ...]
     # Files of a folder that were left out, each with the reason.
     left_out: tuple[str, ...] = ()
-    question: Question = Question()
-    tables: dict[str, Written] = {}
+    question: TraceOptions = TraceOptions()
+    tables: dict[str, FileChecksum] = {}

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stallscope.errors import InputError
-from stallscope.run.manifest import MANIFEST_FILE, Written
+from stallscope.run.manifest import MANIFEST_FILE, FileChecksum
 from stallscope.run.schema import file_name, text_array, trace_schema
 from stallscope.run.stored import MAX_MANIFEST_BYTES, checksum
 from stallscope.run.tables import Row
@@ -30,7 +30,7 @@ def column_types(row_type: type[Row]) -> dict[str, np.dtype[Any]]:
 class TraceWriter:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._written: dict[str, Written] = {}
+        self._written: dict[str, FileChecksum] = {}
         self.created: list[Path] = []
 
     def write_table(
@@ -47,7 +47,7 @@ class TraceWriter:
                 arrays = [_array(field, columns[field.name], dictionaries) for field in schema]
                 stream.write_batch(pa.RecordBatch.from_arrays(arrays, schema=schema))
         size_bytes = file.stat().st_size
-        self._written[row_type.table] = Written(size_bytes, checksum(file, size_bytes))
+        self._written[row_type.table] = FileChecksum(size_bytes, checksum(file, size_bytes))
 
     def write_manifest(self, manifest: TraceManifest) -> None:
         final = msgspec.structs.replace(manifest, tables=self._written)

@@ -12,14 +12,14 @@ from pathlib import Path
 import msgspec
 
 from stallscope.errors import InputError
-from stallscope.run.backlog import Backlog
 from stallscope.run.manifest import (
     MANIFEST_FILE,
-    Blindspot,
     Ending,
+    FileChecksum,
     Manifest,
-    Written,
+    MissingSignal,
 )
+from stallscope.run.row_buffer import RowBuffer
 from stallscope.run.schema import file_name, record_batch
 from stallscope.run.tables import Row
 
@@ -58,9 +58,9 @@ class RunWriter:
         self.path = path
         self.error: OSError | None = None
         self._manifest = manifest
-        self._pending = Backlog()
+        self._pending = RowBuffer()
         self.emit = self._pending.emit
-        self._written: dict[str, Written] = {}
+        self._written: dict[str, FileChecksum] = {}
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="writer")
         check_unused(path)
         try:
@@ -84,7 +84,7 @@ class RunWriter:
         """For what is learned as the run goes: a search's stages, or that a host is lost."""
         self._disk.submit(self._amend, fields).result()
 
-    def close(self, ending: Ending, missing: tuple[Blindspot, ...] = ()) -> None:
+    def close(self, ending: Ending, missing: tuple[MissingSignal, ...] = ()) -> None:
         with self._disk:
             self._disk.submit(self._close, ending, missing).result()
 
@@ -105,7 +105,7 @@ class RunWriter:
         except OSError as error:
             self.error = error
 
-    def _close(self, ending: Ending, missing: tuple[Blindspot, ...]) -> None:
+    def _close(self, ending: Ending, missing: tuple[MissingSignal, ...]) -> None:
         self._flush()
         final = msgspec.structs.replace(
             self._manifest,
@@ -119,11 +119,11 @@ class RunWriter:
             self._write_manifest(final)
 
     def _append(self, row_type: type[Row], rows: list[Row]) -> None:
-        before = self._written.get(row_type.table, Written())
+        before = self._written.get(row_type.table, FileChecksum())
         data = encode_rows(row_type, rows, opening=not before.size_bytes)
         with (self.path / file_name(row_type)).open("ab") as file:
             file.write(data)
-        self._written[row_type.table] = Written(
+        self._written[row_type.table] = FileChecksum(
             before.size_bytes + len(data), zlib.crc32(data, before.crc32)
         )
 

@@ -7,9 +7,9 @@ from stallscope.traces.nsight.compute import read_nsight_compute
 from stallscope.traces.nsight.systems import read_nsight_systems
 from stallscope.traces.pytorch.reading import read_pytorch
 from stallscope.traces.source import CUT_TOO_EARLY, NOT_A_TRACE, NoTraceError, Source
-from stallscope.traces.store import Reading, Store
+from stallscope.traces.store import FileInfo, Store
 
-Reader = Callable[[Source, Store], Reading]
+Reader = Callable[[Source, Store], FileInfo]
 
 _SQLITE = b"SQLite format 3\0"
 _JSON = re.compile(rb'\s*(?:{\s*(?:["}]|$)|\[\s*(?:[]{["]|$|-?[\d.]+\s*,))')

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from stallscope.errors import InputError
-from stallscope.run.question import Question
+from stallscope.run.trace_options import TraceOptions
 from stallscope.run.trace_tables import TraceManifest
 from stallscope.run.trace_writer import writing_trace_run
 from stallscope.traces.formats import reader_for
 from stallscope.traces.paths import Candidate, find_files
 from stallscope.traces.source import NoTraceError, Source, base_name
-from stallscope.traces.store import Contents, Reading, Store
+from stallscope.traces.store import FileContents, FileInfo, Store
 from stallscope.version import __version__
 
 Progress = Callable[[int, int], None]
 # Reads files in other processes. It gives None for one that it leaves to us.
-Elsewhere = Callable[[list[Path]], Iterator[Contents | None]]
+RemoteReader = Callable[[list[Path]], Iterator[FileContents | None]]
 
 _MAX_NOTES = 50
 
@@ -25,8 +25,8 @@ def import_traces(
     paths: Sequence[Path],
     out: Path,
     progress: Progress | None = None,
-    question: Question | None = None,
-    elsewhere: Elsewhere | None = None,
+    question: TraceOptions | None = None,
+    elsewhere: RemoteReader | None = None,
 ) -> None:
     """`progress` is called with the bytes that have been read, and those of all the files."""
     candidates = find_files(paths)
@@ -41,19 +41,19 @@ def import_traces(
             files=tuple(store.files),
             processes=tuple(store.processes),
             left_out=_notes(left_out),
-            question=question or Question(),
+            question=question or TraceOptions(),
         )
         writer.write_manifest(manifest)
 
 
-def read_apart(path: Path) -> Contents:
+def read_standalone(path: Path) -> FileContents:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile(dir=folder) as scratch:
         store = Store(Path(folder), scratch)
         return store.contents(_read(path, store, lambda read_bytes: None))
 
 
 def _read_all(
-    candidates: list[Candidate], store: Store, progress: Progress, elsewhere: Elsewhere | None
+    candidates: list[Candidate], store: Store, progress: Progress, elsewhere: RemoteReader | None
 ) -> dict[Candidate, str]:
     """Returns the files that were left out, each with the reason."""
     left_out = {}
@@ -81,7 +81,7 @@ def _read_all(
     return left_out
 
 
-def _read(path: Path, store: Store, on_read: Callable[[int], None]) -> Reading:
+def _read(path: Path, store: Store, on_read: Callable[[int], None]) -> FileInfo:
     try:
         file = path.open("rb")
     except OSError as error:

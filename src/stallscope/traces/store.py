@@ -25,7 +25,7 @@ _BATCH_ROWS = 32_768
 _MAX_ROW_BYTES = MAX_TABLE_BYTES - 4 * MAX_NAME_BYTES
 
 
-class Reading(msgspec.Struct, frozen=True):
+class FileInfo(msgspec.Struct, frozen=True):
     """What a file's reader knows at its end. Its rows count `pid` within these `processes`.
 
     `same_threads` maps a `pid` and a `thread` to the thread that it is another name for.
@@ -38,10 +38,10 @@ class Reading(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Contents:
+class FileContents:
     """One file, as a store of its own read it: for each table, its names and its rows."""
 
-    reading: Reading
+    reading: FileInfo
     tables: dict[type[Row], tuple[dict[str, list[str]], list[Columns]]]
 
 
@@ -116,7 +116,7 @@ class Store:
         self._flush(table)
         return (self._load(table, each) for each in table.batches if each.file == len(self.files))
 
-    def end_file(self, reading: Reading) -> None:
+    def end_file(self, reading: FileInfo) -> None:
         for table in self._tables.values():
             self._flush(table)
         first_pid = len(self.processes)
@@ -127,7 +127,7 @@ class Store:
         if len(self.processes) > MAX_PROCESSES:
             raise InputError(f"the traces have more than {MAX_PROCESSES} processes; give fewer")
 
-    def contents(self, reading: Reading) -> Contents:
+    def contents(self, reading: FileInfo) -> FileContents:
         """Of its only file, in place of `end_file`."""
         tables = {
             row_type: (
@@ -136,9 +136,9 @@ class Store:
             )
             for row_type, table in self._tables.items()
         }
-        return Contents(reading, tables)
+        return FileContents(reading, tables)
 
-    def absorb(self, contents: Contents) -> None:
+    def absorb(self, contents: FileContents) -> None:
         """The same as reading that file here."""
         for row_type, (names, batches) in contents.tables.items():
             ours = {
@@ -172,7 +172,7 @@ class Store:
         }
 
 
-def _mend(columns: Columns, reading: Reading, first_pid: int) -> Columns:
+def _mend(columns: Columns, reading: FileInfo, first_pid: int) -> Columns:
     if "thread" in columns:
         for (pid, alias), thread in reading.same_threads.items():
             aliased = (columns["pid"] == pid) & (columns["thread"] == alias)

@@ -19,8 +19,8 @@ from stallscope.observe.listener import check_pid, command_line, find_server
 from stallscope.observe.poller import Poller
 from stallscope.observe.probe_reader import ProbeReader, find_spools
 from stallscope.observe.tree import ProcessTree
-from stallscope.run.manifest import Blindspot
-from stallscope.run.spool import Order
+from stallscope.run.manifest import MissingSignal
+from stallscope.run.spool import ProbeCommand
 from stallscope.run.tables import Emit
 
 _KERNEL_ORDERS = {"after": "now", "stalls": "stalls"}
@@ -83,7 +83,7 @@ class Instruments:
         self.sampler: HostSampler | None = None
         self.arguments: tuple[str, ...] = ()
         self.engine_cpus: frozenset[int] = frozenset()
-        self.missing: list[Blindspot] = []
+        self.missing: list[MissingSignal] = []
         self._kernels = access.kernels if access else None
         self._has_windows = engine.kernel_windows
         self._engine_pids: list[int] = []
@@ -121,7 +121,7 @@ class Instruments:
         """Whether this is the moment for them, and the probe now knows."""
         if not (self._probes and self._has_windows and self._kernels == when):
             return False
-        self._probes.order(Order(kernels=_KERNEL_ORDERS[when]))
+        self._probes.order(ProbeCommand(kernels=_KERNEL_ORDERS[when]))
         return True
 
     def stop(self) -> None:
@@ -129,7 +129,7 @@ class Instruments:
             for source in self._sources():
                 stack.callback(source.stop)
 
-    def missed_meanwhile(self) -> list[Blindspot]:
+    def missed_meanwhile(self) -> list[MissingSignal]:
         return [spot for watcher in self._watchers for spot in watcher.missing]
 
     def _sources(self) -> list[Poller | HostSampler]:
@@ -137,12 +137,12 @@ class Instruments:
 
     def _find_host(
         self,
-        root: int | Blindspot,
+        root: int | MissingSignal,
         ranks: tuple[int, ...],
         engine: Engine,
         workers_ns: Callable[[], int],
     ) -> None:
-        if isinstance(root, Blindspot):
+        if isinstance(root, MissingSignal):
             self.missing.append(root)
             return
         self.root, tree = root, ProcessTree(root, engine.roles, ranks)
@@ -160,7 +160,9 @@ class Instruments:
             self._watchers.append(Dcgm(access.dcgm, gpus.uuids() if gpus else {}))
         if access.kernels and not (self._probes and self._has_windows and gpus):
             unlock = "start vLLM through stallscope, on an NVIDIA GPU"
-            self.missing.append(Blindspot("kernels", "they need vLLM's probe and a GPU", unlock))
+            self.missing.append(
+                MissingSignal("kernels", "they need vLLM's probe and a GPU", unlock)
+            )
         if access.deep and self._engine_pids:
             from stallscope.observe.deep.calls import CudaCalls
             from stallscope.observe.deep.switches import Switches
@@ -169,4 +171,6 @@ class Instruments:
         elif access.deep:
             signal = "CUDA calls, scheduler switches and stacks"
             unlock = "run as root on the server's Linux host"
-            self.missing.append(Blindspot(signal, "the server's processes were not seen", unlock))
+            self.missing.append(
+                MissingSignal(signal, "the server's processes were not seen", unlock)
+            )

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from stallscope.engines.address import Address
-from stallscope.engines.catalogue import KNOWN
+from stallscope.engines.catalogue import WITH_METRICS
 from stallscope.engines.engine import Engine
 from stallscope.engines.profiler import Profiler
 from stallscope.errors import InputError, Interrupted
@@ -16,8 +16,15 @@ from stallscope.launch.cleanup import temporary_folder
 from stallscope.load.plan import Plan
 from stallscope.load.tally import Tally
 from stallscope.run.clock import now_ns
-from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Blindspot, Ending, Manifest, Stage
-from stallscope.run.question import Question
+from stallscope.run.manifest import (
+    PROFILE_LOAD,
+    PROFILE_TRACE,
+    Ending,
+    Manifest,
+    MissingSignal,
+    Stage,
+)
+from stallscope.run.trace_options import TraceOptions
 from stallscope.run.writer import RunWriter
 from stallscope.workflows.instruments import Access, Instruments
 from stallscope.workflows.loading import Loading
@@ -38,7 +45,7 @@ def with_profiler(access: Access) -> Iterator[Access]:
         yield access
         return
     with temporary_folder() as folder:
-        profilers = filter(None, (engine.profiler for engine in KNOWN))
+        profilers = filter(None, (engine.profiler for engine in WITH_METRICS))
         flags = [flag for profiler in profilers for flag in profiler.flags(access.launch, folder)]
         yield replace(access, launch=[*access.launch, *flags])
 
@@ -71,7 +78,7 @@ def record_profile(
             loading.short_round(1)
         _import(sorted(set(folder.rglob("*.json*")) - before), path / PROFILE_TRACE, manifest)
     except _NoProfile as problem:
-        missing.append(Blindspot(_SIGNAL, *problem.args))
+        missing.append(MissingSignal(_SIGNAL, *problem.args))
     except KeyboardInterrupt:
         ending = Ending.INTERRUPTED
         raise Interrupted(path) from None
@@ -121,6 +128,6 @@ def _import(files: list[Path], out: Path, manifest: Manifest) -> None:
     if not files:
         raise _NoProfile("no new trace appeared in its folder", "check --profile-dir")
     try:
-        import_traces(files, out, question=Question(manifest.model))
+        import_traces(files, out, question=TraceOptions(manifest.model))
     except InputError as error:
         raise _NoProfile(str(error), "see the server's log") from error

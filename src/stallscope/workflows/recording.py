@@ -21,7 +21,7 @@ from stallscope.load.traffic.caching import describe_isolation
 from stallscope.observe import conditions
 from stallscope.observe.affinity import away_from
 from stallscope.run.clock import map_wall_clock, now_ns
-from stallscope.run.manifest import Blindspot, Caches, Ending, Manifest
+from stallscope.run.manifest import Caches, Ending, Manifest, MissingSignal
 from stallscope.run.writer import RunWriter, check_unused, new_run_path
 from stallscope.version import __version__
 from stallscope.workflows import starting
@@ -171,7 +171,7 @@ def _run(writer: RunWriter, loading: Loading, observer: Observer, *, diagnosing:
         ending = Ending.INTERRUPTED
         raise Interrupted(writer.path) from None
     finally:
-        missing: tuple[Blindspot, ...] = ()
+        missing: tuple[MissingSignal, ...] = ()
         try:
             missing = observer.stop()
         finally:

@@ -8,7 +8,7 @@ import psutil
 from msgspec.structs import replace
 
 from stallscope.engines.discovery import Discovery
-from stallscope.engines.serving import Invocation, Serving
+from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.errors import InputError
 from stallscope.floors.cost import cast, in_8_bits
 from stallscope.models.hub import cached_snapshot
@@ -34,7 +34,7 @@ def with_served_model(manifest: Manifest, found: Discovery, pid: int) -> Manifes
     return results[-1]
 
 
-def as_served(shape: ModelShape, serving: Serving) -> ModelShape | None:
+def as_served(shape: ModelShape, serving: ServedModel) -> ModelShape | None:
     if not shape.recognised:
         return None
     if serving.float_bytes:

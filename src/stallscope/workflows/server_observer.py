@@ -9,7 +9,7 @@ from stallscope.engines.discovery import Discovery
 from stallscope.engines.settings import with_command_line
 from stallscope.observe import conditions
 from stallscope.observe.scraper import Scraper
-from stallscope.run.manifest import Blindspot, Manifest
+from stallscope.run.manifest import Manifest, MissingSignal
 from stallscope.run.tables import Emit
 from stallscope.run.writer import RunWriter
 from stallscope.workflows import starting
@@ -30,7 +30,7 @@ class Observer(Protocol):
     def ask_for_kernels(self) -> bool:
         """Whether a window of kernels now waits for some steps."""
 
-    def stop(self) -> tuple[Blindspot, ...]: ...
+    def stop(self) -> tuple[MissingSignal, ...]: ...
 
 
 class ServerObserver:
@@ -75,7 +75,7 @@ class ServerObserver:
     def ask_for_kernels(self) -> bool:
         return self.instruments.ask_for_kernels("after")
 
-    def stop(self) -> tuple[Blindspot, ...]:
+    def stop(self) -> tuple[MissingSignal, ...]:
         self._scraper.stop(patient=False, linger=False)
         self.instruments.stop()
         return (*self._scraper.missing, *self.instruments.missed_meanwhile())

@@ -11,7 +11,7 @@ from stallscope.engines.discovery import Discovery
 from stallscope.engines.logs.reading import LOGGING_ENGINES, read_log
 from stallscope.engines.variables import slowing_variables
 from stallscope.errors import InputError
-from stallscope.run.manifest import Blindspot, Manifest
+from stallscope.run.manifest import Manifest, MissingSignal
 from stallscope.run.startup import LogFacts
 from stallscope.workflows.instruments import Instruments
 
@@ -48,7 +48,7 @@ def _unseen(manifest: Manifest, reason: str, unlock: str) -> Manifest:
     """Nothing would unlock the log of an engine that has no reader."""
     if manifest.server.engine not in LOGGING_ENGINES:
         return manifest
-    return replace(manifest, missing=(*manifest.missing, Blindspot(_SIGNAL, reason, unlock)))
+    return replace(manifest, missing=(*manifest.missing, MissingSignal(_SIGNAL, reason, unlock)))
 
 
 def _read_bytes(root: int | None) -> int | None:

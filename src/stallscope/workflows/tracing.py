@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stallscope.errors import InputError
-from stallscope.run.question import MAX_WHAT_IFS, Question, parse_asked
+from stallscope.run.trace_options import MAX_WHAT_IFS, TraceOptions, parse_asked
 from stallscope.workflows.pages import run_name, with_page
 
 if TYPE_CHECKING:
     from stallscope.diagnosis.trace.results import TraceDiagnosis
     from stallscope.load.options import PathLike
-    from stallscope.traces.importing import Elsewhere
+    from stallscope.traces.importing import RemoteReader
 
 # Inside a trace's run, the run of the trace that it was compared with.
 _AGAINST = "against"
@@ -64,7 +64,7 @@ def trace(
     return analyse_trace(path, path if html else None)
 
 
-def _readers(ray: str | None, workers: int | None) -> AbstractContextManager[Elsewhere | None]:
+def _readers(ray: str | None, workers: int | None) -> AbstractContextManager[RemoteReader | None]:
     if ray is None:
         return nullcontext()
     from stallscope.fleet.readers import readers_on
@@ -93,7 +93,7 @@ def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
 
 def _question(
     model: PathLike | None, device: str | None, bandwidth_gbs: float | None, what_if: Sequence[str]
-) -> Question:
+) -> TraceOptions:
     what_ifs = (what_if,) if isinstance(what_if, str) else tuple(what_if)
     if len(what_ifs) > MAX_WHAT_IFS:
         raise InputError(f"--what-if can be given {MAX_WHAT_IFS} times at most")
@@ -113,4 +113,4 @@ def _question(
         shape = read_model(os.fspath(model), hub=True)
         # Engines on a GPU halve 32-bit weights, and the lower floor is the safe one.
         shape = shape if shape.source == "gguf" else cast(shape, 2)
-    return Question(shape, device, bandwidth_gbs and bandwidth_gbs * 1e9, what_ifs)
+    return TraceOptions(shape, device, bandwidth_gbs and bandwidth_gbs * 1e9, what_ifs)

@@ -8,7 +8,7 @@ import numpy as np
 from stallscope.causes.suspect import Case
 from stallscope.diagnosis.rank import NOTICEABLE_SHARE
 from stallscope.engines.catalogue import engine_named
-from stallscope.run.manifest import Blindspot
+from stallscope.run.manifest import MissingSignal
 from stallscope.run.probe_tables import Kernel, KernelWindow, ProbeNotice, Step
 from stallscope.run.reader import Run
 from stallscope.run.tables import Gpu, Process
@@ -90,16 +90,16 @@ def not_seen(run: Run, case: Case | None, steps_unused: str | None) -> tuple[str
     spots = list(run.manifest.missing)
     if run.manifest.command == "bench":
         spots.append(
-            Blindspot("host threads and cgroups", "bench does not record them", "run diagnose")
+            MissingSignal("host threads and cgroups", "bench does not record them", "run diagnose")
         )
     elif case and not case.timeline.host and (processes := run.rows(Process)):
         reason = f"the process watched ({processes[0].name}) was not seen doing the engine's work"
         spots.append(
-            Blindspot("the engine's threads and cgroups", reason, "pass the engine's --pid")
+            MissingSignal("the engine's threads and cgroups", reason, "pass the engine's --pid")
         )
     notices = dict.fromkeys((notice.part, notice.reason) for notice in run.rows(ProbeNotice))
     spots += [
-        Blindspot(f"the probe's {p}", reason, "see the server's log") for p, reason in notices
+        MissingSignal(f"the probe's {p}", reason, "see the server's log") for p, reason in notices
     ]
     lines = [f"{spot.signal} ({spot.reason}; {spot.unlock})" for spot in spots]
     inferred = "inferred from the timing of tokens"

@@ -9,7 +9,7 @@ from stallscope.causes.suspect import Case
 from stallscope.diagnosis.rank import NOTICEABLE_SHARE
 from stallscope.diagnosis.results import Finding, Remedy
 from stallscope.engines.catalogue import engine_named
-from stallscope.engines.knobs import Dial, Knobs
+from stallscope.engines.knobs import Knobs, NumericKnob
 from stallscope.engines.variables import SWITCHES
 from stallscope.run.experiment import Change
 from stallscope.signals.requests import prompt_sizes
@@ -75,7 +75,7 @@ def _remedy(case: Case, finding: Finding, knobs: Knobs, settings: dict[str, str]
 
 def _dialled(
     cause: str,
-    dial: Dial,
+    dial: NumericKnob,
     values: Sequence[tuple[int, float]],
     settings: dict[str, str],
     metric: str = "e2e_ms",

@@ -17,7 +17,7 @@ from stallscope.engines.engine import Signal
 from stallscope.engines.labels import engine_title
 from stallscope.engines.prometheus import MOST_ENGINES
 from stallscope.run.clock import NS_PER_S
-from stallscope.run.manifest import Blindspot, Ending
+from stallscope.run.manifest import Ending, MissingSignal
 from stallscope.run.probe_tables import ProbeNotice, Step
 from stallscope.run.reader import Run
 from stallscope.run.tables import Process
@@ -120,7 +120,7 @@ def _enter_coverage(
     for name in counters(metrics):
         add_to(ledger.gains, name, metrics.gained(name))
     notices = (
-        Blindspot(f"the probe's {notice.part}", notice.reason, "see the server's log")
+        MissingSignal(f"the probe's {notice.part}", notice.reason, "see the server's log")
         for notice in run.rows(ProbeNotice)
     )
     for spot in (*run.manifest.missing, *notices):

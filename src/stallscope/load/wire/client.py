@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from stallscope.engines.address import Address
-from stallscope.engines.refusals import explain_connection
+from stallscope.engines.http_errors import explain_connection
 from stallscope.load.wire.answer import Answer
 from stallscope.load.wire.connection import Connection
 from stallscope.load.wire.pool import Pool

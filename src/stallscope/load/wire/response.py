@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import httptools
 
 from stallscope.engines.address import Address
-from stallscope.engines.refusals import explain_status, quote_error
+from stallscope.engines.http_errors import explain_status, quote_error
 from stallscope.load.wire.answer import Answer
 from stallscope.load.wire.stream import StreamError, StreamParser
 from stallscope.run.clock import NS_PER_S, now_ns

@@ -8,13 +8,13 @@ from stallscope.run.trace_tables import TraceFile
 from stallscope.traces.nsight import metrics
 from stallscope.traces.nsight.sheet import Cell, Sheet
 from stallscope.traces.source import NOT_A_TRACE, NoTraceError, Source
-from stallscope.traces.store import Reading, Store
+from stallscope.traces.store import FileInfo, Store
 
 _NO_VALUES = ("", "-", "n/a", "na", "nan", "-nan", "inf", "null", "none", "#n/a")
 _REMEDY = "give the output of `LC_ALL=C ncu --csv` unchanged"
 
 
-def read_nsight_compute(source: Source, store: Store) -> Reading:
+def read_nsight_compute(source: Source, store: Store) -> FileInfo:
     sheet = Sheet(source)
     cells = [cell for cell in sheet if _has_value(cell)]
     if not cells:
@@ -31,7 +31,7 @@ def read_nsight_compute(source: Source, store: Store) -> Reading:
     store.add_rows([metrics.counters(kernel, values) for (_, kernel), values in launches.items()])
     cut_short = sheet.cut_short or source.truncated
     file = TraceFile(source.name, "nsight-compute", source.size_bytes, cut_short, sheet.skipped)
-    return Reading(file)
+    return FileInfo(file)
 
 
 def _has_value(cell: Cell) -> bool:

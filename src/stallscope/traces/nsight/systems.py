@@ -17,7 +17,7 @@ from stallscope.traces.naming import call_name, rank_of_file
 from stallscope.traces.nsight.database import Database, open_database
 from stallscope.traces.nsight.devices import Devices
 from stallscope.traces.source import NoTraceError, Source
-from stallscope.traces.store import Reading, Store
+from stallscope.traces.store import FileInfo, Store
 
 _KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
 _COPIES = "CUPTI_ACTIVITY_KIND_MEMCPY"
@@ -38,7 +38,7 @@ _ID_BITS = 24
 _SIZES = ("gridX", "gridY", "gridZ", "blockX", "blockY", "blockZ")
 
 
-def read_nsight_systems(source: Source, store: Store) -> Reading:
+def read_nsight_systems(source: Source, store: Store) -> FileInfo:
     with open_database(source, store.folder) as database:
         if "StringIds" not in database.tables:
             raise NoTraceError(
@@ -54,7 +54,7 @@ def read_nsight_systems(source: Source, store: Store) -> Reading:
         starts_ns = database.rows(_SESSION, [database.number(_SESSION, "utcEpochNs", 0)])
     base_ns = next((start for (start,) in starts_ns if 0 <= start < MAX_TIME_NS), 0)
     file = TraceFile(source.name, "nsight-systems", source.size_bytes, False, export.skipped)
-    return Reading(file, processes, base_ns)
+    return FileInfo(file, processes, base_ns)
 
 
 class _Export:

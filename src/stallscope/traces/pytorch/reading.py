@@ -11,7 +11,7 @@ from stallscope.traces.pytorch.rows import RowMaker
 from stallscope.traces.pytorch.stream import EventStream
 from stallscope.traces.pytorch.threads import same_threads
 from stallscope.traces.source import CUT_TOO_EARLY, NoTraceError, Source
-from stallscope.traces.store import Reading, Store
+from stallscope.traces.store import FileInfo, Store
 
 # Kineto begins with a few events for each device and thread, not this many.
 _MAX_FOREIGN_EVENTS = 100_000
@@ -21,7 +21,7 @@ _FOREIGN = (
 _AXIS = re.compile(r"([TP]P)(\d{1,4})")
 
 
-def read_pytorch(source: Source, store: Store) -> Reading:
+def read_pytorch(source: Source, store: Store) -> FileInfo:
     stream, rows = EventStream(source), RowMaker(store)
     _read_events(source.path, stream, rows)
     skipped = stream.skipped + rows.skipped
@@ -40,7 +40,7 @@ def read_pytorch(source: Source, store: Store) -> Reading:
         rows.threads[SpanKind.OPERATOR],
         lambda: store.of_this_file(HostSpan),
     )
-    return Reading(file, _processes(source.path, rows, metadata), metadata.base_ns, aliases)
+    return FileInfo(file, _processes(source.path, rows, metadata), metadata.base_ns, aliases)
 
 
 def _read_events(path: Path, stream: EventStream, rows: RowMaker) -> None:

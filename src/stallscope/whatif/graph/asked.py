@@ -3,7 +3,7 @@
 import numpy as np
 
 from stallscope.diagnosis.trace.results import WhatIf
-from stallscope.run.question import Asked, parse_asked
+from stallscope.run.trace_options import Asked, parse_asked
 from stallscope.signals.series import Flags
 from stallscope.timeline.trace.assembly import Rank
 from stallscope.timeline.trace.host import covered

@@ -14,7 +14,7 @@ from stallscope.fleet.link import ask_all
 from stallscope.load.plan import Plan
 from stallscope.observe.engine_processes import EngineTree
 from stallscope.observe.listener import HOST_SIGNALS
-from stallscope.run.manifest import Blindspot, Part
+from stallscope.run.manifest import MissingSignal, Part
 from stallscope.run.tables import Emit
 from stallscope.run.writer import RunWriter
 from stallscope.workflows.cluster.recorder import Duty, Recorder
@@ -22,7 +22,7 @@ from stallscope.workflows.cluster.replicas import Placed, Replica, group_replica
 from stallscope.workflows.instruments import Access
 from stallscope.workflows.server_observer import ServerObserver
 
-_NO_ENGINE = Blindspot(
+_NO_ENGINE = MissingSignal(
     HOST_SIGNALS,
     "no node of the cluster was seen to run an engine",
     "start Ray on each engine's host, in its container, as its user or as root",
@@ -92,7 +92,7 @@ class Deployment:
     def ask_for_kernels(self) -> bool:
         return any(ask_all(self.actors.recorders, Recorder.ask_for_kernels))
 
-    def stop(self) -> tuple[Blindspot, ...]:
+    def stop(self) -> tuple[MissingSignal, ...]:
         self.actors.close()
         if not self._fallback:
             return ()

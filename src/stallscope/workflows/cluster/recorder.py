@@ -22,7 +22,7 @@ from stallscope.observe.exchanges import Exchanges
 from stallscope.observe.listener import command_line, find_server
 from stallscope.observe.own_processes import OwnProcesses
 from stallscope.run.fleet_tables import ENDED_SIGNAL
-from stallscope.run.manifest import Blindspot, Manifest, Server
+from stallscope.run.manifest import Manifest, MissingSignal, Server
 from stallscope.run.writer import RunWriter
 from stallscope.workflows.instruments import Access, Instruments
 from stallscope.workflows.server_observer import ServerObserver
@@ -60,13 +60,13 @@ class _Post:
     exchanges: Exchanges | None
     roots: list[int]
 
-    def stop(self) -> tuple[Blindspot, ...]:
+    def stop(self) -> tuple[MissingSignal, ...]:
         missing = list(self.observer.stop())
         if self.exchanges:
             self.exchanges.stop()
             missing += self.exchanges.missing
         if not all(map(command_line, self.roots)):
-            missing.append(Blindspot(ENDED_SIGNAL, "the engine's process ended", "see its log"))
+            missing.append(MissingSignal(ENDED_SIGNAL, "the engine's process ended", "see its log"))
         return tuple(missing)
 
 
@@ -131,7 +131,7 @@ class Recorder(RecordingActor):
     def ask_for_kernels(self) -> bool:
         return sum(post.observer.ask_for_kernels() for post in self._posts.values()) > 0
 
-    def _stop(self) -> dict[int, tuple[Blindspot, ...]]:
+    def _stop(self) -> dict[int, tuple[MissingSignal, ...]]:
         return {part: post.stop() for part, post in self._posts.items()}
 
 

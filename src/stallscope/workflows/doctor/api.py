@@ -12,7 +12,7 @@ from stallscope.observe.listener import check_pid, find_server
 from stallscope.observe.scraper import METRICS_SIGNAL
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.checkup import Check, Checkup, Level
-from stallscope.run.manifest import Blindspot
+from stallscope.run.manifest import MissingSignal
 from stallscope.workflows.doctor import extras, host, launched
 from stallscope.workflows.doctor.subject import Subject, untried
 
@@ -32,7 +32,7 @@ def doctor(address: Address | None, pid: int | None, metrics: Address | None = N
     checks = (
         timing,
         _metrics(found),
-        *host.checks(subject, root if isinstance(root, Blindspot) else None),
+        *host.checks(subject, root if isinstance(root, MissingSignal) else None),
         *launched.checks(subject),
         *_deep(subject),
         *extras.checks(),
@@ -63,7 +63,7 @@ def _metrics(found: Discovery | None) -> Check:
     return Check(Level.URL, METRICS_SIGNAL, False, reason, found.engine.advice.enable_metrics)
 
 
-def _find_root(address: Address | None, pid: int | None) -> int | Blindspot | None:
+def _find_root(address: Address | None, pid: int | None) -> int | MissingSignal | None:
     if address:
         return find_server(address, pid)
     return pid if psutil.LINUX else None

@@ -13,7 +13,7 @@ from stallscope.observe.host import HostSampler
 from stallscope.observe.listener import HOST_SIGNALS
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.checkup import Check, Level
-from stallscope.run.manifest import Blindspot
+from stallscope.run.manifest import MissingSignal
 from stallscope.workflows.doctor.subject import Subject, judged, untried
 
 _PROCESS = "server process"
@@ -30,7 +30,7 @@ def off_linux(level: Level, name: str) -> Check:
     return Check(level, name, False, f"this is {sys.platform}", "run on the server's Linux host")
 
 
-def checks(subject: Subject, unseen: Blindspot | None) -> Iterator[Check]:
+def checks(subject: Subject, unseen: MissingSignal | None) -> Iterator[Check]:
     if not psutil.LINUX:
         yield from (off_linux(Level.HOST, HOST_SIGNALS), off_linux(Level.GPU, GPU_SIGNAL))
         return
@@ -46,12 +46,12 @@ def checks(subject: Subject, unseen: Blindspot | None) -> Iterator[Check]:
         yield untried(Level.GPU, COUNTERS_SIGNAL, "a GPU")
         return
     counters = open_counters(gpus.handles)
-    spot = counters if isinstance(counters, Blindspot) else None
+    spot = counters if isinstance(counters, MissingSignal) else None
     yield subject.qualified(Check(Level.GPU, GPU_SIGNAL, True, ", ".join(gpus.names)))
     yield subject.qualified(judged(Level.GPU, COUNTERS_SIGNAL, spot, "NVML has GPM"))
 
 
-def _process(subject: Subject, unseen: Blindspot | None) -> Check:
+def _process(subject: Subject, unseen: MissingSignal | None) -> Check:
     if subject.root and subject.tree:
         name, count = files.process_name(subject.root), len(subject.tree.members)
         detail = f"pid {subject.root} ({name}), {count} process(es)"
@@ -75,6 +75,6 @@ def _files(subject: Subject) -> Check:
     return Check(Level.HOST, _FILES, False, reason, subject.as_owner())
 
 
-def _no_gpu(spot: Blindspot | None) -> Blindspot:
+def _no_gpu(spot: MissingSignal | None) -> MissingSignal:
     unlock = "only NVIDIA GPUs are read; `nvidia-smi` must list the server's from here"
-    return Blindspot(GPU_SIGNAL, spot.reason if spot else "none found", unlock)
+    return MissingSignal(GPU_SIGNAL, spot.reason if spot else "none found", unlock)

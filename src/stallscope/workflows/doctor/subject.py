@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from stallscope.engines.engine import Engine
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.checkup import Check, Level
-from stallscope.run.manifest import Blindspot
+from stallscope.run.manifest import MissingSignal
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Subject:
         return check
 
 
-def judged(level: Level, name: str, spot: Blindspot | None, detail: str) -> Check:
+def judged(level: Level, name: str, spot: MissingSignal | None, detail: str) -> Check:
     if spot:
         return Check(level, name, False, spot.reason, spot.unlock)
     return Check(level, name, True, detail)

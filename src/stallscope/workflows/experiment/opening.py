@@ -6,8 +6,8 @@ from pathlib import Path
 from stallscope.diagnosis.results import Diagnosis
 from stallscope.engines.address import Address, KeySource
 from stallscope.errors import InputError
-from stallscope.experiments.commands import hides_its_flags
-from stallscope.experiments.plan import warmed
+from stallscope.experiments.commands import is_shell_script
+from stallscope.experiments.plan import with_warm_up
 from stallscope.load.checks import MAX_SECONDS, check_number
 from stallscope.load.options import Load
 from stallscope.run.experiment import Answer
@@ -37,13 +37,13 @@ class Opening:
             raise InputError(
                 "--prove changes only a server that it starts; give its command after --"
             )
-        if hides_its_flags(access.launch):
+        if is_shell_script(access.launch):
             raise InputError("--prove cannot edit a command inside `sh -c`; give it directly")
         if access.deep or access.kernels or access.profile or load.find_max_rate:
             raise InputError(
                 "--prove goes without --deep, --kernels, --profile and --find-max-rate"
             )
-        self.load = warmed(load)
+        self.load = with_warm_up(load)
         self._address, self._announce = address, announce or (lambda line: None)
         self._started, self._budget_s = time.monotonic(), budget_s or _DEFAULT_BUDGET_S
         self._answers: tuple[Answer, ...] = ()

@@ -14,7 +14,7 @@ from stallscope.comparison.experiment_results import Experiment, ProofStep, Prov
 from stallscope.comparison.results import Verdict
 from stallscope.diagnosis.fleet.analysis import examine
 from stallscope.diagnosis.results import Diagnosis, Remedy
-from stallscope.experiments.commands import shown
+from stallscope.experiments.commands import shell_line
 from stallscope.experiments.plan import Level, Plan
 from stallscope.experiments.writing import UNWRITABLE, write_plan
 from stallscope.run.experiment import BASELINE, Answer, Change, Trial, write_trial
@@ -80,7 +80,7 @@ class Prover:
             tuple(os.path.relpath(run, self._run) for run in holder.runs)
             for holder in (self._first, self._best)
         )
-        command = shown(self._best.subject.command, self._best.subject.secrets)
+        command = shell_line(self._best.subject.command, self._best.subject.secrets)
         took_s = time.monotonic() - self._started
         return Decisions(tuple(self._steps), command, ending, took_s, before, after)
 

@@ -8,8 +8,8 @@ import msgspec
 from stallscope.comparison.metrics import Criterion
 from stallscope.diagnosis.results import Diagnosis, Remedy
 from stallscope.errors import InputError
-from stallscope.experiments.commands import edited, hides_its_flags
-from stallscope.experiments.plan import Plan, warmed
+from stallscope.experiments.commands import apply_change, is_shell_script
+from stallscope.experiments.plan import Plan, with_warm_up
 from stallscope.experiments.writing import UNWRITABLE, levels_of, write_plan
 from stallscope.load.options import Load
 from stallscope.load.toml import read_toml
@@ -35,11 +35,13 @@ class Subject:
     def useful(self, remedy: Remedy) -> Remedy:
         """Without the changes that would leave the command as it is."""
         command = self.command
-        changes = tuple(c for c in remedy.changes if sorted(edited(command, c)) != sorted(command))
+        changes = tuple(
+            c for c in remedy.changes if sorted(apply_change(command, c)) != sorted(command)
+        )
         return msgspec.structs.replace(remedy, changes=changes) if command else remedy
 
     def plan_for(self, remedy: Remedy, diagnosis: Diagnosis) -> Plan:
-        load = warmed(self.load)
+        load = with_warm_up(self.load)
         if load.find_max_rate:
             rates = [stage.rate_per_s for stage in diagnosis.stages if stage.rate_per_s]
             load = replace(load, find_max_rate=False, rate=sorted(rates)[-2:])
@@ -48,7 +50,7 @@ class Subject:
             predicted_speedup=max(remedy.predicted_speedup, 0.01),
             criterion=Criterion(remedy.metric),
             url=self.url,
-            command=() if hides_its_flags(self.command) else self.command,
+            command=() if is_shell_script(self.command) else self.command,
             metrics=self.metrics,
             ready_timeout_s=self.ready_timeout_s,
             start_s=diagnosis.startup.total_s if diagnosis.startup else None,

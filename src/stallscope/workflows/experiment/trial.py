@@ -18,7 +18,7 @@ from stallscope.engines.flags import parse_flags
 from stallscope.engines.logs.reading import read_log
 from stallscope.errors import InputError, ServerError
 from stallscope.experiments.actions import ActionFailed, applied, run_command
-from stallscope.experiments.answers import Asker
+from stallscope.experiments.answers import AnswerSampler
 from stallscope.experiments.commands import knobs_of, program_of
 from stallscope.experiments.plan import Plan, Variant
 from stallscope.launch.log import copy_messages, first_error, log_holds, private_log
@@ -69,7 +69,7 @@ def check_variants(plan: Plan, client: Client) -> None:
 
 def ask(address: Address, load: Load) -> tuple[Answer, ...]:
     found = discover(address, load.model, load.timeout)
-    return Asker(address, found.engine, found.model, load.endpoint, load.timeout).ask_all()
+    return AnswerSampler(address, found.engine, found.model, load.endpoint, load.timeout).ask_all()
 
 
 class Attempt:

@@ -10,7 +10,7 @@ import msgspec
 from stallscope.comparison.metrics import Criterion
 from stallscope.errors import Interrupted
 from stallscope.experiments.commands import as_command, flag_value
-from stallscope.experiments.plan import Level, Plan, warmed
+from stallscope.experiments.plan import Level, Plan, with_warm_up
 from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch
 from stallscope.load.checks import check_count
 from stallscope.load.options import Load
@@ -96,7 +96,7 @@ def _plan(server: Server, variables: dict[str, str]) -> Plan:
     context = flag_value(command, "--max-model-len") or 2 * _LONG_PROMPT_TOKENS
 
     def load(streams: Sequence[int], prompt: int, answer: int, duration_s: float) -> Load:
-        return warmed(
+        return with_warm_up(
             Load(
                 endpoint="completions",
                 concurrency=streams,

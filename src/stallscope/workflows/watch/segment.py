@@ -10,9 +10,9 @@ from pathlib import Path
 import msgspec
 
 from stallscope.observe import conditions
-from stallscope.run.backlog import Backlog
 from stallscope.run.clock import NS_PER_S, map_wall_clock, now_ns
-from stallscope.run.manifest import Blindspot, Caches, Ending, Manifest, Stage, Workload
+from stallscope.run.manifest import Caches, Ending, Manifest, MissingSignal, Stage, Workload
+from stallscope.run.row_buffer import RowBuffer
 from stallscope.run.tables import Emit, Metric, Row
 from stallscope.run.watch import SEGMENT_COMMAND, segment_name
 from stallscope.run.writer import RunWriter
@@ -49,7 +49,7 @@ class Segment:
     """It begins once every counter has a reading, and the one before it ends at that moment."""
 
     def __init__(
-        self, watch: Path, number: int, target: Target, missing: tuple[Blindspot, ...]
+        self, watch: Path, number: int, target: Target, missing: tuple[MissingSignal, ...]
     ) -> None:
         self.number = number
         self._instruments = instruments = target.instruments()
@@ -61,7 +61,7 @@ class Segment:
             timeout_s=0.0,
             stages=(),
         )
-        self._backlog = Backlog()
+        self._backlog = RowBuffer()
         instruments.start(self._backlog.emit)
         self.started_ns = now_ns()
         manifest = Manifest(

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 import psutil
 
 from stallscope.engines.address import NOWHERE, Address
-from stallscope.engines.catalogue import KNOWN, OTHER
+from stallscope.engines.catalogue import OTHER, WITH_METRICS
 from stallscope.engines.discovery import discover
 from stallscope.engines.engine import Engine
 from stallscope.engines.settings import with_command_line
 from stallscope.errors import InputError, ServerError
 from stallscope.observe.listener import check_pid, command_line, find_server
-from stallscope.run.manifest import Blindspot, Server
+from stallscope.run.manifest import MissingSignal, Server
 from stallscope.workflows.instruments import Access, Instruments
 
 # A batch job may embed an engine, whose processes then have the usual names.
-_JOB = replace(OTHER, roles={name: role for e in KNOWN for name, role in e.roles.items()})
+_JOB = replace(OTHER, roles={name: role for e in WITH_METRICS for name, role in e.roles.items()})
 _NOT_FOR_A_WATCH = ", or name the model with --model"
 
 
@@ -64,7 +64,7 @@ class Finder:
             self._named = self._successor() or self._named
         named = self._named.pid if self._named and _alive(self._named) else None
         pid = find_server(direct, named)
-        root = None if isinstance(pid, Blindspot) else _process(pid)
+        root = None if isinstance(pid, MissingSignal) else _process(pid)
         arguments = command_line(root.pid) if root else []
         server = with_command_line(found.server, found.engine, arguments)
         return Target(direct, found.engine, server, root)

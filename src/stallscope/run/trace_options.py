@@ -1,4 +1,4 @@
-"""What was asked of a trace, kept in its run so that `report` answers the same."""
+"""The options of `trace`, stored in its run so that `report` gives the same result."""
 
 import math
 from typing import Annotated
@@ -14,7 +14,7 @@ _KINDS = ("no-sync", "graph", "fuse", "faster", "on-time", "prepare-first")
 _FORMS = "no-sync[:TEXT], graph, fuse[:TEXT], faster[:TEXT]=FACTOR, on-time:RANK or prepare-first"
 
 
-class Question(msgspec.Struct, frozen=True):
+class TraceOptions(msgspec.Struct, frozen=True):
     model: ModelShape | None = None
     device: str | None = None
     bytes_per_s: Annotated[float, msgspec.Meta(gt=0)] | None = None
@@ -22,7 +22,7 @@ class Question(msgspec.Struct, frozen=True):
 
 
 class Asked(msgspec.Struct, frozen=True):
-    """One what-if. `text` is parts of names with `|` between them, in any letter case."""
+    """One `--what-if`. `text` holds case-insensitive substrings of names, separated by `|`."""
 
     kind: str
     text: str

@@ -1,4 +1,4 @@
-"""Rows that any thread has emitted, until one thread takes them."""
+"""Buffers the rows that any thread emits, until one thread drains them."""
 
 import itertools
 
@@ -6,10 +6,10 @@ from stallscope.run.catalogue import TABLES
 from stallscope.run.tables import Emit, Row
 
 
-class Backlog:
+class RowBuffer:
     def __init__(self) -> None:
         self._rows: list[Row] = []
-        # Not a method of ours: it is called for every token.
+        # The list's own method, since it is called for every token.
         self.emit: Emit = self._rows.append
 
     def drain(self) -> dict[type[Row], list[Row]]:
