@@ -25,7 +25,7 @@ RULES = Path(__file__).parents[1] / "deploy" / "alerts.yml"
 STALLSCOPE = [sys.executable, "-m", "stallscope"]
 LOAD = "--endpoint completions --input-tokens 8 --output-tokens 12 --warmup 0 --arrival constant"
 RATES = {"healthy": 0.3, "quota": 0.9}
-MOST_S = 270
+MAX_S = 270
 
 
 def start_watch(stack, out, name):
@@ -36,7 +36,7 @@ def start_watch(stack, out, name):
         # Both are pinned to the same CPU at first.
         for thread in Path(f"/proc/{server.pid}/task").iterdir():
             os.sched_setaffinity(int(thread.name), os.sched_getaffinity(0) - {spare_cpu()})
-    load = [*LOAD.split(), f"--rate={RATES[name]}", f"--duration={MOST_S + 30}", "--no-html"]
+    load = [*LOAD.split(), f"--rate={RATES[name]}", f"--duration={MAX_S + 30}", "--no-html"]
     stack.enter_context(
         child([*STALLSCOPE, "bench", server.url, *load, f"--out={out}/{name}-load"])
     )
@@ -70,7 +70,7 @@ def main(out):
     with ExitStack() as stack:
         prometheus = start_prometheus(stack, out, [start_watch(stack, out, n) for n in RATES])
         began_s, before = time.monotonic(), []
-        while time.monotonic() - began_s < MOST_S and not any("firing" in a for a in before):
+        while time.monotonic() - began_s < MAX_S and not any("firing" in a for a in before):
             time.sleep(5)
             alerts = ask(prometheus, "alerts")["alerts"]
             now = sorted(

@@ -21,6 +21,7 @@ import numpy as np
 from alternation import BLOCK_STEPS
 
 from stallscope import Load, bench, diagnose
+from stallscope.comparison.intervals import t_quantile
 from stallscope.lab.faults import call_worker
 from stallscope.lab.gpu_servers import LARGE, SMALL, engine_pid, side_by_side, vllm_gpu_command
 from stallscope.observe.deep.calls import CudaCalls
@@ -33,7 +34,7 @@ from stallscope.run.spool import ProbeCommand
 from stallscope.run.tables import Chunk
 
 _SETTLE_NS = 40_000_000
-_FEWEST_BLOCKS = 4
+_MIN_BLOCKS = 4
 _ONE_STREAM = Load(input_tokens=128, output_tokens=128, duration=3)
 _LONG_ANSWER = Load(input_tokens=128, output_tokens=4096, requests=1)
 
@@ -71,23 +72,22 @@ def deep_blocks(server):
     while True:
         yield block()
         with ExitStack() as stack:
-            for watcher in (CudaCalls([engine_pid(server)]), Switches([engine_pid(server)])):
-                watcher.start(lambda row: None)
-                stack.callback(watcher.stop)
-                assert not watcher.missing, watcher.missing
+            for poller in (CudaCalls([engine_pid(server)]), Switches([engine_pid(server)])):
+                poller.start(lambda row: None)
+                stack.callback(poller.stop)
+                assert not poller.missing, poller.missing
             timed = block()
         yield timed
 
 
 def compare(tpot_ms, on):
-    """The mean TPOT without, the share that the blocks `on` add to it, and the interval's reach."""
-    if len(on) < _FEWEST_BLOCKS:
+    """The mean TPOT without, the share that the blocks `on` add, and the interval's half-width."""
+    if len(on) < _MIN_BLOCKS:
         raise SystemExit(f"only {len(on)} blocks fitted in; raise --seconds")
     on = np.array(on)
     without_ms = (tpot_ms[on - 1] + tpot_ms[on + 1]) / 2
     costs = (tpot_ms[on] - without_ms) / without_ms.mean()
-    # Student's 97.5% point, to within 2% from three degrees of freedom on.
-    t = 1.96 + 2.4 / (len(on) - 1) + 3.7 / (len(on) - 1) ** 2
+    t = t_quantile(len(on) - 1, 0.95)
     return without_ms.mean(), costs.mean(), t * costs.std(ddof=1) / len(on) ** 0.5
 
 
@@ -107,15 +107,15 @@ def by_parts(server, seconds, out):
         on += range(len(blocks_ms) + 1, len(blocks_ms) + len(more) - 1, 2)
         blocks_ms = np.concatenate([blocks_ms, more])
     # The first step of a block holds the switch, and the second takes in the results of the first.
-    without_ms, hooks, reach = compare(blocks_ms[:, 2:].mean(axis=1), on)
+    without_ms, hooks, half_width = compare(blocks_ms[:, 2:].mean(axis=1), on)
     return (
         f"TPOT {without_ms:.2f} ms, hooks {hooks:+.2%} and writer {writer:.2%}: "
-        f"{_interval(hooks + writer, reach)}, {len(on)} blocks"
+        f"{_interval(hooks + writer, half_width)}, {len(on)} blocks"
     )
 
 
-def _interval(cost, reach):
-    return f"{cost:+.2%} ({cost - reach:+.2%} to {cost + reach:+.2%})"
+def _interval(cost, half_width):
+    return f"{cost:+.2%} ({cost - half_width:+.2%} to {cost + half_width:+.2%})"
 
 
 def interleaved(server, blocks, seconds, out):
@@ -137,8 +137,8 @@ def interleaved(server, blocks, seconds, out):
     tpot_ms = (spent_ns[last] - spent_ns[first]) / np.maximum(so_far[last] - so_far[first], 1) / 1e6
     whole = (first > 0) & (last < len(times_ns) - 1)
     on = [i for i in range(1, len(spans) - 1, 2) if whole[i - 1 : i + 2].all()]
-    without_ms, cost, reach = compare(tpot_ms, on)
-    return f"TPOT {without_ms:.2f} ms, {_interval(cost, reach)}, {len(on)} blocks"
+    without_ms, cost, half_width = compare(tpot_ms, on)
+    return f"TPOT {without_ms:.2f} ms, {_interval(cost, half_width)}, {len(on)} blocks"
 
 
 def kernel_windows(server, out):

@@ -14,12 +14,12 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from stallscope import Load, bench
 from stallscope.engines.address import parse_address
 from stallscope.engines.discovery import discover
+from stallscope.lab.cgroups import tree_of
 from stallscope.lab.processes import child
 from stallscope.lab.servers import llama_server
 from stallscope.observe.host import TICK_S, HostSampler
@@ -32,11 +32,6 @@ from stallscope.run.writer import RunWriter
 
 SECONDS = 10
 ROUNDS = 3
-
-
-def tree_of(pid):
-    root = psutil.Process(pid)
-    return [root, *root.children(recursive=True)]
 
 
 def core_share(repeated):

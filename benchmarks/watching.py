@@ -29,7 +29,7 @@ from stallscope.lab.processes import child, spare_cpu
 from stallscope.lab.servers import LabServer, free_port, llama_server
 from stallscope.workflows.watch.api import record_watch
 from stallscope.workflows.watch.recorder import Limits
-from stallscope.workflows.watch.target import Finder
+from stallscope.workflows.watch.target import TargetFinder
 
 WATCH_S = 12
 TRAFFIC = {"endpoint": "completions", "input_tokens": 8, "output_tokens": 24, "warmup": 0}
@@ -132,7 +132,7 @@ def causes(out, cases):
 
 
 def record(out, url, limits):
-    record_watch(out, Finder(parse_address(url), None, None), limits)
+    record_watch(out, TargetFinder(parse_address(url), None, None), limits)
 
 
 def cost(out, limits):

@@ -1,4 +1,4 @@
-"""Streams vLLM-shaped chunks on a fixed beat, and keeps its own record of each request.
+"""Streams vLLM-shaped chunks at a fixed interval, and keeps its own record of each request.
 
 `GET /record` returns the record so far and clears it. A step takes the longer of `--host-ms` and
 `--device-ms`, and `--drift` lengthens it by that share each second.

@@ -94,7 +94,7 @@ def driver():
 def enlarged(source, target, copies):
     """So many copies of the run's replicas and its worker, each on hosts of its own.
 
-    Each copy is a little later than the last, so that no two requests are twins.
+    Each copy is a little later than the last, so that no two requests have the same times.
     """
     run = read_run(source)
     manifest, count = run.manifest, len(run.manifest.hosts)

@@ -10,7 +10,7 @@ from stallscope import Load, analyse, dry_run
 from stallscope.diagnosis.load.analysis import Examination
 from stallscope.load.slo import parse_slo
 from stallscope.run.reader import read_run
-from stallscope.workflows.experiment.remedies import Subject, with_plans
+from stallscope.workflows.experiment.remedy_plans import DiagnosedSetup, with_plans
 from support import unpack
 
 
@@ -54,7 +54,9 @@ def test_what_no_setting_fixes_has_no_remedy(tmp_path, name):
 @pytest.mark.parametrize("launched", [True, False])
 def test_the_plan_is_ready_to_run(tmp_path, launched):
     run, command = unpack("h100-0.5b-eager", tmp_path), ("vllm", "serve", "m", "--enforce-eager")
-    subject = Subject("127.0.0.1:1", command * launched, Load(concurrency=[1, 2]), None, None)
+    subject = DiagnosedSetup(
+        "127.0.0.1:1", command * launched, Load(concurrency=[1, 2]), None, None
+    )
     (remedy,) = with_plans(analyse(run, html=False), subject, run).remedies
     planned = dry_run(remedy.plan, launch=None if remedy.has_command else command)
     assert [trial.command for trial in planned.schedule[:2]] == [" ".join(command), "vllm serve m"]

@@ -19,7 +19,7 @@ AHEAD_S = (0, 100_000, 3_000_000)
 
 
 @dataclass
-class Rig:
+class Testbed:
     hosts: list
     ray: str
     folder: Path
@@ -67,13 +67,13 @@ def hosts():
 
 
 @pytest.fixture(scope="module")
-def rig(hosts, tmp_path_factory):
-    """Each node claims a GPU. What the actors write stays in the rig's folder."""
+def testbed(hosts, tmp_path_factory):
+    """Each node claims a GPU. What the actors write stays in the testbed's folder."""
     folder = tmp_path_factory.mktemp("ray")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", str(folder))
         with ray_cluster(hosts, "--num-cpus=1", "--num-gpus=1") as ray:
-            yield Rig(hosts, ray, folder)
+            yield Testbed(hosts, ray, folder)
 
 
 @dataclass

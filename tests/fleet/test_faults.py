@@ -31,8 +31,8 @@ def counted(result):
 
 
 @pytest.mark.needs("nginx", "cpu-cgroup")
-def test_the_replica_under_a_quota_is_named(rig):
-    head, *others = rig.hosts
+def test_the_replica_under_a_quota_is_named(testbed):
+    head, *others = testbed.hosts
     with ExitStack() as stack:
         for host, cpus in zip(others, (other_cpus(), {spare_cpu()}), strict=True):
             pid = stack.enter_context(llama_replica(host, cpus=cpus))
@@ -40,7 +40,7 @@ def test_the_replica_under_a_quota_is_named(rig):
             router(head, 80, [f"server {h.address}:{ENGINE_PORT}" for h in others])
         )
         stack.enter_context(quota(pid, 0.3))(True)
-        result = rig.run("diagnose", url)
+        result = testbed.run("diagnose", url)
 
     first, slow = result["findings"][0], f"{others[1].address}:{ENGINE_PORT}"
     assert (first["cause"], first["replica"], first["host"]) == ("cpu-quota", slow, others[1].name)
@@ -48,11 +48,11 @@ def test_the_replica_under_a_quota_is_named(rig):
     assert all(host["clock_error_ms"] < 2 for host in result["hosts"])
 
 
-def test_a_cut_link_says_what_is_missing_and_that_can_be_added(rig, server):
-    with rig.start("bench", server.url, *STEADY, "--duration", 6) as process:
+def test_a_cut_link_says_what_is_missing_and_that_can_be_added(testbed, server):
+    with testbed.start("bench", server.url, *STEADY, "--duration", 6) as process:
         wait_until(lambda: len(server.requests()) >= 40, 120)
-        with rig.hosts[2].cut_off():
-            result = rig.result(process, "bench", status=2)
+        with testbed.hosts[2].cut_off():
+            result = testbed.result(process, "bench", status=2)
             lost = next(w for w in result["warnings"] if "that it sent after that is missing" in w)
             source, target = re.search(r"copy (\S+) from that host over (\S+) in", lost).groups()
             # It stops by itself, since Ray cannot tell it to.
@@ -65,12 +65,12 @@ def test_a_cut_link_says_what_is_missing_and_that_can_be_added(rig, server):
     # Those that were begun after the cut never arrived.
     assert 0 <= len(ids) - len(server.requests()) <= 2 and len(ids) == len(set(ids))
     assert warns(analyse("run", html=False), "Every request that it sent is counted")
-    wait_until(lambda: not rig.actors("Sender"), 120)
+    wait_until(lambda: not testbed.actors("Sender"), 120)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, signal.SIGINT])
-def test_the_load_stops_with_the_driver(rig, server, how):
-    with rig.start("bench", server.url, *STEADY, "--duration", 300) as process:
+def test_the_load_stops_with_the_driver(testbed, server, how):
+    with testbed.start("bench", server.url, *STEADY, "--duration", 300) as process:
         wait_until(lambda: len(server.requests()) >= 60, 120)
         process.send_signal(how)
 
@@ -81,25 +81,25 @@ def test_the_load_stops_with_the_driver(rig, server, how):
 
         wait_until(is_quiet)
         if how == signal.SIGINT:
-            assert counted(rig.result(process, "bench", status=130)) == len(server.requests())
-    wait_until(lambda: not rig.actors("Sender") + rig.actors("Recorder"))
+            assert counted(testbed.result(process, "bench", status=130)) == len(server.requests())
+    wait_until(lambda: not testbed.actors("Sender") + testbed.actors("Recorder"))
     again = analyse("run", html=False)
     assert again.cut_short and again.stages[0].requests.ok
 
 
-def test_nothing_is_reserved(rig, server):
-    asking = f"import ray; ray.init({rig.ray!r}); free = ray.available_resources()"
+def test_nothing_is_reserved(testbed, server):
+    asking = f"import ray; ray.init({testbed.ray!r}); free = ray.available_resources()"
     asking += "; print(free['CPU'], free['GPU'])"
-    with rig.start("diagnose", server.url, *STEADY, "--duration", 300):
+    with testbed.start("diagnose", server.url, *STEADY, "--duration", 300):
         wait_until(server.requests, 120)
-        free = subprocess.check_output(rig.hosts[0].command(sys.executable, "-c", asking))
-        assert len(rig.actors("Recorder")) == 3
+        free = subprocess.check_output(testbed.hosts[0].command(sys.executable, "-c", asking))
+        assert len(testbed.actors("Recorder")) == 3
     assert free.split() == [b"3.0", b"3.0"]
 
 
-def test_a_search_for_the_highest_rate_sees_its_workers(rig, server):
+def test_a_search_for_the_highest_rate_sees_its_workers(testbed, server):
     load = ("--slo", "e2e=5s", "--find-max-rate", "--rate", 40_000, "--requests", 8, "--workers", 2)
-    result = rig.run("bench", server.url, *load, "--output-tokens", 2, "--no-html")
+    result = testbed.run("bench", server.url, *load, "--output-tokens", 2, "--no-html")
     assert [stage["requests"]["ok"] for stage in result["stages"]] == [8] * len(result["stages"])
     assert len(result["stages"]) > 1
 
@@ -119,9 +119,9 @@ def same_files(one, other):
     }
 
 
-def test_ranks_read_apart_give_the_same_run(rig, ranks):
-    rig.run("trace", *ranks, "--out", "spread", "--no-html")
-    rig.hosts[0].run(*COMMAND, "trace", *ranks, "--out", "alone", "--no-html")
+def test_ranks_read_apart_give_the_same_run(testbed, ranks):
+    testbed.run("trace", *ranks, "--out", "spread", "--no-html")
+    testbed.hosts[0].run(*COMMAND, "trace", *ranks, "--out", "alone", "--no-html")
     assert same_files("spread", "alone")
 
 
@@ -135,11 +135,11 @@ def test_a_local_ray_keeps_to_loopback(hosts, ranks, tmp_path):
     assert set(re.findall(r'connect\(.*"(?:::ffff:)?([\d.:a-f]+)"', calls)) == {"127.0.0.1"}
 
 
-def test_a_server_on_loopback_is_loaded_from_its_own_host_alone(rig, tmp_path):
-    host, script = rig.hosts[1], Path(__file__).with_name("noting_server.py")
+def test_a_server_on_loopback_is_loaded_from_its_own_host_alone(testbed, tmp_path):
+    host, script = testbed.hosts[1], Path(__file__).with_name("noting_server.py")
     with serving(host, [sys.executable, script, "0.0.0.0", "8001", tmp_path / "notes"], 8001):
         load = ("--concurrency", 3, "--workers", 3, "--requests", 6, "--no-html", "--json")
-        command = host.command(*COMMAND, "bench", "127.0.0.1:8001", *load, "--ray", rig.ray)
+        command = host.command(*COMMAND, "bench", "127.0.0.1:8001", *load, "--ray", testbed.ray)
         result = json.loads(subprocess.check_output(command))
     assert result["stages"][0]["requests"]["ok"] == 6
     assert {own["name"]: own["workers"] for own in result["hosts"] if own["workers"]} == {

@@ -2,13 +2,13 @@
 
 from stallscope.fleet.cluster import Node
 from stallscope.observe.engine_processes import EngineTree
-from stallscope.workflows.cluster.replicas import Placed, group_replicas
+from stallscope.workflows.cluster.replicas import PlacedTree, group_replicas
 
 NODES = [Node(str(n), f"host{n}", f"10.0.0.{n}", 1, False) for n in range(4)]
 
 
 def placed(host, root, listens=None, *connections):
-    return Placed(
+    return PlacedTree(
         host, EngineTree(root, "vllm", frozenset({root}), listens, frozenset(connections))
     )
 

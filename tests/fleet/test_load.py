@@ -14,15 +14,17 @@ from support import COMMAND, wait_until, warns
 pytestmark = pytest.mark.xdist_group("ray")
 
 
-def test_workers_follow_one_schedule_on_one_clock(rig, server):
+def test_workers_follow_one_schedule_on_one_clock(testbed, server):
     load = ("--rate", 20, "--requests", 30, "--seed", 3, "--output-tokens", "2-9", "--no-html")
-    rig.hosts[0].run(*COMMAND, "bench", server.url, *load, "--out", "alone")
-    result = rig.run("bench", server.url, *load, "--workers", 3, "--out", "spread")
+    testbed.hosts[0].run(*COMMAND, "bench", server.url, *load, "--out", "alone")
+    result = testbed.run("bench", server.url, *load, "--workers", 3, "--out", "spread")
 
     sent = server.requests()
     assert len(set(sent[:30])) == 30 and sorted(sent[:30]) == sorted(sent[30:])
-    assert [(h["name"], h["workers"]) for h in result["hosts"]] == [(h.name, 1) for h in rig.hosts]
-    for host, made in zip(result["hosts"], rig.hosts, strict=True):
+    assert [(h["name"], h["workers"]) for h in result["hosts"]] == [
+        (h.name, 1) for h in testbed.hosts
+    ]
+    for host, made in zip(result["hosts"], testbed.hosts, strict=True):
         assert abs(host["clock_offset_ms"] - 1000 * made.ahead_s) <= host["clock_error_ms"]
     alone, spread = (read_requests(read_run(Path(name)))[0] for name in ("alone", "spread"))
     due_s = [np.sort(each.scheduled_s) - each.scheduled_s.min() for each in (alone, spread)]
@@ -32,16 +34,16 @@ def test_workers_follow_one_schedule_on_one_clock(rig, server):
     assert stage["e2e_ms"]["p50"] == pytest.approx(
         1000 * np.median(spread.last_s - spread.scheduled_s), rel=0.1
     )
-    assert not list(rig.folder.glob("stallscope-parts-*"))
+    assert not list(testbed.folder.glob("stallscope-parts-*"))
 
 
-def test_a_killed_worker_leaves_every_request_counted_once(rig, server):
+def test_a_killed_worker_leaves_every_request_counted_once(testbed, server):
     load = ("--concurrency", 6, "--workers", 3, "--requests", 48, "--output-tokens", 20)
-    with rig.start("bench", server.url, *load, "--out", "run", "--no-html") as process:
+    with testbed.start("bench", server.url, *load, "--out", "run", "--no-html") as process:
         wait_until(lambda: len(server.requests()) >= 10, 120)
-        (victim,) = rig.actors("Sender", rig.hosts[2])
+        (victim,) = testbed.actors("Sender", testbed.hosts[2])
         victim.kill()
-        result = rig.result(process, "bench", status=2)
+        result = testbed.result(process, "bench", status=2)
 
     counts, ids = result["stages"][0]["requests"], read_run(Path("run")).column(Request, "request")
     assert result["ending"] == "worker-gone" and result["hosts"][2]["lost"]

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope import InputError
-from stallscope.lab.cases.deck import deck_of, draw_case
+from stallscope.lab.cases.catalogue import draw_case, kind_rotation
 from stallscope.lab.cases.setup import ENGINES
 from stallscope.lab.scoring.api import choose_cases, run_lab
-from stallscope.lab.scoring.card import Answer, Rate, ScoredCase, draw_up_card
+from stallscope.lab.scoring.card import Answer, Rate, ScoredCase, build_scorecard
 from stallscope.lab.scoring.truth import Truth
 from stallscope.lab.timing import Timing, switched
 
@@ -35,7 +35,7 @@ def test_a_seed_decides_a_case(engine, seed):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_kind_differs_from_one_deck_to_the_next(engine):
-    size = len(deck_of(engine))
+    size = len(kind_rotation(engine))
     cases = [draw_case(engine, seed) for seed in range(0, 10 * size, size)]
     assert {case.name for case in cases} == {"neighbours"}
     assert len({case.variants.how for case in cases}) == 10
@@ -79,7 +79,7 @@ def scored(causes, found, measured=2.0, predicted=None):
 
 
 def test_the_card_counts_each_outcome():
-    card = draw_up_card(
+    card = build_scorecard(
         [
             scored(("a",), ("a",), predicted=2.2),
             scored(("a",), ("a", "c"), predicted=1.0),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stallscope.lab.cases.deck import deck_of
+from stallscope.lab.cases.catalogue import kind_rotation
 from support import stallscope, stallscope_json
 
 pytestmark = pytest.mark.llama
@@ -11,7 +11,7 @@ KINDS = ["stopped", "healthy"]
 
 
 def test_faults_are_injected_and_named_and_the_cases_can_be_scored_again():
-    names = [kind and kind.name for kind in deck_of("llama.cpp")]
+    names = [kind and kind.name for kind in kind_rotation("llama.cpp")]
     seeds = ",".join(str(names.index(name)) for name in KINDS)
     card = stallscope_json("lab", "run", "--seeds", seeds, "--out", "cases")
 

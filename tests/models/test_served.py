@@ -17,7 +17,7 @@ from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.lab.servers import llama_server
 from stallscope.run.reader import read_run
 from stallscope.run.tables import GpuCounters
-from stallscope.workflows.served import as_served, with_served_model
+from stallscope.workflows.served_model import as_served, with_served_model
 from support import manifest, unpack
 
 

@@ -16,7 +16,7 @@ from stallscope.tuning.families import family_named
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.tables import read_table
 from stallscope.tuning.verdict import table_of
-from stallscope.workflows.experiment.runner import Archive
+from stallscope.workflows.experiment.runner import RunCache
 from stallscope.workflows.tuning.judging import judge_table
 from stallscope.workflows.tuning.subject import subject_of
 from support import causes, checked, stallscope, stallscope_json, unpack
@@ -42,7 +42,7 @@ def test_a_stored_search_gives_its_table_its_gains_and_its_page(runs):
 
 def test_the_server_confirms_every_range_and_gains_at_every_load(runs):
     table = read_table(runs / "whole")
-    found = judge_table(table, next(runs.glob("whole/validation-*")), Archive())
+    found = judge_table(table, next(runs.glob("whole/validation-*")), RunCache())
     assert [load.tokens for load in found.loads] == [1, 2, 4, 4, 8, 8, 8, 8, 16, 32, 3000]
     assert {load.verdict for load in found.loads[:-1]} == {"faster"}
     assert (found.cuts, found.error, found.correctness.status) == ((), None, "passed")
@@ -109,7 +109,7 @@ def test_without_a_gpu_it_says_what_is_missing_and_writes_nothing(runs, monkeypa
 
 def test_a_table_that_wins_at_low_concurrency_alone_is_cut_back_to_it(runs):
     table = read_table(next(runs.glob("overreach/tried-*")))
-    found = judge_table(table, next(runs.glob("overreach/validation-*")), Archive())
+    found = judge_table(table, next(runs.glob("overreach/validation-*")), RunCache())
     assert [load.verdict for load in found.loads[:-1]] == ["faster"] * 4 + ["slower"] * 6
     assert [(cut.min_tokens, cut.max_tokens) for cut in found.cuts] == [(5, 32)]
     # The baseline repeated four answers of five to the bit, which must not shrink its noise.

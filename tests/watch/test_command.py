@@ -19,7 +19,7 @@ from stallscope.run.watch import SUMMARY_FILE, stored_segments
 from stallscope.workflows.watch import recorder
 from stallscope.workflows.watch.api import record_watch
 from stallscope.workflows.watch.recorder import Limits
-from stallscope.workflows.watch.target import Finder
+from stallscope.workflows.watch.target import TargetFinder
 from support import COMMAND, stallscope, wait_until, warns
 
 KEYS = {"budget", "findings", "limit", "not_seen", "steps", "stages", "warnings"}
@@ -71,7 +71,7 @@ def test_it_counts_on_through_segments_and_a_restart(elsewhere, monkeypatch):
         try:
             with MockServer() as first:
                 serve_metrics(first, 100)
-                finder = Finder(parse_address(first.url), None, None)
+                finder = TargetFinder(parse_address(first.url), None, None)
                 done = pool.submit(record_watch, run, finder, Limits(None, 10**8, segment_s=0.3))
                 wait_until(lambda: len(stored_segments(run)) >= 2)
                 serve_metrics(first, 130)

@@ -130,14 +130,23 @@ def test_rounding_never_lowers_a_counter(segments):
 
 def test_idle_clients_keep_no_scrape_out_and_hold_few_threads(capfd):
     port, threads = free_port(), threading.active_count()
-    with endpoint.serving("127.0.0.1", port, Exposition(Status()).page), ExitStack() as clients:
+    with endpoint.serving("127.0.0.1", port, Exposition(Status())), ExitStack() as clients:
         for _ in range(3 * endpoint.MAX_CLIENTS):
             client = clients.enter_context(socket.create_connection(("127.0.0.1", port)))
             with suppress(OSError):
                 client.sendall(b"GET /metrics HTTP/1.1\r\n")
         assert scrape(port)[UP] == 0
         wait_until(lambda: threading.active_count() <= threads + endpoint.MAX_CLIENTS + 1)
-        assert parse_address(f"http://127.0.0.1:{port}").get("/", 30).status == 404
+    assert capfd.readouterr().err == ""
+
+
+def test_a_scrape_may_name_its_series_and_a_bad_request_prints_nothing(capfd):
+    with endpoint.serving("127.0.0.1", port := free_port(), Exposition(Status())):
+        with socket.create_connection(("127.0.0.1", port)) as client:
+            client.sendall(b"GET http://[ HTTP/1.1\r\n\r\n")
+            assert b"stallscope" not in client.recv(4096)
+        reply = parse_address(f"http://127.0.0.1:{port}").get(f"/metrics?name[]={UP[0]}", 30)
+    assert samples(reply.body) == {UP: 0}
     assert capfd.readouterr().err == ""
 
 

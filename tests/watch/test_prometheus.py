@@ -66,7 +66,7 @@ def test_the_rules_and_the_dashboard_agree_with_the_verdicts(tmp_path):
     with ExitStack() as stack:
         for name, status in statuses.items():
             ports[name] = free_port()
-            stack.enter_context(serving("127.0.0.1", ports[name], Exposition(status).page))
+            stack.enter_context(serving("127.0.0.1", ports[name], Exposition(status)))
         url = start_prometheus(stack, tmp_path, ports)
 
         def query(expression):

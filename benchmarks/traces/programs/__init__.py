@@ -1,1 +1,1 @@
-"""Small PyTorch programs, each with a fault and its fix. Only these modules need PyTorch."""
+"""Small PyTorch programs. Each takes a size, and returns a `faulty` and a `fixed` step."""

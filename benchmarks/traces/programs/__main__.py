@@ -20,7 +20,7 @@ from torch.profiler import profile, schedule
 
 from .parts import DEVICE, Step, wait_for_device
 
-_HOMES = {
+_BY_MODULE = {
     "host": (
         "blocking_copy",
         "eager_launches",
@@ -65,11 +65,11 @@ def _trace(step: Step, file: Path, shapes: bool) -> None:
     profiler.export_chrome_trace(str(file))
 
 
-def _record(rank: int, homes: list[str], options: argparse.Namespace) -> None:
+def _record(rank: int, modules: list[str], options: argparse.Namespace) -> None:
     programs = {
-        name: getattr(importlib.import_module(f"{__package__}.{home}"), name)(options.size)
-        for home in homes
-        for name in _HOMES[home]
+        name: getattr(importlib.import_module(f"{__package__}.{module}"), name)(options.size)
+        for module in modules
+        for name in _BY_MODULE[module]
         if name in options.only
     }
     # All timing comes first, since the profiler leaves launches slower than it found them.
@@ -82,19 +82,19 @@ def _record(rank: int, homes: list[str], options: argparse.Namespace) -> None:
             print(name, times[name], flush=True)
 
 
-def _record_as_rank(rank: int, meeting: str, options: argparse.Namespace) -> None:
+def _record_as_rank(rank: int, rendezvous: str, options: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
     os.environ |= {"NCCL_HOSTID": f"host-{rank}", "NCCL_IB_DISABLE": "1"}
-    dist.init_process_group(options.backend, f"file://{meeting}/ranks", rank=rank, world_size=2)
+    dist.init_process_group(options.backend, f"file://{rendezvous}/ranks", rank=rank, world_size=2)
     _record(rank, ["ranks"], options)
     dist.destroy_process_group()
 
 
 def main() -> None:
-    names = [name for home in _HOMES.values() for name in home]
-    on_cpu = ["starving_loader", *_HOMES["ranks"]]
+    names = [name for module in _BY_MODULE.values() for name in module]
+    on_cpu = ["starving_loader", *_BY_MODULE["ranks"]]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
     parser.add_argument("--size", type=float, default=1.0, help="scales each model or fault")
@@ -106,11 +106,11 @@ def main() -> None:
     options = parser.parse_args()
     if taken := [name for name in options.only if (options.out / name).exists()]:
         parser.error(f"{options.out / taken[0]} already exists and is never overwritten")
-    if set(options.only) & set(_HOMES["ranks"]):
+    if set(options.only) & set(_BY_MODULE["ranks"]):
         # Under its own name, so that the new processes can import it.
         as_rank = importlib.import_module(f"{__package__}.__main__")._record_as_rank
-        with tempfile.TemporaryDirectory() as meeting:
-            torch.multiprocessing.spawn(as_rank, (meeting, options), nprocs=2)
+        with tempfile.TemporaryDirectory() as rendezvous:
+            torch.multiprocessing.spawn(as_rank, (rendezvous, options), nprocs=2)
     _record(0, ["host", "device"], options)
 
 

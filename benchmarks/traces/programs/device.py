@@ -1,4 +1,3 @@
-# mypy: allow-untyped-decorators
 """Programs whose kernels are slower than they need be."""
 
 from types import SimpleNamespace

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 Step = Callable[[], object]
-# From a size, 1 by default, to a step for each variant. There is always `faulty` and `fixed`.
-Program = Callable[[float], dict[str, Step]]
+
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

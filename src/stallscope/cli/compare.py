@@ -77,7 +77,7 @@ def experiment(
         Path | None,
         Option(
             metavar="DIR",
-            help="A new directory, or that of this plan to go on with.",
+            help="A new directory, or this plan's, to resume it.",
             show_default="under ./stallscope-runs",
         ),
     ] = None,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from stallscope.cli import options as o
-from stallscope.cli.helping import App
+from stallscope.cli.help_format import App
 
 if TYPE_CHECKING:
     from stallscope.lab.scoring.card import Scorecard
@@ -16,7 +16,6 @@ lab = App(help="Score the diagnosis on real faults in real engines.")
 _Doctor = Annotated[
     Path | None, Option("--vllm-doctor", metavar="PROGRAM", help="Also score this vllm-doctor.")
 ]
-_NoHtml = Annotated[bool, Option("--no-html", help="No effect: there is no page.")]
 
 
 @lab.command()
@@ -39,7 +38,7 @@ def run(
     doctor: _Doctor = None,
     as_json: o.Json = False,
     out: o.Out = None,
-    no_html: _NoHtml = False,
+    no_html: o.NoHtmlIgnored = False,
 ) -> None:
     """Start engines, inject faults, diagnose them blind, measure the true gains, and score it."""
     from stallscope.cli import output
@@ -69,7 +68,7 @@ def score(
     directories: Annotated[list[Path], Argument(metavar="DIR...", help="What `lab run` wrote.")],
     doctor: _Doctor = None,
     as_json: o.Json = False,
-    no_html: _NoHtml = False,
+    no_html: o.NoHtmlIgnored = False,
 ) -> None:
     """Diagnose stored cases again, and score that."""
     from stallscope.cli import output

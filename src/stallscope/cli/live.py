@@ -1,6 +1,6 @@
 """What a recording shows while it runs, on stderr: in place on a terminal, else as plain lines.
 
-After the opening it draws only when told to, on the caller's thread, which keeps off a pinned
+After its spinner it draws only when told to, on the caller's thread, which keeps off a pinned
 engine's CPUs.
 """
 
@@ -20,14 +20,14 @@ from stallscope.cli.consoles import open_console
 from stallscope.report.plain import printable
 
 _HEADING = "Budget so far (provisional)"
-_MOST_ROWS = 6
-_LEAST_SHARE = 0.005
+_MAX_ROWS = 6
+_MIN_SHARE = 0.005
 _BAR_WIDTH = 20
 # Lines grow rarer, so that a watch of days does not fill a log.
-_FIRST_LINE_S, _LEAST_GAP_S, _MOST_GAP_S = 2.0, 5.0, 300.0
+_FIRST_LINE_S, _MIN_GAP_S, _MAX_GAP_S = 2.0, 5.0, 300.0
 
 
-class Spent(Protocol):
+class BudgetRow(Protocol):
     """A line of any command's budget. `state` is empty while it is not known."""
 
     @property
@@ -39,23 +39,23 @@ class Spent(Protocol):
 
 
 class View(Protocol):
-    def show(self, status: str, budget: Sequence[Spent] = ()) -> None: ...
+    def show(self, status: str, budget: Sequence[BudgetRow] = ()) -> None: ...
 
 
 @contextmanager
-def live_view(opening: str) -> Iterator[View]:
+def live_view(first_status: str) -> Iterator[View]:
     console = open_console(stderr=True)
     if not console.is_terminal or console.is_dumb_terminal:
         yield _Lines()
         return
-    with closing(_Screen(console, opening)) as screen:
+    with closing(_Screen(console, first_status)) as screen:
         yield screen
 
 
 class _Screen:
-    def __init__(self, console: Console, opening: str) -> None:
+    def __init__(self, console: Console, first_status: str) -> None:
         area = partial(Live, console=console, transient=True, redirect_stdout=False)
-        self._spinner = area(Spinner("line", Text(printable(opening))))
+        self._spinner = area(Spinner("line", Text(printable(first_status))))
         self._live = area(auto_refresh=False)
         self._start(self._spinner)
 
@@ -66,10 +66,10 @@ class _Screen:
 
     def _start(self, live: Live) -> None:
         live.start(refresh=True)
-        # A recorder that is killed could not bring it back.
+        # A recorder that is killed could not restore a hidden cursor.
         live.console.show_cursor()
 
-    def show(self, status: str, budget: Sequence[Spent] = ()) -> None:
+    def show(self, status: str, budget: Sequence[BudgetRow] = ()) -> None:
         shares = _shares(budget)
         width = max((len(name) for name, _ in shares), default=0)
         rows = [
@@ -88,22 +88,22 @@ class _Lines:
     def __init__(self) -> None:
         self._begun_s, self._due_s = time.monotonic(), _FIRST_LINE_S
 
-    def show(self, status: str, budget: Sequence[Spent] = ()) -> None:
+    def show(self, status: str, budget: Sequence[BudgetRow] = ()) -> None:
         elapsed_s = time.monotonic() - self._begun_s
         if elapsed_s < self._due_s:
             return
-        self._due_s = elapsed_s + min(max(elapsed_s / 4, _LEAST_GAP_S), _MOST_GAP_S)
+        self._due_s = elapsed_s + min(max(elapsed_s / 4, _MIN_GAP_S), _MAX_GAP_S)
         parts = ", ".join(f"{name} {share:.0%}" for name, share in _shares(budget))
         line = printable(status) + f" | {_HEADING}: {parts}" * bool(parts)
         with suppress(OSError):  # And a pipe whose reader has left.
             print(line, file=sys.stderr, flush=True)
 
 
-def _shares(budget: Sequence[Spent]) -> list[tuple[str, float]]:
+def _shares(budget: Sequence[BudgetRow]) -> list[tuple[str, float]]:
     """The largest lines, in the budget's own order, so that rows do not jump about."""
     total_s = sum(line.seconds for line in budget)
-    shown = [line for line in budget if line.seconds > _LEAST_SHARE * total_s]
-    largest = sorted(shown, key=lambda line: -line.seconds)[:_MOST_ROWS]
+    shown = [line for line in budget if line.seconds > _MIN_SHARE * total_s]
+    largest = sorted(shown, key=lambda line: -line.seconds)[:_MAX_ROWS]
     return [
         (printable(f"{line.phase} {line.state}".strip()), line.seconds / total_s)
         for line in shown

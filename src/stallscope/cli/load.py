@@ -72,8 +72,8 @@ def load_command(name: str) -> Callable[..., None]:
             time_budget=time_budget,
             announce=announce,
         )
-        opening = "Starting the server" if launch else "Contacting the server"
-        with output.exit_statuses(as_json, html=not no_html), live_view(opening) as view:
+        first_status = "Starting the server" if launch else "Contacting the server"
+        with output.exit_statuses(as_json, html=not no_html), live_view(first_status) as view:
             o.check_after_dashes(launch or [])
             result = (stallscope.bench if name == "bench" else diagnose)(
                 url,

@@ -15,7 +15,7 @@ from stallscope.cli.compare import compare, experiment
 from stallscope.cli.doctor import doctor
 from stallscope.cli.explain import explain
 from stallscope.cli.export import export, schema
-from stallscope.cli.helping import App
+from stallscope.cli.help_format import App
 from stallscope.cli.lab import lab
 from stallscope.cli.load import load_command
 from stallscope.cli.roofline import roofline

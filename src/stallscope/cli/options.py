@@ -58,7 +58,7 @@ Command = Annotated[
     list[str] | None,
     Argument(
         metavar="-- SERVER COMMAND",
-        help="Start this server, with the probe if it is vLLM, and stop it afterwards.",
+        help="Start this server, with the probe in vLLM or SGLang, and stop it afterwards.",
         show_default=False,
     ),
 ]
@@ -110,6 +110,7 @@ DocumentsOut = Annotated[
     Path | None, Option(metavar="DIR", help="Write report.md and report.html there.")
 ]
 NoHtml = Annotated[bool, Option("--no-html", help="Do not write report.html.")]
+NoHtmlIgnored = Annotated[bool, Option("--no-html", help="No effect: there is no page.")]
 
 
 def read_api_key(variable: str | None) -> str | None:

@@ -8,7 +8,6 @@ from typer import Argument, Option
 
 import stallscope
 from stallscope.cli import options as o
-from stallscope.errors import InputError
 
 RESULT_FILE = "roofline.json"
 
@@ -34,7 +33,7 @@ def roofline(
     context: Annotated[int, _step(help="Tokens that each of them has cached.")] = 0,
     prefill_tokens: Annotated[int, _step(help="Tokens of a new prompt in the same step.")] = 0,
     tensor_parallel: Annotated[int, _step(help="Devices that split each layer.")] = 1,
-    pipeline_parallel: Annotated[int, _step(help="Stages that the layers are dealt to.")] = 1,
+    pipeline_parallel: Annotated[int, _step(help="Stages that split the layers.")] = 1,
     dtype: Annotated[str | None, _type(help="Cast to bfloat16, float16 or float32.")] = None,
     kv_dtype: Annotated[str | None, _type(help="One of those, or fp8, q8_0 or q4_0.")] = None,
     as_json: o.Json = False,
@@ -46,6 +45,7 @@ def roofline(
     """Give the least time that a step of a model can take, from its config and headers."""
     from stallscope.cli import output
     from stallscope.cli.consoles import open_console
+    from stallscope.cli.result_file import write_result
     from stallscope.report.roofline import show
     from stallscope.workflows.pages import PAGE_FILE, check_replaceable, with_page
 
@@ -67,7 +67,7 @@ def roofline(
         if out and not no_html:
             check_replaceable(out / PAGE_FILE)
         if out:
-            _write(result, out)
+            write_result(result, out / RESULT_FILE)
         if out and not no_html:
             from stallscope.report.page import render_roofline_page
 
@@ -76,14 +76,3 @@ def roofline(
         output.print_json(result)
     else:
         show(result, open_console())
-
-
-def _write(result: object, directory: Path) -> None:
-    import msgspec
-
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        with (directory / RESULT_FILE).open("xb") as file:
-            file.write(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
-    except OSError as error:
-        raise InputError(f"cannot write {directory / RESULT_FILE}: {error.strerror}") from error

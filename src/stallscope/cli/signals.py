@@ -7,8 +7,8 @@ import sys
 from typing import Any, cast
 
 
-class _Outlet(io.FileIO):
-    """Drops what no one is left to read, so that the run is still closed and its page written."""
+class _HangupSafeFile(io.FileIO):
+    """Drops output after a hangup, so that the run is still closed and its page written."""
 
     hung_up = False
 
@@ -32,23 +32,23 @@ def end_cleanly_on_signals() -> None:
         signal.signal(number, signal.default_int_handler)
     if not hasattr(signal, "SIGHUP"):
         return
-    sys.stdout, sys.stderr = _outliving(sys.stdout), _outliving(sys.stderr)
+    sys.stdout, sys.stderr = _hangup_safe(sys.stdout), _hangup_safe(sys.stderr)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         signal.signal(signal.SIGHUP, _hang_up)
 
 
 def _hang_up(*_: object) -> None:
     """The shell and the kernel each send one, and the second must not cut the cleanup short."""
-    if not _Outlet.hung_up:
-        _Outlet.hung_up = True
+    if not _HangupSafeFile.hung_up:
+        _HangupSafeFile.hung_up = True
         raise KeyboardInterrupt
 
 
-def _outliving(stream: object) -> io.TextIOWrapper:
+def _hangup_safe(stream: object) -> io.TextIOWrapper:
     """Python has None for a stream that was closed from the start."""
     text = cast(io.TextIOWrapper, stream)
     return text and io.TextIOWrapper(
-        io.BufferedWriter(_Outlet(text.fileno())),
+        io.BufferedWriter(_HangupSafeFile(text.fileno())),
         text.encoding,
         text.errors,
         line_buffering=text.line_buffering or text.write_through,

@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from stallscope.cli import options as o
-from stallscope.errors import InputError
 
 RESULT_FILE = "storage.json"
 
@@ -20,11 +19,12 @@ def storage(
     out: Annotated[
         Path | None, Option(metavar="DIR", help=f"Also write {RESULT_FILE} there.")
     ] = None,
-    no_html: Annotated[bool, Option("--no-html", help="No effect: there is no page.")] = False,
+    no_html: o.NoHtmlIgnored = False,
 ) -> None:
     """Say how much of a file is in memory, time its drive, and predict what prefetching gains."""
     from stallscope.cli import output
     from stallscope.cli.consoles import open_console
+    from stallscope.cli.result_file import write_result
     from stallscope.report.storage import show
     from stallscope.run.writer import check_unused
     from stallscope.workflows.storage import storage as measure
@@ -34,18 +34,8 @@ def storage(
             check_unused(out)
         result = measure(file, seconds=seconds)
         if out:
-            _write(result, out / RESULT_FILE)
+            write_result(result, out / RESULT_FILE)
     if as_json:
         output.print_json(result)
     else:
         show(result, open_console())
-
-
-def _write(result: object, file: Path) -> None:
-    import msgspec
-
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(msgspec.json.format(msgspec.json.encode(result)) + b"\n")
-    except OSError as error:
-        raise InputError(f"cannot write {file}: {error.strerror}") from error

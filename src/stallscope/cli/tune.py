@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import stallscope
 from stallscope.cli import options as o
-from stallscope.cli.helping import App, Group
+from stallscope.cli.help_format import App, Group
 from stallscope.cli.load_options import parse_numbers
 from stallscope.errors import InputError
 

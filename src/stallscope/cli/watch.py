@@ -19,9 +19,7 @@ def watch(
         int | None,
         Option("--pid", metavar="PID", help="A job, or the server if a proxy listens at URL."),
     ] = None,
-    metrics: Annotated[
-        str | None, Option(metavar="URL", help="The engine's /metrics, if a proxy sits at URL.")
-    ] = None,
+    metrics: o.Metrics = None,
     max_disk_mb: Annotated[
         float, Option(metavar="N", help="The most that the run may take on disk.")
     ] = 500,

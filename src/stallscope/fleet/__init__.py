@@ -1,1 +1,1 @@
-"""The same recorders, load and search as Ray actors."""
+"""Ray actors that record, send load and read traces on a cluster's hosts."""

@@ -1,4 +1,4 @@
-"""All that is asked of Ray: to join a cluster, to start an object on a node, and to call it."""
+"""The only module that uses Ray: joining a cluster, starting an actor on a node, calling it."""
 
 import importlib.util
 import logging
@@ -72,7 +72,7 @@ def joined(address: str) -> Iterator[list[Node]]:
 
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
-            # It tells of a lost node on the standard output, which may be meant for JSON.
+            # Ray reports a lost node on stdout, which may be meant for JSON.
             stack.enter_context(mock.patch("ray._private.worker.print_to_stdstream"))
             _join(address.strip())
         yield _nodes()
@@ -133,11 +133,11 @@ def _nodes() -> list[Node]:
     for node in living:
         node["short"] = f"{node['NodeManagerHostname']}-{node['NodeID'][:12]}"
     keys = ("NodeManagerHostname", "NodeManagerAddress", "short")
-    bearers = Counter(name for node in living for name in {node[key] for key in keys})
+    name_counts = Counter(name for node in living for name in {node[key] for key in keys})
     nodes = [
         Node(
             id=node["NodeID"],
-            name=next(node[key] for key in keys if bearers[node[key]] == 1),
+            name=next(node[key] for key in keys if name_counts[node[key]] == 1),
             address=node["NodeManagerAddress"],
             cpus=int(node["Resources"].get("CPU", 0)),
             here=node["NodeManagerAddress"] in ours,
@@ -159,20 +159,20 @@ def own_address() -> str:
     return str(ray.util.get_node_ip_address())
 
 
-class _Holder:
-    """The one class of actor. It holds an object of ours, which therefore knows nothing of Ray."""
+class _ActorShell:
+    """The one Ray actor class. It wraps one of our objects, which then need not know Ray."""
 
-    def hold(self, version: str, kind: Callable[..., object], *arguments: object) -> None:
+    def construct(self, version: str, kind: Callable[..., object], *arguments: object) -> None:
         if version != __version__:
             raise InputError(f"it has stallscope {__version__}, and the driver {version}")
         # Ray lowers its workers' priority, which would make a load late.
         for thread in os.listdir("/proc/self/task") if sys.platform == "linux" else ():  # noqa: PTH208
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, int(thread), 0)
-        self._held = kind(*arguments)
+        self._wrapped = kind(*arguments)
 
     def call(self, method: str, *arguments: object) -> object:
-        return getattr(self._held, method)(*arguments)
+        return getattr(self._wrapped, method)(*arguments)
 
 
 class Call(Generic[T]):
@@ -184,7 +184,7 @@ class Call(Generic[T]):
         import ray
 
         try:
-            # In rounds, so that a time in which this process stood still counts as one.
+            # In 1 s waits, so that a pause of this process does not use up the timeout.
             for _ in range(math.ceil(timeout_s)):
                 with suppress(ray.exceptions.GetTimeoutError):
                     return cast(T, ray.get(self._reference, timeout=1.0))
@@ -216,7 +216,9 @@ class Actor:
         self._handle = (
             _actor_class(kind.__name__).options(scheduling_strategy=where, **options).remote()
         )
-        self.started: Call[None] = Call(self._handle.hold.remote(__version__, kind, *arguments))
+        self.started: Call[None] = Call(
+            self._handle.construct.remote(__version__, kind, *arguments)
+        )
         self._kill = ray.kill
 
     def call(self, method: Callable[..., T], *arguments: object) -> Call[T]:
@@ -229,10 +231,10 @@ class Actor:
 
 @cache
 def _actor_class(name: str) -> Any:
-    """Named after what it holds, which is what `ps` and Ray's own tools show."""
+    """Named after the wrapped class, which is what `ps` and Ray's own tools show."""
     import ray
 
-    return ray.remote(type(name, (_Holder,), {}))
+    return ray.remote(type(name, (_ActorShell,), {}))
 
 
 def _last_line(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""What every actor that records does on its host: it writes parts there, and hands them over."""
+"""The base of the actors that record: each writes run parts locally, for the driver to fetch."""
 
 import shutil
 import tempfile
@@ -17,8 +17,8 @@ from stallscope.run.manifest import MANIFEST_FILE, Ending, Manifest, MissingSign
 from stallscope.run.schema import file_name
 from stallscope.run.writer import RunWriter
 
-# After this long without a word from the other, each side takes the other for lost.
-SILENCE_S = 10.0
+# After this long without contact, the driver and an actor each consider the other lost.
+HEARTBEAT_TIMEOUT_S = 10.0
 _FLUSH_EVERY_S = 0.5
 TABLE_FILES = tuple(map(file_name, TABLES))
 
@@ -27,14 +27,14 @@ File = tuple[int, str]
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """What each table's file has gained, and each manifest that is new.
+class FileUpdates:
+    """The bytes appended to each table's file, and each new manifest.
 
-    `trouble` says why nothing more will come. `tally` is that of a worker's latest stage.
+    `error` says why nothing more will come. `tally` is that of a worker's latest stage.
     """
 
     files: dict[File, bytes] = field(default_factory=dict)
-    trouble: str = ""
+    error: str = ""
     tally: Tally | None = None
     sending: bool = False
 
@@ -44,7 +44,7 @@ class RecordingActor:
         self._folder: Path | None = None
         self._writers: dict[int, RunWriter] = {}
         self._lock = threading.RLock()
-        self._unheard_s, self._closed, self._trouble = 0.0, False, ""
+        self._silent_s, self._closed, self._error = 0.0, False, ""
 
     def read_clock(self) -> int:
         return now_ns()
@@ -52,13 +52,17 @@ class RecordingActor:
     def folder(self) -> str:
         return str(self._folder or "")
 
-    def hand_over(self, sizes: Mapping[File, int]) -> Parcel:
-        """`sizes` is what the driver has, so a parcel that is lost on the way does no harm."""
-        self._unheard_s = 0.0
+    def read_updates(self, sizes: Mapping[File, int]) -> FileUpdates:
+        """`sizes` is what the driver has, so a lost reply does no harm."""
+        self._silent_s = 0.0
         with self._lock:
             self._flush()
-            files = pack(self._folder, self._writers, sizes, self._closed) if self._folder else {}
-            return Parcel(files, self._trouble)
+            files = (
+                read_new_bytes(self._folder, self._writers, sizes, self._closed)
+                if self._folder
+                else {}
+            )
+            return FileUpdates(files, self._error)
 
     def close(self, ending: Ending) -> None:
         with self._lock:
@@ -89,24 +93,26 @@ class RecordingActor:
             for writer in () if self._closed else self._writers.values():
                 writer.flush()
                 if writer.error:
-                    self._trouble = f"it cannot write to {self._folder}: {writer.error.strerror}"
+                    self._error = f"it cannot write to {self._folder}: {writer.error.strerror}"
 
     def _keep_flushing(self) -> None:
-        """Ray ends an actor whose driver dies, but needs a minute to notice a cut link."""
-        while self._unheard_s < SILENCE_S and not self._closed:
+        """Ray ends an actor whose driver dies, but needs a minute to notice a network partition."""
+        while self._silent_s < HEARTBEAT_TIMEOUT_S and not self._closed:
             time.sleep(_FLUSH_EVERY_S)
-            self._unheard_s += _FLUSH_EVERY_S
-            if self._unheard_s > _FLUSH_EVERY_S:
+            self._silent_s += _FLUSH_EVERY_S
+            if self._silent_s > _FLUSH_EVERY_S:
                 self._flush()
         if not self._closed:
-            self._trouble = f"it stopped after {SILENCE_S:g} s without a word from the driver"
+            self._error = (
+                f"it stopped after {HEARTBEAT_TIMEOUT_S:g} s without contact from the driver"
+            )
             self.close(Ending.RECORDER_GONE)
 
 
-def pack(
+def read_new_bytes(
     folder: Path, parts: Iterable[int], sizes: Mapping[File, int], closed: bool
 ) -> dict[File, bytes]:
-    """In the order to write them: a manifest must not promise what has not come."""
+    """In the order to write them: a manifest must come after the rows that it describes."""
     files = {}
     for part in parts:
         present = {path.name for path in (folder / str(part)).iterdir()}

@@ -10,7 +10,7 @@ import msgspec
 
 from stallscope.engines.address import Address
 from stallscope.engines.catalogue import engine_named
-from stallscope.fleet.recording_actor import File, Parcel, RecordingActor, pack
+from stallscope.fleet.recording_actor import File, FileUpdates, RecordingActor, read_new_bytes
 from stallscope.load.background import Background
 from stallscope.load.driver import Driver, WorkerShare
 from stallscope.load.plan import Plan
@@ -22,7 +22,7 @@ from stallscope.run.schema import file_name
 from stallscope.run.tables import Request, Row
 from stallscope.run.writer import encode_rows
 
-# Has each request from before it leaves, which the table does only after the next flush.
+# Each request is logged here before it is sent. The table has it only after the next flush.
 _JOURNAL = "sent.jsonl"
 
 
@@ -65,13 +65,13 @@ class Sender(RecordingActor):
             if not self._closed:
                 self._tally, self._stage = tally, self._running.enter_context(Background(send))
 
-    def hand_over(self, sizes: Mapping[File, int]) -> Parcel:
+    def read_updates(self, sizes: Mapping[File, int]) -> FileUpdates:
         with self._lock:
-            # Asked first: once it is over, the parcel has all of its rows.
+            # Asked first: once it is over, the reply has all of its rows.
             if not (sending := bool(self._stage and not self._stage.wait(0))):
                 self._running.close()
-            parcel = super().hand_over(sizes)
-            return dataclasses.replace(parcel, tally=self._tally, sending=sending)
+            updates = super().read_updates(sizes)
+            return dataclasses.replace(updates, tally=self._tally, sending=sending)
 
     def _emit(self, row: Row) -> None:
         self._keep(row)
@@ -84,13 +84,13 @@ class Sender(RecordingActor):
         return {}
 
 
-class Salvager:
+class FileRecoverer:
     """Fetches what an actor that died has left on its host."""
 
-    def salvage(self, folder: str, parts: list[int], sizes: Mapping[File, int]) -> Parcel:
+    def recover(self, folder: str, parts: list[int], sizes: Mapping[File, int]) -> FileUpdates:
         for part in parts:
             _add_unflushed(Path(folder, str(part)))
-        return Parcel(pack(Path(folder), parts, sizes, closed=True))
+        return FileUpdates(read_new_bytes(Path(folder), parts, sizes, closed=True))
 
     def clear(self, folder: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)

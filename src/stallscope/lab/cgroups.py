@@ -18,7 +18,7 @@ from stallscope.observe.cgroup_mounts import Cgroup, CgroupMounts
 Controller = Literal["cpu", "memory", "unified"]
 Switch = Callable[[bool], object]
 
-_DYING_S = 10.0
+_EXIT_TIMEOUT_S = 10.0
 
 
 def can_make(controller: Controller) -> bool:
@@ -27,7 +27,7 @@ def can_make(controller: Controller) -> bool:
         return False
     if own.version == 1 or controller == "unified":
         return True
-    # In version 2, a cgroup with processes can hand down only the threaded controllers.
+    # In version 2, a cgroup with processes can delegate only the threaded controllers.
     return (
         controller == "cpu" and "cpu" in files.read(f"{own.directory}/cgroup.controllers").split()
     )
@@ -91,7 +91,7 @@ def _moved(pid: int, controller: Controller, levels: int = 1) -> Iterator[tuple[
     with ExitStack() as stack:
         if delegating:
             stack.enter_context(if_killed(Path.write_text, delegation, "-cpu"))
-        stack.enter_context(if_killed(_dissolve, top))
+        stack.enter_context(if_killed(_remove_cgroup, top))
         for directory in (top, top / "engine")[:levels]:
             directory.mkdir()
             stack.callback(directory.rmdir)
@@ -106,9 +106,9 @@ def _moved(pid: int, controller: Controller, levels: int = 1) -> Iterator[tuple[
         yield top, home.version
 
 
-def _dissolve(top: Path) -> None:
+def _remove_cgroup(top: Path) -> None:
     """A task that leaves a cgroup is thawed and unlimited. One that is dying holds it a moment."""
-    deadline = time.monotonic() + _DYING_S
+    deadline = time.monotonic() + _EXIT_TIMEOUT_S
     while top.exists() and time.monotonic() < deadline:
         for directory in (top / "engine", top):
             for listing in ("cgroup.threads", "tasks"):
@@ -121,9 +121,9 @@ def _dissolve(top: Path) -> None:
 
 
 def _cgroup_of(pid: int, controller: Controller) -> Cgroup | None:
-    hierarchies = CgroupMounts(Path("/proc/self/mountinfo").read_text())
-    membership = hierarchies.cgroups_of(files.read(f"/proc/{pid}/cgroup"))
-    lineage: tuple[Cgroup, ...] = getattr(membership, controller)
+    mounts = CgroupMounts(Path("/proc/self/mountinfo").read_text())
+    cgroups = mounts.cgroups_of(files.read(f"/proc/{pid}/cgroup"))
+    lineage: tuple[Cgroup, ...] = getattr(cgroups, controller)
     return next(iter(lineage), None)
 
 

@@ -109,7 +109,7 @@ def other_client(
 
 @contextmanager
 def gpu_neighbour() -> Iterator[int]:
-    """The id of a stopped process, which multiplies matrices on the GPU when it is let go."""
+    """The id of a stopped process, which multiplies matrices on the GPU after SIGCONT."""
     with child([sys.executable, "-c", _MULTIPLY]) as process:
         # It stops itself once it has a CUDA context.
         if not os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]):
@@ -139,10 +139,6 @@ def call_worker(server: LabServer, method: str, *arguments: object) -> bytes:
         if (response := connection.getresponse()).status != 200:
             raise ServerError(f"the worker's {method} failed with HTTP {response.status}")
         return response.read()
-
-
-def can_set_quota() -> bool:
-    return cgroups.can_make("cpu")
 
 
 @contextmanager

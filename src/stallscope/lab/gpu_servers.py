@@ -16,7 +16,7 @@ from stallscope.launch.log import log_tail
 from stallscope.load.options import Load
 from stallscope.workflows.api import bench
 
-# The host is the slower side with the first, and the GPU with the second.
+# The first is host-bound, and the second GPU-bound.
 SMALL, LARGE = "qwen2.5-0.5b", "qwen3-8b"
 
 _CACHE_BYTES = {SMALL: 10**9, LARGE: 3 * 10**9}
@@ -49,7 +49,7 @@ def vllm_gpu_command(executable: Path, model: Path, *flags: str, slots: int = 64
 
 
 @contextmanager
-def side_by_side(commands: Sequence[Sequence[str]]) -> Iterator[list[LabServer | ServerError]]:
+def start_in_parallel(commands: Sequence[Sequence[str]]) -> Iterator[list[LabServer | ServerError]]:
     """Probed and warm servers. A start takes minutes, most of them on one CPU."""
     with ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor(len(commands)))

@@ -17,7 +17,7 @@ import psutil
 from stallscope.launch.cleanup import if_killed
 
 _PR_SET_PDEATHSIG = 1
-_DYING_S = 10.0
+_EXIT_TIMEOUT_S = 10.0
 
 
 def spare_cpu() -> int:
@@ -89,7 +89,7 @@ class _Tree:
     born_s: float
 
     def kill(self) -> None:
-        deadline = time.monotonic() + _DYING_S
+        deadline = time.monotonic() + _EXIT_TIMEOUT_S
         while (members := self._members()) and time.monotonic() < deadline:
             for member in members:
                 with suppress(psutil.Error):

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""A kernel that Triton compiles anew for each value, since the value is a constant of its."""
+"""A Triton kernel that is recompiled for each value, since the value is a `constexpr`."""
 
 import torch
 import triton

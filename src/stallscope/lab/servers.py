@@ -104,7 +104,7 @@ def vllm_cpu_server(
 
 
 def sglang_cpu_command(executable: Path, scratch: Path, *flags: str, slots: int = 4) -> list[str]:
-    """SGLang with the same model. Its store is in `scratch`: over TCP it listens everywhere."""
+    """SGLang with the same model. Its rendezvous is a file, since TCP would bind every address."""
     environment = _SGLANG_CPU_ENVIRONMENT | {
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (scratch / "store").as_uri()
     }

@@ -25,15 +25,15 @@ class Timing:
         return f"once for {self.on_s:.1f} s" if self.on_s else "throughout"
 
 
-def draw_timing(draws: Random, span_s: float, *, constant: bool = True) -> Timing:
+def draw_timing(rng: Random, span_s: float, *, constant: bool = True) -> Timing:
     """`span_s` is about how long the load takes without a fault."""
-    kind = draws.choice(["periodic", "once", *["constant"] * 2 * constant])
+    kind = rng.choice(["periodic", "once", *["constant"] * 2 * constant])
     if kind == "periodic":
-        period_s, duty = draws.uniform(0.6, 1.8), draws.uniform(0.3, 0.5) + 0.2 * constant
+        period_s, duty = rng.uniform(0.6, 1.8), rng.uniform(0.3, 0.5) + 0.2 * constant
         return Timing(period_s * (1 - duty), period_s * duty, repeats=True)
     if kind == "once":
-        length = draws.uniform(0.35, 0.7) + 0.4 * constant
-        return Timing(span_s * draws.uniform(0.2, 0.4), span_s * length)
+        length = rng.uniform(0.35, 0.7) + 0.4 * constant
+        return Timing(span_s * rng.uniform(0.2, 0.4), span_s * length)
     return Timing()
 
 

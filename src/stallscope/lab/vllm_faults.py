@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from stallscope.lab.pages import ROW_BYTES, random_rows, transfer_rows
+from stallscope.lab.page_cache import ROW_BYTES, random_rows, transfer_rows
 
 BLOCK_HEADER = "X-Lab-Block-Ms"
 
@@ -30,13 +30,13 @@ class WorkerFaults:
     def collect_large_heap(self, objects: str = _HEAP_OBJECTS) -> None:
         """A large cache of small objects, which every full collection has to walk."""
         heap: list[list[int]] = [[] for _ in range(int(objects))]
-        self._now_and_then(lambda: heap and gc.collect(), _COLLECT_EVERY_S)
+        self._periodically(lambda: heap and gc.collect(), _COLLECT_EVERY_S)
 
     def compile_anew(self, every_s: str) -> None:
         """Calls a Triton kernel with a constant that changes now and then."""
         from stallscope.lab.recompiling_kernel import stamp
 
-        self._now_and_then(lambda: stamp(secrets.randbelow(2**31)), float(every_s))
+        self._periodically(lambda: stamp(secrets.randbelow(2**31)), float(every_s))
 
     def gather_rows(self, path: str, count: str, prefetch: str = "") -> None:
         """Looks up random rows of a cold, mapped table in every step, one after the other.
@@ -78,7 +78,7 @@ class WorkerFaults:
         # A class is part of a cycle, and this one holds the fault's heap.
         gc.collect()
 
-    def _now_and_then(self, fault: Callable[[], object], pause_s: float) -> None:
+    def _periodically(self, fault: Callable[[], object], pause_s: float) -> None:
         due = time.monotonic()
 
         def when_due(_: object) -> None:

@@ -1,4 +1,4 @@
-"""Describes the hardware and the state of the caches, for the run's manifest."""
+"""Describes the versions, the hardware and the state of the caches, for the run's manifest."""
 
 import os
 import platform
@@ -9,6 +9,9 @@ import psutil
 from stallscope.observe import files
 from stallscope.observe.gpus import Gpus
 from stallscope.run.manifest import Hardware
+from stallscope.version import __version__
+
+VERSIONS = {"stallscope": __version__, "python": platform.python_version()}
 
 
 def describe_hardware(gpus: Gpus | None) -> Hardware:

@@ -23,7 +23,7 @@ from stallscope.run.trace_reader import is_trace_run
 from stallscope.run.tuning import TUNE_COMMAND
 from stallscope.run.watch import command_of, is_watch_run
 from stallscope.workflows.instruments import Access
-from stallscope.workflows.loading import Progress
+from stallscope.workflows.load_runner import Progress
 from stallscope.workflows.pages import run_name, with_page
 from stallscope.workflows.recording import Recording, record
 from stallscope.workflows.tracing import analyse_trace
@@ -105,9 +105,9 @@ def diagnose(
     direct = None if metrics is None else parse_metrics_address(metrics, address)
     load, proving = load or Load(), None
     if prove or time_budget is not None:
-        from stallscope.workflows.experiment.opening import Opening
+        from stallscope.workflows.experiment.first_trial import FirstTrial
 
-        proving = Opening(address, load, access, prove, time_budget, announce)
+        proving = FirstTrial(address, load, access, prove, time_budget, announce)
         load = proving.load
     recording = record(
         address,
@@ -121,12 +121,12 @@ def diagnose(
     examination, manifest = _examine(recording.path)
     result = _with_recording(_diagnose(examination, recording.path), recording, manifest)
     if result.remedies or proving:
-        from stallscope.workflows.experiment.remedies import Subject, with_plans
+        from stallscope.workflows.experiment.remedy_plans import DiagnosedSetup, with_plans
 
         command, secrets = tuple(launch or ()), frozenset(secrets_of(address))
-        subject = Subject(address.full_url, command, load, metrics, ready_timeout, secrets)
-        result = with_plans(result, subject, recording.path)
-        result = proving.prove(result, subject, recording.path) if proving else result
+        setup = DiagnosedSetup(address.full_url, command, load, metrics, ready_timeout, secrets)
+        result = with_plans(result, setup, recording.path)
+        result = proving.prove(result, setup, recording.path) if proving else result
     return _with_page(result, examination, recording.path) if html else result
 
 
@@ -155,11 +155,11 @@ def analyse(
     examination, _ = _examine(Path(run))
     result = _diagnose(examination, Path(run))
     if result.remedies:
-        from stallscope.workflows.experiment.remedies import with_stored_plans
+        from stallscope.workflows.experiment.remedy_plans import with_stored_plans
 
         result = with_stored_plans(result, Path(run))
     if Path(run, PROOF_FILE).exists():
-        from stallscope.workflows.experiment.proofs import with_stored_proof
+        from stallscope.workflows.experiment.proof_file import with_stored_proof
 
         result = with_stored_proof(result, Path(run))
     return _with_page(result, examination, Path(out or run)) if html else result

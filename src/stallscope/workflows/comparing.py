@@ -16,7 +16,7 @@ from stallscope.run.reader import read_run
 from stallscope.run.watch import command_of
 from stallscope.workflows.pages import run_name, with_documents
 
-_MOST_RUNS = 1000
+_MAX_RUNS = 1000
 _WITH_LOAD = ("bench", "diagnose", None)
 
 Side = PathLike | Sequence[PathLike]
@@ -51,8 +51,8 @@ def _runs_in(side: Side) -> list[Path]:
         files = files or sorted(path.glob(f"*/{MANIFEST_FILE}"))
         files = files or sorted(path.glob(f"*/*/{MANIFEST_FILE}"))
         runs |= {run.resolve(): run for run in [file.parent for file in files] or [path]}
-    if not 0 < len(runs) <= _MOST_RUNS:
-        raise InputError(f"a side must have 1 to {_MOST_RUNS:,} runs, not {len(runs):,}")
+    if not 0 < len(runs) <= _MAX_RUNS:
+        raise InputError(f"a side must have 1 to {_MAX_RUNS:,} runs, not {len(runs):,}")
     return list(runs.values())
 
 

@@ -31,8 +31,8 @@ from stallscope.workflows.pages import run_name
 from stallscope.workflows.watch.summary import analyse_watch
 
 
-class _Heading(msgspec.Struct):
-    """What is asked of any manifest."""
+class _ManifestHeader(msgspec.Struct):
+    """The fields that every kind of manifest has."""
 
     command: str
     versions: dict[str, str] = {}
@@ -42,8 +42,8 @@ class _Heading(msgspec.Struct):
 class Exportable:
     """A run that has a result and no more, as those of `explain` and `tune`."""
 
-    def __init__(self, path: Path, heading: _Heading) -> None:
-        self.path, self._heading = path, heading
+    def __init__(self, path: Path, header: _ManifestHeader) -> None:
+        self.path, self._header = path, header
         self.warnings: list[str] = []
 
     def tables(self) -> dict[str, pa.Table]:
@@ -53,7 +53,7 @@ class Exportable:
         result, measured = analyse(self.path, html=False), self._measured_in()
         with reading(self.path):
             manifest = read_manifest(measured, Manifest) if measured else None
-        return summary(result, manifest, (manifest or self._heading).versions)
+        return summary(result, manifest, (manifest or self._header).versions)
 
     def trace(self) -> Iterable[bytes]:
         raise self._lacks("no timeline", "markdown, csv or parquet")
@@ -72,7 +72,7 @@ class Exportable:
         return self._lacks("no requests of its own", "markdown, csv or parquet")
 
     def _lacks(self, what: str, instead: str) -> InputError:
-        command = self._heading.command.removesuffix("-segment")
+        command = self._header.command.removesuffix("-segment")
         return InputError(
             f"{self.path} is a run of `{command}` and has {what}; export it as {instead}"
         )
@@ -152,13 +152,13 @@ class _Watch(Exportable):
         runs = (run for _, run in self._runs())
         if (first := next(runs, None)) is None:
             raise self._lacks("no segment left", "markdown, csv or parquet")
-        return watch_trace(first, runs, self._heading.started_ns, incidents)
+        return watch_trace(first, runs, self._header.started_ns, incidents)
 
     def _measured_in(self) -> Path | None:
         return next((self._segments()[number] for number, _ in self._runs()), None)
 
     def _segments(self) -> dict[int, Path]:
-        if self._heading.command == SEGMENT_COMMAND:
+        if self._header.command == SEGMENT_COMMAND:
             return {int(self.path.name) if self.path.name.isdecimal() else 0: self.path}
         return {number: self.path / segment_name(number) for number in stored_segments(self.path)}
 
@@ -210,5 +210,5 @@ _KINDS: dict[str, type[Exportable]] = {
 
 def open_run(path: Path) -> Exportable:
     with reading(path):
-        heading = read_manifest(path, _Heading)
-    return _KINDS.get(heading.command, _Load)(path, heading)
+        header = read_manifest(path, _ManifestHeader)
+    return _KINDS.get(header.command, _Load)(path, header)

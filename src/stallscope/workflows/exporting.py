@@ -1,4 +1,4 @@
-"""The Python API that takes a stored run elsewhere."""
+"""The Python API of `export`."""
 
 import os
 from collections.abc import Iterable, Mapping

@@ -73,7 +73,7 @@ class Access:
 
 
 class Instruments:
-    """All that watches the server but the client and the scraper. Nothing, without `access`."""
+    """Every data source but the load client and the metrics scraper. Empty without `access`."""
 
     def __init__(
         self, address: Address, engine: Engine, access: Access | None, workers_ns: Callable[[], int]
@@ -88,7 +88,7 @@ class Instruments:
         self._has_windows = engine.kernel_windows
         self._engine_pids: list[int] = []
         self._probes: ProbeReader | None = None
-        self._watchers: list[Poller] = []
+        self._pollers: list[Poller] = []
         if access:
             self._find_host(find_server(address, access.pid), access.ranks, engine, workers_ns)
             self._add_options(access)
@@ -97,14 +97,14 @@ class Instruments:
     def probed(self) -> bool:
         return self._probes is not None
 
-    def listen_to_load(self, emit: Emit) -> Emit:
+    def wrap_load_emit(self, emit: Emit) -> Emit:
         """Where the load's rows go: stacks are taken when its tokens stop."""
         if not (self.access and self.access.deep and self._engine_pids):
             return emit
         from stallscope.observe.deep.stacks import Stacks, StallDetector
 
         stall_detector = StallDetector(emit)
-        self._watchers.append(Stacks(self._engine_pids, stall_detector))
+        self._pollers.append(Stacks(self._engine_pids, stall_detector))
         return stall_detector.emit
 
     def start(self, emit: Emit) -> None:
@@ -112,13 +112,13 @@ class Instruments:
             source.start(emit)
 
     def expect_experts(self) -> None:
-        """Their kernels are always recorded in a server that is stopped afterwards anyway."""
+        """Records an MoE model's kernels by default, if we stop the server afterwards anyway."""
         own = self.access and self.access.launch and not self.access.profile
         if own and self.sampler and self.sampler.gpus:
             self._kernels = self._kernels or "after"
 
     def ask_for_kernels(self, when: str) -> bool:
-        """Whether this is the moment for them, and the probe now knows."""
+        """Orders a kernel window if one is wanted `when`. Returns whether it did."""
         if not (self._probes and self._has_windows and self._kernels == when):
             return False
         self._probes.order(ProbeCommand(kernels=_KERNEL_ORDERS[when]))
@@ -129,11 +129,11 @@ class Instruments:
             for source in self._sources():
                 stack.callback(source.stop)
 
-    def missed_meanwhile(self) -> list[MissingSignal]:
-        return [spot for watcher in self._watchers for spot in watcher.missing]
+    def missing_since_start(self) -> list[MissingSignal]:
+        return [missing for poller in self._pollers for missing in poller.missing]
 
     def _sources(self) -> list[Poller | HostSampler]:
-        return [*self._watchers, self.sampler] if self.sampler else [*self._watchers]
+        return [*self._pollers, self.sampler] if self.sampler else [*self._pollers]
 
     def _find_host(
         self,
@@ -152,12 +152,12 @@ class Instruments:
         self.engine_cpus, self._engine_pids = frozenset(tree.engine_cpus()), tree.engine_pids()
         if spools := find_spools(tree.members):
             self._probes = ProbeReader(spools)
-            self._watchers.append(self._probes)
+            self._pollers.append(self._probes)
 
     def _add_options(self, access: Access) -> None:
         gpus = self.sampler.gpus if self.sampler else None
         if access.dcgm:
-            self._watchers.append(Dcgm(access.dcgm, gpus.uuids() if gpus else {}))
+            self._pollers.append(Dcgm(access.dcgm, gpus.uuids() if gpus else {}))
         if access.kernels and not (self._probes and self._has_windows and gpus):
             unlock = "start vLLM through stallscope, on an NVIDIA GPU"
             self.missing.append(
@@ -167,7 +167,7 @@ class Instruments:
             from stallscope.observe.deep.calls import CudaCalls
             from stallscope.observe.deep.switches import Switches
 
-            self._watchers += [CudaCalls(self._engine_pids), Switches(self._engine_pids)]
+            self._pollers += [CudaCalls(self._engine_pids), Switches(self._engine_pids)]
         elif access.deep:
             signal = "CUDA calls, scheduler switches and stacks"
             unlock = "run as root on the server's Linux host"

@@ -1,4 +1,4 @@
-"""Follows a load through its rows, for the live view. It asks the server and the host nothing.
+"""The live view's figures, computed from the load's rows alone.
 
 So it knows only what the client sees, and leaves the engine's states to the analysis.
 """
@@ -32,13 +32,13 @@ class PhaseTime(NamedTuple):
 
 
 class LiveStats:
-    """A `progress` callback that `record` also tells of the stages and the rows."""
+    """A `progress` callback that `record` also gives the stages and the rows."""
 
     def __init__(self, show: Callable[[str, Sequence[PhaseTime]], None]) -> None:
         self._show = show
         self._title = ""
         self._stage: Stage | None = None
-        self._begun_ns = self._ended = self._ended_before = self._told = 0
+        self._begun_ns = self._ended = self._ended_before = self._reported = 0
         self._open: dict[int, Request] = {}
         self._first_ns: dict[int, int] = {}
         self._waiting: dict[str, Metric] = {}
@@ -47,14 +47,14 @@ class LiveStats:
         self._lock = threading.Lock()
 
     def __call__(self, ok: int, failed: int) -> None:
-        self._told = ok + failed
+        self._reported = ok + failed
         parts = self._progress(self._stage, failed) if self._stage else ()
         status = ": ".join(filter(None, (self._title, ", ".join(parts))))
         self._show(status, self._budget())
 
     def begin(self, title: str, stage: Stage | None = None) -> None:
         self._title, self._stage = title, stage
-        self._begun_ns, self._ended_before = now_ns(), max(self._ended, self._told)
+        self._begun_ns, self._ended_before = now_ns(), max(self._ended, self._reported)
 
     def tap(self, emit: Emit) -> Emit:
         note_first = self._first_ns.setdefault
@@ -80,12 +80,14 @@ class LiveStats:
         with self._lock:
             self._ended += 1
             if not outcome.failure:
-                _book(self._spent_ns, request, first_ns, outcome.end_ns, outcome.server_prefill_ns)
+                _add_phases(
+                    self._spent_ns, request, first_ns, outcome.end_ns, outcome.server_prefill_ns
+                )
 
     def _progress(self, stage: Stage, failed: int) -> Iterator[str]:
         total = f" of {stage.requests:,}" if stage.requests else ""
         # The rows of a cluster's workers do not pass here.
-        yield f"{max(self._ended, self._told) - self._ended_before:,}{total} requests done"
+        yield f"{max(self._ended, self._reported) - self._ended_before:,}{total} requests done"
         if stage.duration_s:
             left_s = stage.duration_s - (now_ns() - self._begun_ns) / NS_PER_S
             yield f"{math.ceil(left_s):,} s left" if left_s > 0 else "waiting for the last"
@@ -103,11 +105,13 @@ class LiveStats:
         if not spent_ns:
             until_ns = now_ns()
             for number, request in self._open.copy().items():
-                _book(spent_ns, request, self._first_ns.get(number, until_ns), until_ns, UNKNOWN)
+                _add_phases(
+                    spent_ns, request, self._first_ns.get(number, until_ns), until_ns, UNKNOWN
+                )
         return [PhaseTime(name, spent_ns[name] / NS_PER_S) for name in _PHASES if spent_ns[name]]
 
 
-def _book(
+def _add_phases(
     spent_ns: dict[str, int], request: Request, first_ns: int, end_ns: int, prefill_ns: int
 ) -> None:
     spent_ns[_CLIENT] += max(request.sent_ns - request.scheduled_ns, 0)

@@ -1,4 +1,4 @@
-"""Chooses the bandwidth, the operations a second and the memory that a floor is worked out for."""
+"""Chooses the peak bandwidth, FLOP/s and memory size that a roofline is computed for."""
 
 from msgspec.structs import replace
 
@@ -16,13 +16,13 @@ def choose_peaks(
     elif device in ("cpu", "cuda"):
         raise InputError(f"--device {device} measures the bandwidth; leave it or the figure out")
     else:
-        peaks = _stated(named_device(device), model) if device else Peaks(None, 0, "given")
+        peaks = _from_table(named_device(device), model) if device else Peaks(None, 0, "given")
         peaks = replace(peaks, bandwidth_gbs=bandwidth_gbs, bandwidth_source="given")
     return peaks if tflops is None else replace(peaks, tflops=tflops, tflops_source="given")
 
 
 def named_device(name: str) -> DevicePeaks:
-    """A name without a form means the SXM module. That holds for users' names, not for drivers'."""
+    """A user's name without a form factor means the SXM module. A driver's does not."""
     if found := find_device(name) or find_device(f"{name} SXM"):
         return found
     if similar := similar_devices(name):
@@ -34,7 +34,7 @@ def named_device(name: str) -> DevicePeaks:
 
 
 def other_forms(name: str | None) -> list[str]:
-    """The devices that a name without a form might have meant instead."""
+    """The devices that a name without a form factor might have meant instead."""
     if not (name and (taken := find_device(f"{name} SXM"))) or "sxm" in name.lower():
         return []
     return [other for other in similar_devices(name) if other != taken.name]
@@ -42,7 +42,7 @@ def other_forms(name: str | None) -> list[str]:
 
 def _of_device(device: str | None, model: ModelShape) -> Peaks:
     if device not in (None, "cpu", "cuda"):
-        return _stated(named_device(str(device)), model)
+        return _from_table(named_device(str(device)), model)
     from stallscope.observe import bandwidth, capacity
     from stallscope.observe.gpus import local_gpus
 
@@ -64,14 +64,14 @@ def _of_device(device: str | None, model: ModelShape) -> Peaks:
 def _local_gpu(name: str, bytes_per_s: float, source: PeakSource, model: ModelShape) -> Peaks:
     from stallscope.observe import capacity
 
-    peaks = _stated(known, model) if (known := find_device(name)) else Peaks(name, 0, source)
+    peaks = _from_table(known, model) if (known := find_device(name)) else Peaks(name, 0, source)
     size = capacity.gpu_bytes(name) or peaks.memory_bytes
     return replace(
         peaks, bandwidth_gbs=bytes_per_s / 1e9, bandwidth_source=source, memory_bytes=size
     )
 
 
-def _stated(device: DevicePeaks, model: ModelShape) -> Peaks:
+def _from_table(device: DevicePeaks, model: ModelShape) -> Peaks:
     tflops = device.flops_for(model) / 1e12
     return Peaks(
         device.name, device.bytes_per_s / 1e9, "table", tflops, "table", device.memory_bytes

@@ -27,7 +27,7 @@ from stallscope.run.manifest import (
 from stallscope.run.trace_options import TraceOptions
 from stallscope.run.writer import RunWriter
 from stallscope.workflows.instruments import Access, Instruments
-from stallscope.workflows.loading import Loading
+from stallscope.workflows.load_runner import LoadRunner
 
 _SIGNAL = "the engine's profile"
 # The engine answers once it has written its trace.
@@ -67,15 +67,15 @@ def record_profile(
     )
     writer, missing, ending = RunWriter(path / PROFILE_LOAD, rounds), [], Ending.COMPLETE
     plan = replace(plan, workload=workload)
-    loading = Loading(address, engine, plan, writer, Tally(), None, writer.emit)
+    runner = LoadRunner(address, engine, plan, writer, Tally(), None, writer.emit)
     try:
         if not (profiler := engine.profiler):
             raise _NoProfile("this engine has no profiler that can be driven", "use `trace`")
         folder = _folder(profiler, instruments)
         before = set(folder.rglob("*"))
-        loading.short_round(0)
+        runner.short_round(0)
         with _profiling(address, profiler):
-            loading.short_round(1)
+            runner.short_round(1)
         _import(sorted(set(folder.rglob("*.json*")) - before), path / PROFILE_TRACE, manifest)
     except _NoProfile as problem:
         missing.append(MissingSignal(_SIGNAL, *problem.args))

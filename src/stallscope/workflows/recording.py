@@ -1,6 +1,5 @@
 """Sends a load while the samplers watch, and leaves a run on disk."""
 
-import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -23,10 +22,9 @@ from stallscope.observe.affinity import away_from
 from stallscope.run.clock import map_wall_clock, now_ns
 from stallscope.run.manifest import Caches, Ending, Manifest, MissingSignal
 from stallscope.run.writer import RunWriter, check_unused, new_run_path
-from stallscope.version import __version__
-from stallscope.workflows import starting
+from stallscope.workflows import startup_facts
 from stallscope.workflows.instruments import Access, Instruments
-from stallscope.workflows.loading import Loading, Progress
+from stallscope.workflows.load_runner import LoadRunner, Progress
 from stallscope.workflows.profiling import record_profile, with_profiler
 from stallscope.workflows.server_observer import Observer, ServerObserver
 
@@ -84,32 +82,37 @@ def record(
         manifest = observer.describe(_manifest(found, plan, access, ready_after_s))
         if access:
             manifest = (
-                starting.with_launched_log(manifest, output.source, instruments.root)
+                startup_facts.with_launched_log(manifest, output.source, instruments.root)
                 if access.launch
-                else starting.with_given_log(manifest, log)
+                else startup_facts.with_given_log(manifest, log)
             )
         deployment = None
         if actors:
             from stallscope.workflows.cluster.deployment import Deployment
 
             deployment = Deployment(actors, direct, found, access, observer)
-            deployment.hire(address, plan)
+            deployment.start_senders(address, plan)
         manifest = replace(manifest, started_ns=now_ns())
         writer = RunWriter(path, manifest)
-        emit, spread = instruments.listen_to_load(writer.emit), actors.send if actors else None
-        loading = Loading(address, found.engine, plan, writer, tally, progress, emit, spread)
+        emit, send_in_workers = (
+            instruments.wrap_load_emit(writer.emit),
+            actors.send if actors else None,
+        )
+        runner = LoadRunner(
+            address, found.engine, plan, writer, tally, progress, emit, send_in_workers
+        )
         with away_from(instruments.engine_cpus):
-            _run(writer, loading, deployment or observer, diagnosing=access is not None)
-            if started.profile and tally.ok and not loading.stopped:
-                loading.tell("Profiling a few requests")
+            _run(writer, runner, deployment or observer, diagnosing=access is not None)
+            if started.profile and tally.ok and not runner.stopped:
+                runner.show_phase("Profiling a few requests")
                 record_profile(path, address, found.engine, plan, manifest, instruments)
-        if afterwards and tally.ok and not loading.stopped:
+        if afterwards and tally.ok and not runner.stopped:
             afterwards()
         if access and access.launch:
-            loading.tell("Stopping the server")
+            runner.show_phase("Stopping the server")
         failed = output.used and (tally.server_gone or not tally.ok)
         output.kept |= failed
-    loading.tell("Analysing")
+    runner.show_phase("Analysing")
     return Recording(
         path,
         failure=tally.first_failure.message if tally.first_failure else None,
@@ -139,7 +142,7 @@ def _manifest(
         command="diagnose" if access else "bench",
         started_ns=now_ns(),
         wall_clock=map_wall_clock(),
-        versions={"stallscope": __version__, "python": platform.python_version()},
+        versions=conditions.VERSIONS,
         workload=plan.workload,
         server=replace(found.server, ready_after_s=ready_after_s),
         hardware=conditions.describe_hardware(None),
@@ -152,19 +155,19 @@ def _manifest(
     )
 
 
-def _run(writer: RunWriter, loading: Loading, observer: Observer, *, diagnosing: bool) -> None:
-    ending, tally = Ending.RECORDER_GONE, loading.tally
+def _run(writer: RunWriter, runner: LoadRunner, observer: Observer, *, diagnosing: bool) -> None:
+    ending, tally = Ending.RECORDER_GONE, runner.tally
     try:
         observer.start(writer)
-        loading.warm_up()
-        observer.begin_load(loading.followed(writer.emit))
-        loading.run_stages()
-        batched = observer.end_load(not loading.stopped) or tally.overlapped or tally.drafted
+        runner.warm_up()
+        observer.begin_load(runner.with_live_stats(writer.emit))
+        runner.run_stages()
+        batched = observer.end_load(not runner.stopped) or tally.overlapped or tally.drafted
         if diagnosing and tally.ok and batched:
-            loading.probe_batch_cost()
+            runner.probe_batch_cost()
         # Last, since CUPTI may leave the engine slower than it found it.
         if tally.ok and observer.ask_for_kernels():
-            loading.fill_kernel_window()
+            runner.fill_kernel_window()
         ending = Ending.SERVER_GONE if tally.server_gone else Ending.COMPLETE
         ending = Ending.WORKER_GONE if tally.worker_lost else ending
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""All that watches one server on this host, through the phases of a load."""
+"""Drives the scraper and the samplers of one local server through the phases of a load."""
 
 from typing import Protocol
 
@@ -12,7 +12,7 @@ from stallscope.observe.scraper import Scraper
 from stallscope.run.manifest import Manifest, MissingSignal
 from stallscope.run.tables import Emit
 from stallscope.run.writer import RunWriter
-from stallscope.workflows import starting
+from stallscope.workflows import startup_facts
 from stallscope.workflows.instruments import Instruments
 
 
@@ -51,9 +51,9 @@ class ServerObserver:
             missing=tuple(instruments.missing),
         )
         if instruments.access:
-            manifest = starting.with_settings(manifest, found, instruments)
+            manifest = startup_facts.with_settings(manifest, found, instruments)
         if instruments.root is not None:
-            from stallscope.workflows.served import with_served_model
+            from stallscope.workflows.served_model import with_served_model
 
             manifest = with_served_model(manifest, found, instruments.root)
         if manifest.model and manifest.model.experts:
@@ -78,4 +78,4 @@ class ServerObserver:
     def stop(self) -> tuple[MissingSignal, ...]:
         self._scraper.stop(patient=False, linger=False)
         self.instruments.stop()
-        return (*self._scraper.missing, *self.instruments.missed_meanwhile())
+        return (*self._scraper.missing, *self.instruments.missing_since_start())

@@ -7,7 +7,7 @@ from pathlib import Path
 from stallscope.diagnosis.storage import Storage, judge_storage
 from stallscope.errors import InputError
 
-_LEAST_S, _MOST_S = 0.1, 3600
+_MIN_S, _MAX_S = 0.1, 3600
 
 
 def storage(file: str | os.PathLike[str], *, seconds: float = 5) -> Storage:
@@ -15,8 +15,8 @@ def storage(file: str | os.PathLike[str], *, seconds: float = 5) -> Storage:
 
     It is read at each of two depths for `seconds`. Neither it nor the page cache is changed.
     """
-    if not _LEAST_S <= seconds <= _MOST_S:
-        raise InputError(f"--seconds must be between {_LEAST_S} and {_MOST_S}")
+    if not _MIN_S <= seconds <= _MAX_S:
+        raise InputError(f"--seconds must be between {_MIN_S} and {_MAX_S}")
     if not sys.platform.startswith("linux"):
         raise InputError("storage works on Linux only")
     from stallscope.observe.drive import measure_file

@@ -67,7 +67,7 @@ def trace(
 def _readers(ray: str | None, workers: int | None) -> AbstractContextManager[RemoteReader | None]:
     if ray is None:
         return nullcontext()
-    from stallscope.fleet.readers import readers_on
+    from stallscope.fleet.trace_readers import readers_on
 
     return readers_on(ray, workers)
 

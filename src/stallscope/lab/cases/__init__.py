@@ -1,1 +1,1 @@
-"""The lab's cases. A seed decides all of one: its kind, strength, timing, load and injection."""
+"""The lab's cases. A seed fixes a case's kind, strength, timing, load and injection."""

@@ -11,11 +11,11 @@ from stallscope.lab.gpu_servers import LARGE, SMALL
 from stallscope.lab.timing import draw_timing, switched
 
 
-def heavy_neighbour(draws: Random, setup: Setup) -> Variants:
-    choices, streams = draws.randint(6, 12), draws.randint(1, 2)
-    setup = with_streams(with_model(setup, SMALL), draws.choice([2, 4, 8]))
+def heavy_neighbour(rng: Random, setup: Setup) -> Variants:
+    choices, streams = rng.randint(6, 12), rng.randint(1, 2)
+    setup = with_streams(with_model(setup, SMALL), rng.choice([2, 4, 8]))
     sampling = faults.HEAVY_SAMPLING | {"n": choices}
-    faulty = setup.injecting(
+    faulty = setup.with_fault(
         lambda at: faults.other_client(
             at.server, input_tokens=128, output_tokens=128, streams=streams, sampling=sampling
         )
@@ -23,17 +23,17 @@ def heavy_neighbour(draws: Random, setup: Setup) -> Variants:
     return Variants(f"{streams} other client(s) with n={choices} and logprobs", faulty, setup)
 
 
-def eager(draws: Random, setup: Setup) -> Variants:
+def eager(rng: Random, setup: Setup) -> Variants:
     # It is ten times slower, so the load is short.
-    streams = draws.choice([1, 2, 8])
-    setup = with_streams(with_model(setup, SMALL).loading(output_tokens=48), streams)
-    setup = setup.loading(requests=3 * streams)
-    return Variants("--enforce-eager", setup.serving("--enforce-eager"), setup)
+    streams = rng.choice([1, 2, 8])
+    setup = with_streams(with_model(setup, SMALL).with_load(output_tokens=48), streams)
+    setup = setup.with_load(requests=3 * streams)
+    return Variants("--enforce-eager", setup.with_server("--enforce-eager"), setup)
 
 
-def shared_gpu(draws: Random, setup: Setup) -> Variants:
+def shared_gpu(rng: Random, setup: Setup) -> Variants:
     setup = with_model(setup, LARGE)
-    timing = draw_timing(draws, setup.span_s)
+    timing = draw_timing(rng, setup.span_s)
 
     @contextmanager
     def inject(target: Target) -> Iterator[None]:
@@ -41,18 +41,18 @@ def shared_gpu(draws: Random, setup: Setup) -> Variants:
         with switched(lambda on: stop(not on), timing, target.began):
             yield
 
-    return Variants(f"another process on the GPU {timing}", setup.injecting(inject), setup)
+    return Variants(f"another process on the GPU {timing}", setup.with_fault(inject), setup)
 
 
-def waiting_sampler(draws: Random, setup: Setup) -> Variants:
+def waiting_sampler(rng: Random, setup: Setup) -> Variants:
     setup = with_model(setup, LARGE)
-    faulty = setup.injecting(lambda at: faults.worker_fault(at.server, "synchronise_in_sampler"))
+    faulty = setup.with_fault(lambda at: faults.worker_fault(at.server, "synchronise_in_sampler"))
     return Variants("the sampler reads its tokens back", faulty, setup)
 
 
-def new_kernels(draws: Random, setup: Setup) -> Variants:
-    every_s = round(draws.uniform(0.1, 0.4), 2)
-    faulty = setup.injecting(lambda at: faults.worker_fault(at.server, "compile_anew", every_s))
+def new_kernels(rng: Random, setup: Setup) -> Variants:
+    every_s = round(rng.uniform(0.1, 0.4), 2)
+    faulty = setup.with_fault(lambda at: faults.worker_fault(at.server, "compile_anew", every_s))
     return Variants(f"a kernel is specialised anew after {every_s} s", faulty, setup)
 
 

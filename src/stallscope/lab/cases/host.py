@@ -11,7 +11,7 @@ from stallscope.lab import cgroups, faults
 from stallscope.lab.cases.loads import step_s, with_model
 from stallscope.lab.cases.setup import LLAMA, PROBED, Kind, Setup, Target, Variants
 from stallscope.lab.gpu_servers import LARGE
-from stallscope.lab.pages import page_out, rows_per_s
+from stallscope.lab.page_cache import page_out, rows_per_s
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.timing import draw_timing, switched
 from stallscope.load.background import Background
@@ -19,9 +19,9 @@ from stallscope.load.background import Background
 _NEIGHBOURS = {"spinning": faults.SPINNING, "copying": faults.COPYING, "calling": faults.CALLING}
 
 
-def neighbours(draws: Random, setup: Setup) -> Variants:
-    count, doing = draws.choice([1, 1, 2, 3]), draws.choice(list(_NEIGHBOURS))
-    timing = draw_timing(draws, setup.span_s)
+def neighbours(rng: Random, setup: Setup) -> Variants:
+    count, doing = rng.choice([1, 1, 2, 3]), rng.choice(list(_NEIGHBOURS))
+    timing = draw_timing(rng, setup.span_s)
 
     @contextmanager
     def inject(target: Target) -> Iterator[None]:
@@ -30,12 +30,12 @@ def neighbours(draws: Random, setup: Setup) -> Variants:
             with switched(lambda on: stop(not on), timing, target.began):
                 yield
 
-    return Variants(f"{count} {doing} loop(s) on its CPU {timing}", setup.injecting(inject), setup)
+    return Variants(f"{count} {doing} loop(s) on its CPU {timing}", setup.with_fault(inject), setup)
 
 
-def quota(draws: Random, setup: Setup) -> Variants:
-    cpus, on_parent = round(draws.uniform(0.25, 0.65), 2), draws.random() < 0.3
-    period_us, timing = draws.choice([50_000, 100_000, 250_000]), draw_timing(draws, setup.span_s)
+def quota(rng: Random, setup: Setup) -> Variants:
+    cpus, on_parent = round(rng.uniform(0.25, 0.65), 2), rng.random() < 0.3
+    period_us, timing = rng.choice([50_000, 100_000, 250_000]), draw_timing(rng, setup.span_s)
 
     @contextmanager
     def inject(target: Target) -> Iterator[None]:
@@ -44,11 +44,11 @@ def quota(draws: Random, setup: Setup) -> Variants:
             yield
 
     how = f"{cpus} CPU in periods of {period_us // 1000} ms{' on the parent' * on_parent} {timing}"
-    return Variants(how, setup.injecting(inject), setup)
+    return Variants(how, setup.with_fault(inject), setup)
 
 
-def stopped(draws: Random, setup: Setup) -> Variants:
-    timing, whole = draw_timing(draws, setup.span_s, constant=False), draws.random() < 0.5
+def stopped(rng: Random, setup: Setup) -> Variants:
+    timing, whole = draw_timing(rng, setup.span_s, constant=False), rng.random() < 0.5
 
     @contextmanager
     def inject(target: Target) -> Iterator[None]:
@@ -58,27 +58,27 @@ def stopped(draws: Random, setup: Setup) -> Variants:
             yield
 
     how = f"SIGSTOP to the {'whole server' if whole else 'engine'} {timing}"
-    return Variants(how, setup.injecting(inject), setup)
+    return Variants(how, setup.with_fault(inject), setup)
 
 
-def frozen(draws: Random, setup: Setup) -> Variants:
-    timing = draw_timing(draws, setup.span_s, constant=False)
+def frozen(rng: Random, setup: Setup) -> Variants:
+    timing = draw_timing(rng, setup.span_s, constant=False)
 
     @contextmanager
     def inject(target: Target) -> Iterator[None]:
         with cgroups.freezer(target.server.pid) as switch, switched(switch, timing, target.began):
             yield
 
-    return Variants(f"a frozen cgroup {timing}", setup.injecting(inject), setup)
+    return Variants(f"a frozen cgroup {timing}", setup.with_fault(inject), setup)
 
 
-def too_many_threads(draws: Random, setup: Setup) -> Variants:
-    threads = draws.randint(4, 10)
-    return Variants(f"{threads} threads on one CPU", setup.serving(threads=threads), setup)
+def too_many_threads(rng: Random, setup: Setup) -> Variants:
+    threads = rng.randint(4, 10)
+    return Variants(f"{threads} threads on one CPU", setup.with_server(threads=threads), setup)
 
 
-def memory_limit(draws: Random, setup: Setup) -> Variants:
-    share = draws.uniform(0.6, 0.9)
+def memory_limit(rng: Random, setup: Setup) -> Variants:
+    share = rng.uniform(0.6, 0.9)
 
     @contextmanager
     def inject(target: Target) -> Iterator[None]:
@@ -86,11 +86,11 @@ def memory_limit(draws: Random, setup: Setup) -> Variants:
             page_out(target.server.pid, target.model())
             yield
 
-    return Variants(f"room for {share:.0%} of the model", setup.injecting(inject), setup)
+    return Variants(f"room for {share:.0%} of the model", setup.with_fault(inject), setup)
 
 
-def evictions(draws: Random, setup: Setup) -> Variants:
-    every_s = draws.uniform(0.15, 0.4)
+def evictions(rng: Random, setup: Setup) -> Variants:
+    every_s = rng.uniform(0.15, 0.4)
 
     def inject(target: Target) -> Background:
         async def evict() -> None:
@@ -100,15 +100,15 @@ def evictions(draws: Random, setup: Setup) -> Variants:
 
         return Background(evict)
 
-    return Variants(f"the model paged out every {every_s:.2f} s", setup.injecting(inject), setup)
+    return Variants(f"the model paged out every {every_s:.2f} s", setup.with_fault(inject), setup)
 
 
-def cold_table(draws: Random, setup: Setup) -> Variants:
+def cold_table(rng: Random, setup: Setup) -> Variants:
     setup = with_model(setup, LARGE)
-    wait_s = draws.uniform(0.6, 1.2) * step_s(setup)
+    wait_s = rng.uniform(0.6, 1.2) * step_s(setup)
 
     def gathering(prefetch: str) -> Setup:
-        return setup.injecting(
+        return setup.with_fault(
             lambda at: faults.worker_fault(
                 at.server, "gather_rows", *_rows(at, wait_s, "read"), prefetch
             )
@@ -118,9 +118,9 @@ def cold_table(draws: Random, setup: Setup) -> Variants:
     return Variants(how, gathering(""), gathering("prefetch"))
 
 
-def disk_in_step(draws: Random, setup: Setup) -> Variants:
-    how, wait_s = draws.choice(["read", "write"]), draws.uniform(0.6, 1.5) * step_s(setup)
-    faulty = setup.injecting(
+def disk_in_step(rng: Random, setup: Setup) -> Variants:
+    how, wait_s = rng.choice(["read", "write"]), rng.uniform(0.6, 1.5) * step_s(setup)
+    faulty = setup.with_fault(
         lambda at: faults.worker_fault(at.server, "use_disk", *_rows(at, wait_s, how), how)
     )
     return Variants(f"{wait_s * 1000:.0f} ms of synchronous {how}s a step", faulty, setup)

@@ -11,36 +11,38 @@ from stallscope.lab.cases.setup import GPU, PROBED, Kind, Setup, Variants
 from stallscope.lab.vllm_faults import BLOCK_HEADER
 
 
-def compressing(draws: Random, setup: Setup) -> Variants:
-    setup = replace(setup, names_metrics=draws.random() < 0.5)
+def compressing(rng: Random, setup: Setup) -> Variants:
+    setup = replace(setup, passes_metrics_url=rng.random() < 0.5)
     faulty = replace(setup, proxy=partial(proxies.nginx, directives=proxies.COMPRESSED))
     return Variants("nginx compresses the stream", faulty, replace(setup, proxy=proxies.nginx))
 
 
-def collecting(draws: Random, setup: Setup) -> Variants:
-    size = draws.choice([4096, 8192, 2**20])
-    setup = replace(setup, names_metrics=draws.random() < 0.5)
+def collecting(rng: Random, setup: Setup) -> Variants:
+    size = rng.choice([4096, 8192, 2**20])
+    setup = replace(setup, passes_metrics_url=rng.random() < 0.5)
     faulty = replace(setup, proxy=partial(proxies.gateway, buffer_bytes=size))
     return Variants(f"a gateway holds {size} bytes", faulty, replace(setup, proxy=proxies.gateway))
 
 
-def few_connections(draws: Random, setup: Setup) -> Variants:
-    most = draws.choice([1, 1, 2])
-    setup = replace(with_streams(setup, 4), names_metrics=draws.random() < 0.5)
+def few_connections(rng: Random, setup: Setup) -> Variants:
+    most = rng.choice([1, 1, 2])
+    setup = replace(with_streams(setup, 4), passes_metrics_url=rng.random() < 0.5)
     faulty = replace(setup, proxy=partial(proxies.gateway, connections=most))
     how = f"a gateway with {most} connection(s)"
     return Variants(how, faulty, replace(setup, proxy=proxies.gateway))
 
 
-def narrow_client(draws: Random, setup: Setup) -> Variants:
-    rate = draws.uniform(2, 4) / round_s(setup, 1)
-    setup = with_rate(setup, rate).loading(arrival="constant")
+def narrow_client(rng: Random, setup: Setup) -> Variants:
+    rate = rng.uniform(2, 4) / round_s(setup, 1)
+    setup = with_rate(setup, rate).with_load(arrival="constant")
     setup = replace(setup, span_s=4 * round_s(setup, 1))
-    return Variants("the client allows one request in flight", setup.loading(concurrency=1), setup)
+    return Variants(
+        "the client allows one request in flight", setup.with_load(concurrency=1), setup
+    )
 
 
-def blocked_frontend(draws: Random, setup: Setup) -> Variants:
-    held_ms = draws.randint(500, 1200)
+def blocked_frontend(rng: Random, setup: Setup) -> Variants:
+    held_ms = rng.randint(500, 1200)
     if setup.engine == GPU:
         held_ms = round(held_ms * 0.8 * round_s(setup, 1) / math.sqrt(streams_of(setup)))
     faulty = replace(setup, headers={BLOCK_HEADER: str(held_ms)})

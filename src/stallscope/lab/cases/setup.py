@@ -1,4 +1,4 @@
-"""What one run is made of, and what a kind of case does to that."""
+"""One run's server, load and faults, and the kinds of case that vary them."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -58,7 +58,7 @@ class Setup:
     span_s: float
     injections: tuple[Injection, ...] = ()
     proxy: Callable[[LabServer], AbstractContextManager[str]] | None = None
-    names_metrics: bool = False
+    passes_metrics_url: bool = False
     headers: Mapping[str, str] = field(default_factory=dict)
     prompts: tuple[str, ...] = ()
 
@@ -66,13 +66,13 @@ class Setup:
     def engine(self) -> EngineName:
         return self.server.engine
 
-    def injecting(self, injection: Injection) -> "Setup":
+    def with_fault(self, injection: Injection) -> "Setup":
         return replace(self, injections=(*self.injections, injection))
 
-    def loading(self, **options: Any) -> "Setup":
+    def with_load(self, **options: Any) -> "Setup":
         return replace(self, load=replace(self.load, **options))
 
-    def serving(self, *flags: str, **options: Any) -> "Setup":
+    def with_server(self, *flags: str, **options: Any) -> "Setup":
         server = replace(self.server, flags=(*self.server.flags, *flags), **options)
         return replace(self, server=server)
 
@@ -97,5 +97,5 @@ class Kind:
     cause: str | None
     recipe: Recipe
     engines: tuple[EngineName, ...] = ENGINES
-    # What the machine must have; see `lab.scoring.rig`.
+    # What the machine must have; see `lab.scoring.testbed`.
     needs: tuple[str, ...] = ()

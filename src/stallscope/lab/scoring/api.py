@@ -8,17 +8,17 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from stallscope.errors import InputError, Interrupted, ServerError
-from stallscope.lab.cases.deck import KINDS, PAIR, Case, deck_of, draw_case
+from stallscope.lab.cases.catalogue import KINDS, PAIR, Case, draw_case, kind_rotation
 from stallscope.lab.cases.setup import ENGINES, GPU, LLAMA, SGLANG, EngineName
 from stallscope.lab.gpu_servers import check_models
-from stallscope.lab.scoring.card import Scorecard, ScoredCase, draw_up_card
-from stallscope.lab.scoring.marking import mark_case
-from stallscope.lab.scoring.rig import NEEDS, Rig
+from stallscope.lab.scoring.card import Scorecard, ScoredCase, build_scorecard
+from stallscope.lab.scoring.grading import grade_case
+from stallscope.lab.scoring.testbed import NEEDS, Testbed
 from stallscope.lab.scoring.trial import run_case
 from stallscope.lab.scoring.truth import TRUTH_FILE
 from stallscope.run.writer import check_unused
 
-_MOST_SEEDS = 10_000
+_MAX_SEEDS = 10_000
 
 
 def choose_cases(engine: str, seeds: str | None, only: Collection[str]) -> list[Case]:
@@ -29,7 +29,7 @@ def choose_cases(engine: str, seeds: str | None, only: Collection[str]) -> list[
     known = sorted({PAIR, *(kind.name for kind in KINDS if name in kind.engines)})
     if unknown := sorted(set(only) - set(known)):
         raise InputError(f"{name} has no kind {unknown[0]!r}; there are {', '.join(known)}")
-    numbers = _parse_seeds(seeds) if seeds else range(len(deck_of(name)))
+    numbers = _parse_seeds(seeds) if seeds else range(len(kind_rotation(name)))
     cases = [draw_case(name, seed) for seed in numbers]
     if not (chosen := [case for case in cases if not only or case.name in only]):
         raise InputError("none of those seeds draws such a case")
@@ -56,25 +56,25 @@ def run_lab(
     _check_doctor(doctor)
     scored, skipped = [], []
     with ExitStack() as stack:
-        rig = Rig(stack, program)
+        testbed = Testbed(stack, program)
         if models:
             setups = (s for case in cases for s in (case.variants.faulty, case.variants.fixed))
-            rig.start_on_gpu(dict.fromkeys(setup.server for setup in setups), models)
+            testbed.start_on_gpu(dict.fromkeys(setup.server for setup in setups), models)
         for case in cases:
             name = f"{case.engine}-{case.seed}"
             if lacking := [need for kind in case.kinds for need in kind.needs if not NEEDS[need]()]:
                 skipped.append(f"{name} ({case.name}) needs {lacking[0]}")
                 continue
             try:
-                run_case(rig, case, out / name)
-                scored.append(mark_case(out / name, doctor))
+                run_case(testbed, case, out / name)
+                scored.append(grade_case(out / name, doctor))
                 progress(scored[-1])
             except (ServerError, InputError, OSError) as error:
                 skipped.append(f"{name} ({case.name}) failed: {error}")
             except (KeyboardInterrupt, Interrupted):
                 skipped.append(f"{name} and those after it: interrupted")
                 break
-    return draw_up_card(scored, skipped)
+    return build_scorecard(scored, skipped)
 
 
 def score_stored(directories: Sequence[Path], doctor: Path | None = None) -> Scorecard:
@@ -86,7 +86,7 @@ def score_stored(directories: Sequence[Path], doctor: Path | None = None) -> Sco
         if not files:
             raise InputError(f"{directory} holds no case of `stallscope lab run`")
         found |= dict.fromkeys(file.parent.resolve() for file in files)
-    return draw_up_card([mark_case(directory, doctor) for directory in found])
+    return build_scorecard([grade_case(directory, doctor) for directory in found])
 
 
 def _find_program(engine: EngineName, given: Path | None) -> Path:
@@ -109,7 +109,7 @@ def _parse_seeds(text: str) -> list[int]:
         if not (match := re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part)):
             raise InputError(f"--seeds must be like 7 or 0-99,200, not {text!r:.40}")
         numbers = range(int(match[1]), int(match[2] or match[1]) + 1)
-        if not 0 < len(numbers) <= _MOST_SEEDS - len(seeds):
-            raise InputError(f"--seeds must rise, and name {_MOST_SEEDS:,} at most")
+        if not 0 < len(numbers) <= _MAX_SEEDS - len(seeds):
+            raise InputError(f"--seeds must rise, and name {_MAX_SEEDS:,} at most")
         seeds |= dict.fromkeys(numbers)
     return list(seeds)

@@ -61,7 +61,7 @@ class Scorecard(msgspec.Struct, frozen=True):
     cases: tuple[ScoredCase, ...]
 
 
-def draw_up_card(cases: Sequence[ScoredCase], skipped: Sequence[str] = ()) -> Scorecard:
+def build_scorecard(cases: Sequence[ScoredCase], skipped: Sequence[str] = ()) -> Scorecard:
     answered: dict[str, list[tuple[Truth, Answer]]] = defaultdict(list)
     for case in cases:
         for name, answer in case.answers.items():

@@ -11,8 +11,14 @@ from stallscope.run.tables import Chunk, ClientTime, Metric, Outcome, PromptMatc
 URL, HOST, LAUNCHED = "url", "host", "launched"
 
 _FROM_THE_URL = {Request, Chunk, Outcome, ClientTime, Metric, PromptMatch}
-# What the engines' own routes tell; the rest is read from their command lines.
-_TOLD = {"block_size", "cache_dtype", "enable_prefix_caching", "num_gpu_blocks", "context_per_slot"}
+# What the engines report over HTTP; the rest is read from their command lines.
+_SETTINGS_OVER_HTTP = {
+    "block_size",
+    "cache_dtype",
+    "enable_prefix_caching",
+    "num_gpu_blocks",
+    "context_per_slot",
+}
 
 
 def at_each_level(run: Run) -> dict[str, Run]:
@@ -20,13 +26,15 @@ def at_each_level(run: Run) -> dict[str, Run]:
     host = _without(run, set(PROBE_TABLES))
     host = replace(host, manifest=msgspec.structs.replace(run.manifest, log=None))
     server = run.manifest.server
-    told = msgspec.structs.replace(
+    over_http = msgspec.structs.replace(
         server,
         # Only vLLM has no route that tells them.
         slots=None if server.engine == "vllm" else server.slots,
-        settings={name: value for name, value in server.settings.items() if name in _TOLD},
+        settings={
+            name: value for name, value in server.settings.items() if name in _SETTINGS_OVER_HTTP
+        },
     )
-    manifest = msgspec.structs.replace(host.manifest, server=told, model=None)
+    manifest = msgspec.structs.replace(host.manifest, server=over_http, model=None)
     url = replace(_without(run, set(run.tables) - _FROM_THE_URL), manifest=manifest)
     return {
         URL: url,

@@ -1,4 +1,4 @@
-"""A peer: a dashboard's alerts, on the same readings. The first that fires is its answer."""
+"""A baseline to compare with: a dashboard's threshold alerts. The first that fires counts."""
 
 import numpy as np
 

@@ -14,10 +14,10 @@ import msgspec
 from stallscope.diagnosis.results import Measurement
 from stallscope.engines.address import parse_address
 from stallscope.errors import ServerError
-from stallscope.lab.cases.deck import Case
+from stallscope.lab.cases.catalogue import Case
 from stallscope.lab.cases.setup import GPU, Setup, Target
 from stallscope.lab.processes import keeping_off_spare_cpu
-from stallscope.lab.scoring.rig import Rig
+from stallscope.lab.scoring.testbed import Testbed
 from stallscope.lab.scoring.truth import METRICS_FILE, RUN_DIRECTORY, Truth, write_truth
 from stallscope.load.options import Load
 from stallscope.signals.latency import StageResult
@@ -26,14 +26,14 @@ from stallscope.workflows.api import bench, diagnose
 _WARM_UP = Load(requests=1, input_tokens=4, output_tokens=2, endpoint="completions", cache="cold")
 
 
-def run_case(rig: Rig, case: Case, directory: Path) -> Truth:
+def run_case(testbed: Testbed, case: Case, directory: Path) -> Truth:
     variants = case.variants
     truth = Truth(case.engine, case.seed, case.name, variants.how, case.causes)
     # On a GPU, the first run of a load may meet a compilation.
-    controls = [_control(rig, variants.fixed)] if case.causes or case.engine == GPU else []
-    faulty = _diagnose(rig, variants.faulty, directory)
+    controls = [_control(testbed, variants.fixed)] if case.causes or case.engine == GPU else []
+    faulty = _diagnose(testbed, variants.faulty, directory)
     if case.causes:
-        controls.append(_control(rig, variants.fixed))
+        controls.append(_control(testbed, variants.fixed))
         e2e_ms = [stage.e2e_ms.mean or 0 for stage in controls]
         ttft_ms = [stage.ttft_ms.mean or 0 for stage in controls]
         truth = msgspec.structs.replace(
@@ -46,21 +46,21 @@ def run_case(rig: Rig, case: Case, directory: Path) -> Truth:
     return truth
 
 
-def _control(rig: Rig, setup: Setup) -> StageResult:
-    with _running(rig, setup) as (_, url, load):
-        return _bench(rig, url, load)
+def _control(testbed: Testbed, setup: Setup) -> StageResult:
+    with _running(testbed, setup) as (_, url, load):
+        return _bench(testbed, url, load)
 
 
-def _diagnose(rig: Rig, setup: Setup, directory: Path) -> StageResult:
-    with _running(rig, setup) as (target, url, load):
-        server, log = target.server, rig.scratch / "server.log"
+def _diagnose(testbed: Testbed, setup: Setup, directory: Path) -> StageResult:
+    with _running(testbed, setup) as (target, url, load):
+        server, log = target.server, testbed.scratch / "server.log"
         log.write_text(server.read_log())
         with _saving_metrics(server.url, setup.span_s / 2, directory / METRICS_FILE):
             result = diagnose(
                 url,
                 load,
                 pid=server.pid if setup.proxy else None,
-                metrics=f"{server.url}/metrics" if setup.names_metrics else None,
+                metrics=f"{server.url}/metrics" if setup.passes_metrics_url else None,
                 headers=setup.headers,
                 log=log,
                 out=directory / RUN_DIRECTORY,
@@ -71,14 +71,14 @@ def _diagnose(rig: Rig, setup: Setup, directory: Path) -> StageResult:
 
 
 @contextmanager
-def _running(rig: Rig, setup: Setup) -> Iterator[tuple[Target, str, Load]]:
+def _running(testbed: Testbed, setup: Setup) -> Iterator[tuple[Target, str, Load]]:
     load = setup.load
     if setup.prompts:
-        dataset = rig.scratch / "prompts.jsonl"
+        dataset = testbed.scratch / "prompts.jsonl"
         dataset.write_text("".join(f"{json.dumps({'prompt': text})}\n" for text in setup.prompts))
         load = replace(load, dataset=dataset)
-    with rig.target(setup.server) as target, ExitStack() as stack:
-        _bench(rig, target.server.url, _WARM_UP)
+    with testbed.target(setup.server) as target, ExitStack() as stack:
+        _bench(testbed, target.server.url, _WARM_UP)
         url = stack.enter_context(setup.proxy(target.server)) if setup.proxy else target.server.url
         stack.enter_context(keeping_off_spare_cpu())
         for injection in setup.injections:
@@ -86,8 +86,8 @@ def _running(rig: Rig, setup: Setup) -> Iterator[tuple[Target, str, Load]]:
         yield target, url, load
 
 
-def _bench(rig: Rig, url: str, load: Load) -> StageResult:
-    out = rig.scratch / "control"
+def _bench(testbed: Testbed, url: str, load: Load) -> StageResult:
+    out = testbed.scratch / "control"
     shutil.rmtree(out, ignore_errors=True)
     return _whole_stage(bench(url, load, out=out, html=False))
 

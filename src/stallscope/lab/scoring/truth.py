@@ -1,4 +1,4 @@
-"""What the lab did in a case, and measured. It lies beside the run, unseen by the analysis."""
+"""A case's ground truth: what was injected and measured. The analysis never reads it."""
 
 from pathlib import Path
 
@@ -10,9 +10,9 @@ TRUTH_FILE = "truth.json"
 RUN_DIRECTORY = "run"
 METRICS_FILE = "metrics.prom"
 
-_MOST_BYTES = 2**16
+_MAX_BYTES = 2**16
 # A fault whose removal gained less than this, for whole requests and first tokens alike, was none.
-_LEAST_EFFECT = 1.15
+_MIN_EFFECT = 1.15
 
 
 class Truth(msgspec.Struct, frozen=True):
@@ -36,13 +36,13 @@ class Truth(msgspec.Struct, frozen=True):
 
     @property
     def gain(self) -> float | None:
-        """What a prediction is held against."""
+        """What a prediction is compared with."""
         return self.measured_ttft_speedup if self.delays_first_token_only else self.measured_speedup
 
     @property
     def too_weak(self) -> bool:
         gains = [gain for gain in (self.measured_speedup, self.measured_ttft_speedup) if gain]
-        return bool(gains) and max(gains) < _LEAST_EFFECT
+        return bool(gains) and max(gains) < _MIN_EFFECT
 
 
 def write_truth(directory: Path, truth: Truth) -> None:
@@ -52,6 +52,6 @@ def write_truth(directory: Path, truth: Truth) -> None:
 def read_truth(directory: Path) -> Truth:
     try:
         with (directory / TRUTH_FILE).open("rb") as file:
-            return msgspec.json.decode(file.read(_MOST_BYTES), type=Truth)
+            return msgspec.json.decode(file.read(_MAX_BYTES), type=Truth)
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read {directory / TRUTH_FILE}: {error}") from error

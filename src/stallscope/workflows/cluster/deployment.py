@@ -1,4 +1,4 @@
-"""The driver's side of a recording on a cluster: it puts the actors to work, phase by phase."""
+"""The driver's side of a recording on a cluster: it takes the actors through each phase."""
 
 import dataclasses
 import os
@@ -9,16 +9,16 @@ from stallscope.engines.address import Address
 from stallscope.engines.discovery import Discovery
 from stallscope.errors import InputError
 from stallscope.fleet.actor_group import ActorGroup
+from stallscope.fleet.actor_link import call_all
 from stallscope.fleet.cluster import Node, joined
-from stallscope.fleet.link import ask_all
 from stallscope.load.plan import Plan
 from stallscope.observe.engine_processes import EngineTree
 from stallscope.observe.listener import HOST_SIGNALS
 from stallscope.run.manifest import MissingSignal, Part
 from stallscope.run.tables import Emit
 from stallscope.run.writer import RunWriter
-from stallscope.workflows.cluster.recorder import Duty, Recorder
-from stallscope.workflows.cluster.replicas import Placed, Replica, group_replicas, is_loopback
+from stallscope.workflows.cluster.recorder import Recorder, RecordingTask
+from stallscope.workflows.cluster.replicas import PlacedTree, Replica, group_replicas, is_loopback
 from stallscope.workflows.instruments import Access
 from stallscope.workflows.server_observer import ServerObserver
 
@@ -46,14 +46,14 @@ class Deployment:
         self._replicas, self._direct = self._find_replicas(found)
         self._fallback = None if self._replicas else fallback
 
-    def hire(self, address: Address, plan: Plan) -> None:
-        """Loopback is this host's own: from any other, it would be another server."""
+    def start_senders(self, address: Address, plan: Plan) -> None:
+        """A loopback URL is sent to only from this host: elsewhere it would be another server."""
         local = is_loopback(address.host)
         hosts = [host for host, node in enumerate(self._nodes) if node.here or not local]
         if not hosts:
             raise InputError(f"no node of the cluster runs here, so none can reach {address.url}")
         serving = {member.host for replica in self._replicas for member in replica.members}
-        self.actors.hire(address, plan, hosts, serving)
+        self.actors.start_senders(address, plan, hosts, serving)
 
     def start(self, writer: RunWriter) -> None:
         self.actors.open(writer)
@@ -62,7 +62,7 @@ class Deployment:
             for host, trees in replica.by_host().items():
                 link = self.actors.recorders[host]
                 part = self.actors.add_part(link, Part(host, replica.name, self._direct))
-                duty = Duty(
+                task = RecordingTask(
                     part,
                     replica.name,
                     trees,
@@ -70,27 +70,27 @@ class Deployment:
                     os.getpid() if link.node.here else None,
                 )
                 calls.append(
-                    (link, link.call(Recorder.take_up, duty, writer.manifest, self._access))
+                    (link, link.call(Recorder.add_replica, task, writer.manifest, self._access))
                 )
         engine_cpus: dict[int, frozenset[int]] = {}
         for link, call in calls:
             taken = link.result(call) or frozenset()
             engine_cpus[link.host] = engine_cpus.get(link.host, frozenset()) | taken
-        self.actors.brief(writer.manifest, engine_cpus)
-        ask_all(self.actors.recorders, Recorder.start)
+        self.actors.prepare_senders(writer.manifest, engine_cpus)
+        call_all(self.actors.recorders, Recorder.start)
 
     def begin_load(self, emit: Emit) -> None:
         if self._fallback:
             self._fallback.begin_load(emit)
-        ask_all(self.actors.recorders, Recorder.begin_load)
+        call_all(self.actors.recorders, Recorder.begin_load)
 
     def end_load(self, patient: bool) -> bool:
         if self._fallback:
             return self._fallback.end_load(patient)
-        return any(ask_all(self.actors.recorders, Recorder.end_load, patient))
+        return any(call_all(self.actors.recorders, Recorder.end_load, patient))
 
     def ask_for_kernels(self) -> bool:
-        return any(ask_all(self.actors.recorders, Recorder.ask_for_kernels))
+        return any(call_all(self.actors.recorders, Recorder.ask_for_kernels))
 
     def stop(self) -> tuple[MissingSignal, ...]:
         self.actors.close()
@@ -99,20 +99,20 @@ class Deployment:
         return (*self._fallback.stop(), *([_NO_ENGINE] if self._access else []))
 
     def _find_replicas(self, found: Discovery) -> tuple[list[Replica], bool]:
-        """With whether the one replica is at the address itself."""
+        """Also returns whether the URL is the only replica's own, with no router between."""
         links, engine = self.actors.recorders, self._engine
         bare = Address(engine.secure, engine.host, engine.port)
         calls = [
-            link.call(Recorder.survey, bare, link.node.here or not is_loopback(bare.host))
+            link.call(Recorder.scan, bare, link.node.here or not is_loopback(bare.host))
             for link in links
         ]
-        placed, listeners, views = [], [], set()
+        placed, listeners, namespaces = [], [], set()
         for link, call in zip(links, calls, strict=True):
             # Several nodes on one host see the same processes.
-            if (survey := link.result(call)) and survey.view not in views:
-                views.add(survey.view)
-                placed += [Placed(link.host, tree) for tree in survey.trees]
-                listeners += [(link.host, survey.listener)] if survey.listener else []
+            if (scan := link.result(call)) and scan.namespace not in namespaces:
+                namespaces.add(scan.namespace)
+                placed += [PlacedTree(link.host, tree) for tree in scan.trees]
+                listeners += [(link.host, scan.listener)] if scan.listener else []
         replicas = group_replicas(placed, self._nodes)
         for replica in replicas:
             server = replica.members[0]
@@ -125,11 +125,11 @@ class Deployment:
         for host, pid in listeners:
             listens = engine.host, engine.port
             tree = EngineTree(pid, found.engine.name, frozenset({pid}), listens, frozenset())
-            return [Replica(engine.authority, [Placed(host, tree)])], True
+            return [Replica(engine.authority, [PlacedTree(host, tree)])], True
         return [], False
 
     def _serving(self, replicas: list[Replica], found: Discovery) -> list[Replica]:
-        """Those of the model. A router may give it a name of its own, and then any may be."""
+        """The replicas that serve the model. All do, if a router has renamed the model."""
         servers = [replica for replica in replicas if replica.members[0].tree.listens]
         if not servers:
             return replicas

@@ -1,4 +1,4 @@
-"""The search's workers on a cluster: one on each GPU that Ray has free."""
+"""The tuning workers on a cluster: one on each GPU that Ray has free."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -78,13 +78,13 @@ def workers_on(
         remotes = [_Remote() for _ in range(min(most or free, free))]
         for remote in remotes:
             stack.callback(remote.close)
-        yield _alike(_open(remotes, opening, python, launch))
+        yield _largest_uniform_group(_open(remotes, opening, python, launch))
 
 
 def _open(
     remotes: list[_Remote], opening: Open, python: str, launch: Sequence[str]
 ) -> dict[_Remote, Opened | str]:
-    """Or else why it did not."""
+    """Each worker's state, or why it did not open."""
     results: dict[_Remote, Opened | str] = {}
     calls = {}
     for remote in remotes:
@@ -102,7 +102,7 @@ def _open(
     return results
 
 
-def _alike(results: dict[_Remote, Opened | str]) -> Workers:
+def _largest_uniform_group(results: dict[_Remote, Opened | str]) -> Workers:
     """A table holds for one kind of GPU and one engine: that of which there are most."""
     opened = {remote: one for remote, one in results.items() if isinstance(one, Opened)}
     if not opened:
@@ -115,6 +115,6 @@ def _alike(results: dict[_Remote, Opened | str]) -> Workers:
     for remote, result in results.items():
         if remote not in chosen:
             remote.close()
-            reason = result if isinstance(result, str) else "its kind, or its engine, is another"
+            reason = result if isinstance(result, str) else "it has another GPU model or engine"
             notes.append(f"{remote.name} is left out: {reason}.")
     return Workers(opened[chosen[0]], chosen, notes)

@@ -33,16 +33,16 @@ _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @dataclass(frozen=True)
-class Survey:
+class HostScan:
     """`listener` is the process that listens at the user's URL, if that is on this host."""
 
     trees: list[EngineTree]
     listener: int | None
-    view: str
+    namespace: str
 
 
 @dataclass(frozen=True)
-class Duty:
+class RecordingTask:
     """One replica's processes on one host. `given` is its address, if the user gave that."""
 
     part: int
@@ -54,7 +54,7 @@ class Duty:
 
 
 @dataclass(frozen=True)
-class _Post:
+class _RecordedPart:
     observer: ServerObserver
     writer: RunWriter
     exchanges: Exchanges | None
@@ -73,13 +73,13 @@ class _Post:
 class Recorder(RecordingActor):
     def __init__(self) -> None:
         super().__init__()
-        self._posts: dict[int, _Post] = {}
+        self._recorded: dict[int, _RecordedPart] = {}
         self._found: dict[int, Discovery] = {}
         self._engine_cpus: frozenset[int] = frozenset()
 
-    def survey(self, address: Address, may_be_here: bool) -> Survey:
+    def scan(self, address: Address, may_be_here: bool) -> HostScan:
         listener = find_server(address, None) if may_be_here else None
-        return Survey(
+        return HostScan(
             find_engine_trees(address.port),
             listener if isinstance(listener, int) else None,
             namespace_id(),
@@ -93,46 +93,48 @@ class Recorder(RecordingActor):
                     self._found[tree.root] = discover(_local(tree.listens), None, _TIMEOUT_S)
         return {root: found.server.models for root, found in self._found.items()}
 
-    def take_up(self, duty: Duty, manifest: Manifest, access: Access | None) -> frozenset[int]:
+    def add_replica(
+        self, task: RecordingTask, manifest: Manifest, access: Access | None
+    ) -> frozenset[int]:
         """Returns the CPUs of all the engines that it records."""
-        first, *others = duty.trees
-        address = (duty.given or _local(first.listens)) if first.listens else NOWHERE
-        if duty.given:
+        first, *others = task.trees
+        address = (task.given or _local(first.listens)) if first.listens else NOWHERE
+        if task.given:
             with suppress(ServerError):
                 self._found[first.root] = discover(address, manifest.workload.model, _TIMEOUT_S)
-        found = self._found.get(first.root) or _unasked(first, duty.name, manifest)
+        found = self._found.get(first.root) or _without_discovery(first, task.name, manifest)
         ranks = tuple(tree.root for tree in others)
         access = access and dataclasses.replace(access, pid=first.root, ranks=ranks)
-        own_processes = OwnProcesses(_ACTORS, duty.driver)
+        own_processes = OwnProcesses(_ACTORS, task.driver)
         instruments = Instruments(address, found.engine, access, own_processes.run_ns)
         observer = ServerObserver(address, found, instruments)
         own = observer.describe(replace(manifest, server=found.server, log=None))
-        exchanges = Exchanges(*first.listens) if first.listens and not duty.given else None
-        writer = self._open_part(duty.part, own)
-        self._posts[duty.part] = _Post(observer, writer, exchanges, [first.root, *ranks])
+        exchanges = Exchanges(*first.listens) if first.listens and not task.given else None
+        writer = self._open_part(task.part, own)
+        self._recorded[task.part] = _RecordedPart(observer, writer, exchanges, [first.root, *ranks])
         self._engine_cpus |= instruments.engine_cpus
         return self._engine_cpus
 
     def start(self) -> None:
         with away_from(self._engine_cpus):
-            for post in self._posts.values():
-                post.observer.start(post.writer)
-                if post.exchanges:
-                    post.exchanges.start(post.writer.emit)
+            for recorded in self._recorded.values():
+                recorded.observer.start(recorded.writer)
+                if recorded.exchanges:
+                    recorded.exchanges.start(recorded.writer.emit)
 
     def begin_load(self) -> None:
         with away_from(self._engine_cpus):
-            for post in self._posts.values():
-                post.observer.begin_load(post.writer.emit)
+            for recorded in self._recorded.values():
+                recorded.observer.begin_load(recorded.writer.emit)
 
     def end_load(self, patient: bool) -> bool:
-        return sum(post.observer.end_load(patient) for post in self._posts.values()) > 0
+        return sum(recorded.observer.end_load(patient) for recorded in self._recorded.values()) > 0
 
     def ask_for_kernels(self) -> bool:
-        return sum(post.observer.ask_for_kernels() for post in self._posts.values()) > 0
+        return sum(recorded.observer.ask_for_kernels() for recorded in self._recorded.values()) > 0
 
     def _stop(self) -> dict[int, tuple[MissingSignal, ...]]:
-        return {part: post.stop() for part, post in self._posts.items()}
+        return {part: recorded.stop() for part, recorded in self._recorded.items()}
 
 
 def _local(listens: Endpoint) -> Address:
@@ -140,6 +142,6 @@ def _local(listens: Endpoint) -> Address:
     return Address(False, _LOOPBACK_OF.get(host, host), port)
 
 
-def _unasked(tree: EngineTree, name: str, manifest: Manifest) -> Discovery:
+def _without_discovery(tree: EngineTree, name: str, manifest: Manifest) -> Discovery:
     server = Server(name, tree.engine)
     return Discovery(engine_named(tree.engine), server, manifest.workload.model, lambda path: None)

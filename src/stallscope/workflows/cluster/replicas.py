@@ -9,7 +9,7 @@ from stallscope.observe.engine_processes import Endpoint, EngineTree
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedTree:
     host: int
     tree: EngineTree
 
@@ -19,7 +19,7 @@ class Replica:
     """Its server comes first, if it has one."""
 
     name: str
-    members: list[Placed]
+    members: list[PlacedTree]
 
     def by_host(self) -> dict[int, list[EngineTree]]:
         trees = defaultdict(list)
@@ -28,10 +28,10 @@ class Replica:
         return trees
 
 
-def group_replicas(placed: list[Placed], nodes: list[Node]) -> list[Replica]:
-    """Ranks go with the server that they have connections to, if only through other ranks."""
+def group_replicas(placed: list[PlacedTree], nodes: list[Node]) -> list[Replica]:
+    """A rank belongs to the server that it has TCP connections to, even through other ranks."""
     holders = {
-        _wire(member.host, own, other): member
+        _connection_key(member.host, own, other): member
         for member in placed
         for own, other in member.tree.connections
     }
@@ -44,7 +44,7 @@ def group_replicas(placed: list[Placed], nodes: list[Node]) -> list[Replica]:
         taken.add(first)
         for member in members:
             for own, other in member.tree.connections:
-                peer = holders.get(_wire(member.host, other, own))
+                peer = holders.get(_connection_key(member.host, other, own))
                 if peer and peer not in taken:
                     taken.add(peer)
                     members.append(peer)
@@ -53,7 +53,7 @@ def group_replicas(placed: list[Placed], nodes: list[Node]) -> list[Replica]:
 
 
 def is_loopback(host: str) -> bool:
-    """Also for the address that stands for every one: it leads nowhere else."""
+    """True for the wildcard address too, which connects to this host."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -61,7 +61,9 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def _wire(host: int, own: Endpoint, other: Endpoint) -> tuple[int | None, Endpoint, Endpoint]:
+def _connection_key(
+    host: int, own: Endpoint, other: Endpoint
+) -> tuple[int | None, Endpoint, Endpoint]:
     return host if is_loopback(own[0]) else None, own, other
 
 

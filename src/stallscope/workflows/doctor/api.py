@@ -14,7 +14,7 @@ from stallscope.observe.tree import ProcessTree
 from stallscope.run.checkup import Check, Checkup, Level
 from stallscope.run.manifest import MissingSignal
 from stallscope.workflows.doctor import extras, host, launched
-from stallscope.workflows.doctor.subject import Subject, untried
+from stallscope.workflows.doctor.target import Target, untried
 
 _TIMEOUT_S = 5.0
 _TIMING = "client timing"
@@ -28,16 +28,16 @@ def doctor(address: Address | None, pid: int | None, metrics: Address | None = N
     engine = found.engine if found else None
     seen = root if isinstance(root, int) else None
     tree = ProcessTree(seen, engine.roles if engine else {}) if seen else None
-    subject = Subject(address.url if address else None, pid, engine, seen, tree)
+    target = Target(address.url if address else None, pid, engine, seen, tree)
     checks = (
         timing,
         _metrics(found),
-        *host.checks(subject, root if isinstance(root, MissingSignal) else None),
-        *launched.checks(subject),
-        *_deep(subject),
+        *host.checks(target, root if isinstance(root, MissingSignal) else None),
+        *launched.checks(target),
+        *_deep(target),
         *extras.checks(),
     )
-    return Checkup(subject.url, seen, checks)
+    return Checkup(target.url, seen, checks)
 
 
 def _contact(address: Address | None, metrics: Address | None) -> tuple[Discovery | None, Check]:
@@ -69,10 +69,10 @@ def _find_root(address: Address | None, pid: int | None) -> int | MissingSignal 
     return pid if psutil.LINUX else None
 
 
-def _deep(subject: Subject) -> Iterator[Check]:
+def _deep(target: Target) -> Iterator[Check]:
     if psutil.LINUX:
         from stallscope.workflows.doctor import deep
 
-        yield from deep.checks(subject)
+        yield from deep.checks(target)
     else:
         yield host.off_linux(Level.DEEP, "CUDA calls, scheduler switches and stacks")

@@ -14,40 +14,40 @@ from stallscope.observe.deep.stacks import STACKS_SIGNAL, Stacks, StallDetector
 from stallscope.observe.deep.switches import Switches
 from stallscope.observe.poller import Poller
 from stallscope.run.checkup import Check, Level
-from stallscope.workflows.doctor.subject import Subject, judged
+from stallscope.workflows.doctor.target import Target, check_from
 
 _SWITCHES = "scheduler switches"
 
 
-class _TrialCalls(CudaCalls):
-    """Setting the real probes would hold the engine."""
+class _DryCudaCalls(CudaCalls):
+    """Setting the real probes would pause the engine."""
 
     def _attach(self, pid: int, paths: set[str]) -> None:
         importlib.import_module("elftools")
         _try_uprobe()
 
 
-def checks(subject: Subject) -> Iterator[Check]:
+def checks(target: Target) -> Iterator[Check]:
     own = [os.getpid()]
-    pids = subject.tree.engine_pids() if subject.tree else own
+    pids = target.tree.engine_pids() if target.tree else own
     stacks = Stacks(pids, StallDetector(lambda row: None))
     for check in (
-        _tried(_SWITCHES, Switches(own), "perf events are allowed"),
-        _tried(CALLS_SIGNAL, _TrialCalls(pids), "uprobes are allowed")
-        if subject.tree
+        _try_source(_SWITCHES, Switches(own), "perf events are allowed"),
+        _try_source(CALLS_SIGNAL, _DryCudaCalls(pids), "uprobes are allowed")
+        if target.tree
         else _uprobes(),
-        _tried(STACKS_SIGNAL, stacks, "py-spy took one"),
+        _try_source(STACKS_SIGNAL, stacks, "py-spy took one"),
     ):
         if check.unlock and " root" in check.unlock:
-            unlock = subject.with_sudo(check.unlock, "--deep")
+            unlock = target.with_sudo(check.unlock, "--deep")
             check = msgspec.structs.replace(check, unlock=unlock)
-        yield subject.qualified(check)
+        yield target.qualified(check)
 
 
-def _tried(name: str, source: Poller, detail: str) -> Check:
+def _try_source(name: str, source: Poller, detail: str) -> Check:
     if source.open():
         source.close(lambda row: None)
-    return judged(Level.DEEP, name, next(iter(source.missing), None), detail)
+    return check_from(Level.DEEP, name, next(iter(source.missing), None), detail)
 
 
 def _uprobes() -> Check:

@@ -14,11 +14,11 @@ from stallscope.observe.listener import HOST_SIGNALS
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.checkup import Check, Level
 from stallscope.run.manifest import MissingSignal
-from stallscope.workflows.doctor.subject import Subject, judged, untried
+from stallscope.workflows.doctor.target import Target, check_from, untried
 
 _PROCESS = "server process"
 _FILES = "mapped files and I/O"
-# By the names under which the sampler misses them.
+# Keyed by the signal names in the sampler's `missing`.
 _SAMPLED = {
     "run-queue wait": "the scheduler's counters are readable",
     "CPU limits": "the cgroup is mounted here",
@@ -30,51 +30,55 @@ def off_linux(level: Level, name: str) -> Check:
     return Check(level, name, False, f"this is {sys.platform}", "run on the server's Linux host")
 
 
-def checks(subject: Subject, unseen: MissingSignal | None) -> Iterator[Check]:
+def checks(target: Target, unseen: MissingSignal | None) -> Iterator[Check]:
     if not psutil.LINUX:
         yield from (off_linux(Level.HOST, HOST_SIGNALS), off_linux(Level.GPU, GPU_SIGNAL))
         return
-    yield _process(subject, unseen)
-    sampler = HostSampler(subject.tree or ProcessTree(os.getpid(), {}))
-    missing = {spot.signal: spot for spot in sampler.missing}
+    yield _process(target, unseen)
+    sampler = HostSampler(target.tree or ProcessTree(os.getpid(), {}))
+    missing = {missing_signal.signal: missing_signal for missing_signal in sampler.missing}
     for name, detail in _SAMPLED.items():
-        yield subject.qualified(judged(Level.HOST, name, missing.get(name), detail))
-    yield _files(subject)
-    gpus = sampler.gpus if subject.tree else local_gpus()
+        yield target.qualified(check_from(Level.HOST, name, missing.get(name), detail))
+    yield _files(target)
+    gpus = sampler.gpus if target.tree else local_gpus()
     if gpus is None:
-        yield subject.qualified(judged(Level.GPU, GPU_SIGNAL, _no_gpu(missing.get(GPU_SIGNAL)), ""))
+        yield target.qualified(
+            check_from(Level.GPU, GPU_SIGNAL, _no_gpu(missing.get(GPU_SIGNAL)), "")
+        )
         yield untried(Level.GPU, COUNTERS_SIGNAL, "a GPU")
         return
     counters = open_counters(gpus.handles)
-    spot = counters if isinstance(counters, MissingSignal) else None
-    yield subject.qualified(Check(Level.GPU, GPU_SIGNAL, True, ", ".join(gpus.names)))
-    yield subject.qualified(judged(Level.GPU, COUNTERS_SIGNAL, spot, "NVML has GPM"))
+    missing_signal = counters if isinstance(counters, MissingSignal) else None
+    yield target.qualified(Check(Level.GPU, GPU_SIGNAL, True, ", ".join(gpus.names)))
+    yield target.qualified(check_from(Level.GPU, COUNTERS_SIGNAL, missing_signal, "NVML has GPM"))
 
 
-def _process(subject: Subject, unseen: MissingSignal | None) -> Check:
-    if subject.root and subject.tree:
-        name, count = files.process_name(subject.root), len(subject.tree.members)
-        detail = f"pid {subject.root} ({name}), {count} process(es)"
-        hint = "" if subject.given_pid else "; if that is a proxy, pass the engine's --pid"
+def _process(target: Target, unseen: MissingSignal | None) -> Check:
+    if target.root and target.tree:
+        name, count = files.process_name(target.root), len(target.tree.members)
+        detail = f"pid {target.root} ({name}), {count} process(es)"
+        hint = "" if target.given_pid else "; if that is a proxy, pass the engine's --pid"
         return Check(Level.HOST, _PROCESS, True, detail + hint)
     if unseen:
         hidden = "--pid" in unseen.unlock
-        unlock = subject.with_sudo(f"{unseen.unlock}, or as root") if hidden else unseen.unlock
+        unlock = target.with_sudo(f"{unseen.unlock}, or as root") if hidden else unseen.unlock
         return Check(Level.HOST, _PROCESS, False, unseen.reason, unlock)
     detail = "no URL or --pid was given, so the rest was tried on stallscope's own process"
     return Check(Level.HOST, _PROCESS, None, detail)
 
 
-def _files(subject: Subject) -> Check:
-    if not subject.tree:
+def _files(target: Target) -> Check:
+    if not target.tree:
         return untried(Level.HOST, _FILES)
-    pids = subject.tree.engine_pids()
+    pids = target.tree.engine_pids()
     if any(files.read(f"/proc/{pid}/maps") for pid in pids):
         return Check(Level.HOST, _FILES, True, "the server's memory map is readable")
-    reason = "the server's memory map is closed to this user"
-    return Check(Level.HOST, _FILES, False, reason, subject.as_owner())
+    reason = "this user may not read the server's memory map"
+    return Check(Level.HOST, _FILES, False, reason, target.as_owner())
 
 
-def _no_gpu(spot: MissingSignal | None) -> MissingSignal:
+def _no_gpu(missing_signal: MissingSignal | None) -> MissingSignal:
     unlock = "only NVIDIA GPUs are read; `nvidia-smi` must list the server's from here"
-    return MissingSignal(GPU_SIGNAL, spot.reason if spot else "none found", unlock)
+    return MissingSignal(
+        GPU_SIGNAL, missing_signal.reason if missing_signal else "none found", unlock
+    )

@@ -13,7 +13,12 @@ from stallscope.load.options import PathLike
 from stallscope.report import experiment as wording
 from stallscope.run.experiment import ExperimentManifest, is_experiment, read_experiment
 from stallscope.run.writer import new_run_path
-from stallscope.workflows.experiment.runner import Announce, Archive, ExperimentRunner, opened
+from stallscope.workflows.experiment.runner import (
+    Announce,
+    ExperimentRunner,
+    RunCache,
+    open_experiment,
+)
 from stallscope.workflows.experiment.trial import Client, check_variants
 from stallscope.workflows.pages import with_documents
 
@@ -29,7 +34,7 @@ def experiment(
     ca_file: PathLike | None = None,
     announce: Announce | None = None,
 ) -> Experiment:
-    """Run the plan in the file `plan`, or go on with it where it was interrupted.
+    """Run the plan in the file `plan`, or resume it where it was interrupted.
 
     `launch` is the server's command, in place of the plan's. `announce` gets a line for each trial.
     """
@@ -41,8 +46,8 @@ def experiment(
     manifest = checked.manifest()
     directory = Path(out or _unfinished(manifest) or new_run_path())
     check_variants(checked, client)
-    doing = "Going on in" if is_experiment(directory) else "Writing to"
-    with opened(directory, manifest):
+    doing = "Resuming in" if is_experiment(directory) else "Writing to"
+    with open_experiment(directory, manifest):
         announce(f"{doing} {directory}")
         for _ in ExperimentRunner(checked, directory, client, announce).rounds():
             pass
@@ -55,9 +60,9 @@ def dry_run(plan: PathLike, *, launch: Sequence[str] | None = None) -> DryRun:
 
 
 def analyse_experiment(
-    directory: Path, out: Path | None, html: bool = True, archive: Archive | None = None
+    directory: Path, out: Path | None, html: bool = True, run_cache: RunCache | None = None
 ) -> Experiment:
-    result = (archive or Archive()).judge(directory)
+    result = (run_cache or RunCache()).judge(directory)
     return with_documents(result, wording.document(result), out, html) if out else result
 
 

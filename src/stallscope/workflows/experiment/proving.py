@@ -21,26 +21,26 @@ from stallscope.run.experiment import BASELINE, Answer, Change, Trial, write_tri
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
 from stallscope.run.watch import replace_file
-from stallscope.workflows.experiment.proofs import Decisions
-from stallscope.workflows.experiment.remedies import WORKLOAD, Subject
+from stallscope.workflows.experiment.proof_file import ProofRecord
+from stallscope.workflows.experiment.remedy_plans import WORKLOAD, DiagnosedSetup
 from stallscope.workflows.experiment.runner import (
     Announce,
-    Archive,
     ExperimentRunner,
-    joined,
-    opened,
+    RunCache,
+    normalised_path,
+    open_experiment,
 )
 from stallscope.workflows.experiment.trial import Client
 
 _PROOF = "proof"
-_MOST_ROUNDS = 6
+_MAX_ROUNDS = 6
 
 
 @dataclass(frozen=True)
-class Holder:
-    """The best command so far, with all its runs. `trial_s` is what one more would take."""
+class CommandRuns:
+    """A server command with all its runs. `trial_s` is what one more would take."""
 
-    subject: Subject
+    setup: DiagnosedSetup
     runs: tuple[Path, ...]
     answers: tuple[Answer, ...]
     trial_s: float
@@ -48,21 +48,26 @@ class Holder:
 
 class Prover:
     def __init__(
-        self, first: Holder, directory: Path, client: Client, budget_s: float, announce: Announce
+        self,
+        first: CommandRuns,
+        directory: Path,
+        client: Client,
+        budget_s: float,
+        announce: Announce,
     ) -> None:
         self._started = time.monotonic() - first.trial_s
         self._deadline = self._started + budget_s
         self._directory, self._client, self._announce = directory / _PROOF, client, announce
         self._run = directory
         self._first = self._best = first
-        self._archive = Archive()
+        self._run_cache = RunCache()
         self._steps: list[ProofStep] = []
         self._tried: set[tuple[str, ...]] = set()
 
     def prove(self, diagnosis: Diagnosis) -> ProvedDiagnosis:
         ending = "nothing-left"
         try:
-            while remedy := next(self._untried(), None):
+            while remedy := next(self._untried_remedies(), None):
                 if not self._has_time_for(len(remedy.changes)):
                     ending = "out-of-time"
                     break
@@ -70,55 +75,57 @@ class Prover:
             self._confirm()
         except KeyboardInterrupt:
             ending = "interrupted"
-        decisions = self._decisions(ending)
+        proof_record = self._proof_record(ending)
         with suppress(*UNWRITABLE):
-            decisions.store(self._run)
-        return decisions.added_to(diagnosis, self._run, self._archive)
+            proof_record.store(self._run)
+        return proof_record.added_to(diagnosis, self._run, self._run_cache)
 
-    def _decisions(self, ending: str) -> Decisions:
+    def _proof_record(self, ending: str) -> ProofRecord:
         before, after = (
-            tuple(os.path.relpath(run, self._run) for run in holder.runs)
-            for holder in (self._first, self._best)
+            tuple(os.path.relpath(run, self._run) for run in runs_so_far.runs)
+            for runs_so_far in (self._first, self._best)
         )
-        command = shell_line(self._best.subject.command, self._best.subject.secrets)
+        command = shell_line(self._best.setup.command, self._best.setup.secrets)
         took_s = time.monotonic() - self._started
-        return Decisions(tuple(self._steps), command, ending, took_s, before, after)
+        return ProofRecord(tuple(self._steps), command, ending, took_s, before, after)
 
     def _confirm(self) -> None:
         """After several steps the first runs are old, and the machine may have drifted since."""
         if sum(step.kept for step in self._steps) < 2:
             return
-        so_far = self._decisions("").comparison(self._run, self._archive)
+        so_far = self._proof_record("").comparison(self._run, self._run_cache)
         first, best = self._first, self._best
         if so_far and so_far.verdict is Verdict.INCONCLUSIVE and self._has_time_for(3):
             self._announce("Comparing with the first command again")
-            level = Level("before", "before", command=first.subject.command)
-            plan = best.subject.plan_for(Remedy("before", (), 1.0), self._latest())
+            level = Level("before", "before", command=first.setup.command)
+            plan = best.setup.plan_for(Remedy("before", (), 1.0), self._latest())
             directory = self._directory / "before-and-after"
             trials = self._run_experiment(replace(plan, factors=[[level]], repeats=2), directory)[1]
             self._first = _with_runs(first, directory, trials, level.label)
             self._best = _with_runs(best, directory, trials, BASELINE)
 
     def _latest(self) -> Diagnosis:
-        return self._archive.sample(self._best.runs[-1]).diagnosis
+        return self._run_cache.sample(self._best.runs[-1]).diagnosis
 
     def _has_time_for(self, trials: int) -> bool:
         return time.monotonic() + trials * self._best.trial_s <= self._deadline
 
-    def _untried(self) -> Iterator[Remedy]:
-        subject = self._best.subject
+    def _untried_remedies(self) -> Iterator[Remedy]:
+        setup = self._best.setup
         for remedy in self._remedies():
-            variants = subject.plan_for(remedy, self._latest()).variants()[1:]
+            variants = setup.plan_for(remedy, self._latest()).variants()[1:]
             pairs = zip(remedy.changes, variants, strict=True)
             if new := tuple(c for c, v in pairs if tuple(sorted(v.command)) not in self._tried):
                 yield msgspec.structs.replace(remedy, changes=new)
 
     def _remedies(self) -> Iterator[Remedy]:
         """The findings' own, then all of them together, and then the untested settings."""
-        subject, runs = self._best.subject, self._best.runs
-        diagnoses = [self._archive.sample(run).diagnosis for run in runs]
+        setup, runs = self._best.setup, self._best.runs
+        diagnoses = [self._run_cache.sample(run).diagnosis for run in runs]
         found = {
-            r.cause: r for diagnosis in diagnoses for r in map(subject.useful, diagnosis.remedies)
+            r.cause: r
+            for diagnosis in diagnoses
+            for r in map(setup.without_no_ops, diagnosis.remedies)
         }
         wanted = [r for r in found.values() if r.changes and selection.is_wanted(r, diagnoses[-1])]
         wanted.sort(key=lambda remedy: -remedy.predicted_speedup)
@@ -126,17 +133,17 @@ class Prover:
         if len(wanted) > 1:
             together = sum((remedy.changes[0] for remedy in wanted), Change())
             yield Remedy("together", (together,), diagnoses[-1].joint_speedup or 1.0)
-        yield from map(subject.useful, examine(read_run(runs[-1]), "").untested_settings())
+        yield from map(setup.without_no_ops, examine(read_run(runs[-1]), "").untested_settings())
 
     def _test(self, remedy: Remedy) -> None:
         best, number = self._best, len({step.run for step in self._steps}) + 1
-        plan = replace(best.subject.plan_for(remedy, self._latest()), repeats=_MOST_ROUNDS)
+        plan = replace(best.setup.plan_for(remedy, self._latest()), repeats=_MAX_ROUNDS)
         self._tried |= {tuple(sorted(variant.command)) for variant in plan.variants()}
         directory = self._directory / f"{number}-{remedy.cause}"
         self._announce(f"Testing {remedy.cause}, predicted at {remedy.predicted_speedup:.2f}x")
         result, trials = self._run_experiment(plan, directory)
         with suppress(*UNWRITABLE):
-            write_plan(plan, directory / "plan.toml", best.subject.secrets)
+            write_plan(plan, directory / "plan.toml", best.setup.secrets)
         chosen, reasons = selection.choose(result, self._cured(plan, directory, trials))
         self._steps += [
             ProofStep(
@@ -155,14 +162,14 @@ class Prover:
         self._first = self._best if best is self._first else self._first
         if winner := next((v for v in plan.variants() if v.spec.name == chosen), None):
             self._announce(f"Kept {chosen}")
-            fresh = Holder(replace(best.subject, command=winner.command), (), (), 0.0)
+            fresh = CommandRuns(replace(best.setup, command=winner.command), (), (), 0.0)
             self._best = _with_runs(fresh, directory, trials, winner.spec.name)
 
     def _run_experiment(self, plan: Plan, directory: Path) -> tuple[Experiment, list[Trial]]:
         """The latest run of the best command so far is the baseline's first."""
         best, manifest = self._best, plan.manifest()
         runner = ExperimentRunner(plan, directory, self._client, self._announce)
-        with opened(directory, manifest):
+        with open_experiment(directory, manifest):
             runs = {WORKLOAD: os.path.relpath(best.runs[-1], directory)}
             first = Trial(
                 variant=BASELINE, repeat=1, seconds=best.trial_s, runs=runs, answers=best.answers
@@ -170,31 +177,35 @@ class Prover:
             write_trial(directory, manifest.variants[0], first)
             for rounds in runner.rounds():
                 cured = self._cured(plan, directory, runner.trials)
-                settled = selection.is_settled(self._archive.judge(directory), cured, rounds)
+                settled = selection.is_settled(self._run_cache.judge(directory), cured, rounds)
                 if settled or not self._has_time_for(len(manifest.variants)):
                     replace_file(
                         directory / MANIFEST_FILE, replace(plan, repeats=rounds).manifest()
                     )
                     break
-        return self._archive.judge(directory), runner.trials
+        return self._run_cache.judge(directory), runner.trials
 
     def _cured(self, plan: Plan, directory: Path, trials: list[Trial]) -> set[str]:
-        cause, ailing = plan.factors[0][0].factor, set()
+        cause, still_found = plan.factors[0][0].factor, set()
         for trial in (trial for trial in trials if not trial.failure):
-            (sample,) = self._archive.runs_of(directory, trial).values()
+            (sample,) = self._run_cache.runs_of(directory, trial).values()
             if any(finding.cause == cause for finding in sample.diagnosis.findings):
-                ailing.add(trial.variant)
-        return {trial.variant for trial in trials} - ailing if BASELINE in ailing else set()
+                still_found.add(trial.variant)
+        return (
+            {trial.variant for trial in trials} - still_found if BASELINE in still_found else set()
+        )
 
 
-def _with_runs(holder: Holder, directory: Path, trials: list[Trial], variant: str) -> Holder:
+def _with_runs(
+    runs_so_far: CommandRuns, directory: Path, trials: list[Trial], variant: str
+) -> CommandRuns:
     own = [trial for trial in trials if trial.variant == variant and not trial.failure]
     if not own:
-        return holder
-    runs = [joined(directory, trial.runs[WORKLOAD]) for trial in own]
+        return runs_so_far
+    runs = [normalised_path(directory, trial.runs[WORKLOAD]) for trial in own]
     return replace(
-        holder,
-        runs=tuple(dict.fromkeys([*holder.runs, *runs])),
+        runs_so_far,
+        runs=tuple(dict.fromkeys([*runs_so_far.runs, *runs])),
         answers=own[0].answers,
         trial_s=own[-1].seconds,
     )

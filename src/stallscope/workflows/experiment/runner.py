@@ -1,4 +1,4 @@
-"""Takes an experiment through its schedule, from wherever its directory says that it stands."""
+"""Runs an experiment's schedule, resuming after the trials that its directory already has."""
 
 import os
 import tempfile
@@ -28,7 +28,7 @@ from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
 from stallscope.run.watch import replace_file
 from stallscope.run.writer import check_unused
-from stallscope.workflows.experiment.trial import Attempt, Client
+from stallscope.workflows.experiment.trial import Client, TrialRunner
 from stallscope.workflows.pages import run_name
 
 Announce = Callable[[str], None]
@@ -36,7 +36,7 @@ Announce = Callable[[str], None]
 _SET_ASIDE = "set-aside"
 
 
-class Archive:
+class RunCache:
     """Analyses each stored run once."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class Archive:
         )
 
     def runs_of(self, directory: Path, trial: Trial) -> dict[str, RunSample]:
-        return {name: self.sample(joined(directory, name)) for name in trial.runs.values()}
+        return {name: self.sample(normalised_path(directory, name)) for name in trial.runs.values()}
 
     def judge(self, directory: Path) -> Experiment:
         manifest, trials = read_experiment(directory)
@@ -69,7 +69,7 @@ class ExperimentRunner:
         self.trials: list[Trial] = []
 
     def rounds(self) -> Iterator[int]:
-        """Yields the number of each round when it is whole. The baseline's failure ends it."""
+        """Yields the number of each round when it is complete. The baseline's failure ends it."""
         self.trials = read_experiment(self._directory)[1]
         for trial in [t for t in self.trials if t.variant == BASELINE and t.failure]:
             self.trials.remove(trial)
@@ -87,14 +87,14 @@ class ExperimentRunner:
     def _try(self, variant: Variant, repeat: int) -> Trial:
         spec, directory = variant.spec, self._directory
         self._announce(f"Round {repeat}: {spec.name}{self._time_left()}")
-        attempt = Attempt(self._plan, variant, repeat, directory, self._client)
+        trial_runner = TrialRunner(self._plan, variant, repeat, directory, self._client)
         asked = sum(bool(trial.answers) for trial in self.trials if trial.variant == spec.name)
         try:
-            self._set_aside([*attempt.files, trial_file(directory, spec, repeat)])
-            trial = attempt.run(with_answers=asked < 1 + (spec.name == BASELINE))
+            self._move_aside([*trial_runner.files, trial_file(directory, spec, repeat)])
+            trial = trial_runner.run(with_answers=asked < 1 + (spec.name == BASELINE))
             write_trial(directory, spec, trial)
         except KeyboardInterrupt:
-            self._set_aside(attempt.files)
+            self._move_aside(trial_runner.files)
             raise Interrupted(directory) from None
         self.trials.append(trial)
         if trial.failure:
@@ -109,7 +109,7 @@ class ExperimentRunner:
         due = repeats * (len(self._plan.variants()) - len(failed)) - done
         return f" (at most {due} trial(s) of about {fmean(took_s):.0f} s to go)"
 
-    def _set_aside(self, paths: list[Path]) -> None:
+    def _move_aside(self, paths: list[Path]) -> None:
         """What an unfinished trial left is kept, but must not be taken for a whole one."""
         if left := [path for path in paths if path.exists()]:
             (self._directory / _SET_ASIDE).mkdir(exist_ok=True)
@@ -119,19 +119,19 @@ class ExperimentRunner:
 
 
 @contextmanager
-def opened(directory: Path, manifest: ExperimentManifest) -> Iterator[None]:
+def open_experiment(directory: Path, manifest: ExperimentManifest) -> Iterator[None]:
     """A new directory, or that of the same plan."""
     if not is_experiment(directory):
         check_unused(directory)
     elif read_experiment(directory)[0].digest != manifest.digest:
         raise InputError(f"{directory} holds an experiment with another plan; choose another --out")
-    with holding(directory, manifest):
+    with locked_directory(directory, manifest):
         yield
 
 
 @contextmanager
-def holding(directory: Path, manifest: msgspec.Struct) -> Iterator[None]:
-    """No one else may write there meanwhile."""
+def locked_directory(directory: Path, manifest: msgspec.Struct) -> Iterator[None]:
+    """Writes the manifest, and keeps other processes out with a lock on the directory."""
     import fcntl
 
     try:
@@ -144,10 +144,10 @@ def holding(directory: Path, manifest: msgspec.Struct) -> Iterator[None]:
         finally:
             os.close(handle)
     except BlockingIOError:
-        raise InputError(f"another process is at work in {directory}") from None
+        raise InputError(f"another process is writing to {directory}") from None
     except OSError as error:
         raise InputError(f"cannot write to {directory}: {error.strerror}") from error
 
 
-def joined(directory: Path, relative: str) -> Path:
+def normalised_path(directory: Path, relative: str) -> Path:
     return Path(os.path.normpath(directory / relative))

@@ -52,7 +52,7 @@ class Client:
 
 
 def check_variants(plan: Plan, client: Client) -> None:
-    """What an `apply` may yet build or start is left alone."""
+    """Skips a variant with an `apply` command, which may yet build or start its server."""
     for variant in plan.variants():
         address = client.address(variant.url)
         if plan.metrics:
@@ -72,7 +72,7 @@ def ask(address: Address, load: Load) -> tuple[Answer, ...]:
     return AnswerSampler(address, found.engine, found.model, load.endpoint, load.timeout).ask_all()
 
 
-class Attempt:
+class TrialRunner:
     def __init__(
         self, plan: Plan, variant: Variant, repeat: int, directory: Path, client: Client
     ) -> None:
@@ -106,13 +106,13 @@ class Attempt:
         self._folder.mkdir(exist_ok=True)
         try:
             with ExitStack() as stack:
-                root = self._bring_up(stack)
+                root = self._start_server(stack)
                 for name, load in self._plan.workloads.items():
                     self._measure(name, load)
                 # After the load, so that a trial with them measures what one without does.
                 if with_answers:
                     answers = ask(self._address, next(iter(self._plan.workloads.values())))
-                checks = (*self._arrived(root), *self._own_checks())
+                checks = (*self._settings_checks(root), *self._own_checks())
         except ActionFailed as error:
             failure = Failure(error.phase, str(error))
         except ServerError as error:
@@ -127,7 +127,7 @@ class Attempt:
             answers=answers,
         )
 
-    def _bring_up(self, stack: ExitStack) -> int | None:
+    def _start_server(self, stack: ExitStack) -> int | None:
         variant, timeout_s = self._variant, self._plan.ready_timeout_s or DEFAULT_READY_TIMEOUT_S
         actions = [level.action for level in variant.levels if level.action]
         for action in (action for action in actions if not action.after_start):
@@ -179,7 +179,7 @@ class Attempt:
             self._phase, reason, _KILLED in reason or log_holds(self._log.source, _OUT_OF_MEMORY)
         )
 
-    def _arrived(self, root: int | None) -> Iterator[Check]:
+    def _settings_checks(self, root: int | None) -> Iterator[Check]:
         """A wrapper may drop what it was given, and a container hides its process."""
         variant, (knobs, _) = self._variant, knobs_of(self._variant.command)
         arguments, environment = _invocation(root)
@@ -190,21 +190,25 @@ class Attempt:
             arrived = seen.get(flag, "") == asked[flag] if flag in asked else flag not in seen
             # A program that we do not know may spell its flags in other ways.
             known = is_engine and (bool(knobs.programs) or arrived or flag.startswith("--"))
-            yield _standing(flag, arrived, known, "command line")
+            yield _setting_check(flag, arrived, known, "command line")
         for name, value in variant.change.env.items():
-            yield _standing(name, environment.get(name) == value, is_engine, "environment")
+            yield _setting_check(name, environment.get(name) == value, is_engine, "environment")
 
     def _own_checks(self) -> Iterator[Check]:
         for level in self._variant.levels:
             if level.check:
                 status = run_command(level.check, self._variables, self._commands_log)
-                yield _proved(level.label, status == 0, f"its check exited with status {status}")
+                yield _confirmed_if(
+                    level.label, status == 0, f"its check exited with status {status}"
+                )
             elif level.action and not level.expect_log:
                 yield Check(level.label, Standing.UNSEEN, "give it a check command")
             if level.expect_log:
                 expected = re.compile(re.escape(level.expect_log.encode()))
                 found = log_holds(self._log.source, expected)
-                yield _proved(level.label, found, f"the log {'has' if found else 'lacks'} its text")
+                yield _confirmed_if(
+                    level.label, found, f"the log {'has' if found else 'lacks'} its text"
+                )
 
 
 def _invocation(root: int | None) -> tuple[list[str], dict[str, str]]:
@@ -218,7 +222,7 @@ def _ends_alike(arguments: Sequence[str], command: Sequence[str]) -> bool:
     return bool(arguments) and list(arguments[-1:]) == list(command[-1:])
 
 
-def _standing(setting: str, arrived: bool, known: bool, where: str) -> Check:
+def _setting_check(setting: str, arrived: bool, known: bool, where: str) -> Check:
     if not known:
         return Check(setting, Standing.UNSEEN, "the engine's process was not seen")
     check = Check(setting, Standing.PASSED, f"the server's {where} is as asked")
@@ -229,5 +233,5 @@ def _standing(setting: str, arrived: bool, known: bool, where: str) -> Check:
     )
 
 
-def _proved(setting: str, proved: bool, evidence: str) -> Check:
+def _confirmed_if(setting: str, proved: bool, evidence: str) -> Check:
     return Check(setting, Standing.CONFIRMED if proved else Standing.IGNORED, evidence)

@@ -24,7 +24,7 @@ from stallscope.tuning.results import Tuning, Validation
 from stallscope.tuning.sweeps import read_sweep
 from stallscope.tuning.tables import read_table, variables_for
 from stallscope.tuning.verdict import COMPLETE, judge_search, judge_sweep
-from stallscope.workflows.experiment.runner import Announce, holding
+from stallscope.workflows.experiment.runner import Announce, locked_directory
 from stallscope.workflows.experiment.trial import Client
 from stallscope.workflows.pages import run_name, with_documents
 from stallscope.workflows.tuning.searching import Options, search
@@ -103,7 +103,7 @@ def validate_table(
     manifest = TuningManifest(digest="", target=tried.target, ending=COMPLETE)
     if command_of(run) != TUNE_COMMAND or read_manifest(run, TuningManifest) != manifest:
         check_unused(run)
-    with holding(run, manifest):
+    with locked_directory(run, manifest):
         validate(tried, server, run, announce or (lambda line: None), html)
     return analyse_tuning(run, run, html)
 

@@ -21,7 +21,7 @@ from stallscope.run.tuning import Table
 from stallscope.tuning import messages
 from stallscope.tuning.cutting import MARGIN, cut_back, cuts_for, withdrawn
 from stallscope.tuning.results import ServerLoad, Validation
-from stallscope.workflows.experiment.runner import Archive, joined
+from stallscope.workflows.experiment.runner import RunCache, normalised_path
 
 STREAMS, PREFILL = "streams", "prefill"
 _RAN = (Status.RESULT, Status.FAILING)
@@ -30,9 +30,9 @@ _RAN = (Status.RESULT, Status.FAILING)
 Sides = list[list[RunSample]]
 
 
-def judge_table(table: Table, directory: Path, archive: Archive) -> Validation:
+def judge_table(table: Table, directory: Path, run_cache: RunCache) -> Validation:
     manifest, trials = read_experiment(directory)
-    experiment, said = archive.judge(directory), _Said.of(directory / manifest.variants[1].folder)
+    experiment, said = run_cache.judge(directory), _Said.of(directory / manifest.variants[1].folder)
     baseline, tuned = experiment.variants
     result = Validation(
         run=directory.name, correctness=tuned.correctness, failures=_failures(baseline, tuned)
@@ -49,7 +49,11 @@ def judge_table(table: Table, directory: Path, archive: Archive) -> Validation:
         return replace(result, cuts=withdrawn(table.table, _trouble(tuned)))
     streams, prefills = (
         [
-            [archive.sample(joined(directory, t.runs[name])) for t in trials if t.variant == v.name]
+            [
+                run_cache.sample(normalised_path(directory, t.runs[name]))
+                for t in trials
+                if t.variant == v.name
+            ]
             for v in manifest.variants
         ]
         for name in (STREAMS, PREFILL)

@@ -20,7 +20,7 @@ from stallscope.tuning.layer_timing import time_layers
 from stallscope.tuning.search import Progress, Scope, Search
 from stallscope.tuning.verdict import COMPLETE, OUT_OF_TIME, table_of
 from stallscope.tuning.worker.protocol import Open
-from stallscope.workflows.experiment.runner import holding
+from stallscope.workflows.experiment.runner import locked_directory
 from stallscope.workflows.tuning.subject import Subject
 from stallscope.workflows.tuning.validating import store_table
 from stallscope.workflows.tuning.workers import Workers, worker_here
@@ -61,7 +61,7 @@ def search(
             manifest = replace(manifest, seconds=earlier.seconds)
             progress(f"Going on in {run}", 0, 0)
         scope = Scope(family, opened, subject.tokens, options.keep_layout)
-        with holding(run, manifest):
+        with locked_directory(run, manifest):
             measurer, ending = workers.measurer(Journal.of(run)), None
             try:
                 tiles = Search(scope, measurer, progress)

@@ -23,7 +23,12 @@ from stallscope.tuning.cutting import MARGIN, cut_back
 from stallscope.tuning.results import Validation
 from stallscope.tuning.tables import variables_for, write_table
 from stallscope.workflows.experiment.api import analyse_experiment
-from stallscope.workflows.experiment.runner import Announce, Archive, ExperimentRunner, opened
+from stallscope.workflows.experiment.runner import (
+    Announce,
+    ExperimentRunner,
+    RunCache,
+    open_experiment,
+)
 from stallscope.workflows.experiment.trial import Client
 from stallscope.workflows.tuning.judging import PREFILL, STREAMS, judge_table
 
@@ -57,7 +62,7 @@ def validate(table: Table, server: Server, run: Path, announce: Announce, html: 
     """Leaves in `run` what is left of the table, and why."""
     tried, directory = (run / _folder(kind, table) for kind in ("tried", "validation"))
     plan = _plan(server, variables_for(table, tried))
-    with opened(directory, plan.manifest()):
+    with open_experiment(directory, plan.manifest()):
         store_table(table, run)
         write_table(table, tried)
         try:
@@ -65,10 +70,10 @@ def validate(table: Table, server: Server, run: Path, announce: Announce, html: 
                 pass
         except Interrupted:
             raise Interrupted(run) from None
-        archive = Archive()
-        replace_file(run / _VALIDATION_FILE, judge_table(table, directory, archive))
+        run_cache = RunCache()
+        replace_file(run / _VALIDATION_FILE, judge_table(table, directory, run_cache))
         store_table(table, run)
-        analyse_experiment(directory, directory, html, archive)
+        analyse_experiment(directory, directory, html, run_cache)
 
 
 def store_table(table: Table, run: Path) -> None:

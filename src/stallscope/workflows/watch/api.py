@@ -17,14 +17,14 @@ from stallscope.engines.address import Address, parse_metrics_address
 from stallscope.engines.api_keys import server_address
 from stallscope.errors import InputError, Interrupted, ServerError
 from stallscope.load.options import PathLike
+from stallscope.observe.conditions import VERSIONS
 from stallscope.run.clock import map_wall_clock, now_ns
 from stallscope.run.manifest import MANIFEST_FILE, Ending
 from stallscope.run.watch import SEGMENTS_DIRECTORY, WatchManifest, replace_file
 from stallscope.run.writer import check_unused, new_run_path
 from stallscope.workflows.watch.recorder import Limits, Recorder
-from stallscope.workflows.watch.segment import VERSIONS
 from stallscope.workflows.watch.status import Status
-from stallscope.workflows.watch.target import Finder, Target
+from stallscope.workflows.watch.target import Target, TargetFinder
 
 if TYPE_CHECKING:
     from stallscope.diagnosis.watch.results import WatchDiagnosis, WatchLine
@@ -68,7 +68,7 @@ def watch(
     if address is None and metrics is not None:
         raise InputError("--metrics needs the server's URL too")
     direct = parse_metrics_address(metrics, address) if address and metrics is not None else None
-    finder = Finder(address, direct, pid)
+    finder = TargetFinder(address, direct, pid)
     path = new_run_path() if out is None else Path(out)
     status = Status()
     report = (lambda: progress(status.line(duration), status.budget)) if progress else None
@@ -95,11 +95,13 @@ def _exporting(given: int | str | None, status: Status, watched: Address | None)
         raise InputError(f"--prometheus needs a port of its own; {port} is the server's")
     from stallscope.workflows.watch.exposition import Exposition
 
-    with serving(host, port, Exposition(status).page):
+    with serving(host, port, Exposition(status)):
         yield
 
 
-def _wait_for_server(finder: Finder, status: Status, report: Callable[[], None] | None) -> None:
+def _wait_for_server(
+    finder: TargetFinder, status: Status, report: Callable[[], None] | None
+) -> None:
     """An exporter starts beside its server, which may load its model for minutes."""
     while True:
         try:
@@ -116,7 +118,7 @@ def _wait_for_server(finder: Finder, status: Status, report: Callable[[], None] 
 
 def record_watch(
     path: Path,
-    finder: Finder,
+    finder: TargetFinder,
     limits: Limits,
     status: Status | None = None,
     report: Callable[[], None] | None = None,

@@ -1,27 +1,28 @@
-"""Serves one page at /metrics, on threads that the recording never waits for.
+"""Serves a watch's metrics, on threads that the recording never waits for.
 
-prometheus_client's own server has no limit on its clients, who could use up the recorder's files.
+prometheus_client's own server has no limit on clients, who could use up our file descriptors.
 """
 
 import os
 import re
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
+
+from prometheus_client import CollectorRegistry, MetricsHandler
+from prometheus_client.registry import Collector
 
 from stallscope.errors import InputError
 
 MAX_CLIENTS = 16
 
+_CLIENT_TIMEOUT_S = 10
 _POLL_S = 0.2
 _LOOPBACK = "127.0.0.1"
 _HOST_PORT = re.compile(r"(?:(?:\[([\w:.%]+)\]|([\w.-]+)):)?(\d{1,5})", re.ASCII)
-_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def parse_listener(given: int | str) -> tuple[str, int]:
@@ -34,9 +35,10 @@ def parse_listener(given: int | str) -> tuple[str, int]:
 
 
 @contextmanager
-def serving(host: str, port: int, page: Callable[[], bytes]) -> Iterator[None]:
+def serving(host: str, port: int, collector: Collector) -> Iterator[None]:
+    (registry := CollectorRegistry(auto_describe=True)).register(collector)
     try:
-        server = _Server(host, port, page)
+        server = _Server(host, port, MetricsHandler.factory(registry))
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(
@@ -56,46 +58,26 @@ class _Server(ThreadingTCPServer):
     # On Windows this would share a port that is in use.
     allow_reuse_address = os.name == "posix"
 
-    def __init__(self, host: str, port: int, page: Callable[[], bytes]) -> None:
+    def __init__(self, host: str, port: int, handler: type) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.page = page
         self._clients: list[socket.socket] = []
-        self._room = threading.Semaphore(MAX_CLIENTS)
-        super().__init__((host.encode("idna").decode(), port), _Handler)
+        self._slots = threading.Semaphore(MAX_CLIENTS)
+        super().__init__((host.encode("idna").decode(), port), handler)
 
     def process_request(self, request: Any, client_address: Any) -> None:
         """The oldest client makes room, so that slow ones cannot keep a scrape out."""
         self._clients = [client for client in self._clients if client.fileno() >= 0]
-        if not self._room.acquire(blocking=False):
+        if not self._slots.acquire(blocking=False):
             with suppress(OSError, IndexError):
                 self._clients.pop(0).shutdown(socket.SHUT_RDWR)
-            self._room.acquire()
+            self._slots.acquire()
         self._clients.append(request)
+        request.settimeout(_CLIENT_TIMEOUT_S)
         super().process_request(request, client_address)
 
     def shutdown_request(self, request: Any) -> None:
         super().shutdown_request(request)
-        self._room.release()
+        self._slots.release()
 
-
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
-    timeout = 10
-
-    def handle(self) -> None:
-        with suppress(OSError):
-            super().handle()
-
-    def do_GET(self) -> None:
-        if self.path.partition("?")[0] != "/metrics":
-            self.send_error(HTTPStatus.NOT_FOUND, "The figures are at /metrics")
-            return
-        page = self.server.page()
-        self.send_response(HTTPStatus.OK)
-        self.send_header("Content-Type", _CONTENT_TYPE)
-        self.send_header("Content-Length", str(len(page)))
-        self.end_headers()
-        self.wfile.write(page)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """The terminal is the live view's."""
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """A client that hangs up or sends garbage must not put a traceback in the live view."""

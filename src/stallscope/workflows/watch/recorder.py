@@ -15,9 +15,9 @@ from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import NS_PER_S, now_ns
 from stallscope.run.manifest import Ending
 from stallscope.workflows.watch.retention import SEGMENT_SHARE, Retention, disk_bytes
-from stallscope.workflows.watch.segment import Relay, Segment
+from stallscope.workflows.watch.segment import MetricsRelay, Segment
 from stallscope.workflows.watch.status import Status
-from stallscope.workflows.watch.target import Finder, Target
+from stallscope.workflows.watch.target import Target, TargetFinder
 
 _TICK_S = 0.25
 _FLUSH_EVERY_S = 1.0
@@ -25,8 +25,8 @@ _RETRY_S = 1.0
 _RETRY_TIMEOUT_S = 5.0
 _GONE_AFTER_S = 2.0
 # A remainder of less than this share of a segment is added to the last one.
-_STRETCH = 1.25
-# Until the first segment closes, it is previewed after this long, and then ever twice as late.
+_MAX_LAST_SEGMENT = 1.25
+# Until the first segment closes, it is previewed after this long, and then at doubling times.
 _FIRST_PREVIEW_S = 5.0
 
 
@@ -46,7 +46,7 @@ class Recorder:
     def __init__(
         self,
         path: Path,
-        finder: Finder,
+        finder: TargetFinder,
         limits: Limits,
         status: Status,
         summarise: Callable[[int], float],
@@ -62,11 +62,11 @@ class Recorder:
         self._allowed_cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
     def run(self, first: Target) -> Ending:
-        """Needs a thread of its own, where Ctrl-C cannot tear a change of segments."""
+        """Needs a thread of its own, where Ctrl-C cannot interrupt a change of segments."""
         target: Target | None = first
         try:
             while target:
-                ending = self._follow(target)
+                ending = self._record_until_exit(target)
                 if ending is not Ending.SERVER_GONE:
                     return ending
                 target = self._wait_for_server()
@@ -75,10 +75,10 @@ class Recorder:
         self.ended_ns = now_ns()
         return Ending.SERVER_GONE
 
-    def _follow(self, target: Target) -> Ending:
-        """Through one life of the server."""
-        self._keep_away(target)
-        relay = Relay()
+    def _record_until_exit(self, target: Target) -> Ending:
+        """Until the watch ends or this process of the server does."""
+        self._avoid_engine_cpus(target)
+        relay = MetricsRelay()
         scraper: Scraper | None = None
         segment: Segment | None = None
         ending = None
@@ -117,7 +117,7 @@ class Recorder:
         if limits.duration_s and self._number == 1:
             self._deadline_ns = segment.started_ns + limits.duration_s * NS_PER_S
         due_ns = segment.started_ns + limits.segment_s * NS_PER_S
-        if self._deadline_ns < segment.started_ns + _STRETCH * limits.segment_s * NS_PER_S:
+        if self._deadline_ns < segment.started_ns + _MAX_LAST_SEGMENT * limits.segment_s * NS_PER_S:
             due_ns = math.inf
         while not self._is_over_after(_TICK_S):
             if target.has_exited() or (scraper and scraper.refused_for_s() > _GONE_AFTER_S):
@@ -156,7 +156,7 @@ class Recorder:
         left_s = (self._deadline_ns - now_ns()) / NS_PER_S
         return self.stopping.wait(max(min(wait_s, left_s), 0)) or left_s <= wait_s
 
-    def _keep_away(self, target: Target) -> None:
+    def _avoid_engine_cpus(self, target: Target) -> None:
         """This thread, and those that it starts, leave a pinned engine its CPUs."""
         if target.root and self._allowed_cpus:
             taken = ProcessTree(target.root.pid, target.engine.roles).engine_cpus()

@@ -18,7 +18,7 @@ _BLOCK_BYTES = 4096
 @dataclass
 class _Kept:
     size_bytes: int
-    worth: float
+    priority: float
 
 
 class Retention:
@@ -30,15 +30,15 @@ class Retention:
     def add(self, number: int, cost_s: float) -> None:
         """`cost_s` is what its stalls took. The segments on both sides show how one came about."""
         if before := self._kept.get(number - 1):
-            before.worth = max(before.worth, cost_s / 2)
+            before.priority = max(before.priority, cost_s / 2)
         size_bytes = disk_bytes(self._watch / segment_name(number))
         self._kept[number] = _Kept(size_bytes, max(cost_s, self._last_cost_s / 2))
         self._last_cost_s = cost_s
         while self._kept and self._too_much():
             # The newest may yet turn out to lie before a stall.
-            worst = min(self._kept, key=lambda n: (n == number, self._kept[n].worth, n))
-            del self._kept[worst]
-            shutil.rmtree(self._watch / segment_name(worst), ignore_errors=True)
+            lowest = min(self._kept, key=lambda n: (n == number, self._kept[n].priority, n))
+            del self._kept[lowest]
+            shutil.rmtree(self._watch / segment_name(lowest), ignore_errors=True)
 
     def _too_much(self) -> bool:
         size_bytes = sum(kept.size_bytes for kept in self._kept.values())

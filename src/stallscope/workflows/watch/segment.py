@@ -1,9 +1,8 @@
-"""One stretch of a watch, recorded as an ordinary run.
+"""One segment of a watch, recorded as an ordinary run.
 
 Each has samplers of its own, so that it stands alone and nothing in them can grow for days.
 """
 
-import platform
 import threading
 from pathlib import Path
 
@@ -16,15 +15,12 @@ from stallscope.run.row_buffer import RowBuffer
 from stallscope.run.tables import Emit, Metric, Row
 from stallscope.run.watch import SEGMENT_COMMAND, segment_name
 from stallscope.run.writer import RunWriter
-from stallscope.version import __version__
 from stallscope.workflows.watch.target import Target
-
-VERSIONS = {"stallscope": __version__, "python": platform.python_version()}
 
 _UNTOUCHED = "as the server's own traffic left it"
 
 
-class Relay:
+class MetricsRelay:
     """Takes the scraper's rows. A segment opens with the last ones, so that no count is lost."""
 
     def __init__(self) -> None:
@@ -68,7 +64,7 @@ class Segment:
             command=SEGMENT_COMMAND,
             started_ns=self.started_ns,
             wall_clock=map_wall_clock(),
-            versions=VERSIONS,
+            versions=conditions.VERSIONS,
             workload=self._workload,
             server=target.server,
             hardware=conditions.describe_hardware(
@@ -96,4 +92,4 @@ class Segment:
             self.flush()
             self.writer.amend(workload=msgspec.structs.replace(self._workload, stages=(stage,)))
         finally:
-            self.writer.close(ending, tuple(self._instruments.missed_meanwhile()))
+            self.writer.close(ending, tuple(self._instruments.missing_since_start()))

@@ -1,4 +1,4 @@
-"""How a running watch stands. The recorder's thread tells it, and any thread may ask."""
+"""The state of a running watch. The recorder's thread writes it, and any thread may read it."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ _NOT_FOR_A_WATCH = ", or name the model with --model"
 
 @dataclass(frozen=True)
 class Target:
-    """One life of it. `direct` is the engine's own address, and None for a job."""
+    """One process lifetime. `direct` is the engine's own address, and None for a job."""
 
     direct: Address | None
     engine: Engine
@@ -37,7 +37,7 @@ class Target:
         return Instruments(self.direct or NOWHERE, self.engine, access, lambda: 0)
 
 
-class Finder:
+class TargetFinder:
     def __init__(self, address: Address | None, metrics: Address | None, pid: int | None) -> None:
         if address is None and pid is None:
             raise InputError("watch needs a server's URL, or the --pid of a job")

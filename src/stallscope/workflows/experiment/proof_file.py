@@ -1,4 +1,4 @@
-"""What a proof decided, kept in its run. The comparison and the last diagnosis are made anew."""
+"""A proof's decisions, stored in its run. The comparison and the diagnosis are recomputed."""
 
 from pathlib import Path
 from typing import Annotated
@@ -14,14 +14,14 @@ from stallscope.errors import InputError
 from stallscope.run.experiment import PROOF_FILE
 from stallscope.run.private import open_private
 from stallscope.run.stored import MAX_MANIFEST_BYTES
-from stallscope.workflows.experiment.runner import Archive, joined
+from stallscope.workflows.experiment.runner import RunCache, normalised_path
 from stallscope.workflows.pages import run_name
 
 _Runs = Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
 
 
-class Decisions(msgspec.Struct, frozen=True):
-    """Every directory is given from the run's own."""
+class ProofRecord(msgspec.Struct, frozen=True):
+    """Directories are relative to the run's."""
 
     steps: tuple[ProofStep, ...]
     command: str
@@ -30,15 +30,16 @@ class Decisions(msgspec.Struct, frozen=True):
     before: _Runs
     after: _Runs
 
-    def comparison(self, run: Path, archive: Archive) -> Comparison | None:
+    def comparison(self, run: Path, run_cache: RunCache) -> Comparison | None:
         if self.before == self.after:
             return None
         a, b = (
-            [archive.sample(joined(run, n)) for n in side] for side in (self.before, self.after)
+            [run_cache.sample(normalised_path(run, n)) for n in side]
+            for side in (self.before, self.after)
         )
         return compare_sides(a, b, Criterion(), ["setting"])
 
-    def added_to(self, diagnosis: Diagnosis, run: Path, archive: Archive) -> ProvedDiagnosis:
+    def added_to(self, diagnosis: Diagnosis, run: Path, run_cache: RunCache) -> ProvedDiagnosis:
         proof = Proof(
             steps=tuple(
                 msgspec.structs.replace(step, run=run_name(run / step.run)) for step in self.steps
@@ -46,8 +47,8 @@ class Decisions(msgspec.Struct, frozen=True):
             command=self.command,
             ending=self.ending,
             seconds=self.seconds,
-            comparison=self.comparison(run, archive),
-            after=archive.sample(joined(run, self.after[-1])).diagnosis,
+            comparison=self.comparison(run, run_cache),
+            after=run_cache.sample(normalised_path(run, self.after[-1])).diagnosis,
         )
         return ProvedDiagnosis(**msgspec.structs.asdict(diagnosis), proof=proof)
 
@@ -62,8 +63,8 @@ def with_stored_proof(diagnosis: Diagnosis, run: Path) -> Diagnosis:
     """A proof that cannot be read is a warning."""
     try:
         with (run / PROOF_FILE).open("rb") as file:
-            decisions = msgspec.json.decode(file.read(MAX_MANIFEST_BYTES), type=Decisions)
-        return decisions.added_to(diagnosis, run, Archive())
+            proof_record = msgspec.json.decode(file.read(MAX_MANIFEST_BYTES), type=ProofRecord)
+        return proof_record.added_to(diagnosis, run, RunCache())
     except (OSError, ValueError, RecursionError, InputError) as error:
         warnings = (*diagnosis.warnings, f"The proof cannot be read: {error}.")
         return msgspec.structs.replace(diagnosis, warnings=warnings)

@@ -11,16 +11,16 @@ from stallscope.experiments.plan import with_warm_up
 from stallscope.load.checks import MAX_SECONDS, check_number
 from stallscope.load.options import Load
 from stallscope.run.experiment import Answer
-from stallscope.workflows.experiment.proving import Holder, Prover
-from stallscope.workflows.experiment.remedies import Subject
-from stallscope.workflows.experiment.runner import Announce, joined
+from stallscope.workflows.experiment.proving import CommandRuns, Prover
+from stallscope.workflows.experiment.remedy_plans import DiagnosedSetup
+from stallscope.workflows.experiment.runner import Announce, normalised_path
 from stallscope.workflows.experiment.trial import Client, ask
 from stallscope.workflows.instruments import Access
 
 _DEFAULT_BUDGET_S = 1800.0
 
 
-class Opening:
+class FirstTrial:
     def __init__(
         self,
         address: Address,
@@ -51,13 +51,13 @@ class Opening:
     def ask_for_answers(self) -> None:
         self._answers = ask(self._address, self.load)
 
-    def prove(self, diagnosis: Diagnosis, subject: Subject, run: Path) -> Diagnosis:
+    def prove(self, diagnosis: Diagnosis, setup: DiagnosedSetup, run: Path) -> Diagnosis:
         if not self._answers:
             return diagnosis
         address = self._address
         key = address.api_key if address.key_source is KeySource.NAMED else None
         client = Client(key, dict(address.extra_headers), address.ca_file)
-        first = Holder(
-            subject, (joined(run, "."),), self._answers, time.monotonic() - self._started
+        first = CommandRuns(
+            setup, (normalised_path(run, "."),), self._answers, time.monotonic() - self._started
         )
         return Prover(first, run, client, self._budget_s, self._announce).prove(diagnosis)

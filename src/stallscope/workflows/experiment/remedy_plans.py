@@ -21,7 +21,7 @@ _PLANS = "plans"
 
 
 @dataclass(frozen=True)
-class Subject:
+class DiagnosedSetup:
     """What was diagnosed. The `command` is empty unless stallscope started the server."""
 
     url: str
@@ -32,7 +32,7 @@ class Subject:
     # Those of the client, which the command may repeat under any flag.
     secrets: frozenset[str] = frozenset()
 
-    def useful(self, remedy: Remedy) -> Remedy:
+    def without_no_ops(self, remedy: Remedy) -> Remedy:
         """Without the changes that would leave the command as it is."""
         command = self.command
         changes = tuple(
@@ -60,13 +60,13 @@ class Subject:
         )
 
 
-def with_plans(diagnosis: Diagnosis, subject: Subject, directory: Path) -> Diagnosis:
+def with_plans(diagnosis: Diagnosis, setup: DiagnosedSetup, directory: Path) -> Diagnosis:
     """A plan that cannot be written is a warning."""
-    remedies = [r for r in map(subject.useful, diagnosis.remedies) if r.changes]
+    remedies = [r for r in map(setup.without_no_ops, diagnosis.remedies) if r.changes]
     try:
         for remedy in remedies:
-            plan = subject.plan_for(remedy, diagnosis)
-            write_plan(plan, plan_file(directory, remedy), subject.secrets)
+            plan = setup.plan_for(remedy, diagnosis)
+            write_plan(plan, plan_file(directory, remedy), setup.secrets)
     except UNWRITABLE as error:
         warnings = (*diagnosis.warnings, f"A plan was not written: {error}.")
         diagnosis = msgspec.structs.replace(diagnosis, warnings=warnings)

@@ -1,21 +1,21 @@
-"""Diagnoses a recording blind at each level of access, and only then looks at the truth."""
+"""Diagnoses a recording at each level of access, and only then reads the ground truth."""
 
 from pathlib import Path
 
 from stallscope.diagnosis.load.analysis import Examination
 from stallscope.diagnosis.results import Diagnosis
 from stallscope.lab.scoring.card import Answer, ScoredCase
-from stallscope.lab.scoring.doctor import ask_doctor
 from stallscope.lab.scoring.levels import at_each_level
 from stallscope.lab.scoring.thresholds import alerts
 from stallscope.lab.scoring.truth import METRICS_FILE, RUN_DIRECTORY, Truth, read_truth
+from stallscope.lab.scoring.vllm_doctor import run_vllm_doctor
 from stallscope.run.reader import read_run
 from stallscope.run.tables import PromptMatch, Request
 
 THRESHOLDS, DOCTOR = "thresholds", "vllm-doctor"
 
 
-def mark_case(directory: Path, doctor: Path | None = None) -> ScoredCase:
+def grade_case(directory: Path, doctor: Path | None = None) -> ScoredCase:
     run, page = read_run(directory / RUN_DIRECTORY), directory / METRICS_FILE
     diagnoses = {
         name: Examination(seen, "").diagnose() for name, seen in at_each_level(run).items()
@@ -25,7 +25,9 @@ def mark_case(directory: Path, doctor: Path | None = None) -> ScoredCase:
     answers[THRESHOLDS] = Answer(tuple(alerts(run)))
     if doctor and run.manifest.server.engine == "vllm" and page.is_file():
         shares = bool(run.column(Request, "shared_tokens").any() or len(run.tables[PromptMatch]))
-        answers[DOCTOR] = Answer(tuple(ask_doctor(doctor, page.read_bytes(), shares_text=shares)))
+        answers[DOCTOR] = Answer(
+            tuple(run_vllm_doctor(doctor, page.read_bytes(), shares_text=shares))
+        )
     return ScoredCase(truth, answers)
 
 

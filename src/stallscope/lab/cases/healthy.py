@@ -1,4 +1,4 @@
-"""Healthy servers, some with a thing that looks like a fault and costs nothing."""
+"""Healthy servers, some with a condition that looks like a fault but costs no time."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,55 +10,55 @@ from stallscope.lab.cases.setup import GPU, LLAMA, Kind, Setup, Variants
 from stallscope.lab.processes import other_cpus
 
 
-def healthy(draws: Random, setup: Setup) -> Variants:
+def no_fault(rng: Random, setup: Setup) -> Variants:
     return _harmless("nothing", setup)
 
 
-def idle_quota(draws: Random, setup: Setup) -> Variants:
+def idle_quota(rng: Random, setup: Setup) -> Variants:
     # On a GPU, the API server and the engine work side by side.
-    cpus = round(draws.uniform(1.1, 2) * (3 if setup.engine == GPU else 1), 1)
-    limited = setup.injecting(lambda at: faults.cpu_quota(at.server, cpus))
+    cpus = round(rng.uniform(1.1, 2) * (3 if setup.engine == GPU else 1), 1)
+    limited = setup.with_fault(lambda at: faults.cpu_quota(at.server, cpus))
     return _harmless(f"a quota of {cpus} CPUs", limited)
 
 
-def idle_limit(draws: Random, setup: Setup) -> Variants:
-    gigabytes = draws.randint(1, 4)
-    limited = setup.injecting(lambda at: cgroups.memory_limit(at.server.pid, gigabytes * 10**9))
+def idle_limit(rng: Random, setup: Setup) -> Variants:
+    gigabytes = rng.randint(1, 4)
+    limited = setup.with_fault(lambda at: cgroups.memory_limit(at.server.pid, gigabytes * 10**9))
     return _harmless(f"a memory limit of {gigabytes} GB", limited)
 
 
-def distant_hog(draws: Random, setup: Setup) -> Variants:
-    count = draws.randint(1, 2)
-    crowded = setup.injecting(lambda _: faults.busy_loops(min(other_cpus()), count))
+def distant_hog(rng: Random, setup: Setup) -> Variants:
+    count = rng.randint(1, 2)
+    crowded = setup.with_fault(lambda _: faults.busy_loops(min(other_cpus()), count))
     return _harmless(f"{count} loop(s) on another CPU", crowded)
 
 
-def scary_warning(draws: Random, setup: Setup) -> Variants:
+def scary_warning(rng: Random, setup: Setup) -> Variants:
     """vLLM on the CPU logs a Triton error in every case."""
-    flags = "--n-gpu-layers", str(draws.randint(30, 99))
-    return _harmless("the log warns that there is no GPU", setup.serving(*flags))
+    flags = "--n-gpu-layers", str(rng.randint(30, 99))
+    return _harmless("the log warns that there is no GPU", setup.with_server(*flags))
 
 
-def plain_nginx(draws: Random, setup: Setup) -> Variants:
-    setup = replace(setup, proxy=proxies.nginx, names_metrics=draws.random() < 0.5)
+def plain_nginx(rng: Random, setup: Setup) -> Variants:
+    setup = replace(setup, proxy=proxies.nginx, passes_metrics_url=rng.random() < 0.5)
     return _harmless("nginx with its defaults", setup)
 
 
-def wide_gateway(draws: Random, setup: Setup) -> Variants:
-    most = draws.randint(4, 8) * (4 if setup.engine == GPU else 1)
+def wide_gateway(rng: Random, setup: Setup) -> Variants:
+    most = rng.randint(4, 8) * (4 if setup.engine == GPU else 1)
     setup = replace(setup, proxy=partial(proxies.gateway, connections=most))
     return _harmless(f"a gateway with {most} connections", setup)
 
 
-def cached_prefix(draws: Random, setup: Setup) -> Variants:
-    return _harmless("a long prefix that the cache keeps", shared_prefix(draws, setup))
+def cached_prefix(rng: Random, setup: Setup) -> Variants:
+    return _harmless("a long prefix that the cache keeps", shared_prefix(rng, setup))
 
 
 def _harmless(how: str, setup: Setup) -> Variants:
     return Variants(how, setup, setup)
 
 
-HEALTHY = Kind("healthy", None, healthy)
+HEALTHY = Kind("healthy", None, no_fault)
 KINDS = (
     *[HEALTHY] * 3,
     Kind("idle-quota", None, idle_quota, needs=("a cpu cgroup",)),

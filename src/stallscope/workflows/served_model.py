@@ -17,7 +17,7 @@ from stallscope.run.manifest import Manifest
 from stallscope.run.model import ModelShape
 
 # The files may be on a mount that hangs.
-_PATIENCE_S = 2.0
+_TIMEOUT_S = 2.0
 
 
 def with_served_model(manifest: Manifest, found: Discovery, pid: int) -> Manifest:
@@ -30,7 +30,7 @@ def with_served_model(manifest: Manifest, found: Discovery, pid: int) -> Manifes
 
     reader = threading.Thread(target=read, name="model", daemon=True)
     reader.start()
-    reader.join(_PATIENCE_S)
+    reader.join(_TIMEOUT_S)
     return results[-1]
 
 

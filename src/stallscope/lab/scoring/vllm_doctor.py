@@ -1,4 +1,4 @@
-"""A peer: vllm-doctor, on the page of metrics that was saved in the middle of a case."""
+"""A baseline to compare with: vllm-doctor, on the /metrics page saved in mid-case."""
 
 import os
 import subprocess
@@ -32,7 +32,7 @@ class _Report(msgspec.Struct):
     checks: list[_Check]
 
 
-def ask_doctor(program: Path, page: bytes, *, shares_text: bool) -> list[str]:
+def run_vllm_doctor(program: Path, page: bytes, *, shares_text: bool) -> list[str]:
     """The causes that it names, in its own order.
 
     It takes any low hit rate for a fault, so that rule applies only to a load that `shares_text`.

@@ -26,11 +26,11 @@ _FLUSH_EVERY_S = 1.0
 # Called when the load begins, and then about once a second, with the numbers of requests that
 # have succeeded and failed.
 Progress = Callable[[int, int], None]
-# Has a stage sent by workers, and keeps the tally meanwhile.
-Spread = Callable[[Assignment, Tally], Coroutine[Any, Any, None]]
+# Sends a stage from worker processes, and updates the tally meanwhile.
+SendInWorkers = Callable[[Assignment, Tally], Coroutine[Any, Any, None]]
 
 
-class Loading:
+class LoadRunner:
     def __init__(
         self,
         address: Address,
@@ -40,17 +40,17 @@ class Loading:
         tally: Tally,
         progress: Progress | None,
         emit: Emit,
-        spread: Spread | None = None,
+        send_in_workers: SendInWorkers | None = None,
     ) -> None:
         self.tally = tally
         self._plan, self._writer, self._progress = plan, writer, progress
         self._begun = False
         self._live_stats = progress if isinstance(progress, LiveStats) else None
-        self._emit = self.followed(emit)
+        self._emit = self.with_live_stats(emit)
         in_processes = (
             partial(run_in_workers, emit=self._emit) if plan.workload.workers > 1 else None
         )
-        self._spread = spread or in_processes
+        self._send_in_workers = send_in_workers or in_processes
         self._driver = Driver(address, engine, plan, self._emit, tally)
         self._assignment = partial(Assignment, address, engine.name, plan)
 
@@ -58,10 +58,10 @@ class Loading:
     def stopped(self) -> bool:
         return self.tally.server_gone or self.tally.worker_lost or self._writer.error is not None
 
-    def followed(self, emit: Emit) -> Emit:
+    def with_live_stats(self, emit: Emit) -> Emit:
         return self._live_stats.tap(emit) if self._live_stats else emit
 
-    def tell(self, doing: str, stage: Stage | None = None) -> None:
+    def show_phase(self, doing: str, stage: Stage | None = None) -> None:
         if self._live_stats:
             self._live_stats.begin(doing, stage)
             self._report()
@@ -70,7 +70,7 @@ class Loading:
         for source in self._plan.sources:
             for match in source.matches:
                 self._emit(PromptMatch(source.spec.name, *msgspec.structs.astuple(match)))
-        self.tell("Warming up" if self._plan.workload.warmup else "Starting the load")
+        self.show_phase("Warming up" if self._plan.workload.warmup else "Starting the load")
         self._run(self._driver.warm_up)
 
     def run_stages(self) -> None:
@@ -79,12 +79,14 @@ class Loading:
         stages = self._search() if workload.find_max_rate else iter(workload.stages)
         total = "" if workload.find_max_rate else f" of {len(workload.stages)}"
         for number, stage in enumerate(stages):
-            self.tell(f"Stage {number + 1}{total}", stage)
-            if self._spread:
-                self._run(partial(self._spread, self._assignment(number, stage), self.tally))
+            self.show_phase(f"Stage {number + 1}{total}", stage)
+            if self._send_in_workers:
+                self._run(
+                    partial(self._send_in_workers, self._assignment(number, stage), self.tally)
+                )
             else:
                 self._run(partial(self._driver.run_stage, number, stage))
-        self.tell("Taking the last readings")
+        self.show_phase("Taking the last readings")
         self._run(self._driver.check_server)
 
     def probe_batch_cost(self) -> None:

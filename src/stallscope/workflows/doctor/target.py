@@ -12,7 +12,7 @@ from stallscope.run.manifest import MissingSignal
 
 
 @dataclass(frozen=True)
-class Subject:
+class Target:
     """`engine` needs a URL that answered; `root` and `tree` need the process to be seen."""
 
     url: str | None
@@ -22,14 +22,14 @@ class Subject:
     tree: ProcessTree | None
 
     @property
-    def target(self) -> str:
+    def arguments(self) -> str:
         """For a command to paste."""
         pid = f" --pid {self.given_pid}" if self.given_pid else ""
         return shlex.quote(self.url or "URL") + pid
 
     def with_sudo(self, unlock: str, options: str = "") -> str:
         """It names the interpreter, since sudo has a PATH of its own."""
-        command = f"{shlex.quote(sys.executable)} -m stallscope diagnose {self.target} {options}"
+        command = f"{shlex.quote(sys.executable)} -m stallscope diagnose {self.arguments} {options}"
         return f"{unlock}: sudo {command.strip()}" if os.geteuid() else unlock
 
     def as_owner(self) -> str:
@@ -44,9 +44,9 @@ class Subject:
         return check
 
 
-def judged(level: Level, name: str, spot: MissingSignal | None, detail: str) -> Check:
-    if spot:
-        return Check(level, name, False, spot.reason, spot.unlock)
+def check_from(level: Level, name: str, missing_signal: MissingSignal | None, detail: str) -> Check:
+    if missing_signal:
+        return Check(level, name, False, missing_signal.reason, missing_signal.unlock)
     return Check(level, name, True, detail)
 
 

@@ -1,16 +1,16 @@
-"""From a seed to a case. Seeds in a row go through every kind in turn."""
+"""Maps a seed to a case. Consecutive seeds rotate through every kind."""
 
 from dataclasses import dataclass
 from random import Random
 
-from stallscope.lab.cases import decoys, device, engine, host, outside
+from stallscope.lab.cases import device, engine, healthy, host, outside
 from stallscope.lab.cases.loads import describe, draw_load
 from stallscope.lab.cases.setup import EngineName, Kind, Variants
 
 PAIR = "pair"
-KINDS = (*host.KINDS, *outside.KINDS, *engine.KINDS, *device.KINDS, *decoys.KINDS)
+KINDS = (*host.KINDS, *outside.KINDS, *engine.KINDS, *device.KINDS, *healthy.KINDS)
 
-_PAIRS_IN_DECK = 4
+_PAIRS_IN_ROTATION = 4
 # The first of a pair may change the load, by which the second is timed.
 _FIRSTS = (
     *(engine.SLOTS, engine.LONG_PROMPTS, engine.STAMP_FIRST),
@@ -34,29 +34,29 @@ class Case:
         return tuple(kind.cause for kind in self.kinds if kind.cause)
 
 
-def deck_of(engine_name: EngineName) -> list[Kind | None]:
+def kind_rotation(engine_name: EngineName) -> list[Kind | None]:
     """None stands for a pair."""
-    return [*(kind for kind in KINDS if engine_name in kind.engines), *[None] * _PAIRS_IN_DECK]
+    return [*(kind for kind in KINDS if engine_name in kind.engines), *[None] * _PAIRS_IN_ROTATION]
 
 
 def draw_case(engine_name: EngineName, seed: int) -> Case:
-    draws, deck = Random(f"{engine_name}/{seed}"), deck_of(engine_name)
-    dealt = deck[seed % len(deck)]
-    kinds = (dealt,) if dealt else _draw_pair(draws, engine_name)
-    faulty = fixed = draw_load(draws, engine_name)
+    rng, rotation = Random(f"{engine_name}/{seed}"), kind_rotation(engine_name)
+    single = rotation[seed % len(rotation)]
+    kinds = (single,) if single else _draw_pair(rng, engine_name)
+    faulty = fixed = draw_load(rng, engine_name)
     ways = []
     for kind in kinds:
-        # The same draws on both sides, so that they differ by the faults alone.
-        own_seed = draws.random()
+        # The same random numbers on both sides, so that they differ by the faults alone.
+        own_seed = rng.random()
         variants = kind.recipe(Random(own_seed), faulty)
         faulty, fixed = variants.faulty, kind.recipe(Random(own_seed), fixed).fixed
         ways.append(variants.how)
     how = "; ".join([*ways, describe(faulty)])
     return Case(
-        engine_name, seed, dealt.name if dealt else PAIR, kinds, Variants(how, faulty, fixed)
+        engine_name, seed, single.name if single else PAIR, kinds, Variants(how, faulty, fixed)
     )
 
 
-def _draw_pair(draws: Random, engine_name: EngineName) -> tuple[Kind, Kind]:
-    first = draws.choice([kind for kind in _FIRSTS if engine_name in kind.engines])
-    return first, draws.choice([kind for kind in _SECONDS if kind.cause != first.cause])
+def _draw_pair(rng: Random, engine_name: EngineName) -> tuple[Kind, Kind]:
+    first = rng.choice([kind for kind in _FIRSTS if engine_name in kind.engines])
+    return first, rng.choice([kind for kind in _SECONDS if kind.cause != first.cause])

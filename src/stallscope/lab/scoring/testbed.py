@@ -13,8 +13,8 @@ from stallscope.lab import cgroups
 from stallscope.lab.cases.setup import GPU, LLAMA, MODEL, SGLANG, ServerSpec, Target
 from stallscope.lab.downloads import cache_directory, fetch_gguf
 from stallscope.lab.faults import VLLM_FAULT_FLAGS, gpu_neighbour
-from stallscope.lab.gpu_servers import side_by_side, vllm_gpu_command
-from stallscope.lab.pages import private_copy, write_table
+from stallscope.lab.gpu_servers import start_in_parallel, vllm_gpu_command
+from stallscope.lab.page_cache import private_copy, write_table
 from stallscope.lab.processes import other_cpus
 from stallscope.lab.proxies import find_nginx
 from stallscope.lab.servers import LabServer, llama_server, sglang_cpu_server, vllm_cpu_server
@@ -31,7 +31,7 @@ NEEDS: dict[str, Callable[[], object]] = {
 }
 
 
-class Rig:
+class Testbed:
     """llama.cpp starts anew for every run. Any other server takes a minute, and so is kept."""
 
     def __init__(self, stack: ExitStack, program: Path) -> None:
@@ -60,7 +60,9 @@ class Rig:
             )
             for spec in specs
         ]
-        self._kept |= zip(specs, self._stack.enter_context(side_by_side(commands)), strict=True)
+        self._kept |= zip(
+            specs, self._stack.enter_context(start_in_parallel(commands)), strict=True
+        )
 
     @contextmanager
     def target(self, spec: ServerSpec) -> Iterator[Target]:
@@ -81,12 +83,12 @@ class Rig:
             self._kept[spec] = self._stack.enter_context(starting)
         if isinstance(kept := self._kept[spec], ServerError):
             raise kept
-        with _awake(kept) if spec.engine != GPU else nullcontext():
+        with _resumed(kept) if spec.engine != GPU else nullcontext():
             yield self._target(kept)
 
 
 @contextmanager
-def _awake(server: LabServer) -> Iterator[None]:
+def _resumed(server: LabServer) -> Iterator[None]:
     """Even an idle one takes 3% of the CPU, which the next needs."""
     os.killpg(server.pid, signal.SIGCONT)
     try:

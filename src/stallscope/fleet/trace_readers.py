@@ -1,4 +1,4 @@
-"""Reads the files of a trace side by side, on the hosts that have them too."""
+"""Reads a trace's files in parallel, on the cluster's hosts that have the same files."""
 
 import itertools
 import queue
@@ -20,7 +20,7 @@ _SAMPLE_BYTES = 2**16
 
 class Reader:
     def read(self, path: Path, fingerprint: tuple[int, int, int]) -> FileContents | None:
-        """None for any trouble. The driver then reads the file itself, and words the error."""
+        """None on any error. The driver then reads the file itself, and reports the error."""
         with suppress(InputError, OSError):
             if _fingerprint(path) == fingerprint:
                 return read_standalone(path)
@@ -56,7 +56,9 @@ def _read_all(
         finally:
             idle.put(actor)
 
-    actors = _hire(nodes, min(workers or len(paths), len(paths)), paths, capped=not workers)
+    actors = _start_readers(
+        nodes, min(workers or len(paths), len(paths)), paths, capped=not workers
+    )
     threads = ThreadPoolExecutor(max(len(actors), 1))
     stack.callback(threads.shutdown, cancel_futures=True)
     stack.callback(given_up.set)
@@ -66,23 +68,27 @@ def _read_all(
     return threads.map(read, paths)
 
 
-def _hire(nodes: list[Node], count: int, paths: Sequence[Path], *, capped: bool) -> list[Actor]:
+def _start_readers(
+    nodes: list[Node], count: int, paths: Sequence[Path], *, capped: bool
+) -> list[Actor]:
     """A host that does not have the same file at the same path would need it sent."""
-    scouts = {node: Actor(node, Reader) for node in nodes[:count]}
-    sharing = [node for node, scout in scouts.items() if node.here or _has(scout, paths[0])]
-    actors = [scouts.pop(node) for node in sharing]
-    for scout in scouts.values():
-        scout.end()
+    candidates = {node: Actor(node, Reader) for node in nodes[:count]}
+    sharing = [
+        node for node, candidate in candidates.items() if node.here or _has(candidate, paths[0])
+    ]
+    actors = [candidates.pop(node) for node in sharing]
+    for candidate in candidates.values():
+        candidate.end()
     if capped:
         count = min(count, sum(max(node.cpus, 1) for node in sharing))
     more = itertools.islice(itertools.cycle(sharing), count - len(actors))
     return actors + [Actor(node, Reader) for node in more]
 
 
-def _has(scout: Actor, path: Path) -> bool:
+def _has(candidate: Actor, path: Path) -> bool:
     with suppress(LostError, InputError, OSError):
-        scout.started.result(START_S)
-        return scout.call(Reader.has, path, _fingerprint(path)).result(START_S)
+        candidate.started.result(START_S)
+        return candidate.call(Reader.has, path, _fingerprint(path)).result(START_S)
     return False
 
 

@@ -1,4 +1,4 @@
-"""The lab's own files, and their pages. The host's other caches stay as they are."""
+"""Files for the paging and disk faults. Only their own pages are ever evicted."""
 
 import ctypes
 import mmap
