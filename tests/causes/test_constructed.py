@@ -8,7 +8,8 @@ import pytest
 from msgspec.structs import asdict
 
 from stallscope.diagnosis.load.analysis import Examination
-from stallscope.report.inside import sections
+from stallscope.report.document import Text, walk
+from stallscope.report.results.load import document
 from stallscope.run.memory_tables import MemoryTraffic, NumaNode
 from stallscope.run.reader import read_run
 from stallscope.run.schema import arrow_schema
@@ -101,5 +102,5 @@ def test_a_link_is_shown_at_its_best_under_load(tmp_path):
     during_ns = int(np.median(run.column(Chunk, "time_ns")))
     readings = [(0, 5, 16), (during_ns, 1, 8), (during_ns + 1, 4, 8)]
     diagnosis = diagnosed(run, [GpuLink(t, 0, g, w, 5, 16, -1, "1:SYS") for t, g, w in readings])
-    lines = [line for section in sections(diagnosis, brief=True) for line in section.lines]
+    lines = [block.text for block in walk(document(diagnosis)) if isinstance(block, Text)]
     assert "GPU 0: PCIe 4.0 x8 under load (it can do 5.0 x16), to the others 1:SYS." in lines

@@ -12,7 +12,9 @@ from rich.console import Console
 import stallscope
 from stallscope.diagnosis.results import Finding
 from stallscope.diagnosis.trace.results import TraceFinding
-from stallscope.report import glossary, terminal
+from stallscope.report import glossary
+from stallscope.report.render import terminal
+from stallscope.report.results.any_result import document_of
 from support import unpack
 
 ROOT = Path(__file__).parents[2]
@@ -49,7 +51,7 @@ def test_each_cause_has_a_section_that_begins_with_its_explanation():
 
 def shown(result):
     console = Console(file=io.StringIO(), width=200)
-    terminal.show(result, console)
+    terminal.show(document_of(result), console)
     return console.file.getvalue()
 
 

@@ -12,8 +12,8 @@ from stallscope import InputError, Load, bench, compare
 from stallscope.comparison.metrics import Criterion
 from stallscope.comparison.samples import sample_run
 from stallscope.comparison.verdict import compare_sides
-from stallscope.report.document import Document, markdown
-from stallscope.report.sheets import Section, Sheet
+from stallscope.report.document import Document, Section, Table, Text
+from stallscope.report.render.markdown import markdown
 from stallscope.run.reader import read_run
 from stretching import with_stages
 from support import stallscope, stallscope_json, unpack
@@ -164,8 +164,8 @@ def test_bad_input(runs, options, message):
 def test_text_stays_text_in_markdown(text):
     from markdown_it import MarkdownIt
 
-    sheet = Sheet(("name", "value"), [(text, "1")])
-    page = markdown(Document("headline", [Section("title", sheet, [f"x {text}"])], ()))
+    table = Table(("name", "value"), [(text, "1")])
+    page = markdown(Document(headline="h", body=[Section("title", [table, Text(f"x {text}")])]))
     tokens = MarkdownIt().enable("table").parse(page)
     inline = [child.type for token in tokens[3:] for child in token.children or ()]
     assert set(inline) == {"text"}

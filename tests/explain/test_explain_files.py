@@ -12,8 +12,9 @@ from rich.console import Console
 
 from stallscope import InputError, analyse, explain
 from stallscope.engines.saved import MAX_PAGE_BYTES
-from stallscope.report import terminal
 from support import causes, sample, stallscope, stallscope_json, warns
+from stallscope.report.render import terminal
+from stallscope.report.results.any_result import document_of
 
 PAGES = Path(__file__).parent / "pages"
 LOG = PAGES / "llama-one-slot.log.gz"
@@ -52,7 +53,7 @@ def unnamed(result):
 def shown(result):
     console = Console(width=200)
     with console.capture() as capture:
-        terminal.show(result, console)
+        terminal.show(document_of(result), console)
     return capture.get()
 
 

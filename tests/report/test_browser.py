@@ -8,7 +8,8 @@ import pytest
 
 from stallscope import Load, diagnose
 from stallscope.diagnosis.load.analysis import Examination
-from stallscope.report.page import render_page
+from stallscope.report.render import html
+from stallscope.report.results.load import document
 from stallscope.run.reader import read_run
 from support import unpack
 
@@ -108,7 +109,7 @@ def test_names_from_the_run_stay_text_in_the_timeline(visit, tmp_path):
     lanes, journeys = overview.chronicle.lanes, overview.chronicle.journeys
     lanes[:] = [msgspec.structs.replace(lane, label=HOSTILE) for lane in lanes]
     journeys[:] = [msgspec.structs.replace(each, class_name=HOSTILE) for each in journeys]
-    Path("page.html").write_text(render_page(result, run.manifest, overview), "utf-8")
+    Path("page.html").write_text(html.page(document(result, overview)), "utf-8")
     page = visit(Path("page.html"))
     assert HOSTILE[:-1] in page.inner_text("#request")
     assert not page.locator("img").count() and "\u202e" not in page.inner_text("body")

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from stallscope.diagnosis.load.analysis import Examination
 from stallscope.diagnosis.overview.lanes import MOST_PIECES, Axis
 from stallscope.diagnosis.overview.moments import densest
-from stallscope.report.page import render_page
-from stallscope.report.pages.plots import Series, plot
+from stallscope.report.plots import Series, plot
+from stallscope.report.render import html
+from stallscope.report.results.load import document
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Chunk, Outcome, Request
 from stallscope.signals.packing import Lanes, NestingLanes
@@ -109,7 +110,7 @@ def test_a_million_chunks_give_a_small_page_with_their_one_spike(tmp_path):
     }
     examination = Examination(replace(run, tables=tables), "")
     result, overview = examination.diagnose(), examination.overview()
-    assert len(render_page(result, run.manifest, overview).encode()) < 10_000_000
+    assert len(html.page(document(result, overview)).encode()) < 10_000_000
     (gaps,) = overview.chronicle.lanes[0].spikes
     assert max(zip(gaps.lengths_ms, gaps.notes, strict=True)) == (310, f"request {victim}")
     assert victim in [journey.request for journey in overview.chronicle.journeys]

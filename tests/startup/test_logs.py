@@ -15,7 +15,7 @@ from stallscope.diagnosis.startup.analysis import judge_startup
 from stallscope.diagnosis.startup.settings import with_settings
 from stallscope.engines.logs import lines
 from stallscope.engines.logs.reading import read_log
-from stallscope.report.startup import startup_sections
+from stallscope.report.results.startup import sections
 from stallscope.run.manifest import Server
 from stallscope.run.startup import LogFacts, Setting
 from support import causes, sample
@@ -217,7 +217,7 @@ def test_any_mix_of_lines_can_be_stored_judged_and_shown(mix):
     startup = judge_startup(msgspec.json.decode(msgspec.json.encode(log), type=LogFacts))
     assert sum(phases(startup).values()) == pytest.approx(startup.total_s or 0)
     assert all(0 <= f.predicted_s_low <= f.predicted_s <= startup.total_s for f in startup.findings)
-    assert all(section.title for section in startup_sections(startup, brief=False))
+    assert all(section.title for section in sections(startup))
 
 
 def test_a_log_over_the_limit_is_refused_also_when_packed(monkeypatch):

@@ -18,7 +18,8 @@ from stallscope.diagnosis.watch.results import Incident
 from stallscope.diagnosis.watch.segment import enter_segment
 from stallscope.diagnosis.watch.totals import MAX_INCIDENTS, Ledger
 from stallscope.engines.engine import Signal
-from stallscope.report.page import render_watch_page
+from stallscope.report.render import html
+from stallscope.report.results.any_result import document_of
 from stallscope.run.catalogue import TABLES
 from stallscope.run.reader import Run
 from stallscope.run.schema import arrow_schema
@@ -96,7 +97,7 @@ def test_percentiles_are_the_bounds_of_buckets():
 
 def test_a_servers_words_stay_text_on_the_page():
     _, result = watched({Signal.RUNNING: [1] * 9})
-    page = render_watch_page(msgspec.structs.replace(result, model="<b>model</b>"))
+    page = html.page(document_of(msgspec.structs.replace(result, model="<b>model</b>")))
     assert "<b>model" not in page
     assert "&lt;b&gt;model" in page
 

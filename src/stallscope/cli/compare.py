@@ -40,7 +40,6 @@ def compare(
 ) -> None:
     """Say whether B is faster than A, how sure that is, and what else differs."""
     from stallscope.cli import output
-    from stallscope.report.comparison import document
 
     with output.exit_statuses(as_json, html=False):
         _check_format(as_json, as_markdown)
@@ -49,7 +48,7 @@ def compare(
         result = stallscope.compare(
             a, b, metric=metric, margin=margin, intended=intended or (), out=out, html=not no_html
         )
-    output.print_document(result, document(result), as_json, as_markdown)
+    output.print_result(result, as_json, as_markdown)
     if gate and result.failures[1].failing:
         output.fail("B's requests fail", output.GATE_FAILED)
     if gate and result.regression:
@@ -85,14 +84,12 @@ def experiment(
 ) -> None:
     """Start each variant of a plan in turn, check it, measure it, and judge the hypothesis."""
     from stallscope.cli import output
-    from stallscope.report.experiment import document, dry_run_document
 
     with output.exit_statuses(as_json, html=not no_html):
         _check_format(as_json, as_markdown)
         o.check_after_dashes(launch or [])
         if dry_run:
-            planned = stallscope.dry_run(plan, launch=launch)
-            output.print_document(planned, dry_run_document(planned), as_json, as_markdown)
+            output.print_result(stallscope.dry_run(plan, launch=launch), as_json, as_markdown)
             return
         result = stallscope.experiment(
             plan,
@@ -104,7 +101,7 @@ def experiment(
             ca_file=ca_file,
             announce=output.tell,
         )
-    output.print_document(result, document(result), as_json, as_markdown, result.run)
+    output.print_result(result, as_json, as_markdown)
     if result.error:
         output.fail(result.error, output.SERVER_FAILED)
 

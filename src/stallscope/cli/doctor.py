@@ -21,10 +21,9 @@ def doctor(
 ) -> None:
     """List what can be seen from here, and how to unlock the rest. Sends no load."""
     from stallscope.cli import output
-    from stallscope.cli.consoles import open_console
     from stallscope.engines.address import parse_metrics_address
     from stallscope.engines.api_keys import server_address
-    from stallscope.report.doctor import show_checkup
+    from stallscope.report.results.doctor import document
     from stallscope.workflows.doctor import api
 
     with output.exit_statuses(as_json, html=False):
@@ -37,4 +36,4 @@ def doctor(
     if as_json:
         output.print_json(checkup)
     else:
-        show_checkup(checkup, open_console())
+        output.print_document(document(checkup))

@@ -81,10 +81,9 @@ def score(
 
 def _show(card: "Scorecard", as_json: bool) -> None:
     from stallscope.cli import output
-    from stallscope.cli.consoles import open_console
-    from stallscope.lab.scoring.printing import show_card
+    from stallscope.lab.scoring.printing import card_document
 
     if as_json:
         output.print_json(card)
     else:
-        show_card(card, open_console())
+        output.print_document(card_document(card))

@@ -22,11 +22,10 @@ from stallscope.report.plain import printable
 from stallscope.run.manifest import Ending
 
 if TYPE_CHECKING:
-    from stallscope.comparison.experiment_results import Experiment
+    from stallscope.comparison.experiment_results import DryRun
     from stallscope.diagnosis.results import Diagnosis, Measurement
-    from stallscope.diagnosis.trace.results import TraceDiagnosis
     from stallscope.report.document import Document
-    from stallscope.tuning.results import Tuning
+    from stallscope.report.results.any_result import Result
 
 GATE_FAILED = 1
 BAD_INPUT = 2
@@ -59,43 +58,23 @@ def print_json(document: object) -> None:
     sys.stdout.buffer.flush()
 
 
-def print_document(
-    result: object, document: Document, as_json: bool, as_markdown: bool, run: str | None = None
-) -> None:
-    from stallscope.report import terminal
-    from stallscope.report.document import markdown
-
+def print_result(result: Result | DryRun, as_json: bool, as_markdown: bool = False) -> None:
     if as_json:
         print_json(result)
-    elif as_markdown:
-        print(markdown(document), end="")
+        return
+    from stallscope.report.render.markdown import markdown
+    from stallscope.report.results.any_result import document_of
+
+    if as_markdown:
+        print(markdown(document_of(result)), end="")
     else:
-        terminal.show_document(document, run, open_console())
+        print_document(document_of(result))
 
 
-def print_result(result: Measurement | TraceDiagnosis | Experiment | Tuning, as_json: bool) -> None:
-    from stallscope.comparison.experiment_results import Experiment
-    from stallscope.tuning.results import Tuning
+def print_document(document: Document, *, stderr: bool = False) -> None:
+    from stallscope.report.render import terminal
 
-    if as_json:
-        print_json(result)
-    elif isinstance(result, Experiment):
-        from stallscope.report.experiment import document
-
-        print_document(result, document(result), False, False, result.run)
-    elif isinstance(result, Tuning):
-        from stallscope.report import tuning
-
-        print_document(result, tuning.document(result), False, False, result.run)
-    else:
-        from stallscope.diagnosis.watch.results import WatchDiagnosis
-        from stallscope.report import terminal, watch
-
-        console = open_console()
-        if isinstance(result, WatchDiagnosis):
-            watch.show_watch(result, console)
-        else:
-            terminal.show(result, console)
+    terminal.show(document, open_console(stderr=stderr))
 
 
 def tell(line: str) -> None:
@@ -165,9 +144,12 @@ def announce(heading: str) -> None:
 
 
 def present_step(diagnosis: Diagnosis, as_json: bool) -> None:
-    from stallscope.report import terminal
+    """The verdict and the findings alone."""
+    from stallscope.report.document import Document
+    from stallscope.report.results.any_result import document_of
 
-    terminal.show_verdict(diagnosis, open_console(stderr=as_json))
+    whole = document_of(diagnosis)
+    print_document(Document(headline=whole.headline, findings=whole.findings), stderr=as_json)
 
 
 def fail(message: str, status: int, quoted: str = "") -> NoReturn:

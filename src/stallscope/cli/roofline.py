@@ -44,9 +44,7 @@ def roofline(
 ) -> None:
     """Give the least time that a step of a model can take, from its config and headers."""
     from stallscope.cli import output
-    from stallscope.cli.consoles import open_console
     from stallscope.cli.result_file import write_result
-    from stallscope.report.roofline import show
     from stallscope.workflows.pages import PAGE_FILE, check_replaceable, with_page
 
     with output.exit_statuses(as_json, html=False):
@@ -69,10 +67,5 @@ def roofline(
         if out:
             write_result(result, out / RESULT_FILE)
         if out and not no_html:
-            from stallscope.report.page import render_roofline_page
-
-            result = with_page(result, render_roofline_page(result), out)
-    if as_json:
-        output.print_json(result)
-    else:
-        show(result, open_console())
+            result = with_page(result, out)
+    output.print_result(result, as_json)

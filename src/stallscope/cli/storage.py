@@ -23,9 +23,7 @@ def storage(
 ) -> None:
     """Say how much of a file is in memory, time its drive, and predict what prefetching gains."""
     from stallscope.cli import output
-    from stallscope.cli.consoles import open_console
     from stallscope.cli.result_file import write_result
-    from stallscope.report.storage import show
     from stallscope.run.writer import check_unused
     from stallscope.workflows.storage import storage as measure
 
@@ -35,7 +33,4 @@ def storage(
         result = measure(file, seconds=seconds)
         if out:
             write_result(result, out / RESULT_FILE)
-    if as_json:
-        output.print_json(result)
-    else:
-        show(result, open_console())
+    output.print_result(result, as_json)

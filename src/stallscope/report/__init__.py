@@ -1,1 +1,1 @@
-"""Renders a result for the terminal and the browser."""
+"""Results for people to read: `results` builds a `Document`, and `render` writes it out."""

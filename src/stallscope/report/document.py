@@ -1,40 +1,237 @@
-"""A headline with sections, and its form as Markdown."""
+"""What a result says, as blocks that the terminal, the page and Markdown all render."""
 
-import re
-from dataclasses import dataclass
+from __future__ import annotations
 
-from stallscope.report.sheets import Section, Sheet
-from stallscope.report.wording import printable
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
-# Besides Markdown's own marks, what a forge would turn into a mention, a link or a formula.
-_ACTIVE = re.compile(r"[\\`*\[\]<>|~&$!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|^[-+](?= )|^#")
-_LINKING = re.compile(r"(@|#(?=\d)|:(?=//)|(?<=www)\.)")
-_NO_WIDTH = "&#8203;"
+if TYPE_CHECKING:
+    from stallscope.diagnosis.overview.whole import Chronicle
+    from stallscope.report.bars import Bar
+    from stallscope.report.plots import Plot
+
+_Row = TypeVar("_Row")
+
+
+class Detail(IntEnum):
+    """How much is shown. By default: BRIEF in a terminal, SUMMARY in Markdown, FULL on the page."""
+
+    BRIEF = 0
+    SUMMARY = 1
+    FULL = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    """It is shown at `detail` and above. A `private` block may hold a key, and is not exported."""
+
+    detail: Detail = Detail.BRIEF
+    private: bool = False
 
 
 @dataclass(frozen=True)
-class Document:
-    headline: str
-    sections: list[Section]
-    warnings: tuple[str, ...]
+class Text(Block):
+    """A paragraph. `rest` continues it at full detail. A command is never wrapped."""
+
+    text: str
+    style: Literal["plain", "strong", "quiet", "warning", "command"] = "plain"
+    rest: str = ""
 
 
-def markdown(document: Document) -> str:
-    blocks = [f"**{_text(document.headline)}**"]
-    for section in document.sections:
-        blocks.append(f"#### {_text(section.title)}")
-        blocks += [_table(section.sheet)] if section.sheet else []
-        blocks += map(_text, section.lines)
-    blocks += [f"> {_text(warning)}" for warning in document.warnings]
-    return "\n\n".join(blocks) + "\n"
+@dataclass(frozen=True)
+class Items(Block):
+    items: Sequence[str]
 
 
-def _table(sheet: Sheet) -> str:
-    rule = "|:--|" + "--:|" * (len(sheet.headings) - 1)
-    head, *rows = (f"| {' | '.join(map(_text, row))} |" for row in (sheet.headings, *sheet.rows))
-    return "\n".join([head, rule, *rows])
+@dataclass(frozen=True)
+class Facts(Block):
+    """Names, each with its text."""
+
+    items: Sequence[tuple[str, str]]
 
 
-def _text(text: str) -> str:
-    escaped = _ACTIVE.sub(r"\\\g<0>", printable(text.replace("\n", " ").strip()))
-    return _LINKING.sub(rf"\1{_NO_WIDTH}", escaped)
+@dataclass(frozen=True)
+class Check(Block):
+    """`passed` is None if it could not be tried. `fix` may hold a command."""
+
+    passed: bool | None
+    text: str
+    fix: str = ""
+
+    @property
+    def answer(self) -> str:
+        return {True: "yes", False: "no", None: "?"}[self.passed]
+
+
+class Shade(NamedTuple):
+    """A cell of a heat map. Level 0 is the darkest."""
+
+    level: int | None = None
+    is_default: bool = False
+    tooltip: str = ""
+
+
+@dataclass(frozen=True)
+class Table(Block):
+    """The first `text_columns` are aligned left. `bars` and `shades` go row by row.
+
+    Below full detail only the rows at `brief_rows` are shown. `total_rows` counts those of the
+    JSON, if it has more. A terminal draws the bars if `bar_characters` gives them a width.
+    """
+
+    headings: tuple[str, ...]
+    rows: Sequence[tuple[str, ...]]
+    bars: Sequence[Bar] = ()
+    bars_heading: str = ""
+    bar_legend: bool = True
+    bar_characters: float = 0
+    shades: Sequence[Sequence[Shade]] = ()
+    text_columns: int = 1
+    brief_rows: Collection[int] | None = None
+    total_rows: int = 0
+
+    @property
+    def caption(self) -> str:
+        cut = len(self.rows) < self.total_rows
+        return f"{len(self.rows)} of {self.total_rows} rows; --json has all." if cut else ""
+
+    def shortened(self) -> Table:
+        if (kept := self.brief_rows) is None:
+            return self
+
+        def pick(rows: Sequence[_Row]) -> list[_Row]:
+            return [row for index, row in enumerate(rows) if index in kept]
+
+        return replace(
+            self,
+            rows=pick(self.rows),
+            bars=pick(self.bars),
+            shades=pick(self.shades),
+            brief_rows=None,
+            total_rows=max(self.total_rows, len(self.rows)),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FindingCard(Block):
+    """`cost` is the time that was lost, and `gain` what a fix is predicted to bring."""
+
+    rank: int | None
+    cause: str
+    cost: str
+    evidence: Sequence[str]
+    advice: str
+    gain: str
+    assumptions: Sequence[str]
+    about: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.rank}. {self.cause}" if self.rank else self.cause
+
+
+class Chart(Block):
+    """Only the page can draw it."""
+
+
+@dataclass(frozen=True)
+class StackedBar(Chart):
+    bar: Bar
+
+
+@dataclass(frozen=True)
+class Plots(Chart):
+    items: Sequence[Plot]
+
+
+@dataclass(frozen=True)
+class InteractiveTimeline(Chart):
+    """A document has one at most."""
+
+    chronicle: Chronicle
+
+
+@dataclass(frozen=True)
+class Section(Block):
+    """It is left out where none of its blocks is shown, and its title below `title_detail`."""
+
+    title: str
+    blocks: Sequence[Block]
+    title_detail: Detail = Detail.BRIEF
+
+
+@dataclass(frozen=True, kw_only=True)
+class Document(Block):
+    """`subject` says what was measured, and `headline` what came of it.
+
+    The page sets `findings` and `budget` side by side. `warnings` and `next_steps` go where a
+    reader looks first: on the page's first screen, and at the end of text, next to the prompt.
+    """
+
+    subject: str = ""
+    headline: str = ""
+    findings: Sequence[Block] = ()
+    budget: Sequence[Block] = ()
+    body: Sequence[Block] = ()
+    warnings: Sequence[str] = ()
+    next_steps: Sequence[Block] = ()
+    run: str | None = None
+
+    def select(self, detail: Detail, keep: Callable[[Block], bool] = lambda _: True) -> Document:
+        """What is shown at `detail` of the blocks that `keep` accepts, without empty ones."""
+
+        def shown(blocks: Sequence[Block]) -> list[Block]:
+            wanted = (cut(block) for block in blocks if block.detail <= detail and keep(block))
+            return [block for block in wanted if not _is_empty(block)]
+
+        def cut(block: Block) -> Block:
+            match block:
+                case Document():
+                    return block.select(detail, keep)
+                case Section():
+                    title = block.title if block.title_detail <= detail else ""
+                    return replace(block, title=title, blocks=shown(block.blocks))
+                case Table() if detail < Detail.FULL:
+                    return block.shortened()
+                case Text() if detail is Detail.FULL:
+                    return replace(block, text=block.text + block.rest, rest="")
+            return block
+
+        return replace(
+            self,
+            findings=shown(self.findings),
+            budget=shown(self.budget),
+            body=shown(self.body),
+            next_steps=shown(self.next_steps),
+        )
+
+    def without_charts(self, detail: Detail) -> Document:
+        return self.select(detail, lambda block: not isinstance(block, Chart))
+
+
+def walk(block: Block) -> Iterator[Block]:
+    """The block, and all that are inside it."""
+    yield block
+    inner: Sequence[Block] = ()
+    if isinstance(block, Section):
+        inner = block.blocks
+    elif isinstance(block, Document):
+        inner = (*block.findings, *block.budget, *block.body, *block.next_steps)
+    for each in inner:
+        yield from walk(each)
+
+
+def detail_of(index: int, brief_count: int) -> Detail:
+    """For a ranked list, of which only the page shows more than the first `brief_count`."""
+    return Detail.BRIEF if index < brief_count else Detail.FULL
+
+
+def _is_empty(block: Block) -> bool:
+    match block:
+        case Text(content) | Table(rows=content) | Section(blocks=content):
+            return not content
+        case Items(items) | Facts(items) | Plots(items):
+            return not items
+    return False

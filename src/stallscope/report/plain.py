@@ -1,6 +1,6 @@
-"""Keeps foreign text inert. Apart from `wording`, since that imports the whole analysis."""
+"""Escapes text that came from a server, a process or a file."""
 
 
 def printable(text: str) -> str:
-    """Text from a server or a process must not move the cursor or recolour the terminal."""
+    """Control characters could move a terminal's cursor, recolour it, or reorder a page's text."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

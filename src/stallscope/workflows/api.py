@@ -194,11 +194,7 @@ def _with_recording(result: Result, recording: Recording, manifest: Manifest) ->
 
 
 def _with_page(result: Result, examination: Examination, directory: Path) -> Result:
-    from stallscope.report.page import render_page
-
-    return with_page(
-        result, render_page(result, examination.run.manifest, examination.overview()), directory
-    )
+    return with_page(result, directory, examination.run.manifest, examination.overview())
 
 
 def _diagnose(examination: Examination, path: Path) -> Diagnosis:

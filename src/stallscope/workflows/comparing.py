@@ -9,12 +9,11 @@ from stallscope.comparison.samples import RunSample, sample_run
 from stallscope.comparison.verdict import compare_sides
 from stallscope.errors import InputError
 from stallscope.load.options import PathLike
-from stallscope.report import comparison as wording
 from stallscope.run.experiment import EXPERIMENT_COMMAND
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
 from stallscope.run.watch import command_of
-from stallscope.workflows.pages import run_name, with_documents
+from stallscope.workflows.pages import run_name, with_markdown_and_page
 
 _MAX_RUNS = 1000
 _WITH_LOAD = ("bench", "diagnose", None)
@@ -40,7 +39,7 @@ def compare(
     one, other = (list(map(_sample, _runs_in(side))) for side in (a, b))
     names = [intended] if isinstance(intended, str) else intended
     result = compare_sides(one, other, criterion, names)
-    return with_documents(result, wording.document(result), Path(out), html) if out else result
+    return with_markdown_and_page(result, Path(out), html) if out else result
 
 
 def _runs_in(side: Side) -> list[Path]:

@@ -38,7 +38,7 @@ def explain(
     # Files that do not belong together are refused here, and leave no run behind.
     result = judge_saved(manifest, run_name(path))
     write_saved(path, manifest)
-    return _with_page(result, manifest, path) if html else result
+    return with_page(result, path, manifest) if html else result
 
 
 def analyse_explained(path: Path, page_directory: Path | None) -> Diagnosis:
@@ -46,7 +46,7 @@ def analyse_explained(path: Path, page_directory: Path | None) -> Diagnosis:
 
     manifest = read_saved(path)
     result = judge_saved(manifest, run_name(path))
-    return _with_page(result, manifest, page_directory) if page_directory else result
+    return with_page(result, page_directory, manifest) if page_directory else result
 
 
 def _read(paths: list[Path]) -> SavedManifest:
@@ -70,9 +70,3 @@ def _read(paths: list[Path]) -> SavedManifest:
     return SavedManifest(
         versions={"stallscope": __version__}, pages=tuple(pages), log_file=log_file, log=log
     )
-
-
-def _with_page(result: Diagnosis, manifest: SavedManifest, directory: Path) -> Diagnosis:
-    from stallscope.report.page import render_explained_page
-
-    return with_page(result, render_explained_page(result, manifest), directory)

@@ -15,7 +15,9 @@ from stallscope.exports.perfetto.traced import traced_trace
 from stallscope.exports.result_tables import history_table, result_tables, stage_tables
 from stallscope.exports.run_tables import Labels, raw_tables, request_table, stacked, step_table
 from stallscope.exports.spans import Batch, span_batches
-from stallscope.exports.summary import summary
+from stallscope.report.render.markdown import markdown
+from stallscope.report.results import conditions
+from stallscope.report.results.any_result import document_of
 from stallscope.run.experiment import BASELINE, EXPERIMENT_COMMAND, read_experiment
 from stallscope.run.manifest import Ending, Manifest
 from stallscope.run.probe_tables import Kernel
@@ -53,7 +55,8 @@ class Exportable:
         result, measured = analyse(self.path, html=False), self._measured_in()
         with reading(self.path):
             manifest = read_manifest(measured, Manifest) if measured else None
-        return summary(result, manifest, (manifest or self._header).versions)
+        recorded = conditions.section(manifest, (manifest or self._header).versions)
+        return markdown(document_of(result, recorded), public=True)
 
     def trace(self) -> Iterable[bytes]:
         raise self._lacks("no timeline", "markdown, csv or parquet")

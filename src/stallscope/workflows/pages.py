@@ -1,9 +1,9 @@
-"""Puts a result's page into a directory, over nothing but an unchanged page of ours."""
+"""Writes a result's page and Markdown, and replaces only files that stallscope wrote."""
 
 import os
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -14,60 +14,61 @@ from stallscope.exports.files import already_exists_error, rename_to_old
 from stallscope.run.watch import command_of
 
 if TYPE_CHECKING:
-    from stallscope.comparison.experiment_results import Experiment
-    from stallscope.comparison.results import Comparison
-    from stallscope.diagnosis.results import Measurement
-    from stallscope.diagnosis.trace.results import TraceDiagnosis
-    from stallscope.floors.results import Work
-    from stallscope.report.document import Document
-    from stallscope.tuning.results import Tuning
+    from stallscope.diagnosis.overview.whole import Overview
+    from stallscope.report.results import any_result
+    from stallscope.run.manifest import Manifest
+    from stallscope.run.saved import SavedManifest
 
 PAGE_FILE = "report.html"
 _MARKDOWN_FILE = "report.md"
-_SEAL = re.compile(rb"<!-- stallscope \w{8} -->|\n\[//]: # \(stallscope \w{8}\)\n")
+_CHECKSUM = re.compile(rb"<!-- stallscope \w{8} -->|\n\[//]: # \(stallscope \w{8}\)\n")
 _LARGEST_BYTES = 2**28
 
-Result = TypeVar(
-    "Result", bound="Measurement | TraceDiagnosis | Comparison | Experiment | Tuning | Work"
-)
+Result = TypeVar("Result", bound="any_result.Result")
 
 
 def run_name(path: Path) -> str:
     return os.fsencode(path).decode(errors="replace")
 
 
-def with_page(result: Result, page: str, directory: Path) -> Result:
-    return _with_files(result, {PAGE_FILE: page}, directory)
-
-
-def with_documents(
+def with_page(
     result: Result,
-    document: "Document",
     directory: Path,
-    html: bool,
-    render: Callable[[], str] | None = None,
+    manifest: "Manifest | SavedManifest | None" = None,
+    overview: "Overview | None" = None,
 ) -> Result:
-    """`render` makes the page, if that shows more than the document."""
-    from stallscope.report.document import markdown
-    from stallscope.report.page import render_document
+    """The page gets its conditions from `manifest`, and its charts of a load from `overview`."""
+    from stallscope.report.render.html import page
+    from stallscope.report.results import conditions
+    from stallscope.report.results.any_result import document_of
 
-    texts = {_MARKDOWN_FILE: markdown(document)}
-    if html:
-        texts[PAGE_FILE] = render() if render else render_document(document)
+    recorded = conditions.section(manifest, manifest.versions) if manifest else None
+    return _with_files(
+        result, {PAGE_FILE: page(document_of(result, recorded, overview))}, directory
+    )
+
+
+def with_markdown_and_page(result: Result, directory: Path, html: bool) -> Result:
+    from stallscope.report.render.html import page
+    from stallscope.report.render.markdown import markdown
+    from stallscope.report.results.any_result import document_of
+
+    document = document_of(result)
+    texts = {_MARKDOWN_FILE: markdown(document)} | ({PAGE_FILE: page(document)} if html else {})
     return _with_files(result, texts, directory)
 
 
 def check_replaceable(file: Path, new: bytes | None = None) -> None:
     """For a page outside the run that it shows. Another run's page is that run's to keep."""
     of_a_run = command_of(file.parent) and _content(file) not in (b"", new)
-    if of_a_run or _holds_other_work(file):
+    if of_a_run or _is_foreign(file):
         raise already_exists_error(file)
 
 
 def _with_files(result: Result, texts: Mapping[str, str], directory: Path) -> Result:
     """A file that cannot be written is a warning."""
     run, warnings = getattr(result, "run", None), []
-    contents = {name: _sealed(name, text.encode()) for name, text in texts.items()}
+    contents = {name: _with_checksum(name, text.encode()) for name, text in texts.items()}
     if not (run and os.path.realpath(run_name(directory)) == os.path.realpath(run)):
         for name, content in contents.items():
             check_replaceable(directory / name, content)
@@ -77,7 +78,7 @@ def _with_files(result: Result, texts: Mapping[str, str], directory: Path) -> Re
             directory.mkdir(parents=True, exist_ok=True)
             with draft.open("xb") as stream:
                 stream.write(content)
-            if _holds_other_work(file) and not file.is_dir():
+            if _is_foreign(file) and not file.is_dir():
                 warnings.append(rename_to_old(file))
             draft.replace(file)
         except OSError as error:
@@ -87,19 +88,20 @@ def _with_files(result: Result, texts: Mapping[str, str], directory: Path) -> Re
     return msgspec.structs.replace(result, warnings=(*result.warnings, *warnings))
 
 
-def _sealed(name: str, text: bytes) -> bytes:
-    """With a checksum that no reader shows, by which we know a file as ours and unchanged."""
-    seal = b"stallscope %08x" % zlib.crc32(text)
+def _with_checksum(name: str, text: bytes) -> bytes:
+    """In a comment, which no viewer shows."""
+    checksum = b"stallscope %08x" % zlib.crc32(text)
     if name == PAGE_FILE:
-        return text.replace(b"</head>", b"<!-- %s --></head>" % seal, 1)
-    return text + b"\n[//]: # (%s)\n" % seal
+        return text.replace(b"</head>", b"<!-- %s --></head>" % checksum, 1)
+    return text + b"\n[//]: # (%s)\n" % checksum
 
 
-def _holds_other_work(file: Path) -> bool:
+def _is_foreign(file: Path) -> bool:
+    """Whether something is there that stallscope did not write, or that was edited since."""
     if not (content := _content(file)):
         return content is None
-    unsealed, seals = _SEAL.subn(b"", content, count=1)
-    return not seals or _sealed(file.name, unsealed) != content
+    text, checksums = _CHECKSUM.subn(b"", content, count=1)
+    return not checksums or _with_checksum(file.name, text) != content
 
 
 def _content(file: Path) -> bytes | None:

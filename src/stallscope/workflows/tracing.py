@@ -80,11 +80,7 @@ def analyse_trace(path: Path, page_folder: Path | None) -> TraceDiagnosis:
     result = examination.result
     if is_trace_run(other := path / _AGAINST):
         result = examination.against(TraceExamination(read_trace_run(other), run_name(other)))
-    if page_folder is None:
-        return result
-    from stallscope.report.page import render_trace_page
-
-    return with_page(result, render_trace_page(result), page_folder)
+    return with_page(result, page_folder) if page_folder else result
 
 
 def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:

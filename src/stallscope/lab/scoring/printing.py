@@ -1,13 +1,8 @@
-"""The scorecard in a terminal."""
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+"""The lab's scorecard as a document, and a line of progress for each case."""
 
 from stallscope.lab.scoring.card import Score, Scorecard, ScoredCase, is_right
 from stallscope.lab.scoring.levels import HOST, LAUNCHED, URL
-from stallscope.report.wording import printable
+from stallscope.report.document import Document, Section, Table, Text
 
 _LEVELS = (URL, HOST, LAUNCHED)
 _ROWS = {
@@ -30,15 +25,16 @@ def case_line(case: ScoredCase) -> str:
     line += f" -> {', '.join(answer.found) or 'no finding'}"
     if answer.predicted_speedup and truth.gain:
         line += f"; {answer.predicted_speedup:.2f}x predicted, {truth.gain:.2f}x measured"
-    return printable(line)
+    return line
 
 
-def show_card(card: Scorecard, console: Console) -> None:
-    table = Table("", *card.scores, box=box.SIMPLE_HEAD)
-    for name, heading in _ROWS.items():
-        table.add_row(heading, *(_cell(getattr(score, name)) for score in card.scores.values()))
-    if card.scores:
-        console.print(table, _confusion({n: s for n, s in card.scores.items() if n in _LEVELS}))
+def card_document(card: Scorecard) -> Document:
+    rows = [
+        (heading, *(_cell(getattr(score, name)) for score in card.scores.values()))
+        for name, heading in _ROWS.items()
+    ]
+    levels = {name: score for name, score in card.scores.items() if name in _LEVELS}
+    tables = [Table(("", *card.scores), rows), _confusion(levels)] if card.scores else []
     notes = [f"Skipped: {reason}" for reason in card.skipped]
     if card.too_weak:
         named = sum(bool(c.answers[LAUNCHED].found) for c in card.cases if c.truth.too_weak)
@@ -50,12 +46,11 @@ def show_card(card: Scorecard, console: Console) -> None:
         notes.append(
             f"Two runs without a fault differed by {card.median_control_ratio - 1:.0%} (median)."
         )
-    for note in notes:
-        console.print(Text(printable(note)))
+    return Document(body=[Section("", tables), *map(Text, notes)])
 
 
 def _confusion(scores: dict[str, Score]) -> Table:
-    table = Table("Injected", *(f"First at {name}" for name in scores), box=box.SIMPLE_HEAD)
+    rows = []
     for cause in sorted({cause for score in scores.values() for cause in score.confusion}):
         cells = [
             ", ".join(f"{'right' if first == cause else first} {count}" for first, count in counts)
@@ -63,8 +58,8 @@ def _confusion(scores: dict[str, Score]) -> Table:
                 sorted(score.confusion.get(cause, {}).items()) for score in scores.values()
             )
         ]
-        table.add_row(*(Text(printable(cell)) for cell in (cause, *cells)))
-    return table
+        rows.append((cause, *cells))
+    return Table(("Injected", *(f"First at {name}" for name in scores)), rows)
 
 
 def _cell(value: object) -> str:

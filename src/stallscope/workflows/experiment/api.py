@@ -10,7 +10,6 @@ from stallscope.errors import InputError
 from stallscope.experiments.estimates import dry_run as plan_only
 from stallscope.experiments.reading import read_plan
 from stallscope.load.options import PathLike
-from stallscope.report import experiment as wording
 from stallscope.run.experiment import ExperimentManifest, is_experiment, read_experiment
 from stallscope.run.writer import new_run_path
 from stallscope.workflows.experiment.runner import (
@@ -20,7 +19,7 @@ from stallscope.workflows.experiment.runner import (
     open_experiment,
 )
 from stallscope.workflows.experiment.trial import Client, check_variants
-from stallscope.workflows.pages import with_documents
+from stallscope.workflows.pages import with_markdown_and_page
 
 
 def experiment(
@@ -63,7 +62,7 @@ def analyse_experiment(
     directory: Path, out: Path | None, html: bool = True, run_cache: RunCache | None = None
 ) -> Experiment:
     result = (run_cache or RunCache()).judge(directory)
-    return with_documents(result, wording.document(result), out, html) if out else result
+    return with_markdown_and_page(result, out, html) if out else result
 
 
 def _unfinished(manifest: ExperimentManifest) -> Path | None:

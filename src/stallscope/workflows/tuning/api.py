@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -12,7 +11,6 @@ from stallscope.errors import InputError
 from stallscope.experiments.commands import flag_value
 from stallscope.load.checks import MAX_SECONDS, check_cluster, check_number
 from stallscope.load.options import PathLike
-from stallscope.report import tuning as wording
 from stallscope.run.inputs import read_input
 from stallscope.run.stored import read_manifest, reading
 from stallscope.run.tuning import TABLE_FILE, TUNE_COMMAND, Table, TuningManifest
@@ -26,7 +24,7 @@ from stallscope.tuning.tables import read_table, variables_for
 from stallscope.tuning.verdict import COMPLETE, judge_search, judge_sweep
 from stallscope.workflows.experiment.runner import Announce, locked_directory
 from stallscope.workflows.experiment.trial import Client
-from stallscope.workflows.pages import run_name, with_documents
+from stallscope.workflows.pages import run_name, with_markdown_and_page
 from stallscope.workflows.tuning.searching import Options, search
 from stallscope.workflows.tuning.subject import subject_of
 from stallscope.workflows.tuning.validating import Server, stored_validation, validate
@@ -114,7 +112,7 @@ def tune_table(
     """The fewest ranges of tokens for the times in a CSV file. It needs no GPU."""
     read = read_sweep(Path(sweep), ignore)
     result = judge_sweep(read.times_us, read.warnings)
-    return _with_pages(result, Path(out), html) if out else result
+    return with_markdown_and_page(result, Path(out), html) if out else result
 
 
 def analyse_tuning(run: Path, out: Path | None, html: bool = True) -> Tuning:
@@ -125,19 +123,12 @@ def analyse_tuning(run: Path, out: Path | None, html: bool = True) -> Tuning:
         result = judge_search(run_name(run), manifest, journal, table, _validation(run))
     if table.tuned:
         result = msgspec.structs.replace(result, variables=variables_for(table, run))
-    return _with_pages(result, out, html) if out else result
+    return with_markdown_and_page(result, out, html) if out else result
 
 
 def _validation(run: Path) -> Validation | None:
     stored = stored_validation(run)
     return msgspec.structs.replace(stored, run=run_name(run / stored.run)) if stored else None
-
-
-def _with_pages(result: Tuning, directory: Path, html: bool) -> Tuning:
-    from stallscope.report.page import render_tuning_page
-
-    render = partial(render_tuning_page, result)
-    return with_documents(result, wording.document(result), directory, html, render)
 
 
 def _server(

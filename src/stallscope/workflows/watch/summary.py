@@ -59,9 +59,7 @@ def analyse_watch(path: Path, page_directory: Path | None, *, anew: bool = True)
     result = conclude(manifest, ledger, name, {ledger.last_segment: name} if alone else kept)
     if page_directory is None:
         return result
-    from stallscope.report.page import render_watch_page
-
-    return with_page(result, render_watch_page(result), page_directory)
+    return with_page(result, page_directory)
 
 
 def _read_watch(path: Path, anew: bool) -> tuple[WatchManifest, Ledger]:

@@ -1,0 +1,52 @@
+"""A document as one HTML file. It loads nothing, and runs no script but its timeline's."""
+
+import base64
+import hashlib
+from importlib import resources
+
+import jinja2
+import msgspec
+from markupsafe import Markup
+
+from stallscope.report.document import Detail, Document, InteractiveTimeline, walk
+from stallscope.report.plain import printable
+from stallscope.report.render.palette import HATCHES, Palette
+
+_SCRIPTS = ("drawing.js", "lanes.js", "request.js", "timeline.js")
+
+
+def page(document: Document) -> str:
+    document = document.select(Detail.FULL)
+    timelines = (block for block in walk(document) if isinstance(block, InteractiveTimeline))
+    chronicle = next((timeline.chronicle for timeline in timelines), None)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        finalize=_printable_lines,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    # Unsorted: the order of a lane's layers is the order in which they are stacked.
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    script = "".join(map(_asset, _SCRIPTS)) if chronicle else ""
+    environment.globals |= {
+        "kind_of": lambda block: type(block).__name__,
+        "hatches": HATCHES,
+        "palette": Palette(),
+        "chronicle": msgspec.to_builtins(chronicle),
+    }
+    return environment.get_template("page.html").render(
+        document=document,
+        style=Markup(_asset("page.css")),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _asset(name: str) -> str:
+    return (resources.files(__package__) / "templates" / name).read_text("utf-8")
+
+
+def _printable_lines(value: object) -> object:
+    return "\n".join(map(printable, value.split("\n"))) if type(value) is str else value

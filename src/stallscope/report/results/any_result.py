@@ -1,0 +1,58 @@
+"""Finds the document of a result whose kind the caller need not know."""
+
+from dataclasses import replace
+
+from stallscope.comparison.experiment_results import DryRun, Experiment
+from stallscope.comparison.results import Comparison
+from stallscope.diagnosis.overview.whole import Overview
+from stallscope.diagnosis.results import Measurement
+from stallscope.diagnosis.storage import Storage
+from stallscope.diagnosis.trace.results import TraceDiagnosis
+from stallscope.diagnosis.watch.results import WatchDiagnosis
+from stallscope.floors.results import Oversized, Roofline
+from stallscope.report.document import Document, Section
+from stallscope.report.results import (
+    comparison,
+    experiment,
+    load,
+    roofline,
+    storage,
+    trace,
+    tuning,
+    watch,
+)
+from stallscope.tuning.results import Tuning
+
+Result = (
+    Measurement | TraceDiagnosis | Comparison | Experiment | Tuning | Roofline | Oversized | Storage
+)
+
+
+def document_of(
+    result: Result | DryRun, conditions: Section | None = None, overview: Overview | None = None
+) -> Document:
+    """`conditions` and `overview` come from the run: a result does not hold them."""
+    document = _build(result, overview)
+    return replace(document, body=[*document.body, conditions]) if conditions else document
+
+
+def _build(result: Result | DryRun, overview: Overview | None) -> Document:
+    match result:
+        case WatchDiagnosis():
+            return watch.document(result)
+        case Measurement():
+            return load.document(result, overview)
+        case TraceDiagnosis():
+            return trace.document(result)
+        case Comparison():
+            return comparison.document(result)
+        case Experiment():
+            return experiment.document(result)
+        case DryRun():
+            return experiment.dry_run_document(result)
+        case Tuning():
+            return tuning.document(result)
+        case Roofline() | Oversized():
+            return roofline.document(result)
+        case Storage():
+            return storage.document(result)

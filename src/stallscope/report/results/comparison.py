@@ -1,0 +1,85 @@
+"""The document of `compare`, whose sections an experiment and a proof show too."""
+
+import math
+
+from stallscope.comparison.results import Comparison, Ratio, StageComparison
+from stallscope.comparison.sentences import percent
+from stallscope.report.bars import changes, intervals
+from stallscope.report.document import Document, Section, Table, Text
+from stallscope.report.results.latency import number
+from stallscope.signals.spread import LEAST_SAMPLES
+
+_NAMES = {
+    "ttft_ms": "TTFT, ms",
+    "tpot_ms": "TPOT, ms",
+    "e2e_ms": "Request, ms",
+    "output_tokens_per_s": "Tokens a second",
+    "longest_gap_ms": "Longest gap, ms",
+    "ttft_p99_ms": "TTFT p99, ms",
+    "tpot_p99_ms": "TPOT p99, ms",
+    "e2e_p99_ms": "Request p99, ms",
+    "gpu_memory_bytes": "GPU memory, MiB",
+    "host_memory_bytes": "Host memory, MiB",
+    "kv_usage": "KV cache used, %",
+}
+_FACTORS = {"gpu_memory_bytes": 2**-20, "host_memory_bytes": 2**-20, "kv_usage": 100}
+_MOST_MOVES = 6
+_ENOUGH_FOR_P99 = math.ceil(LEAST_SAMPLES["p99"])
+
+
+def document(comparison: Comparison) -> Document:
+    sides = [
+        f"{name}: {runs[0]}" + f" and {len(runs) - 1} more" * (len(runs) > 1)
+        for name, runs in (("A", comparison.a), ("B", comparison.b))
+    ]
+    every = [*sections(comparison, ("A", "B")), Section("Runs", list(map(Text, sides)))]
+    return Document(headline=comparison.summary, body=every, warnings=comparison.warnings)
+
+
+def sections(comparison: Comparison, names: tuple[str, str], title: str = "") -> list[Section]:
+    runs = len(comparison.a), len(comparison.b)
+    every = [_stage(stage, names, title, runs) for stage in comparison.stages]
+    if moves := comparison.budget[:_MOST_MOVES]:
+        rows = [
+            (f"{m.phase} {m.state}", number(m.a_ms), number(m.b_ms), f"{m.b_ms - m.a_ms:+.1f}")
+            for m in moves
+        ]
+        bars = changes([(move.state, move.b_ms - move.a_ms) for move in moves])
+        table = Table(("Milliseconds of a request", *names, "Change"), rows, bars)
+        every.append(Section(f"{title}How the budget moved", [table]))
+    if comparison.differences:
+        differing = [(d.name, d.a, d.b, "intended" * d.intended) for d in comparison.differences]
+        table = Table(("Condition", *names, ""), sorted(differing, key=lambda row: row[-1]))
+        every.append(Section(f"{title}What differs", [table]))
+    return every
+
+
+def _stage(
+    stage: StageComparison, names: tuple[str, str], title: str, runs: tuple[int, int]
+) -> Section:
+    failed = [("Failed", *map(percent, stage.failed), "", "")] * any(stage.failed)
+    rows = [*failed, *(_row(name, ratio) for name, ratio in stage.metrics.items())]
+    if shares := stage.within_slo:
+        rows.append(("Within the SLO", f"{shares[0]:.0%}", f"{shares[1]:.0%}", "", ""))
+    note = f"{stage.requests[0]:,} and {stage.requests[1]:,} requests"
+    note = f"The figures are only of those that succeeded: {note}" if failed else note
+    note += f", in {runs[0]} and {runs[1]} runs." if max(runs) > 1 else "."
+    if (
+        min(count / each for count, each in zip(stage.requests, runs, strict=True))
+        < _ENOUGH_FOR_P99
+    ):
+        note += " With so few, a p99 is little more than a run's largest value."
+    ratios = [(each.ratio, each.low, each.high) for each in stage.metrics.values()]
+    bars = intervals([*[None] * len(failed), *ratios])
+    table = Table(("", *names, "Ratio", "Interval"), rows, bars, "Lower, the same, higher")
+    verdict = (
+        f"{stage.verdict}, since not all requests succeeded" if stage.withheld else stage.verdict
+    )
+    return Section(f"{title}At {stage.load}: {verdict}", [table, Text(note)])
+
+
+def _row(name: str, ratio: Ratio) -> tuple[str, ...]:
+    factor = _FACTORS.get(name, 1)
+    bounds = f"{ratio.low:.3f} to {ratio.high:.3f}" if ratio.low and ratio.high else "-"
+    values = number(ratio.a * factor), number(ratio.b * factor)
+    return (_NAMES[name], *values, f"{ratio.ratio:.3f}", bounds)

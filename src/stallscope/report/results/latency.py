@@ -1,0 +1,159 @@
+"""Latency and throughput as tables, with a row for each stage and each of its classes."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from stallscope.diagnosis.results import Measurement
+from stallscope.diagnosis.verdict import say_failed
+from stallscope.report.document import Block, Table, Text
+from stallscope.run.tables import TokenSource
+from stallscope.signals.goodput import SloResult
+from stallscope.signals.latency import Figures, Length, StageResult
+from stallscope.signals.spread import Spread
+
+_Columns = dict[str, Callable[[Figures], str]]
+
+_TOO_FEW = "*"
+_COUNTED = {
+    TokenSource.SERVER.value: "by the server",
+    TokenSource.TOKEN_LISTS.value: "from the stream's logprobs or token ids",
+    TokenSource.TOKENIZER.value: "with the tokenizer",
+    TokenSource.CHUNKS.value: "as one for each chunk",
+}
+
+
+def blocks(result: Measurement) -> list[Block]:
+    return [*_tables(result), *(Text(note, "quiet") for note in _notes(result))]
+
+
+def _tables(result: Measurement) -> list[Table]:
+    speed: _Columns = {
+        "OK": lambda f: str(f.requests.ok),
+        "Failed": lambda f: str(f.requests.failed),
+        "Req/s": lambda f: number(f.requests_per_s),
+        "Total\ntok/s": lambda f: number(f.output_tokens_per_s),
+        "User\ntok/s": lambda f: number(f.user_tokens_per_s.p50),
+        "TTFT\nmean": lambda f: number(f.ttft_ms.mean),
+        "TTFT\np99": lambda f: _percentile(f.ttft_ms, "p99"),
+        "TPOT\nmean": lambda f: number(f.tpot_ms.mean),
+        "TPOT\np99": lambda f: _percentile(f.tpot_ms, "p99"),
+        "E2E\nmean": lambda f: number(f.e2e_ms.mean),
+        "E2E\np99": lambda f: _percentile(f.e2e_ms, "p99"),
+    }
+    detail: _Columns = {
+        "First answer\nmean": lambda f: number(f.first_answer_ms.mean),
+        "Chunk gap\np50 / max": lambda f: _pair(f.chunk_gap_ms.p50, f.chunk_gap_ms.max),
+        "Client wait\nmean / max": lambda f: _pair(f.client_wait_ms.mean, f.client_wait_ms.max),
+        "Tokens in\nreal / asked": lambda f: _length(f.input_length),
+        "Tokens out\nreal / asked": lambda f: _length(f.output_length),
+    }
+    objective: _Columns = {
+        "Within SLO": lambda f: f"{f.goodput.share:.1%}" if f.goodput else "-",
+        "Goodput req/s": lambda f: number(f.goodput.requests_per_s if f.goodput else None),
+        "Goodput tok/s": lambda f: number(f.goodput.output_tokens_per_s if f.goodput else None),
+        "SLO": _outcome,
+    }
+    labelled = list(_labelled(result))
+    return [
+        Table(
+            ("Load", *columns),
+            [(label, *(cell(figures) for cell in columns.values())) for label, figures in labelled],
+        )
+        for columns in (speed, detail, *([objective] if result.slo else []))
+    ]
+
+
+def _notes(result: Measurement) -> list[str]:
+    if not any(stage.requests.ok for stage in result.stages):
+        return []
+    stamped = "by the kernel" if result.timestamps == "kernel" else "as the client read them"
+    sources = dict.fromkeys(name for stage in result.stages for name in stage.token_sources)
+    lines = [f"Times are in ms from the scheduled send; chunks were stamped {stamped}."]
+    if sources:
+        lines.append(f"Tokens were counted {' and '.join(_COUNTED.get(s, s) for s in sources)}.")
+    if (hits := result.prefix_cache.hit_share) is not None:
+        lines[-1] += f" The prefix cache held {hits:.0%} of the prompts."
+    if any(_has_too_few(figures.ttft_ms, "p99") for _, figures in _labelled(result)):
+        lines.append(f"{_TOO_FEW} Too few samples for this percentile: it may well be higher.")
+    return lines
+
+
+def _failures(result: Measurement) -> str:
+    """Empty if no request failed."""
+    counts = [stage.requests for stage in result.stages]
+    kinds = sum((Counter(one.failures) for one in counts), Counter[str]())
+    total = kinds.total() + sum(one.ok for one in counts)
+    return f"{say_failed(kinds, total)}, and are left out of the figures." if kinds else ""
+
+
+def headline(result: Measurement) -> str:
+    """For a benchmark, which has no verdict."""
+    return f"{_failures(result)} {_speeds(result)}".lstrip()
+
+
+def _speeds(result: Measurement) -> str:
+    served = [stage for stage in result.stages if stage.ttft_ms.count]
+    if not (best := max(served, key=lambda stage: stage.output_tokens_per_s, default=None)):
+        return "No request finished."
+    opening = "At most" if len(served) > 1 else "It gave"
+    tpot = f", and mean TPOT {number(best.tpot_ms.mean)} ms" * bool(best.tpot_ms.count)
+    return (
+        f"{opening} {number(best.output_tokens_per_s)} tokens a second ({stage_label(best)}). "
+        f"Mean TTFT was {number(best.ttft_ms.mean)} ms{tpot}."
+    )
+
+
+def slo_sentence(slo: SloResult) -> str:
+    limits = ", ".join(f"{name} {ms:g} ms" for name, ms in slo.limits_ms.items())
+    sentence = f"The SLO ({limits}, for {100 * slo.share:g}% of requests) was "
+    sentence += "met." if slo.met else "not met."
+    if slo.max_rate_per_s:
+        sentence += f" The highest rate that met it is {slo.max_rate_per_s:g} a second."
+    return sentence
+
+
+def _labelled(result: Measurement) -> Iterator[tuple[str, Figures]]:
+    for stage in result.stages:
+        yield stage_label(stage), stage
+        yield from ((f" {part.name}", part) for part in stage.classes)
+
+
+def stage_label(stage: StageResult) -> str:
+    if stage.rate_per_s:
+        ramp = f"-{stage.ramp_to_per_s:g}" if stage.ramp_to_per_s else ""
+        arrivals = f"{stage.rate_per_s:g}{ramp}/s"
+    elif stage.offered_per_s or stage.concurrency is None:
+        arrivals = "trace"
+    else:
+        return f"{stage.concurrency} at once"
+    return f"{arrivals}, cap {stage.concurrency}" if stage.concurrency else arrivals
+
+
+def _outcome(figures: Figures) -> str:
+    if figures.goodput is None or figures.goodput.met:
+        return "met"
+    missed = figures.goodput.missed | {"failed": figures.requests.failed}
+    return "missed: " + ", ".join(f"{count} {name}" for name, count in missed.items() if count)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.{0 if value >= 100 else 1 if value >= 1 else 2}f}"
+
+
+def _has_too_few(spread: Spread, name: str) -> bool:
+    return spread.count > 0 and name in spread.too_few_for
+
+
+def _percentile(spread: Spread, name: str) -> str:
+    return number(getattr(spread, name)) + (_TOO_FEW if _has_too_few(spread, name) else "")
+
+
+def _pair(first: float | None, second: float | None) -> str:
+    return f"{number(first)} / {number(second)}"
+
+
+def _length(length: Length) -> str:
+    means = (length.real.mean, length.asked.mean)
+    return " / ".join("-" if mean is None else f"{mean:.0f}" for mean in means)

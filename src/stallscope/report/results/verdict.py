@@ -1,0 +1,119 @@
+"""What every diagnosis has: its findings, its time budget, and what was ruled out or not seen."""
+
+from collections.abc import Callable, Sequence
+
+from stallscope.diagnosis.results import Diagnosis, Finding, Measurement
+from stallscope.diagnosis.trace.results import TraceDiagnosis, TraceFinding
+from stallscope.report import glossary
+from stallscope.report.bars import stacks
+from stallscope.report.document import (
+    Block,
+    Detail,
+    Facts,
+    FindingCard,
+    Items,
+    Section,
+    StackedBar,
+    Table,
+    Text,
+)
+from stallscope.report.results.latency import slo_sentence
+
+# A smaller share gets no row, column or layer of its own.
+LEAST_SHARE = 0.005
+# A second speedup is named if it is so many times the first.
+_DIFFERENT = 1.15
+_BAR_CHARACTERS = 30
+
+
+def notices(result: Measurement) -> list[Block]:
+    return [
+        Text(f"Error: {result.error}." if result.error else "", "warning"),
+        Text(slo_sentence(result.slo) if result.slo else "", "strong"),
+    ]
+
+
+def what_to_fix(result: Diagnosis | TraceDiagnosis, basis: str) -> Section:
+    """`basis` names the time that shares are of."""
+    findings: Sequence[Finding | TraceFinding] = result.findings
+    blocks: list[Block] = [_card(rank, one, basis) for rank, one in enumerate(findings, 1)]
+    if not findings:
+        blocks.append(Text("No known cause was found.", detail=Detail.SUMMARY))
+    if result.limit:
+        blocks.append(Text(f"Limit: {result.limit.kind}; {result.limit.evidence}."))
+    return Section("What to fix", blocks, Detail.SUMMARY)
+
+
+def budget(
+    result: Diagnosis | TraceDiagnosis,
+    basis: str,
+    time_heading: str = "Seconds",
+    format_time: Callable[[float], str] = "{:,.2f}".format,
+) -> list[Block]:
+    if not (total_s := sum(line.seconds for line in result.budget)):
+        return []
+    lines = [line for line in result.budget if line.seconds >= LEAST_SHARE * total_s]
+    shares = {f"{line.phase}: {line.state}": line.seconds / total_s for line in lines}
+    table = Table(
+        ("Phase", "State", time_heading, "Share"),
+        [(n.phase, n.state, format_time(n.seconds), f"{n.seconds / total_s:.0%}") for n in lines],
+        stacks([{f"{line.phase}: {line.state}": line.seconds} for line in lines]),
+        bar_legend=False,
+        bar_characters=_BAR_CHARACTERS * max(shares.values(), default=0),
+        text_columns=2,
+    )
+    errors = []
+    if result.unexplained_share is not None:
+        errors.append(f"Unexplained: {result.unexplained_share:.0%}.")
+    if result.replay_error is not None:
+        errors.append(f"Replay error: {result.replay_error:.1%}.")
+    return [
+        StackedBar(stacks([shares])[0]),
+        table,
+        Text(f"Of {basis}, without rows under {LEAST_SHARE:.1%}.", "quiet", detail=Detail.SUMMARY),
+        Text("   ".join(errors)),
+    ]
+
+
+def caveats(result: Diagnosis | TraceDiagnosis) -> list[Section]:
+    return [
+        Section("Ruled out", [Facts([(one.cause, one.reason) for one in result.ruled_out])]),
+        Section("Not seen", [Items(result.not_seen)]),
+    ]
+
+
+def _card(rank: int, finding: Finding | TraceFinding, basis: str) -> FindingCard:
+    evidence = [finding.evidence]
+    named = finding.culprit is None or finding.culprit in finding.evidence + finding.advice
+    if isinstance(finding, Finding) and not named:
+        evidence.append(f"Culprit: {finding.culprit}.")
+    return FindingCard(
+        rank=rank,
+        cause=finding.cause,
+        cost=_cost(finding, basis),
+        evidence=evidence,
+        advice=finding.advice,
+        gain=_gain(finding),
+        assumptions=[],
+        about=glossary.about(finding.cause),
+    )
+
+
+def _cost(finding: Finding | TraceFinding, basis: str) -> str:
+    cost = f"{finding.lost_share:.0%} of {basis}"
+    if isinstance(finding, Finding):
+        return ", ".join(filter(None, (cost, finding.where)))
+    if finding.lost_share < (1 - 1 / finding.predicted_speedup) / 4:
+        return "its time is counted under another finding"
+    return cost
+
+
+def _gain(finding: Finding | TraceFinding) -> str:
+    speedup = finding.predicted_speedup
+    bounds = f"{finding.predicted_speedup_low:.2f} to {finding.predicted_speedup_high:.2f}"
+    text = f"Predicted: {speedup:.2f}x as fast ({bounds})"
+    if isinstance(finding, Finding) and finding.predicted_ttft_speedup > _DIFFERENT * speedup:
+        text += f", the first token {finding.predicted_ttft_speedup:.1f}x"
+    if finding.speedup_after_other_fixes > _DIFFERENT * max(speedup, 1):
+        text += f"; {finding.speedup_after_other_fixes:.2f}x once the other findings are fixed"
+    return text + "."

@@ -1,0 +1,50 @@
+"""A watch's history as a timeline."""
+
+import numpy as np
+
+from stallscope.diagnosis.overview.lanes import Lane, Spikes, Stack, rounded
+from stallscope.diagnosis.overview.moments import Moment, densest
+from stallscope.diagnosis.overview.whole import Chronicle
+from stallscope.diagnosis.watch.ranking import QUEUES
+from stallscope.diagnosis.watch.results import Incident, WatchDiagnosis
+from stallscope.diagnosis.watch.segment import ASLEEP, RUNNING, WAITING, WATCHED
+from stallscope.report.results.verdict import LEAST_SHARE
+from stallscope.signals.series import ratio
+
+_WORK = ("computing", ASLEEP)
+
+
+def watch_chronicle(result: WatchDiagnosis) -> Chronicle | None:
+    if not (watched_s := result.history.series.get(WATCHED)):
+        return None
+    count = len(watched_s)
+    edges_s = rounded(result.history.bin_s * np.arange(count + 1.0), 1)
+    states = {
+        name: ratio([*seconds, *[0.0] * count][:count], watched_s)
+        for name, seconds in sorted(result.history.series.items(), key=lambda s: s[0] not in _WORK)
+        if name != WATCHED
+    }
+    requests = {name: states.pop(name) for name in (RUNNING, WAITING) if name in states}
+    shares = {name: rounded(100 * s, 1) for name, s in states.items() if s.max() >= LEAST_SHARE}
+    counts = {name: rounded(means, 2) for name, means in requests.items()}
+    lanes = [Lane("What the engine did", "%", top=100, stack=Stack(edges_s, shares))]
+    lanes += [Lane("Requests in the engine", "", stack=Stack(edges_s, counts))] * bool(counts)
+    lanes += [Lane("Stalls", "ms", spikes=[_stalls(result)])] * bool(result.incidents)
+    moments = {i.cause: Moment(i.start_s, i.start_s + i.duration_s) for i in _by_cost(result)}
+    if WAITING in requests:
+        first, end = densest(requests[WAITING])
+        moments |= dict.fromkeys(QUEUES, Moment(edges_s[first], edges_s[end]))
+    return Chronicle(edges_s[-1], lanes, moments)
+
+
+def _by_cost(result: WatchDiagnosis) -> list[Incident]:
+    return sorted(result.incidents, key=lambda incident: incident.lost_seconds)
+
+
+def _stalls(result: WatchDiagnosis) -> Spikes:
+    every = result.incidents
+    lengths_ms, notes = (
+        [1000 * i.duration_s for i in every],
+        [f"{i.cause}, {i.time}" for i in every],
+    )
+    return Spikes("stall", [incident.start_s for incident in every], lengths_ms, notes)
