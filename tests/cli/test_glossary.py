@@ -33,7 +33,8 @@ def naming(node):
 
 
 def causes_in_source():
-    for file in (ROOT / "src/stallscope/causes").rglob("*.py"):
+    packages = (ROOT / "src/stallscope" / name for name in ("causes", "diagnosis"))
+    for file in (file for package in packages for file in package.rglob("*.py")):
         nodes = ast.walk(ast.parse(file.read_text(encoding="utf-8")))
         values = (n.value for node in nodes for n in naming(node) if isinstance(n, ast.Constant))
         yield from (value for value in values if isinstance(value, str) and _ID.fullmatch(value))

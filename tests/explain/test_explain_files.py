@@ -12,9 +12,9 @@ from rich.console import Console
 
 from stallscope import InputError, analyse, explain
 from stallscope.engines.saved import MAX_PAGE_BYTES
-from support import causes, sample, stallscope, stallscope_json, warns
 from stallscope.report.render import terminal
 from stallscope.report.results.any_result import document_of
+from support import causes, sample, stallscope, stallscope_json, warns
 
 PAGES = Path(__file__).parent / "pages"
 LOG = PAGES / "llama-one-slot.log.gz"

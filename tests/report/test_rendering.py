@@ -1,4 +1,3 @@
-import re
 from html.parser import HTMLParser
 
 from stallscope import Load, diagnose
@@ -37,5 +36,6 @@ def test_the_page_stands_alone_with_its_budget_and_timeline(mock, tmp_path):
     page = Page(tmp_path / "run/report.html")
     assert not page.attributes & {"src", "href"}
     assert diagnosis.verdict in page.text
-    assert re.search(r"decode\s*computing", page.text)
+    largest = max(diagnosis.budget, key=lambda line: line.seconds)
+    assert largest.phase + largest.state in page.text
     assert "Gaps between chunks" in page.text

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-_LEAST_FACTOR = 1.1
+_MIN_FACTOR = 1.1
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def changes(amounts: Sequence[tuple[str, float]]) -> list[Bar]:
 def intervals(ratios: Sequence[tuple[float, float | None, float | None] | None]) -> list[Bar]:
     """Each is a ratio with its bounds. The scale is logarithmic, with a line at 1."""
     values = [value for ratio in ratios for value in ratio or () if value]
-    reach = 2.1 * max(abs(math.log(value)) for value in (_LEAST_FACTOR, *values) if value > 0)
+    reach = 2.1 * max(abs(math.log(value)) for value in (_MIN_FACTOR, *values) if value > 0)
 
     def position(value: float) -> float:
         return 0.5 + math.log(value) / reach if value > 0 else 0.0
@@ -51,6 +51,13 @@ def intervals(ratios: Sequence[tuple[float, float | None, float | None] | None])
         )
 
     return [bar(*ratio) if ratio else Bar() for ratio in ratios]
+
+
+def as_text(bars: Sequence[Bar], characters: float) -> list[str]:
+    """Dots fill the rows of a waterfall, whose bars do not all begin at the left."""
+    spans = [(round(b.parts[0][1] * characters), round(b.parts[-1][2] * characters)) for b in bars]
+    filled = round(characters) if any(start for start, _ in spans) else 0
+    return [("." * start + "#" * (end - start)).ljust(filled, ".") for start, end in spans]
 
 
 def _end_to_end(

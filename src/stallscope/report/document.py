@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
+from stallscope.report.bars import Bar, as_text
+
 if TYPE_CHECKING:
     from stallscope.diagnosis.overview.whole import Chronicle
-    from stallscope.report.bars import Bar
     from stallscope.report.plots import Plot
 
 _Row = TypeVar("_Row")
@@ -78,7 +79,7 @@ class Table(Block):
     """The first `text_columns` are aligned left. `bars` and `shades` go row by row.
 
     Below full detail only the rows at `brief_rows` are shown. `total_rows` counts those of the
-    JSON, if it has more. A terminal draws the bars if `bar_characters` gives them a width.
+    JSON, if it has more. Plain text shows the bars if `bar_characters` gives them a width.
     """
 
     headings: tuple[str, ...]
@@ -96,6 +97,20 @@ class Table(Block):
     def caption(self) -> str:
         cut = len(self.rows) < self.total_rows
         return f"{len(self.rows)} of {self.total_rows} rows; --json has all." if cut else ""
+
+    @property
+    def with_text_bars(self) -> Table:
+        if not self.bar_characters:
+            return self
+        bars = as_text(self.bars, self.bar_characters)
+        rows = [(*row, bar) for row, bar in zip(self.rows, bars, strict=True)]
+        return replace(self, headings=(*self.headings, ""), rows=rows)
+
+    @property
+    def left_aligned(self) -> list[bool]:
+        """For each column of `with_text_bars`."""
+        bar = len(self.headings) - 1 if self.bar_characters else None
+        return [i < self.text_columns or i == bar for i in range(len(self.headings))]
 
     def shortened(self) -> Table:
         if (kept := self.brief_rows) is None:
@@ -130,6 +145,10 @@ class FindingCard(Block):
     @property
     def name(self) -> str:
         return f"{self.rank}. {self.cause}" if self.rank else self.cause
+
+    @property
+    def assumed(self) -> list[str]:
+        return [f"Assumed: {assumption}" for assumption in self.assumptions]
 
 
 class Chart(Block):

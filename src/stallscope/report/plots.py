@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 # The drawing area, within a picture of 360 by 240.
 _ACROSS, _UP = (52.0, 346.0), (198.0, 12.0)
-_MOST_TICKS = 6
+_MAX_TICKS = 6
 
 Point = tuple[float, float]
 
@@ -36,7 +36,7 @@ class Scale:
 
     @property
     def labelled(self) -> list[tuple[float, str]]:
-        shown = self.ticks[:: math.ceil(len(self.ticks) / _MOST_TICKS)]
+        shown = self.ticks[:: math.ceil(len(self.ticks) / _MAX_TICKS)]
         return [(self(tick), f"{tick:,.12g}") for tick in shown]
 
 
@@ -64,7 +64,7 @@ def _scale(title: str, values: Sequence[float], pixels: tuple[float, float], log
 
 def _even_ticks(high: float) -> list[float]:
     step = next(
-        step for step in _round_numbers(high / 10, high) if high / step < _MOST_TICKS - 0.999
+        step for step in _round_numbers(high / 10, high) if high / step < _MAX_TICKS - 0.999
     )
     return [step * count for count in range(math.ceil(high / step) + 1)]
 

@@ -49,10 +49,10 @@ class _Writer:
                 yield from self._blocks(blocks)
             case FindingCard():
                 yield f"##### {self._escaped(f'{block.name}: {block.cost}')}"
-                texts = *block.evidence, block.advice, block.gain, *block.assumptions, block.about
+                texts = *block.evidence, block.advice, block.gain, *block.assumed, block.about
                 yield from map(self._escaped, texts)
             case Table():
-                yield self._table(block)
+                yield self._table(block.with_text_bars)
                 yield self._escaped(block.caption)
             case Text(text, style):
                 form = {"strong": "**{}**", "warning": "> {}"}.get(style, "{}")
@@ -71,8 +71,7 @@ class _Writer:
             yield from self.block(block)
 
     def _table(self, table: Table) -> str:
-        numbers = len(table.headings) - table.text_columns
-        rule = "|" + ":--|" * table.text_columns + "--:|" * numbers
+        rule = "|" + "".join(":--|" if left else "--:|" for left in table.left_aligned)
         head, *rows = (
             f"| {' | '.join(map(self._escaped, row))} |" for row in (table.headings, *table.rows)
         )

@@ -7,7 +7,6 @@ import rich.text
 from rich.console import Console
 from rich.padding import Padding
 
-from stallscope.report.bars import Bar
 from stallscope.report.document import (
     Block,
     Check,
@@ -26,7 +25,7 @@ _INDENT = 3
 _STYLES = {"strong": "bold", "quiet": "dim", "warning": "yellow"}
 _CHECK_STYLES = {True: "green", False: "red", None: "dim"}
 # A table of more columns has one space between them, so that it fits.
-_MOST_SPACED_COLUMNS = 5
+_MAX_SPACED_COLUMNS = 5
 
 
 def show(document: Document, console: Console, detail: Detail = Detail.BRIEF) -> None:
@@ -49,11 +48,11 @@ class _Printer:
                 self._gap_due = True
             case FindingCard():
                 self._line(f"{block.name}   {block.cost}", "bold red", indent)
-                for text in (*block.evidence, block.advice, block.gain, *block.assumptions):
+                for text in (*block.evidence, block.advice, block.gain, *block.assumed):
                     self._line(text, "", indent + _INDENT)
                 self._line(block.about, "dim", indent + _INDENT)
             case Table():
-                self._print(_table(block))
+                self._print(_table(block.with_text_bars))
                 self._line(block.caption, "dim", indent)
             case Text(text, style):
                 self._line(text, _STYLES.get(style, ""), indent, wrap=style != "command")
@@ -100,24 +99,11 @@ class _Printer:
 
 
 def _table(table: Table) -> rich.table.Table:
-    narrow = len(table.headings) > _MOST_SPACED_COLUMNS
+    narrow = len(table.headings) > _MAX_SPACED_COLUMNS
     drawn = rich.table.Table(box=None, pad_edge=False, collapse_padding=narrow)
-    for index, heading in enumerate(table.headings):
+    for heading, left in zip(table.headings, table.left_aligned, strict=True):
         text = rich.text.Text("\n".join(map(printable, heading.split("\n"))))
-        drawn.add_column(
-            text, justify="left" if index < table.text_columns else "right", overflow="fold"
-        )
-    rows = table.rows
-    if table.bar_characters:
-        bars = _bars(table.bars, table.bar_characters)
-        rows = [(*row, bar) for row, bar in zip(rows, bars, strict=True)]
-    for row in rows:
+        drawn.add_column(text, justify="left" if left else "right", overflow="fold")
+    for row in table.rows:
         drawn.add_row(*(rich.text.Text(printable(cell)) for cell in row))
     return drawn
-
-
-def _bars(bars: Sequence[Bar], width: float) -> list[str]:
-    """Dots fill the rows of a waterfall, whose bars do not all begin at the left."""
-    spans = [(round(bar.parts[0][1] * width), round(bar.parts[-1][2] * width)) for bar in bars]
-    filled = round(width) if any(start for start, _ in spans) else 0
-    return [("." * start + "#" * (end - start)).ljust(filled, ".") for start, end in spans]

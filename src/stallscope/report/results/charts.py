@@ -15,7 +15,7 @@ _NAMES = {
     "e2e_ms": "End-to-end latency (E2E)",
     "chunk_gap_ms": "Gap between chunks",
 }
-_MOST_LINES = 6
+_MAX_LINES = 6
 
 
 def sweeps(stages: Sequence[StageResult]) -> Iterator[Plot]:
@@ -39,7 +39,7 @@ def distributions(every: Sequence[Distribution], stages: Sequence[StageResult]) 
     """Cumulative, with a line for each stage, or for evenly spaced ones if there are many."""
     for metric, title in _NAMES.items():
         own = [one for one in every if one.metric == metric and one.stage < len(stages)]
-        places = {round(i * (len(own) - 1) / (_MOST_LINES - 1)) for i in range(_MOST_LINES)}
+        places = {round(i * (len(own) - 1) / (_MAX_LINES - 1)) for i in range(_MAX_LINES)}
         series = [_cumulative(one, stages[one.stage]) for i, one in enumerate(own) if i in places]
         if series:
             yield plot(title, series, "ms", "% within", log="x")

@@ -23,7 +23,7 @@ _NAMES = {
     "kv_usage": "KV cache used, %",
 }
 _FACTORS = {"gpu_memory_bytes": 2**-20, "host_memory_bytes": 2**-20, "kv_usage": 100}
-_MOST_MOVES = 6
+_MAX_MOVES = 6
 _ENOUGH_FOR_P99 = math.ceil(LEAST_SAMPLES["p99"])
 
 
@@ -39,7 +39,7 @@ def document(comparison: Comparison) -> Document:
 def sections(comparison: Comparison, names: tuple[str, str], title: str = "") -> list[Section]:
     runs = len(comparison.a), len(comparison.b)
     every = [_stage(stage, names, title, runs) for stage in comparison.stages]
-    if moves := comparison.budget[:_MOST_MOVES]:
+    if moves := comparison.budget[:_MAX_MOVES]:
         rows = [
             (f"{m.phase} {m.state}", number(m.a_ms), number(m.b_ms), f"{m.b_ms - m.a_ms:+.1f}")
             for m in moves

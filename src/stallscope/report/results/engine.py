@@ -9,7 +9,7 @@ from stallscope.diagnosis.results import Diagnosis
 from stallscope.report.bars import stacks
 from stallscope.report.document import Block, Detail, Section, Table, Text, detail_of
 from stallscope.report.results import startup
-from stallscope.report.results.verdict import LEAST_SHARE
+from stallscope.report.results.verdict import MIN_SHARE
 from stallscope.signals.deep import Deep
 from stallscope.signals.footprint import GpuUse, PhaseMemory, Window
 from stallscope.signals.links import Link
@@ -18,7 +18,7 @@ from stallscope.signals.memory import ProcessFootprint
 _BRIEF_SECONDS, _PAGE_SECONDS = 12, 30
 _BRIEF_ITEMS = 3
 _NAMED_REQUESTS = 8
-_LONGEST_KERNEL_NAME = 80
+_MAX_NAME_CHARACTERS = 80
 _HEADINGS = ("Decode", "Prefill", "Sampling", "Copies", "Other rank", "Other process")
 _HOST_MEMORY = {
     "anonymous_bytes": "anonymous",
@@ -51,7 +51,7 @@ def _gpu_time(seconds: Sequence[DeviceSecond], gpu: GpuUse | None) -> Section:
     parts = [
         (part, heading)
         for part, heading in zip(BUSY_PARTS, _HEADINGS, strict=True)
-        if any(getattr(second, part) >= LEAST_SHARE for second in seconds)
+        if any(getattr(second, part) >= MIN_SHARE for second in seconds)
     ]
     rows = [
         (
@@ -70,7 +70,7 @@ def _gpu_time(seconds: Sequence[DeviceSecond], gpu: GpuUse | None) -> Section:
 
 def _idle_reasons(second: DeviceSecond) -> str:
     reasons = sorted(second.idle.items(), key=lambda reason: -reason[1])[:_BRIEF_ITEMS]
-    return ", ".join(f"{name} {share:.0%}" for name, share in reasons if share >= LEAST_SHARE)
+    return ", ".join(f"{name} {share:.0%}" for name, share in reasons if share >= MIN_SHARE)
 
 
 def _counters(gpu: GpuUse) -> Iterator[str]:
@@ -168,7 +168,7 @@ def _kernels(window: Window, detail: Detail) -> Section:
         f"{duration(window.copies_us / 1e6)}."
     )
     rows = [
-        (kernel.name[:_LONGEST_KERNEL_NAME], f"{kernel.count:,}", f"{kernel.total_us / 1000:.2f}")
+        (kernel.name[:_MAX_NAME_CHARACTERS], f"{kernel.count:,}", f"{kernel.total_us / 1000:.2f}")
         for kernel in window.top_kernels
     ]
     bars = stacks([{"kernel time": kernel.total_us} for kernel in window.top_kernels])

@@ -32,14 +32,15 @@ def _phases(startup: Startup) -> Section:
 
 def _card(finding: StartupFinding) -> FindingCard:
     bounds = f"{finding.predicted_s_low:.1f} to {finding.predicted_s_high:.1f}"
+    source = finding.gain_source
     return FindingCard(
         rank=None,
         cause=finding.cause,
         cost=f"{finding.lost_seconds:.1f} s, {finding.lost_share:.0%} of the start",
         evidence=[finding.evidence],
         advice=finding.advice,
-        gain=f"Predicted: a start of {finding.predicted_s:.1f} s ({bounds}).",
-        assumptions=[],
+        gain=f"Predicted: a start of {finding.predicted_s:.1f} s ({bounds}; {source}).",
+        assumptions=finding.assumptions,
         about=glossary.about(finding.cause),
     )
 

@@ -12,7 +12,7 @@ from stallscope.timeline.trace.lines import KernelLine, Layer
 from stallscope.timeline.trace.names import label_of
 
 _BRIEF_ROWS, _BRIEF_LINES = range(8), 3
-_LONGEST_LABEL = 64
+_MAX_LABEL_CHARACTERS = 64
 _CHANGES = {
     "on-time": "the late rank on time",
     "prepare-first": "input prepared before the receive",
@@ -28,7 +28,7 @@ _CHANGES = {
 
 
 def document(result: TraceDiagnosis) -> Document:
-    budget = verdict.budget(result, "the critical path", "Time", duration)
+    budget = verdict.budget(result, "the critical path")
     return Document(
         subject=_subject(result),
         headline=result.verdict,
@@ -59,7 +59,9 @@ def _subject(result: TraceDiagnosis) -> str:
 
 def _label(name: str) -> str:
     label = label_of(name)
-    return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 3]}..."
+    return (
+        label if len(label) <= _MAX_LABEL_CHARACTERS else f"{label[: _MAX_LABEL_CHARACTERS - 3]}..."
+    )
 
 
 def _us(microseconds: float) -> str:
@@ -95,7 +97,7 @@ def _idle(result: TraceDiagnosis) -> Section:
     rows = [
         (idle.reason, duration(idle.seconds), f"{idle.gaps:,}")
         for idle in result.idle
-        if idle.seconds >= verdict.LEAST_SHARE * total_s
+        if idle.seconds >= verdict.MIN_SHARE * total_s
     ]
     lines = [
         f"At {duration(gap.start_s)}{f' on rank {gap.rank}' * (len(result.ranks) > 1)}, "
@@ -164,7 +166,7 @@ def _layer(layer: Layer) -> Section:
 def _small_kernels(result: TraceDiagnosis) -> Section:
     lines = [
         f"{run.length} kernels in {_us(run.mean_us)}, {run.count:,} time(s): "
-        + ", ".join(name[:_LONGEST_LABEL] for name in run.kernels)
+        + ", ".join(name[:_MAX_LABEL_CHARACTERS] for name in run.kernels)
         for run in result.fusable_runs
     ]
     return Section("Runs of small kernels", _ranked(lines))

@@ -30,7 +30,8 @@ def document(result: Tuning) -> Document:
     sections += [_heat_map(one, one is result.heat_maps[-1]) for one in result.heat_maps]
     return Document(
         headline=result.verdict,
-        body=[*sections, *_usage(result)],
+        body=sections,
+        next_steps=list(_usage(result)),
         warnings=result.warnings,
         run=result.run,
     )

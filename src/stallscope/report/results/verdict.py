@@ -1,7 +1,8 @@
 """What every diagnosis has: its findings, its time budget, and what was ruled out or not seen."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from stallscope.diagnosis.findings import duration
 from stallscope.diagnosis.results import Diagnosis, Finding, Measurement
 from stallscope.diagnosis.trace.results import TraceDiagnosis, TraceFinding
 from stallscope.report import glossary
@@ -20,10 +21,12 @@ from stallscope.report.document import (
 from stallscope.report.results.latency import slo_sentence
 
 # A smaller share gets no row, column or layer of its own.
-LEAST_SHARE = 0.005
+MIN_SHARE = 0.005
 # A second speedup is named if it is so many times the first.
 _DIFFERENT = 1.15
 _BAR_CHARACTERS = 30
+# In a shorter budget, hundredths of a second would hide the small rows.
+_SHORT_S = 2.0
 
 
 def notices(result: Measurement) -> list[Block]:
@@ -44,16 +47,13 @@ def what_to_fix(result: Diagnosis | TraceDiagnosis, basis: str) -> Section:
     return Section("What to fix", blocks, Detail.SUMMARY)
 
 
-def budget(
-    result: Diagnosis | TraceDiagnosis,
-    basis: str,
-    time_heading: str = "Seconds",
-    format_time: Callable[[float], str] = "{:,.2f}".format,
-) -> list[Block]:
+def budget(result: Diagnosis | TraceDiagnosis, basis: str) -> list[Block]:
     if not (total_s := sum(line.seconds for line in result.budget)):
         return []
-    lines = [line for line in result.budget if line.seconds >= LEAST_SHARE * total_s]
+    lines = [line for line in result.budget if line.seconds >= MIN_SHARE * total_s]
     shares = {f"{line.phase}: {line.state}": line.seconds / total_s for line in lines}
+    is_short = isinstance(result, TraceDiagnosis) or total_s < _SHORT_S
+    time_heading, format_time = ("Time", duration) if is_short else ("Seconds", "{:,.2f}".format)
     table = Table(
         ("Phase", "State", time_heading, "Share"),
         [(n.phase, n.state, format_time(n.seconds), f"{n.seconds / total_s:.0%}") for n in lines],
@@ -70,7 +70,7 @@ def budget(
     return [
         StackedBar(stacks([shares])[0]),
         table,
-        Text(f"Of {basis}, without rows under {LEAST_SHARE:.1%}.", "quiet", detail=Detail.SUMMARY),
+        Text(f"Of {basis}, without rows under {MIN_SHARE:.1%}.", "quiet", detail=Detail.SUMMARY),
         Text("   ".join(errors)),
     ]
 
@@ -94,7 +94,7 @@ def _card(rank: int, finding: Finding | TraceFinding, basis: str) -> FindingCard
         evidence=evidence,
         advice=finding.advice,
         gain=_gain(finding),
-        assumptions=[],
+        assumptions=finding.assumptions,
         about=glossary.about(finding.cause),
     )
 
@@ -111,7 +111,10 @@ def _cost(finding: Finding | TraceFinding, basis: str) -> str:
 def _gain(finding: Finding | TraceFinding) -> str:
     speedup = finding.predicted_speedup
     bounds = f"{finding.predicted_speedup_low:.2f} to {finding.predicted_speedup_high:.2f}"
-    text = f"Predicted: {speedup:.2f}x as fast ({bounds})"
+    source = finding.gain_source.value
+    if isinstance(finding, Finding) and finding.measured_speedup:
+        source += f" {finding.measured_speedup:.2f}x"
+    text = f"Predicted: {speedup:.2f}x as fast ({bounds}; {source})"
     if isinstance(finding, Finding) and finding.predicted_ttft_speedup > _DIFFERENT * speedup:
         text += f", the first token {finding.predicted_ttft_speedup:.1f}x"
     if finding.speedup_after_other_fixes > _DIFFERENT * max(speedup, 1):

@@ -8,7 +8,7 @@ from stallscope.diagnosis.overview.whole import Chronicle
 from stallscope.diagnosis.watch.ranking import QUEUES
 from stallscope.diagnosis.watch.results import Incident, WatchDiagnosis
 from stallscope.diagnosis.watch.segment import ASLEEP, RUNNING, WAITING, WATCHED
-from stallscope.report.results.verdict import LEAST_SHARE
+from stallscope.report.results.verdict import MIN_SHARE
 from stallscope.signals.series import ratio
 
 _WORK = ("computing", ASLEEP)
@@ -25,7 +25,7 @@ def watch_chronicle(result: WatchDiagnosis) -> Chronicle | None:
         if name != WATCHED
     }
     requests = {name: states.pop(name) for name in (RUNNING, WAITING) if name in states}
-    shares = {name: rounded(100 * s, 1) for name, s in states.items() if s.max() >= LEAST_SHARE}
+    shares = {name: rounded(100 * s, 1) for name, s in states.items() if s.max() >= MIN_SHARE}
     counts = {name: rounded(means, 2) for name, means in requests.items()}
     lanes = [Lane("What the engine did", "%", top=100, stack=Stack(edges_s, shares))]
     lanes += [Lane("Requests in the engine", "", stack=Stack(edges_s, counts))] * bool(counts)
