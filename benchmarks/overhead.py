@@ -23,7 +23,7 @@ from alternation import BLOCK_STEPS
 from stallscope import Load, bench, diagnose
 from stallscope.comparison.intervals import t_quantile
 from stallscope.lab.faults import call_worker
-from stallscope.lab.gpu_servers import LARGE, SMALL, engine_pid, side_by_side, vllm_gpu_command
+from stallscope.lab.gpu_servers import LARGE, SMALL, engine_pid, start_in_parallel, vllm_gpu_command
 from stallscope.observe.deep.calls import CudaCalls
 from stallscope.observe.deep.switches import Switches
 from stallscope.observe.probe_reader import find_spools
@@ -177,7 +177,7 @@ def main():
     os.environ["PYTHONPATH"] = f"{Path(__file__).parent.resolve()}:{os.getenv('PYTHONPATH', '')}"
     extension, sizes = "--worker-extension-cls=alternation.Alternation", (SMALL, LARGE)
     commands = [vllm_gpu_command(Path("vllm"), options.models / size, extension) for size in sizes]
-    with side_by_side(commands) as servers:
+    with start_in_parallel(commands) as servers:
         for size, server in zip(sizes, servers, strict=True):
             if isinstance(server, Exception):
                 raise server

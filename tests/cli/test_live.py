@@ -112,7 +112,7 @@ def test_bench_on_a_terminal_without_colour_keeps_stdout_for_json(mock, monkeypa
     assert not STYLE.search(shown) and screen_of(shown) == ""
 
 
-def following():
+def live_stats():
     frames = []
     return LiveStats(
         lambda status, budget: frames.append((status, dict(b[:2] for b in budget)))
@@ -121,7 +121,7 @@ def following():
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_the_last_budget_is_the_loads_request_time(mock, workers):
-    live, frames = following()
+    live, frames = live_stats()
     load = Load(concurrency=[1, 2], requests=4, warmup=1, output_tokens=3, workers=workers)
     result = bench(mock.url, load, html=False, progress=live)
     titles = list(dict.fromkeys(status.partition(":")[0] for status, _ in frames))
@@ -133,7 +133,7 @@ def test_the_last_budget_is_the_loads_request_time(mock, workers):
 
 
 def test_only_the_servers_own_timing_splits_off_prefill_and_failures_cost_nothing():
-    (live, frames), passed = following(), []
+    (live, frames), passed = live_stats(), []
     live.begin("Stage 1", Stage(2, requests=8))
     rows = [
         Request(0, 0, "load", 0, 1 * NS_PER_S),
@@ -158,7 +158,7 @@ def test_only_the_servers_own_timing_splits_off_prefill_and_failures_cost_nothin
 
 
 def test_a_server_that_never_answers_shows_as_waiting_and_a_stale_gauge_does_not():
-    live, frames = following()
+    live, frames = live_stats()
     live.begin("Stage 1", Stage(1, requests=1))
     then_ns = now_ns() - 60 * NS_PER_S
     for row in (Request(0, 0, "load", then_ns, then_ns), Metric(0, then_ns, "waiting", 5)):

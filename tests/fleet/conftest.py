@@ -77,7 +77,7 @@ def testbed(hosts, tmp_path_factory):
 
 
 @dataclass
-class Noting:
+class LoggingServer:
     url: str
     file: Path
 
@@ -88,6 +88,6 @@ class Noting:
 @pytest.fixture
 def server(hosts, tmp_path):
     head, notes = hosts[0], tmp_path / "notes.jsonl"
-    script = Path(__file__).with_name("noting_server.py")
+    script = Path(__file__).with_name("logging_server.py")
     with serving(head, [sys.executable, script, head.address, "8000", notes], 8000):
-        yield Noting(f"http://{head.address}:8000", notes)
+        yield LoggingServer(f"http://{head.address}:8000", notes)

@@ -48,7 +48,7 @@ def test_the_replica_under_a_quota_is_named(testbed):
     assert all(host["clock_error_ms"] < 2 for host in result["hosts"])
 
 
-def test_a_cut_link_says_what_is_missing_and_that_can_be_added(testbed, server):
+def test_a_network_partition_says_what_is_missing_and_that_can_be_added(testbed, server):
     with testbed.start("bench", server.url, *STEADY, "--duration", 6) as process:
         wait_until(lambda: len(server.requests()) >= 40, 120)
         with testbed.hosts[2].cut_off():
@@ -136,7 +136,7 @@ def test_a_local_ray_keeps_to_loopback(hosts, ranks, tmp_path):
 
 
 def test_a_server_on_loopback_is_loaded_from_its_own_host_alone(testbed, tmp_path):
-    host, script = testbed.hosts[1], Path(__file__).with_name("noting_server.py")
+    host, script = testbed.hosts[1], Path(__file__).with_name("logging_server.py")
     with serving(host, [sys.executable, script, "0.0.0.0", "8001", tmp_path / "notes"], 8001):
         load = ("--concurrency", 3, "--workers", 3, "--requests", 6, "--no-html", "--json")
         command = host.command(*COMMAND, "bench", "127.0.0.1:8001", *load, "--ray", testbed.ray)

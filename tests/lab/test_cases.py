@@ -34,7 +34,7 @@ def test_a_seed_decides_a_case(engine, seed):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_a_kind_differs_from_one_deck_to_the_next(engine):
+def test_a_kind_differs_from_one_rotation_to_the_next(engine):
     size = len(kind_rotation(engine))
     cases = [draw_case(engine, seed) for seed in range(0, 10 * size, size)]
     assert {case.name for case in cases} == {"neighbours"}

@@ -1,4 +1,4 @@
-"""One whole deck of the lab on llama.cpp and one on vLLM, diagnosed again."""
+"""One lab case of each kind, on llama.cpp and on vLLM, diagnosed again."""
 
 import pytest
 

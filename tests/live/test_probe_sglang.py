@@ -16,7 +16,7 @@ pytestmark = pytest.mark.vllm
 
 PROGRAM = Path(__file__).parents[2] / ".venv-sglang/bin/sglang"
 SHORT = {"endpoint": "completions", "input_tokens": 8, "output_tokens": 12, "requests": 2}
-# With `ignore_eos` it sets a whole answer's tokens aside, and so never has to retract.
+# With `ignore_eos` it reserves a whole answer's tokens, and so never has to retract.
 OVERCOMMITTING = {"ignore_eos": False, "min_tokens": 50}
 
 

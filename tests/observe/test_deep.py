@@ -37,15 +37,15 @@ def engine(tmp_path):
         yield process
 
 
-def watch(watcher, enough):
+def watch(poller, enough):
     require("tracing")
     rows = []
-    watcher.start(rows.append)
+    poller.start(rows.append)
     try:
-        assert not watcher.missing
+        assert not poller.missing
         wait_until(lambda: enough(rows))
     finally:
-        watcher.stop()
+        poller.stop()
     return rows
 
 
@@ -87,8 +87,8 @@ def test_without_the_rights_a_source_is_not_seen(engine, monkeypatch, source):
         raise PermissionError(13, os.strerror(13))
 
     monkeypatch.setattr(perf, "_open", refuse)
-    watcher = source([engine.pid])
-    watcher.start(print)
-    watcher.stop()
-    (spot,) = watcher.missing
+    poller = source([engine.pid])
+    poller.start(print)
+    poller.stop()
+    (spot,) = poller.missing
     assert spot.unlock.startswith(("run as root", "use "))

@@ -1,4 +1,4 @@
-"""The probe's parts against the shape of vLLM. Real vLLM is in tests/live."""
+"""The probe's collectors against the shape of vLLM. Real vLLM is in tests/live."""
 
 import ctypes
 import gc
@@ -115,7 +115,7 @@ def test_repeated_steps_keep_their_members_across_a_flush(engine):
     )
 
 
-def test_a_batch_of_another_shape_switches_the_part_off_with_one_message(engine, caplog):
+def test_a_batch_of_another_shape_switches_the_collector_off_with_one_message(engine, caplog):
     assert [engine.step(Bag()) for _ in range(3)] == ["output"] * 3
     assert len(caplog.records) == 1
     assert "num_scheduled_tokens" in engine.steps.notices[0].reason
@@ -150,29 +150,29 @@ def driver(tmp_path, monkeypatch):
 def rank(driver, monkeypatch, request):
     def start(lag_ns, preparing_s=0.0):
         monkeypatch.setitem(sys.modules, "torch", fake_vllm.torch(lag_ns))
-        monkeypatch.setattr(worker_module, "flusher", lambda: Bag(add=lambda part: None))
+        monkeypatch.setattr(worker_module, "flusher", lambda: Bag(add=lambda collector: None))
         worker = fake_vllm.Worker(preparing_s)
-        part = Executions(worker, Bag())
-        part.attach()
-        request.addfinalizer(part.detach)
+        collector = Executions(worker, Bag())
+        collector.attach()
+        request.addfinalizer(collector.detach)
 
         def step(number, planned, sampled=True):
             planned.stallscope_step = number
             worker.execute_model(planned)
             return worker.sample_tokens() if sampled else None
 
-        return part, step
+        return collector, step
 
     return start
 
 
 def test_device_times_are_on_the_hosts_clock(rank):
-    part, step = rank(lag_ns=30_000_000)
+    collector, step = rank(lag_ns=30_000_000)
     assert step(0, batch({"a": 9}, new=["a"])) == "tokens"
     step(1, batch({"a": 1}), sampled=False)
     step(2, batch({"a": 1}))
     time.sleep(0.05)
-    first, unsampled, last = part.drain()
+    first, unsampled, last = collector.drain()
     assert [first.graph, last.graph] == ["piecewise", "full"]
     assert unsampled.device_end_ns == unsampled.device_launched_ns
     slack_ns = last.clock_error_ns + 1000
@@ -181,30 +181,30 @@ def test_device_times_are_on_the_hosts_clock(rank):
 
 
 def test_a_steps_cpu_time_leaves_out_its_sleep_and_the_pause_before_it(rank):
-    part, step = rank(lag_ns=0, preparing_s=0.03)
+    collector, step = rank(lag_ns=0, preparing_s=0.03)
     for number in range(4):
         step(number, batch({"a": 1}))
         if number == 1:
             sum(range(2_000_000))
-    rows = list(part.drain())
+    rows = list(collector.drain())
     assert len(rows) == 4
     assert all(0 <= row.run_ns < 10_000_000 < row.end_ns - row.start_ns for row in rows)
 
 
 def test_events_are_never_waited_for(rank):
-    part, step = rank(lag_ns=10**12)
+    collector, step = rank(lag_ns=10**12)
     step(0, batch({"a": 1}))
-    assert list(part.drain()) == []
-    assert not part.failed
+    assert list(collector.drain()) == []
+    assert not collector.failed
 
 
 def test_events_are_used_again(rank, driver):
-    part, step = rank(lag_ns=0)
+    collector, step = rank(lag_ns=0)
     made = ctypes.c_int.in_dll(driver, "made")
     before = made.value
     for number in range(50):
         step(number, batch({"a": 1}))
-        assert len(list(part.drain())) == 1
+        assert len(list(collector.drain())) == 1
     assert made.value - before == 3
 
 
@@ -216,24 +216,24 @@ def test_replays_are_timed_sparsely_only_while_the_device_waits(
     now.value = 10**9
     for module in (cuda_events, executions, worker_module):
         monkeypatch.setattr(module, "monotonic_ns", lambda: now.value)
-    part, step = rank(lag_ns)
+    collector, step = rank(lag_ns)
     for _ in range(2):
         step(0, batch({"a": 9}, new=["a"]))
         for number in range(1, 41):
             now.value += 2_000_000
             step(number, batch({"a": 1}))
         now.value += 30_000_000
-        rows = list(part.drain())
+        rows = list(collector.drain())
     assert [row.step for row in rows] == list(range(41))
     assert sum(row.device_end_ns > 0 for row in rows) == timed
 
 
 def test_a_long_collection_is_noted():
-    heap, part = [[] for _ in range(300_000)], GcPauses()
-    part.attach()
+    heap, collector = [[] for _ in range(300_000)], GcPauses()
+    collector.attach()
     gc.collect()
-    part.detach()
-    assert heap and "generation 2" in [pause.name for pause in part.drain()]
+    collector.detach()
+    assert heap and "generation 2" in [pause.name for pause in collector.drain()]
 
 
 def test_a_triton_compilation_is_noted_with_its_kernel(monkeypatch):
@@ -244,10 +244,10 @@ def test_a_triton_compilation_is_noted_with_its_kernel(monkeypatch):
             return key
 
     monkeypatch.setitem(sys.modules, "triton.runtime.jit", Bag(JITFunction=JITFunction))
-    part = TritonCompiles()
-    part.attach()
+    collector = TritonCompiles()
+    collector.attach()
     assert JITFunction()._do_compile("compiled") == "compiled"
-    assert [pause.name for pause in part.drain()] == ["Triton: attend"]
+    assert [pause.name for pause in collector.drain()] == ["Triton: attend"]
 
 
 @pytest.fixture
@@ -259,13 +259,13 @@ def cupti(tmp_path, monkeypatch):
 
 def test_a_window_gives_kernels_and_copies_on_the_hosts_clock(cupti):
     lock = threading.Lock()
-    part, before_ns = kernel_windows.KernelWindows(lock), time.monotonic_ns()
-    part.apply_order(ProbeCommand(kernels="now"))
-    part.between_steps(has_work=True)
+    collector, before_ns = kernel_windows.KernelWindows(lock), time.monotonic_ns()
+    collector.apply_order(ProbeCommand(kernels="now"))
+    collector.between_steps(has_work=True)
     assert cupti.value == 1 << 10 | 1 << 1 and lock.locked()
-    wait_until(lambda: part.between_steps(has_work=True) or not part.armed)
+    wait_until(lambda: collector.between_steps(has_work=True) or not collector.armed)
     assert cupti.value == 0 and not lock.locked()
-    rows = list(part.drain())
+    rows = list(collector.drain())
     kernel, copy = of(Kernel, rows)
     assert (kernel.name, kernel.device, kernel.stream, kernel.correlation) == (
         "gemm(float*, int)",
@@ -281,13 +281,13 @@ def test_a_window_gives_kernels_and_copies_on_the_hosts_clock(cupti):
 
 
 def test_a_window_opens_at_a_stall_but_not_after_idleness(cupti, monkeypatch):
-    part, clock = kernel_windows.KernelWindows(threading.Lock()), [10**10]
+    collector, clock = kernel_windows.KernelWindows(threading.Lock()), [10**10]
     monkeypatch.setattr(kernel_windows, "monotonic_ns", lambda: clock[0])
-    part.apply_order(ProbeCommand(kernels="stalls"))
+    collector.apply_order(ProbeCommand(kernels="stalls"))
 
     def after(ms, has_work=True):
         clock[0] += ms * 10**6
-        part.between_steps(has_work)
+        collector.between_steps(has_work)
         return bool(cupti.value)
 
     assert [after(3), after(3), after(4), after(3, False), after(900), after(3)] == [False] * 6

@@ -1,4 +1,4 @@
-"""The probe's parts against the shape of SGLang. A real one is in tests/live."""
+"""The probe's collectors against the shape of SGLang. A real one is in tests/live."""
 
 import os
 import subprocess
@@ -66,11 +66,11 @@ def batch(*requests, lengths=None, decoding=None):
 
 def watched(*requests, drafts=False):
     scheduler = Scheduler(drafts)
-    part = Steps(scheduler, Bag(get_spec=lambda: Bag(speculative_num_draft_tokens=4)))
-    part.attach()
+    collector = Steps(scheduler, Bag(get_spec=lambda: Bag(speculative_num_draft_tokens=4)))
+    collector.attach()
     for request in requests:
         scheduler._add_request_to_queue(request)
-    return scheduler, part
+    return scheduler, collector
 
 
 def of(kind, rows):
@@ -80,7 +80,7 @@ def of(kind, rows):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_either_loop_gives_each_steps_members(overlap):
     a, b = Request("a"), Request("b", top_k=1 << 30, top_p=0.9, regex="private")
-    scheduler, part = watched(a, b)
+    scheduler, collector = watched(a, b)
     plan = [batch(a, lengths=[9]), batch(b, a, lengths=[1, 1], decoding=[a])]
     in_flight = []
     for planned in [*plan, batch(a, b), batch(a, b)]:
@@ -89,7 +89,7 @@ def test_either_loop_gives_each_steps_members(overlap):
             scheduler.process_batch_result(in_flight.pop(0))
     for planned in in_flight:
         scheduler.process_batch_result(planned)
-    rows = list(part.drain())
+    rows = list(collector.drain())
     assert [(s.step, s.prefill_tokens, s.decode_tokens) for s in of(Step, rows)] == [
         *((1, 9, 0), (2, 1, 1), (3, 0, 2), (4, 0, 2))
     ]
@@ -103,45 +103,47 @@ def test_either_loop_gives_each_steps_members(overlap):
 
 def test_a_retracted_request_is_preempted_and_no_new_arrival():
     a, b = Request("a"), Request("b")
-    scheduler, part = watched(a, b)
+    scheduler, collector = watched(a, b)
     scheduler.step(batch(a, b))
     b.is_retracted = True
     scheduler._add_request_to_queue(b)
     scheduler.step(batch(a))
-    rows = list(part.drain())
+    rows = list(collector.drain())
     assert [(p.sequence, p.step) for p in of(Preemption, rows)] == [(1, 2)]
     assert len(of(Sequence, rows)) == 2
 
 
 def test_a_queue_lacks_kv_from_a_refusal_until_the_batch_has_room():
-    scheduler, part = watched(a := Request("a"))
+    scheduler, collector = watched(a := Request("a"))
     scheduler.waiting_queue.append("b")
     for scheduler.prefill_admission_no_token, full in [(0, 1), (1, 1), (0, 1), (0, 0)]:
         scheduler.step(batch(a), full=full)
-    assert [s.lacked_kv for s in of(Step, part.drain())] == [False, True, True, False]
+    assert [s.lacked_kv for s in of(Step, collector.drain())] == [False, True, True, False]
 
 
 def test_drafts_count_as_decode_tokens():
-    scheduler, part = watched(a := Request("a"), drafts=True)
+    scheduler, collector = watched(a := Request("a"), drafts=True)
     for _ in range(2):
         scheduler.step(batch(a))
-    assert [(s.prefill_tokens, s.decode_tokens) for s in of(Step, part.drain())] == [(0, 4)] * 2
+    assert [(s.prefill_tokens, s.decode_tokens) for s in of(Step, collector.drain())] == [
+        (0, 4)
+    ] * 2
 
 
-def test_a_request_is_forgotten_once_the_engine_lets_go_of_it():
-    scheduler, part = watched(a := Request("a"))
+def test_a_request_is_forgotten_once_the_engine_frees_it():
+    scheduler, collector = watched(a := Request("a"))
     scheduler.step(batch(a))
-    list(part.drain())
-    assert "a" in part.present()
+    list(collector.drain())
+    assert "a" in collector.present()
     del a
     scheduler.get_next_batch_to_run(None)
-    assert "a" not in part.present()
+    assert "a" not in collector.present()
 
 
-def test_a_batch_of_another_shape_switches_the_part_off():
-    scheduler, part = watched()
+def test_a_batch_of_another_shape_switches_the_collector_off():
+    scheduler, collector = watched()
     assert scheduler.get_next_batch_to_run("odd").batch_to_run == "odd"
-    assert part.failed and "get_next_batch_to_run" not in vars(scheduler)
+    assert collector.failed and "get_next_batch_to_run" not in vars(scheduler)
 
 
 def test_device_times_come_from_the_stream_of_the_forward_pass(tmp_path, monkeypatch):
@@ -152,12 +154,12 @@ def test_device_times_come_from_the_stream_of_the_forward_pass(tmp_path, monkeyp
     monkeypatch.setitem(sys.modules, "torch", torch)
     scheduler = Scheduler()
     scheduler.device = "cuda"
-    part = Executions(scheduler, rank=1)
-    part.attach()
+    collector = Executions(scheduler, rank=1)
+    collector.attach()
     torch.cuda = fake_vllm.torch(lag_ns=0).cuda
     scheduler.step(batch(lengths=[]))
     scheduler.step(batch())
-    rows = list(part.drain())
+    rows = list(collector.drain())
     assert [(r.rank, r.step, r.graph) for r in rows] == [(1, 1, "eager"), (1, 2, "full")]
     assert all(0 < r.device_forward_ns <= r.device_end_ns for r in rows)
 
@@ -181,12 +183,12 @@ def test_choices_are_traced_to_their_request(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "sglang.srt.managers.io_struct", messages)
     manager = Bag(_dispatch_to_scheduler=lambda message: "sent")
-    part = Handovers(manager)
-    part.attach()
+    collector = Handovers(manager)
+    collector.attach()
     choice = Given(rid="ours").regenerate_rid()
     for message in Single(rid=choice), Several(batch=[Single(rid="b")]), Bag(rid="an abort"):
         assert manager._dispatch_to_scheduler(message) == "sent"
-    assert [(row.name, row.request) for row in part.drain()] == [(choice, "ours"), ("b", "b")]
+    assert [(row.name, row.request) for row in collector.drain()] == [(choice, "ours"), ("b", "b")]
 
 
 def test_a_module_is_hooked_only_once_the_server_imports_it(tmp_path):

@@ -37,10 +37,10 @@ class Counting(Collector):
 
 @pytest.fixture
 def probe(tmp_path):
-    flusher, part = Flusher(tmp_path / "spool"), Counting()
-    flusher.add(part)
+    flusher, collector = Flusher(tmp_path / "spool"), Counting()
+    flusher.add(collector)
     (directory,) = (tmp_path / "spool").iterdir()
-    return flusher, part, Spool(1234, directory)
+    return flusher, collector, Spool(1234, directory)
 
 
 @given(st.lists(st.lists(ROWS, max_size=3)), st.integers(1, 50))
@@ -60,14 +60,14 @@ def test_other_bytes_give_no_rows(data):
         assert "malformed" in str(error)
 
 
-def test_a_recorder_gets_what_stands_and_what_follows_once_under_the_hosts_pid(probe):
-    flusher, part, spool = probe
-    part.note(1)
+def test_a_recorder_gets_the_snapshot_and_later_rows_once_under_the_hosts_pid(probe):
+    flusher, collector, spool = probe
+    collector.note(1)
     spool.order(ProbeCommand())
     assert not spool.answered()
     flusher.flush()
     assert spool.answered()
-    part.note(2)
+    collector.note(2)
     spool.order(ProbeCommand())
     flusher.flush()
     assert spool.read() == [EngineSetting(1234, "slots", 4), Pause(1234, "gc", "", 2, 2)]
@@ -75,60 +75,60 @@ def test_a_recorder_gets_what_stands_and_what_follows_once_under_the_hosts_pid(p
 
 
 def test_the_directory_stays_small_and_a_late_reader_is_told(probe, monkeypatch):
-    flusher, part, spool = probe
+    flusher, collector, spool = probe
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 1)
     spool.order(ProbeCommand())
     for number in range(20):
-        part.note(number)
+        collector.note(number)
         flusher.flush()
     assert len(list(spool.directory.glob("*.frames"))) == segments.KEPT_SEGMENTS
     with pytest.raises(OSError, match="fell behind"):
         spool.read()
-    part.note(99)
+    collector.note(99)
     flusher.flush()
     assert spool.read()[-1].start_ns == 99
 
 
 def test_an_order_switches_the_hooks(probe):
-    flusher, part, spool = probe
+    flusher, collector, spool = probe
     for recording in (False, True):
         spool.order(ProbeCommand(recording=recording))
         flusher.flush()
-        assert part.attached is recording
+        assert collector.attached is recording
 
 
-def test_a_part_that_fails_leaves_the_others_and_a_notice(probe, caplog):
-    flusher, part, spool = probe
+def test_a_collector_that_fails_leaves_the_others_and_a_notice(probe, caplog):
+    flusher, collector, spool = probe
     broken = Counting()
     broken.drain = lambda: 1 / 0
     flusher.add(broken)
     spool.order(ProbeCommand())
     for number in range(3):
-        part.note(number)
+        collector.note(number)
         flusher.flush()
     rows = spool.read()
-    assert (part.attached, broken.attached, len(caplog.records)) == (True, False, 1)
+    assert (collector.attached, broken.attached, len(caplog.records)) == (True, False, 1)
     assert [row.start_ns for row in rows if isinstance(row, Pause)] == [1, 2]
     (notice,) = [row for row in rows if isinstance(row, ProbeNotice)]
     assert "ZeroDivisionError" in notice.reason
 
 
 def test_a_full_disk_switches_the_probe_off_with_one_message(probe, caplog):
-    flusher, part, spool = probe
+    flusher, collector, spool = probe
     (spool.directory / "0.frames").symlink_to("/dev/full")
     for number in range(3):
-        part.note(number)
+        collector.note(number)
         flusher.flush()
-    assert not part.attached
+    assert not collector.attached
     (message,) = caplog.messages
     assert "No space left" in message
 
 
 def test_a_directory_that_cannot_be_made_attaches_nothing(tmp_path, caplog):
     (tmp_path / "file").touch()
-    flusher, part = Flusher(tmp_path / "file/spool"), Counting()
-    flusher.add(part)
-    assert not hasattr(part, "attached") and len(caplog.messages) == 1
+    flusher, collector = Flusher(tmp_path / "file/spool"), Counting()
+    flusher.add(collector)
+    assert not hasattr(collector, "attached") and len(caplog.messages) == 1
 
 
 def test_a_live_probe_is_found_and_a_dead_ones_files_are_cleared(probe, tmp_path):

@@ -85,13 +85,13 @@ def on_a_cpu(steps, planned):
     worker = fake_vllm.Worker()
     worker.device = Bag(type="cpu")
     del worker.model_runner.cudagraph_manager
-    part = Executions(worker, Bag())
-    part.attach()
+    collector = Executions(worker, Bag())
+    collector.attach()
     for planned.stallscope_step in range(steps):
         worker.execute_model(planned)
         worker.sample_tokens()
-    part.detach()
-    return part
+    collector.detach()
+    return collector
 
 
 def test_a_runner_without_graphs_has_its_steps_recorded():
@@ -99,10 +99,10 @@ def test_a_runner_without_graphs_has_its_steps_recorded():
 
 
 def test_a_runner_whose_model_is_never_seen_to_start_says_so():
-    part = on_a_cpu(20, batch({}))
-    with part.guarded():
-        list(part.drain())
-    assert "unknown way" in part.notices[0].reason
+    collector = on_a_cpu(20, batch({}))
+    with collector.guarded():
+        list(collector.drain())
+    assert "unknown way" in collector.notices[0].reason
 
 
 def test_an_extensible_cache_is_counted_once_at_its_final_size(monkeypatch):
@@ -131,13 +131,13 @@ def test_an_extensible_cache_is_counted_once_at_its_final_size(monkeypatch):
         compile_or_warm_up_model=lambda: setattr(cache, "physical_bytes", 2),
         extend_kv_cache=lambda size: setattr(cache, "physical_bytes", size),
     )
-    part = MemoryUse(worker)
-    part.attach()
+    collector = MemoryUse(worker)
+    collector.attach()
     worker.load_model()
     worker.initialize_from_config(Bag(kv_cache_tensors=[Bag(size=9000, block_stride=8)]))
     worker.compile_or_warm_up_model()
     worker.extend_kv_cache(700)
-    rows = list(part.drain())
+    rows = list(collector.drain())
     assert [(row.phase, row.kv_bytes) for row in rows] == [
         ("load", 0),
         ("kv-cache", 0),

@@ -21,7 +21,6 @@ class WorkerFaults:
     """Mixed into vLLM's worker. Most run after the sampler, as a user's extension might."""
 
     model_runner: Any
-    rank: int
 
     def synchronise_in_sampler(self) -> None:
         """Reads the sampled tokens back at once, as a logits processor that calls `item` does."""
@@ -61,16 +60,6 @@ class WorkerFaults:
 
     def use_disk(self, path: str, count: str, how: str) -> None:
         self._after_sampler(lambda _: transfer_rows(Path(path), int(count), how))
-
-    def prepare_slowly(self, rank: str, ms: str) -> None:
-        """One rank waits before each step, as for a lock or a remote call. 0 ms ends that."""
-        runner = self.model_runner
-
-        def execute_model(*args: Any, **kwargs: Any) -> Any:
-            time.sleep(float(ms) / 1000 * (self.rank == int(rank)))
-            return type(runner).execute_model(runner, *args, **kwargs)
-
-        runner.execute_model = execute_model
 
     def end_fault(self) -> None:
         sampler = self.model_runner.sampler

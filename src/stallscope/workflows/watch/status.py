@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from stallscope.run.clock import NS_PER_S, now_ns
@@ -62,5 +63,4 @@ class Status:
 
 
 def _clock(seconds: float) -> str:
-    minutes, second = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{second:02}".removeprefix("0:")
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")

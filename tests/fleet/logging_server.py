@@ -1,4 +1,4 @@
-"""A mock server that writes down each request as it arrives: `noting_server.py HOST PORT FILE`."""
+"""A mock server that writes down each request as it arrives: `logging_server.py HOST PORT FILE`."""
 
 import json
 import sys
