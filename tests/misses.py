@@ -24,6 +24,12 @@ def assert_gains(gains, *, within, misses):
     assert not wrong, "\n".join(wrong)
 
 
+def assert_replays(results, *, misses):
+    """Without a change, a replay is within 3% of its run."""
+    off = {case: one.replay_error for case, one in results.items() if not one.replay_error <= 0.03}
+    assert off == pytest.approx(misses, BAND), off
+
+
 def first_gain(result):
     return result.findings[0].predicted_speedup if result.findings else None
 

@@ -1,16 +1,19 @@
 """The analysis on real recordings. It is given the run alone, never the name or the truth."""
 
 import json
+from collections import defaultdict
 from dataclasses import replace
 
 import msgspec
 import pytest
 
-from misses import assert_gains, first_gain, outside_interval
+from misses import assert_gains, assert_replays, first_gain, outside_interval
 from stallscope import analyse
 from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.saved.analysis import judge_saved
 from stallscope.run.catalogue import TABLES
 from stallscope.run.reader import read_run
+from stallscope.run.saved import Page, SavedManifest
 from stallscope.run.tables import (
     CgroupCpu,
     Chunk,
@@ -71,6 +74,52 @@ def test_the_predicted_gains_are_near_the_measured_ones(diagnosed):
     assert_gains(gains, within=0.2, misses=MISSED_GAINS)
     best = {name: diagnosis.findings[0] for name, diagnosis in found.items()}
     assert outside_interval(best, MEASURED) == MISSED_INTERVALS
+
+
+def test_so_are_those_from_the_first_and_last_scrape_alone(tmp_path):
+    found = {}
+    for name in (name for name in TRUTH if not name.startswith("llama")):
+        scrapes = defaultdict(dict)
+        for row in read_run(unpack(name, tmp_path / name)).rows(Metric):
+            scrapes[row.time_ns][row.name] = row.value
+        first, *_, last = (values for values in scrapes.values() if "e2e_s.le.+Inf" in values)
+        pages = tuple(Page(file="page", engine="vllm", values=each) for each in (first, last))
+        found[name] = first_gain(judge_saved(SavedManifest(pages=pages), "run"))
+    gains = {name: (found[name], MEASURED[name]) for name in MEASURED if found.get(name)}
+    misses = {
+        "h100-0.5b-long-prompts-nonstop": 0.251,
+        "h200-0.5b-two-slots": 0.659,
+        "h200-8b-long-prompts-nonstop": 0.321,
+    }
+    assert_gains(gains, within=0.2, misses=misses)
+    assert {name for name in found if found[name]} == {
+        *misses,
+        "h100-0.5b-small-kv",
+        "vllm-cpu-small-kv",
+    }
+
+
+def test_the_gains_and_replays_of_newer_engines(tmp_path):
+    runs = unpack("engines", tmp_path)
+    loads = [name for name in cases_in("engines") if not name.endswith("watched")]
+    results = {name: analyse(runs / name, html=False) for name in loads}
+    mean_ms = {name: result.stages[0].e2e_ms.mean for name, result in results.items()}
+    # Without the fault. Two of those runs are not stored.
+    control_ms = {
+        "h200-0.5b-eager": 58,
+        "h200-8b-cpu-offload": mean_ms["h200-8b"],
+        "h200-8b-steps-of-64": mean_ms["h200-8b-long-prompts"],
+        "h200-two-engines-paused": 87,
+    }
+    gains = {n: (first_gain(results[n]), mean_ms[n] / ms) for n, ms in control_ms.items()}
+    misses = {"h200-0.5b-eager": 0.486, "h200-8b-cpu-offload": None, "h200-8b-steps-of-64": None}
+    assert_gains(gains, within=0.2, misses=misses)
+    off = {
+        "h200-8b-steps-of-64": 0.0509,
+        "h200-two-engines-paused": 0.0630,
+        "sglang-small-kv": 0.0307,
+    }
+    assert_replays(results, misses=off)
 
 
 def test_a_stall_whose_reason_was_not_seen_stays_unexplained(diagnosed):

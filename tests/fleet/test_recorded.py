@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import stallscope
+from misses import assert_gains, assert_replays, first_gain, outside_interval
 from stallscope.diagnosis.fleet.analysis import examine
 from stallscope.engines.engine import Signal
 from stallscope.run.probe_tables import PROBE_TABLES
@@ -21,10 +22,26 @@ from stallscope.run.tables import Purpose
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import read_requests
 from stallscope.timeline.replicas.placing import place_requests
-from support import causes, conforming, unpack, warns
+from support import cases_in, causes, conforming, unpack, warns
 from support import stallscope as command
 
 FIRST, SECOND = "10.77.0.2:8080", "10.77.0.3:8080"
+# Each faulty run's control, or the gain over one that is not stored.
+CONTROLS = {
+    **dict.fromkeys(["quota", "weights", "ip-hash", "slower-format"], "healthy"),
+    **dict.fromkeys(["ranks-late", "ranks-paused", "ranks-quota"], "ranks-healthy"),
+    "h200-paused": "h200-healthy",
+}
+MEASURED = {"quota-least-conn": 1.65, "quota-rate": 5.81}
+NEVER_MEASURED = {"far-away"}
+MISSED_GAINS = {"quota-rate": 0.774}
+MISSED_INTERVALS = {"weights"}
+MISSED_REPLAYS = {
+    "h200-paused": 0.0618,
+    "quota-least-conn": 0.1515,
+    "slower-format": 0.0325,
+    "worker-killed": 0.0587,
+}
 
 
 @pytest.fixture(scope="module")
@@ -76,12 +93,19 @@ def test_healthy_replicas_give_no_finding(runs, name):
     assert not result.findings and "uneven-routing" in [item.cause for item in result.ruled_out]
 
 
-@pytest.mark.parametrize("name", ["quota", "weights", "ip-hash", "slower-format"])
-def test_the_gain_is_near_the_measured_one(runs, name):
-    faulty, healthy = diagnosed(runs / name), diagnosed(runs / "healthy")
-    assert faulty.findings[0].predicted_speedup == pytest.approx(
-        mean_ms(faulty) / mean_ms(healthy), rel=0.2
-    )
+def test_the_gains_and_the_replays_are_near_what_was_measured(runs):
+    results = {name: diagnosed(runs / name) for name in cases_in("cluster")}
+    measured = MEASURED | {
+        name: mean_ms(results[name]) / mean_ms(results[control])
+        for name, control in CONTROLS.items()
+    }
+    faulty = {name for name in results if results[name].findings} - set(CONTROLS.values())
+    assert faulty == {*measured, *NEVER_MEASURED}
+    gains = {name: (first_gain(results[name]), gain) for name, gain in measured.items()}
+    assert_gains(gains, within=0.2, misses=MISSED_GAINS)
+    best = {name: results[name].findings[0] for name in measured}
+    assert outside_interval(best, measured) == MISSED_INTERVALS
+    assert_replays(results, misses=MISSED_REPLAYS)
 
 
 @pytest.mark.parametrize("name", ["healthy", "quota", "quota-least-conn", "weights", "far-away"])

@@ -15,6 +15,11 @@ MISSED_GAINS = {
     HOST: {78: 0.790, 81: 0.786, 83: 1.341, 88: 0.335, 119: 1.364},
     URL: {78: 0.790, 81: 0.786, 83: 1.418, 88: 0.335, 119: 1.423},
 }
+MISSED_INTERVALS = {
+    LAUNCHED: {81, 83, 119},
+    HOST: {78, 83, 88, 119},
+    URL: {78, 88},
+}
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +50,8 @@ def test_each_level_names_the_injected_cause_alone_or_none(card, level, unseen):
 @pytest.mark.parametrize("level", MISSED_GAINS)
 def test_the_predicted_gains_are_near_the_measured_ones(card, level):
     assert_gains(lab_gains(card, level), within=0.2, misses=MISSED_GAINS[level])
+    outside = {one.truth.seed for one in card.cases if one.answers[level].interval_holds is False}
+    assert outside == MISSED_INTERVALS[level]
 
 
 def test_drafts_that_cannot_be_weighed_are_not_ruled_out(stored):

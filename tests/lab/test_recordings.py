@@ -29,6 +29,11 @@ MISSED_GAINS = {
     HOST: _AT_ANY_LEVEL | _WITH_THE_HOST,
     LAUNCHED: _AT_ANY_LEVEL | _WITH_THE_HOST,
 }
+MISSED_INTERVALS = {
+    LAUNCHED: {292, 301, 305, 438, 440, 444},
+    HOST: {292, 301, 438, 440, 444},
+    URL: {301, 444},
+}
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +57,8 @@ def test_each_level_names_the_injected_causes_that_it_can_see_and_no_other(card,
 @pytest.mark.parametrize("level", UNSEEN)
 def test_the_predicted_gains_are_near_the_measured_ones(card, level):
     assert_gains(lab_gains(card, level), within=0.2, misses=MISSED_GAINS[level])
+    outside = {one.truth.seed for one in card.cases if one.answers[level].interval_holds is False}
+    assert outside == MISSED_INTERVALS[level]
 
 
 def test_a_fix_that_only_starts_requests_sooner_is_shown_as_that_trade_off(card, stored):

@@ -15,7 +15,11 @@ def test_limits_take_units():
     assert limits_ms == {"ttft": 1500, "chunk_gap": 40}
 
 
-@given(st.text("tfpoe2=<,.0159ms ", max_size=20))
+LIMITS = st.from_regex(r"(ttft|tpot|e2e)<?=[0159]{1,2}(\.0)?m?s", fullmatch=True)
+
+
+# Free text alone never spells a limit.
+@given(st.lists(LIMITS | st.text("tfpoe2=<,.0159ms ", max_size=20), max_size=2).map(",".join))
 def test_any_text_is_an_objective_or_a_clear_error(text):
     try:
         assert min(parse_slo(text, 1).limits_ms.values()) > 0

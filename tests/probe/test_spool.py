@@ -6,15 +6,16 @@ import sys
 import time
 from pathlib import Path
 
+import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from stallscope.observe.probe_reader import Spool, find_spools
 from stallscope.probe import segments
 from stallscope.probe.collector import Collector
 from stallscope.probe.flusher import Flusher
-from stallscope.run.probe_tables import EngineSetting, Pause, ProbeNotice, Sequence
+from stallscope.run.probe_tables import EngineSetting, Pause, ProbeNotice, Sequence, Step
 from stallscope.run.spool import LOCK_FILE, ProbeCommand, encode_frame, take_frames
 
 NUMBERS = st.integers(-(2**63), 2**63 - 1)
@@ -53,6 +54,7 @@ def test_frames_come_through_however_they_are_cut(frames, size):
 
 
 @given(st.binary(max_size=40))
+@example(msgspec.msgpack.encode({"later_table": [1], Step.table: "no rows"}))
 def test_other_bytes_give_no_rows(data):
     try:
         assert take_frames(bytearray(len(data).to_bytes(4, "little") + data)) == []

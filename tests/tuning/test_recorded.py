@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from misses import assert_gains
 from stallscope import InputError, analyse
 from stallscope.diagnosis.load.analysis import Examination
 from stallscope.run.reader import read_run
@@ -69,6 +70,7 @@ def test_a_bad_tile_is_named_and_tuning_recovers_what_was_predicted(runs):
     assert "matmul_ogs" in finding.culprit and "64x256x64" in finding.advice
     bad_ms, healthy_ms, tuned_ms = (d.stages[0].e2e_ms.mean for d in (bad, healthy, recovered))
     assert tuned_ms < healthy_ms
+    assert_gains({"planted": (finding.predicted_speedup, bad_ms / tuned_ms)}, within=0.2, misses={})
     assert finding.predicted_speedup_low < bad_ms / tuned_ms < finding.predicted_speedup_high
 
 
