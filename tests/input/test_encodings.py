@@ -18,8 +18,8 @@ from stallscope.load.traffic.words import load_words
 from stallscope.models.reading import read_model
 from stallscope.run import inputs
 from stallscope.run.inputs import open_input, read_input
-from stallscope.run.reader import read_trace_run
 from stallscope.run.saved import read_saved
+from stallscope.run.trace_reader import read_trace_run
 from stallscope.traces.importing import import_traces
 from stallscope.tuning.tables import read_table
 

@@ -106,8 +106,31 @@ def test_a_count_may_have_a_thousands_separator(count, separator):
 
 
 @pytest.mark.parametrize(
+    ("times", "gap_s"),
+    [
+        (["1,188", "2,5"], 1.312),
+        (["1.188", "1.189,5"], 1.5),
+        (["1,188", "1,189.5"], 1.5),
+        (["1.188", "2.188"], 1),
+        (["\uff11\uff0e\uff15", "2"], 0.5),
+        (["12/05/2024 23:59:59", "13/05/2024 00:00:01"], 2),
+        (["5/12/2024 11:59:59 PM", "5/13/2024 12:00:01 AM"], 2),
+        (["01/02/2024 14:00:00", "01/02/2024 14:00:03.5"], 3.5),
+        (["01.02.2024 23:59:59", "02.02.2024 00:00:01"], 2),
+        (["31 May 2024 23:59:59", "1 June 2024 00:00:01"], 2),
+    ],
+)
+def test_any_row_may_show_the_notation_of_the_times(times, gap_s):
+    first, second = read("a.csv", "timestamp_s;prompt\n" + "".join(f"{t};a\n" for t in times))
+    assert second.time_s - first.time_s == pytest.approx(gap_s)
+
+
+@pytest.mark.parametrize(
     ("name", "text", "message"),
     [
+        ("a.csv", "timestamp_s;prompt\n1,188;a\n2;b\n", "'1,188' may have a decimal mark"),
+        ("a.csv", "arrival,prompt\n1/2/2024 9:00:00,a\n1/3/2024 9:00:00,b\n", "day or the month"),
+        ("a.csv", "arrival,prompt\n31/05/2024 14:00,a\n", "line 2: arrival must be"),
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": \n', "line 3: it is not valid JSON"),
         ("a.jsonl", lines({"prompt": "a"}, {"prompt": 7}), "line 2: prompt must be text"),
         ("a.jsonl", lines({"prompt": "a"}, {"messages": []}), "line 2: messages must be"),

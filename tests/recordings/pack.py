@@ -22,19 +22,14 @@ from msgspec.structs import replace
 
 from stallscope.lab.scoring.truth import RUN_DIRECTORY, TRUTH_FILE
 from stallscope.run.catalogue import TABLES
+from stallscope.run.documents import replace_file
 from stallscope.run.experiment import PROOF_FILE
 from stallscope.run.manifest import MANIFEST_FILE, Manifest
 from stallscope.run.memory_tables import MappedFile
 from stallscope.run.reader import read_tables
-from stallscope.run.stored import read_manifest
+from stallscope.run.stored import command_of, read_manifest
 from stallscope.run.tables import Neighbour
-from stallscope.run.watch import (
-    WatchManifest,
-    command_of,
-    replace_file,
-    segment_name,
-    stored_segments,
-)
+from stallscope.run.watch import WatchManifest, segment_name, stored_segments
 from stallscope.run.writer import RunWriter
 from stallscope.tuning.messages import PREFIX
 

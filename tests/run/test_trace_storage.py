@@ -7,7 +7,8 @@ import pytest
 from stallscope.errors import InputError
 from stallscope.run.manifest import Ending
 from stallscope.run.probe_tables import Kernel
-from stallscope.run.reader import is_trace_run, read_run, read_trace_run
+from stallscope.run.reader import read_run
+from stallscope.run.trace_reader import is_trace_run, read_trace_run
 from stallscope.run.trace_tables import HostSpan, TracedProcess, TraceFile, TraceManifest
 from stallscope.run.trace_writer import writing_trace_run
 from stallscope.run.writer import RunWriter

@@ -3,7 +3,7 @@ from itertools import count
 
 import pytest
 
-from stallscope.run.reader import read_trace_run
+from stallscope.run.trace_reader import read_trace_run
 from stallscope.traces.importing import import_traces
 
 

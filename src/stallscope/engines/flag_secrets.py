@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from stallscope.engines.flags import ENV_ASSIGNMENT
 from stallscope.engines.secret_words import SECRET_NAME, looks_random, secrets_in_url
 
 # Switches, whose next word is no value.
@@ -31,7 +32,6 @@ _NUMBER = r"[-+]?[\d.:]{1,15}(?:e-?\d+|[A-Za-z]{1,3})?(?:-\d{1,5})?"
 _PLAIN = re.compile(rf"{_NUMBER}(?:[,|/ ]{_NUMBER})*|[-+\w.]{{0,5}}|[a-z]{{1,12}}")
 _LOCATION = re.compile(r"[\w.~:@-]*(?:/[\w.:@,-]*)+|[\w.-]+\.(?:gguf|json|ya?ml|py|jinja|toml|sh)")
 _CONFESSING = re.compile(r"(?i)secret|passw|api[_-]?key")
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _DIGEST = re.compile(r"@sha256:\w+")
 _SHORTEST_NUMBER = 100_000
 _DEEPEST = 8
@@ -61,7 +61,7 @@ def _of_value(name: str, value: str, depth: int) -> Iterator[str]:
         for secret in _of_json(name, document, depth + 1):
             spellings = (json.dumps(secret, ensure_ascii=only)[1:-1] for only in (False, True))
             yield next((spelling for spelling in spellings if spelling in value), value)
-    elif _ASSIGNMENT.match(value) and _json(assigned := value.partition("=")[2]) is not None:
+    elif ENV_ASSIGNMENT.match(value) and _json(assigned := value.partition("=")[2]) is not None:
         yield from _of_value("", assigned, depth + 1)
     elif setting and len(value.split()) > 1:
         # A command that is handed to a shell as one argument.
@@ -71,7 +71,7 @@ def _of_value(name: str, value: str, depth: int) -> Iterator[str]:
         # A model's URL has long names in it.
         of_model = not name or "model" in name or not value.startswith("http")
         yield from filter(looks_random if of_model else None, secrets_in_url(value))
-    elif _ASSIGNMENT.match(value):
+    elif ENV_ASSIGNMENT.match(value):
         yield from _of_value("", value.partition("=")[2], depth + 1)
     elif not _is_harmless(name, value, setting):
         yield value

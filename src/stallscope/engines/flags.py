@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from stallscope.engines.knobs import Knobs
 
+ENV_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _FLAG = re.compile(r"--?[A-Za-z]")
 _BOOLEAN_PREFIXES = ("--no-", "--enable-", "--disable-")
 

@@ -8,13 +8,12 @@ from pathlib import PurePath
 
 from stallscope.engines.catalogue import WITH_METRICS
 from stallscope.engines.credentials import known_secrets_in, secrets_in
-from stallscope.engines.flags import flag_values, long_name, parse_flags
+from stallscope.engines.flags import ENV_ASSIGNMENT, flag_values, long_name, parse_flags
 from stallscope.engines.knobs import Knobs
 from stallscope.engines.secret_words import secrets_in_url
 from stallscope.errors import InputError
 from stallscope.run.experiment import Change
 
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
 _UNMISTAKABLE = 8
 _SHELLS = ("sh", "bash", "dash", "zsh")
@@ -38,7 +37,7 @@ def flag_value(command: Sequence[str], flag: str) -> int | None:
 
 def assignments_in(command: Sequence[str]) -> dict[str, str]:
     """The variables that are set before the engine's program."""
-    before = filter(_ASSIGNMENT.match, command[: knobs_of(command)[1]])
+    before = filter(ENV_ASSIGNMENT.match, command[: knobs_of(command)[1]])
     return {name: value for name, _, value in (word.partition("=") for word in before)}
 
 
@@ -59,7 +58,7 @@ def apply_change(command: Sequence[str], change: Change) -> tuple[str, ...]:
     words = [*wrapper, *(w for place, w in enumerate(words) if place not in places), *change.flags]
     missing = dict(change.env)
     for place, word in enumerate(words):
-        if _ASSIGNMENT.match(word) and (name := word.partition("=")[0]) in change.env:
+        if ENV_ASSIGNMENT.match(word) and (name := word.partition("=")[0]) in change.env:
             words[place] = f"{name}={change.env[name]}"
             missing.pop(name, None)
     added = [f"{name}={value}" for name, value in missing.items()]
@@ -79,7 +78,7 @@ def program_of(command: Sequence[str]) -> str:
     for word in command:
         if word.startswith(("-", "PATH=")):
             break
-        if word != "env" and not _ASSIGNMENT.match(word):
+        if word != "env" and not ENV_ASSIGNMENT.match(word):
             return word
     return command[0]
 
@@ -100,7 +99,7 @@ def split_command(given: str | Sequence[str], environment: Mapping[str, str]) ->
 
 
 def as_command(words: Sequence[str]) -> tuple[str, ...]:
-    return ("env", *words) if words and _ASSIGNMENT.match(words[0]) else tuple(words)
+    return ("env", *words) if words and ENV_ASSIGNMENT.match(words[0]) else tuple(words)
 
 
 def expand_variables(text: str, environment: Mapping[str, str]) -> str:

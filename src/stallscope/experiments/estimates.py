@@ -8,9 +8,10 @@ from stallscope.experiments.commands import knobs_of, shell_line
 from stallscope.experiments.plan import Plan
 from stallscope.load.options import Load
 from stallscope.load.plan import plan_load
+from stallscope.load.traffic.conversation import DEFAULT_OUTPUT_TOKENS
 from stallscope.load.traffic.lengths import parse_lengths
 
-_TOKEN_S, _USUAL_TOKENS = 0.02, 32
+_TOKEN_S = 0.02
 # Asking the server what it is, the check of its answers, the analysis, and stopping it.
 _BESIDES_S = 5.0
 
@@ -40,7 +41,7 @@ def dry_run(plan: Plan) -> DryRun:
 
 
 def _load_s(load: Load) -> float:
-    lengths = parse_lengths("output-tokens", load.output_tokens or _USUAL_TOKENS)
+    lengths = parse_lengths("output-tokens", load.output_tokens or DEFAULT_OUTPUT_TOKENS)
     request_s = total_s = _TOKEN_S * lengths.mean
     for stage in plan_load(load, 0).workload.stages:
         count = stage.requests or math.inf

@@ -12,8 +12,9 @@ from pathlib import Path
 from stallscope.errors import InputError
 from stallscope.run.experiment import PROOF_FILE
 from stallscope.run.manifest import MANIFEST_FILE
+from stallscope.run.stored import command_of
 from stallscope.run.tuning import TABLE_FILE
-from stallscope.run.watch import SUMMARY_FILE, command_of
+from stallscope.run.watch import SUMMARY_FILE
 
 STDOUT = Path("-")
 # Inside a run, and no part of it.

@@ -6,6 +6,7 @@ from stallscope.errors import InputError
 
 MAX_TOKENS = 10_000_000
 MAX_REQUESTS = 100_000_000
+MAX_CHOICES = 1024
 MAX_WORKERS = 256
 MAX_SECONDS = 7 * 24 * 3600
 

@@ -6,6 +6,7 @@ from typing import get_args
 
 from stallscope.errors import InputError
 from stallscope.run.manifest import Slo, SloMetric
+from stallscope.run.quantities import NS_PER_UNIT
 
 _METRICS: tuple[SloMetric, ...] = get_args(SloMetric)
 _LIMIT = re.compile(r"([a-z0-9_]+)\s*(?:<=|[=:<])\s*(\d{0,9}\.?\d{1,9})\s*(ms|s)")
@@ -25,7 +26,7 @@ def parse_slo(text: str, share: float) -> Slo:
                 f"--slo takes limits with units, such as ttft=500ms,e2e=5s, each of "
                 f"{', '.join(_METRICS)} at most once; not {part.strip()!r}"
             )
-        limits_ms[metric] = float(match[2]) * (1000 if match[3] == "s" else 1)
+        limits_ms[metric] = float(match[2]) * (NS_PER_UNIT[match[3]] / 1e6)
     return Slo(limits_ms, share)
 
 

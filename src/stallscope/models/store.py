@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from io import BufferedReader
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
 
@@ -21,6 +21,8 @@ MAX_SHARDS = 2000
 _LFS_POINTER = b"version https://git-lfs"
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5,6})(\.\w+)")
 
+Amount = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
+Dimension = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 T = TypeVar("T")
 
 

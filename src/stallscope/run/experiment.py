@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from stallscope.run.documents import replace_file
 from stallscope.run.manifest import FORMAT_VERSION, Count, Positive
-from stallscope.run.stored import read_document, read_manifest, reading
-from stallscope.run.watch import command_of, replace_file
+from stallscope.run.stored import command_of, read_document, read_manifest, reading
 
 EXPERIMENT_COMMAND = "experiment"
 BASELINE = "baseline"

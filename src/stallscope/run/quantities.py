@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from unicodedata import normalize
 
 NS_PER_UNIT = {"s": 1e9, "ms": 1e6, "us": 1e3, "ns": 1.0}
 # Each spelling, to its key in `NS_PER_UNIT`. Micro is written with either of two characters.
@@ -31,7 +32,7 @@ _MAX_LENGTH = 64
 
 def parse_number(text: str) -> dict[str, float]:
     """The value under each decimal mark that fits the text. Empty if it is no number."""
-    plain = _GROUPING.sub("", text)
+    plain = _GROUPING.sub("", normalize("NFKC", text))
     return {
         mark: float(plain.replace("," if mark == "." else ".", "").replace(mark, "."))
         for mark, spelling in _SPELLINGS.items()

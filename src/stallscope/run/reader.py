@@ -11,20 +11,17 @@ from stallscope.errors import InputError
 from stallscope.run.catalogue import CLIENT_TABLES, TABLES
 from stallscope.run.clock_map import ClockMap, fit_clock
 from stallscope.run.fleet_tables import ClockReading
-from stallscope.run.manifest import Ending, FileChecksum, Manifest, Part, part_folder
+from stallscope.run.manifest import Ending, Manifest, Part, part_folder
 from stallscope.run.schema import empty_table, file_name, record_batch
 from stallscope.run.stored import (
     Tables,
-    check_file,
     conform,
-    intact_batches,
+    read_batches,
     read_manifest,
     reading,
 )
 from stallscope.run.tables import WORKER_LOST, Chunk, Outcome, Request, Row
-from stallscope.run.trace_reader import TraceRun, is_trace_run, read_trace_run
-
-__all__ = ["EnginePart", "Run", "TraceRun", "is_trace_run", "read_run", "read_trace_run"]
+from stallscope.run.trace_reader import is_trace_run
 
 
 @dataclass(frozen=True)
@@ -68,10 +65,8 @@ def read_tables(path: Path) -> Run:
     with reading(path):
         manifest = read_manifest(path, Manifest)
         for row_type in TABLES:
-            file = path / file_name(row_type)
-            written = manifest.tables.get(row_type.table, FileChecksum())
-            trusted, whole = check_file(file, written)
-            batches = list(intact_batches(file)) if trusted else []
+            stored, whole = read_batches(path, row_type, manifest.tables, may_grow=True)
+            file, batches = path / file_name(row_type), list(stored)
             empty = empty_table(row_type)
             tables[row_type] = (
                 conform(file, pa.Table.from_batches(batches), row_type, empty.schema)

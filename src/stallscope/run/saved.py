@@ -5,11 +5,11 @@ from typing import Annotated
 
 import msgspec
 
-from stallscope.errors import InputError
+from stallscope.run.documents import pretty_json
 from stallscope.run.manifest import FORMAT_VERSION, MANIFEST_FILE
 from stallscope.run.startup import Amount, LogFacts
-from stallscope.run.stored import read_manifest, reading
-from stallscope.run.writer import check_unused
+from stallscope.run.stored import command_of, read_manifest, reading
+from stallscope.run.writer import creating_run
 
 EXPLAIN_COMMAND = "explain"
 # The mark that no two starts of a server share.
@@ -46,15 +46,8 @@ class SavedManifest(msgspec.Struct, frozen=True, kw_only=True):
     log: LogFacts | None = None
 
 
-class _Commanded(msgspec.Struct):
-    command: str
-
-
 def is_explained_run(path: Path) -> bool:
-    try:
-        return read_manifest(path, _Commanded).command == EXPLAIN_COMMAND
-    except (InputError, OSError):
-        return False
+    return command_of(path) == EXPLAIN_COMMAND
 
 
 def read_saved(path: Path) -> SavedManifest:
@@ -63,10 +56,5 @@ def read_saved(path: Path) -> SavedManifest:
 
 
 def write_saved(path: Path, manifest: SavedManifest) -> None:
-    check_unused(path)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        with (path / MANIFEST_FILE).open("xb") as file:
-            file.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
-    except OSError as error:
-        raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
+    with creating_run(path), (path / MANIFEST_FILE).open("xb") as file:
+        file.write(pretty_json(manifest))

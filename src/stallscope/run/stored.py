@@ -1,7 +1,7 @@
 """What reading a recorded run and reading a trace's run have in common."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stallscope.errors import InputError
 from stallscope.run.inputs import read_input
 from stallscope.run.manifest import FORMAT_VERSION, MANIFEST_FILE, FileChecksum
-from stallscope.run.schema import numbers_of
+from stallscope.run.schema import file_name, numbers_of
 from stallscope.run.tables import Row
 
 MAX_MANIFEST_BYTES = 4 * 2**20
@@ -54,6 +54,10 @@ class _Versioned(msgspec.Struct):
     format_version: int
 
 
+class _Command(msgspec.Struct):
+    command: str
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     try:
@@ -82,6 +86,14 @@ def read_manifest(path: Path, manifest_type: type[M]) -> M:
         raise InputError(f"{file} is not a stallscope manifest: {error}") from error
 
 
+def command_of(path: Path) -> str | None:
+    """The command that wrote the run, or None if `path` is no run."""
+    try:
+        return read_manifest(path, _Command).command
+    except (InputError, OSError):
+        return None
+
+
 def read_document(file: Path, kind: type[M], remedy: str) -> M:
     """A small JSON file beside a manifest. `remedy` says what to do if it is damaged."""
     try:
@@ -90,14 +102,19 @@ def read_document(file: Path, kind: type[M], remedy: str) -> M:
         raise InputError(f"{file} is damaged ({error}); {remedy}") from error
 
 
-def check_file(file: Path, written: FileChecksum) -> tuple[bool, bool]:
-    """Whether the file has bytes that can be trusted, and whether all that were written can."""
+def read_batches(
+    path: Path, row_type: type[Row], written: dict[str, FileChecksum], *, may_grow: bool
+) -> tuple[Iterable[pa.RecordBatch], bool]:
+    """A table's batches that can be trusted, and whether its file is undamaged."""
+    file, expected = path / file_name(row_type), written.get(row_type.table, FileChecksum())
     size_bytes = file.stat().st_size if file.is_file() else 0
+    if size_bytes > expected.size_bytes and not may_grow:
+        return (), False
     _check_size(file, size_bytes)
-    if not size_bytes or size_bytes < written.size_bytes:
-        return size_bytes > 0, size_bytes == written.size_bytes
-    unchanged = checksum(file, written.size_bytes) == written.crc32
-    return unchanged, unchanged
+    if not size_bytes or size_bytes < expected.size_bytes:
+        return _intact_batches(file) if size_bytes else (), size_bytes == expected.size_bytes
+    unchanged = checksum(file, expected.size_bytes) == expected.crc32
+    return _intact_batches(file) if unchanged else (), unchanged
 
 
 def checksum(file: Path, size_bytes: int) -> int:
@@ -108,7 +125,7 @@ def checksum(file: Path, size_bytes: int) -> int:
     return crc32
 
 
-def intact_batches(file: Path) -> Iterator[pa.RecordBatch]:
+def _intact_batches(file: Path) -> Iterator[pa.RecordBatch]:
     """The batches before the first that is cut or malformed."""
     size_bytes = 0
     with (

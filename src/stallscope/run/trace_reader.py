@@ -4,18 +4,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
 from stallscope.errors import InputError
-from stallscope.run.manifest import FileChecksum
 from stallscope.run.schema import file_name, numbers_of, text_array, trace_schema
 from stallscope.run.stored import (
     Tables,
-    check_file,
+    command_of,
     conform,
-    intact_batches,
+    read_batches,
     read_manifest,
     reading,
 )
@@ -36,15 +34,8 @@ class TraceRun(Tables):
         self.tables[row_type] = self.tables[row_type].drop_columns(columns)
 
 
-class _Commanded(msgspec.Struct):
-    command: str
-
-
 def is_trace_run(path: Path) -> bool:
-    try:
-        return read_manifest(path, _Commanded).command == TRACE_COMMAND
-    except (InputError, OSError):
-        return False
+    return command_of(path) == TRACE_COMMAND
 
 
 def read_trace_run(path: Path) -> TraceRun:
@@ -52,12 +43,9 @@ def read_trace_run(path: Path) -> TraceRun:
     with reading(path):
         manifest = read_manifest(path, TraceManifest)
         for row_type in TRACE_TABLES:
-            file = path / file_name(row_type)
-            written = manifest.tables.get(row_type.table, FileChecksum())
             # Nothing is appended to a trace's run, so bytes beyond the checksum are not ours.
-            grown = file.is_file() and file.stat().st_size > written.size_bytes
-            trusted, whole = (False, False) if grown else check_file(file, written)
-            tables[row_type] = _join(file, intact_batches(file) if trusted else (), row_type)
+            batches, whole = read_batches(path, row_type, manifest.tables, may_grow=False)
+            tables[row_type] = _join(path / file_name(row_type), batches, row_type)
             if not whole:
                 damaged.append(row_type.table)
     run = TraceRun(manifest, tables, tuple(damaged))

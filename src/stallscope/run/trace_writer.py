@@ -12,12 +12,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stallscope.errors import InputError
+from stallscope.run.documents import pretty_json
 from stallscope.run.manifest import MANIFEST_FILE, FileChecksum
 from stallscope.run.schema import file_name, text_array, trace_schema
 from stallscope.run.stored import MAX_MANIFEST_BYTES, checksum
 from stallscope.run.tables import Row
 from stallscope.run.trace_tables import TraceManifest
-from stallscope.run.writer import check_unused
+from stallscope.run.writer import check_unused, creating_run
 
 # A table's rows by column. A name is its place in that column's list of names.
 Columns = dict[str, NDArray[Any]]
@@ -51,7 +52,7 @@ class TraceWriter:
 
     def write_manifest(self, manifest: TraceManifest) -> None:
         final = msgspec.structs.replace(manifest, tables=self._written)
-        text = msgspec.json.format(msgspec.json.encode(final)) + b"\n"
+        text = pretty_json(final)
         if len(text) > MAX_MANIFEST_BYTES:
             raise InputError("these traces have too many processes for one run; give fewer ranks")
         with self._create(self._path / MANIFEST_FILE) as sink:
@@ -71,11 +72,8 @@ def writing_trace_run(path: Path) -> Iterator[TraceWriter]:
     new_directories = list(takewhile(lambda each: not each.exists(), [path, *path.parents]))
     writer = TraceWriter(path)
     try:
-        try:
-            path.mkdir(parents=True, exist_ok=True)
+        with creating_run(path):
             yield writer
-        except OSError as error:
-            raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
     except BaseException:
         for file in writer.created:
             with suppress(OSError):

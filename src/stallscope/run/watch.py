@@ -4,10 +4,9 @@ from pathlib import Path
 
 import msgspec
 
-from stallscope.errors import InputError
 from stallscope.run.clock import WallClock
 from stallscope.run.manifest import FORMAT_VERSION, Ending, Server
-from stallscope.run.stored import read_manifest
+from stallscope.run.stored import command_of
 
 WATCH_COMMAND = "watch"
 SEGMENT_COMMAND = "watch-segment"
@@ -28,17 +27,6 @@ class WatchManifest(msgspec.Struct, frozen=True, kw_only=True):
     ended_ns: int | None = None
 
 
-class _Commanded(msgspec.Struct):
-    command: str
-
-
-def command_of(path: Path) -> str | None:
-    try:
-        return read_manifest(path, _Commanded).command
-    except (InputError, OSError):
-        return None
-
-
 def is_watch_run(path: Path) -> bool:
     """A whole watch, or one of its segments."""
     return command_of(path) in (WATCH_COMMAND, SEGMENT_COMMAND)
@@ -51,10 +39,3 @@ def segment_name(number: int) -> str:
 def stored_segments(path: Path) -> list[int]:
     names = (entry.name for entry in (path / SEGMENTS_DIRECTORY).glob("*"))
     return sorted(int(name) for name in names if name.isdecimal())
-
-
-def replace_file(file: Path, document: msgspec.Struct) -> None:
-    """A reader finds the old document or the new one, never a part."""
-    draft = file.with_name(f".{file.name}")
-    draft.write_bytes(msgspec.json.encode(document) + b"\n")
-    draft.replace(file)

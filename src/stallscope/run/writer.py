@@ -4,14 +4,15 @@ import os
 import secrets
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from stallscope.errors import InputError
+from stallscope.run.documents import replace_file
 from stallscope.run.manifest import (
     MANIFEST_FILE,
     Ending,
@@ -45,6 +46,16 @@ def check_unused(path: Path) -> None:
         raise InputError(f"cannot write a run to {path}: {nearest} is no writable directory")
 
 
+@contextmanager
+def creating_run(path: Path) -> Iterator[None]:
+    check_unused(path)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
+
+
 def encode_rows(row_type: type[Row], rows: Sequence[Row], *, opening: bool) -> bytes:
     """The bytes to append to a table's file, which they are `opening` if it is empty."""
     batch = record_batch(row_type, rows)
@@ -62,15 +73,11 @@ class RunWriter:
         self.emit = self._pending.emit
         self._written: dict[str, FileChecksum] = {}
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="writer")
-        check_unused(path)
-        try:
-            path.mkdir(parents=True, exist_ok=True)
+        with creating_run(path):
             # Exclusive, so that of two recorders given one directory only the first gets it.
             with (path / _RESERVE_FILE).open("xb") as reserve:
                 reserve.write(os.urandom(_RESERVE_BYTES))
             self._write_manifest(manifest)
-        except OSError as error:
-            raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
 
     @property
     def manifest(self) -> Manifest:
@@ -128,6 +135,4 @@ class RunWriter:
         )
 
     def _write_manifest(self, manifest: Manifest) -> None:
-        draft = self.path / f".{MANIFEST_FILE}"
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
-        draft.replace(self.path / MANIFEST_FILE)
+        replace_file(self.path / MANIFEST_FILE, manifest, pretty=True)

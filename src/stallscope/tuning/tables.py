@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from stallscope.errors import InputError
+from stallscope.run.documents import replace_file
 from stallscope.run.manifest import FORMAT_VERSION
 from stallscope.run.tuning import TABLE_FILE, Config, Device, Range, Table
 from stallscope.tuning.configs import spelled
@@ -51,9 +52,7 @@ def write_table(table: Table, folder: Path) -> None:
     for name, document in documents.items():
         file = folder / name
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_name(f".{file.name}")
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
-        draft.replace(file)
+        replace_file(file, document, pretty=True)
 
 
 def variables_for(table: Table, folder: Path) -> dict[str, str]:

@@ -19,9 +19,10 @@ from stallscope.run.experiment import PROOF_FILE, is_experiment
 from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
 from stallscope.run.reader import read_run
 from stallscope.run.saved import is_explained_run
+from stallscope.run.stored import command_of
 from stallscope.run.trace_reader import is_trace_run
 from stallscope.run.tuning import TUNE_COMMAND
-from stallscope.run.watch import command_of, is_watch_run
+from stallscope.run.watch import is_watch_run
 from stallscope.workflows.instruments import Access
 from stallscope.workflows.load_runner import Progress
 from stallscope.workflows.pages import run_name, with_page

@@ -12,7 +12,7 @@ from stallscope.load.options import PathLike
 from stallscope.run.experiment import EXPERIMENT_COMMAND
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
-from stallscope.run.watch import command_of
+from stallscope.run.stored import command_of
 from stallscope.workflows.pages import run_name, with_markdown_and_page
 
 _MAX_RUNS = 1000

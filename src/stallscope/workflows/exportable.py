@@ -21,10 +21,11 @@ from stallscope.report.results.any_result import document_of
 from stallscope.run.experiment import BASELINE, EXPERIMENT_COMMAND, read_experiment
 from stallscope.run.manifest import Ending, Manifest
 from stallscope.run.probe_tables import Kernel
-from stallscope.run.reader import Run, read_run, read_trace_run
+from stallscope.run.reader import Run, read_run
 from stallscope.run.saved import EXPLAIN_COMMAND
 from stallscope.run.stored import read_manifest, reading
 from stallscope.run.tables import Purpose
+from stallscope.run.trace_reader import read_trace_run
 from stallscope.run.trace_tables import TRACE_COMMAND, HostSpan
 from stallscope.run.tuning import TUNE_COMMAND
 from stallscope.run.watch import SEGMENT_COMMAND, WATCH_COMMAND, segment_name, stored_segments

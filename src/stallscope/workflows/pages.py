@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 
 from stallscope.exports.files import already_exists_error, rename_to_old
-from stallscope.run.watch import command_of
+from stallscope.run.stored import command_of
 
 if TYPE_CHECKING:
     from stallscope.diagnosis.overview.whole import Overview

@@ -6,10 +6,9 @@ from typing import Any
 import msgspec
 
 from stallscope.errors import InputError
-from stallscope.load.checks import MAX_TOKENS
+from stallscope.load.checks import MAX_CHOICES, MAX_TOKENS
 
 MAX_DEPTH = 64
-_MAX_CHOICES = 1024
 _LENGTH_FIELDS = ("max_completion_tokens", "max_tokens")
 
 
@@ -24,7 +23,7 @@ def checked_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     else:
         raise InputError(f"the request is nested over the limit of {MAX_DEPTH} levels")
     # llama.cpp takes -1 for an answer without a limit.
-    bounds = {"n": (1, _MAX_CHOICES), **dict.fromkeys(_LENGTH_FIELDS, (-1, MAX_TOKENS))}
+    bounds = {"n": (1, MAX_CHOICES), **dict.fromkeys(_LENGTH_FIELDS, (-1, MAX_TOKENS))}
     checked = dict(fields)
     for name, (low, high) in bounds.items():
         if isinstance(value := checked.get(name), float) and value.is_integer():

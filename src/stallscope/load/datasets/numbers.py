@@ -1,12 +1,18 @@
-"""Counts and times as spreadsheets spell them. What can be read two ways is refused."""
+"""Token counts and timestamps as spreadsheets write them."""
 
 import math
+import re
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from stallscope.errors import InputError
 from stallscope.load.checks import MAX_TOKENS
 from stallscope.run.quantities import parse_number
+
+# A spreadsheet may drop the seconds, which would turn each minute's requests into one burst.
+_LOCAL_TIME = re.compile(r"(.{6,20}?),? (\d\d?):(\d\d):(\d\d(?:\.\d+)?)\s?([AP]M)?")
+_DATE_FORMATS = ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y")
 
 
 def read_count(name: str, value: object) -> int:
@@ -17,7 +23,7 @@ def read_count(name: str, value: object) -> int:
         whole = {n for n in parse_number(value.strip()).values() if n.is_integer()}
         # No count has a fraction, so 1,024 and 1.024 are clear, and so is the usual 1,000.
         if len(whole) > 1 and "." in value:
-            raise _two_readings(name, value)
+            raise ambiguous(name, value)
         number = max(whole, default=math.nan)
     else:
         number = _plain(value)
@@ -26,32 +32,53 @@ def read_count(name: str, value: object) -> int:
     return int(number)
 
 
-def read_time(name: str, value: object) -> tuple[float, bool]:
-    """A number in the file's own unit; or, with True, the Unix seconds of a date and time."""
+def read_time(name: str, value: object) -> tuple[dict[str, float], bool]:
+    """The value under each decimal mark or date format that fits, and whether it is a date.
+
+    A date is in Unix seconds, and a number in the file's own unit.
+    """
     if isinstance(value, str):
-        values = set(parse_number(value.strip()).values())
-        if len(values) > 1 and "," in value:
-            raise _two_readings(name, value)
-        # The smaller reading of 1.234 is the one with a decimal point.
-        if math.isnan(number := min(values, default=math.nan)):
-            with suppress(ValueError):
-                value = datetime.fromisoformat(value.strip().replace("/", "-"))
-    else:
-        number = _plain(value)
-    if isinstance(value, datetime):
-        return value.replace(tzinfo=value.tzinfo or UTC).timestamp(), True
-    if not 0 <= number < 2**63:
-        raise InputError(
-            f"{name} must be a number from 0 or a time like 2024-05-31 14:00:00, not {value!r:.40}"
-        )
-    return float(number), False
+        if numbers := parse_number(text := value.strip()):
+            if max(numbers.values()) < 2**63:
+                return numbers, False
+        elif dates := _dates(text):
+            return dates, True
+    elif isinstance(value, datetime):
+        return {"": _unix_s(value)}, True
+    elif 0 <= (number := _plain(value)) < 2**63:
+        return {"": float(number)}, False
+    raise InputError(
+        f"{name} must be a number from 0 or a time like 2024-05-31 14:00:00, not {value!r:.40}"
+    )
+
+
+def _dates(text: str) -> dict[str, float]:
+    with suppress(ValueError):
+        return {"": _unix_s(datetime.fromisoformat(text.replace("/", "-")))}
+    if not (found := _LOCAL_TIME.fullmatch(text)):
+        return {}
+    hour = int(found[2]) % 12 + 12 * (found[5] == "PM") if found[5] else int(found[2])
+    clock_s = hour * 3600 + int(found[3]) * 60 + float(found[4])
+    days_s = {form: _midnight_s(found[1], form) for form in _DATE_FORMATS}
+    return {form: day_s + clock_s for form, day_s in days_s.items() if day_s}
+
+
+@lru_cache(maxsize=4096)
+def _midnight_s(date: str, form: str) -> float | None:
+    with suppress(ValueError):
+        return _unix_s(datetime.strptime(date, form))
+    return None
+
+
+def _unix_s(time: datetime) -> float:
+    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
 
 def _plain(value: object) -> float:
     return value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
 
 
-def _two_readings(name: str, value: str) -> InputError:
+def ambiguous(name: str, value: str) -> InputError:
     return InputError(
         f"{name} {value!r} may have a decimal mark or a thousands separator; "
         "save the numbers without separators, with a decimal point"

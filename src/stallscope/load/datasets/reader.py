@@ -46,10 +46,14 @@ class Dataset:
 
 
 def read_dataset(
-    file: Path, column: str | None, needed: int | None, time_unit: str | None = None
+    file: Path,
+    column: str | None,
+    needed: int | None,
+    time_unit: str | None = None,
+    notation: str = ".",
 ) -> Dataset:
     """Keeps only the first `needed` entries."""
-    reading = _Reading(file, column, time_unit)
+    reading = _Reading(file, column, Times(time_unit, notation))
     try:
         crc32 = _checksum(file)
         entries = (
@@ -63,11 +67,17 @@ def read_dataset(
         why = f"; {reading.first_skipped} has no prompt, or a length of 0" * bool(reading.skipped)
         raise InputError(f"{file} holds no request{why}")
     try:
-        unit_s, unsent = reading.times.unit_s(), reading.unsent.names()
+        proved = reading.times.notation() or notation
+        unit_s = reading.times.unit_s() if proved == notation else 1
+        unsent = reading.unsent.names()
         if missing := reading.missing:
             raise InputError(f"no row has the column {min(missing)!r} of --column")
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
+    # Any row may be the one that shows how all the times are written.
+    if proved != notation:
+        entries.clear()
+        return read_dataset(file, column, needed, time_unit, proved)
     if unit_s != 1:
         for place, entry in enumerate(entries):
             entries[place] = replace(entry, time_s=_by_time(entry) * unit_s)
@@ -79,13 +89,13 @@ def read_dataset(
 class _Reading:
     """Its entries have their times in the file's own unit."""
 
-    def __init__(self, file: Path, column: str | None, time_unit: str | None) -> None:
+    def __init__(self, file: Path, column: str | None, times: Times) -> None:
         self.rows = self.skipped = 0
         self.first_skipped = ""
         self.unit = "line"
         self._file, self._chosen = file, named_columns(column)
         self.missing = set(self._chosen)
-        self.times, self.unsent = Times(time_unit), Unsent(bool(self._chosen))
+        self.times, self.unsent = times, Unsent(bool(self._chosen))
 
     def __iter__(self) -> Iterator[Entry]:
         rows, typed = self._open()

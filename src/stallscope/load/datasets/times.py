@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from stallscope.errors import InputError
 from stallscope.load.datasets import columns
-from stallscope.load.datasets.numbers import read_time
+from stallscope.load.datasets.numbers import ambiguous, read_time
 from stallscope.run.quantities import NS_PER_UNIT
 
 _UNITS_S = {unit: ns / 1e9 for unit, ns in NS_PER_UNIT.items()}
@@ -21,10 +21,17 @@ _ASK = "give --time-unit s, ms, us or ns, or --time-unit none to send the rows w
 
 
 class Times:
-    """Reads each row's time as it is written. `unit` is that of `--time-unit`."""
+    """Reads each row's time as it is written. `unit` is that of `--time-unit`.
 
-    def __init__(self, unit: str | None) -> None:
-        self._unit = unit
+    `notation` is the decimal mark or date format for a value that fits several.
+    """
+
+    def __init__(self, unit: str | None, notation: str) -> None:
+        self._unit, self._notation = unit, notation
+        # The notations that some row proves, and one row's text that fits several.
+        self._proved: set[str] = set()
+        self._ambiguous = ""
+        self._differences: set[int] = set()
         self._name = ""
         self._beside: frozenset[str] = frozenset()
         self._dated = self._fractional = False
@@ -35,7 +42,7 @@ class Times:
             return None
         for name in _time_columns(tuple(cells)):
             try:
-                time, dated = read_time(name, cells[name])
+                values, dated = read_time(name, cells[name])
             except InputError as error:
                 if name == self._name or name.startswith(columns.ARRIVAL):
                     raise InputError(f"{error}; --time-unit none ignores the times") from error
@@ -44,11 +51,37 @@ class Times:
                 self._name, self._dated, self._beside = name, dated, frozenset(cells)
             elif (name, dated) != (self._name, self._dated):
                 raise InputError(f"{name} is not written as the {self._name} of the first row is")
+            time = self._choose(values, str(cells[name]))
             self._count += 1
             self._least, self._most = min(self._least, time), max(self._most, time)
             self._fractional |= not time.is_integer()
             return time
         return None
+
+    def _choose(self, values: dict[str, float], text: str) -> float:
+        first, *others = values.values()
+        if not others:
+            self._proved.update(values)
+        elif first != others[0] and "," not in self._ambiguous:
+            self._ambiguous = text
+        if self._dated and len(self._differences) < 2:
+            self._differences.add(round(first - (others or [first])[0]))
+        return values.get(self._notation, first)
+
+    def notation(self) -> str | None:
+        """Call it after the last row. None if the choice of notation changes no interval."""
+        if not self._ambiguous or len(self._differences) == 1:
+            return None
+        if len(proved := self._proved - {""}) == 1:
+            return proved.pop()
+        if self._dated:
+            raise InputError(
+                f"{self._name} {self._ambiguous!r} may have the day or the month first; save the "
+                "times like 2024-05-31 14:00:00, or give --time-unit none to ignore them"
+            )
+        if proved or "," in self._ambiguous:
+            raise ambiguous(self._name, self._ambiguous)
+        return "."
 
     def unit_s(self) -> float:
         """Once all rows are read."""

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-MAX_CHOICES = 1024
+from stallscope.load.checks import MAX_CHOICES
 
 _Tokens = Annotated[int, msgspec.Meta(ge=-1, lt=2**31)]
 _Millis = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]

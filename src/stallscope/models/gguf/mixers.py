@@ -8,11 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from stallscope.errors import InputError
-from stallscope.models.store import MAX_LAYERS
+from stallscope.models.store import MAX_LAYERS, Amount, Dimension
 from stallscope.run.model import Attention
-
-Amount = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
-Dimension = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 
 # Every so many layers one sees all tokens. Most files leave that to the engine's code.
 _WINDOW_PERIODS = {"gemma2": 2, "gpt-oss": 2, "gemma3": 6, "cohere2": 4, "olmo2": 4, "llama4": 4}

@@ -6,7 +6,7 @@ import msgspec
 
 from stallscope.errors import InputError
 from stallscope.models.hf.families import FAMILIES, Family
-from stallscope.models.store import MAX_LAYERS, Store, checked, read_json
+from stallscope.models.store import MAX_LAYERS, Amount, Dimension, Store, checked, read_json
 
 CONFIG_FILE = "config.json"
 
@@ -34,8 +34,6 @@ _SPELLINGS = {
     "mamba_ssm_dtype": ("mamba_ssm_cache_dtype",),
 }
 
-Dimension = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
-Amount = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
 Name = Annotated[str, msgspec.Meta(pattern=r"^[\w.-]{1,64}\Z")]
 
 

@@ -17,10 +17,10 @@ from stallscope.diagnosis.results import Diagnosis, Remedy
 from stallscope.experiments.commands import shell_line
 from stallscope.experiments.plan import Level, Plan
 from stallscope.experiments.writing import UNWRITABLE, write_plan
+from stallscope.run.documents import replace_file
 from stallscope.run.experiment import BASELINE, Answer, Change, Trial, write_trial
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
-from stallscope.run.watch import replace_file
 from stallscope.workflows.experiment.proof_file import ProofRecord
 from stallscope.workflows.experiment.remedy_plans import WORKLOAD, DiagnosedSetup
 from stallscope.workflows.experiment.runner import (

@@ -15,6 +15,7 @@ from stallscope.comparison.experiment_results import Experiment
 from stallscope.comparison.samples import RunSample, sample_run
 from stallscope.errors import InputError, Interrupted
 from stallscope.experiments.plan import Plan, Variant
+from stallscope.run.documents import replace_file
 from stallscope.run.experiment import (
     BASELINE,
     ExperimentManifest,
@@ -26,7 +27,6 @@ from stallscope.run.experiment import (
 )
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
-from stallscope.run.watch import replace_file
 from stallscope.run.writer import check_unused
 from stallscope.workflows.experiment.trial import Client, TrialRunner
 from stallscope.workflows.pages import run_name

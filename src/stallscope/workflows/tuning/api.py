@@ -12,9 +12,8 @@ from stallscope.experiments.commands import flag_value
 from stallscope.load.checks import MAX_SECONDS, check_cluster, check_number
 from stallscope.load.options import PathLike
 from stallscope.run.inputs import read_input
-from stallscope.run.stored import read_manifest, reading
+from stallscope.run.stored import command_of, read_manifest, reading
 from stallscope.run.tuning import TABLE_FILE, TUNE_COMMAND, Table, TuningManifest
-from stallscope.run.watch import command_of
 from stallscope.run.writer import check_unused, new_run_path
 from stallscope.tuning.engine import require_backend
 from stallscope.tuning.journal import Journal

@@ -10,10 +10,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stallscope.errors import InputError, Interrupted
+from stallscope.run.documents import replace_file
 from stallscope.run.manifest import MANIFEST_FILE
-from stallscope.run.stored import read_manifest
+from stallscope.run.stored import command_of, read_manifest
 from stallscope.run.tuning import TUNE_COMMAND, Table, TuningManifest
-from stallscope.run.watch import command_of, replace_file
 from stallscope.run.writer import check_unused, new_run_path
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.layer_timing import time_layers

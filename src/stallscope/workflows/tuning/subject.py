@@ -13,9 +13,9 @@ from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.model import Experts, ModelShape
 from stallscope.run.probe_tables import Kernel, Step
 from stallscope.run.reader import Run, read_run
+from stallscope.run.stored import command_of
 from stallscope.run.trace_reader import TraceRun, is_trace_run, read_trace_run
 from stallscope.run.tuning import Shape
-from stallscope.run.watch import command_of
 from stallscope.timeline.trace.floors import ranks_of
 from stallscope.timeline.trace.names import Family as KernelFamily
 from stallscope.timeline.trace.names import family_of, label_of

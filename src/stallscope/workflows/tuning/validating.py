@@ -14,10 +14,10 @@ from stallscope.experiments.plan import Level, Plan, with_warm_up
 from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch
 from stallscope.load.checks import check_count
 from stallscope.load.options import Load
+from stallscope.run.documents import replace_file
 from stallscope.run.experiment import Change
 from stallscope.run.stored import read_document
 from stallscope.run.tuning import Table
-from stallscope.run.watch import replace_file
 from stallscope.tuning import messages
 from stallscope.tuning.cutting import MARGIN, cut_back
 from stallscope.tuning.results import Validation

@@ -19,8 +19,9 @@ from stallscope.errors import InputError, Interrupted, ServerError
 from stallscope.load.options import PathLike
 from stallscope.observe.conditions import VERSIONS
 from stallscope.run.clock import map_wall_clock, now_ns
+from stallscope.run.documents import replace_file
 from stallscope.run.manifest import MANIFEST_FILE, Ending
-from stallscope.run.watch import SEGMENTS_DIRECTORY, WatchManifest, replace_file
+from stallscope.run.watch import SEGMENTS_DIRECTORY, WatchManifest
 from stallscope.run.writer import check_unused, new_run_path
 from stallscope.workflows.watch.recorder import Limits, Recorder
 from stallscope.workflows.watch.status import Status

@@ -9,15 +9,14 @@ from stallscope.diagnosis.watch.results import WatchDiagnosis
 from stallscope.diagnosis.watch.segment import enter_segment
 from stallscope.diagnosis.watch.totals import Ledger
 from stallscope.errors import InputError
+from stallscope.run.documents import replace_file
 from stallscope.run.manifest import Manifest
 from stallscope.run.reader import read_run
-from stallscope.run.stored import MAX_MANIFEST_BYTES, read_manifest, reading
+from stallscope.run.stored import MAX_MANIFEST_BYTES, command_of, read_manifest, reading
 from stallscope.run.watch import (
     SEGMENT_COMMAND,
     SUMMARY_FILE,
     WatchManifest,
-    command_of,
-    replace_file,
     segment_name,
     stored_segments,
 )
