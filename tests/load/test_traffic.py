@@ -13,13 +13,13 @@ from mock_server import event, usage
 from stallscope import InputError, Load
 from stallscope.load.plan import plan_load
 from stallscope.load.traffic.lengths import parse_lengths
-from stallscope.load.traffic.schedule import orders
+from stallscope.load.traffic.schedule import stage_schedule
 from support import measure, warns
 
 
 def planned(count=None, **load):
     plan = plan_load(Load(**load), default_warmup=0)
-    return list(itertools.islice(orders(plan, plan.workload.stages[0]), count))
+    return list(itertools.islice(stage_schedule(plan, plan.workload.stages[0]), count))
 
 
 def offsets_s(**load):
@@ -77,7 +77,7 @@ def test_a_mix_file_finds_its_datasets_beside_it(mock, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("[a\n", "not TOML"),
+        ("[a\n", "not valid TOML"),
         ("weight = 2", "must be a table"),
         ("[a]\nwieght = 2", "class 'a': no option is called 'wieght'"),
         ("[a]\nturns = 0", "class 'a': --turns"),

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope.run.catalogue import TABLES
-from stallscope.run.clock_map import INSTANTS, fit_clock
+from stallscope.run.clock_map import TIMESTAMP_COLUMNS, fit_clock
 
 WAYS_NS = st.integers(1_000, 50_000_000)
 LENGTHS = {"connect", "server_prefill", "server_decode", "elapsed", "run", "late", "wait"}
@@ -58,5 +58,5 @@ def test_an_unknown_time_stays_unknown():
 
 def test_every_column_in_nanoseconds_is_known_as_a_moment_or_a_length():
     names = {field.name for table in TABLES for field in msgspec.structs.fields(table)}
-    known = INSTANTS | {f"{name}_ns" for name in LENGTHS} | {"shown_ns"}
+    known = TIMESTAMP_COLUMNS | {f"{name}_ns" for name in LENGTHS} | {"shown_ns"}
     assert {name for name in names if name.endswith("_ns")} == known

@@ -114,17 +114,17 @@ def test_a_bomb_is_refused(imported, saved, monkeypatch):
         imported(saved(gzip.compress(b'{"traceEvents": [' + b" " * 2**23)))
 
 
-def test_files_read_apart_give_the_same_run(saved, event, tmp_path):
+def test_files_read_in_other_processes_give_the_same_run(saved, event, tmp_path):
     paths = [
         saved([event(name=f"k{n % (4 - rank)}", ts=10 * n) for n in range(9)], f"rank{rank}.json")
         for rank in range(3)
     ] + [Path(__file__).with_name("ncu-raw.csv")]
 
-    def elsewhere(wanted):
+    def remote(wanted):
         return (None if path == paths[1] else read_standalone(path) for path in wanted)
 
     import_traces(paths, tmp_path / "here")
-    import_traces(paths, tmp_path / "apart", elsewhere=elsewhere)
+    import_traces(paths, tmp_path / "apart", remote=elsewhere)
     here, apart = (
         {f.name: f.read_bytes() for f in (tmp_path / n).iterdir()} for n in ("here", "apart")
     )

@@ -1,1 +1,1 @@
-"""What each inference engine calls things, translated into one vocabulary."""
+"""Each inference engine's metrics, flags and logs, mapped to common names."""

@@ -1,4 +1,4 @@
-"""Where a server is, and single requests to it. No redirect or proxy is ever followed."""
+"""A server's address, and single requests to it. No redirect or proxy is ever followed."""
 
 import http.client
 import re
@@ -108,7 +108,7 @@ class Address:
             raise OSError("the reply is not valid HTTP") from error
 
 
-# Of processes that are only watched, and never contacted.
+# The address of processes that are only watched, and never contacted.
 NOWHERE = Address(False, "", 0)
 
 
@@ -160,7 +160,7 @@ def parse_address(
 
 
 def parse_metrics_address(url: str, front: Address) -> Address:
-    """The engine behind the proxy at `front`. Secrets go to no other host, nor out in the clear."""
+    """The engine behind the proxy at `front`. Secrets go to no other host, nor unencrypted."""
     try:
         engine = parse_address(url.strip().rstrip("/").removesuffix("/metrics"))
     except InputError as error:

@@ -17,7 +17,10 @@ _SGLANG_DECODE = ("DECODE", "TARGET_VERIFY", "VERIFY", "DRAFT", "IDLE")
 
 @dataclass(frozen=True)
 class Batch:
-    """A prefill of unknown length has one token. `context_tokens` is that of all that decode."""
+    """A prefill of unknown length counts as one token.
+
+    `context_tokens` sums the decoding sequences.
+    """
 
     prefill_tokens: int
     decode_tokens: int

@@ -1,4 +1,4 @@
-"""Decides which key an address gets."""
+"""Decides which API key is sent to a server."""
 
 import os
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ def server_address(
 
 
 def _with_openai_key(address: Address) -> Address:
-    """It is set for other programs' sake, so it goes only where they would send it."""
+    """OPENAI_API_KEY is set for other programs, so it is sent only where they would send it."""
     if not (key := os.getenv("OPENAI_API_KEY", "").strip()):
         return address
     if address.origin != _origin(os.getenv("OPENAI_BASE_URL", "").strip() or _OPENAI):

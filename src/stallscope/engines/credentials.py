@@ -1,4 +1,4 @@
-"""Finds the secrets of a command and its environment, and hides them in a text."""
+"""Finds the secrets of a command and its environment, and redacts them from a text."""
 
 import mmap
 import os
@@ -9,16 +9,18 @@ from stallscope.engines.address import Address
 from stallscope.engines.flag_secrets import secrets_of_flags
 from stallscope.engines.secret_words import HIDDEN, NAME, SECRET_NAME, secrets_in_url
 
-# A shorter value would be found all over a text, so it counts only where a name announces it.
+# A shorter value would match all over a text, so it counts only after a name such as `api_key`.
 _SHORTEST_SECRET = 6
 _SHORTEST_VARIABLE = 8
-_ANNOUNCING = re.compile(rf"(?i)(?:{NAME}(?: \w+:|\W{{1,4}}\[[^]]*)?|Bearer|Basic|-hft)\W{{1,6}}$")
-_ANNOUNCED_WITHIN = 300
+_AFTER_SECRET_NAME = re.compile(
+    rf"(?i)(?:{NAME}(?: \w+:|\W{{1,4}}\[[^]]*)?|Bearer|Basic|-hft)\W{{1,6}}$"
+)
+_NAME_WITHIN_CHARS = 300
 
 _WORD = r"[^\s'\"]+"
 _IN_TEXT = re.compile(
     rf"://(?P<user>[^\s/'\"]+)@|(?<=[\w/])\?(?P<query>[\w.-]+={_WORD})"
-    rf"|\b(?:Bearer|Basic) (?P<bearer>{_WORD})|\b(?P<minted>(?:hf_|sk-|ghp_)[\w-]{{16,}})"
+    rf"|\b(?:Bearer|Basic) (?P<bearer>{_WORD})|\b(?P<token>(?:hf_|sk-|ghp_)[\w-]{{16,}})"
     rf"|(?i:{NAME})\\?['\"]?[:=] ?\[?\\?['\"](?P<quoted>[^'\"\\]+)"
 )
 _ASSIGNMENT = re.compile(r"(?:^|[\s=;])([A-Za-z_]\w*)=('[^']*'|\"[^\"]*\"|[^\s;]*)")
@@ -48,7 +50,7 @@ def secrets_in(command: Sequence[str], environment: Mapping[str, str]) -> set[st
 
 
 def known_secrets_in(command: Sequence[str], known: Collection[str]) -> set[str]:
-    """Those that are `known`, or that a shell has put in, as for `--name $LICENSE_KEY`."""
+    """The `known` secrets in a command, and those that a shell expanded from variables."""
     values = [*known, *(value for name, value in os.environ.items() if SECRET_NAME.search(name))]
     line = "\0".join(command)
     return {value for value in values if len(value) >= _SHORTEST_SECRET and value in line}
@@ -61,7 +63,7 @@ def secrets_of(address: Address) -> set[str]:
 
 
 def named_secrets(command: Sequence[str]) -> dict[str, str]:
-    """Each with what stands for it: its variable, if it has one. Lists count by their items."""
+    """Maps each secret to its replacement: `${VARIABLE}`, if one holds it. Lists are split."""
     holders = {value: f"${{{name}}}" for name, value in os.environ.items()}
     whole = secrets_in(command, os.environ)
     parts = {part for secret in whole for part in (secret, *re.split(r"[,&\n]", secret))}
@@ -76,13 +78,13 @@ def find_secret(secret: bytes, text: bytes | mmap.mmap) -> Iterator[int]:
         yield from (found.start() for found in re.finditer(re.escape(secret), text))
         return
     for found in re.finditer(rb"(?<![\w.])%s(?!\w|[.-]\w)" % re.escape(secret), text):
-        before = text[max(found.start() - _ANNOUNCED_WITHIN, 0) : found.start()]
-        if _ANNOUNCING.search(before.rpartition(b"\n")[2].decode("latin-1")):
+        before = text[max(found.start() - _NAME_WITHIN_CHARS, 0) : found.start()]
+        if _AFTER_SECRET_NAME.search(before.rpartition(b"\n")[2].decode("latin-1")):
             yield found.start()
 
 
 def hide(text: str, secrets: Mapping[str, str]) -> str:
-    """Also what looks like a secret, such as a key that a server has read from its own files."""
+    """Also redacts what only looks like a secret, such as a key from the server's own files."""
     data = _encoded(text)
     for secret in sorted(filter(text.__contains__, secrets), key=len, reverse=True):
         value = _encoded(secret)

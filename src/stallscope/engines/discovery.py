@@ -1,4 +1,4 @@
-"""Asks a server what it is, before any load is sent."""
+"""Identifies a server's engine, models and settings before any load is sent."""
 
 import re
 from contextlib import suppress
@@ -38,14 +38,14 @@ class Discovery:
     fetch: Fetch
 
     def ignored_fields(self) -> tuple[str, ...]:
-        """Those that this release is too old for. A build from source may call itself 0.1."""
+        """Request fields that this release is too old for. A source build may call itself 0.1."""
         numbers = re.match(r"(\d{1,4})\.(\d{1,4})\.\d", self.server.version or "")
         release = tuple(map(int, numbers.groups())) if numbers else None
         since = self.engine.fields_since
         return tuple(field for field in since if release and (0, 1) < release < since[field])
 
     def count_engines(self) -> int:
-        """Of data-parallel engines that a header can choose among. Zero for a single one."""
+        """The data-parallel engines that a header can choose among, or 0 for a single engine."""
         if not self.engine.rank_header:
             return 0
         labels = engines_in(SignalReader(self.engine.metrics).totals(self.fetch("/metrics") or b""))
@@ -55,7 +55,7 @@ class Discovery:
 def discover(
     address: Address, model: str | None, timeout_s: float, metrics: Address | None = None
 ) -> Discovery:
-    """`metrics` is the engine itself, if a proxy sits at `address`."""
+    """`metrics` is the engine's own address, if `address` is that of a proxy."""
     timeout_s = min(timeout_s, _TIMEOUT_S)
     try:
         listing = address.get("/v1/models", timeout_s)
@@ -70,7 +70,7 @@ def discover(
             "is that of an OpenAI-style server, or name the model with --model"
         )
 
-    # A gateway may list models of its own making.
+    # A gateway may list models under its own names.
     own_listing = _listing_behind(metrics, timeout_s) if metrics else None
     listing = own_listing or listing
 
@@ -98,7 +98,7 @@ def discover(
 
 
 def is_warming_up(address: Address, listing: Reply) -> bool:
-    """Its own requests, and the collection that follows them, would count against the load."""
+    """The engine's warm-up requests, and the GC pause after them, would count against the load."""
     path = recognise({listed.owned_by for listed in _listed_models(listing)}, b"").ready_path
     with suppress(OSError):
         return path is not None and address.get(path, _TIMEOUT_S).status == 503

@@ -1,6 +1,6 @@
-"""Takes prompts and answers out of a server's error, and leaves the words that errors are made of.
+"""Removes quoted prompts and outputs from a server's error, and keeps the common words of errors.
 
-A server may quote them cut, escaped or in part, so they are looked for word by word.
+A server may quote them truncated or escaped, so they are matched word by word.
 """
 
 import re
@@ -33,7 +33,7 @@ _COMMON = frozenset(
     while whole with without worker your
     """.split()  # noqa: SIM905
 )
-# Of OpenAI's API and the engines' additions to it. A request's own fields count too.
+# Field names of OpenAI's API and the engines' extensions. A request's own fields count too.
 _FIELDS = frozenset(
     """
     cache_prompt cache_salt chat_template chat_template_kwargs continuous_usage_stats ignore_eos
@@ -43,9 +43,9 @@ _FIELDS = frozenset(
 )
 _LONGEST_HARMLESS = 3
 _EXCEPTION = re.compile(r"[A-Z][A-Za-z]{0,40}(?:Error|Exception)")
-# A name such as `cache_salt` is one word, whatever a prompt says of salt.
+# A name such as `cache_salt` is one word, so a prompt with "salt" in it does not hide it.
 _WORD = re.compile(
-    r"(?P<foreign>(?:\\+[uU][\da-fA-F]{4}|\\+x\w\w|[^\0-\x7f])+)|\\+[nrt]"
+    r"(?P<non_ascii>(?:\\+[uU][\da-fA-F]{4}|\\+x\w\w|[^\0-\x7f])+)|\\+[nrt]"
     r"|[A-Za-z\d]+(?:_+[A-Za-z\d]+)*"
 )
 _BETWEEN_WORDS = re.compile(r"[^a-z\d]+")
@@ -66,9 +66,9 @@ def without_echo(text: str, request: bytes) -> str:
 
 
 def only_common_words(text: str) -> str:
-    """For a text that may quote what we do not have: an answer, or another client's prompt."""
+    """For a text that may quote what we do not have: an output, or another client's prompt."""
     hidden = _WORD.sub(lambda word: word[0] if _is_harmless(word) else "\0", text)
-    # The common words between two hidden ones are likely to be the quotation's too.
+    # Common words between two hidden ones are probably part of the quotation too.
     return re.sub(r"(?s)\0(?:.*\0)?", HIDDEN, hidden)
 
 
@@ -85,17 +85,17 @@ def _texts(value: object) -> Iterator[str]:
 
 def _echoes(text: str, sent: str) -> list[list[re.Match[str]]]:
     """Runs of words that were sent in that order. A long prompt holds most single words."""
-    foreign, sent = not sent.isascii(), _spelled(sent)
+    non_ascii, sent = not sent.isascii(), _normalised(sent)
     runs: list[list[re.Match[str]]] = []
     last = None
     for word in _WORD.finditer(text):
-        if word[0][0] == "\\" and not word["foreign"]:
+        if word[0][0] == "\\" and not word["non_ascii"]:
             continue
-        if not (foreign if word["foreign"] else _spelled(word[0]) in sent):
+        if not (non_ascii if word["non_ascii"] else _normalised(word[0]) in sent):
             last = None
             continue
         if last and (
-            last["foreign"] or word["foreign"] or _spelled(f"{last[0]} {word[0]}") in sent
+            last["non_ascii"] or word["non_ascii"] or _normalised(f"{last[0]} {word[0]}") in sent
         ):
             runs[-1].append(word)
         else:
@@ -104,11 +104,11 @@ def _echoes(text: str, sent: str) -> list[list[re.Match[str]]]:
     return runs
 
 
-def _spelled(text: str) -> str:
+def _normalised(text: str) -> str:
     return _BETWEEN_WORDS.sub(" ", text.lower())
 
 
 def _is_harmless(word: re.Match[str]) -> bool:
     text = word[0]
     known = text.lower() in _COMMON or text in _FIELDS or bool(_EXCEPTION.fullmatch(text))
-    return not word["foreign"] and (known or len(text) <= _LONGEST_HARMLESS)
+    return not word["non_ascii"] and (known or len(text) <= _LONGEST_HARMLESS)

@@ -1,4 +1,4 @@
-"""The vocabulary that every engine is translated into."""
+"""The common description of an engine: its metrics, flags, request fields and advice."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,9 +19,9 @@ class Signal(StrEnum):
     """Names in the `metrics` table. A histogram adds `.sum`, `.count` and `.le.BOUND`."""
 
     RUNNING = "running"
-    # For a slot or for room in the KV cache.
+    # Waiting for a slot or for KV cache.
     WAITING = "waiting"
-    # For something else: a grammar, a KV transfer, or room for a LoRA adapter.
+    # Waiting for something else: a grammar, a KV transfer, or room for a LoRA adapter.
     DEFERRED = "deferred"
     KV_USAGE = "kv_usage"
     STEPS = "steps"
@@ -48,7 +48,7 @@ class Signal(StrEnum):
     # Decode steps, and the sum of their batch sizes.
     DECODE_STEPS = "decode_steps"
     DECODED_SEQUENCES = "decoded_sequences"
-    # HTTP answers to requests for text: all, those with 429 or 5xx, and those with another 4xx.
+    # HTTP responses to inference requests: all, those with 429 or 5xx, and those with another 4xx.
     ANSWERS = "answers"
     FAILED_ANSWERS = "failed_answers"
     REFUSED_ANSWERS = "refused_answers"
@@ -74,14 +74,14 @@ class Series:
 
 @dataclass(frozen=True)
 class MetricNames:
-    """Of several `series` for one signal, the first that a page has counts."""
+    """If several `series` give one signal, the first that a page has is used."""
 
     series: tuple[Series, ...] = ()
     # Tells data-parallel engines apart.
     engine_label: str | None = None
     # Tell apart the ranks of one engine, each of which may report the same requests.
     rank_labels: tuple[str, ...] = ()
-    # Its gauges are refreshed only now and then.
+    # The engine refreshes its gauges only periodically.
     gauges_lag: bool = False
 
     def __bool__(self) -> bool:
@@ -89,7 +89,7 @@ class MetricNames:
 
     @property
     def own_names(self) -> list[str]:
-        """Those that show a page to be this engine's."""
+        """The series whose names identify this engine."""
         return [name for series in self.series for name in series.names if ":" in name]
 
 
@@ -126,9 +126,9 @@ class Engine:
     advice: Advice
     # `owned_by` in /v1/models.
     owner: str | None = None
-    # Answers 503 while it still warms itself up, if /v1/models answers before that is over.
+    # A route that answers 503 during the warm-up, if /v1/models answers before that ends.
     ready_path: str | None = None
-    # Where it listens unless it is told otherwise.
+    # The default port.
     port: int | None = None
     metrics: MetricNames = field(default_factory=MetricNames)
     # Start of a process name, to its role.
@@ -154,19 +154,19 @@ class Engine:
     plugin_group: str | None = None
     # Our entry points in that group, as in pyproject.toml.
     plugins: Mapping[str, str] = field(default_factory=dict)
-    # If its streams sit out each prefill: the setting with which they do not.
+    # If decoding stalls during each prefill: the setting that mixes both in one step.
     mixed_steps_setting: str | None = None
     # Its probe can record kernels.
     kernel_windows: bool = False
     profiler: Profiler | None = None
     knobs: Knobs = field(default_factory=Knobs)
-    # Request fields that a release before this one takes without a word, and ignores.
+    # Request fields, each with the first release that does not silently ignore it.
     fields_since: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # Its advice for a server with these settings.
     advise: Callable[[Advice, Settings], Advice] = lambda advice, settings: advice
-    # Adds what the engine's own routes say about it.
+    # Adds the version and settings that the engine's API reports.
     describe: Callable[[Server, Fetch], Server] = lambda server, fetch: server
-    # Its settings by its routes, given its command line, if that was seen, and the model's name.
+    # The effective settings from its API, given its command line, if known, and the model's name.
     in_effect: Callable[[Sequence[str], str, Fetch], Iterable[Setting]] = lambda *given: ()
     # None if a setting changes the bytes of a step in a way that is not known.
     serving: Callable[[Invocation, Fetch], ServedModel | None] = lambda invocation, fetch: None

@@ -31,10 +31,10 @@ _NAMES_A_HASH = re.compile(r"(?i)(?:revision|commit)$")
 _NUMBER = r"[-+]?[\d.:]{1,15}(?:e-?\d+|[A-Za-z]{1,3})?(?:-\d{1,5})?"
 _PLAIN = re.compile(rf"{_NUMBER}(?:[,|/ ]{_NUMBER})*|[-+\w.]{{0,5}}|[a-z]{{1,12}}")
 _LOCATION = re.compile(r"[\w.~:@-]*(?:/[\w.:@,-]*)+|[\w.-]+\.(?:gguf|json|ya?ml|py|jinja|toml|sh)")
-_CONFESSING = re.compile(r"(?i)secret|passw|api[_-]?key")
+_MENTIONS_A_SECRET = re.compile(r"(?i)secret|passw|api[_-]?key")
 _DIGEST = re.compile(r"@sha256:\w+")
-_SHORTEST_NUMBER = 100_000
-_DEEPEST = 8
+_MIN_SECRET_NUMBER = 100_000
+_MAX_DEPTH = 8
 
 
 def secrets_of_flags(words: Sequence[str], depth: int = 0) -> Iterator[str]:
@@ -45,7 +45,7 @@ def secrets_of_flags(words: Sequence[str], depth: int = 0) -> Iterator[str]:
             flag = "" if joined or _SWITCH.match(name) else name
             yield from _of_value(name, value, depth) if joined else ()
         elif SECRET_NAME.search(flag):
-            # Such a flag may take several.
+            # Such a flag may take several values.
             yield word.strip("'\"")
         else:
             yield from _of_value(flag if flag.startswith("--") else "", word, depth)
@@ -55,7 +55,7 @@ def secrets_of_flags(words: Sequence[str], depth: int = 0) -> Iterator[str]:
 def _of_value(name: str, value: str, depth: int) -> Iterator[str]:
     """`name` is a flag or a JSON key. Without one, only what looks like a secret is one."""
     setting = not name or bool(_NAMES_A_SETTING.search(name))
-    if (SECRET_NAME.search(name) and not _SWITCH.match(name)) or depth > _DEEPEST:
+    if (SECRET_NAME.search(name) and not _SWITCH.match(name)) or depth > _MAX_DEPTH:
         yield value.strip("'\"")
     elif (document := _json(value)) is not None:
         for secret in _of_json(name, document, depth + 1):
@@ -84,11 +84,13 @@ def _is_harmless(name: str, value: str, setting: bool) -> bool:
         return False
     if _LOCATION.fullmatch(value):
         return True
-    return not (name and _CONFESSING.search(value)) and (setting or bool(_PLAIN.fullmatch(value)))
+    return not (name and _MENTIONS_A_SECRET.search(value)) and (
+        setting or bool(_PLAIN.fullmatch(value))
+    )
 
 
 def _of_json(name: str, value: object, depth: int) -> Iterator[str]:
-    """All that stands below a secret's name is secret."""
+    """Everything that is nested under a secret's name is secret."""
     secret = bool(SECRET_NAME.search(name))
     if isinstance(value, dict):
         for key, item in value.items():
@@ -98,7 +100,7 @@ def _of_json(name: str, value: object, depth: int) -> Iterator[str]:
             yield from _of_json(name, item, depth)
     elif isinstance(value, str):
         yield from _of_value(name, value, depth)
-    elif secret and isinstance(value, int) and value >= _SHORTEST_NUMBER:
+    elif secret and isinstance(value, int) and value >= _MIN_SECRET_NUMBER:
         yield str(value)
 
 

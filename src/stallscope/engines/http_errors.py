@@ -55,7 +55,7 @@ def explain_status(address: Address, status: int, body: bytes, request: bytes = 
 def quote_error(address: Address, body: bytes, request: bytes | None = b"") -> str:
     """The message in an error body, shortened, and without secrets or the words of `request`.
 
-    With None for that, the message may also quote the answer, which we do not keep.
+    If `request` is None, the message may also quote the output, so only common words are kept.
     """
     text = body.decode(errors="replace")
     with suppress(msgspec.DecodeError, RecursionError):

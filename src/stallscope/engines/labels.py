@@ -9,7 +9,7 @@ def in_engine_order(labels: Iterable[str]) -> list[str]:
 
 
 def several_engines(labels: Iterable[str]) -> list[str]:
-    """Empty for a server that has one."""
+    """The labels in order, or none for a server with a single engine."""
     named = in_engine_order(filter(None, labels))
     return named if len(named) > 1 else []
 

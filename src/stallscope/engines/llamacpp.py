@@ -1,4 +1,4 @@
-"""llama.cpp's `llama-server`."""
+"""The description of llama.cpp's `llama-server`, and what its API says about a server."""
 
 import re
 from contextlib import suppress
@@ -14,7 +14,7 @@ from stallscope.run.manifest import Count, Server
 from stallscope.run.model import KV_BYTES
 from stallscope.run.startup import Amount
 
-# With these, a step is not one pass of the batch through the model as its file describes it.
+# With these flags, a step is not one forward pass of the model as its file describes it.
 _OTHER_STEPS = re.compile(r"--(spec-.*|.*-draft|override-kv)|-(md|hfd|hfrd)")
 _KV_BYTES = {"f16": 2, "bf16": 2, "f32": 4, **KV_BYTES}
 

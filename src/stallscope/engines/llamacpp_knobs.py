@@ -1,11 +1,11 @@
-"""The command line of `llama-server`."""
+"""The `llama-server` flags that experiments may change."""
 
 from stallscope.engines.knobs import Knobs, Settings, Switch, numeric_flag
 from stallscope.run.experiment import Change
 
 
 def _slots(count: int, settings: Settings) -> Change:
-    """The slots divide the context between them, and each is to keep what it has."""
+    """The slots share --ctx-size, so it grows with them to keep each slot's context."""
     each = settings.get("context_per_slot", "")
     context = ("--ctx-size", str(count * int(each))) if each.isdecimal() else ()
     return Change(("--parallel", str(count), *context))

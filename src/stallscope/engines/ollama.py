@@ -42,7 +42,7 @@ def _in_effect(command: Sequence[str], model: str, fetch: Fetch) -> Iterator[Set
 
 ENGINE = Engine(
     name="ollama",
-    # The name space of a model whose name has none.
+    # The namespace of a model whose name has none.
     owner="library",
     advice=Advice(
         enable_metrics="Ollama has no /metrics, so its other clients are not seen",

@@ -12,5 +12,5 @@ class Profiler:
     enable: str
     # The folder that the engine's command line names.
     folder: Callable[[Sequence[str]], str | None]
-    # What to add to a command so that it writes to a folder: nothing, if it is another program's.
+    # The flags that make a command write to a folder. Empty if the command is not this engine's.
     flags: Callable[[Sequence[str], str], list[str]]

@@ -17,7 +17,7 @@ from prometheus_client.samples import Sample
 from stallscope.engines.engine import MetricNames, Signal
 from stallscope.engines.labels import several_engines
 
-# By the engine's name, and then by the signal's. What is of the whole server has the name "".
+# By the engine's label, and then by the signal. Server-wide signals have the label "".
 Readings = dict[str, dict[str, float]]
 
 MOST_ENGINES = 256
@@ -28,8 +28,8 @@ _SERVER_LABELS = ("instance", "pod", "server", "worker_addr")
 _MAX_NAME = 100
 
 
-class _Place(NamedTuple):
-    """`preference` is the place of its `Series` among the engine's."""
+class _Target(NamedTuple):
+    """The signal that a series adds to. `preference` is its index among the engine's `Series`."""
 
     name: str
     # The name without a bucket's bound.
@@ -47,7 +47,7 @@ class SignalReader:
         families = {name for series in names.series for name in series.names}
         self._total_lines = _lines_of(families, "(?:_sum|_count)?")
         self._bucket_lines = _lines_of(families, "_bucket")
-        self._places = lru_cache(maxsize=2**14)(self._find_places)
+        self._targets = lru_cache(maxsize=2**14)(self._find_targets)
 
     def totals(self, page: bytes) -> Readings:
         """Gauges, counters, and the sum and count of each histogram."""
@@ -57,20 +57,23 @@ class SignalReader:
         return self._read(self._bucket_lines, page)
 
     def _read(self, lines: re.Pattern[bytes], page: bytes) -> Readings:
-        of_ranks: dict[_Place, float] = defaultdict(float)
+        of_ranks: dict[_Target, float] = defaultdict(float)
         for text, value in _values(lines, page):
-            for place in self._places(text):
-                of_ranks[place] += value
+            for target in self._targets(text):
+                of_ranks[target] += value
         preferred: dict[str, int] = {}
         readings: Readings = {}
-        for place in sorted(of_ranks, key=lambda place: place.preference):
-            known = place.engine in readings or len(readings) <= MOST_ENGINES
-            if known and preferred.setdefault(place.signal, place.preference) == place.preference:
-                own = readings.setdefault(place.engine, {})
-                own[place.name] = max(own.get(place.name, -math.inf), of_ranks[place])
+        for target in sorted(of_ranks, key=lambda target: target.preference):
+            known = target.engine in readings or len(readings) <= MOST_ENGINES
+            if (
+                known
+                and preferred.setdefault(target.signal, target.preference) == target.preference
+            ):
+                own = readings.setdefault(target.engine, {})
+                own[target.name] = max(own.get(target.name, -math.inf), of_ranks[target])
         return readings
 
-    def _find_places(self, text: bytes) -> tuple[_Place, ...]:
+    def _find_targets(self, text: bytes) -> tuple[_Target, ...]:
         if (sample := _series(text)) is None:
             return ()
         names, labels = self._names, sample.labels
@@ -79,7 +82,7 @@ class SignalReader:
         rank = tuple(labels.get(label, "") for label in names.rank_labels)
         bound = labels.get("le", "") if sample.name.endswith("_bucket") else ""
         return tuple(
-            _Place(series.signal + part + bound, series.signal + part, preference, engine, rank)
+            _Target(series.signal + part + bound, series.signal + part, preference, engine, rank)
             for preference, series in enumerate(names.series)
             for suffix, part in _PARTS.items()
             if sample.name in [name + suffix for name in series.names]
@@ -89,12 +92,12 @@ class SignalReader:
 
 
 def engines_in(readings: Mapping[str, Collection[str]]) -> list[str]:
-    """Empty for a page of one engine."""
+    """The labels of the data-parallel engines. Empty for a page of one engine."""
     return several_engines(name for name, values in readings.items() if Signal.RUNNING in values)
 
 
 def pooled(readings: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-    """Of all engines together. The KV cache is the fullest one's, since shares do not add up."""
+    """Sums over all engines, except for KV cache usage, which is that of the fullest."""
     values: dict[str, list[float]] = defaultdict(list)
     for own in readings.values():
         for name, value in own.items():

@@ -17,9 +17,9 @@ from stallscope.run.saved import BIRTH, Page
 
 MAX_PAGE_BYTES = 16 * 2**20
 
-_MOST_LINES = 50_000
-_MOST_VALUES = 2_000
-_MOST_MODELS = 16
+_MAX_LINES = 50_000
+_MAX_VALUES = 2_000
+_MAX_MODELS = 16
 _ANY_PAGE = re.compile(rb"^# TYPE \S+ (?:counter|gauge|histogram)$", re.M)
 # A live run has no use for these: it knows its own prompts.
 _ONLY_SAVED = (
@@ -27,7 +27,7 @@ _ONLY_SAVED = (
     Series(Signal.PROMPT_TOKENS, "vllm:request_prompt_tokens", "sglang:prompt_tokens_histogram"),
     Series(Signal.PREFILL_S, "sglang:per_stage_req_latency_seconds", stage="prefill_forward"),
 )
-# Series that stay the same while a server runs. With several API servers, vLLM has no birth.
+# Series that stay constant while a server runs. With several API servers, vLLM lacks the first.
 _CONSTANT = {
     BIRTH: ("vllm:num_preemptions_created", "sglang:startup_time_seconds"),
     "cache": ("vllm:cache_config_info", "sglang:max_total_num_tokens"),
@@ -37,8 +37,8 @@ _CONSTANT = {
 def read_page(path: Path) -> Page | None:
     """None for a file that is not a page at all, and so may be a log."""
     text = _beginning(path)
-    lines = ANSI_ESCAPE.sub("", text).split("\n", _MOST_LINES)
-    page = "\n".join(line.strip() for line in lines[:_MOST_LINES]).encode()
+    lines = ANSI_ESCAPE.sub("", text).split("\n", _MAX_LINES)
+    page = "\n".join(line.strip() for line in lines[:_MAX_LINES]).encode()
     engines = [engine for engine in WITH_METRICS if any(samples_of(page, _names(engine)))]
     if not engines:
         if _ANY_PAGE.search(page):
@@ -48,8 +48,8 @@ def read_page(path: Path) -> Page | None:
                 "own /metrics"
             )
         return None
-    if len(text) > MAX_PAGE_BYTES or len(lines) > _MOST_LINES:
-        raise InputError(f"{path} is over the limit for a page: 16 MiB and {_MOST_LINES:,} lines")
+    if len(text) > MAX_PAGE_BYTES or len(lines) > _MAX_LINES:
+        raise InputError(f"{path} is over the limit for a page: 16 MiB and {_MAX_LINES:,} lines")
     if len(engines) > 1:
         raise InputError(f"{path} has the series of several engines; save each server's own page")
     return _read(path, engines[0], page)
@@ -77,15 +77,15 @@ def _read(path: Path, engine: Engine, page: bytes) -> Page:
     reader = SignalReader(replace(engine.metrics, series=(*engine.metrics.series, *_ONLY_SAVED)))
     totals, buckets = reader.totals(page), reader.buckets(page)
     readings = {name: totals.get(name, {}) | buckets.get(name, {}) for name in totals | buckets}
-    if len(values := pooled(readings)) > _MOST_VALUES:
-        raise InputError(f"{path} is over the limit of {_MOST_VALUES:,} buckets")
+    if len(values := pooled(readings)) > _MAX_VALUES:
+        raise InputError(f"{path} is over the limit of {_MAX_VALUES:,} buckets")
     named = _engines_in(readings)
     models = {series.labels.get("model_name", "")[:200] for series, _ in samples} - {""}
     starts = [value for _, value in samples_of(page, ["process_start_time_seconds"])]
     return Page(
         file=os.fsencode(path).decode(errors="replace"),
         engine=engine.name,
-        models=tuple(sorted(models)[:_MOST_MODELS]),
+        models=tuple(sorted(models)[:_MAX_MODELS]),
         started_s=starts[0] if len(starts) == 1 and 0 <= starts[0] <= 1e30 else None,
         values=_plausible(values),
         engines={name: _plausible(readings[name]) for name in named} if len(named) > 1 else {},
@@ -95,7 +95,7 @@ def _read(path: Path, engine: Engine, page: bytes) -> Page:
 
 
 def _engines_in(readings: Readings) -> list[str]:
-    """A label that a collector put on the whole page names no engine by itself."""
+    """A label that a collector adds to every series does not by itself name an engine."""
     own = (Signal.RUNNING, f"{Signal.QUEUE_S}.count", f"{Signal.DECODE_S}.count")
     named = [
         name for name, values in readings.items() if name and not values.keys().isdisjoint(own)

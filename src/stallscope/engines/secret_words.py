@@ -1,4 +1,4 @@
-"""Tells from a word's shape, and from the name before it, whether it may be a secret."""
+"""Tells from a value's shape, and from the name before it, whether it may be a secret."""
 
 import re
 import zlib
@@ -27,7 +27,7 @@ _PATH_WORDS = re.compile(
 
 
 def looks_random(text: str) -> bool:
-    """Whether it holds something that a machine drew at random. `Qwen3ForCausalLM` is no such."""
+    """Whether the text holds a random token. A name such as `Qwen3ForCausalLM` does not."""
     return bool(_TOKEN_FORMAT.search(text)) or any(
         len(run) < 3 * len(_SYLLABLE.findall(run)) or len(re.findall(r"\d+", run)) > 2
         for run in _LONG_RUN.findall(text)
@@ -35,7 +35,7 @@ def looks_random(text: str) -> bool:
 
 
 def secrets_in_url(url: str) -> set[str]:
-    """Gateways take keys of any shape in a URL's path, so only short or usual words are none."""
+    """Gateways take keys of any shape in a URL's path, so only short or common words are safe."""
     segments = _URL.findall(url.strip())[0][1].split("/")
     return {
         segment

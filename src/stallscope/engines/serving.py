@@ -14,12 +14,12 @@ class Invocation:
 
 @dataclass(frozen=True)
 class ServedModel:
-    """`model` is a path of the server's, or a hub name. What is None is as the files have it."""
+    """`model` is a path on the server or a hub name. A None field follows the checkpoint."""
 
     model: str
     float_bytes: int | None = None
     kv_element_bytes: float | None = None
-    # A quantisation was asked for, which plain weights get on loading; and whether it is FP8.
+    # Whether the engine quantises plain weights on loading, and whether to FP8.
     quantised: bool = False
     to_fp8: bool = False
     tensor_parallel: int = 1

@@ -1,4 +1,4 @@
-"""SGLang."""
+"""The description of SGLang."""
 
 from stallscope.engines import sglang_settings
 from stallscope.engines.engine import Advice, Engine, Fetch
@@ -10,7 +10,7 @@ from stallscope.run.tables import Role
 
 
 def _describe(server: Server, fetch: Fetch) -> Server:
-    """It tells its command, so the flags are known from another host too."""
+    """SGLang reports its command line, so the flags are known from another host too."""
     server, command = sglang_settings.describe(server, fetch)
     return with_command_line(server, ENGINE, command)
 
@@ -49,7 +49,7 @@ ENGINE = Engine(
     slots_are_total=True,
     mixed_steps_setting="enable_mixed_chunk",
     rank_header="X-Data-Parallel-Rank",
-    # The kernel keeps 15 characters of a name.
+    # Linux keeps 15 characters of a process's name.
     roles={
         "sglang::schedul": Role.ENGINE,
         "sglang::tokeniz": Role.FRONTEND,

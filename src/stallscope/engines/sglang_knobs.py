@@ -1,4 +1,4 @@
-"""SGLang's command line."""
+"""The SGLang flags that experiments may change."""
 
 import math
 
@@ -6,7 +6,7 @@ from stallscope.engines.knobs import Knobs, Settings, Switch, numeric_flag
 from stallscope.run.experiment import Change
 
 # The rest of a GPU's memory is for activations and graphs.
-_MOST_STATIC = 0.93
+_MAX_MEM_FRACTION = 0.93
 
 
 def _number(settings: Settings, name: str) -> float:
@@ -15,7 +15,7 @@ def _number(settings: Settings, name: str) -> float:
 
 
 def _kv_tokens(tokens: int, settings: Settings) -> Change | None:
-    """`--max-total-tokens` only caps the cache. Its size is what the weights leave of a share."""
+    """`--max-total-tokens` only caps the KV cache. `--mem-fraction-static` sets its size."""
     now, cap = _number(settings, "kv_tokens"), _number(settings, "max_total_tokens")
     # The cap is rounded down to pages, and may be written as `8k`.
     if "max_total_tokens" in settings and cap < now + max(_number(settings, "page_size"), 1):
@@ -23,14 +23,16 @@ def _kv_tokens(tokens: int, settings: Settings) -> Change | None:
     static, share = (_number(settings, n) for n in ("mem_fraction_static", "kv_share_of_static"))
     if not (now and static and share):
         return None
-    wanted = min(math.ceil(100 * static * (1 + share * (tokens / now - 1))) / 100, _MOST_STATIC)
+    wanted = min(
+        math.ceil(100 * static * (1 + share * (tokens / now - 1))) / 100, _MAX_MEM_FRACTION
+    )
     if wanted <= static:
         return None
     return Change(("--mem-fraction-static", f"{wanted:g}"), ("--max-total-tokens",))
 
 
 def _step_tokens(tokens: int, settings: Settings) -> Change:
-    """Unless chunks are mixed, all of a prompt's go before the next decode step."""
+    """Without mixed chunks, all of a prompt's chunks are prefilled before the next decode step."""
     page = int(_number(settings, "page_size")) or 1
     size = math.ceil(tokens / page) * page
     return Change(("--chunked-prefill-size", str(size), "--enable-mixed-chunk"))
@@ -50,7 +52,7 @@ KNOBS = Knobs(
         "--tensor-parallel-size": "--tp-size",
         "--pipeline-parallel-size": "--pp-size",
         "--data-parallel-size": "--dp-size",
-        # Any flag may be cut short. These usually are.
+        # Any flag may be abbreviated. These usually are.
         "--tp": "--tp-size",
         "--dp": "--dp-size",
         "--speculative-algo": "--speculative-algorithm",

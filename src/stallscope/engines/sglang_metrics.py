@@ -31,7 +31,7 @@ METRICS = MetricNames(
         Series(Signal.DECODED_SEQUENCES, _LIVE_TOKENS, mode="decode"),
         Series(Signal.PROMPT_TOKENS, _PREFILLED),
         Series(Signal.CACHED_PROMPT_TOKENS, _PREFILLED, mode=".*_hit"),
-        # These three move only as a request ends.
+        # These three counters rise only when a request ends.
         Series(Signal.PROMPT_TOKENS, "sglang:prompt_tokens_total"),
         Series(Signal.CACHED_PROMPT_TOKENS, "sglang:cached_tokens_total"),
         Series(Signal.OUTPUT_TOKENS, "sglang:generation_tokens_total"),

@@ -1,4 +1,4 @@
-"""What SGLang says of its settings, in `/server_info`."""
+"""SGLang's effective settings, from `/server_info`."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,7 +29,7 @@ _SWITCHES = (
     ("async_scheduling", "off", "on", ("disable_overlap_schedule",)),
     ("prefix_caching", "off", "on", ("disable_radix_cache",)),
 )
-# With any other value, a step is not one pass of the batch through the model that is named.
+# With any other value, a step is not one forward pass of the named model.
 _PLAIN_STEPS = {
     **dict.fromkeys(("speculative_algorithm", "dllm_algorithm", "revision", "download_dir"), ""),
     **dict.fromkeys(("pp_size", "dp_size", "attn_dp_size", "attn_cp_size", "dcp_size"), "1"),
@@ -54,7 +54,7 @@ class _Schedulers(msgspec.Struct):
 
 
 def settings_of(arguments: Mapping[str, str]) -> Iterator[Setting]:
-    """From the engine's own arguments, after it has changed them, as Python prints them."""
+    """`arguments` are SGLang's resolved server arguments, as Python prints them."""
     if (backend := arguments.get("attention_backend", "None")) != "None":
         yield Setting("attention_backend", words.attention_backend(backend))
     for name, off, on, switches in _SWITCHES:
@@ -70,7 +70,7 @@ def settings_of(arguments: Mapping[str, str]) -> Iterator[Setting]:
 
 
 def describe(server: Server, fetch: Fetch) -> tuple[Server, list[str]]:
-    """With the words of its command, which may hold secrets."""
+    """Also returns its command line, which may hold secrets."""
     info = _info(fetch)
     given, schedulers = _arguments(info), _schedulers(info)
     settings = {
@@ -95,7 +95,7 @@ def in_effect(command: Sequence[str], model: str, fetch: Fetch) -> Iterator[Sett
     # A file of options, or a wrapper, hides what was asked.
     whole = bool(flags.keys() & {"--model", "--model-path"}) and "--config" not in flags
     for setting in settings_of(given):
-        yield _against(setting, flags) if whole else setting
+        yield _compared_with_flags(setting, flags) if whole else setting
 
 
 def serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
@@ -110,7 +110,7 @@ def serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
         return None
     return ServedModel(
         model=model,
-        # Left to itself, it halves 32-bit weights.
+        # By default it casts float32 weights to 16 bits.
         float_bytes=4 if given.get("dtype") in ("float", "float32") else 2,
         kv_element_bytes=KV_BYTES.get(kv),
         quantised="quantization" in given,
@@ -120,12 +120,12 @@ def serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
 
 
 def _info(fetch: Fetch) -> bytes:
-    """It holds the API key too, so nothing is kept of it but what is listed here."""
+    """The reply holds the API key too, so only the settings that are listed here are kept."""
     return fetch("/server_info") or fetch("/get_server_info") or b""
 
 
 def _arguments(info: bytes) -> dict[str, str]:
-    """Without those that are null."""
+    """The scalar server arguments, without those that are null."""
     try:
         given = msgspec.json.decode(info, type=dict[str, object])
     except _UNREADABLE:
@@ -142,7 +142,7 @@ def _schedulers(info: bytes) -> list[_Scheduler]:
     return []
 
 
-def _against(setting: Setting, flags: Mapping[str, str]) -> Setting:
+def _compared_with_flags(setting: Setting, flags: Mapping[str, str]) -> Setting:
     name, value = setting.name, setting.in_effect
     if name == "attention_backend" and "--attention-backend" in flags:
         asked = words.attention_backend(flags["--attention-backend"])

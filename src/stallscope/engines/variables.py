@@ -1,4 +1,4 @@
-"""Environment variables that slow an engine when they are left on. No other is looked at."""
+"""Environment variables that slow an engine when they are left on. No other is read."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,7 @@ _LEVELS = {
     "TORCH_DISTRIBUTED_DEBUG": "DETAIL",
     "VLLM_LOGGING_LEVEL": "DEBUG",
 }
-# Nsight's tools, and older vLLM's profiler, show by these being set at all.
+# Nsight's tools, and older vLLM's profiler, are active if these are set at all.
 _PROFILERS = ("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID", "VLLM_TORCH_PROFILER_DIR")
 
 

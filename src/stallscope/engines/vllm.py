@@ -1,4 +1,4 @@
-"""vLLM."""
+"""The description of vLLM, and what its API and flags say about a server."""
 
 import re
 from contextlib import suppress
@@ -27,12 +27,12 @@ _CACHE_SETTINGS = {
     "enable_extensible_kv_cache": "extensible_kv_cache",
 }
 _MAX_VALUE = 100
-# With these, a step is not one pass of the batch through the model that the server names.
+# With these flags, a step is not one forward pass of the model that the server names.
 _OTHER_STEPS = re.compile(
     r"--(spec-|specul|hf-over|hf-config|quantization-c|diffusion).*|-(sc|dc)(\..*)?"
     r"|--(config|revision|download-dir)"
 )
-# A long flag may be cut short.
+# A long flag may be abbreviated.
 _OTHER_SPLITS = re.compile(
     r"--(pipeline|data|(decode|prefill)-context)-parallel(-size)?|-(pp|dp|dcp|pcp)"
 )
@@ -74,7 +74,7 @@ def _serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
         return None
     return ServedModel(
         model=root,
-        # Left to itself, it halves 32-bit weights.
+        # By default it casts float32 weights to 16 bits.
         float_bytes=4 if given["dtype"] in ("float", "float32") else 2,
         kv_element_bytes=KV_BYTES.get(kv),
         quantised=given["quantization"] != "None",
@@ -172,7 +172,7 @@ ENGINE = Engine(
     kernel_windows=True,
     profiler=PROFILER,
     knobs=KNOBS,
-    # Chat took it a release earlier.
+    # The chat endpoint accepted it one release earlier.
     fields_since={"cache_salt": (0, 10)},
     advise=_advise,
     describe=_describe,

@@ -1,4 +1,4 @@
-"""vLLM's command line."""
+"""The vLLM flags that experiments may change."""
 
 import math
 
@@ -33,7 +33,7 @@ def _kv_tokens(tokens: int, settings: Settings) -> Change | None:
 
 
 def _step_tokens(tokens: int, settings: Settings) -> Change:
-    """It refuses fewer tokens than slots."""
+    """vLLM refuses a --max-num-batched-tokens below --max-num-seqs."""
     slots = settings.get("slots", "")
     return Change(("--max-num-batched-tokens", str(max(tokens, int(slots or 1024)))))
 

@@ -34,7 +34,7 @@ def _flags(command: Sequence[str], folder: str) -> list[str]:
     serves |= any(word.startswith("vllm.entrypoints.") for word in command)
     if not serves or any(flag.startswith(_FLAG) for flag in flag_values(command)):
         return []
-    # Stacks would make the host three times as slow, and the tables take long to sum.
+    # Stacks would make the host three times as slow, and the summary tables take long to compute.
     config = {
         "profiler": "torch",
         "torch_profiler_dir": folder,

@@ -1,4 +1,4 @@
-"""A plan's own shell commands."""
+"""Runs a plan's `apply`, `undo` and `check` shell commands."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Asks a server for the logprobs of its answers to fixed prompts."""
+"""Asks a server for the logprobs of its outputs for fixed prompts."""
 
 import re
 import secrets
@@ -14,7 +14,7 @@ from stallscope.engines.engine import Engine
 from stallscope.load.traffic.words import Words
 from stallscope.run.experiment import Answer, Position
 
-_ANSWER_TOKENS, _LIKELIEST = 12, 5
+_ANSWER_TOKENS, _TOP_LOGPROBS = 12, 5
 _PROMPTS = (
     "The three largest planets are Jupiter,",
     "def mean(values):\n    # The sum of the values over their number.\n    return",
@@ -63,7 +63,7 @@ class AnswerSampler:
     timeout_s: float
 
     def ask_all(self) -> tuple[Answer, ...]:
-        """Each prompt alone and read afresh; then together, from the prefix cache if it is on."""
+        """Each prompt alone with a full prefill; then batched, with any prefix caching."""
         salt = secrets.token_hex(16)
         alone = [self._ask(number, False, salt) for number in range(len(_PROMPTS))]
         pool = ThreadPoolExecutor(len(_PROMPTS))
@@ -84,15 +84,15 @@ class AnswerSampler:
         path = "/v1/completions"
         if self.endpoint == "chat":
             path, messages = "/v1/chat/completions", [{"role": "user", "content": prompt}]
-            body |= {"messages": messages, "logprobs": True, "top_logprobs": _LIKELIEST}
+            body |= {"messages": messages, "logprobs": True, "top_logprobs": _TOP_LOGPROBS}
         else:
-            body |= {"prompt": prompt, "logprobs": _LIKELIEST}
+            body |= {"prompt": prompt, "logprobs": _TOP_LOGPROBS}
         try:
             reply = self.address.post(path, self.timeout_s, msgspec.json.encode(body))
         except OSError:
             return Answer(number, batched, broke=True)
         if reply.status != 200:
-            # vLLM calls a logprob that is no number a bad request.
+            # vLLM reports a NaN logprob as a bad request.
             broke = reply.status == 500 or bool(re.search(rb"(?i)\bnan\b", reply.body))
             return Answer(number, batched, broke=broke)
         return Answer(number, batched, read_positions(reply.body))
@@ -114,10 +114,12 @@ def read_positions(body: bytes) -> tuple[Position, ...]:
     ]
     # Of tokens that print alike, such as parts of a character, the likeliest is kept.
     return tuple(
-        Position(_sum(token), {_sum(t): logprob for t, logprob in others[:_LIKELIEST][::-1]})
+        Position(
+            _checksum(token), {_checksum(t): logprob for t, logprob in others[:_TOP_LOGPROBS][::-1]}
+        )
         for token, others in pairs[:_ANSWER_TOKENS]
     )
 
 
-def _sum(token: str) -> int:
+def _checksum(token: str) -> int:
     return zlib.crc32(token.encode())

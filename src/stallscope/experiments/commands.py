@@ -15,21 +15,21 @@ from stallscope.errors import InputError
 from stallscope.run.experiment import Change
 
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
-_UNMISTAKABLE = 8
+_MIN_UNIQUE_CHARS = 8
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
 def knobs_of(command: Sequence[str]) -> tuple[Knobs, int]:
-    """With the place of the engine's program, or 0 if the command names none."""
-    for place, word in enumerate(command):
+    """The engine's knobs, and the index of its program in the command, or 0 if it names none."""
+    for index, word in enumerate(command):
         for engine in WITH_METRICS:
             if PurePath(word).name in engine.knobs.programs:
-                return engine.knobs, place
+                return engine.knobs, index
     return Knobs(), 0
 
 
 def flag_value(command: Sequence[str], flag: str) -> int | None:
-    """Of a flag that is given by its long name, if it has a whole number."""
+    """The value of the flag with that long name, if it is a whole number."""
     knobs, program = knobs_of(command)
     values = flag_values(command[program:], knobs)
     return int(values[flag]) if re.fullmatch(r"[0-9]{1,15}", values.get(flag, "")) else None
@@ -49,24 +49,24 @@ def apply_change(command: Sequence[str], change: Change) -> tuple[str, ...]:
     if not knobs.programs:
         replaced = {name for name in replaced if name.startswith("--")}
     gone = replaced | {long_name(flag, knobs) for flag in change.drop}
-    places = {
-        place
+    indices = {
+        index
         for name, _, span in parse_flags(words, knobs)
         if name in gone or name.partition(".")[0] in gone
-        for place in span
+        for index in span
     }
-    words = [*wrapper, *(w for place, w in enumerate(words) if place not in places), *change.flags]
+    words = [*wrapper, *(w for index, w in enumerate(words) if index not in indices), *change.flags]
     missing = dict(change.env)
-    for place, word in enumerate(words):
+    for index, word in enumerate(words):
         if ENV_ASSIGNMENT.match(word) and (name := word.partition("=")[0]) in change.env:
-            words[place] = f"{name}={change.env[name]}"
+            words[index] = f"{name}={change.env[name]}"
             missing.pop(name, None)
     added = [f"{name}={value}" for name, value in missing.items()]
     return (*["env"] * bool(added), *added, *words)
 
 
 def is_shell_script(command: Sequence[str]) -> bool:
-    """Words after the script of `sh -c` never reach the server."""
+    """Whether it runs `sh -c SCRIPT`, so that added flags never reach the server."""
     return any(
         PurePath(shell).name in _SHELLS and re.fullmatch(r"-[a-z]*c", flag) and "$@" not in script
         for shell, flag, script in zip(command, command[1:], command[2:], strict=False)
@@ -116,9 +116,9 @@ def expand_variables(text: str, environment: Mapping[str, str]) -> str:
 def without_secrets(
     command: Sequence[str], known: Collection[str] = (), urls: Sequence[str] = ()
 ) -> tuple[str, ...]:
-    """Each is `${NAME}`, of the variable that holds it, or else of one that the user must set.
+    """Replaces each secret with `${NAME}`: the variable that holds it, or one for the user to set.
 
-    A server's `urls` come back before the command, so that a secret has one name throughout.
+    The `urls` are returned before the command, so that a secret has one name throughout.
     """
     holders = {value: name for name, value in os.environ.items() if name.isidentifier()}
     passed = known_secrets_in(command, known).union(*map(secrets_in_url, urls))
@@ -133,13 +133,13 @@ def without_secrets(
 
 
 def _occurrence(secret: str) -> str:
-    """A short one is also a part of harmless words."""
+    """A short secret must match a whole word, since it is also part of harmless ones."""
     text = re.escape(secret)
-    return text if len(secret) >= _UNMISTAKABLE else rf"(?<![\w.-]){text}(?![\w.-])"
+    return text if len(secret) >= _MIN_UNIQUE_CHARS else rf"(?<![\w.-]){text}(?![\w.-])"
 
 
 def shell_line(command: Sequence[str], known: Collection[str] = ()) -> str:
-    """To be pasted into a shell."""
+    """The command without its secrets, quoted for a shell."""
     return " ".join(
         "".join(
             f'"{part}"' if number % 2 else shlex.quote(part.replace("$${", "${"))

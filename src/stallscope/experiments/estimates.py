@@ -13,7 +13,7 @@ from stallscope.load.traffic.lengths import parse_lengths
 
 _TOKEN_S = 0.02
 # Asking the server what it is, the check of its answers, the analysis, and stopping it.
-_BESIDES_S = 5.0
+_OVERHEAD_S = 5.0
 
 
 def dry_run(plan: Plan) -> DryRun:
@@ -35,7 +35,7 @@ def dry_run(plan: Plan) -> DryRun:
         hypothesis=plan.hypothesis,
         workloads=tuple(plan.workloads),
         schedule=trials,
-        estimated_s=len(trials) * (start_s + load_s + _BESIDES_S),
+        estimated_s=len(trials) * (start_s + load_s + _OVERHEAD_S),
         assumptions=tuple(guesses),
     )
 

@@ -22,17 +22,17 @@ from stallscope.experiments.keys import (
     Table,
     Text,
     Words,
+    as_text,
     convert,
-    place,
+    errors_at,
     read_variables,
     read_words,
-    spelled,
 )
 from stallscope.experiments.plan import Action, Level
 from stallscope.load.toml import plain_keys
 from stallscope.run.experiment import Change
 
-MOST_VARIANTS = 64
+MAX_VARIANTS = 64
 
 _VALUE = "{value}"
 
@@ -49,17 +49,17 @@ class _Factor(msgspec.Struct):
     check: Text | None = None
     expect_log: Text | None = None
     ablation: bool = False
-    values: Annotated[list[Scalar], Meta(max_length=MOST_VARIANTS)] = []
-    levels: Annotated[list[Table], Meta(max_length=MOST_VARIANTS)] = []
+    values: Annotated[list[Scalar], Meta(max_length=MAX_VARIANTS)] = []
+    levels: Annotated[list[Table], Meta(max_length=MAX_VARIANTS)] = []
 
 
 def read_levels(name: str, table: Table, command: Sequence[str]) -> list[Level]:
-    with place(f"[factors.{name}]"):
+    with errors_at(f"[factors.{name}]"):
         factor, own = convert(table, _Factor), plain_keys(table)
         own = {key: value for key, value in own.items() if key not in ("values", "levels")}
         if (_VALUE in repr(own)) != bool(factor.values) or (factor.values and factor.levels):
             raise InputError(f"values go with {_VALUE} in the other keys, and without levels")
-        values = enumerate(dict.fromkeys(map(spelled, factor.values)), 1)
+        values = enumerate(dict.fromkeys(map(as_text, factor.values)), 1)
         levels = [_level_of_value(name, number, value, own, command) for number, value in values]
         for number, table in enumerate(factor.levels, 1):
             level = _level(name, f"{name}={number}", own | plain_keys(table), command)
@@ -75,7 +75,7 @@ def read_levels(name: str, table: Table, command: Sequence[str]) -> list[Level]:
 def _level_of_value(
     name: str, number: int, value: str, table: Table, command: Sequence[str]
 ) -> Level:
-    """A label is stored, so that of a value which may be a secret is its number."""
+    """Labels are stored, so a value that may be a secret is labelled by its number."""
     level = _level(name, f"{name}={value}", _with_value(table, value), command)
     secrets = secrets_in((*commands.apply_change(level.command, level.change), value), {})
     secrets |= secrets_in_url(level.url or "")
@@ -146,16 +146,16 @@ def _check_change(change: Change, command: Sequence[str]) -> None:
 
 
 def check_together(factors: list[list[Level]], command: Sequence[str]) -> None:
-    if (count := math.prod(len(levels) + 1 for levels in factors)) > MOST_VARIANTS:
-        raise InputError(f"its factors make {count:,} variants; the limit is {MOST_VARIANTS}")
+    if (count := math.prod(len(levels) + 1 for levels in factors)) > MAX_VARIANTS:
+        raise InputError(f"its factors make {count:,} variants; the limit is {MAX_VARIANTS}")
     knobs, _ = commands.knobs_of(command)
-    claims = Counter(
-        claim
+    setters = Counter(
+        setting
         for levels in factors
-        for claim in {
-            claim
+        for setting in {
+            setting
             for level in levels
-            for claim in (
+            for setting in (
                 *flag_values(level.change.flags, knobs),
                 *(long_name(flag, knobs) for flag in level.change.drop),
                 *level.change.env,
@@ -164,5 +164,5 @@ def check_together(factors: list[list[Level]], command: Sequence[str]) -> None:
             )
         }
     )
-    if shared := sorted(claim for claim, count in claims.items() if count > 1):
+    if shared := sorted(setting for setting, count in setters.items() if count > 1):
         raise InputError(f"two factors set {shared[0]}; make them values or levels of one")

@@ -1,4 +1,4 @@
-"""The tables of a plan: their keys, the kinds of their values, and where a mistake is."""
+"""Checks the keys and values of a plan's TOML tables, and says where a mistake is."""
 
 import difflib
 import os
@@ -22,7 +22,7 @@ T = TypeVar("T", bound=msgspec.Struct)
 
 
 @contextmanager
-def place(where: str) -> Iterator[None]:
+def errors_at(where: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -48,13 +48,13 @@ def convert(table: Table, kind: type[T]) -> T:
 
 
 def read_words(key: str, given: Words) -> tuple[str, ...]:
-    with place(key):
+    with errors_at(key):
         return commands.split_command(
             given if isinstance(given, str) else [*map(str, given)], os.environ
         )
 
 
-def spelled(value: Scalar) -> str:
+def as_text(value: Scalar) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -63,5 +63,5 @@ def read_variables(given: dict[str, Scalar]) -> dict[str, str]:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in str(value):
             raise InputError(f"env: {name!r:.50} cannot be set")
     return {
-        name: commands.expand_variables(spelled(value), os.environ) for name, value in given.items()
+        name: commands.expand_variables(as_text(value), os.environ) for name, value in given.items()
     }

@@ -15,7 +15,7 @@ from stallscope.run.experiment import BASELINE, Change, ExperimentManifest, Vari
 DEFAULT_REPEATS = 4
 
 _FOLDER_CHARACTERS = 60
-_LEAST_WARM_UP = 2
+_MIN_WARM_UP = 2
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,10 @@ class Action:
 
 @dataclass(frozen=True)
 class Level:
-    """One setting of a factor. `check` is a command, and `expect_log` a text, that prove it on."""
+    """One setting of a factor.
+
+    The command `check` and the text `expect_log` verify that it is on.
+    """
 
     factor: str
     label: str
@@ -83,13 +86,13 @@ class Plan:
         ]
 
     def schedule(self) -> Iterator[tuple[int, list[Variant]]]:
-        """Each round with its number. ABBA BAAB cancels a straight trend, and then a bend."""
+        """Each round with its number. The order ABBA BAAB cancels linear and quadratic drift."""
         variants = self.variants()
         for repeat in range(self.repeats):
             yield repeat + 1, variants[::-1] if repeat.bit_count() % 2 else variants
 
     def manifest(self) -> ExperimentManifest:
-        # What may change when an experiment is taken up again is left out.
+        # What may change when an experiment is resumed is left out.
         measured = (self.url, self.command, self.metrics, dict(self.workloads), self.factors)
         return ExperimentManifest(
             digest=hashlib.scrypt(ascii(measured).encode(), salt=b"plan", n=2**14, r=8, p=1).hex(),
@@ -128,8 +131,8 @@ class Plan:
 
 
 def with_warm_up(load: Load) -> Load:
-    """Unless told otherwise, a fresh server first gets one round of the widest stage."""
+    """By default, a fresh server first gets one round at the highest concurrency of any stage."""
     if load.warmup is not None:
         return load
     widest = max(level or 1 for level in listed(load.concurrency))
-    return replace(load, warmup=max(widest if load.rate is None else 0, _LEAST_WARM_UP))
+    return replace(load, warmup=max(widest if load.rate is None else 0, _MIN_WARM_UP))

@@ -14,15 +14,15 @@ from stallscope.comparison.metrics import criterion_of
 from stallscope.engines.address import parse_address
 from stallscope.errors import InputError
 from stallscope.experiments import commands
-from stallscope.experiments.factors import MOST_VARIANTS, check_together, read_levels
+from stallscope.experiments.factors import MAX_VARIANTS, check_together, read_levels
 from stallscope.experiments.keys import (
     Scalar,
     Table,
     Text,
     Words,
     convert,
+    errors_at,
     known_keys,
-    place,
     read_variables,
     read_words,
 )
@@ -32,7 +32,7 @@ from stallscope.load.plan import plan_load
 from stallscope.load.toml import read_toml
 from stallscope.run.experiment import BASELINE, Change
 
-MOST_WORKLOADS, MOST_REPEATS = 16, 1000
+MAX_WORKLOADS, MAX_REPEATS = 16, 1000
 _NAME = re.compile(r"\w[\w -]{0,39}")
 _PATHS = ("dataset", "mix", "tokenizer")
 _Seconds = Annotated[float, Meta(gt=0, le=1e7)]
@@ -43,7 +43,7 @@ class _Top(msgspec.Struct, kw_only=True):
     predicted_speedup: Annotated[float, Meta(gt=0, le=1e6)]
     metric: str = "e2e_ms"
     margin: float = 2.0
-    repeats: Annotated[int, Meta(ge=1, le=MOST_REPEATS)] = DEFAULT_REPEATS
+    repeats: Annotated[int, Meta(ge=1, le=MAX_REPEATS)] = DEFAULT_REPEATS
     server: Table
     workloads: dict[str, Table] = {}
     factors: dict[str, Table]
@@ -62,9 +62,9 @@ class _Server(msgspec.Struct):
 def read_plan(file: Path, launch: Sequence[str] = ()) -> Plan:
     """`launch` stands in for the plan's own command."""
     document = read_toml(file)
-    with place(str(file)):
+    with errors_at(str(file)):
         top = convert(document, _Top)
-        with place("[server]"):
+        with errors_at("[server]"):
             server = convert(top.server, _Server)
             url = commands.expand_variables(server.url, os.environ)
             metrics = server.metrics and commands.expand_variables(server.metrics, os.environ)
@@ -75,8 +75,8 @@ def read_plan(file: Path, launch: Sequence[str] = ()) -> Plan:
             command = command and commands.apply_change(
                 command, Change(env=read_variables(server.env))
             )
-        if len(top.workloads) > MOST_WORKLOADS or not 0 < len(top.factors) < MOST_VARIANTS:
-            raise InputError(f"it needs a [factors.NAME], and {MOST_WORKLOADS} workloads at most")
+        if len(top.workloads) > MAX_WORKLOADS or not 0 < len(top.factors) < MAX_VARIANTS:
+            raise InputError(f"it needs a [factors.NAME], and {MAX_WORKLOADS} workloads at most")
         _check_names("workloads", top.workloads)
         _check_names("factors", top.factors)
         factors = [read_levels(name, table, command) for name, table in top.factors.items()]
@@ -123,7 +123,7 @@ def _with_extra_body(options: object) -> object:
 
 
 def _load(name: str, table: Table, folder: Path) -> Load:
-    with place(f"[workloads.{name}]"):
+    with errors_at(f"[workloads.{name}]"):
         options = known_keys(table, [field.name for field in dataclasses.fields(Load)])
         for key, value in options.items():
             if key in _PATHS and isinstance(value, str) and "\0" not in value:

@@ -26,7 +26,10 @@ def levels_of(remedy: Remedy) -> list[Level]:
 
 
 def write_plan(plan: Plan, file: Path, secrets: Collection[str] = ()) -> None:
-    """For its owner alone, since it may hold a command line. Its factors must be changes."""
+    """Only its owner can read the file, since it may hold a command line.
+
+    Each factor must be a `Change` of flags or variables.
+    """
     url, metrics, *command = without_secrets(plan.command, secrets, (plan.url, plan.metrics or ""))
     server = {
         "url": url,

@@ -22,7 +22,7 @@ from stallscope.load.background import Background
 from stallscope.load.options import Load
 from stallscope.load.plan import plan_load
 from stallscope.load.traffic.conversation import Conversation
-from stallscope.load.traffic.schedule import orders
+from stallscope.load.traffic.schedule import stage_schedule
 from stallscope.load.wire.client import Client
 from stallscope.load.wire.pool import Pool
 
@@ -91,7 +91,7 @@ def other_client(
     found = discover(address, None, load.timeout)
     plan = plan_load(load, default_warmup=0).for_server(found.model, found.ignored_fields())
     client = Client(address, Pool(address, keep_alive=False), load.timeout, emit=lambda row: None)
-    waiting = orders(plan, plan.workload.stages[0])
+    waiting = stage_schedule(plan, plan.workload.stages[0])
 
     async def stream() -> None:
         for order in waiting:

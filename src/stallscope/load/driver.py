@@ -12,25 +12,30 @@ from stallscope.engines.address import Address
 from stallscope.engines.engine import Engine
 from stallscope.load.options import MAX_IN_FLIGHT
 from stallscope.load.plan import Plan
-from stallscope.load.sender import Part, Sender
+from stallscope.load.sender import LoadPhase, Sender
 from stallscope.load.tally import Tally
 from stallscope.load.traffic.conversation import Conversation, batch_probe
-from stallscope.load.traffic.schedule import Order, orders, priming_orders, warm_up_orders
+from stallscope.load.traffic.schedule import (
+    Scheduled,
+    priming_schedule,
+    stage_schedule,
+    warm_up_schedule,
+)
 from stallscope.load.wire.client import Client, Post
 from stallscope.load.wire.pool import Pool
 from stallscope.run.clock import NS_PER_S, now_ns
 from stallscope.run.manifest import Stage
 from stallscope.run.tables import ClientTime, Emit, Purpose
 
-# A stream rests after a failure, so that a server that refuses at once is not flooded.
-_REST_AFTER_FAILURE_S = 0.1
+# A stream pauses after a failure, so that a server that refuses at once is not flooded.
+_PAUSE_AFTER_FAILURE_S = 0.1
 _CHECK_CLIENT_EVERY_S = 0.1
 # The loop's timers count whole milliseconds.
 _TIMER_NS = 1_000_000
 # Not 1: engines run a step of one token as a decode step, on a faster path.
 _PROBE_PROMPT_TOKENS = (2, 10)
 _PROBE_ROUNDS = 8
-_LEAST_PROBE_ROUNDS = 3
+_MIN_PROBE_ROUNDS = 3
 _PROBE_BUDGET_S = 4.0
 _WINDOW_TOKENS = 24
 
@@ -42,11 +47,11 @@ class WorkerShare:
     worker: int = 0
     workers: int = 1
 
-    def places(self, stage: Stage) -> int:
+    def max_in_flight(self, stage: Stage) -> int:
         return len(range(self.worker, stage.concurrency or MAX_IN_FLIGHT, self.workers))
 
-    def of(self, stage: Stage, every: Iterator[Order]) -> Iterator[Order]:
-        """In proportion to its places, and the same whatever the server does."""
+    def of(self, stage: Stage, every: Iterator[Scheduled]) -> Iterator[Scheduled]:
+        """This worker's requests, in proportion to its concurrency, whatever the server does."""
         width = stage.concurrency or self.workers
         return (o for i, o in enumerate(every) if i % width % self.workers == self.worker)
 
@@ -82,65 +87,68 @@ class Driver:
         _allow_many_sockets()
 
     async def warm_up(self) -> None:
-        """As many requests at once as the widest stage will send; then fill a warm cache."""
+        """Sends at the highest concurrency of any stage, then primes a warm cache."""
 
         async def warm(engine: int | None) -> None:
-            part = Part("warmup", Purpose.WARMUP, engine=engine)
-            await self._unmeasured(warm_up_orders(self._plan), part)
+            phase = LoadPhase("warmup", Purpose.WARMUP, engine=engine)
+            await self._unmeasured(warm_up_schedule(self._plan), phase)
             if self._plan.workload.cache == "warm":
-                part = Part("", Purpose.PRIMING, most_tokens=1, engine=engine)
-                await self._unmeasured(priming_orders(self._plan), part)
+                phase = LoadPhase("", Purpose.PRIMING, max_tokens=1, engine=engine)
+                await self._unmeasured(priming_schedule(self._plan), phase)
 
         await self._on_each_engine(warm)
 
     async def fill_kernel_window(self) -> None:
-        """One more round of the last stage's requests, cut short."""
-        part = Part("kernels", Purpose.KERNEL_WINDOW, most_tokens=_WINDOW_TOKENS)
-        every = orders(self._plan, self._plan.workload.stages[-1])
+        """One more round of the last stage's requests with short outputs, to trace kernels."""
+        phase = LoadPhase("kernels", Purpose.KERNEL_WINDOW, max_tokens=_WINDOW_TOKENS)
+        every = stage_schedule(self._plan, self._plan.workload.stages[-1])
         with closing(self._pool):
-            await self._unmeasured(itertools.islice(every, self._width), part)
+            await self._unmeasured(itertools.islice(every, self._max_concurrency), phase)
 
     async def short_round(self, number: int) -> None:
-        """A stage whose requests are cut short, and are all sent at once."""
-        part = Part(f"round-{number}", Purpose.LOAD, number, most_tokens=_WINDOW_TOKENS)
+        """A stage whose requests have short outputs, and are all sent at once."""
+        phase = LoadPhase(f"round-{number}", Purpose.LOAD, number, max_tokens=_WINDOW_TOKENS)
         with closing(self._pool):
-            await self._unmeasured(orders(self._plan, self._plan.workload.stages[number]), part)
+            await self._unmeasured(
+                stage_schedule(self._plan, self._plan.workload.stages[number]), phase
+            )
 
     async def run_stage(self, number: int, stage: Stage, start_ns: int | None = None) -> None:
         """`start_ns` is the moment that several processes have agreed on."""
         ours = itertools.takewhile(
             lambda _: not self.tally.gives_up(counted=stage.requests is not None),
-            self._share.of(stage, orders(self._plan, stage)),
+            self._share.of(stage, stage_schedule(self._plan, stage)),
         )
-        streams = min(self._share.places(stage), stage.requests or MAX_IN_FLIGHT)
+        streams = min(self._share.max_in_flight(stage), stage.requests or MAX_IN_FLIGHT)
         with closing(self._pool):
             await self._pool.fill(streams if stage.closed_loop else 1)
             await _sleep_until(start_ns := start_ns or now_ns())
             end_ns = start_ns + (stage.duration_s or float("inf")) * NS_PER_S
-            part = Part(str(number), Purpose.LOAD, number, end_ns)
-            async with self._checking_client(number):
+            phase = LoadPhase(str(number), Purpose.LOAD, number, end_ns)
+            async with self._monitoring_client(number):
                 if stage.closed_loop:
-                    await asyncio.gather(*(self._stream(ours, part) for _ in range(streams)))
+                    await asyncio.gather(*(self._stream(ours, phase) for _ in range(streams)))
                 else:
-                    await self._open_loop(ours, part, start_ns, self._share.places(stage))
+                    await self._open_loop(ours, phase, start_ns, self._share.max_in_flight(stage))
 
     async def check_server(self) -> None:
-        """A server that died during the last requests has refused none yet."""
+        """Detects a server that died during the last requests, before any was refused."""
         if self.tally.failed and not self.tally.server_gone:
             self.tally.server_gone = not await self._client.is_listening()
 
     async def probe_batch_cost(self) -> None:
-        """Time prompts of two tiny sizes, which shows what a larger batch would cost.
+        """Times prefills of two tiny sizes, which shows what a larger batch would cost.
 
-        The replay needs that for batch sizes that the server's slots never let the run reach.
+        The replay needs that for batch sizes that the server's concurrency limit kept the run from
+        reaching.
         """
 
         async def probe(engine: int | None) -> None:
-            started_ns, part = now_ns(), Part("probe", Purpose.BATCH_PROBE, engine=engine)
+            started_ns, phase = now_ns(), LoadPhase("probe", Purpose.BATCH_PROBE, engine=engine)
             for index, tokens in itertools.product(range(_PROBE_ROUNDS), _PROBE_PROMPT_TOKENS):
                 post = batch_probe(self._plan, self._engine, tokens, index)
-                failure = (await self._sender.send(post, part, now_ns())).failure
-                budget_s = _PROBE_BUDGET_S * (1 if index >= _LEAST_PROBE_ROUNDS else 4)
+                failure = (await self._sender.send(post, phase, now_ns())).failure
+                budget_s = _PROBE_BUDGET_S * (1 if index >= _MIN_PROBE_ROUNDS else 4)
                 if now_ns() - started_ns > budget_s * NS_PER_S or (
                     failure and failure.kind != "empty"
                 ):
@@ -154,77 +162,81 @@ class Driver:
             await asyncio.gather(*map(work, engines))
 
     @property
-    def _width(self) -> int:
+    def _max_concurrency(self) -> int:
         return max(stage.concurrency or 1 for stage in self._plan.workload.stages)
 
-    async def _unmeasured(self, waiting: Iterator[Order], part: Part) -> None:
+    async def _unmeasured(self, waiting: Iterator[Scheduled], phase: LoadPhase) -> None:
         async def stream() -> None:
-            for order in waiting:
-                post = self._begin(order, part).next_post()
+            for scheduled in waiting:
+                post = self._begin(scheduled, phase).next_post()
                 failure = (
-                    await self._sender.send(post, part, now_ns(), order.source.spec.name)
+                    await self._sender.send(post, phase, now_ns(), scheduled.source.spec.name)
                 ).failure
                 if failure and failure.kind != "empty":
                     return
 
-        await asyncio.gather(*(stream() for _ in range(self._width)))
+        await asyncio.gather(*(stream() for _ in range(self._max_concurrency)))
 
-    async def _stream(self, waiting: Iterator[Order], part: Part) -> None:
+    async def _stream(self, waiting: Iterator[Scheduled], phase: LoadPhase) -> None:
         always_free = asyncio.Semaphore(0)
-        for order in waiting:
-            conversation = self._begin(order, part)
+        for scheduled in waiting:
+            conversation = self._begin(scheduled, phase)
             post = conversation.next_post()
-            if await self._converse(conversation, post, order, part, now_ns(), always_free):
-                await asyncio.sleep(_REST_AFTER_FAILURE_S)
-            if now_ns() >= part.end_ns:
+            if await self._run_conversation(
+                conversation, post, scheduled, phase, now_ns(), always_free
+            ):
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
+            if now_ns() >= phase.end_ns:
                 return
 
     async def _open_loop(
-        self, waiting: Iterator[Order], part: Part, start_ns: int, places: int
+        self, waiting: Iterator[Scheduled], phase: LoadPhase, start_ns: int, max_in_flight: int
     ) -> None:
-        free = asyncio.Semaphore(places)
+        free = asyncio.Semaphore(max_in_flight)
         async with asyncio.TaskGroup() as group:
-            for order in waiting:
-                due_ns = start_ns + round(order.offset_s * NS_PER_S)
-                conversation = self._begin(order, part)
+            for scheduled in waiting:
+                due_ns = start_ns + round(scheduled.offset_s * NS_PER_S)
+                conversation = self._begin(scheduled, phase)
                 post = conversation.next_post()
                 await _sleep_until(due_ns)
                 self.tally.overlapped |= free.locked()
                 await free.acquire()
-                group.create_task(self._converse(conversation, post, order, part, due_ns, free))
+                group.create_task(
+                    self._run_conversation(conversation, post, scheduled, phase, due_ns, free)
+                )
                 # Lets the request leave before the next prompt is made.
                 await asyncio.sleep(0)
 
-    async def _converse(
+    async def _run_conversation(
         self,
         conversation: Conversation,
         post: Post,
-        order: Order,
-        part: Part,
+        scheduled: Scheduled,
+        phase: LoadPhase,
         due_ns: int,
         free: asyncio.Semaphore,
     ) -> bool:
-        """Starts with one of the `free` places, and holds none while the user thinks.
+        """Sends each turn. It starts holding the semaphore, and releases it during think time.
 
         Returns whether the last request failed.
         """
         for turn in itertools.count():
-            reply = await self._sender.send(post, part, due_ns, order.source.spec.name, turn)
+            reply = await self._sender.send(post, phase, due_ns, scheduled.source.spec.name, turn)
             free.release()
-            due_ns = now_ns() + round(order.source.spec.think_s * NS_PER_S)
-            if turn + 1 == order.turns or due_ns >= part.end_ns or self.tally.server_gone:
+            due_ns = now_ns() + round(scheduled.source.spec.think_s * NS_PER_S)
+            if turn + 1 == scheduled.turns or due_ns >= phase.end_ns or self.tally.server_gone:
                 break
-            conversation.hear(reply)
+            conversation.add_reply(reply)
             post = conversation.next_post()
             await _sleep_until(due_ns)
             await free.acquire()
         return reply.failure is not None
 
-    def _begin(self, order: Order, part: Part) -> Conversation:
-        return Conversation(self._plan, self._engine, order, part.name, part.most_tokens)
+    def _begin(self, scheduled: Scheduled, phase: LoadPhase) -> Conversation:
+        return Conversation(self._plan, self._engine, scheduled, phase.name, phase.max_tokens)
 
     @asynccontextmanager
-    async def _checking_client(self, number: int) -> AsyncIterator[None]:
+    async def _monitoring_client(self, number: int) -> AsyncIterator[None]:
         """Records whether this process keeps up, which no request's own times can show."""
 
         async def check() -> None:
@@ -249,7 +261,7 @@ async def _sleep_until(due_ns: int) -> None:
     while (left_ns := due_ns - now_ns()) > _TIMER_NS:
         await asyncio.sleep(max(left_ns // _TIMER_NS - 1, 1) * _TIMER_NS / NS_PER_S)
     if left_ns > 0:
-        # What arrives in this last millisecond has its time from the kernel.
+        # Blocking is harmless: data that arrives meanwhile has a kernel timestamp.
         time.sleep(left_ns / NS_PER_S)
 
 

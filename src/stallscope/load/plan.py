@@ -24,9 +24,9 @@ _STREAMS_PER_WORKER = 256
 class Plan:
     """`nonce` is new for each run. The workload's model is empty until the server has named one.
 
-    `engines` is the number of data-parallel engines that a request can be sent to by name, if
-    there are several. Each is warmed up. With `pinned`, the load's requests name one too.
-    `ignored_fields` are left out, as those are that the server refuses.
+    `engines` is the number of data-parallel engines that a request can be routed to, if there are
+    several. Each is warmed up. With `pinned`, the measured requests are routed too.
+    `ignored_fields` are left out of requests, like those that the server rejects.
     """
 
     workload: Workload

@@ -1,4 +1,4 @@
-"""Sends one request of a load: to which engine, without which fields, and under which number."""
+"""Sends one request of a load: chooses its engine, its optional fields and its number."""
 
 import asyncio
 from dataclasses import dataclass
@@ -15,19 +15,19 @@ from stallscope.run.tables import UNKNOWN, Purpose, Refusal, Request
 
 
 @dataclass(frozen=True)
-class Part:
-    """A stage, or a phase that is not measured. Its requests may all go to one `engine`."""
+class LoadPhase:
+    """A stage, or an unmeasured phase such as the warm-up. It may send to just one `engine`."""
 
     name: str
     purpose: Purpose
     stage: int = UNKNOWN
     end_ns: float = float("inf")
-    most_tokens: int | None = None
+    max_tokens: int | None = None
     engine: int | None = None
 
 
 class Sender:
-    """Process number `worker` of `workers` takes every so-many-th number for its requests."""
+    """Process number `worker` takes every `workers`-th request number."""
 
     def __init__(
         self, client: Client, engine: Engine, plan: Plan, tally: Tally, worker: int, workers: int
@@ -36,34 +36,34 @@ class Sender:
         self._rank_header, self._pinned = engine.rank_header or "", plan.pinned
         self._id_field, self._tag = engine.request_id_field, plan.workload.request_tag
         self._worker, self._workers = worker, workers
-        self._in_flight, self._held = 0, [0] * plan.engines
+        self._in_flight, self._in_flight_by_engine = 0, [0] * plan.engines
         self._last_engine = worker - 1
-        # For each path, the search for the fields that it refuses. None once it took a request.
+        # For each path, the search for the fields that it rejects. None once a request succeeded.
         self._searches: dict[str, asyncio.Task[list[str]] | None] = {}
         self._refused: dict[str, list[str]] = {}
         self._ignored = plan.ignored_fields
 
     async def send(
-        self, post: Post, part: Part, due_ns: int, class_name: str = "", turn: int = 0
+        self, post: Post, phase: LoadPhase, due_ns: int, class_name: str = "", turn: int = 0
     ) -> Reply:
         if self._id_field:
             post = replace(post, optional=(*post.optional, self._id_field))
         sent = without(post, (*self._ignored, *self._refused.get(post.path, ())))
-        request, reply = await self._send(sent, part, due_ns, class_name, turn)
+        request, reply = await self._send(sent, phase, due_ns, class_name, turn)
         if reply.failure is None:
             self._searches.setdefault(post.path, None)
         elif reply.status in REFUSING_STATUSES and (refused := await self._find_refused(sent)):
             for field in refused:
                 self._emit(Refusal(request, field))
-            _, reply = await self._send(without(sent, refused), part, now_ns(), class_name, turn)
-        self._count(reply, part.purpose)
+            _, reply = await self._send(without(sent, refused), phase, now_ns(), class_name, turn)
+        self._count(reply, phase.purpose)
         return reply
 
     async def _find_refused(self, post: Post) -> list[str]:
         """Requests that are refused meanwhile wait for the one search."""
 
         async def is_refused(trial: Post) -> bool:
-            _, reply = await self._send(trial, Part("", Purpose.FIELD_CHECK), now_ns(), "", 0)
+            _, reply = await self._send(trial, LoadPhase("", Purpose.FIELD_CHECK), now_ns(), "", 0)
             return reply.status in REFUSING_STATUSES
 
         if post.optional and post.path not in self._searches:
@@ -73,35 +73,35 @@ class Sender:
         return [field for field in self._refused.get(post.path, ()) if field in post.optional]
 
     async def _send(
-        self, post: Post, part: Part, due_ns: int, class_name: str, turn: int
+        self, post: Post, phase: LoadPhase, due_ns: int, class_name: str, turn: int
     ) -> tuple[int, Reply]:
         tally = self._tally
         request = tally.next_request + self._worker
         tally.next_request += self._workers
         if self._id_field and self._id_field in post.optional:
             post = post.with_id(self._id_field, f"{self._tag}{request}")
-        engine = self._least_busy() if self._pinned and part.engine is None else part.engine
+        engine = self._least_busy() if self._pinned and phase.engine is None else phase.engine
         label = "" if engine is None else str(engine)
-        what = part.stage, part.purpose, due_ns, now_ns(), class_name, turn
+        what = phase.stage, phase.purpose, due_ns, now_ns(), class_name, turn
         lengths = post.input_tokens, post.shared_tokens, post.output_tokens, post.choices
         self._emit(Request(request, *what, *lengths, len(post.body), label))
-        self._hold(engine, 1)
-        tally.overlapped |= self._in_flight > 1 and part.engine is None
+        self._count_in_flight(engine, 1)
+        tally.overlapped |= self._in_flight > 1 and phase.engine is None
         reply = await self._client.send(request, post, {self._rank_header: label} if label else {})
-        self._hold(engine, -1)
+        self._count_in_flight(engine, -1)
         return request, reply
 
     def _least_busy(self) -> int:
-        """Among equals, the next in turn."""
-        count = len(self._held)
+        """Ties are broken round-robin."""
+        count = len(self._in_flight_by_engine)
         in_turn = ((self._last_engine + step) % count for step in range(1, count + 1))
-        self._last_engine = min(in_turn, key=self._held.__getitem__)
+        self._last_engine = min(in_turn, key=self._in_flight_by_engine.__getitem__)
         return self._last_engine
 
-    def _hold(self, engine: int | None, change: int) -> None:
+    def _count_in_flight(self, engine: int | None, change: int) -> None:
         self._in_flight += change
         if engine is not None:
-            self._held[engine] += change
+            self._in_flight_by_engine[engine] += change
 
     def _count(self, reply: Reply, purpose: Purpose) -> None:
         tally, failure = self._tally, reply.failure

@@ -12,8 +12,8 @@ _METRICS: tuple[SloMetric, ...] = get_args(SloMetric)
 _LIMIT = re.compile(r"([a-z0-9_]+)\s*(?:<=|[=:<])\s*(\d{0,9}\.?\d{1,9})\s*(ms|s)")
 
 _CLOSE_ENOUGH = 1.1
-_MOST_TRIES = 16
-_MOST_FAILURES_FROM_THE_START = 5
+_MAX_TRIES = 16
+_MAX_INITIAL_FAILURES = 5
 
 
 def parse_slo(text: str, share: float) -> Slo:
@@ -39,5 +39,5 @@ def next_rate(met_at: Mapping[float, bool], highest: float) -> float | None:
     elif good:
         rate = 2 * good if 2 * good <= highest else None
     else:
-        rate = bad / 2 if bad and len(met_at) < _MOST_FAILURES_FROM_THE_START else None
-    return float(f"{rate:.3g}") if rate and len(met_at) < _MOST_TRIES else None
+        rate = bad / 2 if bad and len(met_at) < _MAX_INITIAL_FAILURES else None
+    return float(f"{rate:.3g}") if rate and len(met_at) < _MAX_TRIES else None

@@ -11,7 +11,7 @@ from stallscope.run.inputs import read_input
 
 _MAX_BYTES = 2**20
 _MAX_KEY_PARTS = 64
-# tomllib takes time by the square of a dotted key's parts.
+# tomllib's time is quadratic in the number of a dotted key's parts.
 _KEY_PART = r"""(?<![\w\\-])(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 _DEEP_KEY = re.compile(rf"(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{_MAX_KEY_PARTS}}}")
 

@@ -1,7 +1,7 @@
-"""Spreads a stage over several processes, which follow one schedule on the host's one clock.
+"""Spreads a stage over several processes, which follow one schedule on the host's clock.
 
-A worker reads its assignment and then the starting time from its input, and writes reports to its
-output. It stops when its input closes, so none outlives the recorder.
+A worker reads its assignment and then the start time from stdin, and writes reports to stdout. It
+stops when stdin closes, so none outlives the recorder.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ from stallscope.run.row_buffer import RowBuffer
 from stallscope.run.tables import Emit, Row
 
 _REPORT_EVERY_S = 0.2
-# For each worker to open its connections.
+# Time for each worker to open its connections.
 _HEAD_START_NS = 150_000_000
 _DECODERS = {table: msgspec.msgpack.Decoder(list[table]) for table in TABLES}  # type: ignore[valid-type]
 
@@ -65,13 +65,13 @@ async def run_in_workers(assignment: Assignment, tally: Tally, emit: Emit) -> No
     ready, lock = threading.Barrier(count), threading.Lock()
     start_ns: list[int] = []
 
-    def follow(worker: int, orders: IO[bytes], reports: IO[bytes]) -> None:
+    def follow(worker: int, commands: IO[bytes], reports: IO[bytes]) -> None:
         try:
-            _write(orders, (assignment, WorkerShare(worker, count), before.next_request))
+            _write(commands, (assignment, WorkerShare(worker, count), before.next_request))
             pickle.load(reports)
             ready.wait()
             start_ns.append(now_ns() + _HEAD_START_NS)
-            _write(orders, start_ns[0])
+            _write(commands, start_ns[0])
             last = False
             while not last:
                 report: _Report = pickle.load(reports)
@@ -95,9 +95,9 @@ async def run_in_workers(assignment: Assignment, tally: Tally, emit: Emit) -> No
         following = []
         for worker in range(count):
             process = processes.enter_context(_start())
-            orders, reports = cast(tuple[IO[bytes], IO[bytes]], (process.stdin, process.stdout))
-            inputs.callback(_close, orders)
-            following.append(asyncio.wrap_future(threads.submit(follow, worker, orders, reports)))
+            commands, reports = cast(tuple[IO[bytes], IO[bytes]], (process.stdin, process.stdout))
+            inputs.callback(_close, commands)
+            following.append(asyncio.wrap_future(threads.submit(follow, worker, commands, reports)))
         await asyncio.gather(*following)
 
 
@@ -128,15 +128,15 @@ def serve() -> None:
 
 
 def _work() -> None:
-    orders, reports = sys.stdin.buffer, sys.stdout.buffer
-    job, share, first_request = pickle.load(orders)
+    commands, reports = sys.stdin.buffer, sys.stdout.buffer
+    job, share, first_request = pickle.load(commands)
     rows = RowBuffer()
     tally = Tally(next_request=first_request)
     driver = Driver(job.address, engine_named(job.engine), job.plan, rows.emit, tally, share)
     _write(reports, "ready")
-    start_ns = pickle.load(orders)
-    dismissal = threading.Thread(target=os.read, args=(orders.fileno(), 1), daemon=True)
-    dismissal.start()
+    start_ns = pickle.load(commands)
+    stdin_closed = threading.Thread(target=os.read, args=(commands.fileno(), 1), daemon=True)
+    stdin_closed.start()
 
     def report(last: bool) -> None:
         packed = {table: msgspec.msgpack.encode(some) for table, some in rows.drain().items()}
@@ -144,6 +144,6 @@ def _work() -> None:
         _write(reports, _Report(packed, tally, last))
 
     with Background(lambda: driver.run_stage(job.number, job.stage, start_ns)) as stage:
-        while not stage.wait(_REPORT_EVERY_S) and dismissal.is_alive():
+        while not stage.wait(_REPORT_EVERY_S) and stdin_closed.is_alive():
             report(last=False)
     report(last=True)

@@ -31,7 +31,7 @@ class Repository:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         from huggingface_hub import model_info
 
-        with _asking():
+        with _as_hub_error():
             info = model_info(name, timeout=_TIMEOUT_S)
         self._name, self._revision = name, info.sha
         self._names = sorted(file.rfilename for file in info.siblings or ())
@@ -52,7 +52,7 @@ class Repository:
 def cached_snapshot(
     name: str, environment: Mapping[str, str], as_it_sees: Callable[[Path], Path] = Path
 ) -> Path | None:
-    """Found as the hub's client would find it in a process with that environment."""
+    """The snapshot that the hub's client would find in a process with that environment."""
     caches = environment.get("XDG_CACHE_HOME") or f"{environment.get('HOME', '~')}/.cache"
     home = environment.get("HF_HOME") or f"{caches}/huggingface"
     cache = environment.get("HF_HUB_CACHE") or environment.get("HUGGINGFACE_HUB_CACHE")
@@ -80,7 +80,7 @@ def _fetch(url: str, start: int, size: int) -> bytes:
 
     headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
     with (
-        _asking(),
+        _as_hub_error(),
         get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_S) as reply,
     ):
         if reply.status_code == _PAST_THE_END:
@@ -98,7 +98,7 @@ def _fetch(url: str, start: int, size: int) -> bytes:
 
 
 @contextmanager
-def _asking() -> Iterator[None]:
+def _as_hub_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Which errors escape depends on the hub client's HTTP library.

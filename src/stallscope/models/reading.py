@@ -1,4 +1,4 @@
-"""Finds out what a name stands for, and reads the model's shape from there."""
+"""Resolves a path or a hub name, and reads the model's shape from there."""
 
 import os
 import re

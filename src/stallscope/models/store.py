@@ -1,4 +1,4 @@
-"""Where a model's files lie, and the limits on reading them."""
+"""Access to a model's files, and the limits on reading them."""
 
 import json
 import re
@@ -95,7 +95,7 @@ def require_shards(store: Store, shards: list[str], remedy: str = "") -> None:
 
 
 def cut_short(store: Store, name: str, needed_bytes: int) -> list[str]:
-    """A caveat and no error: the header is whole, and all that is needed."""
+    """A truncated file is only a caveat, since its header is all that is needed."""
     size = store.size(name)
     cut = size is not None and size < needed_bytes
     return ["A file is shorter than its header says; the figures are for the whole file."] * cut

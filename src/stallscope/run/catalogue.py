@@ -37,7 +37,7 @@ TABLES: tuple[type[tables.Row], ...] = (
     tables.Outcome,
 )
 
-# Those that a load's worker fills.
+# The tables that a load worker fills.
 CLIENT_TABLES: tuple[type[tables.Row], ...] = (
     tables.Request,
     tables.Refusal,

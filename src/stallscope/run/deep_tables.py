@@ -1,4 +1,4 @@
-"""The tables of `--deep`: what the engine's threads did, seen through the kernel."""
+"""The tables of `--deep`: the CUDA calls, context switches and stacks of the engine's threads."""
 
 from enum import StrEnum
 
@@ -40,9 +40,9 @@ class OffCpu(Row, frozen=True):
 
 
 class Stack(Row, frozen=True):
-    """The main thread's frames during a stall, one a line, the innermost first.
+    """The main thread's frames during a stall, one per line, innermost first.
 
-    `library` is the file whose code it mostly ran meanwhile. Reading `native` frames stops it.
+    `library` is the shared object that it mostly ran in. Reading `native` frames pauses the thread.
     """
 
     table = "stacks"

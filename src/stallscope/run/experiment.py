@@ -30,8 +30,10 @@ class Change(msgspec.Struct, frozen=True):
 
 
 class VariantSpec(msgspec.Struct, frozen=True):
-    """`levels` has a label for each factor that is on. `flags` are those set, by their long names,
-    with a value only if it is a number."""
+    """`levels` has a label for each factor that is on.
+
+    `flags` has the long names of the flags that are set, with the value only if it is a number.
+    """
 
     name: str
     folder: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.+=-]*$")]
@@ -39,12 +41,12 @@ class VariantSpec(msgspec.Struct, frozen=True):
     ablation: bool
     flags: dict[str, int | None]
     variables: tuple[str, ...]
-    # Conditions that it is meant to change, beyond those.
+    # Other conditions that the variant is meant to change.
     intended: tuple[str, ...]
 
 
 class ExperimentManifest(msgspec.Struct, frozen=True, kw_only=True):
-    """`digest` tells one plan from another."""
+    """`digest` identifies the plan."""
 
     format_version: int = FORMAT_VERSION
     command: str = EXPERIMENT_COMMAND
@@ -73,13 +75,13 @@ class Failure(msgspec.Struct, frozen=True):
     out_of_memory: bool = False
 
     def stops_experiment(self, variant: str) -> bool:
-        """There is nothing to compare with, or later trials would run with the change still on."""
+        """True if the baseline failed, or if later trials would run with the change still on."""
         return variant == BASELINE or self.phase == "undo"
 
 
 class Standing(StrEnum):
     CONFIRMED = "confirmed"
-    # It reached the server's process, and the engine says nothing of it.
+    # The setting reached the server's process, but the engine does not report it.
     PASSED = "passed"
     UNSEEN = "unseen"
     IGNORED = "ignored"
@@ -92,14 +94,14 @@ class Check(msgspec.Struct, frozen=True):
 
 
 class Position(msgspec.Struct, frozen=True):
-    """A token of an answer, and the logprobs of the likeliest. Each token is a checksum."""
+    """One output token and its top logprobs. Tokens are stored as checksums."""
 
     token: int
     likeliest: dict[int, float | None]
 
 
 class Answer(msgspec.Struct, frozen=True):
-    """To one of the fixed prompts. It has no positions if the server refused, or `broke`."""
+    """The output for one fixed prompt. It is empty if the server refused or failed (`broke`)."""
 
     prompt: int
     batched: bool
@@ -108,7 +110,10 @@ class Answer(msgspec.Struct, frozen=True):
 
 
 class Trial(msgspec.Struct, frozen=True, kw_only=True):
-    """One start of a variant. `runs` has each workload's directory, from the experiment's own."""
+    """One start of a variant.
+
+    `runs` has each workload's directory, relative to the experiment's.
+    """
 
     variant: str
     repeat: int

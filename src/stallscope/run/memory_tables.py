@@ -29,7 +29,7 @@ class ProcessMemory(Row, frozen=True):
 
 
 class MappedFile(Row, frozen=True):
-    """A large file that the server maps. `loaded_bytes` were not resident at the last look."""
+    """A large file that the server maps. `loaded_bytes` were not resident at the last sample."""
 
     table = "mapped_files"
     time_ns: int
@@ -50,7 +50,10 @@ class Disk(Row, frozen=True):
 
 
 class NumaNode(Row, frozen=True):
-    """`distances` has one number for each node, in order. `engine_bytes` lie on this one."""
+    """`distances` has one number for each node.
+
+    `engine_bytes` is the engine's memory on this one.
+    """
 
     table = "numa_nodes"
     time_ns: int

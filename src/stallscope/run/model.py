@@ -1,4 +1,4 @@
-"""What the cost of a model's step depends on. It holds no path and no name of a model."""
+"""The sizes that decide the cost of a model's step. No path or model name is stored."""
 
 from typing import Annotated, Literal
 
@@ -15,7 +15,7 @@ KV_BYTES: dict[str, float] = {**FLOAT_BYTES, "fp8": 1, "q8_0": 34 / 32, "q4_0": 
 
 
 class Weights(msgspec.Struct, frozen=True):
-    """Plain weights are floats that an engine may cast. Packed ones are quantised."""
+    """Plain weights are floats, which an engine may cast. Packed weights are quantised."""
 
     plain_parameters: Size = 0
     plain_bytes: Size = 0
@@ -50,7 +50,7 @@ class Experts(msgspec.Struct, frozen=True):
 
 
 class Attention(msgspec.Struct, frozen=True, kw_only=True):
-    """Layers that attend alike. Widths are the elements of one head."""
+    """A group of layers with the same attention. Widths count the elements of one head."""
 
     layers: Width
     heads: Width
@@ -66,7 +66,7 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
-    """The text decoder. `dense` is what every token goes through, but for the `output` layer."""
+    """The text decoder. `dense` is the weights that every token uses, except the `output` layer."""
 
     architecture: str
     source: Source
@@ -79,13 +79,13 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     experts: Experts | None = None
     attention: tuple[Attention, ...] = ()
     kv_element_bytes: ElementBytes = 2
-    # What the linear-attention and Mamba layers keep for one sequence.
+    # The recurrent state of one sequence, in linear-attention and Mamba layers.
     state_bytes: Size = 0
     # The narrowest type that the checkpoint lets an engine multiply in.
     compute_bits: Literal[4, 8, 16] = 16
-    # Those 8 bits are FP8 without the MX formats' scales, which some devices run at half the rate.
+    # The 8-bit type is FP8 without MX scales, which some devices run at half the rate.
     computes_in_fp8: bool = False
-    # Of vision and audio towers and draft layers, which are not in `parameters`.
+    # Parameters of vision and audio towers and draft layers. They are not in `parameters`.
     skipped_parameters: Size = 0
     # False if the architecture is unknown, and its tensors only look like those of a known one.
     recognised: bool = True

@@ -31,7 +31,7 @@ class Setting(StrEnum):
     OVERLAP = "overlap"
     # 1 if the engine was told to use no CUDA graph.
     EAGER = "eager"
-    # 0 if no sequence decodes in a step that reads a prompt.
+    # 0 if prefill and decode never share a step.
     MIXED_STEPS = "mixed_steps"
     PIPELINE_STAGES = "pipeline_stages"
     WEIGHT_BYTES = "weight_bytes"
@@ -47,7 +47,7 @@ class Sequence(ProbeRow, frozen=True):
     """One choice of a request. `name` is the request's id in the engine.
 
     `options` lists the sampling options that are not at their defaults, as `logprobs=20 top_p=0.9`.
-    One that never `answers` only reads the prompt, for the choices that follow.
+    If `answers` is False, it only prefills the prompt for the choices that follow.
     """
 
     table = "sequences"
@@ -62,7 +62,7 @@ class Sequence(ProbeRow, frozen=True):
 class Handover(ProbeRow, frozen=True):
     """The front end sent the sequence `name`, of the request `request`, to the scheduler.
 
-    Only of an engine whose scheduler receives between its steps, and so cannot time an arrival.
+    It is recorded only where the scheduler receives between steps, and so cannot time an arrival.
     """
 
     table = "handovers"
@@ -72,7 +72,7 @@ class Handover(ProbeRow, frozen=True):
 
 
 class BatchMember(ProbeRow, frozen=True):
-    """A sequence had `tokens` in each of `steps` steps in a row."""
+    """A sequence was in the batch of `steps` consecutive steps, with `tokens` in each."""
 
     table = "seats"
     sequence: int
@@ -89,10 +89,10 @@ class Preemption(ProbeRow, frozen=True):
 
 
 class Step(ProbeRow, frozen=True):
-    """The scheduler's side of a step: it chose the batch, and later took in the results.
+    """The scheduler's side of a step: it schedules the batch, and later processes the outputs.
 
-    `kv_usage` is read only when requests are left `waiting`. `lacked_kv` is the engine's own word
-    that they wait for room in the KV cache, as they may while much of it is only set aside.
+    `kv_usage` is read only when requests are left `waiting`. `lacked_kv` means that the engine
+    itself says they wait for KV cache, which can happen at low usage if much of it is reserved.
     """
 
     table = "steps"
@@ -119,9 +119,9 @@ class Execution(ProbeRow, frozen=True):
     """One rank's side of a step.
 
     The host prepares inputs until `forward_ns`, launches the model until `launched_ns`, and
-    launches the sampling from `sample_ns`. The device's times say when it got to `forward_ns`,
-    `launched_ns` and `end_ns`; a host-bound engine has them for only some of its graph replays.
-    `run_ns` is the thread's CPU time from the start to the end.
+    launches the sampling from `sample_ns`. The device's times are those of CUDA events recorded at
+    `forward_ns`, `launched_ns` and `end_ns`; a host-bound engine has them for only some of its
+    graph replays. `run_ns` is the thread's CPU time from the start to the end.
     """
 
     table = "executions"
@@ -176,7 +176,7 @@ class MemoryPhase(StrEnum):
 
 
 class Memory(ProbeRow, frozen=True):
-    """A rank's memory after a phase of its start, or at a new high while it serves.
+    """A rank's memory after a phase of start-up, or at a new peak while it serves.
 
     `outside_bytes` is what the process holds on the GPU beyond the allocator's `reserved_bytes`.
     The KV cache counts as allocated and reserved, even where the engine maps it by itself.
@@ -213,7 +213,7 @@ class Kernel(ProbeRow, frozen=True):
 
 
 class KernelWindow(ProbeRow, frozen=True):
-    """A span in which kernels were recorded, and the host was slowed by that."""
+    """An interval in which kernels were traced, which slows the host."""
 
     table = "kernel_windows"
     trigger: str

@@ -1,4 +1,4 @@
-"""Opens a run, whole or cut short, and merges the parts that other hosts recorded."""
+"""Opens a run, complete or truncated, and merges the parts that other hosts recorded."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,9 +26,10 @@ from stallscope.run.trace_reader import is_trace_run
 
 @dataclass(frozen=True)
 class Run(Tables):
-    """A run in memory. `damaged` names the tables whose files were later cut or changed.
+    """A run in memory. `damaged` names the tables whose files were later truncated or changed.
 
-    Its tables have the requests of every worker. `clocks` goes with the manifest's hosts.
+    Its tables have the requests of every worker. `clocks` has one entry for each of the manifest's
+    hosts.
     """
 
     manifest: Manifest
@@ -40,12 +41,12 @@ class Run(Tables):
 
 @dataclass(frozen=True)
 class EnginePart:
-    """What one host saw of one replica. The times in its tables are on the whole run's clock."""
+    """One host's recording of one replica, with its times mapped to the whole run's clock."""
 
     part: Part
     run: Run
     clock: ClockMap
-    # Of a data-parallel engine: its name in the metrics, and in the requests that were sent to it.
+    # A data-parallel engine's label in the metrics, and in the requests that were sent to it.
     label: str = ""
 
 
@@ -60,7 +61,7 @@ def read_run(path: Path) -> Run:
 
 
 def read_tables(path: Path) -> Run:
-    """Without its parts."""
+    """Reads one run's own tables, without merging its parts."""
     tables, damaged = {}, []
     with reading(path):
         manifest = read_manifest(path, Manifest)
@@ -91,11 +92,11 @@ def _with_parts(run: Run, path: Path) -> Run:
         except InputError:
             own = None
         if own is None or clock is None:
-            # Unless its host, or the driver, was gone before the first of it came.
+            # Not damaged if its host, or the driver, was gone before any of it arrived.
             damaged += [folder] * (not part.lost and run.manifest.ending is Ending.COMPLETE)
             continue
         damaged += [f"{folder}/{table}" for table in own.damaged]
-        own = Run(own.manifest, _answered(own))
+        own = Run(own.manifest, _without_unsure_outcomes(own))
         ended = _with_failures(own) if part.lost and not part.replica else own.tables
         tables = {kind: clock.mapped(table) for kind, table in ended.items()}
         if part.replica:
@@ -121,8 +122,8 @@ def _fit_clocks(run: Run) -> tuple[ClockMap | None, ...]:
     )
 
 
-def _answered(part: Run) -> dict[type[Row], pa.Table]:
-    """Without the outcomes whose chunks may have been lost to damage."""
+def _without_unsure_outcomes(part: Run) -> dict[type[Row], pa.Table]:
+    """Drops the outcomes whose chunks may have been lost to damage."""
     if Chunk.table not in part.damaged:
         return part.tables
     whole = part.column(Outcome, "end_ns") <= part.column(Chunk, "time_ns").max(initial=0)
@@ -130,7 +131,7 @@ def _answered(part: Run) -> dict[type[Row], pa.Table]:
 
 
 def _with_failures(worker: Run) -> dict[type[Row], pa.Table]:
-    """What a lost worker had in flight has failed, with the last sign of that worker."""
+    """Marks a lost worker's requests in flight as failed, at the time of its last row."""
     sent = worker.column(Request, "request")
     last_ns = max(
         worker.column(Request, "sent_ns").max(initial=0),

@@ -1,4 +1,4 @@
-"""The run of `explain`: a manifest alone, with the numbers that were read from the saved files."""
+"""The run of `explain`: only a manifest, with the numbers that were read from the saved files."""
 
 from pathlib import Path
 from typing import Annotated
@@ -12,14 +12,14 @@ from stallscope.run.stored import command_of, read_manifest, reading
 from stallscope.run.writer import creating_run
 
 EXPLAIN_COMMAND = "explain"
-# The mark that no two starts of a server share.
+# The key in `Page.marks` that differs between any two starts of a server.
 BIRTH = "birth"
 
 
 class Page(msgspec.Struct, frozen=True, kw_only=True):
-    """One /metrics page. `values` are named as in the `metrics` table, and are of all engines.
+    """One /metrics page. `values` are totals over its engines, named as in the `metrics` table.
 
-    `marks` are digests of what stays the same while a server runs.
+    `marks` are digests of the series that stay constant while a server runs.
     """
 
     file: str

@@ -45,7 +45,7 @@ def record_batch(row_type: type[Row], rows: Sequence[Row]) -> pa.RecordBatch:
 
 @cache
 def trace_schema(row_type: type[Row]) -> pa.Schema:
-    """A trace's names are all known before it is written, so each is stored once."""
+    """Text is dictionary-encoded, since all of a trace's names are known before it is written."""
     coded = pa.dictionary(pa.int32(), pa.string())
     return pa.schema(
         field.with_type(coded) if field.type == pa.string() else field

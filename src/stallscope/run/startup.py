@@ -1,4 +1,4 @@
-"""What a server's log says. Only numbers and words from our own lists, never the log's text."""
+"""Facts from a server's log: only numbers and words from fixed lists, never the log's text."""
 
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -40,10 +40,11 @@ class Level(msgspec.Struct, frozen=True):
 
 
 class Reports(msgspec.Struct, frozen=True, kw_only=True):
-    """The engine's periodic lines. The levels are over the `busy` ones.
+    """The engine's periodic stats lines. Each `Level` is over the `busy` lines.
 
-    In `queued` of them requests waited for room, and in `queued_on_full_kv` the KV cache was 90%
-    full too. The `deferred` waited for something else, such as a KV transfer or a grammar.
+    In `queued` of them requests waited for a slot or KV cache, and in `queued_on_full_kv` the KV
+    cache was also 90% full. `deferred` requests waited for something else, such as a KV transfer or
+    a grammar.
     """
 
     count: int
@@ -69,30 +70,30 @@ class Timings(msgspec.Struct, frozen=True):
 
 
 class LogFacts(msgspec.Struct, frozen=True, kw_only=True):
-    """Of the last of the log's `starts`; 0 if it begins too late to show one begin.
+    """Describes the last of the log's `starts`, which is 0 if the log has no start-up line.
 
     `phases_s` add up to the time from the first line of that start to its last. A phase that the
-    log does not show is left out. `answering_after_s` is None if the log never gets that far.
+    log does not show is left out. `answering_after_s` is None if the server never got ready.
     """
 
     engine: str
     starts: int = 0
     phases_s: dict[Phase, Amount] = {}
     answering_after_s: Amount | None = None
-    # Of all ranks. Where the log does not give the size, it may give a bound.
+    # Summed over all ranks. A log that lacks the size may give an upper bound.
     weight_bytes: Amount | None = None
     weight_bytes_at_most: Amount | None = None
     weight_source: WeightSource | None = None
-    # The part of the weight load that went through the files, without what came before and after.
+    # The part of the weight load that was spent reading the files.
     weight_read_s: Amount | None = None
-    # What the processes had read from storage when they first answered, if stallscope started them.
+    # Bytes read from storage until the server was ready, if stallscope started it.
     storage_read_bytes: Amount | None = None
     compile_cache: CompileCache | None = None
     # The part of the compile that traced the model, and whether the cache keeps that too.
     tracing_s: Amount | None = None
     tracing_cached: bool = False
     settings: tuple[Setting, ...] = ()
-    # Those of several data-parallel engines are kept apart, by the engine's number.
+    # With several data-parallel engines, `reports_by_engine` is filled instead.
     reports: Reports | None = None
     reports_by_engine: dict[str, Reports] = {}
     reports_disabled: bool = False
@@ -103,11 +104,11 @@ class LogFacts(msgspec.Struct, frozen=True, kw_only=True):
     crashed: bool = False
     earlier_crashes: int = 0
     timings: Timings | None = None
-    # Not every version logs them, so 0 rules nothing out.
+    # Not every version logs preemptions, so 0 rules nothing out.
     preemptions: int = 0
     compiles_while_serving: int = 0
     prefix_hit_share: float | None = None
 
     def every_reports(self) -> dict[str, Reports]:
-        """By the engine's number, which is empty if there is only one."""
+        """By the engine's rank, which is "" if there is only one engine."""
         return {"": self.reports} if self.reports else self.reports_by_engine

@@ -1,4 +1,4 @@
-"""What was measured of a file and of the drive under it."""
+"""Measurements of a file and of the drive that holds it."""
 
 import msgspec
 

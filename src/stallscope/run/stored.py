@@ -1,4 +1,4 @@
-"""What reading a recorded run and reading a trace's run have in common."""
+"""Reading that all kinds of run share: manifests, checksums and Arrow tables."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -42,7 +42,7 @@ class Tables:
         return values
 
     def names(self, row_type: type[Row], column: str) -> tuple[NDArray[np.int32], list[str]]:
-        """A column of text, as each row's place in a list of its distinct values."""
+        """A text column, as each row's index into the list of its distinct values."""
         stored = self.tables[row_type][column]
         coded = stored.chunk(0) if stored.num_chunks == 1 else stored.combine_chunks()
         if not pa.types.is_dictionary(coded.type):
@@ -126,7 +126,7 @@ def checksum(file: Path, size_bytes: int) -> int:
 
 
 def _intact_batches(file: Path) -> Iterator[pa.RecordBatch]:
-    """The batches before the first that is cut or malformed."""
+    """The batches before the first that is truncated or malformed."""
     size_bytes = 0
     with (
         file.open("rb") as stream,

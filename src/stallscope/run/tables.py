@@ -11,7 +11,7 @@ from typing import Annotated, ClassVar
 import msgspec
 
 UNKNOWN = -1
-# Between two readings of a thread. Not 0.1, which would keep in step with what throttles it.
+# The interval between a thread's samples. 0.1 would alias with the CFS quota's period.
 TICK_S = 0.093
 
 # For the tables that have a row for every token, or every event of a trace.
@@ -37,11 +37,11 @@ class Purpose(StrEnum):
 
 
 class Request(Row, frozen=True):
-    """Written as a request leaves, so that one still open at a crash is known.
+    """Written when a request is sent, so that one in flight at a crash is known.
 
-    The lengths are those asked for, `output_tokens` for each of the `choices`. Of the prompt,
-    `shared_tokens` are meant to be in earlier prompts too. `engine` is the data-parallel engine
-    that it was sent to, if the server was not left to choose.
+    The lengths are those requested, with `output_tokens` for each of the `choices`. `shared_tokens`
+    of the prompt are meant to be in earlier prompts too. `engine` is the data-parallel engine that
+    it was sent to, unless the server chose.
     """
 
     table = "requests"
@@ -61,7 +61,7 @@ class Request(Row, frozen=True):
 
 
 class Refusal(Row, frozen=True):
-    """The request was refused for an optional `field` of ours, and sent again as a new one."""
+    """The server rejected an optional `field` of ours, so a new request went without it."""
 
     table = "refusals"
     request: int
@@ -92,7 +92,7 @@ WORKER_LOST = "worker-lost"
 class Outcome(Row, frozen=True):
     """How a request ended. `failure` is empty for a stream that finished.
 
-    `answer_ns` is when the first token came that was not reasoning. `counted_by` is the source of
+    `answer_ns` is the time of the first token that was not reasoning. `counted_by` is the source of
     `output_tokens`, where that is known.
     """
 
@@ -115,9 +115,9 @@ class Outcome(Row, frozen=True):
 
 
 class PromptMatch(Row, frozen=True):
-    """How one of a dataset's first prompts compares with the most alike before it.
+    """One of a dataset's first prompts, compared with the most similar earlier one.
 
-    Its first `matching_chars` are the same. After them, `repeated_chars` more are in both.
+    They share a prefix of `matching_chars`, and `repeated_chars` more after it.
     """
 
     table = "prompt_matches"
@@ -191,7 +191,7 @@ class ThreadTime(Row, frozen=True):
 
 
 class ThreadState(Row, frozen=True):
-    """Written now and then, and at every tick that finds the thread stopped or blocked."""
+    """Written periodically, and at every sample that finds the thread stopped or blocked."""
 
     table = "thread_states"
     time_ns: int
@@ -255,7 +255,7 @@ class CpuTime(Row, frozen=True):
 
 
 class RecorderTime(Row, frozen=True):
-    """The recorder's own CPU time, so that it is never taken for a neighbour."""
+    """The recorder's own CPU time, so that it is never counted as a competing process."""
 
     table = "recorder_times"
     time_ns: int

@@ -1,4 +1,4 @@
-"""Opens the run of a trace, with each column in one piece so that using it makes no copy."""
+"""Opens an imported trace's run. Each column is contiguous, so that using it makes no copy."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class TraceRun(Tables):
     damaged: tuple[str, ...] = ()
 
     def forget(self, row_type: type[Row], *columns: str) -> None:
-        """Frees their memory."""
+        """Drops the columns, to free their memory."""
         self.tables[row_type] = self.tables[row_type].drop_columns(columns)
 
 
@@ -84,21 +84,21 @@ class _Numbers:
 class _Names:
     def __init__(self) -> None:
         self._codes = _Numbers(pa.int32())
-        self._places: dict[str, int] = {}
+        self._codes_by_name: dict[str, int] = {}
         self._dictionary: pa.Array = None
         self._recoded = np.empty(0, np.int32)
 
     def extend(self, values: pa.Array) -> None:
         if self._dictionary is None or not values.dictionary.equals(self._dictionary):
             self._dictionary = values.dictionary
-            places = self._places
+            codes_by_name = self._codes_by_name
             names = self._dictionary.to_pylist()
-            recoded = [places.setdefault(name or "", len(places)) for name in names]
+            recoded = [codes_by_name.setdefault(name or "", len(codes_by_name)) for name in names]
             self._recoded = np.array(recoded, np.int32)
         self._codes.data += self._recoded[numbers_of(values.indices)].data
 
     def finish(self) -> pa.Array:
-        names = text_array(list(self._places))
+        names = text_array(list(self._codes_by_name))
         return pa.DictionaryArray.from_arrays(self._codes.finish(), names, safe=False)
 
 

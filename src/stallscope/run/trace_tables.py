@@ -1,6 +1,6 @@
-"""What a profiler's files are read into. Kernels and copies go into the probe's `Kernel` table.
+"""The tables of an imported trace. Kernels and copies go into the probe's `Kernel` table.
 
-`pid` numbers the traced processes from 0, since those of different hosts may share an id.
+`pid` numbers the traced processes from 0, since processes of different hosts may share an id.
 """
 
 from enum import IntEnum
@@ -25,7 +25,7 @@ class SpanKind(IntEnum):
     # `record_function`, a profiler step, or an NVTX range.
     ANNOTATION = 2
     PYTHON = 3
-    # The profiler's account of its own cost.
+    # The profiler's own overhead, as it reports it.
     OVERHEAD = 4
 
 
@@ -83,7 +83,7 @@ class KernelCounters(Row, frozen=True):
     dram_bytes: float = UNKNOWN
     dram_share: float = UNKNOWN
     compute_share: float = UNKNOWN
-    # Read or written in the host's memory, over PCIe or a like link.
+    # Bytes read or written in host memory, over PCIe or a similar link.
     host_bytes: float = UNKNOWN
     occupancy: float = UNKNOWN
 
@@ -116,7 +116,7 @@ class TracedDevice(msgspec.Struct, frozen=True):
 
 
 class TracedProcess(msgspec.Struct, frozen=True):
-    """Its place in the manifest is its `pid`. `file` is the place of the file that it is from."""
+    """Its index in the manifest is its `pid`. `file` is the index of the file that it is from."""
 
     file: Annotated[int, msgspec.Meta(ge=0)]
     rank: int | None = None
@@ -125,7 +125,7 @@ class TracedProcess(msgspec.Struct, frozen=True):
 
 
 class TraceManifest(msgspec.Struct, frozen=True, kw_only=True):
-    """Times in the tables are nanoseconds of Unix time where the file says how to get there."""
+    """Times in the tables are Unix nanoseconds if the trace gives its clock's base."""
 
     format_version: int = FORMAT_VERSION
     command: str = TRACE_COMMAND

@@ -1,4 +1,4 @@
-"""Writes the run of a trace, whole or not at all."""
+"""Writes an imported trace's run, completely or not at all."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -20,7 +20,7 @@ from stallscope.run.tables import Row
 from stallscope.run.trace_tables import TraceManifest
 from stallscope.run.writer import check_unused, creating_run
 
-# A table's rows by column. A name is its place in that column's list of names.
+# A table's rows by column. A name is stored as its index in that column's list of names.
 Columns = dict[str, NDArray[Any]]
 
 
@@ -67,7 +67,7 @@ class TraceWriter:
 
 @contextmanager
 def writing_trace_run(path: Path) -> Iterator[TraceWriter]:
-    """After any failure, the files and directories that were made here are gone again."""
+    """After any failure, the files and directories that were created here are removed."""
     check_unused(path)
     new_directories = list(takewhile(lambda each: not each.exists(), [path, *path.parents]))
     writer = TraceWriter(path)

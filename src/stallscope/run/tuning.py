@@ -1,4 +1,4 @@
-"""What tuning stores: its table, and the measurements behind it. Servers import this too."""
+"""What tuning stores: its table and the measurements behind it. vLLM's plugin imports this."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -88,7 +88,7 @@ class Table(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Device(msgspec.Struct, frozen=True):
-    """`arch` is Triton's name, as sm90 or gfx942. `shared_bytes` is the most for one block."""
+    """`arch` is Triton's name, as sm90 or gfx942. `shared_bytes` is the limit for one block."""
 
     arch: str
     shared_bytes: int
@@ -96,7 +96,7 @@ class Device(msgspec.Struct, frozen=True):
 
 
 class TuningManifest(msgspec.Struct, frozen=True, kw_only=True):
-    """`digest` tells one search from another. `ending` is None until the search has ended."""
+    """`digest` identifies the search. `ending` is None until the search has ended."""
 
     format_version: int = FORMAT_VERSION
     command: str = TUNE_COMMAND
@@ -105,7 +105,7 @@ class TuningManifest(msgspec.Struct, frozen=True, kw_only=True):
     tokens: tuple[Tokens, ...] = ()
     ending: str | None = None
     seconds: float = 0.0
-    # Those that screened tiles, and what became of a cluster's others.
+    # The GPUs that screened tiles. `notes` says what happened to a cluster's other GPUs.
     gpus: int = 1
     notes: tuple[str, ...] = ()
 
@@ -119,7 +119,7 @@ class Fault(StrEnum):
 
 
 class Size(msgspec.Struct, frozen=True, tag="size"):
-    """For each projection, the engine's choice and the time to read the weights that it needs."""
+    """One batch size: each projection's default tile, and the time to read its weights."""
 
     tokens: Tokens
     defaults: dict[str, Config]
@@ -144,7 +144,7 @@ class LayerTiming(msgspec.Struct, frozen=True, tag="final"):
     config: Config
     us: tuple[Positive, ...] = ()
     default_us: tuple[Positive, ...] = ()
-    # From the reference output, as a share of it.
+    # The relative error against the reference output.
     error: float | None = None
     fault: Fault | None = None
     detail: str = ""

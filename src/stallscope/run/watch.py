@@ -28,7 +28,7 @@ class WatchManifest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def is_watch_run(path: Path) -> bool:
-    """A whole watch, or one of its segments."""
+    """Whether it is a whole watch or one of its segments."""
     return command_of(path) in (WATCH_COMMAND, SEGMENT_COMMAND)
 
 

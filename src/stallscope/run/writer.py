@@ -40,7 +40,7 @@ def check_unused(path: Path) -> None:
         raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
     if used:
         raise InputError(f"{path} already exists and is never overwritten; choose another --out")
-    # Known now, and not after a server has taken minutes to start.
+    # Fail now, and not after a server has taken minutes to start.
     nearest = next(filter(os.path.lexists, (path, *path.absolute().parents)))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise InputError(f"cannot write a run to {path}: {nearest} is no writable directory")
@@ -57,13 +57,13 @@ def creating_run(path: Path) -> Iterator[None]:
 
 
 def encode_rows(row_type: type[Row], rows: Sequence[Row], *, opening: bool) -> bytes:
-    """The bytes to append to a table's file, which they are `opening` if it is empty."""
+    """The bytes to append to a table's file. `opening` adds the schema, for an empty file."""
     batch = record_batch(row_type, rows)
     return b"".join([batch.schema.serialize() if opening else b"", batch.serialize()])
 
 
 class RunWriter:
-    """Any thread may `emit`. Writing has a thread of its own, where Ctrl-C cannot tear it."""
+    """Any thread may `emit`. Writes run on their own thread, where Ctrl-C cannot interrupt them."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
@@ -88,7 +88,7 @@ class RunWriter:
         self._disk.submit(self._flush).result()
 
     def amend(self, **fields: object) -> None:
-        """For what is learned as the run goes: a search's stages, or that a host is lost."""
+        """Updates the manifest during the run, as with a search's stages or a lost host."""
         self._disk.submit(self._amend, fields).result()
 
     def close(self, ending: Ending, missing: tuple[MissingSignal, ...] = ()) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from stallscope.traces.nsight.compute import read_nsight_compute
 from stallscope.traces.nsight.systems import read_nsight_systems
 from stallscope.traces.pytorch.reading import read_pytorch
-from stallscope.traces.source import CUT_TOO_EARLY, NOT_A_TRACE, NoTraceError, Source
+from stallscope.traces.source import NOT_A_TRACE, TRUNCATED_AT_START, NoTraceError, Source
 from stallscope.traces.store import FileInfo, Store
 
 Reader = Callable[[Source, Store], FileInfo]
@@ -69,7 +69,7 @@ def reader_for(source: Source) -> Reader:
 
 def _refusal(source: Source, start: bytes) -> str | None:
     if source.truncated and not start.strip():
-        return CUT_TOO_EARLY
+        return TRUNCATED_AT_START
     reasons = [
         *(_BY_SUFFIX[suffix] for suffix in source.path.suffixes if start and suffix in _BY_SUFFIX),
         *(reason for magic, reason in _BY_MAGIC.items() if re.match(magic, source.head, re.DOTALL)),

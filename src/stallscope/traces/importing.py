@@ -15,7 +15,7 @@ from stallscope.traces.store import FileContents, FileInfo, Store
 from stallscope.version import __version__
 
 Progress = Callable[[int, int], None]
-# Reads files in other processes. It gives None for one that it leaves to us.
+# Reads files in other processes. It yields None for a file that must be read locally.
 RemoteReader = Callable[[list[Path]], Iterator[FileContents | None]]
 
 _MAX_NOTES = 50
@@ -26,14 +26,14 @@ def import_traces(
     out: Path,
     progress: Progress | None = None,
     question: TraceOptions | None = None,
-    elsewhere: RemoteReader | None = None,
+    remote: RemoteReader | None = None,
 ) -> None:
     """`progress` is called with the bytes that have been read, and those of all the files."""
     candidates = find_files(paths)
     # Beside the run, since the system's temporary directory is often small or in memory.
     with writing_trace_run(out) as writer, tempfile.TemporaryFile(dir=out) as scratch:
         store = Store(out, scratch)
-        left_out = _read_all(candidates, store, progress or (lambda done, total: None), elsewhere)
+        left_out = _read_all(candidates, store, progress or (lambda done, total: None), remote)
         _check_each_gave_a_trace(paths, candidates, left_out)
         store.write(writer)
         manifest = TraceManifest(
@@ -53,7 +53,7 @@ def read_standalone(path: Path) -> FileContents:
 
 
 def _read_all(
-    candidates: list[Candidate], store: Store, progress: Progress, elsewhere: RemoteReader | None
+    candidates: list[Candidate], store: Store, progress: Progress, remote: RemoteReader | None
 ) -> dict[Candidate, str]:
     """Returns the files that were left out, each with the reason."""
     left_out = {}
@@ -63,7 +63,7 @@ def _read_all(
         progress(min(done_bytes + read_bytes, total_bytes), total_bytes)
 
     wanted = [candidate.path for candidate in candidates if not candidate.repeats_others]
-    ready = elsewhere(wanted) if elsewhere and wanted else iter(())
+    ready = remote(wanted) if remote and wanted else iter(())
     for candidate in candidates:
         try:
             if candidate.repeats_others:
@@ -96,9 +96,9 @@ def _check_each_gave_a_trace(
 ) -> None:
     if not paths:
         raise InputError("give a trace, or a folder of them")
-    fruitful = {folder for each in candidates if each not in left_out for folder in each.folders}
+    with_traces = {folder for each in candidates if each not in left_out for folder in each.folders}
     for path in paths:
-        if path not in fruitful:
+        if path not in with_traces:
             notes = _notes({each: why for each, why in left_out.items() if path in each.folders})
             raise InputError(
                 f"{path} holds no trace; give the folder that the profiler wrote to"

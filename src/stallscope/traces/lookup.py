@@ -1,4 +1,4 @@
-"""Dictionaries that fill themselves, so that a known key costs no call of Python code."""
+"""Memoising dictionaries, in which a known key costs no call of Python code."""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from stallscope.errors import InputError
 from stallscope.traces.limits import MAX_NAME_BYTES, MAX_NAMES
 
 K = TypeVar("K")
-_MAX_REMEMBERED = 50_000
+_MAX_CACHED = 50_000
 
 
 class Lookup(dict[K, int]):
@@ -19,8 +19,8 @@ class Lookup(dict[K, int]):
         self._compute = compute
 
     def __missing__(self, key: K) -> int:
-        # Keys that hold an address never stop coming.
-        if len(self) >= _MAX_REMEMBERED:
+        # Keys that hold a memory address are unbounded in number.
+        if len(self) >= _MAX_CACHED:
             self.clear()
         self[key] = value = self._compute(key)
         return value

@@ -1,4 +1,4 @@
-"""One spelling for what profilers spell in several ways."""
+"""Normalises the names that profilers spell in several ways."""
 
 import re
 from pathlib import Path

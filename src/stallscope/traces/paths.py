@@ -1,4 +1,4 @@
-"""The files that the given paths stand for."""
+"""Expands the given paths into trace files."""
 
 import os
 import re
@@ -14,7 +14,10 @@ from stallscope.traces.limits import MAX_FILES, MAX_FOLDER_DEPTH
 
 @dataclass(frozen=True)
 class Candidate:
-    """`folders` are the given ones that it was found in. One that was `named` must be a trace."""
+    """`folders` are the given paths that it was found in.
+
+    A file that was `named` must be a trace.
+    """
 
     path: Path
     size_bytes: int
@@ -65,7 +68,7 @@ def _files(path: Path) -> Iterator[Path]:
 
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:
-    for entry in sorted(folder.iterdir(), key=_in_order_of_numbers):
+    for entry in sorted(folder.iterdir(), key=_natural_order):
         if entry.name.startswith("."):
             continue
         if entry.is_file():
@@ -80,5 +83,5 @@ def _worth_entering(entry: Path) -> bool:
     return readable and not entry.is_symlink() and not any(entry.glob("*.arrows"))
 
 
-def _in_order_of_numbers(path: Path) -> str:
+def _natural_order(path: Path) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name)

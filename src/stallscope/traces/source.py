@@ -6,9 +6,9 @@ from pathlib import Path
 
 from stallscope.errors import InputError
 from stallscope.run.inputs import InputFile
-from stallscope.traces.limits import ANY_RATIO_BYTES, MAX_PACKING_RATIO, MAX_UNPACKED_BYTES
+from stallscope.traces.limits import ANY_RATIO_BYTES, MAX_COMPRESSION_RATIO, MAX_DECOMPRESSED_BYTES
 
-CUT_TOO_EARLY = "is cut off before its first event; copy or record it again"
+TRUNCATED_AT_START = "is cut off before its first event; copy or record it again"
 NOT_A_TRACE = (
     "is not a trace; give the PyTorch profiler's JSON, an SQLite export of Nsight Systems, "
     "or the output of `ncu --csv`"
@@ -16,7 +16,7 @@ NOT_A_TRACE = (
 
 
 class NoTraceError(InputError):
-    """A file is not a trace at all. That is no error if it only lay in a folder that was given."""
+    """A file is not a trace at all. It is skipped if it was only found in a given folder."""
 
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"{path} {reason}")
@@ -29,10 +29,10 @@ class Source(InputFile):
     def __init__(self, path: Path, file: BufferedReader, on_read: Callable[[int], None]) -> None:
         self.name, self.size_bytes = base_name(path), path.stat().st_size
         self._file, self._on_read = file, on_read
-        max_bytes = max(ANY_RATIO_BYTES, MAX_PACKING_RATIO * self.size_bytes)
+        max_bytes = max(ANY_RATIO_BYTES, MAX_COMPRESSION_RATIO * self.size_bytes)
         advice = "if it is a real trace, decompress it first or record a shorter one"
         super().__init__(
-            path, file, min(max_bytes, MAX_UNPACKED_BYTES), tolerant=True, if_large=advice
+            path, file, min(max_bytes, MAX_DECOMPRESSED_BYTES), tolerant=True, if_large=advice
         )
         self.stream = self.utf8()
 

@@ -26,9 +26,9 @@ _MAX_ROW_BYTES = MAX_TABLE_BYTES - 4 * MAX_NAME_BYTES
 
 
 class FileInfo(msgspec.Struct, frozen=True):
-    """What a file's reader knows at its end. Its rows count `pid` within these `processes`.
+    """What a reader knows at the end of a file. Its rows count `pid` within these `processes`.
 
-    `same_threads` maps a `pid` and a `thread` to the thread that it is another name for.
+    `same_threads` maps a `pid` and a `thread` to the thread that it is an alias of.
     """
 
     file: TraceFile
@@ -39,7 +39,7 @@ class FileInfo(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class FileContents:
-    """One file, as a store of its own read it: for each table, its names and its rows."""
+    """One file that was read in another process: for each table, its names and its rows."""
 
     reading: FileInfo
     tables: dict[type[Row], tuple[dict[str, list[str]], list[Columns]]]
@@ -76,7 +76,7 @@ class Store:
         self.processes: list[TracedProcess] = []
         self._scratch = scratch
         self._tables = {row_type: _Table(row_type) for row_type in TRACE_TABLES}
-        self._mends: list[Callable[[Columns], Columns]] = []
+        self._rebases: list[Callable[[Columns], Columns]] = []
 
     def names(self, row_type: type[Row], column: str = "name") -> Numbering:
         return self._tables[row_type].names[column]
@@ -120,7 +120,7 @@ class Store:
         for table in self._tables.values():
             self._flush(table)
         first_pid = len(self.processes)
-        self._mends.append(lambda columns: _mend(columns, reading, first_pid))
+        self._rebases.append(lambda columns: _rebased(columns, reading, first_pid))
         for process in reading.processes:
             self.processes.append(msgspec.structs.replace(process, file=len(self.files)))
         self.files.append(reading.file)
@@ -128,7 +128,7 @@ class Store:
             raise InputError(f"the traces have more than {MAX_PROCESSES} processes; give fewer")
 
     def contents(self, reading: FileInfo) -> FileContents:
-        """Of its only file, in place of `end_file`."""
+        """Exports a store that read a single file. Call it in place of `end_file`."""
         tables = {
             row_type: (
                 {c: list(texts) for c, texts in table.names.items()},
@@ -139,7 +139,7 @@ class Store:
         return FileContents(reading, tables)
 
     def absorb(self, contents: FileContents) -> None:
-        """The same as reading that file here."""
+        """Adds a file that another process read, as if it had been read here."""
         for row_type, (names, batches) in contents.tables.items():
             ours = {
                 c: np.asarray(self.names(row_type, c).each(texts)) for c, texts in names.items()
@@ -151,7 +151,7 @@ class Store:
 
     def write(self, writer: TraceWriter) -> None:
         for row_type, table in self._tables.items():
-            batches = (self._mends[each.file](self._load(table, each)) for each in table.batches)
+            batches = (self._rebases[each.file](self._load(table, each)) for each in table.batches)
             names = {column: list(texts) for column, texts in table.names.items()}
             writer.write_table(row_type, batches, names)
 
@@ -172,7 +172,7 @@ class Store:
         }
 
 
-def _mend(columns: Columns, reading: FileInfo, first_pid: int) -> Columns:
+def _rebased(columns: Columns, reading: FileInfo, first_pid: int) -> Columns:
     if "thread" in columns:
         for (pid, alias), thread in reading.same_threads.items():
             aliased = (columns["pid"] == pid) & (columns["thread"] == alias)

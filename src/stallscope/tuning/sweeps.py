@@ -76,7 +76,7 @@ def read_sweep(file: Path, ignore: Sequence[str] = ()) -> Sweep:
     except csv.Error as error:
         raise InputError(f"{file} is not a CSV file: {error}") from error
     except BadRow as bad:
-        raise InputError(f"{file}, line {bad.place}: {bad}") from bad
+        raise InputError(f"{file}, line {bad.number}: {bad}") from bad
 
 
 def _read(file: Path, ignore: set[str]) -> Sweep:
@@ -119,7 +119,7 @@ def _read(file: Path, ignore: set[str]) -> Sweep:
 
 
 def _is_knob(name: str, rows: Sequence[_Row], sizes: int) -> bool:
-    """A measurement has fractions, a row's label never comes again, and a caption never changes."""
+    """False for measurements (fractions), row labels (all distinct) and captions (constant)."""
     values = {_value(row.cells[name]) for row in rows} - {""}
     words = [value for value in values if isinstance(value, str)]
     if _NO_KNOB.fullmatch(name) or any(map(_FRACTION.fullmatch, words)):

@@ -1,4 +1,4 @@
-"""Reads and writes a table's file."""
+"""Reads, checks and writes a tuning table."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ from stallscope.tuning.messages import TABLE_VARIABLE
 
 _MAX_BYTES = 2**20
 _LARGEST_VALUE = 1024
-# Between them they have every knob.
+# Together these two devices have every knob.
 _DEVICES = (Device("sm90", 227 * 2**10, 0), Device("gfx942", 0, 0))
 
 
@@ -47,7 +47,7 @@ def read_table(path: Path, read: Callable[[Path, int], bytes] | None = None) -> 
 
 
 def write_table(table: Table, folder: Path) -> None:
-    """With the engine's own files, if it has such. A starting server never finds half of one."""
+    """Also writes the engine's own config files, if any. Each file is replaced atomically."""
     documents = {TABLE_FILE: table, **family_named(table.target.kernel).files(table)}
     for name, document in documents.items():
         file = folder / name

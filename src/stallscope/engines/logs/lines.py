@@ -1,4 +1,4 @@
-"""A log's lines, one at a time, however it was saved."""
+"""Reads a log's lines, however it was saved."""
 
 import io
 import re
@@ -29,7 +29,7 @@ def open_log(path: Path) -> AbstractContextManager[InputFile]:
 
 
 def lines_of(path: Path) -> Iterator[str]:
-    """Without colours or empty lines, and only the beginning of a very long one."""
+    """Drops colours and empty lines, and truncates very long lines."""
     with open_log(path) as file:
         yield from map(_plain, _beginnings(file.text(), path))
 

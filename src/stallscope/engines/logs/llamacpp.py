@@ -1,11 +1,11 @@
 """llama-server's log. Sizes and layers are in it only from verbosity 4, or in older builds."""
 
-from stallscope.engines.logs.dialect import (
+from stallscope.engines.logs.rules import (
     PREFIX_CHARS,
     TIME_OF_DAY,
-    Dialect,
     Found,
-    is_under_way,
+    LogFormat,
+    has_begun,
     pattern,
     seconds_of_day,
 )
@@ -13,7 +13,8 @@ from stallscope.engines.logs.start import Line, Start
 from stallscope.run.startup import Phase
 
 _AGE = pattern(r"(?<![\d.])<I>\.(\d\d)\.(\d{3})\.(\d{3}) (?:[DIWE] )?")
-# Older builds stamp nothing, so a message is known by its first word, and timed by its collector.
+# Older builds write no timestamps, so a message is found by its first word and timed by its
+# collector's prefix.
 _FIRST_WORD = pattern(
     r"\b(?:srv |slot |main: |system_info: |print_info: |load_tensors: |llm_load_|llama_\w{1,30}: "
     r"|common_\w{1,30}: |ggml_cuda_init: |warning: no usable|(?:prompt )?eval time =)"
@@ -37,20 +38,20 @@ def _finish(start: Start) -> None:
     start.phase(Phase.WARM_UP, start.between("warming", "slots"))
 
 
-LOG = Dialect("llama.cpp", _split, _finish)
+LOG = LogFormat("llama.cpp", _split, _finish)
 
 
-@LOG.on(r"warning: no usable GPU found", begins=is_under_way)
+@LOG.on(r"warning: no usable GPU found", begins=has_begun)
 def _no_gpu(start: Start, found: Found) -> None:
     start.uses("gpu_layers", "0", fell_back=True)
 
 
-@LOG.on(r"ggml_cuda_init: failed to initialize", begins=is_under_way, telling=False)
+@LOG.on(r"ggml_cuda_init: failed to initialize", begins=has_begun, distinctive=False)
 def _no_cuda(start: Start, found: Found) -> None:
     start.uses("cuda", "off", fell_back=True)
 
 
-@LOG.on(r"system_info: n_threads = <I>", begins=is_under_way, telling=False)
+@LOG.on(r"system_info: n_threads = <I>", begins=has_begun, distinctive=False)
 def _opening(start: Start, found: Found) -> None:
     start.opened = True
     start.uses("threads", str(int(found[1])))
@@ -60,7 +61,7 @@ def _opening(start: Start, found: Found) -> None:
     r"(?:common|llama)_(?:params_fit|fit_params)\w{0,9}: (?:projected to use <I> MiB of (host))?"
 )
 def _fitting(start: Start, found: Found) -> None:
-    """Fitting goes through the motions of a load without the weights. The real one follows."""
+    """Fitting the parameters logs a dry run of the load, without weights. The real one follows."""
     if "warming" not in start.marks_s and "slots" not in start.marks_s:
         start.marks_s.pop("loading", None)
         start.marks_s.pop("loaded", None)
@@ -69,12 +70,12 @@ def _fitting(start: Start, found: Found) -> None:
             start.facts["weight_bytes_at_most"] = float(int(found[1]) * 2**20)
 
 
-@LOG.on(r"(?:print_info: file|llm_load_print_meta: model) size += <N> ([MG]iB)", telling=False)
+@LOG.on(r"(?:print_info: file|llm_load_print_meta: model) size += <N> ([MG]iB)", distinctive=False)
 def _size(start: Start, found: Found) -> None:
     start.facts.setdefault("weight_bytes", float(found[1]) * _UNIT_BYTES[found[2]])
 
 
-@LOG.on(r"(?:llm_)?load_tensors: offloaded <I>/<I> layers to GPU", telling=False)
+@LOG.on(r"(?:llm_)?load_tensors: offloaded <I>/<I> layers to GPU", distinctive=False)
 def _layers(start: Start, found: Found) -> None:
     # What comes after the warm-up is a draft model's.
     if "warming" not in start.marks_s:
@@ -82,12 +83,12 @@ def _layers(start: Start, found: Found) -> None:
         start.uses("gpu_layers", f"{on_gpu}/{layers}", slow=on_gpu < layers)
 
 
-@LOG.on(r"\w{1,30}: Flash Attention was auto, set to (en|dis)abled", telling=False)
+@LOG.on(r"\w{1,30}: Flash Attention was auto, set to (en|dis)abled", distinctive=False)
 def _flash_attention(start: Start, found: Found) -> None:
     start.uses("flash_attention", "on" if found[1] == "en" else "off", fell_back=found[1] != "en")
 
 
-@LOG.on(r"common_init_from_params: warming up the model", telling=False)
+@LOG.on(r"common_init_from_params: warming up the model", distinctive=False)
 def _warming(start: Start, found: Found) -> None:
     start.mark("loaded")
     start.mark("warming")
@@ -114,4 +115,6 @@ def _timing(start: Start, found: Found) -> None:
 
 
 LOG.marks(r"srv +load_model: loading model", "loading")
-LOG.marks(r"llama_(?:context|new_context_with_model|init_from_model): ", "loaded", telling=False)
+LOG.marks(
+    r"llama_(?:context|new_context_with_model|init_from_model): ", "loaded", distinctive=False
+)

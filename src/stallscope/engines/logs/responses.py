@@ -1,6 +1,6 @@
 """The HTTP statuses that a server logs for its inference requests."""
 
-from stallscope.engines.logs.dialect import PREFIX_CHARS, pattern
+from stallscope.engines.logs.rules import PREFIX_CHARS, pattern
 from stallscope.engines.logs.start import Start
 
 # Not health checks, which answer 503 all through a good start.

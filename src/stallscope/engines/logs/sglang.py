@@ -1,13 +1,13 @@
 """SGLang's log."""
 
 from stallscope.engines.logs import words
-from stallscope.engines.logs.dialect import (
+from stallscope.engines.logs.rules import (
     GIB,
     PREFIX_CHARS,
     TIME_OF_DAY,
-    Dialect,
     Found,
-    is_under_way,
+    LogFormat,
+    has_begun,
     pattern,
     seconds_of_day,
 )
@@ -28,7 +28,7 @@ _DECODE_GRAPHS = pattern(
 _ELAPSED, _HELD = pattern(r"elapsed(?:=|: )<N> s"), pattern(r"mem usage=<N> GB")
 _RUNNING, _WAITING = pattern(r"#running-req: <I>"), pattern(r"#queue-req: <I>")
 _SPEED = pattern(r"gen throughput \(token/s\): <N>")
-# A model with sliding windows has several pools, and the fullest holds requests back.
+# A model with sliding windows has several KV pools, and the fullest limits admission.
 _KV = pattern(r"(?<!cpu )token usage: <N>")
 _DEFERRED = pattern(r"#(?:prealloc|transfer)-req: <I>")
 
@@ -52,12 +52,12 @@ def _finish(start: Start) -> None:
         start.tally.prefix_hit_share = cached / (cached + start.tally.tokens["new"])
 
 
-LOG = Dialect("sglang", _split, _finish)
+LOG = LogFormat("sglang", _split, _finish)
 
 
-@LOG.on(r"server_args=", begins=is_under_way)
+@LOG.on(r"server_args=", begins=has_begun)
 def _arguments(start: Start, found: Found) -> None:
-    """They are printed after the engine has changed them, so what was asked is not known."""
+    """SGLang prints them after it has resolved them, so what the user set is not known."""
     start.opened, given = True, dict(reversed(_ARGUMENT.findall(found.string)))
     tensor, pipeline = (given.get(name, "1")[:4] for name in ("tp_size", "pp_size"))
     if tensor.isdecimal() and pipeline.isdecimal():
@@ -117,7 +117,7 @@ def _captured(start: Start, found: Found) -> None:
         start.add("capture", float(elapsed[1]))
 
 
-@LOG.on(r"INFO: +Uvicorn running on", telling=False)
+@LOG.on(r"INFO: +Uvicorn running on", distinctive=False)
 def _answering(start: Start, found: Found) -> None:
     start.answer()
     start.mark("listening")
@@ -134,7 +134,7 @@ def _report(start: Start, found: Found) -> None:
     text = found.string
     running, waiting, speed = (field.search(text) for field in (_RUNNING, _WAITING, _SPEED))
     usage = max(map(float, _KV.findall(text)), default=None)
-    if running and waiting and speed and usage is not None and start.speaks_for_its_engine("load"):
+    if running and waiting and speed and usage is not None and start.is_reporting_rank("load"):
         deferred = sum(map(int, _DEFERRED.findall(text)))
         report = Report(int(running[1]), int(waiting[1]), deferred, usage, float(speed[1]))
         start.tally.report(start.line.engine, report)
@@ -147,7 +147,7 @@ def _prefill(start: Start, found: Found) -> None:
 
 @LOG.on(r"(?:KV cache pool is full|Decode out of memory).{1,40}#retracted_reqs: <I>")
 def _retracted(start: Start, found: Found) -> None:
-    if start.speaks_for_its_engine("retractions"):
+    if start.is_reporting_rank("retractions"):
         start.tally.preemptions += int(found[1])
 
 

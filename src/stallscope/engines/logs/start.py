@@ -1,4 +1,4 @@
-"""The notes that are taken on one start of a server, while its lines go by."""
+"""The state of one start-up of a server, built as its log is read."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -47,7 +47,7 @@ class Start:
     _since_launch: bool = False
     _amounts: set[tuple[str, str, str, float]] = field(default_factory=set)
     _last_engine: str = ""
-    _speakers: dict[tuple[str, str], str] = field(default_factory=dict)
+    _reporting_ranks: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def advance(self, line: Line) -> None:
         self.line = line
@@ -61,7 +61,7 @@ class Start:
             self.now_s, self._stamp_s = self.now_s + step_s, line.stamp_s
 
     def mark(self, name: str) -> None:
-        """Notes when this first happened."""
+        """Records the time of the first occurrence."""
         if self.now_s is not None and len(self.marks_s) < _MAX_DURATIONS:
             self.marks_s.setdefault(name, self.now_s)
             self.end_s = max(self.end_s, self.marks_s[name])
@@ -79,17 +79,16 @@ class Start:
         self.facts.setdefault("crashed", crashed)
 
     def add(self, name: str, amount: float) -> None:
-        """A line that is there twice counts once, and a later reload of the weights not at all."""
+        """A repeated line counts once, and a later reload of the weights does not count."""
         if not self.answering and len(self._amounts) < _MAX_DURATIONS:
             self._amounts.add((name, self.line.engine, self.line.writer, amount))
             self._last_engine = self.line.engine
             self.end_s = max(self.end_s, self.now_s or 0.0)
 
     def most(self, name: str, join: Callable[[list[float]], float] = sum) -> float | None:
-        """The largest total of any one process, since ranks work side by side.
+        """The largest total of any one process, since ranks run in parallel.
 
-        So do data-parallel engines, each at its own pace: the one that was ready last counts, in
-        all that it logged.
+        Among data-parallel engines, only the one that was ready last counts.
         """
         every = sorted(noted[1:] for noted in self._amounts if noted[0] == name)
         amounts: dict[str, list[float]] = defaultdict(list)
@@ -97,12 +96,12 @@ class Start:
             amounts[writer].append(amount)
         return max(map(join, amounts.values()), default=None)
 
-    def speaks_for_its_engine(self, subject: str) -> bool:
-        """Where every rank of an engine says the same, the first to do so is listened to."""
+    def is_reporting_rank(self, subject: str) -> bool:
+        """Every rank of an engine logs the same message, so only the first rank counts."""
         key, writer = (subject, self.line.engine), self.line.writer
-        if len(self._speakers) < _MAX_DURATIONS:
-            self._speakers.setdefault(key, writer)
-        return self._speakers.get(key) == writer
+        if len(self._reporting_ranks) < _MAX_DURATIONS:
+            self._reporting_ranks.setdefault(key, writer)
+        return self._reporting_ranks.get(key) == writer
 
     def phase(self, phase: Phase, seconds: float | None) -> None:
         if seconds is not None:

@@ -1,4 +1,4 @@
-"""Sums of what an engine logs while it serves, in flat memory."""
+"""Running totals of what an engine logs while it serves, in constant memory."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -6,11 +6,11 @@ from typing import NamedTuple
 from stallscope.run.startup import Level, Reports, Timings
 
 _FULL_KV = 0.9
-_MOST_ENGINES = 1024
+_MAX_ENGINES = 1024
 
 
 class Report(NamedTuple):
-    """One periodic line. The `deferred` do not wait for room, and are not among the `waiting`."""
+    """One periodic stats line. `deferred` requests are not among the `waiting`."""
 
     running: int
     waiting: int
@@ -81,7 +81,7 @@ class Tally:
         return bool(self._engines or self._requests or self.statuses)
 
     def report(self, engine: str, report: Report) -> None:
-        if engine not in self._engines and len(self._engines) < _MOST_ENGINES:
+        if engine not in self._engines and len(self._engines) < _MAX_ENGINES:
             self._engines[engine] = _EngineTally()
         if engine in self._engines:
             self._engines[engine].add(report)

@@ -1,23 +1,23 @@
-"""What the messages of vLLM's log mean. `vllm_wording` has their words."""
+"""What the messages of vLLM's log mean. `vllm_wording` has their patterns."""
 
-from stallscope.engines.logs import vllm_wording as says
+from stallscope.engines.logs import vllm_wording as wording
 from stallscope.engines.logs import words
-from stallscope.engines.logs.dialect import GIB, Dialect, Found, has_served, is_under_way, pattern
+from stallscope.engines.logs.rules import GIB, Found, LogFormat, has_begun, has_served, pattern
 from stallscope.engines.logs.start import Start
 from stallscope.engines.logs.tally import Report
 from stallscope.engines.logs.vllm_lines import split
 from stallscope.run.startup import Phase
 
 _MODE = pattern(
-    rf"""cudagraph_mode['"]?[:=] ?(?:(?:<CUDAGraphMode\.|['"]){says.MODES}|([012]|\[2,[01]\]))"""
+    rf"""cudagraph_mode['"]?[:=] ?(?:(?:<CUDAGraphMode\.|['"]){wording.MODES}|([012]|\[2,[01]\]))"""
 )
 _NO_COMPILE = pattern(r"'enforce_eager': True|enforce_eager=True|'optimization_level': [^,]{0,30}0")
 _BACKEND = pattern(r"(?:'attention_backend': '|backend=<AttentionBackendEnum\.)(\w{1,40})")
 _SWITCH = pattern(r"\b(async_scheduling|enable_prefix_caching)(?:': |=)(True|False)")
 _RANKS = pattern(r"tensor_parallel_size=<I>, pipeline_parallel_size=<I>")
-_ATTENTION_ROW = pattern(says.ATTENTION_ROW)
-_KV, _HITS = pattern(says.KV_USAGE), pattern(says.PREFIX_HITS)
-_DEFERRED, _PREEMPTIONS = pattern(says.DEFERRED), pattern(says.PREEMPTIONS)
+_ATTENTION_ROW = pattern(wording.ATTENTION_ROW)
+_KV, _HITS = pattern(wording.KV_USAGE), pattern(wording.PREFIX_HITS)
+_DEFERRED, _PREEMPTIONS = pattern(wording.DEFERRED), pattern(wording.PREEMPTIONS)
 _NETWORK_FILESYSTEM = pattern(r"NFS|LUSTRE|CIFS|SMB|CEPH|GPFS|BEEGFS|WEKA|9P|FUSE\.")
 
 
@@ -40,15 +40,15 @@ def _finish(start: Start) -> None:
     )
 
 
-LOG = Dialect("vllm", split, _finish)
+LOG = LogFormat("vllm", split, _finish)
 
 
-@LOG.on(*says.IMPORTING, may_begin=True)
+@LOG.on(*wording.IMPORTING, may_begin=True)
 def _importing(start: Start, found: Found) -> None:
     """These come before the arguments, and again from each process that is spawned."""
 
 
-@LOG.on(*says.ARGUMENTS, begins=is_under_way)
+@LOG.on(*wording.ARGUMENTS, begins=has_begun)
 def _arguments(start: Start, found: Found) -> None:
     start.opened, text = True, found.string
     if asked := ("none" if _NO_COMPILE.search(text) else _graph_mode(text)):
@@ -62,7 +62,7 @@ def _arguments(start: Start, found: Found) -> None:
         _switch(start, "async_scheduling", False)
 
 
-@LOG.on(*says.CONFIGURATION, begins=has_served)
+@LOG.on(*wording.CONFIGURATION, begins=has_served)
 def _configuration(start: Start, found: Found) -> None:
     text = found.string
     start.mark("engine")
@@ -82,7 +82,7 @@ def _configuration(start: Start, found: Found) -> None:
 
 def _graph_mode(text: str) -> str | None:
     mode = _MODE.search(text)
-    return mode and (says.MODE_VALUES[mode[2]] if mode[2] else mode[1].lower())
+    return mode and (wording.MODE_VALUES[mode[2]] if mode[2] else mode[1].lower())
 
 
 def _graphs(start: Start, mode: str, *, fell_back: bool) -> None:
@@ -95,17 +95,17 @@ def _switch(start: Start, name: str, on: bool) -> None:
     start.uses(name, "on" if on else "off", fell_back=fell_back, slow=not on)
 
 
-@LOG.on(*says.OTHER_GRAPHS)
+@LOG.on(*wording.OTHER_GRAPHS)
 def _other_graphs(start: Start, found: Found) -> None:
     _graphs(start, found[1].lower(), fell_back=True)
 
 
-@LOG.on(*says.NO_GRAPHS)
+@LOG.on(*wording.NO_GRAPHS)
 def _eager(start: Start, found: Found) -> None:
     _graphs(start, "none", fell_back=True)
 
 
-@LOG.on(*says.CAPTURED)
+@LOG.on(*wording.CAPTURED)
 def _captured(start: Start, found: Found) -> None:
     start.add("capture", float(found[1]))
     # Early releases do not print the mode.
@@ -113,63 +113,63 @@ def _captured(start: Start, found: Found) -> None:
         start.uses("cuda_graphs", "on")
 
 
-@LOG.on(*says.OVERLAP)
+@LOG.on(*wording.OVERLAP)
 def _overlap(start: Start, found: Found) -> None:
     _switch(start, "async_scheduling", found[1] == "en")
 
 
-@LOG.on(*says.NO_OVERLAP)
+@LOG.on(*wording.NO_OVERLAP)
 def _no_overlap(start: Start, found: Found) -> None:
     start.uses("async_scheduling", "off", fell_back=True)
 
 
-@LOG.on(*says.NO_PREFIX_CACHE)
+@LOG.on(*wording.NO_PREFIX_CACHE)
 def _no_prefix_cache(start: Start, found: Found) -> None:
     start.uses("prefix_caching", "off", fell_back=start.asked.get("prefix_caching") != "off")
 
 
-@LOG.on(*says.ATTENTION)
+@LOG.on(*wording.ATTENTION)
 def _attention(start: Start, found: Found) -> None:
-    _attends_with(start, _backend(found[1]))
+    _set_attention_backend(start, _backend(found[1]))
 
 
-@LOG.on(*says.KERNEL, telling=False)
+@LOG.on(*wording.KERNEL, distinctive=False)
 def _kernel(start: Start, found: Found) -> None:
     if (backend := _backend(found[1])) != words.OTHER:
-        _attends_with(start, backend)
+        _set_attention_backend(start, backend)
 
 
-@LOG.on(*says.LAYER_TABLE)
+@LOG.on(*wording.LAYER_TABLE)
 def _layers(start: Start, found: Found) -> None:
     """The first row that fits counts: later ones are of other kinds of layer, or a draft model."""
     for name in _ATTENTION_ROW.findall(found.string):
         known, backend = start.settings.get("attention_backend"), _backend(name)
         if not known or known.in_effect == words.OTHER or known.asked == backend:
-            _attends_with(start, backend)
+            _set_attention_backend(start, backend)
 
 
 def _backend(name: str) -> str:
-    return words.attention_backend(says.ATTENTION_NAMES.get(name.lower(), name))
+    return words.attention_backend(wording.ATTENTION_NAMES.get(name.lower(), name))
 
 
-def _attends_with(start: Start, backend: str) -> None:
+def _set_attention_backend(start: Start, backend: str) -> None:
     asked = start.asked.get("attention_backend", backend)
     differs = words.OTHER not in (asked, backend) and not asked.startswith(backend)
     start.uses("attention_backend", backend, fell_back=differs)
 
 
-@LOG.on(*says.OFFLOADED)
+@LOG.on(*wording.OFFLOADED)
 def _offloaded(start: Start, found: Found) -> None:
     if gib := float(found[1]):
         start.uses("weights_on_cpu", f"{gib:g} GiB", slow=True)
 
 
-@LOG.on(*says.VARIABLE)
+@LOG.on(*wording.VARIABLE)
 def _variable(start: Start, found: Found) -> None:
     start.uses(found[1], "on", slow=True)
 
 
-@LOG.on(*says.FILES)
+@LOG.on(*wording.FILES)
 def _files(start: Start, found: Found) -> None:
     start.add("files", float(found[2]))
     if _NETWORK_FILESYSTEM.match(found[1]):
@@ -178,41 +178,41 @@ def _files(start: Start, found: Found) -> None:
         start.facts["weight_source"] = "local"
 
 
-@LOG.on(*says.LOADED)
+@LOG.on(*wording.LOADED)
 def _loaded(start: Start, found: Found) -> None:
     start.add("held", float(found[1]))
     start.add("load", float(found[2]))
 
 
-@LOG.on(*says.CACHE_HIT)
+@LOG.on(*wording.CACHE_HIT)
 def _cache_hit(start: Start, found: Found) -> None:
     start.facts.setdefault("compile_cache", "hit")
 
 
-@LOG.on(*says.CACHE_MISS)
+@LOG.on(*wording.CACHE_MISS)
 def _cache_miss(start: Start, found: Found) -> None:
     if start.facts.get("compile_cache") != "disabled":
         start.facts["compile_cache"] = "miss"
 
 
-@LOG.on(*says.INITIALISED)
+@LOG.on(*wording.INITIALISED)
 def _initialised(start: Start, found: Found) -> None:
     start.add("init", float(found[1]))
     if found[2]:
         start.add("all compiles", float(found[2]))
 
 
-@LOG.on(*says.ANSWERING)
+@LOG.on(*wording.ANSWERING)
 def _answering(start: Start, found: Found) -> None:
     start.answer()
 
 
-@LOG.on(*says.REPORT)
+@LOG.on(*wording.REPORT)
 def _report(start: Start, found: Found) -> None:
     text, tally = found.string, start.tally
     engine = str(int(found[1])) if found[1] else ""
     if kv := _KV.search(text):
-        # The line's Waiting includes them.
+        # The line's Waiting count includes the deferred requests.
         deferred = int(some[1]) if (some := _DEFERRED.search(text)) else 0
         report = Report(
             running=int(found[4]),
@@ -229,27 +229,27 @@ def _report(start: Start, found: Found) -> None:
         tally.prefix_hit_share = float(hits[1]) / 100
 
 
-@LOG.on(*says.PREEMPTIONS_SO_FAR)
+@LOG.on(*wording.PREEMPTIONS_SO_FAR)
 def _preempted(start: Start, found: Found) -> None:
     start.tally.preemptions = max(start.tally.preemptions, int(found[1]))
 
 
-@LOG.on(*says.LATE_COMPILE)
+@LOG.on(*wording.LATE_COMPILE)
 def _late_compile(start: Start, found: Found) -> None:
-    start.tally.compiles += start.speaks_for_its_engine("late compiles")
+    start.tally.compiles += start.is_reporting_rank("late compiles")
 
 
-@LOG.on(*says.ABORTED, telling=False)
+@LOG.on(*wording.ABORTED, distinctive=False)
 def _aborted(start: Start, found: Found) -> None:
     start.tally.aborted += 1
 
 
-LOG.adds("download", *says.DOWNLOAD)
-LOG.adds("read", *says.READ)
-LOG.adds("tracing", *says.TRACING)
-LOG.adds("compile", *says.COMPILED)
-LOG.adds("compiled so far", *says.COMPILED_SO_FAR)
-LOG.notes(*says.CACHE_DISABLED, compile_cache="disabled")
-LOG.notes(*says.TRACING_CACHED, tracing_cached=True)
-LOG.notes(*says.NO_REPORTS, reports_disabled=True)
-LOG.ends(stopping=says.STOPPING, crashed=says.CRASHED)
+LOG.adds("download", *wording.DOWNLOAD)
+LOG.adds("read", *wording.READ)
+LOG.adds("tracing", *wording.TRACING)
+LOG.adds("compile", *wording.COMPILED)
+LOG.adds("compiled so far", *wording.COMPILED_SO_FAR)
+LOG.notes(*wording.CACHE_DISABLED, compile_cache="disabled")
+LOG.notes(*wording.TRACING_CACHED, tracing_cached=True)
+LOG.notes(*wording.NO_REPORTS, reports_disabled=True)
+LOG.ends(stopping=wording.STOPPING, crashed=wording.CRASHED)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from stallscope.engines.logs.dialect import PREFIX_CHARS, TIME_OF_DAY, pattern, seconds_of_day
+from stallscope.engines.logs.rules import PREFIX_CHARS, TIME_OF_DAY, pattern, seconds_of_day
 from stallscope.engines.logs.start import Line
 
 _HEAD = pattern(

@@ -1,6 +1,6 @@
-"""How each release of vLLM words a message. A new wording is one more row here.
+"""Patterns for vLLM's log messages in each release. A new wording is one more row here.
 
-The wordings of one message have the same groups. The releases named are those whose source was
+The patterns of one message have the same groups. The releases named are those whose source was
 read, of 0.8, 0.10, 0.12, 0.18, 0.26, 0.30 and 0.36; a row that names none is in all of them.
 """
 
@@ -76,7 +76,7 @@ NO_GRAPHS = (
     r"Skipping CUDA graph capture because",  # 0.18
     r"\w{1,20}: Disabling CUDA Graphs",  # 0.36
 )
-# Other releases say nothing unless they give it up, so the setting is then unknown.
+# Other releases log it only when they disable it, so the setting is otherwise unknown.
 OVERLAP = (r"Asynchronous scheduling is (en|dis)abled",)  # 0.18, 0.26
 NO_OVERLAP = (r"Async scheduling .{0,120}?(?:will be|is) disabled",)  # from 0.12
 NO_PREFIX_CACHE = (r"Disabling prefix caching",)  # from 0.26
@@ -84,7 +84,7 @@ ATTENTION = (
     r"Using AttentionBackendEnum\.(\w{1,40}) backend(?:\.| o[nu]| \()",  # 0.12 to 0.30
     r"Using (\w{1,40}) attention backend(?:\.| out of)",  # to 0.30
 )
-# Other kernels are announced in these words too, so only a known name counts.
+# Other kernels are logged in these words too, so only a known name counts.
 KERNEL = (r"Using ([\w ]{1,40}?) backend(?:\.| on V1| out of| with HND| \(selected)",)  # to 0.30
 # A table. The JSON formatter keeps it in one message.
 ATTENTION_ROW = r" {1,9}attention +\| +\d+ \| (\w{1,40})"

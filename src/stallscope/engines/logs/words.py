@@ -1,4 +1,4 @@
-"""The words that may be taken from a log. Any other becomes `other`."""
+"""The only words that are stored from a log. Any other becomes `other`."""
 
 import re
 

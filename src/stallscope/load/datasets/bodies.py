@@ -1,4 +1,4 @@
-"""The little that must be known of a request body that a user wrote."""
+"""Checks and edits the few fields that we need in a user's request body."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -41,8 +41,8 @@ def asked_tokens(body: Mapping[str, Any]) -> int | None:
     return next((body[name] for name in _LENGTH_FIELDS if (body.get(name) or 0) > 0), None)
 
 
-def with_opening(body: dict[str, Any], text: str) -> dict[str, Any]:
-    """With `text` before the first words of the prompt. A prompt of token ids stays as it is."""
+def with_prompt_prefix(body: dict[str, Any], text: str) -> dict[str, Any]:
+    """Puts `text` before the prompt. A prompt of token ids stays as it is."""
     if "messages" not in body:
         return body | {"prompt": text + body["prompt"]} if type(body["prompt"]) is str else body
     first, *rest = body["messages"]

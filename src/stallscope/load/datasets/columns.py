@@ -50,7 +50,7 @@ TIME = {
 KNOWN = frozenset({*PROMPT, *SYSTEM, *CONVERSATION, *INPUT_TOKENS, *OUTPUT_TOKENS, *TIME})
 KNOWN |= {BODY, BLOCKS}
 
-# What a model reads before the question, and after it.
+# Columns that go before the question in a prompt, and after it.
 BEFORE = re.compile(
     r"(?:(?:retrieved|source|input|long|chat|conversation|sql|db)_)?"
     r"(?:context|ctx|passage|document|doc|article|paragraph|story|background|evidence|premise"
@@ -61,7 +61,7 @@ AFTER = re.compile(
     r"|(?:choice|option)_?[a-j\d]|op[a-d]"
 )
 MEDIA = re.compile(r"(?:image|img|audio|video)s?(?:_(?:url|path|file|base64)s?|_?\d+)?")
-# Data about a request, or what came of it.
+# Metadata and outputs, which are never part of a prompt.
 NOT_PROMPT = re.compile(
     r"answer|respons|output|completion|solution|target|label|reference|chosen|rejected|reply"
     r"|explanation|rationale|reasoning|summar|highlight|generat|expected|truth|gold|result|rubric"
@@ -82,5 +82,5 @@ def first_of(present: Container[str], names: Iterable[str]) -> str | None:
 
 
 def named_columns(option: str | None) -> tuple[str, ...]:
-    """Those of `--column`."""
+    """The normalised names in `--column`."""
     return tuple(plain_name(name) for name in (option or "").split(",") if name.strip())

@@ -24,7 +24,7 @@ class Header:
 
 
 def has_header(file: Path) -> bool:
-    """Whether a file of unknown kind starts as a table of several columns that we know."""
+    """Whether a file of unknown format starts with a header of several known columns."""
     first = next((line for line in text_lines(file) if line.strip()), "")
     return any(sum(map(_is_known, h.names)) > 1 for h in _candidates([first]))
 

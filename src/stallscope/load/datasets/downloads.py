@@ -1,4 +1,4 @@
-"""Tells what a failed download left in place of a dataset."""
+"""Recognises the error pages and pointers that a failed download leaves in place of a dataset."""
 
 import re
 from contextlib import suppress

@@ -7,7 +7,7 @@ import msgspec
 
 from stallscope.errors import InputError
 from stallscope.load.datasets import columns
-from stallscope.load.datasets.bodies import checked_fields, with_opening
+from stallscope.load.datasets.bodies import checked_fields, with_prompt_prefix
 from stallscope.load.datasets.columns import first_of
 from stallscope.load.datasets.numbers import read_count
 from stallscope.load.datasets.parts import as_text, part_columns, with_parts
@@ -26,10 +26,10 @@ _ASSISTANTS = ("gpt", "assistant", "chatgpt", "bard", "bing", "model")
 
 
 class Entry(msgspec.Struct, frozen=True, gc=False):
-    """It has `turns`, a `body` or `input_tokens`. A length of 0 is one that the row leaves open."""
+    """One row, with `turns`, a `body` or `input_tokens`. A length of 0 means that it gives none."""
 
     turns: tuple[str, ...] = ()
-    # What was recorded after each turn. It gives a length, and is not sent.
+    # The recorded answer to each turn. It gives a length, and is not sent.
     answers: tuple[str, ...] = ()
     system: str = ""
     body: dict[str, Any] | None = None
@@ -38,12 +38,12 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     blocks: tuple[int | str, ...] = ()
     time_s: float | None = None
 
-    def requests(self, most_turns: int) -> int:
-        return min(len(self.turns) or 1, most_turns)
+    def requests(self, max_turns: int) -> int:
+        return min(len(self.turns) or 1, max_turns)
 
 
 def cells_of(row: object) -> dict[str, Any]:
-    """Those that are not empty, by their plain names."""
+    """The row's cells that are not empty, by their normalised names."""
     if not isinstance(row, dict):
         return {}
     cells = {columns.plain_name(k): v for k, v in row.items() if v is not None and v != ""}
@@ -56,7 +56,7 @@ def cells_of(row: object) -> dict[str, Any]:
 def read_entry(
     row: object, cells: dict[str, Any], chosen: Sequence[str], *, typed: bool
 ) -> Entry | None:
-    """None for a row that public datasets have but holds no request. `typed` rows are JSON."""
+    """None for a row with no request, as public datasets have. `typed` rows come from JSON."""
     if isinstance(row, str):
         return Entry(turns=(_text("the prompt", row),))
     if isinstance(row, list):
@@ -87,20 +87,20 @@ def _find_body(row: dict[str, Any], cells: dict[str, Any], typed: bool) -> dict[
         return _checked_body(_nested(columns.BODY, cells[columns.BODY]))
     stated = typed and not _BODY_FIELDS.isdisjoint(row)
     if "messages" not in cells:
-        return _completed(row, cells, "prompt") if stated and "prompt" in row else None
+        return _normalised_body(row, cells, "prompt") if stated and "prompt" in row else None
     messages = _nested("messages", cells["messages"])
     last = messages[-1] if isinstance(messages, list) and messages else None
     # A recorded conversation ends with its answer, and a request does not.
     if isinstance(last, dict) and not stated and (_role(last) in _ASSISTANTS or "from" in last):
         return None
     if typed and "messages" in row:
-        return _completed(row, cells, "messages")
+        return _normalised_body(row, cells, "messages")
     tools = {"tools": _nested("tools", cells["tools"])} if "tools" in cells else {}
-    return _completed({"messages": messages, **tools}, cells, "messages")
+    return _normalised_body({"messages": messages, **tools}, cells, "messages")
 
 
-def _completed(given: dict[str, Any], cells: dict[str, Any], name: str) -> dict[str, Any]:
-    """With the columns that a server would ignore put where it reads them, and without times."""
+def _normalised_body(given: dict[str, Any], cells: dict[str, Any], name: str) -> dict[str, Any]:
+    """Moves columns that a server would ignore into fields that it reads, and drops the times."""
     body = _checked_body(
         {k: v for k, v in given.items() if columns.plain_name(k) not in columns.TIME}
     )
@@ -119,7 +119,7 @@ def _completed(given: dict[str, Any], cells: dict[str, Any], name: str) -> dict[
         return body | {name: f"{system}\n" * bool(system) + with_parts(parts, name, body[name])}
     said = as_text(body[name]) if system or before or after else ""
     if new := [text for part in (*before, *after) if (text := as_text(parts[part])) not in said]:
-        body = with_opening(body, "\n\n".join([*new, ""]))
+        body = with_prompt_prefix(body, "\n\n".join([*new, ""]))
     if system not in said:
         body[name] = [{"role": "system", "content": system}, *body[name]]
     return body
@@ -169,7 +169,9 @@ def _conversation_entry(cells: dict[str, Any], name: str) -> Entry | None:
     answers: list[str] = []
     system = _system(cells)
     for message in messages:
-        role, text = ("user", message) if isinstance(message, str) else _spoken(name, message)
+        role, text = (
+            ("user", message) if isinstance(message, str) else _role_and_text(name, message)
+        )
         if role in _USERS and text.strip():
             turns.append(text)
             answers.append("")
@@ -183,7 +185,7 @@ def _conversation_entry(cells: dict[str, Any], name: str) -> Entry | None:
     return Entry(tuple(turns), tuple(answers), system, output_tokens=_output_tokens(cells))
 
 
-def _spoken(name: str, message: object) -> tuple[str, str]:
+def _role_and_text(name: str, message: object) -> tuple[str, str]:
     if isinstance(message, dict):
         message = {columns.plain_name(key): value for key, value in message.items()}
         text = next((message[key] for key in ("value", "content", "text") if key in message), 0)

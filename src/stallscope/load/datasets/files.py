@@ -1,4 +1,4 @@
-"""The rows of a text, JSON or Parquet file, each with its place in the file."""
+"""The rows of a text, JSON or Parquet file, each with its line or row number."""
 
 import re
 from collections.abc import Iterator
@@ -21,9 +21,9 @@ Rows = Iterator[tuple[int, object]]
 
 
 class BadRow(Exception):
-    def __init__(self, place: int, problem: str) -> None:
+    def __init__(self, number: int, problem: str) -> None:
         super().__init__(problem)
-        self.place = place
+        self.number = number
 
 
 def text_lines(file: Path) -> Iterator[str]:
@@ -100,7 +100,7 @@ def parquet_rows(file: Path) -> Rows:
     try:
         for batch in pq.ParquetFile(file).iter_batches(batch_size=256):
             if (unpacked_bytes := unpacked_bytes + batch.nbytes) > MAX_FILE_BYTES:
-                raise InputError(f"{file} unpacks to over the limit of 2 GiB")
+                raise InputError(f"{file} decompresses to over the limit of 2 GiB")
             for row in batch.to_pylist():
                 number += 1
                 yield number, _without_nulls(row)

@@ -1,4 +1,4 @@
-"""A prompt that is spread over several columns, and the text that no prompt took."""
+"""Joins a prompt that is spread over several columns, and reports the columns that are not sent."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,17 +8,17 @@ from stallscope.errors import InputError
 from stallscope.load.datasets import columns
 
 _LETTERS = tuple("abcdefghij")
-# Beside a whole prompt, these may as well be its answer.
+# Beside a whole prompt, these columns may just as well hold its answer.
 _VAGUE = ("text", "content", "message")
 _QUESTIONS = ("question", "instruction", "query")
 # A column whose cells are shorter than this is taken for labels.
-_LEAST_PASSAGE_CHARS = 80
+_MIN_PASSAGE_CHARS = 80
 
 Cells = Mapping[str, object]
 
 
 def with_parts(cells: Cells, name: str, prompt: str) -> str:
-    """`prompt`, which is from the column `name`, between the row's other parts."""
+    """Joins `prompt`, which is from the column `name`, with the row's other parts."""
     before, after = part_columns(tuple(cells), name)
     if not (before or after):
         return prompt
@@ -27,7 +27,8 @@ def with_parts(cells: Cells, name: str, prompt: str) -> str:
     def texts(names: Sequence[str]) -> Iterator[str]:
         for other in names:
             text = as_text(cells[other])
-            # Datasets keep the parts of a finished prompt, and Alpaca a `text` made of its parts.
+            # Skip repeats: a dataset may keep a finished prompt's parts, as Alpaca does with
+            # `text`.
             if not ((whole and text in prompt) or (other in _VAGUE and _repeats(text, prompt))):
                 yield text
 
@@ -36,7 +37,7 @@ def with_parts(cells: Cells, name: str, prompt: str) -> str:
 
 @lru_cache(maxsize=256)
 def part_columns(names: tuple[str, ...], prompt: str) -> tuple[list[str], list[str]]:
-    """Those that go before the column `prompt`, and those that go after it."""
+    """The columns that go before the column `prompt`, and those that go after it."""
     others = [name for name in names if name != prompt]
     before = [name for name in others if columns.BEFORE.fullmatch(name)]
     after = [name for name in others if columns.AFTER.fullmatch(name)]
@@ -84,11 +85,11 @@ class Unsent:
                     f"to send the text alone, give --column {self._prompt}"
                 )
             text = as_text(cells[name]).strip()
-            if (" " in text or len(text) >= _LEAST_PASSAGE_CHARS) and not _repeats(text, sent):
+            if (" " in text or len(text) >= _MIN_PASSAGE_CHARS) and not _repeats(text, sent):
                 self._chars[name] += len(text)
 
     def names(self) -> tuple[str, ...]:
-        """Once all rows are read. It refuses a file whose load would be a guess."""
+        """Call it after the last row. Raises InputError if it is unclear what the prompt is."""
         prompt = self._prompt
         if prompt and not self._chosen:
             if self._only_numbers:
@@ -96,7 +97,7 @@ class Unsent:
                     f"{prompt} holds only numbers. If they are lengths, call it input_tokens; "
                     f"if they are prompts, give --column {prompt}"
                 )
-            enough = max(self._sent_chars, _LEAST_PASSAGE_CHARS * self._rows)
+            enough = max(self._sent_chars, _MIN_PASSAGE_CHARS * self._rows)
             for name, chars in self._chars.most_common():
                 if chars > enough and (prompt in columns.PROMPT[3:] or name in columns.PROMPT):
                     raise InputError(
@@ -114,6 +115,6 @@ def _may_be_parts(names: tuple[str, ...]) -> list[str]:
 
 
 def _repeats(text: str, prompt: str) -> bool:
-    """One holds the other. A short question may occur in its passage by chance."""
+    """Whether either contains the other. A short question may occur in its passage by chance."""
     opening = prompt.partition("\n\n")[0]
     return text in prompt or (len(opening.split()) > 2 and opening in text)

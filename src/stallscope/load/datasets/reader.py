@@ -26,7 +26,7 @@ from stallscope.run.stored import checksum
 
 MAX_ROWS = 10_000_000
 
-# Mooncake's own comes first.
+# Mooncake's block size comes first.
 _BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 8, 4, 1024, 2048)
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _PEEK_CHARS = 2**20
@@ -34,7 +34,7 @@ _PEEK_CHARS = 2**20
 
 @dataclass(frozen=True)
 class Dataset:
-    """`entries` are in the file's order, or by time. `block_tokens` is the size of a hash id's."""
+    """`entries` are in file order, or by time. `block_tokens` is the tokens behind one hash id."""
 
     file: DatasetFile
     entries: list[Entry]
@@ -60,7 +60,7 @@ def read_dataset(
             heapq.nsmallest(needed, reading, _by_time) if needed else sorted(reading, key=_by_time)
         )
     except BadRow as error:
-        raise InputError(f"{file}, {reading.unit} {error.place}: {error}") from error
+        raise InputError(f"{file}, {reading.unit} {error.number}: {error}") from error
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from error
     if not entries:
@@ -79,15 +79,15 @@ def read_dataset(
         entries.clear()
         return read_dataset(file, column, needed, time_unit, proved)
     if unit_s != 1:
-        for place, entry in enumerate(entries):
-            entries[place] = replace(entry, time_s=_by_time(entry) * unit_s)
+        for number, entry in enumerate(entries):
+            entries[number] = replace(entry, time_s=_by_time(entry) * unit_s)
     name = os.fsencode(file.name).decode(errors="replace")
     stored = DatasetFile(name, crc32, reading.rows, reading.skipped, reading.first_skipped, unsent)
     return Dataset(stored, entries, _block_tokens(entries))
 
 
 class _Reading:
-    """Its entries have their times in the file's own unit."""
+    """One pass over a file. Its entries have their times in the file's own unit."""
 
     def __init__(self, file: Path, column: str | None, times: Times) -> None:
         self.rows = self.skipped = 0
@@ -100,21 +100,21 @@ class _Reading:
     def __iter__(self) -> Iterator[Entry]:
         rows, typed = self._open()
         timed = None
-        for place, row in rows:
+        for number, row in rows:
             self.rows += 1
             try:
                 if self.rows > MAX_ROWS:
                     raise InputError(f"the file is over the limit of {MAX_ROWS:,} rows")
                 entry = self._read(row, typed)
             except InputError as error:
-                raise BadRow(place, str(error)) from error
+                raise BadRow(number, str(error)) from error
             if entry is None:
                 self.skipped += 1
-                self.first_skipped = self.first_skipped or f"{self.unit} {place}"
+                self.first_skipped = self.first_skipped or f"{self.unit} {number}"
                 continue
             if timed is not None and timed != (entry.time_s is not None):
                 raise BadRow(
-                    place,
+                    number,
                     "some rows have a timestamp and others have none; "
                     "--time-unit none ignores the times",
                 )

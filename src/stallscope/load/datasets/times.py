@@ -1,4 +1,4 @@
-"""When a dataset's requests arrive. The unit is settled from all rows, or else asked for."""
+"""The arrival times of a dataset's requests. Their unit is inferred from all rows, or asked for."""
 
 import math
 from collections.abc import Mapping
@@ -13,9 +13,9 @@ _UNITS_S = {unit: ns / 1e9 for unit, ns in NS_PER_UNIT.items()}
 # Unix times from 1998 to 2096. A clock that counts from its boot stays below them in its own unit,
 # so mistaking one plays a trace too slowly, never too fast.
 _UNIX_S = (9e8, 4e9)
-# Mean gaps with a fraction that are seconds: as milliseconds they would be over 200 a second.
+# Fractional mean gaps in this range are seconds: as milliseconds they would be over 200 a second.
 _GAPS_IN_SECONDS = (0.005, 5.0)
-_LEAST_FRACTIONAL_GAP_MS = 20.0
+_MIN_FRACTIONAL_GAP_MS = 20.0
 _RANK = {name: rank for rank, name in enumerate(columns.TIME)}
 _ASK = "give --time-unit s, ms, us or ns, or --time-unit none to send the rows without their times"
 
@@ -33,9 +33,9 @@ class Times:
         self._ambiguous = ""
         self._differences: set[int] = set()
         self._name = ""
-        self._beside: frozenset[str] = frozenset()
+        self._first_columns: frozenset[str] = frozenset()
         self._dated = self._fractional = False
-        self._count, self._least, self._most = 0, math.inf, 0.0
+        self._count, self._earliest, self._latest = 0, math.inf, 0.0
 
     def read(self, cells: Mapping[str, object]) -> float | None:
         if self._unit == "none":
@@ -48,12 +48,12 @@ class Times:
                     raise InputError(f"{error}; --time-unit none ignores the times") from error
                 continue
             if not self._count:
-                self._name, self._dated, self._beside = name, dated, frozenset(cells)
+                self._name, self._dated, self._first_columns = name, dated, frozenset(cells)
             elif (name, dated) != (self._name, self._dated):
                 raise InputError(f"{name} is not written as the {self._name} of the first row is")
             time = self._choose(values, str(cells[name]))
             self._count += 1
-            self._least, self._most = min(self._least, time), max(self._most, time)
+            self._earliest, self._latest = min(self._earliest, time), max(self._latest, time)
             self._fractional |= not time.is_integer()
             return time
         return None
@@ -84,40 +84,40 @@ class Times:
         return "."
 
     def unit_s(self) -> float:
-        """Once all rows are read."""
+        """Call it after the last row."""
         if self._dated or not self._count:
             return 1.0
         if unit := self._unit or self._named() or self._unix() or self._relative():
             return _UNITS_S[unit]
         raise InputError(
-            f"the unit of {self._name} is not known, which runs from {self._least:.15g} to "
-            f"{self._most:.15g} in {self._count:,} row(s); {_ASK}"
+            f"the unit of {self._name} is not known, which runs from {self._earliest:.15g} to "
+            f"{self._latest:.15g} in {self._count:,} row(s); {_ASK}"
         )
 
     def _named(self) -> str:
-        named, unix = columns.TIME[self._name], _unix_unit(self._least)
+        named, unix = columns.TIME[self._name], _unix_unit(self._earliest)
         if named in ("s", "ms") and unix not in ("", named):
             raise InputError(f"{self._name} seems to hold Unix times in {unix}; {_ASK}")
         return named
 
     def _unix(self) -> str:
-        if (unit := _unix_unit(self._most)) and unit != _unix_unit(self._least):
+        if (unit := _unix_unit(self._latest)) and unit != _unix_unit(self._earliest):
             raise InputError(
-                f"{self._name} has a Unix time, {self._most:.15g}, but also {self._least:.15g}; "
+                f"{self._name} has a Unix time, {self._latest:.15g}, but also {self._earliest:.15g}; "
                 f"write all rows alike, or {_ASK}"
             )
         return unit
 
     def _relative(self) -> str:
-        beside, gap = self._beside, (self._most - self._least) / max(self._count - 1, 1)
+        others, gap = self._first_columns, (self._latest - self._earliest) / max(self._count - 1, 1)
         # BurstGPT, Vidur, and Bailian, which otherwise looks like Mooncake.
-        if not gap or beside & {"request_tokens", "num_prefill_tokens", "parent_chat_id"}:
+        if not gap or others & {"request_tokens", "num_prefill_tokens", "parent_chat_id"}:
             return "s"
-        if self._name == "timestamp" and beside & {"input_length", columns.BLOCKS}:
+        if self._name == "timestamp" and others & {"input_length", columns.BLOCKS}:
             # Mooncake's are whole milliseconds, but other traces borrow its names.
             if self._fractional:
-                return "ms" if gap >= _LEAST_FRACTIONAL_GAP_MS else ""
-            return "ms" if columns.BLOCKS in beside or gap >= _GAPS_IN_SECONDS[1] else ""
+                return "ms" if gap >= _MIN_FRACTIONAL_GAP_MS else ""
+            return "ms" if columns.BLOCKS in others or gap >= _GAPS_IN_SECONDS[1] else ""
         return "s" if self._fractional and _GAPS_IN_SECONDS[0] <= gap < _GAPS_IN_SECONDS[1] else ""
 
 

@@ -13,7 +13,7 @@ def arrival_offsets_s(workload: Workload, stage: Stage) -> Iterator[float]:
     last = stage.ramp_to_per_s or first
     ramp_s = stage.duration_s or 2 * (stage.requests or 1) / (first + last)
     during_ramp = ramp_s * (first + last) / 2
-    # A process of rate 1, on a clock that ticks once for each request expected so far.
+    # Time rescaling: a process of rate 1 is mapped through the inverse of the cumulative rate.
     for expected in _unit_rate_times(workload):
         if expected > during_ramp:
             yield ramp_s + (expected - during_ramp) / last

@@ -8,40 +8,40 @@ from stallscope.load.plan import Plan
 from stallscope.load.traffic.mix import Source
 from stallscope.load.traffic.words import Words
 
-_MARK_WORDS = 4
+_PREFIX_WORDS = 4
 
 
 @dataclass(frozen=True)
 class Isolation:
-    """Request fields where the engine has them; otherwise `mark` goes before the prompt."""
+    """Request fields where the engine has them; otherwise `prefix` goes before the prompt."""
 
     fields: dict[str, object] = field(default_factory=dict)
-    mark: str = ""
-    # What the mark is made from, if the server refuses the fields. Empty if none is needed.
+    prefix: str = ""
+    # The seed of the prefix, if the server rejects the fields. Empty if none is needed.
     salt: str = ""
 
 
-def isolate(plan: Plan, engine: Engine, source: Source, lap: str, request: str) -> Isolation:
-    """`lap` names one stage's pass through a class, in which requests may share prefixes."""
+def isolate(plan: Plan, engine: Engine, source: Source, cycle: str, request: str) -> Isolation:
+    """`cycle` names one stage's pass through a class, in which requests may share prefixes."""
     mode = plan.workload.cache
     if mode == "warm":
         return Isolation(_switch(engine, True))
     alone = mode == "cold" or not (source.shares or source.dataset)
-    salt = f"{plan.nonce}/{request if alone else lap}"
+    salt = f"{plan.nonce}/{request if alone else cycle}"
     if engine.cache_salt_field:
-        # vLLM refuses a long salt, or one with a `/`, and `lap` holds a class's name.
+        # vLLM refuses a long salt, or one with a `/`, and `cycle` holds a class's name.
         digest = hashlib.blake2s(salt.encode(errors="replace"), digest_size=16).hexdigest()
         return Isolation({engine.cache_salt_field: digest}, salt=salt)
     if engine.cache_switch_field and (alone or not source.shares):
         return Isolation(_switch(engine, False), salt=salt)
     if engine.cache_switch_field or mode == "cold":
         # Whether shared prefixes are reused is left to the server's own setting.
-        return Isolation({}, mark_for(salt))
+        return Isolation({}, unique_prefix(salt))
     return Isolation()
 
 
-def mark_for(salt: str) -> str:
-    return Words().text(_MARK_WORDS, salt) + " "
+def unique_prefix(salt: str) -> str:
+    return Words().text(_PREFIX_WORDS, salt) + " "
 
 
 def describe_isolation(plan: Plan, engine: Engine) -> str:

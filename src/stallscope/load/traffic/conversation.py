@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 
 from stallscope.engines.engine import Engine
-from stallscope.load.datasets.bodies import asked_tokens, with_opening
+from stallscope.load.datasets.bodies import asked_tokens, with_prompt_prefix
 from stallscope.load.datasets.entries import Entry
 from stallscope.load.plan import Plan
 from stallscope.load.traffic.caching import Isolation, isolate
 from stallscope.load.traffic.optional import optional_fields
-from stallscope.load.traffic.schedule import Order
+from stallscope.load.traffic.schedule import Scheduled
 from stallscope.load.wire.client import Post, Reply
 from stallscope.run.tables import UNKNOWN
 
@@ -28,31 +28,36 @@ class _Prompt(msgspec.Struct, frozen=True):
 
 
 class Conversation:
-    """Lengths depend on the seed and the order alone, so every stage gets the same ones.
+    """Lengths depend only on the seed and the ordinal, so every stage gets the same ones.
 
-    `part` names the stage, or the phase before it. `most_tokens` cuts the answers short.
+    `phase` names the stage or the warm-up. `max_tokens` caps the output length.
     """
 
     def __init__(
-        self, plan: Plan, engine: Engine, order: Order, part: str, most_tokens: int | None = None
+        self,
+        plan: Plan,
+        engine: Engine,
+        scheduled: Scheduled,
+        phase: str,
+        max_tokens: int | None = None,
     ) -> None:
-        self._plan, self._engine, self._order, self._part = plan, engine, order, part
-        self._source, self._entry = order.source, order.entry or Entry()
-        self._most_tokens = most_tokens
-        self._spec = spec = order.source.spec
+        self._plan, self._engine, self._scheduled, self._phase = plan, engine, scheduled, phase
+        self._source, self._entry = scheduled.source, scheduled.entry or Entry()
+        self._max_tokens = max_tokens
+        self._spec = spec = scheduled.source.spec
         workload = plan.workload
-        self._draws = random.Random(f"{workload.seed or 0}/{spec.name}/{order.ordinal}")
+        self._draws = random.Random(f"{workload.seed or 0}/{spec.name}/{scheduled.ordinal}")
         seed = plan.nonce if workload.seed is None else workload.seed
-        self._key = f"{seed}/{'' if workload.cache == 'warm' else part}/{spec.name}"
+        self._key = f"{seed}/{'' if workload.cache == 'warm' else phase}/{spec.name}"
         self._messages = [_message("system", self._entry.system)] if self._entry.system else []
         self._history_tokens = self._turn = 0
 
     def next_post(self) -> Post:
         dataset = self._source.dataset
-        lap = self._order.ordinal // len(dataset.entries) if dataset else 0
-        name = f"{self._part}/{self._spec.name}"
-        request = f"{name}/{self._order.ordinal}/{self._turn}"
-        isolation = isolate(self._plan, self._engine, self._source, f"{name}/{lap}", request)
+        cycle = self._scheduled.ordinal // len(dataset.entries) if dataset else 0
+        name = f"{self._phase}/{self._spec.name}"
+        request = f"{name}/{self._scheduled.ordinal}/{self._turn}"
+        isolation = isolate(self._plan, self._engine, self._source, f"{name}/{cycle}", request)
         if self._entry.body is not None:
             return self._post(self._whole_body(self._entry.body), isolation, UNKNOWN, 0)
         prompt = self._prompt()
@@ -62,7 +67,7 @@ class Conversation:
         self._history_tokens += max(prompt.tokens, 0)
         return self._post(self._own_body(), isolation, tokens, shared_tokens)
 
-    def hear(self, reply: Reply) -> None:
+    def add_reply(self, reply: Reply) -> None:
         """After a failure the conversation goes on, so that the stage sends what was asked."""
         self._turn += 1
         self._messages.append(_message("assistant", reply.text or "..."))
@@ -72,7 +77,7 @@ class Conversation:
         own, spec, words = self._own_prompt(), self._spec, self._plan.words
         if self._turn or not spec.prefix_tokens:
             return own
-        key = f"{self._key}/prefix/{self._order.ordinal % spec.prefixes}"
+        key = f"{self._key}/prefix/{self._scheduled.ordinal % spec.prefixes}"
         tokens = UNKNOWN if own.tokens == UNKNOWN else own.tokens + spec.prefix_tokens
         text = words.text(spec.prefix_tokens, key) + own.text
         return _Prompt(text, tokens, spec.prefix_tokens + own.shared_tokens)
@@ -91,13 +96,13 @@ class Conversation:
                 left -= size
         if left:
             # Behind a shared prefix the rest is new in every stage, also with a warm cache.
-            part = self._part if self._spec.prefix_tokens else ""
-            key = f"{self._key}/{part}/{self._order.ordinal}/{self._turn}"
+            phase = self._phase if self._spec.prefix_tokens else ""
+            key = f"{self._key}/{phase}/{self._scheduled.ordinal}/{self._turn}"
             pieces.append(words.text(left, key, follows=follows or bool(pieces)))
         return _Prompt("".join(pieces), tokens, tokens - left)
 
     def _output_tokens(self) -> int | None:
-        """What the row states, else the option, else the length of a recorded answer."""
+        """The row's own length, else the option's, else that of a recorded answer."""
         entry, lengths = self._entry, self._source.output_tokens
         if entry.output_tokens:
             return entry.output_tokens
@@ -135,18 +140,20 @@ class Conversation:
         if isinstance(options := body.get("stream_options"), dict):
             body["stream_options"] = ours["stream_options"] | options
         body = _with_extra(ours | body, extra)
-        if self._most_tokens:
-            tokens = min(asked_tokens(body) or self._most_tokens, self._most_tokens)
+        if self._max_tokens:
+            tokens = min(asked_tokens(body) or self._max_tokens, self._max_tokens)
             body.pop("max_completion_tokens", None)
             body["max_tokens"] = tokens
         return Post(
             _PATHS["chat" if "messages" in body else "completions"],
-            msgspec.json.encode(with_opening(body, isolation.mark) if isolation.mark else body),
+            msgspec.json.encode(
+                with_prompt_prefix(body, isolation.prefix) if isolation.prefix else body
+            ),
             input_tokens=input_tokens,
             shared_tokens=shared_tokens,
             output_tokens=asked_tokens(body) or UNKNOWN,
             choices=body.get("n") or 1,
-            keep_text=self._turn + 1 < self._order.turns,
+            keep_text=self._turn + 1 < self._scheduled.turns,
             optional=optional_fields(unasked),
             isolated_by=next(iter(isolation.fields)) if isolation.salt else "",
             salt=isolation.salt,
@@ -154,7 +161,7 @@ class Conversation:
 
 
 def batch_probe(plan: Plan, engine: Engine, tokens: int, number: int) -> Post:
-    """A bare prompt of so many tokens that no cache holds, answered with one token."""
+    """A raw prompt of that many tokens that no cache holds, with one output token."""
     ours = {
         **_STREAMING,
         **engine.counting_fields,
@@ -181,7 +188,7 @@ def _message(role: str, content: str) -> dict[str, str]:
 
 
 def _with_extra(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
-    """A null takes a field away. A number of logprobs is spelled as the endpoint needs it."""
+    """A null removes a field. A number of logprobs is converted to the chat endpoint's form."""
     for name, value in extra.items():
         if value is None:
             body.pop(name, None)

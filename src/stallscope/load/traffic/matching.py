@@ -1,4 +1,4 @@
-"""Where a dataset's prompts stop being alike. Only lengths leave this module, never text."""
+"""Measures the text that a dataset's prompts share. Only lengths leave this module, never text."""
 
 import os
 import re
@@ -11,9 +11,9 @@ import msgspec
 from stallscope.load.datasets.entries import Entry
 
 _PROMPTS = 16
-_MOST_CHARS = 200_000
+_MAX_CHARS = 200_000
 # So many words in a row do not recur by chance.
-_RUN_WORDS = 8
+_NGRAM_WORDS = 8
 _WORTH_CACHING_CHARS = 200
 _WORD = re.compile(r"\S{1,16}\s*")
 
@@ -28,14 +28,14 @@ class Match(msgspec.Struct, frozen=True):
 
 
 def compare_prompts(entries: Sequence[Entry]) -> list[Match]:
-    """The first prompts, each with the earlier one that starts most like it."""
+    """Compares each of the first prompts with the earlier one that shares the longest prefix."""
     texts = [_text(entry) for entry in entries[:_PROMPTS]]
     matches = []
     for ordinal, text in enumerate(texts):
         if ordinal and text:
-            head = text[:_MOST_CHARS]
+            head = text[:_MAX_CHARS]
             same, other = max((_same_chars(head, earlier), earlier) for earlier in texts[:ordinal])
-            repeated = _repeated_chars(head[same:], other[same:_MOST_CHARS])
+            repeated = _repeated_chars(head[same:], other[same:_MAX_CHARS])
             matches.append(Match(ordinal, len(text), same, repeated))
     return matches
 
@@ -65,14 +65,14 @@ def _contents(message: dict[str, Any]) -> Iterator[str]:
 
 
 def _repeated_chars(text: str, other: str) -> int:
-    words, theirs = _WORD.findall(text), set(_runs(_WORD.findall(other)))
+    words, theirs = _WORD.findall(text), set(_ngrams(_WORD.findall(other)))
     chars = covered = 0
-    for start, run in enumerate(_runs(words)):
+    for start, run in enumerate(_ngrams(words)):
         if run in theirs:
-            chars += sum(map(len, words[max(start, covered) : start + _RUN_WORDS]))
-            covered = start + _RUN_WORDS
+            chars += sum(map(len, words[max(start, covered) : start + _NGRAM_WORDS]))
+            covered = start + _NGRAM_WORDS
     return chars
 
 
-def _runs(words: list[str]) -> Iterator[tuple[str, ...]]:
-    return zip(*(words[skip:] for skip in range(_RUN_WORDS)), strict=False)
+def _ngrams(words: list[str]) -> Iterator[tuple[str, ...]]:
+    return zip(*(words[skip:] for skip in range(_NGRAM_WORDS)), strict=False)

@@ -1,4 +1,4 @@
-"""The classes of a load: one from the options, or several from a mixture."""
+"""The request classes of a load: one from the options, or several from a mixture."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ _CLASS_OPTIONS = (
 
 @dataclass(frozen=True)
 class Source:
-    """A class with what its requests are made of. Only `spec` is stored in the run."""
+    """A request class and the data for its requests. Only `spec` is stored in the run."""
 
     spec: RequestClass
     extra_body: dict[str, Any]
@@ -50,7 +50,7 @@ class Source:
 
     @property
     def shares(self) -> bool:
-        """Whether prompts are alike on purpose."""
+        """Whether prompts share prefixes on purpose."""
         blocks = self.dataset is not None and self.dataset.block_tokens is not None
         return self.spec.prefix_tokens > 0 or self.spec.turns > 1 or blocks or bool(self.matches)
 

@@ -1,12 +1,12 @@
-"""The fields that we add to a request for its measurement, and finding those that are refused."""
+"""The optional request fields that we add for measuring, and finding those a server rejects."""
 
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 import msgspec
 
-from stallscope.load.datasets.bodies import with_opening
-from stallscope.load.traffic.caching import mark_for
+from stallscope.load.datasets.bodies import with_prompt_prefix
+from stallscope.load.traffic.caching import unique_prefix
 from stallscope.load.wire.client import Post
 
 REFUSING_STATUSES = (400, 422)
@@ -15,7 +15,7 @@ _TRIAL_PROMPT = "Hello"
 
 
 def optional_fields(ours: dict[str, Any]) -> tuple[str, ...]:
-    """An object goes with its first member, and each further member may go by itself."""
+    """An object is dropped with its first member; each further member can be dropped alone."""
     names = [name for name in ours if name != "stream"]
     members = [
         f"{name}.{member}"
@@ -27,7 +27,7 @@ def optional_fields(ours: dict[str, Any]) -> tuple[str, ...]:
 
 
 def without(post: Post, refused: Collection[str]) -> Post:
-    """Where a field kept the prompt out of the prefix cache, some opening words do."""
+    """If a dropped field kept the prompt out of the prefix cache, a unique prefix replaces it."""
     if not (left_out := [name for name in post.optional if name in refused]):
         return post
     body = msgspec.json.decode(post.body)
@@ -35,19 +35,19 @@ def without(post: Post, refused: Collection[str]) -> Post:
         holder, _, member = name.rpartition(".")
         (body.get(holder, {}) if holder else body).pop(member, None)
     if post.isolated_by in left_out:
-        body = with_opening(body, mark_for(post.salt))
+        body = with_prompt_prefix(body, unique_prefix(post.salt))
     kept = tuple(name for name in post.optional if name not in left_out)
     return msgspec.structs.replace(post, body=msgspec.json.encode(body), optional=kept)
 
 
 async def find_refused(post: Post, is_refused: Callable[[Post], Awaitable[bool]]) -> list[str]:
-    """By requests of a word and a token. Empty if the server refused `post` for another reason."""
+    """Tries one-word requests. Empty if the server rejected `post` for another reason."""
     trial = _shortened(post)
     if not await is_refused(trial) or await is_refused(without(trial, post.optional)):
         return []
     refused: list[str] = []
-    for place, name in enumerate(post.optional):
-        if await is_refused(without(trial, (*refused, *post.optional[place + 1 :]))):
+    for index, name in enumerate(post.optional):
+        if await is_refused(without(trial, (*refused, *post.optional[index + 1 :]))):
             refused.append(name)
     return refused
 

@@ -1,4 +1,4 @@
-"""Follows the events of one answer, and emits a chunk for each that brought tokens."""
+"""Reads the events of one streamed response, and emits a chunk for each that has tokens."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class _Sequence:
 
 
 class Answer:
-    """`text` gathers the first choice's words if `keep_text`, and is never stored."""
+    """`text` collects the first choice's text if `keep_text`, and is never stored."""
 
     def __init__(self, request: int, emit: Emit, *, keep_text: bool = False) -> None:
         self.tokens = 0

@@ -21,7 +21,7 @@ UNREACHABLE = "unreachable"
 # A stream is endless once it has sent this many times the tokens that were asked for.
 _OVERRUN_FACTOR = 4
 _OVERRUN_SLACK = 2048
-_MOST_TOKENS_UNASKED = 2**18
+_MAX_TOKENS_WITHOUT_LIMIT = 2**18
 _OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
 
 
@@ -35,15 +35,15 @@ class Post(msgspec.Struct, frozen=True):
     output_tokens: int = UNKNOWN
     choices: int = 1
     keep_text: bool = False
-    # The fields that it can do without, and the one of them that stands for `salt`.
+    # The fields that may be dropped, and the one among them that carries `salt`.
     optional: tuple[str, ...] = ()
     isolated_by: str = ""
     salt: str = ""
 
     def with_id(self, field: str, name: str) -> "Post":
-        """It goes first, so that a body's own id wins.
+        """Adds a request id as the first field, so that a body's own id wins.
 
-        The dot keeps one id from starting another, since an engine may abort by prefix.
+        The dot keeps one id from being a prefix of another, since an engine may abort by prefix.
         """
         opening = msgspec.json.encode({field: f"{name}."})[:-1]
         return msgspec.structs.replace(self, body=b"%b,%b" % (opening, self.body[1:]))
@@ -88,7 +88,7 @@ class Client:
         try:
             head = self._head(request, post, headers or {})
             connection.send(head + post.body, response.receive, response.end)
-            reply = self._conclude(
+            reply = self._emit_outcome(
                 request, answer, response, await response.ended, connection, connect_ns
             )
             if response.reusable:
@@ -115,7 +115,7 @@ class Client:
 
     def _expected(self, post: Post) -> Expected:
         most = post.output_tokens * _OVERRUN_FACTOR + _OVERRUN_SLACK
-        most = _MOST_TOKENS_UNASKED if post.output_tokens == UNKNOWN else most
+        most = _MAX_TOKENS_WITHOUT_LIMIT if post.output_tokens == UNKNOWN else most
         return Expected(post.choices, most * post.choices, self.timeout_s, post.body)
 
     def _head(self, request: int, post: Post, own: Mapping[str, str]) -> bytes:
@@ -134,7 +134,7 @@ class Client:
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         return f"POST {self.address.prefix}{post.path} HTTP/1.1\r\n{lines}\r\n".encode()
 
-    def _conclude(
+    def _emit_outcome(
         self,
         request: int,
         answer: Answer,

@@ -22,12 +22,12 @@ _READ_BYTES = 32 * 1024
 _SO_TIMESTAMPNS = 35  # Linux's value; the socket module does not have it.
 _TIMESPEC = struct.Struct("ll")
 _STAMP_SPACE = 32
-# Stamps are in wall time. One that seems older than this may come from after a step of that clock.
+# Kernel timestamps are wall time. One that seems older than this may follow a clock step.
 _SUSPECT_LAG_NS = 20_000_000
 
 
 class Connection:
-    """Hands what arrives to a receiver, and calls `on_close` when the peer or the network ends."""
+    """Passes received data to a receiver, and calls `on_close` when the connection ends."""
 
     def __init__(self, sock: socket.socket, stamping: bool) -> None:
         self.open = True
@@ -57,7 +57,7 @@ class Connection:
         self._receiver = lambda data, time_ns: self.close()
         self._on_close = lambda: None
 
-    def is_quiet(self) -> bool:
+    def is_usable(self) -> bool:
         """Whether it can take a request now. The loop may not have seen the peer's close yet."""
         if self.open:
             self._read()
@@ -74,7 +74,7 @@ class Connection:
     async def _start(self, context: ssl.SSLContext | None, host: str) -> None:
         if context:
             self._tls = _Tls(context, host)
-            await self._tls.shake_hands(self._socket)
+            await self._tls.handshake(self._socket)
         self._loop.add_reader(self._socket, self._read)
 
     def _write(self) -> None:
@@ -157,7 +157,7 @@ class _Tls:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._session = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
 
-    async def shake_hands(self, sock: socket.socket) -> None:
+    async def handshake(self, sock: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         while True:
             try:

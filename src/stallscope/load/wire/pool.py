@@ -1,7 +1,7 @@
-"""Keeps connections between requests, where the server really does too.
+"""Reuses connections, where the server really keeps them alive.
 
 A request that meets a closing connection is lost, and nothing is ever sent twice. So a connection
-is reused only once one has been seen to outlive its reply, and not after a long rest.
+is reused only once one has been seen to outlive its reply, and not after a long idle time.
 """
 
 import asyncio
@@ -12,9 +12,9 @@ from stallscope.engines.address import Address
 from stallscope.load.wire.connection import Connection, Target, connect
 
 # Some servers announce keep-alive and close after every stream all the same.
-_TRIAL_S = 0.02
+_KEEP_ALIVE_CHECK_S = 0.02
 # Under the shortest usual limit of servers, which is 2 s.
-_LONGEST_REST_S = 1.5
+_MAX_IDLE_S = 1.5
 
 
 class Pool:
@@ -24,24 +24,24 @@ class Pool:
         self.reusing: bool | None = None if keep_alive else False
         self._address = address
         self._targets: list[Target] = []
-        self._resting: dict[Connection, asyncio.TimerHandle] = {}
-        self._on_trial = False
+        self._idle: dict[Connection, asyncio.TimerHandle] = {}
+        self._checking = False
 
     async def fill(self, count: int) -> None:
         """Connect ahead, so that streams that start together do not wait for each other."""
 
         async def add() -> None:
             with suppress(OSError):
-                async with asyncio.timeout(_LONGEST_REST_S / 2):
-                    self._rest(await self.connect())
+                async with asyncio.timeout(_MAX_IDLE_S / 2):
+                    self._keep_idle(await self.connect())
 
         await asyncio.gather(*(add() for _ in range(count)))
 
     def take(self) -> Connection | None:
-        while self._resting:
-            connection, timer = self._resting.popitem()
+        while self._idle:
+            connection, timer = self._idle.popitem()
             timer.cancel()
-            if connection.is_quiet():
+            if connection.is_usable():
                 return connection
             connection.close()
         return None
@@ -64,26 +64,26 @@ class Pool:
         raise errors[0]
 
     async def give_back(self, connection: Connection) -> None:
-        """For a connection whose reply came whole and did not ask to close."""
+        """Takes back a connection whose reply was complete and did not ask to close."""
         connection.ignore()
         connection.used = True
-        if self.reusing is None and not self._on_trial:
-            self._on_trial = True
-            await asyncio.sleep(_TRIAL_S)
-            self.reusing = connection.is_quiet()
+        if self.reusing is None and not self._checking:
+            self._checking = True
+            await asyncio.sleep(_KEEP_ALIVE_CHECK_S)
+            self.reusing = connection.is_usable()
         if self.reusing:
-            self._rest(connection)
+            self._keep_idle(connection)
         else:
             connection.close()
 
     def close(self) -> None:
-        for connection in list(self._resting):
+        for connection in list(self._idle):
             self._drop(connection)
 
-    def _rest(self, connection: Connection) -> None:
+    def _keep_idle(self, connection: Connection) -> None:
         loop = asyncio.get_running_loop()
-        self._resting[connection] = loop.call_later(_LONGEST_REST_S, self._drop, connection)
+        self._idle[connection] = loop.call_later(_MAX_IDLE_S, self._drop, connection)
 
     def _drop(self, connection: Connection) -> None:
-        self._resting.pop(connection).cancel()
+        self._idle.pop(connection).cancel()
         connection.close()

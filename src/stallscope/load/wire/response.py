@@ -1,4 +1,4 @@
-"""Reads one HTTP reply, holds it to its limits, and decides whether the request worked."""
+"""Reads one HTTP response, enforces its limits, and decides whether the request succeeded."""
 
 import asyncio
 import zlib
@@ -28,7 +28,7 @@ _CLOSING_WAIT_S = 0.05
 
 @dataclass(frozen=True)
 class Failure:
-    """Taking a prompt out of a server's words is slow, so it is done only for one that is shown."""
+    """Redacting a prompt from a server's error is slow, so `message` is built only when shown."""
 
     kind: str
     wording: str | Callable[[], str]
@@ -46,7 +46,7 @@ class Expected:
     """`request` is the body that was sent, which an error may echo."""
 
     choices: int
-    most_tokens: int
+    max_tokens: int
     timeout_s: float
     request: bytes = b""
 
@@ -68,8 +68,8 @@ class Response:
         self._streaming = self._complete = False
         self._started_ns = self._received_ns = now_ns()
         self._tokens = self._bytes_without_token = 0
-        self._refusal = bytearray()
-        self._timer = self._loop.call_later(0, self._check_silence)
+        self._error_body = bytearray()
+        self._timer = self._loop.call_later(0, self._check_timeout)
         self.ended.add_done_callback(self._release)
 
     def receive(self, data: bytes, time_ns: int) -> None:
@@ -81,7 +81,7 @@ class Response:
             self.reusable = False
             self._fail("bad-stream", "the reply is not valid HTTP")
         if self._bytes_without_token > _MAX_HEADER_BYTES:
-            self._check_flood()
+            self._check_size()
 
     def on_message_begin(self) -> None:
         self.silent = False
@@ -107,7 +107,7 @@ class Response:
             while not self.ended.done() and (plain := inflater.decompress(body, _INFLATE_BYTES)):
                 self._bytes_without_token += len(plain)
                 self._read(plain)
-                self._check_flood()
+                self._check_size()
                 body = inflater.unconsumed_tail
             if inflater.unused_data:
                 raise zlib.error("data after the end")
@@ -123,10 +123,10 @@ class Response:
             self.end()
 
     def end(self) -> None:
-        """No more will come, or be waited for."""
+        """Decides the outcome, once no more data will come or be waited for."""
         answer, whole = self._answer, self._complete or self._stream.done
         if self.status not in (200, UNKNOWN):
-            refusal, request = bytes(self._refusal), self._expected.request
+            refusal, request = bytes(self._error_body), self._expected.request
             wording = partial(explain_status, self._address, self.status, refusal, request)
             self._fail("http-error", wording)
         elif answer.aborted:
@@ -145,8 +145,8 @@ class Response:
 
     def _read(self, body: bytes) -> None:
         if not self._streaming:
-            self._refusal += body
-            if len(self._refusal) > _MAX_ERROR_BYTES:
+            self._error_body += body
+            if len(self._error_body) > _MAX_ERROR_BYTES:
                 self.end()
             return
         try:
@@ -155,8 +155,8 @@ class Response:
             self._fail(error.kind, self._wording(error))
         if (tokens := self._answer.tokens) > self._tokens:
             self._tokens, self._bytes_without_token = tokens, 0
-            if tokens > self._expected.most_tokens:
-                self._fail("endless", f"the stream went past {self._expected.most_tokens:,} tokens")
+            if tokens > self._expected.max_tokens:
+                self._fail("endless", f"the stream went past {self._expected.max_tokens:,} tokens")
         if self._stream.done and self._streaming:
             self._streaming = False
             self._timer.cancel()
@@ -167,14 +167,14 @@ class Response:
         request = None if self._answer.tokens else self._expected.request
         return lambda: f"the stream failed: {quote_error(address, said, request)}"
 
-    def _check_flood(self) -> None:
+    def _check_size(self) -> None:
         if self.status < 200 and self._bytes_without_token > _MAX_HEADER_BYTES:
             self._fail("bad-stream", "the reply's headers are over the limit of 1 MiB")
         elif self._bytes_without_token > _MAX_BYTES_WITHOUT_TOKEN:
             self._fail("endless", "the stream sent 32 MiB without a token")
 
-    def _check_silence(self) -> None:
-        """Comments and empty events are no progress: a server can send them for ever."""
+    def _check_timeout(self) -> None:
+        """Comments and empty events are not progress: a server can send them for ever."""
         answer, timeout_s = self._answer, self._expected.timeout_s
         silent_s = (now_ns() - max(answer.latest_ns, self._started_ns)) / NS_PER_S
         refused = self.status > 200
@@ -185,7 +185,7 @@ class Response:
             self._fail("timeout", f"no token came for {timeout_s:g} s (--timeout)")
         else:
             wait_s = min(timeout_s - silent_s + 0.001, _USAGE_WAIT_S)
-            self._timer = self._loop.call_later(wait_s, self._check_silence)
+            self._timer = self._loop.call_later(wait_s, self._check_timeout)
 
     def _fail(self, kind: str, wording: str | Callable[[], str]) -> None:
         self._streaming = False
@@ -195,7 +195,7 @@ class Response:
     def _release(self, _: object) -> None:
         self._timer.cancel()
         # The parser refers back to this object, which would keep both until a garbage collection.
-        self._http = _SPENT
+        self._http = _NO_PARSER
 
 
-_SPENT = httptools.HttpResponseParser(None)
+_NO_PARSER = httptools.HttpResponseParser(None)

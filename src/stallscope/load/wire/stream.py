@@ -1,4 +1,4 @@
-"""Cuts a response body into server-sent events, however its bytes are split."""
+"""Splits a response body into server-sent events, wherever its reads end."""
 
 import msgspec
 import webencodings

@@ -18,7 +18,7 @@ _MAX_DIMENSIONS = 4
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
-# By ggml's number: a block's elements, its bytes, and those of them that are scales.
+# By ggml type number: a block's elements, its bytes, and how many of those are scales.
 BLOCKS = {
     0: (1, 4, 0),  # F32
     1: (1, 2, 0),  # F16

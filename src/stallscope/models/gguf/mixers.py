@@ -1,4 +1,4 @@
-"""What the layers of a GGUF model keep of a sequence, as llama.cpp runs them."""
+"""The attention layers and recurrent state of a GGUF model, as llama.cpp runs them."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from stallscope.errors import InputError
 from stallscope.models.store import MAX_LAYERS, Amount, Dimension
 from stallscope.run.model import Attention
 
-# Every so many layers one sees all tokens. Most files leave that to the engine's code.
+# Every Nth layer has full attention. Most files leave N to the engine's code.
 _WINDOW_PERIODS = {"gemma2": 2, "gpt-oss": 2, "gemma3": 6, "cohere2": 4, "olmo2": 4, "llama4": 4}
 _DEFAULT_WINDOWS = {"gemma2": 4096, "llama4": 8192}
 _STATE_ELEMENT_BYTES = 4

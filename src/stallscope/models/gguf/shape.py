@@ -48,7 +48,7 @@ def read_shape(store: Store, name: str) -> ModelShape:
     parts = Parts(_with_roles(tensors, settings.layers), tied=False)
     attention, state_bytes = attention_of(settings, tensors), state_bytes_of(settings, tensors)
     if not (attention or state_bytes):
-        raise InputError("the layout is not understood: no layer attends or keeps a state")
+        raise InputError("the layout is not understood: it has no attention or recurrent layer")
     return ModelShape(
         architecture=settings.architecture,
         source="gguf",
@@ -115,7 +115,7 @@ def _assume_usual(architecture: str, tensors: Collection[str]) -> str:
         )
     return (
         f"The architecture {architecture} is not known. Its tensors look like Llama's, so it is "
-        "assumed to attend and to route like Llama and Mixtral."
+        "assumed to have Llama's attention and Mixtral's expert routing."
     )
 
 

@@ -20,7 +20,7 @@ class Family:
     output_bias: bool = False
     # Learned positions have this many rows more than the longest context.
     extra_positions: int | None = None
-    # Which layers slide if `use_sliding_window` is set: those from `max_window_layers` on.
+    # With `use_sliding_window`, only the layers from `max_window_layers` on have a sliding window.
     late_windows: bool = False
 
     def given(self, **defaults: object) -> "Family":

@@ -39,14 +39,14 @@ def _packed(matrix: Matrix, scheme: Scheme) -> Weights:
 def _chooser(quantisation: Quantisation) -> Callable[[Matrix], Scheme | None]:
     if not (scheme := quantisation.uniform):
         raise InputError("its quantisation differs by layer, so the safetensors files are needed")
-    is_left_plain = _matcher(quantisation.left_plain)
+    is_unquantised = _matcher(quantisation.unquantised)
 
     def scheme_of(matrix: Matrix) -> Scheme | None:
         if matrix.module is None or (scheme.experts_only and matrix.role is not Role.EXPERT):
             return None
         if matrix.role is Role.OUTPUT:
             return scheme if quantisation.packs_output else None
-        return None if is_left_plain(matrix.module) else scheme
+        return None if is_unquantised(matrix.module) else scheme
 
     return scheme_of
 

@@ -12,7 +12,7 @@ from stallscope.models.parts import Role
 
 @dataclass(frozen=True)
 class Matrix:
-    """Only one with a `module` name can be quantised."""
+    """Only a matrix with a `module` name can be quantised."""
 
     rows: int
     columns: int = 1

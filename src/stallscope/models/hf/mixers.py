@@ -1,4 +1,4 @@
-"""How each layer mixes tokens, and so what it keeps of a sequence."""
+"""Each layer's token mixer (attention or a recurrence), and its state per sequence."""
 
 from collections import Counter
 from enum import Enum, auto
@@ -57,7 +57,7 @@ def state_bytes_of(config: Config, element_bytes: int) -> int:
 
 
 def delta_widths(config: Config) -> tuple[int, int]:
-    """Of the keys and of the values of a gated delta network, over all heads."""
+    """The key and value widths of a gated delta network, over all heads."""
     keys = config.linear_num_key_heads * config.linear_key_head_dim
     return keys, config.linear_num_value_heads * config.linear_value_head_dim
 
@@ -102,7 +102,7 @@ def _attention(config: Config, mixer: Mixer, layers: int) -> Attention:
 
 
 def _state_elements(config: Config) -> tuple[int, int]:
-    """The inputs that the convolution looks back on, and the matrices of the recurrence."""
+    """The elements of the convolution's state, and of the recurrence's."""
     if config.family and config.family.gated_attention:
         keys, values = delta_widths(config)
         window = (config.linear_conv_kernel_dim - 1) * (2 * keys + values)

@@ -31,11 +31,11 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Quantisation:
-    """`uniform` is the scheme of every linear layer that is not left plain, if there is one."""
+    """`uniform` is the scheme of every quantised linear layer, if they all have the same."""
 
     schemes: frozenset[Scheme]
     uniform: Scheme | None
-    left_plain: tuple[str, ...]
+    unquantised: tuple[str, ...]
     packs_output: bool
     kv_in_8_bits: bool
 
@@ -55,7 +55,7 @@ class _Group(msgspec.Struct):
     targets: list[str] = []
 
 
-class _Stated(msgspec.Struct):
+class _QuantisationConfig(msgspec.Struct):
     quant_method: str | None = None
     quant_algo: str | None = None
     bits: Bits | None = None
@@ -84,7 +84,7 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
     if not fields:
         return None
     nested = checked(fields.get("quantization", {}), dict[str, Any], "quantization_config")
-    stated = checked(fields | nested, _Stated, "quantization_config")
+    stated = checked(fields | nested, _QuantisationConfig, "quantization_config")
     method = (stated.quant_method or ("modelopt" if stated.quant_algo else "mlx")).lower()
     lists = [stated.modules_to_not_convert, stated.ignored_layers, stated.ignore]
     lists += [stated.exclude_modules, stated.llm_int8_skip_modules]
@@ -94,13 +94,13 @@ def read_quantisation(fields: dict[str, Any] | None) -> Quantisation | None:
     return Quantisation(
         schemes=schemes,
         uniform=next(iter(schemes)) if len(schemes) == 1 and not varies else None,
-        left_plain=tuple(name for names in lists for name in names or ()),
+        unquantised=tuple(name for names in lists for name in names or ()),
         packs_output=stated.lm_head,
         kv_in_8_bits=bool(stated.kv_cache_scheme or stated.kv_cache_quant_algo == "FP8"),
     )
 
 
-def _schemes(method: str, stated: _Stated) -> list[Scheme]:
+def _schemes(method: str, stated: _QuantisationConfig) -> list[Scheme]:
     group = _group_of(stated.group_size or 128)
     match method, stated.bits:
         case (("gptq" | "awq" | "auto-round"), int(bits)):

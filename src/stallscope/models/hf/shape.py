@@ -55,16 +55,16 @@ def _from_headers(
         raise InputError("the checkpoint has no output layer, and the config ties none")
     plain = parts.dense + parts.output
     element_bytes = 4 if plain.plain_bytes > 3.9 * plain.plain_parameters else 2
-    doubts = list(_doubts(config, parts))
+    warnings = list(_layout_warnings(config, parts))
     shape = _shape(config, quantisation, parts, "safetensors", element_bytes)
-    return replace(shape, recognised=not doubts, caveats=tuple(dict.fromkeys(doubts + caveats)))
+    return replace(shape, recognised=not warnings, caveats=tuple(dict.fromkeys(warnings + caveats)))
 
 
-def _doubts(config: Config, parts: Parts) -> Iterator[str]:
+def _layout_warnings(config: Config, parts: Parts) -> Iterator[str]:
     if not config.family:
         yield (
             f"The architecture {config.model_type} is not known. Its tensors look like Llama's, "
-            "so it is assumed to attend and to route like Llama and Mixtral."
+            "so it is assumed to have Llama's attention and Mixtral's expert routing."
         )
     elif layout.has_layout(config):
         tied = config.tie_word_embeddings or not parts.has_own_output

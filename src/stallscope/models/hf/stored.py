@@ -13,7 +13,7 @@ from stallscope.run.model import Weights
 _EMBEDDING = re.compile(r"(?:^|(?<=\.))(?:embed_tokens|wte|embed_in|embeddings?)\.")
 _LOOKUP = re.compile(r"(?:wpe|embed_positions|embed_tokens_per_layer)\.")
 _OUTPUT = re.compile(r"(?:^|\.)(?:lm_head|embed_out)\.")
-_ASIDE = re.compile(
+_NOT_DECODER = re.compile(
     r"(?:^|\.)(?:(?:vision|audio|mtp)\w*|visual|embed_vision|embed_audio|\w*projector)\."
 )
 _LAYER = re.compile(r"(?:layers|h)\.(\d{1,9})\.")
@@ -51,7 +51,7 @@ def stored_weights(
 
 
 def require_usual_layout(tensors: Mapping[str, Tensor], config: Config) -> None:
-    """For an unknown architecture: nothing but Llama's matrices, with keys as wide as stated."""
+    """An unknown architecture may have only Llama's matrices, with the config's KV width."""
     decoder, layers = _decoder_prefix(tensors), config.num_hidden_layers
     refusal = f"the architecture {config.model_type} is not understood"
     for name, tensor in tensors.items():
@@ -63,12 +63,14 @@ def require_usual_layout(tensors: Mapping[str, Tensor], config: Config) -> None:
         for kind in "kv":
             found = tensors.get(f"{decoder}layers.{index}.self_attn.{kind}_proj.weight")
             if not found or found.shape[:1] != (width,):
-                raise InputError(f"{refusal}: layer {index} does not attend as the config implies")
+                raise InputError(
+                    f"{refusal}: layer {index} does not have the KV width of the config"
+                )
 
 
 def _decoder_prefix(tensors: Mapping[str, Tensor]) -> str:
     found = (_EMBEDDING.search(name) for name in tensors if "embed" in name or "wte" in name)
-    prefixes = [m.string[: m.start()] for m in found if m and not _ASIDE.search(m.string)]
+    prefixes = [m.string[: m.start()] for m in found if m and not _NOT_DECODER.search(m.string)]
     return min(prefixes, key=len, default="")
 
 
@@ -79,7 +81,7 @@ def _role(name: str, decoder: str, layers: int) -> Role:
         if int(layer[1]) >= layers:
             return Role.SKIPPED
         return Role.EXPERT if _EXPERT.search(inner) else Role.DENSE
-    if _ASIDE.search(name):
+    if _NOT_DECODER.search(name):
         return Role.SKIPPED
     if _OUTPUT.search(name):
         return Role.OUTPUT

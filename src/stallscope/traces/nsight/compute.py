@@ -50,7 +50,7 @@ def _value(cell: Cell, number: dict[str, float], marks: set[str], delimiter: str
         return number[min(marks)]
     if metrics.is_whole(cell.unit):
         return max(values)
-    # `ncu` never writes three decimals, nor a spreadsheet commas for two purposes.
+    # `ncu` never writes three decimals, and a comma-separated file has no decimal commas.
     if not marks and delimiter == "," and "," in cell.text:
         return number["."]
     raise ValueError(
@@ -67,9 +67,9 @@ def _scale(cell: Cell) -> float:
 
 
 def _why_empty(sheet: Sheet) -> str:
-    if "ERR_NVGPUCTRPERM" in sheet.complaint:
+    if "ERR_NVGPUCTRPERM" in sheet.error_line:
         return "says that `ncu` may not read the GPU's counters; run it as root"
-    if sheet.complaint:
+    if sheet.error_line:
         return "says that `ncu` failed or profiled no kernel; see its lines that start with =="
     if sheet.delimiter:
         return (

@@ -44,7 +44,7 @@ class Database:
         return int(next(iter(self.rows(table, ["COUNT(*)"])), [0])[0])
 
     def rows(self, table: str, values: list[str]) -> list[Any]:
-        """For the short tables."""
+        """Only the first block of rows, so it is for short tables."""
         return next(self.blocks(table, values), [])
 
     def text(self, value: int | str) -> str:

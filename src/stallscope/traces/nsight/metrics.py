@@ -54,7 +54,7 @@ _WHOLE_UNITS = ("ns", "b", "sector")
 
 
 def scale(quantity: str, unit: str) -> float | None:
-    """What turns a value into nanoseconds, bytes, bytes a nanosecond, or a share of 1."""
+    """The factor that converts a value to nanoseconds, bytes, bytes a nanosecond, or a fraction."""
     return _SCALES[_QUANTITIES[quantity][0]].get(_short(unit))
 
 
@@ -76,7 +76,7 @@ def counters(name: str, values: Mapping[str, float]) -> KernelCounters:
         dram_bytes,
         values.get("dram_share", UNKNOWN),
         values.get("compute_share", UNKNOWN),
-        # The sectors were seen to count half as much again as crossed the link.
+        # PCIe bytes come first: the sector counts were measured at 1.5 times the link's traffic.
         total(("link_read", "link_written"), ("host",), ("host_read", "host_written")),
         values.get("occupancy", UNKNOWN),
     )

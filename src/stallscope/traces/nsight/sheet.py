@@ -1,4 +1,4 @@
-"""The table in the output of `ncu --csv`, among the lines of the profiler and of the program."""
+"""Finds the table in the output of `ncu --csv`, among other lines."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ from stallscope.traces.nsight.metrics import METRICS
 from stallscope.traces.source import Source
 
 _HEADER = re.compile(r'(?:^|[,;\t|])[ "]*(?:kernel|function)[ _]?name[ "]*([,;\t|])', re.I)
-# `--print-summary` gives the second.
+# `--print-summary` calls the value `Average`.
 _VALUES = ("metricvalue", "average")
 _LAUNCH_KEYS = ("id", "processid", "blocksize", "gridsize")
 _BRACKETED_UNIT = re.compile(r"(.*?)\s*\[([^]]*)\]")
@@ -37,17 +37,17 @@ class Sheet:
         self.delimiter = ""
         self.cut_short = False
         self.skipped = 0
-        self.complaint = ""
+        self.error_line = ""
         self._source = source
         self._header_line = 0
-        self._places: dict[str, int] = {}
+        self._columns: dict[str, int] = {}
         self._units: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[Cell]:
         for number, line in enumerate(self._lines(), 1):
             if line.startswith("=="):
                 if line.startswith(("==ERROR==", "==WARNING== No kernels")):
-                    self.complaint = self.complaint or line
+                    self.error_line = self.error_line or line
             elif header := _HEADER.search(line[:4096]):
                 self._begin(number, line, header[1])
             elif self.delimiter:
@@ -55,20 +55,20 @@ class Sheet:
 
     def _begin(self, number: int, line: str, delimiter: str) -> None:
         self.delimiter, self._header_line = delimiter, number
-        self._places, self._units = {}, {}
-        for place, title in enumerate(self._split(line)):
+        self._columns, self._units = {}, {}
+        for index, title in enumerate(self._split(line)):
             name = title.lower()
             # The graphical program exports `gpu__time_duration.sum [us]`.
             if name not in METRICS and (found := _BRACKETED_UNIT.match(name)):
                 name, self._units[found[1]] = found[1], found[2]
             if name in METRICS or "__" not in name:
-                self._places[name if name in METRICS else re.sub(r"[\W_]", "", name)] = place
+                self._columns[name if name in METRICS else re.sub(r"[\W_]", "", name)] = index
 
     def _cells(self, number: int, line: str) -> list[Cell]:
         cells = self._split(line)
-        row = {name: cells[place] for name, place in self._places.items() if place < len(cells)}
+        row = {name: cells[index] for name, index in self._columns.items() if index < len(cells)}
         kernel = row.get("kernelname") or row.get("functionname")
-        whole = all(name in row for name in self._places if name in METRICS or name in _VALUES)
+        whole = all(name in row for name in self._columns if name in METRICS or name in _VALUES)
         if not line.endswith("\n") and (line.count('"') % 2 or not whole):
             self.cut_short = True
         elif not whole:

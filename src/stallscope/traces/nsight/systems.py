@@ -68,10 +68,12 @@ class _Export:
         self._devices: defaultdict[int, set[int]] = defaultdict(set)
         self._processes = Numbering("processes", MAX_PROCESSES)
         # Calls could not be matched with kernels that name no process.
-        told = all(
+        has_pids = all(
             "globalPid" in database.columns(each) for each in database.tables & {*_ON_DEVICE}
         )
-        self._pids = Lookup[int](lambda key: self._processes[str(key >> _ID_BITS if told else 0)])
+        self._pids = Lookup[int](
+            lambda key: self._processes[str(key >> _ID_BITS if has_pids else 0)]
+        )
         threads = Numbering("threads", MAX_THREADS)
         self._threads = Lookup[int](lambda key: threads[str(key)])
 
@@ -85,10 +87,10 @@ class _Export:
         self._add_work(_GRAPHS, number(_GRAPHS, "graphId", 0), f"{GRAPH_PREFIX}{{}}".format, 0)
 
     def add_spans(
-        self, table: str, kind: SpanKind, tidy: Callable[[str], str], *named: str
+        self, table: str, kind: SpanKind, normalise: Callable[[str], str], *named: str
     ) -> None:
         database, names = self._database, self._store.names(HostSpan)
-        codes = Lookup[Any](lambda key: names[tidy(database.text(key))])
+        codes = Lookup[Any](lambda key: names[normalise(database.text(key))])
         numbers = {"owner": ("globalTid", 0), "correlation": ("correlationId", UNKNOWN)}
         for columns in self._blocks(table, database.first_of(table, *named), codes, numbers):
             threads = self._threads.each(columns["owner"].tolist())
@@ -139,12 +141,12 @@ class _Export:
         """`numbers` gives each further column's name in the export, and its default."""
         database = self._database
         start, end = database.first_of(table, "start"), database.first_of(table, "end")
-        sound = (
+        valid = (
             f"typeof({start}) = 'integer' AND typeof({end}) = 'integer' AND {key} IS NOT NULL "
             f"AND {start} BETWEEN {-MAX_TIME_NS} AND {MAX_TIME_NS} "
             f"AND {end} - {start} BETWEEN 0 AND {MAX_DURATION_NS}"
         )
-        values = [sound, key, start, end, *(database.number(table, *n) for n in numbers.values())]
+        values = [valid, key, start, end, *(database.number(table, *n) for n in numbers.values())]
         # NVTX's marks and the names of its threads have no end.
         for block in database.blocks(
             table, values, f"{end} IS NOT NULL" if table == _RANGES else "1"

@@ -17,23 +17,23 @@ _LAST_NUMBER = re.compile(r"(\d{1,18})\D*$")
 
 
 class Timed:
-    """Those of the events that have a name, and times that can be true."""
+    """The events that have a name and plausible times."""
 
     def __init__(self, events: list[Event]) -> None:
         names = [event.name for event in events]
         times_us = [event.ts for event in events]
-        rough_us = _floats(times_us)
+        float_us = _floats(times_us)
         duration_us = _floats([event.dur for event in events])
-        sound = np.abs(rough_us) < MAX_TIME_NS / 1000
-        sound &= (duration_us >= 0) & (duration_us < MAX_DURATION_NS / 1000)
-        if not (sound.all() and all(names)):
-            sound &= np.array([name != "" for name in names])
-            events, names = list(compress(events, sound)), list(compress(names, sound))
-            times_us = list(compress(times_us, sound))
-            rough_us, duration_us = rough_us[sound], duration_us[sound]
+        valid = np.abs(float_us) < MAX_TIME_NS / 1000
+        valid &= (duration_us >= 0) & (duration_us < MAX_DURATION_NS / 1000)
+        if not (valid.all() and all(names)):
+            valid &= np.array([name != "" for name in names])
+            events, names = list(compress(events, valid)), list(compress(names, valid))
+            times_us = list(compress(times_us, valid))
+            float_us, duration_us = float_us[valid], duration_us[valid]
         self.events = events
         self.names = names
-        self.start_ns = _nanoseconds(times_us, rough_us)
+        self.start_ns = _nanoseconds(times_us, float_us)
         self.end_ns = self.start_ns + np.rint(duration_us * 1000).astype(np.int64)
 
 
@@ -65,9 +65,9 @@ def _floats(values: Sequence[Any]) -> NDArray[np.float64]:
     return np.frombuffer(struct.pack(f"{len(values)}d", *values), np.float64)
 
 
-def _nanoseconds(times_us: list[Any], rough_us: NDArray[np.float64]) -> NDArray[np.int64]:
+def _nanoseconds(times_us: list[Any], float_us: NDArray[np.float64]) -> NDArray[np.int64]:
     if times_us and isinstance(times_us[0], Decimal):
         return integers([round(time_us * 1000) for time_us in times_us])
     # The product of the whole time would be rounded.
-    whole_us = np.floor(rough_us)
-    return whole_us.astype(np.int64) * 1000 + np.rint((rough_us - whole_us) * 1000).astype(np.int64)
+    whole_us = np.floor(float_us)
+    return whole_us.astype(np.int64) * 1000 + np.rint((float_us - whole_us) * 1000).astype(np.int64)

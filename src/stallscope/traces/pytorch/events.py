@@ -18,7 +18,7 @@ EXACT_FLOAT_US = 2**43
 
 
 class Args(msgspec.Struct, frozen=True, gc=False):
-    """What few events need stays text until one does."""
+    """Arguments that few events need stay raw JSON until they are used."""
 
     correlation: Whole = UNKNOWN
     device: Whole | str | None = None
@@ -88,7 +88,7 @@ _ARGS = re.compile(r',\s*"args"\s*:.*', re.DOTALL)
 _NEEDED = re.compile(r'"(?:correlation|device|stream|bytes)"\s*:\s*\d+')
 
 
-def mended(event: bytes) -> list[bytes]:
+def repaired(event: bytes) -> list[bytes]:
     """Valid forms of an event that Kineto wrote wrongly, the most complete first.
 
     It copies names without escaping them, prints `inf`, and leaves some values empty.

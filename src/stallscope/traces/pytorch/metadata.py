@@ -1,4 +1,4 @@
-"""The few things that are taken from the text around the events. The rest may hold secrets."""
+"""Reads a few keys from the JSON around the events. The rest may hold secrets."""
 
 import json
 import re

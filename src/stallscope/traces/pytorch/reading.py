@@ -10,7 +10,7 @@ from stallscope.traces.pytorch.metadata import Metadata, read_metadata
 from stallscope.traces.pytorch.rows import RowMaker
 from stallscope.traces.pytorch.stream import EventStream
 from stallscope.traces.pytorch.threads import same_threads
-from stallscope.traces.source import CUT_TOO_EARLY, NoTraceError, Source
+from stallscope.traces.source import TRUNCATED_AT_START, NoTraceError, Source
 from stallscope.traces.store import FileInfo, Store
 
 # Kineto begins with a few events for each device and thread, not this many.
@@ -28,7 +28,7 @@ def read_pytorch(source: Source, store: Store) -> FileInfo:
     if skipped and not rows.kept:
         raise InputError(
             f"no event of {source.path} has a name, and a time and a duration in microseconds "
-            f"that can be true ({skipped:,} were skipped); record it again"
+            f"that are plausible ({skipped:,} were skipped); record it again"
         )
     metadata = read_metadata(stream.metadata)
     with_stacks = "python_function" in rows.categories
@@ -51,7 +51,9 @@ def _read_events(path: Path, stream: EventStream, rows: RowMaker) -> None:
         if not rows.categories and events + stream.skipped > _MAX_FOREIGN_EVENTS:
             raise NoTraceError(path, _FOREIGN)
     if not rows.categories and b'"schemaVersion"' not in stream.metadata:
-        raise NoTraceError(path, CUT_TOO_EARLY if stream.cut_short and not events else _FOREIGN)
+        raise NoTraceError(
+            path, TRUNCATED_AT_START if stream.cut_short and not events else _FOREIGN
+        )
 
 
 def _processes(path: Path, rows: RowMaker, metadata: Metadata) -> tuple[TracedProcess, ...]:
@@ -71,6 +73,9 @@ def _processes(path: Path, rows: RowMaker, metadata: Metadata) -> tuple[TracedPr
 
 def _merged_ranks(labels: list[str]) -> list[int | None]:
     """SGLang numbers the tensor ranks within each stage of a pipeline."""
-    places = [{axis: int(at) for axis, at in _AXIS.findall(label)} for label in labels]
-    width = 1 + max(place.get("TP", 0) for place in places)
-    return [place.get("PP", 0) * width + place["TP"] if "TP" in place else None for place in places]
+    coordinates = [{axis: int(at) for axis, at in _AXIS.findall(label)} for label in labels]
+    width = 1 + max(at_axes.get("TP", 0) for at_axes in coordinates)
+    return [
+        at_axes.get("PP", 0) * width + at_axes["TP"] if "TP" in at_axes else None
+        for at_axes in coordinates
+    ]

@@ -1,4 +1,4 @@
-"""How much a kernel, a product or a collective worked on, from the sizes that were recorded."""
+"""The sizes of a kernel's grid, a matmul or a collective, from an event's recorded arguments."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from stallscope.run.tables import UNKNOWN
 from stallscope.run.trace_tables import Message
 from stallscope.traces.pytorch.events import Args, Event
 
-# The place of the left matrix among each operator's inputs.
+# The index of the left matrix among each operator's inputs.
 MATMULS = {
     "aten::mm": 0,
     "aten::mv": 0,

@@ -1,7 +1,8 @@
-"""Cuts a trace of any size into blocks of whole events.
+"""Splits a trace of any size into blocks of whole events.
 
-A block ends where an event seems to. If it then decodes as an array, the guess was right, since
-no text that stops inside a string or an object can. If not, it is walked event by event.
+A block ends at the last likely end of an event. If it then decodes as an array, the guess was
+right, since text that stops inside a string or an object cannot. If not, it is decoded event by
+event.
 """
 
 import json
@@ -13,20 +14,20 @@ import msgspec
 
 from stallscope.errors import InputError
 from stallscope.traces.limits import MAX_EVENT_BYTES, MAX_METADATA_BYTES
-from stallscope.traces.pytorch.events import Event, EventDecoder, mended
-from stallscope.traces.source import CUT_TOO_EARLY, NoTraceError, Source
+from stallscope.traces.pytorch.events import Event, EventDecoder, repaired
+from stallscope.traces.source import TRUNCATED_AT_START, NoTraceError, Source
 
 BLOCK_BYTES = 2**19
 
 _ARRAY = re.compile(rb"\s*\[")
 _EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
 _KEY = r'"(?:ph|name|cat|pid|tid|ts|dur|args|id|bp|s)"'
-_SEEMING_END = re.compile(rb"(?s:.*)}(?=\s*+,\s*+{\s*+" + _KEY.encode() + rb")")
+_LIKELY_END = re.compile(rb"(?s:.*)}(?=\s*+,\s*+{\s*+" + _KEY.encode() + rb")")
 _NEXT_END = re.compile(r"}(?=\s*+,\s*+{\s*+" + _KEY + r'|\s*+]\s*+(?:}|,\s*+"))')
 _GAP = re.compile(r"[ \t\r\n,]*")
 _BYTE_GAP = re.compile(_GAP.pattern.encode())
-_REFUSALS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, ArithmeticError)
-# Only where a value ends is wanted of it, and `int` refuses a long number.
+_DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, ArithmeticError)
+# Only the value's end is wanted, and `int` would refuse a very long number.
 _skip_value = json.JSONDecoder(strict=False, parse_int=len).raw_decode
 
 
@@ -51,8 +52,8 @@ class EventStream:
         more = True
         while more and not self._closed:
             more = self._read_more()
-            events = self._guess() if more else None
-            yield self._walk() if events is None else events
+            events = self._decode_block() if more else None
+            yield self._decode_each() if events is None else events
             if len(self._buffer) > MAX_EVENT_BYTES and not self._closed:
                 raise self._over_limit("an event", MAX_EVENT_BYTES)
         if self._closed:
@@ -75,7 +76,7 @@ class EventStream:
                 return
         cut = self._source.truncated or not self._buffer.rstrip().endswith(b"}")
         if cut and len(self._buffer) < MAX_METADATA_BYTES:
-            reason = CUT_TOO_EARLY
+            reason = TRUNCATED_AT_START
         else:
             reason = (
                 "is JSON without `traceEvents`, so not a profiler's trace; "
@@ -95,20 +96,20 @@ class EventStream:
         self.cut_short = self._source.truncated or not whole
         self.metadata += tail
 
-    def _guess(self) -> list[Event] | None:
+    def _decode_block(self) -> list[Event] | None:
         gap = _BYTE_GAP.match(self._buffer)
-        end = _SEEMING_END.match(self._buffer)
+        end = _LIKELY_END.match(self._buffer)
         if not gap or not end:
             return None
-        with suppress(*_REFUSALS):
+        with suppress(*_DECODE_ERRORS):
             array = b"".join([b"[", memoryview(self._buffer)[gap.end() : end.end()], b"]"])
             events = self._decode(array)
             del self._buffer[: end.end()]
             return events
         return None
 
-    def _walk(self) -> list[Event]:
-        # One character for each byte, so that the places are the same.
+    def _decode_each(self) -> list[Event]:
+        # Latin-1 has one character for each byte, so the offsets are the same.
         text = self._buffer.decode("latin-1")
         texts, done = [], 0
         while (gap := _GAP.match(text, done)) and (start := gap.end()) < len(text):
@@ -138,10 +139,10 @@ class EventStream:
             return found.end() if found else None, False
 
     def _decode_one(self, text: bytes) -> list[Event]:
-        with suppress(*_REFUSALS):
+        with suppress(*_DECODE_ERRORS):
             return self._decode(b"[%b]" % text)
-        for attempt in mended(text):
-            with suppress(*_REFUSALS):
+        for attempt in repaired(text):
+            with suppress(*_DECODE_ERRORS):
                 return self._decode(b"[%b]" % attempt)
         self.skipped += 1
         return []

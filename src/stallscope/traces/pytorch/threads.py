@@ -1,4 +1,4 @@
-"""Finds the operators' thread that a thread of CUDA calls is another name for.
+"""Matches a thread of CUDA calls with the operators' thread that it is an alias of.
 
 Some versions of Kineto give operators the system's thread id, and calls that of pthreads.
 """
@@ -21,27 +21,27 @@ _MAX_PAIRS = 1024
 def same_threads(
     calling: set[Thread], operating: set[Thread], spans: Callable[[], Iterable[Columns]]
 ) -> dict[Thread, int]:
-    """A thread with calls alone is one with operators alone, if most of its calls lie in them."""
-    strays, silent = sorted(calling - operating), sorted(operating - calling)
-    if not 0 < len(strays) * len(silent) <= _MAX_PAIRS:
+    """A thread with only calls matches one with only operators if most calls lie within those."""
+    only_calls, only_operators = sorted(calling - operating), sorted(operating - calling)
+    if not 0 < len(only_calls) * len(only_operators) <= _MAX_PAIRS:
         return {}
-    calls = _sample_calls(strays, spans())
+    calls = _sample_calls(only_calls, spans())
     inside = {
-        (stray, host): np.zeros(len(calls[stray]), bool)
-        for stray in strays
-        for host in silent
-        if stray[0] == host[0]
+        (alias, host): np.zeros(len(calls[alias]), bool)
+        for alias in only_calls
+        for host in only_operators
+        if alias[0] == host[0]
     }
-    for host, operators in _by_thread(spans(), SpanKind.OPERATOR, silent):
-        for stray in strays:
-            if (stray, host) in inside:
-                inside[stray, host] |= _within(calls[stray], operators)
+    for host, operators in _by_thread(spans(), SpanKind.OPERATOR, only_operators):
+        for alias in only_calls:
+            if (alias, host) in inside:
+                inside[alias, host] |= _within(calls[alias], operators)
     counts = Counter({pair: int(hits.sum()) for pair, hits in inside.items() if hits.mean() > 0.5})
     matched: dict[Thread, Thread] = {}
-    for (stray, host), _ in counts.most_common():
-        if stray not in matched and host not in matched.values():
-            matched[stray] = host
-    return {stray: thread for stray, (_, thread) in matched.items()}
+    for (alias, host), _ in counts.most_common():
+        if alias not in matched and host not in matched.values():
+            matched[alias] = host
+    return {alias: thread for alias, (_, thread) in matched.items()}
 
 
 def _by_thread(

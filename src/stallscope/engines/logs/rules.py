@@ -1,4 +1,4 @@
-"""How one engine's log is read: what a line looks like, and what each message means."""
+"""How one engine's log is parsed: its line format, and a rule for each message."""
 
 import re
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from stallscope.engines.logs.start import Line, Start
 
 GIB = 2**30
-# What a collector puts before a line is not longer than this.
+# The longest prefix that a log collector may put before a line.
 PREFIX_CHARS = 400
 TIME_OF_DAY = r"(?P<h>\d\d):(?P<m>\d\d):(?P<s>\d\d(?:\.\d{1,9})?)"
 
@@ -27,22 +27,22 @@ def seconds_of_day(found: Found) -> float:
 
 @dataclass(frozen=True)
 class Rule:
-    """`begins` says, from the notes so far, whether the message is the first of another start.
+    """`begins` says, from the state so far, whether the message is the first of a new start-up.
 
-    One that `may_begin` belongs to another start only if that start's first follows it. A message
-    that other programs write too is not `telling`.
+    A message that `may_begin` belongs to a new start-up only if that one's first message follows
+    it. A message that other programs write too is not `distinctive`.
     """
 
     message: re.Pattern[str]
     handle: Handler
     begins: Callable[[Start], bool] | None
     may_begin: bool
-    telling: bool
+    distinctive: bool
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """`split` gives None for a line that is not the engine's. `finish` works out the phases."""
+class LogFormat:
+    """`split` gives None for a line that is not the engine's. `finish` computes the phases."""
 
     engine: str
     split: Callable[[str], Line | None]
@@ -54,20 +54,20 @@ class Dialect:
         *wordings: str,
         begins: Callable[[Start], bool] | None = None,
         may_begin: bool = False,
-        telling: bool = True,
+        distinctive: bool = True,
     ) -> Callable[[Handler], Handler]:
         """Only the start of a message counts, so that a logged prompt is not taken for one."""
 
         def register(handle: Handler) -> Handler:
             self.rules.extend(
-                Rule(pattern(w), handle, begins, may_begin, telling) for w in wordings
+                Rule(pattern(w), handle, begins, may_begin, distinctive) for w in wordings
             )
             return handle
 
         return register
 
-    def marks(self, message: str, name: str, *, telling: bool = True) -> None:
-        self.on(message, telling=telling)(lambda start, found: start.mark(name))
+    def marks(self, message: str, name: str, *, distinctive: bool = True) -> None:
+        self.on(message, distinctive=distinctive)(lambda start, found: start.mark(name))
 
     def adds(self, name: str, *wordings: str) -> None:
         self.on(*wordings)(lambda start, found: start.add(name, float(found[1])))
@@ -76,12 +76,14 @@ class Dialect:
         self.on(*wordings)(lambda start, found: start.facts.update(facts))
 
     def ends(self, *, stopping: tuple[str, ...], crashed: tuple[str, ...]) -> None:
-        """The first to be seen counts: errors follow a stop, and a stop follows a crash."""
-        self.on(*stopping, telling=False)(lambda start, found: start.end(crashed=False))
+        """The first of these messages counts, since errors follow a stop and a stop follows a
+        crash.
+        """
+        self.on(*stopping, distinctive=False)(lambda start, found: start.end(crashed=False))
         self.on(*crashed)(lambda start, found: start.end(crashed=True))
 
 
-def is_under_way(start: Start) -> bool:
+def has_begun(start: Start) -> bool:
     return start.opened or has_served(start) or "crashed" in start.facts
 
 
