@@ -30,8 +30,8 @@ def test_the_start_is_shown_apart_and_stays_with_the_run(mock):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"log": "absent"}, "cannot read the log"),
-        ({"log": "."}, "cannot read the log"),
+        ({"log": "absent"}, "cannot read absent"),
+        ({"log": "."}, r"cannot read \."),
         ({"log": __file__}, "no start-up or serving line"),
         ({"log": GRAPH}, "a log of vllm, but the server is llama.cpp"),
         ({"log": GRAPH, "launch": ["true"]}, "already runs"),

@@ -124,7 +124,7 @@ def test_files_read_in_other_processes_give_the_same_run(saved, event, tmp_path)
         return (None if path == paths[1] else read_standalone(path) for path in wanted)
 
     import_traces(paths, tmp_path / "here")
-    import_traces(paths, tmp_path / "apart", remote=elsewhere)
+    import_traces(paths, tmp_path / "apart", remote=remote)
     here, apart = (
         {f.name: f.read_bytes() for f in (tmp_path / n).iterdir()} for n in ("here", "apart")
     )

@@ -103,8 +103,8 @@ class Times:
     def _unix(self) -> str:
         if (unit := _unix_unit(self._latest)) and unit != _unix_unit(self._earliest):
             raise InputError(
-                f"{self._name} has a Unix time, {self._latest:.15g}, but also {self._earliest:.15g}; "
-                f"write all rows alike, or {_ASK}"
+                f"{self._name} has a Unix time, {self._latest:.15g}, but also "
+                f"{self._earliest:.15g}; write all rows alike, or {_ASK}"
             )
         return unit
 
