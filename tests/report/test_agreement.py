@@ -233,5 +233,6 @@ def test_a_time_of_a_second_or_more_has_no_exponent():
 
 def test_the_renderers_know_no_kind_of_result():
     for file in Path(html.__file__).parent.glob("*.py"):
-        imported = set(re.findall(r"from stallscope\.(\S+) import", file.read_text()))
-        assert imported <= {"report.document", "report.plain", "report.render.palette"}
+        imports = re.findall(r"from stallscope\.(\S+ import .*)", file.read_text())
+        allowed = r"report(\.| import )(document|plain|render)\b"
+        assert [line for line in imports if not re.match(allowed, line)] == []

@@ -43,14 +43,13 @@ class Text(Block):
 
 @dataclass(frozen=True)
 class Items(Block):
-    items: Sequence[str]
-
-
-@dataclass(frozen=True)
-class Facts(Block):
-    """Names, each with its text."""
+    """A list. Each item has a name, which may be empty, and a text."""
 
     items: Sequence[tuple[str, str]]
+
+    @property
+    def lines(self) -> list[str]:
+        return [f"{name}: {text}" if name else text for name, text in self.items]
 
 
 @dataclass(frozen=True)
@@ -147,8 +146,9 @@ class FindingCard(Block):
         return f"{self.rank}. {self.cause}" if self.rank else self.cause
 
     @property
-    def assumed(self) -> list[str]:
-        return [f"Assumed: {assumption}" for assumption in self.assumptions]
+    def lines(self) -> list[str]:
+        assumed = (f"Assumed: {assumption}" for assumption in self.assumptions)
+        return [*self.evidence, self.advice, self.gain, *assumed]
 
 
 class Chart(Block):
@@ -229,17 +229,19 @@ class Document(Block):
     def without_charts(self, detail: Detail) -> Document:
         return self.select(detail, lambda block: not isinstance(block, Chart))
 
+    @property
+    def blocks(self) -> list[Block]:
+        """In the order of plain text."""
+        opening = Text(self.subject, "quiet"), Text(self.headline, "strong")
+        warnings = (Text(f"Warning: {warning}", "warning") for warning in self.warnings)
+        return [*opening, *self.findings, *self.budget, *self.body, *warnings, *self.next_steps]
+
 
 def walk(block: Block) -> Iterator[Block]:
     """The block, and all that are inside it."""
     yield block
-    inner: Sequence[Block] = ()
-    if isinstance(block, Section):
-        inner = block.blocks
-    elif isinstance(block, Document):
-        inner = (*block.findings, *block.budget, *block.body, *block.next_steps)
-    for each in inner:
-        yield from walk(each)
+    for inner in block.blocks if isinstance(block, Section | Document) else ():
+        yield from walk(inner)
 
 
 def detail_of(index: int, brief_count: int) -> Detail:
@@ -251,6 +253,6 @@ def _is_empty(block: Block) -> bool:
     match block:
         case Text(content) | Table(rows=content) | Section(blocks=content):
             return not content
-        case Items(items) | Facts(items) | Plots(items):
+        case Items(items) | Plots(items):
             return not items
     return False

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 PAGE_FILE = "report.html"
 _MARKDOWN_FILE = "report.md"
 _CHECKSUM = re.compile(rb"<!-- stallscope \w{8} -->|\n\[//]: # \(stallscope \w{8}\)\n")
-_LARGEST_BYTES = 2**28
+_MAX_BYTES = 2**28
 
 Result = TypeVar("Result", bound="any_result.Result")
 
@@ -43,9 +43,8 @@ def with_page(
     from stallscope.report.results.any_result import document_of
 
     recorded = conditions.section(manifest, manifest.versions) if manifest else None
-    return _with_files(
-        result, {PAGE_FILE: page(document_of(result, recorded, overview))}, directory
-    )
+    text = page(document_of(result, recorded, overview))
+    return _with_files(result, {PAGE_FILE: text}, directory)
 
 
 def with_markdown_and_page(result: Result, directory: Path, html: bool) -> Result:
@@ -107,6 +106,6 @@ def _is_foreign(file: Path) -> bool:
 def _content(file: Path) -> bytes | None:
     """Empty if nothing is there, and None for what cannot be a page."""
     with suppress(OSError):
-        if file.is_file() and file.stat().st_size <= _LARGEST_BYTES:
+        if file.is_file() and file.stat().st_size <= _MAX_BYTES:
             return file.read_bytes()
     return None if os.path.lexists(file) else b""

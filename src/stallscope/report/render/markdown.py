@@ -4,18 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from stallscope.report.document import (
-    Block,
-    Check,
-    Detail,
-    Document,
-    Facts,
-    FindingCard,
-    Items,
-    Section,
-    Table,
-    Text,
-)
+from stallscope.report import document as doc
 from stallscope.report.plain import printable
 
 # Besides Markdown's own marks, what GitHub would turn into a mention, a link or a formula.
@@ -26,7 +15,9 @@ _ZERO_WIDTH_SPACE = "&#8203;"
 _URL = re.compile(r"(https?://)(?:[^/\s]*@)?([^/\s?#]+)(?:[/?#]\S*[^\s.,;)])?")
 
 
-def markdown(document: Document, detail: Detail = Detail.SUMMARY, *, public: bool = False) -> str:
+def markdown(
+    document: doc.Document, detail: doc.Detail = doc.Detail.SUMMARY, *, public: bool = False
+) -> str:
     """If it is `public`, it lacks the private blocks, and each URL is cut down to its host."""
     shown = document.select(detail, lambda block: not (public and block.private))
     return "\n\n".join(filter(None, _Writer(public).block(shown.without_charts(detail)))) + "\n"
@@ -36,41 +27,35 @@ def markdown(document: Document, detail: Detail = Detail.SUMMARY, *, public: boo
 class _Writer:
     public: bool
 
-    def block(self, block: Block) -> Iterator[str]:
+    def block(self, block: doc.Block) -> Iterator[str]:
         """Its paragraphs, of which some may be empty."""
         match block:
-            case Document():
-                opening = Text(block.subject), Text(block.headline, "strong")
-                warnings = (Text(warning, "warning") for warning in block.warnings)
-                parts = *block.findings, *block.budget, *block.body
-                yield from self._blocks([*opening, *parts, *warnings, *block.next_steps])
-            case Section(title, blocks):
+            case doc.Document():
+                yield from self._blocks(block.blocks)
+            case doc.Section(title, blocks):
                 yield title and f"#### {self._escaped(title)}"
                 yield from self._blocks(blocks)
-            case FindingCard():
+            case doc.FindingCard():
                 yield f"##### {self._escaped(f'{block.name}: {block.cost}')}"
-                texts = *block.evidence, block.advice, block.gain, *block.assumed, block.about
-                yield from map(self._escaped, texts)
-            case Table():
+                yield from map(self._escaped, (*block.lines, block.about))
+            case doc.Table():
                 yield self._table(block.with_text_bars)
                 yield self._escaped(block.caption)
-            case Text(text, style):
+            case doc.Text(text, style):
                 form = {"strong": "**{}**", "warning": "> {}"}.get(style, "{}")
                 yield text and form.format(self._escaped(text))
-            case Items(items):
-                yield "\n".join(f"- {self._escaped(item)}" for item in items)
-            case Facts(facts):
-                yield from self.block(Items([f"{name}: {text}" for name, text in facts]))
-            case Check(_, text, fix):
-                yield from self.block(Items([f"{block.answer}: {text}" + (fix and f" -> {fix}")]))
+            case doc.Items():
+                yield "\n".join(f"- {self._escaped(line)}" for line in block.lines)
+            case doc.Check(_, text, fix):
+                yield "- " + self._escaped(f"{block.answer}: {text}" + (fix and f" -> {fix}"))
             case _:
                 raise TypeError(block)
 
-    def _blocks(self, blocks: Sequence[Block]) -> Iterator[str]:
+    def _blocks(self, blocks: Sequence[doc.Block]) -> Iterator[str]:
         for block in blocks:
             yield from self.block(block)
 
-    def _table(self, table: Table) -> str:
+    def _table(self, table: doc.Table) -> str:
         rule = "|" + "".join(":--|" if left else "--:|" for left in table.left_aligned)
         head, *rows = (
             f"| {' | '.join(map(self._escaped, row))} |" for row in (table.headings, *table.rows)

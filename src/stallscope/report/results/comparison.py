@@ -64,10 +64,8 @@ def _stage(
     note = f"{stage.requests[0]:,} and {stage.requests[1]:,} requests"
     note = f"The figures are only of those that succeeded: {note}" if failed else note
     note += f", in {runs[0]} and {runs[1]} runs." if max(runs) > 1 else "."
-    if (
-        min(count / each for count, each in zip(stage.requests, runs, strict=True))
-        < _ENOUGH_FOR_P99
-    ):
+    per_run = min(count / each for count, each in zip(stage.requests, runs, strict=True))
+    if per_run < _ENOUGH_FOR_P99:
         note += " With so few, a p99 is little more than a run's largest value."
     ratios = [(each.ratio, each.low, each.high) for each in stage.metrics.values()]
     bars = intervals([*[None] * len(failed), *ratios])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from stallscope.report.document import Detail, Facts, Section
+from stallscope.report.document import Detail, Items, Section
 from stallscope.run.manifest import Manifest, RequestClass
 from stallscope.run.saved import SavedManifest
 from stallscope.version import __version__
@@ -18,7 +18,7 @@ def section(manifest: Manifest | SavedManifest | None, versions: Mapping[str, st
     facts.append(("Recorded with", _pairs(versions)))
     facts.append(("Analysed with", f"stallscope {__version__}"))
     known = [(name, text) for name, text in facts if text]
-    return Section("Conditions", [Facts(known)], detail=Detail.SUMMARY)
+    return Section("Conditions", [Items(known)], detail=Detail.SUMMARY)
 
 
 def _of_a_load(manifest: Manifest) -> Iterator[tuple[str, str]]:

@@ -53,15 +53,9 @@ def document(result: Experiment) -> Document:
     for variant, (workload, found) in ((v, c) for v in shown for c in v.comparisons.items()):
         title = f"{workload}. " * (len(variant.comparisons) > 1)
         sections += comparison.sections(found, ("baseline", variant.name), title)
-    unfinished = (
-        () if result.complete else ("It is not complete; the same command goes on with it.",)
-    )
-    return Document(
-        headline=result.summary,
-        body=sections,
-        warnings=(*result.warnings, *unfinished),
-        run=result.run,
-    )
+    unfinished = ["It is not complete; the same command goes on with it."] * (not result.complete)
+    warnings = [*result.warnings, *unfinished]
+    return Document(headline=result.summary, body=sections, warnings=warnings, run=result.run)
 
 
 def dry_run_document(plan: DryRun) -> Document:
@@ -70,10 +64,9 @@ def dry_run_document(plan: DryRun) -> Document:
     servers = {trial.variant: trial.command or trial.url for trial in plan.schedule}
     headline = f"{len(plan.schedule)} trials, in about {timedelta(seconds=round(plan.estimated_s))}"
     headline += f" if {' and '.join(plan.assumptions)}." if plan.assumptions else "."
+    commands = [_command(f"{variant}: {server}") for variant, server in servers.items()]
     sections = [
-        Section(
-            f"Hypothesis: {plan.hypothesis}", [_command(f"{n}: {s}") for n, s in servers.items()]
-        ),
+        Section(f"Hypothesis: {plan.hypothesis}", commands),
         Section(f"Each trial runs {', '.join(plan.workloads)}", list(map(Text, order))),
     ]
     return Document(headline=headline, body=sections)
@@ -105,11 +98,9 @@ def _proof_sections(proof: Proof) -> list[Section]:
     table = Table(("Change", "Predicted", "Measured", ""), rows)
     lines.append(_ENDINGS.get(proof.ending, proof.ending))
     sections = [Section("What was tried", [table, *map(Text, lines)])]
+    command = [_command(proof.command)]
     if not proof.comparison:
-        return [
-            *sections,
-            Section("No change was kept; the command stays", [_command(proof.command)]),
-        ]
+        return [*sections, Section("No change was kept; the command stays", command)]
     if any(side.any for side in proof.comparison.failures):
         sections.insert(0, Section("Before (A) and after (B)", [Text(proof.comparison.summary)]))
     after = proof.after
@@ -119,7 +110,7 @@ def _proof_sections(proof: Proof) -> list[Section]:
         *sections,
         *comparison.sections(proof.comparison, ("Before", "After")),
         Section("The diagnosis now", list(map(Text, (after.verdict, *left, *limit)))),
-        Section("The command to use", [_command(proof.command)]),
+        Section("The command to use", command),
     ]
 
 

@@ -5,18 +5,8 @@ from dataclasses import replace
 from stallscope.diagnosis.findings import duration
 from stallscope.diagnosis.overview.whole import Overview
 from stallscope.diagnosis.results import Diagnosis, Measurement, Profile
-from stallscope.report.document import (
-    Block,
-    Detail,
-    Document,
-    InteractiveTimeline,
-    Plots,
-    Section,
-    Text,
-)
+from stallscope.report.document import Detail, Document, InteractiveTimeline, Plots, Section, Text
 from stallscope.report.results import charts, engine, experiment, latency, replicas, trace, verdict
-
-_BASIS = "request time"
 
 
 def document(result: Measurement, overview: Overview | None = None) -> Document:
@@ -39,21 +29,13 @@ def document(result: Measurement, overview: Overview | None = None) -> Document:
             warnings=result.warnings,
             run=result.run,
         )
-    details = [*engine.sections(result), *verdict.caveats(result)]
+    body = [*over_time, *figures, *plots, *engine.sections(result)]
+    shared = verdict.document(result, subject, "request time", body)
     profile = [_profile(result.profile)] if result.profile else []
-    return Document(
-        subject=subject,
-        headline=result.verdict,
-        findings=[*verdict.notices(result), verdict.what_to_fix(result, _BASIS)],
-        budget=[Section("Where the time went", verdict.budget(result, _BASIS), Detail.SUMMARY)],
-        body=[*over_time, *figures, *plots, *details, *profile],
-        warnings=result.warnings,
-        next_steps=experiment.next_steps(result),
-        run=result.run,
-    )
+    return replace(shared, body=[*shared.body, *profile], next_steps=experiment.next_steps(result))
 
 
-def _plots(result: Measurement, overview: Overview) -> list[Block]:
+def _plots(result: Measurement, overview: Overview) -> list[Section]:
     distributions = list(charts.distributions(overview.distributions, result.stages))
     return [
         Section("Distributions", [Plots(distributions)]),

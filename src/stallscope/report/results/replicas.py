@@ -14,11 +14,8 @@ def sections(result: Measurement) -> list[Section]:
     if not isinstance(result, Diagnosis):
         return _hosts(result.hosts)
     several = result.replicas if len(result.replicas) > 1 else ()
-    return [
-        *_replicas(several, result.detailed_replica),
-        *_ranks(result.replicas),
-        *_hosts(result.hosts),
-    ]
+    engines = [*_replicas(several, result.detailed_replica), *_ranks(result.replicas)]
+    return [*engines, *_hosts(result.hosts)]
 
 
 def _replicas(replicas: Sequence[ReplicaResult], detailed: str | None) -> list[Section]:

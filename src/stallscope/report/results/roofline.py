@@ -112,7 +112,7 @@ def _alternatives(others: WouldFit) -> Iterator[str]:
 def _ways_to_fit(result: Oversized) -> Block:
     if result.memory.would_fit and (others := list(_alternatives(result.memory.would_fit))):
         title = f"Each of these would fit, with {1 - USABLE_SHARE:.0%} left for the engine"
-        return Section(title, [Items(others)])
+        return Section(title, [Items([("", other) for other in others])])
     return Text("No single change of the parallelism, batch or context makes it fit.")
 
 

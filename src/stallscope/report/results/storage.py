@@ -1,7 +1,8 @@
 """The document of `storage`: a file's share in the page cache, and its drive's random reads."""
 
 from stallscope.diagnosis.storage import Storage
-from stallscope.report.document import Block, Document, Items, Section, Table, Text
+from stallscope.report.document import Block, Document, Section, Table, Text
+from stallscope.report.results.verdict import not_seen
 from stallscope.run.storage import RandomReads
 
 _HEADINGS = ("Depth", "Reached", "IOPS", "MB/s", "Mean", "p50", "p99", "p99.9", "Max")
@@ -24,7 +25,7 @@ def document(result: Storage) -> Document:
         findings=findings,
         body=[
             Section("Random reads of 4 KiB, past the page cache, with times in ms", [reads]),
-            Section("Not seen", [Items(result.not_seen)]),
+            not_seen(result.not_seen),
         ],
         warnings=result.warnings,
     )

@@ -28,26 +28,17 @@ _CHANGES = {
 
 
 def document(result: TraceDiagnosis) -> Document:
-    budget = verdict.budget(result, "the critical path")
-    return Document(
-        subject=_subject(result),
-        headline=result.verdict,
-        findings=[verdict.what_to_fix(result, "the time")],
-        budget=[Section("The critical path", budget)],
-        body=[
-            *(_difference(result.diff) if result.diff else []),
-            _what_ifs(result),
-            _steps(result),
-            _idle(result),
-            _ranks(result),
-            _kernels(result.critical_kernels or result.top_kernels),
-            *map(_layer, result.layers),
-            _small_kernels(result),
-            *verdict.caveats(result),
-        ],
-        warnings=result.warnings,
-        run=result.run,
-    )
+    body = [
+        *(_difference(result.diff) if result.diff else []),
+        _what_ifs(result),
+        _steps(result),
+        _idle(result),
+        _ranks(result),
+        _kernels(result.critical_kernels or result.top_kernels),
+        *map(_layer, result.layers),
+        _small_kernels(result),
+    ]
+    return verdict.document(result, _subject(result), "the time", body)
 
 
 def _subject(result: TraceDiagnosis) -> str:

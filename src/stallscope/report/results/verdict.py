@@ -10,7 +10,7 @@ from stallscope.report.bars import stacks
 from stallscope.report.document import (
     Block,
     Detail,
-    Facts,
+    Document,
     FindingCard,
     Items,
     Section,
@@ -29,6 +29,30 @@ _BAR_CHARACTERS = 30
 _SHORT_S = 2.0
 
 
+def document(
+    result: Diagnosis | TraceDiagnosis, subject: str, basis: str, body: Sequence[Block]
+) -> Document:
+    """`basis` names the time that shares are of."""
+    ruled_out = Section("Ruled out", [Items([(one.cause, one.reason) for one in result.ruled_out])])
+    above = notices(result) if isinstance(result, Diagnosis) else []
+    budget = Section("Where the time went", _budget(result, basis), Detail.SUMMARY)
+    if isinstance(result, TraceDiagnosis):
+        budget = Section("The critical path", budget.blocks)
+    return Document(
+        subject=subject,
+        headline=result.verdict,
+        findings=[*above, _what_to_fix(result, basis)],
+        budget=[budget],
+        body=[*body, ruled_out, not_seen(result.not_seen)],
+        warnings=result.warnings,
+        run=result.run,
+    )
+
+
+def not_seen(signals: Sequence[str]) -> Section:
+    return Section("Not seen", [Items([("", signal) for signal in signals])])
+
+
 def notices(result: Measurement) -> list[Block]:
     return [
         Text(f"Error: {result.error}." if result.error else "", "warning"),
@@ -36,8 +60,7 @@ def notices(result: Measurement) -> list[Block]:
     ]
 
 
-def what_to_fix(result: Diagnosis | TraceDiagnosis, basis: str) -> Section:
-    """`basis` names the time that shares are of."""
+def _what_to_fix(result: Diagnosis | TraceDiagnosis, basis: str) -> Section:
     findings: Sequence[Finding | TraceFinding] = result.findings
     blocks: list[Block] = [_card(rank, one, basis) for rank, one in enumerate(findings, 1)]
     if not findings:
@@ -47,7 +70,7 @@ def what_to_fix(result: Diagnosis | TraceDiagnosis, basis: str) -> Section:
     return Section("What to fix", blocks, Detail.SUMMARY)
 
 
-def budget(result: Diagnosis | TraceDiagnosis, basis: str) -> list[Block]:
+def _budget(result: Diagnosis | TraceDiagnosis, basis: str) -> list[Block]:
     if not (total_s := sum(line.seconds for line in result.budget)):
         return []
     lines = [line for line in result.budget if line.seconds >= MIN_SHARE * total_s]
@@ -72,13 +95,6 @@ def budget(result: Diagnosis | TraceDiagnosis, basis: str) -> list[Block]:
         table,
         Text(f"Of {basis}, without rows under {MIN_SHARE:.1%}.", "quiet", detail=Detail.SUMMARY),
         Text("   ".join(errors)),
-    ]
-
-
-def caveats(result: Diagnosis | TraceDiagnosis) -> list[Section]:
-    return [
-        Section("Ruled out", [Facts([(one.cause, one.reason) for one in result.ruled_out])]),
-        Section("Not seen", [Items(result.not_seen)]),
     ]
 
 

@@ -2,14 +2,7 @@
 
 from stallscope.diagnosis.watch.analysis import span
 from stallscope.diagnosis.watch.results import WatchDiagnosis
-from stallscope.report.document import (
-    Detail,
-    Document,
-    InteractiveTimeline,
-    Section,
-    Table,
-    Text,
-)
+from stallscope.report.document import Document, InteractiveTimeline, Section, Table, Text
 from stallscope.report.results import replicas, startup, verdict
 from stallscope.report.results.watch_timeline import watch_chronicle
 from stallscope.signals.spread import Spread
@@ -19,23 +12,11 @@ _BRIEF_INCIDENTS = 5
 
 def document(result: WatchDiagnosis) -> Document:
     what = f"{result.model} at {result.url} ({result.engine})" if result.url else result.model
-    chronicle, basis = watch_chronicle(result), result.basis
-    return Document(
-        subject=f"{what}, watched from {result.coverage.started}",
-        headline=result.verdict,
-        findings=[*verdict.notices(result), verdict.what_to_fix(result, basis)],
-        budget=[Section("Where the time went", verdict.budget(result, basis), Detail.SUMMARY)],
-        body=[
-            *([InteractiveTimeline(chronicle)] if chronicle else []),
-            *_incidents(result),
-            *_traffic(result),
-            *replicas.sections(result),
-            *startup.sections(result.startup),
-            *verdict.caveats(result),
-        ],
-        warnings=result.warnings,
-        run=result.run,
-    )
+    subject = f"{what}, watched from {result.coverage.started}"
+    timeline = [InteractiveTimeline(chronicle)] if (chronicle := watch_chronicle(result)) else []
+    engine = [*replicas.sections(result), *startup.sections(result.startup)]
+    body = [*timeline, *_incidents(result), *_traffic(result), *engine]
+    return verdict.document(result, subject, result.basis, body)
 
 
 def _incidents(result: WatchDiagnosis) -> list[Section]:
