@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from stallscope import Load, diagnose
-from stallscope.engines import ollama, sglang
+from stallscope.engines import llamacpp, ollama, sglang, vllm
 from stallscope.observe import tree
+from stallscope.run.manifest import Server
 from stallscope.run.startup import Setting
 
 SHORT = Load(concurrency=1, requests=2, output_tokens=3, warmup=0)
@@ -62,6 +63,14 @@ def test_sglang_fell_back_only_from_what_its_command_shows(command, fell_back):
 @pytest.mark.parametrize("page", [None, b"<html>", b"[]", b'{"models": 1}', b'{"a": "\xff"}'])
 def test_a_route_that_answers_something_else_says_nothing(engine, page):
     assert list(engine.in_effect([], "m", lambda path: page)) == []
+
+
+@pytest.mark.parametrize("engine", [vllm.ENGINE, llamacpp.ENGINE, sglang.ENGINE, ollama.ENGINE])
+@pytest.mark.parametrize(
+    "page", [b'{"version": "\xff", "build_info": "\xff"}', b'{"a":' * 10**5], ids=["bytes", "deep"]
+)
+def test_a_malformed_reply_leaves_the_version_unknown(engine, page):
+    assert engine.describe(Server("url", engine.name), lambda path: page).version is None
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from stallscope.engines.catalogue import recognise
 from stallscope.engines.engine import Engine, Fetch
 from stallscope.engines.http_errors import explain_connection, explain_status
 from stallscope.engines.prometheus import SignalReader, engines_in
+from stallscope.engines.replies import decoded
 from stallscope.errors import ServerError
 from stallscope.run.manifest import Server
 
@@ -114,8 +115,5 @@ def _listing_behind(metrics: Address, timeout_s: float) -> Reply | None:
 
 
 def _listed_models(listing: Reply) -> list[_Model]:
-    try:
-        models = msgspec.json.decode(listing.body, type=_Models).data
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return []
+    models = (decoded(listing.body, _Models) or _Models([])).data
     return [model for model in models[:_MAX_MODELS] if len(model.id) <= _MAX_NAME]

@@ -10,9 +10,8 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-import msgspec
-
 from stallscope.engines.flags import ENV_ASSIGNMENT
+from stallscope.engines.replies import decoded
 from stallscope.engines.secret_words import SECRET_NAME, looks_random, secrets_in_url
 
 # Switches, whose next word is no value.
@@ -105,10 +104,7 @@ def _of_json(name: str, value: object, depth: int) -> Iterator[str]:
 
 
 def _json(text: str) -> object:
-    try:
-        return msgspec.json.decode(text) if text.lstrip().startswith(("{", "[")) else None
-    except (ValueError, RecursionError):
-        return None
+    return decoded(text, object) if text.lstrip().startswith(("{", "[")) else None
 
 
 def _split(script: str) -> list[str]:

@@ -2,13 +2,13 @@
 
 import socket
 import ssl
-from contextlib import suppress
 
 import msgspec
 
 from stallscope.engines.address import Address, KeySource
 from stallscope.engines.credentials import hide, named_secrets, secrets_of
 from stallscope.engines.echoes import only_common_words, without_echo
+from stallscope.engines.replies import decoded
 from stallscope.engines.secret_words import HIDDEN
 
 _MAX_QUOTE = 300
@@ -58,8 +58,7 @@ def quote_error(address: Address, body: bytes, request: bytes | None = b"") -> s
     If `request` is None, the message may also quote the output, so only common words are kept.
     """
     text = body.decode(errors="replace")
-    with suppress(msgspec.DecodeError, RecursionError):
-        parsed = msgspec.json.decode(text, type=_ErrorBody)
+    if parsed := decoded(text, _ErrorBody):
         error = parsed.error if isinstance(parsed.error, str) else parsed.error.message
         text = error or parsed.message or str(parsed.detail) or text
     secrets = named_secrets(()) | dict.fromkeys(secrets_of(address), HIDDEN)

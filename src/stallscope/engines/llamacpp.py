@@ -1,7 +1,6 @@
 """The description of llama.cpp's `llama-server`, and what its API says about a server."""
 
 import re
-from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -9,6 +8,7 @@ import msgspec
 from stallscope.engines.engine import Advice, Engine, Fetch, MetricNames, Series, Signal
 from stallscope.engines.flags import flag_values
 from stallscope.engines.llamacpp_knobs import KNOBS
+from stallscope.engines.replies import decoded
 from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.run.manifest import Count, Server
 from stallscope.run.model import KV_BYTES
@@ -49,16 +49,15 @@ class _Models(msgspec.Struct):
 
 
 def _describe(server: Server, fetch: Fetch) -> Server:
-    with suppress(msgspec.DecodeError):
-        props = msgspec.json.decode(fetch("/props") or b"", type=_Props)
+    if props := decoded(fetch("/props"), _Props):
         server = msgspec.structs.replace(
             server,
             version=props.build_info,
             slots=props.total_slots,
             settings={"context_per_slot": str(props.default_generation_settings.n_ctx)},
         )
-    with suppress(msgspec.DecodeError):
-        shape = msgspec.json.decode(fetch("/v1/models") or b"", type=_Models).data[0].meta
+    if models := decoded(fetch("/v1/models"), _Models):
+        shape = models.data[0].meta
         server = msgspec.structs.replace(server, weight_bytes=shape.size)
         if (share := shape.n_vocab * shape.n_embd / shape.n_params) < 1:
             server = msgspec.structs.replace(server, output_layer_share=share)
@@ -75,11 +74,11 @@ def _serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
     kinds = [given.get(f"-ct{side}") or given.get(f"--cache-type-{side}", "f16") for side in "kv"]
     if any(map(_OTHER_STEPS.fullmatch, given)) or not _KV_BYTES.keys() >= set(kinds):
         return None
-    try:
-        path = msgspec.json.decode(fetch("/props") or b"", type=_Weights).model_path
-    except msgspec.DecodeError:
+    if not (weights := decoded(fetch("/props"), _Weights)):
         return None
-    return ServedModel(path, kv_element_bytes=sum(_KV_BYTES[kind] for kind in kinds) / 2)
+    return ServedModel(
+        weights.model_path, kv_element_bytes=sum(_KV_BYTES[kind] for kind in kinds) / 2
+    )
 
 
 _STORED = (

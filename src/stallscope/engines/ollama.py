@@ -1,17 +1,13 @@
 """Ollama. It has no /metrics, and runs each model in a child process from its first request on."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 import msgspec
 
 from stallscope.engines.engine import Advice, Engine, Fetch
+from stallscope.engines.replies import Version, decoded
 from stallscope.run.manifest import Server
 from stallscope.run.startup import Amount, Setting
-
-
-class _Version(msgspec.Struct):
-    version: str
 
 
 class _Model(msgspec.Struct):
@@ -25,15 +21,14 @@ class _Loaded(msgspec.Struct):
 
 
 def _describe(server: Server, fetch: Fetch) -> Server:
-    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        version = msgspec.json.decode(fetch("/api/version") or b"", type=_Version).version
-        return msgspec.structs.replace(server, version=version[:100])
+    if reply := decoded(fetch("/api/version"), Version):
+        return msgspec.structs.replace(server, version=reply.version[:100])
     return server
 
 
 def _in_effect(command: Sequence[str], model: str, fetch: Fetch) -> Iterator[Setting]:
-    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        for loaded in msgspec.json.decode(fetch("/api/ps") or b"", type=_Loaded).models:
+    if reply := decoded(fetch("/api/ps"), _Loaded):
+        for loaded in reply.models:
             if loaded.name in (model, f"{model}:latest") and loaded.size > loaded.size_vram:
                 share = 1 - loaded.size_vram / loaded.size
                 # With nothing on a GPU, there may be none to fall back from.

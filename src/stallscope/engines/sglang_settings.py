@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -10,12 +9,12 @@ import msgspec
 from stallscope.engines.engine import Fetch
 from stallscope.engines.flags import flag_values
 from stallscope.engines.logs import words
+from stallscope.engines.replies import decoded
 from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.run.manifest import Server
 from stallscope.run.model import KV_BYTES
 from stallscope.run.startup import Setting
 
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _NUMBERS = {
     "max_total_num_tokens": "kv_tokens",
     **{n: n for n in ("chunked_prefill_size", "page_size", "tp_size", "pp_size", "dp_size")},
@@ -71,8 +70,8 @@ def settings_of(arguments: Mapping[str, str]) -> Iterator[Setting]:
 
 def describe(server: Server, fetch: Fetch) -> tuple[Server, list[str]]:
     """Also returns its command line, which may hold secrets."""
-    info = _info(fetch)
-    given, schedulers = _arguments(info), _schedulers(info)
+    given = _arguments(info := _info(fetch))
+    schedulers = (decoded(info, _Schedulers) or _Schedulers([])).internal_states
     settings = {
         name: given[theirs]
         for theirs, name in _NUMBERS.items()
@@ -126,20 +125,11 @@ def _info(fetch: Fetch) -> bytes:
 
 def _arguments(info: bytes) -> dict[str, str]:
     """The scalar server arguments, without those that are null."""
-    try:
-        given = msgspec.json.decode(info, type=dict[str, object])
-    except _UNREADABLE:
-        return {}
+    given = decoded(info, dict[str, object]) or {}
     match given.get("cuda_graph_config"):
         case {"decode": {"backend": str(backend)}}:
             given[DECODE_GRAPHS] = backend
     return {name: str(v) for name, v in given.items() if isinstance(v, int | float | str)}
-
-
-def _schedulers(info: bytes) -> list[_Scheduler]:
-    with suppress(*_UNREADABLE):
-        return msgspec.json.decode(info, type=_Schedulers).internal_states
-    return []
 
 
 def _compared_with_flags(setting: Setting, flags: Mapping[str, str]) -> Setting:

@@ -1,7 +1,6 @@
 """The description of vLLM, and what its API and flags say about a server."""
 
 import re
-from contextlib import suppress
 from dataclasses import replace
 
 import msgspec
@@ -10,6 +9,7 @@ from stallscope.engines.engine import Advice, Engine, Fetch
 from stallscope.engines.flags import flag_values
 from stallscope.engines.knobs import Settings
 from stallscope.engines.prometheus import labels_of
+from stallscope.engines.replies import Version, decoded
 from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.engines.vllm_knobs import KNOBS, kv_limit
 from stallscope.engines.vllm_metrics import METRICS
@@ -46,10 +46,6 @@ _RAISE_EITHER = "raise --gpu-memory-utilization or --kv-cache-memory-bytes"
 _OTHER_ROOM = "use --kv-cache-dtype fp8, or add a replica"
 
 
-class _Version(msgspec.Struct):
-    version: str
-
-
 class _Model(msgspec.Struct):
     root: str
 
@@ -67,13 +63,11 @@ def _serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
     kv = re.sub(r"^fp8_e\dm\d$", "fp8", given["kv"])
     if kv not in ("auto", *KV_BYTES) or not re.fullmatch(r"[1-9]\d{0,3}", given["tensor"]):
         return None
-    try:
-        # Adapters are listed after the model.
-        root = msgspec.json.decode(fetch("/v1/models") or b"", type=_Models).data[0].root
-    except (msgspec.DecodeError, IndexError):
+    if not ((models := decoded(fetch("/v1/models"), _Models)) and models.data):
         return None
     return ServedModel(
-        model=root,
+        # Adapters are listed after the model.
+        model=models.data[0].root,
         # By default it casts float32 weights to 16 bits.
         float_bytes=4 if given["dtype"] in ("float", "float32") else 2,
         kv_element_bytes=KV_BYTES.get(kv),
@@ -90,9 +84,7 @@ def _describe(server: Server, fetch: Fetch) -> Server:
         for label, name in _CACHE_SETTINGS.items()
         if labels.get(label, "None") != "None"
     }
-    version = None
-    with suppress(msgspec.DecodeError):
-        version = msgspec.json.decode(fetch("/version") or b"", type=_Version).version
+    version = reply.version if (reply := decoded(fetch("/version"), Version)) else None
     return msgspec.structs.replace(server, version=version, settings=settings)
 
 

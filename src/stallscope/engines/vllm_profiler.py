@@ -1,7 +1,6 @@
 """vLLM's PyTorch profiler, which must be configured when the server starts."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import PurePath
 
@@ -9,6 +8,7 @@ import msgspec
 
 from stallscope.engines.flags import flag_values
 from stallscope.engines.profiler import Profiler
+from stallscope.engines.replies import decoded
 
 _FLAG = "--profiler-config"
 
@@ -22,9 +22,8 @@ def _folder(arguments: Sequence[str]) -> str | None:
     for flag, value in flag_values(arguments).items():
         if flag.replace("_", "-") == f"{_FLAG}.torch-profiler-dir":
             folder = value
-        elif flag == _FLAG:
-            with suppress(msgspec.DecodeError, RecursionError):
-                folder = msgspec.json.decode(value, type=_Config).torch_profiler_dir
+        elif flag == _FLAG and (config := decoded(value, _Config)):
+            folder = config.torch_profiler_dir
     return folder
 
 

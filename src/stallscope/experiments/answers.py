@@ -11,6 +11,7 @@ import msgspec
 
 from stallscope.engines.address import Address
 from stallscope.engines.engine import Engine
+from stallscope.engines.replies import decoded
 from stallscope.load.traffic.words import Words
 from stallscope.run.experiment import Answer, Position
 
@@ -100,10 +101,8 @@ class AnswerSampler:
 
 def read_positions(body: bytes) -> tuple[Position, ...]:
     """Empty for a reply without logprobs."""
-    try:
-        text = body.decode(errors="replace")
-        found = msgspec.json.decode(text, type=_Reply).choices[0].logprobs or _Logprobs()
-    except (msgspec.DecodeError, RecursionError):
+    reply = decoded(body.decode(errors="replace"), _Reply)
+    if not (found := reply and reply.choices[0].logprobs):
         return ()
     pairs = [
         (item.token, [(other.token, other.logprob) for other in item.top_logprobs or ()])

@@ -14,7 +14,12 @@ K = TypeVar("K")
 _MAX_CACHED = 50_000
 
 
-class Lookup(dict[K, int]):
+class _Codes(dict[K, int]):
+    def each(self, keys: Sequence[K]) -> NDArray[np.int32]:
+        return np.frombuffer(struct.pack(f"{len(keys)}i", *map(self.__getitem__, keys)), np.int32)
+
+
+class Lookup(_Codes[K]):
     def __init__(self, compute: Callable[[K], int]) -> None:
         self._compute = compute
 
@@ -25,11 +30,8 @@ class Lookup(dict[K, int]):
         self[key] = value = self._compute(key)
         return value
 
-    def each(self, keys: Sequence[K]) -> NDArray[np.int32]:
-        return _each(self, keys)
 
-
-class Numbering(dict[str, int]):
+class Numbering(_Codes[str]):
     """Numbers texts from 0, in the order in which they are first looked up."""
 
     def __init__(self, what: str, limit: int = MAX_NAMES) -> None:
@@ -46,10 +48,3 @@ class Numbering(dict[str, int]):
             )
         self[text] = number = len(self)
         return number
-
-    def each(self, texts: Sequence[str]) -> NDArray[np.int32]:
-        return _each(self, texts)
-
-
-def _each(numbers: dict[K, int], keys: Sequence[K]) -> NDArray[np.int32]:
-    return np.frombuffer(struct.pack(f"{len(keys)}i", *map(numbers.__getitem__, keys)), np.int32)

@@ -3,12 +3,13 @@
 import io
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
+from stallscope.engines.replies import decoded
 from stallscope.errors import InputError
 from stallscope.run.inputs import InputFile, open_input
 
@@ -47,9 +48,8 @@ def _beginnings(text: io.TextIOBase, path: Path) -> Iterator[str]:
 
 
 def _plain(line: str) -> str:
-    if line.startswith('{"log":'):
-        with suppress(msgspec.DecodeError, RecursionError):
-            line = msgspec.json.decode(line, type=_DockerLine).log
+    if line.startswith('{"log":') and (record := decoded(line, _DockerLine)):
+        line = record.log
     # Text that was copied from a web page or a chat has no-break spaces.
     line = line.replace("\xa0", " ")
     return ANSI_ESCAPE.sub("", line) if "\x1b" in line else line

@@ -4,6 +4,7 @@ import msgspec
 
 from stallscope.engines.logs.rules import PREFIX_CHARS, TIME_OF_DAY, pattern, seconds_of_day
 from stallscope.engines.logs.start import Line
+from stallscope.engines.replies import decoded
 
 _HEAD = pattern(
     rf"(?:INFO|WARN(?:ING)?|ERROR|CRITICAL|DEBUG) \d\d-\d\d {TIME_OF_DAY} \[?[\w./-]{{1,99}}:\d+\] "
@@ -31,9 +32,7 @@ def split(text: str) -> Line | None:
 
 
 def _of_record(text: str) -> Line | None:
-    try:
-        record = msgspec.json.decode(text[max(text.find('{"'), 0) :], type=_Record)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    if not (record := decoded(text[max(text.find('{"'), 0) :], _Record)):
         return None
     stamp = _TIME.search(record.asctime)
     process = f"{record.process_name[:PREFIX_CHARS]} pid={record.process}"

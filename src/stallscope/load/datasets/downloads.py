@@ -1,10 +1,8 @@
 """Recognises the error pages and pointers that a failed download leaves in place of a dataset."""
 
 import re
-from contextlib import suppress
 
-import msgspec
-
+from stallscope.engines.replies import decoded
 from stallscope.load.datasets import columns
 
 _DECLARED = re.compile(r"(?is)(?:<!--.*?-->\s*)?<(?:!doctype\s+html|\?xml\s)")
@@ -43,17 +41,14 @@ def failed_download(head: str) -> str | None:
 
 
 def _is_json_error(text: str) -> bool:
-    with suppress(msgspec.DecodeError, RecursionError):
-        found = msgspec.json.decode(text)
-        found = found[0] if isinstance(found, list) and len(found) == 1 else found
-        if not isinstance(found, dict):
-            return False
-        cells = {columns.plain_name(name): value for name, value in found.items() if value}
-        if cells.keys() & {*_REQUEST_KEYS, "data", "rows", "requests"}:
-            return False
-        if cells.keys() & _ERROR_KEYS:
-            return True
-        return "message" in cells and bool(
-            cells.keys() & _STATUS_KEYS or _REFUSAL.fullmatch(str(cells["message"]))
-        )
-    return False
+    found = decoded(text, object)
+    found = found[0] if isinstance(found, list) and len(found) == 1 else found
+    if not isinstance(found, dict):
+        return False
+    cells = {columns.plain_name(name): value for name, value in found.items() if value}
+    if cells.keys() & {*_REQUEST_KEYS, "data", "rows", "requests"}:
+        return False
+    return bool(cells.keys() & _ERROR_KEYS) or (
+        "message" in cells
+        and bool(cells.keys() & _STATUS_KEYS or _REFUSAL.fullmatch(str(cells["message"])))
+    )

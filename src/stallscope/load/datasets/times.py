@@ -51,19 +51,19 @@ class Times:
                 self._name, self._dated, self._first_columns = name, dated, frozenset(cells)
             elif (name, dated) != (self._name, self._dated):
                 raise InputError(f"{name} is not written as the {self._name} of the first row is")
-            time = self._choose(values, str(cells[name]))
+            time = self._choose(values, cells[name])
             self._count += 1
             self._earliest, self._latest = min(self._earliest, time), max(self._latest, time)
             self._fractional |= not time.is_integer()
             return time
         return None
 
-    def _choose(self, values: dict[str, float], text: str) -> float:
+    def _choose(self, values: dict[str, float], cell: object) -> float:
         first, *others = values.values()
         if not others:
             self._proved.update(values)
         elif first != others[0] and "," not in self._ambiguous:
-            self._ambiguous = text
+            self._ambiguous = str(cell)
         if self._dated and len(self._differences) < 2:
             self._differences.add(round(first - (others or [first])[0]))
         return values.get(self._notation, first)
