@@ -7,7 +7,7 @@ UV := UV_FIND_LINKS="$(or $(UV_FIND_LINKS),$(PIP_FIND_LINKS))" $(BIN)/uv --quiet
 NOT_RUN := .venv/not-run.txt
 PYTEST = $(BIN)/pytest --not-run=$(NOT_RUN) $(TEST_FLAGS)
 
-.PHONY: demo test lint test-cluster test-vllm
+.PHONY: demo docs test lint test-cluster test-vllm
 
 demo: .venv/.installed
 	$(BIN)/stallscope demo
@@ -19,6 +19,10 @@ test: .venv/.installed $(ENGINES)
 	$(PYTEST) -m 'llama or engines'
 	@cat $(NOT_RUN)
 	@echo 'Not run: the slow tests of `make test-vllm` and `make test-cluster`'
+
+docs: .venv/.installed
+	$(BIN)/python tests/causes_page.py > docs/causes.md
+	$(BIN)/stallscope schema > docs/schema.json
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

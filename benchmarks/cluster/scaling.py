@@ -22,7 +22,7 @@ from namespace_hosts import lab_hosts, ray_cluster
 from replica_servers import serving
 
 from stallscope import Load
-from stallscope.diagnosis.fleet.analysis import examine
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.engines.address import parse_address
 from stallscope.run.catalogue import CLIENT_TABLES
 from stallscope.run.fleet_tables import ClockReading
@@ -162,7 +162,7 @@ def merging(source):
                 began_s = time.process_time()
                 run = read_run(target)
                 merged_s = time.process_time()
-                diagnosis = examine(run, "").diagnose()
+                diagnosis = Analysis(run, "").diagnose()
                 times_s.append((merged_s - began_s, time.process_time() - merged_s))
         each_s = [statistics.median(column) / hosts for column in zip(*times_s, strict=True)]
         first_s = first_s or each_s

@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope.signals.metrics import Scraped
-from stallscope.signals.series import Level, Total, groups, settle_backwards
+from stallscope.signals.series import Level, Total, groups, place_free_s, settle_backwards
 from stallscope.signals.threads import parse_cpu_list
-from stallscope.timeline.admission import place_free_s
 
 times = st.integers(0, 1000).map(lambda tenths: tenths / 10)
 intervals = st.lists(st.tuples(times, times, st.floats(0, 100)), max_size=20)

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope import trace
-from stallscope.timeline.trace.graph import START, Builder, Nodes
-from stallscope.whatif.graph.replay import Change, Replayer, Window
+from stallscope.timeline.trace.graph import START, Builder, Nodes, Window
+from stallscope.whatif.graph.replay import Change, Replayer
 
 SECONDS = st.integers(0, 8)
 STEP = st.tuples(

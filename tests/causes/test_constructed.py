@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from msgspec.structs import asdict
 
-from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.report.document import Text, walk
 from stallscope.report.results.load import document
 from stallscope.run.memory_tables import MemoryTraffic, NumaNode
@@ -25,7 +25,7 @@ def healthy(tmp_path):
 def diagnosed(run, rows):
     kind = type(rows[0])
     table = pa.Table.from_pylist([asdict(row) for row in rows], arrow_schema(kind))
-    return checked(Examination(replace(run, tables=run.tables | {kind: table}), "").diagnose())
+    return checked(Analysis(replace(run, tables=run.tables | {kind: table}), "").diagnose())
 
 
 def nodes(engine_cpus, other_cpus, local_bytes, remote_bytes):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from stallscope import analyse
-from stallscope.diagnosis.fleet.analysis import examine
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Metric
 from support import causes, unpack, warns
@@ -74,7 +74,7 @@ def test_replicas_behind_a_gateway_invent_no_cause(runs):
 
 def from_tokens_alone(run):
     bare = replace(run, engines=(), tables=run.tables | {Metric: run.tables[Metric].slice(0, 0)})
-    return warns(examine(bare, "run").measure(), "Several engines")
+    return warns(Analysis(bare, "run").measure(), "Several engines")
 
 
 def test_replicas_show_in_the_timing_of_their_tokens(runs, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from mock_server import HANG_UP, event
 from stallscope import Load, bench, diagnose, watch
-from stallscope.diagnosis.fleet.analysis import examine
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Chunk, Outcome, Request
 from support import stallscope, unpack
@@ -61,7 +61,7 @@ def test_one_failure_in_hundreds_is_said_but_is_no_failing_server(mock):
 
 def test_a_stream_that_was_silent_for_long_when_the_run_was_cut_had_hung(tmp_path):
     run = read_run(unpack("h200-probe-8b-healthy", tmp_path))
-    assert examine(run, "run").diagnose().assessment == "healthy"
+    assert Analysis(run, "run").diagnose().assessment == "healthy"
     # Its first request never gets an answer, and was sent a minute earlier.
     requests = run.tables[Request]
     place = requests["purpose"].to_pylist().index("load")
@@ -73,7 +73,7 @@ def test_a_stream_that_was_silent_for_long_when_the_run_was_cut_had_hung(tmp_pat
         tables[Request] = tables[Request].set_column(index, column, [sent_ns])
     for kind in (Chunk, Outcome):
         tables[kind] = run.tables[kind].filter(run.column(kind, "request") != first)
-    result = examine(replace(run, tables=run.tables | tables), "run").diagnose()
+    result = Analysis(replace(run, tables=run.tables | tables), "run").diagnose()
     assert "1 hung" in result.verdict and result.assessment == "failing"
 
 

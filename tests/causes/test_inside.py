@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 import pytest
 
 from stallscope import analyse
-from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.load.device_time import BUSY_PARTS
 from stallscope.run.probe_tables import PROBE_TABLES, BatchMember, Execution, Sequence, Step
 from stallscope.run.reader import read_run
@@ -24,7 +24,7 @@ def recorded(tmp_path):
 
 def examined(run, **changed):
     tables = {kind: changed.get(kind.table, table) for kind, table in run.tables.items()}
-    return Examination(replace(run, tables=tables), "run").diagnose()
+    return Analysis(replace(run, tables=tables), "run").diagnose()
 
 
 def with_columns(table, **columns):

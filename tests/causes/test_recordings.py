@@ -9,7 +9,7 @@ import pytest
 
 from misses import assert_gains, assert_replays, first_gain, outside_interval
 from stallscope import analyse
-from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.saved.analysis import judge_saved
 from stallscope.run.catalogue import TABLES
 from stallscope.run.reader import read_run
@@ -40,7 +40,7 @@ MISSED_INTERVALS = {"h100-0.5b-blocked-frontend", "llama-one-slot", "vllm-cpu-ne
 
 def examined(run, without):
     tables = run.tables | {table: run.tables[table].slice(0, 0) for table in without}
-    return Examination(replace(run, tables=tables), "run").diagnose()
+    return Analysis(replace(run, tables=tables), "run").diagnose()
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from stallscope import Load, analyse, dry_run
-from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.load.slo import parse_slo
 from stallscope.run.reader import read_run
 from stallscope.workflows.experiment.remedy_plans import DiagnosedSetup, with_plans
@@ -18,7 +18,7 @@ def values(tmp_path, name, slo=None):
     run = read_run(unpack(name, tmp_path))
     workload = msgspec.structs.replace(run.manifest.workload, slo=slo and parse_slo(slo, 0.95))
     run = replace(run, manifest=msgspec.structs.replace(run.manifest, workload=workload))
-    (remedy,) = Examination(run, "").diagnose().remedies
+    (remedy,) = Analysis(run, "").diagnose().remedies
     return {change.flags[0] for change in remedy.changes}, [int(c.flags[1]) for c in remedy.changes]
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.run.probe_tables import Handover, Preemption, Sequence, Step
 from stallscope.run.reader import read_run
 from stallscope.timeline.steps.members import read_sequences
@@ -19,7 +19,7 @@ def run(tmp_path):
 def test_a_queue_for_tokens_that_are_only_set_aside_is_the_caches(run):
     assert not run.rows(Preemption)
     assert min(step.kv_usage for step in run.rows(Step) if step.lacked_kv) < 0.5
-    diagnosis = checked(Examination(run, "run").diagnose())
+    diagnosis = checked(Analysis(run, "run").diagnose())
     assert causes(diagnosis) == ["kv-preemption"]
     assert not any("engine steps" in line for line in diagnosis.not_seen)
     (remedy,) = diagnosis.remedies

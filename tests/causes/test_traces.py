@@ -11,7 +11,7 @@ import pytest
 
 from misses import assert_gains, first_gain
 from stallscope import analyse, trace
-from stallscope.diagnosis.trace.analysis import TraceExamination
+from stallscope.diagnosis.trace.analysis import DiagnosedTrace
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_options import TraceOptions
 from stallscope.run.trace_reader import read_trace_run
@@ -77,7 +77,7 @@ def examined(path, edit=lambda run: None, **question):
     run = read_trace_run(path)
     edit(run)
     manifest = msgspec.structs.replace(run.manifest, question=TraceOptions(**question))
-    return TraceExamination(replace(run, manifest=manifest) if question else run, "run").result
+    return DiagnosedTrace(replace(run, manifest=manifest) if question else run, "run").result
 
 
 def truth(folder, program):

@@ -13,7 +13,7 @@ import pytest
 
 import stallscope
 from misses import assert_gains, assert_replays, first_gain, outside_interval
-from stallscope.diagnosis.fleet.analysis import examine
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.engines.engine import Signal
 from stallscope.run.probe_tables import PROBE_TABLES
 from stallscope.run.reader import read_run
@@ -110,7 +110,7 @@ def test_the_gains_and_the_replays_are_near_what_was_measured(runs):
 
 @pytest.mark.parametrize("name", ["healthy", "quota", "quota-least-conn", "weights", "far-away"])
 def test_each_replica_is_given_the_prompts_that_it_counted_itself(runs, name):
-    for replica in examine(read_run(runs / name), "").fleet.replicas:
+    for replica in Analysis(read_run(runs / name), "").fleet.replicas:
         sent, _ = read_requests(replica.run)
         read = (sent.prompt_tokens - np.nan_to_num(sent.cached_tokens))[sent.sent_for(Purpose.LOAD)]
         assert read.sum() == Metrics(replica.run).gained(Signal.COMPUTED_PROMPT_TOKENS) > 0
@@ -125,7 +125,7 @@ def test_sockets_place_requests_where_their_ids_do(runs, name):
         for seen in (run, without_probe(run))
     )
     assert np.mean((by_id == by_socket)[sent.sent_for(Purpose.LOAD)]) >= 0.95
-    assert causes(examine(without_probe(run), "").diagnose()) == causes(diagnosed(runs / name))
+    assert causes(Analysis(without_probe(run), "").diagnose()) == causes(diagnosed(runs / name))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_the_rank_and_its_own_cause_are_named(runs, name, cause, rank):
 def test_nothing_is_found_that_the_clocks_cannot_resolve(runs, name, cause):
     run = read_run(runs / name)
     vague = (replace(e, clock=replace(e.clock, error_ns=400_000_000)) for e in run.engines)
-    assert cause not in causes(examine(replace(run, engines=tuple(vague)), "").diagnose())
+    assert cause not in causes(Analysis(replace(run, engines=tuple(vague)), "").diagnose())
 
 
 @pytest.mark.parametrize("name", ["cut-link", "recorder-killed"])

@@ -4,7 +4,7 @@ import pytest
 
 from misses import assert_gains, lab_gains
 from stallscope import analyse
-from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.lab.scoring.api import score_stored
 from stallscope.lab.scoring.levels import HOST, LAUNCHED, URL, at_each_level
 from stallscope.run.reader import read_run
@@ -56,7 +56,7 @@ def test_the_predicted_gains_are_near_the_measured_ones(card, level):
 
 def test_drafts_that_cannot_be_weighed_are_not_ruled_out(stored):
     run = at_each_level(read_run(stored / "vllm-gpu-85" / "run"))[HOST]
-    diagnosis = Examination(run, "").diagnose()
+    diagnosis = Analysis(run, "").diagnose()
     assert "speculation-loss" not in {item.cause for item in diagnosis.ruled_out}
     assert any("drafts tokens" in warning for warning in diagnosis.warnings)
 
@@ -71,4 +71,4 @@ def test_a_finding_says_what_happened(stored, seed, evidence):
 
 def test_the_url_alone_shows_how_many_choices_the_others_ask_for(stored):
     run = at_each_level(read_run(stored / "vllm-gpu-88" / "run"))[URL]
-    assert "n=11 on average" in Examination(run, "").diagnose().findings[0].evidence
+    assert "n=11 on average" in Analysis(run, "").diagnose().findings[0].evidence

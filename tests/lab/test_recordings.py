@@ -94,7 +94,7 @@ def test_requests_that_reach_a_stopped_server_count_without_the_probe(card):
         ("llama.cpp-438", "8 working threads share 1 CPU", "--threads"),
         ("llama.cpp-439", "No limit was hit", "--mlock"),
         ("llama.cpp-440", "its limit of 112 MB", "memory.max"),
-        ("llama.cpp-441", "came in heaps", "gzip_types"),
+        ("llama.cpp-441", "came in bursts", "gzip_types"),
         ("llama.cpp-443", "never had more than 1 request", "maxconn"),
         ("llama.cpp-444", "--concurrency allows", "Raise --concurrency"),
         ("llama.cpp-445", "runs 1 request(s) at a time", "each stream will then be slower"),

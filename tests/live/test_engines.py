@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stallscope import Load
-from stallscope.diagnosis.fleet.analysis import examine
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.engines.address import parse_address
 from stallscope.lab.faults import other_client
 from stallscope.lab.processes import spare_cpu
@@ -45,7 +45,7 @@ def server(request, tmp_path_factory):
 def at_levels(run):
     """With the probe, with the host, and from the URL alone."""
     levels = at_each_level(read_run(Path(run)))
-    return {level: examine(own, "run").diagnose() for level, own in levels.items()}
+    return {level: Analysis(own, "run").diagnose() for level, own in levels.items()}
 
 
 def test_a_healthy_engine_with_no_option(server):

@@ -10,7 +10,7 @@ import pytest
 from models.checkpoints import TINY, TINY_PARAMETERS, published, write_model
 
 from stallscope import Load, diagnose
-from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.engines import llamacpp, vllm
 from stallscope.engines.discovery import Discovery
 from stallscope.engines.serving import Invocation, ServedModel
@@ -81,7 +81,7 @@ def limit_with(recording, model, directory, *, counters=True):
     run = read_run(unpack(recording, directory))
     tables = run.tables | ({} if counters else {GpuCounters: run.tables[GpuCounters].slice(0, 0)})
     described = msgspec.structs.replace(run.manifest, model=published(model))
-    return Examination(replace(run, manifest=described, tables=tables), "run").diagnose().limit
+    return Analysis(replace(run, manifest=described, tables=tables), "run").diagnose().limit
 
 
 @pytest.mark.parametrize(

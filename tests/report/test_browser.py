@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from stallscope import Load, diagnose
-from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.report.render import html
 from stallscope.report.results.load import document
 from stallscope.run.reader import read_run
@@ -104,8 +104,8 @@ def test_it_is_dark_on_a_dark_screen_and_light_on_paper(recorded):
 
 def test_names_from_the_run_stay_text_in_the_timeline(visit, tmp_path):
     run = read_run(unpack("llama-neighbour", tmp_path))
-    examination = Examination(run, "")
-    result, overview = examination.diagnose(), examination.overview()
+    analysis = Analysis(run, "")
+    result, overview = analysis.diagnose(), analysis.overview()
     lanes, journeys = overview.chronicle.lanes, overview.chronicle.journeys
     lanes[:] = [msgspec.structs.replace(lane, label=HOSTILE) for lane in lanes]
     journeys[:] = [msgspec.structs.replace(each, class_name=HOSTILE) for each in journeys]

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.overview.lanes import MOST_PIECES, Axis
 from stallscope.diagnosis.overview.moments import densest
 from stallscope.report.plots import Series, plot
@@ -23,8 +23,8 @@ AMOUNTS = st.lists(st.floats(0, 1e6), min_size=1, max_size=30).map(np.array)
 
 
 def examined(name, directory):
-    examination = Examination(read_run(unpack(name, directory)), "")
-    return examination.diagnose(), examination.overview().chronicle
+    analysis = Analysis(read_run(unpack(name, directory)), "")
+    return analysis.diagnose(), analysis.overview().chronicle
 
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 9)), min_size=1, max_size=30))
@@ -108,8 +108,8 @@ def test_a_million_chunks_give_a_small_page_with_their_one_spike(tmp_path):
         ),
         Chunk: table(Chunk, request=ids.repeat(tokens), time_ns=times_ns.ravel()),
     }
-    examination = Examination(replace(run, tables=tables), "")
-    result, overview = examination.diagnose(), examination.overview()
+    analysis = Analysis(replace(run, tables=tables), "")
+    result, overview = analysis.diagnose(), analysis.overview()
     assert len(html.page(document(result, overview)).encode()) < 10_000_000
     (gaps,) = overview.chronicle.lanes[0].spikes
     assert max(zip(gaps.lengths_ms, gaps.notes, strict=True)) == (310, f"request {victim}")

@@ -1,18 +1,22 @@
 """The files in `logs` are real. Lines written here follow the engines' sources."""
 
+import dataclasses
 import gzip
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import msgspec
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope import InputError
-from stallscope.diagnosis.results import Finding
-from stallscope.diagnosis.startup.analysis import judge_startup
-from stallscope.diagnosis.startup.settings import with_settings
+from stallscope.causes.base.candidate import Candidate
+from stallscope.causes.base.evidence import Evidence
+from stallscope.causes.base.registry import CAUSES
+from stallscope.diagnosis.startup.analysis import judge_startup, slow_settings
 from stallscope.engines.logs import lines
 from stallscope.engines.logs.reading import read_log
 from stallscope.report.results.startup import sections
@@ -163,11 +167,21 @@ def test_layers_left_on_the_cpu():
 
 def test_a_setting_is_evidence_only_for_a_loss_that_it_can_cause():
     startup = judge_startup(read(GRAPH.replace("enforce_eager=False", "enforce_eager=True")))
-    found = [Finding(c, 1, 1, "Seen.", "", 2, 2, 2, 2, 2) for c in ("launch-bound", "queueing")]
-    assert [finding.evidence for finding in with_settings(tuple(found), startup)] == [
-        "Seen. The engine fell back to cuda_graphs none.",
-        "Seen.",
-    ]
+    slow = slow_settings(startup)
+    said = {
+        name: dataclasses.replace(CAUSES[name], detectors=(_seen,))
+        .detect(Evidence(Mock(assumed={}, lost_to=lambda states: np.ones(1)), None, slow))
+        .evidence
+        for name in ("launch-bound", "queueing")
+    }
+    assert said == {
+        "launch-bound": "Seen. The engine fell back to cuda_graphs none.",
+        "queueing": "Seen.",
+    }
+
+
+def _seen(seen: Evidence):
+    return Candidate("Seen.")
 
 
 def test_sglang_over_midnight_with_two_ranks():

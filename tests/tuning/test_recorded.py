@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from misses import assert_gains
 from stallscope import InputError, analyse
-from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.run.reader import read_run
 from stallscope.run.tuning import Shape, range_at
 from stallscope.tuning.families import family_named
@@ -76,12 +76,12 @@ def test_a_bad_tile_is_named_and_tuning_recovers_what_was_predicted(runs):
 
 def test_a_device_that_is_slow_at_everything_is_not_blamed_on_a_kernel(runs):
     run = read_run(runs / "planted")
-    seen = Examination(run, "")._open_case()[0].inside.slowdown.experts
+    seen = Analysis(run, "")._open_case()[0].inside.slowdown.experts
     assert seen.excess_s.any() and not seen.dense.is_slow
     slow = dataclasses.replace(seen.dense, seconds=5 * seen.dense.seconds)
     assert not dataclasses.replace(seen, dense=slow).excess_s.any()
     unknown = replace(run.manifest, hardware=replace(run.manifest.hardware, gpus=("New GPU",)))
-    diagnosis = Examination(dataclasses.replace(run, manifest=unknown), "").diagnose()
+    diagnosis = Analysis(dataclasses.replace(run, manifest=unknown), "").diagnose()
     assert not diagnosis.findings and any("experts' kernels" in line for line in diagnosis.not_seen)
 
 

@@ -14,8 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from mock_server import MockServer
 from stallscope import InputError, watch
+from stallscope.diagnosis.accounts import Account
 from stallscope.diagnosis.watch.counters import take_totals
-from stallscope.diagnosis.watch.totals import Account, Ledger
+from stallscope.diagnosis.watch.totals import WatchTotals
 from stallscope.engines.address import parse_address
 from stallscope.lab.servers import free_port
 from stallscope.workflows.watch import api, endpoint, recorder
@@ -105,12 +106,12 @@ def test_the_budget_is_shown_before_a_segment_closes_but_not_counted(hurried, mo
 
 
 def test_no_recording_brings_a_series_that_was_not_there_at_first(tmp_path):
-    first, runs = take_totals(Ledger()), unpack("watch", tmp_path)
+    first, runs = take_totals(WatchTotals()), unpack("watch", tmp_path)
     for name in ("quota", "job-paused", "one-slot"):
         summary = Summary(runs / name, 0)
         summary.fold(1)
-        totals = take_totals(summary.ledger)
-        assert summary.ledger.accounts
+        totals = take_totals(summary.totals)
+        assert summary.totals.accounts
         for sums in ("lost_s", "symptom_s", "state_s"):
             assert getattr(totals, sums).keys() == getattr(first, sums).keys()
         assert sum(totals.state_s.values()) == pytest.approx(totals.request_s)
@@ -118,12 +119,12 @@ def test_no_recording_brings_a_series_that_was_not_there_at_first(tmp_path):
 
 @given(st.lists(st.tuples(st.floats(0, 1e6), st.sampled_from([0.3, 1.0]))))
 def test_rounding_never_lowers_a_counter(segments):
-    ledger = Ledger(accounts={"queueing": (account := Account())})
-    before = take_totals(ledger)
+    summed = WatchTotals(accounts={"queueing": (account := Account())})
+    before = take_totals(summed)
     for lost_s, left in segments:
         account.lost_s += lost_s
-        account.left_s += lost_s * left
-        after = take_totals(ledger, before)
+        account.queue_left_s += lost_s * left
+        after = take_totals(summed, before)
         assert after.symptom_s["queueing"] >= before.symptom_s["queueing"]
         before = after
 

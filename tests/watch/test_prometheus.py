@@ -79,7 +79,7 @@ def test_the_rules_and_the_dashboard_agree_with_the_verdicts(tmp_path):
             summary.fold(1)
             status.server = msgspec.structs.replace(manifest.server, models=(MODEL,))
             status.is_up = lambda: True
-            status.settle(summary.ledger)
+            status.settle(summary.totals)
         settled = "stallscope_watched_seconds_total > 0"
         wait_until(lambda: len(query(settled)) == len(WATCHES))
 

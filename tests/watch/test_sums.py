@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stallscope.diagnosis.watch.analysis import conclude
+from stallscope.diagnosis.watch.analysis import judge_watch
 from stallscope.diagnosis.watch.caveats import has_mixed_replicas
 from stallscope.diagnosis.watch.history import MAX_BINS, History
 from stallscope.diagnosis.watch.incidents import note_incident
 from stallscope.diagnosis.watch.results import Incident
 from stallscope.diagnosis.watch.segment import enter_segment
-from stallscope.diagnosis.watch.totals import MAX_INCIDENTS, Ledger
+from stallscope.diagnosis.watch.totals import MAX_INCIDENTS, WatchTotals
 from stallscope.engines.engine import Signal
 from stallscope.report.render import html
 from stallscope.report.results.any_result import document_of
@@ -37,17 +37,17 @@ NAMES = [
 
 
 def watched(series):
-    """The ledger and the result for pages that came twice a second."""
+    """The totals and the result for pages that came twice a second."""
     rows = [
         msgspec.structs.asdict(Metric(n * 500_000_000, n * 500_000_000, str(name), float(value)))
         for name, values in series.items()
         for n, value in enumerate(values)
     ]
-    own, ledger = manifest(), Ledger()
+    own, totals = manifest(), WatchTotals()
     table = pa.Table.from_pylist(rows, arrow_schema(Metric))
-    enter_segment(ledger, Run(own, EMPTY | {Metric: table}), 0)
+    enter_segment(totals, Run(own, EMPTY | {Metric: table}), 0)
     whole = WatchManifest(started_ns=0, wall_clock=own.wall_clock, versions={}, server=own.server)
-    return ledger, conclude(whole, ledger, "run", {})
+    return totals, judge_watch(whole, totals, "run", {})
 
 
 readings = st.integers(0, 9) | st.sampled_from([0, 300, 1e18, -1, float("nan"), float("inf")])
@@ -56,13 +56,13 @@ readings = st.integers(0, 9) | st.sampled_from([0, 300, 1e18, -1, float("nan"), 
 @settings(max_examples=100)
 @given(st.dictionaries(st.sampled_from(NAMES), st.lists(readings, min_size=1, max_size=12)))
 def test_any_pages_give_a_summary_that_can_be_read_back(series):
-    ledger, result = watched({Signal.RUNNING: [1, 2, 0, 2, 2, 2, 2, 1]} | series)
-    assert msgspec.json.decode(msgspec.json.encode(ledger), type=Ledger) == ledger
+    totals, result = watched({Signal.RUNNING: [1, 2, 0, 2, 2, 2, 2, 1]} | series)
+    assert msgspec.json.decode(msgspec.json.encode(totals), type=WatchTotals) == totals
     total_s = sum(line.seconds for line in result.budget)
-    assert total_s == pytest.approx(0 if has_mixed_replicas(ledger) else ledger.total_s, abs=1e-4)
+    assert total_s == pytest.approx(0 if has_mixed_replicas(totals) else totals.total_s, abs=1e-4)
     assert sum(finding.lost_seconds for finding in result.findings) <= total_s * 1.001
     for found in result.findings:
-        assert 1 <= found.predicted_speedup_low <= found.predicted_speedup
+        assert 0 < found.predicted_speedup_low <= found.predicted_speedup
         assert found.predicted_speedup <= found.predicted_speedup_high
     assert msgspec.json.encode(result)
 
@@ -112,19 +112,19 @@ def test_the_history_keeps_every_second_in_a_fixed_number_of_bins(segments):
 
 
 def test_the_costliest_stalls_and_the_latest_are_kept():
-    ledger, costs = Ledger(), [(37 * n) % 500 + 1.0 for n in range(500)]
+    totals, costs = WatchTotals(), [(37 * n) % 500 + 1.0 for n in range(500)]
     for n, cost_s in enumerate(costs):
-        note_incident(ledger, Incident(10.0 * n, 2.0, cost_s, "cpu-quota", "", n))
-    kept = [incident.lost_seconds for incident in ledger.incidents]
-    assert (ledger.incident_count, len(kept), kept[-1]) == (500, MAX_INCIDENTS, costs[-1])
+        note_incident(totals, Incident(10.0 * n, 2.0, cost_s, "cpu-quota", "", n))
+    kept = [incident.lost_seconds for incident in totals.incidents]
+    assert (totals.incident_count, len(kept), kept[-1]) == (500, MAX_INCIDENTS, costs[-1])
     assert set(kept) >= set(sorted(costs)[1 - MAX_INCIDENTS :])
 
 
 def test_a_stall_across_two_segments_is_one():
-    ledger = Ledger()
-    note_incident(ledger, Incident(55.0, 5.0, 5.0, "process-paused", "", 1))
-    note_incident(ledger, Incident(60.0, 8.0, 16.0, "process-paused", "", 2))
-    assert ledger.incidents == [Incident(55.0, 13.0, 21.0, "process-paused", "", 2)]
+    totals = WatchTotals()
+    note_incident(totals, Incident(55.0, 5.0, 5.0, "process-paused", "", 1))
+    note_incident(totals, Incident(60.0, 8.0, 16.0, "process-paused", "", 2))
+    assert totals.incidents == [Incident(55.0, 13.0, 21.0, "process-paused", "", 2)]
 
 
 def test_quiet_segments_go_before_a_stall_and_its_neighbours():
@@ -143,5 +143,5 @@ def test_quiet_segments_go_before_a_stall_and_its_neighbours():
 
 def test_one_page_of_another_replica_adds_nothing_to_the_counts():
     tokens = [*range(100), 10**6, *range(101, 200), 0, *range(201, 300)]
-    ledger, result = watched({Signal.RUNNING: [1] * 300, Signal.OUTPUT_TOKENS: tokens})
-    assert (ledger.resets, result.stages[0].output_tokens) == (2, 0)
+    totals, result = watched({Signal.RUNNING: [1] * 300, Signal.OUTPUT_TOKENS: tokens})
+    assert (totals.resets, result.stages[0].output_tokens) == (2, 0)

@@ -33,7 +33,6 @@ MEASURED = {
     "one-slot": 0.92,
 }
 MISSED_GAINS = {"one-slot": 1.526}
-MISSED_INTERVALS = {"one-slot"}
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +55,7 @@ def test_the_predicted_gains_are_near_the_clients(watched):
     best = {name: watched(name).findings[0] for name in faulty}
     gains = {name: (best[name].predicted_speedup, MEASURED[name]) for name in faulty}
     assert_gains(gains, within=0.2, misses=MISSED_GAINS)
-    assert outside_interval(best, MEASURED) == MISSED_INTERVALS
+    assert outside_interval(best, MEASURED) == set()
 
 
 def test_each_pause_is_an_incident(watched):

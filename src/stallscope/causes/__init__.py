@@ -1,1 +1,1 @@
-"""From an analysis to findings, one file for each family of causes."""
+"""One module for each cause, named after its id. `base` has what they are made of."""

@@ -11,7 +11,7 @@ from stallscope.run.manifest import Workload
 from stallscope.run.probe_tables import KernelWindow, Pause, PauseKind
 from stallscope.run.reader import Run
 from stallscope.signals.settings import every_setting
-from stallscope.timeline.budget import State
+from stallscope.timeline.state import State
 
 Conditions = dict[str, str | float]
 

@@ -7,7 +7,7 @@ import numpy as np
 from stallscope.comparison.conditions import Conditions, conditions_of
 from stallscope.comparison.intervals import Observation
 from stallscope.comparison.metrics import Served
-from stallscope.diagnosis.fleet.analysis import examine
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.results import Diagnosis
 from stallscope.engines.engine import Signal
 from stallscope.run.clock import NS_PER_S
@@ -55,9 +55,9 @@ class RunSample:
 
 
 def sample_run(run: Run, name: str) -> RunSample:
-    examination, manifest = examine(run, name), run.manifest
-    diagnosis, sent, metrics = examination.diagnose(), examination.sent, examination.metrics
-    run = examination.run
+    analysis, manifest = Analysis(run, name), run.manifest
+    diagnosis, sent, metrics = analysis.diagnose(), analysis.sent, analysis.metrics
+    run = analysis.run
     load = sent.where(sent.sent_for(Purpose.LOAD))
     gone_in = int(load.stage.max(initial=0)) if manifest.ending is Ending.SERVER_GONE else None
     started_s = (manifest.started_ns + manifest.wall_clock.offset_ns) / NS_PER_S

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 import msgspec
 
+from stallscope.causes.base.registry import CAUSES
+
 
 class GainSource(StrEnum):
     """A trial measured it, a replay of timed losses gave it, or a constant sets the loss."""
@@ -26,6 +28,7 @@ class Limit(msgspec.Struct, frozen=True):
 
 
 def pointer(cause: str) -> str:
+    """From the root of the repository, and of the installed package."""
     return f"docs/causes.md#{cause}"
 
 
@@ -38,12 +41,7 @@ class Documented(msgspec.Struct, frozen=True):
         msgspec.structs.force_setattr(self, "docs", pointer(self.cause))
 
 
-def duration(seconds: float) -> str:
-    if seconds < 0.9995e-3:
-        return f"{seconds * 1e6:.3g} us"
-    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:,.2f} s"
-
-
-def size(size_bytes: float) -> str:
-    unit, name = (1e9, "GB") if size_bytes >= 0.9995e9 else (1e6, "MB")
-    return f"{size_bytes / unit:.3g} {name}" if size_bytes >= 1e4 else f"{size_bytes:,.0f} bytes"
+def about(cause: str) -> str:
+    """A finding's last line."""
+    summary = f"{CAUSES[cause].summary} " if cause in CAUSES else ""
+    return f"About {cause}: {summary}See {pointer(cause)}"

@@ -1,147 +1,128 @@
-"""Decides which suspects are findings, and orders them by what removing them would recover."""
+"""The one ranking: which candidates are findings, and in which order."""
 
-import functools
-import math
-import operator
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
+from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate
+from stallscope.diagnosis.findings import GainSource, RuledOut
+from stallscope.whatif.gains import Gain
 
-from stallscope.causes import caches, gpu, kernels, outside, placement, requests, scheduling, stops
-from stallscope.causes.host.charges import host_charges
-from stallscope.causes.host.scene import HostScene
-from stallscope.causes.suspect import Case, Suspect
-from stallscope.diagnosis.findings import RuledOut
-from stallscope.diagnosis.results import Finding
-from stallscope.signals.series import Floats
-from stallscope.timeline.budget import held_up_s, request_time_s, spent_s
-from stallscope.timeline.timeline import Activity, Holdup
-from stallscope.whatif.replay import Fix, fix_for
+_SYMPTOM = "a symptom; the replay without the other losses has next to none"
 
-CAUSES = (
-    outside.client_saturated,
-    outside.connection_cap,
-    outside.proxy_buffering,
-    scheduling.prefill_interference,
-    scheduling.queueing,
-    caches.prefix_cache_miss,
-    caches.speculation_loss,
-    placement.numa_remote,
-    placement.host_memory_bandwidth,
-    requests.kv_preemption,
-    requests.heavy_sampling,
-    stops.gc_pause,
-    stops.jit_compile,
-    stops.frontend_bound,
-    gpu.launch_bound,
-    gpu.host_sync,
-    gpu.gpu_contention,
-    gpu.gpu_throttled,
-    kernels.slow_kernel,
-)
 
-NOTICEABLE_SHARE = 0.10
-# The tail is the slowest 5% of requests, if they take at least 1.5 times the median.
-_TAIL_SHARE = 0.05
-_TAIL_FACTOR = 1.5
-_LEAST_SHARE_FOR_TAIL = 0.03
+class Model(ABC):
+    """Says what fixes would gain. `total_s` is the time that shares are of."""
+
+    total_s: float
+    # A later candidate goes before an earlier one only if it gains this many times as much.
+    resolution = 1.0
+
+    @abstractmethod
+    def speedup(self, fixed: Sequence[Candidate]) -> float: ...
+
+    @abstractmethod
+    def gain(self, candidate: Candidate, confirmed: Sequence[Candidate]) -> Gain:
+        """Of that fix alone."""
+
+    def share(self, candidate: Candidate, earlier: Sequence[Candidate]) -> float:
+        """Where losses overlap, the `earlier` candidates have the common part."""
+        return candidate.lost_s / self.total_s
+
+    def matters_anyway(self, candidate: Candidate, earlier: Sequence[Candidate]) -> bool:
+        """Although its share of the whole is small."""
+        return False
+
+
+@dataclass(frozen=True)
+class Ranked:
+    candidate: Candidate
+    share: float
+    gain: Gain
+    speedup_after_others: float
+
+    def fields(self) -> dict[str, Any]:
+        """Those that every kind of finding has."""
+        assumed = dict.fromkeys((*self.candidate.assumed, *self.gain.assumed))
+        return {
+            "cause": self.candidate.cause,
+            "lost_share": self.share,
+            "evidence": self.candidate.evidence,
+            "advice": self.candidate.advice,
+            "gain_source": GainSource.ASSUMED if assumed else GainSource.MODELLED,
+            "assumptions": tuple(map(str, assumed)),
+        }
+
+    def speedups(self) -> dict[str, Any]:
+        return {
+            "predicted_speedup": self.gain.speedup,
+            "predicted_speedup_low": min(self.gain.low, self.gain.speedup),
+            "predicted_speedup_high": max(self.gain.high, self.gain.speedup),
+            "speedup_after_other_fixes": self.speedup_after_others,
+            "culprit": self.candidate.culprit,
+        }
 
 
 @dataclass(frozen=True)
 class Ranking:
-    findings: tuple[Finding, ...]
-    ruled_out: tuple[RuledOut, ...]
+    """`warnings` are those of the candidates that are no findings."""
+
+    ranked: tuple[Ranked, ...] = ()
+    ruled_out: tuple[RuledOut, ...] = ()
+    undecided: tuple[Candidate, ...] = ()
+    warnings: tuple[str, ...] = ()
     # With every finding fixed whose fix helps.
-    joint_speedup: float
-    guilty: Sequence[Suspect] = ()
+    joint_speedup: float = 1.0
+
+    @property
+    def confirmed(self) -> list[Candidate]:
+        return [one.candidate for one in self.ranked]
 
 
-def rank_causes(case: Case) -> Ranking:
-    request_s = request_time_s(case.timeline)
-    suspects = [*_on_host(case), *(suspect for cause in CAUSES if (suspect := cause(case)))]
-    costly = [suspect for suspect in suspects if _is_costly(suspect.lost_s, request_s)]
-    ruled_out = [
-        RuledOut(s.cause, s.alibi) for s in suspects if s.alibi and not any(s is c for c in costly)
-    ]
-    guilty = []
-    for suspect in costly:
-        others = [other for other in costly if other is not suspect]
-        if _is_symptom(suspect, others, request_s):
-            reason = "a symptom of the slowed engine; the replay at full speed has next to none"
-            ruled_out.append(RuledOut(suspect.cause, reason))
-        else:
-            guilty.append(suspect)
-    findings = [_finding(case, suspect, guilty) for suspect in guilty]
-    findings.sort(key=lambda finding: -finding.predicted_speedup)
-    return Ranking(tuple(findings), tuple(ruled_out), _joint_speedup(case, guilty), guilty)
-
-
-def _on_host(case: Case) -> list[Suspect]:
-    timeline = case.timeline
-    if not (host := timeline.host):
-        return []
-    scene = HostScene(
-        case.run, host, timeline.edges, timeline.busy_s, timeline.seconds, case.advice
-    )
-    in_frontend_s = {Activity.PAUSED: held_up_s(timeline, Holdup.PAUSED)}
-    return [
-        Suspect(
-            charge.cause,
-            fix_for(charge.activity),
-            spent_s(timeline, charge.activity) + in_frontend_s.get(charge.activity, 0.0),
-            charge.evidence,
-            charge.advice,
-            charge.alibi,
-            charge.doubt,
-            culprit=charge.culprit,
+def rank(candidates: Sequence[Candidate], model: Model) -> Ranking:
+    costly: list[Candidate] = []
+    ruled_out = []
+    for one in (one for one in candidates if not one.undecided):
+        share = model.share(one, costly)
+        if (share > 0 and share >= one.least_share) or model.matters_anyway(one, costly):
+            costly.append(one)
+        elif one.ruled_out_reason:
+            ruled_out.append(RuledOut(one.cause, one.ruled_out_reason))
+    symptoms = [one for one in costly if _is_symptom(one, _others(costly, one), model)]
+    confirmed = _others(costly, *symptoms)
+    ranked: list[Ranked] = []
+    for place, one in enumerate(confirmed):
+        gain = model.gain(one, confirmed)
+        last = model.speedup(confirmed) / model.speedup(_others(confirmed, one))
+        lesser = (
+            n for n, r in enumerate(ranked) if gain.speedup > model.resolution * r.gain.speedup
         )
-        for charge in host_charges(scene)
-    ]
-
-
-def _is_costly(lost_s: Floats, request_s: Floats) -> bool:
-    share = lost_s.sum() / request_s.sum()
-    tail = np.argsort(request_s)[-math.ceil(_TAIL_SHARE * len(request_s)) :]
-    tail_s, median_s = request_s[tail].mean(), np.median(request_s)
-    owns_tail = (
-        tail_s >= _TAIL_FACTOR * median_s
-        and lost_s[tail].mean() - np.median(lost_s) > (tail_s - median_s) / 2
+        ranked.insert(
+            next(lesser, place), Ranked(one, model.share(one, confirmed[:place]), gain, last)
+        )
+    helpful = (confirmed, *(_others(confirmed, one) for one in confirmed))
+    return Ranking(
+        tuple(ranked),
+        (*ruled_out, *(RuledOut(one.cause, _SYMPTOM) for one in symptoms)),
+        tuple(one for one in candidates if one.undecided),
+        tuple(one.warning for one in _others(candidates, *confirmed) if one.warning),
+        max(1.0, *map(model.speedup, helpful)),
     )
-    return bool(share >= NOTICEABLE_SHARE or (share >= _LEAST_SHARE_FOR_TAIL and owns_tail))
 
 
-def _is_symptom(suspect: Suspect, others: list[Suspect], request_s: Floats) -> bool:
-    if suspect.share_left is None:
+def ruled_out_by_all(rankings: Sequence[Ranking], worded_by: Ranking) -> list[RuledOut]:
+    """Of several engines."""
+    cleared = Counter(one.cause for ranking in rankings for one in ranking.ruled_out)
+    return [one for one in worded_by.ruled_out if cleared[one.cause] == len(rankings)]
+
+
+def _is_symptom(one: Candidate, others: Sequence[Candidate], model: Model) -> bool:
+    if one.share_left is None:
         return False
-    left = suspect.share_left(_fixes(others) | Fix.NO_OTHER_LOSS)
-    return bool(left < min(NOTICEABLE_SHARE, suspect.lost_s.sum() / request_s.sum() / 2))
+    return one.share_left(others) < min(NOTICEABLE_SHARE, model.share(one, ()) / 2)
 
 
-def _finding(case: Case, suspect: Suspect, guilty: list[Suspect]) -> Finding:
-    gain = suspect.doubt(case.predictor.gain(suspect.fix))
-    others = _fixes(other for other in guilty if other is not suspect)
-    return Finding(
-        cause=suspect.cause,
-        lost_share=case.share(suspect.lost_s),
-        lost_seconds=float(suspect.lost_s.sum()),
-        evidence=suspect.evidence,
-        advice=suspect.advice,
-        predicted_speedup=gain.speedup,
-        predicted_speedup_low=gain.low,
-        predicted_speedup_high=gain.high,
-        predicted_ttft_speedup=gain.ttft_speedup,
-        speedup_after_other_fixes=case.predictor.speedup(suspect.fix, after=others),
-        culprit=suspect.culprit,
-    )
-
-
-def _joint_speedup(case: Case, guilty: list[Suspect]) -> float:
-    every = _fixes(guilty)
-    return max(
-        1.0, *(case.predictor.speedup(fix) for fix in (every, *(every & ~s.fix for s in guilty)))
-    )
-
-
-def _fixes(suspects: Iterable[Suspect]) -> Fix:
-    return functools.reduce(operator.or_, (suspect.fix for suspect in suspects), Fix.NOTHING)
+def _others(candidates: Sequence[Candidate], *left_out: Candidate) -> list[Candidate]:
+    return [one for one in candidates if not any(one is other for other in left_out)]

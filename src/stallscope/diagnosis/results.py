@@ -6,6 +6,7 @@ from stallscope.diagnosis.findings import Documented, GainSource, Limit, RuledOu
 from stallscope.diagnosis.fleet.results import HostResult, ReplicaResult
 from stallscope.diagnosis.load.device_time import DeviceSecond
 from stallscope.diagnosis.load.stalls import Stall
+from stallscope.diagnosis.rank import Ranking
 from stallscope.diagnosis.startup.results import Startup
 from stallscope.diagnosis.trace.results import TraceDiagnosis
 from stallscope.diagnosis.verdict import Assessment
@@ -127,3 +128,15 @@ class Diagnosis(Measurement, frozen=True, kw_only=True):
     replicas: tuple[ReplicaResult, ...] = ()
     # Whose `limit`, `stalls`, memory and GPU these are.
     detailed_replica: str | None = None
+
+
+def findings_of(ranking: Ranking) -> tuple[Finding, ...]:
+    return tuple(
+        Finding(
+            **one.fields(),
+            **one.speedups(),
+            lost_seconds=one.candidate.lost_s,
+            predicted_ttft_speedup=one.gain.ttft_speedup,
+        )
+        for one in ranking.ranked
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from stallscope.run.experiment import Change
 
@@ -18,14 +19,28 @@ def numeric_flag(flag: str, *drop: str) -> NumericKnob:
     return lambda value, settings: Change((flag, str(value)), drop)
 
 
+class Feature(Enum):
+    CUDA_GRAPHS = auto()
+    ASYNC_SCHEDULING = auto()
+    PREFIX_CACHING = auto()
+    SPECULATION = auto()
+    LOCKED_WEIGHTS = auto()
+
+
 @dataclass(frozen=True)
 class Switch:
-    """Removes `cause`, on a server whose `setting` has one of the values `when`, or any."""
+    """Turns a `feature` on or off, on a server whose `setting` has one of the values `when`, or
+    any."""
 
-    cause: str
+    feature: Feature
     change: Change
     setting: str | None = None
     when: tuple[str, ...] = ()
+
+    def fits(self, settings: Settings) -> bool:
+        if self.setting is None:
+            return True
+        return self.setting in settings and (not self.when or settings[self.setting] in self.when)
 
 
 @dataclass(frozen=True)

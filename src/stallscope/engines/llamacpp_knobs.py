@@ -1,6 +1,6 @@
 """The `llama-server` flags that experiments may change."""
 
-from stallscope.engines.knobs import Knobs, Settings, Switch, numeric_flag
+from stallscope.engines.knobs import Feature, Knobs, Settings, Switch, numeric_flag
 from stallscope.run.experiment import Change
 
 
@@ -34,10 +34,10 @@ KNOBS = Knobs(
     shown_by={"--parallel": "slots", "--threads": "threads"},
     usual_start_s=10.0,
     switches=(
-        Switch("prefix-cache-miss", Change(drop=("--no-cache-prompt",)), "no_cache_prompt"),
-        Switch("prefix-cache-miss", Change(drop=("--cache-ram",)), "cache_ram"),
-        Switch("speculation-loss", Change(drop=("--spec-type", "--spec-draft-model"))),
-        Switch("page-faults", Change(("--mlock",))),
+        Switch(Feature.PREFIX_CACHING, Change(drop=("--no-cache-prompt",)), "no_cache_prompt"),
+        Switch(Feature.PREFIX_CACHING, Change(drop=("--cache-ram",)), "cache_ram"),
+        Switch(Feature.SPECULATION, Change(drop=("--spec-type", "--spec-draft-model"))),
+        Switch(Feature.LOCKED_WEIGHTS, Change(("--mlock",))),
     ),
     slots=_slots,
     threads=numeric_flag("--threads", "--threads-batch"),

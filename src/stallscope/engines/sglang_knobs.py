@@ -2,7 +2,7 @@
 
 import math
 
-from stallscope.engines.knobs import Knobs, Settings, Switch, numeric_flag
+from stallscope.engines.knobs import Feature, Knobs, Settings, Switch, numeric_flag
 from stallscope.run.experiment import Change
 
 # The rest of a GPU's memory is for activations and graphs.
@@ -70,14 +70,20 @@ KNOBS = Knobs(
         **dict.fromkeys(("--max-total-tokens", "--mem-fraction-static"), "kv_tokens"),
     },
     switches=(
-        Switch("launch-bound", Change(drop=_NO_GRAPHS), "cuda_graphs", ("none",)),
+        Switch(Feature.CUDA_GRAPHS, Change(drop=_NO_GRAPHS), "cuda_graphs", ("none",)),
         Switch(
-            "host-sync", Change(drop=("--disable-overlap-schedule",)), "async_scheduling", ("off",)
+            Feature.ASYNC_SCHEDULING,
+            Change(drop=("--disable-overlap-schedule",)),
+            "async_scheduling",
+            ("off",),
         ),
         Switch(
-            "prefix-cache-miss", Change(drop=("--disable-radix-cache",)), "prefix_caching", ("off",)
+            Feature.PREFIX_CACHING,
+            Change(drop=("--disable-radix-cache",)),
+            "prefix_caching",
+            ("off",),
         ),
-        Switch("speculation-loss", Change(drop=_SPECULATION)),
+        Switch(Feature.SPECULATION, Change(drop=_SPECULATION)),
     ),
     slots=numeric_flag("--max-running-requests"),
     step_tokens=_step_tokens,

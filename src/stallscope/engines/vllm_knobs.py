@@ -2,7 +2,7 @@
 
 import math
 
-from stallscope.engines.knobs import Knobs, Settings, Switch, numeric_flag
+from stallscope.engines.knobs import Feature, Knobs, Settings, Switch, numeric_flag
 from stallscope.run.experiment import Change
 
 _MIB = 2**20
@@ -66,21 +66,21 @@ KNOBS = Knobs(
         ),
     },
     switches=(
-        Switch("launch-bound", Change(drop=("--enforce-eager",)), "enforce_eager"),
+        Switch(Feature.CUDA_GRAPHS, Change(drop=("--enforce-eager",)), "enforce_eager"),
         Switch(
-            "host-sync",
+            Feature.ASYNC_SCHEDULING,
             Change(("--async-scheduling",), ("--no-async-scheduling",)),
             "async_scheduling",
             ("off",),
         ),
         Switch(
-            "prefix-cache-miss",
+            Feature.PREFIX_CACHING,
             Change(("--enable-prefix-caching",), ("--no-enable-prefix-caching",)),
             "enable_prefix_caching",
             ("False",),
         ),
         Switch(
-            "speculation-loss",
+            Feature.SPECULATION,
             Change(drop=("--speculative-config", "--spec-method", "--spec-model", "--spec-tokens")),
         ),
     ),

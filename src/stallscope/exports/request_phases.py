@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.causes.suspect import Case
+from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
 from stallscope.signals.requests import Requests, ends_s
 from stallscope.signals.series import Floats, Ints
 from stallscope.timeline.budget import Phase, request_budgets
-from stallscope.timeline.timeline import Timeline
+from stallscope.timeline.requests import RequestTimeline
 
 _PHASES = (Phase.CLIENT, Phase.OUTSIDE, Phase.QUEUE, Phase.PREFILL, Phase.DECODE, Phase.OUTSIDE)
 # For a request that the analysis did not follow into the engine, such as a warm-up.
@@ -41,20 +41,20 @@ def run_ns(run: Run, times_s: Floats) -> Ints:
     return np.rint(times_s * NS_PER_S).astype(np.int64) + run.manifest.started_ns
 
 
-def request_spans(run: Run, sent: Requests, case: Case | None) -> RequestSpans:
+def request_spans(run: Run, sent: Requests, seen: LoadEvidence | None) -> RequestSpans:
     end_s = ends_s(run, sent)
     first_s = np.where(np.isnan(sent.first_s), end_s, sent.first_s)
     marks_s = np.column_stack([sent.scheduled_s, sent.sent_s, first_s, *[end_s] * 4])
     names = np.full((len(sent), len(_PHASES)), "", object)
     names[:, :3] = [str(name) for name in _CLIENT_SIDE_PHASES]
     basis = np.full(len(sent), "client", object)
-    if case:
-        admission, stay = case.timeline.admission, case.timeline.stay
-        rows = np.searchsorted(sent.id, case.timeline.requests.id)
-        inside_s = admission.through_s, admission.started_s, stay.first_s, stay.left_s
+    if seen:
+        admission, times = seen.timeline.admission, seen.timeline.times
+        rows = np.searchsorted(sent.id, seen.timeline.requests.id)
+        inside_s = admission.through_s, admission.started_s, times.first_s, times.left_s
         marks_s[rows, 2:6] = np.column_stack(inside_s)
         names[rows] = [phase.value for phase in _PHASES]
-        basis[rows] = "probe" if case.inside else "estimated"
+        basis[rows] = "probe" if seen.probed else "estimated"
     marks_ns = run_ns(run, np.maximum.accumulate(np.minimum(marks_s, end_s[:, None]), axis=1))
     owner, index = np.nonzero(np.diff(marks_ns, axis=1))
     phases = PhaseSpans(
@@ -63,7 +63,7 @@ def request_spans(run: Run, sent: Requests, case: Case | None) -> RequestSpans:
     return RequestSpans(marks_ns[:, 0], marks_ns[:, -1], basis.tolist(), phases)
 
 
-def request_budgets_ms(sent: Requests, timeline: Timeline) -> dict[str, Floats]:
+def request_budgets_ms(sent: Requests, timeline: RequestTimeline) -> dict[str, Floats]:
     """The phases add up to a request's time, and so do the states. NaN where it has no budget."""
     rows = np.searchsorted(sent.id, timeline.requests.id[timeline.requests.ok])
     zero_ms = np.full(len(sent), np.nan)

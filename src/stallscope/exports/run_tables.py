@@ -13,13 +13,13 @@ from stallscope.run.stored import Tables
 from stallscope.run.tables import Purpose
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import Floats
-from stallscope.timeline.steps.probed import Inside
-from stallscope.timeline.timeline import Timeline
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.steps.probed import ProbedSteps
 
 Labels = dict[str, str | int]
 
 
-def request_table(run: Run, sent: Requests, timeline: Timeline | None) -> pa.Table:
+def request_table(run: Run, sent: Requests, timeline: RequestTimeline | None) -> pa.Table:
     """Of the load. Only a request that succeeded has latencies, so means are the stages'."""
     load = sent.where(sent.sent_for(Purpose.LOAD))
     origin_s = timeline.requests.span_s[0] if timeline else load.scheduled_s.min(initial=np.inf)
@@ -52,22 +52,22 @@ def request_table(run: Run, sent: Requests, timeline: Timeline | None) -> pa.Tab
     )
 
 
-def step_table(timeline: Timeline, inside: Inside) -> pa.Table:
+def step_table(timeline: RequestTimeline, probed: ProbedSteps) -> pa.Table:
     """Of the load. The states add up to `step_ms`, which is what a step added to the busy time."""
-    steps, periods, during = inside.steps, inside.periods, inside.during
+    steps, periods, during = probed.steps, probed.periods, probed.during
     counts: dict[str, NDArray[Any]] = {
         "step": steps.number,
         "sequences": steps.sequences,
         "waiting": steps.waiting,
         "tokens": steps.tokens,
-        "prompt_tokens": inside.batches.prompt_tokens,
+        "prompt_tokens": probed.batches.prompt_tokens,
     }
     times_s = {"step_ms": periods.length_s}
-    times_s |= {"gpu_busy_ms": inside.device.busy_s} if inside.device else {}
-    times_s |= {state_column(a): s for a, s in inside.seconds.items() if s[during].any()}
+    times_s |= {"gpu_busy_ms": probed.device.busy_s} if probed.device else {}
+    times_s |= {state_column(a): s for a, s in probed.seconds.items() if s[during].any()}
     return pa.table(
         {name: _counts(values[during]) for name, values in counts.items()}
-        | {"start_s": _rounded(periods.begin_s[during] - timeline.requests.span_s[0], 9)}
+        | {"start_s": _rounded(periods.start_s[during] - timeline.requests.span_s[0], 9)}
         | {name: _rounded(1000 * seconds[during]) for name, seconds in times_s.items()}
     )
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import msgspec
 import numpy as np
 
-from stallscope.causes.suspect import Case
+from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.exports.request_phases import request_budgets_ms, request_spans
 from stallscope.run.manifest import Manifest
 from stallscope.run.reader import Run
@@ -48,10 +48,10 @@ class Batch:
     body: bytes
 
 
-def span_batches(run: Run, sent: Requests, case: Case | None) -> Iterator[Batch]:
+def span_batches(run: Run, sent: Requests, seen: LoadEvidence | None) -> Iterator[Batch]:
     """A trace for each request. Its ids follow from the run, so a second export has the same."""
     load = sent.where(sent.sent_for(Purpose.LOAD))
-    traces = _Traces(run, load, case)
+    traces = _Traces(run, load, seen)
     resource = _attributes({"service.name": "stallscope", "stallscope.run": traces.run_id})
     scope = {"name": "stallscope", "version": __version__}
     for start in range(0, len(load), _BATCH_REQUESTS):
@@ -63,11 +63,11 @@ def span_batches(run: Run, sent: Requests, case: Case | None) -> Iterator[Batch]
 
 
 class _Traces:
-    def __init__(self, run: Run, load: Requests, case: Case | None) -> None:
+    def __init__(self, run: Run, load: Requests, seen: LoadEvidence | None) -> None:
         self._manifest = manifest = run.manifest
-        self._load, self._ok, self._spans = load, load.ok, request_spans(run, load, case)
+        self._load, self._ok, self._spans = load, load.ok, request_spans(run, load, seen)
         self._first_phase = np.searchsorted(self._spans.phases.owner, np.arange(len(load) + 1))
-        self._budgets_ms = request_budgets_ms(load, case.timeline) if case else {}
+        self._budgets_ms = request_budgets_ms(load, seen.timeline) if seen else {}
         self._by_class = _class_attributes(manifest)
         self.run_id = _id(8, manifest.started_ns, manifest.wall_clock.offset_ns)
 

@@ -1,5 +1,7 @@
 """How much of the prompts the server found in its prefix cache, against what the load meant."""
 
+from collections.abc import Mapping
+
 import msgspec
 import numpy as np
 
@@ -37,3 +39,11 @@ def prefix_cache(manifest: Manifest, ok: Requests, metrics: Metrics) -> PrefixCa
             state, metrics.gained(Signal.CACHE_HIT_TOKENS) / queried, "metrics", shared
         )
     return PrefixCache(state, None, None, shared)
+
+
+def counted_cache(state: str, gains: Mapping[str, float]) -> PrefixCache:
+    """From what the engine's counters gained."""
+    if not (queried := gains.get(Signal.CACHE_QUERY_TOKENS)):
+        return PrefixCache(state, None, None, None)
+    hits = gains.get(Signal.CACHE_HIT_TOKENS, 0.0)
+    return PrefixCache(state, min(hits / queried, 1.0), "metrics", None)

@@ -1,7 +1,7 @@
 """Interval arithmetic. Times in the analysis are float seconds since the run started."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,6 +12,15 @@ from stallscope.run.reader import Run
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+
+
+class Range(NamedTuple):
+    low: float
+    likely: float
+    high: float
+
+
+NOTHING = Range(0, 0, 0)
 
 
 def run_seconds(run: Run, times_ns: ArrayLike) -> Floats:
@@ -68,6 +77,24 @@ class Level:
     def occupied(self) -> "Level":
         """1 where the level is above zero."""
         return Level(self.times, (self.levels > 0).astype(float))
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Spans of time, which may overlap. A subclass adds columns that say whose they are."""
+
+    start_s: Floats
+    end_s: Floats
+
+    @property
+    def length_s(self) -> Floats:
+        return self.end_s - self.start_s
+
+    def of(self, total: Total) -> Floats:
+        return total.between(self.start_s, self.end_s)
+
+    def level(self, weights: ArrayLike = 1.0) -> Level:
+        return Level.of_intervals(self.start_s, self.end_s, weights)
 
 
 def ratio(above: ArrayLike, below: ArrayLike) -> Floats:

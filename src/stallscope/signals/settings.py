@@ -1,5 +1,7 @@
 """A run's settings by name, from wherever they were seen."""
 
+from collections.abc import Mapping
+
 from stallscope.engines.catalogue import engine_named
 from stallscope.run.probe_tables import EngineSetting, Memory, Setting
 from stallscope.run.reader import Run
@@ -23,3 +25,8 @@ def every_setting(run: Run) -> dict[str, str]:
     if size > 0 and (tokens := settings.get(Setting.KV_TOKENS, "")).isdecimal() and int(tokens):
         settings["kv_token_bytes"] = str(round(size / int(tokens)))
     return settings
+
+
+def number_in(settings: Mapping[str, str], name: str) -> int:
+    text = settings.get(name, "")
+    return int(text) if text.isdecimal() else 0

@@ -84,7 +84,7 @@ def _first_heaps(requests: Requests, chunks: Streams) -> tuple[Floats, Floats]:
 
 def _held_s(requests: Requests, heap_tokens: Floats, metrics: Metrics) -> Floats:
     streamed_s, later = requests.last_s - requests.first_s, requests.tokens - heap_tokens
-    prompt_steps = prompt_sizes(requests) / cheapest_step_tokens(on_cpu=True)
+    prompt_steps = prompt_sizes(requests) / cheapest_step_tokens(on_cpu=True).value
     guessed_s = (requests.first_s - requests.sent_s) / (prompt_steps + heap_tokens)
     token_s = np.where(
         later >= 1, ratio(streamed_s, later), metrics.mean(Signal.TOKEN_GAP_S) or guessed_s

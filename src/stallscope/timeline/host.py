@@ -12,8 +12,8 @@ from stallscope.signals.series import Floats, ratio
 from stallscope.signals.slicer import Slicer, cpu_times_s, least_gpu_busy_s, recorder_run_s
 from stallscope.signals.threads import Thread, engine_processes, parse_cpu_list, read_threads
 from stallscope.timeline.pool import CrowdedPool, find_crowded_pool
-from stallscope.timeline.state import HOST_LOSSES, Activity
-from stallscope.timeline.thread_states import Sightings, read_sightings, thread_total
+from stallscope.timeline.state import HOST_LOSSES, State
+from stallscope.timeline.thread_states import ThreadSamples, read_thread_samples, thread_total
 
 # Below this share of the requests' time on a CPU, the process is a proxy and not the engine.
 _ENGINE_MIN_SHARE = 0.25
@@ -29,11 +29,11 @@ class Host:
     `loss` has seconds for each of `HOST_LOSSES`, and no second is in two of them.
     """
 
-    loss: dict[Activity, Floats]
+    loss: dict[State, Floats]
     main_thread: Thread
     # Those that do at least half as much as the main one.
     leaders: list[Thread]
-    sightings: Sightings
+    samples: ThreadSamples
     cpus: set[int]
     run_s: Floats
     wait_s: Floats
@@ -48,9 +48,9 @@ class Host:
     def lost_s(self) -> Floats:
         return np.asarray(np.sum(list(self.loss.values()), axis=0))
 
-    def with_stalls(self, slicer: Slicer, stalled_s: Floats) -> dict[Activity, Floats]:
+    def with_stalls(self, slicer: Slicer, stalled_s: Floats) -> dict[State, Floats]:
         """`loss`, and more that the engine's progress shows, named by its threads' states."""
-        stalls = self.sightings.name(slicer, stalled_s)
+        stalls = self.samples.name(slicer, stalled_s)
         return {kind: lost_s + stalls.get(kind, 0.0) for kind, lost_s in self.loss.items()}
 
 
@@ -74,8 +74,8 @@ def explain_host(
         return None
     main, most_s = max(demands, key=lambda pair: pair[1])
     leaders = [thread for thread, demand_s in demands if demand_s >= 0.5 * most_s]
-    sightings = read_sightings(run, {thread.tid for thread in leaders})
-    free_s = busy_s.sum() - sum(slicer(total).sum() for total in sightings.seconds.values())
+    samples = read_thread_samples(run, {thread.tid for thread in leaders})
+    free_s = busy_s.sum() - sum(slicer(total).sum() for total in samples.seconds.values())
     if not may_sleep and sum(pair[1] for pair in demands) < _ENGINE_MIN_SHARE * free_s:
         return None
     workers = [thread for thread, demand_s in demands if demand_s >= 0.02 * most_s]
@@ -86,24 +86,24 @@ def explain_host(
     loss = dict.fromkeys(HOST_LOSSES, np.zeros_like(busy_s))
     loss |= _split_wait(run, slicer, threads, cpus, quotas, run_s, wait_s)
     asleep_s, stolen_s = (busy_s - run_s - wait_s).clip(min=0), cpu_times_s(run, slicer, cpus)[1]
-    for kind, lost_s in _split_sleep(slicer, sightings, asleep_s, stolen_s, may_sleep).items():
+    for kind, lost_s in _split_sleep(slicer, samples, asleep_s, stolen_s, may_sleep).items():
         loss[kind] = loss[kind] + lost_s
-    faulting_s, issuing_s = _in_kernel_s(run, slicer, main, run_s, loss[Activity.STORAGE])
-    loss[Activity.PAGING] = loss[Activity.PAGING] + faulting_s
-    loss[Activity.STORAGE] = loss[Activity.STORAGE] + issuing_s
+    faulting_s, issuing_s = _in_kernel_s(run, slicer, main, run_s, loss[State.STORAGE])
+    loss[State.PAGING] = loss[State.PAGING] + faulting_s
+    loss[State.STORAGE] = loss[State.STORAGE] + issuing_s
     working_s = run_s - faulting_s - issuing_s
     pool = None if accelerated else find_crowded_pool(run, slicer, main, workers, cpus)
     if pool:
         # Waiting for the pool's other threads is the engine's work, but for what they waste.
         in_pool_s = np.minimum(
-            loss[Activity.OWN_THREADS], (pool.run_s - run_s).clip(min=0) * _TICK_TOLERANCE
+            loss[State.OWN_THREADS], (pool.run_s - run_s).clip(min=0) * _TICK_TOLERANCE
         )
-        loss[Activity.OWN_THREADS] = loss[Activity.OWN_THREADS] - in_pool_s
-        loss[Activity.OVERSUBSCRIBED] = (working_s + in_pool_s) * pool.wasted_share
+        loss[State.OWN_THREADS] = loss[State.OWN_THREADS] - in_pool_s
+        loss[State.OVERSUBSCRIBED] = (working_s + in_pool_s) * pool.wasted_share
         any_waiting_s = wait_s
     # Neighbours stop a pool's threads at different times, and each stop holds up all the others.
     at_barriers_s = np.minimum((any_waiting_s - wait_s).clip(min=0), working_s)
-    loss[Activity.CPU_WAIT] = loss[Activity.CPU_WAIT] * (1 + ratio(at_barriers_s, wait_s))
+    loss[State.CPU_WAIT] = loss[State.CPU_WAIT] * (1 + ratio(at_barriers_s, wait_s))
     engine_run_s = sum((slicer(thread.run_s) for thread in workers), np.zeros_like(busy_s))
     floors = [ratio(engine_run_s, quota.cpus_over_time.at(edges[:-1])) for quota in quotas]
     return Host(
@@ -112,7 +112,7 @@ def explain_host(
         else _while_gpu_idle(loss, gpu_busy_s, slicer),
         main_thread=main,
         leaders=leaders,
-        sightings=sightings,
+        samples=samples,
         cpus=cpus,
         run_s=run_s,
         wait_s=wait_s,
@@ -151,7 +151,7 @@ def _split_wait(
     quotas: list[Quota],
     run_s: Floats,
     wait_s: Floats,
-) -> dict[Activity, Floats]:
+) -> dict[State, Floats]:
     """Why the engine stood in the run queue."""
     nothing = np.zeros_like(wait_s)
     # The kernel counts throttled time as run-queue wait too; only the cgroup tells them apart.
@@ -167,25 +167,25 @@ def _split_wait(
     left_s = queued_s - contended
     own_threads = left_s * slicer.share(server_s - run_s, left_s, _TICK_TOLERANCE).clip(min=0)
     return {
-        Activity.THROTTLED: throttled,
-        Activity.CPU_WAIT: contended,
-        Activity.OWN_THREADS: own_threads,
-        Activity.UNEXPLAINED: left_s - own_threads,
+        State.THROTTLED: throttled,
+        State.CPU_WAIT: contended,
+        State.OWN_THREADS: own_threads,
+        State.UNEXPLAINED: left_s - own_threads,
     }
 
 
 def _split_sleep(
-    slicer: Slicer, sightings: Sightings, asleep_s: Floats, stolen_s: Floats, may_sleep: bool
-) -> dict[Activity, Floats]:
+    slicer: Slicer, samples: ThreadSamples, asleep_s: Floats, stolen_s: Floats, may_sleep: bool
+) -> dict[State, Floats]:
     """Why the engine wanted no CPU although it had work."""
     if not may_sleep:
         stolen = asleep_s * slicer.share(stolen_s, asleep_s)
-        return sightings.name(slicer, asleep_s - stolen) | {Activity.STOLEN: stolen}
+        return samples.name(slicer, asleep_s - stolen) | {State.STOLEN: stolen}
     # Its sleep is no loss in itself: only what was seen counts.
     named = {}
-    for kind, total in sightings.seconds.items():
+    for kind, total in samples.seconds.items():
         seen_s = total.per_slice(slicer.edges)
-        brief = kind is not Activity.PAUSED
+        brief = kind is not State.PAUSED
         named[kind] = (
             asleep_s * slicer.share(seen_s, asleep_s) if brief else seen_s.clip(0, asleep_s)
         )
@@ -213,8 +213,8 @@ def _share_on(thread: Thread, cpus: set[int]) -> float:
 
 
 def _while_gpu_idle(
-    loss: dict[Activity, Floats], gpu_busy_s: Floats, slicer: Slicer
-) -> dict[Activity, Floats]:
+    loss: dict[State, Floats], gpu_busy_s: Floats, slicer: Slicer
+) -> dict[State, Floats]:
     """Host time that overlaps the GPU's work costs nothing."""
     kept = slicer.share(slicer.busy_s - gpu_busy_s, np.sum(list(loss.values()), axis=0))
     return {kind: lost_s * kept for kind, lost_s in loss.items()}

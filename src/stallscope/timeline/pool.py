@@ -9,11 +9,9 @@ from stallscope.run.reader import Run
 from stallscope.signals.series import Floats, ratio
 from stallscope.signals.slicer import Slicer
 from stallscope.signals.threads import Thread
+from stallscope.timeline.assumptions import SPINNING, SWITCH_COST
 from stallscope.timeline.thread_states import thread_total
 
-# A thread spins for a while before it yields. On llama.cpp with 2 to 16 threads on one CPU, all
-# the time lost was this many times that in the kernel.
-_WASTE_PER_SYSTEM_S = 1.7
 _MOST_SWITCH_S = 20e-6
 _MOST_WASTE = 0.95
 # A thread of the pool wants a CPU for at least this share of what the main one does.
@@ -57,7 +55,8 @@ def find_crowded_pool(
         min(map(wanted_s, pool)) >= _ALWAYS_READY * busy_s
         and 0 < switches < _SLICES_PER_S * run_s.sum()
     )
-    wasted = 1 - len(cpus) / len(pool) if spins else _WASTE_PER_SYSTEM_S * system_share
+    spun = 1 - SPINNING.value * len(cpus) / len(pool)
+    wasted = spun if spins else SWITCH_COST.value * system_share
     return CrowdedPool(
         threads=len(pool),
         run_s=run_s / len(cpus),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.signals.series import Flags, Floats, Level, Total, ratio
+from stallscope.signals.series import Flags, Floats, Intervals, Level, Total, ratio
 from stallscope.timeline.traffic import OtherPrompts
 
 # One of our prefills that takes this many times the usual was held up by something else.
@@ -15,17 +15,14 @@ _NEGLIGIBLE_S = 0.005
 
 
 @dataclass(frozen=True)
-class Windows:
+class Windows(Intervals):
     """When each of our requests was in prefill, and with how many tokens."""
 
-    start_s: Floats
-    end_s: Floats
     tokens: Floats
 
     def per_slice(self, edges: Floats, amounts: Floats | float = 1.0) -> Floats:
         """Each request's tokens times its amount, spread evenly over its window."""
-        rates = ratio(self.tokens * amounts, self.end_s - self.start_s)
-        return Level.of_intervals(self.start_s, self.end_s, rates).integral().per_slice(edges)
+        return self.level(ratio(self.tokens * amounts, self.length_s)).integral().per_slice(edges)
 
 
 @dataclass(frozen=True)
@@ -48,9 +45,7 @@ def split_prefills(
     """`spare_s` is what decoding leaves of each slice; `stepping` is where a stream of ours ran."""
     tokens = ours.per_slice(edges)
     token_seconds = Total.of_slices(edges, ratio(spare_s, tokens) * np.diff(edges))
-    spent_s = ours.tokens * ratio(
-        token_seconds.between(ours.start_s, ours.end_s), ours.end_s - ours.start_s
-    )
+    spent_s = ours.tokens * ratio(ours.of(token_seconds), ours.length_s)
 
     suspect = _near_other_prompts(edges, stalled, others)
     disturbed = Total.of_slices(edges, suspect * spare_s).between(ours.start_s, ours.end_s) > 0

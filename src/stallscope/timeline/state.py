@@ -1,15 +1,16 @@
-"""What an engine can be doing, and what can keep it from that."""
+"""What time can go to. The values are those of the JSON."""
 
 from enum import StrEnum
 
 
-class Activity(StrEnum):
+class State(StrEnum):
+    # An engine is in one of these at any time. Without the probe, some are only estimated.
     DECODE = "decode"
     PREFILL = "prefill"
     LONG_PREFILL = "long-prefill"
-    OTHERS_PREFILL = "others-prefill"
-    OTHERS_DECODE = "others-decode"
-    REREADING = "rereading"
+    OTHER_CLIENT_PREFILL = "others-prefill"
+    OTHER_CLIENT_DECODE = "others-decode"
+    PREFIX_MISS = "rereading"
     SPECULATING = "speculating"
     REMOTE_MEMORY = "remote-memory"
     MEMORY_BUS = "memory-bus"
@@ -22,7 +23,6 @@ class Activity(StrEnum):
     PAGING = "paging"
     STORAGE = "storage"
     UNEXPLAINED = "unexplained"
-    # The probe times the rest. Without it, `unprobed` estimates some.
     HEAVY_SAMPLING = "heavy-sampling"
     RECOMPUTING = "recomputing"
     GC = "gc"
@@ -33,17 +33,49 @@ class Activity(StrEnum):
     GPU_THROTTLED = "gpu-throttled"
     SLOW_KERNEL = "slow-kernel"
     OBSERVER = "observer"
+    # Only a request is in these: the engine's ordinary work, as it is to that request.
+    COMPUTING = "computing"
+    HOST_WORK = "host-work"
+    OTHER_PREFILL = "other-prefill"
+    WAITING = "waiting"
+    PREEMPTED = "preempted"
+    # And these lie outside the engine.
+    UNSENT = "unsent"
+    TRANSIT = "transit"
+    CAPPED = "capped"
+    BUFFERED = "buffered"
+    FRONTEND = "frontend"
+    # A job that wants no CPU or GPU.
+    ASLEEP = "asleep"
 
+
+ENGINE_STATES = tuple(State)[: list(State).index(State.COMPUTING)]
+# The engine's ordinary work.
+WORK = (State.DECODE, State.PREFILL, State.LONG_PREFILL, State.OTHER_CLIENT_DECODE)
+# Losses that have no cause.
+UNATTRIBUTED = frozenset({State.OWN_THREADS, State.STOLEN, State.UNEXPLAINED, State.OBSERVER})
+# Waits that a slowed engine can bring about.
+QUEUES = frozenset({State.WAITING, State.PREEMPTED})
+# Losses of one process or device, and so of one rank.
+OF_A_RANK = frozenset(
+    {
+        *(State.THROTTLED, State.CPU_WAIT, State.OVERSUBSCRIBED, State.PAUSED, State.PAGING),
+        *(State.STORAGE, State.REMOTE_MEMORY, State.MEMORY_BUS, State.GC, State.COMPILING),
+        *(State.GPU_THROTTLED, State.GPU_SHARED),
+    }
+)
+# What can keep a request or its last token in the API server.
+IN_FRONTEND = (State.FRONTEND, State.HEAVY_SAMPLING, State.GC, State.PAUSED, State.OTHER_PREFILL)
 
 # What the host's own counters show.
 HOST_LOSSES = (
-    Activity.THROTTLED,
-    Activity.CPU_WAIT,
-    Activity.OWN_THREADS,
-    Activity.OVERSUBSCRIBED,
-    Activity.STOLEN,
-    Activity.PAUSED,
-    Activity.PAGING,
-    Activity.STORAGE,
-    Activity.UNEXPLAINED,
+    State.THROTTLED,
+    State.CPU_WAIT,
+    State.OWN_THREADS,
+    State.OVERSUBSCRIBED,
+    State.STOLEN,
+    State.PAUSED,
+    State.PAGING,
+    State.STORAGE,
+    State.UNEXPLAINED,
 )

@@ -7,6 +7,13 @@ import numpy as np
 from stallscope.run.tables import Purpose
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import Flags, Floats, ratio, weighted_quantile
+from stallscope.timeline.assumptions import (
+    BATCH_PRIOR,
+    BATCH_PRIOR_ON_GPU,
+    FREE_TOKENS_ON_CPU,
+    FREE_TOKENS_ON_GPU,
+    Assumption,
+)
 
 # A slice is stalled when it takes this many times what its steps should, plus some slack.
 _STALL_FACTOR = 2.0
@@ -16,8 +23,6 @@ _HOST_READING_S = 0.1
 _DRIFT = 0.1
 # How far tiny prompts are from decode steps of as many sequences.
 _PROBE_MISMATCH = 0.2
-# An accelerator's decode step mostly reads the weights, once for the whole batch.
-_ACCELERATOR_SLOPE = 0.01
 _ACCELERATOR_SLOPE_ERROR = 0.03
 _GRAPH_STEP_S, _GRAPH_FACTOR = 0.01, 3.0
 
@@ -38,6 +43,8 @@ class StepCost:
     slope_error_s: float
     # No step without other clients' prompts was seen, so `step_s` is a ceiling.
     is_ceiling: bool = False
+    # What sets the slope, if no other batch size was timed.
+    prior: Assumption | None = None
 
     @property
     def base_s(self) -> float:
@@ -72,18 +79,7 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class BatchHints:
-    """What is known of the cost of a larger batch apart from the run's own steps."""
-
-    sent: Requests
-    output_layer_share: float | None
-    on_accelerator: bool
-    # No other client used the engine.
-    alone: bool
-
-
-@dataclass(frozen=True)
-class Probed:
+class ShortPrompts:
     """From prompts of two tiny sizes: a step of one token, and each further one with its error."""
 
     single_s: float
@@ -92,9 +88,20 @@ class Probed:
     timed_by_server: bool
 
 
-def cheapest_step_tokens(*, on_cpu: bool) -> int:
+@dataclass(frozen=True)
+class BatchHints:
+    """What is known of the cost of a larger batch apart from the run's own steps."""
+
+    short_prompts: ShortPrompts | None
+    output_layer_share: float | None
+    on_accelerator: bool
+    # No other client used the engine.
+    alone: bool
+
+
+def cheapest_step_tokens(*, on_cpu: bool) -> Assumption:
     """About the most prompt tokens that cost as much as a decode step."""
-    return 16 if on_cpu else 256
+    return FREE_TOKENS_ON_CPU if on_cpu else FREE_TOKENS_ON_GPU
 
 
 def fit_step_cost(decoding: Decoding, prefilling: Flags, hints: BatchHints) -> StepCost:
@@ -122,9 +129,10 @@ def _fit(decoding: Decoding, chosen: Flags, hints: BatchHints) -> StepCost:
     step_s = float(net_s.sum() / steps.sum())
     mean_batch = max(float(np.average(batch, weights=steps)), 1.0)
     steepest_s = step_s / mean_batch
-    estimates = [Estimate(steepest_s / 2, steepest_s / 2)]
-    if hints.on_accelerator or _replays_graphs(hints.sent, step_s):
-        likely = _ACCELERATOR_SLOPE, _ACCELERATOR_SLOPE_ERROR
+    prior, estimates = BATCH_PRIOR, [Estimate(BATCH_PRIOR.value * steepest_s, steepest_s / 2)]
+    if hints.on_accelerator or _replays_graphs(hints.short_prompts, step_s):
+        # An accelerator's decode step mostly reads the weights, once for the whole batch.
+        prior, likely = BATCH_PRIOR_ON_GPU, (BATCH_PRIOR_ON_GPU.value, _ACCELERATOR_SLOPE_ERROR)
         estimates = [Estimate(*(min(share * step_s, steepest_s / 2) for share in likely))]
     if (spread := float((steps * (batch - mean_batch) ** 2).sum())) > 1:
         slope_s = float((net_s * (batch - mean_batch)).sum() / spread)
@@ -132,20 +140,20 @@ def _fit(decoding: Decoding, chosen: Flags, hints: BatchHints) -> StepCost:
         estimates.append(
             Estimate(slope_s, step_s * float(np.hypot(_DRIFT / reach, 0.3 / spread**0.5)))
         )
-    if probed := _probed_slope(hints, step_s, mean_batch):
-        estimates.append(probed)
+    if timed := _slope_of_short_prompts(hints, step_s, mean_batch):
+        estimates.append(timed)
     weights = [1 / max(estimate.error, 1e-9) ** 2 for estimate in estimates]
     slope_s = float(np.average([estimate.value for estimate in estimates], weights=weights))
-    return StepCost(step_s, mean_batch, 0.0, sum(weights) ** -0.5).with_slope(slope_s)
+    cost = StepCost(step_s, mean_batch, 0.0, sum(weights) ** -0.5).with_slope(slope_s)
+    return replace(cost, prior=prior) if 2 * weights[0] > sum(weights) else cost
 
 
-def _replays_graphs(sent: Requests, step_s: float) -> bool:
+def _replays_graphs(timed: ShortPrompts | None, step_s: float) -> bool:
     """How a GPU shows from afar: a decode step is far quicker than even the shortest prompt."""
-    probed = time_probes(sent)
-    return bool(probed and step_s < min(_GRAPH_STEP_S, probed.single_s / _GRAPH_FACTOR))
+    return bool(timed and step_s < min(_GRAPH_STEP_S, timed.single_s / _GRAPH_FACTOR))
 
 
-def time_probes(sent: Requests) -> Probed | None:
+def time_short_prompts(sent: Requests) -> ShortPrompts | None:
     probes = sent.where(
         sent.sent_for(Purpose.BATCH_PROBE) & sent.answered & (sent.prompt_tokens > 0)
     )
@@ -161,20 +169,20 @@ def time_probes(sent: Requests) -> Probed | None:
         many - few
     )
     single_s = max(few_s - per_token_s * (few - 1), per_token_s, 1e-9)
-    return Probed(float(single_s), float(per_token_s), float(noise_s), timed_by_server)
+    return ShortPrompts(float(single_s), float(per_token_s), float(noise_s), timed_by_server)
 
 
-def _probed_slope(hints: BatchHints, step_s: float, batch: float) -> Estimate | None:
+def _slope_of_short_prompts(hints: BatchHints, step_s: float, batch: float) -> Estimate | None:
     """One more token in a step costs about one more sequence."""
-    if not (probed := time_probes(hints.sent)):
+    if not (timed := hints.short_prompts):
         return None
     # As a share of a one-sequence step, which cancels a host that slowed the probes too. If a
     # probe's time also holds transit or others' tokens, the run's own step is the closer measure.
-    single_s, per_token_s = probed.single_s, probed.per_token_s
-    if not (probed.timed_by_server and hints.alone):
+    single_s, per_token_s = timed.single_s, timed.per_token_s
+    if not (timed.timed_by_server and hints.alone):
         single_s = max(min(single_s, step_s - per_token_s * (batch - 1)), per_token_s, 1e-9)
     # A prompt's tokens skip the output layer, which every decoding sequence goes through.
     share = min(per_token_s / single_s / (1 - (hints.output_layer_share or 0.0)), 1.0)
     single_step_s = step_s / (1 + share * (batch - 1))
-    error = np.hypot(_PROBE_MISMATCH * share, probed.noise_s / single_s)
+    error = np.hypot(_PROBE_MISMATCH * share, timed.noise_s / single_s)
     return Estimate(float(share * single_step_s), float(error * single_step_s))

@@ -11,7 +11,7 @@ from stallscope.run.reader import Run
 from stallscope.run.tables import TICK_S, ThreadState
 from stallscope.signals.series import Flags, Floats, Level, Total, groups, run_seconds
 from stallscope.signals.slicer import Slicer
-from stallscope.timeline.state import Activity
+from stallscope.timeline.state import State
 
 # Some kernels inline the freezer's trap. A thread stopped there by a signal is in state T or t.
 _IN_FREEZER = re.compile(r"freez|refrigerator|^get_signal$")
@@ -27,13 +27,13 @@ _SAMPLING_TOLERANCE = 3.0
 
 
 @dataclass(frozen=True)
-class Sightings:
+class ThreadSamples:
     """For each kind, its rows of `thread_states`, and the time that they stand for."""
 
-    rows: dict[Activity, Flags]
-    seconds: dict[Activity, Total]
+    rows: dict[State, Flags]
+    seconds: dict[State, Total]
 
-    def name(self, slicer: Slicer, lost_s: Floats) -> dict[Activity, Floats]:
+    def name(self, slicer: Slicer, lost_s: Floats) -> dict[State, Floats]:
         """Shares out time that is known to be lost by what was seen near it. The rest is left."""
         shares = {
             kind: slicer.share(total.per_slice(slicer.edges), lost_s, _SAMPLING_TOLERANCE)
@@ -41,10 +41,10 @@ class Sightings:
         }
         fits = 1 / np.maximum(np.sum(list(shares.values()), axis=0), 1)
         named = {kind: lost_s * share * fits for kind, share in shares.items()}
-        return named | {Activity.UNEXPLAINED: (lost_s - sum(named.values())).clip(min=0)}
+        return named | {State.UNEXPLAINED: (lost_s - sum(named.values())).clip(min=0)}
 
 
-def read_sightings(run: Run, pace_setters: Collection[int]) -> Sightings:
+def read_thread_samples(run: Run, pace_setters: Collection[int]) -> ThreadSamples:
     """Any stopped thread counts. Waits count only in threads that the others wait for."""
     times_s = run_seconds(run, run.column(ThreadState, "time_ns"))
     state, wchan = run.column(ThreadState, "state"), run.column(ThreadState, "wchan")
@@ -61,11 +61,11 @@ def read_sightings(run: Run, pace_setters: Collection[int]) -> Sightings:
     faulting = grew("major_faults") & (for_disk | (wchan == ""))
     paging = blocked & (for_page | faulting)
     rows = {
-        Activity.PAUSED: paused,
-        Activity.PAGING: paging,
-        Activity.STORAGE: blocked & for_disk & ~paging,
+        State.PAUSED: paused,
+        State.PAGING: paging,
+        State.STORAGE: blocked & for_disk & ~paging,
     }
-    return Sightings(rows, {kind: _covered(times_s[chosen]) for kind, chosen in rows.items()})
+    return ThreadSamples(rows, {kind: _covered(times_s[chosen]) for kind, chosen in rows.items()})
 
 
 def time_stopped(run: Run) -> Total:

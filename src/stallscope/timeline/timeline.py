@@ -1,18 +1,21 @@
-"""One timeline of the engine: slices of time, each split among the states that it was in."""
+"""The one timeline: an engine's time in slices, each split among the states that it was in.
 
+A subclass says what that cost the requests, as exactly as its source allows: `RequestTimeline`
+from each request's own times, `GaugeTimeline` from how many the engine held, and `CounterTimeline`
+from the engine's histograms.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from typing import Self, TypeVar
 
 import numpy as np
 
-from stallscope.signals.requests import Requests
-from stallscope.signals.series import Flags, Floats, Ints, Total, weighted_quantile
-from stallscope.timeline.admission import Admission
+from stallscope.signals.series import Floats, ratio, weighted_quantile
+from stallscope.timeline.assumptions import Assumption
 from stallscope.timeline.host import Host
-from stallscope.timeline.progress import Progress
-from stallscope.timeline.state import Activity as Activity
-from stallscope.timeline.stepcost import StepCost
-from stallscope.timeline.traffic import Traffic
+from stallscope.timeline.state import ENGINE_STATES, State
 
 # Streams wait for each other's prompts on any healthy server. A prompt of our own load counts
 # as interference only if it is long, and stops the others for many steps.
@@ -20,92 +23,66 @@ LONG_PROMPT_TOKENS = 256
 LONG_PROMPT_STEPS = 10
 
 
-class Holdup(StrEnum):
-    """What the API server did while a request or its last token waited for it."""
+@dataclass(frozen=True, kw_only=True)
+class Timeline(ABC):
+    """`seconds` has every state of an engine, and adds up to `busy_s` in each slice."""
 
-    BUSY = "frontend"
-    HEAVY_SAMPLING = "heavy-sampling"
-    GC = "gc"
-    PAUSED = "paused"
-    LONG_PROMPT = "other-prefill"
-
-
-@dataclass(frozen=True)
-class Intervals:
-    """Any number for each request. `owner` is the request's place in the timeline."""
-
-    owner: Ints
-    start_s: Floats
-    end_s: Floats
-
-    def per_request(self, total: Total, requests: int) -> Floats:
-        amounts = total.between(self.start_s, self.end_s)
-        return np.bincount(self.owner, amounts, requests).astype(float)
-
-
-@dataclass(frozen=True)
-class Stay:
-    """Each request's time in the engine, after its admission.
-
-    It got room in the KV cache at `room_s`, its first token was made at `first_s`, and its last
-    one left at `left_s`. It took `sequences` places in each of `decode_steps`.
-    """
-
-    room_s: Floats
-    first_s: Floats
-    left_s: Floats
-    decode_steps: Floats
-    sequences: Floats
-    preempted: Intervals
-    # Seconds on the way in, and on the way out.
-    holdups: dict[Holdup, tuple[Floats, Floats]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Timeline:
-    """`seconds` adds up to `busy_s` in each slice: the time with a request of ours in the engine.
-
-    `requests` are those of the load that got a token; `prefill_s` and `long_prompt` go with them.
-    """
-
-    requests: Requests
-    admission: Admission
-    stay: Stay
-    prefill_s: Floats
-    long_prompt: Flags
     edges: Floats
     busy_s: Floats
-    seconds: dict[Activity, Floats]
-    progress: Progress
-    step_cost: StepCost
-    # What the replay's scheduler charges for our prompts in each slice.
-    prefill_work_s: Floats
-    # Other clients' sequences in our batches, on average.
-    others_in_batch: float
-    # Whether it is the length of their prompts that sets other clients apart from our load.
-    others_are_long: bool
+    seconds: dict[State, Floats]
     host: Host | None
-    traffic: Traffic
-    # What a step with a prompt in it takes the host, however few its tokens.
-    prefill_floor_s: float = 0.0
-    # Whether sequences go on decoding in a step that reads a prompt.
-    mixed_steps: bool = True
-    # Of the ordinary work in each slice, the share in which the device waited for the host.
-    host_work_share: Floats | float = 0.0
-    # For each request: how long a buffer held its first token, and the part of `prefill_s` that a
-    # cache could have spared it.
-    buffered_s: Floats | float = 0.0
-    reread_s: Floats | float = 0.0
+    # The constants that a state's seconds rest on.
+    assumed: Mapping[State, Assumption] = field(default_factory=dict)
 
-    def relabelled(self, work: Activity, waste: Activity, share: Floats | float) -> "Timeline":
+    @property
+    @abstractmethod
+    def total_s(self) -> float:
+        """The time of all requests together."""
+
+    @abstractmethod
+    def lost_s(self, state: State) -> Floats:
+        """The part of that which a state cost, for each request or each slice.
+
+        No second is in two states. Causes, incidents and what is ruled out all use these sums.
+        """
+
+    def in_frontend_s(self, state: State) -> Floats:
+        """The part of `lost_s` that passed in the API server."""
+        return np.zeros(1)
+
+    @property
+    def span_s(self) -> tuple[float, float]:
+        return float(self.edges[0]), float(self.edges[-1])
+
+    def lost_to(self, states: Iterable[State]) -> Floats:
+        return np.asarray(np.sum([self.lost_s(state) for state in sorted(states)], axis=0))
+
+    def share(self, *states: State) -> float:
+        """Of the requests' time."""
+        return float(ratio(self.lost_to(states).sum(), self.total_s))
+
+    def busy_share(self, state: State) -> float:
+        """Of the engine's time."""
+        return float(ratio(self.seconds[state].sum(), self.busy_s.sum()))
+
+    def relabelled(
+        self, work: State, waste: State, share: Floats | float, assumed: Assumption | None = None
+    ) -> Self:
         """With a share of what counted as work known to be waste."""
         moved_s = self.seconds[work] * np.clip(share, 0, 1)
         changed = {work: self.seconds[work] - moved_s, waste: self.seconds[waste] + moved_s}
-        return replace(self, seconds=self.seconds | changed)
+        return replace(
+            self,
+            seconds=self.seconds | changed,
+            assumed={**self.assumed, **({waste: assumed} if assumed else {})},
+        )
 
 
-def every_activity(seconds: dict[Activity, Floats]) -> dict[Activity, Floats]:
-    return dict.fromkeys(Activity, np.zeros_like(seconds[Activity.DECODE])) | seconds
+AnyTimeline = TypeVar("AnyTimeline", bound=Timeline)
+
+
+def every_state(seconds: dict[State, Floats]) -> dict[State, Floats]:
+    return dict.fromkeys(ENGINE_STATES, np.zeros_like(seconds[State.DECODE])) | seconds
 
 
 def prompts_are_long(theirs: Floats, ours: Floats) -> bool:

@@ -1,20 +1,11 @@
 """What a fix would gain, and how far that figure can be trusted."""
 
-import math
 from dataclasses import dataclass, replace
 
-import numpy as np
+from stallscope.signals.series import Range
+from stallscope.timeline.assumptions import Assumption
 
-from stallscope.run.manifest import Workload
-from stallscope.signals.series import Total
-from stallscope.timeline.budget import request_time_s
-from stallscope.timeline.timeline import Activity, Timeline
-from stallscope.whatif.replay import Fix, Replayed, WhatIf, decode_work_s, replay
-
-# What one run cannot show: cold caches after a switch, and the machine's drift between runs.
-_MODEL_ERROR = 0.1
-_BLOCKS = 5
-_CEILING_ERROR = 4.0
+_MOST_SPEEDUP = 1000
 
 
 @dataclass(frozen=True)
@@ -25,69 +16,37 @@ class Gain:
     low: float
     high: float
     ttft_speedup: float
+    assumed: tuple[Assumption, ...] = ()
 
     def widened(self, factor: float) -> "Gain":
-        return replace(
-            self, low=min(self.low, max(self.low / factor, 1.0)), high=self.high * factor
-        )
+        low = min(self.low, max(self.low / factor, 1.0))
+        return replace(self, low=low, high=self.high * factor)
+
+    def within(self, least: float, most: float) -> "Gain":
+        """With an interval from so many times the gain over 1, to so many."""
+        over = self.speedup - 1
+        return replace(self, low=1 + over * least, high=1 + over * most)
 
 
-class Predictor:
-    """Gains are ratios of two replays, so that an error common to both cancels."""
+@dataclass(frozen=True)
+class Savings:
+    """Request-seconds that a fix would save. Unlike gains, they add up over segments and
+    engines."""
 
-    def __init__(self, timeline: Timeline, workload: Workload) -> None:
-        self._timeline, self._workload = timeline, workload
-        self._replays: dict[WhatIf, Replayed] = {}
-        measured_s = float(request_time_s(timeline).mean())
-        self.replay_error = (
-            self.replayed(Fix.NOTHING).e2e_s / measured_s - 1 if measured_s > 0 else 0.0
-        )
-
-    def replayed(
-        self, fix: Fix, slowdown: float = 1.0, slope_errors: float = 0.0, slots: int | None = None
-    ) -> Replayed:
-        what_if = WhatIf(fix, slowdown, slope_errors, slots)
-        if what_if not in self._replays:
-            self._replays[what_if] = replay(self._timeline, self._workload, what_if)
-        return self._replays[what_if]
-
-    def speedup(self, fix: Fix, after: Fix = Fix.NOTHING, slots: int | None = None) -> float:
-        return _times(self.replayed(after).e2e_s, self.replayed(after | fix, slots=slots).e2e_s)
-
-    def gain(self, fix: Fix) -> Gain:
-        """The interval moves the engine's speed and the cost of a batch by two standard errors."""
-        now, speedup = self.replayed(Fix.NOTHING), self.speedup(fix)
-        spread = math.exp(math.hypot(_MODEL_ERROR, 2 * _drift(self._timeline), self.replay_error))
-        if self._timeline.step_cost.is_ceiling and Fix.NO_LONG_PROMPTS in fix:
-            spread *= _CEILING_ERROR
-        by_speed = [
-            _times(now.e2e_s, self.replayed(fix, slowdown).e2e_s)
-            for slowdown in (spread, 1 / spread)
-        ]
-        by_slope = [
-            _times(
-                self.replayed(Fix.NOTHING, 1.0, errors).e2e_s, self.replayed(fix, 1.0, errors).e2e_s
-            )
-            for errors in (-2.0, 2.0)
-        ]
-        logs = np.log(np.array([by_speed, by_slope]) / speedup)
-        return Gain(
-            speedup=speedup,
-            low=speedup / math.exp(math.hypot(*logs.min(axis=1).clip(max=0))),
-            high=speedup * math.exp(math.hypot(*logs.max(axis=1).clip(min=0))),
-            ttft_speedup=_times(now.ttft_s, self.replayed(fix).ttft_s),
-        )
+    alone_s: Range
+    # Once the other losses are gone.
+    last_s: float = 0.0
+    # For a queue: what would be left of it on an undisturbed engine.
+    queue_left_s: float = 0.0
+    first_token_s: float = 0.0
+    # The time of requests that the fix sends elsewhere, so that the gain is of the others.
+    moved_s: float = 0.0
+    assumed: tuple[Assumption, ...] = ()
 
 
-def _times(before_s: float, after_s: float) -> float:
-    return max(before_s, 1e-6) / max(after_s, 1e-6)
+def saved_s(total_s: float, speedup: float) -> float:
+    return total_s * (1 - 1 / speedup)
 
 
-def _drift(timeline: Timeline) -> float:
-    """The relative standard error of the undisturbed step time, over blocks of the run."""
-    model = Total.of_slices(timeline.edges, decode_work_s(timeline, timeline.step_cost))
-    if model.values[-1] <= 0:
-        return 0.0
-    took_s = Total.of_slices(model.values, timeline.seconds[Activity.DECODE])
-    blocks_s = took_s.per_slice(np.linspace(0, model.values[-1], _BLOCKS + 1))
-    return float(blocks_s.std(ddof=1) / blocks_s.mean() / _BLOCKS**0.5) if blocks_s.any() else 0.0
+def speedup_from(total_s: float, saving_s: float) -> float:
+    return total_s / max(total_s - saving_s, total_s / _MOST_SPEEDUP) if total_s > 0 else 1.0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.signals.series import Floats, Total, ratio, weighted_quantile
-from stallscope.timeline.gauges.concurrency import Census
+from stallscope.timeline.gauges.concurrency import RequestGauges
 
 _MAX_REQUESTS = 20_000
 # Clients that wait for each answer keep the number of requests the same most of the time.
@@ -47,9 +47,9 @@ class Queue:
         return np.where(served_s > 0, ratio(lost_s, served_s), mean)
 
 
-def is_steady(census: Census) -> bool:
-    held = (census.running + census.waiting)[:-1]
-    weights = np.diff(census.time_s) * (held > 0)
+def is_steady(gauges: RequestGauges) -> bool:
+    held = (gauges.running + gauges.waiting)[:-1]
+    weights = np.diff(gauges.time_s) * (held > 0)
     if not weights.sum() > 0:
         return True
     usual = weighted_quantile(held, weights, 0.5)
@@ -57,16 +57,16 @@ def is_steady(census: Census) -> bool:
     return bool(weights[near].sum() >= _STEADY_SHARE * weights.sum())
 
 
-def rebuild_queue(census: Census, end_s: float) -> Queue | None:
+def rebuild_queue(gauges: RequestGauges, end_s: float) -> Queue | None:
     """None where nobody waited, or too few requests were seen to say what each took."""
-    queued = (census.waiting > 0) & (census.running > 0)
-    left = census.left - census.left[0]
-    started = np.maximum.accumulate(left + census.running)
-    arrived = np.maximum.accumulate(left + census.running + census.waiting)
+    queued = (gauges.waiting > 0) & (gauges.running > 0)
+    left = gauges.left - gauges.left[0]
+    started = np.maximum.accumulate(left + gauges.running)
+    arrived = np.maximum.accumulate(left + gauges.running + gauges.waiting)
     if not queued.any() or left[-1] < 1 or arrived[-1] > _MAX_REQUESTS:
         return None
     places = np.arange(int(arrived[-1])) + 0.5
-    time_s = census.time_s.clip(0, end_s)
+    time_s = gauges.time_s.clip(0, end_s)
     arrived_s, started_s, left_s = (
         np.interp(places, count, time_s, right=end_s) for count in (arrived, started, left)
     )
@@ -76,7 +76,7 @@ def rebuild_queue(census: Census, end_s: float) -> Queue | None:
         arrived_s=arrived_s,
         started_s=started_s,
         service_s=np.where(places > left[-1], np.maximum(service_s, mean_s), service_s),
-        slots=min(max(round(float(np.median(census.running[queued]))), 1), len(places)),
+        slots=min(max(round(float(np.median(gauges.running[queued]))), 1), len(places)),
         inherited=int(arrived[0]),
         end_s=end_s,
     )

@@ -1,111 +1,31 @@
 """Replays the recorded requests against the recorded step times, with some terms taken out."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from enum import Flag, auto
 
 import numpy as np
 from msgspec import structs
 
 from stallscope.run.manifest import Slo, Stage, Workload
 from stallscope.signals.series import Floats, Ints, place_free_s, ratio
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.state import HOST_LOSSES, State
 from stallscope.timeline.stepcost import StepCost
-from stallscope.timeline.timeline import Activity, Holdup, Timeline
+from stallscope.whatif.scenario import Scenario, Shift
 from stallscope.whatif.scheduler import Job, Pace, Scheduler, Setup
 
 _TINY_S = 1e-9
 # With fewer, the start and the end of a closed loop would weigh too much.
 _ROUNDS_OF_STREAMS = 6
-
-
-class Fix(Flag):
-    NOTHING = 0
-    NO_QUOTA = auto()
-    NO_NEIGHBOURS = auto()
-    NO_LONG_PROMPTS = auto()
-    ENOUGH_SLOTS = auto()
-    # Everything that slowed the engine and has no cause to its name.
-    NO_OTHER_LOSS = auto()
-    ENOUGH_KV = auto()
-    NO_HEAVY_SAMPLING = auto()
-    NO_GC = auto()
-    NO_COMPILING = auto()
-    GRAPHS = auto()
-    NO_SYNC = auto()
-    FREE_FRONTEND = auto()
-    FULL_CLOCK = auto()
-    GPU_ALONE = auto()
-    FEWER_THREADS = auto()
-    NO_PAUSES = auto()
-    RESIDENT = auto()
-    NO_DISK = auto()
-    LOCAL_MEMORY = auto()
-    FREE_BUS = auto()
-    FREE_CLIENT = auto()
-    NO_BUFFER = auto()
-    NO_CAP = auto()
-    CACHED_PREFIXES = auto()
-    NO_SPECULATION = auto()
-    GOOD_KERNELS = auto()
-
-
-# Time that goes, and work that goes with its share of what the host took.
-_LOSSES_FIXED = {
-    Activity.THROTTLED: Fix.NO_QUOTA,
-    Activity.OWN_THREADS: Fix.NO_OTHER_LOSS,
-    Activity.OVERSUBSCRIBED: Fix.FEWER_THREADS,
-    Activity.PAUSED: Fix.NO_PAUSES,
-    Activity.PAGING: Fix.RESIDENT,
-    Activity.STORAGE: Fix.NO_DISK,
-    Activity.STOLEN: Fix.NO_OTHER_LOSS,
-    Activity.UNEXPLAINED: Fix.NO_OTHER_LOSS,
-    Activity.OBSERVER: Fix.NO_OTHER_LOSS,
-    Activity.GPU_THROTTLED: Fix.FULL_CLOCK,
-    Activity.GPU_SHARED: Fix.GPU_ALONE,
-    Activity.GC: Fix.NO_GC,
-    Activity.COMPILING: Fix.NO_COMPILING,
-}
-_WORK_FIXED = {
-    Activity.OTHERS_PREFILL: Fix.NO_LONG_PROMPTS,
-    Activity.RECOMPUTING: Fix.ENOUGH_KV,
-    Activity.HEAVY_SAMPLING: Fix.NO_HEAVY_SAMPLING,
-    Activity.LAUNCHING: Fix.GRAPHS,
-    Activity.HOST_SYNC: Fix.NO_SYNC,
-    Activity.SPECULATING: Fix.NO_SPECULATION,
-    Activity.REMOTE_MEMORY: Fix.LOCAL_MEMORY,
-    Activity.MEMORY_BUS: Fix.FREE_BUS,
-    Activity.SLOW_KERNEL: Fix.GOOD_KERNELS,
-}
-_FIXES = {Activity.CPU_WAIT: Fix.NO_NEIGHBOURS} | _LOSSES_FIXED | _WORK_FIXED
-_HOLDUPS_FIXED = {
-    Holdup.BUSY: Fix.FREE_FRONTEND,
-    Holdup.HEAVY_SAMPLING: Fix.NO_HEAVY_SAMPLING,
-    Holdup.GC: Fix.NO_GC,
-    Holdup.PAUSED: Fix.NO_PAUSES,
-    Holdup.LONG_PROMPT: Fix.NO_LONG_PROMPTS,
-}
-
-
-@dataclass(frozen=True)
-class Shift:
-    """One stage alone, with another part of a router's load: so many streams, or a faster rate."""
-
-    stage: int
-    streams: int | None = None
-    rate_factor: float = 1.0
-
-
-@dataclass(frozen=True)
-class WhatIf:
-    """`slowdown` and `slope_errors` move the model within its uncertainty.
-
-    `slots` is how many count as enough, if not all that could be used.
-    """
-
-    fix: Fix
-    slowdown: float = 1.0
-    slope_errors: float = 0.0
-    slots: int | None = None
-    shift: Shift | None = None
+# Time that goes when it is removed, and work that goes with its share of what the host took.
+_STOPS = (
+    *(state for state in HOST_LOSSES if state is not State.CPU_WAIT),
+    *(State.OBSERVER, State.GPU_THROTTLED, State.GPU_SHARED, State.GC, State.COMPILING),
+)
+_AVOIDABLE_WORK = (
+    *(State.OTHER_CLIENT_PREFILL, State.RECOMPUTING, State.HEAVY_SAMPLING, State.SPECULATING),
+    *(State.LAUNCHING, State.HOST_SYNC, State.REMOTE_MEMORY, State.MEMORY_BUS, State.SLOW_KERNEL),
+)
 
 
 @dataclass(frozen=True)
@@ -122,38 +42,30 @@ class Replayed:
     within_slo: float
 
 
-def fix_for(activity: Activity) -> Fix:
-    return _FIXES[activity]
-
-
-def activities_fixed(fix: Fix) -> list[Activity]:
-    every = _FIXES | {Activity.LONG_PREFILL: Fix.NO_LONG_PROMPTS}
-    return [activity for activity, own in every.items() if own in fix]
-
-
-def replay(timeline: Timeline, workload: Workload, what_if: WhatIf) -> Replayed:
+def replay(timeline: RequestTimeline, workload: Workload, scenario: Scenario) -> Replayed:
     requests = timeline.requests
     recorded = timeline.step_cost
-    cost = recorded.with_slope(recorded.slope_s + what_if.slope_errors * recorded.slope_error_s)
+    cost = recorded.with_slope(recorded.slope_s + scenario.slope_errors * recorded.slope_error_s)
     work_s = decode_work_s(timeline, cost) + timeline.prefill_work_s
-    time_s = _time_s(timeline, what_if.fix) * what_if.slowdown
-    times = []
+    time_s = _time_s(timeline, scenario.removed) * scenario.slowdown
+    played = []
     for number, stage in enumerate(workload.stages):
         members = np.flatnonzero(requests.stage == number)
         members = members[np.argsort(requests.sent_s[members], kind="stable")]
-        if not len(members) or (what_if.shift and what_if.shift.stage != number):
+        if not len(members) or (scenario.shift and scenario.shift.stage != number):
             continue
-        span_s = timeline.admission.arrived_s[members].min(), timeline.stay.left_s[members].max()
+        span_s = timeline.admission.arrived_s[members].min(), timeline.times.left_s[members].max()
         during = slice(*np.searchsorted(timeline.edges, span_s))
-        jobs = _jobs(timeline, stage, members, what_if.fix)
-        if what_if.shift:
-            stage, jobs = _shifted(stage, jobs, what_if.shift)
+        jobs = _jobs(timeline, stage, members, scenario.removed)
+        if scenario.shift:
+            stage, jobs = _shifted(stage, jobs, scenario.shift)
             members = np.resize(members, len(jobs))
-        setup = _setup(timeline, stage, len(jobs), cost, what_if.fix)
-        setup = replace(setup, slots=min(setup.slots, what_if.slots or setup.slots))
+        setup = _setup(timeline, stage, len(jobs), cost, scenario.removed)
+        setup = replace(setup, slots=min(setup.slots, scenario.slots or setup.slots))
         scheduler = _play(jobs, setup, work_s[during], time_s[during])
-        times.append(_times_s(scheduler, setup, jobs, workload.slo)[:, requests.ok[members]])
-    return Replayed(*np.concatenate(times, axis=1).mean(axis=1).tolist())
+        played.append(_times_s(scheduler, setup, jobs, workload.slo)[:, requests.ok[members]])
+    e2e_s, ttft_s, *others = np.concatenate(played, axis=1).mean(axis=1).tolist()
+    return Replayed(e2e_s - scenario.spared_s, ttft_s - scenario.spared_s, *others)
 
 
 def _shifted(stage: Stage, jobs: list[Job], shift: Shift) -> tuple[Stage, list[Job]]:
@@ -205,46 +117,47 @@ def _play(jobs: list[Job], setup: Setup, work_s: Floats, time_s: Floats) -> Sche
     return scheduler
 
 
-def decode_work_s(timeline: Timeline, cost: StepCost) -> Floats:
+def decode_work_s(timeline: RequestTimeline, cost: StepCost) -> Floats:
     """What the scheduler's model charges for the decode steps that each slice really held."""
     steps = timeline.progress.steps.per_slice(timeline.edges)
     streams = ratio(timeline.progress.tokens.per_slice(timeline.edges), steps)
     return cost.work_s(steps, streams + timeline.others_in_batch)
 
 
-def _others_leave(timeline: Timeline, fix: Fix) -> bool:
-    """Requests with long prompts go to another replica whole; other prompts are read elsewhere."""
-    return Fix.NO_LONG_PROMPTS in fix and timeline.others_are_long
+def _others_leave(timeline: RequestTimeline, removed: Collection[State]) -> bool:
+    """Requests with long prompts go to another replica whole; other prompts are prefilled
+    elsewhere."""
+    return State.LONG_PREFILL in removed and timeline.others_are_long
 
 
-def _time_s(timeline: Timeline, fix: Fix) -> Floats:
+def _time_s(timeline: RequestTimeline, removed: Collection[State]) -> Floats:
     """What each slice would have taken."""
     seconds = timeline.seconds
     nothing = np.zeros_like(timeline.busy_s)
-    time_s = timeline.busy_s - sum(
-        (seconds[a] for a, f in _LOSSES_FIXED.items() if f in fix), nothing
-    )
-    if Fix.NO_NEIGHBOURS in fix:
-        time_s -= seconds[Activity.CPU_WAIT]
-        if timeline.host and Fix.NO_QUOTA not in fix:
+    time_s = timeline.busy_s - sum((seconds[s] for s in _STOPS if s in removed), nothing)
+    if State.CPU_WAIT in removed:
+        time_s -= seconds[State.CPU_WAIT]
+        if timeline.host and State.THROTTLED not in removed:
             # A quota takes back what the neighbours leave, even one that never throttled.
             time_s = np.clip(timeline.host.quota_floor_s, time_s, timeline.busy_s)
-    gone_s = sum((seconds[a] for a, f in _WORK_FIXED.items() if f in fix), nothing)
-    if Fix.ENOUGH_SLOTS in fix or _others_leave(timeline, fix):
-        gone_s = gone_s + seconds[Activity.OTHERS_DECODE]
+    gone_s = sum((seconds[s] for s in _AVOIDABLE_WORK if s in removed), nothing)
+    if State.WAITING in removed or _others_leave(timeline, removed):
+        gone_s = gone_s + seconds[State.OTHER_CLIENT_DECODE]
     net_s = timeline.busy_s - timeline.host.lost_s if timeline.host else timeline.busy_s
     return (time_s * (1 - ratio(gone_s, net_s))).clip(min=0)
 
 
-def _setup(timeline: Timeline, stage: Stage, jobs: int, cost: StepCost, fix: Fix) -> Setup:
+def _setup(
+    timeline: RequestTimeline, stage: Stage, jobs: int, cost: StepCost, removed: Collection[State]
+) -> Setup:
     slots, others = timeline.admission.slots, timeline.others_in_batch
-    if Fix.ENOUGH_SLOTS in fix:
+    if State.WAITING in removed:
         present = timeline.traffic.occupancy.others_at(timeline.edges[:-1])
         slots, others = None, float(ratio(present @ timeline.busy_s, timeline.busy_s.sum()))
-    if _others_leave(timeline, fix):
+    if _others_leave(timeline, removed):
         others = 0.0
-    cap = None if Fix.NO_CAP in fix else timeline.admission.cap
-    capped_in_client = stage.closed_loop or Fix.FREE_CLIENT not in fix
+    cap = None if State.CAPPED in removed else timeline.admission.cap
+    capped_in_client = stage.closed_loop or State.UNSENT not in removed
     return Setup(
         closed_loop=stage.closed_loop,
         in_flight=(stage.concurrency if capped_in_client else None) or jobs,
@@ -256,51 +169,53 @@ def _setup(timeline: Timeline, stage: Stage, jobs: int, cost: StepCost, fix: Fix
     )
 
 
-def _jobs(timeline: Timeline, stage: Stage, members: Ints, fix: Fix) -> list[Job]:
-    requests, admission, stay = timeline.requests, timeline.admission, timeline.stay
+def _jobs(
+    timeline: RequestTimeline, stage: Stage, members: Ints, removed: Collection[State]
+) -> list[Job]:
+    requests, admission, times = timeline.requests, timeline.admission, timeline.times
     scheduled_s = requests.scheduled_s[members]
     room_s = place_free_s(scheduled_s, requests.last_s[members], stage.concurrency)
     turnaround_s = np.where(np.isfinite(room_s), scheduled_s - room_s, 0).clip(min=0)
-    spared = [np.array(ways) for kind, ways in stay.holdups.items() if _HOLDUPS_FIXED[kind] in fix]
+    spared = [np.array(ways) for kind, ways in times.holdups.items() if kind in removed]
     spared_in_s, spared_out_s = np.sum([np.zeros((2, len(requests))), *spared], axis=0)
     arrived_s = (admission.arrived_s - spared_in_s)[members]
     transit_s = (arrived_s - np.maximum(scheduled_s, room_s)).clip(min=0)
     late_s = (requests.sent_s[members] - np.maximum(scheduled_s, room_s)).clip(0, transit_s)
-    free_client = Fix.FREE_CLIENT in fix
-    behind_others = Fix.ENOUGH_SLOTS not in fix and not _others_leave(timeline, fix)
+    free_client = State.UNSENT in removed
+    behind_others = State.WAITING not in removed and not _others_leave(timeline, removed)
     had_slot_s = admission.own_slot_s if behind_others else admission.slot_s
-    if admission.slots and Fix.ENOUGH_SLOTS not in fix:
+    if admission.slots and State.WAITING not in removed:
         # In the replay a preempted request keeps its slot, and the wait for that is played.
-        free_s = place_free_s(stay.first_s, stay.left_s, admission.slots.count)
-        had_slot_s = np.clip(free_s, had_slot_s, np.maximum(stay.room_s, had_slot_s))
+        free_s = place_free_s(times.first_s, times.left_s, admission.slots.count)
+        had_slot_s = np.clip(free_s, had_slot_s, np.maximum(times.room_s, had_slot_s))
     # The scheduler itself waits for the step under way, and takes one more for the prefill.
     steps = timeline.progress.steps
-    steps_before_first = steps.between(had_slot_s, stay.first_s)
-    sat_out = stay.preempted.per_request(steps, len(requests))
-    if Fix.ENOUGH_KV in fix:
-        steps_before_first -= steps.between(np.maximum(admission.slot_s, had_slot_s), stay.room_s)
+    steps_before_first = steps.between(had_slot_s, times.first_s)
+    sat_out = times.preempted.per_request(steps, len(requests))
+    if State.PREEMPTED in removed:
+        steps_before_first -= steps.between(np.maximum(admission.slot_s, had_slot_s), times.room_s)
         sat_out *= 0
     columns = (
         scheduled_s,
         turnaround_s,
         transit_s - late_s * free_client,
-        (timeline.prefill_s - timeline.reread_s * (Fix.CACHED_PREFIXES in fix))[members],
-        np.rint(stay.decode_steps + sat_out)[members].astype(int),
+        (timeline.prefill_s - timeline.cacheable_s * (State.PREFIX_MISS in removed))[members],
+        np.rint(times.decode_steps + sat_out)[members].astype(int),
         (steps_before_first[members] - 0.9).clip(min=0).astype(int),
-        timeline.long_prompt[members] & (Fix.NO_LONG_PROMPTS in fix),
+        timeline.long_prompt[members] & (State.LONG_PREFILL in removed),
         _taken_together(timeline, members),
         # A request that sits out some of its steps is in the batch for a share of them.
-        (stay.sequences * (1 - ratio(sat_out, stay.decode_steps + sat_out)))[members],
-        (requests.last_s - stay.left_s - spared_out_s)[members],
+        (times.sequences * (1 - ratio(sat_out, times.decode_steps + sat_out)))[members],
+        (requests.last_s - times.left_s - spared_out_s)[members],
         late_s * (not free_client),
-        (np.zeros(len(requests)) + timeline.buffered_s * (Fix.NO_BUFFER not in fix))[members],
+        (np.zeros(len(requests)) + timeline.buffered_s * (State.BUFFERED not in removed))[members],
     )
     return [Job(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
 
 
-def _taken_together(timeline: Timeline, members: Ints) -> Ints:
+def _taken_together(timeline: RequestTimeline, members: Ints) -> Ints:
     """First tokens that are much closer to each other than a prefill is long came from one step."""
-    first_s = timeline.stay.first_s[members]
+    first_s = timeline.times.first_s[members]
     prefill_s = np.min(first_s - timeline.admission.started_s[members])
     first_s = np.sort(first_s)
     step = np.cumsum(np.diff(first_s, prepend=first_s[0]) > prefill_s / 4)

@@ -31,7 +31,7 @@ from stallscope.workflows.tracing import analyse_trace
 
 if TYPE_CHECKING:
     from stallscope.comparison.experiment_results import Experiment
-    from stallscope.diagnosis.load.analysis import Examination
+    from stallscope.diagnosis.load.analysis import Analysis
     from stallscope.diagnosis.results import Diagnosis, Measurement
     from stallscope.diagnosis.trace.results import TraceDiagnosis
     from stallscope.tuning.results import Tuning
@@ -62,9 +62,9 @@ def bench(
     recording = record(
         address, load or Load(), None, out=_path(out), progress=progress, metrics=direct
     )
-    examination, manifest = _examine(recording.path)
-    result = _with_recording(examination.measure(), recording, manifest)
-    return _with_page(result, examination, recording.path) if html else result
+    analysis, manifest = _examine(recording.path)
+    result = _with_recording(analysis.measure(), recording, manifest)
+    return _with_page(result, analysis, recording.path) if html else result
 
 
 def diagnose(
@@ -119,8 +119,8 @@ def diagnose(
         metrics=direct,
         afterwards=proving.ask_for_answers if proving else None,
     )
-    examination, manifest = _examine(recording.path)
-    result = _with_recording(_diagnose(examination, recording.path), recording, manifest)
+    analysis, manifest = _examine(recording.path)
+    result = _with_recording(_diagnose(analysis, recording.path), recording, manifest)
     if result.remedies or proving:
         from stallscope.workflows.experiment.remedy_plans import DiagnosedSetup, with_plans
 
@@ -128,7 +128,7 @@ def diagnose(
         setup = DiagnosedSetup(address.full_url, command, load, metrics, ready_timeout, secrets)
         result = with_plans(result, setup, recording.path)
         result = proving.prove(result, setup, recording.path) if proving else result
-    return _with_page(result, examination, recording.path) if html else result
+    return _with_page(result, analysis, recording.path) if html else result
 
 
 def analyse(
@@ -153,8 +153,8 @@ def analyse(
         from stallscope.workflows.watch.summary import analyse_watch
 
         return analyse_watch(Path(run), Path(out or run) if html else None)
-    examination, _ = _examine(Path(run))
-    result = _diagnose(examination, Path(run))
+    analysis, _ = _examine(Path(run))
+    result = _diagnose(analysis, Path(run))
     if result.remedies:
         from stallscope.workflows.experiment.remedy_plans import with_stored_plans
 
@@ -163,18 +163,18 @@ def analyse(
         from stallscope.workflows.experiment.proof_file import with_stored_proof
 
         result = with_stored_proof(result, Path(run))
-    return _with_page(result, examination, Path(out or run)) if html else result
+    return _with_page(result, analysis, Path(out or run)) if html else result
 
 
 def _path(out: PathLike | None) -> Path | None:
     return None if out is None else Path(out)
 
 
-def _examine(path: Path) -> tuple[Examination, Manifest]:
-    from stallscope.diagnosis.fleet.analysis import examine
+def _examine(path: Path) -> tuple[Analysis, Manifest]:
+    from stallscope.diagnosis.load.analysis import Analysis
 
     run = read_run(path)
-    return examine(run, run_name(path)), run.manifest
+    return Analysis(run, run_name(path)), run.manifest
 
 
 def _with_recording(result: Result, recording: Recording, manifest: Manifest) -> Result:
@@ -194,12 +194,12 @@ def _with_recording(result: Result, recording: Recording, manifest: Manifest) ->
     return msgspec.structs.replace(result, warnings=warnings, error=error)
 
 
-def _with_page(result: Result, examination: Examination, directory: Path) -> Result:
-    return with_page(result, directory, examination.run.manifest, examination.overview())
+def _with_page(result: Result, analysis: Analysis, directory: Path) -> Result:
+    return with_page(result, directory, analysis.run.manifest, analysis.overview())
 
 
-def _diagnose(examination: Examination, path: Path) -> Diagnosis:
-    diagnosis = examination.diagnose()
+def _diagnose(analysis: Analysis, path: Path) -> Diagnosis:
+    diagnosis = analysis.diagnose()
     if not (path / PROFILE_LOAD).exists():
         return diagnosis
     from stallscope.diagnosis.load.profile import with_profile

@@ -6,8 +6,7 @@ from pathlib import Path
 import msgspec
 import pyarrow as pa
 
-from stallscope.diagnosis.fleet.analysis import examine
-from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.errors import InputError
 from stallscope.exports.bench_serve import result_lines
 from stallscope.exports.perfetto.recorded import load_trace, watch_trace
@@ -93,11 +92,11 @@ class Exportable:
 
 class _Load(Exportable):
     def tables(self) -> dict[str, pa.Table]:
-        run, examination = self._examine()
-        tables, case = result_tables(examination.diagnose()), examination.case
-        tables["requests"] = request_table(run, examination.sent, case.timeline if case else None)
-        if case and case.inside:
-            tables["steps"] = step_table(case.timeline, case.inside)
+        run, analysis = self._examine()
+        tables, seen = result_tables(analysis.diagnose()), analysis.seen
+        tables["requests"] = request_table(run, analysis.sent, seen.timeline if seen else None)
+        if seen and seen.probed:
+            tables["steps"] = step_table(seen.timeline, seen.probed)
         hosts = run.manifest.hosts
         of_engines = stacked(
             ({"host": hosts[e.part.host].name, "replica": e.part.replica}, raw_tables(e.run))
@@ -106,29 +105,29 @@ class _Load(Exportable):
         return tables | of_engines | raw_tables(run)
 
     def trace(self) -> Iterable[bytes]:
-        _, examination = self._examine()
-        return load_trace(examination.run, examination)
+        _, analysis = self._examine()
+        return load_trace(analysis.run, analysis)
 
     def spans(self) -> Iterable[Batch]:
-        _, examination = self._examine(with_load=True)
-        examination.diagnose()
-        return span_batches(examination.run, examination.sent, examination.case)
+        _, analysis = self._examine(with_load=True)
+        analysis.diagnose()
+        return span_batches(analysis.run, analysis.sent, analysis.seen)
 
     def bench_results(self) -> Iterable[bytes]:
-        run, examination = self._examine(with_load=True)
-        return result_lines(run.manifest, examination.sent, examination.streams)
+        run, analysis = self._examine(with_load=True)
+        return result_lines(run.manifest, analysis.sent, analysis.streams)
 
     def _measured_in(self) -> Path:
         return self.path
 
-    def _examine(self, *, with_load: bool = False) -> tuple[Run, Examination]:
+    def _examine(self, *, with_load: bool = False) -> tuple[Run, Analysis]:
         run = self._read(self.path)
-        examination = examine(run, run_name(self.path))
-        if with_load and not examination.sent.sent_for(Purpose.LOAD).any():
+        analysis = Analysis(run, run_name(self.path))
+        if with_load and not analysis.sent.sent_for(Purpose.LOAD).any():
             raise self._lacks("no request of its load", "markdown")
         if run.manifest.ending is not Ending.COMPLETE:
             self.warnings.append(f"The run was cut short ({run.manifest.ending}).")
-        return run, examination
+        return run, analysis
 
 
 class _Traced(Exportable):
@@ -181,9 +180,9 @@ class _Experiment(Exportable):
         return super().tables() | stacked(trials)
 
     def _measure(self, path: Path) -> dict[str, pa.Table]:
-        examination = Examination(run := self._read(path), run_name(path))
-        requests = request_table(run, examination.sent, None)
-        return stage_tables(examination.measure().stages) | {"requests": requests}
+        analysis = Analysis(run := self._read(path), run_name(path))
+        requests = request_table(run, analysis.sent, None)
+        return stage_tables(analysis.measure().stages) | {"requests": requests}
 
     def _trials(self) -> Iterator[tuple[Labels, Path]]:
         for trial in read_experiment(self.path)[1]:

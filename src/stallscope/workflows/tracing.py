@@ -73,13 +73,13 @@ def _readers(ray: str | None, workers: int | None) -> AbstractContextManager[Rem
 
 
 def analyse_trace(path: Path, page_folder: Path | None) -> TraceDiagnosis:
-    from stallscope.diagnosis.trace.analysis import TraceExamination
+    from stallscope.diagnosis.trace.analysis import DiagnosedTrace
     from stallscope.run.trace_reader import is_trace_run, read_trace_run
 
-    examination = TraceExamination(read_trace_run(path), run_name(path))
-    result = examination.result
+    analysis = DiagnosedTrace(read_trace_run(path), run_name(path))
+    result = analysis.result
     if is_trace_run(other := path / _AGAINST):
-        result = examination.against(TraceExamination(read_trace_run(other), run_name(other)))
+        result = analysis.against(DiagnosedTrace(read_trace_run(other), run_name(other)))
     return with_page(result, page_folder) if page_folder else result
 
 

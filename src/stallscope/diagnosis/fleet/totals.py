@@ -1,63 +1,68 @@
 """The replicas' figures, side by side and added up."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from stallscope.diagnosis.fleet.charges import Examined
 from stallscope.diagnosis.fleet.results import RankResult, ReplicaResult
+from stallscope.diagnosis.load.engine import EngineAnalysis
 from stallscope.engines.engine import Signal
 from stallscope.engines.labels import engine_title
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import Floats, ratio
-from stallscope.timeline.budget import BudgetLine, Phase, State
+from stallscope.timeline.budget import BudgetLine, Phase, add_budgets, add_lines
 from stallscope.timeline.replicas.data_parallel import EngineTotals, add_up
 from stallscope.timeline.replicas.replicas import Replica
+from stallscope.timeline.state import State
+
+_MOST_COUNT = 2**63 - 1
 
 
-def add_budgets(examined: Sequence[Examined], unplaced: Requests | None) -> tuple[BudgetLine, ...]:
-    seconds: dict[tuple[Phase, State], float] = defaultdict(float)
-    for line in (line for one in examined for line in one.diagnosis.budget):
-        seconds[line.phase, line.state] += line.seconds
-    if unplaced:
-        seconds[Phase.CLIENT, State.UNSENT] += (unplaced.sent_s - unplaced.scheduled_s).sum()
-        seconds[Phase.PREFILL, State.UNEXPLAINED] += (unplaced.first_s - unplaced.sent_s).sum()
-        seconds[Phase.DECODE, State.UNEXPLAINED] += (unplaced.last_s - unplaced.first_s).sum()
-    ordered = sorted(seconds, key=lambda line: list(Phase).index(line[0]))
-    return tuple(BudgetLine(*line, float(seconds[line])) for line in ordered if seconds[line] > 0)
+def fleet_budget(engines: Iterable[EngineAnalysis], unplaced: Requests) -> tuple[BudgetLine, ...]:
+    unseen = add_lines(
+        [
+            (Phase.CLIENT, State.UNSENT, (unplaced.sent_s - unplaced.scheduled_s).sum()),
+            (Phase.PREFILL, State.UNEXPLAINED, (unplaced.first_s - unplaced.sent_s).sum()),
+            (Phase.DECODE, State.UNEXPLAINED, (unplaced.last_s - unplaced.first_s).sum()),
+        ]
+    )
+    lines = add_budgets(*(one.budget for one in engines), unseen)
+    return tuple(sorted(lines, key=lambda line: list(Phase).index(line.phase)))
 
 
 def list_replicas(
     replicas: Sequence[Replica],
-    examined: Sequence[Examined],
+    engines: Mapping[int, EngineAnalysis],
     hosts: Sequence[str],
-    causes_of: Callable[[int], tuple[str, ...]],
+    causes: Mapping[int, tuple[str, ...]],
+    step_slowness: Mapping[int, float | None],
 ) -> Iterator[ReplicaResult]:
-    by_place = {one.place: one for one in examined}
-    requests, total_s = sum(o.requests for o in examined), sum(o.total_s for o in examined)
+    requests = sum(len(one.served) for one in engines.values())
+    total_s = sum(one.total_s for one in engines.values())
     for place, replica in enumerate(replicas):
-        one = by_place.get(place)
+        one = engines.get(place)
         yield ReplicaResult(
             name=replica.name,
             host=hosts[replica.parts[0].part.host],
-            requests=one.requests if one else 0,
-            request_share=one.requests / requests if one else 0.0,
+            requests=len(one.served) if one else 0,
+            request_share=len(one.served) / requests if one else 0.0,
             time_share=one.total_s / total_s if one else 0.0,
             ttft_ms=_mean_ms(one.served.first_s - one.served.scheduled_s) if one else None,
             tpot_ms=_mean_ms(one.served.tpot_s) if one else None,
-            e2e_ms=1000 * one.total_s / one.requests if one else None,
-            step_slowness=one.step_slowness if one else None,
-            causes=causes_of(place),
+            e2e_ms=1000 * one.total_s / len(one.served) if one else None,
+            step_slowness=step_slowness.get(place),
+            causes=causes.get(place, ()),
             ranks=tuple(
                 RankResult(r.number, hosts[r.part.part.host], r.pid, r.lost_share, r.late_share)
                 for r in replica.ranks
             ),
-            **_crowding(add_up(Metrics(replica.run))),
+            **_queue_figures(add_up(Metrics(replica.run))),
         )
 
 
-def list_engines(engines: Mapping[str, EngineTotals]) -> Iterator[ReplicaResult]:
+def list_engines(
+    engines: Mapping[str, EngineTotals], causes: Mapping[str, tuple[str, ...]] | None = None
+) -> Iterator[ReplicaResult]:
     """From their own series alone, which have every client's requests."""
     served = {
         label: round(max(own.gains.get(f"{s}.count", 0) for s in (Signal.E2E_S, Signal.QUEUE_S)))
@@ -70,25 +75,25 @@ def list_engines(engines: Mapping[str, EngineTotals]) -> Iterator[ReplicaResult]
         yield ReplicaResult(
             name=engine_title(label),
             host="",
-            requests=served[label],
+            requests=min(served[label], _MOST_COUNT),
             request_share=float(ratio(served[label], sum(served.values()))),
             time_share=float(ratio(spent_s[label], sum(spent_s.values()))),
             ttft_ms=ttft_ms,
             tpot_ms=tpot_ms,
             e2e_ms=e2e_ms,
             step_slowness=None,
-            causes=(),
+            causes=(causes or {}).get(engine_title(label), ()),
             ranks=(),
-            **_crowding(own),
+            **_queue_figures(own),
         )
 
 
-def _crowding(own: EngineTotals) -> dict[str, Any]:
+def _queue_figures(own: EngineTotals) -> dict[str, Any]:
     waiting, preemptions = own.peaks.get(Signal.WAITING), own.gains.get(Signal.PREEMPTIONS)
     return {
         "kv_usage": own.peaks.get(Signal.KV_USAGE),
-        "waiting": None if waiting is None else round(waiting),
-        "preemptions": None if preemptions is None else round(preemptions),
+        "waiting": None if waiting is None else min(round(waiting), _MOST_COUNT),
+        "preemptions": None if preemptions is None else min(round(preemptions), _MOST_COUNT),
     }
 
 

@@ -1,70 +1,87 @@
-"""From a run to a result. A pure function of the run, so any later version can redo it."""
+"""From the run of a load to its result. A pure function of the run, so a later version can redo
+it."""
 
 from collections import Counter
-from dataclasses import replace
+from functools import cached_property
 
 import msgspec
+from msgspec.structs import replace
 
-from stallscope.causes.suspect import Case
+from stallscope.causes.base.evidence import LoadEvidence
+from stallscope.diagnosis.fleet.deployment import Deployment
 from stallscope.diagnosis.fleet.hosts import cluster_warnings, describe_hosts
-from stallscope.diagnosis.load import caveats
-from stallscope.diagnosis.load.conclusion import Timing, conclude
-from stallscope.diagnosis.load.device_time import split_seconds
-from stallscope.diagnosis.load.floor import gpu_roofline
-from stallscope.diagnosis.load.limit import find_limit
-from stallscope.diagnosis.load.remedies import find_remedies, find_untested_settings
-from stallscope.diagnosis.load.speed import Speed, check_speed
-from stallscope.diagnosis.load.stalls import find_stalls
+from stallscope.diagnosis.fleet.pooled import separate_engines
+from stallscope.diagnosis.fleet.totals import list_engines
+from stallscope.diagnosis.load.caveats import not_seen, replay_warnings
+from stallscope.diagnosis.load.engine import EngineAnalysis
+from stallscope.diagnosis.load.untested import untested_settings
 from stallscope.diagnosis.load.validity import load_warnings
-from stallscope.diagnosis.overview.moments import Loss
-from stallscope.diagnosis.overview.whole import Insight, Overview, build_overview
-from stallscope.diagnosis.rank import Ranking, rank_causes
-from stallscope.diagnosis.results import Diagnosis, Measurement, Remedy
+from stallscope.diagnosis.overview.whole import Overview, build_overview
+from stallscope.diagnosis.results import Diagnosis, Measurement, Remedy, findings_of
 from stallscope.diagnosis.startup.analysis import judge_startup
-from stallscope.diagnosis.startup.settings import with_settings
-from stallscope.diagnosis.verdict import Assessment
-from stallscope.engines.catalogue import advice_for
+from stallscope.diagnosis.verdict import (
+    Assessment,
+    Speed,
+    Timing,
+    conclude,
+    failures_sentence,
+    unexplained_losses,
+)
 from stallscope.run.manifest import Ending, Workload
 from stallscope.run.probe_tables import Step
 from stallscope.run.reader import Run
 from stallscope.run.tables import Purpose
 from stallscope.signals.cache import prefix_cache
-from stallscope.signals.deep import summarise_deep
 from stallscope.signals.failures import find_failures
-from stallscope.signals.footprint import gpu_use, kernel_windows, memory_by_phase
+from stallscope.signals.footprint import memory_by_phase
 from stallscope.signals.goodput import SloResult, judge
-from stallscope.signals.gpus import find_gpu_neighbours
 from stallscope.signals.latency import StageResult, summarise_stages
-from stallscope.signals.links import links_under_load
 from stallscope.signals.memory import host_footprints
 from stallscope.signals.metrics import Metrics
-from stallscope.signals.requests import UNFINISHED, Requests, read_requests
-from stallscope.timeline.budget import State, draw_up_budget, request_time_s
-from stallscope.timeline.delivery import find_buffering
-from stallscope.timeline.sources.estimates import with_estimates
-from stallscope.timeline.sources.probe import look_inside
-from stallscope.timeline.sources.tokens import infer_timeline
-from stallscope.timeline.waste.find import find_waste
-from stallscope.whatif.fleet import as_arrived
-from stallscope.whatif.gains import Predictor
+from stallscope.signals.requests import UNFINISHED, read_requests
+from stallscope.timeline.budget import add_budgets, share_in
+from stallscope.timeline.replicas.placing import NOWHERE
+from stallscope.timeline.replicas.replicas import split_replicas
+from stallscope.timeline.state import State
+from stallscope.units import duration
 
 
-class Examination:
-    """`name` is what the result calls the run.
+class Analysis:
+    """`name` is what the result calls the run. A diagnosis is of a list of `engines`.
 
-    `diagnose` sets `case`, `ranking`, `speed` and `doubts`. If the run is one replica's, its
-    requests are a `share_of` a larger load.
+    With one replica that served the whole load, `run` and `metrics` are that replica's.
     """
 
-    def __init__(self, run: Run, name: str, share_of: Requests | None = None) -> None:
-        self.run, self._recorded, self._name, self._share_of = run, run, name, share_of
+    def __init__(self, run: Run, name: str) -> None:
+        self._name = name
         self.sent, self.streams = read_requests(run)
-        self.metrics, self.failures = Metrics(run), find_failures(run, self.sent)
-        self.speed: Speed | None = None
-        self.case: Case | None = None
-        self.ranking: Ranking | None = None
-        self.doubts: tuple[str, ...] = ()
-        self._insight: Insight | None = None
+        self._recorded, self._pooled = separate_engines(run, self.sent, self.streams)
+        self.run = run = self._recorded
+        self.fleet = split_replicas(run, self.sent, self.streams) if run.engines else None
+        self._ok = self.sent.sent_for(Purpose.LOAD) & self.sent.ok
+        self._shared = False
+        if fleet := self.fleet:
+            self._shared = len(fleet.replicas) > 1 or NOWHERE in fleet.placement.replica[self._ok]
+            self.run = run if self._shared else fleet.replicas[0].run
+        self.metrics, self.failures = Metrics(self.run), find_failures(run, self.sent)
+
+    @cached_property
+    def engines(self) -> dict[int, EngineAnalysis]:
+        """Those on which some of the load succeeded, by their place among the replicas."""
+        read = [(self.run, self.sent, self.streams, self.metrics)]
+        if self.fleet:
+            read = [(r.run, *read_requests(r.run), Metrics(r.run)) for r in self.fleet.replicas]
+        load = self.sent.answered_load() if self._shared else None
+        return {
+            place: EngineAnalysis(run, sent, streams, metrics, load)
+            for place, (run, sent, streams, metrics) in enumerate(read)
+            if (sent.answered_load().ok).any()
+        }
+
+    @property
+    def seen(self) -> LoadEvidence | None:
+        """Of the engine that served the whole load."""
+        return None if self._shared or not self.engines else self.engines[0].seen
 
     def measure(self) -> Measurement:
         run, manifest = self._recorded, self._recorded.manifest
@@ -87,6 +104,7 @@ class Examination:
             timestamps="kernel" if 2 * ok.kernel_stamped.sum() > len(ok) else "client",
             engine_histograms=self.metrics.histograms(),
             warnings=(
+                *(self._pooled.warnings(run) if self._pooled else ()),
                 *load_warnings(run, self.sent, stages, cache),
                 *cluster_warnings(run, self.sent),
             ),
@@ -94,87 +112,89 @@ class Examination:
         )
 
     def diagnose(self) -> Diagnosis:
-        run, measured = self.run, self.measure()
-        fields = msgspec.structs.asdict(measured)
-        fields |= {"steps": len(run.tables[Step]), "memory": memory_by_phase(run)}
-        fields["host_memory"] = host_footprints(run)
-        fields["startup"] = judge_startup(run.manifest.log, run.manifest.server)
-        if not any(stage.e2e_ms.mean for stage in measured.stages):
-            fields["assessment"], fields["verdict"] = conclude(measured, self.failures, None)
-            return Diagnosis(**fields, not_seen=caveats.not_seen(run, None, None))
-        case, steps_unused = self._open_case()
-        timeline, predictor, inside = case.timeline, case.predictor, case.inside
-        self.case, gpu = case, gpu_use(run, *case.span_s)
-        budget, ranking = draw_up_budget(timeline), rank_causes(case)
-        nameless = caveats.nameless_losses(budget)
-        findings = with_settings(ranking.findings, fields["startup"])
-        found = [finding.cause for finding in findings]
-        self.ranking, self.doubts = (
-            ranking,
-            (*map(str, nameless), *caveats.analysis_warnings(case, found)),
+        measured, engines = self.measure(), list(self.engines.values())
+        deployment = None
+        if self.fleet:
+            deployment = Deployment(
+                self._recorded, self.fleet, self.engines, self.sent, self._shared
+            )
+        focus = deployment.focus if deployment else next(iter(engines), None)
+        run = focus.seen.run if focus else self.run
+        result = Diagnosis(
+            **msgspec.structs.asdict(measured),
+            **(focus.details() if focus else {}),
+            verdict="",
+            steps=sum(len(one.seen.run.tables[Step]) for one in engines) or len(run.tables[Step]),
+            memory=memory_by_phase(run),
+            host_memory=host_footprints(run),
+            startup=focus.startup
+            if focus
+            else judge_startup(run.manifest.log, run.manifest.server),
+            not_seen=focus.not_seen if focus else not_seen(run, None, None),
         )
-        fields["warnings"] += (*caveats.replay_warnings(predictor.replay_error), *self.doubts)
-        self.speed = speed = self._check_speed(case)
-        mean_s = float(request_time_s(timeline).mean())
-        timing = Timing(mean_s, ranking.joint_speedup, findings, nameless, speed)
-        fields["assessment"], fields["verdict"] = conclude(measured, self.failures, timing)
-        too_slow = speed.assessment is Assessment.SLOW
-        unexplained_s = sum(line.seconds for line in budget if line.state is State.UNEXPLAINED)
-        stalls = find_stalls(run, timeline, inside) if inside else ()
-        losses = [Loss(s.cause, s.culprit, s.fix, s.lost_s) for s in ranking.guilty]
-        self._insight = Insight(timeline, inside, losses, stalls, gpu_roofline(case))
-        return Diagnosis(
-            **fields,
-            budget=budget,
-            findings=findings,
-            remedies=find_remedies(case, findings),
-            ruled_out=ranking.ruled_out,
-            limit=None if ranking.findings or nameless or too_slow else find_limit(case, gpu),
-            not_seen=caveats.not_seen(run, case, steps_unused),
-            unexplained_share=float(unexplained_s / request_time_s(timeline).sum()),
-            replay_error=abs(predictor.replay_error),
-            joint_speedup=ranking.joint_speedup,
-            device_seconds=split_seconds(run, timeline, inside) if inside else (),
-            stalls=stalls,
-            gpu=gpu,
-            gpu_links=links_under_load(run, *case.span_s),
-            kernel_windows=kernel_windows(run, case.span_s[0]),
-            deep=summarise_deep(run, *case.span_s) if run.manifest.deep else None,
+        if self._pooled:
+            result = replace(result, limit=None, replicas=tuple(list_engines(self._pooled.engines)))
+        timing: Timing | str = (
+            "No request that finished was seen on a replica."
+            if self.failures.ok
+            else "No request finished, so no time is accounted for."
         )
+        if focus:
+            whole = deployment or focus
+            result, timing = self._with_findings(result, whole, focus), self._timing(whole)
+        assessment, verdict = self._conclude(measured, timing)
+        result = replace(result, assessment=assessment, verdict=verdict)
+        return deployment.located(result) if deployment else result
 
     def untested_settings(self) -> list[Remedy]:
-        """Some request must have succeeded."""
-        return list(find_untested_settings(self._open_case()[0]))
+        return list(untested_settings(self.seen)) if self.seen else []
 
     def overview(self) -> Overview | None:
         """Has the engine's timeline only after `diagnose`."""
-        return build_overview(self.run, self.sent, self.streams, self.metrics, self._insight)
+        engine = self.engines[0] if "engines" in vars(self) and self.seen else None
+        return build_overview(self.run, self.sent, self.streams, self.metrics, engine)
 
-    def _check_speed(self, case: Case) -> Speed:
-        return check_speed(case)
+    def _with_findings(
+        self, result: Diagnosis, whole: EngineAnalysis | Deployment, focus: EngineAnalysis
+    ) -> Diagnosis:
+        error = whole.replay_error
+        return replace(
+            result,
+            warnings=(*result.warnings, *replay_warnings(error), *whole.warnings),
+            budget=whole.budget,
+            findings=findings_of(whole.ranking),
+            remedies=tuple(focus.remedies()),
+            ruled_out=whole.ranking.ruled_out,
+            unexplained_share=share_in(whole.budget, State.UNEXPLAINED),
+            replay_error=abs(error),
+            joint_speedup=whole.ranking.joint_speedup,
+        )
 
-    def _open_case(self) -> tuple[Case, str | None]:
-        """With why the recorded steps could not be used, if there are some and they could not."""
-        run, sent, metrics = self.run, self.sent, self.metrics
-        neighbours = find_gpu_neighbours(run, *sent.answered_load().span_s)
-        seen = look_inside(run, sent, neighbours) if len(run.tables[Step]) else None
-        if isinstance(seen, tuple):
-            (timeline, inside), unused = seen, None
-        else:
-            timeline, inside, unused = infer_timeline(run, sent, self.streams, metrics), None, seen
-        if inside:
-            held_s = find_buffering(
-                run, timeline.requests, self.streams, metrics, timeline.stay.first_s
-            )
-            timeline = replace(timeline, buffered_s=held_s)
-        else:
-            timeline = with_estimates(timeline, run.manifest.server, metrics, neighbours)
-        timeline, waste = find_waste(run, timeline, sent, metrics, inside)
-        workload, load = run.manifest.workload, self._share_of or timeline.requests
-        predictor = Predictor(timeline, as_arrived(workload) if self._share_of else workload)
-        advice = advice_for(run.manifest.server)
-        case = Case(run, timeline, metrics, predictor, advice, neighbours, inside, waste, load)
-        return case, unused
+    def _timing(self, whole: EngineAnalysis | Deployment) -> Timing:
+        mean_s = float((self.sent.last_s - self.sent.scheduled_s)[self._ok].mean())
+        subject = "Those that succeeded" if self.failures.count else "Requests"
+        speed = whole.speed
+        if self._pooled:
+            speed = Speed(Assessment.UNKNOWN, "several engines seem to answer behind this URL")
+        budget = add_budgets(*(one.budget for one in self.engines.values()))
+        return Timing(
+            f"{subject} take {duration(mean_s)}",
+            whole.ranking,
+            unexplained_losses(budget),
+            speed,
+            mean_s,
+        )
+
+    def _conclude(self, measured: Measurement, timing: Timing | str) -> tuple[Assessment, str]:
+        gone = measured.ending is Ending.SERVER_GONE
+        failures = ["The server stopped answering." * gone, failures_sentence(self.failures)]
+        assessment, verdict = conclude(timing, failures, failing=gone or self.failures.failing)
+        # At every stage: a sweep or a search is meant to go past what the server can take.
+        met = [stage.goodput.met for stage in measured.stages if stage.goodput]
+        missed = measured.slo and met and not any(met) and not measured.cut_short
+        if missed and assessment in (Assessment.HEALTHY, Assessment.UNKNOWN):
+            return Assessment.SLOW, f"{verdict} They miss the SLO."
+        return assessment, verdict
 
     def _error(self, any_ok: bool) -> str | None:
         if self.run.manifest.ending is Ending.SERVER_GONE:

@@ -5,15 +5,16 @@ import numpy as np
 
 from stallscope.run.reader import Run
 from stallscope.signals.series import Floats, Level, Total, ratio
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.state import State
 from stallscope.timeline.steps.device import utilisation
-from stallscope.timeline.steps.probed import Inside
-from stallscope.timeline.timeline import Activity, Timeline
+from stallscope.timeline.steps.probed import ProbedSteps
 
 BUSY_PARTS = ("decode", "prefill", "sampling", "copies", "rank_wait", "other_processes")
 NO_REQUESTS, FRONTEND, HOST_WORK = "no-requests", "frontend", "host-work"
 
 _LEAST_SHARE = 0.0005
-_NOT_IDLE = (Activity.GPU_SHARED, Activity.GPU_THROTTLED, Activity.SLOW_KERNEL)
+_NOT_IDLE = (State.GPU_SHARED, State.GPU_THROTTLED, State.SLOW_KERNEL)
 
 
 class DeviceSecond(msgspec.Struct, frozen=True):
@@ -35,31 +36,33 @@ class DeviceSecond(msgspec.Struct, frozen=True):
 
 
 def device_time(
-    timeline: Timeline, inside: Inside, edges: Floats
+    timeline: RequestTimeline, probed: ProbedSteps, edges: Floats
 ) -> tuple[dict[str, Floats], dict[str, Floats]] | None:
     """Seconds in each slice: of the busy parts, and idle by reason.
 
     None for a GPU that was not timed. Without a GPU, the device is the CPU.
     """
     accelerated = bool(timeline.host and timeline.host.uses_accelerator)
-    if not inside.steps.launches or (accelerated and not inside.device):
+    if not probed.steps.launches or (accelerated and not probed.device):
         return None
 
     def sliced(amounts_s: Floats) -> Floats:
-        return inside.periods.total(amounts_s).per_slice(edges)
+        return probed.periods.total(amounts_s).per_slice(edges)
 
-    busy_s, lost_s = _split_steps(inside)
+    busy_s, lost_s = _split_steps(probed)
     idle_s = {reason: sliced(amounts_s) for reason, amounts_s in lost_s.items()}
-    idle_s[FRONTEND] = _starved_by_frontend(inside).per_slice(edges)
-    idle_s[NO_REQUESTS] = np.diff(edges) - sliced(inside.periods.length_s) - idle_s[FRONTEND]
+    idle_s[FRONTEND] = _starved_by_frontend(probed).per_slice(edges)
+    idle_s[NO_REQUESTS] = np.diff(edges) - sliced(probed.periods.length_s) - idle_s[FRONTEND]
     return dict(zip(BUSY_PARTS, map(sliced, busy_s), strict=True)), idle_s
 
 
-def split_seconds(run: Run, timeline: Timeline, inside: Inside) -> tuple[DeviceSecond, ...]:
+def split_seconds(
+    run: Run, timeline: RequestTimeline, probed: ProbedSteps
+) -> tuple[DeviceSecond, ...]:
     from_s, until_s = timeline.requests.span_s
     # The last one takes in a remainder of under half a second.
     edges = np.append(from_s + np.arange(max(round(until_s - from_s), 1)), until_s)
-    if not (spent := device_time(timeline, inside, edges)):
+    if not (spent := device_time(timeline, probed, edges)):
         return ()
     length_s = np.diff(edges)
     busy = [ratio(seconds, length_s) for seconds in spent[0].values()]
@@ -79,26 +82,26 @@ def split_seconds(run: Run, timeline: Timeline, inside: Inside) -> tuple[DeviceS
     )
 
 
-def _split_steps(inside: Inside) -> tuple[list[Floats], dict[str, Floats]]:
+def _split_steps(probed: ProbedSteps) -> tuple[list[Floats], dict[str, Floats]]:
     """For each step: the busy parts in the order of `BUSY_PARTS`, and the idle ones."""
-    launches, batches, seconds = inside.steps.launches, inside.batches, inside.seconds
+    launches, batches, seconds = probed.steps.launches, probed.batches, probed.seconds
     assert launches
-    lost_s = {a.value: s for a, s in inside.losses.lost_s.items() if a not in _NOT_IDLE}
-    if work := inside.device:
+    lost_s = {a.value: s for a, s in probed.losses.lost_s.items() if a not in _NOT_IDLE}
+    if work := probed.device:
         parts_s = np.array([work.forward_s, work.sampling_s, work.inputs_s])
-        others_s = work.busy_s * inside.slowdown.by_neighbours
-        parts_s *= 1 - inside.slowdown.by_neighbours
+        others_s = work.busy_s * probed.slowdown.by_neighbours
+        parts_s *= 1 - probed.slowdown.by_neighbours
     else:
-        host, others_s = launches.host, np.zeros(len(inside.steps))
+        host, others_s = launches.host, np.zeros(len(probed.steps))
         parts_s = np.array(
             [host.launched_s - host.forward_s, host.end_s - host.launched_s, others_s]
         )
-        parts_s *= np.minimum(ratio(inside.losses.net_s, parts_s.sum(axis=0)), 1)
+        parts_s *= np.minimum(ratio(probed.losses.net_s, parts_s.sum(axis=0)), 1)
     forward_s, sampling_s, copies_s = parts_s
-    decoding_s = sum((seconds[a] for a in (Activity.DECODE, Activity.OTHERS_DECODE)), 0 * forward_s)
-    decode_share = ratio(decoding_s, inside.losses.net_s)
+    decoding_s = sum((seconds[a] for a in (State.DECODE, State.OTHER_CLIENT_DECODE)), 0 * forward_s)
+    decode_share = ratio(decoding_s, probed.losses.net_s)
     decode_s = forward_s * np.where(batches.prompt_tokens > 0, decode_share, 1.0)
-    idle_s = (inside.periods.length_s - parts_s.sum(axis=0) - others_s).clip(min=0)
+    idle_s = (probed.periods.length_s - parts_s.sum(axis=0) - others_s).clip(min=0)
     lost_s[HOST_WORK] = (idle_s - sum(lost_s.values())).clip(min=0)
     # While the last rank is held up, the others spin in a collective.
     rank_wait_s = np.minimum(launches.rank_wait_s, idle_s)
@@ -107,11 +110,11 @@ def _split_steps(inside: Inside) -> tuple[list[Floats], dict[str, Floats]]:
     return busy_s, {reason: amounts_s * kept for reason, amounts_s in lost_s.items()}
 
 
-def _starved_by_frontend(inside: Inside) -> Total:
+def _starved_by_frontend(probed: ProbedSteps) -> Total:
     """Time in which the engine had no request while the API server's loop was stuck."""
-    periods, frontend = inside.periods, inside.frontend
-    starts_s = np.append(periods.begin_s[0] - 60, periods.end_s)
-    ends_s = np.append(periods.begin_s, periods.end_s[-1] + 60)
+    periods, frontend = probed.periods, probed.frontend
+    starts_s = np.append(periods.start_s[0] - 60, periods.end_s)
+    ends_s = np.append(periods.start_s, periods.end_s[-1] + 60)
     idle = Level.of_intervals(starts_s, ends_s)
     edges = np.unique(np.concatenate([idle.times, frontend.working.times]))
     stuck_s = frontend.working.per_slice(edges) + frontend.blocked.per_slice(edges)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.causes.suspect import Case
+from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.floors.cost import Cost, Step, distinct_experts, step_cost
 from stallscope.floors.devices import find_device
 from stallscope.floors.results import Peaks, PeakSource, Roofline, work_out
@@ -19,9 +19,9 @@ class StepFloor:
     evidence: str
 
 
-def gpu_roofline(case: Case) -> Roofline | None:
+def gpu_roofline(seen: LoadEvidence) -> Roofline | None:
     """Of the usual decode step. None where the step beats it, which proves an assumption wrong."""
-    manifest = case.run.manifest
+    manifest = seen.run.manifest
     model, hardware = manifest.model, manifest.hardware
     device = find_device(hardware.gpus[0]) if hardware.gpus else None
     bandwidth = hardware.gpu_bytes_per_s or (device and device.bytes_per_s)
@@ -31,22 +31,22 @@ def gpu_roofline(case: Case) -> Roofline | None:
     flops = device.flops_for(model) if device else None
     source: PeakSource = "nvml" if hardware.gpu_bytes_per_s else "table"
     peaks = Peaks(hardware.gpus[0], bandwidth / 1e9, source, flops and flops / 1e12)
-    step = _usual_step(case)
+    step = _usual_step(seen)
     if not step_cost(model, step).traffic.total:
         return None
     found = work_out(manifest.workload.model, model, step, peaks)
-    return found if found.floor_ms <= 1000 * case.timeline.step_cost.step_s else None
+    return found if found.floor_ms <= 1000 * seen.timeline.step_cost.step_s else None
 
 
-def gpu_floor(case: Case) -> StepFloor | None:
-    if not ((model := case.run.manifest.model) and (floor := gpu_roofline(case))):
+def gpu_floor(seen: LoadEvidence) -> StepFloor | None:
+    if not ((model := seen.run.manifest.model) and (floor := gpu_roofline(seen))):
         return None
     cost, bandwidth = step_cost(model, floor.step), floor.peaks.bandwidth_gbs * 1e9
     each = f" on each of {cost.devices_at_once} GPUs" * (cost.devices_at_once > 1)
     work = f"{_reading(model, floor.step, cost)}, at {bandwidth / 1e12:.2f} TB/s{each}"
     if floor.bound == "compute":
         work = f"a step does {cost.operations.total / 1e12:.2f} TFLOP"
-    distance = 1000 * case.timeline.step_cost.step_s / floor.floor_ms
+    distance = 1000 * seen.timeline.step_cost.step_s / floor.floor_ms
     evidence = (
         f". Estimated from the model's shape, not from counters: {work}, so the floor is "
         f"{floor.floor_ms:.2f} ms and the step {distance:.1f}x that"
@@ -56,28 +56,28 @@ def gpu_floor(case: Case) -> StepFloor | None:
     return StepFloor(0.0 if floor.bound == "compute" else reading_s, evidence)
 
 
-def cpu_reading(case: Case) -> str:
+def cpu_reading(seen: LoadEvidence) -> str:
     """A rate and no floor: measuring the host's memory would disturb the server."""
-    if not (model := case.run.manifest.model):
+    if not (model := seen.run.manifest.model):
         return ""
-    step = _usual_step(case)
+    step = _usual_step(seen)
     cost = step_cost(model, step)
-    gbs = cost.traffic.total / case.timeline.step_cost.step_s / 1e9
+    gbs = cost.traffic.total / seen.timeline.step_cost.step_s / 1e9
     return (
         f". Estimated from the model's shape: {_reading(model, step, cost)}, which is {gbs:.1f} "
         "GB/s. `stallscope roofline MODEL --device cpu` measures what the memory allows"
     )
 
 
-def _usual_step(case: Case) -> Step:
-    requests = case.timeline.requests
+def _usual_step(seen: LoadEvidence) -> Step:
+    requests = seen.timeline.requests
     decoded = np.nan_to_num(requests.tokens)
     # A prompt of unknown length counts as empty, which can only lower the floor.
     contexts = np.nan_to_num(requests.prompt_tokens) + decoded / np.maximum(requests.choices, 1) / 2
     return Step(
-        sequences=case.timeline.step_cost.batch,
+        sequences=seen.timeline.step_cost.batch,
         context_tokens=float(contexts @ decoded / max(decoded.sum(), 1)),
-        tensor_parallel=case.run.manifest.server.tensor_parallel,
+        tensor_parallel=seen.run.manifest.server.tensor_parallel,
     )
 
 

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
+from stallscope.causes.base.registry import cause_of
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.deep_tables import Stack
 from stallscope.run.probe_tables import LoopTick, PauseKind
 from stallscope.run.reader import Run
 from stallscope.signals.series import Floats, Ints, Level, run_seconds
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.state import State
 from stallscope.timeline.steps.culprits import longest_pauses, name_request
 from stallscope.timeline.steps.members import NOBODY
-from stallscope.timeline.steps.probed import Inside
-from stallscope.timeline.timeline import Activity, Timeline
+from stallscope.timeline.steps.probed import ProbedSteps
 
 MAX_STALLS = 20
 MAX_VICTIMS = 64
@@ -23,25 +25,9 @@ MAX_VICTIMS = 64
 _CANDIDATES = 200
 _SHORTEST_S = 0.05
 _STEPS = 5
-_CAUSES = {
-    Activity.LONG_PREFILL: "prefill-interference",
-    Activity.OTHERS_PREFILL: "prefill-interference",
-    Activity.RECOMPUTING: "kv-preemption",
-    Activity.HEAVY_SAMPLING: "heavy-sampling",
-    Activity.THROTTLED: "cpu-quota",
-    Activity.CPU_WAIT: "cpu-contention",
-    Activity.OVERSUBSCRIBED: "thread-oversubscription",
-    Activity.PAUSED: "process-paused",
-    Activity.PAGING: "page-faults",
-    Activity.STORAGE: "storage-latency",
-    Activity.GC: "gc-pause",
-    Activity.COMPILING: "jit-compile",
-    Activity.LAUNCHING: "launch-bound",
-    Activity.GPU_SHARED: "gpu-contention",
-}
-_PAUSES = {Activity.GC: PauseKind.GC, Activity.COMPILING: PauseKind.COMPILE}
-_PROMPTS = (Activity.LONG_PREFILL, Activity.OTHERS_PREFILL, Activity.RECOMPUTING)
-_ORDINARY = (Activity.DECODE, Activity.OTHERS_DECODE, Activity.PREFILL)
+_PAUSES = {State.GC: PauseKind.GC, State.COMPILING: PauseKind.COMPILE}
+_PROMPTS = (State.LONG_PREFILL, State.OTHER_CLIENT_PREFILL, State.RECOMPUTING)
+_ORDINARY = (State.DECODE, State.OTHER_CLIENT_DECODE, State.PREFILL)
 
 
 class Stall(msgspec.Struct, frozen=True):
@@ -62,78 +48,80 @@ class _Spell:
 
     start_s: float
     end_s: float
-    cause: str
+    state: State
     blamed: int | PauseKind | str | None
     victims: Ints
 
 
-def find_stalls(run: Run, timeline: Timeline, inside: Inside) -> tuple[Stall, ...]:
+def find_stalls(run: Run, timeline: RequestTimeline, probed: ProbedSteps) -> tuple[Stall, ...]:
     """The costliest, in the order of time."""
     least_s = max(_SHORTEST_S, _STEPS * timeline.step_cost.step_s)
     spells = [
-        *_slow_steps(timeline, inside, least_s),
+        *_slow_steps(timeline, probed, least_s),
         *_preemptions(timeline, least_s),
-        *_stuck_loop(run, timeline, inside, least_s),
+        *_stuck_loop(run, timeline, probed, least_s),
     ]
     spells.sort(key=lambda spell: (spell.start_s - spell.end_s) * len(spell.victims))
     worst = sorted((s for s in spells[:MAX_STALLS] if len(s.victims)), key=lambda s: s.start_s)
-    return tuple(_describe(run, timeline, inside, spell) for spell in worst)
+    return tuple(_describe(run, timeline, probed, spell) for spell in worst)
 
 
-def _slow_steps(timeline: Timeline, inside: Inside, least_s: float) -> Iterator[_Spell]:
-    periods, batches, activities = inside.periods, inside.batches, list(inside.seconds)
-    slow = np.flatnonzero(inside.during & (periods.length_s >= least_s))
-    main = np.argmax([inside.seconds[activity][slow] for activity in activities], axis=0)
-    spans: list[tuple[int, int, Activity, int | PauseKind | None]] = []
-    for step, activity in zip(slow.tolist(), (activities[i] for i in main), strict=True):
-        if activity in _ORDINARY:
+def _slow_steps(timeline: RequestTimeline, probed: ProbedSteps, least_s: float) -> Iterator[_Spell]:
+    periods, batches, states = probed.periods, probed.batches, list(probed.seconds)
+    slow = np.flatnonzero(probed.during & (periods.length_s >= least_s))
+    main = np.argmax([probed.seconds[state][slow] for state in states], axis=0)
+    spans: list[tuple[int, int, State, int | PauseKind | None]] = []
+    for step, state in zip(slow.tolist(), (states[i] for i in main), strict=True):
+        if state in _ORDINARY:
             continue
-        blamed: int | PauseKind | None = _PAUSES.get(activity)
-        if activity in _PROMPTS or activity is Activity.HEAVY_SAMPLING:
-            blamed = int((batches.reader if activity in _PROMPTS else batches.heavy)[step])
-        goes_on = spans and spans[-1][1:] == (step - 1, activity, blamed)
-        spans.append((spans.pop()[0] if goes_on else step, step, activity, blamed))
-    spans.sort(key=lambda span: periods.begin_s[span[0]] - periods.end_s[span[1]])
-    for first, last, activity, blamed in spans[:_CANDIDATES]:
-        start_s, end_s = float(periods.begin_s[first]), float(periods.end_s[last])
-        victims = _present(timeline.admission.arrived_s, timeline.stay.left_s, start_s, end_s)
+        blamed: int | PauseKind | None = _PAUSES.get(state)
+        if state in _PROMPTS or state is State.HEAVY_SAMPLING:
+            blamed = int((batches.reader if state in _PROMPTS else batches.heavy)[step])
+        goes_on = spans and spans[-1][1:] == (step - 1, state, blamed)
+        spans.append((spans.pop()[0] if goes_on else step, step, state, blamed))
+    spans.sort(key=lambda span: periods.start_s[span[0]] - periods.end_s[span[1]])
+    for first, last, state, blamed in spans[:_CANDIDATES]:
+        start_s, end_s = float(periods.start_s[first]), float(periods.end_s[last])
+        victims = _present(timeline.admission.arrived_s, timeline.times.left_s, start_s, end_s)
         if isinstance(blamed, int) and blamed != NOBODY:
-            victims = victims[victims != inside.members.owner[blamed]]
-        if activity is Activity.LONG_PREFILL:
+            victims = victims[victims != probed.members.owner[blamed]]
+        if state is State.LONG_PREFILL:
             # Those whose own prompts were read meanwhile did not stand still.
-            victims = victims[timeline.stay.first_s[victims] <= start_s]
-        yield _Spell(start_s, end_s, _CAUSES.get(activity, activity.value), blamed, victims)
+            victims = victims[timeline.times.first_s[victims] <= start_s]
+        yield _Spell(start_s, end_s, state, blamed, victims)
 
 
-def _preemptions(timeline: Timeline, least_s: float) -> Iterator[_Spell]:
-    preempted = timeline.stay.preempted
+def _preemptions(timeline: RequestTimeline, least_s: float) -> Iterator[_Spell]:
+    preempted = timeline.times.preempted
     for i in np.flatnonzero(preempted.end_s - preempted.start_s >= least_s):
         span_s = float(preempted.start_s[i]), float(preempted.end_s[i])
         culprit = "the requests before it, which filled the KV cache"
-        yield _Spell(*span_s, "kv-preemption", culprit, preempted.owner[i : i + 1])
+        yield _Spell(*span_s, State.PREEMPTED, culprit, preempted.owner[i : i + 1])
 
 
-def _stuck_loop(run: Run, timeline: Timeline, inside: Inside, least_s: float) -> Iterator[_Spell]:
-    requests, frontend = timeline.requests, inside.frontend
+def _stuck_loop(
+    run: Run, timeline: RequestTimeline, probed: ProbedSteps, least_s: float
+) -> Iterator[_Spell]:
+    requests, frontend = timeline.requests, probed.frontend
     ends_s = run_seconds(run, run.column(LoopTick, "time_ns"))
     late_s = run.column(LoopTick, "late_ns") / NS_PER_S
     stuck = Level.of_intervals((ends_s - late_s)[late_s >= least_s], ends_s[late_s >= least_s])
-    heavy = inside.batches.heavy[inside.batches.with_heavy]
+    heavy = probed.batches.heavy[probed.batches.with_heavy]
     length_s = np.diff(stuck.times) * (stuck.levels[:-1] > 0)
     for i in np.argsort(-length_s)[: min(np.count_nonzero(length_s), _CANDIDATES)]:
         span_s = float(stuck.times[i]), float(stuck.times[i + 1])
         victims = _present(requests.sent_s, requests.last_s, *span_s)
         half_s = (span_s[1] - span_s[0]) / 2
         if frontend.paused.between(*span_s) > half_s:
-            yield _Spell(*span_s, "process-paused", "the API server", victims)
+            yield _Spell(*span_s, State.PAUSED, "the API server", victims)
         elif frontend.collecting.between(*span_s) > half_s:
-            yield _Spell(*span_s, "gc-pause", PauseKind.GC, victims)
+            yield _Spell(*span_s, State.GC, PauseKind.GC, victims)
         elif frontend.heavy_saturates and frontend.working.between(*span_s) > half_s:
-            before = inside.batches.heavy[: inside.periods.at(stuck.times[i : i + 1])[0] + 1]
+            before = probed.batches.heavy[: probed.periods.at(stuck.times[i : i + 1])[0] + 1]
             latest = np.append(heavy[0], before[before != NOBODY])[-1]
-            yield _Spell(*span_s, "heavy-sampling", int(latest), victims)
+            yield _Spell(*span_s, State.HEAVY_SAMPLING, int(latest), victims)
         else:
-            yield _Spell(*span_s, "frontend-bound", "the API server's event loop", victims)
+            yield _Spell(*span_s, State.FRONTEND, "the API server's event loop", victims)
 
 
 def _present(from_s: Floats, until_s: Floats, start_s: float, end_s: float) -> Ints:
@@ -142,19 +130,19 @@ def _present(from_s: Floats, until_s: Floats, start_s: float, end_s: float) -> I
     return np.flatnonzero(overlap_s > (end_s - start_s) / 10)
 
 
-def _describe(run: Run, timeline: Timeline, inside: Inside, spell: _Spell) -> Stall:
+def _describe(run: Run, timeline: RequestTimeline, probed: ProbedSteps, spell: _Spell) -> Stall:
     requests, blamed = timeline.requests, spell.blamed
     if isinstance(blamed, PauseKind):
         pauses = longest_pauses(run, blamed, spell.start_s, spell.end_s)
         blamed = ", ".join(name for name, _, _ in pauses[:3]) or None
     elif isinstance(blamed, int):
-        blamed = None if blamed == NOBODY else name_request(inside, requests, blamed)
+        blamed = None if blamed == NOBODY else name_request(probed, requests, blamed)
     taken_s = run_seconds(run, run.column(Stack, "start_ns"))
     stacks = run.column(Stack, "frames")[(taken_s >= spell.start_s) & (taken_s < spell.end_s)]
     return Stall(
         start_s=round(spell.start_s - float(requests.scheduled_s.min()), 4),
         seconds=round(spell.end_s - spell.start_s, 4),
-        cause=spell.cause,
+        cause=cause_of(spell.state),
         culprit=blamed,
         victim_count=len(spell.victims),
         victims=tuple(requests.id[spell.victims[:MAX_VICTIMS]].tolist()),

@@ -9,10 +9,10 @@ from stallscope.run.reader import Run
 from stallscope.signals.chunks import Streams
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.series import Floats, Ints, Total, groups
-from stallscope.timeline.budget import WORK
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.state import WORK
 from stallscope.timeline.steps.device import utilisation
-from stallscope.timeline.steps.probed import Inside
-from stallscope.timeline.timeline import Timeline
+from stallscope.timeline.steps.probed import ProbedSteps
 
 _MOST_SPIKES = 12_000
 
@@ -34,16 +34,16 @@ def gaps_lane(axis: Axis, streams: Streams, ids: Ints) -> Lane:
     )
 
 
-def steps_lane(axis: Axis, inside: Inside) -> Lane:
-    periods, batches, names = inside.periods, inside.batches, [a.value for a in inside.seconds]
-    shown = during = np.flatnonzero(inside.during)
+def steps_lane(axis: Axis, probed: ProbedSteps) -> Lane:
+    periods, batches, names = probed.periods, probed.batches, [a.value for a in probed.seconds]
+    shown = during = np.flatnonzero(probed.during)
     if len(during) > _MOST_SPIKES:
         bins = axis.bins(periods.end_s[during], _MOST_SPIKES)
         shown = during[peaks(bins, periods.length_s[during])]
-    main = np.argmax([seconds[shown] for seconds in inside.seconds.values()], axis=0)
+    main = np.argmax([seconds[shown] for seconds in probed.seconds.values()], axis=0)
 
     def spikes(name: str, steps: Ints) -> Spikes:
-        sizes = inside.steps.number, inside.steps.sequences, batches.prompt_tokens
+        sizes = probed.steps.number, probed.steps.sequences, batches.prompt_tokens
         notes = [
             f"step {number}: {sequences} sequence(s)" + f", {read:,.0f} prompt tokens" * bool(read)
             for number, sequences, read in zip(
@@ -51,7 +51,7 @@ def steps_lane(axis: Axis, inside: Inside) -> Lane:
             )
         ]
         lengths_ms = rounded(periods.length_s[steps] * 1000, 3)
-        return Spikes(name, axis.place(periods.begin_s[steps]), lengths_ms, notes)
+        return Spikes(name, axis.place(periods.start_s[steps]), lengths_ms, notes)
 
     every = [spikes(names[kind], shown[rows]) for kind, rows in groups(main).items()]
     return Lane("Engine steps", "ms", spikes=every, note=_thinned(axis, len(during)))
@@ -62,29 +62,29 @@ def _thinned(axis: Axis, count: int) -> str:
     return f"of {count:,}, the longest in each {each_ms:,.1f} ms" * (count > _MOST_SPIKES)
 
 
-def timeline_edges(axis: Axis, timeline: Timeline) -> Floats:
-    lost_s = timeline.busy_s - sum(timeline.seconds[activity] for activity in WORK)
+def timeline_edges(axis: Axis, timeline: RequestTimeline) -> Floats:
+    lost_s = timeline.busy_s - sum(timeline.seconds[state] for state in WORK)
     return axis.edges(timeline.edges, lost_s)
 
 
-def activity_lane(axis: Axis, timeline: Timeline, edges: Floats) -> Lane:
+def activity_lane(axis: Axis, timeline: RequestTimeline, edges: Floats) -> Lane:
     seconds = {
-        activity.value: Total.of_slices(timeline.edges, amounts_s).per_slice(edges)
-        for activity, amounts_s in timeline.seconds.items()
+        state.value: Total.of_slices(timeline.edges, amounts_s).per_slice(edges)
+        for state, amounts_s in timeline.seconds.items()
     }
     return Lane("What the engine did", "%", top=100, stack=axis.percentages(edges, seconds))
 
 
 def device_lane(
-    axis: Axis, run: Run, timeline: Timeline, inside: Inside | None, edges: Floats
+    axis: Axis, run: Run, timeline: RequestTimeline, probed: ProbedSteps | None, edges: Floats
 ) -> Lane:
     counted = utilisation(run)
     curves = axis.rate("utilization.gpu", counted, 100) if counted else []
-    if not (inside and (spent := device_time(timeline, inside, edges))):
+    if not (probed and (spent := device_time(timeline, probed, edges))):
         return Lane("The GPU", "%", top=100, curves=curves)
     busy_s, idle_s = spent
     stack = axis.percentages(edges, busy_s | {f"idle: {why}": s for why, s in idle_s.items()})
-    title = f"What the {'GPU' if inside.device else 'CPU'} did, or waited for"
+    title = f"What the {'GPU' if probed.device else 'CPU'} did, or waited for"
     return Lane(title, "%", top=100, stack=stack, curves=curves)
 
 

@@ -11,7 +11,7 @@ from stallscope.signals.packing import Lanes
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import Floats, Ints
 from stallscope.timeline.budget import Phase, request_budgets
-from stallscope.timeline.timeline import Timeline
+from stallscope.timeline.requests import RequestTimeline
 
 FAILED = "failed"
 
@@ -72,16 +72,16 @@ def follow(axis: Axis, load: Requests, ended_s: Floats, chosen: Ints) -> list[Jo
 
 
 def explained(
-    journeys: list[Journey], axis: Axis, timeline: Timeline, delays: Delays
+    journeys: list[Journey], axis: Axis, timeline: RequestTimeline, delays: Delays
 ) -> Iterator[Journey]:
     """Those that succeeded, with the engine's phases."""
     requests, admission = timeline.requests, timeline.admission
     budgets, served = request_budgets(timeline), np.flatnonzero(requests.ok)
     ids, inner_s = (
         requests.id[served],
-        (admission.through_s, admission.started_s, timeline.stay.first_s),
+        (admission.through_s, admission.started_s, timeline.times.first_s),
     )
-    left_s = timeline.stay.left_s
+    left_s = timeline.times.left_s
     marks_s = np.array([requests.scheduled_s, requests.sent_s, *inner_s, left_s, requests.last_s])
     names = [*map(str, Phase), Phase.OUTSIDE.value]
     for journey in journeys:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import msgspec
 
-from stallscope.diagnosis.load.stalls import Stall
+from stallscope.diagnosis.load.engine import EngineAnalysis
 from stallscope.diagnosis.overview import engine
 from stallscope.diagnosis.overview.delays import Delays
 from stallscope.diagnosis.overview.distributions import Distribution, distributions
 from stallscope.diagnosis.overview.host import host_lanes
 from stallscope.diagnosis.overview.lanes import Axis, Lane
-from stallscope.diagnosis.overview.moments import Loss, Moment, worst_moment
+from stallscope.diagnosis.overview.moments import Moment, worst_moment
 from stallscope.diagnosis.overview.requests import Journey, choose, explained, follow
 from stallscope.floors.results import Roofline
 from stallscope.run.reader import Run
@@ -19,8 +19,6 @@ from stallscope.run.tables import Purpose
 from stallscope.signals.chunks import Streams
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, ends_s
-from stallscope.timeline.steps.probed import Inside
-from stallscope.timeline.timeline import Timeline
 
 
 class Chronicle(msgspec.Struct, frozen=True):
@@ -41,19 +39,8 @@ class Overview:
     step: tuple[Roofline, float] | None
 
 
-@dataclass(frozen=True)
-class Insight:
-    """What a diagnosis adds."""
-
-    timeline: Timeline
-    inside: Inside | None
-    losses: Sequence[Loss]
-    stalls: Sequence[Stall]
-    roofline: Roofline | None
-
-
 def build_overview(
-    run: Run, sent: Requests, streams: Streams, metrics: Metrics, insight: Insight | None
+    run: Run, sent: Requests, streams: Streams, metrics: Metrics, analysed: EngineAnalysis | None
 ) -> Overview | None:
     load = sent.where(sent.sent_for(Purpose.LOAD))
     if not load.answered.any():
@@ -62,31 +49,31 @@ def build_overview(
     # Stalls and the device's seconds count from the first request that was answered.
     axis = Axis(sent.answered_load().span_s[0], float(ended_s.max()))
     lanes, moments = [engine.gaps_lane(axis, streams, load.id)], dict[str, Moment]()
-    if insight:
-        lanes += _engine_lanes(axis, run, insight)
+    if analysed:
+        lanes += _engine_lanes(axis, run, analysed)
         moments = {
-            loss.cause: worst_moment(axis, insight.timeline, loss, insight.stalls)
-            for loss in insight.losses
+            found.cause: worst_moment(axis, analysed.seen.timeline, found, analysed.stalls)
+            for found in analysed.ranking.confirmed
         }
     lanes += [*engine.metrics_lanes(axis, metrics), *host_lanes(axis, run)]
     chosen = choose(load, ended_s, [moment.request for moment in moments.values()])
     shown = follow(axis, load, ended_s, chosen)
-    if insight:
-        delays = Delays(insight.timeline, insight.inside, insight.losses)
-        shown = list(explained(shown, axis, insight.timeline, delays))
+    if analysed:
+        delays = Delays(analysed.seen.timeline, analysed.seen.probed, analysed.ranking.confirmed)
+        shown = list(explained(shown, axis, analysed.seen.timeline, delays))
     lanes = [lane for lane in lanes if lane.stack or lane.spikes or lane.curves]
     chronicle = Chronicle(axis.length_s, lanes, moments, shown, len(load))
     step = None
-    if insight and insight.roofline:
-        step = insight.roofline, 1000 * insight.timeline.step_cost.step_s
+    if analysed and analysed.floor:
+        step = analysed.floor, 1000 * analysed.seen.timeline.step_cost.step_s
     return Overview(chronicle, list(distributions(load, streams)), step)
 
 
-def _engine_lanes(axis: Axis, run: Run, insight: Insight) -> list[Lane]:
-    timeline, inside = insight.timeline, insight.inside
+def _engine_lanes(axis: Axis, run: Run, analysed: EngineAnalysis) -> list[Lane]:
+    timeline, probed = analysed.seen.timeline, analysed.seen.probed
     edges = engine.timeline_edges(axis, timeline)
     return [
-        *([engine.steps_lane(axis, inside)] if inside else []),
+        *([engine.steps_lane(axis, probed)] if probed else []),
         engine.activity_lane(axis, timeline, edges),
-        engine.device_lane(axis, run, timeline, inside, edges),
+        engine.device_lane(axis, run, timeline, probed, edges),
     ]

@@ -1,29 +1,36 @@
 """From the numbers of saved files to a result."""
 
+import dataclasses
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from stallscope.diagnosis.fleet.results import ReplicaResult
-from stallscope.diagnosis.results import Diagnosis
+from stallscope.causes.base.candidate import NOTICEABLE_SHARE
+from stallscope.causes.base.evidence import SavedEvidence
+from stallscope.causes.base.registry import detect_all
+from stallscope.diagnosis.accounts import Account, SumsModel
+from stallscope.diagnosis.fleet.totals import list_engines
+from stallscope.diagnosis.rank import Ranking, rank, ruled_out_by_all
+from stallscope.diagnosis.results import Diagnosis, findings_of
 from stallscope.diagnosis.saved import caveats, conclusion
-from stallscope.diagnosis.saved.ranking import Ranking, rank
-from stallscope.diagnosis.startup.analysis import judge_startup
+from stallscope.diagnosis.startup.analysis import judge_startup, slow_settings
+from stallscope.diagnosis.verdict import Timing, conclude
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.engine import Signal
-from stallscope.engines.labels import engine_title
 from stallscope.errors import InputError
 from stallscope.run.manifest import Ending
 from stallscope.run.saved import SavedManifest
-from stallscope.run.startup import LogFacts
-from stallscope.signals.cache import PrefixCache
+from stallscope.signals.cache import counted_cache
 from stallscope.signals.pages.buckets import histograms
 from stallscope.signals.pages.window import Window, open_window
-from stallscope.timeline.budget import BudgetLine, Phase, State
-from stallscope.timeline.counters.phases import finished
-from stallscope.timeline.sources.counters import Inquiry, draw_up, open_inquiries
-
-_MOST_COUNT = 2**63 - 1
+from stallscope.signals.series import NOTHING
+from stallscope.timeline.budget import Phase, add_budgets, add_lines, share_in
+from stallscope.timeline.replicas.data_parallel import EngineTotals
+from stallscope.timeline.sources.counters import CounterTimeline, counter_timelines
+from stallscope.timeline.state import State
+from stallscope.whatif.counters import counter_savings
+from stallscope.whatif.gains import Savings
 
 
 def judge_saved(manifest: SavedManifest, name: str) -> Diagnosis:
@@ -36,7 +43,7 @@ def judge_saved(manifest: SavedManifest, name: str) -> Diagnosis:
             if engines
             else f"{name} has neither a page nor a log"
         )
-    inquiries = open_inquiries(window, engine_named(engines[0]).advice) if window else []
+    timelines = counter_timelines(window) if window else []
     result = Diagnosis(
         run=name,
         url="",
@@ -47,7 +54,7 @@ def judge_saved(manifest: SavedManifest, name: str) -> Diagnosis:
         error=None,
         stages=(),
         slo=None,
-        prefix_cache=_prefix_cache(window),
+        prefix_cache=counted_cache("unknown", window.gains if window else {}),
         timestamps="engine",
         engine_histograms=histograms(window) if window else {},
         warnings=(
@@ -55,95 +62,97 @@ def judge_saved(manifest: SavedManifest, name: str) -> Diagnosis:
             *(caveats.log_warnings(log) if log else ()),
         ),
         verdict="",
-        not_seen=tuple(caveats.not_seen(window, log, inquiries)),
+        not_seen=tuple(caveats.not_seen(window, log, timelines)),
         startup=judge_startup(log),
     )
-    if window:
-        result = _with_pages(result, window, inquiries)
-    elif log:
-        result = _with_log(result, log)
-    assessment, verdict = conclusion.with_failures((result.assessment, result.verdict), window, log)
+    timing: Timing | str = conclusion.of_no_request(window) if window else ""
+    if window and timelines:
+        result, timing = _with_pages(result, window, timelines)
+    elif log and not window:
+        timed = log.timings
+        phases = {Phase.PREFILL: timed.prefill_s, Phase.DECODE: timed.decode_s} if timed else {}
+        budget = add_lines((phase, State.COMPUTING, s) for phase, s in phases.items())
+        result, timing = replace(result, budget=budget), conclusion.of_log(log)
+    failures, failing = conclusion.failures(window, log)
+    assessment, verdict = conclude(timing, failures, failing=failing)
     verdict += conclusion.of_the_start(result.startup, log)
     return replace(result, assessment=assessment, verdict=verdict)
 
 
-def _with_pages(result: Diagnosis, window: Window, inquiries: Sequence[Inquiry]) -> Diagnosis:
-    if not inquiries:
-        assessment, verdict = conclusion.of_no_request(window)
-        return replace(result, assessment=assessment, verdict=verdict)
-    budget, ranking = draw_up(inquiries), rank(inquiries)
-    losses = caveats.nameless_losses(inquiries)
-    unexplained_s = sum(line.seconds for line in budget if line.state is State.UNEXPLAINED)
-    assessment, verdict = conclusion.of_requests(inquiries, ranking.findings, losses)
-    return replace(
-        result,
-        assessment=assessment,
-        verdict=verdict,
-        budget=budget,
-        findings=ranking.findings,
-        ruled_out=ranking.ruled_out,
-        warnings=(*result.warnings, *(loss.sentence for loss in losses)),
-        not_seen=(*ranking.undecided, *result.not_seen),
-        unexplained_share=unexplained_s / sum(inquiry.total_s for inquiry in inquiries),
-        joint_speedup=ranking.joint_speedup,
-        replicas=_engines(window, inquiries, ranking),
-    )
-
-
-def _with_log(result: Diagnosis, log: LogFacts) -> Diagnosis:
-    assessment, verdict = conclusion.of_log(log)
-    timings = log.timings
-    phases = {Phase.PREFILL: timings.prefill_s, Phase.DECODE: timings.decode_s} if timings else {}
-    budget = tuple(BudgetLine(phase, State.COMPUTING, s) for phase, s in phases.items() if s > 0)
-    return replace(result, assessment=assessment, verdict=verdict, budget=budget)
-
-
-def _engines(
-    window: Window, inquiries: Sequence[Inquiry], ranking: Ranking
-) -> tuple[ReplicaResult, ...]:
-    """An engine that does not time its requests has only the count of those that it queued."""
-    causes = {i.engine: own for i, own in zip(inquiries, ranking.causes, strict=True)}
-    counts = {
-        label: finished(own) or own.gained(f"{Signal.QUEUE_S}.count")
-        for label, own in window.engines.items()
+def _with_pages(
+    result: Diagnosis, window: Window, timelines: Sequence[CounterTimeline]
+) -> tuple[Diagnosis, Timing]:
+    """Each engine is ranked on its own, and its findings are weighed by its time."""
+    advice, settings = engine_named(result.engine).advice, slow_settings(result.startup)
+    own = [_rank_engine(SavedEvidence(timeline, advice, settings)) for timeline in timelines]
+    causes = {
+        t.engine or "": tuple(c.cause for c in r.confirmed)
+        for t, r in zip(timelines, own, strict=True)
     }
-    return tuple(
-        ReplicaResult(
-            name=engine_title(label),
-            host="",
-            requests=_whole(counts[label]),
-            request_share=counts[label] / max(sum(counts.values()), 1),
-            time_share=_share(own, window, f"{Signal.E2E_S}.sum"),
-            ttft_ms=_mean_ms(own, Signal.TTFT_S),
-            tpot_ms=_mean_ms(own, Signal.TOKEN_GAP_S),
-            e2e_ms=_mean_ms(own, Signal.E2E_S),
-            step_slowness=None,
-            causes=causes.get(engine_title(label), ()),
-            ranks=(),
-            # Pages that were saved at rest say nothing of the cache under load.
-            kv_usage=max(own.levels(Signal.KV_USAGE)) or None,
-            waiting=_whole(max(own.levels(Signal.WAITING))),
-            preemptions=_whole(own.gained(Signal.PREEMPTIONS)),
-        )
-        for label, own in window.engines.items()
+    ranking = own[0] if timelines[0].engine is None else _rank_engines(timelines, own)
+    findings = tuple(
+        replace(f, replica=on[0] or None)
+        if len(on := [e for e in causes if f.cause in causes[e]]) == 1
+        else f
+        for f in findings_of(ranking)
     )
+    budget, losses = (
+        add_budgets(*(t.budget for t in timelines)),
+        caveats.unexplained_losses(timelines),
+    )
+    undecided = (f"{one.cause}: {one.undecided}" for each in own for one in each.undecided)
+    busiest = max(zip(timelines, own, strict=True), key=lambda pair: pair[0].queue_s)[1]
+    result = replace(
+        result,
+        budget=budget,
+        findings=findings,
+        ruled_out=tuple(ruled_out_by_all(own, busiest)),
+        warnings=(*result.warnings, *(loss.sentence for loss in losses)),
+        not_seen=(*undecided, *result.not_seen),
+        unexplained_share=share_in(budget, State.UNEXPLAINED),
+        joint_speedup=ranking.joint_speedup,
+        replicas=tuple(
+            list_engines({label: _totals(one) for label, one in window.engines.items()}, causes)
+        ),
+    )
+    return result, conclusion.of_requests(timelines, ranking, losses)
 
 
-def _whole(count: float) -> int:
-    return min(round(count), _MOST_COUNT)
+def _rank_engine(seen: SavedEvidence) -> Ranking:
+    timeline, candidates = seen.timeline, []
+    for found in detect_all(seen):
+        savings = counter_savings(timeline, found.scenario.removed)
+        candidates.append(dataclasses.replace(found, savings=savings, assumed=savings.assumed))
+    return rank(candidates, SumsModel(timeline.total_s, first_token_s=timeline.first_token_s))
 
 
-def _share(part: Window, whole: Window, name: str) -> float:
-    return part.gained(name) / whole.gained(name) if whole.gained(name) else 0.0
+def _rank_engines(timelines: Sequence[CounterTimeline], own: Sequence[Ranking]) -> Ranking:
+    accounts: dict[str, Account] = defaultdict(Account)
+    counts = Counter(found.cause for ranking in own for found in ranking.confirmed)
+    for timeline, ranking in zip(timelines, own, strict=True):
+        for found in ranking.confirmed:
+            shows = (
+                f" It shows on {counts[found.cause]} of the {len(own)} engines that "
+                "finished requests."
+            )
+            evidence = f"On {timeline.engine}: {found.evidence}{shows * (len(own) > 1)}"
+            accounts[found.cause].add(
+                dataclasses.replace(found, evidence=evidence), found.savings or Savings(NOTHING)
+            )
+    # An engine that had next to no requests says little of the server.
+    candidates = [
+        dataclasses.replace(account.candidate(cause), least_share=NOTICEABLE_SHARE / len(own))
+        for cause, account in accounts.items()
+    ]
+    total_s, first_token_s = (
+        sum(s) for s in zip(*((t.total_s, t.first_token_s) for t in timelines), strict=True)
+    )
+    return rank(candidates, SumsModel(total_s, first_token_s=first_token_s))
 
 
-def _mean_ms(window: Window, histogram: Signal) -> float | None:
-    mean_s = window.mean(histogram)
-    return None if mean_s is None else 1000 * mean_s
-
-
-def _prefix_cache(window: Window | None) -> PrefixCache:
-    if window and (queried := window.gained(Signal.CACHE_QUERY_TOKENS)):
-        hit_share = min(window.gained(Signal.CACHE_HIT_TOKENS) / queried, 1)
-        return PrefixCache("unknown", hit_share, "metrics", None)
-    return PrefixCache("unknown", None, None, None)
+def _totals(window: Window) -> EngineTotals:
+    peaks = {Signal.WAITING.value: max(window.levels(Signal.WAITING))}
+    # Pages that were saved at rest say nothing of the cache under load.
+    if usage := max(window.levels(Signal.KV_USAGE)):
+        peaks[Signal.KV_USAGE.value] = usage
+    return EngineTotals({Signal.PREEMPTIONS.value: 0.0} | window.gains, peaks)

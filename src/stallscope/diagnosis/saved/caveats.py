@@ -1,17 +1,17 @@
 """What saved files leave in doubt, and what they cannot show."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from stallscope.diagnosis.findings import duration
-from stallscope.diagnosis.rank import NOTICEABLE_SHARE
+from stallscope.causes.base.candidate import NOTICEABLE_SHARE
+from stallscope.diagnosis.verdict import UnexplainedLoss
 from stallscope.engines.engine import Signal
 from stallscope.run.startup import LogFacts
 from stallscope.signals.pages.pairing import Span, are_dated
-from stallscope.signals.pages.window import Window
+from stallscope.signals.pages.window import Window, shows_a_queue
 from stallscope.timeline.budget import Phase
 from stallscope.timeline.counters.phases import finished
-from stallscope.timeline.sources.counters import Inquiry
+from stallscope.timeline.sources.counters import CounterTimeline
+from stallscope.units import duration
 
 _WATCH = "run `stallscope watch URL` on the server's host"
 _DEFERRED = "for a KV transfer, a grammar or a LoRA adapter, not for a slot"
@@ -19,24 +19,6 @@ _MANY_OPEN = 0.25
 _OFTEN = 0.1
 # Time outside includes the wait for the step under way, which a healthy server has too.
 _MUCH_OUTSIDE = 0.25
-_LONG_QUEUE = 0.5
-
-
-class Loss(NamedTuple):
-    """`waited_s` is as much of it as certainly was no work."""
-
-    sentence: str
-    seconds: float
-    waited_s: float
-
-
-def on(inquiry: Inquiry) -> str:
-    return f" on {inquiry.engine}" if inquiry.engine else ""
-
-
-def shows_a_queue(window: Window) -> bool:
-    seen = zip(window.levels(Signal.WAITING), window.levels(Signal.RUNNING), strict=True)
-    return any(waiting >= max(_LONG_QUEUE * running, 1) for waiting, running in seen)
 
 
 def window_warnings(window: Window) -> Iterator[str]:
@@ -104,19 +86,24 @@ def log_warnings(log: LogFacts) -> Iterator[str]:
         )
 
 
-def nameless_losses(inquiries: Sequence[Inquiry]) -> list[Loss]:
+def unexplained_losses(timelines: Sequence[CounterTimeline]) -> list[UnexplainedLoss]:
     """The largest first."""
-    losses = [loss for inquiry in inquiries for loss in _losses(inquiry)]
-    return sorted(losses, key=lambda loss: -loss.seconds)
+    total_s = sum(timeline.total_s for timeline in timelines)
+    losses = [loss for timeline in timelines for loss in _losses(timeline, total_s)]
+    return sorted(losses, key=lambda loss: -loss.share)
 
 
-def _losses(inquiry: Inquiry) -> Iterator[Loss]:
-    gaps, split = inquiry.gaps, inquiry.split
+def _losses(timeline: CounterTimeline, total_s: float) -> Iterator[UnexplainedLoss]:
+    gaps, split = timeline.gaps, timeline.split
 
-    def loss(seconds: float, least_share: float, what: str, *, waited: bool) -> Iterator[Loss]:
-        if (share := seconds / inquiry.total_s) >= least_share:
-            yield Loss(
-                f"{share:.0%} of request time{on(inquiry)} {what}.", seconds, seconds * waited
+    def loss(
+        seconds: float, least_share: float, what: str, *, waited: bool
+    ) -> Iterator[UnexplainedLoss]:
+        if (share := seconds / timeline.total_s) >= least_share:
+            yield UnexplainedLoss(
+                f"{share:.0%} of request time{timeline.on_engine} {what}.",
+                seconds / total_s,
+                seconds / total_s * waited,
             )
 
     if gaps and not gaps.prompts:
@@ -124,21 +111,23 @@ def _losses(inquiry: Inquiry) -> Iterator[Loss]:
             f"went to gaps between tokens of {duration(gaps.long_s)} or more, for no reason that "
             "the pages show"
         )
-        yield from loss(inquiry.stalled_s, NOTICEABLE_SHARE, what, waited=True)
+        yield from loss(timeline.stalled_s, NOTICEABLE_SHARE, what, waited=True)
     what = f"seems to have been a wait {_DEFERRED}, by those that waited when a page was saved"
     yield from loss(split.deferred_s, NOTICEABLE_SHARE, what, waited=True)
     what = "is timed by no series of the pages, and may be a queue or work"
-    yield from loss(inquiry.untimed_s, _MUCH_OUTSIDE, what, waited=False)
+    yield from loss(sum(split.unexplained.values()), _MUCH_OUTSIDE, what, waited=False)
     if Phase.OUTSIDE not in split.unexplained:
         what = (
             "passed before the engine queued the requests: in the API front end, or waiting for "
             "the step under way"
         )
-        yield from loss(inquiry.phases.get(Phase.OUTSIDE, 0), _MUCH_OUTSIDE, what, waited=False)
+        yield from loss(
+            timeline.split.phases.get(Phase.OUTSIDE, 0), _MUCH_OUTSIDE, what, waited=False
+        )
 
 
 def not_seen(
-    window: Window | None, log: LogFacts | None, inquiries: Sequence[Inquiry]
+    window: Window | None, log: LogFacts | None, timelines: Sequence[CounterTimeline]
 ) -> Iterator[str]:
     if not window:
         yield "queue and stalls: a log does not time them; add two saved /metrics pages"
@@ -149,13 +138,13 @@ def not_seen(
         )
     if log and log.reports_disabled and not window:
         yield "running and waiting requests: with several API servers the engine logs no reports"
-    if any(Phase.QUEUE not in inquiry.phases for inquiry in inquiries):
+    if any(Phase.QUEUE not in timeline.split.phases for timeline in timelines):
         yield f"queue: the pages do not time it, so the budget leaves it out; {_WATCH}"
-    elif not all(inquiry.split.queue_is_timed for inquiry in inquiries):
+    elif not all(timeline.split.queue_is_timed for timeline in timelines):
         yield f"queue: the pages do not time it, and show it only at their own moments; {_WATCH}"
-    if not all(inquiry.gaps for inquiry in inquiries):
+    if not all(timeline.gaps for timeline in timelines):
         yield f"stalls: the pages have no histogram of the gaps between tokens; {_WATCH}"
-    if inquiries:
+    if timelines:
         yield (
             "caches: the pages show neither whether prompts could share a prefix, nor what "
             "speculation costs; run `stallscope diagnose URL --dataset FILE`"

@@ -1,16 +1,21 @@
-"""The assessment of saved files, and the verdict that words it.
+"""What a verdict on saved files is made of.
 
 They cannot check the engine's speed, so it is never `healthy`.
 """
 
 from collections.abc import Sequence
 
-from stallscope.diagnosis.findings import duration
-from stallscope.diagnosis.results import Finding
-from stallscope.diagnosis.saved.caveats import Loss
+from stallscope.diagnosis.rank import Ranking
 from stallscope.diagnosis.saved.failures import log_failures, page_failures
 from stallscope.diagnosis.startup.results import Startup
-from stallscope.diagnosis.verdict import SLOW_SHARE, Assessment, say_failed
+from stallscope.diagnosis.verdict import (
+    SLOW_SHARE,
+    Assessment,
+    Speed,
+    Timing,
+    UnexplainedLoss,
+    say_failed,
+)
 from stallscope.engines.engine import Signal
 from stallscope.engines.labels import engine_title
 from stallscope.run.startup import LogFacts
@@ -18,16 +23,15 @@ from stallscope.signals.pages.pairing import Span
 from stallscope.signals.pages.window import Window
 from stallscope.timeline.budget import Phase
 from stallscope.timeline.counters.phases import finished
-from stallscope.timeline.sources.counters import Inquiry
-
-Conclusion = tuple[Assessment, str]
+from stallscope.timeline.sources.counters import CounterTimeline
+from stallscope.units import duration
 
 _ENOUGH_REPORTS = 5
-_UNCHECKED = "Whether that speed is normal is not known"
 
 
-def with_failures(rest: Conclusion, window: Window | None, log: LogFacts | None) -> Conclusion:
-    """They come first. A log and pages cover different times, so their counts stay apart."""
+def failures(window: Window | None, log: LogFacts | None) -> tuple[list[str], bool]:
+    """With whether the server is failing. A log and pages cover different times, so their counts
+    stay apart."""
     said, failing = [], bool(log and log.crashed)
     if failing:
         said.append("The log shows that the engine died of an error.")
@@ -40,40 +44,27 @@ def with_failures(rest: Conclusion, window: Window | None, log: LogFacts | None)
         if not (paged and paged.kinds) or logged.failing > paged.failing:
             said.append(f"In the log, {say_failed(logged.kinds, logged.requests)}.")
         failing |= logged.failing
-    return Assessment.FAILING if failing else rest[0], " ".join((*said, rest[1]))
+    return said, failing
 
 
 def of_requests(
-    inquiries: Sequence[Inquiry], findings: Sequence[Finding], losses: Sequence[Loss]
-) -> Conclusion:
-    total_s = sum(inquiry.total_s for inquiry in inquiries)
-    if count := sum(finished(inquiry.window) for inquiry in inquiries):
+    timelines: Sequence[CounterTimeline], ranking: Ranking, losses: Sequence[UnexplainedLoss]
+) -> Timing:
+    total_s = sum(timeline.total_s for timeline in timelines)
+    if count := sum(finished(timeline.window) for timeline in timelines):
         opening = f"{count:,.0f} request(s) took {duration(total_s / count)} on average"
     else:
-        tokens = max(sum(i.window.gained(Signal.OUTPUT_TOKENS) for i in inquiries), 1)
-        decode_s = sum(inquiry.phases[Phase.DECODE] for inquiry in inquiries)
+        tokens = max(sum(i.window.gained(Signal.OUTPUT_TOKENS) for i in timelines), 1)
+        decode_s = sum(timeline.split.phases[Phase.DECODE] for timeline in timelines)
         opening = (
             f"Requests took {duration(total_s)} in all in the engine, and each of their "
             f"{tokens:,.0f} output tokens {duration(decode_s / tokens)}"
         )
-    if findings:
-        first = findings[0]
-        return (
-            Assessment.SLOW,
-            f"{opening}, and {first.lost_share:.0%} of that went to {first.cause}.",
-        )
-    if losses:
-        slow = sum(loss.waited_s for loss in losses) >= SLOW_SHARE * total_s
-        return (
-            Assessment.SLOW if slow else Assessment.UNKNOWN,
-            f"{opening}. No known cause was found, but {losses[0].sentence}",
-        )
-    return Assessment.UNKNOWN, (
-        f"{opening}. {_UNCHECKED}: the pages prove no cause, but cannot show a slow host or GPU."
-    )
+    unchecked = Speed(Assessment.UNKNOWN, "saved pages cannot show a slow host or GPU")
+    return Timing(opening, ranking, losses, unchecked)
 
 
-def of_no_request(window: Window) -> Conclusion:
+def of_no_request(window: Window) -> str:
     if window.span in (Span.SINCE_START, Span.SINCE_RESTART):
         verdict = "The page times no finished request."
     elif any(window.gains.values()):
@@ -88,15 +79,18 @@ def of_no_request(window: Window) -> Conclusion:
             "No counter moved between the pages: they are the same, or the server was idle. Give "
             "one alone for the totals since the server started."
         )
-    return Assessment.UNKNOWN, verdict
+    return verdict
 
 
-def of_log(log: LogFacts) -> Conclusion:
+def of_log(log: LogFacts) -> Timing | str:
     if timings := log.timings:
         mean_s = (timings.prefill_s + timings.decode_s) / max(timings.requests, 1)
-        return Assessment.UNKNOWN, (
-            f"The log's {timings.requests:,} request(s) took {duration(mean_s)} on average in the "
-            f"engine. {_UNCHECKED}, and a log alone does not show why."
+        opening = (
+            f"The log's {timings.requests:,} request(s) took {duration(mean_s)} on average "
+            "in the engine"
+        )
+        return Timing(
+            opening, Ranking(), (), Speed(Assessment.UNKNOWN, "a log alone does not show why")
         )
     shares = {
         label: waiting / (waiting + reports.running.mean)
@@ -105,15 +99,19 @@ def of_log(log: LogFacts) -> Conclusion:
         and (waiting := reports.waiting.mean + reports.deferred.mean) > 0
     }
     label = max(shares, key=lambda label: shares[label], default="")
-    if shares.get(label, 0) >= SLOW_SHARE:
-        return Assessment.SLOW, (
-            f"In the log's reports, {shares[label]:.0%} of the requests in "
-            f"{engine_title(label) if label else 'the engine'} were waiting, not running. A log "
-            "alone does not time their wait."
+    if (share := shares.get(label, 0)) < SLOW_SHARE:
+        return (
+            "A log alone does not show where the time of requests went, nor whether their "
+            "speed is normal."
         )
-    return Assessment.UNKNOWN, (
-        "A log alone does not show where the time of requests went, nor whether their speed is "
-        "normal."
+    waiting_in = UnexplainedLoss(
+        f"in the log's reports, {share:.0%} of the requests in "
+        f"{engine_title(label) if label else 'the engine'} were waiting, not running.",
+        share,
+        share,
+    )
+    return Timing(
+        "A log alone times no request", Ranking(), [waiting_in], Speed(Assessment.UNKNOWN, "")
     )
 
 

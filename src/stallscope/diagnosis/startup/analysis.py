@@ -1,19 +1,23 @@
 """From a log's facts to the waterfall of a start and its findings."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from stallscope.diagnosis.findings import RuledOut, duration
-from stallscope.diagnosis.startup import suspects
+from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate
+from stallscope.causes.base.evidence import StartupEvidence
+from stallscope.causes.base.registry import detect_all
+from stallscope.diagnosis.accounts import SumsModel
+from stallscope.diagnosis.rank import Ranked, rank
 from stallscope.diagnosis.startup.results import PhaseTime, Startup, StartupFinding
-from stallscope.diagnosis.startup.suspects import Suspect
 from stallscope.engines.catalogue import engine_named
 from stallscope.run.manifest import Server
 from stallscope.run.startup import LogFacts, Phase, Setting
+from stallscope.signals.series import NOTHING, Range
+from stallscope.units import duration
+from stallscope.whatif.gains import Savings
 
-_CAUSES = (suspects.weight_download, suspects.slow_weight_load, suspects.cold_compile)
-_NOTICEABLE_SHARE = 0.10
 _NOTICEABLE_S = 2.0
 
 
@@ -26,17 +30,44 @@ def judge_startup(log: LogFacts | None, server: Server | None = None) -> Startup
         log = replace(log, weight_bytes=server.weight_bytes)
     phases_s = _from_launch(log, server.ready_after_s if server else None)
     total_s, advice = sum(phases_s.values()), engine_named(log.engine).advice
-    outcomes = [cause(log, advice) for cause in _CAUSES]
-    judged = [_judge(o, total_s) if isinstance(o, Suspect) else o for o in outcomes]
-    findings = [outcome for outcome in judged if isinstance(outcome, StartupFinding)]
-    alibis = {o.cause: o for o in judged if isinstance(o, RuledOut)}
+    candidates = detect_all(StartupEvidence(log, advice))
+    ranking = rank([_weighed(one, total_s) for one in candidates], SumsModel(total_s or 1.0))
     return Startup(
         total_s=total_s or None,
         phases=tuple(PhaseTime(phase, seconds) for phase, seconds in phases_s.items() if total_s),
-        findings=tuple(sorted(findings, key=lambda finding: -finding.lost_seconds)),
-        ruled_out=tuple(o for o in alibis.values() if all(f.cause != o.cause for f in findings)),
+        findings=tuple(_finding(one, total_s) for one in ranking.ranked),
+        ruled_out=ranking.ruled_out,
         settings=_settings((*log.settings, *live)),
-        notes=(*_notes(log, server), *(o for o in judged if isinstance(o, str))),
+        notes=(*_notes(log, server), *(one.undecided or "" for one in ranking.undecided)),
+    )
+
+
+def slow_settings(startup: Startup | None) -> tuple[Setting, ...]:
+    return tuple(one for one in (startup.settings if startup else ()) if one.may_slow)
+
+
+def _weighed(found: Candidate, total_s: float) -> Candidate:
+    if not found.savings:
+        return found
+    saved_s = Range(*(min(seconds, total_s) for seconds in found.savings.alone_s))
+    bar = f"{_NOTICEABLE_S:g} s" if saved_s.likely < _NOTICEABLE_S else f"{NOTICEABLE_SHARE:.0%}"
+    return dataclasses.replace(
+        found,
+        ruled_out_reason=f"it cost {duration(saved_s.likely)}, under {bar} of the start",
+        least_share=max(NOTICEABLE_SHARE, _NOTICEABLE_S / max(total_s, _NOTICEABLE_S / 2)),
+        lost_s=saved_s.likely,
+        savings=Savings(saved_s, saved_s.likely),
+    )
+
+
+def _finding(one: Ranked, total_s: float) -> StartupFinding:
+    saved_s = one.candidate.savings.alone_s if one.candidate.savings else NOTHING
+    return StartupFinding(
+        **one.fields(),
+        lost_seconds=saved_s.likely,
+        predicted_s=total_s - saved_s.likely,
+        predicted_s_low=total_s - saved_s.high,
+        predicted_s_high=total_s - saved_s.low,
     )
 
 
@@ -49,23 +80,6 @@ def _from_launch(log: LogFacts, ready_after_s: float | None) -> dict[Phase, floa
         # An engine may list its models before it has loaded them.
         phases_s[before] = phases_s.get(before, 0) + max(unlogged_s, 0)
     return {phase: phases_s[phase] for phase in Phase if phase in phases_s}
-
-
-def _judge(suspect: Suspect, total_s: float) -> StartupFinding | RuledOut:
-    most_s, lost_s, least_s = (min(saved_s, total_s) for saved_s in suspect.saved_s)
-    if lost_s < max(_NOTICEABLE_S, _NOTICEABLE_SHARE * total_s):
-        bar = f"{_NOTICEABLE_S:g} s" if lost_s < _NOTICEABLE_S else f"{_NOTICEABLE_SHARE:.0%}"
-        return RuledOut(suspect.cause, f"it cost {duration(lost_s)}, under {bar} of the start")
-    return StartupFinding(
-        cause=suspect.cause,
-        lost_share=lost_s / total_s,
-        lost_seconds=lost_s,
-        evidence=suspect.evidence,
-        advice=suspect.advice,
-        predicted_s=total_s - lost_s,
-        predicted_s_low=total_s - most_s,
-        predicted_s_high=total_s - least_s,
-    )
 
 
 def _settings(every: tuple[Setting, ...]) -> tuple[Setting, ...]:

@@ -2,36 +2,39 @@
 
 import msgspec
 
-from stallscope.diagnosis.findings import Limit, duration
+from stallscope.diagnosis.findings import Limit
+from stallscope.diagnosis.rank import Ranking, rank
 from stallscope.diagnosis.trace import caveats
+from stallscope.diagnosis.trace.asked import replay_asked
 from stallscope.diagnosis.trace.difference import Side, compare_sides
-from stallscope.diagnosis.trace.kernels import KernelTotals, fold_layers, fusable_runs, gpu_busy_us
+from stallscope.diagnosis.trace.kernels import KernelTotals, fold_layers, gpu_busy_us
 from stallscope.diagnosis.trace.limit import find_limit
-from stallscope.diagnosis.trace.model import Ranking, rank_causes
+from stallscope.diagnosis.trace.model import GraphModel
 from stallscope.diagnosis.trace.results import TraceDiagnosis
 from stallscope.diagnosis.trace.summary import summarise_ranks, summarise_steps
-from stallscope.diagnosis.verdict import Assessment
+from stallscope.diagnosis.verdict import Assessment, Speed, Timing, UnexplainedLoss, conclude
 from stallscope.run.trace_reader import TraceRun
 from stallscope.timeline.trace.assembly import build_model
-from stallscope.timeline.trace.graph import State
+from stallscope.timeline.trace.graph import PathPart
 from stallscope.timeline.trace.lines import KernelLine
 from stallscope.timeline.trace.names import label_of
-from stallscope.whatif.graph.analysis import Study
-from stallscope.whatif.graph.asked import replay_asked
+from stallscope.units import duration
+from stallscope.whatif.graph.analysis import TraceAnalysis
+from stallscope.whatif.graph.fusion import fusable_runs
 
 _SHORTEST_S = 0.5e-6
 _UNCLEAR_SHARE = 0.1
 _DOMINANT_SHARE = 0.4
 
 
-class TraceExamination:
+class DiagnosedTrace:
     """Keeps none of the trace, so that another can be examined to compare with."""
 
     def __init__(self, run: TraceRun, name: str) -> None:
         busy_us, model = gpu_busy_us(run), build_model(run)
-        study = Study(run, model) if model else None
-        study = study if study and min(study.usual_s, study.traced_s) > _SHORTEST_S else None
-        totals = KernelTotals(run, study)
+        trace = TraceAnalysis(run, model) if model else None
+        trace = trace if trace and min(trace.usual_s, trace.traced_s) > _SHORTEST_S else None
+        totals = KernelTotals(run, trace)
         devices = (device.name for process in run.manifest.processes for device in process.devices)
         self.result = TraceDiagnosis(
             run=name,
@@ -44,15 +47,15 @@ class TraceExamination:
             gpu_busy_us=busy_us,
             top_kernels=totals.largest(totals.total_us),
         )
-        if study:
-            self.result = _diagnosed(self.result, study, totals)
-        steps = sum(len(rank.steps) for rank in study.ranks) if study else 1
+        if trace:
+            self.result = _diagnosed(self.result, trace, totals)
+        steps = sum(len(rank.steps) for rank in trace.ranks) if trace else 1
         kernel_us = dict(zip(totals.names, (totals.total_us / steps).tolist(), strict=True))
         causes = tuple(finding.cause for finding in self.result.findings)
         times_ms = self.result.step_ms or 0.0, self.result.traced_step_ms or 0.0
         self._side = Side(self.result.files, *times_ms, self.result.budget, kernel_us, causes)
 
-    def against(self, earlier: "TraceExamination") -> TraceDiagnosis:
+    def against(self, earlier: "DiagnosedTrace") -> TraceDiagnosis:
         now, then = self.result, earlier.result
         warnings = [f"In the other trace: {warning}" for warning in then.warnings]
         if bool(now.steps_from) != bool(then.steps_from):
@@ -65,64 +68,65 @@ class TraceExamination:
         return msgspec.structs.replace(now, diff=difference, warnings=(*now.warnings, *warnings))
 
 
-def _diagnosed(opening: TraceDiagnosis, study: Study, totals: KernelTotals) -> TraceDiagnosis:
-    ranking, rank = rank_causes(study), study.ranks[0]
+def _diagnosed(
+    opening: TraceDiagnosis, trace: TraceAnalysis, totals: KernelTotals
+) -> TraceDiagnosis:
+    model, first = GraphModel(trace), trace.ranks[0]
+    ranking = rank(model.candidates, model)
     # Off the critical path, the longer kernel comes first.
     critical_kernels = totals.largest(totals.critical_us + totals.total_us / 100)
-    limit = find_limit(study, ranking.fixed)
-    asked, unmatched = replay_asked(study)
-    seconds = study.seconds_by_state(study.critical)
-    unexplained = float(seconds[State.UNEXPLAINED] / max(seconds.sum(), 1e-12))
-    idle, longest_gaps = study.gaps
+    limit = find_limit(trace, model.change(ranking.confirmed))
+    asked, unmatched = replay_asked(trace)
+    seconds = trace.seconds_by_state(trace.critical)
+    unexplained = float(seconds[PathPart.UNEXPLAINED] / max(seconds.sum(), 1e-12))
+    idle, longest_gaps = trace.gaps
+    assessment, verdict = conclude(_timing(trace, ranking, limit, critical_kernels))
     return msgspec.structs.replace(
         opening,
-        warnings=(*opening.warnings, *caveats.study_warnings(study, unexplained), *unmatched),
-        verdict=_sentence(study, ranking, limit, critical_kernels),
-        assessment=Assessment.SLOW if ranking.findings else Assessment.UNKNOWN,
-        findings=ranking.findings,
+        warnings=(*opening.warnings, *caveats.study_warnings(trace, unexplained), *unmatched),
+        verdict=verdict,
+        assessment=assessment,
+        findings=tuple(model.findings(ranking)),
         ruled_out=ranking.ruled_out,
         limit=limit,
-        not_seen=tuple(caveats.not_seen(study)),
-        what_if=tuple(dict.fromkeys((*ranking.what_ifs, *asked))),
+        not_seen=tuple(caveats.not_seen(trace)),
+        what_if=tuple(dict.fromkeys((*model.what_ifs(ranking), *asked))),
         joint_speedup=ranking.joint_speedup,
-        budget=study.budget(),
+        budget=trace.budget(),
         unexplained_share=unexplained,
-        replay_error=study.replay_error,
-        steps=len(rank.steps) if rank.steps.source else 0,
-        steps_from=rank.steps.source,
-        step_ms=study.usual_s / study.steps * 1000,
-        traced_step_ms=study.traced_s / study.steps * 1000,
-        phases=summarise_steps(rank),
+        replay_error=trace.replay_error,
+        steps=len(first.steps) if first.steps.source else 0,
+        steps_from=first.steps.source,
+        step_ms=trace.usual_s / trace.steps * 1000,
+        traced_step_ms=trace.traced_s / trace.steps * 1000,
+        phases=summarise_steps(first),
         idle=idle,
         longest_gaps=longest_gaps,
-        ranks=summarise_ranks(study.model),
+        ranks=summarise_ranks(trace.model),
         critical_kernels=critical_kernels,
-        layers=fold_layers(rank),
-        fusable_runs=fusable_runs(rank),
+        layers=fold_layers(first),
+        fusable_runs=fusable_runs(first),
     )
 
 
-def _sentence(
-    study: Study, ranking: Ranking, limit: Limit | None, kernels: tuple[KernelLine, ...]
-) -> str:
-    step_s = study.usual_s / study.steps
-    subject = "The mean step" if study.ranks[0].steps.source else "The traced work"
+def _timing(
+    trace: TraceAnalysis, ranking: Ranking, limit: Limit | None, kernels: tuple[KernelLine, ...]
+) -> Timing:
+    step_s = trace.usual_s / trace.steps
+    subject = "The mean step" if trace.ranks[0].steps.source else "The traced work"
     opening = f"{subject} takes about {duration(step_s)}"
-    if study.traced_s > 1.05 * study.usual_s:
-        opening += f" without the profiler ({duration(study.traced_s / study.steps)} as traced)"
-    if ranking.findings:
-        return f"{opening}; {duration(step_s / ranking.joint_speedup)} is within reach."
-    if study.unexplained_idle_share >= _UNCLEAR_SHARE:
-        return f"{opening}. No known cause was found, but much idle time of the GPU is unexplained."
-    if not study.on_gpu:
-        return f"{opening} on the host. The trace has no GPU events."
-    if limit and limit.kind in ("host-work", "communication"):
-        return f"{opening}. No known cause was found, but the GPU waits for {limit.kind}."
-    for kernel in kernels[:1]:
-        share = kernel.critical_us / 1e6 / study.usual_s
-        if share >= _DOMINANT_SHARE and kernel.floor_us is None:
-            return (
-                f"{opening}. No known cause was found, but {label_of(kernel.name)} takes "
-                f"{share:.0%} of it, and its floor is not known."
-            )
-    return f"{opening}. No known cause was found, which does not show that this speed is normal."
+    if trace.traced_s > 1.05 * trace.usual_s:
+        opening += f" without the profiler ({duration(trace.traced_s / trace.steps)} as traced)"
+    doubts, longest = [], kernels[0] if kernels else None
+    if trace.unexplained_idle_share >= _UNCLEAR_SHARE:
+        doubts.append("much idle time of the GPU is unexplained.")
+    elif not trace.on_gpu:
+        doubts.append("the trace has no GPU events.")
+    elif limit and limit.kind in ("host-work", "communication"):
+        doubts.append(f"the GPU waits for {limit.kind}.")
+    elif longest and longest.floor_us is None:
+        share = longest.critical_us / 1e6 / trace.usual_s
+        unknown = f"{label_of(longest.name)} takes {share:.0%} of it, and its floor is not known."
+        doubts += [unknown] * (share >= _DOMINANT_SHARE)
+    unchecked = Speed(Assessment.UNKNOWN, "a trace has nothing to be held against")
+    return Timing(opening, ranking, list(map(UnexplainedLoss, doubts)), unchecked, step_s)

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stallscope.diagnosis.findings import duration
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import KernelCounters
 from stallscope.timeline.trace.floors import ranks_of
 from stallscope.timeline.trace.names import Call, Family
-from stallscope.whatif.graph.analysis import Study
+from stallscope.units import duration
+from stallscope.whatif.graph.analysis import TraceAnalysis
 
 _NOTICEABLE_SHARE = 0.1
 _TRUSTED_REPLAY_ERROR = 0.02
@@ -36,40 +36,40 @@ def file_warnings(run: TraceRun) -> Iterator[str]:
         yield from model.caveats
 
 
-def study_warnings(study: Study, unexplained_share: float) -> Iterator[str]:
-    if (share := max(unexplained_share, study.unexplained_idle_share)) >= _NOTICEABLE_SHARE:
+def study_warnings(trace: TraceAnalysis, unexplained_share: float) -> Iterator[str]:
+    if (share := max(unexplained_share, trace.unexplained_idle_share)) >= _NOTICEABLE_SHARE:
         yield (
             f"{share:.0%} of the time is unexplained: work was ready and did "
             "not start. Another process on the GPU, or work that was not traced, can do that."
         )
-    if study.replay_error >= _TRUSTED_REPLAY_ERROR:
-        yield f"Some events contradict one another: the replay is {study.replay_error:.0%} off."
-    if any(rank.process.file.with_stacks for rank in study.ranks) and study.on_gpu:
+    if trace.replay_error >= _TRUSTED_REPLAY_ERROR:
+        yield f"Some events contradict one another: the replay is {trace.replay_error:.0%} off."
+    if any(rank.process.file.with_stacks for rank in trace.ranks) and trace.on_gpu:
         yield "Python stacks were recorded, which slows the host several times; its share is rough."
-    if (skew_s := max(abs(rank.process.skew_s) for rank in study.ranks)) > _NOTICEABLE_SKEW_S:
+    if (skew_s := max(abs(rank.process.skew_s) for rank in trace.ranks)) > _NOTICEABLE_SKEW_S:
         yield f"The device's clock was {duration(skew_s)} off the host's, and was corrected."
-    if study.run.manifest.question.model and not study.ranks[0].steps.batches:
+    if trace.run.manifest.question.model and not trace.ranks[0].steps.batches:
         yield "--model was not used: no engine's annotations give the steps' tokens."
-    matched = (study.model.meetings.meeting >= 0) | (study.model.meetings.partner >= 0)
-    if len(study.ranks) > 1 and not matched.any():
+    matched = (trace.model.collectives.meeting >= 0) | (trace.model.collectives.partner >= 0)
+    if len(trace.ranks) > 1 and not matched.any():
         yield (
             "The processes share no collective, so gains are their mean and the critical path is "
             "the first one's. To compare two traces, use --against."
         )
 
 
-def not_seen(study: Study) -> Iterator[str]:
-    ranks, meetings = study.ranks, study.model.meetings
+def not_seen(trace: TraceAnalysis) -> Iterator[str]:
+    ranks, collectives = trace.ranks, trace.model.collectives
     if not ranks[0].steps.source:
         yield "steps (nothing marks them or repeats; call the profiler's step() after each)"
-    if len(meetings.process) and len(ranks) < (world := max(ranks_of(study.run), 2)):
+    if len(collectives.process) and len(ranks) < (world := max(ranks_of(trace.run), 2)):
         yield (
             f"the other ranks ({len(ranks)} of {world} were given, so waiting "
             "for the rest counts as moving data; give the folder of all ranks)"
         )
-    elif (study.model.of_exchanges("size_bytes") < 0).any():
+    elif (trace.model.of_exchanges("size_bytes") < 0).any():
         yield "the size of some messages (profile with record_shapes=True)"
-    if not study.on_gpu:
+    if not trace.on_gpu:
         return
     if not any(len(rank.streams.launched) for rank in ranks):
         yield "the host (no launch was traced; profile with ProfilerActivity.CPU too)"
@@ -78,12 +78,12 @@ def not_seen(study: Study) -> Iterator[str]:
     if any(rank.process.operations.of(Family.WHOLE_GRAPH).any() for rank in ranks):
         yield "the kernels inside CUDA graphs (record with nsys --cuda-graph-trace=node)"
     length_s = ranks[0].streams.work_s * ranks[0].process.operations.is_kernel
-    if not study.peaks:
+    if not trace.peaks:
         yield (
             "the kernels' floors (the device's peaks are not known; give --device or "
             "--bandwidth-gbs)"
         )
-    elif (unknown_s := length_s[study.floors[0].basis == 0].sum()) > length_s.sum() / 2:
+    elif (unknown_s := length_s[trace.floors[0].basis == 0].sum()) > length_s.sum() / 2:
         yield (
             f"the floor of {unknown_s / length_s.sum():.0%} of the kernel time, so a slow one may "
             "be missed (give --model or an Nsight Compute CSV, or profile with record_shapes=True)"

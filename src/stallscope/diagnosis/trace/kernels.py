@@ -9,15 +9,12 @@ from stallscope.signals.series import Floats, groups
 from stallscope.timeline.trace.assembly import Rank
 from stallscope.timeline.trace.counters import busiest_share
 from stallscope.timeline.trace.floors import Basis
-from stallscope.timeline.trace.lines import FusableRun, KernelLine, Layer, LayerKernel
-from stallscope.timeline.trace.names import family_of, label_of, tile_of, types_of
+from stallscope.timeline.trace.lines import KernelLine, Layer, LayerKernel
+from stallscope.timeline.trace.names import family_of, tile_of, types_of
 from stallscope.timeline.trace.steps import Phase, find_layers
-from stallscope.whatif.graph.analysis import Study
-from stallscope.whatif.graph.fusion import small_runs
+from stallscope.whatif.graph.analysis import TraceAnalysis
 
 _LISTED = 20
-_RUNS_LISTED = 5
-_LONGEST_RUN_NAMED = 12
 
 
 class KernelTotals:
@@ -26,7 +23,7 @@ class KernelTotals:
     Without a timeline, the launches that have counters are summed.
     """
 
-    def __init__(self, run: TraceRun, study: Study | None) -> None:
+    def __init__(self, run: TraceRun, trace: TraceAnalysis | None) -> None:
         codes, self.names = run.names(Kernel, "name")
         kernel, size = run.column(Kernel, "copied_bytes") < 0, len(self.names)
         length_ns = (run.column(Kernel, "end_ns") - run.column(Kernel, "start_ns"))[kernel]
@@ -34,8 +31,8 @@ class KernelTotals:
         self.total_us = np.bincount(codes[kernel], length_ns, size) / 1000
         self.critical_us, self._floor_s, self._with_floor_s = np.zeros((3, size))
         self._basis = np.full(size, Basis.COUNTERS)
-        if study:
-            self._add_path_and_floors(study)
+        if trace:
+            self._add_path_and_floors(trace)
         elif not size:
             self._take_counters(run)
 
@@ -51,11 +48,11 @@ class KernelTotals:
         np.add.at(self._with_floor_s, codes, length_s * (share > 0))
         self._basis = np.full(size, Basis.COUNTERS)
 
-    def _add_path_and_floors(self, study: Study) -> None:
+    def _add_path_and_floors(self, trace: TraceAnalysis) -> None:
         size = len(self.names)
-        for rank, floors in zip(study.ranks, study.floors, strict=True):
+        for rank, floors in zip(trace.ranks, trace.floors, strict=True):
             operations, known = rank.process.operations, floors.basis > Basis.NONE
-            critical_s = study.critical_work_s(rank) * operations.is_kernel
+            critical_s = trace.critical_work_s(rank) * operations.is_kernel
             self.critical_us += np.bincount(operations.name, critical_s, size) * 1e6
             self._floor_s += np.bincount(operations.name, floors.seconds, size)
             self._with_floor_s += np.bincount(operations.name, operations.length_s * known, size)
@@ -118,22 +115,3 @@ def fold_layers(rank: Rank) -> tuple[Layer, ...]:
         other_us = max(float(length_us.sum()) - layer_us * layers.count, 0.0)
         folded.append(Layer(Phase(phase).name.lower(), layers.count, layer_us, other_us, ordered))
     return tuple(folded)
-
-
-def fusable_runs(rank: Rank) -> tuple[FusableRun, ...]:
-    operations, runs = rank.process.operations, small_runs(rank)
-    if not len(runs.firsts):
-        return ()
-    names, sizes = operations.name[runs.operations], runs.sizes
-    each_us = np.add.reduceat(operations.length_s[runs.operations], runs.firsts) * 1e6
-    place = np.arange(len(names)) - np.repeat(runs.firsts, sizes)
-    # Tells sequences apart without a Python object for each run.
-    signature = np.add.reduceat(np.sin(names * 1.7 + 0.3) * np.cos(place * 2.3 + 0.1), runs.firsts)
-    _, first, kind, counts = np.unique(signature, True, True, True)
-    total_us, listed = np.bincount(kind, each_us), []
-    for k in np.argsort(-total_us)[:_RUNS_LISTED]:
-        start, length = runs.firsts[first[k]], int(sizes[first[k]])
-        codes = names[start : start + min(length, _LONGEST_RUN_NAMED)]
-        labels = tuple(label_of(operations.names[code]) for code in codes)
-        listed.append(FusableRun(labels, length, int(counts[k]), float(total_us[k] / counts[k])))
-    return tuple(listed)

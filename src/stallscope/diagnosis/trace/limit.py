@@ -2,18 +2,19 @@
 
 import numpy as np
 
-from stallscope.diagnosis.findings import Limit, duration
+from stallscope.diagnosis.findings import Limit
 from stallscope.floors.cost import step_floor
 from stallscope.timeline.trace.floors import batch_cost, ranks_of
-from stallscope.timeline.trace.graph import State
+from stallscope.timeline.trace.graph import PathPart
 from stallscope.timeline.trace.steps import Phase
-from stallscope.whatif.graph.analysis import Study
+from stallscope.units import duration
+from stallscope.whatif.graph.analysis import TraceAnalysis
 from stallscope.whatif.graph.replay import Change
 
 _PARTS = {
-    "gpu": ("kernels and copies", (State.KERNELS, State.KERNEL_GAPS, State.COPIES)),
-    "host-work": ("the host's work", (State.LAUNCHING, State.HOST_WORK, State.INPUT)),
-    "communication": ("collectives and messages", (State.COLLECTIVES,)),
+    "gpu": ("kernels and copies", (PathPart.KERNELS, PathPart.KERNEL_GAPS, PathPart.COPIES)),
+    "host-work": ("the host's work", (PathPart.LAUNCHING, PathPart.HOST_WORK, PathPart.INPUT)),
+    "communication": ("collectives and messages", (PathPart.COLLECTIVES,)),
 }
 # From this share of the kernels' time on, the floor is what bounds them.
 _NEAR = 0.5
@@ -21,38 +22,38 @@ _BUSY_SHARE = 0.75
 _TOO_UNCLEAR = 0.25
 
 
-def find_limit(study: Study, fixed: Change) -> Limit | None:
-    seconds = study.seconds_by_state(study.path(fixed) if fixed else study.critical)
+def find_limit(trace: TraceAnalysis, fixed: Change) -> Limit | None:
+    seconds = trace.seconds_by_state(trace.path(fixed) if fixed else trace.critical)
     shares = {kind: seconds[list(states)].sum() for kind, (_, states) in _PARTS.items()}
     kind = max(shares, key=lambda kind: shares[kind])
-    if shares[kind] <= seconds[State.UNEXPLAINED] or (
-        kind == "host-work" and study.unexplained_idle_share > _TOO_UNCLEAR
+    if shares[kind] <= seconds[PathPart.UNEXPLAINED] or (
+        kind == "host-work" and trace.unexplained_idle_share > _TOO_UNCLEAR
     ):
         return None
     evidence = f"{shares[kind] / seconds.sum():.0%} of the critical path is {_PARTS[kind][0]}"
-    rank = study.ranks[0]
-    busy = rank.streams.work_s[rank.steps.of_operation >= rank.first_step].sum() / study.usual_s
+    rank = trace.ranks[0]
+    busy = rank.streams.work_s[rank.steps.of_operation >= rank.first_step].sum() / trace.usual_s
     if kind == "host-work" and busy >= _BUSY_SHARE and not fixed:
         kind, evidence = (
             "gpu",
             f"it works {min(busy, 1):.0%} of the time, and the host only just keeps up",
         )
     evidence = "with the findings fixed, " * bool(fixed) + evidence
-    if kind == "host-work" and not study.on_gpu:
+    if kind == "host-work" and not trace.on_gpu:
         return Limit("cpu", evidence)
-    bound, floor = _by_model(study) or _by_kernels(study) or (None, "")
+    bound, floor = _by_model(trace) or _by_kernels(trace) or (None, "")
     return Limit(bound if bound and kind == "gpu" else kind, evidence + floor)
 
 
-def _by_model(study: Study) -> tuple[str | None, str] | None:
-    rank, model, peaks = study.ranks[0], study.run.manifest.question.model, study.peaks
+def _by_model(trace: TraceAnalysis) -> tuple[str | None, str] | None:
+    rank, model, peaks = trace.ranks[0], trace.run.manifest.question.model, trace.peaks
     if not (model and peaks and rank.steps.batches):
         return None
     steps = rank.steps
     phase = Phase.DECODE if (steps.phase == Phase.DECODE).any() else Phase.PREFILL
     chosen = np.flatnonzero(steps.phase == phase)
     usual = chosen[len(chosen) // 2]
-    cost = batch_cost(model, steps.batches[usual], ranks_of(study.run))
+    cost = batch_cost(model, steps.batches[usual], ranks_of(trace.run))
     floor = step_floor(cost, peaks.bytes_per_s, peaks.flops_for(model))
     busy_s = rank.streams.work_s[steps.of_operation == usual].sum()
     if floor.seconds > busy_s:
@@ -64,14 +65,14 @@ def _by_model(study: Study) -> tuple[str | None, str] | None:
     )
 
 
-def _by_kernels(study: Study) -> tuple[str | None, str] | None:
-    floors, busy_s = study.floors[0], study.ranks[0].streams.work_s.sum()
+def _by_kernels(trace: TraceAnalysis) -> tuple[str | None, str] | None:
+    floors, busy_s = trace.floors[0], trace.ranks[0].streams.work_s.sum()
     if (
-        not study.peaks
+        not trace.peaks
         or not _NEAR * busy_s <= (floor_s := floors.seconds.sum()) <= busy_s
         or not floor_s
     ):
         return None
-    memory_s = floors.moved_bytes.sum() / study.peaks.bytes_per_s
+    memory_s = floors.moved_bytes.sum() / trace.peaks.bytes_per_s
     bound = "memory-bandwidth" if memory_s >= 0.9 * floor_s else "compute"
     return bound, f". The kernels take {busy_s / floor_s:.1f}x the sum of their known floors"

@@ -1,160 +1,118 @@
-"""Replays each suspect alone and with the others, and keeps those that cost a noticeable share."""
+"""What fixes would gain in a trace: its graph is replayed with each alone, and with the others."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations
 
-from stallscope.causes.trace import device, host, launches, ranks
-from stallscope.causes.trace.suspect import Suspect
-from stallscope.diagnosis.findings import RuledOut
+from stallscope.causes.base.candidate import Candidate, GraphFix
+from stallscope.causes.base.registry import detect_all
+from stallscope.diagnosis.rank import Model, Ranking
 from stallscope.diagnosis.trace.results import TraceFinding, WhatIf
+from stallscope.whatif.gains import Gain
 from stallscope.whatif.graph import changes
-from stallscope.whatif.graph.analysis import Study
+from stallscope.whatif.graph.analysis import TraceAnalysis
 from stallscope.whatif.graph.replay import Change
 
-# Where two fixes would recover the same time, the earlier cause has it: it is the more particular.
-_CAUSES = (
-    ranks.rank_straggler,
-    ranks.pipeline_bubble,
-    host.input_stall,
-    device.transfer_bound,
-    ranks.slow_link,
-    host.host_sync,
-    launches.launch_bound,
-    device.slow_kernel,
-    device.small_kernels,
-)
 _WORTH_SHOWING = 1.02
-_CLEARLY = 1.15
 # Beyond this factor, a pair is more than its parts.
 _DIFFERENT = 1.05
 _PAIRS_SHOWN = 3
 _FASTER = "kernels-2x"
 
 
-@dataclass(frozen=True)
-class Ranking:
-    findings: tuple[TraceFinding, ...]
-    ruled_out: tuple[RuledOut, ...]
-    what_ifs: tuple[WhatIf, ...]
-    fixed: Change
-    joint_speedup: float
+def _fix(candidate: Candidate) -> GraphFix:
+    assert candidate.graph_fix
+    return candidate.graph_fix
 
 
-class _Gains:
-    def __init__(self, study: Study, fixes: dict[str, Change]) -> None:
-        self._study, self.fixes = study, {name: fix for name, fix in fixes.items() if fix}
+def _names(candidates: Iterable[Candidate]) -> list[str]:
+    return [_fix(one).name for one in candidates]
+
+
+class GraphModel(Model):
+    resolution = 1.15
+
+    def __init__(self, trace: TraceAnalysis) -> None:
+        self._trace, self.total_s = trace, trace.usual_s
+        found: list[Candidate] = []
+        for one in sorted(detect_all(trace), key=lambda one: _fix(one).precedence):
+            symptoms = (n for n, name in enumerate(_names(found)) if name == _fix(one).explains)
+            found.insert(next(symptoms, len(found)), one)
+        faster = trace.everywhere(
+            lambda rank: changes.faster(rank, rank.process.operations.is_kernel, 2)
+        )
+        every = {_fix(one).name: _fix(one).change for one in found} | {_FASTER: faster}
+        self._changes = {name: change for name, change in every.items() if change}
         self._known: dict[frozenset[str], float] = {}
+        self.candidates = [replace(one, ruled_out_reason=self._reason(one)) for one in found]
 
-    def change(self, *names: str) -> Change:
-        return sum((self.fixes[name] for name in self.fixes if name in names), Change())
+    def change(self, fixed: Iterable[Candidate]) -> Change:
+        return self._together(_names(fixed))
 
-    def speedup(self, *names: str) -> float:
-        if (key := frozenset(names).intersection(self.fixes)) not in self._known:
-            self._known[key] = self._study.speedup(self.change(*key))
+    def speedup(self, fixed: Sequence[Candidate]) -> float:
+        return self._speedup(*_names(fixed))
+
+    def gain(self, candidate: Candidate, confirmed: Sequence[Candidate]) -> Gain:
+        """That of the fix that it unblocks, if that is larger."""
+        unblocked = (one for one in confirmed if _fix(one).name == _fix(candidate).unblocks)
+        best = max((candidate, *unblocked), key=lambda one: self.speedup([one]))
+        speedup = self.speedup([best])
+        return best.uncertainty(Gain(speedup, speedup, speedup, speedup))
+
+    def share(self, candidate: Candidate, earlier: Sequence[Candidate]) -> float:
+        return self._share(_fix(candidate).name, *_names(earlier)) if candidate.evidence else 0.0
+
+    def matters_anyway(self, candidate: Candidate, earlier: Sequence[Candidate]) -> bool:
+        fix, before, shares = _fix(candidate), _names(earlier), [0.0]
+        if not candidate.evidence:
+            return False
+        if fix.hidden_by_kernels:
+            shares.append(self._share(fix.name, _FASTER, *before) * self._speedup(_FASTER, *before))
+        if fix.alternative_to in before:
+            shares.append(self._share(fix.name) / 2)
+        blocked = (one for one in self.candidates if _fix(one).name == fix.unblocks)
+        return max(shares) >= candidate.least_share or any(
+            self._share(_fix(one).name, *before) >= one.least_share for one in blocked
+        )
+
+    def findings(self, ranking: Ranking) -> Iterator[TraceFinding]:
+        for one in ranking.ranked:
+            fields, alone = one.fields() | one.speedups(), self.speedup([one.candidate])
+            if one.gain.speedup > alone:
+                fields["evidence"] += (
+                    f" Removing it alone gives {alone:.2f}x; the gain below is with the graph."
+                )
+            yield TraceFinding(**fields)
+
+    def what_ifs(self, ranking: Ranking) -> tuple[WhatIf, ...]:
+        """Each fix that helps, each pair that is more than its parts, and all findings together."""
+        found = [name for name in _names(self.candidates) if name in _names(ranking.confirmed)]
+        pairs = [
+            pair
+            for pair in combinations(self._changes, 2)
+            if set(pair) & set(found)
+            and self._speedup(*pair) > _DIFFERENT * self._speedup(pair[0]) * self._speedup(pair[1])
+        ]
+        pairs = sorted(pairs, key=lambda pair: -self._speedup(*pair))[:_PAIRS_SHOWN]
+        paired = {name for pair in pairs for name in pair} | set(found)
+        alone = [(n,) for n in self._changes if n in paired or self._speedup(n) >= _WORTH_SHOWING]
+        every = dict.fromkeys([*alone, *pairs, *[tuple(found)] * bool(found)])
+        return tuple(WhatIf(names, self._speedup(*names)) for names in every)
+
+    def _together(self, names: Collection[str]) -> Change:
+        return sum((change for name, change in self._changes.items() if name in names), Change())
+
+    def _speedup(self, *names: str) -> float:
+        if (key := frozenset(names).intersection(self._changes)) not in self._known:
+            self._known[key] = self._trace.speedup(self._together(key))
         return self._known[key]
 
-    def share(self, name: str, *after: str) -> float:
+    def _share(self, name: str, *after: str) -> float:
         """Of the time as it is, what this fix takes out once those are made."""
-        return max(1 / self.speedup(*after) - 1 / self.speedup(name, *after), 0.0)
+        return max(1 / self._speedup(*after) - 1 / self._speedup(name, *after), 0.0)
 
-
-def rank_causes(study: Study) -> Ranking:
-    suspects = _suspects(study)
-    faster = study.everywhere(
-        lambda rank: changes.faster(rank, rank.process.operations.is_kernel, 2)
-    )
-    gains = _Gains(study, {s.fix: s.change for s in suspects} | {_FASTER: faster})
-    kept: list[Suspect] = []
-    for suspect in suspects:
-        if suspect.evidence and _is_finding(suspect, kept, suspects, gains):
-            kept.append(suspect)
-    fixes = [suspect.fix for suspect in kept]
-    ruled_out = [RuledOut(s.cause, _alibi(s, gains)) for s in suspects if s.fix not in fixes]
-    return Ranking(
-        _best_first([_finding(suspect, kept, gains) for suspect in kept]),
-        tuple(ruled_out),
-        _what_ifs(gains, fixes),
-        gains.change(*fixes),
-        gains.speedup(*fixes),
-    )
-
-
-def _suspects(study: Study) -> list[Suspect]:
-    ordered: list[Suspect] = []
-    for suspect in filter(None, (cause(study) for cause in _CAUSES)):
-        symptoms = [place for place, other in enumerate(ordered) if other.cause == suspect.explains]
-        ordered.insert(min(symptoms, default=len(ordered)), suspect)
-    return ordered
-
-
-def _is_finding(suspect: Suspect, kept: list[Suspect], every: list[Suspect], gains: _Gains) -> bool:
-    fix, before = suspect.fix, [earlier.fix for earlier in kept]
-    share = gains.share(fix, *before)
-    for locked in every:
-        unlocked = locked.cause == suspect.unlocks
-        if unlocked and gains.share(locked.fix, *before) >= locked.least_share:
-            return True
-    if suspect.cause == "pipeline-bubble":
-        # Slow kernels hide it, and it hides what faster ones would gain.
-        share = max(share, gains.share(fix, _FASTER, *before) * gains.speedup(_FASTER, *before))
-    if suspect.cause == "small-kernels" and "graph" in before:
-        # Fewer kernels are another way to fewer launches.
-        share = max(share, gains.share(fix) / 2)
-    return share >= suspect.least_share
-
-
-def _best_first(findings: list[TraceFinding]) -> tuple[TraceFinding, ...]:
-    """A later cause goes before an earlier one only if it gains clearly more."""
-    ordered: list[TraceFinding] = []
-    for finding in findings:
-        worse = [
-            place
-            for place, other in enumerate(ordered)
-            if finding.predicted_speedup > _CLEARLY * other.predicted_speedup
-        ]
-        ordered.insert(min(worse, default=len(ordered)), finding)
-    return tuple(ordered)
-
-
-def _finding(suspect: Suspect, kept: list[Suspect], gains: _Gains) -> TraceFinding:
-    fix, fixes = suspect.fix, [other.fix for other in kept]
-    speedup, evidence, doubt = gains.speedup(fix), suspect.evidence, suspect.doubt
-    for other in kept:
-        if other.cause == suspect.unlocks and gains.speedup(other.fix) > speedup:
-            evidence += (
-                f" Removing it alone gives {speedup:.2f}x; the gain below is with the graph."
-            )
-            speedup, doubt = gains.speedup(other.fix), other.doubt
-    share = gains.share(fix, *fixes[: fixes.index(fix)])
-    return TraceFinding(
-        cause=suspect.cause,
-        lost_share=share,
-        evidence=evidence,
-        advice=suspect.advice,
-        predicted_speedup=speedup,
-        predicted_speedup_low=1 + (speedup - 1) * doubt[0],
-        predicted_speedup_high=1 + (speedup - 1) * doubt[1],
-        speedup_after_other_fixes=gains.speedup(*fixes) / gains.speedup(*set(fixes) - {fix}),
-        culprit=suspect.culprit,
-    )
-
-
-def _alibi(suspect: Suspect, gains: _Gains) -> str:
-    if (speedup := gains.speedup(suspect.fix)) < _WORTH_SHOWING:
-        return suspect.alibi or "removing it gains nothing"
-    return "; ".join(filter(None, [suspect.alibi, f"removing it gives {speedup:.2f}x"]))
-
-
-def _what_ifs(gains: _Gains, found: list[str]) -> tuple[WhatIf, ...]:
-    """Each fix that helps, each pair that is more than its parts, and all findings together."""
-    pairs = [
-        pair
-        for pair in combinations(gains.fixes, 2)
-        if set(pair) & set(found)
-        and gains.speedup(*pair) > _DIFFERENT * gains.speedup(pair[0]) * gains.speedup(pair[1])
-    ]
-    pairs = sorted(pairs, key=lambda pair: -gains.speedup(*pair))[:_PAIRS_SHOWN]
-    paired = {name for pair in pairs for name in pair} | set(found)
-    alone = [(n,) for n in gains.fixes if n in paired or gains.speedup(n) >= _WORTH_SHOWING]
-    every = dict.fromkeys([*alone, *pairs, *[tuple(found)] * bool(found)])
-    return tuple(WhatIf(names, gains.speedup(*names)) for names in every)
+    def _reason(self, candidate: Candidate) -> str:
+        reason = candidate.ruled_out_reason
+        if (speedup := self.speedup([candidate])) < _WORTH_SHOWING:
+            return reason or "removing it gains nothing"
+        return "; ".join(filter(None, [reason, f"removing it gives {speedup:.2f}x"]))

@@ -42,17 +42,17 @@ def summarise_steps(rank: Rank) -> tuple[PhaseSteps, ...]:
 
 
 def summarise_ranks(model: Model) -> tuple[RankTime, ...]:
-    meetings = model.meetings
-    split = (meetings.meeting >= 0) | (meetings.partner >= 0)
-    last = (meetings.meeting >= 0) & (meetings.waiting_s == 0)
+    collectives = model.collectives
+    split = (collectives.meeting >= 0) | (collectives.partner >= 0)
+    last = (collectives.meeting >= 0) & (collectives.waiting_s == 0)
     return tuple(
         RankTime(
             model.ranks[number].process.rank,
             len(chosen),
-            float(meetings.waiting_s[chosen].sum()),
-            float((meetings.moving_s * split)[chosen].sum()),
-            float((meetings.moving_s * ~split)[chosen].sum()),
+            float(collectives.waiting_s[chosen].sum()),
+            float((collectives.moving_s * split)[chosen].sum()),
+            float((collectives.moving_s * ~split)[chosen].sum()),
             int(last[chosen].sum()),
         )
-        for number, chosen in groups(meetings.process).items()
+        for number, chosen in groups(collectives.process).items()
     )

@@ -1,124 +1,140 @@
-"""From a watch's ledger to its result."""
+"""From a watch's totals to its result."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
 
 import msgspec
 
-from stallscope.diagnosis.findings import Limit, duration
+from stallscope.diagnosis.findings import Limit
 from stallscope.diagnosis.fleet.totals import list_engines
-from stallscope.diagnosis.verdict import SLOW_SHARE, Assessment, say_failed
+from stallscope.diagnosis.limit import saturated
+from stallscope.diagnosis.rank import Ranking, rank
+from stallscope.diagnosis.results import findings_of
+from stallscope.diagnosis.verdict import (
+    Assessment,
+    Speed,
+    Timing,
+    UnexplainedLoss,
+    conclude,
+    say_failed,
+    unexplained_losses,
+)
 from stallscope.diagnosis.watch import caveats
-from stallscope.diagnosis.watch.ranking import Ranking, rank_accounts
-from stallscope.diagnosis.watch.results import Coverage, Incident, WatchDiagnosis, WatchLine
-from stallscope.diagnosis.watch.segment import ASLEEP, RUNNING
-from stallscope.diagnosis.watch.totals import Ledger
+from stallscope.diagnosis.watch.model import WatchModel
+from stallscope.diagnosis.watch.results import Coverage, Incident, WatchDiagnosis
+from stallscope.diagnosis.watch.totals import WatchTotals
 from stallscope.engines.engine import Signal
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.manifest import Ending
 from stallscope.run.watch import WatchManifest
-from stallscope.signals.cache import PrefixCache
+from stallscope.signals.cache import counted_cache
 from stallscope.signals.counted import histograms, phase_seconds, watched_stage
 from stallscope.signals.failures import counted_failures
-from stallscope.timeline.budget import Phase, State
+from stallscope.timeline.budget import BudgetLine, Phase
 from stallscope.timeline.gauges.concurrency import SILENCE_S
-from stallscope.timeline.sources.gauges import Basis
+from stallscope.timeline.gauges.timeline import Basis
+from stallscope.timeline.state import State
+from stallscope.units import long_duration
 
 # A few readings of a gauge say nothing.
 _LEAST_BUSY_S = 2.0
-_SATURATED = 0.7
 _LAST_DATE_S = 250e9
 
 
-def conclude(
-    manifest: WatchManifest, ledger: Ledger, name: str, kept: Mapping[int, str]
+def judge_watch(
+    manifest: WatchManifest, totals: WatchTotals, name: str, kept: Mapping[int, str]
 ) -> WatchDiagnosis:
     """`kept` has the name of each segment that is still on disk."""
     server = manifest.server
-    basis = ledger.basis or (Basis.REQUESTS if server.url else Basis.JOB)
-    coverage = _coverage(manifest, ledger, len(kept))
-    warnings = tuple(caveats.warnings(manifest, ledger, coverage))
-    if caveats.has_mixed_replicas(ledger):
+    basis = totals.basis or (Basis.REQUESTS if server.url else Basis.JOB)
+    coverage = _coverage(manifest, totals, len(kept))
+    warnings = tuple(caveats.warnings(manifest, totals, coverage))
+    if caveats.has_mixed_replicas(totals):
         # Every figure comes from the counters.
         kept_fields = ("watched_s", "resets", "restarts", "saw_host", "not_seen")
-        ledger = Ledger(**{name: getattr(ledger, name) for name in kept_fields})
-    judged = ledger.busy_s >= _LEAST_BUSY_S and ledger.total_s > 0
+        totals = WatchTotals(**{name: getattr(totals, name) for name in kept_fields})
+    judged = totals.busy_s >= _LEAST_BUSY_S and totals.total_s > 0
     ranking = Ranking()
     if judged:
-        ranking = rank_accounts(ledger, basis, lambda at_s: _date(manifest, at_s))
-    nameless = caveats.nameless_losses(ledger, basis) if judged else []
-    doubts = [*nameless, *caveats.unpriced(ledger)] if judged else []
+        ranking = rank(
+            (model := WatchModel(totals, basis, partial(_date, manifest))).candidates, model
+        )
+    budget, losses = watch_budget(totals), []
+    if judged:
+        losses = unexplained_losses(budget, basis)
+        losses += map(UnexplainedLoss, caveats.untimed(totals, ranking))
     incidents = tuple(
         msgspec.structs.replace(i, time=_date(manifest, i.start_s), detail=kept.get(i.segment))
-        for i in ledger.incidents
+        for i in totals.incidents
     )
-    finished = ledger.gains.get(f"{Signal.E2E_S}.count", ledger.finished)
-    stage = watched_stage(ledger.gains, finished, ledger.watched_s)
-    failures, failing = _failures(manifest, ledger, finished)
-    stalled = judged and caveats.nameless_share(ledger) >= SLOW_SHARE
-    assessment = Assessment.SLOW if ranking.findings or stalled else Assessment.UNKNOWN
-    assessment = Assessment.FAILING if failing else assessment
+    finished = totals.gains.get(f"{Signal.E2E_S}.count", totals.finished)
+    stage = watched_stage(totals.gains, finished, totals.watched_s)
+    failures, failing = _failures(manifest, totals, finished)
+    timing = _timing(totals, basis, ranking, losses) if judged else _not_judged(totals, basis)
+    assessment, verdict = conclude(timing, failures, failing=failing)
     return WatchDiagnosis(
         run=name,
         url=server.url,
         engine=server.engine,
         model=next(iter(server.models), ""),
         ending=manifest.ending,
-        cut_short=manifest.ending is not Ending.COMPLETE or bool(ledger.damaged),
+        cut_short=manifest.ending is not Ending.COMPLETE or bool(totals.damaged),
         error="the server stopped answering, and had not come back when the watch ended"
         if manifest.ending is Ending.SERVER_GONE
         else None,
         stages=(stage,) if server.url else (),
         slo=None,
-        prefix_cache=_prefix_cache(ledger),
+        prefix_cache=counted_cache("as the server's own traffic left it", totals.gains),
         timestamps="engine",
-        engine_histograms=histograms(ledger.gains),
-        warnings=(*warnings, *doubts),
-        verdict=" ".join([*failures, _sentence(ledger, basis, ranking, doubts, judged)])
-        + _of_incidents(ledger, incidents),
+        engine_histograms=histograms(totals.gains),
+        warnings=(*warnings, *(loss.sentence for loss in losses)),
+        verdict=verdict + _of_incidents(totals, incidents),
         assessment=assessment,
-        replicas=tuple(list_engines(ledger.engines)),
-        budget=watch_budget(ledger),
-        findings=ranking.findings,
+        replicas=tuple(list_engines(totals.engines)),
+        budget=budget,
+        findings=findings_of(ranking),
         ruled_out=ranking.ruled_out,
-        limit=_limit(ledger) if judged and not (ranking.findings or doubts) else None,
-        not_seen=tuple(caveats.not_seen(manifest, ledger, basis)),
-        unexplained_share=ledger.in_state(State.UNEXPLAINED) / ledger.total_s if judged else None,
+        limit=_limit(totals) if judged and not (ranking.ranked or losses) else None,
+        not_seen=tuple(caveats.not_seen(manifest, totals, basis)),
+        unexplained_share=totals.in_state(State.UNEXPLAINED) / totals.total_s if judged else None,
         joint_speedup=ranking.joint_speedup if judged else None,
-        steps=ledger.steps,
+        steps=totals.steps,
         basis=basis,
         coverage=coverage,
         incidents=incidents,
-        history=ledger.history,
+        history=totals.history,
     )
 
 
-def _failures(manifest: WatchManifest, ledger: Ledger, finished: float) -> tuple[list[str], bool]:
+def _failures(
+    manifest: WatchManifest, totals: WatchTotals, finished: float
+) -> tuple[list[str], bool]:
     """The sentences, and whether they make the server a failing one."""
     gone = manifest.ending is Ending.SERVER_GONE
     sentences = ["The server stopped answering."] * gone
-    sentences += [f"The server went away {ledger.restarts} time(s)."] * bool(ledger.restarts)
-    counted = counted_failures(ledger.gains, finished)
+    sentences += [f"The server went away {totals.restarts} time(s)."] * bool(totals.restarts)
+    counted = counted_failures(totals.gains, finished)
     if counted.kinds:
         sentences.append(f"{say_failed(counted.kinds, counted.requests)}.")
-    return sentences, counted.failing or gone or bool(ledger.restarts)
+    return sentences, counted.failing or gone or bool(totals.restarts)
 
 
-def _coverage(manifest: WatchManifest, ledger: Ledger, kept: int) -> Coverage:
-    unreachable_s = ledger.unreachable_s
-    if ledger.gone and manifest.ended_ns:
+def _coverage(manifest: WatchManifest, totals: WatchTotals, kept: int) -> Coverage:
+    unreachable_s = totals.unreachable_s
+    if totals.gone and manifest.ended_ns:
         ended_s = (manifest.ended_ns - manifest.started_ns) / NS_PER_S
-        unreachable_s += max(ended_s - ledger.until_s, 0.0)
+        unreachable_s += max(ended_s - totals.until_s, 0.0)
     return Coverage(
         started=_date(manifest, 0),
-        watched_s=ledger.watched_s,
-        busy_s=ledger.busy_s,
+        watched_s=totals.watched_s,
+        busy_s=totals.busy_s,
         unreachable_s=unreachable_s,
-        restarts=ledger.restarts,
-        counter_resets=ledger.resets,
-        segments=ledger.segments,
+        restarts=totals.restarts,
+        counter_resets=totals.resets,
+        segments=totals.segments,
         segments_kept=kept,
-        incidents=ledger.incident_count,
+        incidents=totals.incident_count,
     )
 
 
@@ -127,88 +143,72 @@ def _date(manifest: WatchManifest, at_s: float) -> str:
     return f"{datetime.fromtimestamp(min(max(unix_s, 0), _LAST_DATE_S), UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-def watch_budget(ledger: Ledger) -> tuple[WatchLine, ...]:
-    return tuple(line for line in _budget(ledger) if line.seconds > 1e-6)
+def watch_budget(totals: WatchTotals) -> tuple[BudgetLine, ...]:
+    return tuple(line for line in _budget(totals) if line.seconds > 1e-6)
 
 
-def _budget(ledger: Ledger) -> Iterator[WatchLine]:
+def _budget(totals: WatchTotals) -> Iterator[BudgetLine]:
     """No gauge tells prefill from decode, so the engine's totals share out every state."""
-    yield from (WatchLine(Phase.QUEUE, state, seconds) for state, seconds in ledger.queue.items())
-    prefill_s, decode_s = phase_seconds(ledger.gains)
+    yield from (
+        BudgetLine(Phase.OUTSIDE, state, seconds) for state, seconds in totals.outside.items()
+    )
+    yield from (BudgetLine(Phase.QUEUE, state, seconds) for state, seconds in totals.queue.items())
+    prefill_s, decode_s = phase_seconds(totals.gains)
     if not (prefill_s and decode_s):
-        yield from (WatchLine(RUNNING, state, s) for state, s in ledger.running.items())
+        yield from (BudgetLine(Phase.RUNNING, state, s) for state, s in totals.running.items())
         return
-    streams_s = ledger.running.get(State.OTHER_PREFILL, 0.0)
+    streams_s = totals.running.get(State.OTHER_PREFILL, 0.0)
     share = prefill_s / max(prefill_s + decode_s - streams_s, prefill_s)
     for phase, part in (Phase.PREFILL, share), (Phase.DECODE, 1 - share):
-        for state, seconds in ledger.running.items():
+        for state, seconds in totals.running.items():
             if state != State.OTHER_PREFILL:
-                yield WatchLine(phase, state, seconds * part)
-    yield WatchLine(Phase.DECODE, State.OTHER_PREFILL, streams_s)
+                yield BudgetLine(phase, state, seconds * part)
+    yield BudgetLine(Phase.DECODE, State.OTHER_PREFILL, streams_s)
 
 
-def _prefix_cache(ledger: Ledger) -> PrefixCache:
-    state = "as the server's own traffic left it"
-    if queried := ledger.gains.get(Signal.CACHE_QUERY_TOKENS):
-        hits = ledger.gains.get(Signal.CACHE_HIT_TOKENS, 0.0)
-        return PrefixCache(state, min(hits / queried, 1.0), "metrics", None)
-    return PrefixCache(state, None, None, None)
-
-
-def _limit(ledger: Ledger) -> Limit | None:
-    busy_s = ledger.host_busy_s + ledger.in_state(ASLEEP)
-    if not busy_s or ledger.host_busy_s < ledger.busy_s / 2:
+def _limit(totals: WatchTotals) -> Limit | None:
+    busy_s = totals.host_busy_s + totals.in_state(State.ASLEEP)
+    if not busy_s or totals.host_busy_s < totals.busy_s / 2:
         return None
-    on_cpu, of_time = ledger.on_cpu_s / busy_s, "of the time that there was work"
-    if ledger.on_gpu_s is not None:
-        on_gpu = ledger.on_gpu_s / busy_s
-        if on_gpu >= _SATURATED:
-            return Limit("gpu", f"kernels ran {on_gpu:.0%} {of_time}")
-        if on_cpu >= _SATURATED:
-            evidence = f"a thread ran {on_cpu:.0%} {of_time}, kernels only {on_gpu:.0%}"
-            return Limit("host-work", evidence)
-    elif on_cpu >= _SATURATED and not ledger.accelerated:
-        return Limit("cpu", f"it computed {on_cpu:.0%} {of_time}")
-    return None
+    on_gpu = None if totals.on_gpu_s is None else totals.on_gpu_s / busy_s
+    return saturated(totals.on_cpu_s / busy_s, on_gpu, accelerated=totals.accelerated)
 
 
-def _sentence(
-    ledger: Ledger, basis: Basis, ranking: Ranking, doubts: list[str], judged: bool
-) -> str:
-    watched = f"In {span(ledger.watched_s)}"
-    if caveats.has_mixed_replicas(ledger):
+def _opening(totals: WatchTotals, basis: Basis) -> str:
+    return f"In {long_duration(totals.watched_s)} the {'job' if basis is Basis.JOB else 'server'}"
+
+
+def _timing(
+    totals: WatchTotals, basis: Basis, ranking: Ranking, losses: Sequence[UnexplainedLoss]
+) -> Timing:
+    busy = totals.busy_s / max(totals.watched_s, totals.busy_s)
+    why = "a watch has nothing to hold it against"
+    if totals.host_busy_s < totals.busy_s / 2:
+        why = "the engine's host was not seen"
+    opening = f"{_opening(totals, basis)} was busy {busy:.0%} of the time"
+    return Timing(opening, ranking, losses, Speed(Assessment.UNKNOWN, why), basis=basis)
+
+
+def _not_judged(totals: WatchTotals, basis: Basis) -> str:
+    watched = f"In {long_duration(totals.watched_s)}"
+    if caveats.has_mixed_replicas(totals):
         return f"{watched} the counters kept falling, so they cannot be judged."
-    if basis is Basis.BUSY and not ledger.saw_host:
+    if basis is Basis.BUSY and not totals.saw_host:
         return f"{watched} neither the server's metrics nor its host could be seen."
-    who = "the job" if basis is Basis.JOB else "the server"
-    if not judged and ledger.silent_s > SILENCE_S:
-        return f"{watched} {who} was idle, or silent: it left /metrics unanswered for a while."
-    if not judged:
-        return f"{watched} {who} was idle, or busy too briefly to judge."
-    busy = ledger.busy_s / max(ledger.watched_s, ledger.busy_s)
-    opening = f"{watched} {who} was busy {busy:.0%} of the time"
-    if ranking.findings:
-        best = ranking.findings[0]
-        return f"{opening}, and {best.lost_share:.0%} of {basis} went to {best.cause}."
-    if doubts:
-        return f"{opening}. No cause was proved. {doubts[0]}"
-    if ledger.host_busy_s < ledger.busy_s / 2:
-        return f"{opening}. No known cause was found, but the engine's host was not seen."
-    return f"{opening}. No known cause was found, but a watch cannot tell if its speed is normal."
+    if totals.silent_s > SILENCE_S:
+        return (
+            f"{_opening(totals, basis)} was idle, or silent: it left /metrics "
+            "unanswered for a while."
+        )
+    return f"{_opening(totals, basis)} was idle, or busy too briefly to judge."
 
 
-def _of_incidents(ledger: Ledger, incidents: tuple[Incident, ...]) -> str:
+def _of_incidents(totals: WatchTotals, incidents: tuple[Incident, ...]) -> str:
     if not incidents:
         return ""
     worst = max(incidents, key=lambda incident: incident.lost_seconds)
     return (
-        f" It stalled {ledger.incident_count} time(s), at worst for {span(worst.duration_s)} "
+        f" It stalled {totals.incident_count} time(s), at worst for "
+        f"{long_duration(worst.duration_s)} "
         f"({worst.cause})."
     )
-
-
-def span(seconds: float) -> str:
-    for unit_s, name in (86400, "days"), (3600, "hours"), (60, "minutes"):
-        if seconds >= 2 * unit_s:
-            return f"{seconds / unit_s:.1f} {name}"
-    return f"{seconds:.1f} s" if seconds >= 1 else duration(seconds)

@@ -4,20 +4,24 @@ from collections.abc import Mapping
 
 import msgspec
 
+from stallscope.causes.base.cause import Source
+from stallscope.causes.base.evidence import WatchEvidence
+from stallscope.causes.base.registry import CAUSES
 from stallscope.diagnosis.watch.caveats import has_mixed_replicas
-from stallscope.diagnosis.watch.ranking import CROWDINGS, QUEUES
-from stallscope.diagnosis.watch.segment import ASLEEP
-from stallscope.diagnosis.watch.totals import Ledger
-from stallscope.timeline.budget import State
-from stallscope.timeline.state import HOST_LOSSES
+from stallscope.diagnosis.watch.totals import WatchTotals
+from stallscope.timeline.state import ENGINE_STATES, HOST_LOSSES, State
 
 # A rate misses the first rise of a series that appears only with it, so all start at zero.
-CAUSES = (
-    *CROWDINGS,
-    *("cpu-quota", "cpu-contention", "thread-oversubscription", "process-paused"),
-    *("page-faults", "storage-latency", "gc-pause", "jit-compile"),
+_CAUSES = [
+    cause
+    for cause in CAUSES.values()
+    if cause.looks_at(WatchEvidence) and cause.needs is not Source.LOAD
+]
+_LOSSES = (s for c in _CAUSES for s in c.states if s in ENGINE_STATES or s is State.FRONTEND)
+_STATES = dict.fromkeys(
+    (State.COMPUTING, State.OTHER_PREFILL, *HOST_LOSSES, *_LOSSES, State.ASLEEP)
 )
-STATES = (State.COMPUTING, State.OTHER_PREFILL, *HOST_LOSSES, State.GC, State.COMPILING, ASLEEP)
+del _STATES[State.LONG_PREFILL], _STATES[State.OTHER_CLIENT_PREFILL]
 
 
 class Totals(msgspec.Struct, frozen=True):
@@ -34,21 +38,25 @@ class Totals(msgspec.Struct, frozen=True):
     mixed_replicas: bool
 
 
-def take_totals(ledger: Ledger, before: Totals | None = None) -> Totals:
-    accounts = ledger.accounts
-    symptom_s = {c: accounts[c].lost_s - accounts[c].left_s for c in QUEUES if c in accounts}
-    lost_s = dict.fromkeys(CAUSES, 0.0) | {c: account.lost_s for c, account in accounts.items()}
-    states = dict.fromkeys((*map(str, STATES), *ledger.queue, *ledger.running))
+def take_totals(totals: WatchTotals, before: Totals | None = None) -> Totals:
+    accounts = totals.accounts
+    symptom_s = {
+        c: a.lost_s - a.queue_left_s for c, a in accounts.items() if a.candidate(c).is_queue
+    }
+    lost_s = {cause.id: 0.0 for cause in _CAUSES} | {
+        c: account.lost_s for c, account in accounts.items()
+    }
+    states = dict.fromkeys((*_STATES, *totals.outside, *totals.queue, *totals.running))
     return Totals(
         lost_s=lost_s,
         symptom_s=_at_least(symptom_s, before.symptom_s if before else dict.fromkeys(lost_s, 0.0)),
-        state_s={state: ledger.in_state(state) for state in states},
-        request_s=max(ledger.total_s, before.request_s if before else 0.0),
-        watched_s=ledger.watched_s,
-        busy_s=ledger.busy_s,
-        host_busy_s=ledger.host_busy_s,
-        stalls=ledger.incident_count,
-        mixed_replicas=has_mixed_replicas(ledger),
+        state_s={state.value: totals.in_state(state) for state in states},
+        request_s=max(totals.total_s, before.request_s if before else 0.0),
+        watched_s=totals.watched_s,
+        busy_s=totals.busy_s,
+        host_busy_s=totals.host_busy_s,
+        stalls=totals.incident_count,
+        mixed_replicas=has_mixed_replicas(totals),
     )
 
 

@@ -1,77 +1,77 @@
-"""The spells in which the engine lost most of its time, whatever they add up to over days."""
+"""The stalls of an engine, whatever they add up to over days."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
 
+from stallscope.causes.base.candidate import Candidate
 from stallscope.diagnosis.watch.results import Incident
-from stallscope.diagnosis.watch.suspects import Sitting
-from stallscope.diagnosis.watch.totals import MAX_INCIDENTS, Ledger
-from stallscope.signals.series import Flags, Floats, around
+from stallscope.diagnosis.watch.totals import MAX_INCIDENTS, WatchTotals
+from stallscope.signals.series import around
 from stallscope.timeline.gauges.pace import spells
-from stallscope.timeline.sources.gauges import Stretch
-from stallscope.timeline.state import Activity
-
-# For each activity that has a cause: its name, and the evidence.
-Names = dict[Activity, tuple[str, str]]
+from stallscope.timeline.gauges.timeline import GaugeTimeline
+from stallscope.timeline.state import State
 
 _STALLED_SHARE = 0.5
 _LEAST_STALL_S = 1.0
-# Spells that are nearer to each other than this are one.
-_BREATH_S = 1.0
-_NAMELESS = ("unexplained", "The engine made no progress, and what was seen names no cause.")
+# Stalls of one cause that are nearer to each other than this are one.
+_NEAR_S = 1.0
+_UNEXPLAINED = Candidate(
+    "The engine made no progress, and what was seen names no cause.", cause=State.UNEXPLAINED.value
+)
 
 
-def find_incidents(sitting: Sitting, names: Names, number: int) -> Iterator[Incident]:
-    """Their times are the segment's own."""
-    stretch = sitting.stretch
-    edges, lost = stretch.edges, _felt(stretch, sitting.waits.streams_s > 0)
-    lost_s = sum(lost.values(), np.zeros_like(stretch.busy_s))
-    stalled = lost_s >= _STALLED_SHARE * np.diff(edges)
-    for near_start, near_end in spells(around(edges, stalled.astype(float), _BREATH_S / 2) > 0):
-        inside = near_start + np.flatnonzero(stalled[near_start:near_end])
-        if lost_s[inside].sum() >= _LEAST_STALL_S:
-            spell = slice(inside[0], inside[-1] + 1)
-            by_cause: dict[tuple[str, str], float] = {}
-            for activity, seconds in lost.items():
-                name = names.get(activity, _NAMELESS)
-                by_cause[name] = by_cause.get(name, 0.0) + seconds[spell].sum()
-            yield Incident(
-                float(edges[spell.start]),
-                float(edges[spell.stop] - edges[spell.start]),
-                float((lost_s * stretch.held)[spell].sum()),
-                *max(by_cause, key=lambda name: by_cause[name]),
-                segment=number,
+def find_incidents(
+    timeline: GaugeTimeline, found: Sequence[Candidate], segment: int
+) -> Iterator[Incident]:
+    """Where the engine lost half its time. Each slice of that goes to the cause that took most of
+    it.
+
+    An incident's seconds are its cause's own in those slices, so they are a part of the finding's.
+    """
+    edges, losses = timeline.edges, set(timeline.losses)
+    named = {state for one in found for state in one.scenario.removed}
+    states = [*(one.scenario.removed for one in found), frozenset(losses - named)]
+    # A long prefill that holds nobody up is just work.
+    engine_s = np.array(
+        [
+            sum(
+                (timeline.seconds[s] * (timeline.lost_s(s) > 0) for s in own & losses),
+                0 * timeline.busy_s,
             )
+            for own in states
+        ]
+    )
+    stalled = engine_s.sum(axis=0) >= _STALLED_SHARE * np.diff(edges)
+    for place, (one, own) in enumerate(zip((*found, _UNEXPLAINED), states, strict=True)):
+        if not (slices := stalled & (engine_s.argmax(axis=0) == place)).any():
+            continue
+        lost_s = timeline.lost_to(own)
+        for start, end in spells(around(edges, slices.astype(float), _NEAR_S / 2) > 0):
+            inside = start + np.flatnonzero(slices[start:end])
+            if engine_s[:, inside].sum() >= _LEAST_STALL_S:
+                start_s, end_s = float(edges[inside[0]]), float(edges[inside[-1] + 1])
+                cost_s = float(lost_s[inside[0] : inside[-1] + 1].sum())
+                yield Incident(start_s, end_s - start_s, cost_s, one.cause, one.evidence, segment)
 
 
-def note_incident(ledger: Ledger, new: Incident) -> None:
+def note_incident(totals: WatchTotals, new: Incident) -> None:
     """One that goes on from the segment before is joined to it. The latest is always kept."""
-    kept = ledger.incidents
-    last = kept[-1] if kept else None
-    if (
-        last
-        and last.cause == new.cause
-        and new.start_s - last.start_s < last.duration_s + _BREATH_S
-    ):
-        denser = new.lost_seconds / new.duration_s > last.lost_seconds / max(last.duration_s, 1e-9)
-        kept[-1] = msgspec.structs.replace(
-            new if denser and new.duration_s > _LEAST_STALL_S else last,
-            start_s=last.start_s,
-            duration_s=new.start_s + new.duration_s - last.start_s,
-            lost_seconds=last.lost_seconds + new.lost_seconds,
-        )
-        return
-    ledger.incident_count += 1
+    kept = totals.incidents
+    if account := totals.accounts.get(new.cause):
+        account.stalled_s += new.lost_seconds
+    for place, last in enumerate(kept):
+        if last.cause == new.cause and 0 <= new.start_s - last.start_s < last.duration_s + _NEAR_S:
+            denser = new.lost_seconds * last.duration_s > last.lost_seconds * new.duration_s
+            kept[place] = msgspec.structs.replace(
+                new if denser and new.duration_s > _LEAST_STALL_S else last,
+                start_s=last.start_s,
+                duration_s=max(new.start_s + new.duration_s - last.start_s, last.duration_s),
+                lost_seconds=last.lost_seconds + new.lost_seconds,
+            )
+            return
+    totals.incident_count += 1
     if len(kept) >= MAX_INCIDENTS:
         kept.remove(min(kept, key=lambda incident: incident.lost_seconds))
     kept.append(new)
-
-
-def _felt(stretch: Stretch, streams_waited: Flags) -> dict[Activity, Floats]:
-    """A long prompt that holds nobody up is just work."""
-    return {
-        activity: seconds * streams_waited if activity is Activity.LONG_PREFILL else seconds
-        for activity, seconds in stretch.lost.items()
-    }

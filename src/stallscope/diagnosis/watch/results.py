@@ -4,15 +4,7 @@ import msgspec
 
 from stallscope.diagnosis.results import Diagnosis
 from stallscope.diagnosis.watch.history import History
-from stallscope.timeline.sources.gauges import Basis
-
-
-class WatchLine(msgspec.Struct, frozen=True):
-    """Beyond those of a load: the phase `running`, and a job's state `asleep`."""
-
-    phase: str
-    state: str
-    seconds: float
+from stallscope.timeline.gauges.timeline import Basis
 
 
 class Incident(msgspec.Struct, frozen=True):
@@ -46,7 +38,6 @@ class Coverage(msgspec.Struct, frozen=True):
 class WatchDiagnosis(Diagnosis, frozen=True, kw_only=True):
     """Shares and speedups are of `basis`. `incidents` has the costliest, in the order of time."""
 
-    budget: tuple[WatchLine, ...] = ()  # type: ignore[assignment]
     basis: Basis
     coverage: Coverage
     incidents: tuple[Incident, ...]

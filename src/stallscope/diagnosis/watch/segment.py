@@ -1,17 +1,17 @@
-"""Enters one segment in the ledger. After that, the segment itself may be deleted."""
+"""Adds one segment to a watch's totals. After that, the segment itself may be deleted."""
 
 from dataclasses import replace
-from typing import TypeVar
 
 import msgspec
 import numpy as np
 
-from stallscope.causes.host.scene import Charge
-from stallscope.diagnosis.watch.accounts import post_accounts
-from stallscope.diagnosis.watch.incidents import Names, find_incidents, note_incident
+from stallscope.causes.base.evidence import WatchEvidence
+from stallscope.causes.base.registry import CAUSES, detect_all
+from stallscope.diagnosis.accounts import Account
+from stallscope.diagnosis.startup.analysis import judge_startup, slow_settings
+from stallscope.diagnosis.watch.incidents import find_incidents, note_incident
 from stallscope.diagnosis.watch.results import Incident
-from stallscope.diagnosis.watch.suspects import Crowding, Sitting, crowdings, engine_charges
-from stallscope.diagnosis.watch.totals import MAX_NAMES, SEVERAL_RESETS, Ledger, add_to
+from stallscope.diagnosis.watch.totals import MAX_NAMES, SEVERAL_RESETS, WatchTotals, add_to
 from stallscope.engines.catalogue import advice_for
 from stallscope.engines.engine import Signal
 from stallscope.engines.labels import engine_title
@@ -24,149 +24,167 @@ from stallscope.run.tables import Process
 from stallscope.signals.counted import counters
 from stallscope.signals.gpus import find_gpu_neighbours, held_back
 from stallscope.signals.metrics import Metrics
-from stallscope.signals.series import Level
-from stallscope.timeline.budget import State
+from stallscope.signals.series import NOTHING, Level
 from stallscope.timeline.gauges.concurrency import silent_slices
-from stallscope.timeline.gauges.waits import find_waits
+from stallscope.timeline.gauges.timeline import Basis, GaugeTimeline
 from stallscope.timeline.replicas.data_parallel import EngineTotals, add_up, engine_runs
 from stallscope.timeline.replicas.gateway import as_seen_by_client
-from stallscope.timeline.sources.gauges import Basis, Stretch, read_stretch
-from stallscope.timeline.state import Activity
+from stallscope.timeline.sources.gauges import segment_edges
+from stallscope.timeline.sources.watch import watch_timeline
+from stallscope.timeline.state import State
+from stallscope.timeline.waste.find import waste_in_traffic
+from stallscope.whatif.gains import Savings
+from stallscope.whatif.gauges import AMONG_REQUESTS, GaugeReplay
 
-ASLEEP = "asleep"
 # In the history, beside the states.
 RUNNING, WAITING, WATCHED = "running", "waiting", "watched"
+_ENGINE_LOSSES = frozenset(
+    state
+    for cause in CAUSES.values()
+    if AMONG_REQUESTS.isdisjoint(cause.states)
+    for state in cause.states
+)
 
-_Suspect = TypeVar("_Suspect", Charge, Crowding)
 
-
-def enter_segment(ledger: Ledger, run: Run, watch_started_ns: int) -> float:
+def enter_segment(totals: WatchTotals, run: Run, watch_started_ns: int) -> float:
     """Returns what its stalls cost, in request-seconds.
 
     Each data-parallel engine is entered on its own. Their requests' seconds add up, and their
     own seconds are averaged.
     """
     metrics = Metrics(run)
-    ledger.resets += (changes := metrics.server_changes())
+    totals.resets += (changes := metrics.server_changes())
     if changes >= SEVERAL_RESETS:
         run = as_seen_by_client(run)
         metrics = Metrics(run)
     engines = engine_runs(run, metrics)
-    sittings = {label: _sit(own, Metrics(own)) for label, own in engines.items()}
-    sittings = sittings or {"": _sit(run, metrics)}
+    every = {label: _evidence(own, Metrics(own)) for label, own in engines.items()}
+    every = every or {"": _evidence(run, metrics)}
     at_s = max((run.manifest.started_ns - watch_started_ns) / NS_PER_S, 0.0)
-    stretches = [sitting.stretch for sitting in sittings.values()]
-    _enter_coverage(ledger, run, metrics, stretches, at_s)
-    ledger.ungauged += stretches[0].basis is Basis.BUSY
-    if ledger.basis is not Basis.REQUESTS:
-        ledger.basis = stretches[0].basis
+    timelines = [seen.timeline for seen in every.values()]
+    _enter_coverage(totals, run, metrics, timelines, at_s)
+    totals.ungauged += timelines[0].basis is Basis.BUSY
+    if totals.basis is not Basis.REQUESTS:
+        totals.basis = timelines[0].basis
     incidents: list[Incident] = []
-    backlogs, ledger.backlogs = ledger.backlogs, {}
-    for label, sitting in sittings.items():
-        charges, crowded = engine_charges(sitting), list(crowdings(sitting))
+    backlogs, totals.backlogs = totals.backlogs, {}
+    for label, seen in every.items():
+        found = detect_all(seen)
         if label:
-            charges, crowded = _on_engine(charges, label), _on_engine(crowded, label)
-        if label and (label in ledger.engines or len(ledger.engines) < MOST_ENGINES):
-            before = ledger.engines.get(label, EngineTotals())
-            ledger.engines[label] = before + add_up(sitting.metrics)
-        incidents += find_incidents(sitting, _names(charges, crowded), ledger.last_segment)
-        post_accounts(ledger, sitting.stretch, charges, crowded, at_s, label, backlogs)
-        _enter_budget(ledger, sitting, at_s, 1 / len(sittings))
-        _enter_engine(ledger, sitting.run, sitting.stretch, 1 / len(sittings))
+            found = [
+                replace(one, evidence=f"On {engine_title(label)}: {one.evidence}") for one in found
+            ]
+        if label and (label in totals.engines or len(totals.engines) < MOST_ENGINES):
+            totals.engines[label] = totals.engines.get(label, EngineTotals()) + add_up(seen.metrics)
+        incidents += find_incidents(seen.timeline, found, totals.last_segment)
+        own = {
+            name.removesuffix(f"@{label}"): n
+            for name, n in backlogs.items()
+            if name.endswith(f"@{label}")
+        }
+        replay = GaugeReplay(seen.timeline, _ENGINE_LOSSES, own)
+        totals.undisturbed_s += replay.undisturbed_s
+        for one in found:
+            savings = (
+                replay.savings(one.scenario.removed, one.uncertainty)
+                if one.lost_s
+                else Savings(NOTHING)
+            )
+            totals.accounts.setdefault(one.cause, Account()).add(one, savings, at_s)
+        totals.backlogs |= {f"{name}@{label}": n for name, n in replay.backlogs.items()}
+        _enter_budget(totals, seen, at_s, 1 / len(every))
+        _enter_engine(totals, seen, 1 / len(every))
     for incident in sorted(incidents, key=lambda incident: incident.start_s):
-        note_incident(ledger, msgspec.structs.replace(incident, start_s=at_s + incident.start_s))
-    edges, busy_s = stretches[0].edges, np.max([one.busy_s for one in stretches], axis=0)
+        note_incident(totals, msgspec.structs.replace(incident, start_s=at_s + incident.start_s))
+    edges, busy_s = timelines[0].edges, np.max([one.busy_s for one in timelines], axis=0)
     silent_s = float((np.diff(edges) - busy_s).clip(min=0)[silent_slices(metrics, edges)].sum())
-    ledger.silent_s += silent_s
+    totals.silent_s += silent_s
     # What led up to a server's death is worth as much as a stall of all that time.
-    dying_s = float(edges[-1]) * ledger.gone
+    dying_s = float(edges[-1]) * totals.gone
     return sum(incident.lost_seconds for incident in incidents) + silent_s + dying_s
 
 
-def _sit(run: Run, metrics: Metrics) -> Sitting:
-    stretch, server = read_stretch(run, metrics), run.manifest.server
-    waits = find_waits(stretch, metrics, server.slots)
-    return Sitting(run, metrics, stretch, waits, advice_for(server))
-
-
-def _on_engine(suspects: list[_Suspect], label: str) -> list[_Suspect]:
-    return [replace(one, evidence=f"On {engine_title(label)}: {one.evidence}") for one in suspects]
-
-
-def _names(charges: list[Charge], crowded: list[Crowding]) -> Names:
-    names: Names = {charge.activity: (charge.cause, charge.evidence) for charge in charges}
-    for crowding in crowded:
-        if not crowding.is_queue:
-            names[Activity.LONG_PREFILL] = crowding.cause, crowding.evidence
-    return names
+def _evidence(run: Run, metrics: Metrics) -> WatchEvidence:
+    server, neighbours = run.manifest.server, find_gpu_neighbours(run, 0, segment_edges(run)[-1])
+    timeline, probed = watch_timeline(run, metrics, neighbours)
+    timeline, waste = waste_in_traffic(run, timeline, metrics, probed)
+    settings = slow_settings(judge_startup(run.manifest.log, server))
+    return WatchEvidence(
+        timeline, advice_for(server), settings, run, metrics, neighbours, probed, waste
+    )
 
 
 def _enter_coverage(
-    ledger: Ledger, run: Run, metrics: Metrics, stretches: list[Stretch], at_s: float
+    totals: WatchTotals, run: Run, metrics: Metrics, timelines: list[GaugeTimeline], at_s: float
 ) -> None:
-    stretch = stretches[0]
-    if ledger.gone:
-        ledger.restarts += 1
-        ledger.unreachable_s += max(at_s - ledger.until_s, 0.0)
-        ledger.backlogs = {}
-    ledger.gone = run.manifest.ending is Ending.SERVER_GONE
-    ledger.saw_host |= bool(len(run.tables[Process]))
-    ledger.segments += 1
-    ledger.damaged += bool(run.damaged)
-    ledger.watched_s += float(stretch.edges[-1])
-    ledger.until_s = at_s + float(stretch.edges[-1])
-    ledger.steps += len(run.tables[Step])
-    ledger.finished += sum(float(np.ptp(s.presence.census.left)) for s in stretches if s.presence)
+    timeline = timelines[0]
+    if totals.gone:
+        totals.restarts += 1
+        totals.unreachable_s += max(at_s - totals.until_s, 0.0)
+        totals.backlogs = {}
+    totals.gone = run.manifest.ending is Ending.SERVER_GONE
+    totals.saw_host |= bool(len(run.tables[Process]))
+    totals.segments += 1
+    totals.damaged += bool(run.damaged)
+    totals.watched_s += float(timeline.edges[-1])
+    totals.until_s = at_s + float(timeline.edges[-1])
+    totals.steps += len(run.tables[Step])
+    totals.finished += sum(
+        float(np.ptp(s.concurrency.gauges.left)) for s in timelines if s.concurrency
+    )
     for name in counters(metrics):
-        add_to(ledger.gains, name, metrics.gained(name))
+        add_to(totals.gains, name, metrics.gained(name))
     notices = (
         MissingSignal(f"the probe's {notice.part}", notice.reason, "see the server's log")
         for notice in run.rows(ProbeNotice)
     )
     for spot in (*run.manifest.missing, *notices):
-        if len(ledger.not_seen) < MAX_NAMES:
-            ledger.not_seen[spot.signal] = f"{spot.reason}; {spot.unlock}"
+        if len(totals.not_seen) < MAX_NAMES:
+            totals.not_seen[spot.signal] = f"{spot.reason}; {spot.unlock}"
 
 
-def _enter_budget(ledger: Ledger, sitting: Sitting, at_s: float, weight: float) -> None:
-    stretch, streams_s = sitting.stretch, sitting.waits.streams_s
-    states = {
-        State.OTHER_PREFILL if activity is Activity.LONG_PREFILL else State(activity): seconds
-        for activity, seconds in stretch.lost.items()
-    } | {State.COMPUTING: stretch.work_s}
-    running = {state: (stretch.running * seconds).sum() for state, seconds in states.items()}
-    if State.OTHER_PREFILL in running:
-        running[State.COMPUTING] += running[State.OTHER_PREFILL] - streams_s.sum()
-        running[State.OTHER_PREFILL] = streams_s.sum()
+def _enter_budget(totals: WatchTotals, seen: WatchEvidence, at_s: float, weight: float) -> None:
+    timeline = seen.timeline
+    states = {state: timeline.seconds[state] for state in timeline.losses}
+    prefill_s = states.pop(State.LONG_PREFILL, 0 * timeline.busy_s)
+    states |= {State.OTHER_PREFILL: prefill_s, State.COMPUTING: timeline.work_s}
+    running = {state: float(timeline.running @ seconds) for state, seconds in states.items()}
+    # To the request itself, its prefill is work.
+    stalled_s = float(timeline.long_prefills.stalled @ prefill_s) if timeline.long_prefills else 0.0
+    running[State.COMPUTING] += running[State.OTHER_PREFILL] - stalled_s
+    running[State.OTHER_PREFILL] = stalled_s
     for state, seconds in states.items():
-        add_to(ledger.queue, state.value, (stretch.waiting * seconds).sum())
-        add_to(ledger.running, state.value, running[state])
-    add_to(ledger.running, ASLEEP, stretch.asleep_s)
-    if deferred := sitting.metrics.series.get(Signal.DEFERRED):
+        add_to(totals.queue, state, float(timeline.waiting @ seconds))
+        add_to(totals.running, state, running[state])
+    for state, seconds in timeline.frontend_s.items():
+        add_to(totals.outside, state, seconds.sum())
+    add_to(totals.running, State.ASLEEP, timeline.asleep_s)
+    if deferred := seen.metrics.series.get(Signal.DEFERRED):
         # They wait for a grammar, a KV transfer or an adapter, and the gauge does not say which.
         waited = Level(deferred.time_s, deferred.values).integral()
-        add_to(ledger.queue, State.UNEXPLAINED.value, waited.per_slice(stretch.edges).sum())
+        add_to(totals.queue, State.UNEXPLAINED, waited.per_slice(timeline.edges).sum())
     series = {state.value: weight * seconds for state, seconds in states.items()}
-    series[WATCHED] = weight * np.diff(stretch.edges)
-    if stretch.presence:
-        series[RUNNING] = stretch.running * stretch.busy_s
-        series[WAITING] = stretch.waiting * stretch.busy_s
-    ledger.history.add(at_s + stretch.edges, series)
+    series[WATCHED] = weight * np.diff(timeline.edges)
+    if timeline.concurrency:
+        series[RUNNING] = timeline.running * timeline.busy_s
+        series[WAITING] = timeline.waiting * timeline.busy_s
+    totals.history.add(at_s + timeline.edges, series)
 
 
-def _enter_engine(ledger: Ledger, run: Run, stretch: Stretch, weight: float) -> None:
-    busy_s = weight * float(stretch.busy_s.sum())
-    ledger.busy_s += busy_s
-    neighbours = find_gpu_neighbours(run, 0, stretch.edges[-1])
-    if neighbours.busiest:
-        shared = neighbours.busy_near(stretch.edges[1:])
-        ledger.gpu_shared_s += weight * float(stretch.busy_s[shared].sum())
-        ledger.gpu_neighbour = neighbours.busiest[0][0]
-    if len(lowered := held_back(run)):
-        ledger.gpu_slowed_s += busy_s * float((lowered > 0).mean())
-    if host := stretch.host:
-        ledger.host_busy_s += busy_s
-        ledger.on_cpu_s += weight * max(float(host.run_s.sum()), 0.0)
-        ledger.accelerated |= host.uses_accelerator
+def _enter_engine(totals: WatchTotals, seen: WatchEvidence, weight: float) -> None:
+    timeline, neighbours = seen.timeline, seen.gpu_neighbours
+    busy_s = weight * float(timeline.busy_s.sum())
+    totals.busy_s += busy_s
+    if not (seen.probed and seen.probed.device):
+        if neighbours.busiest:
+            shared = neighbours.busy_near(timeline.edges[1:])
+            totals.gpu_shared_s += weight * float(timeline.busy_s[shared].sum())
+            totals.gpu_neighbour = neighbours.busiest[0][0]
+        if len(lowered := held_back(seen.run)):
+            totals.gpu_slowed_s += busy_s * float((lowered > 0).mean())
+    if host := timeline.host:
+        totals.host_busy_s += busy_s
+        totals.on_cpu_s += weight * max(float(host.run_s.sum()), 0.0)
+        totals.accelerated |= host.uses_accelerator
         if host.gpu_busy_s is not None:
-            ledger.on_gpu_s = (ledger.on_gpu_s or 0.0) + weight * float(host.gpu_busy_s.sum())
+            totals.on_gpu_s = (totals.on_gpu_s or 0.0) + weight * float(host.gpu_busy_s.sum())

@@ -1,46 +1,28 @@
 """`summary.json`: the sums over every segment so far. Its size does not grow with their number."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
+from stallscope.diagnosis.accounts import Account, Amount
 from stallscope.diagnosis.watch.history import History
 from stallscope.diagnosis.watch.results import Incident
+from stallscope.timeline.gauges.timeline import Basis
 from stallscope.timeline.replicas.data_parallel import EngineTotals
-from stallscope.timeline.sources.gauges import Basis
+from stallscope.timeline.state import State
 
-Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Number = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
+_Name = TypeVar("_Name", bound=str)
 MAX_INCIDENTS = 50
 MAX_NAMES = 1000
 # A restart ends a segment, so this many in one mean that its pages are of several servers.
 SEVERAL_RESETS = 2
 
 
-class Account(msgspec.Struct):
-    """Of one cause, in request-seconds. The words are from the segment in which it cost most.
-
-    `saved_s` is what its fix would save, and `last_saved_s` what it would after the others'.
-    """
-
-    lost_s: Amount = 0.0
-    saved_s: float = 0.0
-    least_saved_s: float = 0.0
-    most_saved_s: float = 0.0
-    last_saved_s: float = 0.0
-    # For a queue: what would be left of it on an undisturbed engine.
-    left_s: Amount = 0.0
-    worst_s: float = -1.0
-    worst_at_s: Amount = 0.0
-    evidence: str = ""
-    advice: str = ""
-    alibi: str | None = None
-    culprit: str | None = None
-
-
-class Ledger(msgspec.Struct):
-    """Times are seconds since the watch began. `queue` and `running` have seconds by state."""
+class WatchTotals(msgspec.Struct):
+    """Times are seconds since the watch began. `outside`, `queue` and `running` have
+    request-seconds by state."""
 
     last_segment: Number = 0
     segments: Number = 0
@@ -59,8 +41,9 @@ class Ledger(msgspec.Struct):
     resets: Number = 0
     steps: Number = 0
     finished: Amount = 0.0
-    queue: dict[str, Amount] = {}
-    running: dict[str, Amount] = {}
+    outside: dict[State, Amount] = {}
+    queue: dict[State, Amount] = {}
+    running: dict[State, Amount] = {}
     accounts: dict[str, Account] = {}
     # With every stop and slowdown of the engine removed.
     undisturbed_s: Amount = 0.0
@@ -72,7 +55,8 @@ class Ledger(msgspec.Struct):
     on_cpu_s: Amount = 0.0
     on_gpu_s: Amount | None = None
     accelerated: bool = False
-    # The part in which another process had the GPU too, and in which its clock was held down.
+    # Of the part that the probe did not time: when another process had the GPU too, and when its
+    # clock was held down.
     gpu_shared_s: Amount = 0.0
     gpu_neighbour: str = ""
     gpu_slowed_s: Amount = 0.0
@@ -86,13 +70,13 @@ class Ledger(msgspec.Struct):
 
     @property
     def total_s(self) -> float:
-        return sum(self.queue.values()) + sum(self.running.values())
+        return sum(sum(part.values()) for part in (self.outside, self.queue, self.running))
 
-    def in_state(self, state: str) -> float:
-        return self.queue.get(state, 0.0) + self.running.get(state, 0.0)
+    def in_state(self, state: State) -> float:
+        return sum(part.get(state, 0.0) for part in (self.outside, self.queue, self.running))
 
 
-def add_to(sums: dict[str, float], name: str, amount: float) -> None:
+def add_to(sums: dict[_Name, float], name: _Name, amount: float) -> None:
     """A server chooses its buckets' names, so their number is capped."""
     if name in sums or len(sums) < MAX_NAMES:
         sums[name] = min(sums.get(name, 0.0) + max(float(amount), 0.0), 1e30)

@@ -12,7 +12,7 @@ from stallscope.run.reader import Run
 from stallscope.run.tables import Row
 from stallscope.signals.series import Ints, groups
 from stallscope.timeline.steps.members import NOBODY
-from stallscope.timeline.steps.probed import Inside
+from stallscope.timeline.steps.probed import ProbedSteps
 
 ENGINE, GPU = "Engine", "GPU"
 
@@ -43,12 +43,12 @@ def engine_events(trace: Trace, run: Run) -> Blocks:
         yield from trace.track(GPU, track, kernels.where(rows))
 
 
-def other_sequence_events(trace: Trace, run: Run, inside: Inside) -> Blocks:
+def other_sequence_events(trace: Trace, run: Run, probed: ProbedSteps) -> Blocks:
     """The sequences that were in the engine and no part of the load."""
-    members = inside.members
+    members = probed.members
     theirs = np.flatnonzero(members.owner == NOBODY)
     rows = [members.rows[place] for place in theirs]
-    times_s = members.arrived_s[theirs], inside.periods.end_s[members.last_step[theirs]]
+    times_s = members.arrived_s[theirs], probed.periods.end_s[members.last_step[theirs]]
     details = {
         "prompt_tokens": np.array([row.prompt_tokens for row in rows]),
         "options": np.array([row.options for row in rows], object),

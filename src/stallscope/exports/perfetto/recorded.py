@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.watch.results import Incident
 from stallscope.exports.perfetto.counters import counter_events
 from stallscope.exports.perfetto.engine import engine_events, other_sequence_events
@@ -13,13 +13,15 @@ from stallscope.exports.perfetto.states import stall_events, stretch_events, tim
 from stallscope.exports.perfetto.threads import thread_events
 from stallscope.exports.request_phases import run_ns
 from stallscope.run.reader import Run
+from stallscope.signals.gpus import find_gpu_neighbours
 from stallscope.signals.metrics import Metrics
-from stallscope.timeline.sources.gauges import read_stretch
+from stallscope.timeline.sources.gauges import segment_edges
+from stallscope.timeline.sources.watch import watch_timeline
 
 
-def load_trace(run: Run, examination: Examination) -> Iterator[bytes]:
+def load_trace(run: Run, analysis: Analysis) -> Iterator[bytes]:
     trace, about = _new_trace(run)
-    return trace.json(_load_events(trace, run, examination), about)
+    return trace.json(_load_events(trace, run, analysis), about)
 
 
 def watch_trace(
@@ -44,19 +46,23 @@ def _new_trace(run: Run) -> tuple[Trace, dict[str, object]]:
     return Trace(origin_ns), {"zero_run_ns": str(origin_ns), "zero_unix_ns": str(unix_ns)}
 
 
-def _load_events(trace: Trace, run: Run, examination: Examination) -> Blocks:
-    stalls, case = examination.diagnose().stalls, examination.case
-    yield from request_events(trace, run, examination.sent, examination.streams, case)
-    if case:
-        yield from other_sequence_events(trace, run, case.inside) if case.inside else ()
-        began_ns = int(run_ns(run, case.timeline.requests.scheduled_s).min())
+def _load_events(trace: Trace, run: Run, analysis: Analysis) -> Blocks:
+    stalls, seen = analysis.diagnose().stalls, analysis.seen
+    yield from request_events(trace, run, analysis.sent, analysis.streams, seen)
+    if seen:
+        yield from other_sequence_events(trace, run, seen.probed) if seen.probed else ()
+        began_ns = int(run_ns(run, seen.timeline.requests.scheduled_s).min())
         yield from stall_events(trace, began_ns, stalls)
-        yield from timeline_events(trace, run, case.timeline)
+        yield from timeline_events(trace, run, seen.timeline)
     yield from _table_events(trace, run)
 
 
 def _segment_events(trace: Trace, run: Run) -> Blocks:
-    yield from stretch_events(trace, run, read_stretch(run, Metrics(run)))
+    yield from stretch_events(
+        trace,
+        run,
+        watch_timeline(run, Metrics(run), find_gpu_neighbours(run, 0, segment_edges(run)[-1]))[0],
+    )
     yield from _table_events(trace, run)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stallscope.causes.suspect import Case
+from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.exports.perfetto.events import Blocks, Slices, Trace
 from stallscope.exports.request_phases import request_budgets_ms, request_spans, run_ns
 from stallscope.run.reader import Run
@@ -15,10 +15,10 @@ _GROUP = "Requests"
 
 
 def request_events(
-    trace: Trace, run: Run, sent: Requests, streams: Streams, case: Case | None
+    trace: Trace, run: Run, sent: Requests, streams: Streams, seen: LoadEvidence | None
 ) -> Blocks:
-    spans = request_spans(run, sent, case)
-    budgets_ms = request_budgets_ms(sent, case.timeline) if case else {}
+    spans = request_spans(run, sent, seen)
+    budgets_ms = request_budgets_ms(sent, seen.timeline) if seen else {}
     details = {
         "request": sent.id,
         "stage": sent.stage,

@@ -12,9 +12,9 @@ from stallscope.exports.request_phases import run_ns, state_column
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
 from stallscope.signals.series import Floats, Total
-from stallscope.timeline.budget import WORK, State
-from stallscope.timeline.sources.gauges import Stretch
-from stallscope.timeline.timeline import Timeline
+from stallscope.timeline.gauges.timeline import GaugeTimeline
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.state import WORK, State
 
 _BIN_S = 0.1
 _MAX_BINS = 20_000
@@ -22,7 +22,7 @@ _MIN_SHARE = 0.002
 _WORKING = "working"
 
 
-def timeline_events(trace: Trace, run: Run, timeline: Timeline) -> Blocks:
+def timeline_events(trace: Trace, run: Run, timeline: RequestTimeline) -> Blocks:
     seconds: dict[str, Floats] = {str(state): s for state, s in timeline.seconds.items()}
     on_host_s = {work: timeline.seconds[work] * timeline.host_work_share for work in WORK}
     seconds |= {work: seconds[work] - part_s for work, part_s in on_host_s.items()}
@@ -30,8 +30,8 @@ def timeline_events(trace: Trace, run: Run, timeline: Timeline) -> Blocks:
     return _state_events(trace, run, timeline.edges, seconds)
 
 
-def stretch_events(trace: Trace, run: Run, stretch: Stretch) -> Blocks:
-    seconds = {_WORKING: stretch.work_s} | {str(state): s for state, s in stretch.lost.items()}
+def stretch_events(trace: Trace, run: Run, stretch: GaugeTimeline) -> Blocks:
+    seconds = {_WORKING: stretch.work_s} | {str(s): stretch.seconds[s] for s in stretch.losses}
     return _state_events(trace, run, stretch.edges, seconds)
 
 

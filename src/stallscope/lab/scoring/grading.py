@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stallscope.diagnosis.load.analysis import Examination
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.results import Diagnosis
 from stallscope.lab.scoring.card import Answer, ScoredCase
 from stallscope.lab.scoring.levels import at_each_level
@@ -17,9 +17,7 @@ THRESHOLDS, DOCTOR = "thresholds", "vllm-doctor"
 
 def grade_case(directory: Path, doctor: Path | None = None) -> ScoredCase:
     run, page = read_run(directory / RUN_DIRECTORY), directory / METRICS_FILE
-    diagnoses = {
-        name: Examination(seen, "").diagnose() for name, seen in at_each_level(run).items()
-    }
+    diagnoses = {name: Analysis(seen, "").diagnose() for name, seen in at_each_level(run).items()}
     truth = read_truth(directory)
     answers = {name: _answer(diagnosis, truth) for name, diagnosis in diagnoses.items()}
     answers[THRESHOLDS] = Answer(tuple(alerts(run)))

@@ -1,6 +1,7 @@
 """A document in a terminal, or in a pipe."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.padding import Padding
@@ -10,6 +11,8 @@ from rich.text import Text
 from stallscope.report import document as doc
 from stallscope.report.plain import printable
 
+# A page or an export may be shared, so only the terminal shows where the package is installed.
+_DOCS = Path(__file__).parents[2] / "docs"
 _INDENT = 3
 _STYLES = {"strong": "bold", "quiet": "dim", "warning": "yellow"}
 _CHECK_STYLES = {True: "green", False: "red", None: "dim"}
@@ -40,7 +43,9 @@ class _Printer:
                 self._line(f"{block.name}   {block.cost}", "bold red", indent)
                 for text in block.lines:
                     self._line(text, "", indent + _INDENT)
-                self._line(block.about, "dim", indent + _INDENT)
+                self._line(
+                    block.about.replace("See docs/", f"See {_DOCS}/"), "dim", indent + _INDENT
+                )
             case doc.Table():
                 self._print(_table(block.with_text_bars))
                 self._line(block.caption, "dim", indent)

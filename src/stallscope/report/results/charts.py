@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from stallscope.diagnosis.findings import duration
 from stallscope.diagnosis.overview.distributions import Distribution
 from stallscope.floors.results import Roofline
 from stallscope.report.plots import Plot, Series, plot
 from stallscope.report.results.latency import stage_label
 from stallscope.signals.latency import StageResult
+from stallscope.units import duration
 
 _NAMES = {
     "ttft_ms": "Time to first token (TTFT)",

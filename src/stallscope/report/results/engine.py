@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from stallscope.diagnosis.findings import duration, size
 from stallscope.diagnosis.load.device_time import BUSY_PARTS, DeviceSecond
 from stallscope.diagnosis.load.stalls import Stall
 from stallscope.diagnosis.results import Diagnosis
@@ -14,6 +13,7 @@ from stallscope.signals.deep import Deep
 from stallscope.signals.footprint import GpuUse, PhaseMemory, Window
 from stallscope.signals.links import Link
 from stallscope.signals.memory import ProcessFootprint
+from stallscope.units import duration, size
 
 _BRIEF_SECONDS, _PAGE_SECONDS = 12, 30
 _BRIEF_ITEMS = 3

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from stallscope.diagnosis.findings import duration
 from stallscope.diagnosis.overview.whole import Overview
 from stallscope.diagnosis.results import Diagnosis, Measurement, Profile
 from stallscope.report.document import Detail, Document, InteractiveTimeline, Plots, Section, Text
 from stallscope.report.results import charts, engine, experiment, latency, replicas, trace, verdict
+from stallscope.units import duration
 
 
 def document(result: Measurement, overview: Overview | None = None) -> Document:

@@ -1,7 +1,7 @@
 """A server's start-up phases, their findings, and the settings in effect."""
 
+from stallscope.diagnosis.findings import about
 from stallscope.diagnosis.startup.results import Startup, StartupFinding
-from stallscope.report import glossary
 from stallscope.report.bars import waterfall
 from stallscope.report.document import Block, FindingCard, Section, Table, Text
 from stallscope.run.startup import Setting
@@ -41,7 +41,7 @@ def _card(finding: StartupFinding) -> FindingCard:
         advice=finding.advice,
         gain=f"Predicted: a start of {finding.predicted_s:.1f} s ({bounds}; {source}).",
         assumptions=finding.assumptions,
-        about=glossary.about(finding.cause),
+        about=about(finding.cause),
     )
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from stallscope.diagnosis.findings import duration
 from stallscope.diagnosis.trace.difference import Difference, Shift
 from stallscope.diagnosis.trace.results import TraceDiagnosis
 from stallscope.report.bars import stacks
@@ -10,6 +9,7 @@ from stallscope.report.document import Detail, Document, Section, Table, Text, d
 from stallscope.report.results import verdict
 from stallscope.timeline.trace.lines import KernelLine, Layer
 from stallscope.timeline.trace.names import label_of
+from stallscope.units import duration
 
 _BRIEF_ROWS, _BRIEF_LINES = range(8), 3
 _MAX_LABEL_CHARACTERS = 64

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from stallscope.diagnosis.findings import duration
+from stallscope.diagnosis.findings import about
 from stallscope.diagnosis.results import Diagnosis, Finding, Measurement
 from stallscope.diagnosis.trace.results import TraceDiagnosis, TraceFinding
-from stallscope.report import glossary
 from stallscope.report.bars import stacks
 from stallscope.report.document import (
     Block,
@@ -19,6 +18,7 @@ from stallscope.report.document import (
     Text,
 )
 from stallscope.report.results.latency import slo_sentence
+from stallscope.units import duration
 
 # A smaller share gets no row, column or layer of its own.
 MIN_SHARE = 0.005
@@ -111,7 +111,7 @@ def _card(rank: int, finding: Finding | TraceFinding, basis: str) -> FindingCard
         advice=finding.advice,
         gain=_gain(finding),
         assumptions=finding.assumptions,
-        about=glossary.about(finding.cause),
+        about=about(finding.cause),
     )
 
 

@@ -1,11 +1,11 @@
 """The document of `watch`."""
 
-from stallscope.diagnosis.watch.analysis import span
 from stallscope.diagnosis.watch.results import WatchDiagnosis
 from stallscope.report.document import Document, InteractiveTimeline, Section, Table, Text
 from stallscope.report.results import replicas, startup, verdict
 from stallscope.report.results.watch_timeline import watch_chronicle
 from stallscope.signals.spread import Spread
+from stallscope.units import long_duration
 
 _BRIEF_INCIDENTS = 5
 
@@ -26,7 +26,13 @@ def _incidents(result: WatchDiagnosis) -> list[Section]:
     table = Table(
         ("Began", "Lasted", "Seconds lost", "Cause", "Detail"),
         [
-            (i.time, span(i.duration_s), f"{i.lost_seconds:,.1f}", i.cause, i.detail or "deleted")
+            (
+                i.time,
+                long_duration(i.duration_s),
+                f"{i.lost_seconds:,.1f}",
+                i.cause,
+                i.detail or "deleted",
+            )
             for i in incidents
         ],
         brief_rows=by_cost[:_BRIEF_INCIDENTS],

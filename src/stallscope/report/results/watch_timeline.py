@@ -2,16 +2,17 @@
 
 import numpy as np
 
+from stallscope.causes.base.registry import cause_of
 from stallscope.diagnosis.overview.lanes import Lane, Spikes, Stack, rounded
 from stallscope.diagnosis.overview.moments import Moment, densest
 from stallscope.diagnosis.overview.whole import Chronicle
-from stallscope.diagnosis.watch.ranking import QUEUES
 from stallscope.diagnosis.watch.results import Incident, WatchDiagnosis
-from stallscope.diagnosis.watch.segment import ASLEEP, RUNNING, WAITING, WATCHED
+from stallscope.diagnosis.watch.segment import RUNNING, WAITING, WATCHED
 from stallscope.report.results.verdict import MIN_SHARE
 from stallscope.signals.series import ratio
+from stallscope.timeline.state import QUEUES, State
 
-_WORK = ("computing", ASLEEP)
+_WORK = ("computing", State.ASLEEP)
 
 
 def watch_chronicle(result: WatchDiagnosis) -> Chronicle | None:
@@ -33,7 +34,7 @@ def watch_chronicle(result: WatchDiagnosis) -> Chronicle | None:
     moments = {i.cause: Moment(i.start_s, i.start_s + i.duration_s) for i in _by_cost(result)}
     if WAITING in requests:
         first, end = densest(requests[WAITING])
-        moments |= dict.fromkeys(QUEUES, Moment(edges_s[first], edges_s[end]))
+        moments |= dict.fromkeys(map(cause_of, QUEUES), Moment(edges_s[first], edges_s[end]))
     return Chronicle(edges_s[-1], lanes, moments)
 
 

@@ -3,19 +3,12 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from stallscope.signals.metrics import Histogram
 from stallscope.signals.pages.window import Window
-from stallscope.signals.series import Floats
-
-
-class Range(NamedTuple):
-    low: float
-    likely: float
-    high: float
+from stallscope.signals.series import Floats, Range
 
 
 @dataclass(frozen=True)

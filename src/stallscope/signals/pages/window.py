@@ -78,3 +78,8 @@ def _late_series(before: Mapping[str, float], after: Mapping[str, float]) -> lis
     early = before.get(total, math.inf) <= _NEXT_TO_NOTHING * after.get(total, 0)
     gaps = early and not any(name.startswith(Signal.TOKEN_GAP_S) for name in before)
     return [n for n in after if n in _LATE or (gaps and n.startswith(Signal.TOKEN_GAP_S))]
+
+
+def shows_a_queue(window: Window) -> bool:
+    seen = zip(window.levels(Signal.WAITING), window.levels(Signal.RUNNING), strict=True)
+    return any(waiting >= max(running / 2, 1) for waiting, running in seen)

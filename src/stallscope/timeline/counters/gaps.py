@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from stallscope.engines.engine import Signal
-from stallscope.signals.pages.buckets import Buckets, Range, buckets_of
+from stallscope.signals.pages.buckets import Buckets, buckets_of
 from stallscope.signals.pages.window import Window
-
-NOTHING = Range(0, 0, 0)
+from stallscope.signals.series import NOTHING, Range
 
 _LONG_GAP = 2
 _LONG_PROMPT_TOKENS = 256

@@ -16,7 +16,7 @@ SILENCE_S = 1.5
 
 
 @dataclass(frozen=True)
-class Census:
+class RequestGauges:
     """The requests at each of `time_s`, and how many had `left` by then, at least."""
 
     time_s: Floats
@@ -26,14 +26,14 @@ class Census:
 
 
 @dataclass(frozen=True)
-class Presence:
+class Concurrency:
     """For each slice. `running` and `waiting` are means over the time with a request.
 
     `likely_s` is that time by the readings alone. It is `certain` only where the engine cannot
     have emptied between two of them, and `possible` unless it surely had nothing to do.
     """
 
-    census: Census
+    gauges: RequestGauges
     running: Floats
     waiting: Floats
     likely_s: Floats
@@ -49,7 +49,7 @@ def counted(metrics: Metrics, time_s: Floats, *names: str) -> Floats:
     return np.zeros(len(time_s))
 
 
-def take_census(metrics: Metrics) -> Census | None:
+def read_gauges(metrics: Metrics) -> RequestGauges | None:
     gauge = metrics.series.get(Signal.RUNNING)
     if gauge is None:
         return None
@@ -62,27 +62,27 @@ def take_census(metrics: Metrics) -> Census | None:
         # Without a count of requests, this one at least moves whenever one ends.
         ended = (np.diff(counted(metrics, time_s, Signal.DECODE_TOTAL_S)) > 0).astype(float)
     ended = np.maximum(ended, -np.diff(running + waiting))
-    return Census(time_s, running, waiting, np.concatenate([[0.0], np.cumsum(ended)]))
+    return RequestGauges(time_s, running, waiting, np.concatenate([[0.0], np.cumsum(ended)]))
 
 
-def gauged_presence(metrics: Metrics, edges: Floats) -> Presence | None:
-    if (census := take_census(metrics)) is None:
+def gauged_concurrency(metrics: Metrics, edges: Floats) -> Concurrency | None:
+    if (gauges := read_gauges(metrics)) is None:
         return None
-    held = census.running + census.waiting
+    held = gauges.running + gauges.waiting
     middles_s = (edges[:-1] + edges[1:]) / 2
-    following = np.searchsorted(census.time_s, middles_s)
+    following = np.searchsorted(gauges.time_s, middles_s)
     before, after = (following - 1).clip(min=0), following.clip(max=len(held) - 1)
     # Requests that came during a silence are still in the socket when the scrape is answered.
-    silent = census.time_s[after] - census.time_s[before] > SILENCE_S
+    silent = gauges.time_s[after] - gauges.time_s[before] > SILENCE_S
     after = np.where(silent & (held[after] == 0), after + 1, after).clip(max=len(held) - 1)
     ends = (held[before] > 0).astype(float) + (held[after] > 0)
-    work = np.sum([counted(metrics, census.time_s, name) for name in _WORK], axis=0)
-    staying = np.minimum(held[before], held[after]) - (census.left[after] - census.left[before])
-    running = ratio(census.running[before] + census.running[after], ends)
-    waiting = ratio(census.waiting[before] + census.waiting[after], ends)
+    work = np.sum([counted(metrics, gauges.time_s, name) for name in _WORK], axis=0)
+    staying = np.minimum(held[before], held[after]) - (gauges.left[after] - gauges.left[before])
+    running = ratio(gauges.running[before] + gauges.running[after], ends)
+    waiting = ratio(gauges.waiting[before] + gauges.waiting[after], ends)
     unanswered = following == len(held)
-    return Presence(
-        census,
+    return Concurrency(
+        gauges,
         running=np.where(ends > 0, running, 1.0),
         waiting=waiting,
         likely_s=np.diff(edges) * ends / 2,
@@ -99,24 +99,16 @@ def silent_slices(metrics: Metrics, edges: Floats) -> Flags:
     return Level(time_s, np.append(np.diff(time_s), 0.0)).at(edges[:-1]) > SILENCE_S
 
 
-def timed_presence(
-    arrived_s: Floats, started_s: Floats, left_s: Floats, queue: Level, edges: Floats
-) -> Presence:
-    """From each request's own times. `queue` also has those that were never started."""
-    running = Level.of_intervals(started_s, left_s)
-    waiting = Level.of_intervals(arrived_s, started_s)
-    busy_s = Level.of_intervals(arrived_s, left_s).occupied().integral().per_slice(edges)
-    waiting_s = np.maximum(*(level.integral().per_slice(edges) for level in (waiting, queue)))
-    census = Census(
-        edges,
-        running.at(edges),
-        np.maximum(waiting.at(edges), queue.at(edges)),
-        np.searchsorted(np.sort(left_s), edges, side="right").astype(float),
-    )
-    return Presence(
-        census,
+def timed_concurrency(
+    running: Level, waiting: Level, in_engine: Level, left_s: Floats, edges: Floats
+) -> Concurrency:
+    """From each request's own times."""
+    busy_s = in_engine.integral().per_slice(edges)
+    left = np.searchsorted(np.sort(left_s), edges, side="right").astype(float)
+    return Concurrency(
+        RequestGauges(edges, running.at(edges), waiting.at(edges), left),
         running=ratio(running.integral().per_slice(edges), busy_s),
-        waiting=ratio(waiting_s, busy_s),
+        waiting=ratio(waiting.integral().per_slice(edges), busy_s),
         likely_s=busy_s,
         certain=busy_s > 0,
         possible=busy_s > 0,

@@ -14,7 +14,7 @@ _HELD_STATES = ("T", "t", "D")
 _HELD_REACH_S = 0.2
 
 
-def wanted_s(run: Run, edges: Floats) -> Floats:
+def engine_demand_s(run: Run, edges: Floats) -> Floats:
     """The most of each slice that the work can have filled.
 
     It includes the sleep around a thread that was seen held, which the caller takes out again.

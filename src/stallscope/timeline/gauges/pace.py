@@ -7,8 +7,7 @@ import numpy as np
 from stallscope.engines.engine import Signal
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.series import Flags, Floats, Ints, Level, Total, ratio, weighted_quantile
-from stallscope.timeline.gauges.concurrency import Census, counted, spread_over
-from stallscope.timeline.sources.sequences import Probed
+from stallscope.timeline.gauges.concurrency import RequestGauges, counted, spread_over
 from stallscope.timeline.timeline import LONG_PROMPT_STEPS, LONG_PROMPT_TOKENS
 
 STEP_COUNTERS = (Signal.STEPS, f"{Signal.STEP_TOKENS}.count")
@@ -31,25 +30,22 @@ class Ticks:
     long_tokens: Floats
     streams: Floats
     batch: Floats
-    # From the probe, which knows each step's requests.
-    exact: bool = False
 
 
 @dataclass(frozen=True)
 class Pace:
-    """Seconds in each slice: `reading` long prompts, and `frozen` with neither a step nor a prompt
-    to show for it. `streams` stood still for the reading."""
+    """Seconds in each slice: in the prefill of long prompts, and stopped with neither a step nor a
+    prompt to show for it. `streams` were running during those prefills."""
 
     step_s: float
-    reading_s: Floats
-    frozen_s: Floats
+    prefill_s: Floats
+    stopped_s: Floats
     streams: Floats
     long_tokens: float
-    exact: bool
 
 
-def scraped_ticks(metrics: Metrics, census: Census) -> Ticks | None:
-    time_s = census.time_s
+def scraped_ticks(metrics: Metrics, gauges: RequestGauges) -> Ticks | None:
+    time_s = gauges.time_s
     if len(time_s) < 2 or not any(name in metrics.series for name in STEP_COUNTERS):
         return None
     tokens = counted(metrics, time_s, Signal.PROMPT_TOKENS, Signal.COMPUTED_PROMPT_TOKENS)
@@ -60,18 +56,9 @@ def scraped_ticks(metrics: Metrics, census: Census) -> Ticks | None:
         steps=np.diff(counted(metrics, time_s, *STEP_COUNTERS)),
         prompt_tokens=tokens,
         long_tokens=tokens * (tokens >= LONG_PROMPT_TOKENS * prompts),
-        streams=np.minimum(census.running[:-1], census.running[1:]),
-        batch=np.maximum(census.running[:-1], census.running[1:]),
+        streams=np.minimum(gauges.running[:-1], gauges.running[1:]),
+        batch=np.maximum(gauges.running[:-1], gauges.running[1:]),
     )
-
-
-def probed_ticks(probed: Probed) -> Ticks:
-    time_s = np.concatenate([probed.step_start_s[:1], probed.step_end_s])
-    begun = np.searchsorted(np.sort(probed.first_s), time_s[:-1], side="right")
-    ended = np.searchsorted(np.sort(probed.left_s), time_s[1:], side="left")
-    streams = (begun - ended).clip(min=0).astype(float)
-    steps = np.ones(len(streams))
-    return Ticks(time_s, steps, probed.prompt_tokens, probed.long_tokens, streams, streams, True)
 
 
 def find_pace(ticks: Ticks, edges: Floats, work_s: Floats) -> Pace | None:
@@ -87,7 +74,7 @@ def find_pace(ticks: Ticks, edges: Floats, work_s: Floats) -> Pace | None:
     due_s = step_s * (ticks.batch / batch).clip(min=1)
     each_s = took_s / ticks.steps.clip(min=1)
     stalled, behind_s = each_s > _STALL_FACTOR * step_s, (took_s - due_s * ticks.steps).clip(min=0)
-    reading_s, frozen_s, streams = (np.zeros(len(took_s)) for _ in range(3))
+    prefill_s, stopped_s, streams = (np.zeros(len(took_s)) for _ in range(3))
     long_tokens = 0.0
     for start, end in spells(stalled):
         # A prompt is counted with its first token, which may be just after the stall.
@@ -96,20 +83,19 @@ def find_pace(ticks: Ticks, edges: Floats, work_s: Floats) -> Pace | None:
         if lost_s <= LONG_PROMPT_STEPS * step_s:
             continue
         if tokens >= LONG_PROMPT_TOKENS:
-            reading_s[spell], streams[spell] = behind_s[spell], ticks.streams[spell]
+            prefill_s[spell], streams[spell] = behind_s[spell], ticks.streams[spell]
             long_tokens += tokens
         elif end < len(took_s):
             # A token of a prompt never takes longer than a whole step of one stream.
             prompts_s = ticks.prompt_tokens[until].sum() * step_s
             beyond_doubt = each_s[spell] > _STALL_FACTOR * due_s[spell]
-            frozen_s[spell] = behind_s[spell] * beyond_doubt * max(1 - prompts_s / lost_s, 0)
+            stopped_s[spell] = behind_s[spell] * beyond_doubt * max(1 - prompts_s / lost_s, 0)
     return Pace(
         step_s,
-        reading_s=spread_over(ticks.time_s, reading_s, edges, work_s),
-        frozen_s=spread_over(ticks.time_s, frozen_s, edges, work_s),
+        prefill_s=spread_over(ticks.time_s, prefill_s, edges, work_s),
+        stopped_s=spread_over(ticks.time_s, stopped_s, edges, work_s),
         streams=Level(ticks.time_s, np.append(streams, 0.0)).at((edges[:-1] + edges[1:]) / 2),
         long_tokens=float(long_tokens),
-        exact=ticks.exact,
     )
 
 
@@ -118,8 +104,14 @@ def spells(flags: Flags) -> Ints:
     return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
 
 
-def streams_delay_s(metrics: Metrics, step_s: float, work_share: float) -> float:
-    """What the answers took beyond their steps. A gauge cannot tell a stream that waits from the
-    request whose prompt is being read; this can."""
+def stalled_streams(
+    pace: Pace, metrics: Metrics, running: Floats, prefill_s: Floats, work_share: float
+) -> Floats:
+    """A gauge cannot tell a stalled stream from the request that is in prefill. What the answers
+    took beyond their steps can."""
     decode_s = max(metrics.gained(name) for name in DECODE_COUNTERS)
-    return max(decode_s * work_share - metrics.gained(Signal.OUTPUT_TOKENS) * step_s, 0.0)
+    delay_s = decode_s * work_share - metrics.gained(Signal.OUTPUT_TOKENS) * pace.step_s
+    most = np.minimum(pace.streams, running)
+    least = (most - 1).clip(min=0)
+    shown = np.clip(ratio(delay_s - least @ prefill_s, (most - least) @ prefill_s), 0, 1)
+    return np.asarray(least + shown * (most - least))

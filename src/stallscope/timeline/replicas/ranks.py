@@ -14,13 +14,13 @@ from stallscope.run.tables import Process, Role, Row
 from stallscope.signals.gpus import held_back
 from stallscope.signals.series import Floats, Level, Total, run_seconds
 from stallscope.timeline.host import explain_host
-from stallscope.timeline.state import Activity
+from stallscope.timeline.state import State
 
 _SLICE_S = 0.1
 # A rank is singled out if it loses twice what the usual one does, and this share of the time more.
 _STANDS_OUT = 0.05
 # These have no cause to their name, and the threads of a healthy rank take turns too.
-_NAMELESS = (Activity.UNEXPLAINED, Activity.OWN_THREADS)
+_NAMELESS = (State.UNEXPLAINED, State.OWN_THREADS)
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from stallscope.signals.series import Floats, groups, ratio
-from stallscope.timeline.timeline import Activity, Timeline
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.state import State
 
 _LEAST_STEPS = 10
 # Batches within about 20% of each other count as one size.
 _SIZES_PER_DOUBLING = 4
 
 
-def step_slowness(timelines: Sequence[Timeline]) -> Floats:
+def step_slowness(timelines: Sequence[RequestTimeline]) -> Floats:
     """At least so many times as long as the usual replica's. NaN for one with too few steps.
 
     A replica that is sent more has larger batches, and for that alone longer steps. So it is held
@@ -40,12 +41,12 @@ def _ceiling_s(sizes: Floats, size: Floats, step_s: Floats) -> Floats:
     return np.asarray(np.interp(sizes, size, step_s) * np.maximum(sizes / size[-1], 1))
 
 
-def _by_size(timeline: Timeline) -> tuple[Floats, Floats, Floats]:
+def _by_size(timeline: RequestTimeline) -> tuple[Floats, Floats, Floats]:
     """Each size of batch that it ran often, its steps, and a step's time net of known losses."""
     steps = timeline.progress.steps.per_slice(timeline.edges)
     batch = ratio(timeline.progress.tokens.per_slice(timeline.edges), steps)
     batch += timeline.traffic.occupancy.others_at(timeline.edges[:-1])
-    spent_s = timeline.seconds[Activity.DECODE] + timeline.seconds[Activity.UNEXPLAINED]
+    spent_s = timeline.seconds[State.DECODE] + timeline.seconds[State.UNEXPLAINED]
     plain = (steps > 0) & (timeline.prefill_work_s == 0)
     classes = np.rint(np.log2(batch.round().clip(min=1)) * _SIZES_PER_DOUBLING)[plain]
     rows = [

@@ -9,20 +9,15 @@ from stallscope.signals.gpus import GpuNeighbours
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, prompt_sizes
 from stallscope.signals.series import ratio
-from stallscope.timeline.state import Activity
-from stallscope.timeline.timeline import LONG_PROMPT_TOKENS, Timeline
+from stallscope.timeline.assumptions import LEFT_WITH_GRAPH
+from stallscope.timeline.state import State
+from stallscope.timeline.timeline import LONG_PROMPT_TOKENS, AnyTimeline
 
 _MANY_CHOICES = 2
 _HOST_BOUND = 0.7
-# With a CUDA graph, a host-bound step was seen to take as little as a tenth of its time.
-_LEFT_WITH_GRAPH = 0.1
 
 
-def with_estimates(
-    timeline: Timeline, server: Server, metrics: Metrics, neighbours: GpuNeighbours
-) -> Timeline:
-    if heavy_choices(timeline.requests, metrics):
-        timeline = timeline.relabelled(Activity.OTHERS_PREFILL, Activity.HEAVY_SAMPLING, 1.0)
+def with_estimates(timeline: AnyTimeline, server: Server, neighbours: GpuNeighbours) -> AnyTimeline:
     host = timeline.host
     if not host or host.gpu_busy_s is None:
         return timeline
@@ -32,10 +27,10 @@ def with_estimates(
         # A step takes at least the host's own work for it.
         taken = min(neighbours.share_of_busy, 1 - on_cpu)
         shares = np.where(neighbours.busy_near(timeline.edges[:-1]), taken, 0.0)
-        return timeline.relabelled(Activity.DECODE, Activity.GPU_SHARED, shares)
+        return timeline.relabelled(State.DECODE, State.GPU_SHARED, shares)
     if runs_eagerly(server) and on_cpu >= _HOST_BOUND:
-        left = max(float(ratio(host.gpu_busy_s.sum(), net_s)), _LEFT_WITH_GRAPH)
-        return timeline.relabelled(Activity.DECODE, Activity.LAUNCHING, 1 - left)
+        left = max(float(ratio(host.gpu_busy_s.sum(), net_s)), LEFT_WITH_GRAPH.value)
+        return timeline.relabelled(State.DECODE, State.LAUNCHING, 1 - left, LEFT_WITH_GRAPH)
     return timeline
 
 

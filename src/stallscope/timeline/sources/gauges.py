@@ -1,27 +1,25 @@
-"""The engine's timeline through one segment, and the requests that it held meanwhile."""
-
-from dataclasses import dataclass
-from enum import StrEnum
+"""A watched engine's timeline without the probe: from its gauges, its counters and its host."""
 
 import numpy as np
 
 from stallscope.engines.engine import Signal
 from stallscope.run.manifest import Ending
-from stallscope.run.probe_tables import PauseKind
 from stallscope.run.reader import Run
 from stallscope.run.tables import TICK_S, CpuTime, Metric, Process
 from stallscope.run.watch import SEGMENT_COMMAND
 from stallscope.signals.metrics import Metrics
-from stallscope.signals.series import Floats, around, ratio, run_seconds
+from stallscope.signals.series import Floats, Intervals, around, ratio, run_seconds
 from stallscope.signals.slicer import Slicer
-from stallscope.timeline.gauges.concurrency import Presence, gauged_presence, timed_presence
-from stallscope.timeline.gauges.demand import wanted_s
-from stallscope.timeline.gauges.pace import Pace, Ticks, find_pace, probed_ticks, scraped_ticks
+from stallscope.timeline.gauges.concurrency import Concurrency, gauged_concurrency
+from stallscope.timeline.gauges.demand import engine_demand_s
+from stallscope.timeline.gauges.pace import find_pace, scraped_ticks, stalled_streams
+from stallscope.timeline.gauges.timeline import Basis, GaugeTimeline, LongPrefills
+from stallscope.timeline.gauges.waits import find_queues
 from stallscope.timeline.host import Host, explain_host
-from stallscope.timeline.sources.sequences import read_probed
-from stallscope.timeline.state import Activity
-from stallscope.timeline.steps.pauses import engine_pids, paused_s, read_pauses
+from stallscope.timeline.state import State
+from stallscope.timeline.steps.losses import pauses_in
 from stallscope.timeline.thread_states import time_stopped
+from stallscope.timeline.timeline import every_state
 
 _MAX_SLICES = 6000
 # Below this share of the requests' time, the process that was watched is not their engine.
@@ -29,69 +27,50 @@ _ENGINE_MIN_SHARE = 0.25
 # Without a gauge, threads that want less than this share of a second only keep house.
 _WORKING_SHARE = 0.2
 _UNANSWERED_S = 2.0
-_PROBED_PAUSES = {PauseKind.GC: Activity.GC, PauseKind.COMPILE: Activity.COMPILING}
 
 
-class Basis(StrEnum):
-    """The time that a watch divides up."""
-
-    REQUESTS = "request time"
-    # Of a server that does not say how many requests it holds.
-    BUSY = "the busy time"
-    JOB = "the job's time"
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """`lost` has the seconds of `busy_s` that were no ordinary work. None is in two activities.
-
-    Without a `presence`, one request is taken to run whenever the engine is busy.
-    """
-
-    basis: Basis
-    edges: Floats
-    busy_s: Floats
-    running: Floats
-    waiting: Floats
-    lost: dict[Activity, Floats]
-    presence: Presence | None
-    host: Host | None
-    pace: Pace | None
-
-    @property
-    def work_s(self) -> Floats:
-        return _left_s(self.busy_s, self.lost)
-
-    @property
-    def held(self) -> Floats:
-        return self.running + self.waiting
-
-    @property
-    def asleep_s(self) -> float:
-        """A job that waits for input takes that time too. A server without requests does not."""
-        return float((np.diff(self.edges) - self.busy_s).sum()) if self.basis is Basis.JOB else 0.0
-
-
-def read_stretch(run: Run, metrics: Metrics) -> Stretch:
+def segment_edges(run: Run) -> Floats:
     end_s = _length_s(run)
-    edges = np.linspace(0, end_s, int(np.clip(round(end_s / TICK_S), 1, _MAX_SLICES)) + 1)
-    presence, ticks = _requests(run, metrics, edges)
-    basis = Basis.REQUESTS if presence else Basis.BUSY if run.manifest.server.url else Basis.JOB
-    busy_s, host, lost = _on_host(run, edges, presence, basis)
-    lost |= _probed_pauses(run, edges, _left_s(busy_s, lost))
+    return np.linspace(0, end_s, int(np.clip(round(end_s / TICK_S), 1, _MAX_SLICES)) + 1)
+
+
+def gauge_timeline(run: Run, metrics: Metrics) -> GaugeTimeline:
+    edges = segment_edges(run)
+    concurrency = gauged_concurrency(metrics, edges)
+    basis = Basis.REQUESTS if concurrency else Basis.BUSY if run.manifest.server.url else Basis.JOB
+    busy_s, host, lost = _on_host(run, edges, concurrency, basis)
+    # Steps that cannot be used, as those of a pipeline, still come with their pauses.
+    for state, paused_s in pauses_in(run, Intervals(edges[:-1], edges[1:])).items():
+        lost[state] = np.minimum(paused_s, _left_s(busy_s, lost))
+    ticks = scraped_ticks(metrics, concurrency.gauges) if concurrency else None
     pace = find_pace(ticks, edges, _left_s(busy_s, lost)) if ticks else None
-    frozen_s = pace.frozen_s if pace else np.zeros_like(busy_s)
-    if presence and not host:
-        frozen_s = np.maximum(frozen_s, _unanswered_s(metrics, edges, _left_s(busy_s, lost)))
+    stopped_s = pace.stopped_s if pace else np.zeros_like(busy_s)
+    if concurrency and not host:
+        stopped_s = np.maximum(stopped_s, _unanswered_s(metrics, edges, _left_s(busy_s, lost)))
     if host:
-        lost |= host.with_stalls(Slicer(edges, busy_s), frozen_s)
+        lost |= host.with_stalls(Slicer(edges, busy_s), stopped_s)
     else:
-        lost[Activity.UNEXPLAINED] = frozen_s
+        lost[State.UNEXPLAINED] = stopped_s
+    running = concurrency.running if concurrency else np.ones_like(busy_s)
+    long_prefills = None
     if pace:
-        lost[Activity.LONG_PREFILL] = np.minimum(pace.reading_s, _left_s(busy_s, lost))
-    running, waiting = (presence.running, presence.waiting) if presence else (1.0, 0.0)
-    ones = np.ones_like(busy_s)
-    return Stretch(basis, edges, busy_s, running * ones, waiting * ones, lost, presence, host, pace)
+        work_s = _left_s(busy_s, lost)
+        lost[State.LONG_PREFILL] = prefill_s = np.minimum(pace.prefill_s, work_s)
+        work_share = float(ratio(work_s.sum(), busy_s.sum()))
+        stalled = stalled_streams(pace, metrics, running, prefill_s, work_share)
+        long_prefills = LongPrefills(pace.long_tokens, stalled)
+    return GaugeTimeline(
+        basis=basis,
+        edges=edges,
+        busy_s=busy_s,
+        seconds=every_state(lost | {State.DECODE: _left_s(busy_s, lost)}),
+        host=host,
+        running=running,
+        waiting=concurrency.waiting if concurrency else np.zeros_like(busy_s),
+        concurrency=concurrency,
+        queues=find_queues(edges, running * (busy_s > 0), metrics, run.manifest.server.slots),
+        long_prefills=long_prefills,
+    )
 
 
 def _length_s(run: Run) -> float:
@@ -105,26 +84,17 @@ def _length_s(run: Run) -> float:
     return float(np.clip(max(times_s.max(initial=0) for times_s in rows_s), 1e-3, 1e6))
 
 
-def _requests(run: Run, metrics: Metrics, edges: Floats) -> tuple[Presence | None, Ticks | None]:
-    gauged = gauged_presence(metrics, edges)
-    still_busy = bool(gauged and gauged.census.running[-1] > 0)
-    if probed := read_probed(run, edges[-1], still_busy):
-        times_s = probed.arrived_s, probed.started_s, probed.left_s
-        return timed_presence(*times_s, probed.queue, edges), probed_ticks(probed)
-    return gauged, scraped_ticks(metrics, gauged.census) if gauged else None
-
-
 def _on_host(
-    run: Run, edges: Floats, presence: Presence | None, basis: Basis
-) -> tuple[Floats, Host | None, dict[Activity, Floats]]:
+    run: Run, edges: Floats, concurrency: Concurrency | None, basis: Basis
+) -> tuple[Floats, Host | None, dict[State, Floats]]:
     """The busy time, and what the host took of it. Threads time it better than a gauge does."""
-    busy_s, length_s = wanted_s(run, edges), np.diff(edges)
-    certain = presence.certain if presence else np.zeros(len(busy_s), bool)
-    if presence:
-        busy_s = busy_s * presence.possible
-        if not busy_s.sum() > _ENGINE_MIN_SHARE * presence.likely_s.sum():
-            return presence.likely_s, None, {}
-        busy_s = np.where(certain, presence.likely_s, busy_s)
+    busy_s, length_s = engine_demand_s(run, edges), np.diff(edges)
+    certain = concurrency.certain if concurrency else np.zeros(len(busy_s), bool)
+    if concurrency:
+        busy_s = busy_s * concurrency.possible
+        if not busy_s.sum() > _ENGINE_MIN_SHARE * concurrency.likely_s.sum():
+            return concurrency.likely_s, None, {}
+        busy_s = np.where(certain, concurrency.likely_s, busy_s)
     elif basis is Basis.BUSY:
         share = ratio(around(edges, busy_s, 0.5), around(edges, length_s, 0.5))
         busy_s = busy_s * (share >= _WORKING_SHARE)
@@ -132,23 +102,18 @@ def _on_host(
     if host and not host.uses_accelerator:
         # Where it may have had no request, a sleep without a name was no stall.
         asleep_s = (busy_s - host.run_s - host.wait_s).clip(min=0)
-        busy_s = busy_s - np.minimum(asleep_s, host.loss[Activity.UNEXPLAINED]) * ~certain
+        busy_s = busy_s - np.minimum(asleep_s, host.loss[State.UNEXPLAINED]) * ~certain
         host = explain_host(run, edges, busy_s)
     if host:
         return busy_s, host, dict(host.loss)
     # Threads that are stopped throughout move no counter.
     stopped_s = time_stopped(run).per_slice(edges)
-    busy_s = presence.likely_s if presence else np.minimum(stopped_s, busy_s) * (basis is Basis.JOB)
-    return busy_s, None, {Activity.PAUSED: np.minimum(stopped_s, busy_s)}
-
-
-def _probed_pauses(run: Run, edges: Floats, work_s: Floats) -> dict[Activity, Floats]:
-    lost = {}
-    for kind, activity in _PROBED_PAUSES.items():
-        if pauses := read_pauses(run, engine_pids(run), kind):
-            lost[activity] = np.minimum(paused_s(run, pauses).per_slice(edges), work_s)
-            work_s = work_s - lost[activity]
-    return lost
+    busy_s = (
+        concurrency.likely_s
+        if concurrency
+        else np.minimum(stopped_s, busy_s) * (basis is Basis.JOB)
+    )
+    return busy_s, None, {State.PAUSED: np.minimum(stopped_s, busy_s)}
 
 
 def _unanswered_s(metrics: Metrics, edges: Floats, work_s: Floats) -> Floats:
@@ -159,5 +124,5 @@ def _unanswered_s(metrics: Metrics, edges: Floats, work_s: Floats) -> Floats:
     return np.asarray(work_s * (edges[:-1] >= gauge.time_s[-1]))
 
 
-def _left_s(busy_s: Floats, lost: dict[Activity, Floats]) -> Floats:
+def _left_s(busy_s: Floats, lost: dict[State, Floats]) -> Floats:
     return np.asarray(busy_s - sum(lost.values(), np.zeros_like(busy_s))).clip(min=0)

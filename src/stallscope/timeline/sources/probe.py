@@ -13,25 +13,21 @@ from stallscope.signals.slicer import Slicer
 from stallscope.timeline.admission import Admission
 from stallscope.timeline.host import Host, explain_host
 from stallscope.timeline.progress import Progress
-from stallscope.timeline.state import HOST_LOSSES
-from stallscope.timeline.stepcost import BatchHints
+from stallscope.timeline.requests import RequestTimeline, RequestTimes
+from stallscope.timeline.state import HOST_LOSSES, State
+from stallscope.timeline.stepcost import BatchHints, ShortPrompts, time_short_prompts
 from stallscope.timeline.steps.members import NOBODY
 from stallscope.timeline.steps.pauses import engine_pids, paused_s, read_pauses
 from stallscope.timeline.steps.periods import Periods
-from stallscope.timeline.steps.probed import Inside, cost_steps, read_records
+from stallscope.timeline.steps.probed import ProbedSteps, Records, cost_steps, read_records
 from stallscope.timeline.steps.request_times import follow_requests
-from stallscope.timeline.timeline import (
-    Activity,
-    Stay,
-    Timeline,
-    prompts_are_long,
-)
+from stallscope.timeline.timeline import prompts_are_long
 from stallscope.timeline.traffic import Occupancy, OtherPrompts, Traffic
 
 
 @dataclass(frozen=True)
-class _Slices:
-    """Cut at every step, and wherever a request of ours enters or leaves the engine."""
+class StepSlices:
+    """The slices of a timeline, and the steps that are laid over them."""
 
     periods: Periods
     edges: Floats
@@ -44,70 +40,88 @@ class _Slices:
         return np.where(self.busy_s > 0, spread.clip(min=0), 0.0)
 
 
-def look_inside(
+def probed_timeline(
     run: Run, sent: Requests, neighbours: GpuNeighbours
-) -> tuple[Timeline, Inside] | str:
+) -> tuple[RequestTimeline, ProbedSteps] | str:
     """A string says why the probe's steps cannot be used. The run must have some."""
     requests = sent.answered_load()
     if isinstance(records := read_records(run, requests), str):
         return records
     steps, periods = records.steps, records.periods
     paused = paused_s(run, read_pauses(run, engine_pids(run), *PauseKind))
-    admission, stay = follow_requests(
+    admission, times = follow_requests(
         requests, steps, records.members, periods, records.frontend, paused
     )
-    slices = _cut(periods, admission, stay)
-    during = (periods.end_s > slices.edges[0]) & (periods.begin_s < slices.edges[-1])
-    host = explain_host(run, slices.edges, slices.busy_s, device_timed=steps.device is not None)
-    counters = {a: Total.of_slices(slices.edges, s) for a, s in host.loss.items()} if host else {}
-    accelerated = bool(steps.device or (host and host.uses_accelerator))
-    hints = BatchHints(sent, run.manifest.server.output_layer_share, accelerated, alone=True)
-    inside = cost_steps(run, records, requests, during, counters, neighbours, hints)
-    return _timeline(requests, admission, stay, slices, inside, host), inside
+    slices = _cut(periods, admission, times)
+    probed, host = time_steps(run, records, slices, neighbours, time_short_prompts(sent))
+    return _timeline(requests, admission, times, slices, probed, host), probed
 
 
-def _cut(periods: Periods, admission: Admission, stay: Stay) -> _Slices:
-    from_s, until_s = admission.arrived_s.min(), stay.left_s.max() + 1e-6
-    marks_s = np.concatenate([periods.begin_s, periods.end_s, admission.arrived_s, stay.left_s])
+def time_steps(
+    run: Run,
+    records: Records,
+    slices: StepSlices,
+    neighbours: GpuNeighbours,
+    short_prompts: ShortPrompts | None,
+) -> tuple[ProbedSteps, Host | None]:
+    """What each step cost, with the host's counters telling why it waited."""
+    periods, edges, timed = records.periods, slices.edges, records.steps.device is not None
+    during = (periods.end_s > edges[0]) & (periods.start_s < edges[-1])
+    host = explain_host(run, edges, slices.busy_s, device_timed=timed)
+    counters = {state: Total.of_slices(edges, s) for state, s in host.loss.items()} if host else {}
+    accelerated = timed or bool(host and host.uses_accelerator)
+    hints = BatchHints(short_prompts, run.manifest.server.output_layer_share, accelerated, True)
+    return cost_steps(run, records, during, counters, neighbours, hints), host
+
+
+def slice_steps(
+    slices: StepSlices, probed: ProbedSteps, host: Host | None
+) -> tuple[dict[State, Floats], Host | None]:
+    """The seconds of each state in each slice, and the host with what it really cost."""
+    seconds = {state: slices.of(amounts_s) for state, amounts_s in probed.seconds.items()}
+    # The engine had a request, and was in no step.
+    seconds[State.UNEXPLAINED] += (slices.busy_s - sum(seconds.values())).clip(min=0)
+    if not host:
+        return seconds, None
+    stalls = host.samples.name(Slicer(slices.edges, slices.busy_s), seconds.pop(State.UNEXPLAINED))
+    seconds |= {state: seconds.get(state, 0.0) + lost_s for state, lost_s in stalls.items()}
+    gpu_busy_s = slices.of(probed.device.busy_s) if probed.device else host.gpu_busy_s
+    return seconds, replace(host, loss={s: seconds[s] for s in HOST_LOSSES}, gpu_busy_s=gpu_busy_s)
+
+
+def _cut(periods: Periods, admission: Admission, times: RequestTimes) -> StepSlices:
+    """At every step, and wherever a request of ours enters or leaves the engine."""
+    from_s, until_s = admission.arrived_s.min(), times.left_s.max() + 1e-6
+    marks_s = np.concatenate([periods.start_s, periods.end_s, admission.arrived_s, times.left_s])
     edges = np.unique(np.append(marks_s, until_s).clip(from_s, until_s))
-    in_engine = Level.of_intervals(admission.arrived_s, stay.left_s).occupied()
-    return _Slices(periods, edges, in_engine, in_engine.integral().per_slice(edges))
+    in_engine = Level.of_intervals(admission.arrived_s, times.left_s).occupied()
+    return StepSlices(periods, edges, in_engine, in_engine.integral().per_slice(edges))
 
 
 def _timeline(
     requests: Requests,
     admission: Admission,
-    stay: Stay,
-    slices: _Slices,
-    inside: Inside,
+    times: RequestTimes,
+    slices: StepSlices,
+    probed: ProbedSteps,
     host: Host | None,
-) -> Timeline:
-    batches, work, periods = inside.batches, inside.work, inside.periods
-    seconds = {activity: slices.of(amounts_s) for activity, amounts_s in inside.seconds.items()}
-    # The engine had a request of ours, and was in no step.
-    seconds[Activity.UNEXPLAINED] += (slices.busy_s - sum(seconds.values())).clip(min=0)
-    if host:
-        stalls = host.sightings.name(
-            Slicer(slices.edges, slices.busy_s), seconds.pop(Activity.UNEXPLAINED)
-        )
-        seconds |= {kind: seconds.get(kind, 0.0) + lost_s for kind, lost_s in stalls.items()}
-        loss = {activity: seconds[activity] for activity in HOST_LOSSES}
-        gpu_busy_s = slices.of(inside.device.busy_s) if inside.device else host.gpu_busy_s
-        host = replace(host, loss=loss, gpu_busy_s=gpu_busy_s)
+) -> RequestTimeline:
+    batches, work, periods = probed.batches, probed.work, probed.periods
+    seconds, host = slice_steps(slices, probed, host)
     stepping = (batches.our_streams > 0).astype(float)
     others_in_batch = float(
         ratio((batches.streams - batches.our_streams) @ stepping, stepping.sum())
     )
     decode_s = work.cost.work_s(stepping, batches.our_streams + others_in_batch)
     prefill_work_s = np.maximum(work.floor_s - decode_s, work.our_prompts_s)
-    on_host = (1 - ratio(inside.losses.device_s, inside.losses.net_s)).clip(0, 1)
-    traffic = _traffic(inside)
-    return Timeline(
+    on_host = (1 - ratio(probed.losses.device_s, probed.losses.net_s)).clip(0, 1)
+    traffic = _traffic(probed)
+    return RequestTimeline(
         requests=requests,
         admission=admission,
-        stay=stay,
-        prefill_s=inside.prefill_s,
-        long_prompt=inside.long_prompt,
+        times=times,
+        prefill_s=probed.prefill_s,
+        long_prompt=probed.long_prompt,
         edges=slices.edges,
         busy_s=slices.busy_s,
         seconds=seconds,
@@ -119,15 +133,16 @@ def _timeline(
         others_in_batch=others_in_batch,
         others_are_long=prompts_are_long(traffic.prompts.tokens, prompt_sizes(requests)),
         host=host,
+        assumed=probed.assumed,
         traffic=traffic,
         prefill_floor_s=work.floor_s,
-        mixed_steps=bool(inside.steps.settings.get(Setting.MIXED_STEPS, 1)),
-        host_work_share=on_host[periods.at(slices.edges[:-1])] if inside.device else 0.0,
+        mixed_steps=bool(probed.steps.settings.get(Setting.MIXED_STEPS, 1)),
+        host_work_share=on_host[periods.at(slices.edges[:-1])] if probed.device else 0.0,
     )
 
 
-def _traffic(inside: Inside) -> Traffic:
-    steps, members, periods, during = inside.steps, inside.members, inside.periods, inside.during
+def _traffic(probed: ProbedSteps) -> Traffic:
+    steps, members, periods, during = probed.steps, probed.members, probed.periods, probed.during
     seats = members.seats
     theirs = members.owner[seats.sequence] == NOBODY
     read = (

@@ -1,98 +1,136 @@
-"""Each request's own times, from the steps that the probe recorded."""
-
-from dataclasses import dataclass
+"""A watched engine's timeline from the probe's steps, which are costed as those of a load are."""
 
 import numpy as np
 
-from stallscope.run.probe_tables import BatchMember, Sequence, Step
+from stallscope.engines.engine import Signal
+from stallscope.run.clock import NS_PER_S
+from stallscope.run.probe_tables import LoopTick, Setting, Step
 from stallscope.run.reader import Run
-from stallscope.signals.series import Flags, Floats, Level, run_seconds
-from stallscope.timeline.timeline import LONG_PROMPT_TOKENS
+from stallscope.signals.gpus import GpuNeighbours
+from stallscope.signals.metrics import Metrics
+from stallscope.signals.series import Floats, Intervals, Level, ratio, run_seconds
+from stallscope.timeline.assumptions import LOOP_TURNS
+from stallscope.timeline.gauges.concurrency import timed_concurrency
+from stallscope.timeline.gauges.timeline import Basis, GaugeTimeline, LongPrefills, Queues
+from stallscope.timeline.sources.gauges import segment_edges
+from stallscope.timeline.sources.probe import StepSlices, slice_steps, time_steps
+from stallscope.timeline.state import State
+from stallscope.timeline.steps.frontend import Frontend
+from stallscope.timeline.steps.probed import ProbedSteps, Records, read_records
+from stallscope.timeline.steps.request_times import blocked_steps, preempted_intervals
+
+# With more of the requests than this, long prompts are the traffic and not a part of it.
+_MOST_LONG_SHARE = 0.75
+# A request reaches the engine this soon after the event loop is free again.
+_HANDOVER_S = 0.005
 
 
-@dataclass(frozen=True)
-class Probed:
-    """A sequence that was under way when the recording began has no `first_s` of its own.
-
-    One that is still under way at its end has `left_s` beyond it.
-    """
-
-    arrived_s: Floats
-    started_s: Floats
-    first_s: Floats
-    left_s: Floats
-    step_start_s: Floats
-    step_end_s: Floats
-    # Tokens of all prompts, and of long ones, in each step.
-    prompt_tokens: Floats
-    long_tokens: Floats
-    queue: Level
-
-
-def read_probed(run: Run, end_s: float, still_busy: bool) -> Probed | None:
-    """None without steps, and for several engines, whose numbers would collide.
-
-    The probe records no ends: the last step's requests have left unless the engine is `still_busy`.
-    """
-    if len(np.unique(run.column(Step, "pid"))) != 1:
+def sequence_timeline(
+    run: Run, metrics: Metrics, neighbours: GpuNeighbours
+) -> tuple[GaugeTimeline, ProbedSteps] | None:
+    """None without steps that can be used."""
+    if not len(run.tables[Step]) or isinstance(records := read_records(run, None), str):
         return None
-    numbers, rows = np.unique(run.column(Step, "step"), return_index=True)
-    step_start_s, step_end_s = (
-        np.maximum.accumulate(run_seconds(run, run.column(Step, name)[rows]))
-        for name in ("start_ns", "end_ns")
+    edges, steps, members = segment_edges(run), records.steps, records.members
+    present, running = _request_intervals(records, metrics, edges[-1])
+    in_engine = present.level().occupied()
+    concurrency = timed_concurrency(
+        running, _waiting(records, present, running), in_engine, present.end_s, edges
     )
-    known, described = np.unique(run.column(Sequence, "sequence"), return_index=True)
-    first = np.searchsorted(numbers, run.column(BatchMember, "first_step"))
-    end = np.searchsorted(
-        numbers, run.column(BatchMember, "first_step") + run.column(BatchMember, "steps")
+    slices = StepSlices(records.periods, edges, in_engine, concurrency.likely_s)
+    probed, host = time_steps(run, records, slices, neighbours, None)
+    seconds, host = slice_steps(slices, probed, host)
+    slots = steps.settings.get(Setting.SLOTS) or run.manifest.server.slots
+    no_slot, no_room = (
+        slices.of(records.periods.length_s * blocked) for blocked in blocked_steps(steps, members)
     )
-    usable = (end > first) & np.isin(run.column(BatchMember, "sequence"), known)
-    if not usable.any():
-        return None
-    first, last, prefill = (
-        first[usable],
-        end[usable] - 1,
-        run.column(BatchMember, "prefill")[usable],
+    timeline = GaugeTimeline(
+        basis=Basis.REQUESTS,
+        edges=edges,
+        busy_s=slices.busy_s,
+        seconds=seconds,
+        host=host,
+        assumed=probed.assumed | {State.FRONTEND: LOOP_TURNS},
+        running=concurrency.running,
+        waiting=concurrency.waiting,
+        concurrency=concurrency,
+        queues=Queues(no_slot > no_room, (no_room >= no_slot) & (no_room > 0), slots),
+        long_prefills=_long_prefills(probed, slices, present, running),
+        frontend_s=_in_frontend_s(run, probed.frontend, present, edges),
     )
-    seated, owner = np.unique(run.column(BatchMember, "sequence")[usable], return_inverse=True)
-    described = described[np.searchsorted(known, seated)]
+    return timeline, probed
 
-    def reduce(how: np.ufunc, values: Floats, start: float) -> Floats:
-        result = np.full(len(seated), start)
-        how.at(result, owner, values)
-        return result
 
-    started_s = reduce(np.minimum, step_start_s[first], np.inf)
-    left_s = reduce(np.maximum, step_end_s[last], -np.inf)
-    decoding_s = reduce(np.minimum, np.where(prefill, np.inf, step_start_s[first]), np.inf)
-    # A prompt that is read again after a preemption is not the one before the first token.
-    opening = prefill & (step_start_s[first] < decoding_s[owner])
-    first_s = reduce(np.maximum, np.where(opening, step_end_s[last], -np.inf), -np.inf)
-    arrived_ns = run.column(Sequence, "arrived_ns")[described]
-    arrived_s = np.where(arrived_ns > 0, run_seconds(run, arrived_ns), started_s)
-    prefilled = np.isfinite(first_s)
-    arrived_s = np.minimum(arrived_s, started_s)
-    started_s = np.where(prefilled, started_s, arrived_s)
+def _request_intervals(records: Records, metrics: Metrics, end_s: float) -> tuple[Intervals, Level]:
+    """When each request was in the engine, and how many were running.
 
-    long = prefill & (run.column(Sequence, "prompt_tokens")[described] >= LONG_PROMPT_TOKENS)[owner]
-    tokens = run.column(BatchMember, "tokens")[usable]
-
-    def per_step(chosen: Flags) -> Floats:
-        ups, downs = (
-            np.bincount(at, tokens * chosen, len(numbers) + 1) for at in (first, last + 1)
-        )
-        return np.cumsum(ups - downs)[:-1].astype(float)
-
-    waiting = run.column(Step, "waiting")[rows].astype(float)
-    under_way = (left_s == step_end_s[-1]) & still_busy
-    return Probed(
-        arrived_s=arrived_s,
-        started_s=started_s,
-        first_s=np.maximum(first_s, started_s),
-        left_s=np.where(under_way, np.maximum(left_s, end_s + 1), left_s),
-        step_start_s=step_start_s,
-        step_end_s=step_end_s,
-        prompt_tokens=per_step(prefill),
-        long_tokens=per_step(long),
-        queue=Level(np.append(step_start_s, step_end_s[-1]), np.append(waiting, 0.0)),
+    The probe records no ends: the last step's requests have left, unless the gauge still has some.
+    """
+    members, periods = records.members, records.periods
+    first = members.per_request(np.minimum, members.first_step, members.step_count).astype(int)
+    last = members.per_request(np.maximum, members.last_step, 0).astype(int)
+    started_s, left_s = periods.start_s[first], periods.end_s[last]
+    preempted = preempted_intervals(members, periods, last, started_s, left_s)
+    if (gauge := metrics.series.get(Signal.RUNNING)) and gauge.values[-1] > 0:
+        left_s = np.where(last == len(periods.end_s) - 1, np.maximum(left_s, end_s + 1), left_s)
+    arrived_s = np.minimum(members.per_request(np.minimum, members.arrived_s, np.inf), started_s)
+    running = Level.of_intervals(
+        np.sort(np.append(started_s, preempted.end_s)),
+        np.sort(np.append(left_s, preempted.start_s)),
     )
+    return Intervals(arrived_s, left_s), running
+
+
+def _waiting(records: Records, present: Intervals, running: Level) -> Level:
+    """The steps' own count also has requests that were never started."""
+    counted = records.periods.level(records.steps.waiting)
+    times_s = np.unique(np.concatenate([counted.times, running.times, present.start_s]))
+    started = present.level().at(times_s) - running.at(times_s)
+    return Level(times_s, np.maximum(started, counted.at(times_s)))
+
+
+def _long_prefills(
+    probed: ProbedSteps, slices: StepSlices, present: Intervals, running: Level
+) -> LongPrefills:
+    """Such a prefill stalls every running request whose own long prompt is not in the step."""
+    members, periods, long = probed.members, probed.periods, probed.long_prompt
+    own = members.seats.prefill & long[members.owner[members.seats.sequence]]
+    in_prefill = members.per_step(own / members.choices[members.seats.sequence])
+    stalled = (running.at(periods.start_s + periods.length_s / 2) - in_prefill).clip(min=0)
+    prefill_s = probed.seconds[State.LONG_PREFILL]
+    own_s = (present.end_s.clip(max=slices.edges[-1]) - present.start_s)[long].sum()
+    return LongPrefills(
+        tokens=float((members.seats.tokens * members.seats.steps)[own].sum()),
+        stalled=ratio(slices.of(prefill_s * stalled), slices.of(prefill_s)),
+        own_s=float(own_s) if long.mean() < _MOST_LONG_SHARE else 0.0,
+    )
+
+
+def _in_frontend_s(
+    run: Run, frontend: Frontend, present: Intervals, edges: Floats
+) -> dict[State, Floats]:
+    """No client's times are known, so the wait is how late the event loop was at that moment."""
+    ticks_s = run_seconds(run, run.column(LoopTick, "time_ns"))
+    if not len(ticks_s):
+        return {}
+    late_s = LOOP_TURNS.value * run.column(LoopTick, "late_ns").clip(min=0) / NS_PER_S
+    late = Intervals(ticks_s - late_s, ticks_s + _HANDOVER_S).level().occupied()
+    # The spell of lateness that each moment falls into.
+    changes_s = late.times[np.diff(late.levels, prepend=0) != 0]
+
+    def spell_s(at_s: Floats, side: int) -> Floats:
+        place = np.searchsorted(changes_s, at_s, side="right") - 1
+        return np.where(place % 2 == 0, changes_s[(place + side) % len(changes_s)], at_s)
+
+    arrived_s, left_s = present.start_s, present.end_s
+    longest_s = late_s.max()
+    passages = (
+        Intervals(np.maximum(spell_s(arrived_s, 0), arrived_s - longest_s), arrived_s),
+        Intervals(left_s, np.minimum(spell_s(left_s, 1), left_s + longest_s)),
+    )
+    lost: dict[State, Floats] = {}
+    for passage in passages:
+        for state, held_s in frontend.holdups(passage.start_s, passage.end_s).items():
+            sliced_s = passage.level(ratio(held_s, passage.length_s)).integral().per_slice(edges)
+            lost[state] = lost.get(state, 0.0) + sliced_s
+    return lost

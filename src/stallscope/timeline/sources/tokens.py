@@ -19,23 +19,21 @@ from stallscope.timeline.host import Host, explain_host
 from stallscope.timeline.preemption import split_off_preempted, waited_for_kv
 from stallscope.timeline.prefill import Windows, split_prefills
 from stallscope.timeline.progress import cut_slices, track_progress
+from stallscope.timeline.requests import RequestIntervals, RequestTimeline, RequestTimes
+from stallscope.timeline.state import State
 from stallscope.timeline.stepcost import (
     BatchHints,
     Decoding,
     StepCost,
     cheapest_step_tokens,
     fit_step_cost,
+    time_short_prompts,
 )
 from stallscope.timeline.thread_states import time_stopped
 from stallscope.timeline.timeline import (
     LONG_PROMPT_STEPS,
     LONG_PROMPT_TOKENS,
-    Activity,
-    Holdup,
-    Intervals,
-    Stay,
-    Timeline,
-    every_activity,
+    every_state,
     prompts_are_long,
 )
 from stallscope.timeline.traffic import Traffic, find_traffic
@@ -44,7 +42,7 @@ from stallscope.timeline.waste.speculation import by_step, count_drafts
 _LONGEST_DRAFT_STEPS = 8
 
 
-def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) -> Timeline:
+def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) -> RequestTimeline:
     """At least one request of the load must have succeeded."""
     requests = sent.answered_load()
     buffered_s = find_buffering(run, requests, chunks, metrics)
@@ -72,27 +70,31 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     read_tokens = (prompt_sizes(requests) - np.nan_to_num(requests.cached_tokens)).clip(min=1)
     windows = Windows(admission.started_s, requests.first_s, read_tokens)
     accelerated = bool(host and host.uses_accelerator)
-    hints = BatchHints(sent, run.manifest.server.output_layer_share, accelerated, traffic.alone)
+    hints = BatchHints(
+        time_short_prompts(sent), run.manifest.server.output_layer_share, accelerated, traffic.alone
+    )
     cost = fit_step_cost(decoding, windows.per_slice(edges) > 0, hints)
     cost = _under_ceiling(cost, decoding, windows, traffic, metrics, host, edges[-1])
     work = _split_work(edges, decoding, cost, windows, traffic)
     if speculating:
         work = _with_uneven_steps(work, decoding, cost)
-    lost_s = {Activity.UNEXPLAINED: work.unexplained_s}
+    lost_s = {State.UNEXPLAINED: work.unexplained_s}
     if host:
         lost_s = host.with_stalls(Slicer(edges, busy_s), work.unexplained_s)
-    return Timeline(
+    return RequestTimeline(
         requests=requests,
         admission=admission,
-        stay=_stay(requests, room_s, sat_out, _paused_on_the_way_s(requests, admission, paused)),
+        times=_request_times(
+            requests, room_s, sat_out, _paused_on_the_way_s(requests, admission, paused)
+        ),
         prefill_s=work.prefill_s,
         long_prompt=work.long_prompt,
         edges=edges,
         busy_s=busy_s,
-        seconds=every_activity(work.seconds | lost_s),
+        seconds=every_state(work.seconds | lost_s),
         progress=progress,
         step_cost=cost,
-        prefill_work_s=work.seconds[Activity.PREFILL] + work.seconds[Activity.LONG_PREFILL],
+        prefill_work_s=work.seconds[State.PREFILL] + work.seconds[State.LONG_PREFILL],
         others_in_batch=float(ratio((others * steps).sum(), steps.sum())),
         others_are_long=prompts_are_long(traffic.prompts.tokens, windows.tokens),
         host=host,
@@ -124,25 +126,27 @@ def _paused_on_the_way_s(requests: Requests, admission: Admission, paused: Total
     return np.asarray(np.minimum(stopped_s, transit_s - transit_s.min()))
 
 
-def _stay(requests: Requests, room_s: Floats, sat_out: Gaps, paused_s: Floats) -> Stay:
+def _request_times(
+    requests: Requests, room_s: Floats, sat_out: Gaps, paused_s: Floats
+) -> RequestTimes:
     owner = np.searchsorted(requests.id, sat_out.request)
     # The choices of one request may sit out at the same time.
     single = requests.choices[owner] == 1
-    preempted = Intervals(owner[single], sat_out.start_s[single], sat_out.end_s[single])
-    return Stay(
+    preempted = RequestIntervals(sat_out.start_s[single], sat_out.end_s[single], owner[single])
+    return RequestTimes(
         room_s=room_s,
         first_s=requests.first_s,
         left_s=requests.last_s,
         decode_steps=requests.later_tokens,
         sequences=requests.choices.astype(float),
         preempted=preempted,
-        holdups={Holdup.PAUSED: (paused_s, np.zeros_like(paused_s))},
+        holdups={State.PAUSED: (paused_s, np.zeros_like(paused_s))},
     )
 
 
 @dataclass(frozen=True)
 class _Work:
-    seconds: dict[Activity, Floats]
+    seconds: dict[State, Floats]
     unexplained_s: Floats
     prefill_s: Floats
     long_prompt: Flags
@@ -165,11 +169,11 @@ def _split_work(
     occupancy = traffic.occupancy
     serving_others = ~stepping & occupancy.seen_near(occupancy.others > 0, edges[:-1], edges[1:])
     seconds = {
-        Activity.DECODE: decoding.net_s - spare_s,
-        Activity.PREFILL: prefills.ours_s - long_s,
-        Activity.LONG_PREFILL: long_s,
-        Activity.OTHERS_PREFILL: prefills.others_s,
-        Activity.OTHERS_DECODE: left_s * serving_others,
+        State.DECODE: decoding.net_s - spare_s,
+        State.PREFILL: prefills.ours_s - long_s,
+        State.LONG_PREFILL: long_s,
+        State.OTHER_CLIENT_PREFILL: prefills.others_s,
+        State.OTHER_CLIENT_DECODE: left_s * serving_others,
     }
     return _Work(seconds, left_s * ~serving_others, prefills.request_s, long_prompt)
 
@@ -178,7 +182,7 @@ def _with_uneven_steps(work: _Work, decoding: Decoding, cost: StepCost) -> _Work
     """A step whose drafts were all refused is long and gives one token. That is no stall."""
     refused = (decoding.steps > 0) & (decoding.net_s < _LONGEST_DRAFT_STEPS * cost.step_s)
     drafting_s = work.unexplained_s * refused
-    seconds = work.seconds | {Activity.DECODE: work.seconds[Activity.DECODE] + drafting_s}
+    seconds = work.seconds | {State.DECODE: work.seconds[State.DECODE] + drafting_s}
     return replace(work, seconds=seconds, unexplained_s=work.unexplained_s - drafting_s)
 
 
@@ -192,7 +196,7 @@ def _under_ceiling(
     end_s: float,
 ) -> StepCost:
     """If every step held someone's prompt none stands out, but the token counts still tell."""
-    step_tokens = cheapest_step_tokens(on_cpu=bool(host and not host.uses_accelerator))
+    step_tokens = cheapest_step_tokens(on_cpu=bool(host and not host.uses_accelerator)).value
     prompts = traffic.prompts
     during = prompts.after_s < end_s
     others = prompts.tokens[during].sum() - metrics.gained(Signal.CACHED_PROMPT_TOKENS)

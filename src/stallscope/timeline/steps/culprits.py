@@ -10,15 +10,17 @@ from stallscope.signals.requests import Requests
 from stallscope.signals.series import Floats, Ints, run_seconds
 from stallscope.timeline.steps.members import NOBODY, costly_options
 from stallscope.timeline.steps.pauses import engine_pids, frontend_pids, read_pauses
-from stallscope.timeline.steps.probed import Inside
+from stallscope.timeline.steps.probed import ProbedSteps
 
 
-def name_request(inside: Inside, requests: Requests, sequence: int) -> str:
-    members = inside.members
+def name_request(probed: ProbedSteps, requests: Requests | None, sequence: int) -> str:
+    members = probed.members
     row, owner, choices = members.rows[sequence], members.owner[sequence], members.choices[sequence]
     facts = [f"{row.prompt_tokens:,} prompt tokens"] * (row.prompt_tokens > 0)
     facts += [f"n={choices}"] * int(choices > 1) + sorted(costly_options(row.options))
-    if owner == NOBODY:
+    if requests is None:
+        who = f"request {row.name}"
+    elif owner == NOBODY:
         who = f"another client's request {row.name}"
     elif requests.class_name[owner]:
         who = f"request {requests.id[owner]} of this load's class {requests.class_name[owner]}"
@@ -27,12 +29,14 @@ def name_request(inside: Inside, requests: Requests, sequence: int) -> str:
     return f"{who} ({', '.join(facts)})" if facts else who
 
 
-def name_costliest(inside: Inside, requests: Requests, blamed: Ints, cost_s: Floats) -> str | None:
+def name_costliest(
+    probed: ProbedSteps, requests: Requests | None, blamed: Ints, cost_s: Floats
+) -> str | None:
     """`blamed` has a sequence for each step. Others like the costliest are counted with it."""
-    chosen = (blamed != NOBODY) & inside.during & (cost_s > 0)
+    chosen = (blamed != NOBODY) & probed.during & (cost_s > 0)
     if not chosen.any():
         return None
-    members = inside.members
+    members = probed.members
     totals_s = np.bincount(blamed[chosen], cost_s[chosen])
     worst = int(totals_s.argmax())
 
@@ -44,7 +48,7 @@ def name_costliest(inside: Inside, requests: Requests, blamed: Ints, cost_s: Flo
     alike = {
         members.rows[s].name for s in np.flatnonzero(totals_s).tolist() if kind(s) == kind(worst)
     }
-    return name_request(inside, requests, worst) + f", and {len(alike) - 1} like it" * (
+    return name_request(probed, requests, worst) + f", and {len(alike) - 1} like it" * (
         len(alike) > 1
     )
 

@@ -5,11 +5,12 @@ from collections.abc import Collection
 
 from stallscope.floors.devices import DevicePeaks
 from stallscope.run.model import ModelShape
+from stallscope.timeline.assumptions import DECODE_KERNEL_PEAK_SHARE
 from stallscope.timeline.trace.names import tile_of
 
 _MOST_TOKENS = 32
-# A fit to the kernel in a server on an H200: within 3% at 1, 2, 8 and 32 tokens.
-_START_S, _SHARE_OF_PEAK = 9.5e-6, 0.87
+# Of the same fit as its share of the peak.
+_START_S = 9.5e-6
 # The H200's. With fewer or slower cores for its bandwidth, a GPU is bound by unpacking FP4.
 _BYTES_PER_FLOP = 4800e9 / 989.4e12
 _HOPPER = re.compile(r"G?H\d")
@@ -37,4 +38,4 @@ def also_replaces(name: str) -> bool:
 def expected_s(floor_s: float, model: ModelShape, peaks: DevicePeaks) -> float:
     """For all layers. `floor_s` is for even routing, and any other makes the kernel faster."""
     unpacking = max(peaks.bytes_per_s / peaks.flops_per_s / _BYTES_PER_FLOP, 1)
-    return model.layers * _START_S + unpacking * floor_s / _SHARE_OF_PEAK
+    return model.layers * _START_S + unpacking * floor_s / DECODE_KERNEL_PEAK_SHARE.value

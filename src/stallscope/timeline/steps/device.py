@@ -71,7 +71,7 @@ def measure_device_work(
         usual_s = _quickest(sampling_s[kind & nearly_fed], otherwise=np.inf)
         sampling_s = np.where(kind & ~fed, np.minimum(sampling_s, usual_s), sampling_s)
 
-    step_tokens = cheapest_step_tokens(on_cpu=False)
+    step_tokens = cheapest_step_tokens(on_cpu=False).value
     weights = np.array([(step_tokens + tokens) * starved, step_tokens * _SAMPLING_SHARE * unknown])
     known_s = inputs_s + sampling_s * ~unknown + forward_s * ~starved
     estimates_s = weights * _left_per_weight_s(run, periods, known_s, weights.sum(axis=0), shared)

@@ -10,10 +10,11 @@ from stallscope.floors.devices import find_device
 from stallscope.run.probe_tables import Kernel, KernelWindow
 from stallscope.run.reader import Run
 from stallscope.signals.series import Flags, Floats, groups, run_seconds
+from stallscope.timeline.assumptions import KERNEL_PEAK_SHARE
 from stallscope.timeline.steps import decode_kernel
 from stallscope.timeline.steps.periods import Periods
 from stallscope.timeline.steps.steps import Steps
-from stallscope.timeline.trace.floors import REACHABLE, SLOW, batch_cost, part_floor_s
+from stallscope.timeline.trace.floors import SLOW, batch_cost, part_floor_s
 from stallscope.timeline.trace.names import Family, family_of
 
 # Before it reads a weight, such a kernel starts and looks up its expert and its rows.
@@ -34,7 +35,7 @@ class Load:
 
     @property
     def good_s(self) -> float:
-        return self.floor_s / REACHABLE + self.kernels * _START_S
+        return self.floor_s / KERNEL_PEAK_SHARE.value + self.kernels * _START_S
 
     @property
     def is_slow(self) -> bool:
@@ -89,7 +90,7 @@ def time_experts(
         return None
     opened_s, closed_s = run_seconds(run, [windows[-1].start_ns, windows[-1].end_ns])
     # The steps at its ends are recorded in part.
-    seen = np.flatnonzero((periods.begin_s > opened_s) & (periods.end_s < closed_s))[1:-1]
+    seen = np.flatnonzero((periods.start_s > opened_s) & (periods.end_s < closed_s))[1:-1]
     sizes = np.array([padded_batch(tokens) for tokens in steps.tokens.tolist()]) * decoding
     tokens = int(np.bincount(sizes[seen], minlength=1).argmax())
     if not tokens or len(seen := seen[sizes[seen] == tokens]) < _FEWEST_STEPS:

@@ -9,10 +9,10 @@ from stallscope.run.probe_tables import LoopTick, PauseKind
 from stallscope.run.reader import Run
 from stallscope.run.tables import TICK_S
 from stallscope.signals.series import Floats, Level, Total, ratio, run_seconds
+from stallscope.timeline.state import State
 from stallscope.timeline.steps.members import NOBODY, Members
 from stallscope.timeline.steps.pauses import frontend_pids, paused_s, read_pauses
 from stallscope.timeline.thread_states import time_stopped
-from stallscope.timeline.timeline import Holdup
 
 _SATURATED = 0.8
 _LATE_S = 0.003
@@ -48,7 +48,7 @@ class Frontend:
     def stuck_s(self, starts_s: Floats, ends_s: Floats) -> Floats:
         return self.working.between(starts_s, ends_s) + self.blocked.between(starts_s, ends_s)
 
-    def holdups(self, starts_s: Floats, ends_s: Floats) -> dict[Holdup, Floats]:
+    def holdups(self, starts_s: Floats, ends_s: Floats) -> dict[State, Floats]:
         """The loop's work for the request itself is no loss: the quickest passage, if short."""
         took_s = ends_s - starts_s
         gc_s = self.collecting.between(starts_s, ends_s)
@@ -61,13 +61,13 @@ class Frontend:
         # A sighting stands for one tick, and the pause may have begun up to a tick before it.
         stopped = self.paused.between(starts_s - TICK_S, ends_s + TICK_S) > 0
         return {
-            Holdup.GC: gc_s,
-            Holdup.PAUSED: blocked_s * stopped,
-            Holdup.BUSY: blocked_s * ~stopped + working_s * (not to_heavy),
-            Holdup.HEAVY_SAMPLING: working_s * to_heavy,
+            State.GC: gc_s,
+            State.PAUSED: blocked_s * stopped,
+            State.FRONTEND: blocked_s * ~stopped + working_s * (not to_heavy),
+            State.HEAVY_SAMPLING: working_s * to_heavy,
         }
 
-    def inbound_holdups(self, sent_s: Floats, arrived_s: Floats) -> dict[Holdup, Floats]:
+    def inbound_holdups(self, sent_s: Floats, arrived_s: Floats) -> dict[State, Floats]:
         """Prompts are tokenised in turn, so a long one that got through first was in the way."""
         holdups = self.holdups(sent_s, arrived_s)
         received_s, tokens = self.long_prompts
@@ -78,10 +78,10 @@ class Frontend:
         )
         left_s = arrived_s - sent_s - sum(holdups.values())
         # An engine that is stopped while it is idle notes the arrival only when it runs again.
-        stopped_s = self.paused.between(sent_s, arrived_s) - holdups[Holdup.PAUSED]
+        stopped_s = self.paused.between(sent_s, arrived_s) - holdups[State.PAUSED]
         stopped_s = np.minimum(stopped_s, left_s - min(left_s.min(), _OWN_WORK_S)).clip(min=0)
-        holdups[Holdup.PAUSED], left_s = holdups[Holdup.PAUSED] + stopped_s, left_s - stopped_s
-        return holdups | {Holdup.LONG_PROMPT: np.minimum(behind_s, left_s).clip(min=0)}
+        holdups[State.PAUSED], left_s = holdups[State.PAUSED] + stopped_s, left_s - stopped_s
+        return holdups | {State.OTHER_PREFILL: np.minimum(behind_s, left_s).clip(min=0)}
 
 
 def read_frontend(run: Run, members: Members) -> Frontend:

@@ -10,25 +10,22 @@ import numpy as np
 
 from stallscope.run.probe_tables import PauseKind, Setting
 from stallscope.run.reader import Run
-from stallscope.signals.series import Flags, Floats, Total, ratio
+from stallscope.signals.series import Flags, Floats, Intervals, Total, ratio
+from stallscope.timeline.assumptions import HOST_WITH_GRAPH, WARM_CACHES
+from stallscope.timeline.state import State
 from stallscope.timeline.steps.device import DeviceWork
 from stallscope.timeline.steps.pauses import engine_pids, paused_s, read_pauses
 from stallscope.timeline.steps.periods import Periods
 from stallscope.timeline.steps.slowdown import Slowdown
 from stallscope.timeline.steps.steps import Launches, Steps, previous
-from stallscope.timeline.timeline import Activity
 
 PAUSES = {
-    PauseKind.PROBE: Activity.OBSERVER,
-    PauseKind.COMPILE: Activity.COMPILING,
-    PauseKind.GC: Activity.GC,
+    PauseKind.PROBE: State.OBSERVER,
+    PauseKind.COMPILE: State.COMPILING,
+    PauseKind.GC: State.GC,
 }
 
 _GRAPH_LAUNCH_S = 80e-6
-# Host code slows down when the CPU's caches are cold: after other processes had the CPU, and
-# after launching a model kernel by kernel. These shares of its time were seen to remain otherwise.
-_WARM_SHARE = 0.8
-_WITH_GRAPH_SHARE = 0.68
 _SEQUENCES_THAT_DOUBLE_IT = 10
 # Launching a step takes over this many times the host's other work for one sequence.
 _LAUNCH_FACTOR = 5
@@ -44,14 +41,14 @@ _COUNTER_REACH_S = 0.25
 class Losses:
     """`host_s` and `device_s` are what each of the two needs for a step without the losses."""
 
-    lost_s: dict[Activity, Floats]
+    lost_s: dict[State, Floats]
     net_s: Floats
     host_s: Floats
     device_s: Floats
     between_s: Floats
 
 
-def pauses_in(run: Run, periods: Periods) -> dict[Activity, Floats]:
+def pauses_in(run: Run, periods: Intervals) -> dict[State, Floats]:
     """A collection inside a compilation is part of the compilation."""
     kinds, pids, paused = list(PAUSES), engine_pids(run), {}
     so_far_s = np.zeros_like(periods.end_s)
@@ -61,26 +58,26 @@ def pauses_in(run: Run, periods: Periods) -> dict[Activity, Floats]:
     return paused
 
 
-def losses_without_device(run: Run, periods: Periods, host: dict[Activity, Total]) -> Losses:
+def losses_without_device(run: Run, periods: Periods, host: dict[State, Total]) -> Losses:
     """The host's time is the step's: the CPU is the device, or the device was not timed."""
     lost_s = pauses_in(run, periods)
     running_s = (periods.length_s - sum(lost_s.values())).clip(min=0)
-    taken = {activity: periods.share(periods.of(total)) for activity, total in host.items()}
+    taken = {state: periods.share(periods.of(total)) for state, total in host.items()}
     fits = 1 / np.maximum(sum(taken.values(), np.zeros_like(running_s)), 1)
-    lost_s |= {activity: running_s * share * fits for activity, share in taken.items()}
+    lost_s |= {state: running_s * share * fits for state, share in taken.items()}
     net_s = (periods.length_s - sum(lost_s.values())).clip(min=0)
     return Losses(lost_s, net_s, *np.zeros((3, len(net_s))))
 
 
-class _Ledger:
+class _Remainder:
     def __init__(self, period_s: Floats, device_s: Floats) -> None:
         self.left_s, self.device_s = period_s, device_s
-        self.lost_s: dict[Activity, Floats] = {}
+        self.lost_s: dict[State, Floats] = {}
 
-    def take(self, activity: Activity, seconds: Floats, floor_s: Floats | float = 0.0) -> None:
+    def take(self, state: State, seconds: Floats, floor_s: Floats | float = 0.0) -> None:
         room_s = self.left_s - np.maximum(self.device_s, floor_s)
-        self.lost_s[activity] = np.minimum(seconds, room_s).clip(min=0)
-        self.left_s = self.left_s - self.lost_s[activity]
+        self.lost_s[state] = np.minimum(seconds, room_s).clip(min=0)
+        self.left_s = self.left_s - self.lost_s[state]
 
 
 def losses_with_device(
@@ -89,17 +86,17 @@ def losses_with_device(
     periods: Periods,
     work: DeviceWork,
     slowdown: Slowdown,
-    host: dict[Activity, Total],
+    host: dict[State, Total],
     waits_s: Floats,
     decoding: Flags,
 ) -> Losses:
     """`waits_s` is the host's waiting for the device while it launched. `host` has its counters."""
     launches, device = steps.launches, steps.device
     assert launches and device
-    ledger = _Ledger(periods.length_s, work.busy_s)
+    step = _Remainder(periods.length_s, work.busy_s)
     paused = pauses_in(run, periods)
-    for activity, seconds in paused.items():
-        ledger.take(activity, seconds)
+    for state, seconds in paused.items():
+        step.take(state, seconds)
 
     overlaps = bool(steps.settings.get(Setting.OVERLAP, 1))
     between_s, usual_between_s = _between_launches_s(steps, periods, overlaps)
@@ -110,31 +107,31 @@ def losses_with_device(
     odd_s = (between_s - usual_between_s - (paused_for_s - launching_s).clip(min=0)).clip(min=0)
     off_cpu_s = (unpaused_s - launches.run_s).clip(min=0)
     host_s = _take_absence(
-        ledger, periods, host, working_s + usual_between_s, off_cpu_s, odd_s, waits_s
+        step, periods, host, working_s + usual_between_s, off_cpu_s, odd_s, waits_s
     )
 
     shares = {
-        Activity.GPU_SHARED: slowdown.by_neighbours,
-        Activity.GPU_THROTTLED: slowdown.by_clock,
+        State.GPU_SHARED: slowdown.by_neighbours,
+        State.GPU_THROTTLED: slowdown.by_clock,
     }
-    for activity, share in shares.items():
-        slower_s = ledger.device_s * share
-        ledger.device_s = ledger.device_s - slower_s
-        ledger.take(activity, slower_s, floor_s=host_s * overlaps)
+    for state, share in shares.items():
+        slower_s = step.device_s * share
+        step.device_s = step.device_s - slower_s
+        step.take(state, slower_s, floor_s=host_s * overlaps)
     if slowdown.experts:
-        slower_s = np.minimum(slowdown.experts.excess_s, ledger.device_s)
-        ledger.device_s = ledger.device_s - slower_s
-        ledger.take(Activity.SLOW_KERNEL, slower_s, floor_s=host_s * overlaps)
+        slower_s = np.minimum(slowdown.experts.excess_s, step.device_s)
+        step.device_s = step.device_s - slower_s
+        step.take(State.SLOW_KERNEL, slower_s, floor_s=host_s * overlaps)
 
-    serial_s = waits_s if overlaps else np.minimum(host_s, ledger.device_s)
-    ledger.take(Activity.HOST_SYNC, serial_s, floor_s=host_s)
+    serial_s = waits_s if overlaps else np.minimum(host_s, step.device_s)
+    step.take(State.HOST_SYNC, serial_s, floor_s=host_s)
 
     # A step with a prompt in it is launched kernel by kernel on any healthy server.
     model_share = ratio(launches.host.launched_s - launches.host.forward_s, launching_s)
-    in_graph_s = (host_s - working_s * model_share) * _WITH_GRAPH_SHARE + _GRAPH_LAUNCH_S
+    in_graph_s = (host_s - working_s * model_share) * HOST_WITH_GRAPH.value + _GRAPH_LAUNCH_S
     saved_s = (host_s - in_graph_s).clip(min=0) * (decoding & work.starved)
-    ledger.take(Activity.LAUNCHING, saved_s)
-    return Losses(ledger.lost_s, ledger.left_s, host_s - saved_s, ledger.device_s, usual_between_s)
+    step.take(State.LAUNCHING, saved_s)
+    return Losses(step.lost_s, step.left_s, host_s - saved_s, step.device_s, usual_between_s)
 
 
 def _working_s(launches: Launches, work: DeviceWork, at_most_s: Floats) -> Floats:
@@ -149,9 +146,9 @@ def _working_s(launches: Launches, work: DeviceWork, at_most_s: Floats) -> Float
 
 
 def _take_absence(
-    ledger: _Ledger,
+    step: _Remainder,
     periods: Periods,
-    counters: dict[Activity, Total],
+    counters: dict[State, Total],
     host_s: Floats,
     off_cpu_s: Floats,
     odd_s: Floats,
@@ -159,12 +156,13 @@ def _take_absence(
 ) -> Floats:
     """Books time off the CPU in a launch, and `odd_s` between two. Returns the host's need."""
     away_s = off_cpu_s + odd_s
-    for activity, absent_s in _explain_absence(periods, away_s, counters).items():
-        colder_s = np.minimum(absent_s, host_s) * (1 - _WARM_SHARE)
-        ledger.take(activity, absent_s + colder_s)
+    for state, absent_s in _explain_absence(periods, away_s, counters).items():
+        # Host code is slower once other processes have had its CPU's caches.
+        colder_s = np.minimum(absent_s, host_s) * (1 - WARM_CACHES.value)
+        step.take(state, absent_s + colder_s)
         host_s, away_s = host_s - colder_s, away_s - absent_s
     ordinary_s = np.minimum(away_s, _USUAL_OFF_CPU * host_s + np.minimum(odd_s, _LONGEST_BETWEEN_S))
-    ledger.take(Activity.UNEXPLAINED, away_s - ordinary_s - waits_s - _USUAL_JITTER_S)
+    step.take(State.UNEXPLAINED, away_s - ordinary_s - waits_s - _USUAL_JITTER_S)
     return host_s + ordinary_s
 
 
@@ -176,7 +174,7 @@ def _between_launches_s(steps: Steps, periods: Periods, overlaps: bool) -> tuple
     launches, device = steps.launches, steps.device
     assert launches and device
     free_s = np.maximum(previous(launches.host.end_s), previous(device.end_s, 1 + overlaps))
-    free_s = np.where(periods.resumed, periods.begin_s, free_s)
+    free_s = np.where(periods.resumed, periods.start_s, free_s)
     between_s = (launches.start_s - free_s).clip(min=0)
     size = 1 + steps.sequences / _SEQUENCES_THAT_DOUBLE_IT
     # A thread that competes for its CPU tends to lose it just here, in nearly every step.
@@ -186,10 +184,10 @@ def _between_launches_s(steps: Steps, periods: Periods, overlaps: bool) -> tuple
 
 
 def _explain_absence(
-    periods: Periods, away_s: Floats, counters: dict[Activity, Total]
-) -> dict[Activity, Floats]:
+    periods: Periods, away_s: Floats, counters: dict[State, Total]
+) -> dict[State, Floats]:
     """The step says when the thread was off its CPU. The sampled counters nearby say why."""
-    nearby = periods.begin_s - _COUNTER_REACH_S, periods.end_s + _COUNTER_REACH_S
-    why = {a: counters[a].between(*nearby) for a in counters if a is not Activity.UNEXPLAINED}
+    nearby = periods.start_s - _COUNTER_REACH_S, periods.end_s + _COUNTER_REACH_S
+    why = {a: counters[a].between(*nearby) for a in counters if a is not State.UNEXPLAINED}
     whole_s = np.maximum(periods.total(away_s).between(*nearby), sum(why.values(), 0.0 * away_s))
-    return {activity: away_s * ratio(seconds, whole_s) for activity, seconds in why.items()}
+    return {state: away_s * ratio(seconds, whole_s) for state, seconds in why.items()}

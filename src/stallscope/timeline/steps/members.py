@@ -19,6 +19,8 @@ NOBODY = -1
 
 # Any other option makes the sampler do more than pick a token.
 _FREE_OPTIONS = {"temperature"}
+# In a server's own traffic, a kind of request that is rarer than this is no baseline.
+_USUAL_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ class Members:
     step_count: int
 
     @cached_property
+    def first_step(self) -> Ints:
+        return self.reduce(np.minimum, self.seats.first, self.step_count)
+
+    @cached_property
     def last_step(self) -> Ints:
         return self.reduce(np.maximum, self.seats.end - 1, 0)
 
@@ -67,6 +73,11 @@ class Members:
     def reduce(self, how: np.ufunc, of_seats: Ints, start: int) -> Ints:
         values = np.full(len(self.rows), start)
         how.at(values, self.seats.sequence, of_seats)
+        return values
+
+    def per_request(self, how: np.ufunc, of_sequences: Floats | Ints, start: float) -> Floats:
+        values, ours = np.full(self.owner.max() + 1, start, float), self.owner != NOBODY
+        how.at(values, self.owner[ours], of_sequences[ours])
         return values
 
     def per_step(self, of_seats: Floats | Flags) -> Floats:
@@ -84,7 +95,8 @@ class Members:
         return largest
 
 
-def read_members(run: Run, steps: Steps, requests: Requests) -> Members:
+def read_members(run: Run, steps: Steps, requests: Requests | None) -> Members:
+    """Without a load of ours, every request that the engine had counts as ours."""
     known = {row.sequence: row for row in read_sequences(run)}
     sequence, first_step, count = (
         run.column(BatchMember, n) for n in ("sequence", "first_step", "steps")
@@ -99,7 +111,10 @@ def read_members(run: Run, steps: Steps, requests: Requests) -> Members:
     )
     seats = Seats(place, first[kept], end[kept], tokens.astype(float), prefill)
 
-    owner = find_owners(rows, requests, run.manifest.workload.request_tag)
+    if requests is None:
+        owner = np.unique([row.name for row in rows], return_inverse=True)[1]
+    else:
+        owner = find_owners(rows, requests, run.manifest.workload.request_tag)
     seen = Counter(row.name for row in known.values() if row.answers)
     choices = np.array([seen[row.name] or 1 for row in rows], np.int64)
     seated_s = np.full(len(rows), np.inf)
@@ -112,9 +127,9 @@ def read_members(run: Run, steps: Steps, requests: Requests) -> Members:
     return Members(
         rows=rows,
         owner=owner,
-        arrived_s=np.minimum(arrived_s, seated_s),
+        arrived_s=np.minimum(arrived_s.clip(min=0), seated_s),
         choices=choices,
-        heavy=_heavy(rows, choices, owner),
+        heavy=_heavy(rows, choices, owner, _USUAL_SHARE * (requests is None)),
         seats=seats,
         preemptions=(
             np.searchsorted(numbers, preempted[seen_both]),
@@ -152,9 +167,11 @@ def find_owners(rows: list[Sequence], requests: Requests, tag: str) -> Ints:
     return np.array([places.get(m[1], NOBODY) if m else NOBODY for m in found], np.int64)
 
 
-def _heavy(rows: list[Sequence], choices: Ints, owner: Ints) -> Flags:
+def _heavy(rows: list[Sequence], choices: Ints, owner: Ints, least_share: float) -> Flags:
     asks = [(n, costly_options(row.options)) for row, n in zip(rows, choices.tolist(), strict=True)]
-    ours = {ask for ask, place in zip(asks, owner, strict=True) if place != NOBODY}
+    counts = Counter(ask for place, ask in set(zip(owner, asks, strict=True)) if place != NOBODY)
+    least = min(least_share * counts.total(), max(counts.values(), default=0))
+    ours = [ask for ask, count in counts.items() if count >= least]
     fewest, plainest = min(
         ours, key=lambda ask: (ask[0], len(ask[1]), sorted(ask[1])), default=(1, frozenset())
     )

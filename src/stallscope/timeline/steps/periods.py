@@ -7,31 +7,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.signals.series import Flags, Floats, Ints, Total, ratio
+from stallscope.signals.series import Flags, Floats, Intervals, Ints, Total, ratio
 from stallscope.timeline.steps.members import Members
 from stallscope.timeline.steps.steps import Steps, previous
 
 
 @dataclass(frozen=True)
-class Periods:
-    """`resumed` marks those that end a spell in which the engine had no request."""
+class Periods(Intervals):
+    """`resumed` marks those before which the engine had no request."""
 
-    begin_s: Floats
-    end_s: Floats
     resumed: Flags
-
-    @property
-    def length_s(self) -> Floats:
-        return self.end_s - self.begin_s
-
-    def of(self, total: Total) -> Floats:
-        return total.between(self.begin_s, self.end_s)
 
     def total(self, amounts: Floats) -> Total:
         """Each period's amount, spread evenly over it."""
         after = np.cumsum(amounts)
         return Total(
-            np.column_stack([self.begin_s, self.end_s]).ravel(),
+            np.column_stack([self.start_s, self.end_s]).ravel(),
             np.column_stack([after - amounts, after]).ravel(),
         )
 
@@ -49,6 +40,6 @@ def cut_periods(steps: Steps, members: Members) -> Periods:
     # The first arrival among the sequences that still had this step or a later one before them.
     wanted_s = np.minimum.accumulate(earliest_s[::-1])[::-1]
     resumed = wanted_s > previous(steps.done_s)
-    begin_s = np.where(resumed, wanted_s, previous(steps.done_s))
-    end_s = np.minimum(steps.delivered_s, np.append(begin_s[1:], np.inf))
-    return Periods(begin_s, np.maximum(end_s, begin_s), resumed)
+    start_s = np.where(resumed, wanted_s, previous(steps.done_s))
+    end_s = np.minimum(steps.delivered_s, np.append(start_s[1:], np.inf))
+    return Periods(start_s, np.maximum(end_s, start_s), resumed)

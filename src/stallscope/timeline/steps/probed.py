@@ -9,6 +9,14 @@ from stallscope.run.reader import Run
 from stallscope.signals.gpus import GpuNeighbours
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import Flags, Floats, Total, ratio
+from stallscope.timeline.assumptions import (
+    BANDWIDTH_BOUND,
+    HOST_WITH_GRAPH,
+    SAMPLING_OPTIONS,
+    WARM_CACHES,
+    Assumption,
+)
+from stallscope.timeline.state import HOST_LOSSES, State
 from stallscope.timeline.stepcost import BatchHints
 from stallscope.timeline.steps import losses as accounting
 from stallscope.timeline.steps.batches import Batches, describe_batches
@@ -22,12 +30,7 @@ from stallscope.timeline.steps.slowdown import Slowdown, find_slowdown
 from stallscope.timeline.steps.steps import Steps, read_steps
 from stallscope.timeline.steps.syncs import find_waits
 from stallscope.timeline.steps.work import Work, split_work
-from stallscope.timeline.timeline import (
-    LONG_PROMPT_STEPS,
-    LONG_PROMPT_TOKENS,
-    Activity,
-    every_activity,
-)
+from stallscope.timeline.timeline import LONG_PROMPT_STEPS, LONG_PROMPT_TOKENS, every_state
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Records:
 
 
 @dataclass(frozen=True)
-class Inside(Records):
+class ProbedSteps(Records):
     """`seconds` adds up to the period of each step. `during` marks the steps of the load.
 
     `prefill_s` and `long_prompt` go with the load's requests.
@@ -54,12 +57,20 @@ class Inside(Records):
     waits_s: dict[str, Floats]
     losses: Losses
     work: Work
-    seconds: dict[Activity, Floats]
+    seconds: dict[State, Floats]
     prefill_s: Floats
     long_prompt: Flags
 
+    @property
+    def assumed(self) -> dict[State, Assumption]:
+        assumed = {} if self.work.heavy_compared else {State.HEAVY_SAMPLING: SAMPLING_OPTIONS}
+        if self.device:
+            assumed |= dict.fromkeys(HOST_LOSSES, WARM_CACHES)
+            assumed |= {State.LAUNCHING: HOST_WITH_GRAPH, State.GPU_THROTTLED: BANDWIDTH_BOUND}
+        return assumed
 
-def read_records(run: Run, requests: Requests) -> Records | str:
+
+def read_records(run: Run, requests: Requests | None) -> Records | str:
     """A string says why the probe's steps cannot be used. The run must have some."""
     if len(np.unique(run.column(Step, "pid"))) > 1:
         return "some are of a second engine, and only one can be analysed"
@@ -69,7 +80,7 @@ def read_records(run: Run, requests: Requests) -> Records | str:
     members = read_members(run, steps, requests)
     if (members.owner == NOBODY).all():
         return "none has a request of ours; a proxy or --header may have replaced the request id"
-    if not are_all_seated(members, requests):
+    if requests and not are_all_seated(members, requests):
         return "some that the load took are missing"
     return Records(steps, members, cut_periods(steps, members), read_frontend(run, members))
 
@@ -77,23 +88,22 @@ def read_records(run: Run, requests: Requests) -> Records | str:
 def cost_steps(
     run: Run,
     records: Records,
-    requests: Requests,
     during: Flags,
-    counters: dict[Activity, Total],
+    counters: dict[State, Total],
     neighbours: GpuNeighbours,
     hints: BatchHints,
-) -> Inside:
+) -> ProbedSteps:
     """`counters` has what the host's sampled counters say was taken from the engine."""
     steps, members, periods = records.steps, records.members, records.periods
     batches = describe_batches(members)
     device, slowdown, waits_s, losses = _account(run, steps, periods, batches, neighbours, counters)
     work = split_work(steps, batches, losses, during, hints)
-    prefill_s, long_prompt, long_share = _our_prompts(requests, members, batches, work)
-    seconds = every_activity(work.seconds)
-    seconds |= {activity: seconds[activity] + lost_s for activity, lost_s in losses.lost_s.items()}
-    seconds[Activity.LONG_PREFILL] = seconds[Activity.PREFILL] * long_share
-    seconds[Activity.PREFILL] = seconds[Activity.PREFILL] * (1 - long_share)
-    return Inside(
+    prefill_s, long_prompt, long_share = _our_prompts(members, batches, work)
+    seconds = every_state(work.seconds)
+    seconds |= {state: seconds[state] + lost_s for state, lost_s in losses.lost_s.items()}
+    seconds[State.LONG_PREFILL] = seconds[State.PREFILL] * long_share
+    seconds[State.PREFILL] = seconds[State.PREFILL] * (1 - long_share)
+    return ProbedSteps(
         **vars(records),
         during=during,
         batches=batches,
@@ -114,7 +124,7 @@ def _account(
     periods: Periods,
     batches: Batches,
     neighbours: GpuNeighbours,
-    counters: dict[Activity, Total],
+    counters: dict[State, Total],
 ) -> tuple[DeviceWork | None, Slowdown, dict[str, Floats], Losses]:
     launches, marks = steps.launches, steps.device
     if not (launches and marks):
@@ -131,18 +141,17 @@ def _account(
     return device, slowdown, waits_s, losses
 
 
-def _our_prompts(
-    requests: Requests, members: Members, batches: Batches, work: Work
-) -> tuple[Floats, Flags, Floats]:
+def _our_prompts(members: Members, batches: Batches, work: Work) -> tuple[Floats, Flags, Floats]:
     """What each prompt cost, whether it is long, and the long ones' share of ours in each step."""
     seats, owner = members.seats, members.owner[members.seats.sequence]
+    choices = members.per_request(np.maximum, members.choices, 1)
     ours = seats.prefill & ~members.recomputing & (owner != NOBODY)
     token_s = np.append(0, np.cumsum(ratio(work.our_prompts_s, batches.our_tokens)))
     cost_s = seats.tokens * (token_s[seats.end] - token_s[seats.first])
-    prefill_s = np.bincount(owner[ours], cost_s[ours], len(requests)).astype(float)
-    tokens = np.bincount(owner[ours], (seats.tokens * seats.steps)[ours], len(requests))
+    prefill_s = np.bincount(owner[ours], cost_s[ours], len(choices)).astype(float)
+    tokens = np.bincount(owner[ours], (seats.tokens * seats.steps)[ours], len(choices))
     slow = prefill_s >= LONG_PROMPT_STEPS * work.cost.step_s
-    long = slow & (tokens / requests.choices >= LONG_PROMPT_TOKENS)
+    long = slow & (tokens / choices >= LONG_PROMPT_TOKENS)
     return (
         prefill_s,
         long,

@@ -8,11 +8,11 @@ from stallscope.signals.series import Flags, Floats, Ints, Total, groups, place_
 from stallscope.timeline.admission import Admission, Slots
 from stallscope.timeline.cap import cap_from_arrivals
 from stallscope.timeline.preemption import KV_FULL
+from stallscope.timeline.requests import RequestIntervals, RequestTimes
 from stallscope.timeline.steps.frontend import Frontend
 from stallscope.timeline.steps.members import NOBODY, Members
 from stallscope.timeline.steps.periods import Periods
 from stallscope.timeline.steps.steps import Steps
-from stallscope.timeline.timeline import Intervals, Stay
 
 # A draft that is accepted gives several tokens for one, but the seat counts them all.
 _TOKENS_SEATED = 0.9
@@ -34,34 +34,28 @@ def follow_requests(
     periods: Periods,
     frontend: Frontend,
     paused: Total,
-) -> tuple[Admission, Stay]:
+) -> tuple[Admission, RequestTimes]:
     """`paused` is the time of the engine's garbage collections and compilations."""
 
-    def of_requests(how: np.ufunc, of_sequences: Floats | Ints, start: float) -> Floats:
-        values, ours = np.full(len(requests), start, float), members.owner != NOBODY
-        how.at(values, members.owner[ours], of_sequences[ours])
-        return values
-
     seats, count = members.seats, len(steps)
-    first_seat = members.reduce(np.minimum, seats.first, count)
     first_decode = members.reduce(np.minimum, np.where(seats.prefill, count, seats.first), count)
     # A sequence's last chunk is the one before its first decode step, or its last seat of all.
     before_decode = seats.prefill & (seats.end <= first_decode[seats.sequence])
     last_chunk = members.reduce(np.maximum, np.where(before_decode, seats.end - 1, 0), 0)
-    last_chunk = np.maximum(last_chunk, first_seat)
+    last_chunk = np.maximum(last_chunk, members.first_step)
     answers = np.array([row.answers for row in members.rows])
     began, answered, ended = (
-        of_requests(how, step, start).astype(int)
+        members.per_request(how, step, start).astype(int)
         for how, step, start in [
-            (np.minimum, first_seat, count),
+            (np.minimum, members.first_step, count),
             (np.minimum, np.where(answers, last_chunk, count - 1), count),
             (np.maximum, members.last_step, 0),
         ]
     )
-    received_s = of_requests(np.minimum, members.arrived_s, np.inf)
+    received_s = members.per_request(np.minimum, members.arrived_s, np.inf)
     arrived_s = _arrivals_s(requests, received_s, paused)
     left_s = np.clip(steps.delivered_s[ended], arrived_s, requests.last_s)
-    started_s = np.clip(periods.begin_s[began], arrived_s, left_s)
+    started_s = np.clip(periods.start_s[began], arrived_s, left_s)
     through_s, cap = arrived_s, cap_from_arrivals(requests, arrived_s, frontend.stuck_s)
     if cap:
         capped_s = place_free_s(through_s, requests.last_s, cap).clip(requests.sent_s, through_s)
@@ -69,7 +63,7 @@ def follow_requests(
     first_s = np.clip(periods.end_s[answered], started_s, left_s)
 
     waited = np.searchsorted(steps.start_s, received_s), began
-    no_slot, no_room = _blocked_steps(steps, members, first_seat)
+    no_slot, no_room = blocked_steps(steps, members)
     slot_s = np.clip(_last_of(no_slot, periods, *waited), through_s, started_s)
     slots = steps.settings.get(Setting.SLOTS, 0)
     free_s = place_free_s(first_s, left_s, slots)
@@ -80,19 +74,20 @@ def follow_requests(
     turn = np.cumsum(mixed | (members.per_step(~seats.prefill) > 0))
     inbound = frontend.inbound_holdups(requests.sent_s, arrived_s)
     outbound = frontend.holdups(left_s, requests.last_s)
-    stay = Stay(
+    times = RequestTimes(
         room_s=np.clip(_last_of(no_room, periods, *waited), slot_s, started_s),
         first_s=first_s,
         left_s=left_s,
         # A choice that starts some steps after the first ends as many later.
-        decode_steps=of_requests(np.maximum, decodes + turn[last_chunk], 0) - turn[answered],
+        decode_steps=members.per_request(np.maximum, decodes + turn[last_chunk], 0)
+        - turn[answered],
         # What further choices cost is heavy sampling.
         sequences=np.ones(len(requests)),
-        preempted=_preempted(members, periods, ended, first_s, left_s),
+        preempted=preempted_intervals(members, periods, ended, first_s, left_s),
         holdups={kind: (inbound[kind], outbound.get(kind, 0 * left_s)) for kind in inbound},
     )
     limit = Slots(slots, "its setting") if slots > 0 else None
-    return Admission(limit, cap, arrived_s, through_s, own_slot_s, slot_s, started_s), stay
+    return Admission(limit, cap, arrived_s, through_s, own_slot_s, slot_s, started_s), times
 
 
 def _arrivals_s(requests: Requests, received_s: Floats, paused: Total) -> Floats:
@@ -102,13 +97,13 @@ def _arrivals_s(requests: Requests, received_s: Floats, paused: Total) -> Floats
     return np.asarray(np.clip(received_s - frozen_s, requests.sent_s, requests.first_s))
 
 
-def _blocked_steps(steps: Steps, members: Members, first_seat: Ints) -> tuple[Flags, Flags]:
+def blocked_steps(steps: Steps, members: Members) -> tuple[Flags, Flags]:
     """The steps that left requests waiting for a slot, and those that did for the KV cache."""
     settings, waiting = steps.settings, steps.waiting > 0
     # A sequence keeps its slot until the results of its last step are in.
     held = np.maximum(steps.sequences, np.append(0, steps.sequences[:-1]))
     no_slot = waiting & (held >= settings.get(Setting.SLOTS, np.inf))
-    passed_over = np.searchsorted(steps.start_s, members.arrived_s) < first_seat
+    passed_over = np.searchsorted(steps.start_s, members.arrived_s) < members.first_step
     prompts = [
         row.prompt_tokens for row, late in zip(members.rows, passed_over, strict=True) if late
     ]
@@ -126,9 +121,9 @@ def _last_of(chosen: Flags, periods: Periods, first: Ints, end: Ints) -> Floats:
     return np.where(last >= first, periods.end_s[last], -np.inf)
 
 
-def _preempted(
+def preempted_intervals(
     members: Members, periods: Periods, ended: Ints, first_s: Floats, left_s: Floats
-) -> Intervals:
+) -> RequestIntervals:
     """Until the sequence decodes again. Of several choices, one that ends last counts."""
     seats = members.seats
     seats_of = groups(seats.sequence) if len(members.preemptions[0]) else {}
@@ -147,5 +142,5 @@ def _preempted(
     found = sorted((owner, step, until - 1) for (owner, until), step in resumes.items())
     owner_of, first, last = np.array(found, np.int64).reshape(-1, 3).T
     limits_s = first_s[owner_of], left_s[owner_of]
-    start_s = np.clip(periods.begin_s[first], *limits_s)
-    return Intervals(owner_of, start_s, np.clip(periods.end_s[last], start_s, limits_s[1]))
+    start_s = np.clip(periods.start_s[first], *limits_s)
+    return RequestIntervals(start_s, np.clip(periods.end_s[last], start_s, limits_s[1]), owner_of)

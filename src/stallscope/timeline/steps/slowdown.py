@@ -8,6 +8,7 @@ from stallscope.run.reader import Run
 from stallscope.run.tables import Gpu
 from stallscope.signals.gpus import GpuNeighbours, held_back, mean_counter
 from stallscope.signals.series import Flags, Floats, Level, groups, run_seconds
+from stallscope.timeline.assumptions import BANDWIDTH_BOUND
 from stallscope.timeline.steps.device import DeviceWork
 from stallscope.timeline.steps.experts import ExpertKernels, time_experts
 from stallscope.timeline.steps.periods import Periods
@@ -16,8 +17,6 @@ from stallscope.timeline.steps.steps import Steps
 _ENOUGH_STEPS = 50
 # A span is undisturbed most of the time if its median is this near its quickest.
 _STEADY = 1.2
-# Of the peak bandwidth, about what a decode step that waits for memory gets.
-_BANDWIDTH_BOUND = 0.65
 
 
 @dataclass(frozen=True)
@@ -42,9 +41,9 @@ def find_slowdown(
     taken = _share_taken(neighbours, work.sampling_s[shared & decoding & work.sampling_measured])
     slower = 1 - _clock_share(run, periods)
     # A step that waits for memory gains from a faster clock only until it meets the bandwidth.
-    dram = mean_counter(run, "dram_share", periods.begin_s[0], periods.end_s[-1]) or 0.0
-    busy = max(work.busy_s.sum() / max(periods.end_s[-1] - periods.begin_s[0], 1e-9), 1e-9)
-    headroom = max(1 - dram / busy / _BANDWIDTH_BOUND, 0.0)
+    dram = mean_counter(run, "dram_share", periods.start_s[0], periods.end_s[-1]) or 0.0
+    busy = max(work.busy_s.sum() / max(periods.end_s[-1] - periods.start_s[0], 1e-9), 1e-9)
+    headroom = max(1 - dram / busy / BANDWIDTH_BOUND.value, 0.0)
     return Slowdown(
         np.where(shared, taken, 0.0),
         np.where(decoding, np.minimum(slower, headroom), slower),

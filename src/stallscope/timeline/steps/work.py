@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.signals.series import Flags, Floats, ratio
+from stallscope.timeline.assumptions import SAMPLING_OPTIONS
+from stallscope.timeline.state import State
 from stallscope.timeline.stepcost import (
     BatchHints,
     Decoding,
@@ -15,12 +17,9 @@ from stallscope.timeline.stepcost import (
 from stallscope.timeline.steps.batches import Batches
 from stallscope.timeline.steps.losses import Losses
 from stallscope.timeline.steps.steps import Steps
-from stallscope.timeline.timeline import Activity
 
 _ENOUGH_PLAIN_STEPS = 20
 _ENOUGH_PLAIN_S = 0.2
-# Logprobs were seen to take this share of the sampler's time. Used only without plain steps.
-_OPTIONS_SHARE = 1 / 3
 _LONG_SAMPLING_FACTOR = 3
 
 
@@ -31,7 +30,7 @@ class Work:
     `our_prompts_s` is what our prompts add to a step that is launched anyway, for `floor_s`.
     """
 
-    seconds: dict[Activity, Floats]
+    seconds: dict[State, Floats]
     cost: StepCost
     our_prompts_s: Floats
     floor_s: float
@@ -72,13 +71,13 @@ def split_work(
     ours_s = np.clip(losses.host_s - decode_s, prompts_s * our_share, prompts_s) * ours
     token_s = ratio(prompts_s - ours_s, batches.prompt_tokens - batches.our_tokens)
     seconds = {
-        Activity.DECODE: decode_s * (batches.our_streams > 0),
-        Activity.OTHERS_DECODE: decode_s * (batches.our_streams == 0),
-        Activity.PREFILL: ours_s,
-        Activity.OTHERS_PREFILL: token_s * batches.others_tokens,
-        Activity.RECOMPUTING: token_s * batches.recomputed_tokens,
-        Activity.HEAVY_SAMPLING: heavy_s + token_s * batches.heavy_tokens,
-        Activity.UNEXPLAINED: odd_s,
+        State.DECODE: decode_s * (batches.our_streams > 0),
+        State.OTHER_CLIENT_DECODE: decode_s * (batches.our_streams == 0),
+        State.PREFILL: ours_s,
+        State.OTHER_CLIENT_PREFILL: token_s * batches.others_tokens,
+        State.RECOMPUTING: token_s * batches.recomputed_tokens,
+        State.HEAVY_SAMPLING: heavy_s + token_s * batches.heavy_tokens,
+        State.UNEXPLAINED: odd_s,
     }
     if not steps.device:
         return Work(seconds, cost, ours_s, 0.0, compared)
@@ -100,7 +99,7 @@ def _fit(batches: Batches, net_s: Floats, chosen: Flags, hints: BatchHints) -> S
         return StepCost(0.0, 1.0, 0.0, 0.0)
     # Every step read a prompt.
     batch = max(float(batches.streams[batches.streams > 0].mean()), 1.0)
-    tokens = cheapest_step_tokens(on_cpu=not hints.on_accelerator) + batch
+    tokens = cheapest_step_tokens(on_cpu=not hints.on_accelerator).value + batch
     by_tokens_s = tokens * net_s.sum() / (batches.prompt_tokens + batches.streams).sum()
     return StepCost(min(float(by_tokens_s), float(net_s.mean())), batch, 0.0, 0.0, is_ceiling=True)
 
@@ -122,7 +121,7 @@ def _sampling_s(steps: Steps) -> Floats:
 def _least_heavy_s(steps: Steps, batches: Batches, losses: Losses) -> Floats:
     """The scheduler's work for the further choices, and the sampler's for the options."""
     further = 1 - ratio(batches.streams, batches.decoding_sequences)
-    return losses.between_s * further + _sampling_s(steps) * _OPTIONS_SHARE
+    return losses.between_s * further + _sampling_s(steps) * SAMPLING_OPTIONS.value
 
 
 def _long_sampling_s(steps: Steps) -> Floats:

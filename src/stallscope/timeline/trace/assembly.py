@@ -8,16 +8,15 @@ from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import HostSpan
 from stallscope.signals.series import Floats, Ints
-from stallscope.timeline.trace.collectives import Meetings, match_exchanges
+from stallscope.timeline.trace.collectives import MatchedCollectives, match_exchanges
 from stallscope.timeline.trace.events import Codes, Process, read_processes
 from stallscope.timeline.trace.exchanges import Exchanges, find_exchanges
-from stallscope.timeline.trace.graph import START, Builder, Graph, Nodes, State
+from stallscope.timeline.trace.graph import START, Builder, Graph, Nodes, PathPart, Window
 from stallscope.timeline.trace.host import Host, chain_host
 from stallscope.timeline.trace.pipeline import Preparations, find_preparations
 from stallscope.timeline.trace.steps import Steps, find_steps
 from stallscope.timeline.trace.streams import Streams, chain_streams
 from stallscope.timeline.trace.waits import Waits, find_waits, launch_times_s, quiet_since
-from stallscope.whatif.graph.replay import Window
 
 # A call that returns this long after what it waited for was waiting for something else.
 _LONGEST_RETURN_S = 200e-6
@@ -56,7 +55,7 @@ class Model:
 
     graph: Graph
     ranks: list[Rank]
-    meetings: Meetings
+    collectives: MatchedCollectives
     arrival_links: Codes
     moving_links: Codes
     moved: Ints
@@ -79,9 +78,9 @@ def build_model(run: TraceRun) -> Model | None:
         return None
     builder = Builder()
     ranks = [_add_rank(builder, *pair) for pair in sorted(chosen, key=lambda pair: pair[0].rank)]
-    meetings = match_exchanges([rank.exchanges for rank in ranks])
-    links = _link_meetings(builder, ranks, meetings)
-    return Model(builder.finish(), ranks, meetings, *links)
+    collectives = match_exchanges([rank.exchanges for rank in ranks])
+    links = _link_meetings(builder, ranks, collectives)
+    return Model(builder.finish(), ranks, collectives, *links)
 
 
 def _add_rank(builder: Builder, process: Process, exchanges: Exchanges) -> Rank:
@@ -118,8 +117,8 @@ def _link_waits(
     builder: Builder, process: Process, host: Host, streams: Streams, waits: Waits
 ) -> tuple[Codes, Codes]:
     return_s, end = waits.end_s - waits.ready_s, host.node_at(waits.end_s)
-    slow = np.where(waits.is_copy, State.COPIES, State.UNEXPLAINED)
-    state = np.where(return_s > _LONGEST_RETURN_S, slow, State.LAUNCHING)
+    slow = np.where(waits.is_copy, PathPart.COPIES, PathPart.UNEXPLAINED)
+    state = np.where(return_s > _LONGEST_RETURN_S, slow, PathPart.LAUNCHING)
     own = builder.link(
         host.node_at(waits.begin_s), end, waits.ready_s - waits.begin_s, return_s, state
     )
@@ -152,23 +151,25 @@ def _window(process: Process, steps: Steps, host: Host, streams: Streams) -> tup
 
 
 def _link_meetings(
-    builder: Builder, ranks: list[Rank], meetings: Meetings
+    builder: Builder, ranks: list[Rank], collectives: MatchedCollectives
 ) -> tuple[Codes, Codes, Ints]:
     came = np.concatenate([_nodes(r, r.exchanges.start_s, r.streams.entry) for r in ranks])
     left = np.concatenate([_nodes(r, r.exchanges.end_s, r.streams.node) for r in ranks])
-    waiting_s, moving_s, start_s = meetings.waiting_s, meetings.moving_s, meetings.start_s
-    met, everyone = np.flatnonzero(meetings.meeting >= 0), np.arange(len(came))
-    first, hub = np.unique(meetings.meeting[met], return_inverse=True)
+    waiting_s, moving_s, start_s = collectives.waiting_s, collectives.moving_s, collectives.start_s
+    met, everyone = np.flatnonzero(collectives.meeting >= 0), np.arange(len(came))
+    first, hub = np.unique(collectives.meeting[met], return_inverse=True)
     hubs = builder.add(Nodes.unchained((start_s + waiting_s)[first]))[hub]
     arrivals = np.full(len(came), -1, np.int32)
     arrivals[met] = builder.link(came[met], hubs, waiting_s[met])
-    paired = np.flatnonzero((meetings.partner >= 0) & (start_s[meetings.partner] < meetings.end_s))
-    partner = meetings.partner[paired]
+    paired = np.flatnonzero(
+        (collectives.partner >= 0) & (start_s[collectives.partner] < collectives.end_s)
+    )
+    partner = collectives.partner[paired]
     moved = np.concatenate([everyone, met, paired])
     sources = np.concatenate([came, hubs, came[partner]])
     slack_s = [waiting_s, np.zeros(len(met)), (start_s + waiting_s)[paired] - start_s[partner]]
     moving = builder.link(
-        sources, left[moved], np.concatenate(slack_s), moving_s[moved], State.COLLECTIVES
+        sources, left[moved], np.concatenate(slack_s), moving_s[moved], PathPart.COLLECTIVES
     )
     return arrivals, moving, moved
 

@@ -24,7 +24,7 @@ _MOST_OFFSET_S = 1.0
 
 
 @dataclass(frozen=True)
-class Meetings:
+class MatchedCollectives:
     """For the exchanges of all processes, one after the other. -1 stands for none.
 
     A collective has a `meeting`, and a send or receive a `partner`.
@@ -42,7 +42,7 @@ class Meetings:
         return self.end_s - self.start_s - self.waiting_s
 
 
-def match_exchanges(every: list[Exchanges]) -> Meetings:
+def match_exchanges(every: list[Exchanges]) -> MatchedCollectives:
     process = np.repeat(np.arange(len(every)), [len(exchanges) for exchanges in every])
     start_s, end_s, pattern, operation = (
         np.concatenate([getattr(exchanges, name) for exchanges in every])
@@ -62,7 +62,7 @@ def match_exchanges(every: list[Exchanges]) -> Meetings:
     partner = _pair(process, pattern, start_s, end_s)
     came_s = np.where((partner >= 0) & (start_s[partner] < end_s), start_s[partner], start_s)
     waiting_s += (came_s - start_s).clip(min=0)
-    return Meetings(process, meeting, partner, start_s, end_s, waiting_s)
+    return MatchedCollectives(process, meeting, partner, start_s, end_s, waiting_s)
 
 
 def _meet(ranks: list[Ints], end_s: Floats, reach_s: Floats, meeting: Ints) -> None:

@@ -18,8 +18,8 @@ from stallscope.timeline.trace.counters import busiest_share, match_counters
 from stallscope.timeline.trace.events import Codes
 from stallscope.timeline.trace.names import Family
 
-# A good kernel reaches this share of the peak, and a slow one takes this many times as long.
-REACHABLE, SLOW = 0.7, 2.0
+# A slow kernel takes this many times as long as a tuned one.
+SLOW = 2.0
 
 # PyTorch's gathers and elementwise kernels move about this much in each thread.
 _THREAD_BYTES = 16

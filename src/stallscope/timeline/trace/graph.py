@@ -18,7 +18,7 @@ from stallscope.timeline.trace.events import Codes
 START = 0
 
 
-class State(IntEnum):
+class PathPart(IntEnum):
     KERNELS = 0
     COPIES = 1
     COLLECTIVES = 2
@@ -94,7 +94,7 @@ class Builder:
         target: Codes,
         slack_s: ArrayLike = 0.0,
         lag_s: ArrayLike = 0.0,
-        state: ArrayLike = State.HOST_WORK,
+        state: ArrayLike = PathPart.HOST_WORK,
     ) -> Codes:
         def each(values: ArrayLike, kind: type) -> Codes:
             return np.broadcast_to(np.asarray(values, kind), target.shape)
@@ -119,3 +119,12 @@ def _joined(parts: list[Part]) -> Part:
     whole = type(parts[0])(*map(np.concatenate, columns))
     parts.clear()
     return whole
+
+
+@dataclass(frozen=True)
+class Window:
+    """A process is timed from the last of its `opening` nodes to the last of its `closing` ones."""
+
+    nodes: range
+    opening: Codes
+    closing: Codes

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.signals.series import Flags, Floats, Ints, Level, Total
+from stallscope.timeline.assumptions import PROFILER_SLOWDOWN
 from stallscope.timeline.trace.events import Codes, Process, Spans
-from stallscope.timeline.trace.graph import Builder, Nodes, State, short
+from stallscope.timeline.trace.graph import Builder, Nodes, PathPart, short
 from stallscope.timeline.trace.names import Call
 from stallscope.timeline.trace.steps import Steps
 
@@ -25,7 +26,7 @@ _PROFILERS_OWN = re.compile("Buffer Request|Buffer Flush|Instrumentation")
 # A longer stretch without a new operator or call is the program's own work, not dispatch.
 _LONGEST_DISPATCH_S = 150e-6
 # How many times as long PyTorch's profiler makes dispatch, and the most that it adds for an event.
-_PLAIN, _WITH_STACKS = (1.8, 10e-6), (3.0, 50e-6)
+_PLAIN, _WITH_STACKS = (PROFILER_SLOWDOWN.value, 10e-6), (3.0, 50e-6)
 # Without CUPTI, NVIDIA's driver launches a graph in about this long.
 _GRAPH_LAUNCH_S = 20e-6
 
@@ -77,8 +78,8 @@ def chain_host(
     dispatch_s, profiler_s = (part * launching for part in _dispatch_s(process, time_s))
     other_s = (length_s * ~free - dispatch_s).clip(min=0)
     slack_s = np.append(np.inf, (length_s * free)[1:])
-    state = np.where(loading, State.INPUT, State.HOST_WORK).astype(np.int8)
-    launch_state = np.full(len(time_s), State.LAUNCHING, np.int8)
+    state = np.where(loading, PathPart.INPUT, PathPart.HOST_WORK).astype(np.int8)
+    launch_state = np.full(len(time_s), PathPart.LAUNCHING, np.int8)
     node = builder.add(Nodes(time_s, slack_s, other_s, state, dispatch_s, launch_state))
     lengths_s = short(dispatch_s), short(profiler_s), short(other_s)
     return Host(node, time_s, *lengths_s, loading, resting, loaders)

@@ -6,7 +6,7 @@ import numpy as np
 
 from stallscope.signals.series import Floats, Ints
 from stallscope.timeline.trace.events import Codes, Operations, Process
-from stallscope.timeline.trace.graph import START, Builder, Nodes, State, short
+from stallscope.timeline.trace.graph import START, Builder, Nodes, PathPart, short
 from stallscope.timeline.trace.host import Host
 from stallscope.timeline.trace.names import Call, Family
 
@@ -50,15 +50,17 @@ def chain_streams(builder: Builder, process: Process, host: Host, issue_s: Float
     ready_s = np.where(np.isfinite(ready_s), ready_s, start_s)
     delay_s, starved = start_s - ready_s, launch_s >= ready_s
     profiler_s = _held_by_cupti_s(process, ready_s, start_s)
-    state = np.full(len(operations), State.KERNEL_GAPS, np.int8)
-    state[delay_s - profiler_s > LONGEST_LATENCY_S] = State.UNEXPLAINED
+    state = np.full(len(operations), PathPart.KERNEL_GAPS, np.int8)
+    state[delay_s - profiler_s > LONGEST_LATENCY_S] = PathPart.UNEXPLAINED
     # A copy from pageable memory is first staged by the driver.
-    state[starved & operations.of(Family.HOST_COPY) & (state == State.UNEXPLAINED)] = State.COPIES
+    state[starved & operations.of(Family.HOST_COPY) & (state == PathPart.UNEXPLAINED)] = (
+        PathPart.COPIES
+    )
     usual_gap_s = _usual_s(
         delay_s[~starved & ~process.launched_by(Call.GRAPH_LAUNCH)], delay_s[~starved]
     )
     # A delay that was not understood stays on every edge, so that no change can remove it.
-    lag_s = np.where(starved & (state == State.KERNEL_GAPS), usual_gap_s, delay_s)
+    lag_s = np.where(starved & (state == PathPart.KERNEL_GAPS), usual_gap_s, delay_s)
     lag_s = np.minimum(lag_s, delay_s + (ready_s - previous_s))
     slack_s = (start_s - previous_s - lag_s).clip(min=0)
     node, entry = _add_nodes(builder, operations, start_s, end_s, slack_s, lag_s, state)
@@ -98,7 +100,7 @@ def _add_nodes(
     )
     nodes.time_s[first] = start_s
     nodes.time_s[last], nodes.work_s[last] = end_s, (end_s - start_s) * ~collective
-    nodes.work_state[last[operations.of(Family.HOST_COPY)]] = State.COPIES
+    nodes.work_state[last[operations.of(Family.HOST_COPY)]] = PathPart.COPIES
     nodes.slack_s[last[collective]] = (end_s - start_s)[collective]
     nodes.slack_s[first], nodes.lag_s[first], nodes.lag_state[first] = slack_s, lag_s, lag_state
     numbers = builder.add(nodes)

@@ -1,49 +1,80 @@
-"""Work that the engine did at full speed, but need not have done or could have done for less."""
+"""Relabels work that the engine need not have done, or could have done for less."""
 
 from dataclasses import dataclass
 
 from stallscope.run.reader import Run
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
-from stallscope.timeline.state import Activity
-from stallscope.timeline.steps.probed import Inside
-from stallscope.timeline.timeline import Timeline
+from stallscope.timeline.assumptions import NUMA_DISTANCE
+from stallscope.timeline.gauges.timeline import GaugeTimeline
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.sources.estimates import heavy_choices
+from stallscope.timeline.state import State
+from stallscope.timeline.steps.probed import ProbedSteps
+from stallscope.timeline.timeline import AnyTimeline
 from stallscope.timeline.waste.placement import (
-    Crowding,
+    BandwidthContention,
     Distance,
-    measure_crowding,
+    measure_bandwidth_contention,
     measure_distance,
 )
-from stallscope.timeline.waste.prefix_misses import Reuse, find_reuse, with_rereading
-from stallscope.timeline.waste.speculation import Speculation, weigh_speculation
+from stallscope.timeline.waste.prefix_misses import Reuse, find_reuse, with_prefix_misses
+from stallscope.timeline.waste.speculation import (
+    Speculation,
+    weigh_speculation,
+    weigh_speculation_in_steps,
+)
 
 
 @dataclass(frozen=True)
 class Waste:
     """Each is None where it could not be looked for."""
 
-    reuse: Reuse | None
-    speculation: Speculation | None
-    distance: Distance | None
-    crowding: Crowding | None
+    reuse: Reuse | None = None
+    speculation: Speculation | None = None
+    distance: Distance | None = None
+    bandwidth: BandwidthContention | None = None
 
 
-def find_waste(
-    run: Run, timeline: Timeline, sent: Requests, metrics: Metrics, inside: Inside | None
-) -> tuple[Timeline, Waste]:
-    """With the timeline in which that work has its own names."""
-    host, distance, crowding = timeline.host, None, None
+def waste_under_load(
+    run: Run,
+    timeline: RequestTimeline,
+    sent: Requests,
+    metrics: Metrics,
+    probed: ProbedSteps | None,
+) -> tuple[RequestTimeline, Waste]:
+    host, bandwidth = timeline.host, None
+    if not probed and heavy_choices(timeline.requests, metrics):
+        timeline = timeline.relabelled(State.OTHER_CLIENT_PREFILL, State.HEAVY_SAMPLING, 1.0)
     if reuse := find_reuse(run, timeline, metrics):
-        timeline = with_rereading(timeline, reuse)
+        timeline = with_prefix_misses(timeline, reuse)
     layer_share = run.manifest.server.output_layer_share
-    if drafts := weigh_speculation(timeline, sent, metrics, layer_share, inside):
-        timeline = timeline.relabelled(Activity.DECODE, Activity.SPECULATING, drafts.lost_share)
-    if host and not host.uses_accelerator:
-        if crowding := measure_crowding(run, timeline):
-            timeline = timeline.relabelled(
-                Activity.DECODE, Activity.MEMORY_BUS, crowding.lost_share
-            )
-        if distance := measure_distance(run, host.cpus):
-            share = 1 - 1 / distance.factor
-            timeline = timeline.relabelled(Activity.DECODE, Activity.REMOTE_MEMORY, share)
-    return timeline, Waste(reuse, drafts, distance, crowding)
+    if drafts := weigh_speculation(timeline, sent, metrics, layer_share, probed):
+        timeline = _with_speculation(timeline, drafts)
+    on_cpu = host and not host.uses_accelerator
+    if on_cpu and (bandwidth := measure_bandwidth_contention(run, timeline)):
+        timeline = timeline.relabelled(State.DECODE, State.MEMORY_BUS, bandwidth.lost_share)
+    timeline, distance = _with_remote_memory(run, timeline)
+    return timeline, Waste(reuse, drafts, distance, bandwidth)
+
+
+def waste_in_traffic(
+    run: Run, timeline: GaugeTimeline, metrics: Metrics, probed: ProbedSteps | None
+) -> tuple[GaugeTimeline, Waste]:
+    """What shows without the requests' prompts and tokens."""
+    if drafts := weigh_speculation_in_steps(probed, metrics) if probed else None:
+        timeline = _with_speculation(timeline, drafts)
+    timeline, distance = _with_remote_memory(run, timeline)
+    return timeline, Waste(speculation=drafts, distance=distance)
+
+
+def _with_speculation(timeline: AnyTimeline, drafts: Speculation) -> AnyTimeline:
+    return timeline.relabelled(State.DECODE, State.SPECULATING, drafts.lost_share, drafts.assumed)
+
+
+def _with_remote_memory(run: Run, timeline: AnyTimeline) -> tuple[AnyTimeline, Distance | None]:
+    host = timeline.host
+    if not host or host.uses_accelerator or not (distance := measure_distance(run, host.cpus)):
+        return timeline, None
+    share = 1 - distance.factor**-NUMA_DISTANCE.value
+    return timeline.relabelled(State.DECODE, State.REMOTE_MEMORY, share, NUMA_DISTANCE), distance

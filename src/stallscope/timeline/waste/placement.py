@@ -8,8 +8,8 @@ from stallscope.run.memory_tables import MemoryTraffic, NumaNode
 from stallscope.run.reader import Run
 from stallscope.signals.series import Floats, Total, ratio, run_seconds
 from stallscope.signals.threads import parse_cpu_list
-from stallscope.timeline.state import Activity
-from stallscope.timeline.timeline import Timeline
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.state import State
 
 _CROWDED_FACTOR = 1.5
 _LEAST_READINGS = 4
@@ -27,7 +27,7 @@ class Distance:
 
 
 @dataclass(frozen=True)
-class Crowding:
+class BandwidthContention:
     """`lost_share` is of each slice's decoding."""
 
     quiet_bytes_per_s: float
@@ -52,7 +52,7 @@ def measure_distance(run: Run, cpus: set[int]) -> Distance | None:
     )
 
 
-def measure_crowding(run: Run, timeline: Timeline) -> Crowding | None:
+def measure_bandwidth_contention(run: Run, timeline: RequestTimeline) -> BandwidthContention | None:
     """An engine that slows moves fewer bytes. If more move meanwhile, they are someone else's.
 
     None unless the run has both quiet and crowded spells to compare.
@@ -61,7 +61,7 @@ def measure_crowding(run: Run, timeline: Timeline) -> Crowding | None:
     if len(times_s) <= 2 * _LEAST_READINGS:
         return None
     rate = ratio(np.diff(run.column(MemoryTraffic, "moved_bytes")), np.diff(times_s))
-    decode_s = Total.of_slices(timeline.edges, timeline.seconds[Activity.DECODE]).per_slice(times_s)
+    decode_s = Total.of_slices(timeline.edges, timeline.seconds[State.DECODE]).per_slice(times_s)
     steps = timeline.progress.steps.per_slice(times_s)
     tokens = timeline.progress.tokens.per_slice(times_s)
     pace = ratio(decode_s, timeline.step_cost.work_s(steps, ratio(tokens, steps)))
@@ -77,4 +77,6 @@ def measure_crowding(run: Run, timeline: Timeline) -> Crowding | None:
     slowdown = float(pace[crowded].mean() / pace[quiet].mean()) if slower else 1.0
     crowded_s = Total.of_slices(times_s, crowded * np.diff(times_s)).per_slice(timeline.edges)
     share = ratio(crowded_s, np.diff(timeline.edges)) * (1 - 1 / slowdown)
-    return Crowding(float(rate[quiet].mean()), float(rate[crowded].mean()), slowdown, share)
+    return BandwidthContention(
+        float(rate[quiet].mean()), float(rate[crowded].mean()), slowdown, share
+    )

@@ -12,8 +12,8 @@ from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, prompt_sizes
 from stallscope.signals.series import Flags, Floats, groups, ratio
 from stallscope.timeline.prefill import Windows
-from stallscope.timeline.state import Activity
-from stallscope.timeline.timeline import Timeline
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.state import State
 
 # A cache holds whole blocks, and a text may be cut into other tokens where two parts meet.
 _LEAST_SLACK_TOKENS = 16
@@ -34,7 +34,7 @@ class Reuse:
     displaced: Floats
 
 
-def find_reuse(run: Run, timeline: Timeline, metrics: Metrics) -> Reuse | None:
+def find_reuse(run: Run, timeline: RequestTimeline, metrics: Metrics) -> Reuse | None:
     """None if the engine does not say what it found, or the load forbade it to look."""
     requests, workload = timeline.requests, run.manifest.workload
     if workload.cache == "cold":
@@ -63,18 +63,18 @@ def find_reuse(run: Run, timeline: Timeline, metrics: Metrics) -> Reuse | None:
     return Reuse(prompt, alike, found, missed, displaced)
 
 
-def with_rereading(timeline: Timeline, reuse: Reuse) -> Timeline:
+def with_prefix_misses(timeline: RequestTimeline, reuse: Reuse) -> RequestTimeline:
     read = (reuse.prompt - reuse.found).clip(min=1)
     # However few tokens are left, they take a step.
     most = 1 - np.maximum(1 / read, ratio(timeline.step_cost.base_s, timeline.prefill_s))
     spared = np.minimum((reuse.missed + reuse.displaced) / read, most).clip(min=0)
     if not spared.any():
         return timeline
-    windows = Windows(timeline.admission.started_s, timeline.stay.first_s, read)
+    windows = Windows(timeline.admission.started_s, timeline.times.first_s, read)
     share = ratio(windows.per_slice(timeline.edges, spared), windows.per_slice(timeline.edges))
-    for prefill in (Activity.PREFILL, Activity.LONG_PREFILL):
-        timeline = timeline.relabelled(prefill, Activity.REREADING, share)
-    return replace(timeline, reread_s=timeline.prefill_s * spared)
+    for prefill in (State.PREFILL, State.LONG_PREFILL):
+        timeline = timeline.relabelled(prefill, State.PREFIX_MISS, share)
+    return replace(timeline, cacheable_s=timeline.prefill_s * spared)
 
 
 def _dataset_shares(run: Run, class_name: str) -> tuple[float, float]:
@@ -84,13 +84,13 @@ def _dataset_shares(run: Run, class_name: str) -> tuple[float, float]:
     return float(matching), float(repeated)
 
 
-def _first_of_their_kind(timeline: Timeline, spec: RequestClass) -> Flags:
+def _first_of_their_kind(timeline: RequestTimeline, spec: RequestClass) -> Flags:
     """Those that started before any request with their prefix had been read."""
     requests, first = timeline.requests, np.zeros(len(timeline.requests), bool)
     opening = np.flatnonzero((requests.class_name == spec.name) & (requests.turn == 0))
     for rows in groups(requests.stage[opening]).values():
         members = opening[rows][np.argsort(requests.scheduled_s[opening[rows]], kind="stable")]
-        read_by_s = timeline.stay.first_s[members[: spec.prefixes]]
+        read_by_s = timeline.times.first_s[members[: spec.prefixes]]
         own = np.arange(len(members)) % len(read_by_s)
         first[members] = timeline.admission.slot_s[members] <= read_by_s[own]
     return first

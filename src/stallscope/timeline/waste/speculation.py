@@ -1,6 +1,6 @@
 """What speculative decoding makes a token cost, against a plain step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,18 +9,17 @@ from stallscope.signals.chunks import Gaps
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import Level, ratio
-from stallscope.timeline.state import Activity
-from stallscope.timeline.stepcost import time_probes
-from stallscope.timeline.steps.probed import Inside
-from stallscope.timeline.timeline import Timeline
+from stallscope.timeline.assumptions import PLAIN_SAMPLING_MS, Assumption
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.state import State
+from stallscope.timeline.stepcost import time_short_prompts
+from stallscope.timeline.steps.probed import ProbedSteps
 
 _SAME_STEP_S = 0.001
 # A drafted token is made and checked, each for at most a plain step.
 _MOST_STEPS_PER_DRAFT = 2
 # An engine's speed drifts by this much between the load and the probes.
 _DRIFT = 1.1
-# What vLLM's host takes to launch a plain sampler.
-_SAMPLING_S = 0.0007
 
 
 @dataclass(frozen=True)
@@ -37,14 +36,19 @@ class Speculation:
     token_s: float
     plain_s: float | None
     lost_share: float
+    assumed: Assumption | None = None
 
 
 def count_drafts(requests: Requests, metrics: Metrics) -> Drafts | None:
     own = Drafts(
         float(np.nansum(requests.draft_tokens)), float(np.nansum(requests.accepted_tokens))
     )
-    counted = Drafts(metrics.gained(Signal.DRAFT_TOKENS), metrics.gained(Signal.ACCEPTED_TOKENS))
-    return next((drafts for drafts in (own, counted) if drafts.drafted > 0), None)
+    return own if own.drafted > 0 else _counted_drafts(metrics)
+
+
+def _counted_drafts(metrics: Metrics) -> Drafts | None:
+    drafted, accepted = map(metrics.gained, (Signal.DRAFT_TOKENS, Signal.ACCEPTED_TOKENS))
+    return Drafts(drafted, accepted) if drafted > 0 else None
 
 
 def by_step(gaps: Gaps) -> Gaps:
@@ -58,36 +62,55 @@ def by_step(gaps: Gaps) -> Gaps:
     return Gaps(request[opens], start_s[opens], ends_s, tokens)
 
 
-def _from_steps_s(inside: Inside) -> float | None:
+def _from_steps_s(probed: ProbedSteps) -> float | None:
     """On a GPU, the part of a step before its sampler and drafter start, with plain sampling."""
-    steps, chosen = inside.steps, inside.during & inside.batches.decoding
-    if not (inside.device and steps.launches and chosen.any()):
+    steps, chosen = probed.steps, probed.during & probed.batches.decoding
+    if not (probed.device and steps.launches and chosen.any()):
         return None
     host_s = steps.launches.host.launched_s - steps.start_s + steps.delivered_s - steps.done_s
-    device_s = inside.device.inputs_s + inside.device.forward_s
-    return float(max(np.median(host_s[chosen]), np.median(device_s[chosen])) + _SAMPLING_S)
+    device_s = probed.device.inputs_s + probed.device.forward_s
+    return float(
+        max(np.median(host_s[chosen]), np.median(device_s[chosen])) + PLAIN_SAMPLING_MS.value / 1000
+    )
 
 
 def weigh_speculation(
-    timeline: Timeline,
+    timeline: RequestTimeline,
     sent: Requests,
     metrics: Metrics,
     output_layer_share: float | None,
-    inside: Inside | None,
+    probed: ProbedSteps | None,
 ) -> Speculation | None:
     if not (drafts := count_drafts(timeline.requests, metrics)):
         return None
-    requests, decode_s = timeline.requests, float(timeline.seconds[Activity.DECODE].sum())
-    decoding = Level.of_intervals(timeline.stay.first_s, timeline.stay.left_s)
+    requests, decode_s = timeline.requests, float(timeline.seconds[State.DECODE].sum())
+    decoding = Level.of_intervals(timeline.times.first_s, timeline.times.left_s)
     streams = float(
         ratio(decoding.integral().values[-1], decoding.occupied().integral().values[-1])
     )
     steps = float(ratio(requests.later_tokens.sum(), streams))
     token_s = float(ratio(decode_s, steps))
     drafting_s = token_s * float(ratio(steps, steps - drafts.accepted / max(streams, 1)))
-    plain_s = _from_steps_s(inside) if inside else None
-    plain_s = plain_s or _from_prompts_s(sent, streams, output_layer_share, drafting_s)
-    if not plain_s or not timeline.traffic.alone:
+    stepped_s = _from_steps_s(probed) if probed else None
+    plain_s = stepped_s or _from_prompts_s(sent, streams, output_layer_share, drafting_s)
+    found = _compare(drafts, decode_s, steps, plain_s if timeline.traffic.alone else None)
+    return replace(found, assumed=PLAIN_SAMPLING_MS) if stepped_s else found
+
+
+def weigh_speculation_in_steps(probed: ProbedSteps, metrics: Metrics) -> Speculation | None:
+    """Each step gives each of its streams one token, and its share of the accepted drafts."""
+    if not (drafts := _counted_drafts(metrics)):
+        return None
+    streams, decode_s = probed.batches.streams, float(probed.seconds[State.DECODE].sum())
+    steps = np.count_nonzero(streams) * (1 + float(ratio(drafts.accepted, streams.sum())))
+    found = _compare(drafts, decode_s, steps, _from_steps_s(probed))
+    return replace(found, assumed=PLAIN_SAMPLING_MS)
+
+
+def _compare(drafts: Drafts, decode_s: float, steps: float, plain_s: float | None) -> Speculation:
+    """`steps` is how many plain steps would have made the same tokens."""
+    token_s = float(ratio(decode_s, steps))
+    if not plain_s:
         return Speculation(drafts, token_s, None, 0.0)
     lost_s = min(decode_s - plain_s * steps, _MOST_STEPS_PER_DRAFT * drafts.drafted * plain_s)
     share = float(ratio(lost_s, decode_s)) if token_s > _DRIFT * plain_s else 0.0
@@ -102,9 +125,9 @@ def _from_prompts_s(
     Whatever else is in its time only makes the loss seem smaller. On a GPU that is most of it, and
     a prompt that takes longer than a step with drafts, `drafting_s`, shows nothing.
     """
-    if not (probed := time_probes(sent)):
+    if not (timed := time_short_prompts(sent)):
         return None
-    if not probed.timed_by_server and probed.single_s > _DRIFT * drafting_s:
+    if not timed.timed_by_server and timed.single_s > _DRIFT * drafting_s:
         return None
-    slope_s = probed.per_token_s / (1 - (output_layer_share or 0.0))
-    return probed.single_s + slope_s * max(streams - 1, 0)
+    slope_s = timed.per_token_s / (1 - (output_layer_share or 0.0))
+    return timed.single_s + slope_s * max(streams - 1, 0)

@@ -12,14 +12,14 @@ from stallscope.signals.series import Floats, ratio
 from stallscope.timeline.trace.assembly import Model, Rank
 from stallscope.timeline.trace.floors import Floors, find_floors
 from stallscope.timeline.trace.gaps import explain_gaps
-from stallscope.timeline.trace.graph import State
+from stallscope.timeline.trace.graph import PathPart
 from stallscope.timeline.trace.lines import CriticalLine, Gap, Idle
 from stallscope.timeline.trace.steps import Phase
 from stallscope.whatif.graph.changes import without_profiler
 from stallscope.whatif.graph.replay import Change, Path, Replayer
 
 
-class Study:
+class TraceAnalysis:
     """Gains and shares are of `usual_s`: the window's length without the profiler's cost."""
 
     def __init__(self, run: TraceRun, model: Model) -> None:
@@ -87,7 +87,7 @@ class Study:
         seconds = self._by_phase_and_state(self.critical)
         return tuple(
             CriticalLine(
-                Phase(phase).name.lower(), State(state).label, float(seconds[phase, state])
+                Phase(phase).name.lower(), PathPart(state).label, float(seconds[phase, state])
             )
             for phase, state in zip(*np.nonzero(seconds), strict=True)
         )
@@ -95,7 +95,7 @@ class Study:
     def critical_work_s(self, rank: Rank) -> Floats:
         """For each of its operations. A collective's is the time in which it moved data."""
         path, node = self.critical, rank.streams.node
-        moving_s = path.lag_s[node] * (path.lag_state[node] == State.COLLECTIVES)
+        moving_s = path.lag_s[node] * (path.lag_state[node] == PathPart.COLLECTIVES)
         return np.asarray(path.work_s[node] + moving_s)
 
     def _by_phase_and_state(self, path: Path) -> Floats:
@@ -105,7 +105,7 @@ class Study:
             steps, streams = rank.steps, rank.streams
             phase[rank.host.node] = steps.phase[steps.at(rank.host.time_s).clip(min=0)]
             phase[streams.node] = phase[streams.entry] = steps.phase[steps.of_operation.clip(min=0)]
-        row, size = phase * len(State), len(Phase) * len(State)
+        row, size = phase * len(PathPart), len(Phase) * len(PathPart)
         seconds = np.bincount(row + path.lag_state, path.lag_s, size)
         seconds += np.bincount(row + nodes.work_state, path.work_s, size)
-        return np.asarray(seconds, float).reshape(len(Phase), len(State))
+        return np.asarray(seconds, float).reshape(len(Phase), len(PathPart))

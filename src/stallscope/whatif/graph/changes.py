@@ -52,13 +52,13 @@ def passes(rank: Rank) -> tuple[Floats, Floats]:
     process, steps, spans_s = rank.process, rank.steps, []
     operations, calls, replayed = process.operations, process.calls, replayed_steps(rank)
     skipped = replayed | (steps.phase == Phase.PREFILL) & (steps.phase == Phase.DECODE).any()
-    for step, inside in enumerate([] if skipped.all() else members(process, steps)):
-        inside = inside[operations.call[inside] >= 0]
-        if skipped[step] or len(inside) < _AFTER:
+    for step, probed in enumerate([] if skipped.all() else members(process, steps)):
+        probed = probed[operations.call[probed] >= 0]
+        if skipped[step] or len(probed) < _AFTER:
             continue
-        if steps.batches and (layers := find_layers(operations.name[inside])):
-            inside = inside[layers.first : layers.last + 1]
-        launches = operations.call[inside]
+        if steps.batches and (layers := find_layers(operations.name[probed])):
+            probed = probed[layers.first : layers.last + 1]
+        launches = operations.call[probed]
         spans_s.append((calls.start_s[launches.min()], calls.end_s[launches.max()]))
     starts_s, ends_s = np.reshape(spans_s, (-1, 2)).T
     return starts_s, ends_s
@@ -91,14 +91,14 @@ def waits_inside(rank: Rank, spans_s: tuple[Floats, Floats]) -> Flags:
 def captured(rank: Rank, spans_s: tuple[Floats, Floats]) -> Change:
     """A wait in the middle stays, with the host's work around it, between two graphs."""
     host, streams, process = rank.host, rank.streams, rank.process
-    inside, held = host.within(*spans_s), waits_inside(rank, spans_s)
-    inside[host.place(rank.waits.begin_s[held])] = False
-    inside[(host.place(rank.waits.end_s[held]) + 1).clip(max=len(inside) - 1)] = False
+    probed, held = host.within(*spans_s), waits_inside(rank, spans_s)
+    probed[host.place(rank.waits.begin_s[held])] = False
+    probed[(host.place(rank.waits.end_s[held]) + 1).clip(max=len(probed) - 1)] = False
     issued = host.place(process.calls.start_s[process.operations.call[streams.launched]])
-    launched = streams.launched[inside[issued.clip(max=len(inside) - 1)]]
+    launched = streams.launched[probed[issued.clip(max=len(probed) - 1)]]
     closer_s = (streams.usual_gap_s - _GAP_IN_GRAPH_S) * np.ones(len(launched))
     return Change(
-        work=((host.node[inside], host.dispatch_s[inside]),),
+        work=((host.node[probed], host.dispatch_s[probed]),),
         lag=((streams.entry[launched], np.minimum(closer_s, streams.lag_s[launched]).clip(min=0)),),
     )
 
@@ -106,10 +106,10 @@ def captured(rank: Rank, spans_s: tuple[Floats, Floats]) -> Change:
 def without_host(rank: Rank, steps: Flags, *, own_work: bool) -> Change:
     """No dispatch in those steps; with `own_work`, none of the host's other work either."""
     host = rank.host
-    inside = np.append(steps, False)[rank.steps.at(np.nextafter(host.time_s, -np.inf))]
-    other = inside & ~host.loading & own_work
+    probed = np.append(steps, False)[rank.steps.at(np.nextafter(host.time_s, -np.inf))]
+    other = probed & ~host.loading & own_work
     return Change(
-        work=((host.node[inside], host.dispatch_s[inside]),),
+        work=((host.node[probed], host.dispatch_s[probed]),),
         lag=((host.node[other], host.other_s[other]),),
     )
 
@@ -119,20 +119,20 @@ def prefetched(rank: Rank) -> Change:
 
 
 def prepared_first(rank: Rank) -> Change:
-    host, inside = rank.host, rank.host.within(rank.preparations.start_s, rank.preparations.end_s)
-    nodes = host.node[inside]
-    return Change(work=((nodes, host.dispatch_s[inside]),), lag=((nodes, host.other_s[inside]),))
+    host, probed = rank.host, rank.host.within(rank.preparations.start_s, rank.preparations.end_s)
+    nodes = host.node[probed]
+    return Change(work=((nodes, host.dispatch_s[probed]),), lag=((nodes, host.other_s[probed]),))
 
 
 def on_time(model: Model, late: int) -> Change:
     """The others as they would run if they did not wait for that rank."""
-    links = model.arrival_links[(model.meetings.process == late) & (model.arrival_links >= 0)]
+    links = model.arrival_links[(model.collectives.process == late) & (model.arrival_links >= 0)]
     return Change(links=((links, np.inf),), left_out=(late,) * bool(len(links)))
 
 
 def moved_in(model: Model, chosen: Ints, seconds: Floats) -> Change:
-    saved_s = np.zeros(len(model.meetings.process))
-    saved_s[chosen] = (model.meetings.moving_s[chosen] - seconds).clip(min=0)
+    saved_s = np.zeros(len(model.collectives.process))
+    saved_s[chosen] = (model.collectives.moving_s[chosen] - seconds).clip(min=0)
     shorter = saved_s[model.moved] > 0
     return Change(links=((model.moving_links[shorter], saved_s[model.moved[shorter]]),))
 

@@ -5,16 +5,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.signals.series import Flags, Ints, ratio
+from stallscope.timeline.assumptions import KERNELS_FUSED
 from stallscope.timeline.trace.assembly import Rank
-from stallscope.timeline.trace.names import Family
+from stallscope.timeline.trace.lines import FusableRun
+from stallscope.timeline.trace.names import Family, label_of
 from stallscope.whatif.graph.replay import Change
 
 _LIGHT_S = 25e-6
 # A kernel of unknown kind that is this short is mostly its own start and end.
 _TINY_S = 3e-6
 _FEWEST = 3
+_RUNS_LISTED = 5
+_LONGEST_RUN_NAMED = 12
 # A reduction or a change of shape ends a fused kernel, so about this many become one.
-_FUSED_INTO_ONE = 3
+_FUSED_INTO_ONE = round(KERNELS_FUSED.value)
 
 
 @dataclass(frozen=True)
@@ -61,11 +65,30 @@ def fused(rank: Rank, runs: Runs, into_one: int = _FUSED_INTO_ONE) -> Change:
     saved_s = work_s * (1 - ratio(needed_s, whole_s))[run]
     call = rank.process.operations.call
     own_launch = gone[(call[gone] >= 0) & (np.bincount(call + 1)[call[gone] + 1] == 1)]
-    stretch = host.place(rank.issue_s[call[own_launch]])
+    timeline = host.place(rank.issue_s[call[own_launch]])
     return Change(
         work=(
             (streams.node[by_length], saved_s),
-            (host.node[stretch], host.dispatch_s[stretch]),
+            (host.node[timeline], host.dispatch_s[timeline]),
         ),
         lag=((streams.entry[gone], np.minimum(streams.lag_s[gone], streams.usual_gap_s)),),
     )
+
+
+def fusable_runs(rank: Rank) -> tuple[FusableRun, ...]:
+    operations, runs = rank.process.operations, small_runs(rank)
+    if not len(runs.firsts):
+        return ()
+    names, sizes = operations.name[runs.operations], runs.sizes
+    each_us = np.add.reduceat(operations.length_s[runs.operations], runs.firsts) * 1e6
+    place = np.arange(len(names)) - np.repeat(runs.firsts, sizes)
+    # Tells sequences apart without a Python object for each run.
+    signature = np.add.reduceat(np.sin(names * 1.7 + 0.3) * np.cos(place * 2.3 + 0.1), runs.firsts)
+    _, first, kind, counts = np.unique(signature, True, True, True)
+    total_us, listed = np.bincount(kind, each_us), []
+    for k in np.argsort(-total_us)[:_RUNS_LISTED]:
+        start, length = runs.firsts[first[k]], int(sizes[first[k]])
+        codes = names[start : start + min(length, _LONGEST_RUN_NAMED)]
+        labels = tuple(label_of(operations.names[code]) for code in codes)
+        listed.append(FusableRun(labels, length, int(counts[k]), float(total_us[k] / counts[k])))
+    return tuple(listed)

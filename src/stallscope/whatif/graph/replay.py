@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import dijkstra
 
 from stallscope.signals.series import Flags, Floats
 from stallscope.timeline.trace.events import Codes
-from stallscope.timeline.trace.graph import START, Graph
+from stallscope.timeline.trace.graph import START, Graph, Window
 
 # Places, and the seconds saved at each. An infinite saving cuts a link.
 Saving = tuple[Codes, Floats | float]
@@ -37,15 +37,6 @@ class Change:
 
     def __bool__(self) -> bool:
         return any(len(places) for places, _ in (*self.work, *self.lag, *self.links))
-
-
-@dataclass(frozen=True)
-class Window:
-    """A process is timed from the last of its `opening` nodes to the last of its `closing` ones."""
-
-    nodes: range
-    opening: Codes
-    closing: Codes
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from stallscope.comparison.experiment_results import Proof, ProofStep, ProvedDia
 from stallscope.comparison.metrics import Criterion
 from stallscope.comparison.results import Comparison
 from stallscope.comparison.verdict import compare_sides
-from stallscope.diagnosis.results import Diagnosis
+from stallscope.diagnosis.findings import GainSource
+from stallscope.diagnosis.results import Diagnosis, Finding
 from stallscope.errors import InputError
 from stallscope.run.experiment import PROOF_FILE
 from stallscope.run.private import open_private
@@ -50,7 +51,27 @@ class ProofRecord(msgspec.Struct, frozen=True):
             comparison=self.comparison(run, run_cache),
             after=run_cache.sample(normalised_path(run, self.after[-1])).diagnosis,
         )
+        findings = tuple(map(self._with_measured_gain, diagnosis.findings))
+        diagnosis = msgspec.structs.replace(diagnosis, findings=findings)
         return ProvedDiagnosis(**msgspec.structs.asdict(diagnosis), proof=proof)
+
+    def _with_measured_gain(self, finding: Finding) -> Finding:
+        """Only a trial from the server as it was diagnosed measures a finding's gain."""
+        first_kept = next((step.run for step in self.steps if step.kept), None)
+        runs = list(dict.fromkeys(step.run for step in self.steps))
+        unchanged = runs[: runs.index(first_kept) + 1] if first_kept else runs
+        tried = [
+            (step.kept, step.measured.speedup)
+            for step in self.steps
+            if step.run in unchanged
+            and step.measured
+            and (step.cause, step.metric) == (finding.cause, "e2e_ms")
+        ]
+        if not tried:
+            return finding
+        return msgspec.structs.replace(
+            finding, gain_source=GainSource.MEASURED, measured_speedup=max(tried)[1]
+        )
 
     def store(self, run: Path) -> None:
         """For its owner alone, since it holds a command line."""

@@ -12,7 +12,7 @@ import msgspec
 from stallscope.comparison import selection
 from stallscope.comparison.experiment_results import Experiment, ProofStep, ProvedDiagnosis
 from stallscope.comparison.results import Verdict
-from stallscope.diagnosis.fleet.analysis import examine
+from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.results import Diagnosis, Remedy
 from stallscope.experiments.commands import shell_line
 from stallscope.experiments.plan import Level, Plan
@@ -133,7 +133,7 @@ class Prover:
         if len(wanted) > 1:
             together = sum((remedy.changes[0] for remedy in wanted), Change())
             yield Remedy("together", (together,), diagnoses[-1].joint_speedup or 1.0)
-        yield from map(setup.without_no_ops, examine(read_run(runs[-1]), "").untested_settings())
+        yield from map(setup.without_no_ops, Analysis(read_run(runs[-1]), "").untested_settings())
 
     def _test(self, remedy: Remedy) -> None:
         best, number = self._best, len({step.run for step in self._steps}) + 1

@@ -28,7 +28,8 @@ from stallscope.workflows.watch.status import Status
 from stallscope.workflows.watch.target import Target, TargetFinder
 
 if TYPE_CHECKING:
-    from stallscope.diagnosis.watch.results import WatchDiagnosis, WatchLine
+    from stallscope.diagnosis.watch.results import WatchDiagnosis
+    from stallscope.timeline.budget import BudgetLine
     from stallscope.workflows.watch.summary import Summary
 
 DEFAULT_DISK_MB = 500
@@ -52,7 +53,7 @@ def watch(
     headers: Mapping[str, str] | None = None,
     ca_file: PathLike | None = None,
     prometheus: int | str | None = None,
-    progress: Callable[[str, Sequence[WatchLine]], None] | None = None,
+    progress: Callable[[str, Sequence[BudgetLine]], None] | None = None,
 ) -> WatchDiagnosis:
     """Explain the traffic that the server at `url` already has, or the job `pid`. Sends no load.
 
@@ -161,13 +162,13 @@ class _Sums:
 
     def settle(self, number: int) -> float:
         cost_s = self._summary.fold_and_save(number)
-        self._status.settle(self._summary.ledger)
+        self._status.settle(self._summary.totals)
         return cost_s
 
     def preview(self, number: int) -> None:
         draft = self._new_summary()
         draft.fold(number)
-        self._status.preview(draft.ledger)
+        self._status.preview(draft.totals)
 
     @cached_property
     def _summary(self) -> Summary:

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from stallscope.diagnosis.watch.counters import Totals, take_totals
-from stallscope.diagnosis.watch.totals import Ledger
+from stallscope.diagnosis.watch.totals import WatchTotals
 from stallscope.report.plain import printable
 from stallscope.version import __version__
 from stallscope.workflows.watch.status import Status
@@ -24,7 +24,7 @@ class Exposition(Collector):
 
     def collect(self) -> Iterator[Metric]:
         # Taken once, so that every counter of a page is of the same segments.
-        totals = self._status.totals or take_totals(Ledger())
+        totals = self._status.totals or take_totals(WatchTotals())
         yield from _counters(totals)
         for name, meaning, value in (
             ("server_up", "Whether the watched server or job is there.", self._status.is_up()),

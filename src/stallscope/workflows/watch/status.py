@@ -10,9 +10,9 @@ from stallscope.run.clock import NS_PER_S, now_ns
 
 if TYPE_CHECKING:
     from stallscope.diagnosis.watch.counters import Totals
-    from stallscope.diagnosis.watch.results import WatchLine
-    from stallscope.diagnosis.watch.totals import Ledger
+    from stallscope.diagnosis.watch.totals import WatchTotals
     from stallscope.run.manifest import Server
+    from stallscope.timeline.budget import BudgetLine
 
 
 class Status:
@@ -22,7 +22,7 @@ class Status:
         self.server: Server | None = None
         self.problem: str | None = None
         self.is_up: Callable[[], bool] = lambda: False
-        self.budget: tuple[WatchLine, ...] = ()
+        self.budget: tuple[BudgetLine, ...] = ()
         self.totals: Totals | None = None
         self.started_ns = now_ns()
         self._analysed_s = 0.0
@@ -36,17 +36,17 @@ class Status:
         """Of the newest moment in `totals`."""
         return max(self.elapsed_s - self._analysed_s, 0.0)
 
-    def settle(self, ledger: Ledger) -> None:
+    def settle(self, summed: WatchTotals) -> None:
         """With closed segments only, whose figures are final."""
         from stallscope.diagnosis.watch.counters import take_totals
 
-        self.totals, self._analysed_s = take_totals(ledger, self.totals), ledger.until_s
-        self.preview(ledger)
+        self.totals, self._analysed_s = take_totals(summed, self.totals), summed.until_s
+        self.preview(summed)
 
-    def preview(self, ledger: Ledger) -> None:
+    def preview(self, summed: WatchTotals) -> None:
         from stallscope.diagnosis.watch.analysis import watch_budget
 
-        self.budget = watch_budget(ledger)
+        self.budget = watch_budget(summed)
 
     def line(self, duration_s: float | None) -> str:
         of = f" of {_clock(duration_s)}" if duration_s else ""

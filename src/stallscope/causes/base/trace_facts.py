@@ -1,0 +1,43 @@
+"""What several causes say of a trace in the same way."""
+
+import numpy as np
+
+from stallscope.signals.series import Flags, Floats
+from stallscope.timeline.assumptions import KERNEL_PEAK_SHARE
+from stallscope.timeline.trace.assembly import Rank
+from stallscope.timeline.trace.floors import Basis, Floors
+from stallscope.units import duration
+from stallscope.whatif.graph.analysis import TraceAnalysis
+
+# Even a good kernel takes this long to start.
+KERNEL_START_S = 4e-6
+FLOOR_SOURCES = {
+    Basis.COUNTERS: "by Nsight Compute's counters",
+    Basis.SHAPES: "estimated from its shapes",
+    Basis.MODEL: "estimated from the model, with even routing",
+    Basis.GRID: "estimated from its grid",
+}
+
+
+def per_step(trace: TraceAnalysis, amount: float) -> str:
+    """Of seconds that one rank spent in the whole trace."""
+    steps = trace.ranks[0].steps
+    return duration(amount / len(steps)) + (" a step" if steps.source else "")
+
+
+def how_often(trace: TraceAnalysis, count: float) -> str:
+    steps = trace.ranks[0].steps
+    times = count / len(steps)
+    said = f"{times:,.0f} times" if times > 9 else f"{times:.2g} times"
+    said = "once" if 0.95 <= times < 1.05 else said
+    return said + (" a step" if steps.source else "")
+
+
+def longest_name(rank: Rank, chosen: Flags) -> tuple[Flags, str]:
+    operations = rank.process.operations
+    code = np.argmax(np.bincount(operations.name[chosen], operations.length_s[chosen] + 1e-12))
+    return chosen & (operations.name == code), operations.names[code]
+
+
+def tuned_s(floors: Floors) -> Floats:
+    return np.asarray(floors.seconds / KERNEL_PEAK_SHARE.value + KERNEL_START_S, float)

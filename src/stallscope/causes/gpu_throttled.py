@@ -1,0 +1,52 @@
+"""The GPU runs below its full clock, because of heat, a hardware slowdown, a clock setting or a
+lowered power limit.
+
+The default power limit does not count. The prediction is for the full clock, up to the memory
+bandwidth. Without the probe it is only a warning.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stallscope.causes.base.candidate import Candidate
+from stallscope.causes.base.cause import Cause, Source
+from stallscope.causes.base.evidence import LiveEvidence
+from stallscope.run.tables import Gpu
+from stallscope.signals.gpus import THROTTLE_REASONS, fixable_reasons, held_back
+from stallscope.timeline.state import State
+
+
+def detect(seen: LiveEvidence) -> Candidate | None:
+    run = seen.run
+    if not (run.column(Gpu, "max_sm_clock_mhz") > 0).any():
+        return None
+    held, share = held_back(run) > 0, seen.timeline.share(State.GPU_THROTTLED)
+    if not held.any():
+        reason = "nothing but its default power limit lowered the GPU's clock"
+        return Candidate(ruled_out_reason=reason)
+    if not (seen.probed and seen.probed.device):
+        lowered = f"The GPU's clock was up to {held_back(run).max():.0%} low."
+        return Candidate(warning=f"{lowered} The probe shows what that costs.")
+    bits = int(np.bitwise_or.reduce(fixable_reasons(run)[held]))
+    reasons = " and ".join(dict.fromkeys(n for bit, n in THROTTLE_REASONS.items() if bits & bit))
+    clock, most = (run.column(Gpu, n)[held].mean() for n in ("sm_clock_mhz", "max_sm_clock_mhz"))
+    return Candidate(
+        f"In {held.mean():.0%} of the readings the GPU ran at {clock:.0f} of "
+        f"{most:.0f} MHz, because of {reasons}.",
+        "Check its cooling and power supply, and the limits that nvidia-smi -q -d "
+        "CLOCK,POWER shows. The prediction takes kernels to scale with the clock.",
+        ruled_out_reason=f"the clock was lowered by {reasons}, which cost {share:.0%}",
+        uncertainty=lambda gain: replace(gain, low=min(gain.low, 1.0)),
+        culprit=f"the GPU, because of {reasons}",
+    )
+
+
+CAUSE = Cause(
+    "gpu-throttled",
+    __doc__,
+    Source.PROBE,
+    tested_on="**constructed readings only**",
+    detectors=(detect,),
+    states=(State.GPU_THROTTLED,),
+)

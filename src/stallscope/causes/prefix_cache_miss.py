@@ -1,0 +1,99 @@
+"""The engine prefills text that an earlier prompt held too, because its prefix cache is off or
+evicts it, or because the prompts differ before that text.
+
+It needs counts of cached tokens, in the answers or on `/metrics`. The first request with each
+prefix does not count, nor does a difference of one block or 16 tokens, nor a load with `--cache
+cold`. For a dataset whose prompts differ early, as with a time above a shared text, the evidence
+gives the character at which they stop matching. That comes from its first 16 prompts, of which only
+lengths are stored; a trace's `hash_ids` are not judged.
+
+The prediction takes prefill to shrink with its tokens. That is too high for llama.cpp on a CPU with
+flash attention, where 29 tokens behind a cached prefix took as long as all 233. The interval allows
+for it.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stallscope.causes.base.candidate import Candidate
+from stallscope.causes.base.cause import Cause, Source
+from stallscope.causes.base.evidence import LoadEvidence
+from stallscope.engines.knobs import Feature
+from stallscope.run.tables import PromptMatch
+from stallscope.signals.series import ratio
+from stallscope.timeline.state import State
+from stallscope.timeline.waste.prefix_misses import Reuse
+from stallscope.whatif.gains import Gain
+
+
+def detect(seen: LoadEvidence) -> Candidate | None:
+    if not (reuse := seen.waste.reuse):
+        return None
+    share = seen.timeline.share(State.PREFIX_MISS)
+    evidence, advice, culprit = "", "", None
+    if reuse.displaced.sum() > reuse.missed.sum():
+        evidence, advice, culprit = _prompts_differ_early(seen)
+    elif reuse.missed.any():
+        evidence, advice, culprit = _cache_misses(seen, reuse)
+    return Candidate(
+        evidence,
+        advice,
+        ruled_out_reason=f"prefill of shared tokens took {share:.0%} of request time"
+        if reuse.alike.any() or reuse.displaced.any()
+        else "this load's prompts share no prefix",
+        uncertainty=lambda gain: _if_the_rest_is_slow(gain, seen, reuse),
+        culprit=culprit,
+    )
+
+
+def _if_the_rest_is_slow(gain: Gain, seen: LoadEvidence, reuse: Reuse) -> Gain:
+    """An engine may prefill a few tokens behind a long prefix no faster than it decodes them."""
+    timeline, cost = seen.timeline, seen.timeline.step_cost
+    left = reuse.prompt - reuse.found - reuse.missed - reuse.displaced
+    slow_s = left * min(cost.slope_s + 2 * cost.slope_error_s, cost.step_s)
+    spared_s = np.clip(timeline.prefill_s - slow_s, 0, timeline.cacheable_s).sum()
+    share = float(ratio(spared_s, np.sum(timeline.cacheable_s)))
+    return replace(gain, low=min(gain.low, 1 / (1 - share * (1 - 1 / gain.low))))
+
+
+def _prompts_differ_early(seen: LoadEvidence) -> tuple[str, str, str]:
+    same, later = (
+        np.median(seen.run.column(PromptMatch, name))
+        for name in ("matching_chars", "repeated_chars")
+    )
+    return (
+        f"The dataset's prompts stop matching after {same:,.0f} characters, although "
+        f"{later:,.0f} more after that are the same in them. A cache reuses only what comes before "
+        "the first difference.",
+        f"Move what varies at character {same + 1:,.0f}, such as a time, an id or a name, behind "
+        "the text that the prompts share.",
+        f"character {same + 1:,.0f} of the prompts",
+    )
+
+
+def _cache_misses(seen: LoadEvidence, reuse: Reuse) -> tuple[str, str, None]:
+    hurt = reuse.missed > 0
+    evidence = (
+        f"{hurt.sum()} of {len(hurt)} prompts began with {reuse.alike[hurt].mean():,.0f} tokens "
+        f"that the engine had prefilled before. Its cache stopped matching after "
+        f"{reuse.found[hurt].mean():,.0f} of them."
+    )
+    enable, enlarge = seen.advice.enable_prefix_cache, seen.advice.larger_prefix_cache
+    if reuse.found.any():
+        advice = f"The cache works but evicts prefixes: {enlarge}."
+    else:
+        advice = f"Nothing was reused: {enable}. If it is on, {enlarge}."
+    return evidence, f"{advice} With several replicas, send a prefix to the same one.", None
+
+
+CAUSE = Cause(
+    "prefix-cache-miss",
+    __doc__,
+    Source.LOAD,
+    tested_on="llama.cpp, vLLM on a CPU and a GPU",
+    detectors=(detect,),
+    states=(State.PREFIX_MISS,),
+    settings=("prefix_caching",),
+    feature=Feature.PREFIX_CACHING,
+)

@@ -1,0 +1,167 @@
+"""More requests arrive than the engine runs at once, so they wait for a slot while it works at full
+speed.
+
+A queue that is gone in the replay without the other losses is their symptom, and is ruled out. The
+prediction is for unlimited slots. On an engine that gains little from batching, such as llama.cpp
+on one core, it is near or below 1: the first token comes sooner, and the last does not. On a GPU
+without the probe it is too low, since the replay does not know that prefills in one batch cost
+less.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate
+from stallscope.causes.base.cause import Cause, Proposal, Source
+from stallscope.causes.base.evidence import LoadEvidence, SavedEvidence, WatchEvidence
+from stallscope.causes.base.knob_values import (
+    AS_GOOD,
+    best_slot_count,
+    doubling,
+    most_in_flight,
+    propose,
+)
+from stallscope.engines.engine import Signal
+from stallscope.engines.knobs import Knobs, Settings
+from stallscope.signals.pages.window import shows_a_queue
+from stallscope.signals.series import ratio
+from stallscope.timeline.budget import Phase
+from stallscope.timeline.counters.phases import finished
+from stallscope.timeline.preemption import cache_ran_out
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.state import State
+from stallscope.units import duration
+from stallscope.whatif.gains import Gain
+from stallscope.whatif.scenario import Scenario
+
+# A step this much dearer with each sequence, as a share of one alone, leaves little to batching.
+_POOR_BATCHING = 0.5
+# A queue that is not this many times as long as the engine's stalls may be their symptom.
+_BEYOND_STALLS = 2
+
+
+def detect(seen: LoadEvidence) -> Candidate:
+    timeline, admission = seen.timeline, seen.timeline.admission
+    if admission.slots is None:
+        return Candidate(ruled_out_reason="no request was seen waiting for a slot")
+    waited_s = (admission.slot_s - admission.through_s)[timeline.requests.ok]
+    waiting = timeline.traffic.occupancy.waiting
+    behind_others_s = timeline.behind_work_s(admission.own_slot_s, admission.slot_s).sum()
+    behind_others_s += timeline.queued_behind_short_prompts_s.sum()
+    mostly_others = behind_others_s > timeline.lost_s(State.WAITING).sum() / 2
+    working_s = timeline.behind_work_s(admission.arrived_s, timeline.times.left_s).sum()
+
+    def share_left(others: Sequence[Candidate]) -> float:
+        replayed = seen.without(others)
+        return float(replayed.slot_wait_s / replayed.e2e_s + ratio(behind_others_s, working_s))
+
+    return Candidate(
+        f"The server runs {admission.slots.count} request(s) at a time "
+        f"({admission.slots.source}). Requests waited {waited_s.mean():.2f} s on average for a "
+        f"slot, {waited_s.max():.2f} s at most"
+        + (f", with up to {waiting.max():.0f} in its queue" if waiting.any() else "")
+        + (", mostly behind other clients." if mostly_others else "."),
+        _more_room(seen),
+        f"waiting for one of {admission.slots.count} slot(s) took "
+        f"{timeline.share(State.WAITING):.0%} of request time by itself",
+        uncertainty=lambda gain: _widen_for_batched_prefill(gain, timeline),
+        share_left=share_left,
+    )
+
+
+def detect_in_watch(seen: WatchEvidence) -> Candidate | None:
+    timeline, host = seen.timeline, seen.timeline.host
+    if not timeline.concurrency:
+        return None
+    told = seen.probed or seen.run.manifest.server.slots
+    mean = ratio(timeline.waiting @ timeline.busy_s, timeline.busy_s.sum())
+    advice = f"To start requests sooner, {seen.advice.more_slots}."
+    if not host:
+        advice += " But first watch on its host: an engine that is slowed there has a queue too."
+    elif not host.uses_accelerator:
+        advice += " A CPU gains little from larger batches: to finish them sooner, add a replica."
+    return Candidate(
+        f"The server runs {timeline.queues.slots} request(s) at a time "
+        f"({'its own setting' if told else 'the most that was seen'}). While it was busy, "
+        f"{mean:.1f} more waited on average, and {timeline.waiting.max():.0f} at most.",
+        advice,
+        f"waiting for a slot took {timeline.share(State.WAITING):.0%} of request time",
+    )
+
+
+def detect_in_pages(seen: SavedEvidence) -> Candidate | None:
+    timeline, window, split = seen.timeline, seen.timeline.window, seen.timeline.split
+    if timeline.kv_share == 1 or not (timeline.queue_s or split.queue_is_timed):
+        return None
+    share = timeline.share(State.WAITING)
+    evidence = (
+        f"Requests waited {duration(share * timeline.total_s / finished(window))} on average "
+        f"before their prefill.{timeline.queue_caveat} The pages do not show whether the engine "
+        "worked at full speed meanwhile."
+    )
+    if not timeline.kv_share and (count := window.gained(Signal.PREEMPTIONS)):
+        evidence += f" It also preempted {count:,.0f} request(s), so the KV cache may be the limit."
+    advice = (
+        "Prefill took longer than decode, so more slots may not help. Add a replica, or shorten "
+        "the prompts or let them share a prefix."
+        if split.prefill_s > split.phases[Phase.DECODE]
+        else f"If the KV cache has room under load, {seen.advice.more_slots}. Else enlarge the "
+        "cache, or add a replica."
+    )
+    if share >= NOTICEABLE_SHARE and timeline.queue_s < _BEYOND_STALLS * timeline.stalled_s:
+        return Candidate(
+            undecided=f"the queue took {share:.0%} of request time{timeline.on_engine}, but may be "
+            "a symptom of the long gaps between tokens; look again once those are gone"
+        )
+    # A request that still waits is in no histogram yet.
+    short = timeline.queue_is_under(NOTICEABLE_SHARE) and not shows_a_queue(window)
+    queued = split.phases.get(Phase.QUEUE, 0) / timeline.total_s
+    return Candidate(
+        evidence, advice, f"the queue took {queued:.0%} of request time" if short else None
+    )
+
+
+def remedy(seen: LoadEvidence, knobs: Knobs, settings: Settings) -> Proposal:
+    """The replay's best count, and enough for all, since a batch's cost is only estimated."""
+    slots, no_queue = seen.timeline.admission.slots, Scenario(frozenset({State.WAITING}))
+    counts = doubling(slots.count, most_in_flight(seen)) if slots else []
+    if not counts or cache_ran_out(seen.metrics):
+        return Proposal()
+    played = ((n, seen.replay.replayed(replace(no_queue, slots=n))) for n in counts)
+    enough = (n for n, one in played if one.slot_wait_s <= (AS_GOOD - 1) * one.e2e_s)
+    chosen = sorted({best_slot_count(seen, no_queue, counts), next(enough, counts[-1])})
+    values = [(n, seen.replay.speedup(replace(no_queue, slots=n))) for n in chosen]
+    return propose(knobs.slots, values, settings)
+
+
+def _widen_for_batched_prefill(gain: Gain, timeline: RequestTimeline) -> Gain:
+    """From outside, each prompt is charged what it took. A GPU prefills several together for
+    less."""
+    if timeline.prefill_floor_s or (timeline.host and not timeline.host.uses_accelerator):
+        return gain
+    prefill_share = float(timeline.prefill_s.sum() / timeline.busy_s.sum()) * gain.speedup
+    return replace(gain, high=gain.high / (1 - min(prefill_share, 0.5)))
+
+
+def _more_room(seen: LoadEvidence) -> str:
+    if cache_ran_out(seen.metrics):
+        return "The KV cache was full, so more slots will not help: enlarge it, or add a replica."
+    cost = seen.timeline.step_cost
+    advice = f"To start requests sooner, {seen.advice.more_slots}."
+    if cost.slope_s > _POOR_BATCHING * (cost.base_s + cost.slope_s):
+        advice += (
+            " This engine gains little from larger batches, so each stream will then be slower; "
+            "to finish requests sooner, add a replica or compute."
+        )
+    return advice
+
+
+CAUSE = Cause(
+    "queueing",
+    __doc__,
+    Source.METRICS,
+    tested_on="llama.cpp, vLLM on a CPU and a GPU",
+    detectors=(detect, detect_in_watch, detect_in_pages),
+    states=(State.WAITING,),
+    remedy=remedy,
+)

@@ -1,0 +1,227 @@
+"""Joins the diagnoses of several engines, and adds what only a comparison of them shows."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+
+from stallscope.causes.base.candidate import Candidate
+from stallscope.causes.base.evidence import ReplicaEvidence, RouterEvidence
+from stallscope.causes.base.registry import CAUSES, detect_all
+from stallscope.diagnosis.findings import RuledOut
+from stallscope.diagnosis.fleet import sentences
+from stallscope.diagnosis.fleet.model import FleetModel, mean_request_s
+from stallscope.diagnosis.fleet.totals import fleet_budget, list_replicas
+from stallscope.diagnosis.load.engine import EngineAnalysis
+from stallscope.diagnosis.rank import rank, ruled_out_by_all
+from stallscope.diagnosis.results import Diagnosis, Finding, Remedy
+from stallscope.diagnosis.verdict import Assessment, Speed
+from stallscope.run.reader import Run
+from stallscope.run.tables import Purpose
+from stallscope.signals.requests import Requests, prompt_sizes
+from stallscope.timeline.replicas.replicas import Fleet
+from stallscope.timeline.replicas.routing import Routing
+from stallscope.timeline.replicas.speeds import step_slowness
+from stallscope.timeline.state import OF_A_RANK
+from stallscope.units import duration
+from stallscope.whatif.fleet import FleetReplay, Plan
+from stallscope.whatif.scenario import Scenario
+
+# With more of the requests in no known place, nothing is said of the router.
+_MOST_UNPLACED = 0.1
+
+
+class Deployment:
+    """`engines` are by their place among the fleet's replicas. The result's details are of the
+    `focus`; without one, no engine served a request, and only `located` may be called.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        fleet: Fleet,
+        engines: Mapping[int, EngineAnalysis],
+        sent: Requests,
+        shared: bool,
+    ) -> None:
+        self._run, self._fleet, self._engines, self._shared = run, fleet, engines, shared
+        self._hosts = [host.name for host in run.manifest.hosts] or [""]
+        self.focus: EngineAnalysis | None = None
+        if not engines:
+            return
+        load = sent.where(sent.sent_for(Purpose.LOAD))
+        ok, pinned = load.where(load.ok), bool(load.engine.any())
+        unplaced = ok.where(
+            ~np.isin(ok.id, np.concatenate([e.served.id for e in engines.values()]))
+        )
+        self._whole = all(r.whole for r in fleet.replicas) and len(
+            unplaced
+        ) <= _MOST_UNPLACED * len(ok)
+        self._slowness = {
+            place: None if np.isnan(own) else float(own)
+            for place, own in zip(
+                engines, step_slowness([e.seen.timeline for e in engines.values()]), strict=True
+            )
+        }
+        self.budget = fleet_budget(engines.values(), unplaced)
+        self.warnings: tuple[str, ...] = ()
+        self._rank(ok, routed=self._whole and len(fleet.replicas) > 1 and not pinned)
+        self.warnings += (
+            *self.ranking.warnings,
+            *sentences.warnings(fleet, engines, len(ok), pinned=pinned),
+        )
+
+    @property
+    def speed(self) -> Speed:
+        """The worst replica's."""
+        speeds = [one.speed for one in self._engines.values()]
+        if not self._whole:
+            speeds.append(Speed(Assessment.UNKNOWN, "not every request was seen on a replica"))
+        worst_first = [Assessment.SLOW, Assessment.UNKNOWN, Assessment.HEALTHY]
+        return min(speeds, key=lambda speed: worst_first.index(speed.assessment))
+
+    def located(self, result: Diagnosis) -> Diagnosis:
+        """With the replica, host and rank of each finding, and a row for each replica."""
+        fleet, engines = self._fleet, self._engines
+        findings = tuple(map(self._locate, result.findings))
+        causes = {
+            p: tuple(f.cause for f in findings if p in self._model.found[f.cause]) for p in engines
+        }
+        result = msgspec.structs.replace(
+            result,
+            findings=findings,
+            not_seen=tuple(sentences.not_seen(self._run.manifest, fleet, engines)),
+            replicas=tuple(
+                list_replicas(
+                    fleet.replicas, engines, self._hosts, causes, self._slowness if engines else {}
+                )
+            ),
+        )
+        if not self.focus:
+            return result
+        whereabouts = sentences.whereabouts(fleet, engines, next(iter(findings), None))
+        return msgspec.structs.replace(
+            result,
+            verdict=" ".join([result.verdict, *whereabouts]),
+            remedies=self._remedies(result),
+            ruled_out=(*result.ruled_out, *self._ruled_out_on_each(result, self.focus)),
+            limit=None if findings or not self._whole else result.limit,
+            detailed_replica=self._focused.name,
+        )
+
+    def _rank(self, ok: Requests, *, routed: bool) -> None:
+        engines, places = self._engines, range(len(self._fleet.replicas))
+        timelines = [engines[p].seen.timeline if p in engines else None for p in places]
+        routing = Routing(
+            *np.array([(len(t.request_s), t.total_s) if t else (0, 0) for t in timelines], float).T
+        )
+        replay = FleetReplay(
+            timelines, self._run.manifest.workload, shared=self._shared, whole=self._whole
+        )
+        self.replay_error = (
+            replay.outlook(Plan()).e2e_s / mean_request_s(list(engines.values())) - 1
+        )
+        total_s = float((ok.last_s - ok.scheduled_s).sum())
+        self._model = model = FleetModel(engines, replay, total_s, shared=self._shared)
+        by_cause: dict[str, dict[int, Candidate]] = defaultdict(dict)
+        for place in engines:
+            for found in self._resolved(place, self._of_replica(place)):
+                by_cause[found.cause][place] = found
+        candidates = [model.join(own, routed=routed) for own in by_cause.values()]
+        if routed:
+            even = Plan({0: Scenario(even_routing=True)})
+            names = [replica.name for replica in self._fleet.replicas]
+            seen = RouterEvidence(
+                routing, names, self._slowness, total_s, lambda: model.speedup_of(even)
+            )
+            for found in detect_all(seen):
+                busiest = routing.favourite
+                acted = found.lost_s and busiest is not None
+                candidates.append(
+                    model.join({busiest or 0: found}, routed=True) if acted else found
+                )
+        self.ranking = rank(candidates, model)
+        first = [self._worst_place(one.cause) for one in self.ranking.confirmed[:1]]
+        place = max(engines, key=lambda p: (p in first, engines[p].total_s))
+        self.focus, self._focused = engines[place], self._fleet.replicas[place]
+
+    def _of_replica(self, place: int) -> list[Candidate]:
+        """Its own findings, and then each cause that compares it with the usual replica."""
+        engine, replica, every = self._engines[place], self._fleet.replicas[place], self._engines
+        others = [rank.lost_share for rank in replica.ranks if rank is not replica.odd]
+        # What every rank loses is not the odd one's.
+        odd_share = 2 * float(np.median(others)) if replica.odd else np.inf
+        found = [
+            replace(
+                one.candidate,
+                of_odd_rank=bool(one.candidate.scenario.removed & OF_A_RANK)
+                and one.share >= odd_share,
+            )
+            for one in engine.ranking.ranked
+        ]
+        seen = ReplicaEvidence(
+            replica,
+            engine.seen.timeline,
+            found,
+            self._slowness[place],
+            _usual(float(prompt_sizes(one.seen.requests).mean()) for one in every.values()),
+            _usual(self._fleet.replicas[p].round_trip_s for p in every),
+        )
+        for cause in CAUSES.values():
+            found += filter(None, [cause.detect(seen)])
+        return found
+
+    def _resolved(self, place: int, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
+        """An error in a clock moves each end of a request's time in the engine by as much."""
+        replica, requests = self._fleet.replicas[place], len(self._engines[place].served)
+        for found in candidates:
+            if found.lost_s > 2 * replica.error_s * requests:
+                yield found
+            else:
+                self.warnings += (
+                    f"{found.cause} on {replica.name} is left out: the clocks cannot resolve "
+                    f"{duration(found.lost_s / requests)} a request.",
+                )
+
+    def _worst_place(self, cause: str) -> int:
+        return next(iter(self._model.found[cause]))
+
+    def _locate(self, finding: Finding) -> Finding:
+        place = self._worst_place(finding.cause)
+        replica, found = self._fleet.replicas[place], self._model.found[finding.cause][place]
+        return msgspec.structs.replace(
+            finding,
+            replica=replica.name,
+            host=self._hosts[replica.shown.part.host] or None,
+            rank=replica.odd.number if replica.odd and found.of_odd_rank else None,
+        )
+
+    def _remedies(self, result: Diagnosis) -> tuple[Remedy, ...]:
+        """Data-parallel engines have one command, and a cluster's replicas each their own."""
+        if not self._shared:
+            return result.remedies
+        gains = {f.cause: f.predicted_speedup for f in result.findings if not f.host}
+        return tuple(
+            msgspec.structs.replace(one, predicted_speedup=gains[one.cause])
+            if one.metric == "e2e_ms"
+            else one
+            for one in result.remedies
+            if one.cause in gains
+        )
+
+    def _ruled_out_on_each(self, result: Diagnosis, focus: EngineAnalysis) -> Iterator[RuledOut]:
+        settled = {one.cause for one in result.findings} | {one.cause for one in result.ruled_out}
+        replica, host = self._focused, self._hosts[self._focused.shown.part.host]
+        of_one_rank = host and (len(replica.parts) > 1 or replica.odd is not None)
+        for one in ruled_out_by_all([e.ranking for e in self._engines.values()], focus.ranking):
+            if one.cause not in settled:
+                here = of_one_rank and OF_A_RANK.intersection(CAUSES[one.cause].states)
+                yield RuledOut(one.cause, f"on {host}, " * bool(here) + one.reason)
+
+
+def _usual(values: Iterable[float | None]) -> float:
+    """Of two, the lesser."""
+    known = [value for value in values if value is not None]
+    return float(np.quantile(known, 0.5, method="lower")) if known else 0.0

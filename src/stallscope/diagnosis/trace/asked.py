@@ -1,0 +1,66 @@
+"""The changes that a user asks about, as `faster:attention=2`."""
+
+import numpy as np
+
+from stallscope.diagnosis.trace.results import WhatIf
+from stallscope.run.trace_options import Asked, parse_asked
+from stallscope.signals.series import Flags
+from stallscope.timeline.trace.assembly import Rank
+from stallscope.timeline.trace.host import covered
+from stallscope.whatif.graph import changes, fusion
+from stallscope.whatif.graph.analysis import TraceAnalysis
+from stallscope.whatif.graph.replay import Change
+
+
+def replay_asked(trace: TraceAnalysis) -> tuple[tuple[WhatIf, ...], list[str]]:
+    """Each alone and all together, with a warning for each that names nothing in the trace."""
+    every = {
+        text: _change(trace, parse_asked(text)) for text in trace.run.manifest.question.what_ifs
+    }
+    known = {text: change for text, change in every.items() if change}
+    what_ifs = [WhatIf((text,), trace.speedup(change)) for text, change in known.items()]
+    if len(known) > 1:
+        together = sum(known.values(), Change())
+        if len(set(together.left_out)) < len(trace.ranks):
+            what_ifs.append(WhatIf(tuple(known), trace.speedup(together)))
+    warnings = [
+        f"--what-if {text} matches nothing in this trace." for text in every if text not in known
+    ]
+    return tuple(what_ifs), warnings
+
+
+def _change(trace: TraceAnalysis, asked: Asked) -> Change:
+    if asked.kind == "on-time":
+        late = [n for n, rank in enumerate(trace.ranks) if str(rank.process.rank) == asked.text]
+        return changes.on_time(trace.model, late[0]) if late else Change()
+    return trace.everywhere(lambda rank: _in_rank(rank, asked))
+
+
+def _in_rank(rank: Rank, asked: Asked) -> Change:
+    if asked.kind == "graph":
+        return changes.captured(rank, changes.passes(rank))
+    if asked.kind == "prepare-first":
+        return changes.prepared_first(rank)
+    if asked.kind == "no-sync":
+        return changes.without_waits(rank, changes.avoidable_waits(rank) & _waits_in(rank, asked))
+    operations = rank.process.operations
+    named = np.array(asked.matches(operations.names), bool)[operations.name]
+    if asked.kind == "faster":
+        return changes.faster(rank, named & (operations.is_kernel | bool(asked.text)), asked.factor)
+    if not asked.text:
+        return fusion.fused(rank, fusion.small_runs(rank))
+    return fusion.fused(rank, fusion.runs_of(rank, named, 2), into_one=len(operations) + 1)
+
+
+def _waits_in(rank: Rank, asked: Asked) -> Flags:
+    """Those whose call, or any operator, annotation or function around it, has that name."""
+    process, waits = rank.process, rank.waits
+    named, inside = (
+        np.array(asked.matches(process.calls.names), bool),
+        np.zeros(len(waits.call), bool),
+    )
+    span_s = process.calls.start_s[waits.call], waits.end_s
+    for spans in (process.calls, process.operators, process.annotations, process.python):
+        chosen = spans.where(named[spans.name])
+        inside |= covered(chosen.start_s, chosen.end_s).between(*span_s) > 0
+    return inside

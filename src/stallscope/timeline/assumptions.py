@@ -1,0 +1,86 @@
+"""Every constant that sets a loss or a gain, with its origin.
+
+A finding that rests on one has the `gain_source` `assumed`, and lists it. Thresholds, which only
+decide whether something is looked at, stay with their rules.
+"""
+
+import msgspec
+
+
+class Assumption(msgspec.Struct, frozen=True):
+    """`claim` has a place for the value."""
+
+    value: float
+    claim: str
+    origin: str
+
+    @property
+    def statement(self) -> str:
+        return self.claim.replace("{}", f"{self.value:.3g}")
+
+    def __str__(self) -> str:
+        return f"{self.statement} ({self.origin})."
+
+
+_ON_VLLM = "seen in vLLM's steps on a GPU"
+_A_MODEL = "a simplification that was not measured"
+_A_GUESS = "a guess"
+
+SWITCH_COST = Assumption(
+    1.7,
+    "Threads that share a CPU lose {} times their time in the kernel",
+    "llama.cpp with 2 to 16 threads on one CPU",
+)
+SPINNING = Assumption(1, "Each thread beyond {} per CPU spins away its time slices", _A_MODEL)
+NUMA_DISTANCE = Assumption(
+    1, "A step's time grows as the firmware's NUMA distance to the power {}", _A_MODEL
+)
+WARM_CACHES = Assumption(
+    0.8, "With its CPU to itself, the host's work in a step takes {} of the time", _ON_VLLM
+)
+HOST_WITH_GRAPH = Assumption(
+    0.68, "With a CUDA graph, the host's other work in a step takes {} of the time", _ON_VLLM
+)
+LEFT_WITH_GRAPH = Assumption(
+    0.1, "A CUDA graph leaves a step its kernels' time, and at least {} of its length", _ON_VLLM
+)
+SAMPLING_OPTIONS = Assumption(1 / 3, "Sampling options take {} of the sampler's time", _ON_VLLM)
+PLAIN_SAMPLING_MS = Assumption(0.7, "Without speculation, sampling takes {} ms a step", _ON_VLLM)
+BANDWIDTH_BOUND = Assumption(
+    0.65,
+    "Kernels speed up with the GPU's clock until they use {} of its memory bandwidth",
+    _A_MODEL,
+)
+LOOP_TURNS = Assumption(
+    1, "A request and its last token each wait {} turn of the API server's event loop", _A_MODEL
+)
+
+FREE_TOKENS_ON_CPU = Assumption(16, "On a CPU, {} prompt tokens cost a decode step", _A_GUESS)
+FREE_TOKENS_ON_GPU = Assumption(256, "On a GPU, {} prompt tokens cost a decode step", _A_GUESS)
+_EACH_SEQUENCE = "each further sequence adds {} of a decode step"
+_NO_OTHER_BATCH = "a guess, since no other batch size was timed"
+BATCH_COST_ON_GPU = Assumption(0.05, f"On a GPU, {_EACH_SEQUENCE}", _NO_OTHER_BATCH)
+BATCH_COST_ON_CPU = Assumption(0.6, f"On a CPU, {_EACH_SEQUENCE}", _NO_OTHER_BATCH)
+BATCH_COST_UNKNOWN = Assumption(0.3, f"On this device, {_EACH_SEQUENCE}", _NO_OTHER_BATCH)
+# A load's own steps and short prompts outweigh these, where it has any.
+BATCH_PRIOR_ON_GPU = Assumption(0.01, f"On a GPU, {_EACH_SEQUENCE}", _NO_OTHER_BATCH)
+BATCH_PRIOR = Assumption(0.5, "{} of a decode step grows with its batch", _NO_OTHER_BATCH)
+
+KERNEL_PEAK_SHARE = Assumption(0.7, "A tuned kernel reaches {} of the device's peak", _A_GUESS)
+DECODE_KERNEL_PEAK_SHARE = Assumption(
+    0.87,
+    "stallscope's decode kernel reaches {} of the memory bandwidth",
+    "fitted in a server on an H200, within 3% at 1, 2, 8 and 32 tokens",
+)
+LINK_PEAK_SHARE = Assumption(0.6, "Collectives reach {} of their link's peak", _A_GUESS)
+KERNELS_FUSED = Assumption(3, "Fusion turns {} small kernels into one", _A_GUESS)
+PROFILER_SLOWDOWN = Assumption(
+    1.8, "PyTorch's profiler makes the host's dispatch take {} times as long", "seen on an H200"
+)
+
+WEIGHT_LOAD_GBS = Assumption(1, "A local NVMe drive loads weights at {} GB/s", _A_GUESS)
+WARM_COMPILE = Assumption(
+    0.2,
+    "A warm compile cache leaves {} of the work that it covers",
+    "the cold and warm starts in vLLM's pull requests 32191 and 37198",
+)

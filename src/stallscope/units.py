@@ -1,0 +1,20 @@
+"""Times and sizes as people read them."""
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995e-3:
+        return f"{seconds * 1e6:.3g} us"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:,.2f} s"
+
+
+def size(size_bytes: float) -> str:
+    units = (1e12, "TB"), (1e9, "GB")
+    unit, name = next((one for one in units if size_bytes >= 0.9995 * one[0]), (1e6, "MB"))
+    return f"{size_bytes / unit:.3g} {name}" if size_bytes >= 1e4 else f"{size_bytes:,.0f} bytes"
+
+
+def long_duration(seconds: float) -> str:
+    for unit_s, name in (86400, "days"), (3600, "hours"), (60, "minutes"):
+        if seconds >= 2 * unit_s:
+            return f"{seconds / unit_s:.1f} {name}"
+    return f"{seconds:.1f} s" if seconds >= 1 else duration(seconds)
