@@ -1,4 +1,4 @@
-"""Watches a real llama.cpp while other processes send its traffic.
+"""Watches a real llama.cpp, and vLLM with the probe, while other processes send its traffic.
 
     python benchmarks/watching.py causes OUT_DIR [CASE...]
     python benchmarks/watching.py cost OUT_DIR [--duration S] [--segment S] [--max-disk-mb N]
@@ -26,7 +26,7 @@ from stallscope.engines.address import parse_address
 from stallscope.lab.downloads import fetch_gguf, fetch_llama_server
 from stallscope.lab.faults import busy_loops, cpu_quota, other_client, pauses
 from stallscope.lab.processes import child, spare_cpu
-from stallscope.lab.servers import LabServer, free_port, llama_server
+from stallscope.lab.servers import LabServer, free_port, llama_server, vllm_cpu_server
 from stallscope.workflows.watch.api import record_watch
 from stallscope.workflows.watch.recorder import Limits
 from stallscope.workflows.watch.target import TargetFinder
@@ -114,12 +114,42 @@ def restart_case(out):
     print(f"  counted {result.stages[0].output_tokens} of {tokens} tokens; {result.coverage}")
 
 
+def tenant_case(out):
+    """vLLM has quiet periods, a tenant's long prompts and then a busy loop. The measured gain is
+    the other client's mean latency over that in the quiet periods."""
+    vllm = Path(__file__).parents[1] / ".venv-vllm/bin/vllm"
+    with vllm_cpu_server(vllm, slots=8, probed=True) as server:
+        bench(server.url, Load(**TRAFFIC, requests=4, concurrency=2), out=out / "warm", html=False)
+        periods = [
+            (15, None),
+            (75, lambda: other_client(server, input_tokens=700, output_tokens=4, pause_s=1)),
+            (10, None),
+            (45, lambda: busy_loops(spare_cpu())),
+            (10, None),
+        ]
+        every = []
+        with watching(out / "run", server.url, duration_s=sum(s + 5 for s, _ in periods)):
+            for number, (seconds, fault) in enumerate(periods):
+                with fault() if fault else nullcontext():
+                    own = Load(**TRAFFIC, concurrency=3, duration=seconds)
+                    stage = bench(server.url, own, out=out / f"{number}", html=False).stages[0]
+                every.append((stage.requests.ok, stage.e2e_ms.mean, fault))
+    print("  mean latency in each period:", [round(mean_ms) for _, mean_ms, _ in every], "ms")
+    means_ms = [
+        sum(count * ms for count, ms, _ in some) / sum(count for count, _, _ in some)
+        for some in (every, [period for period in every if not period[2]])
+    ]
+    return means_ms[0] / means_ms[1]
+
+
 def causes(out, cases):
-    for name in cases or (*SERVER_CASES, *JOB_CASES, "restart"):
+    for name in cases or (*SERVER_CASES, *JOB_CASES, "restart", "tenant"):
         if name in SERVER_CASES:
             measured = server_case(out / name, *SERVER_CASES[name])
         elif name in JOB_CASES:
             measured = job_case(out / name, JOB_CASES[name])
+        elif name == "tenant":
+            measured = tenant_case(out / name)
         else:
             measured = restart_case(out / name)
         result = analyse(out / name / "run", html=False)
@@ -128,7 +158,12 @@ def causes(out, cases):
             f"({f.predicted_speedup_low:.2f} to {f.predicted_speedup_high:.2f})"
             for f in result.findings
         ]
-        print(json.dumps({"case": name, "found": found, "measured": measured}), flush=True)
+        print(
+            json.dumps(
+                {"case": name, "found": found, "joint": result.joint_speedup, "measured": measured}
+            ),
+            flush=True,
+        )
 
 
 def record(out, url, limits):

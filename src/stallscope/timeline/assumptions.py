@@ -52,7 +52,10 @@ BANDWIDTH_BOUND = Assumption(
     _A_MODEL,
 )
 LOOP_TURNS = Assumption(
-    1, "A request and its last token each wait {} turn of the API server's event loop", _A_MODEL
+    1, "A request that meets a stuck event loop in the API server waits for {} turn of it", _A_MODEL
+)
+WAIT_IN_PAUSE = Assumption(
+    0.5, "A request that came during a pause waited for {} of it", "the mean for arrivals at random"
 )
 
 FREE_TOKENS_ON_CPU = Assumption(16, "On a CPU, {} prompt tokens cost a decode step", _A_GUESS)
@@ -62,6 +65,9 @@ _NO_OTHER_BATCH = "a guess, since no other batch size was timed"
 BATCH_COST_ON_GPU = Assumption(0.05, f"On a GPU, {_EACH_SEQUENCE}", _NO_OTHER_BATCH)
 BATCH_COST_ON_CPU = Assumption(0.6, f"On a CPU, {_EACH_SEQUENCE}", _NO_OTHER_BATCH)
 BATCH_COST_UNKNOWN = Assumption(0.3, f"On this device, {_EACH_SEQUENCE}", _NO_OTHER_BATCH)
+SEQUENCE_AS_TOKEN = Assumption(
+    1, "One more sequence in a step costs as much as {} prompt token", _A_MODEL
+)
 # A load's own steps and short prompts outweigh these, where it has any.
 BATCH_PRIOR_ON_GPU = Assumption(0.01, f"On a GPU, {_EACH_SEQUENCE}", _NO_OTHER_BATCH)
 BATCH_PRIOR = Assumption(0.5, "{} of a decode step grows with its batch", _NO_OTHER_BATCH)

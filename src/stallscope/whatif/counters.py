@@ -1,7 +1,7 @@
 """What a fix would save, as far as the histograms of saved pages bound it."""
 
 from stallscope.signals.series import NOTHING, Range
-from stallscope.timeline.assumptions import BATCH_COST_UNKNOWN, Assumption
+from stallscope.timeline.assumptions import BATCH_COST_UNKNOWN, SEQUENCE_AS_TOKEN, Assumption
 from stallscope.timeline.counters.gaps import (
     computed_prompt_tokens,
     prompts_per_step,
@@ -24,6 +24,7 @@ def counter_savings(timeline: CounterTimeline, removed: frozenset[State]) -> Sav
     if removed & QUEUES:
         preempted_s = gaps.preempted_s if gaps and State.PREEMPTED in removed else NOTHING
         queue_s, growth = lost_s - preempted_s.likely, _batch_growth(timeline)
+        assumed = (SEQUENCE_AS_TOKEN,)
         if growth is None:
             growth, assumed = BATCH_COST_UNKNOWN.value, (BATCH_COST_UNKNOWN,)
         # Those who waited would join the batch, which slows each step.
@@ -51,4 +52,12 @@ def _batch_growth(timeline: CounterTimeline) -> float | None:
     if not (gaps and gaps.normal_s and streams and tokens >= 1 and timeline.split.prefill_s):
         return None
     together = prompts_per_step(window, finished(window), tokens / finished(window))
-    return min(timeline.split.prefill_s / together / tokens * streams / gaps.normal_s, 1)
+    return min(
+        SEQUENCE_AS_TOKEN.value
+        * timeline.split.prefill_s
+        / together
+        / tokens
+        * streams
+        / gaps.normal_s,
+        1,
+    )

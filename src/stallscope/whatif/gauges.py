@@ -63,12 +63,20 @@ class GaugeReplay:
         return Savings(alone_s, self._without(self._named - removed).total_s - self.undisturbed_s)
 
     def _of_queue(self, removed: frozenset[State]) -> Savings:
-        """Those who waited would join the batch. A watch cannot try one, so its cost is assumed."""
+        """Those who waited would join the batch. Unless the probe timed larger ones, their cost is
+        assumed."""
         timeline, host = self._timeline, self._timeline.host
         on_gpu = bool(host and host.uses_accelerator)
         cost = BATCH_COST_ON_GPU if on_gpu else BATCH_COST_ON_CPU if host else BATCH_COST_UNKNOWN
         waited_s = np.sum([timeline.lost_s(state) for state in removed & QUEUES], axis=0)
         slopes = _MOST_BATCH_COST_ON_GPU if on_gpu else MOST_BATCH_COST, cost.value, 0.0
+        if (timed := timeline.step_cost) and timed.step_s:
+            each = (
+                timed.with_slope(timed.slope_s + 2 * timed.slope_error_s),
+                timed,
+                timed.with_slope(timed.slope_s - 2 * timed.slope_error_s),
+            )
+            slopes = Range(*(one.slope_s / (one.base_s + one.slope_s) for one in each))
         redone_s = sum(float(timeline.lost_s(state).sum()) for state in removed - QUEUES)
         alone_s = Range(*(self._joining_s(waited_s, slope) + redone_s for slope in slopes))
         # Stalls without a cause make a queue as well.
@@ -76,7 +84,12 @@ class GaugeReplay:
         work_share = ratio(timeline.work_s.sum(), timeline.busy_s.sum())
         left = min(undisturbed.queue_left / max(float(work_share), 1e-9), 1.0)
         left_s = float(waited_s.sum()) * left + redone_s
-        return Savings(alone_s, alone_s.likely * left, left_s, assumed=(cost,))
+        return Savings(
+            alone_s,
+            alone_s.likely * left,
+            left_s,
+            assumed=tuple(filter(None, [timed.prior if timed else cost])),
+        )
 
     def _joining_s(self, waited_s: Floats, slope: float) -> float:
         timeline = self._timeline

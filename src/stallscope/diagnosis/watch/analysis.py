@@ -37,7 +37,7 @@ from stallscope.timeline.gauges.timeline import Basis
 from stallscope.timeline.state import State
 from stallscope.units import long_duration
 
-# A few readings of a gauge say nothing.
+# A few readings of a gauge say nothing. The probe times each request, so their seconds count.
 _LEAST_BUSY_S = 2.0
 _LAST_DATE_S = 250e9
 
@@ -54,7 +54,10 @@ def judge_watch(
         # Every figure comes from the counters.
         kept_fields = ("watched_s", "resets", "restarts", "saw_host", "not_seen")
         totals = WatchTotals(**{name: getattr(totals, name) for name in kept_fields})
-    judged = totals.busy_s >= _LEAST_BUSY_S and totals.total_s > 0
+    judged = (
+        max(totals.busy_s, totals.total_s * bool(totals.steps)) >= _LEAST_BUSY_S
+        and totals.total_s > 0
+    )
     ranking = Ranking()
     if judged:
         ranking = rank(

@@ -8,6 +8,7 @@ import numpy as np
 from stallscope.signals.series import Flags, Floats
 from stallscope.timeline.gauges.concurrency import Concurrency
 from stallscope.timeline.state import ENGINE_STATES, State
+from stallscope.timeline.stepcost import StepCost
 from stallscope.timeline.timeline import Timeline
 
 
@@ -55,6 +56,8 @@ class GaugeTimeline(Timeline):
     queues: Queues
     # None if too few steps were seen to tell.
     long_prefills: LongPrefills | None
+    # Where the probe shows what a larger batch costs.
+    step_cost: StepCost | None = None
     # Request-seconds in the API server.
     frontend_s: dict[State, Floats] = field(default_factory=dict)
 
@@ -83,26 +86,17 @@ class GaugeTimeline(Timeline):
         return float(self.held @ self.busy_s + outside_s + self.asleep_s)
 
     def lost_s(self, state: State) -> Floats:
-        prefill_s, queues = self.seconds[State.LONG_PREFILL], self.queues
+        prefill_s, queues, long = self.seconds[State.LONG_PREFILL], self.queues, self.long_prefills
+        # If long prompts are the traffic itself, their prefill holds a slot like any other work.
+        ordinary = not (long and long.own_s)
         match state:
-            case State.WAITING:
-                return (
-                    self.waiting
-                    * (self.work_s + prefill_s * self._prefills_queue)
-                    * queues.for_slot
-                )
-            case State.PREEMPTED:
-                return self.waiting * self.work_s * queues.for_kv
+            case State.WAITING | State.PREEMPTED:
+                why = queues.for_slot if state is State.WAITING else queues.for_kv
+                return self.waiting * why * (self.work_s + prefill_s * ordinary)
             case State.LONG_PREFILL:
-                stalled = self.long_prefills.stalled if self.long_prefills else 0.0
-                queued = self.waiting * ~(queues.for_slot & self._prefills_queue)
-                return (stalled + queued) * prefill_s
+                queued = self.waiting * ~((queues.for_slot | queues.for_kv) & ordinary)
+                return ((long.stalled if long else 0.0) + queued) * prefill_s
         return self.held * self.seconds.get(state, 0.0) + self.in_frontend_s(state)
 
     def in_frontend_s(self, state: State) -> Floats:
         return self.frontend_s.get(state, np.zeros_like(self.busy_s))
-
-    @property
-    def _prefills_queue(self) -> bool:
-        """If most prompts are long, their prefill holds a slot like any other work."""
-        return not (self.long_prefills and self.long_prefills.own_s)

@@ -4,6 +4,7 @@ import numpy as np
 
 from stallscope.engines.engine import Signal
 from stallscope.run.manifest import Ending
+from stallscope.run.probe_tables import Step
 from stallscope.run.reader import Run
 from stallscope.run.tables import TICK_S, CpuTime, Metric, Process
 from stallscope.run.watch import SEGMENT_COMMAND
@@ -80,7 +81,8 @@ def _length_s(run: Run) -> float:
     died_unseen = manifest.ending is Ending.SERVER_GONE and not len(run.tables[Process])
     if told and manifest.command == SEGMENT_COMMAND and not died_unseen:
         return float(np.clip(told[0], 1e-3, 1e6))
-    rows_s = (run_seconds(run, run.column(table, "time_ns")) for table in (Metric, CpuTime))
+    columns = (Metric, "time_ns"), (CpuTime, "time_ns"), (Step, "end_ns")
+    rows_s = (run_seconds(run, run.column(table, name)) for table, name in columns)
     return float(np.clip(max(times_s.max(initial=0) for times_s in rows_s), 1e-3, 1e6))
 
 

@@ -1,28 +1,29 @@
 """A watched engine's timeline from the probe's steps, which are costed as those of a load are."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from stallscope.engines.engine import Signal
-from stallscope.run.clock import NS_PER_S
-from stallscope.run.probe_tables import LoopTick, Setting, Step
+from stallscope.run.probe_tables import Setting, Step
 from stallscope.run.reader import Run
 from stallscope.signals.gpus import GpuNeighbours
 from stallscope.signals.metrics import Metrics
-from stallscope.signals.series import Floats, Intervals, Level, ratio, run_seconds
-from stallscope.timeline.assumptions import LOOP_TURNS
+from stallscope.signals.series import Intervals, Level, ratio
+from stallscope.timeline.assumptions import LOOP_TURNS, SEQUENCE_AS_TOKEN, WAIT_IN_PAUSE
 from stallscope.timeline.gauges.concurrency import timed_concurrency
+from stallscope.timeline.gauges.frontend import frontend_waits_s
 from stallscope.timeline.gauges.timeline import Basis, GaugeTimeline, LongPrefills, Queues
+from stallscope.timeline.host import Host
 from stallscope.timeline.sources.gauges import segment_edges
 from stallscope.timeline.sources.probe import StepSlices, slice_steps, time_steps
 from stallscope.timeline.state import State
-from stallscope.timeline.steps.frontend import Frontend
+from stallscope.timeline.stepcost import StepCost
 from stallscope.timeline.steps.probed import ProbedSteps, Records, read_records
 from stallscope.timeline.steps.request_times import blocked_steps, preempted_intervals
 
 # With more of the requests than this, long prompts are the traffic and not a part of it.
 _MOST_LONG_SHARE = 0.75
-# A request reaches the engine this soon after the event loop is free again.
-_HANDOVER_S = 0.005
 
 
 def sequence_timeline(
@@ -32,6 +33,8 @@ def sequence_timeline(
     if not len(run.tables[Step]) or isinstance(records := read_records(run, None), str):
         return None
     edges, steps, members = segment_edges(run), records.steps, records.members
+    if records.periods.start_s[0] >= edges[-1]:
+        return None
     present, running = _request_intervals(records, metrics, edges[-1])
     in_engine = present.level().occupied()
     concurrency = timed_concurrency(
@@ -44,19 +47,26 @@ def sequence_timeline(
     no_slot, no_room = (
         slices.of(records.periods.length_s * blocked) for blocked in blocked_steps(steps, members)
     )
+    frontend_s = frontend_waits_s(run, probed.frontend, present, edges)
     timeline = GaugeTimeline(
         basis=Basis.REQUESTS,
         edges=edges,
         busy_s=slices.busy_s,
         seconds=seconds,
         host=host,
-        assumed=probed.assumed | {State.FRONTEND: LOOP_TURNS},
+        assumed=probed.assumed
+        | {
+            state: WAIT_IN_PAUSE if state is State.PAUSED else LOOP_TURNS
+            for state, s in frontend_s.items()
+            if s.sum() > np.sum(seconds.get(state, 0))
+        },
         running=concurrency.running,
         waiting=concurrency.waiting,
         concurrency=concurrency,
         queues=Queues(no_slot > no_room, (no_room >= no_slot) & (no_room > 0), slots),
         long_prefills=_long_prefills(probed, slices, present, running),
-        frontend_s=_in_frontend_s(run, probed.frontend, present, edges),
+        step_cost=_step_cost(probed, host, run.manifest.server.output_layer_share),
+        frontend_s=frontend_s,
     )
     return timeline, probed
 
@@ -106,31 +116,15 @@ def _long_prefills(
     )
 
 
-def _in_frontend_s(
-    run: Run, frontend: Frontend, present: Intervals, edges: Floats
-) -> dict[State, Floats]:
-    """No client's times are known, so the wait is how late the event loop was at that moment."""
-    ticks_s = run_seconds(run, run.column(LoopTick, "time_ns"))
-    if not len(ticks_s):
-        return {}
-    late_s = LOOP_TURNS.value * run.column(LoopTick, "late_ns").clip(min=0) / NS_PER_S
-    late = Intervals(ticks_s - late_s, ticks_s + _HANDOVER_S).level().occupied()
-    # The spell of lateness that each moment falls into.
-    changes_s = late.times[np.diff(late.levels, prepend=0) != 0]
-
-    def spell_s(at_s: Floats, side: int) -> Floats:
-        place = np.searchsorted(changes_s, at_s, side="right") - 1
-        return np.where(place % 2 == 0, changes_s[(place + side) % len(changes_s)], at_s)
-
-    arrived_s, left_s = present.start_s, present.end_s
-    longest_s = late_s.max()
-    passages = (
-        Intervals(np.maximum(spell_s(arrived_s, 0), arrived_s - longest_s), arrived_s),
-        Intervals(left_s, np.minimum(spell_s(left_s, 1), left_s + longest_s)),
-    )
-    lost: dict[State, Floats] = {}
-    for passage in passages:
-        for state, held_s in frontend.holdups(passage.start_s, passage.end_s).items():
-            sliced_s = passage.level(ratio(held_s, passage.length_s)).integral().per_slice(edges)
-            lost[state] = lost.get(state, 0.0) + sliced_s
-    return lost
+def _step_cost(
+    probed: ProbedSteps, host: Host | None, output_layer_share: float | None
+) -> StepCost | None:
+    """None unless the cost of a larger batch was timed, or follows from a CPU's prefills."""
+    cost, tokens = probed.work.cost, probed.batches.our_tokens.sum()
+    if not cost.prior:
+        return cost
+    if not tokens or not host or host.uses_accelerator:
+        return None
+    # A prompt's tokens skip the output layer, which every decoding sequence goes through.
+    token_s = probed.prefill_s.sum() / tokens / (1 - (output_layer_share or 0.0))
+    return replace(cost.with_slope(SEQUENCE_AS_TOKEN.value * token_s), prior=SEQUENCE_AS_TOKEN)
