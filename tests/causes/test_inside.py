@@ -7,8 +7,8 @@ import pyarrow.compute as pc
 import pytest
 
 from stallscope import analyse
+from stallscope.diagnosis.engine.device_time import BUSY_PARTS
 from stallscope.diagnosis.load.analysis import Analysis
-from stallscope.diagnosis.load.device_time import BUSY_PARTS
 from stallscope.run.probe_tables import PROBE_TABLES, BatchMember, Execution, Sequence, Step
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Gpu, GpuCounters, GpuProcess

@@ -14,7 +14,7 @@ from stallscope.engines.logs.reading import read_log
 from stallscope.engines.saved import read_page
 from stallscope.load.datasets.reader import read_dataset
 from stallscope.load.toml import read_toml
-from stallscope.load.traffic.words import load_words
+from stallscope.load.words import load_words
 from stallscope.models.reading import read_model
 from stallscope.run import inputs
 from stallscope.run.inputs import open_input, read_input

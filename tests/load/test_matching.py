@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from stallscope import Load, bench
 from stallscope.load.datasets.entries import Entry
-from stallscope.load.traffic.matching import compare_prompts, have_text_in_common
-from stallscope.load.traffic.words import Words
+from stallscope.load.matching import compare_prompts, have_text_in_common
+from stallscope.load.words import Words
 from stallscope.run.reader import read_run
 from stallscope.run.tables import PromptMatch
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from mock_server import event, usage
 from stallscope import InputError, Load
+from stallscope.load.lengths import parse_lengths
 from stallscope.load.plan import plan_load
-from stallscope.load.traffic.lengths import parse_lengths
 from stallscope.load.traffic.schedule import stage_schedule
 from support import measure, warns
 

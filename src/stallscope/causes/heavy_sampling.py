@@ -16,10 +16,10 @@ from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.evidence import Evidence, LiveEvidence
 from stallscope.signals.series import ratio
-from stallscope.timeline.sources.estimates import heavy_choices
 from stallscope.timeline.state import State
 from stallscope.timeline.steps.culprits import name_costliest
 from stallscope.timeline.steps.probed import ProbedSteps
+from stallscope.timeline.traffic import heavy_choices
 
 _UNCOMPARED_ERROR = 1.25
 _UNSEEN_FACTOR = 2.5

@@ -107,8 +107,8 @@ def _advice(seen: Evidence, *, moved: bool) -> str:
     where = "Send the requests with long prompts to another replica"
     return (
         f"{where if moved else 'Give those prompts to a separate prefill instance'}; "
-        "the prediction "
-        f"is for that. To only shorten each stall, {seen.advice.smaller_prefill_steps}."
+        "the prediction is for that. To only shorten each stall, "
+        f"{seen.advice.smaller_prefill_steps}."
     )
 
 
@@ -135,8 +135,8 @@ def _of_our_load(timeline: RequestTimeline) -> str:
     prefill_s = timeline.prefill_s[timeline.long_prompt].mean()
     return (
         f"The prefill of each long prompt of this load takes {prefill_s:.2f} s, and "
-        "running streams "
-        f"wait for it. An undisturbed step takes {timeline.step_cost.step_s * 1000:.1f} ms."
+        "running streams wait for it. An undisturbed "
+        f"step takes {timeline.step_cost.step_s * 1000:.1f} ms."
     )
 
 

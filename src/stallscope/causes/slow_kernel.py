@@ -40,8 +40,7 @@ def detect(seen: LiveEvidence) -> Candidate | None:
     own, tile = kernels.experts, "x".join(map(str, tile_of(kernels.experts.name)))
     figures = (
         f"in a step of {kernels.tokens} token(s) the experts' kernels take "
-        f"{duration(own.seconds)}, "
-        f"{own.seconds / own.floor_s:.1f}x their floor"
+        f"{duration(own.seconds)}, {own.seconds / own.floor_s:.1f}x their floor"
     )
     reason = figures + ", but the dense layers are as slow" * (
         kernels.is_slow and not kernels.excess_s.any()

@@ -68,8 +68,8 @@ def _transfer_evidence(basis: Basis) -> str:
         return f", {FLOOR_SOURCES[basis]}. It reads the host's memory."
     return (
         f", {FLOOR_SOURCES[basis]}. That is the speed of the link to the host, so it most "
-        "likely reads "
-        "pinned host memory. The counter pcie__read_bytes of Nsight Compute would settle it."
+        "likely reads pinned host memory. The counter pcie__read_bytes of Nsight Compute would "
+        "settle it."
     )
 
 

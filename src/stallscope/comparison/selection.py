@@ -6,7 +6,8 @@ from stallscope.comparison.experiment_results import Experiment, Status, Variant
 from stallscope.comparison.results import Comparison, Verdict
 from stallscope.comparison.sentences import change, percent
 from stallscope.comparison.stages import judge
-from stallscope.diagnosis.results import Diagnosis, Remedy
+from stallscope.diagnosis.findings import Remedy
+from stallscope.diagnosis.results import Diagnosis
 
 # Restarts of one command never differed by this factor, so a larger gain needs only one round.
 _RESTART_NOISE = 1.3

@@ -5,6 +5,7 @@ from enum import StrEnum
 import msgspec
 
 from stallscope.causes.base.registry import CAUSES
+from stallscope.run.experiment import Change
 
 
 class GainSource(StrEnum):
@@ -45,3 +46,15 @@ def about(cause: str) -> str:
     """A finding's last line."""
     summary = f"{CAUSES[cause].summary} " if cause in CAUSES else ""
     return f"About {cause}: {summary}See {pointer(cause)}"
+
+
+class Remedy(msgspec.Struct, frozen=True):
+    """Other values of one setting, each worth a trial. `plan` is the file that tests them."""
+
+    cause: str
+    changes: tuple[Change, ...]
+    predicted_speedup: float
+    metric: str = "e2e_ms"
+    plan: str | None = None
+    # Whether that file has the server's command.
+    has_command: bool = False

@@ -2,15 +2,14 @@
 
 import msgspec
 
-from stallscope.diagnosis.findings import Documented, GainSource, Limit, RuledOut
-from stallscope.diagnosis.fleet.results import HostResult, ReplicaResult
-from stallscope.diagnosis.load.device_time import DeviceSecond
-from stallscope.diagnosis.load.stalls import Stall
+from stallscope.diagnosis.engine.device_time import DeviceSecond
+from stallscope.diagnosis.engine.stalls import Stall
+from stallscope.diagnosis.findings import Documented, GainSource, Limit, Remedy, RuledOut
 from stallscope.diagnosis.rank import Ranking
+from stallscope.diagnosis.replicas import HostResult, ReplicaResult
 from stallscope.diagnosis.startup.results import Startup
 from stallscope.diagnosis.trace.results import TraceDiagnosis
 from stallscope.diagnosis.verdict import Assessment
-from stallscope.run.experiment import Change
 from stallscope.run.manifest import Ending
 from stallscope.signals.cache import PrefixCache
 from stallscope.signals.deep import Deep
@@ -55,18 +54,6 @@ class Finding(Documented, frozen=True):
             return f"on {rank}{self.replica}"
         named = self.replica.startswith((f"{self.host}:", f"[{self.host}]:"))
         return f"on {rank}replica {self.replica}" + ("" if named else f" (host {self.host})")
-
-
-class Remedy(msgspec.Struct, frozen=True):
-    """Other values of one setting, each worth a trial. `plan` is the file that tests them."""
-
-    cause: str
-    changes: tuple[Change, ...]
-    predicted_speedup: float
-    metric: str = "e2e_ms"
-    plan: str | None = None
-    # Whether that file has the server's command.
-    has_command: bool = False
 
 
 class Measurement(msgspec.Struct, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE
+from stallscope.causes.base.registry import CAUSES, cause_of
 from stallscope.diagnosis.rank import Ranking
 from stallscope.signals.failures import Failures
 from stallscope.timeline.budget import BudgetLine, share_in
@@ -68,7 +69,14 @@ def unexplained_losses(
     budget: Sequence[BudgetLine], basis: str = "request time"
 ) -> list[UnexplainedLoss]:
     """The noticeable ones, largest first."""
-    shares = sorted(((share_in(budget, state), state) for state in _WITHOUT_A_CAUSE), reverse=True)
+    shares = sorted(
+        (
+            (share_in(budget, state), state)
+            for state in _WITHOUT_A_CAUSE
+            if cause_of(state) not in CAUSES
+        ),
+        reverse=True,
+    )
     return [
         UnexplainedLoss(
             f"{share:.0%} of {basis} {_WITHOUT_A_CAUSE[state]}.",

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import msgspec
 
+from stallscope.engines.attention import OTHER, attention_backend
 from stallscope.engines.engine import Fetch
 from stallscope.engines.flags import flag_values
-from stallscope.engines.logs import words
 from stallscope.engines.replies import decoded
 from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.run.manifest import Server
@@ -55,7 +55,7 @@ class _Schedulers(msgspec.Struct):
 def settings_of(arguments: Mapping[str, str]) -> Iterator[Setting]:
     """`arguments` are SGLang's resolved server arguments, as Python prints them."""
     if (backend := arguments.get("attention_backend", "None")) != "None":
-        yield Setting("attention_backend", words.attention_backend(backend))
+        yield Setting("attention_backend", attention_backend(backend))
     for name, off, on, switches in _SWITCHES:
         values = {arguments.get(switch) for switch in switches}
         if name == "cuda_graphs" and arguments.get("device") == "cpu":
@@ -135,8 +135,8 @@ def _arguments(info: bytes) -> dict[str, str]:
 def _compared_with_flags(setting: Setting, flags: Mapping[str, str]) -> Setting:
     name, value = setting.name, setting.in_effect
     if name == "attention_backend" and "--attention-backend" in flags:
-        asked = words.attention_backend(flags["--attention-backend"])
-        differs = asked != value and words.OTHER not in (asked, value)
+        asked = attention_backend(flags["--attention-backend"])
+        differs = asked != value and OTHER not in (asked, value)
         return Setting(name, value, asked, differs, differs)
     switches = next((switches for known, *_, switches in _SWITCHES if known == name), ())
     if not (switches and setting.may_slow):

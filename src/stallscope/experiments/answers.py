@@ -12,7 +12,7 @@ import msgspec
 from stallscope.engines.address import Address
 from stallscope.engines.engine import Engine
 from stallscope.engines.replies import decoded
-from stallscope.load.traffic.words import Words
+from stallscope.load.words import Words
 from stallscope.run.experiment import Answer, Position
 
 _ANSWER_TOKENS, _TOP_LOGPROBS = 12, 5

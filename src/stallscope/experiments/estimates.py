@@ -6,10 +6,10 @@ from stallscope.comparison.experiment_results import DryRun, PlannedTrial
 from stallscope.engines.secret_words import redacted_url
 from stallscope.experiments.commands import knobs_of, shell_line
 from stallscope.experiments.plan import Plan
+from stallscope.load.lengths import parse_lengths
 from stallscope.load.options import Load
 from stallscope.load.plan import plan_load
 from stallscope.load.traffic.conversation import DEFAULT_OUTPUT_TOKENS
-from stallscope.load.traffic.lengths import parse_lengths
 
 _TOKEN_S = 0.02
 # Asking the server what it is, the check of its answers, the analysis, and stopping it.

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import tomli_w
 
-from stallscope.diagnosis.results import Remedy
+from stallscope.diagnosis.findings import Remedy
 from stallscope.experiments.commands import describe, shell_line, without_secrets
 from stallscope.experiments.plan import Level, Plan
 from stallscope.load.options import Load

@@ -19,8 +19,8 @@ from stallscope.load.checks import (
     check_name,
     check_number,
 )
+from stallscope.load.lengths import parse_lengths
 from stallscope.load.slo import parse_slo
-from stallscope.load.traffic.lengths import parse_lengths
 from stallscope.run.manifest import Arrival, CacheMode, Endpoint
 from stallscope.run.quantities import NS_PER_UNIT
 

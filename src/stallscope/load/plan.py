@@ -8,10 +8,10 @@ import msgspec
 
 from stallscope.errors import InputError
 from stallscope.load.checks import MAX_SECONDS, MAX_WORKERS
+from stallscope.load.mix import Source, read_sources
 from stallscope.load.options import Load, listed
 from stallscope.load.slo import parse_slo
-from stallscope.load.traffic.mix import Source, read_sources
-from stallscope.load.traffic.words import Words, load_words
+from stallscope.load.words import Words, load_words
 from stallscope.run.manifest import Stage, Workload
 
 DEFAULT_DURATION_S = 10.0

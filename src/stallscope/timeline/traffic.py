@@ -8,8 +8,10 @@ from stallscope.engines.engine import Signal
 from stallscope.signals.metrics import Metrics, Scraped
 from stallscope.signals.requests import UNFINISHED, Requests, prompt_sizes
 from stallscope.signals.series import Flags, Floats, Total
+from stallscope.timeline.timeline import LONG_PROMPT_TOKENS
 
 _NONE = np.zeros(0)
+_MANY_CHOICES = 2
 
 
 @dataclass(frozen=True)
@@ -128,3 +130,19 @@ def _sum_until(times_s: Floats, amounts: Floats, limits_s: Floats) -> Floats:
     order = np.argsort(times_s)
     sums = np.concatenate([[0.0], np.cumsum(amounts[order])])
     return np.asarray(sums[np.searchsorted(times_s[order], limits_s, side="right")])
+
+
+def heavy_choices(sent: Requests, metrics: Metrics) -> float | None:
+    """The mean `n` of other clients, if that and not their prompts' length sets them apart.
+
+    `sent` is the load alone, since the metrics span neither the warm-up nor the probes.
+    The engine counts a prompt once for each choice, so their requests look like long prompts.
+    """
+    requests = metrics.gained(f"{Signal.CHOICES}.count") - sent.ok.sum()
+    choices = metrics.gained(f"{Signal.CHOICES}.sum") - sent.choices[sent.ok].sum()
+    if requests < 1 or choices / requests < _MANY_CHOICES * sent.choices.min():
+        return None
+    ours = (prompt_sizes(sent) * sent.choices)[sent.answered].sum()
+    started = metrics.gained(f"{Signal.TTFT_S}.count") - sent.choices[sent.answered].sum()
+    each = (metrics.gained(Signal.PROMPT_TOKENS) - ours) / max(started, choices)
+    return float(choices / requests) if each < LONG_PROMPT_TOKENS else None

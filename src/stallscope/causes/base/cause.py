@@ -53,7 +53,8 @@ class Cause:
     """
 
     id: str
-    doc: str
+    # None under `python -OO`.
+    doc: str | None
     needs: Source
     tested_on: str
     detectors: tuple[Callable[[Any], Candidate | None], ...]
@@ -64,7 +65,7 @@ class Cause:
 
     @property
     def summary(self) -> str:
-        return " ".join(self.doc.partition("\n\n")[0].split())
+        return " ".join((self.doc or "").partition("\n\n")[0].split())
 
     def looks_at(self, kind: type) -> bool:
         return self._dispatcher.dispatch(kind) is not _not_looked_for

@@ -10,13 +10,13 @@ import numpy as np
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.evidence import ReplicaEvidence, RouterEvidence
 from stallscope.causes.base.registry import CAUSES, detect_all
-from stallscope.diagnosis.findings import RuledOut
+from stallscope.diagnosis.engine.analysis import EngineAnalysis
+from stallscope.diagnosis.findings import Remedy, RuledOut
 from stallscope.diagnosis.fleet import sentences
 from stallscope.diagnosis.fleet.model import FleetModel, mean_request_s
 from stallscope.diagnosis.fleet.totals import fleet_budget, list_replicas
-from stallscope.diagnosis.load.engine import EngineAnalysis
 from stallscope.diagnosis.rank import rank, ruled_out_by_all
-from stallscope.diagnosis.results import Diagnosis, Finding, Remedy
+from stallscope.diagnosis.results import Diagnosis, Finding
 from stallscope.diagnosis.verdict import Assessment, Speed
 from stallscope.run.reader import Run
 from stallscope.run.tables import Purpose

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stallscope.diagnosis.fleet.results import HostResult
+from stallscope.diagnosis.replicas import HostResult
 from stallscope.run.manifest import Ending, Part, part_folder
 from stallscope.run.reader import Run
 from stallscope.run.tables import WORKER_LOST

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from stallscope.causes.base.candidate import Candidate
-from stallscope.diagnosis.load.engine import EngineAnalysis
+from stallscope.diagnosis.engine.analysis import EngineAnalysis
 from stallscope.diagnosis.rank import Model
 from stallscope.timeline.state import State
 from stallscope.whatif.fleet import FleetReplay, Plan

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from stallscope.diagnosis.engine import caveats
+from stallscope.diagnosis.engine.analysis import EngineAnalysis
 from stallscope.diagnosis.fleet.model import mean_request_s
-from stallscope.diagnosis.load import caveats
-from stallscope.diagnosis.load.engine import EngineAnalysis
 from stallscope.diagnosis.results import Finding
 from stallscope.run.manifest import Manifest
 from stallscope.timeline.replicas.replicas import Fleet

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from stallscope.diagnosis.fleet.results import RankResult, ReplicaResult
-from stallscope.diagnosis.load.engine import EngineAnalysis
+from stallscope.diagnosis.engine.analysis import EngineAnalysis
+from stallscope.diagnosis.replicas import RankResult, ReplicaResult
 from stallscope.engines.engine import Signal
 from stallscope.engines.labels import engine_title
 from stallscope.signals.metrics import Metrics

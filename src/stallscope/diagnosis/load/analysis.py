@@ -8,16 +8,17 @@ import msgspec
 from msgspec.structs import replace
 
 from stallscope.causes.base.evidence import LoadEvidence
+from stallscope.diagnosis.engine.analysis import EngineAnalysis
+from stallscope.diagnosis.engine.caveats import not_seen, replay_warnings
+from stallscope.diagnosis.engine.untested import untested_settings
+from stallscope.diagnosis.findings import Remedy
 from stallscope.diagnosis.fleet.deployment import Deployment
 from stallscope.diagnosis.fleet.hosts import cluster_warnings, describe_hosts
 from stallscope.diagnosis.fleet.pooled import separate_engines
 from stallscope.diagnosis.fleet.totals import list_engines
-from stallscope.diagnosis.load.caveats import not_seen, replay_warnings
-from stallscope.diagnosis.load.engine import EngineAnalysis
-from stallscope.diagnosis.load.untested import untested_settings
 from stallscope.diagnosis.load.validity import load_warnings
 from stallscope.diagnosis.overview.whole import Overview, build_overview
-from stallscope.diagnosis.results import Diagnosis, Measurement, Remedy, findings_of
+from stallscope.diagnosis.results import Diagnosis, Measurement, findings_of
 from stallscope.diagnosis.startup.analysis import judge_startup
 from stallscope.diagnosis.verdict import (
     Assessment,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stallscope.diagnosis.load.device_time import device_time
+from stallscope.diagnosis.engine.device_time import device_time
 from stallscope.diagnosis.overview.lanes import Axis, Lane, Spikes, peaks, rounded
 from stallscope.engines.engine import Signal
 from stallscope.run.reader import Run

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from stallscope.causes.base.candidate import Candidate
-from stallscope.diagnosis.load.stalls import Stall
+from stallscope.diagnosis.engine.stalls import Stall
 from stallscope.diagnosis.overview.lanes import Axis
 from stallscope.signals.series import Floats, Level, Total
 from stallscope.timeline.requests import RequestTimeline

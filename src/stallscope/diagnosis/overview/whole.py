@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from stallscope.diagnosis.load.engine import EngineAnalysis
+from stallscope.diagnosis.engine.analysis import EngineAnalysis
 from stallscope.diagnosis.overview import engine
 from stallscope.diagnosis.overview.delays import Delays
 from stallscope.diagnosis.overview.distributions import Distribution, distributions

@@ -1,6 +1,6 @@
 """SGLang's log."""
 
-from stallscope.engines.logs import words
+from stallscope.engines.attention import attention_backend
 from stallscope.engines.logs.rules import (
     GIB,
     PREFIX_CHARS,
@@ -74,7 +74,7 @@ def _arguments(start: Start, found: Found) -> None:
     r"Attention backend not (?:set|specified)\. Use (\w{1,40}) backend by default", may_begin=True
 )
 def _attention(start: Start, found: Found) -> None:
-    start.uses("attention_backend", words.attention_backend(found[1]))
+    start.uses("attention_backend", attention_backend(found[1]))
 
 
 @LOG.on(r"(?i:cuda) graph is disabled ", may_begin=True)

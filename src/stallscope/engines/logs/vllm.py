@@ -1,7 +1,7 @@
 """What the messages of vLLM's log mean. `vllm_wording` has their patterns."""
 
+from stallscope.engines.attention import OTHER, attention_backend
 from stallscope.engines.logs import vllm_wording as wording
-from stallscope.engines.logs import words
 from stallscope.engines.logs.rules import GIB, Found, LogFormat, has_begun, has_served, pattern
 from stallscope.engines.logs.start import Start
 from stallscope.engines.logs.tally import Report
@@ -54,7 +54,7 @@ def _arguments(start: Start, found: Found) -> None:
     if asked := ("none" if _NO_COMPILE.search(text) else _graph_mode(text)):
         start.asked["cuda_graphs"] = asked
     if backend := _BACKEND.search(text):
-        start.asked["attention_backend"] = words.attention_backend(backend[1])
+        start.asked["attention_backend"] = attention_backend(backend[1])
     for name, value in _SWITCH.findall(text):
         start.asked[name.removeprefix("enable_")] = "on" if value == "True" else "off"
     # The engine may turn it off, but never on.
@@ -135,7 +135,7 @@ def _attention(start: Start, found: Found) -> None:
 
 @LOG.on(*wording.KERNEL, distinctive=False)
 def _kernel(start: Start, found: Found) -> None:
-    if (backend := _backend(found[1])) != words.OTHER:
+    if (backend := _backend(found[1])) != OTHER:
         _set_attention_backend(start, backend)
 
 
@@ -144,17 +144,17 @@ def _layers(start: Start, found: Found) -> None:
     """The first row that fits counts: later ones are of other kinds of layer, or a draft model."""
     for name in _ATTENTION_ROW.findall(found.string):
         known, backend = start.settings.get("attention_backend"), _backend(name)
-        if not known or known.in_effect == words.OTHER or known.asked == backend:
+        if not known or known.in_effect == OTHER or known.asked == backend:
             _set_attention_backend(start, backend)
 
 
 def _backend(name: str) -> str:
-    return words.attention_backend(wording.ATTENTION_NAMES.get(name.lower(), name))
+    return attention_backend(wording.ATTENTION_NAMES.get(name.lower(), name))
 
 
 def _set_attention_backend(start: Start, backend: str) -> None:
     asked = start.asked.get("attention_backend", backend)
-    differs = words.OTHER not in (asked, backend) and not asked.startswith(backend)
+    differs = OTHER not in (asked, backend) and not asked.startswith(backend)
     start.uses("attention_backend", backend, fell_back=differs)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from stallscope.diagnosis.load.stalls import Stall
+from stallscope.diagnosis.engine.stalls import Stall
 from stallscope.diagnosis.watch.results import Incident
 from stallscope.exports.perfetto.engine import ENGINE
 from stallscope.exports.perfetto.events import Blocks, Slices, Trace

@@ -18,7 +18,7 @@ from stallscope.lab.cases.setup import (
 )
 from stallscope.lab.gpu_servers import LARGE, SMALL
 from stallscope.lab.servers import SMALL_CPU_CACHE, SMALL_SGLANG_CACHE
-from stallscope.load.traffic.words import Words
+from stallscope.load.words import Words
 
 # vLLM on the CPU has blocks of 128 tokens.
 _PREFIX_TOKENS = {LLAMA: (130, 220), VLLM: (260, 300), GPU: (2000, 6000), SGLANG: (130, 220)}

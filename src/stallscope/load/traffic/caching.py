@@ -4,9 +4,9 @@ import hashlib
 from dataclasses import dataclass, field
 
 from stallscope.engines.engine import Engine
+from stallscope.load.mix import Source
 from stallscope.load.plan import Plan
-from stallscope.load.traffic.mix import Source
-from stallscope.load.traffic.words import Words
+from stallscope.load.words import Words
 
 _PREFIX_WORDS = 4
 

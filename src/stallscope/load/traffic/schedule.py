@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from stallscope.load.datasets.entries import Entry
+from stallscope.load.mix import Source
 from stallscope.load.plan import Plan
 from stallscope.load.traffic.arrivals import arrival_offsets_s
-from stallscope.load.traffic.mix import Source
 from stallscope.run.manifest import Stage
 
 # With a warm cache and no request count, a class cycles through this many conversations.

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from stallscope.diagnosis.load.device_time import BUSY_PARTS, DeviceSecond
-from stallscope.diagnosis.load.stalls import Stall
+from stallscope.diagnosis.engine.device_time import BUSY_PARTS, DeviceSecond
+from stallscope.diagnosis.engine.stalls import Stall
 from stallscope.diagnosis.results import Diagnosis
 from stallscope.report.bars import stacks
 from stallscope.report.document import Block, Detail, Section, Table, Text, detail_of

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from stallscope.diagnosis.fleet.results import HostResult, ReplicaResult
+from stallscope.diagnosis.replicas import HostResult, ReplicaResult
 from stallscope.diagnosis.results import Diagnosis, Measurement
 from stallscope.report.document import Section, Table, Text
 from stallscope.report.results.latency import number

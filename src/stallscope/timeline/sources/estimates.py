@@ -3,17 +3,13 @@
 import numpy as np
 
 from stallscope.engines.catalogue import engine_named
-from stallscope.engines.engine import Signal
 from stallscope.run.manifest import Server
 from stallscope.signals.gpus import GpuNeighbours
-from stallscope.signals.metrics import Metrics
-from stallscope.signals.requests import Requests, prompt_sizes
 from stallscope.signals.series import ratio
 from stallscope.timeline.assumptions import LEFT_WITH_GRAPH
 from stallscope.timeline.state import State
-from stallscope.timeline.timeline import LONG_PROMPT_TOKENS, AnyTimeline
+from stallscope.timeline.timeline import AnyTimeline
 
-_MANY_CHOICES = 2
 _HOST_BOUND = 0.7
 
 
@@ -39,19 +35,3 @@ def runs_eagerly(server: Server) -> bool:
     # Where the engine fell back by itself, there is no flag to remove.
     told = any(s.name == "cuda_graphs" and s.asked == "none" for s in server.in_effect)
     return told or engine.flags.get(engine.advice.eager_setting) in server.settings
-
-
-def heavy_choices(sent: Requests, metrics: Metrics) -> float | None:
-    """The mean `n` of other clients, if that and not their prompts' length sets them apart.
-
-    `sent` is the load alone, since the metrics span neither the warm-up nor the probes.
-    The engine counts a prompt once for each choice, so their requests look like long prompts.
-    """
-    requests = metrics.gained(f"{Signal.CHOICES}.count") - sent.ok.sum()
-    choices = metrics.gained(f"{Signal.CHOICES}.sum") - sent.choices[sent.ok].sum()
-    if requests < 1 or choices / requests < _MANY_CHOICES * sent.choices.min():
-        return None
-    ours = (prompt_sizes(sent) * sent.choices)[sent.answered].sum()
-    started = metrics.gained(f"{Signal.TTFT_S}.count") - sent.choices[sent.answered].sum()
-    each = (metrics.gained(Signal.PROMPT_TOKENS) - ours) / max(started, choices)
-    return float(choices / requests) if each < LONG_PROMPT_TOKENS else None

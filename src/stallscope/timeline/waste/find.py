@@ -8,10 +8,10 @@ from stallscope.signals.requests import Requests
 from stallscope.timeline.assumptions import NUMA_DISTANCE
 from stallscope.timeline.gauges.timeline import GaugeTimeline
 from stallscope.timeline.requests import RequestTimeline
-from stallscope.timeline.sources.estimates import heavy_choices
 from stallscope.timeline.state import State
 from stallscope.timeline.steps.probed import ProbedSteps
 from stallscope.timeline.timeline import AnyTimeline
+from stallscope.timeline.traffic import heavy_choices
 from stallscope.timeline.waste.placement import (
     BandwidthContention,
     Distance,

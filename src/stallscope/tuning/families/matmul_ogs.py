@@ -8,7 +8,7 @@ from stallscope.errors import InputError
 from stallscope.run.tuning import Config, Device, Shape, Table
 from stallscope.tuning.families.decode import knobs as decode
 from stallscope.tuning.families.family import MXFP4, Dispatcher, Family, Knobs, Layer, tallest_block
-from stallscope.tuning.families.ogs.tiles import (
+from stallscope.tuning.families.tiles import (
     ENGINE_WARPS,
     GROUP,
     ONE_TOKEN_ROUTING,

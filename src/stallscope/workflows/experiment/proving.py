@@ -12,8 +12,9 @@ import msgspec
 from stallscope.comparison import selection
 from stallscope.comparison.experiment_results import Experiment, ProofStep, ProvedDiagnosis
 from stallscope.comparison.results import Verdict
+from stallscope.diagnosis.findings import Remedy
 from stallscope.diagnosis.load.analysis import Analysis
-from stallscope.diagnosis.results import Diagnosis, Remedy
+from stallscope.diagnosis.results import Diagnosis
 from stallscope.experiments.commands import shell_line
 from stallscope.experiments.plan import Level, Plan
 from stallscope.experiments.writing import UNWRITABLE, write_plan

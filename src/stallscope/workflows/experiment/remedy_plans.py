@@ -6,7 +6,8 @@ from pathlib import Path
 import msgspec
 
 from stallscope.comparison.metrics import Criterion
-from stallscope.diagnosis.results import Diagnosis, Remedy
+from stallscope.diagnosis.findings import Remedy
+from stallscope.diagnosis.results import Diagnosis
 from stallscope.errors import InputError
 from stallscope.experiments.commands import apply_change, is_shell_script
 from stallscope.experiments.plan import Plan, with_warm_up

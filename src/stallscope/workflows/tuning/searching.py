@@ -86,7 +86,7 @@ def _workers(subject: Subject, options: Options) -> AbstractContextManager[Worke
     how = Open(subject.family.name, subject.shape), options.python, options.launch
     if options.ray is None:
         return worker_here(*how)
-    from stallscope.workflows.cluster.gpus import workers_on
+    from stallscope.workflows.tuning.cluster_gpus import workers_on
 
     return workers_on(options.ray, options.workers, *how)
 

@@ -11,7 +11,7 @@ from stallscope.run.tuning import Shape
 from stallscope.tuning.families.decode.building import NAME, binary_of, checked, source_for
 from stallscope.tuning.families.decode.knobs import MOST_TOKENS, ring_bytes
 from stallscope.tuning.families.family import Tensor
-from stallscope.tuning.families.ogs.tiles import ENGINE_WARPS, sides
+from stallscope.tuning.families.tiles import ENGINE_WARPS, sides
 
 # The values, scales and bias of `up`, and then of `down`.
 Weights = dict[str, tuple[Any, Any, Tensor]]

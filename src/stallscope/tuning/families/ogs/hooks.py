@@ -10,8 +10,8 @@ from typing import Any
 from stallscope.errors import InputError
 from stallscope.run.tuning import Config
 from stallscope.tuning.families.family import Tensor
-from stallscope.tuning.families.ogs.tiles import WARP_COLUMNS, warps_of
 from stallscope.tuning.families.ogs.wide_sum import sum_widely
+from stallscope.tuning.families.tiles import WARP_COLUMNS, warps_of
 
 FLAGS = ("block_m", "block_n", "block_k", "split_k", "num_warps", "num_stages", "group_m")
 COMPILER_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack", "maxnreg")

@@ -11,7 +11,7 @@ from stallscope.tuning.families.decode.knobs import own_knobs
 from stallscope.tuning.families.family import Tensor
 from stallscope.tuning.families.ogs.hooks import Call, hooks
 from stallscope.tuning.families.ogs.layouts import with_layouts
-from stallscope.tuning.families.ogs.tiles import GROUP, ONE_TOKEN_ROUTING, sides
+from stallscope.tuning.families.tiles import GROUP, ONE_TOKEN_ROUTING, sides
 
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _SCALE_BIAS = 127

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from stallscope.tuning.families.family import Tensor
-from stallscope.tuning.families.ogs.tiles import ENGINE_WARPS, padded_scales
+from stallscope.tuning.families.tiles import ENGINE_WARPS, padded_scales
 from stallscope.tuning.reloads import Reloads
 
 Swizzle = Callable[[Tensor, Tensor], Any]

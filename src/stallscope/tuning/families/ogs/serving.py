@@ -9,7 +9,7 @@ from stallscope.tuning.families.decode.knobs import own_knobs
 from stallscope.tuning.families.family import MXFP4, Dispatcher, Tensor
 from stallscope.tuning.families.ogs.hooks import Call, hooks
 from stallscope.tuning.families.ogs.layouts import Copies
-from stallscope.tuning.families.ogs.tiles import ONE_TOKEN_ROUTING, sides
+from stallscope.tuning.families.tiles import ONE_TOKEN_ROUTING, sides
 
 
 def serve(dispatcher: Dispatcher, layouts: Mapping[str, Collection[int]]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE
 from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.causes.base.knob_values import propose, thread_counts
-from stallscope.diagnosis.results import Remedy
+from stallscope.diagnosis.findings import Remedy
 from stallscope.engines.catalogue import engine_named
 from stallscope.run.experiment import Change
 from stallscope.signals.requests import prompt_sizes

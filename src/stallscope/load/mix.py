@@ -11,10 +11,10 @@ from stallscope.errors import InputError
 from stallscope.load.checks import MAX_REQUESTS, check_count
 from stallscope.load.datasets.bodies import checked_fields
 from stallscope.load.datasets.reader import Dataset, read_dataset
+from stallscope.load.lengths import Lengths, parse_lengths
+from stallscope.load.matching import Match, compare_prompts, have_text_in_common
 from stallscope.load.options import Load
 from stallscope.load.toml import plain_keys, read_toml
-from stallscope.load.traffic.lengths import Lengths, parse_lengths
-from stallscope.load.traffic.matching import Match, compare_prompts, have_text_in_common
 from stallscope.run.manifest import RequestClass
 
 _MAX_CLASSES = 32

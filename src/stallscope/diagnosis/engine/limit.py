@@ -1,9 +1,9 @@
 """What bounds a server with nothing to fix."""
 
 from stallscope.causes.base.evidence import LoadEvidence
+from stallscope.diagnosis.engine.floor import StepFloor, cpu_reading, gpu_floor
 from stallscope.diagnosis.findings import Limit
 from stallscope.diagnosis.limit import saturated
-from stallscope.diagnosis.load.floor import StepFloor, cpu_reading, gpu_floor
 from stallscope.run.probe_tables import Setting
 from stallscope.signals.footprint import GpuUse
 

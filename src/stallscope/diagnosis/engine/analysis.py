@@ -10,14 +10,14 @@ import numpy as np
 from stallscope.causes.base.candidate import LEAST_SHARE, Candidate
 from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.causes.base.registry import CAUSES, detect_all
-from stallscope.diagnosis.load.caveats import analysis_warnings, not_seen
-from stallscope.diagnosis.load.device_time import split_seconds
-from stallscope.diagnosis.load.floor import gpu_roofline
-from stallscope.diagnosis.load.limit import find_limit
-from stallscope.diagnosis.load.speed import check_speed
-from stallscope.diagnosis.load.stalls import Stall, find_stalls
+from stallscope.diagnosis.engine.caveats import analysis_warnings, not_seen
+from stallscope.diagnosis.engine.device_time import split_seconds
+from stallscope.diagnosis.engine.floor import gpu_roofline
+from stallscope.diagnosis.engine.limit import find_limit
+from stallscope.diagnosis.engine.speed import check_speed
+from stallscope.diagnosis.engine.stalls import Stall, find_stalls
+from stallscope.diagnosis.findings import Remedy
 from stallscope.diagnosis.rank import Model, rank
-from stallscope.diagnosis.results import Remedy
 from stallscope.diagnosis.startup.analysis import judge_startup, slow_settings
 from stallscope.diagnosis.verdict import Assessment, unexplained_losses
 from stallscope.engines.catalogue import advice_for
