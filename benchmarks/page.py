@@ -30,7 +30,7 @@ def record(run):
 
 
 def write_peer(page, peer):
-    data = re.search(r'id="chronicle">(.*?)</script>', page.read_text("utf-8"))[1]
+    data = re.search(r'id="timeline-data">(.*?)</script>', page.read_text("utf-8"))[1]
     (gaps,) = json.loads(data)["lanes"][0]["spikes"]
     line = graph_objects.Scatter(x=gaps["starts_s"], y=gaps["lengths_ms"])
     graph_objects.Figure(line).write_html(peer)

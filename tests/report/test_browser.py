@@ -106,9 +106,9 @@ def test_names_from_the_run_stay_text_in_the_timeline(visit, tmp_path):
     run = read_run(unpack("llama-neighbour", tmp_path))
     analysis = Analysis(run, "")
     result, overview = analysis.diagnose(), analysis.overview()
-    lanes, journeys = overview.chronicle.lanes, overview.chronicle.journeys
+    lanes, requests = overview.timeline.lanes, overview.timeline.requests
     lanes[:] = [msgspec.structs.replace(lane, label=HOSTILE) for lane in lanes]
-    journeys[:] = [msgspec.structs.replace(each, class_name=HOSTILE) for each in journeys]
+    requests[:] = [msgspec.structs.replace(each, class_name=HOSTILE) for each in requests]
     Path("page.html").write_text(html.page(document(result, overview)), "utf-8")
     page = visit(Path("page.html"))
     assert HOSTILE[:-1] in page.inner_text("#request")

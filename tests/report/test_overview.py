@@ -24,7 +24,7 @@ AMOUNTS = st.lists(st.floats(0, 1e6), min_size=1, max_size=30).map(np.array)
 
 def examined(name, directory):
     analysis = Analysis(read_run(unpack(name, directory)), "")
-    return analysis.diagnose(), analysis.overview().chronicle
+    return analysis.diagnose(), analysis.overview().timeline
 
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 9)), min_size=1, max_size=30))
@@ -69,21 +69,21 @@ def test_every_point_lies_within_its_axes(values, log):
 
 @pytest.mark.parametrize("name", ["h100-0.5b-small-kv", "llama-long-prompts", "llama-one-slot"])
 def test_the_requests_own_budgets_add_up_to_the_runs(name, tmp_path):
-    result, chronicle = examined(name, tmp_path)
-    own = [line for journey in chronicle.journeys for line in journey.budget]
+    result, timeline = examined(name, tmp_path)
+    own = [line for request in timeline.requests for line in request.budget]
     total_s = sum(line.seconds for line in result.budget)
     for line in result.budget:
         seconds = sum(s for *key, s in own if key == [line.phase, line.state])
         assert seconds == pytest.approx(line.seconds, abs=0.001 * total_s)
-    assert set(chronicle.moments) == {finding.cause for finding in result.findings}
-    for journey in chronicle.journeys:
-        assert journey.request not in [delay.request for delay in journey.delays]
-        assert sum(d.seconds for d in journey.delays) < journey.parts[-1][2] - journey.parts[0][1]
+    assert set(timeline.moments) == {finding.cause for finding in result.findings}
+    for request in timeline.requests:
+        assert request.id not in [delay.request for delay in request.delays]
+        assert sum(d.seconds for d in request.delays) < request.parts[-1][2] - request.parts[0][1]
 
 
 def test_a_pauses_worst_moment_is_a_gap_between_chunks(tmp_path):
-    _, chronicle = examined("llama-paused", tmp_path)
-    moment, (gaps,) = chronicle.moments["process-paused"], chronicle.lanes[0].spikes
+    _, timeline = examined("llama-paused", tmp_path)
+    moment, (gaps,) = timeline.moments["process-paused"], timeline.lanes[0].spikes
     starts_s, lengths_s = np.array(gaps.starts_s), np.array(gaps.lengths_ms) / 1000
     overlap_s = np.minimum(starts_s + lengths_s, moment.end_s) - starts_s.clip(min=moment.start_s)
     assert overlap_s.max() > 0.7 * (moment.end_s - moment.start_s)
@@ -111,7 +111,7 @@ def test_a_million_chunks_give_a_small_page_with_their_one_spike(tmp_path):
     analysis = Analysis(replace(run, tables=tables), "")
     result, overview = analysis.diagnose(), analysis.overview()
     assert len(html.page(document(result, overview)).encode()) < 10_000_000
-    (gaps,) = overview.chronicle.lanes[0].spikes
+    (gaps,) = overview.timeline.lanes[0].spikes
     assert max(zip(gaps.lengths_ms, gaps.notes, strict=True)) == (310, f"request {victim}")
-    assert victim in [journey.request for journey in overview.chronicle.journeys]
+    assert victim in [request.id for request in overview.timeline.requests]
     assert overview.distributions[-1].values_ms[-1] == pytest.approx(310)

@@ -13,7 +13,7 @@ from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.run.tables import ClientTime
-from stallscope.signals.series import Floats, place_free_s
+from stallscope.signals.series import Floats, slot_free_s
 from stallscope.timeline.state import State
 from stallscope.units import duration
 
@@ -65,7 +65,7 @@ def _for_a_place_s(seen: LoadEvidence) -> Floats:
     waited_s = np.zeros(len(requests))
     for number, stage in enumerate(seen.run.manifest.workload.stages):
         ours = requests.stage == number
-        free_s = place_free_s(requests.sent_s[ours], requests.last_s[ours], stage.concurrency)
+        free_s = slot_free_s(requests.sent_s[ours], requests.last_s[ours], stage.concurrency)
         waited_s[ours] = (free_s - requests.scheduled_s[ours]).clip(min=0)
     return waited_s[requests.ok]
 

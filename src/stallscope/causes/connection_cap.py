@@ -20,7 +20,7 @@ def detect(seen: LoadEvidence) -> Candidate | None:
     timeline, admission = seen.timeline, seen.timeline.admission
     if not admission.cap:
         return None
-    waited_s = (admission.through_s - admission.arrived_s)[timeline.requests.ok]
+    waited_s = (admission.past_cap_s - admission.arrived_s)[timeline.requests.ok]
     slots = f", and runs {admission.slots.count} at a time" if admission.slots else ""
     own = f"; {seen.advice.more_connections}" if seen.advice.more_connections else ""
 

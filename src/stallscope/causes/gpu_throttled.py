@@ -13,7 +13,7 @@ from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.evidence import LiveEvidence
 from stallscope.run.tables import Gpu
-from stallscope.signals.gpus import THROTTLE_REASONS, fixable_reasons, held_back
+from stallscope.signals.gpus import THROTTLE_REASONS, fixable_reasons, throttled_share
 from stallscope.timeline.state import State
 
 
@@ -21,12 +21,12 @@ def detect(seen: LiveEvidence) -> Candidate | None:
     run = seen.run
     if not (run.column(Gpu, "max_sm_clock_mhz") > 0).any():
         return None
-    held, share = held_back(run) > 0, seen.timeline.share(State.GPU_THROTTLED)
+    held, share = throttled_share(run) > 0, seen.timeline.share(State.GPU_THROTTLED)
     if not held.any():
         reason = "nothing but its default power limit lowered the GPU's clock"
         return Candidate(ruled_out_reason=reason)
     if not (seen.probed and seen.probed.device):
-        lowered = f"The GPU's clock was up to {held_back(run).max():.0%} low."
+        lowered = f"The GPU's clock was up to {throttled_share(run).max():.0%} low."
         return Candidate(warning=f"{lowered} The probe shows what that costs.")
     bits = int(np.bitwise_or.reduce(fixable_reasons(run)[held]))
     reasons = " and ".join(dict.fromkeys(n for bit, n in THROTTLE_REASONS.items() if bits & bit))

@@ -18,7 +18,7 @@ def detect(seen: LoadEvidence) -> Candidate | None:
         return None
     return Candidate(
         f"A step took {found.slowdown:.2f} times the CPU time while the host's memory "
-        f"moved {found.crowded_bytes_per_s / 1e9:.1f} GB/s instead of "
+        f"moved {found.contended_bytes_per_s / 1e9:.1f} GB/s instead of "
         f"{found.quiet_bytes_per_s / 1e9:.1f}. The engine had its CPUs, and moved less itself.",
         "Move what else streams through memory to another socket or host, or limit it "
         "(resctrl's MB schemata).",

@@ -21,7 +21,7 @@ from stallscope.signals.series import Flags
 from stallscope.timeline.assumptions import PROFILER_SLOWDOWN
 from stallscope.timeline.state import State
 from stallscope.timeline.trace.assembly import Rank
-from stallscope.timeline.trace.sites import doing_at, outermost_operator
+from stallscope.timeline.trace.sites import call_site_at, outermost_operator
 from stallscope.whatif.graph import changes
 from stallscope.whatif.graph.analysis import TraceAnalysis
 from stallscope.whatif.graph.replay import Change
@@ -114,7 +114,7 @@ def _worst_site(rank: Rank, chosen: Flags) -> tuple[str, int, float]:
     here = site == np.argmax(np.bincount(site, waited_s + 1e-12))
     longest = call[here][np.argmax(waited_s[here])]
     name = process.calls.names[process.calls.name[longest]]
-    doing = doing_at(process, process.calls.start_s[longest])
+    doing = call_site_at(process, process.calls.start_s[longest])
     count = int(np.sum(process.calls.name[call[here]] == process.calls.name[longest]))
     return f"{doing} ({name})" if doing else name, count, float(waited_s[here].sum())
 

@@ -60,7 +60,7 @@ def detect_under_load(seen: LoadEvidence) -> Candidate | None:
         evidence += (
             f" {victims} of ours were preempted, for up to {preempted_s.max():.2f} s at a time."
         )
-    queued_s = timeline.behind_work_s(timeline.admission.slot_s, timeline.times.room_s).sum()
+    queued_s = timeline.behind_work_s(timeline.admission.slot_s, timeline.times.kv_ready_s).sum()
     queued = ratio(queued_s, share * timeline.total_s)
     return replace(
         found,
@@ -122,9 +122,9 @@ def _still_full(seen: LoadEvidence, others: Sequence[Candidate]) -> bool:
 def _largest_holder(seen: LoadEvidence) -> str | None:
     if not (probed := seen.probed):
         return None
-    members, seats = probed.members, probed.members.seats
+    members, spans = probed.members, probed.members.spans
     steps_during = np.append(0, np.cumsum(probed.during))
-    held = np.bincount(seats.sequence, steps_during[seats.end] - steps_during[seats.first])
+    held = np.bincount(spans.sequence, steps_during[spans.end] - steps_during[spans.first])
     held *= [max(row.prompt_tokens, 1) for row in members.rows]
     theirs = held[members.owner == NOBODY].sum() > held.sum() / 2
     most = probed.steps.sequences[probed.during].max()

@@ -10,7 +10,7 @@ from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.evidence import LiveEvidence
 from stallscope.engines.knobs import Feature
-from stallscope.signals.memory import Churn, churned_files, squeeze
+from stallscope.signals.memory import Churn, churned_files, memory_pressure
 from stallscope.timeline.state import State
 from stallscope.units import duration, size
 
@@ -47,7 +47,7 @@ def _which_file(files: list[Churn]) -> str:
 
 
 def _why_not_resident(seen: LiveEvidence, file: Churn | None) -> tuple[str, str]:
-    found = squeeze(seen.run, seen.timeline.edges[0], seen.timeline.edges[-1])
+    found = memory_pressure(seen.run, seen.timeline.edges[0], seen.timeline.edges[-1])
     missing = file.size_bytes - file.least_resident_bytes if file else 0
     more = f" by {size(missing)} or more" if missing else ""
     if found.limited:

@@ -9,13 +9,13 @@ import numpy as np
 from stallscope.causes.base.candidate import Candidate, GraphFix
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.trace_facts import per_step
-from stallscope.timeline.trace.exchanges import Pattern
+from stallscope.timeline.trace.comm_ops import Pattern
 from stallscope.whatif.graph import changes
 from stallscope.whatif.graph.analysis import TraceAnalysis
 
 
 def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
-    if not (trace.model.of_exchanges("pattern") == Pattern.RECEIVE).any():
+    if not (trace.model.comm_column("pattern") == Pattern.RECEIVE).any():
         return None
     rank = max(trace.ranks, key=lambda rank: rank.preparations.hidden_s.sum())
     found, name = rank.preparations, f"rank {rank.process.rank}"

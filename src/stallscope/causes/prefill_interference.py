@@ -115,7 +115,7 @@ def _advice(seen: Evidence, *, moved: bool) -> str:
 def _costliest(seen: LiveEvidence, state: State) -> str | None:
     if not (probed := seen.probed):
         return None
-    return name_costliest(probed, seen.requests, probed.batches.reader, probed.seconds[state])
+    return name_costliest(probed, seen.requests, probed.batches.prefilling, probed.seconds[state])
 
 
 def _of_other_clients(timeline: RequestTimeline) -> str:

@@ -23,7 +23,7 @@ from stallscope.engines.knobs import Feature
 from stallscope.run.tables import PromptMatch
 from stallscope.signals.series import ratio
 from stallscope.timeline.state import State
-from stallscope.timeline.waste.prefix_misses import Reuse
+from stallscope.timeline.waste.prefix_misses import PrefixReuse
 from stallscope.whatif.gains import Gain
 
 
@@ -40,17 +40,17 @@ def detect(seen: LoadEvidence) -> Candidate | None:
         evidence,
         advice,
         ruled_out_reason=f"prefill of shared tokens took {share:.0%} of request time"
-        if reuse.alike.any() or reuse.displaced.any()
+        if reuse.shared.any() or reuse.displaced.any()
         else "this load's prompts share no prefix",
         uncertainty=lambda gain: _if_the_rest_is_slow(gain, seen, reuse),
         culprit=culprit,
     )
 
 
-def _if_the_rest_is_slow(gain: Gain, seen: LoadEvidence, reuse: Reuse) -> Gain:
+def _if_the_rest_is_slow(gain: Gain, seen: LoadEvidence, reuse: PrefixReuse) -> Gain:
     """An engine may prefill a few tokens behind a long prefix no faster than it decodes them."""
     timeline, cost = seen.timeline, seen.timeline.step_cost
-    left = reuse.prompt - reuse.found - reuse.missed - reuse.displaced
+    left = reuse.prompt - reuse.cached - reuse.missed - reuse.displaced
     slow_s = left * min(cost.slope_s + 2 * cost.slope_error_s, cost.step_s)
     spared_s = np.clip(timeline.prefill_s - slow_s, 0, timeline.cacheable_s).sum()
     share = float(ratio(spared_s, np.sum(timeline.cacheable_s)))
@@ -72,15 +72,15 @@ def _prompts_differ_early(seen: LoadEvidence) -> tuple[str, str, str]:
     )
 
 
-def _cache_misses(seen: LoadEvidence, reuse: Reuse) -> tuple[str, str, None]:
+def _cache_misses(seen: LoadEvidence, reuse: PrefixReuse) -> tuple[str, str, None]:
     hurt = reuse.missed > 0
     evidence = (
-        f"{hurt.sum()} of {len(hurt)} prompts began with {reuse.alike[hurt].mean():,.0f} tokens "
+        f"{hurt.sum()} of {len(hurt)} prompts began with {reuse.shared[hurt].mean():,.0f} tokens "
         f"that the engine had prefilled before. Its cache stopped matching after "
-        f"{reuse.found[hurt].mean():,.0f} of them."
+        f"{reuse.cached[hurt].mean():,.0f} of them."
     )
     enable, enlarge = seen.advice.enable_prefix_cache, seen.advice.larger_prefix_cache
-    if reuse.found.any():
+    if reuse.cached.any():
         advice = f"The cache works but evicts prefixes: {enlarge}."
     else:
         advice = f"Nothing was reused: {enable}. If it is on, {enlarge}."

@@ -44,7 +44,7 @@ def detect(seen: LoadEvidence) -> Candidate:
     timeline, admission = seen.timeline, seen.timeline.admission
     if admission.slots is None:
         return Candidate(ruled_out_reason="no request was seen waiting for a slot")
-    waited_s = (admission.slot_s - admission.through_s)[timeline.requests.ok]
+    waited_s = (admission.slot_s - admission.past_cap_s)[timeline.requests.ok]
     waiting = timeline.traffic.occupancy.waiting
     behind_others_s = timeline.behind_work_s(admission.own_slot_s, admission.slot_s).sum()
     behind_others_s += timeline.queued_behind_short_prompts_s.sum()

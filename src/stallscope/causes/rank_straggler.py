@@ -12,7 +12,7 @@ from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.evidence import ReplicaEvidence
 from stallscope.causes.base.trace_facts import per_step
 from stallscope.timeline.trace.assembly import Rank
-from stallscope.timeline.trace.exchanges import Pattern
+from stallscope.timeline.trace.comm_ops import Pattern
 from stallscope.units import duration
 from stallscope.whatif.graph import changes
 from stallscope.whatif.graph.analysis import TraceAnalysis
@@ -24,7 +24,7 @@ _EXPLAINING_SHARE = 0.4
 
 
 def detect(seen: ReplicaEvidence) -> Candidate | None:
-    rank, timeline = seen.replica.odd, seen.timeline
+    rank, timeline = seen.replica.straggler, seen.timeline
     if not (rank and rank.late_share):
         return None
     late_s = rank.late_s.between(timeline.admission.arrived_s, timeline.times.left_s)
@@ -50,7 +50,7 @@ def detect(seen: ReplicaEvidence) -> Candidate | None:
 
 def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
     model, collectives = trace.model, trace.model.collectives
-    met = (collectives.meeting >= 0) & (model.of_exchanges("pattern") == Pattern.ALL)
+    met = (collectives.id >= 0) & (model.comm_column("pattern") == Pattern.ALL)
     if not met.any():
         return None
     last = np.flatnonzero(met & (collectives.waiting_s == 0))
@@ -58,11 +58,11 @@ def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
     lead_s = np.full(len(met), np.inf)
     np.minimum.at(
         lead_s,
-        collectives.meeting[met],
+        collectives.id[met],
         np.where(collectives.waiting_s > 0, collectives.waiting_s, np.inf)[met],
     )
-    lead_s = np.nan_to_num(lead_s[collectives.meeting[last]], posinf=0.0)
-    step = np.concatenate([rank.steps.at(rank.exchanges.end_s) for rank in trace.ranks])[last]
+    lead_s = np.nan_to_num(lead_s[collectives.id[last]], posinf=0.0)
+    step = np.concatenate([rank.steps.at(rank.comm_ops.end_s) for rank in trace.ranks])[last]
     counted = step >= np.array([rank.first_step for rank in trace.ranks])[collectives.process[last]]
     late_s = np.zeros((len(trace.ranks), step.max() + 2))
     np.add.at(late_s, (collectives.process[last][counted], step[counted]), lead_s[counted])
@@ -99,7 +99,7 @@ def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
 def _why_late(trace: TraceAnalysis, late: int, late_s: float) -> tuple[str, str] | None:
     def needs_s(rank: Rank) -> tuple[float, float, float]:
         host = rank.host
-        own_s = (host.other_s + host.dispatch_s)[~host.loading & ~host.resting].sum()
+        own_s = (host.other_s + host.dispatch_s)[~host.loading & ~host.idle].sum()
         return rank.streams.work_s.sum(), host.other_s[host.loading].sum(), own_s
 
     every_s = np.array([needs_s(rank) for rank in trace.ranks])

@@ -54,10 +54,10 @@ def detect(seen: LiveEvidence) -> Candidate | None:
         f"The prediction is for {KERNEL_PEAK_SHARE.value:.0%} of the device's peak, which "
         "tuning may not reach."
     )
-    if (rival := kernels.rival) and kernels.excess_s.any():
+    if (replacement := kernels.replacement) and kernels.excess_s.any():
         saving = (
             f"stallscope's decode kernel would save the GPU about "
-            f"{duration(rival.replaced_s - rival.seconds)} of a step"
+            f"{duration(replacement.replaced_s - replacement.seconds)} of a step"
         )
         evidence += f" With the routing and the sums that it takes over, {saving}."
         # Where the host is nearly as slow as the GPU, it hides most of that.
@@ -71,7 +71,7 @@ def detect(seen: LiveEvidence) -> Candidate | None:
         advice,
         ruled_out_reason=reason,
         uncertainty=_short_of_it,
-        assumed=(DECODE_KERNEL_PEAK_SHARE if rival else KERNEL_PEAK_SHARE,),
+        assumed=(DECODE_KERNEL_PEAK_SHARE if replacement else KERNEL_PEAK_SHARE,),
         culprit=own.name,
     )
 

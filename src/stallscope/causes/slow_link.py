@@ -54,14 +54,12 @@ def detect(seen: ReplicaEvidence) -> Candidate | None:
 
 def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
     model, collectives = trace.model, trace.model.collectives
-    on_host, size = model.of_exchanges("operation") < 0, model.of_exchanges("size_bytes")
-    members = np.bincount(collectives.meeting + 1)[collectives.meeting + 1]
-    stated = model.of_exchanges("group_size")
+    on_host, size = model.comm_column("operation") < 0, model.comm_column("size_bytes")
+    members = np.bincount(collectives.id + 1)[collectives.id + 1]
+    stated = model.comm_column("group_size")
     # A rank whose trace is missing may be what all the others waited for.
-    whole = (collectives.meeting >= 0) & (
-        members >= np.where(stated > 0, stated, ranks_of(trace.run))
-    )
-    known = (whole | (collectives.partner >= 0)) & (size >= 0)
+    whole = (collectives.id >= 0) & (members >= np.where(stated > 0, stated, ranks_of(trace.run)))
+    known = (whole | (collectives.peer >= 0)) & (size >= 0)
     if not known.any():
         return None
     chosen = np.flatnonzero(known & (size >= _LARGE_BYTES))
@@ -93,10 +91,10 @@ def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
 
 def _bytes_on_link(trace: TraceAnalysis, members: Ints, collective: Flags) -> Floats:
     """In a ring each rank sends all but its own part, and for an all-reduce twice."""
-    keys = [key for rank in trace.ranks for key in rank.exchanges.key]
+    keys = [key for rank in trace.ranks for key in rank.comm_ops.key]
     twice = np.array(["allreduce" in key.lower().replace("_", "") for key in keys], bool)
     share = np.where(collective, (1 + twice) * (1 - 1 / members), 1.0)
-    return np.asarray(trace.model.of_exchanges("size_bytes") * share)
+    return np.asarray(trace.model.comm_column("size_bytes") * share)
 
 
 def _link_bytes_per_s(trace: TraceAnalysis, on_host: bool) -> float:

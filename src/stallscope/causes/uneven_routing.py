@@ -14,7 +14,7 @@ from stallscope.whatif.scenario import Scenario
 
 
 def detect(seen: RouterEvidence) -> Candidate:
-    counts, busiest = seen.routing.requests, seen.routing.favourite
+    counts, busiest = seen.routing.requests, seen.routing.overloaded
     spread = (
         f"each replica got {counts.min():.0f} to {counts.max():.0f} of {counts.sum():.0f} requests"
     )

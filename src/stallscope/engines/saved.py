@@ -13,7 +13,7 @@ from stallscope.engines.labels import in_engine_order
 from stallscope.engines.logs.lines import ANSI_ESCAPE, open_log
 from stallscope.engines.prometheus import Readings, SignalReader, pooled, samples_of
 from stallscope.errors import InputError
-from stallscope.run.saved import BIRTH, Page
+from stallscope.run.saved import STARTUP_MARK, Page
 
 MAX_PAGE_BYTES = 16 * 2**20
 
@@ -29,7 +29,7 @@ _ONLY_SAVED = (
 )
 # Series that stay constant while a server runs. With several API servers, vLLM lacks the first.
 _CONSTANT = {
-    BIRTH: ("vllm:num_preemptions_created", "sglang:startup_time_seconds"),
+    STARTUP_MARK: ("vllm:num_preemptions_created", "sglang:startup_time_seconds"),
     "cache": ("vllm:cache_config_info", "sglang:max_total_num_tokens"),
 }
 

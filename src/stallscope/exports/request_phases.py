@@ -51,7 +51,7 @@ def request_spans(run: Run, sent: Requests, seen: LoadEvidence | None) -> Reques
     if seen:
         admission, times = seen.timeline.admission, seen.timeline.times
         rows = np.searchsorted(sent.id, seen.timeline.requests.id)
-        inside_s = admission.through_s, admission.started_s, times.first_s, times.left_s
+        inside_s = admission.past_cap_s, admission.started_s, times.first_s, times.left_s
         marks_s[rows, 2:6] = np.column_stack(inside_s)
         names[rows] = [phase.value for phase in _PHASES]
         basis[rows] = "probe" if seen.probed else "estimated"

@@ -79,7 +79,7 @@ def unless_oversized(found: Roofline) -> Roofline | Oversized:
     return Oversized(**{name: getattr(found, name) for name in Work.__struct_fields__})
 
 
-def work_out(name: str, model: ModelShape, step: Step, peaks: Peaks) -> Roofline:
+def build_roofline(name: str, model: ModelShape, step: Step, peaks: Peaks) -> Roofline:
     cost = roofline.step_cost(model, step)
     flops_per_s = peaks.tflops and peaks.tflops * 1e12
     floor = roofline.step_floor(cost, peaks.bandwidth_gbs * 1e9, flops_per_s)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 from stallscope.report.bars import Bar, as_text
 
 if TYPE_CHECKING:
-    from stallscope.diagnosis.overview.whole import Chronicle
+    from stallscope.diagnosis.overview.whole import TimelineView
     from stallscope.report.plots import Plot
 
 _Row = TypeVar("_Row")
@@ -169,7 +169,7 @@ class Plots(Chart):
 class InteractiveTimeline(Chart):
     """A document has one at most."""
 
-    chronicle: Chronicle
+    data: TimelineView
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from stallscope.run.writer import creating_run
 
 EXPLAIN_COMMAND = "explain"
 # The key in `Page.marks` that differs between any two starts of a server.
-BIRTH = "birth"
+STARTUP_MARK = "birth"
 
 
 class Page(msgspec.Struct, frozen=True, kw_only=True):

@@ -21,7 +21,7 @@ class TraceOptions(msgspec.Struct, frozen=True):
     what_ifs: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_WHAT_IFS)] = ()
 
 
-class Asked(msgspec.Struct, frozen=True):
+class WhatIfSpec(msgspec.Struct, frozen=True):
     """One `--what-if`. `text` holds case-insensitive substrings of names, separated by `|`."""
 
     kind: str
@@ -33,7 +33,7 @@ class Asked(msgspec.Struct, frozen=True):
         return [any(part in name.lower() for part in parts) for name in names]
 
 
-def parse_asked(what_if: str) -> Asked:
+def parse_what_if(what_if: str) -> WhatIfSpec:
     rest, factor = what_if.strip(), 1.0
     if rest.lower().startswith("faster"):
         rest, _, number = rest.rpartition("=")
@@ -51,4 +51,4 @@ def parse_asked(what_if: str) -> Asked:
         or (kind in ("graph", "prepare-first") and text)
     ):
         raise InputError(f"--what-if takes {_FORMS}, not {what_if!r}")
-    return Asked(kind, text, factor)
+    return WhatIfSpec(kind, text, factor)

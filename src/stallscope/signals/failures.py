@@ -51,7 +51,7 @@ class Failures:
 
 
 @dataclass(frozen=True)
-class Counted:
+class FailureCounts:
     """By kind: the server's `errors`, and the `others`, which a client may have brought about."""
 
     requests: float
@@ -90,13 +90,13 @@ def find_failures(run: Run, sent: Requests) -> Failures:
     )
 
 
-def counted_failures(gains: Mapping[str, float], finished: float) -> Counted:
+def counted_failures(gains: Mapping[str, float], finished: float) -> FailureCounts:
     """By what an engine's counters gained."""
     failed = gains.get(Signal.FAILED_ANSWERS, 0.0)
     # An error in the engine gives a 5xx as well, unless the answer was a stream.
     broken = max(gains.get(Signal.FAILED_STREAMS, 0.0) - failed, 0)
     refused, aborted = (gains.get(s, 0.0) for s in (Signal.REFUSED_ANSWERS, Signal.ABORTED_STREAMS))
-    return Counted(
+    return FailureCounts(
         max(gains.get(Signal.ANSWERS, 0.0), finished),
         {"HTTP 5xx or 429": failed, "error in the engine": broken},
         {"HTTP 4xx": refused, ABORTED: aborted},

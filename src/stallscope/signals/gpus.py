@@ -80,7 +80,7 @@ def fixable_reasons(run: Run) -> Ints:
     return np.asarray(reasons & np.where(lowered, known, known & ~_POWER_CAP))
 
 
-def held_back(run: Run) -> Floats:
+def throttled_share(run: Run) -> Floats:
     """For each reading, the share of the clock that a fixable reason took."""
     clock, most = run.column(Gpu, "sm_clock_mhz"), run.column(Gpu, "max_sm_clock_mhz")
     held = (fixable_reasons(run) > 0) & (clock > 0)

@@ -38,7 +38,7 @@ class Churn:
 
 
 @dataclass(frozen=True)
-class Squeeze:
+class MemoryPressure:
     """`limited` is a cgroup that hit its limit. What is available includes cached files."""
 
     limited: str | None
@@ -78,11 +78,11 @@ def churned_files(run: Run, from_s: float, until_s: float) -> list[Churn]:
     return sorted(files, key=lambda file: -file.moved_bytes)
 
 
-def squeeze(run: Run, from_s: float, until_s: float) -> Squeeze:
+def memory_pressure(run: Run, from_s: float, until_s: float) -> MemoryPressure:
     limited, limit_bytes = _limit_hit(run, from_s, until_s)
     total = run.manifest.hardware.memory_bytes
     if not (rows := run.rows(HostMemory)):
-        return Squeeze(limited, limit_bytes, total, None, 0)
+        return MemoryPressure(limited, limit_bytes, total, None, 0)
     tightest = min(rows, key=lambda row: row.available_bytes)
     by_ranks = {row.rank: row.pinned_taken_bytes for row in run.rows(Memory)}
     pinned = max(
@@ -90,7 +90,7 @@ def squeeze(run: Run, from_s: float, until_s: float) -> Squeeze:
         sum(max(size, 0) for size in by_ranks.values()),
         sum(max(process.pinned_bytes or 0, 0) for process in host_footprints(run)),
     )
-    return Squeeze(limited, limit_bytes, total, max(tightest.available_bytes, 0), pinned)
+    return MemoryPressure(limited, limit_bytes, total, max(tightest.available_bytes, 0), pinned)
 
 
 def busiest_disk(run: Run, from_s: float, until_s: float) -> DiskUse | None:

@@ -118,7 +118,7 @@ def settle_backwards(amounts: Floats, room: Floats) -> Floats:
     return np.asarray(amounts + np.append(carried[1:], 0.0) - carried)
 
 
-def place_free_s(started_s: Floats, ended_s: Floats, places: int | None) -> Floats:
+def slot_free_s(started_s: Floats, ended_s: Floats, places: int | None) -> Floats:
     """With so many places, the k-th to start takes that of the (k - places)-th to end."""
     free_s = np.full(len(started_s), -np.inf)
     if places and places < len(started_s):
@@ -137,3 +137,8 @@ def groups(keys: NDArray[Any]) -> dict[Any, Ints]:
     unique, position, counts = np.unique(keys, return_inverse=True, return_counts=True)
     members = np.split(np.argsort(position, kind="stable"), np.cumsum(counts)[:-1])
     return dict(zip(unique.tolist(), members, strict=False))
+
+
+def true_runs(flags: Flags) -> Ints:
+    """The start and the end of each run of true values."""
+    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)

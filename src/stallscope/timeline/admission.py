@@ -7,7 +7,7 @@ import numpy as np
 from stallscope.engines.engine import Signal
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
-from stallscope.signals.series import Flags, Floats, Level, Total, place_free_s, ratio
+from stallscope.signals.series import Flags, Floats, Level, Total, ratio, slot_free_s
 from stallscope.timeline.cap import find_cap
 from stallscope.timeline.preemption import cache_ran_out
 from stallscope.timeline.progress import Progress
@@ -38,7 +38,7 @@ class Admission:
     slots: Slots | None
     cap: int | None
     arrived_s: Floats
-    through_s: Floats
+    past_cap_s: Floats
     own_slot_s: Floats
     slot_s: Floats
     started_s: Floats
@@ -59,21 +59,21 @@ def admit(
     cap = find_cap(requests, latest_s, traffic.occupancy, declared_slots)
     transit_s = 0.0 if cap else _transit_s(requests, latest_s, traffic, metrics, paused)
     arrived_s = np.minimum(requests.sent_s + transit_s, latest_s)
-    through_s = np.clip(place_free_s(latest_s, requests.last_s, cap), arrived_s, latest_s)
+    past_cap_s = np.clip(slot_free_s(latest_s, requests.last_s, cap), arrived_s, latest_s)
     slots = _find_slots(declared_slots, requests, traffic, cache_ran_out(metrics))
-    free_s = place_free_s(requests.first_s, requests.last_s, slots.count if slots else None)
-    own_slot_s = np.clip(free_s, through_s, latest_s)
+    free_s = slot_free_s(requests.first_s, requests.last_s, slots.count if slots else None)
+    own_slot_s = np.clip(free_s, past_cap_s, latest_s)
     if traffic.alone and not cap:
         late = _reached_engine_late(requests, own_slot_s, reported_start_s, progress)
         arrived_s = np.where(late, reported_start_s, arrived_s)
-        through_s, own_slot_s = arrived_s, np.maximum(own_slot_s, arrived_s)
+        past_cap_s, own_slot_s = arrived_s, np.maximum(own_slot_s, arrived_s)
 
     usual_prefill_s = metrics.mean(Signal.PREFILL_S) or (requests.first_s - own_slot_s).min()
     likely_start_s = np.where(np.isnan(reported_start_s), latest_s - usual_prefill_s, latest_s)
     held = _held_by_others(traffic.occupancy, slots, own_slot_s, latest_s)
     slot_s = np.where(held, np.maximum(likely_start_s, own_slot_s), own_slot_s)
     started_s = np.fmax(reported_start_s, slot_s)
-    return Admission(slots, cap, arrived_s, through_s, own_slot_s, slot_s, started_s)
+    return Admission(slots, cap, arrived_s, past_cap_s, own_slot_s, slot_s, started_s)
 
 
 def _transit_s(
@@ -119,7 +119,7 @@ def _slots_from_streams(requests: Requests) -> Slots | None:
     most = round(Level.of_intervals(requests.first_s, requests.last_s).levels.max())
     slots = Slots(max(most, 1), "the most streams that ever advanced together")
     free_s = np.maximum(
-        place_free_s(requests.first_s, requests.last_s, slots.count), requests.sent_s
+        slot_free_s(requests.first_s, requests.last_s, slots.count), requests.sent_s
     )
     waited_s, after_s = free_s - requests.sent_s, requests.first_s - free_s
     held = waited_s > after_s.clip(min=np.min(requests.first_s - requests.sent_s))

@@ -54,13 +54,13 @@ def _entries(timeline: RequestTimeline) -> Iterator[tuple[Phase, State, Floats]]
     yield Phase.CLIENT, State.UNSENT, (requests.sent_s - requests.scheduled_s)[ok]
     outside_s = admission.arrived_s - requests.sent_s + requests.last_s - times.left_s
     yield Phase.OUTSIDE, State.TRANSIT, outside_s[ok]
-    for holdup in IN_FRONTEND:
-        held_s = timeline.in_frontend_s(holdup)
-        yield Phase.OUTSIDE, holdup, held_s
+    for state in IN_FRONTEND:
+        held_s = timeline.in_frontend_s(state)
+        yield Phase.OUTSIDE, state, held_s
         yield Phase.OUTSIDE, State.TRANSIT, -held_s
     in_engine = {
-        Phase.OUTSIDE: (admission.arrived_s, admission.through_s),
-        Phase.QUEUE: (admission.through_s, admission.started_s),
+        Phase.OUTSIDE: (admission.arrived_s, admission.past_cap_s),
+        Phase.QUEUE: (admission.past_cap_s, admission.started_s),
         Phase.PREFILL: (admission.started_s, times.first_s),
         Phase.DECODE: (times.first_s, times.left_s),
     }

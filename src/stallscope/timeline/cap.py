@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from stallscope.signals.requests import Requests
-from stallscope.signals.series import Floats, Level, place_free_s
+from stallscope.signals.series import Floats, Level, slot_free_s
 from stallscope.timeline.traffic import Occupancy
 
 _LEAST_WAIT_S = 0.02
@@ -59,7 +59,7 @@ def _most_at_once(starts_s: Floats, ends_s: Floats) -> int:
 
 def _waiting(requests: Requests, inside_by_s: Floats, cap: int) -> Level | None:
     """1 while a request waits whose entry a cap of this size explains, if there are several."""
-    free_s = place_free_s(inside_by_s, requests.last_s, cap).clip(requests.sent_s, inside_by_s)
+    free_s = slot_free_s(inside_by_s, requests.last_s, cap).clip(requests.sent_s, inside_by_s)
     held = free_s - requests.sent_s > np.maximum((inside_by_s - free_s) / 2, _LEAST_WAIT_S)
     if held.sum() < 2:
         return None

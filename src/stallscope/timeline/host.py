@@ -11,7 +11,7 @@ from stallscope.signals.quotas import Quota, find_quotas
 from stallscope.signals.series import Floats, ratio
 from stallscope.signals.slicer import Slicer, cpu_times_s, least_gpu_busy_s, recorder_run_s
 from stallscope.signals.threads import Thread, engine_processes, parse_cpu_list, read_threads
-from stallscope.timeline.pool import CrowdedPool, find_crowded_pool
+from stallscope.timeline.pool import OversubscribedPool, find_oversubscribed_pool
 from stallscope.timeline.state import HOST_LOSSES, State
 from stallscope.timeline.thread_states import ThreadSamples, read_thread_samples, thread_total
 
@@ -32,12 +32,12 @@ class Host:
     loss: dict[State, Floats]
     main_thread: Thread
     # Those that do at least half as much as the main one.
-    leaders: list[Thread]
+    hot_threads: list[Thread]
     samples: ThreadSamples
     cpus: set[int]
     run_s: Floats
     wait_s: Floats
-    pool: CrowdedPool | None
+    pool: OversubscribedPool | None
     quotas: list[Quota]
     # The least time that each slice's work can take under the quotas.
     quota_floor_s: Floats
@@ -73,14 +73,14 @@ def explain_host(
     if not demands:
         return None
     main, most_s = max(demands, key=lambda pair: pair[1])
-    leaders = [thread for thread, demand_s in demands if demand_s >= 0.5 * most_s]
-    samples = read_thread_samples(run, {thread.tid for thread in leaders})
+    hot_threads = [thread for thread, demand_s in demands if demand_s >= 0.5 * most_s]
+    samples = read_thread_samples(run, {thread.tid for thread in hot_threads})
     free_s = busy_s.sum() - sum(slicer(total).sum() for total in samples.seconds.values())
     if not may_sleep and sum(pair[1] for pair in demands) < _ENGINE_MIN_SHARE * free_s:
         return None
     workers = [thread for thread, demand_s in demands if demand_s >= 0.02 * most_s]
     run_s, wait_s, any_waiting_s = _pace_setters(workers, slicer)
-    cpus = set().union(*(parse_cpu_list(thread.allowed_cpus) for thread in leaders))
+    cpus = set().union(*(parse_cpu_list(thread.allowed_cpus) for thread in hot_threads))
     quotas = find_quotas(run, {process.cpu_cgroup for process in processes}, edges[0], edges[-1])
     gpu_busy_s = least_gpu_busy_s(run, slicer)
     loss = dict.fromkeys(HOST_LOSSES, np.zeros_like(busy_s))
@@ -92,7 +92,7 @@ def explain_host(
     loss[State.PAGING] = loss[State.PAGING] + faulting_s
     loss[State.STORAGE] = loss[State.STORAGE] + issuing_s
     working_s = run_s - faulting_s - issuing_s
-    pool = None if accelerated else find_crowded_pool(run, slicer, main, workers, cpus)
+    pool = None if accelerated else find_oversubscribed_pool(run, slicer, main, workers, cpus)
     if pool:
         # Waiting for the pool's other threads is the engine's work, but for what they waste.
         in_pool_s = np.minimum(
@@ -111,7 +111,7 @@ def explain_host(
         if device_timed or gpu_busy_s is None
         else _while_gpu_idle(loss, gpu_busy_s, slicer),
         main_thread=main,
-        leaders=leaders,
+        hot_threads=hot_threads,
         samples=samples,
         cpus=cpus,
         run_s=run_s,

@@ -22,7 +22,7 @@ _SLICES_PER_S = 1500
 
 
 @dataclass(frozen=True)
-class CrowdedPool:
+class OversubscribedPool:
     """`run_s` is its time on each CPU. A pool that `spins` never gives up a CPU by itself."""
 
     threads: int
@@ -33,9 +33,9 @@ class CrowdedPool:
     wasted_share: float
 
 
-def find_crowded_pool(
+def find_oversubscribed_pool(
     run: Run, slicer: Slicer, main: Thread, workers: list[Thread], cpus: set[int]
-) -> CrowdedPool | None:
+) -> OversubscribedPool | None:
     def wanted_s(thread: Thread) -> float:
         return float((slicer(thread.run_s) + slicer(thread.wait_s)).sum())
 
@@ -57,7 +57,7 @@ def find_crowded_pool(
     )
     spun = 1 - SPINNING.value * len(cpus) / len(pool)
     wasted = spun if spins else SWITCH_COST.value * system_share
-    return CrowdedPool(
+    return OversubscribedPool(
         threads=len(pool),
         run_s=run_s / len(cpus),
         switches_per_s=float(ratio(switches, busy_s)),

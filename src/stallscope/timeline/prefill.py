@@ -15,7 +15,7 @@ _NEGLIGIBLE_S = 0.005
 
 
 @dataclass(frozen=True)
-class Windows(Intervals):
+class PrefillWindows(Intervals):
     """When each of our requests was in prefill, and with how many tokens."""
 
     tokens: Floats
@@ -39,7 +39,7 @@ def split_prefills(
     spare_s: Floats,
     stalled: Flags,
     stepping: Flags,
-    ours: Windows,
+    ours: PrefillWindows,
     others: OtherPrompts,
 ) -> Prefills:
     """`spare_s` is what decoding leaves of each slice; `stepping` is where a stream of ours ran."""

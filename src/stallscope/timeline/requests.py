@@ -34,18 +34,18 @@ class RequestIntervals(Intervals):
 class RequestTimes:
     """Each request's time in the engine, after its admission.
 
-    It got room in the KV cache at `room_s`, its first token was made at `first_s`, and its last
+    It got room in the KV cache at `kv_ready_s`, its first token was made at `first_s`, and its last
     one left at `left_s`. It took `sequences` places in each of `decode_steps`.
     """
 
-    room_s: Floats
+    kv_ready_s: Floats
     first_s: Floats
     left_s: Floats
     decode_steps: Floats
     sequences: Floats
     preempted: RequestIntervals
     # Seconds in the API server on the way in, and on the way out.
-    holdups: dict[State, tuple[Floats, Floats]] = field(default_factory=dict)
+    frontend_s: dict[State, tuple[Floats, Floats]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,15 +101,15 @@ class RequestTimeline(Timeline):
                 late_s = requests.sent_s - requests.scheduled_s - _USUAL_SEND_DELAY_S
                 return late_s[requests.ok].clip(min=0)
             case State.CAPPED:
-                return self.behind_work_s(admission.arrived_s, admission.through_s)
+                return self.behind_work_s(admission.arrived_s, admission.past_cap_s)
             case State.BUFFERED:
                 return self.while_buffered_s(np.sum([self.seconds[s] for s in WORK], axis=0))
             case State.WAITING:
-                queued_s = self.behind_work_s(admission.through_s, admission.slot_s)
+                queued_s = self.behind_work_s(admission.past_cap_s, admission.slot_s)
                 return queued_s + self.queued_behind_short_prompts_s
             case State.PREEMPTED:
                 work_s = np.sum([self.seconds[work] for work in _WHILE_PREEMPTED], axis=0)
-                queued_s = self.behind_work_s(admission.slot_s, times.room_s)
+                queued_s = self.behind_work_s(admission.slot_s, times.kv_ready_s)
                 return queued_s + self.while_preempted_s(work_s)
             case State.OTHER_CLIENT_PREFILL:
                 return self.spent_s(state) - self.queued_behind_short_prompts_s
@@ -120,7 +120,7 @@ class RequestTimeline(Timeline):
     @property
     def queued_behind_short_prompts_s(self) -> Floats:
         """Another client's prefill holds a slot like any other work, unless its prompt is long."""
-        queued = self.admission.through_s, self.admission.slot_s
+        queued = self.admission.past_cap_s, self.admission.slot_s
         return self.spent_s(State.OTHER_CLIENT_PREFILL, queued) * (not self.others_are_long)
 
     def spent_s(self, state: State, between: tuple[Floats, Floats] | None = None) -> Floats:
@@ -135,7 +135,7 @@ class RequestTimeline(Timeline):
 
     def in_frontend_s(self, state: State) -> Floats:
         """On the way in and out together."""
-        ways_s = self.times.holdups.get(state, np.zeros((2, len(self.requests))))
+        ways_s = self.times.frontend_s.get(state, np.zeros((2, len(self.requests))))
         return np.asarray(np.sum(ways_s, axis=0)[self.requests.ok])
 
     def while_preempted_s(self, amounts_s: Floats) -> Floats:

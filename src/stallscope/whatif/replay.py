@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import structs
 
 from stallscope.run.manifest import Slo, Stage, Workload
-from stallscope.signals.series import Floats, Ints, place_free_s, ratio
+from stallscope.signals.series import Floats, Ints, ratio, slot_free_s
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import HOST_LOSSES, State
 from stallscope.timeline.stepcost import StepCost
@@ -82,9 +82,7 @@ def _times_s(scheduler: Scheduler, setup: Setup, jobs: list[Job], slo: Slo | Non
     scheduled_s, arrived_s, first_s, last_s = np.array(
         list(map(structs.astuple, scheduler.served))
     ).T
-    slot_wait_s = (
-        np.clip(place_free_s(first_s, last_s, setup.slots), arrived_s, first_s) - arrived_s
-    )
+    slot_wait_s = np.clip(slot_free_s(first_s, last_s, setup.slots), arrived_s, first_s) - arrived_s
     return_s, on_the_way_s, buffered_s = np.array(
         [(job.return_s, job.transit_s - job.late_s, job.buffered_s) for job in jobs]
     ).T
@@ -174,9 +172,9 @@ def _jobs(
 ) -> list[Job]:
     requests, admission, times = timeline.requests, timeline.admission, timeline.times
     scheduled_s = requests.scheduled_s[members]
-    room_s = place_free_s(scheduled_s, requests.last_s[members], stage.concurrency)
+    room_s = slot_free_s(scheduled_s, requests.last_s[members], stage.concurrency)
     turnaround_s = np.where(np.isfinite(room_s), scheduled_s - room_s, 0).clip(min=0)
-    spared = [np.array(ways) for kind, ways in times.holdups.items() if kind in removed]
+    spared = [np.array(ways) for kind, ways in times.frontend_s.items() if kind in removed]
     spared_in_s, spared_out_s = np.sum([np.zeros((2, len(requests))), *spared], axis=0)
     arrived_s = (admission.arrived_s - spared_in_s)[members]
     transit_s = (arrived_s - np.maximum(scheduled_s, room_s)).clip(min=0)
@@ -186,14 +184,16 @@ def _jobs(
     had_slot_s = admission.own_slot_s if behind_others else admission.slot_s
     if admission.slots and State.WAITING not in removed:
         # In the replay a preempted request keeps its slot, and the wait for that is played.
-        free_s = place_free_s(times.first_s, times.left_s, admission.slots.count)
-        had_slot_s = np.clip(free_s, had_slot_s, np.maximum(times.room_s, had_slot_s))
+        free_s = slot_free_s(times.first_s, times.left_s, admission.slots.count)
+        had_slot_s = np.clip(free_s, had_slot_s, np.maximum(times.kv_ready_s, had_slot_s))
     # The scheduler itself waits for the step under way, and takes one more for the prefill.
     steps = timeline.progress.steps
     steps_before_first = steps.between(had_slot_s, times.first_s)
     sat_out = times.preempted.per_request(steps, len(requests))
     if State.PREEMPTED in removed:
-        steps_before_first -= steps.between(np.maximum(admission.slot_s, had_slot_s), times.room_s)
+        steps_before_first -= steps.between(
+            np.maximum(admission.slot_s, had_slot_s), times.kv_ready_s
+        )
         sat_out *= 0
     columns = (
         scheduled_s,

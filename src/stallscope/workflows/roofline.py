@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stallscope.errors import InputError
 from stallscope.floors.cost import Step, cast
 from stallscope.floors.fit import USABLE_SHARE
-from stallscope.floors.results import Oversized, Roofline, unless_oversized, work_out
+from stallscope.floors.results import Oversized, Roofline, build_roofline, unless_oversized
 from stallscope.load.checks import MAX_TOKENS, check_choice, check_count, check_name, check_number
 from stallscope.models.reading import read_model
 from stallscope.run.model import FLOAT_BYTES, KV_BYTES, ModelShape
@@ -56,7 +56,7 @@ def roofline(
     peaks = choose_peaks(device, bandwidth_gbs, tflops, shape)
     if memory_gib:
         peaks = replace(peaks, memory_bytes=round(memory_gib * 2**30))
-    found = work_out(os.fsencode(model).decode(errors="replace"), shape, step, peaks)
+    found = build_roofline(os.fsencode(model).decode(errors="replace"), shape, step, peaks)
     return unless_oversized(replace(found, warnings=(*_warnings(found, device), *found.warnings)))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stallscope.errors import InputError
-from stallscope.run.trace_options import MAX_WHAT_IFS, TraceOptions, parse_asked
+from stallscope.run.trace_options import MAX_WHAT_IFS, TraceOptions, parse_what_if
 from stallscope.workflows.pages import run_name, with_page
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ def _question(
     if len(what_ifs) > MAX_WHAT_IFS:
         raise InputError(f"--what-if can be given {MAX_WHAT_IFS} times at most")
     for text in what_ifs:
-        parse_asked(text)
+        parse_what_if(text)
     if bandwidth_gbs is not None and not 1e-3 <= bandwidth_gbs < math.inf:
         raise InputError("--bandwidth-gbs must be a number above 0")
     if device is not None:

@@ -56,7 +56,9 @@ class LiveEvidence(Evidence):
 
     def counted(self, *columns: str) -> float:
         """What the engine's busiest threads added to these columns of `thread_states`."""
-        tids = {thread.tid for thread in self.timeline.host.leaders} if self.timeline.host else ()
+        tids = (
+            {thread.tid for thread in self.timeline.host.hot_threads} if self.timeline.host else ()
+        )
         return float(thread_total(self.run, tids, *columns).between(*self.timeline.edges[[0, -1]]))
 
 

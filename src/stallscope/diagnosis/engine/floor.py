@@ -7,7 +7,7 @@ import numpy as np
 from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.floors.cost import Cost, Step, distinct_experts, step_cost
 from stallscope.floors.devices import find_device
-from stallscope.floors.results import Peaks, PeakSource, Roofline, work_out
+from stallscope.floors.results import Peaks, PeakSource, Roofline, build_roofline
 from stallscope.run.model import ModelShape
 
 
@@ -34,7 +34,7 @@ def gpu_roofline(seen: LoadEvidence) -> Roofline | None:
     step = _usual_step(seen)
     if not step_cost(model, step).traffic.total:
         return None
-    found = work_out(manifest.workload.model, model, step, peaks)
+    found = build_roofline(manifest.workload.model, model, step, peaks)
     return found if found.floor_ms <= 1000 * seen.timeline.step_cost.step_s else None
 
 

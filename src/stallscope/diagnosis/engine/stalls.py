@@ -76,7 +76,7 @@ def _slow_steps(timeline: RequestTimeline, probed: ProbedSteps, least_s: float) 
             continue
         blamed: int | PauseKind | None = _PAUSES.get(state)
         if state in _PROMPTS or state is State.HEAVY_SAMPLING:
-            blamed = int((batches.reader if state in _PROMPTS else batches.heavy)[step])
+            blamed = int((batches.prefilling if state in _PROMPTS else batches.heavy)[step])
         goes_on = spans and spans[-1][1:] == (step - 1, state, blamed)
         spans.append((spans.pop()[0] if goes_on else step, step, state, blamed))
     spans.sort(key=lambda span: periods.start_s[span[0]] - periods.end_s[span[1]])

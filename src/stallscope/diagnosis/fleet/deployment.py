@@ -137,7 +137,7 @@ class Deployment:
                 routing, names, self._slowness, total_s, lambda: model.speedup_of(even)
             )
             for found in detect_all(seen):
-                busiest = routing.favourite
+                busiest = routing.overloaded
                 acted = found.lost_s and busiest is not None
                 candidates.append(
                     model.join({busiest or 0: found}, routed=True) if acted else found
@@ -150,9 +150,9 @@ class Deployment:
     def _of_replica(self, place: int) -> list[Candidate]:
         """Its own findings, and then each cause that compares it with the usual replica."""
         engine, replica, every = self._engines[place], self._fleet.replicas[place], self._engines
-        others = [rank.lost_share for rank in replica.ranks if rank is not replica.odd]
+        others = [rank.lost_share for rank in replica.ranks if rank is not replica.straggler]
         # What every rank loses is not the odd one's.
-        odd_share = 2 * float(np.median(others)) if replica.odd else np.inf
+        odd_share = 2 * float(np.median(others)) if replica.straggler else np.inf
         found = [
             replace(
                 one.candidate,
@@ -195,7 +195,7 @@ class Deployment:
             finding,
             replica=replica.name,
             host=self._hosts[replica.shown.part.host] or None,
-            rank=replica.odd.number if replica.odd and found.of_odd_rank else None,
+            rank=replica.straggler.number if replica.straggler and found.of_odd_rank else None,
         )
 
     def _remedies(self, result: Diagnosis) -> tuple[Remedy, ...]:
@@ -214,7 +214,7 @@ class Deployment:
     def _ruled_out_on_each(self, result: Diagnosis, focus: EngineAnalysis) -> Iterator[RuledOut]:
         settled = {one.cause for one in result.findings} | {one.cause for one in result.ruled_out}
         replica, host = self._focused, self._hosts[self._focused.shown.part.host]
-        of_one_rank = host and (len(replica.parts) > 1 or replica.odd is not None)
+        of_one_rank = host and (len(replica.parts) > 1 or replica.straggler is not None)
         for one in ruled_out_by_all([e.ranking for e in self._engines.values()], focus.ranking):
             if one.cause not in settled:
                 here = of_one_rank and OF_A_RANK.intersection(CAUSES[one.cause].states)

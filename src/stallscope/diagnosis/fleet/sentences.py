@@ -44,7 +44,7 @@ def warnings(
             "Each request was sent to the data-parallel engine that had the fewest of ours, so "
             "the server's own balancing was not tested. With the probe, the server chooses."
         )
-    if idle := fleet.bystanders:
+    if idle := fleet.unused:
         yield f"{len(idle)} engine(s), such as {idle[0]}, got no request and are left out."
     if unplaced := ok - sum(len(one.served) for one in engines.values()):
         yield (

@@ -41,7 +41,7 @@ from stallscope.signals.memory import host_footprints
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import UNFINISHED, read_requests
 from stallscope.timeline.budget import add_budgets, share_in
-from stallscope.timeline.replicas.placing import NOWHERE
+from stallscope.timeline.replicas.placing import UNPLACED
 from stallscope.timeline.replicas.replicas import split_replicas
 from stallscope.timeline.state import State
 from stallscope.units import duration
@@ -62,7 +62,7 @@ class Analysis:
         self._ok = self.sent.sent_for(Purpose.LOAD) & self.sent.ok
         self._shared = False
         if fleet := self.fleet:
-            self._shared = len(fleet.replicas) > 1 or NOWHERE in fleet.placement.replica[self._ok]
+            self._shared = len(fleet.replicas) > 1 or UNPLACED in fleet.placement.replica[self._ok]
             self.run = run if self._shared else fleet.replicas[0].run
         self.metrics, self.failures = Metrics(self.run), find_failures(run, self.sent)
 

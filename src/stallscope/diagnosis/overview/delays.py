@@ -41,10 +41,10 @@ class Delays:
         ]
         admission, times = timeline.admission, timeline.times
         self._among_ok = np.cumsum(timeline.requests.ok) - 1
-        self._behind_ours_s = timeline.behind_work_s(admission.through_s, admission.own_slot_s)
+        self._behind_ours_s = timeline.behind_work_s(admission.past_cap_s, admission.own_slot_s)
         self._behind_others_s = timeline.behind_work_s(admission.own_slot_s, admission.slot_s)
         decoding_s = timeline.seconds[State.DECODE] + timeline.seconds[State.OTHER_CLIENT_DECODE]
-        self._for_room_s = timeline.behind_work_s(admission.slot_s, times.room_s)
+        self._for_room_s = timeline.behind_work_s(admission.slot_s, times.kv_ready_s)
         self._for_room_s += timeline.while_preempted_s(decoding_s) + timeline.spent_s(
             State.RECOMPUTING
         )
@@ -97,7 +97,7 @@ class Delays:
             steps = np.arange(*probed.periods.at(span_s) + np.array([0, 1]))
             begin_s, end_s = probed.periods.start_s[steps], probed.periods.end_s[steps]
             present = ratio(end_s.clip(*span_s) - begin_s.clip(*span_s), end_s - begin_s)
-            readers, reader = np.unique(probed.batches.reader[steps], return_inverse=True)
+            readers, reader = np.unique(probed.batches.prefilling[steps], return_inverse=True)
             read_s = np.bincount(
                 reader, probed.seconds[State.OTHER_CLIENT_PREFILL][steps] * present
             )
@@ -127,7 +127,7 @@ class _OurPrompts:
 
     def sat_through(self, place: int) -> tuple[Ints, Floats]:
         """Whose, and for how long: outside its own prefill and its wait for a slot and room."""
-        room_s, left_s = self._timeline.times.room_s[place], self._timeline.times.left_s[place]
+        room_s, left_s = self._timeline.times.kv_ready_s[place], self._timeline.times.left_s[place]
         others = self._order[
             self._all_read_s.searchsorted(room_s) : self._begun_s.searchsorted(left_s)
         ]

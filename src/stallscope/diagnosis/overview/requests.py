@@ -23,10 +23,10 @@ _UNDIAGNOSED = ("client", "first token", "decode")
 Part = tuple[str, float, float]
 
 
-class Journey(msgspec.Struct, frozen=True):
+class RequestView(msgspec.Struct, frozen=True):
     """`parts` are its phases with their starts and ends. `budget` has phase, state and seconds."""
 
-    request: int
+    id: int
     row: int
     parts: list[Part]
     class_name: str
@@ -50,14 +50,14 @@ def choose(load: Requests, ended_s: Floats, wanted: Collection[int | None]) -> I
     )
 
 
-def follow(axis: Axis, load: Requests, ended_s: Floats, chosen: Ints) -> list[Journey]:
+def follow(axis: Axis, load: Requests, ended_s: Floats, chosen: Ints) -> list[RequestView]:
     """As the client saw them."""
     rows = Lanes().place(load.scheduled_s[chosen], ended_s[chosen]).tolist()
     first_s, last_s = (np.where(load.answered, s, load.sent_s) for s in (load.first_s, load.last_s))
     marks_s = np.array([load.scheduled_s, load.sent_s, first_s, last_s, ended_s])
     return [
-        Journey(
-            request=int(load.id[i]),
+        RequestView(
+            id=int(load.id[i]),
             row=row,
             parts=list(_parts((*_UNDIAGNOSED, FAILED), axis.place(marks_s[:, i]))),
             class_name=load.class_name[i],
@@ -72,23 +72,23 @@ def follow(axis: Axis, load: Requests, ended_s: Floats, chosen: Ints) -> list[Jo
 
 
 def explained(
-    journeys: list[Journey], axis: Axis, timeline: RequestTimeline, delays: Delays
-) -> Iterator[Journey]:
+    shown: list[RequestView], axis: Axis, timeline: RequestTimeline, delays: Delays
+) -> Iterator[RequestView]:
     """Those that succeeded, with the engine's phases."""
     requests, admission = timeline.requests, timeline.admission
     budgets, served = request_budgets(timeline), np.flatnonzero(requests.ok)
     ids, inner_s = (
         requests.id[served],
-        (admission.through_s, admission.started_s, timeline.times.first_s),
+        (admission.past_cap_s, admission.started_s, timeline.times.first_s),
     )
     left_s = timeline.times.left_s
     marks_s = np.array([requests.scheduled_s, requests.sent_s, *inner_s, left_s, requests.last_s])
     names = [*map(str, Phase), Phase.OUTSIDE.value]
-    for journey in journeys:
-        if journey.failure:
-            yield journey
+    for request in shown:
+        if request.failure:
+            yield request
             continue
-        among_ok = int(ids.searchsorted(journey.request))
+        among_ok = int(ids.searchsorted(request.id))
         own_s = marks_s[:, served[among_ok]]
         budget = [
             (phase.value, state.value, round(float(seconds[among_ok]), 5))
@@ -96,7 +96,7 @@ def explained(
             if seconds[among_ok] >= _LEAST_SHARE * (own_s[-1] - own_s[0])
         ]
         yield msgspec.structs.replace(
-            journey,
+            request,
             parts=list(_parts(names, axis.place(own_s))),
             budget=sorted(budget, key=lambda line: names.index(line[0])),
             delays=delays.of(served[among_ok]),

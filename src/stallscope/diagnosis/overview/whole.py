@@ -12,7 +12,7 @@ from stallscope.diagnosis.overview.distributions import Distribution, distributi
 from stallscope.diagnosis.overview.host import host_lanes
 from stallscope.diagnosis.overview.lanes import Axis, Lane
 from stallscope.diagnosis.overview.moments import Moment, worst_moment
-from stallscope.diagnosis.overview.requests import Journey, choose, explained, follow
+from stallscope.diagnosis.overview.requests import RequestView, choose, explained, follow
 from stallscope.floors.results import Roofline
 from stallscope.run.reader import Run
 from stallscope.run.tables import Purpose
@@ -21,19 +21,19 @@ from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, ends_s
 
 
-class Chronicle(msgspec.Struct, frozen=True):
-    """What the page's timeline draws. `journeys` are some of the `request_count`."""
+class TimelineView(msgspec.Struct, frozen=True):
+    """What the page's timeline draws. `requests` are some of the `request_count`."""
 
     length_s: float
     lanes: list[Lane]
     moments: dict[str, Moment] = {}
-    journeys: Sequence[Journey] = ()
+    requests: Sequence[RequestView] = ()
     request_count: int = 0
 
 
 @dataclass(frozen=True)
 class Overview:
-    chronicle: Chronicle
+    timeline: TimelineView
     distributions: list[Distribution]
     # The floor of the usual decode step, and the milliseconds that it took.
     step: tuple[Roofline, float] | None
@@ -62,11 +62,11 @@ def build_overview(
         delays = Delays(analysed.seen.timeline, analysed.seen.probed, analysed.ranking.confirmed)
         shown = list(explained(shown, axis, analysed.seen.timeline, delays))
     lanes = [lane for lane in lanes if lane.stack or lane.spikes or lane.curves]
-    chronicle = Chronicle(axis.length_s, lanes, moments, shown, len(load))
+    view = TimelineView(axis.length_s, lanes, moments, shown, len(load))
     step = None
     if analysed and analysed.floor:
         step = analysed.floor, 1000 * analysed.seen.timeline.step_cost.step_s
-    return Overview(chronicle, list(distributions(load, streams)), step)
+    return Overview(view, list(distributions(load, streams)), step)
 
 
 def _engine_lanes(axis: Axis, run: Run, analysed: EngineAnalysis) -> list[Lane]:

@@ -5,13 +5,13 @@ import msgspec
 from stallscope.diagnosis.findings import Limit
 from stallscope.diagnosis.rank import Ranking, rank
 from stallscope.diagnosis.trace import caveats
-from stallscope.diagnosis.trace.asked import replay_asked
 from stallscope.diagnosis.trace.difference import Side, compare_sides
 from stallscope.diagnosis.trace.kernels import KernelTotals, fold_layers, gpu_busy_us
 from stallscope.diagnosis.trace.limit import find_limit
 from stallscope.diagnosis.trace.model import GraphModel
 from stallscope.diagnosis.trace.results import TraceDiagnosis
 from stallscope.diagnosis.trace.summary import summarise_ranks, summarise_steps
+from stallscope.diagnosis.trace.what_ifs import replay_what_ifs
 from stallscope.diagnosis.verdict import Assessment, Speed, Timing, UnexplainedLoss, conclude
 from stallscope.run.trace_reader import TraceRun
 from stallscope.timeline.trace.assembly import build_model
@@ -33,7 +33,7 @@ class DiagnosedTrace:
     def __init__(self, run: TraceRun, name: str) -> None:
         busy_us, model = gpu_busy_us(run), build_model(run)
         trace = TraceAnalysis(run, model) if model else None
-        trace = trace if trace and min(trace.usual_s, trace.traced_s) > _SHORTEST_S else None
+        trace = trace if trace and min(trace.unprofiled_s, trace.traced_s) > _SHORTEST_S else None
         totals = KernelTotals(run, trace)
         devices = (device.name for process in run.manifest.processes for device in process.devices)
         self.result = TraceDiagnosis(
@@ -76,7 +76,7 @@ def _diagnosed(
     # Off the critical path, the longer kernel comes first.
     critical_kernels = totals.largest(totals.critical_us + totals.total_us / 100)
     limit = find_limit(trace, model.change(ranking.confirmed))
-    asked, unmatched = replay_asked(trace)
+    requested, unmatched = replay_what_ifs(trace)
     seconds = trace.seconds_by_state(trace.critical)
     unexplained = float(seconds[PathPart.UNEXPLAINED] / max(seconds.sum(), 1e-12))
     idle, longest_gaps = trace.gaps
@@ -90,14 +90,14 @@ def _diagnosed(
         ruled_out=ranking.ruled_out,
         limit=limit,
         not_seen=tuple(caveats.not_seen(trace)),
-        what_if=tuple(dict.fromkeys((*model.what_ifs(ranking), *asked))),
+        what_if=tuple(dict.fromkeys((*model.what_ifs(ranking), *requested))),
         joint_speedup=ranking.joint_speedup,
         budget=trace.budget(),
         unexplained_share=unexplained,
         replay_error=trace.replay_error,
         steps=len(first.steps) if first.steps.source else 0,
         steps_from=first.steps.source,
-        step_ms=trace.usual_s / trace.steps * 1000,
+        step_ms=trace.unprofiled_s / trace.steps * 1000,
         traced_step_ms=trace.traced_s / trace.steps * 1000,
         phases=summarise_steps(first),
         idle=idle,
@@ -112,10 +112,10 @@ def _diagnosed(
 def _timing(
     trace: TraceAnalysis, ranking: Ranking, limit: Limit | None, kernels: tuple[KernelLine, ...]
 ) -> Timing:
-    step_s = trace.usual_s / trace.steps
+    step_s = trace.unprofiled_s / trace.steps
     subject = "The mean step" if trace.ranks[0].steps.source else "The traced work"
     opening = f"{subject} takes about {duration(step_s)}"
-    if trace.traced_s > 1.05 * trace.usual_s:
+    if trace.traced_s > 1.05 * trace.unprofiled_s:
         opening += f" without the profiler ({duration(trace.traced_s / trace.steps)} as traced)"
     doubts, longest = [], kernels[0] if kernels else None
     if trace.unexplained_idle_share >= _UNCLEAR_SHARE:
@@ -125,7 +125,7 @@ def _timing(
     elif limit and limit.kind in ("host-work", "communication"):
         doubts.append(f"the GPU waits for {limit.kind}.")
     elif longest and longest.floor_us is None:
-        share = longest.critical_us / 1e6 / trace.usual_s
+        share = longest.critical_us / 1e6 / trace.unprofiled_s
         unknown = f"{label_of(longest.name)} takes {share:.0%} of it, and its floor is not known."
         doubts += [unknown] * (share >= _DOMINANT_SHARE)
     unchecked = Speed(Assessment.UNKNOWN, "a trace has nothing to be held against")

@@ -50,7 +50,7 @@ def study_warnings(trace: TraceAnalysis, unexplained_share: float) -> Iterator[s
         yield f"The device's clock was {duration(skew_s)} off the host's, and was corrected."
     if trace.run.manifest.question.model and not trace.ranks[0].steps.batches:
         yield "--model was not used: no engine's annotations give the steps' tokens."
-    matched = (trace.model.collectives.meeting >= 0) | (trace.model.collectives.partner >= 0)
+    matched = (trace.model.collectives.id >= 0) | (trace.model.collectives.peer >= 0)
     if len(trace.ranks) > 1 and not matched.any():
         yield (
             "The processes share no collective, so gains are their mean and the critical path is "
@@ -67,7 +67,7 @@ def not_seen(trace: TraceAnalysis) -> Iterator[str]:
             f"the other ranks ({len(ranks)} of {world} were given, so waiting "
             "for the rest counts as moving data; give the folder of all ranks)"
         )
-    elif (trace.model.of_exchanges("size_bytes") < 0).any():
+    elif (trace.model.comm_column("size_bytes") < 0).any():
         yield "the size of some messages (profile with record_shapes=True)"
     if not trace.on_gpu:
         return

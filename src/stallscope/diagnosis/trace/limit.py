@@ -32,7 +32,9 @@ def find_limit(trace: TraceAnalysis, fixed: Change) -> Limit | None:
         return None
     evidence = f"{shares[kind] / seconds.sum():.0%} of the critical path is {_PARTS[kind][0]}"
     rank = trace.ranks[0]
-    busy = rank.streams.work_s[rank.steps.of_operation >= rank.first_step].sum() / trace.usual_s
+    busy = (
+        rank.streams.work_s[rank.steps.of_operation >= rank.first_step].sum() / trace.unprofiled_s
+    )
     if kind == "host-work" and busy >= _BUSY_SHARE and not fixed:
         kind, evidence = (
             "gpu",

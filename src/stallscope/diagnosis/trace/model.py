@@ -33,7 +33,7 @@ class GraphModel(Model):
     resolution = 1.15
 
     def __init__(self, trace: TraceAnalysis) -> None:
-        self._trace, self.total_s = trace, trace.usual_s
+        self._trace, self.total_s = trace, trace.unprofiled_s
         found: list[Candidate] = []
         for one in sorted(detect_all(trace), key=lambda one: _fix(one).precedence):
             symptoms = (n for n, name in enumerate(_names(found)) if name == _fix(one).explains)

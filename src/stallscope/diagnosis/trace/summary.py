@@ -22,7 +22,7 @@ def summarise_steps(rank: Rank) -> tuple[PhaseSteps, ...]:
     else:
         edges_s = np.append(steps.start_s, rank.host.time_s[-1])
     work_s = np.where(operations.of(Family.COLLECTIVE), operations.length_s, rank.streams.work_s)
-    length_s = np.diff(edges_s) - covered(*steps.rests).per_slice(edges_s)
+    length_s = np.diff(edges_s) - covered(*steps.idle).per_slice(edges_s)
     busy_s = np.minimum(np.bincount(steps.of_operation + 1, work_s, len(edges_s))[1:], length_s)
     sizes, replayed = (
         np.bincount(steps.of_operation + 1, minlength=len(edges_s))[1:],
@@ -43,8 +43,8 @@ def summarise_steps(rank: Rank) -> tuple[PhaseSteps, ...]:
 
 def summarise_ranks(model: Model) -> tuple[RankTime, ...]:
     collectives = model.collectives
-    split = (collectives.meeting >= 0) | (collectives.partner >= 0)
-    last = (collectives.meeting >= 0) & (collectives.waiting_s == 0)
+    split = (collectives.id >= 0) | (collectives.peer >= 0)
+    last = (collectives.id >= 0) & (collectives.waiting_s == 0)
     return tuple(
         RankTime(
             model.ranks[number].process.rank,

@@ -8,8 +8,7 @@ import numpy as np
 from stallscope.causes.base.candidate import Candidate
 from stallscope.diagnosis.watch.results import Incident
 from stallscope.diagnosis.watch.totals import MAX_INCIDENTS, WatchTotals
-from stallscope.signals.series import around
-from stallscope.timeline.gauges.pace import spells
+from stallscope.signals.series import around, true_runs
 from stallscope.timeline.gauges.timeline import GaugeTimeline
 from stallscope.timeline.state import State
 
@@ -48,7 +47,7 @@ def find_incidents(
         if not (slices := stalled & (engine_s.argmax(axis=0) == place)).any():
             continue
         lost_s = timeline.lost_to(own)
-        for start, end in spells(around(edges, slices.astype(float), _NEAR_S / 2) > 0):
+        for start, end in true_runs(around(edges, slices.astype(float), _NEAR_S / 2) > 0):
             inside = start + np.flatnonzero(slices[start:end])
             if engine_s[:, inside].sum() >= _LEAST_STALL_S:
                 start_s, end_s = float(edges[inside[0]]), float(edges[inside[-1] + 1])

@@ -22,7 +22,7 @@ from stallscope.run.probe_tables import ProbeNotice, Step
 from stallscope.run.reader import Run
 from stallscope.run.tables import Process
 from stallscope.signals.counted import counters
-from stallscope.signals.gpus import find_gpu_neighbours, held_back
+from stallscope.signals.gpus import find_gpu_neighbours, throttled_share
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.series import NOTHING, Level
 from stallscope.timeline.gauges.concurrency import silent_slices
@@ -180,7 +180,7 @@ def _enter_engine(totals: WatchTotals, seen: WatchEvidence, weight: float) -> No
             shared = neighbours.busy_near(timeline.edges[1:])
             totals.gpu_shared_s += weight * float(timeline.busy_s[shared].sum())
             totals.gpu_neighbour = neighbours.busiest[0][0]
-        if len(lowered := held_back(seen.run)):
+        if len(lowered := throttled_share(seen.run)):
             totals.gpu_slowed_s += busy_s * float((lowered > 0).mean())
     if host := timeline.host:
         totals.host_busy_s += busy_s

@@ -86,7 +86,7 @@ def _kernel_events(trace: Trace, run: TraceRun, process: Process, ending: Ints) 
     names = np.array(operations.names, object)[operations.name]
     span_ns = _ns(operations.start_s), _ns(operations.end_s)
     slices = Slices("kernel", names, *span_ns, arrows=ending)
-    for rows in groups(operations.lane).values():
+    for rows in groups(operations.stream).values():
         stream = run.column(Kernel, "stream")[operations.row[rows[0]]]
         track = f"GPU {operations.device[rows[0]]} stream {stream}"
         yield from trace.track(_group(process), track, slices.where(rows))

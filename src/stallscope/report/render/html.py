@@ -17,8 +17,7 @@ _SCRIPTS = ("drawing.js", "lanes.js", "request.js", "timeline.js")
 
 def page(document: Document) -> str:
     document = document.select(Detail.FULL)
-    timelines = (block for block in walk(document) if isinstance(block, InteractiveTimeline))
-    chronicle = next((timeline.chronicle for timeline in timelines), None)
+    timeline = next((b.data for b in walk(document) if isinstance(b, InteractiveTimeline)), None)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -29,12 +28,12 @@ def page(document: Document) -> str:
     )
     # Unsorted: the order of a lane's layers is the order in which they are stacked.
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    script = "".join(map(_asset, _SCRIPTS)) if chronicle else ""
+    script = "".join(map(_asset, _SCRIPTS)) if timeline else ""
     environment.globals |= {
         "kind_of": lambda block: type(block).__name__,
         "hatches": HATCHES,
         "palette": Palette(),
-        "chronicle": msgspec.to_builtins(chronicle),
+        "timeline": msgspec.to_builtins(timeline),
     }
     return environment.get_template("page.html").render(
         document=document,

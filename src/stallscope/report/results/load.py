@@ -12,7 +12,7 @@ from stallscope.units import duration
 def document(result: Measurement, overview: Overview | None = None) -> Document:
     """`overview` has what the charts draw beyond the result."""
     where = f" at {result.url}" if result.url else ""
-    timeline = [InteractiveTimeline(overview.chronicle)] if overview else []
+    timeline = [InteractiveTimeline(overview.timeline)] if overview else []
     over_time = [*replicas.sections(result), *timeline]
     figures = [
         Section("Latency and throughput", latency.blocks(result), Detail.SUMMARY),

@@ -3,7 +3,7 @@
 from stallscope.diagnosis.watch.results import WatchDiagnosis
 from stallscope.report.document import Document, InteractiveTimeline, Section, Table, Text
 from stallscope.report.results import replicas, startup, verdict
-from stallscope.report.results.watch_timeline import watch_chronicle
+from stallscope.report.results.watch_timeline import watch_view
 from stallscope.signals.spread import Spread
 from stallscope.units import long_duration
 
@@ -13,7 +13,7 @@ _BRIEF_INCIDENTS = 5
 def document(result: WatchDiagnosis) -> Document:
     what = f"{result.model} at {result.url} ({result.engine})" if result.url else result.model
     subject = f"{what}, watched from {result.coverage.started}"
-    timeline = [InteractiveTimeline(chronicle)] if (chronicle := watch_chronicle(result)) else []
+    timeline = [InteractiveTimeline(view)] if (view := watch_view(result)) else []
     engine = [*replicas.sections(result), *startup.sections(result.startup)]
     body = [*timeline, *_incidents(result), *_traffic(result), *engine]
     return verdict.document(result, subject, result.basis, body)

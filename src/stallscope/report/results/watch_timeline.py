@@ -5,7 +5,7 @@ import numpy as np
 from stallscope.causes.base.registry import cause_of
 from stallscope.diagnosis.overview.lanes import Lane, Spikes, Stack, rounded
 from stallscope.diagnosis.overview.moments import Moment, densest
-from stallscope.diagnosis.overview.whole import Chronicle
+from stallscope.diagnosis.overview.whole import TimelineView
 from stallscope.diagnosis.watch.results import Incident, WatchDiagnosis
 from stallscope.diagnosis.watch.segment import RUNNING, WAITING, WATCHED
 from stallscope.report.results.verdict import MIN_SHARE
@@ -15,7 +15,7 @@ from stallscope.timeline.state import QUEUES, State
 _WORK = ("computing", State.ASLEEP)
 
 
-def watch_chronicle(result: WatchDiagnosis) -> Chronicle | None:
+def watch_view(result: WatchDiagnosis) -> TimelineView | None:
     if not (watched_s := result.history.series.get(WATCHED)):
         return None
     count = len(watched_s)
@@ -35,7 +35,7 @@ def watch_chronicle(result: WatchDiagnosis) -> Chronicle | None:
     if WAITING in requests:
         first, end = densest(requests[WAITING])
         moments |= dict.fromkeys(map(cause_of, QUEUES), Moment(edges_s[first], edges_s[end]))
-    return Chronicle(edges_s[-1], lanes, moments)
+    return TimelineView(edges_s[-1], lanes, moments)
 
 
 def _by_cost(result: WatchDiagnosis) -> list[Incident]:

@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 from stallscope.engines.engine import GAUGES
 from stallscope.errors import InputError
-from stallscope.run.saved import BIRTH, Page
+from stallscope.run.saved import STARTUP_MARK, Page
 
 # The start is worked out from the boot time, which moves by whole seconds as the clock is adjusted.
 _SAME_START_S, _TICK_S = 2, 0.005
@@ -49,7 +49,7 @@ def pair(first: Page, second: Page) -> tuple[Span, tuple[Page, ...]]:
 def are_dated(first: Page, second: Page) -> bool:
     """Whether a restart, or another replica, would certainly show."""
     started = first.started_s is not None and second.started_s is not None
-    return started or (BIRTH in first.marks and BIRTH in second.marks)
+    return started or (STARTUP_MARK in first.marks and STARTUP_MARK in second.marks)
 
 
 def counters(values: Mapping[str, float]) -> dict[str, float]:

@@ -5,9 +5,8 @@ import numpy as np
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.probe_tables import LoopTick
 from stallscope.run.reader import Run
-from stallscope.signals.series import Floats, Intervals, ratio, run_seconds
+from stallscope.signals.series import Floats, Intervals, ratio, run_seconds, true_runs
 from stallscope.timeline.assumptions import LOOP_TURNS, WAIT_IN_PAUSE
-from stallscope.timeline.gauges.pace import spells
 from stallscope.timeline.state import State
 from stallscope.timeline.steps.frontend import Frontend
 from stallscope.timeline.steps.steps import previous
@@ -23,7 +22,7 @@ def frontend_waits_s(
     the server was stuck waited for the longest turn of that spell."""
     ticks_s = run_seconds(run, run.column(LoopTick, "time_ns"))
     late_s = run.column(LoopTick, "late_ns") / NS_PER_S
-    stopped = spells(np.diff(frontend.paused.values) > 0)
+    stopped = true_runs(np.diff(frontend.paused.values) > 0)
     turns = Intervals(
         np.append((ticks_s - late_s)[late_s >= _STUCK_S], frontend.paused.times[stopped[:, 0]]),
         np.append(ticks_s[late_s >= _STUCK_S], frontend.paused.times[stopped[:, 1]]),
@@ -43,15 +42,15 @@ def frontend_waits_s(
         return Intervals(np.minimum(here_s, there_s), np.maximum(here_s, there_s))
 
     way_in, way_out = passage(present.start_s, -1), passage(present.end_s, 1)
-    inbound = frontend.inbound_holdups(way_in.start_s, way_in.end_s)
+    inbound = frontend.inbound_delays(way_in.start_s, way_in.end_s)
     # A request makes the loop's own work, but comes to a pause by chance.
     inbound[State.PAUSED] *= WAIT_IN_PAUSE.value
     lost: dict[State, Floats] = {}
-    for way, holdups in (
+    for way, delays in (
         (way_in, inbound),
-        (way_out, frontend.holdups(way_out.start_s, way_out.end_s)),
+        (way_out, frontend.delays(way_out.start_s, way_out.end_s)),
     ):
-        for state, held_s in holdups.items():
+        for state, held_s in delays.items():
             sliced_s = way.level(ratio(held_s, way.length_s)).integral().per_slice(edges)
             lost[state] = lost.get(state, 0.0) + sliced_s
     return lost

@@ -6,7 +6,14 @@ import numpy as np
 
 from stallscope.engines.engine import Signal
 from stallscope.signals.metrics import Metrics
-from stallscope.signals.series import Flags, Floats, Ints, Level, Total, ratio, weighted_quantile
+from stallscope.signals.series import (
+    Floats,
+    Level,
+    Total,
+    ratio,
+    true_runs,
+    weighted_quantile,
+)
 from stallscope.timeline.gauges.concurrency import RequestGauges, counted, spread_over
 from stallscope.timeline.timeline import LONG_PROMPT_STEPS, LONG_PROMPT_TOKENS
 
@@ -76,20 +83,20 @@ def find_pace(ticks: Ticks, edges: Floats, work_s: Floats) -> Pace | None:
     stalled, behind_s = each_s > _STALL_FACTOR * step_s, (took_s - due_s * ticks.steps).clip(min=0)
     prefill_s, stopped_s, streams = (np.zeros(len(took_s)) for _ in range(3))
     long_tokens = 0.0
-    for start, end in spells(stalled):
+    for start, end in true_runs(stalled):
         # A prompt is counted with its first token, which may be just after the stall.
-        spell, until = slice(start, end), slice(start, end + 1)
-        tokens, lost_s = ticks.long_tokens[until].sum(), behind_s[spell].sum()
+        stall, until = slice(start, end), slice(start, end + 1)
+        tokens, lost_s = ticks.long_tokens[until].sum(), behind_s[stall].sum()
         if lost_s <= LONG_PROMPT_STEPS * step_s:
             continue
         if tokens >= LONG_PROMPT_TOKENS:
-            prefill_s[spell], streams[spell] = behind_s[spell], ticks.streams[spell]
+            prefill_s[stall], streams[stall] = behind_s[stall], ticks.streams[stall]
             long_tokens += tokens
         elif end < len(took_s):
             # A token of a prompt never takes longer than a whole step of one stream.
             prompts_s = ticks.prompt_tokens[until].sum() * step_s
-            beyond_doubt = each_s[spell] > _STALL_FACTOR * due_s[spell]
-            stopped_s[spell] = behind_s[spell] * beyond_doubt * max(1 - prompts_s / lost_s, 0)
+            beyond_doubt = each_s[stall] > _STALL_FACTOR * due_s[stall]
+            stopped_s[stall] = behind_s[stall] * beyond_doubt * max(1 - prompts_s / lost_s, 0)
     return Pace(
         step_s,
         prefill_s=spread_over(ticks.time_s, prefill_s, edges, work_s),
@@ -97,11 +104,6 @@ def find_pace(ticks: Ticks, edges: Floats, work_s: Floats) -> Pace | None:
         streams=Level(ticks.time_s, np.append(streams, 0.0)).at((edges[:-1] + edges[1:]) / 2),
         long_tokens=float(long_tokens),
     )
-
-
-def spells(flags: Flags) -> Ints:
-    """The start and the end of each run of true values."""
-    return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
 
 
 def stalled_streams(

@@ -14,7 +14,7 @@ from stallscope.signals.requests import Requests, ends_s
 from stallscope.signals.series import Flags, Floats, Ints, ratio, run_seconds
 from stallscope.timeline.steps.members import NOBODY, find_owners, read_sequences
 
-NOWHERE = -1
+UNPLACED = -1
 
 # The kernel dates a socket's bytes in ticks, of which it has at least 100 a second.
 _TICK_S = 0.01
@@ -62,7 +62,7 @@ def place_requests(
     run: Run, sent: Requests, streams: Streams, replicas: Sequence[tuple[Run, float]]
 ) -> Placement:
     """`replicas` has what the host of each one's server recorded, and its clock's error."""
-    replica, round_trip_s = np.full(len(sent), NOWHERE), np.full(len(sent), np.nan)
+    replica, round_trip_s = np.full(len(sent), UNPLACED), np.full(len(sent), np.nan)
     each = [_read(run, number, *recorded) for number, recorded in enumerate(replicas)]
     seen = Exchanges(
         *(np.concatenate([getattr(e, f.name) for e in each]) for f in fields(Exchanges))

@@ -11,7 +11,7 @@ from stallscope.run.probe_tables import EngineSetting, Execution, Setting
 from stallscope.run.reader import EnginePart, Run
 from stallscope.run.schema import text_array
 from stallscope.run.tables import Process, Role, Row
-from stallscope.signals.gpus import held_back
+from stallscope.signals.gpus import throttled_share
 from stallscope.signals.series import Floats, Level, Total, run_seconds
 from stallscope.timeline.host import explain_host
 from stallscope.timeline.state import State
@@ -68,12 +68,15 @@ def compare_ranks(parts: Sequence[EnginePart], busy: Level) -> list[Rank]:
     return sorted(ranks, key=lambda rank: (rank.number is None, rank.number))
 
 
-def odd_one_out(ranks: Sequence[Rank]) -> Rank | None:
+def find_straggler(ranks: Sequence[Rank]) -> Rank | None:
     """Ranks go in step, so the worst sets the pace of all."""
     if not ranks:
         return None
     troubles = np.array(
-        [r.lost_share + (r.late_share or 0.0) + held_back(r.part.run).max(initial=0) for r in ranks]
+        [
+            r.lost_share + (r.late_share or 0.0) + throttled_share(r.part.run).max(initial=0)
+            for r in ranks
+        ]
     )
     worst = int(troubles.argmax())
     usual = np.median(np.delete(troubles, worst))

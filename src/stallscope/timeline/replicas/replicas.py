@@ -17,15 +17,15 @@ from stallscope.run.tables import Chunk, ClientTime, Metric, Outcome, Purpose, R
 from stallscope.signals.chunks import Streams
 from stallscope.signals.requests import Requests, ends_s
 from stallscope.signals.series import Floats, Level, groups
-from stallscope.timeline.replicas.placing import NOWHERE, Placement, place_requests
-from stallscope.timeline.replicas.ranks import Rank, compare_ranks, odd_one_out, tables_of
+from stallscope.timeline.replicas.placing import UNPLACED, Placement, place_requests
+from stallscope.timeline.replicas.ranks import Rank, compare_ranks, find_straggler, tables_of
 
 _Tables = dict[type[Row], pa.Table]
 
 
 @dataclass(frozen=True)
 class Replica:
-    """Of several hosts, `run` has that of the `odd` rank, or else the server's: it is `shown`.
+    """`run` has the data of one host, `shown`: that of the `straggler` rank, or else the server's.
 
     `error_s` is how far its times may be off the client's. It is `whole` if it was there, and was
     watched, until the end.
@@ -36,7 +36,7 @@ class Replica:
     shown: EnginePart
     run: Run
     ranks: list[Rank]
-    odd: Rank | None
+    straggler: Rank | None
     error_s: float
     round_trip_s: float | None
     whole: bool
@@ -46,13 +46,13 @@ class Replica:
 class Fleet:
     """`assumed` if the only replica was given every request, though none was seen to reach it.
 
-    `bystanders` are engines that got no request, and are not known to serve the model.
+    `unused` are engines that got no request, and are not known to serve the model.
     """
 
     replicas: list[Replica]
     placement: Placement
     assumed: bool
-    bystanders: list[str]
+    unused: list[str]
 
 
 def split_replicas(run: Run, sent: Requests, streams: Streams) -> Fleet:
@@ -69,12 +69,12 @@ def split_replicas(run: Run, sent: Requests, streams: Streams) -> Fleet:
         if label := parts[0].label:
             placement.replica[sent.engine == label] = number
     direct = run.engines[0].part.direct
-    assumed = len(named) == 1 and not direct and bool((placement.replica == NOWHERE).all())
+    assumed = len(named) == 1 and not direct and bool((placement.replica == UNPLACED).all())
     if direct or assumed:
         placement.replica[:] = 0
-    bystanders = _bystanders(run, named, placement)
-    kept = np.array([name not in bystanders for name in named])
-    placement.replica[:] = np.append(np.cumsum(kept) - 1, NOWHERE)[placement.replica]
+    unused = _unused_engines(run, named, placement)
+    kept = np.array([name not in unused for name in named])
+    placement.replica[:] = np.append(np.cumsum(kept) - 1, UNPLACED)[placement.replica]
     engines = list(itertools.compress(zip(named.values(), errors_s, strict=True), kept))
     shares, end_s = _share_out(run, sent, placement, len(engines)), ends_s(run, sent)
     served, of_load, replicas = groups(placement.replica), sent.sent_for(Purpose.LOAD), []
@@ -86,7 +86,7 @@ def split_replicas(run: Run, sent: Requests, streams: Streams) -> Fleet:
         busy = Level.of_intervals(sent.sent_s[load], end_s[load])
         client = Run(manifest, shares[number] | {ClientTime: run.tables[ClientTime]}, run.damaged)
         replicas.append(_replica(parts, client, busy, error_s, placement.round_trip_s[own]))
-    return Fleet(replicas, placement, assumed, bystanders)
+    return Fleet(replicas, placement, assumed, unused)
 
 
 def _replica(
@@ -94,9 +94,11 @@ def _replica(
 ) -> Replica:
     """`client` has only the tables of its requests."""
     ranks = compare_ranks(parts, busy.occupied())
-    odd = odd_one_out(ranks)
-    shown = odd.part if odd else parts[0]
-    tables = (tables_of(shown, odd.pid) if odd else shown.run.tables) | _across(parts, error_s)
+    straggler = find_straggler(ranks)
+    shown = straggler.part if straggler else parts[0]
+    tables = (tables_of(shown, straggler.pid) if straggler else shown.run.tables) | _across(
+        parts, error_s
+    )
     tables |= client.tables | _until_lost(client.tables, parts)
     manifest, timed_s = _manifest(client.manifest, parts, shown), round_trips_s[round_trips_s >= 0]
     ended = any(spot.signal == ENDED_SIGNAL for spot in manifest.missing)
@@ -106,14 +108,16 @@ def _replica(
         shown,
         Run(manifest, tables, client.damaged),
         ranks,
-        odd,
+        straggler,
         error_s,
         round_trip_s=float(np.median(timed_s)) if len(timed_s) else None,
         whole=not (ended or any(part.part.lost for part in parts)),
     )
 
 
-def _bystanders(run: Run, named: dict[str, list[EnginePart]], placement: Placement) -> list[str]:
+def _unused_engines(
+    run: Run, named: dict[str, list[EnginePart]], placement: Placement
+) -> list[str]:
     if not run.manifest.parts:
         return []
     used, model = set(np.unique(placement.replica).tolist()), run.manifest.workload.model
@@ -130,7 +134,7 @@ def _share_out(run: Run, sent: Requests, placement: Placement, count: int) -> li
     for kind in (Request, Chunk, Outcome):
         request = run.column(kind, "request")
         known = np.isin(request, sent.id)
-        replica = np.full(len(request), NOWHERE)
+        replica = np.full(len(request), UNPLACED)
         replica[known] = placement.replica[np.searchsorted(sent.id, request[known])]
         order = np.argsort(replica, kind="stable")
         table, ends = (

@@ -23,7 +23,7 @@ class Routing:
         return _spread(self.seconds) < _spread(self.requests) / 2
 
     @property
-    def favourite(self) -> int | None:
+    def overloaded(self) -> int | None:
         """The replica that got more than its share, by more than chance, and held more too.
 
         A slow replica holds more of the requests in flight, but it is never sent more for that.

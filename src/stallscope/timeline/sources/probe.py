@@ -143,20 +143,20 @@ def _timeline(
 
 def _traffic(probed: ProbedSteps) -> Traffic:
     steps, members, periods, during = probed.steps, probed.members, probed.periods, probed.during
-    seats = members.seats
-    theirs = members.owner[seats.sequence] == NOBODY
+    spans = members.spans
+    theirs = members.owner[spans.sequence] == NOBODY
     read = (
         theirs
-        & seats.prefill
+        & spans.prefill
         & ~members.recomputing
-        & (during[seats.first] | during[seats.end - 1])
+        & (during[spans.first] | during[spans.end - 1])
     )
-    amounts = seats.tokens * seats.steps * read
-    tokens = np.bincount(seats.sequence, amounts, len(members.rows)).astype(float)
+    amounts = spans.tokens * spans.steps * read
+    tokens = np.bincount(spans.sequence, amounts, len(members.rows)).astype(float)
     readers = tokens > 0
-    last = members.reduce(np.maximum, np.where(read, seats.end - 1, 0), 0)[readers]
+    last = members.reduce(np.maximum, np.where(read, spans.end - 1, 0), 0)[readers]
     prompts = OtherPrompts(members.arrived_s[readers], periods.end_s[last], tokens[readers])
-    others = members.per_step(theirs / members.choices[seats.sequence])
+    others = members.per_step(theirs / members.choices[spans.sequence])
     running, waiting, others = (
         values[during].astype(float) for values in (steps.sequences, steps.waiting, others)
     )

@@ -104,13 +104,13 @@ def _long_prefills(
 ) -> LongPrefills:
     """Such a prefill stalls every running request whose own long prompt is not in the step."""
     members, periods, long = probed.members, probed.periods, probed.long_prompt
-    own = members.seats.prefill & long[members.owner[members.seats.sequence]]
-    in_prefill = members.per_step(own / members.choices[members.seats.sequence])
+    own = members.spans.prefill & long[members.owner[members.spans.sequence]]
+    in_prefill = members.per_step(own / members.choices[members.spans.sequence])
     stalled = (running.at(periods.start_s + periods.length_s / 2) - in_prefill).clip(min=0)
     prefill_s = probed.seconds[State.LONG_PREFILL]
     own_s = (present.end_s.clip(max=slices.edges[-1]) - present.start_s)[long].sum()
     return LongPrefills(
-        tokens=float((members.seats.tokens * members.seats.steps)[own].sum()),
+        tokens=float((members.spans.tokens * members.spans.steps)[own].sum()),
         stalled=ratio(slices.of(prefill_s * stalled), slices.of(prefill_s)),
         own_s=float(own_s) if long.mean() < _MOST_LONG_SHARE else 0.0,
     )

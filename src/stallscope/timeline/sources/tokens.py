@@ -17,7 +17,7 @@ from stallscope.timeline.admission import Admission, admit
 from stallscope.timeline.delivery import as_made, find_buffering
 from stallscope.timeline.host import Host, explain_host
 from stallscope.timeline.preemption import split_off_preempted, waited_for_kv
-from stallscope.timeline.prefill import Windows, split_prefills
+from stallscope.timeline.prefill import PrefillWindows, split_prefills
 from stallscope.timeline.progress import cut_slices, track_progress
 from stallscope.timeline.requests import RequestIntervals, RequestTimeline, RequestTimes
 from stallscope.timeline.state import State
@@ -53,7 +53,7 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     traffic = find_traffic(metrics, sent, requests.last_s.max())
     paused = time_stopped(run)
     admission = admit(requests, run.manifest.server.slots, progress, traffic, metrics, paused)
-    admission, room_s = _with_wait_for_kv(admission, requests, metrics)
+    admission, kv_ready_s = _with_wait_for_kv(admission, requests, metrics)
     events_s = [admission.arrived_s, admission.started_s, requests.first_s, requests.last_s]
     edges = cut_slices(progress, np.concatenate([*events_s, [requests.last_s.max() + 1e-6]]))
     in_engine = Level.of_intervals(admission.arrived_s, requests.last_s)
@@ -68,7 +68,7 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
         others = np.minimum(others, (admission.slots.count - streams).clip(min=0))
     decoding = Decoding(steps, streams + others, (busy_s - taken_s).clip(min=0), taken_s)
     read_tokens = (prompt_sizes(requests) - np.nan_to_num(requests.cached_tokens)).clip(min=1)
-    windows = Windows(admission.started_s, requests.first_s, read_tokens)
+    windows = PrefillWindows(admission.started_s, requests.first_s, read_tokens)
     accelerated = bool(host and host.uses_accelerator)
     hints = BatchHints(
         time_short_prompts(sent), run.manifest.server.output_layer_share, accelerated, traffic.alone
@@ -85,7 +85,7 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
         requests=requests,
         admission=admission,
         times=_request_times(
-            requests, room_s, sat_out, _paused_on_the_way_s(requests, admission, paused)
+            requests, kv_ready_s, sat_out, _paused_on_the_way_s(requests, admission, paused)
         ),
         prefill_s=work.prefill_s,
         long_prompt=work.long_prompt,
@@ -115,8 +115,8 @@ def _with_wait_for_kv(
     """A request that had a slot and still waited, with the cache full, waited for room in it."""
     waited = waited_for_kv(metrics, admission.slot_s, requests.first_s)
     usual_s = metrics.mean(Signal.PREFILL_S) or (requests.first_s - admission.slot_s).min()
-    room_s = np.where(waited, requests.first_s - usual_s, -np.inf).clip(min=admission.slot_s)
-    return replace(admission, started_s=np.maximum(admission.started_s, room_s)), room_s
+    kv_ready_s = np.where(waited, requests.first_s - usual_s, -np.inf).clip(min=admission.slot_s)
+    return replace(admission, started_s=np.maximum(admission.started_s, kv_ready_s)), kv_ready_s
 
 
 def _paused_on_the_way_s(requests: Requests, admission: Admission, paused: Total) -> Floats:
@@ -127,20 +127,20 @@ def _paused_on_the_way_s(requests: Requests, admission: Admission, paused: Total
 
 
 def _request_times(
-    requests: Requests, room_s: Floats, sat_out: Gaps, paused_s: Floats
+    requests: Requests, kv_ready_s: Floats, sat_out: Gaps, paused_s: Floats
 ) -> RequestTimes:
     owner = np.searchsorted(requests.id, sat_out.request)
     # The choices of one request may sit out at the same time.
     single = requests.choices[owner] == 1
     preempted = RequestIntervals(sat_out.start_s[single], sat_out.end_s[single], owner[single])
     return RequestTimes(
-        room_s=room_s,
+        kv_ready_s=kv_ready_s,
         first_s=requests.first_s,
         left_s=requests.last_s,
         decode_steps=requests.later_tokens,
         sequences=requests.choices.astype(float),
         preempted=preempted,
-        holdups={State.PAUSED: (paused_s, np.zeros_like(paused_s))},
+        frontend_s={State.PAUSED: (paused_s, np.zeros_like(paused_s))},
     )
 
 
@@ -153,7 +153,7 @@ class _Work:
 
 
 def _split_work(
-    edges: Floats, decoding: Decoding, cost: StepCost, windows: Windows, traffic: Traffic
+    edges: Floats, decoding: Decoding, cost: StepCost, windows: PrefillWindows, traffic: Traffic
 ) -> _Work:
     """What the engine did with the time that the host left it."""
     stalled, stepping = decoding.stalled(cost), decoding.steps > 0
@@ -189,7 +189,7 @@ def _with_uneven_steps(work: _Work, decoding: Decoding, cost: StepCost) -> _Work
 def _under_ceiling(
     cost: StepCost,
     decoding: Decoding,
-    ours: Windows,
+    ours: PrefillWindows,
     traffic: Traffic,
     metrics: Metrics,
     host: Host | None,

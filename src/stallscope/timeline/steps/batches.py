@@ -20,7 +20,7 @@ class Batches:
     recomputed_tokens: Floats
     heavy_tokens: Floats
     # The sequence with the most prompt tokens, and a heavy one; or NOBODY.
-    reader: Ints
+    prefilling: Ints
     heavy: Ints
 
     @property
@@ -38,20 +38,20 @@ class Batches:
 
 
 def describe_batches(members: Members) -> Batches:
-    seats = members.seats
-    ours, heavy = members.owner[seats.sequence] != NOBODY, members.heavy[seats.sequence]
-    choices, decoding = members.choices[seats.sequence], ~seats.prefill
-    fresh = seats.prefill & ~members.recomputing
+    spans = members.spans
+    ours, heavy = members.owner[spans.sequence] != NOBODY, members.heavy[spans.sequence]
+    choices, decoding = members.choices[spans.sequence], ~spans.prefill
+    fresh = spans.prefill & ~members.recomputing
     # Any neighbour has a prompt. That of one with several choices is read for each of them.
     manifold = ~ours & heavy & (choices > 1)
     return Batches(
         our_streams=members.per_step(decoding * ours / choices),
         streams=members.per_step(decoding / choices),
         decoding_sequences=members.per_step(decoding),
-        our_tokens=members.per_step(seats.tokens * (fresh & ours)),
-        others_tokens=members.per_step(seats.tokens * (fresh & ~ours & ~manifold)),
-        recomputed_tokens=members.per_step(seats.tokens * members.recomputing),
-        heavy_tokens=members.per_step(seats.tokens * (fresh & manifold)),
-        reader=members.largest_in_step(seats.prefill),
+        our_tokens=members.per_step(spans.tokens * (fresh & ours)),
+        others_tokens=members.per_step(spans.tokens * (fresh & ~ours & ~manifold)),
+        recomputed_tokens=members.per_step(spans.tokens * members.recomputing),
+        heavy_tokens=members.per_step(spans.tokens * (fresh & manifold)),
+        prefilling=members.largest_in_step(spans.prefill),
         heavy=members.largest_in_step(heavy),
     )

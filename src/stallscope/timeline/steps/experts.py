@@ -21,7 +21,7 @@ from stallscope.timeline.trace.names import Family, family_of
 _START_S = 8e-6
 _FEWEST_STEPS = 4
 # Against a speed that was measured, less proves a fault than against a floor.
-_SLOWER_THAN_RIVAL = 1.3
+_SLOWER_THAN_REPLACEMENT = 1.3
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Rival:
+class Replacement:
     """stallscope's decode kernel in one step. `replaced_s` counts the routing and the sum too."""
 
     seconds: float
@@ -53,7 +53,7 @@ class Rival:
     @property
     def wins(self) -> bool:
         """Tiles that were tuned already may have beaten it on this host."""
-        return self.untuned and self.replaced_s > _SLOWER_THAN_RIVAL * self.seconds
+        return self.untuned and self.replaced_s > _SLOWER_THAN_REPLACEMENT * self.seconds
 
 
 @dataclass(frozen=True)
@@ -64,19 +64,23 @@ class ExpertKernels:
     alike: Flags
     experts: Load
     dense: Load | None
-    rival: Rival | None
+    replacement: Replacement | None
 
     @property
     def is_slow(self) -> bool:
-        return self.experts.is_slow or bool(self.rival and self.rival.wins)
+        return self.experts.is_slow or bool(self.replacement and self.replacement.wins)
 
     @property
     def excess_s(self) -> Floats:
         """Where the dense layers are as slow, it is the device's fault and not a kernel's."""
-        guilty = self.is_slow and not (self.dense and self.dense.is_slow)
-        own, rival = self.experts, self.rival
-        excess_s = rival.replaced_s - rival.seconds if rival else own.seconds - own.good_s
-        return np.where(self.alike & guilty, excess_s, 0.0)
+        at_fault = self.is_slow and not (self.dense and self.dense.is_slow)
+        own, replacement = self.experts, self.replacement
+        excess_s = (
+            replacement.replaced_s - replacement.seconds
+            if replacement
+            else own.seconds - own.good_s
+        )
+        return np.where(self.alike & at_fault, excess_s, 0.0)
 
 
 def time_experts(
@@ -112,14 +116,16 @@ def time_experts(
 
     if not (experts := load(Family.EXPERTS, "experts")):
         return None
-    names, rival = [n for n in by_name if family_of(n, False) is Family.EXPERTS], None
+    names, replacement = [n for n in by_name if family_of(n, False) is Family.EXPERTS], None
     # On several GPUs the experts may be spread in a way that the kernel does not take.
     if len(gpus) == 1 and decode_kernel.can_replace(names, model, peaks, tokens):
         around = (took_s[rows] for n, rows in by_name.items() if decode_kernel.also_replaces(n))
         replaced_s = experts.seconds + sum(map(_undisturbed_s, around)) / len(seen)
-        if replaced_s > (rival_s := decode_kernel.expected_s(experts.floor_s, model, peaks)):
-            rival = Rival(rival_s, replaced_s, decode_kernel.is_untuned(names))
-    return ExpertKernels(tokens, sizes == tokens, experts, load(Family.MATMUL, "dense"), rival)
+        if replaced_s > (expected_s := decode_kernel.expected_s(experts.floor_s, model, peaks)):
+            replacement = Replacement(expected_s, replaced_s, decode_kernel.is_untuned(names))
+    return ExpertKernels(
+        tokens, sizes == tokens, experts, load(Family.MATMUL, "dense"), replacement
+    )
 
 
 def _undisturbed_s(times_s: Floats) -> float:

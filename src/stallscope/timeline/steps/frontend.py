@@ -48,7 +48,7 @@ class Frontend:
     def stuck_s(self, starts_s: Floats, ends_s: Floats) -> Floats:
         return self.working.between(starts_s, ends_s) + self.blocked.between(starts_s, ends_s)
 
-    def holdups(self, starts_s: Floats, ends_s: Floats) -> dict[State, Floats]:
+    def delays(self, starts_s: Floats, ends_s: Floats) -> dict[State, Floats]:
         """The loop's work for the request itself is no loss: the quickest passage, if short."""
         took_s = ends_s - starts_s
         gc_s = self.collecting.between(starts_s, ends_s)
@@ -67,21 +67,21 @@ class Frontend:
             State.HEAVY_SAMPLING: working_s * to_heavy,
         }
 
-    def inbound_holdups(self, sent_s: Floats, arrived_s: Floats) -> dict[State, Floats]:
+    def inbound_delays(self, sent_s: Floats, arrived_s: Floats) -> dict[State, Floats]:
         """Prompts are tokenised in turn, so a long one that got through first was in the way."""
-        holdups = self.holdups(sent_s, arrived_s)
+        delays = self.delays(sent_s, arrived_s)
         received_s, tokens = self.long_prompts
         first, end = np.searchsorted(received_s, [sent_s, arrived_s], side="right")
         so_far_s = np.append(0, np.cumsum(tokens)) * _TOKENISING_S
         behind_s = np.minimum(
             so_far_s[end] - so_far_s[first], np.append(0, received_s)[end] - sent_s
         )
-        left_s = arrived_s - sent_s - sum(holdups.values())
+        left_s = arrived_s - sent_s - sum(delays.values())
         # An engine that is stopped while it is idle notes the arrival only when it runs again.
-        stopped_s = self.paused.between(sent_s, arrived_s) - holdups[State.PAUSED]
+        stopped_s = self.paused.between(sent_s, arrived_s) - delays[State.PAUSED]
         stopped_s = np.minimum(stopped_s, left_s - min(left_s.min(), _OWN_WORK_S)).clip(min=0)
-        holdups[State.PAUSED], left_s = holdups[State.PAUSED] + stopped_s, left_s - stopped_s
-        return holdups | {State.OTHER_PREFILL: np.minimum(behind_s, left_s).clip(min=0)}
+        delays[State.PAUSED], left_s = delays[State.PAUSED] + stopped_s, left_s - stopped_s
+        return delays | {State.OTHER_PREFILL: np.minimum(behind_s, left_s).clip(min=0)}
 
 
 def read_frontend(run: Run, members: Members) -> Frontend:
@@ -117,8 +117,8 @@ def read_frontend(run: Run, members: Members) -> Frontend:
 
 
 def _heavy_share(members: Members) -> float:
-    seats = members.seats
-    tokens = np.bincount(seats.sequence, seats.steps * ~seats.prefill)
+    spans = members.spans
+    tokens = np.bincount(spans.sequence, spans.steps * ~spans.prefill)
     logprobs = np.array([_logprobs(row.options) for row in members.rows])
     work = tokens * (1 + logprobs / _LOGPROBS_PER_TOKEN)
     return float(ratio(((work - tokens / members.choices) * members.heavy).sum(), work.sum()))

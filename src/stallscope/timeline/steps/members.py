@@ -24,7 +24,7 @@ _USUAL_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Seats:
+class BatchSpans:
     """Each holds a sequence's place, and the places of its steps from `first` up to `end`."""
 
     sequence: Ints
@@ -40,7 +40,7 @@ class Seats:
 
 @dataclass(frozen=True)
 class Members:
-    """The sequences that had a seat. `owner` is a place in the load's requests, or NOBODY.
+    """The sequences that had a span. `owner` is a place in the load's requests, or NOBODY.
 
     A sequence is `heavy` if it asks more of the sampler than the load's plainest request does.
     """
@@ -50,29 +50,29 @@ class Members:
     arrived_s: Floats
     choices: Ints
     heavy: Flags
-    seats: Seats
+    spans: BatchSpans
     # The sequence and the step of each preemption.
     preemptions: tuple[Ints, Ints]
     step_count: int
 
     @cached_property
     def first_step(self) -> Ints:
-        return self.reduce(np.minimum, self.seats.first, self.step_count)
+        return self.reduce(np.minimum, self.spans.first, self.step_count)
 
     @cached_property
     def last_step(self) -> Ints:
-        return self.reduce(np.maximum, self.seats.end - 1, 0)
+        return self.reduce(np.maximum, self.spans.end - 1, 0)
 
     @cached_property
     def recomputing(self) -> Flags:
-        """For each seat: whether it reads again what a preemption threw away."""
+        """For each span: whether it reads again what a preemption threw away."""
         first_preempted = np.full(len(self.rows), self.step_count)
         np.minimum.at(first_preempted, *self.preemptions)
-        return self.seats.prefill & (self.seats.first >= first_preempted[self.seats.sequence])
+        return self.spans.prefill & (self.spans.first >= first_preempted[self.spans.sequence])
 
-    def reduce(self, how: np.ufunc, of_seats: Ints, start: int) -> Ints:
+    def reduce(self, how: np.ufunc, of_spans: Ints, start: int) -> Ints:
         values = np.full(len(self.rows), start)
-        how.at(values, self.seats.sequence, of_seats)
+        how.at(values, self.spans.sequence, of_spans)
         return values
 
     def per_request(self, how: np.ufunc, of_sequences: Floats | Ints, start: float) -> Floats:
@@ -80,18 +80,18 @@ class Members:
         how.at(values, self.owner[ours], of_sequences[ours])
         return values
 
-    def per_step(self, of_seats: Floats | Flags) -> Floats:
-        seats, count = self.seats, self.step_count + 1
-        changes = np.bincount(seats.first, of_seats, count) - np.bincount(
-            seats.end, of_seats, count
+    def per_step(self, of_spans: Floats | Flags) -> Floats:
+        spans, count = self.spans, self.step_count + 1
+        changes = np.bincount(spans.first, of_spans, count) - np.bincount(
+            spans.end, of_spans, count
         )
         return np.asarray(np.cumsum(changes)[:-1].round(9), float)
 
     def largest_in_step(self, chosen: Flags) -> Ints:
-        """The sequence with the most tokens among the chosen seats of each step, or NOBODY."""
-        seats, largest = self.seats, np.full(self.step_count, NOBODY)
-        for seat in np.flatnonzero(chosen)[np.argsort(seats.tokens[chosen], kind="stable")]:
-            largest[seats.first[seat] : seats.end[seat]] = seats.sequence[seat]
+        """The sequence with the most tokens among the chosen spans of each step, or NOBODY."""
+        spans, largest = self.spans, np.full(self.step_count, NOBODY)
+        for span in np.flatnonzero(chosen)[np.argsort(spans.tokens[chosen], kind="stable")]:
+            largest[spans.first[span] : spans.end[span]] = spans.sequence[span]
         return largest
 
 
@@ -109,7 +109,7 @@ def read_members(run: Run, steps: Steps, requests: Requests | None) -> Members:
         run.column(BatchMember, "tokens")[kept].clip(min=1),
         run.column(BatchMember, "prefill")[kept],
     )
-    seats = Seats(place, first[kept], end[kept], tokens.astype(float), prefill)
+    spans = BatchSpans(place, first[kept], end[kept], tokens.astype(float), prefill)
 
     if requests is None:
         owner = np.unique([row.name for row in rows], return_inverse=True)[1]
@@ -117,20 +117,20 @@ def read_members(run: Run, steps: Steps, requests: Requests | None) -> Members:
         owner = find_owners(rows, requests, run.manifest.workload.request_tag)
     seen = Counter(row.name for row in known.values() if row.answers)
     choices = np.array([seen[row.name] or 1 for row in rows], np.int64)
-    seated_s = np.full(len(rows), np.inf)
-    np.minimum.at(seated_s, place, steps.start_s[seats.first])
+    first_step_s = np.full(len(rows), np.inf)
+    np.minimum.at(first_step_s, place, steps.start_s[spans.first])
     arrived_ns = np.array([row.arrived_ns for row in rows], np.int64)
-    arrived_s = np.where(arrived_ns < 0, seated_s, run_seconds(run, arrived_ns))
+    arrived_s = np.where(arrived_ns < 0, first_step_s, run_seconds(run, arrived_ns))
 
     preempted, at = run.column(Preemption, "sequence"), run.column(Preemption, "step")
     seen_both = np.isin(preempted, numbers) & np.isin(at, steps.number)
     return Members(
         rows=rows,
         owner=owner,
-        arrived_s=np.minimum(arrived_s.clip(min=0), seated_s),
+        arrived_s=np.minimum(arrived_s.clip(min=0), first_step_s),
         choices=choices,
         heavy=_heavy(rows, choices, owner, _USUAL_SHARE * (requests is None)),
-        seats=seats,
+        spans=spans,
         preemptions=(
             np.searchsorted(numbers, preempted[seen_both]),
             np.searchsorted(steps.number, at[seen_both]),

@@ -25,7 +25,7 @@ from stallscope.timeline.steps.frontend import Frontend, read_frontend
 from stallscope.timeline.steps.losses import Losses
 from stallscope.timeline.steps.members import NOBODY, Members, read_members
 from stallscope.timeline.steps.periods import Periods, cut_periods
-from stallscope.timeline.steps.request_times import are_all_seated
+from stallscope.timeline.steps.request_times import covers_all_requests
 from stallscope.timeline.steps.slowdown import Slowdown, find_slowdown
 from stallscope.timeline.steps.steps import Steps, read_steps
 from stallscope.timeline.steps.syncs import find_waits
@@ -80,7 +80,7 @@ def read_records(run: Run, requests: Requests | None) -> Records | str:
     members = read_members(run, steps, requests)
     if (members.owner == NOBODY).all():
         return "none has a request of ours; a proxy or --header may have replaced the request id"
-    if requests and not are_all_seated(members, requests):
+    if requests and not covers_all_requests(members, requests):
         return "some that the load took are missing"
     return Records(steps, members, cut_periods(steps, members), read_frontend(run, members))
 
@@ -143,17 +143,17 @@ def _account(
 
 def _our_prompts(members: Members, batches: Batches, work: Work) -> tuple[Floats, Flags, Floats]:
     """What each prompt cost, whether it is long, and the long ones' share of ours in each step."""
-    seats, owner = members.seats, members.owner[members.seats.sequence]
+    spans, owner = members.spans, members.owner[members.spans.sequence]
     choices = members.per_request(np.maximum, members.choices, 1)
-    ours = seats.prefill & ~members.recomputing & (owner != NOBODY)
+    ours = spans.prefill & ~members.recomputing & (owner != NOBODY)
     token_s = np.append(0, np.cumsum(ratio(work.our_prompts_s, batches.our_tokens)))
-    cost_s = seats.tokens * (token_s[seats.end] - token_s[seats.first])
+    cost_s = spans.tokens * (token_s[spans.end] - token_s[spans.first])
     prefill_s = np.bincount(owner[ours], cost_s[ours], len(choices)).astype(float)
-    tokens = np.bincount(owner[ours], (seats.tokens * seats.steps)[ours], len(choices))
+    tokens = np.bincount(owner[ours], (spans.tokens * spans.steps)[ours], len(choices))
     slow = prefill_s >= LONG_PROMPT_STEPS * work.cost.step_s
     long = slow & (tokens / choices >= LONG_PROMPT_TOKENS)
     return (
         prefill_s,
         long,
-        ratio(members.per_step(seats.tokens * (ours & long[owner])), batches.our_tokens),
+        ratio(members.per_step(spans.tokens * (ours & long[owner])), batches.our_tokens),
     )

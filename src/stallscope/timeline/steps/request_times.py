@@ -4,7 +4,7 @@ import numpy as np
 
 from stallscope.run.probe_tables import Setting
 from stallscope.signals.requests import Requests
-from stallscope.signals.series import Flags, Floats, Ints, Total, groups, place_free_s
+from stallscope.signals.series import Flags, Floats, Ints, Total, groups, slot_free_s
 from stallscope.timeline.admission import Admission, Slots
 from stallscope.timeline.cap import cap_from_arrivals
 from stallscope.timeline.preemption import KV_FULL
@@ -14,17 +14,17 @@ from stallscope.timeline.steps.members import NOBODY, Members
 from stallscope.timeline.steps.periods import Periods
 from stallscope.timeline.steps.steps import Steps
 
-# A draft that is accepted gives several tokens for one, but the seat counts them all.
-_TOKENS_SEATED = 0.9
+# A draft that is accepted gives several tokens for one, but the span counts them all.
+_MIN_RECORDED_SHARE = 0.9
 
 
-def are_all_seated(members: Members, requests: Requests) -> bool:
+def covers_all_requests(members: Members, requests: Requests) -> bool:
     """Whether the probe's records hold every request, and all steps of those that succeeded."""
-    seats, owner = members.seats, members.owner[members.seats.sequence]
+    spans, owner = members.spans, members.owner[members.spans.sequence]
     ours = owner != NOBODY
-    made = seats.steps * np.where(seats.prefill, 1, seats.tokens)
+    made = spans.steps * np.where(spans.prefill, 1, spans.tokens)
     tokens = np.bincount(owner[ours], made[ours], len(requests))
-    return bool((tokens >= np.where(requests.ok, _TOKENS_SEATED * requests.tokens, 1)).all())
+    return bool((tokens >= np.where(requests.ok, _MIN_RECORDED_SHARE * requests.tokens, 1)).all())
 
 
 def follow_requests(
@@ -37,11 +37,11 @@ def follow_requests(
 ) -> tuple[Admission, RequestTimes]:
     """`paused` is the time of the engine's garbage collections and compilations."""
 
-    seats, count = members.seats, len(steps)
-    first_decode = members.reduce(np.minimum, np.where(seats.prefill, count, seats.first), count)
-    # A sequence's last chunk is the one before its first decode step, or its last seat of all.
-    before_decode = seats.prefill & (seats.end <= first_decode[seats.sequence])
-    last_chunk = members.reduce(np.maximum, np.where(before_decode, seats.end - 1, 0), 0)
+    spans, count = members.spans, len(steps)
+    first_decode = members.reduce(np.minimum, np.where(spans.prefill, count, spans.first), count)
+    # A sequence's last chunk is the one before its first decode step, or its last span of all.
+    before_decode = spans.prefill & (spans.end <= first_decode[spans.sequence])
+    last_chunk = members.reduce(np.maximum, np.where(before_decode, spans.end - 1, 0), 0)
     last_chunk = np.maximum(last_chunk, members.first_step)
     answers = np.array([row.answers for row in members.rows])
     began, answered, ended = (
@@ -56,26 +56,26 @@ def follow_requests(
     arrived_s = _arrivals_s(requests, received_s, paused)
     left_s = np.clip(steps.delivered_s[ended], arrived_s, requests.last_s)
     started_s = np.clip(periods.start_s[began], arrived_s, left_s)
-    through_s, cap = arrived_s, cap_from_arrivals(requests, arrived_s, frontend.stuck_s)
+    past_cap_s, cap = arrived_s, cap_from_arrivals(requests, arrived_s, frontend.stuck_s)
     if cap:
-        capped_s = place_free_s(through_s, requests.last_s, cap).clip(requests.sent_s, through_s)
-        arrived_s = through_s - (capped_s - requests.sent_s)
+        capped_s = slot_free_s(past_cap_s, requests.last_s, cap).clip(requests.sent_s, past_cap_s)
+        arrived_s = past_cap_s - (capped_s - requests.sent_s)
     first_s = np.clip(periods.end_s[answered], started_s, left_s)
 
     waited = np.searchsorted(steps.start_s, received_s), began
     no_slot, no_room = blocked_steps(steps, members)
-    slot_s = np.clip(_last_of(no_slot, periods, *waited), through_s, started_s)
+    slot_s = np.clip(_last_of(no_slot, periods, *waited), past_cap_s, started_s)
     slots = steps.settings.get(Setting.SLOTS, 0)
-    free_s = place_free_s(first_s, left_s, slots)
-    own_slot_s = np.clip(free_s, through_s, slot_s)
-    decodes = members.reduce(np.add, seats.steps * ~seats.prefill, 0)
+    free_s = slot_free_s(first_s, left_s, slots)
+    own_slot_s = np.clip(free_s, past_cap_s, slot_s)
+    decodes = members.reduce(np.add, spans.steps * ~spans.prefill, 0)
     mixed = bool(steps.settings.get(Setting.MIXED_STEPS, 1))
     # The steps so far in which a sequence could decode.
-    turn = np.cumsum(mixed | (members.per_step(~seats.prefill) > 0))
-    inbound = frontend.inbound_holdups(requests.sent_s, arrived_s)
-    outbound = frontend.holdups(left_s, requests.last_s)
+    turn = np.cumsum(mixed | (members.per_step(~spans.prefill) > 0))
+    inbound = frontend.inbound_delays(requests.sent_s, arrived_s)
+    outbound = frontend.delays(left_s, requests.last_s)
     times = RequestTimes(
-        room_s=np.clip(_last_of(no_room, periods, *waited), slot_s, started_s),
+        kv_ready_s=np.clip(_last_of(no_room, periods, *waited), slot_s, started_s),
         first_s=first_s,
         left_s=left_s,
         # A choice that starts some steps after the first ends as many later.
@@ -84,10 +84,10 @@ def follow_requests(
         # What further choices cost is heavy sampling.
         sequences=np.ones(len(requests)),
         preempted=preempted_intervals(members, periods, ended, first_s, left_s),
-        holdups={kind: (inbound[kind], outbound.get(kind, 0 * left_s)) for kind in inbound},
+        frontend_s={kind: (inbound[kind], outbound.get(kind, 0 * left_s)) for kind in inbound},
     )
     limit = Slots(slots, "its setting") if slots > 0 else None
-    return Admission(limit, cap, arrived_s, through_s, own_slot_s, slot_s, started_s), times
+    return Admission(limit, cap, arrived_s, past_cap_s, own_slot_s, slot_s, started_s), times
 
 
 def _arrivals_s(requests: Requests, received_s: Floats, paused: Total) -> Floats:
@@ -125,8 +125,8 @@ def preempted_intervals(
     members: Members, periods: Periods, ended: Ints, first_s: Floats, left_s: Floats
 ) -> RequestIntervals:
     """Until the sequence decodes again. Of several choices, one that ends last counts."""
-    seats = members.seats
-    seats_of = groups(seats.sequence) if len(members.preemptions[0]) else {}
+    spans = members.spans
+    spans_of = groups(spans.sequence) if len(members.preemptions[0]) else {}
     counted = {
         owner: sequence
         for sequence, owner in enumerate(members.owner.tolist())
@@ -135,8 +135,8 @@ def preempted_intervals(
     resumes: dict[tuple[int, int], int] = {}
     for sequence, step in sorted(zip(*members.preemptions, strict=True), reverse=True):
         if counted.get(owner := int(members.owner[sequence])) == sequence:
-            own = seats_of[sequence]
-            later = seats.first[own][~seats.prefill[own] & (seats.first[own] > step)]
+            own = spans_of[sequence]
+            later = spans.first[own][~spans.prefill[own] & (spans.first[own] > step)]
             # Preempted again before it decoded, it sat out from the earlier time.
             resumes[owner, int(later.min(initial=ended[owner] + 1))] = step
     found = sorted((owner, step, until - 1) for (owner, until), step in resumes.items())

@@ -8,9 +8,9 @@ from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import HostSpan
 from stallscope.signals.series import Floats, Ints
-from stallscope.timeline.trace.collectives import MatchedCollectives, match_exchanges
+from stallscope.timeline.trace.collectives import MatchedCollectives, match_collectives
+from stallscope.timeline.trace.comm_ops import CommOps, find_comm_ops
 from stallscope.timeline.trace.events import Codes, Process, read_processes
-from stallscope.timeline.trace.exchanges import Exchanges, find_exchanges
 from stallscope.timeline.trace.graph import START, Builder, Graph, Nodes, PathPart, Window
 from stallscope.timeline.trace.host import Host, chain_host
 from stallscope.timeline.trace.pipeline import Preparations, find_preparations
@@ -41,7 +41,7 @@ class Rank:
     waits: Waits
     wait_links: Codes
     return_links: Codes
-    exchanges: Exchanges
+    comm_ops: CommOps
     preparations: Preparations
     window: Window
 
@@ -50,7 +50,7 @@ class Rank:
 class Model:
     """`arrival_links` lead from each exchange to its meeting, or are -1.
 
-    `moving_links` carry the time in which the exchanges `moved` moved their data.
+    `moving_links` carry the time in which the comm_ops `moved` moved their data.
     """
 
     graph: Graph
@@ -60,8 +60,8 @@ class Model:
     moving_links: Codes
     moved: Ints
 
-    def of_exchanges(self, column: str) -> Ints:
-        return np.concatenate([getattr(rank.exchanges, column) for rank in self.ranks])
+    def comm_column(self, column: str) -> Ints:
+        return np.concatenate([getattr(rank.comm_ops, column) for rank in self.ranks])
 
 
 def build_model(run: TraceRun) -> Model | None:
@@ -69,28 +69,28 @@ def build_model(run: TraceRun) -> Model | None:
 
     The run cannot be used for a second model.
     """
-    found = [(process, find_exchanges(run, process)) for process in read_processes(run)]
+    found = [(process, find_comm_ops(run, process)) for process in read_processes(run)]
     # The processes now hold all this, and a large trace has no room for it twice.
     run.forget(HostSpan, *run.tables[HostSpan].column_names)
     run.forget(Kernel, "pid", "device", "stream", "correlation")
-    working = [(p, exchanges) for p, exchanges in found if len(p.operations) or len(exchanges)]
+    working = [(p, comm_ops) for p, comm_ops in found if len(p.operations) or len(comm_ops)]
     if not (chosen := working or [pair for pair in found if len(pair[0].operators)]):
         return None
     builder = Builder()
     ranks = [_add_rank(builder, *pair) for pair in sorted(chosen, key=lambda pair: pair[0].rank)]
-    collectives = match_exchanges([rank.exchanges for rank in ranks])
-    links = _link_meetings(builder, ranks, collectives)
+    collectives = match_collectives([rank.comm_ops for rank in ranks])
+    links = _link_collectives(builder, ranks, collectives)
     return Model(builder.finish(), ranks, collectives, *links)
 
 
-def _add_rank(builder: Builder, process: Process, exchanges: Exchanges) -> Rank:
+def _add_rank(builder: Builder, process: Process, comm_ops: CommOps) -> Rank:
     steps, waits = find_steps(process), find_waits(process)
     issue_s = launch_times_s(process, waits)
-    on_host = exchanges.operation < 0
-    came_s, left_s = exchanges.start_s[on_host], exchanges.end_s[on_host]
-    held_s = quiet_since(process, exchanges.thread[on_host], came_s, left_s)
+    on_host = comm_ops.operation < 0
+    came_s, left_s = comm_ops.start_s[on_host], comm_ops.end_s[on_host]
+    held_s = quiet_since(process, comm_ops.thread[on_host], came_s, left_s)
     waiting = np.append(waits.begin_s, held_s), np.append(waits.end_s, left_s)
-    preparations = find_preparations(process, steps, exchanges, issue_s)
+    preparations = find_preparations(process, steps, comm_ops, issue_s)
     moments_s = np.concatenate([issue_s[~np.isnan(issue_s)], came_s, *preparations.moments_s])
     host = chain_host(builder, process, steps, moments_s, waiting)
     builder.link(START, host.node[:1])
@@ -107,7 +107,7 @@ def _add_rank(builder: Builder, process: Process, exchanges: Exchanges) -> Rank:
         streams,
         waits,
         *wait_links,
-        exchanges,
+        comm_ops,
         preparations,
         window,
     )
@@ -137,11 +137,11 @@ def _window(process: Process, steps: Steps, host: Host, streams: Streams) -> tup
     if not len(operations):
         skipped = int(len(steps) >= _FEWEST_STEPS)
         return skipped, Window(nodes, host.node_at(steps.start_s[[skipped]]), host.node[-1:])
-    closing = streams.node[np.roll(operations.opens_lane, -1)]
+    closing = streams.node[np.roll(operations.opens_stream, -1)]
     early = step <= 0
     small = operations.length_s[early].sum() < _FIRST_STEP_SHARE * operations.length_s.sum()
     if len(steps) >= _FEWEST_STEPS and early.any() and small:
-        last = early & (np.roll(operations.opens_lane, -1) | ~np.roll(early, -1))
+        last = early & (np.roll(operations.opens_stream, -1) | ~np.roll(early, -1))
         return 1, Window(nodes, streams.node[last], closing)
     # A first operation that starts late was behind work from before the trace.
     first = operations.start_s.argmin()
@@ -150,24 +150,24 @@ def _window(process: Process, steps: Steps, host: Host, streams: Streams) -> tup
     return 0, Window(nodes, opening, closing)
 
 
-def _link_meetings(
+def _link_collectives(
     builder: Builder, ranks: list[Rank], collectives: MatchedCollectives
 ) -> tuple[Codes, Codes, Ints]:
-    came = np.concatenate([_nodes(r, r.exchanges.start_s, r.streams.entry) for r in ranks])
-    left = np.concatenate([_nodes(r, r.exchanges.end_s, r.streams.node) for r in ranks])
+    came = np.concatenate([_nodes(r, r.comm_ops.start_s, r.streams.entry) for r in ranks])
+    left = np.concatenate([_nodes(r, r.comm_ops.end_s, r.streams.node) for r in ranks])
     waiting_s, moving_s, start_s = collectives.waiting_s, collectives.moving_s, collectives.start_s
-    met, everyone = np.flatnonzero(collectives.meeting >= 0), np.arange(len(came))
-    first, hub = np.unique(collectives.meeting[met], return_inverse=True)
+    met, everyone = np.flatnonzero(collectives.id >= 0), np.arange(len(came))
+    first, hub = np.unique(collectives.id[met], return_inverse=True)
     hubs = builder.add(Nodes.unchained((start_s + waiting_s)[first]))[hub]
     arrivals = np.full(len(came), -1, np.int32)
     arrivals[met] = builder.link(came[met], hubs, waiting_s[met])
     paired = np.flatnonzero(
-        (collectives.partner >= 0) & (start_s[collectives.partner] < collectives.end_s)
+        (collectives.peer >= 0) & (start_s[collectives.peer] < collectives.end_s)
     )
-    partner = collectives.partner[paired]
+    peer = collectives.peer[paired]
     moved = np.concatenate([everyone, met, paired])
-    sources = np.concatenate([came, hubs, came[partner]])
-    slack_s = [waiting_s, np.zeros(len(met)), (start_s + waiting_s)[paired] - start_s[partner]]
+    sources = np.concatenate([came, hubs, came[peer]])
+    slack_s = [waiting_s, np.zeros(len(met)), (start_s + waiting_s)[paired] - start_s[peer]]
     moving = builder.link(
         sources, left[moved], np.concatenate(slack_s), moving_s[moved], PathPart.COLLECTIVES
     )
@@ -175,7 +175,7 @@ def _link_meetings(
 
 
 def _nodes(rank: Rank, times_s: Floats, of_operation: Codes) -> Codes:
-    operation = rank.exchanges.operation
+    operation = rank.comm_ops.operation
     nodes = np.append(of_operation, 0)[operation]
     nodes[operation < 0] = rank.host.node_at(times_s[operation < 0])
     return nodes

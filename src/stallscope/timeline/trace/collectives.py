@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.signals.series import Floats, Ints, groups
-from stallscope.timeline.trace.exchanges import Exchanges, Pattern
+from stallscope.timeline.trace.comm_ops import CommOps, Pattern
 
 _MOST_SHIFT = 64
 # The shares of two ranks' collectives that must end together, for each way of pairing them.
@@ -25,14 +25,14 @@ _MOST_OFFSET_S = 1.0
 
 @dataclass(frozen=True)
 class MatchedCollectives:
-    """For the exchanges of all processes, one after the other. -1 stands for none.
+    """For the comm_ops of all processes, one after the other. -1 stands for none.
 
-    A collective has a `meeting`, and a send or receive a `partner`.
+    The ranks' parts of one collective share an `id`, and a send or receive has a `peer`.
     """
 
     process: Ints
-    meeting: Ints
-    partner: Ints
+    id: Ints
+    peer: Ints
     start_s: Floats
     end_s: Floats
     waiting_s: Floats
@@ -42,30 +42,30 @@ class MatchedCollectives:
         return self.end_s - self.start_s - self.waiting_s
 
 
-def match_exchanges(every: list[Exchanges]) -> MatchedCollectives:
-    process = np.repeat(np.arange(len(every)), [len(exchanges) for exchanges in every])
+def match_collectives(every: list[CommOps]) -> MatchedCollectives:
+    process = np.repeat(np.arange(len(every)), [len(comm_ops) for comm_ops in every])
     start_s, end_s, pattern, operation = (
-        np.concatenate([getattr(exchanges, name) for exchanges in every])
+        np.concatenate([getattr(comm_ops, name) for comm_ops in every])
         for name in ("start_s", "end_s", "pattern", "operation")
     )
     alike: dict[str, list[int]] = defaultdict(list)
-    for index, key in enumerate(key for exchanges in every for key in exchanges.key):
+    for index, key in enumerate(key for comm_ops in every for key in comm_ops.key):
         if pattern[index] <= Pattern.ROOTED:
             alike[key].append(index)
-    meeting, length_s = np.full(len(process), -1), end_s - start_s
+    ids, length_s = np.full(len(process), -1), end_s - start_s
     reach_s = np.where(operation < 0, _TOGETHER_ON_HOST_S, _TOGETHER_S) + _TOGETHER_SHARE * length_s
     for indices in map(np.array, alike.values()):
-        _meet([indices[i] for i in groups(process[indices]).values()], end_s, reach_s, meeting)
+        _match_ranks([indices[i] for i in groups(process[indices]).values()], end_s, reach_s, ids)
     shortest_s = np.full(len(process) + 1, np.inf)
-    np.minimum.at(shortest_s, meeting, length_s)
-    waiting_s = np.where(meeting >= 0, length_s - shortest_s[meeting], 0.0)
-    partner = _pair(process, pattern, start_s, end_s)
-    came_s = np.where((partner >= 0) & (start_s[partner] < end_s), start_s[partner], start_s)
+    np.minimum.at(shortest_s, ids, length_s)
+    waiting_s = np.where(ids >= 0, length_s - shortest_s[ids], 0.0)
+    peer = _pair(process, pattern, start_s, end_s)
+    came_s = np.where((peer >= 0) & (start_s[peer] < end_s), start_s[peer], start_s)
     waiting_s += (came_s - start_s).clip(min=0)
-    return MatchedCollectives(process, meeting, partner, start_s, end_s, waiting_s)
+    return MatchedCollectives(process, ids, peer, start_s, end_s, waiting_s)
 
 
-def _meet(ranks: list[Ints], end_s: Floats, reach_s: Floats, meeting: Ints) -> None:
+def _match_ranks(ranks: list[Ints], end_s: Floats, reach_s: Floats, ids: Ints) -> None:
     """Ranks that do not keep time with the first belong to another group of the same name."""
     while len(ranks) > 1:
         first, *others = ranks
@@ -81,7 +81,7 @@ def _meet(ranks: list[Ints], end_s: Floats, reach_s: Floats, meeting: Ints) -> N
                 apart_s = np.abs(end_s[theirs] - end_s[ours])
                 together = apart_s <= np.minimum(reach_s[theirs], _TOGETHER_ON_HOST_S)
             if together.mean() >= _BY_CLOCK:
-                meeting[ours[together]] = meeting[theirs[together]] = ours[together]
+                ids[ours[together]] = ids[theirs[together]] = ours[together]
             else:
                 ranks.append(other)
 
@@ -115,7 +115,7 @@ def _aligned(first: Ints, other: Ints, end_s: Floats) -> tuple[Ints, Ints]:
 
 def _pair(process: Ints, pattern: Ints, start_s: Floats, end_s: Floats) -> Ints:
     """Each receive with the send of another process that ended nearest to it."""
-    partner, sends = np.full(len(process), -1), np.flatnonzero(pattern == Pattern.SEND)
+    peer, sends = np.full(len(process), -1), np.flatnonzero(pattern == Pattern.SEND)
     sends = sends[np.argsort(end_s[sends])]
     for own in np.unique(process[pattern == Pattern.RECEIVE]):
         receives = np.flatnonzero((process == own) & (pattern == Pattern.RECEIVE))
@@ -127,5 +127,5 @@ def _pair(process: Ints, pattern: Ints, start_s: Floats, end_s: Floats) -> Ints:
         apart_s[start_s[near] > end_s[receives]] = np.inf
         found = np.isfinite(apart_s.min(axis=0))
         nearest = np.choose(apart_s.argmin(axis=0), near)[found]
-        partner[receives[found]], partner[nearest] = nearest, receives[found]
-    return partner
+        peer[receives[found]], peer[nearest] = nearest, receives[found]
+    return peer

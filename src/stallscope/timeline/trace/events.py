@@ -49,14 +49,14 @@ class Spans:
 class Operations:
     """Kernels and copies, stream by stream in the order of their starts.
 
-    `lane` numbers the streams, `row` is the place in the run's table, and `call` the place of the
+    `stream` numbers the streams, `row` is the place in the run's table, and `call` the place of the
     launch among the process's calls, or -1.
     """
 
     names: list[str]
     name: Codes
     family: Codes
-    lane: Codes
+    stream: Codes
     device: Codes
     row: Codes
     call: Codes
@@ -71,8 +71,8 @@ class Operations:
         return self.end_s - self.start_s
 
     @property
-    def opens_lane(self) -> Flags:
-        return np.asarray(np.diff(self.lane, prepend=-1) != 0)
+    def opens_stream(self) -> Flags:
+        return np.asarray(np.diff(self.stream, prepend=-1) != 0)
 
     @property
     def is_kernel(self) -> Flags:

@@ -9,7 +9,7 @@ from stallscope.signals.series import Floats, Ints, Total
 from stallscope.timeline.trace.assembly import Rank
 from stallscope.timeline.trace.host import covered
 from stallscope.timeline.trace.lines import Gap, Idle
-from stallscope.timeline.trace.sites import doing_at
+from stallscope.timeline.trace.sites import call_site_at
 from stallscope.timeline.trace.streams import LONGEST_LATENCY_S
 
 _LONGEST = 10
@@ -47,7 +47,7 @@ def explain_gaps(ranks: list[Rank]) -> tuple[tuple[Idle, ...], tuple[Gap, ...]]:
         counts += np.bincount(reason, minlength=len(Reason))
         for i in np.argsort(-length_s)[:_LONGEST]:
             times_s = float(start_s[i]), float(length_s[i])
-            doing = doing_at(rank.process, times_s[0] + times_s[1] / 2)
+            doing = call_site_at(rank.process, times_s[0] + times_s[1] / 2)
             name = operations.names[operations.name[ending[i]]]
             longest.append(Gap(rank.process.rank, *times_s, _label(reason[i]), doing, name))
     idle = [Idle(_label(r), float(seconds[r]), int(counts[r])) for r in np.argsort(-seconds)]
@@ -85,7 +85,7 @@ def _gaps(rank: Rank) -> tuple[Ints, Floats]:
 
 def _split(rank: Rank, ending: Ints, start_s: Floats) -> dict[Reason, Floats]:
     """Until the launch came, a gap is the host's. The rest is the device's own delay."""
-    host, streams, waits, exchanges = rank.host, rank.streams, rank.waits, rank.exchanges
+    host, streams, waits, comm_ops = rank.host, rank.streams, rank.waits, rank.comm_ops
     end_s = rank.process.operations.start_s[ending]
     came_s = np.maximum(end_s - streams.delay_s[ending], start_s)
     late_s = end_s - came_s
@@ -101,18 +101,18 @@ def _split(rank: Rank, ending: Ints, start_s: Floats) -> dict[Reason, Floats]:
     def host_time_s(amounts_s: Floats) -> Floats:
         return Total(host.time_s, np.cumsum(amounts_s, dtype=float)).between(*span_s)
 
-    working = ~host.loading & ~host.resting
+    working = ~host.loading & ~host.idle
     known_s = {
         Reason.PROFILER: host_time_s(host.profiler_s),
         Reason.INPUT: host_time_s(host.other_s * host.loading),
-        Reason.NO_REQUEST: host_time_s(host.other_s * host.resting),
+        Reason.NO_REQUEST: host_time_s(host.other_s * host.idle),
         Reason.LAUNCHING: host_time_s(host.dispatch_s - host.profiler_s),
         Reason.HOST_WORK: host_time_s(host.other_s * working),
     }
     left_s = (np.diff(span_s, axis=0)[0] - sum(known_s.values())).clip(min=0)
-    on_host = exchanges.operation < 0
-    meeting = covered(exchanges.start_s[on_host], exchanges.end_s[on_host])
-    known_s[Reason.OTHER_RANK] = np.minimum(left_s, meeting.between(*span_s))
+    on_host = comm_ops.operation < 0
+    communicating = covered(comm_ops.start_s[on_host], comm_ops.end_s[on_host])
+    known_s[Reason.OTHER_RANK] = np.minimum(left_s, communicating.between(*span_s))
     left_s -= known_s[Reason.OTHER_RANK]
     in_call_s = np.minimum(left_s, covered(waits.begin_s, waits.end_s).between(*span_s))
     known_s[Reason.UNEXPLAINED] = left_s - in_call_s

@@ -44,7 +44,7 @@ class Host:
     profiler_s: Floats
     other_s: Floats
     loading: Flags
-    resting: Flags
+    idle: Flags
     loaders: tuple[Spans, Spans]
 
     def place(self, times_s: Floats) -> Ints:
@@ -65,16 +65,16 @@ def chain_host(
     loads = [np.concatenate([getattr(s, end) for s in loaders]) for end in ("start_s", "end_s")]
     spans = process.calls, process.operators, process.annotations, process.python
     last_s = [some.end_s.max(keepdims=True) for some in spans if len(some)]
-    every = [moments_s, steps.start_s, *waiting, *loads, *steps.rests, *last_s]
+    every = [moments_s, steps.start_s, *waiting, *loads, *steps.idle, *last_s]
     time_s = np.unique(np.concatenate(every))
     length_s = np.diff(time_s, prepend=time_s[0])
     # The host was not idle before a moment at which it did something.
     acted_s = np.sort(np.concatenate([moments_s, steps.start_s, waiting[0]]))
     since_s = acted_s[(np.searchsorted(acted_s, waiting[1]) - 1).clip(min=0)]
     free = _within(time_s, np.clip(since_s, *waiting), waiting[1])
-    resting = _within(time_s, *steps.rests) & ~free
-    loading = _within(time_s, *loads) & ~free & ~resting
-    launching = ~(free | loading | resting) & bool(len(process.operations))
+    idle = _within(time_s, *steps.idle) & ~free
+    loading = _within(time_s, *loads) & ~free & ~idle
+    launching = ~(free | loading | idle) & bool(len(process.operations))
     dispatch_s, profiler_s = (part * launching for part in _dispatch_s(process, time_s))
     other_s = (length_s * ~free - dispatch_s).clip(min=0)
     slack_s = np.append(np.inf, (length_s * free)[1:])
@@ -82,7 +82,7 @@ def chain_host(
     launch_state = np.full(len(time_s), PathPart.LAUNCHING, np.int8)
     node = builder.add(Nodes(time_s, slack_s, other_s, state, dispatch_s, launch_state))
     lengths_s = short(dispatch_s), short(profiler_s), short(other_s)
-    return Host(node, time_s, *lengths_s, loading, resting, loaders)
+    return Host(node, time_s, *lengths_s, loading, idle, loaders)
 
 
 def covered(starts_s: Floats, ends_s: Floats) -> Total:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.signals.series import Floats
+from stallscope.timeline.trace.comm_ops import CommOps, Pattern
 from stallscope.timeline.trace.events import Process
-from stallscope.timeline.trace.exchanges import Exchanges, Pattern
 from stallscope.timeline.trace.graph import Builder
 from stallscope.timeline.trace.host import Host
 from stallscope.timeline.trace.names import Family
@@ -43,16 +43,16 @@ class Preparations:
 
 
 def find_preparations(
-    process: Process, steps: Steps, exchanges: Exchanges, issue_s: Floats
+    process: Process, steps: Steps, comm_ops: CommOps, issue_s: Floats
 ) -> Preparations:
     """What the first stage receives is the last step's result, which its input does depend on."""
-    receives = (exchanges.pattern == Pattern.RECEIVE) & (exchanges.operation < 0)
+    receives = (comm_ops.pattern == Pattern.RECEIVE) & (comm_ops.operation < 0)
     if not process.rank or not receives.any():
         return Preparations(*np.zeros((3, 0)))
-    asked_s, start_s = exchanges.start_s[receives], exchanges.end_s[receives]
+    asked_s, start_s = comm_ops.start_s[receives], comm_ops.end_s[receives]
     used_s = np.append(_model_starts_s(process, issue_s), np.inf)
     used_s = used_s[np.searchsorted(used_s, start_s)]
-    others_s = np.append(exchanges.start_s[exchanges.operation < 0], np.inf)
+    others_s = np.append(comm_ops.start_s[comm_ops.operation < 0], np.inf)
     end_s = np.minimum(used_s, others_s[np.searchsorted(others_s, start_s)])
     kept = np.isfinite(used_s) & (end_s - start_s > _SHORTEST_S)
     if steps.source == "annotations":

@@ -12,7 +12,7 @@ _NOT_THE_USERS = re.compile(r"^<|^torch/|^nn\.Module|^threading\.py|contextlib\.
 _LONGEST_NAME = 160
 
 
-def doing_at(process: Process, time_s: float) -> str | None:
+def call_site_at(process: Process, time_s: float) -> str | None:
     """The outermost operator, in the innermost annotation and Python function."""
     operators, annotations, frames = (
         _open_at(spans, time_s)

@@ -32,7 +32,7 @@ class Steps:
     """A step lasts until the next one starts on the host. Without any, the whole trace is one.
 
     `of_operation` is the step that launched it, or -1 before the first. `batches` are an engine's.
-    In `rests` the engine had no request.
+    In `idle` the engine had no request.
     """
 
     source: str | None
@@ -40,7 +40,7 @@ class Steps:
     phase: Codes
     batches: list[Batch]
     of_operation: Codes
-    rests: tuple[Floats, Floats]
+    idle: tuple[Floats, Floats]
 
     def __len__(self) -> int:
         return len(self.start_s)
@@ -59,21 +59,21 @@ class Layers:
 
 
 def find_steps(process: Process) -> Steps:
-    operations, no_rests = process.operations, (np.zeros(0), np.zeros(0))
+    operations, never_idle = process.operations, (np.zeros(0), np.zeros(0))
     issued_s = np.append(process.calls.start_s, 0)[operations.call]
     issued_s = np.where(operations.call >= 0, issued_s, operations.start_s)
     marks, batches = _engine_marks(process.annotations)
     working = np.array([bool(b.prefill_tokens or b.decode_tokens) for b in batches], bool)
     if working.any():
         source: str | None = "the engine's annotations"
-        rests = marks.end_s[:-1][~working[:-1]], marks.start_s[1:][~working[:-1]]
+        idle = marks.end_s[:-1][~working[:-1]], marks.start_s[1:][~working[:-1]]
         start_s, batches = marks.start_s[working], [batches[i] for i in np.flatnonzero(working)]
         phase = np.array([Phase.PREFILL if b.prefill_tokens else Phase.DECODE for b in batches])
     else:
         source, start_s = _plain_starts(process, issued_s)
-        rests, batches, phase = no_rests, [], np.full(len(start_s), Phase.STEP)
+        idle, batches, phase = never_idle, [], np.full(len(start_s), Phase.STEP)
     of_operation = np.searchsorted(start_s, issued_s, side="right").astype(np.int32) - 1
-    return Steps(source, start_s, phase, batches, of_operation, rests)
+    return Steps(source, start_s, phase, batches, of_operation, idle)
 
 
 def find_layers(names: Codes) -> Layers | None:

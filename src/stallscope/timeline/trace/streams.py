@@ -39,7 +39,7 @@ class Streams:
 
 def chain_streams(builder: Builder, process: Process, host: Host, issue_s: Floats) -> Streams:
     """`issue_s` is when each call gave the device its work."""
-    operations, opens = process.operations, process.operations.opens_lane
+    operations, opens = process.operations, process.operations.opens_stream
     end_s = _ends_in_order(operations)
     previous_s = np.where(opens, -np.inf, np.roll(end_s, 1))
     start_s = np.maximum(operations.start_s, previous_s)
@@ -109,8 +109,8 @@ def _add_nodes(
 
 def _ends_in_order(operations: Operations) -> Floats:
     """Kernels of one stream may overlap. The overlap is then the earlier one's."""
-    lanes = np.split(operations.end_s, np.flatnonzero(operations.opens_lane)[1:])
-    return np.concatenate([np.maximum.accumulate(ends_s) for ends_s in lanes])
+    streams = np.split(operations.end_s, np.flatnonzero(operations.opens_stream)[1:])
+    return np.concatenate([np.maximum.accumulate(ends_s) for ends_s in streams])
 
 
 def _usual_s(*choices_s: Floats) -> float:
@@ -145,5 +145,5 @@ def _across_streams(
 
     waiter = np.concatenate([late[by_time], later[by_call]])
     awaited = np.concatenate([latest[by_time], earlier[by_call]])
-    crossing = operations.lane[waiter] != operations.lane[awaited]
+    crossing = operations.stream[waiter] != operations.stream[awaited]
     return waiter[crossing], awaited[crossing]

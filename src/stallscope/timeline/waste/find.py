@@ -14,11 +14,11 @@ from stallscope.timeline.timeline import AnyTimeline
 from stallscope.timeline.traffic import heavy_choices
 from stallscope.timeline.waste.placement import (
     BandwidthContention,
-    Distance,
+    NumaDistance,
     measure_bandwidth_contention,
-    measure_distance,
+    measure_numa_distance,
 )
-from stallscope.timeline.waste.prefix_misses import Reuse, find_reuse, with_prefix_misses
+from stallscope.timeline.waste.prefix_misses import PrefixReuse, find_reuse, with_prefix_misses
 from stallscope.timeline.waste.speculation import (
     Speculation,
     weigh_speculation,
@@ -30,9 +30,9 @@ from stallscope.timeline.waste.speculation import (
 class Waste:
     """Each is None where it could not be looked for."""
 
-    reuse: Reuse | None = None
+    reuse: PrefixReuse | None = None
     speculation: Speculation | None = None
-    distance: Distance | None = None
+    distance: NumaDistance | None = None
     bandwidth: BandwidthContention | None = None
 
 
@@ -72,9 +72,9 @@ def _with_speculation(timeline: AnyTimeline, drafts: Speculation) -> AnyTimeline
     return timeline.relabelled(State.DECODE, State.SPECULATING, drafts.lost_share, drafts.assumed)
 
 
-def _with_remote_memory(run: Run, timeline: AnyTimeline) -> tuple[AnyTimeline, Distance | None]:
+def _with_remote_memory(run: Run, timeline: AnyTimeline) -> tuple[AnyTimeline, NumaDistance | None]:
     host = timeline.host
-    if not host or host.uses_accelerator or not (distance := measure_distance(run, host.cpus)):
+    if not host or host.uses_accelerator or not (distance := measure_numa_distance(run, host.cpus)):
         return timeline, None
     share = 1 - distance.factor**-NUMA_DISTANCE.value
     return timeline.relabelled(State.DECODE, State.REMOTE_MEMORY, share, NUMA_DISTANCE), distance

@@ -11,13 +11,13 @@ from stallscope.signals.threads import parse_cpu_list
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
 
-_CROWDED_FACTOR = 1.5
+_CONTENDED_FACTOR = 1.5
 _LEAST_READINGS = 4
 _STANDARD_ERRORS = 3
 
 
 @dataclass(frozen=True)
-class Distance:
+class NumaDistance:
     """`factor` is the mean distance to the engine's memory over that within its own nodes."""
 
     own_nodes: list[int]
@@ -31,12 +31,12 @@ class BandwidthContention:
     """`lost_share` is of each slice's decoding."""
 
     quiet_bytes_per_s: float
-    crowded_bytes_per_s: float
+    contended_bytes_per_s: float
     slowdown: float
     lost_share: Floats
 
 
-def measure_distance(run: Run, cpus: set[int]) -> Distance | None:
+def measure_numa_distance(run: Run, cpus: set[int]) -> NumaDistance | None:
     nodes = sorted({row.node: row for row in run.rows(NumaNode)}.values(), key=lambda n: n.node)
     table = [[int(word[:9]) for word in n.distances.split() if word.isdecimal()] for n in nodes]
     own = np.array([bool(parse_cpu_list(node.cpus) & cpus) for node in nodes])
@@ -44,7 +44,7 @@ def measure_distance(run: Run, cpus: set[int]) -> Distance | None:
     if not (own.any() and placed.any()) or any(len(row) != len(nodes) for row in table):
         return None
     from_own = np.array(table, float)[own].mean(axis=0)
-    return Distance(
+    return NumaDistance(
         own_nodes=[node.node for node, ours in zip(nodes, own, strict=True) if ours],
         far_node=nodes[int(np.argmax(placed * ~own))].node,
         remote_share=float(placed[~own].sum() / placed.sum()),
@@ -55,7 +55,7 @@ def measure_distance(run: Run, cpus: set[int]) -> Distance | None:
 def measure_bandwidth_contention(run: Run, timeline: RequestTimeline) -> BandwidthContention | None:
     """An engine that slows moves fewer bytes. If more move meanwhile, they are someone else's.
 
-    None unless the run has both quiet and crowded spells to compare.
+    None unless the run has both quiet and contended spells to compare.
     """
     times_s = run_seconds(run, run.column(MemoryTraffic, "time_ns"))
     if len(times_s) <= 2 * _LEAST_READINGS:
@@ -68,15 +68,15 @@ def measure_bandwidth_contention(run: Run, timeline: RequestTimeline) -> Bandwid
     decoding = (decode_s > np.diff(times_s) / 2) & (pace > 0) & (rate > 0)
     if not decoding.any():
         return None
-    crowded = decoding & (rate > _CROWDED_FACTOR * np.quantile(rate[decoding], 0.15))
-    quiet = decoding & ~crowded
-    if min(crowded.sum(), quiet.sum()) < _LEAST_READINGS:
+    contended = decoding & (rate > _CONTENDED_FACTOR * np.quantile(rate[decoding], 0.15))
+    quiet = decoding & ~contended
+    if min(contended.sum(), quiet.sum()) < _LEAST_READINGS:
         return None
-    error = np.hypot(*(pace[side].std() / side.sum() ** 0.5 for side in (quiet, crowded)))
-    slower = pace[crowded].mean() - pace[quiet].mean() > _STANDARD_ERRORS * error
-    slowdown = float(pace[crowded].mean() / pace[quiet].mean()) if slower else 1.0
-    crowded_s = Total.of_slices(times_s, crowded * np.diff(times_s)).per_slice(timeline.edges)
-    share = ratio(crowded_s, np.diff(timeline.edges)) * (1 - 1 / slowdown)
+    error = np.hypot(*(pace[side].std() / side.sum() ** 0.5 for side in (quiet, contended)))
+    slower = pace[contended].mean() - pace[quiet].mean() > _STANDARD_ERRORS * error
+    slowdown = float(pace[contended].mean() / pace[quiet].mean()) if slower else 1.0
+    contended_s = Total.of_slices(times_s, contended * np.diff(times_s)).per_slice(timeline.edges)
+    share = ratio(contended_s, np.diff(timeline.edges)) * (1 - 1 / slowdown)
     return BandwidthContention(
-        float(rate[quiet].mean()), float(rate[crowded].mean()), slowdown, share
+        float(rate[quiet].mean()), float(rate[contended].mean()), slowdown, share
     )

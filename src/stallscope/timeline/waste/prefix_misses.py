@@ -11,7 +11,7 @@ from stallscope.run.tables import PromptMatch
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, prompt_sizes
 from stallscope.signals.series import Flags, Floats, groups, ratio
-from stallscope.timeline.prefill import Windows
+from stallscope.timeline.prefill import PrefillWindows
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
 
@@ -20,57 +20,57 @@ _LEAST_SLACK_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Reuse:
+class PrefixReuse:
     """Tokens of each request.
 
-    An earlier prompt started with the same `alike` ones, of which the engine `found` some. Earlier
-    prompts also held the `displaced` ones, but after something that differs.
+    `shared` is the prefix in common with an earlier prompt, of which `cached` hit the prefix cache.
+    Earlier prompts also held the `displaced` tokens, but after something that differs.
     """
 
     prompt: Floats
-    alike: Floats
-    found: Floats
+    shared: Floats
+    cached: Floats
     missed: Floats
     displaced: Floats
 
 
-def find_reuse(run: Run, timeline: RequestTimeline, metrics: Metrics) -> Reuse | None:
-    """None if the engine does not say what it found, or the load forbade it to look."""
+def find_reuse(run: Run, timeline: RequestTimeline, metrics: Metrics) -> PrefixReuse | None:
+    """None if the engine does not say what it cached, or the load forbade it to look."""
     requests, workload = timeline.requests, run.manifest.workload
     if workload.cache == "cold":
         return None
     prompt = prompt_sizes(requests)
-    alike, repeated_share = requests.shared_tokens.copy(), np.zeros(len(requests))
+    shared, repeated_share = requests.shared_tokens.copy(), np.zeros(len(requests))
     for spec in workload.classes:
         ours = requests.class_name == spec.name
         opening = ours & (requests.turn == 0)
         matching, repeated = _dataset_shares(run, spec.name)
         # A trace's blocks count as shared also when they come for the first time.
-        alike[opening] = np.maximum(spec.prefix_tokens, matching * prompt)[opening]
+        shared[opening] = np.maximum(spec.prefix_tokens, matching * prompt)[opening]
         repeated_share[opening] = ratio(repeated, 1 - matching)
         if workload.cache != "warm":
             unseen = _first_of_their_kind(timeline, spec) & opening
-            alike[unseen] = repeated_share[unseen] = 0
-    alike = np.minimum(alike, prompt)
-    if (found := _found(requests, alike, metrics)) is None:
+            shared[unseen] = repeated_share[unseen] = 0
+    shared = np.minimum(shared, prompt)
+    if (cached := _cached_tokens(requests, shared, metrics)) is None:
         return None
     block = run.manifest.server.settings.get("block_size", "")
     slack = max(_LEAST_SLACK_TOKENS, int(block[:9]) if block.isdecimal() else 0)
-    missed = np.where(alike - found > slack, alike - found - slack / 2, 0.0)
-    # A chat template's opening is in the prompt, and found, but is not in the dataset's text.
-    displaced = repeated_share.clip(max=1) * (prompt - np.maximum(alike, found)).clip(min=0)
+    missed = np.where(shared - cached > slack, shared - cached - slack / 2, 0.0)
+    # A chat template's opening is in the prompt, and cached, but is not in the dataset's text.
+    displaced = repeated_share.clip(max=1) * (prompt - np.maximum(shared, cached)).clip(min=0)
     displaced = np.where(displaced > slack, displaced - slack / 2, 0.0)
-    return Reuse(prompt, alike, found, missed, displaced)
+    return PrefixReuse(prompt, shared, cached, missed, displaced)
 
 
-def with_prefix_misses(timeline: RequestTimeline, reuse: Reuse) -> RequestTimeline:
-    read = (reuse.prompt - reuse.found).clip(min=1)
+def with_prefix_misses(timeline: RequestTimeline, reuse: PrefixReuse) -> RequestTimeline:
+    read = (reuse.prompt - reuse.cached).clip(min=1)
     # However few tokens are left, they take a step.
     most = 1 - np.maximum(1 / read, ratio(timeline.step_cost.base_s, timeline.prefill_s))
     spared = np.minimum((reuse.missed + reuse.displaced) / read, most).clip(min=0)
     if not spared.any():
         return timeline
-    windows = Windows(timeline.admission.started_s, timeline.times.first_s, read)
+    windows = PrefillWindows(timeline.admission.started_s, timeline.times.first_s, read)
     share = ratio(windows.per_slice(timeline.edges, spared), windows.per_slice(timeline.edges))
     for prefill in (State.PREFILL, State.LONG_PREFILL):
         timeline = timeline.relabelled(prefill, State.PREFIX_MISS, share)
@@ -96,10 +96,10 @@ def _first_of_their_kind(timeline: RequestTimeline, spec: RequestClass) -> Flags
     return first
 
 
-def _found(requests: Requests, alike: Floats, metrics: Metrics) -> Floats | None:
+def _cached_tokens(requests: Requests, shared: Floats, metrics: Metrics) -> Floats | None:
     if not np.isnan(requests.cached_tokens).all():
         return np.nan_to_num(requests.cached_tokens)
     if Signal.CACHE_HIT_TOKENS not in metrics.series:
         return None
     # Other clients' hits are in the count, so this errs towards no miss.
-    return alike * min(float(ratio(metrics.gained(Signal.CACHE_HIT_TOKENS), alike.sum())), 1.0)
+    return shared * min(float(ratio(metrics.gained(Signal.CACHE_HIT_TOKENS), shared.sum())), 1.0)

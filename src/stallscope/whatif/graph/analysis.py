@@ -20,16 +20,16 @@ from stallscope.whatif.graph.replay import Change, Path, Replayer
 
 
 class TraceAnalysis:
-    """Gains and shares are of `usual_s`: the window's length without the profiler's cost."""
+    """Gains and shares are of `unprofiled_s`: the window's length without the profiler's cost."""
 
     def __init__(self, run: TraceRun, model: Model) -> None:
         self.run, self.model, self.ranks = run, model, model.ranks
         self._replayer = Replayer(model.graph, [rank.window for rank in model.ranks])
-        self._unprofiled = self.everywhere(without_profiler)
+        self._no_profiler = self.everywhere(without_profiler)
         self.traced_s = self._replayer.traced_s()
         replayed_s = self._replayer.duration_s(Change())
         self.replay_error = float(ratio(abs(replayed_s - self.traced_s), self.traced_s))
-        self.usual_s = self._replayer.duration_s(self._unprofiled)
+        self.unprofiled_s = self._replayer.duration_s(self._no_profiler)
         self.steps = float(np.mean([len(rank.steps) - rank.first_step for rank in self.ranks]))
         self.on_gpu = any(len(rank.process.operations) for rank in self.ranks)
 
@@ -38,16 +38,16 @@ class TraceAnalysis:
 
     def duration_s(self, change: Change) -> float:
         if not change:
-            return self.usual_s
+            return self.unprofiled_s
         # Savings overlap only roughly, so together they could take out more than there is.
-        return max(self._replayer.duration_s(self._unprofiled + change), self.usual_s / 1000)
+        return max(self._replayer.duration_s(self._no_profiler + change), self.unprofiled_s / 1000)
 
     def speedup(self, change: Change) -> float:
-        return max(self.usual_s / self.duration_s(change), 1.0)
+        return max(self.unprofiled_s / self.duration_s(change), 1.0)
 
     def path(self, change: Change) -> Path:
         timed = next(n for n in range(len(self.ranks)) if n not in change.left_out)
-        return self._replayer.critical_path(self._unprofiled + change, timed)
+        return self._replayer.critical_path(self._no_profiler + change, timed)
 
     @cached_property
     def critical(self) -> Path:

@@ -4,7 +4,7 @@ import numpy as np
 
 from stallscope.signals.series import Flags, Floats, Ints
 from stallscope.timeline.trace.assembly import Model, Rank
-from stallscope.timeline.trace.exchanges import Pattern
+from stallscope.timeline.trace.comm_ops import Pattern
 from stallscope.timeline.trace.names import Call
 from stallscope.timeline.trace.steps import Phase, find_layers, members
 from stallscope.whatif.graph.replay import Change
@@ -25,7 +25,7 @@ def without_profiler(rank: Rank) -> Change:
     return Change(
         work=((host.node, host.profiler_s),),
         lag=(
-            (host.node[host.resting], host.other_s[host.resting]),
+            (host.node[host.idle], host.other_s[host.idle]),
             (streams.entry[held], streams.profiler_s[held]),
         ),
         links=((streams.launch_links[first], streams.profiler_s[streams.launched[first]]),),
@@ -33,9 +33,9 @@ def without_profiler(rank: Rank) -> Change:
 
 
 def avoidable_waits(rank: Rank) -> Flags:
-    waits, exchanges = rank.waits, rank.exchanges
-    sending = (exchanges.operation < 0) & (exchanges.pattern != Pattern.RECEIVE)
-    sent_s = np.append(exchanges.start_s[sending], np.inf)
+    waits, comm_ops = rank.waits, rank.comm_ops
+    sending = (comm_ops.operation < 0) & (comm_ops.pattern != Pattern.RECEIVE)
+    sent_s = np.append(comm_ops.start_s[sending], np.inf)
     needed = sent_s[np.searchsorted(sent_s, waits.end_s)] - waits.end_s < _SENT_WITHIN_S
     return np.asarray((rank.wait_links >= 0) & waits.synchronises & ~needed)
 

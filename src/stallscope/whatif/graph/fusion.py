@@ -41,7 +41,7 @@ def small_runs(rank: Rank) -> Runs:
 
 
 def runs_of(rank: Rank, chosen: Flags, fewest: int) -> Runs:
-    joins = chosen & np.roll(chosen, 1) & ~rank.process.operations.opens_lane
+    joins = chosen & np.roll(chosen, 1) & ~rank.process.operations.opens_stream
     joins &= np.diff(rank.steps.of_operation, prepend=-2) == 0
     inside = np.flatnonzero(chosen)
     run = np.cumsum(~joins[inside])

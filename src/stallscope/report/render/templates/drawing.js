@@ -1,15 +1,15 @@
 // What the timeline's other scripts share. All are joined into one module, this one first.
 
-const chronicle = JSON.parse(document.getElementById("chronicle").textContent);
+const timeline = JSON.parse(document.getElementById("timeline-data").textContent);
 const $ = (selector) => document.querySelector(selector);
 
 // The seconds in view, and the pixels that they take.
-const view = {from: 0, until: chronicle.length_s, left: 0, right: 0, moment: null, journey: null};
+const view = {from: 0, until: timeline.length_s, left: 0, right: 0, moment: null, request: null};
 const toX = (time) => view.left + (view.right - view.left) * (time - view.from) / (view.until - view.from);
 const toTime = (x) => view.from + (view.until - view.from) * (x - view.left) / (view.right - view.left);
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const within = (time) => clamp(toX(time), view.left, view.right);
-const fill = (name) => `url(#${chronicle.inks[name]})`;
+const fill = (name) => `url(#${timeline.inks[name]})`;
 const box = (x, y, width, height) => `M${x.toFixed(1)} ${y.toFixed(1)}h${width.toFixed(1)}v${height.toFixed(1)}h${(-width).toFixed(1)}z`;
 const figure = (value) => (value < 100 ? Number(value.toPrecision(3)) : Math.round(value)).toLocaleString("en");
 const duration = (seconds) => seconds < 1 ? `${figure(seconds * 1000)} ms` : `${figure(seconds)} s`;

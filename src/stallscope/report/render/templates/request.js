@@ -1,12 +1,12 @@
 // The lane of the requests, and the panel with the budget of one.
 
-const journeys = chronicle.journeys;
-const byNumber = new Map(journeys.map((journey) => [journey.request, journey]));
-const rowCount = 1 + Math.max(0, ...journeys.map((journey) => journey.row));
+const requests = timeline.requests;
+const byNumber = new Map(requests.map((request) => [request.id, request]));
+const rowCount = 1 + Math.max(0, ...requests.map((request) => request.row));
 const ROW_PX = Math.min(clamp(130 / rowCount, 4, 22), 260 / rowCount);
-const began = (journey) => journey.parts[0][1];
-const ended = (journey) => journey.parts.at(-1)[2];
-const took = (journey) => ended(journey) - began(journey);
+const began = (request) => request.parts[0][1];
+const ended = (request) => request.parts.at(-1)[2];
+const took = (request) => ended(request) - began(request);
 
 function strip(row, start, end, margin = 0) {
   if (end < view.from || start > view.until) return "";
@@ -15,53 +15,53 @@ function strip(row, start, end, margin = 0) {
 }
 
 function drawRequests(canvas) {
-  const paths = new Map(), outline = (journey) => strip(journey.row, began(journey), ended(journey));
-  for (const journey of journeys) {
-    for (const [name, start, end] of journey.parts) {
-      paths.set(name, (paths.get(name) ?? "") + strip(journey.row, start, end, end > ended(journey) - took(journey) / 100));
+  const paths = new Map(), outline = (request) => strip(request.row, began(request), ended(request));
+  for (const request of requests) {
+    for (const [name, start, end] of request.parts) {
+      paths.set(name, (paths.get(name) ?? "") + strip(request.row, start, end, end > ended(request) - took(request) / 100));
     }
   }
-  const delayers = view.journey.delays.map((delay) => byNumber.get(delay.request)).filter(Boolean);
+  const delayers = view.request.delays.map((delay) => byNumber.get(delay.request)).filter(Boolean);
   show(canvas, rowCount * ROW_PX, [
     ...[...paths].map(([name, d]) => svg("path", {fill: fill(name), d})),
     svg("path", {class: "chosen delayer", d: delayers.map(outline).join("")}),
-    svg("path", {class: "chosen", d: outline(view.journey)}),
+    svg("path", {class: "chosen", d: outline(view.request)}),
   ]);
   canvas.describe = (x, y) => {
-    const journey = journeyAt(x, y);
-    return journey ? [`request ${journey.request}: ${duration(took(journey))}`] : [];
+    const request = requestAt(x, y);
+    return request ? [`request ${request.id}: ${duration(took(request))}`] : [];
   };
 }
 
 // The nearest within a few pixels, since a request may be thinner than one.
-function journeyAt(x, y) {
-  const distance = (journey) => Math.hypot(
-    x - clamp(x, toX(began(journey)), toX(ended(journey))),
-    y - clamp(y, journey.row * ROW_PX, (journey.row + 1) * ROW_PX),
+function requestAt(x, y) {
+  const distance = (request) => Math.hypot(
+    x - clamp(x, toX(began(request)), toX(ended(request))),
+    y - clamp(y, request.row * ROW_PX, (request.row + 1) * ROW_PX),
   );
-  const nearest = journeys.reduce((best, journey) => distance(journey) < distance(best) ? journey : best);
+  const nearest = requests.reduce((best, request) => distance(request) < distance(best) ? request : best);
   return distance(nearest) <= 4 ? nearest : null;
 }
 
-function describeRequest(journey) {
+function describeRequest(request) {
   const row = (seconds, ...cells) => html("tr", {}, ...cells.map((cell) => html("td", {}, ...cell)), html("td", {class: "number"}, duration(seconds)));
   const swatch = (name) => svg("svg", {width: 14, height: 12}, svg("rect", {width: 14, height: 12, fill: fill(name)}));
-  const who = ({who, request}) => byNumber.has(request) ? html("button", {class: "link", "data-request": request}, who) : who;
+  const who = ({who, request: id}) => byNumber.has(id) ? html("button", {class: "link", "data-request": id}, who) : who;
   const facts = [
-    journey.failure && `failed: ${journey.failure}`,
-    journey.class_name && `class ${journey.class_name}`,
-    `${journey.prompt_tokens === null ? "" : `${figure(journey.prompt_tokens)} tokens in, `}${figure(journey.tokens)} out`,
-    journey.ttft_s !== null && `first token after ${duration(journey.ttft_s)}`,
-    journey.longest_gap_s && `longest gap ${duration(journey.longest_gap_s)}`,
+    request.failure && `failed: ${request.failure}`,
+    request.class_name && `class ${request.class_name}`,
+    `${request.prompt_tokens === null ? "" : `${figure(request.prompt_tokens)} tokens in, `}${figure(request.tokens)} out`,
+    request.ttft_s !== null && `first token after ${duration(request.ttft_s)}`,
+    request.longest_gap_s && `longest gap ${duration(request.longest_gap_s)}`,
   ];
-  const budget = journey.budget.length
-    ? journey.budget.map(([phase, state, seconds]) => row(seconds, [swatch(`${phase}: ${state}`)], [`${phase}: ${state}`]))
-    : journey.parts.map(([name, start, end]) => row(end - start, [swatch(name)], [name]));
-  const delays = journey.delays.map((delay) => row(delay.seconds, [delay.why, html("div", {class: "quiet"}, who(delay))]));
+  const budget = request.budget.length
+    ? request.budget.map(([phase, state, seconds]) => row(seconds, [swatch(`${phase}: ${state}`)], [`${phase}: ${state}`]))
+    : request.parts.map(([name, start, end]) => row(end - start, [swatch(name)], [name]));
+  const delays = request.delays.map((delay) => row(delay.seconds, [delay.why, html("div", {class: "quiet"}, who(delay))]));
   $("#request").replaceChildren(
-    html("h3", {}, `Request ${journey.request} took ${duration(took(journey))}`),
+    html("h3", {}, `Request ${request.id} took ${duration(took(request))}`),
     html("p", {class: "quiet"}, facts.filter(Boolean).join("; ")),
     html("table", {class: "own"}, ...budget),
-    ...journey.budget.length ? [html("h3", {}, "Who delayed it"), delays.length ? html("table", {class: "delays"}, ...delays) : html("p", {}, "Nobody that was seen.")] : [],
+    ...request.budget.length ? [html("h3", {}, "Who delayed it"), delays.length ? html("table", {class: "delays"}, ...delays) : html("p", {}, "Nobody that was seen.")] : [],
   );
 }

@@ -6,16 +6,16 @@ let press = null;
 
 function draw() {
   view.right = lanes.clientWidth - 1;
-  view.left = Math.min(chronicle.lanes.some((lane) => lane.label) ? 140 : 60, view.right / 4);
+  view.left = Math.min(timeline.lanes.some((lane) => lane.label) ? 140 : 60, view.right / 4);
   drawAxis($(".axis"));
-  if (journeys.length) drawRequests($("#requests"));
-  document.querySelectorAll(".lane").forEach((canvas, i) => drawLane(canvas, chronicle.lanes[i]));
+  if (requests.length) drawRequests($("#requests"));
+  document.querySelectorAll(".lane").forEach((canvas, i) => drawLane(canvas, timeline.lanes[i]));
   Object.assign(lanes.dataset, {from: view.from, until: view.until});
 }
 
 function look(from, until) {
-  const length = Math.min(Math.max(until - from, NARROWEST_S), chronicle.length_s);
-  view.from = clamp(from, 0, chronicle.length_s - length);
+  const length = Math.min(Math.max(until - from, NARROWEST_S), timeline.length_s);
+  view.from = clamp(from, 0, timeline.length_s - length);
   view.until = view.from + length;
   draw();
 }
@@ -28,15 +28,15 @@ function lookAround(from, until) {
   look(from - margin, until + margin);
 }
 
-function choose(journey) {
-  view.journey = journey;
-  $("#number").value = journey.request;
-  describeRequest(journey);
+function choose(request) {
+  view.request = request;
+  $("#number").value = request.id;
+  describeRequest(request);
 }
 
-function goTo(journey) {
-  choose(journey);
-  if (ended(journey) < view.from || began(journey) > view.until) lookAround(began(journey), ended(journey)); else draw();
+function goTo(request) {
+  choose(request);
+  if (ended(request) < view.from || began(request) > view.until) lookAround(began(request), ended(request)); else draw();
 }
 
 function showMoment(moment) {
@@ -69,25 +69,25 @@ function release(event) {
   brush.hidden = true;
   if (!began) return;
   if (Math.abs(x - began.x) >= DRAG_PX) return look(toTime(Math.min(began.x, x)), toTime(Math.max(began.x, x)));
-  const journey = began.canvas?.id === "requests" && journeyAt(began.x, began.y);
-  if (journey && journey !== view.journey) goTo(journey);
+  const request = began.canvas?.id === "requests" && requestAt(began.x, began.y);
+  if (request && request !== view.request) goTo(request);
 }
 
 function click({target}) {
-  const {zoom: factor, pan: share, request} = target.dataset, finding = target.closest("[data-cause]");
+  const {zoom: factor, pan: share, request: id} = target.dataset, finding = target.closest("[data-cause]");
   if (factor) zoom(Number(factor));
   else if (share) pan(Number(share));
-  else if (request) goTo(byNumber.get(Number(request)));
+  else if (id) goTo(byNumber.get(Number(id)));
   else if (target.id === "whole") look(0, Infinity);
   // Opening the evidence, or selecting a command to copy, is no wish to leave.
-  else if (finding && !target.closest("summary") && getSelection().isCollapsed) showMoment(chronicle.moments[finding.dataset.cause]);
+  else if (finding && !target.closest("summary") && getSelection().isCollapsed) showMoment(timeline.moments[finding.dataset.cause]);
 }
 
 // A number that the page does not hold stands for the next one that it does, in that direction.
 function enterNumber({target}) {
-  const wanted = Number(target.value);
-  const found = wanted < view.journey.request ? journeys.findLast((j) => j.request <= wanted) : journeys.find((j) => j.request >= wanted);
-  goTo(found ?? view.journey);
+  const id = Number(target.value);
+  const found = id < view.request.id ? requests.findLast((r) => r.id <= id) : requests.find((r) => r.id >= id);
+  goTo(found ?? view.request);
 }
 
 function wheel(event) {
@@ -107,5 +107,5 @@ addEventListener("click", click);
 addEventListener("resize", draw);
 $("#number")?.addEventListener("change", enterNumber);
 
-if (journeys.length) choose(journeys.reduce((slowest, journey) => took(journey) > took(slowest) ? journey : slowest));
+if (requests.length) choose(requests.reduce((slowest, request) => took(request) > took(slowest) ? request : slowest));
 draw();

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope.signals.metrics import Scraped
-from stallscope.signals.series import Level, Total, groups, place_free_s, settle_backwards
+from stallscope.signals.series import Level, Total, groups, settle_backwards, slot_free_s
 from stallscope.signals.threads import parse_cpu_list
 
 times = st.integers(0, 1000).map(lambda tenths: tenths / 10)
@@ -60,7 +60,7 @@ def test_cpu_lists(ranges):
 
 
 def test_a_place_frees_when_the_earliest_holder_ends():
-    free_s = place_free_s(np.array([0.0, 1, 4, 6]), np.array([9.0, 3, 5, 8]), 2)
+    free_s = slot_free_s(np.array([0.0, 1, 4, 6]), np.array([9.0, 3, 5, 8]), 2)
     assert free_s.tolist() == [-np.inf, -np.inf, 3, 5]
 
 

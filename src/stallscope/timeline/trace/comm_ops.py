@@ -26,7 +26,7 @@ class Pattern(IntEnum):
 
 
 @dataclass(frozen=True)
-class Exchanges:
+class CommOps:
     """In the order of their starts. Those of different ranks belong together only under one `key`.
 
     `operation` is the kernel, or -1 on the host. A size that is not known is -1.
@@ -45,7 +45,7 @@ class Exchanges:
         return len(self.key)
 
 
-def find_exchanges(run: TraceRun, process: Process) -> Exchanges:
+def find_comm_ops(run: TraceRun, process: Process) -> CommOps:
     operations, spans = process.operations, process.annotations.named(_ON_HOST)
     kernels = np.flatnonzero(operations.of(Family.COLLECTIVE))
     rows = np.flatnonzero(run.column(Message, "pid") == process.pid)
@@ -66,7 +66,7 @@ def find_exchanges(run: TraceRun, process: Process) -> Exchanges:
     arrived_s, left_s = _without_staging(process, spans)
     start_s = np.concatenate([operations.start_s[kernels], arrived_s])
     order = np.argsort(start_s, kind="stable")
-    return Exchanges(
+    return CommOps(
         key=[f"{what[i] or names[i]}\n{group[i]}" for i in order],
         pattern=np.array([patterns[what[i] or names[i]] for i in order], np.int8),
         operation=np.concatenate([kernels, np.full(len(spans), -1)])[order],
