@@ -1,6 +1,7 @@
 """Help, its examples, and completion in real shells."""
 
 import dataclasses
+import inspect
 import os
 import shlex
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
+import stallscope
 from needs import require
 from stallscope import Load
 from stallscope.cli import load_options
@@ -49,8 +51,8 @@ def test_each_command_that_prints_json_has_a_schema():
 
 
 def test_help_shows_the_loads_real_defaults():
-    shown = {n: o.default for panel in load_options._PANELS.values() for n, o in panel.items()}
-    assert load_options.make_load(dict.fromkeys(shown)) == Load()
+    shown = {each.name: each.annotation.__metadata__[0].show_default for each in load_options.LOAD}
+    assert set(shown) == {field.name for field in dataclasses.fields(Load)}
     for field in dataclasses.fields(Load):
         default = shown[field.name]
         if isinstance(field.default, bool):
@@ -80,3 +82,36 @@ def test_fish_completes_a_path():
     script = """_STALLSCOPE_COMPLETE=source_fish stallscope | source
     complete -C 'stallscope bench URL --dataset pro'"""
     assert completed("fish", script) == ["prompts.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    {
+        **{name: name for name in ("bench", "diagnose", "watch", "explain", "trace", "roofline")},
+        **{name: name for name in ("storage", "export", "compare", "experiment")},
+        "report": "analyse",
+        "tune search": "tune",
+        "tune table": "tune_table",
+        "tune validate": "validate_table",
+    }.items(),
+)
+def test_every_option_of_a_command_fits_its_function(name, function, monkeypatch):
+    signature, command, words = inspect.signature(getattr(stallscope, function)), ROOT, name.split()
+
+    def called(*arguments, **keywords):
+        signature.bind(*arguments, **keywords)
+        raise stallscope.InputError("it was called")
+
+    for word in words:
+        command = command.commands[word]
+    values = {"header": "A: b", "api_key_env": "PATH", "fail_on": "slower"}
+    of_load = {field.name for field in dataclasses.fields(Load) if "load" in signature.parameters}
+    for each in command.params:
+        if each.param_type_name == "argument":
+            words += ["x"] * (each.name != "launch")
+        elif not each.is_flag and each.name not in of_load:
+            words += [each.opts[0], values.get(each.name, "1")]
+    words += ["--", "server"] * any(each.name == "launch" for each in command.params)
+    monkeypatch.setitem(vars(stallscope), function, called)
+    monkeypatch.setattr(sys, "argv", words)
+    assert "it was called" in CliRunner().invoke(app, words).stderr

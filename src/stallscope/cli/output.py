@@ -1,6 +1,6 @@
 """Prints results and errors, and turns them into exit statuses.
 
-The reports are imported when needed, so that the first request leaves sooner.
+It imports what it needs when it needs it, so that --help and the first request come sooner.
 """
 
 from __future__ import annotations
@@ -10,22 +10,17 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import msgspec
 import typer
-from rich.text import Text
 
 from stallscope.cli.consoles import open_console
 from stallscope.errors import InputError, Interrupted, ServerError
 from stallscope.report.plain import printable
-from stallscope.run.manifest import Ending
 
 if TYPE_CHECKING:
-    from stallscope.comparison.experiment_results import DryRun
     from stallscope.diagnosis.results import Diagnosis, Measurement
     from stallscope.report.document import Document
-    from stallscope.report.results.any_result import Result
 
 GATE_FAILED = 1
 BAD_INPUT = 2
@@ -35,40 +30,34 @@ INTERRUPTED = 130
 _NOT_ASCII = re.compile(r"[^\x00-~]+")
 
 
-class NoRun(msgspec.Struct, frozen=True, kw_only=True):
-    """With exit status 3, if nothing was recorded. Its lists are empty."""
-
-    # A script finds the keys of a result all the same.
-    run: None = None
-    stages: tuple[()] = ()
-    warnings: tuple[str, ...] = ()
-    budget: tuple[()] = ()
-    findings: tuple[()] = ()
-    limit: None = None
-    not_seen: tuple[str, ...] = ()
-    steps: int = 0
-    error: str
-
-
 def print_json(document: object) -> None:
     """In ASCII: JSON itself lets C1 and bidi controls through to the terminal."""
-    text = msgspec.json.format(msgspec.json.encode(document)).decode()
+    from stallscope.run.documents import pretty_json
+
+    text = pretty_json(document).decode()
     escaped = _NOT_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text)
-    sys.stdout.buffer.write(escaped.encode() + b"\n")
+    sys.stdout.buffer.write(escaped.encode())
     sys.stdout.buffer.flush()
 
 
-def print_result(result: Result | DryRun, as_json: bool, as_markdown: bool = False) -> None:
+def print_result(
+    result: Any,
+    as_json: bool,
+    as_markdown: bool = False,
+    describe: Callable[[Any], Document] | None = None,
+) -> None:
+    """`describe` is for a result that has no page, and that `document_of` does not know."""
     if as_json:
         print_json(result)
         return
     from stallscope.report.render.markdown import markdown
     from stallscope.report.results.any_result import document_of
 
+    document = (describe or document_of)(result)
     if as_markdown:
-        print(markdown(document_of(result)), end="")
+        print(markdown(document), end="")
     else:
-        print_document(document_of(result))
+        print_document(document)
 
 
 def print_document(document: Document, *, stderr: bool = False) -> None:
@@ -83,6 +72,7 @@ def tell(line: str) -> None:
 
 def finish_recording(result: Measurement, as_json: bool) -> None:
     from stallscope.comparison.experiment_results import ProvedDiagnosis
+    from stallscope.run.manifest import Ending
 
     print_result(result, as_json)
     if result.error:
@@ -110,6 +100,8 @@ def exit_statuses(as_json: bool, *, html: bool) -> Iterator[None]:
         fail(str(error), BAD_INPUT)
     except ServerError as error:
         if as_json:
+            from stallscope.cli.json_output import NoRun
+
             print_json(NoRun(error=str(error)))
         fail(str(error), SERVER_FAILED, "\n".join(getattr(error, "__notes__", ())))
     except Interrupted as interrupted:
@@ -140,7 +132,7 @@ def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
 
 
 def announce(heading: str) -> None:
-    open_console(stderr=True).print(Text(f"\n{printable(heading)}", style="bold cyan"))
+    open_console(stderr=True).print(f"\n{printable(heading)}", style="bold cyan")
 
 
 def present_step(diagnosis: Diagnosis, as_json: bool) -> None:
@@ -154,7 +146,7 @@ def present_step(diagnosis: Diagnosis, as_json: bool) -> None:
 
 def fail(message: str, status: int, quoted: str = "") -> NoReturn:
     console = open_console(stderr=True)
-    console.print(Text(f"stallscope: {printable(message)}", style="red"), soft_wrap=True)
+    console.print(f"stallscope: {printable(message)}", style="red", soft_wrap=True)
     for line in quoted.splitlines():
-        console.print(Text(f"  | {printable(line)}"), soft_wrap=True)
+        console.print(f"  | {printable(line)}", soft_wrap=True)
     raise typer.Exit(status)

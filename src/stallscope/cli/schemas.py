@@ -1,6 +1,6 @@
 """What each command's `--json` prints."""
 
-from stallscope.cli.output import NoRun
+from stallscope.cli.json_output import NoRun
 from stallscope.comparison.experiment_results import DryRun, Experiment, ProvedDiagnosis
 from stallscope.comparison.results import Comparison
 from stallscope.diagnosis.results import Diagnosis, Measurement

@@ -1,20 +1,14 @@
 """The `tune` commands."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 import stallscope
 from stallscope.cli import options as o
+from stallscope.cli import output
+from stallscope.cli.commands import argument, option, parse_numbers, switch, takes
 from stallscope.cli.help_format import App, Group
-from stallscope.cli.load_options import parse_numbers
 from stallscope.errors import InputError
-
-if TYPE_CHECKING:
-    from stallscope.tuning.results import Tuning
 
 
 class _SearchByDefault(Group):
@@ -27,148 +21,58 @@ tune = App(
     cls=_SearchByDefault,
     help="Find faster kernels or tiles for a model's experts. `tune MODEL` is `tune search`.",
 )
-
-_Launch = Annotated[
-    list[str] | None,
-    Argument(
-        metavar="-- SERVER COMMAND",
-        help="Validate the table by starting this server with and without it.",
-        show_default=False,
-    ),
-]
-_Url = Annotated[
-    str | None,
-    Option("--url", metavar="URL", help="Where that server answers.", show_default="its --port"),
-]
-_Repeats = Annotated[int, Option(metavar="N", help="Its starts with the table, and without.")]
-_Out = Annotated[
-    Path | None,
-    Option(
-        metavar="DIR",
-        help="A new directory, or that of the same command to go on with.",
-        show_default="under ./stallscope-runs",
-    ),
-]
+_VALIDATION = (
+    o.launch("Validate the table by starting this server with and without it."),
+    option("--url", str, "URL", "Where that server answers.", "its --port"),
+    option("--repeats", int, "N", "Its starts with the table, and without.", default=2),
+    o.READY_TIMEOUT,
+    o.API_KEY_ENV,
+)
+_RUN = (o.JSON, o.out("A new directory, or that of the same command to go on with."), o.NO_HTML)
 
 
 @tune.command()
-def search(
-    source: Annotated[
-        str, Argument(metavar="MODEL|RUN", help="A folder, a hub name, or a run of `diagnose`.")
-    ],
-    launch: _Launch = None,
-    tokens: Annotated[
-        str | None,
-        Option(metavar="N[,N...]", help="Batch sizes.", show_default="the run's, or 1 to 256"),
-    ] = None,
-    tensor_parallel: Annotated[
-        int | None, Option(metavar="N", help="The GPUs that split each expert.")
-    ] = None,
-    time_budget: Annotated[float, Option(metavar="S", help="For the search.")] = 240.0,
-    keep_layout: Annotated[
-        bool, Option("--keep-layout", help="Take no GPU memory for a second layout of the scales.")
-    ] = False,
-    python: Annotated[
-        str | None, Option(metavar="FILE", help="The Python that has vLLM, if it is not found.")
-    ] = None,
-    ray: o.Ray = None,
-    workers: Annotated[
-        int | None,
-        Option(metavar="N", help="GPUs to use, with --ray.", show_default="all that are free"),
-    ] = None,
-    url: _Url = None,
-    repeats: _Repeats = 2,
-    ready_timeout: o.ReadyTimeout = None,
-    api_key_env: o.ApiKeyEnv = None,
-    as_json: o.Json = False,
-    out: _Out = None,
-    no_html: o.NoHtml = False,
-) -> None:
+@takes(
+    argument("source", str, "MODEL|RUN", "A folder, a hub name, or a run of `diagnose`."),
+    option("--tokens", str, "N[,N...]", "Batch sizes.", "the run's, or 1 to 256"),
+    option("--tensor-parallel", int, "N", "The GPUs that split each expert."),
+    option("--time-budget", float, "S", "For the search.", default=240.0),
+    switch("--keep-layout", "Take no GPU memory for a second layout of the scales."),
+    option("--python", str, "FILE", "The Python that has vLLM, if it is not found."),
+    o.RAY,
+    option("--workers", int, "N", "GPUs to use, with --ray.", "all that are free"),
+    *_VALIDATION,
+    *_RUN,
+)
+def search(json: bool, tokens: str | None = None, **given: Any) -> None:
     """Time tiles and kernels for the experts on this GPU, and write a table of those that win."""
-    from stallscope.cli import output
-
-    with output.exit_statuses(as_json, html=not no_html):
-        o.check_after_dashes(launch or [])
-        result = stallscope.tune(
-            source,
-            tokens=parse_numbers("tokens", tokens, int),
-            tensor_parallel=tensor_parallel,
-            time_budget=time_budget,
-            keep_layout=keep_layout,
-            python=python,
-            ray=ray,
-            workers=workers,
-            launch=launch,
-            url=url,
-            repeats=repeats,
-            ready_timeout=ready_timeout,
-            api_key=o.read_api_key(api_key_env),
-            out=out,
-            html=not no_html,
-            announce=output.tell,
-        )
-    _finish(result, as_json)
+    sizes = None if tokens is None else parse_numbers("--tokens", tokens, int)
+    _finish(stallscope.tune(tokens=sizes, announce=output.tell, **given), json)
 
 
 @tune.command()
-def table(
-    sweep: Annotated[
-        Path, Argument(metavar="SWEEP.csv", help="Columns for tokens, each knob, and ms.")
-    ],
-    ignore: Annotated[
-        str | None,
-        Option(metavar="COLUMN[,COLUMN...]", help="Further columns that are not knobs."),
-    ] = None,
-    as_json: o.Json = False,
-    out: o.DocumentsOut = None,
-    no_html: o.NoHtml = False,
-) -> None:
+@takes(
+    argument("sweep", Path, "SWEEP.csv", "Columns for tokens, each knob, and ms."),
+    option("--ignore", str, "COLUMN[,COLUMN...]", "Further columns that are not knobs."),
+    o.JSON,
+    o.DOCUMENTS_OUT,
+    o.NO_HTML,
+)
+def table(json: bool, ignore: str = "", **given: Any) -> None:
     """Turn a sweep into the fewest ranges that stay within 3% of the best. It needs no GPU."""
-    from stallscope.cli import output
-
-    with output.exit_statuses(as_json, html=False):
-        result = stallscope.tune_table(
-            sweep, ignore=ignore.split(",") if ignore else (), out=out, html=not no_html
-        )
-    _finish(result, as_json)
+    _finish(stallscope.tune_table(ignore=ignore.split(",") if ignore else (), **given), json)
 
 
 @tune.command()
-def validate(
-    table: Annotated[Path, Argument(metavar="TABLE", help="A table.json, or the run with one.")],
-    launch: _Launch = None,
-    url: _Url = None,
-    repeats: _Repeats = 2,
-    ready_timeout: o.ReadyTimeout = None,
-    api_key_env: o.ApiKeyEnv = None,
-    as_json: o.Json = False,
-    out: _Out = None,
-    no_html: o.NoHtml = False,
-) -> None:
+@takes(argument("table", Path, "TABLE", "A table.json, or the run with one."), *_VALIDATION, *_RUN)
+def validate(json: bool, **given: Any) -> None:
     """Start a server with and without a table, and cut the table back to what holds."""
-    from stallscope.cli import output
-
-    with output.exit_statuses(as_json, html=not no_html):
-        o.check_after_dashes(launch or [])
-        if not launch:
-            raise InputError("give the server's command after --")
-        result = stallscope.validate_table(
-            table,
-            launch,
-            url=url,
-            repeats=repeats,
-            ready_timeout=ready_timeout,
-            api_key=o.read_api_key(api_key_env),
-            out=out,
-            html=not no_html,
-            announce=output.tell,
-        )
-    _finish(result, as_json)
+    if "launch" not in given:
+        raise InputError("give the server's command after --")
+    _finish(stallscope.validate_table(announce=output.tell, **given), json)
 
 
-def _finish(result: Tuning, as_json: bool) -> None:
-    from stallscope.cli import output
-
+def _finish(result: "stallscope.Tuning", as_json: bool) -> None:
     output.print_result(result, as_json)
     if result.validation and result.validation.error:
         output.fail(result.validation.error, output.SERVER_FAILED)

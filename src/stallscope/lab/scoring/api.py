@@ -43,7 +43,7 @@ def run_lab(
     vllm: Path | None = None,
     sglang: Path | None = None,
     models: Path | None = None,
-    doctor: Path | None = None,
+    vllm_doctor: Path | None = None,
     progress: Callable[[ScoredCase], None] = lambda case: None,
 ) -> Scorecard:
     """An interrupt ends it early, with the card of the cases that were done."""
@@ -53,7 +53,7 @@ def run_lab(
     engine = cases[0].engine
     program = _find_program(engine, sglang if engine == SGLANG else vllm)
     models = check_models(models) if engine == GPU else None
-    _check_doctor(doctor)
+    _check_doctor(vllm_doctor)
     scored, skipped = [], []
     with ExitStack() as stack:
         testbed = Testbed(stack, program)
@@ -67,7 +67,7 @@ def run_lab(
                 continue
             try:
                 run_case(testbed, case, out / name)
-                scored.append(grade_case(out / name, doctor))
+                scored.append(grade_case(out / name, vllm_doctor))
                 progress(scored[-1])
             except (ServerError, InputError, OSError) as error:
                 skipped.append(f"{name} ({case.name}) failed: {error}")
@@ -77,16 +77,16 @@ def run_lab(
     return build_scorecard(scored, skipped)
 
 
-def score_stored(directories: Sequence[Path], doctor: Path | None = None) -> Scorecard:
+def score_stored(directories: Sequence[Path], vllm_doctor: Path | None = None) -> Scorecard:
     """Each directory is one case, or holds several."""
-    _check_doctor(doctor)
+    _check_doctor(vllm_doctor)
     found: dict[Path, None] = {}
     for directory in directories:
         files = [*directory.glob(TRUTH_FILE), *sorted(directory.glob(f"*/{TRUTH_FILE}"))]
         if not files:
             raise InputError(f"{directory} holds no case of `stallscope lab run`")
         found |= dict.fromkeys(file.parent.resolve() for file in files)
-    return build_scorecard([grade_case(directory, doctor) for directory in found])
+    return build_scorecard([grade_case(directory, vllm_doctor) for directory in found])
 
 
 def _find_program(engine: EngineName, given: Path | None) -> Path:
@@ -98,9 +98,9 @@ def _find_program(engine: EngineName, given: Path | None) -> Path:
     return program
 
 
-def _check_doctor(doctor: Path | None) -> None:
-    if doctor and not shutil.which(doctor.absolute()):
-        raise InputError(f"there is no program at {doctor}")
+def _check_doctor(vllm_doctor: Path | None) -> None:
+    if vllm_doctor and not shutil.which(vllm_doctor.absolute()):
+        raise InputError(f"there is no program at {vllm_doctor}")
 
 
 def _parse_seeds(text: str) -> list[int]:

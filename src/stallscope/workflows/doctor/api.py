@@ -1,13 +1,15 @@
 """The `doctor` workflow, and the checks that need only a URL."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import psutil
 
-from stallscope.engines.address import Address
+from stallscope.engines.address import Address, parse_metrics_address
+from stallscope.engines.api_keys import server_address
 from stallscope.engines.discovery import Discovery, discover
 from stallscope.engines.prometheus import SignalReader, pooled
-from stallscope.errors import ServerError
+from stallscope.errors import InputError, ServerError
 from stallscope.observe.listener import check_pid, find_server
 from stallscope.observe.scraper import METRICS_SIGNAL
 from stallscope.observe.tree import ProcessTree
@@ -20,11 +22,23 @@ _TIMEOUT_S = 5.0
 _TIMING = "client timing"
 
 
-def doctor(address: Address | None, pid: int | None, metrics: Address | None = None) -> Checkup:
+def doctor(
+    url: str | None = None,
+    *,
+    pid: int | None = None,
+    metrics: str | None = None,
+    api_key: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    ca_file: Path | None = None,
+) -> Checkup:
+    if metrics is not None and url is None:
+        raise InputError("--metrics needs the server's URL")
+    address = None if url is None else server_address(url, api_key, headers, ca_file)
+    direct = parse_metrics_address(metrics, address) if metrics and address else None
     if pid is not None:
         check_pid(pid)
-    found, timing = _contact(address, metrics)
-    root = _find_root(metrics or address, pid)
+    found, timing = _contact(address, direct)
+    root = _find_root(direct or address, pid)
     engine = found.engine if found else None
     seen = root if isinstance(root, int) else None
     tree = ProcessTree(seen, engine.roles if engine else {}) if seen else None
