@@ -19,7 +19,7 @@ import numpy as np
 from stallscope.causes.base.candidate import Candidate, GraphFix
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.evidence import LiveEvidence
-from stallscope.causes.base.trace_facts import FLOOR_SOURCES, how_often, longest_name, tuned_s
+from stallscope.causes.base.trace_facts import FLOOR_SOURCES, how_often, longest_name
 from stallscope.timeline.assumptions import DECODE_KERNEL_PEAK_SHARE, KERNEL_PEAK_SHARE
 from stallscope.timeline.state import State
 from stallscope.timeline.trace.floors import SLOW, Basis
@@ -87,7 +87,7 @@ def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
     change, worst = Change(), (0.0, trace.ranks[0], trace.floors[0], np.zeros(0, bool))
     for rank, floors in zip(trace.ranks, trace.floors, strict=True):
         operations, known = rank.process.operations, (floors.basis > 0) & ~floors.reads_host
-        good_s = tuned_s(floors)
+        good_s = floors.tuned_s
         slow = known & (operations.length_s > SLOW * good_s)
         change += changes.shortened(rank, slow, good_s[slow])
         lost_s = float((operations.length_s - good_s)[slow].sum())

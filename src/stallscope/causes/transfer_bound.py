@@ -11,17 +11,11 @@ import numpy as np
 
 from stallscope.causes.base.candidate import Candidate, GraphFix
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.trace_facts import (
-    FLOOR_SOURCES,
-    KERNEL_START_S,
-    longest_name,
-    per_step,
-    tuned_s,
-)
+from stallscope.causes.base.trace_facts import FLOOR_SOURCES, longest_name, per_step
 from stallscope.run.probe_tables import Kernel
 from stallscope.signals.series import Flags
 from stallscope.timeline.trace.assembly import Rank
-from stallscope.timeline.trace.floors import Basis
+from stallscope.timeline.trace.floors import KERNEL_START_S, Basis
 from stallscope.timeline.trace.names import Family, label_of
 from stallscope.whatif.graph import changes
 from stallscope.whatif.graph.analysis import TraceAnalysis
@@ -37,7 +31,7 @@ def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
     for rank, floors in zip(trace.ranks, trace.floors, strict=True):
         large, reads = _large_copies(trace, rank), floors.reads_host
         change += changes.without_copies(rank, large)
-        change += changes.shortened(rank, reads, tuned_s(floors)[reads])
+        change += changes.shortened(rank, reads, floors.tuned_s[reads])
         options += [(rank, floors, chosen) for chosen in (large, reads) if chosen.any()]
     found = Candidate(
         uncertainty=lambda gain: gain.within(0.6, 1.1), graph_fix=GraphFix("resident", 4, change)

@@ -12,13 +12,13 @@ from stallscope.diagnosis.trace.results import TraceDiagnosis
 from stallscope.diagnosis.verdict import Assessment
 from stallscope.run.manifest import Ending
 from stallscope.signals.cache import PrefixCache
+from stallscope.signals.counters import Histogram
 from stallscope.signals.deep import Deep
 from stallscope.signals.footprint import GpuUse, PhaseMemory, Window
 from stallscope.signals.goodput import SloResult
 from stallscope.signals.latency import StageResult
 from stallscope.signals.links import Link
 from stallscope.signals.memory import ProcessFootprint
-from stallscope.signals.metrics import Histogram
 from stallscope.timeline.budget import BudgetLine
 
 

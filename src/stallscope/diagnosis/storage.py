@@ -58,7 +58,7 @@ def judge_storage(readings: FileReadings) -> Storage:
         prefetch=prefetch,
         verdict=_verdict(share, prefetch),
         warnings=tuple(_warnings(readings)) if readings.reads else (),
-        not_seen=tuple(f"{m.signal}: {m.reason}; {m.unlock}" for m in readings.missing),
+        not_seen=tuple(map(str, readings.missing)),
     )
 
 

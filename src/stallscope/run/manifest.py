@@ -143,6 +143,9 @@ class MissingSignal(msgspec.Struct, frozen=True):
     reason: str
     unlock: str
 
+    def __str__(self) -> str:
+        return f"{self.signal} ({self.reason}; {self.unlock})"
+
 
 class Ending(StrEnum):
     COMPLETE = "complete"

@@ -1,13 +1,11 @@
 """How much of the prompts the server found in its prefix cache, against what the load meant."""
 
-from collections.abc import Mapping
-
 import msgspec
 import numpy as np
 
 from stallscope.engines.engine import Signal
 from stallscope.run.manifest import Manifest
-from stallscope.signals.metrics import Metrics
+from stallscope.signals.counters import Counters
 from stallscope.signals.requests import Requests
 
 
@@ -23,7 +21,7 @@ class PrefixCache(msgspec.Struct, frozen=True):
     shared_share: float | None
 
 
-def prefix_cache(manifest: Manifest, ok: Requests, metrics: Metrics) -> PrefixCache:
+def prefix_cache(manifest: Manifest, ok: Requests, metrics: Counters) -> PrefixCache:
     state = manifest.caches.prefix
     told = ok.where((ok.cached_tokens >= 0) & (ok.prompt_tokens > 0))
     # A chat template is the same in every prompt, so it counts as shared.
@@ -34,16 +32,11 @@ def prefix_cache(manifest: Manifest, ok: Requests, metrics: Metrics) -> PrefixCa
         # Some servers leave the count out when nothing was cached.
         hits = told.cached_tokens.sum() / np.nansum(ok.prompt_tokens)
         return PrefixCache(state, float(hits), "usage", shared)
-    if queried := metrics.gained(Signal.CACHE_QUERY_TOKENS):
-        return PrefixCache(
-            state, metrics.gained(Signal.CACHE_HIT_TOKENS) / queried, "metrics", shared
-        )
-    return PrefixCache(state, None, None, shared)
+    return counted_cache(state, metrics, shared)
 
 
-def counted_cache(state: str, gains: Mapping[str, float]) -> PrefixCache:
-    """From what the engine's counters gained."""
-    if not (queried := gains.get(Signal.CACHE_QUERY_TOKENS)):
-        return PrefixCache(state, None, None, None)
-    hits = gains.get(Signal.CACHE_HIT_TOKENS, 0.0)
-    return PrefixCache(state, min(hits / queried, 1.0), "metrics", None)
+def counted_cache(state: str, counters: Counters, shared: float | None = None) -> PrefixCache:
+    if not (queried := counters.gained(Signal.CACHE_QUERY_TOKENS)):
+        return PrefixCache(state, None, None, shared)
+    hits = counters.gained(Signal.CACHE_HIT_TOKENS)
+    return PrefixCache(state, min(hits / queried, 1.0), "metrics", shared)

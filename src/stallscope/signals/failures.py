@@ -1,7 +1,6 @@
 """The requests that got no whole answer: of a load, or by an engine's own counters."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from stallscope.engines.engine import Signal
 from stallscope.run.reader import Run
 from stallscope.run.tables import WORKER_LOST, ClientTime, Outcome, Purpose
+from stallscope.signals.counters import Counters
 from stallscope.signals.requests import UNFINISHED, Requests, ends_s
 from stallscope.signals.series import run_seconds
 
@@ -90,14 +90,13 @@ def find_failures(run: Run, sent: Requests) -> Failures:
     )
 
 
-def counted_failures(gains: Mapping[str, float], finished: float) -> FailureCounts:
-    """By what an engine's counters gained."""
-    failed = gains.get(Signal.FAILED_ANSWERS, 0.0)
+def counted_failures(counters: Counters, finished: float) -> FailureCounts:
+    failed = counters.gained(Signal.FAILED_ANSWERS)
     # An error in the engine gives a 5xx as well, unless the answer was a stream.
-    broken = max(gains.get(Signal.FAILED_STREAMS, 0.0) - failed, 0)
-    refused, aborted = (gains.get(s, 0.0) for s in (Signal.REFUSED_ANSWERS, Signal.ABORTED_STREAMS))
+    broken = max(counters.gained(Signal.FAILED_STREAMS) - failed, 0)
+    refused, aborted = map(counters.gained, (Signal.REFUSED_ANSWERS, Signal.ABORTED_STREAMS))
     return FailureCounts(
-        max(gains.get(Signal.ANSWERS, 0.0), finished),
+        max(counters.gained(Signal.ANSWERS), finished),
         {"HTTP 5xx or 429": failed, "error in the engine": broken},
         {"HTTP 4xx": refused, ABORTED: aborted},
     )

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-import msgspec
 import numpy as np
 
 from stallscope.engines.catalogue import engine_named
@@ -11,6 +10,7 @@ from stallscope.engines.engine import GAUGES, Signal
 from stallscope.engines.labels import several_engines
 from stallscope.run.reader import Run
 from stallscope.run.tables import Metric
+from stallscope.signals.counters import Counters
 from stallscope.signals.series import Floats, Level, groups, ratio, run_seconds
 
 
@@ -35,15 +35,7 @@ class Scraped:
         return np.cumsum(np.where(steps < 0, self.values, steps))
 
 
-class Histogram(msgspec.Struct, frozen=True):
-    """What a histogram gained during the run, from all clients. `buckets` are cumulative."""
-
-    count: int
-    mean: float | None
-    buckets: dict[str, int]
-
-
-class Metrics:
+class Metrics(Counters):
     """Of all the run's engines together. `engines` names them, if its pages had several."""
 
     def __init__(self, run: Run) -> None:
@@ -63,6 +55,8 @@ class Metrics:
                 of_engines[name][engine] = series
         self.engines = several_engines(of_engines.get(Signal.RUNNING, ()))
         self.series = {name: _pooled(name, list(of.values())) for name, of in of_engines.items()}
+        counters = {name: series for name, series in self.series.items() if name not in GAUGES}
+        self.gains = {name: float(series.increase()[-1]) for name, series in counters.items()}
 
     def server_changes(self) -> int:
         """The scrapes that came from another server than the one before, or a restarted one."""
@@ -77,33 +71,6 @@ class Metrics:
 
     def peak(self, gauge: str) -> float | None:
         return float(self.series[gauge].values.max()) if gauge in self.series else None
-
-    def gained(self, name: str) -> float:
-        """Zero for a series that is missing."""
-        return float(self.series[name].increase()[-1]) if name in self.series else 0.0
-
-    def mean(self, histogram: str) -> float | None:
-        count = self.gained(f"{histogram}.count")
-        return self.gained(f"{histogram}.sum") / count if count else None
-
-    def histograms(self) -> dict[str, Histogram]:
-        names = [name.removesuffix(".count") for name in self.series if name.endswith(".count")]
-        return {name: self._histogram(name) for name in names}
-
-    def _histogram(self, name: str) -> Histogram:
-        prefix = f"{name}.le."
-        buckets = {
-            series.removeprefix(prefix): round(self.gained(series))
-            for series in self.series
-            if series.startswith(prefix)
-        }
-        return Histogram(
-            count=round(self.gained(f"{name}.count")),
-            mean=self.mean(name),
-            buckets=dict(
-                sorted(buckets.items(), key=lambda bucket: (bucket[1], _bound(bucket[0])))
-            ),
-        )
 
 
 def _pooled(name: str, each: list[Scraped]) -> Scraped:
@@ -143,10 +110,3 @@ def _refreshed(own: dict[str, Scraped]) -> dict[str, Scraped]:
         own = own | {Signal.KV_USAGE.value: replace(usage, values=usage.values * in_use)}
     asked_s = gauge.asked_s[(since - 1).clip(min=0)]
     return own | {Signal.RUNNING.value: Scraped(asked_s, gauge.time_s, values)}
-
-
-def _bound(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return np.inf

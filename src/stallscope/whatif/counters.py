@@ -3,7 +3,6 @@
 from stallscope.signals.series import NOTHING, Range
 from stallscope.timeline.assumptions import BATCH_COST_UNKNOWN, SEQUENCE_AS_TOKEN, Assumption
 from stallscope.timeline.counters.gaps import (
-    computed_prompt_tokens,
     prompts_per_step,
     streams_per_step,
 )
@@ -48,7 +47,7 @@ def _batch_growth(timeline: CounterTimeline) -> float | None:
     """The share of a step that grows with its batch, if a sequence costs what a prompt token
     does."""
     window, gaps = timeline.window, timeline.gaps
-    tokens, streams = computed_prompt_tokens(window), streams_per_step(window)
+    tokens, streams = window.computed_prompt_tokens, streams_per_step(window)
     if not (gaps and gaps.normal_s and streams and tokens >= 1 and timeline.split.prefill_s):
         return None
     together = prompts_per_step(window, finished(window), tokens / finished(window))

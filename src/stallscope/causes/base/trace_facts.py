@@ -2,15 +2,12 @@
 
 import numpy as np
 
-from stallscope.signals.series import Flags, Floats
-from stallscope.timeline.assumptions import KERNEL_PEAK_SHARE
+from stallscope.signals.series import Flags
 from stallscope.timeline.trace.assembly import Rank
-from stallscope.timeline.trace.floors import Basis, Floors
+from stallscope.timeline.trace.floors import Basis
 from stallscope.units import duration
 from stallscope.whatif.graph.analysis import TraceAnalysis
 
-# Even a good kernel takes this long to start.
-KERNEL_START_S = 4e-6
 FLOOR_SOURCES = {
     Basis.COUNTERS: "by Nsight Compute's counters",
     Basis.SHAPES: "estimated from its shapes",
@@ -37,7 +34,3 @@ def longest_name(rank: Rank, chosen: Flags) -> tuple[Flags, str]:
     operations = rank.process.operations
     code = np.argmax(np.bincount(operations.name[chosen], operations.length_s[chosen] + 1e-12))
     return chosen & (operations.name == code), operations.names[code]
-
-
-def tuned_s(floors: Floors) -> Floats:
-    return np.asarray(floors.seconds / KERNEL_PEAK_SHARE.value + KERNEL_START_S, float)

@@ -56,7 +56,7 @@ def not_seen(run: Run, seen: LoadEvidence | None, steps_unused: str | None) -> t
     spots += [
         MissingSignal(f"the probe's {p}", reason, "see the server's log") for p, reason in notices
     ]
-    lines = [f"{spot.signal} ({spot.reason}; {spot.unlock})" for spot in spots]
+    lines = list(map(str, spots))
     inferred = "inferred from the timing of tokens"
     if steps_unused:
         lines.append(f"engine steps ({inferred}; of those recorded, {steps_unused})")

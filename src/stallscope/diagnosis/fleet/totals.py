@@ -7,6 +7,7 @@ from stallscope.diagnosis.engine.analysis import EngineAnalysis
 from stallscope.diagnosis.replicas import RankResult, ReplicaResult
 from stallscope.engines.engine import Signal
 from stallscope.engines.labels import engine_title
+from stallscope.signals.counters import as_count
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import Floats, ratio
@@ -14,8 +15,6 @@ from stallscope.timeline.budget import BudgetLine, Phase, add_budgets, add_lines
 from stallscope.timeline.replicas.data_parallel import EngineTotals, add_up
 from stallscope.timeline.replicas.replicas import Replica
 from stallscope.timeline.state import State
-
-_MOST_COUNT = 2**63 - 1
 
 
 def fleet_budget(engines: Iterable[EngineAnalysis], unplaced: Requests) -> tuple[BudgetLine, ...]:
@@ -65,17 +64,17 @@ def list_engines(
 ) -> Iterator[ReplicaResult]:
     """From their own series alone, which have every client's requests."""
     served = {
-        label: round(max(own.gains.get(f"{s}.count", 0) for s in (Signal.E2E_S, Signal.QUEUE_S)))
+        label: round(max(own.gained(f"{s}.count") for s in (Signal.E2E_S, Signal.QUEUE_S)))
         for label, own in engines.items()
     }
-    spent_s = {label: own.gains.get(f"{Signal.E2E_S}.sum", 0.0) for label, own in engines.items()}
+    spent_s = {label: own.gained(f"{Signal.E2E_S}.sum") for label, own in engines.items()}
     for label, own in engines.items():
         means_s = map(own.mean, (Signal.TTFT_S, Signal.TOKEN_GAP_S, Signal.E2E_S))
         ttft_ms, tpot_ms, e2e_ms = (mean_s and 1000 * mean_s for mean_s in means_s)
         yield ReplicaResult(
             name=engine_title(label),
             host="",
-            requests=min(served[label], _MOST_COUNT),
+            requests=as_count(served[label]),
             request_share=float(ratio(served[label], sum(served.values()))),
             time_share=float(ratio(spent_s[label], sum(spent_s.values()))),
             ttft_ms=ttft_ms,
@@ -92,8 +91,8 @@ def _queue_figures(own: EngineTotals) -> dict[str, Any]:
     waiting, preemptions = own.peaks.get(Signal.WAITING), own.gains.get(Signal.PREEMPTIONS)
     return {
         "kv_usage": own.peaks.get(Signal.KV_USAGE),
-        "waiting": None if waiting is None else min(round(waiting), _MOST_COUNT),
-        "preemptions": None if preemptions is None else min(round(preemptions), _MOST_COUNT),
+        "waiting": None if waiting is None else as_count(waiting),
+        "preemptions": None if preemptions is None else as_count(preemptions),
     }
 
 

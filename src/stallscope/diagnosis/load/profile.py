@@ -11,7 +11,7 @@ from stallscope.signals.requests import read_requests
 
 def with_profile(diagnosis: Diagnosis, rounds: Run, trace: TraceDiagnosis | None) -> Diagnosis:
     """`rounds` has the same few requests without the profiler, and then with it."""
-    missed = [f"{spot.signal} ({spot.reason}; {spot.unlock})" for spot in rounds.manifest.missing]
+    missed = list(map(str, rounds.manifest.missing))
     if trace is None:
         return msgspec.structs.replace(diagnosis, not_seen=(*diagnosis.not_seen, *missed))
     tpots_ms = [stage.tpot_ms.mean for stage in summarise_stages(rounds, *read_requests(rounds))]

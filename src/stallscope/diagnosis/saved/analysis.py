@@ -22,7 +22,6 @@ from stallscope.errors import InputError
 from stallscope.run.manifest import Ending
 from stallscope.run.saved import SavedManifest
 from stallscope.signals.cache import counted_cache
-from stallscope.signals.pages.buckets import histograms
 from stallscope.signals.pages.window import Window, open_window
 from stallscope.signals.series import NOTHING
 from stallscope.timeline.budget import Phase, add_budgets, add_lines, share_in
@@ -54,9 +53,9 @@ def judge_saved(manifest: SavedManifest, name: str) -> Diagnosis:
         error=None,
         stages=(),
         slo=None,
-        prefix_cache=counted_cache("unknown", window.gains if window else {}),
+        prefix_cache=counted_cache("unknown", window or EngineTotals()),
         timestamps="engine",
-        engine_histograms=histograms(window) if window else {},
+        engine_histograms=window.histograms() if window else {},
         warnings=(
             *(caveats.window_warnings(window) if window else ()),
             *(caveats.log_warnings(log) if log else ()),

@@ -9,7 +9,7 @@ _TOO_MANY_REQUESTS = 429
 
 
 def page_failures(window: Window) -> FailureCounts:
-    return counted_failures(window.gains, finished(window))
+    return counted_failures(window, finished(window))
 
 
 def log_failures(log: LogFacts) -> FailureCounts:

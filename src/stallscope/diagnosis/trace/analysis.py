@@ -2,6 +2,7 @@
 
 import msgspec
 
+from stallscope.causes.base.candidate import NOTICEABLE_SHARE
 from stallscope.diagnosis.findings import Limit
 from stallscope.diagnosis.rank import Ranking, rank
 from stallscope.diagnosis.trace import caveats
@@ -23,7 +24,6 @@ from stallscope.whatif.graph.analysis import TraceAnalysis
 from stallscope.whatif.graph.fusion import fusable_runs
 
 _SHORTEST_S = 0.5e-6
-_UNCLEAR_SHARE = 0.1
 _DOMINANT_SHARE = 0.4
 
 
@@ -83,7 +83,7 @@ def _diagnosed(
     assessment, verdict = conclude(_timing(trace, ranking, limit, critical_kernels))
     return msgspec.structs.replace(
         opening,
-        warnings=(*opening.warnings, *caveats.study_warnings(trace, unexplained), *unmatched),
+        warnings=(*opening.warnings, *caveats.analysis_warnings(trace, unexplained), *unmatched),
         verdict=verdict,
         assessment=assessment,
         findings=tuple(model.findings(ranking)),
@@ -118,7 +118,7 @@ def _timing(
     if trace.traced_s > 1.05 * trace.unprofiled_s:
         opening += f" without the profiler ({duration(trace.traced_s / trace.steps)} as traced)"
     doubts, longest = [], kernels[0] if kernels else None
-    if trace.unexplained_idle_share >= _UNCLEAR_SHARE:
+    if trace.unexplained_idle_share >= NOTICEABLE_SHARE:
         doubts.append("much idle time of the GPU is unexplained.")
     elif not trace.on_gpu:
         doubts.append("the trace has no GPU events.")

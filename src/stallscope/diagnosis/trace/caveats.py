@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from stallscope.causes.base.candidate import NOTICEABLE_SHARE
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import KernelCounters
@@ -12,7 +13,6 @@ from stallscope.timeline.trace.names import Call, Family
 from stallscope.units import duration
 from stallscope.whatif.graph.analysis import TraceAnalysis
 
-_NOTICEABLE_SHARE = 0.1
 _TRUSTED_REPLAY_ERROR = 0.02
 _NOTICEABLE_SKEW_S = 20e-6
 
@@ -36,8 +36,8 @@ def file_warnings(run: TraceRun) -> Iterator[str]:
         yield from model.caveats
 
 
-def study_warnings(trace: TraceAnalysis, unexplained_share: float) -> Iterator[str]:
-    if (share := max(unexplained_share, trace.unexplained_idle_share)) >= _NOTICEABLE_SHARE:
+def analysis_warnings(trace: TraceAnalysis, unexplained_share: float) -> Iterator[str]:
+    if (share := max(unexplained_share, trace.unexplained_idle_share)) >= NOTICEABLE_SHARE:
         yield (
             f"{share:.0%} of the time is unexplained: work was ready and did "
             "not start. Another process on the GPU, or work that was not traced, can do that."

@@ -29,7 +29,7 @@ from stallscope.run.clock import NS_PER_S
 from stallscope.run.manifest import Ending
 from stallscope.run.watch import WatchManifest
 from stallscope.signals.cache import counted_cache
-from stallscope.signals.counted import histograms, phase_seconds, watched_stage
+from stallscope.signals.engine_latency import phase_seconds, watched_stage
 from stallscope.signals.failures import counted_failures
 from stallscope.timeline.budget import BudgetLine, Phase
 from stallscope.timeline.gauges.concurrency import SILENCE_S
@@ -72,7 +72,7 @@ def judge_watch(
         for i in totals.incidents
     )
     finished = totals.gains.get(f"{Signal.E2E_S}.count", totals.finished)
-    stage = watched_stage(totals.gains, finished, totals.watched_s)
+    stage = watched_stage(totals, finished, totals.watched_s)
     failures, failing = _failures(manifest, totals, finished)
     timing = _timing(totals, basis, ranking, losses) if judged else _not_judged(totals, basis)
     assessment, verdict = conclude(timing, failures, failing=failing)
@@ -88,9 +88,9 @@ def judge_watch(
         else None,
         stages=(stage,) if server.url else (),
         slo=None,
-        prefix_cache=counted_cache("as the server's own traffic left it", totals.gains),
+        prefix_cache=counted_cache("as the server's own traffic left it", totals),
         timestamps="engine",
-        engine_histograms=histograms(totals.gains),
+        engine_histograms=totals.histograms(),
         warnings=(*warnings, *(loss.sentence for loss in losses)),
         verdict=verdict + _of_incidents(totals, incidents),
         assessment=assessment,
@@ -117,7 +117,7 @@ def _failures(
     gone = manifest.ending is Ending.SERVER_GONE
     sentences = ["The server stopped answering."] * gone
     sentences += [f"The server went away {totals.restarts} time(s)."] * bool(totals.restarts)
-    counted = counted_failures(totals.gains, finished)
+    counted = counted_failures(totals, finished)
     if counted.kinds:
         sentences.append(f"{say_failed(counted.kinds, counted.requests)}.")
     return sentences, counted.failing or gone or bool(totals.restarts)
@@ -156,7 +156,7 @@ def _budget(totals: WatchTotals) -> Iterator[BudgetLine]:
         BudgetLine(Phase.OUTSIDE, state, seconds) for state, seconds in totals.outside.items()
     )
     yield from (BudgetLine(Phase.QUEUE, state, seconds) for state, seconds in totals.queue.items())
-    prefill_s, decode_s = phase_seconds(totals.gains)
+    prefill_s, decode_s = phase_seconds(totals)
     if not (prefill_s and decode_s):
         yield from (BudgetLine(Phase.RUNNING, state, s) for state, s in totals.running.items())
         return

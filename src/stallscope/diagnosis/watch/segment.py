@@ -21,7 +21,6 @@ from stallscope.run.manifest import Ending, MissingSignal
 from stallscope.run.probe_tables import ProbeNotice, Step
 from stallscope.run.reader import Run
 from stallscope.run.tables import Process
-from stallscope.signals.counted import counters
 from stallscope.signals.gpus import find_gpu_neighbours, throttled_share
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.series import NOTHING, Level
@@ -132,8 +131,8 @@ def _enter_coverage(
     totals.finished += sum(
         float(np.ptp(s.concurrency.gauges.left)) for s in timelines if s.concurrency
     )
-    for name in counters(metrics):
-        add_to(totals.gains, name, metrics.gained(name))
+    for name, gain in metrics.gains.items():
+        add_to(totals.gains, name, gain)
     notices = (
         MissingSignal(f"the probe's {notice.part}", notice.reason, "see the server's log")
         for notice in run.rows(ProbeNotice)

@@ -7,6 +7,7 @@ import msgspec
 from stallscope.diagnosis.accounts import Account, Amount
 from stallscope.diagnosis.watch.history import History
 from stallscope.diagnosis.watch.results import Incident
+from stallscope.signals.counters import Counters
 from stallscope.timeline.gauges.timeline import Basis
 from stallscope.timeline.replicas.data_parallel import EngineTotals
 from stallscope.timeline.state import State
@@ -20,7 +21,7 @@ MAX_NAMES = 1000
 SEVERAL_RESETS = 2
 
 
-class WatchTotals(msgspec.Struct):
+class WatchTotals(Counters, msgspec.Struct):
     """Times are seconds since the watch began. `outside`, `queue` and `running` have
     request-seconds by state."""
 

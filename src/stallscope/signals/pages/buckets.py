@@ -1,12 +1,11 @@
 """What a histogram's buckets and its sum together say about its largest values."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.signals.metrics import Histogram
+from stallscope.signals.counters import buckets
 from stallscope.signals.pages.window import Window
 from stallscope.signals.series import Floats, Range
 
@@ -44,7 +43,7 @@ class Buckets:
 
 def buckets_of(window: Window, name: str) -> Buckets | None:
     """None if the histogram gained nothing, or its parts do not fit together."""
-    cumulative = sorted((bound, count) for bound, _, count in _bounded(window, name))
+    cumulative = [(bound, count) for bound, _, count in buckets(window.gains, name)]
     if window.mean(name) is None or not cumulative or cumulative[-1][0] != math.inf:
         return None
     highs, running = np.array(cumulative).T
@@ -58,29 +57,3 @@ def buckets_of(window: Window, name: str) -> Buckets | None:
         return None
     highs[-1] = lows[-1] + spare
     return Buckets(lows, highs, counts, total) if total <= 1.01 * (counts @ highs) else None
-
-
-def histograms(window: Window) -> dict[str, Histogram]:
-    names = [name.removesuffix(".count") for name in window.gains if name.endswith(".count")]
-    return {
-        name: Histogram(
-            count=_whole(window.gained(f"{name}.count")),
-            mean=window.mean(name),
-            buckets={text: _whole(count) for _, text, count in sorted(_bounded(window, name))},
-        )
-        for name in names
-    }
-
-
-def _whole(count: float) -> int:
-    return min(round(count), 2**63 - 1)
-
-
-def _bounded(window: Window, name: str) -> list[tuple[float, str, float]]:
-    prefix, found = f"{name}.le.", []
-    for series, count in window.gains.items():
-        if series.startswith(prefix):
-            with suppress(ValueError):
-                text = series.removeprefix(prefix)
-                found.append((float(text), text, count))
-    return [bucket for bucket in found if not math.isnan(bucket[0])]

@@ -1,14 +1,13 @@
 """Whether two pages are of one run of one server, and which is the later."""
 
-import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from enum import Enum, auto
+from itertools import pairwise
 
 from stallscope.engines.engine import GAUGES
 from stallscope.errors import InputError
 from stallscope.run.saved import STARTUP_MARK, Page
+from stallscope.signals.counters import buckets
 
 # The start is worked out from the boot time, which moves by whole seconds as the clock is adjusted.
 _SAME_START_S, _TICK_S = 2, 0.005
@@ -89,19 +88,6 @@ def _changes(first: Page, second: Page, *, by_bucket: bool) -> Iterator[float]:
     for before, after in ((first.values, second.values), *parts):
         gains = {name: v - before[name] for name, v in counters(after).items() if name in before}
         yield from gains.values()
-        if by_bucket:
-            yield from _within_buckets(gains)
-
-
-def _within_buckets(gains: Mapping[str, float]) -> Iterator[float]:
-    histograms: dict[str, dict[float, float]] = defaultdict(dict)
-    for name, gain in gains.items():
-        histogram, _, bound = name.partition(".le.")
-        with suppress(ValueError):
-            if not math.isnan(float(bound)):
-                histograms[histogram][float(bound)] = gain
-    for cumulative in histograms.values():
-        below = 0.0
-        for _, count in sorted(cumulative.items()):
-            yield count - below
-            below = count
+        for histogram in {n.partition(".le.")[0] for n in gains if by_bucket and ".le." in n}:
+            cumulative = [0.0, *(count for _, _, count in buckets(gains, histogram))]
+            yield from (count - below for below, count in pairwise(cumulative))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from stallscope.engines.engine import Signal
 from stallscope.run.saved import Page
+from stallscope.signals.counters import Counters
 from stallscope.signals.pages.pairing import Span, counters, pair
 
 # An engine lists these only from their first event on.
@@ -23,7 +24,7 @@ _NEXT_TO_NOTHING = 0.05
 
 
 @dataclass(frozen=True)
-class Window:
+class Window(Counters):
     """`pages` are those that count, the earlier first. `dropped` series were in only one.
 
     `moments` has the values of each engine on each page. `engines` is empty if there is only one.
@@ -35,13 +36,6 @@ class Window:
     moments: tuple[Mapping[str, float], ...]
     dropped: tuple[str, ...] = ()
     engines: dict[str, "Window"] = field(default_factory=dict)
-
-    def gained(self, name: str) -> float:
-        return self.gains.get(name, 0.0)
-
-    def mean(self, histogram: str) -> float | None:
-        count, total = self.gained(f"{histogram}.count"), self.gains.get(f"{histogram}.sum")
-        return total / count if count >= 1 and total is not None else None
 
     def levels(self, gauge: Signal) -> list[float]:
         return [values.get(gauge, 0.0) for values in self.moments]

@@ -6,10 +6,9 @@ from stallscope.engines.engine import Signal
 from stallscope.signals.pages.buckets import Buckets, buckets_of
 from stallscope.signals.pages.window import Window
 from stallscope.signals.series import NOTHING, Range
+from stallscope.timeline.timeline import LONG_PROMPT_STEPS, LONG_PROMPT_TOKENS
 
 _LONG_GAP = 2
-_LONG_PROMPT_TOKENS = 256
-_LONG_PREFILL_GAPS = 10
 # The bound of a bucket. A step that holds fewer prompt tokens is no stall.
 _STEP_TOKENS = 200
 # What a preemption threw away is read again, and that stalls the others as a new prompt does.
@@ -53,8 +52,10 @@ def read_gaps(window: Window, prefill_s: float, decode_s: float) -> Gaps | None:
     normal_s = max(gaps.total - tail.likely, 0) / (gaps.count - long)
     # A preemption leaves one gap, in one stream, and that lasts until another request ends.
     preempted = min(window.gained(Signal.PREEMPTIONS), long)
-    sat_out, stalls = gaps.sum_of_largest(preempted), long - preempted
-    rest = Range(tail.low - sat_out.high, tail.likely - sat_out.likely, tail.high - sat_out.low)
+    preempted_s, stalls = gaps.sum_of_largest(preempted), long - preempted
+    rest = Range(
+        tail.low - preempted_s.high, tail.likely - preempted_s.likely, tail.high - preempted_s.low
+    )
 
     def excess(sums: Range, count: float) -> Range:
         # Gaps are counted as they happen, and decode time when a request ends.
@@ -64,12 +65,9 @@ def read_gaps(window: Window, prefill_s: float, decode_s: float) -> Gaps | None:
     prompts = _long_prompts(window, prefill_s)
     if not (prompts and stalls and _explains(window, prompts, stalls, rest.likely, normal_s)):
         prompts = None
-    return Gaps(normal_s, long_s, excess(sat_out, preempted), stalls, excess(rest, stalls), prompts)
-
-
-def computed_prompt_tokens(window: Window) -> float:
-    cached = window.gained(Signal.CACHED_PROMPT_TOKENS)
-    return max(window.gained(Signal.PROMPT_TOKENS) - cached, 0)
+    return Gaps(
+        normal_s, long_s, excess(preempted_s, preempted), stalls, excess(rest, stalls), prompts
+    )
 
 
 def streams_per_step(window: Window) -> float | None:
@@ -91,15 +89,15 @@ def _long_prompts(window: Window, prefill_s: float) -> LongPrompts | None:
     uncached = 1.0
     if lengths is None:
         lengths = buckets_of(window, Signal.PROMPT_TOKENS)
-        uncached = computed_prompt_tokens(window) / max(window.gained(Signal.PROMPT_TOKENS), 1)
+        uncached = window.computed_prompt_tokens / max(window.gained(Signal.PROMPT_TOKENS), 1)
     if lengths is None:
         count = window.gained(f"{Signal.TTFT_S}.count")
-        tokens, share = computed_prompt_tokens(window), 1.0
+        tokens, share = window.computed_prompt_tokens, 1.0
     else:
         count = lengths.count_from(_STEP_TOKENS)
         tokens = lengths.sum_of_largest(count).likely
         tokens, share = tokens * uncached, tokens / max(lengths.total, 1)
-    if count < 1 or tokens < _LONG_PROMPT_TOKENS * count:
+    if count < 1 or tokens < LONG_PROMPT_TOKENS * count:
         return None
     return LongPrompts(count, tokens / count, prefill_s * share)
 
@@ -109,12 +107,12 @@ def _explains(
 ) -> bool:
     """A quota or a pause makes long gaps too: more of them, or longer ones, than prompts can."""
     streams = streams_per_step(window) or max(*window.levels(Signal.RUNNING), 1)
-    reading_s = prompts.prefill_s / prompts_per_step(window, prompts.count, prompts.mean_tokens)
+    prefilling_s = prompts.prefill_s / prompts_per_step(window, prompts.count, prompts.mean_tokens)
     each_s = prompts.prefill_s / prompts.count
     return (
         window.gained(Signal.PREEMPTIONS) < _FEW_PREEMPTIONS * prompts.count
-        and each_s >= _LONG_PREFILL_GAPS * normal_s
+        and each_s >= LONG_PROMPT_STEPS * normal_s
         and each_s >= _SLACK * stalled_s / stalls
-        and reading_s * streams >= _SLACK * stalled_s
+        and prefilling_s * streams >= _SLACK * stalled_s
         and prompts.count * prompts.mean_tokens * streams >= _STEP_TOKENS * stalls
     )

@@ -105,6 +105,6 @@ def _longest_prefill_s(window: Window, decode_s: float) -> float:
     """A prompt's token costs about what one sequence adds to a step, and never a whole step."""
     output = window.gained(Signal.OUTPUT_TOKENS) / finished(window)
     step_s = decode_s / output if output >= 1 else window.mean(Signal.TOKEN_GAP_S) or 0
-    computed = window.gained(Signal.PROMPT_TOKENS) - window.gained(Signal.CACHED_PROMPT_TOKENS)
+    tokens = window.computed_prompt_tokens / finished(window)
     batch = max(*window.levels(Signal.RUNNING), 1)
-    return max(computed, 0) / finished(window) * step_s * min(_PREFILL_SLACK / batch, 1)
+    return tokens * step_s * min(_PREFILL_SLACK / batch, 1)

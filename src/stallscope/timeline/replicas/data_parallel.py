@@ -25,6 +25,7 @@ from stallscope.run.tables import (
     Row,
     ThreadState,
 )
+from stallscope.signals.counters import Counters
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.timeline.replicas.gateway import counts_all
@@ -32,18 +33,10 @@ from stallscope.timeline.replicas.ranks import processes_as
 from stallscope.timeline.thread_states import paused_rows
 
 _SAME_CLOCK = ClockMap(0, 0, 0.0, 0)
-_COUNTED = (
-    *(
-        f"{signal}.{part}"
-        for signal in Signal
-        if signal.endswith("_s")
-        for part in ("sum", "count")
-    ),
-    Signal.PREEMPTIONS.value,
-)
+_KEPT = ("_s.sum", "_s.count", Signal.PREEMPTIONS)
 
 
-class EngineTotals(msgspec.Struct, frozen=True):
+class EngineTotals(Counters, msgspec.Struct, frozen=True):
     """What one engine's own series gained, from all clients, and its gauges' peaks."""
 
     gains: dict[str, float] = {}
@@ -51,19 +44,15 @@ class EngineTotals(msgspec.Struct, frozen=True):
 
     def __add__(self, other: "EngineTotals") -> "EngineTotals":
         return EngineTotals(
-            self.gains | {n: self.gains.get(n, 0.0) + v for n, v in other.gains.items()},
+            self.gains | {n: self.gained(n) + v for n, v in other.gains.items()},
             self.peaks | {n: max(self.peaks.get(n, 0.0), v) for n, v in other.peaks.items()},
         )
-
-    def mean(self, histogram: str) -> float | None:
-        count = self.gains.get(f"{histogram}.count")
-        return self.gains.get(f"{histogram}.sum", 0.0) / count if count else None
 
 
 def add_up(metrics: Metrics) -> EngineTotals:
     peaks = {gauge.value: metrics.peak(gauge) for gauge in (Signal.KV_USAGE, Signal.WAITING)}
     return EngineTotals(
-        {name: metrics.gained(name) for name in _COUNTED if name in metrics.series},
+        {name: gain for name, gain in metrics.gains.items() if name.endswith(_KEPT)},
         {name: peak for name, peak in peaks.items() if peak is not None},
     )
 

@@ -14,11 +14,11 @@ from stallscope.signals.series import Floats
 from stallscope.timeline.budget import BudgetLine, Phase, add_lines
 from stallscope.timeline.counters.gaps import Gaps, read_gaps
 from stallscope.timeline.counters.phases import Split, finished, split_time
+from stallscope.timeline.preemption import KV_FULL
 from stallscope.timeline.state import State
 from stallscope.timeline.timeline import Timeline, every_state
 
 _OF_PHASE = {Phase.OUTSIDE: State.TRANSIT, Phase.QUEUE: State.WAITING}
-_FULL_CACHE = 0.9
 # With this many preemptions for each request that queued, it was the cache that held the queue.
 _OFTEN_PREEMPTED = 0.1
 
@@ -139,5 +139,5 @@ def _cache_held_the_queue(window: Window) -> bool:
     if window.gained(Signal.PREEMPTIONS) >= _OFTEN_PREEMPTED * queued > 0:
         return True
     seen = zip(window.levels(Signal.WAITING), window.levels(Signal.KV_USAGE), strict=True)
-    full = [usage >= _FULL_CACHE for waiting, usage in seen if waiting]
+    full = [usage >= KV_FULL for waiting, usage in seen if waiting]
     return bool(full) and all(full)

@@ -10,11 +10,10 @@ from stallscope.floors.devices import find_device
 from stallscope.run.probe_tables import Kernel, KernelWindow
 from stallscope.run.reader import Run
 from stallscope.signals.series import Flags, Floats, groups, run_seconds
-from stallscope.timeline.assumptions import KERNEL_PEAK_SHARE
 from stallscope.timeline.steps import decode_kernel
 from stallscope.timeline.steps.periods import Periods
 from stallscope.timeline.steps.steps import Steps
-from stallscope.timeline.trace.floors import SLOW, batch_cost, part_floor_s
+from stallscope.timeline.trace.floors import SLOW, batch_cost, part_floor_s, tuned_kernel_s
 from stallscope.timeline.trace.names import Family, family_of
 
 # Before it reads a weight, such a kernel starts and looks up its expert and its rows.
@@ -25,7 +24,7 @@ _SLOWER_THAN_REPLACEMENT = 1.3
 
 
 @dataclass(frozen=True)
-class Load:
+class KernelGroup:
     """One family of kernels in one step. `name` is that of the longest."""
 
     name: str
@@ -34,12 +33,12 @@ class Load:
     floor_s: float
 
     @property
-    def good_s(self) -> float:
-        return self.floor_s / KERNEL_PEAK_SHARE.value + self.kernels * _START_S
+    def tuned_s(self) -> float:
+        return tuned_kernel_s(self.floor_s, self.kernels * _START_S)
 
     @property
     def is_slow(self) -> bool:
-        return self.seconds > SLOW * self.good_s
+        return self.seconds > SLOW * self.tuned_s
 
 
 @dataclass(frozen=True)
@@ -62,8 +61,8 @@ class ExpertKernels:
 
     tokens: int
     alike: Flags
-    experts: Load
-    dense: Load | None
+    experts: KernelGroup
+    dense: KernelGroup | None
     replacement: Replacement | None
 
     @property
@@ -78,7 +77,7 @@ class ExpertKernels:
         excess_s = (
             replacement.replaced_s - replacement.seconds
             if replacement
-            else own.seconds - own.good_s
+            else own.seconds - own.tuned_s
         )
         return np.where(self.alike & at_fault, excess_s, 0.0)
 
@@ -105,16 +104,18 @@ def time_experts(
     by_name = groups(run.column(Kernel, "name")[own])
     cost = batch_cost(model, Batch(0, tokens), len(gpus))
 
-    def load(family: Family, part: str) -> Load | None:
+    def group(family: Family, part: str) -> KernelGroup | None:
         named = {n: took_s[rows] for n, rows in by_name.items() if family_of(n, False) is family}
         each_s = {name: _undisturbed_s(times_s) / len(seen) for name, times_s in named.items()}
         if not named:
             return None
         kernels = round(sum(map(len, named.values())) / len(seen))
         floor_s = part_floor_s(cost, part, model, peaks) / len(gpus)
-        return Load(max(each_s, key=each_s.__getitem__), kernels, sum(each_s.values()), floor_s)
+        return KernelGroup(
+            max(each_s, key=each_s.__getitem__), kernels, sum(each_s.values()), floor_s
+        )
 
-    if not (experts := load(Family.EXPERTS, "experts")):
+    if not (experts := group(Family.EXPERTS, "experts")):
         return None
     names, replacement = [n for n in by_name if family_of(n, False) is Family.EXPERTS], None
     # On several GPUs the experts may be spread in a way that the kernel does not take.
@@ -124,7 +125,7 @@ def time_experts(
         if replaced_s > (expected_s := decode_kernel.expected_s(experts.floor_s, model, peaks)):
             replacement = Replacement(expected_s, replaced_s, decode_kernel.is_untuned(names))
     return ExpertKernels(
-        tokens, sizes == tokens, experts, load(Family.MATMUL, "dense"), replacement
+        tokens, sizes == tokens, experts, group(Family.MATMUL, "dense"), replacement
     )
 
 

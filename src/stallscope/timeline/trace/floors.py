@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import KernelCounters, Matmul
 from stallscope.signals.series import Flags, Floats, Ints, ratio
+from stallscope.timeline.assumptions import KERNEL_PEAK_SHARE
 from stallscope.timeline.trace.assembly import Rank
 from stallscope.timeline.trace.counters import busiest_share, match_counters
 from stallscope.timeline.trace.events import Codes
@@ -20,6 +22,8 @@ from stallscope.timeline.trace.names import Family
 
 # A slow kernel takes this many times as long as a tuned one.
 SLOW = 2.0
+# Even a tuned kernel takes this long to start.
+KERNEL_START_S = 4e-6
 
 # PyTorch's gathers and elementwise kernels move about this much in each thread.
 _THREAD_BYTES = 16
@@ -34,6 +38,8 @@ _COUNTED_LINK_SHARE = 0.2
 # Without tensor cores, which would change the result.
 _SLOWER_IN_32_BITS = 15
 _NO_STREAMING = ("scatter", "put", "backward", "distribution", "double")
+
+_Seconds = TypeVar("_Seconds", float, Floats)
 
 
 class Basis(IntEnum):
@@ -54,6 +60,10 @@ class Floors:
     reads_host: Flags
     moved_bytes: Floats
 
+    @property
+    def tuned_s(self) -> Floats:
+        return np.asarray(tuned_kernel_s(self.seconds, KERNEL_START_S), float)
+
     def note(self, chosen: Ints, basis: Basis, seconds: Floats, moved_bytes: Floats) -> None:
         self.seconds[chosen], self.basis[chosen] = seconds, basis
         self.moved_bytes[chosen] = moved_bytes
@@ -70,6 +80,10 @@ def find_floors(run: TraceRun, rank: Rank, peaks: DevicePeaks | None) -> Floors:
         _from_grids(floors, run, rank, peaks)
     _from_counters(floors, run, rank, peaks)
     return floors
+
+
+def tuned_kernel_s(floor_s: _Seconds, start_s: float) -> _Seconds:
+    return floor_s / KERNEL_PEAK_SHARE.value + start_s
 
 
 def ranks_of(run: TraceRun) -> int:
