@@ -105,10 +105,10 @@ def test_either_the_counters_or_the_weights_show_the_bandwidth_limit(recorded, l
 @pytest.mark.parametrize(
     ("name", "found", "warning"),
     [
-        ("0.5b-small-kv", ["kv-preemption"], ""),
-        ("0.5b-eager", ["launch-bound"], ""),
-        ("8b-gpu-neighbour", ["gpu-contention"], ""),
-        ("8b-sync", [], ""),
+        ("0.5b-small-kv", ["kv-preemption"], None),
+        ("0.5b-eager", ["launch-bound"], None),
+        ("8b-gpu-neighbour", ["gpu-contention"], None),
+        ("8b-sync", [], None),
         ("0.5b-cold-compile", [], "unexplained"),
     ],
 )
@@ -116,7 +116,8 @@ def test_without_the_probe_it_says_only_what_it_can(recorded, name, found, warni
     run = recorded(name)
     diagnosis = examined(run, **{kind.table: run.tables[kind].slice(0, 0) for kind in PROBE_TABLES})
     assert causes(diagnosis) == found
-    assert warning in " ".join(diagnosis.warnings)
+    about_losses = [text for text in diagnosis.warnings if "of request time" in text]
+    assert [warning in text for text in about_losses] == [True] * bool(warning)
     assert any("STALLSCOPE_PROBE" in line for line in diagnosis.not_seen)
 
 

@@ -5,6 +5,7 @@ The archive is never packed again. A new format gets an archive and a test of it
 
 import hashlib
 import json
+import shutil
 
 import msgspec
 import pyarrow.ipc
@@ -78,3 +79,14 @@ def test_the_command_line_says_so_with_status_2(runs):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 1000}))
     done = stallscope("report", runs / "watch")
     assert (done.returncode, done.stderr.count("upgrade stallscope")) == (2, 1)
+
+
+def test_a_watchs_summary_is_read_once_its_segments_are_gone(runs):
+    whole = analyse(runs / "watch", html=False)
+    shutil.rmtree(runs / "watch/segments")
+    summed = analyse(runs / "watch", html=False)
+    assert [f.lost_seconds for f in summed.findings] == pytest.approx(
+        [f.lost_seconds for f in whole.findings]
+    )
+    assert (causes(summed), summed.findings[0].gain_source) == (["queueing"], "assumed")
+    assert "cpu-quota" in {one.cause for one in summed.ruled_out}

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stallscope.diagnosis.accounts import Account
 from stallscope.diagnosis.watch.analysis import judge_watch
 from stallscope.diagnosis.watch.caveats import has_mixed_replicas
 from stallscope.diagnosis.watch.history import MAX_BINS, History
@@ -25,8 +26,10 @@ from stallscope.run.reader import Run
 from stallscope.run.schema import arrow_schema
 from stallscope.run.tables import Metric
 from stallscope.run.watch import WatchManifest, segment_name, stored_segments
+from stallscope.timeline.state import State
 from stallscope.workflows.watch.retention import Retention, disk_bytes
-from support import manifest, warns
+from stallscope.workflows.watch.summary import Summary
+from support import manifest, unpack, warns
 
 EMPTY = {table: arrow_schema(table).empty_table() for table in TABLES}
 NAMES = [
@@ -46,8 +49,13 @@ def watched(series):
     own, totals = manifest(), WatchTotals()
     table = pa.Table.from_pylist(rows, arrow_schema(Metric))
     enter_segment(totals, Run(own, EMPTY | {Metric: table}), 0)
+    return totals, judged(totals)
+
+
+def judged(totals):
+    own = manifest()
     whole = WatchManifest(started_ns=0, wall_clock=own.wall_clock, versions={}, server=own.server)
-    return totals, judge_watch(whole, totals, "run", {})
+    return judge_watch(whole, totals, "run", {})
 
 
 readings = st.integers(0, 9) | st.sampled_from([0, 300, 1e18, -1, float("nan"), float("inf")])
@@ -145,3 +153,42 @@ def test_one_page_of_another_replica_adds_nothing_to_the_counts():
     tokens = [*range(100), 10**6, *range(101, 200), 0, *range(201, 300)]
     totals, result = watched({Signal.RUNNING: [1] * 300, Signal.OUTPUT_TOKENS: tokens})
     assert (totals.resets, result.stages[0].output_tokens) == (2, 0)
+
+
+def test_a_cause_with_a_stall_is_never_ruled_out():
+    totals, _ = watched({Signal.RUNNING: [1] * 9})
+    totals.running[State.COMPUTING] += 1e6
+    totals.accounts["cpu-contention"] = Account(lost_s=90, ruled_out_reason="it took 0%")
+    totals.accounts["cpu-quota"] = Account(ruled_out_reason="it took 0%")
+    note_incident(totals, Incident(1.0, 45.0, 90.0, "cpu-contention", "", 1))
+    result = judged(totals)
+    assert not result.findings and "cpu-contention" in result.verdict
+    assert {"cpu-contention", "cpu-quota"} & {one.cause for one in result.ruled_out} == {
+        "cpu-quota"
+    }
+
+
+def test_a_small_loss_is_a_finding_if_it_came_in_stalls():
+    totals, _ = watched({Signal.RUNNING: [1] * 9})
+    totals.running[State.COMPUTING] += 2000
+    totals.accounts["cpu-contention"] = Account(lost_s=90, saved_s=90, ruled_out_reason="4%")
+    assert not judged(totals).findings
+    note_incident(totals, Incident(1.0, 45.0, 80.0, "cpu-contention", "", 1))
+    assert [finding.cause for finding in judged(totals).findings] == ["cpu-contention"]
+
+
+def test_stalls_of_two_causes_stay_apart_across_segments():
+    totals = WatchTotals()
+    for start_s, cause in (50.0, "cpu-quota"), (55.0, "gc-pause"), (60.0, "cpu-quota"):
+        note_incident(totals, Incident(start_s, 10.0, 5.0, cause, "", 1))
+    assert [(i.cause, i.lost_seconds) for i in totals.incidents] == [
+        ("cpu-quota", 10),
+        ("gc-pause", 5),
+    ]
+
+
+def test_a_segment_that_fails_midway_adds_nothing(monkeypatch, tmp_path):
+    summary = Summary(unpack("watch", tmp_path) / "quota", 0)
+    monkeypatch.setattr("stallscope.diagnosis.watch.segment.note_incident", lambda *_: 1 / 0)
+    summary.fold(1)
+    assert summary.totals == WatchTotals(last_segment=1, unreadable=1)

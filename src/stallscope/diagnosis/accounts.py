@@ -25,6 +25,9 @@ class Account(msgspec.Struct):
 
     lost_s: Amount = 0.0
     stalled_s: Amount = 0.0
+    # In a watch: the requests' time while the cause was active, and its loss then.
+    active_s: Amount = 0.0
+    active_lost_s: Amount = 0.0
     saved_s: float = 0.0
     least_saved_s: float = 0.0
     most_saved_s: float = 0.0

@@ -116,6 +116,8 @@ def _of(timing: Timing) -> tuple[Assessment, str]:
             verdict = (
                 f"{opening}; {duration(timing.mean_s / ranking.joint_speedup)} is within reach"
             )
+        elif len(ranking.ranked) > 1:
+            verdict += f"; fixing every finding would gain {ranking.joint_speedup:.2f}x"
         return Assessment.SLOW, f"{verdict}." + f" The engine is slow: {speed.reason}." * too_slow
     if too_slow:
         return Assessment.SLOW, f"{opening}, which is slow: {speed.reason}. No known cause fits."

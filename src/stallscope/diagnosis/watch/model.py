@@ -7,7 +7,10 @@ from stallscope.causes.base.candidate import LEAST_SHARE, Candidate
 from stallscope.diagnosis.accounts import Account, SumsModel
 from stallscope.diagnosis.watch.totals import WatchTotals
 from stallscope.timeline.gauges.timeline import Basis
+from stallscope.whatif.gains import speedup_from
 from stallscope.whatif.gauges import AMONG_REQUESTS
+
+_ALWAYS_ACTIVE = 0.8
 
 
 class WatchModel(SumsModel):
@@ -34,7 +37,18 @@ class WatchModel(SumsModel):
         left = account.queue_left_s / max(totals.undisturbed_s, 1e-9)
         return replace(
             found,
-            evidence=when + found.evidence,
+            evidence=when + found.evidence + self._while_active(account) * (not found.is_queue),
             ruled_out_reason=None if stalled else reason,
             share_left=(lambda others: left) if found.is_queue else None,
+        )
+
+    def _while_active(self, account: Account) -> str:
+        """The gain is over the whole watch, which understates a cause that comes and goes."""
+        share = account.active_s / self._totals.total_s
+        if not 0 < share < _ALWAYS_ACTIVE:
+            return ""
+        slower = speedup_from(account.active_s - account.moved_s, account.active_lost_s)
+        return (
+            f" It was active for {share:.0%} of {self._basis}, and then cost a factor of "
+            f"{slower:.1f}." * (slower > 1.05)
         )

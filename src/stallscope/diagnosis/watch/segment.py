@@ -5,6 +5,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate
 from stallscope.causes.base.evidence import WatchEvidence
 from stallscope.causes.base.registry import CAUSES, detect_all
 from stallscope.diagnosis.accounts import Account
@@ -23,7 +24,7 @@ from stallscope.run.reader import Run
 from stallscope.run.tables import Process
 from stallscope.signals.gpus import find_gpu_neighbours, throttled_share
 from stallscope.signals.metrics import Metrics
-from stallscope.signals.series import NOTHING, Level
+from stallscope.signals.series import NOTHING, Level, around
 from stallscope.timeline.gauges.concurrency import silent_slices
 from stallscope.timeline.gauges.timeline import Basis, GaugeTimeline
 from stallscope.timeline.replicas.data_parallel import EngineTotals, add_up, engine_runs
@@ -37,6 +38,7 @@ from stallscope.whatif.gauges import AMONG_REQUESTS, GaugeReplay
 
 # In the history, beside the states.
 RUNNING, WAITING, WATCHED = "running", "waiting", "watched"
+_ACTIVE_REACH_S = 2.5
 _ENGINE_LOSSES = frozenset(
     state
     for cause in CAUSES.values()
@@ -89,7 +91,9 @@ def enter_segment(totals: WatchTotals, run: Run, watch_started_ns: int) -> float
                 if one.lost_s
                 else Savings(NOTHING)
             )
-            totals.accounts.setdefault(one.cause, Account()).add(one, savings, at_s)
+            account = totals.accounts.setdefault(one.cause, Account())
+            account.add(one, savings, at_s)
+            _enter_active_time(account, seen.timeline, one)
         totals.backlogs |= {f"{name}@{label}": n for name, n in replay.backlogs.items()}
         _enter_budget(totals, seen, at_s, 1 / len(every))
         _enter_engine(totals, seen, 1 / len(every))
@@ -111,6 +115,15 @@ def _evidence(run: Run, metrics: Metrics) -> WatchEvidence:
     return WatchEvidence(
         timeline, advice_for(server), settings, run, metrics, neighbours, probed, waste
     )
+
+
+def _enter_active_time(account: Account, timeline: GaugeTimeline, found: Candidate) -> None:
+    """A cause is active where it takes a noticeable share of the seconds around."""
+    lost_s, request_s = timeline.lost_to(found.scenario.removed).clip(min=0), timeline.request_s
+    near_lost_s, near_s = (around(timeline.edges, s, _ACTIVE_REACH_S) for s in (lost_s, request_s))
+    active = near_lost_s > NOTICEABLE_SHARE * near_s
+    account.active_s += float(request_s[active].sum())
+    account.active_lost_s += float(lost_s[active].sum())
 
 
 def _enter_coverage(

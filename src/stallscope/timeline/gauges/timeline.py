@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 
 import numpy as np
 
@@ -80,10 +81,14 @@ class GaugeTimeline(Timeline):
         """A job that waits for input takes that time too. A server without requests does not."""
         return float((np.diff(self.edges) - self.busy_s).sum()) if self.basis is Basis.JOB else 0.0
 
+    @cached_property
+    def request_s(self) -> Floats:
+        """In each slice."""
+        return sum(self.frontend_s.values(), self.held * self.busy_s)
+
     @property
     def total_s(self) -> float:
-        outside_s = sum(seconds.sum() for seconds in self.frontend_s.values())
-        return float(self.held @ self.busy_s + outside_s + self.asleep_s)
+        return float(self.request_s.sum()) + self.asleep_s
 
     def lost_s(self, state: State) -> Floats:
         prefill_s, queues, long = self.seconds[State.LONG_PREFILL], self.queues, self.long_prefills
