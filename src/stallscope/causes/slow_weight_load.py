@@ -1,7 +1,6 @@
 """The server's start waits for its weights, which are downloaded or load slowly.
 
-They are downloaded during the start, or load at less than 0.5 GB/s. Like every cause of a start, it
-must cost 2 s and a tenth of the start.
+They are downloaded during the start, or load at less than 0.5 GB/s.
 """
 
 from stallscope.causes.base.candidate import Candidate

@@ -2,7 +2,8 @@
 the GPU's own memory.
 
 Copies of 64 KiB or more count, and kernels that move their bytes at the link's speed, as one does
-that reads pinned memory. The prediction is for the data being on the GPU.
+that reads pinned memory. Without Nsight Compute's counters, those are seen only among matrix
+products, gathers and elementwise kernels. The prediction is for the data being on the GPU.
 """
 
 from dataclasses import replace
