@@ -2,6 +2,7 @@ import bz2
 import gzip
 import json
 import lzma
+import tracemalloc
 from pathlib import Path
 
 import msgspec
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from stallscope import InputError, tune_table
 from stallscope.engines.logs.reading import read_log
 from stallscope.engines.saved import read_page
+from stallscope.load.datasets.files import json_rows
 from stallscope.load.datasets.reader import read_dataset
 from stallscope.load.toml import read_toml
 from stallscope.load.words import load_words
@@ -137,3 +139,14 @@ def test_the_limit_applies_to_the_decompressed_size(suffix):
     Path("file").write_bytes(COMPRESSORS[suffix](b" " * (2**20 + 1)))
     with pytest.raises(InputError, match="decompresses to over the limit of 1 MiB"):
         read_toml(Path("file"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_json_dataset_is_not_copied_into_memory(tmp_path, encoding):
+    file = tmp_path / "rows.json"
+    file.write_text(json.dumps([{"prompt": "word " * 2000}] * 1000), encoding)
+    tracemalloc.start()
+    rows = sum(1 for _ in json_rows(file))
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows == 1000 and peak_bytes < file.stat().st_size / 4

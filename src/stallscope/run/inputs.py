@@ -1,9 +1,11 @@
 """Opens a user's file: decompresses it, decodes it by its byte order mark, and limits its size."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
+import mmap
 import re
 import shutil
 import zlib
@@ -69,6 +71,14 @@ class InputFile:
         # Grows one buffer, where `read` would hold the file twice while joining its blocks.
         shutil.copyfileobj(self.utf8(), content := io.BytesIO())
         return content.getvalue()
+
+    def map_all(self) -> tuple[bytes | mmap.mmap, int]:
+        """Like `read_all`, with where the text starts. Plain UTF-8 is mapped, to save memory."""
+        text = self.head.removeprefix(codecs.BOM_UTF8)
+        if self.compressed or not (text and text[:1].isascii()):
+            return self.read_all(), 0
+        mapped = mmap.mmap(self._stream.fileno(), 0, access=mmap.ACCESS_READ)
+        return mapped, len(self.head) - len(text)
 
     def check_size(self, size_bytes: int) -> None:
         if size_bytes > (most := self._max_bytes):

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from stallscope.errors import InputError
-from stallscope.run.inputs import open_input, read_input
+from stallscope.run.inputs import open_input
 
 MAX_ROW_BYTES = 64 * 2**20
 MAX_FILE_BYTES = 2 * 2**30
@@ -42,31 +42,29 @@ def text_rows(file: Path) -> Rows:
 
 
 def json_lines_rows(file: Path) -> Rows:
-    for number, line in enumerate(text_lines(file), 1):
-        if line.strip():
-            try:
-                yield number, msgspec.json.decode(line)
-            except _JSON_ERRORS as error:
-                raise BadRow(number, _not_json(error)) from error
+    return ((n, _decode_row(line, n)) for n, line in enumerate(text_lines(file), 1) if line.strip())
 
 
 def json_rows(file: Path) -> Rows:
     """One document, which is a list of rows, an object around such a list, or a single row."""
-    data, start, line = read_input(file, MAX_FILE_BYTES), 0, 1
+    with open_input(file, MAX_FILE_BYTES) as opened:
+        data, first = opened.map_all()
+    start, line = first, 1
     try:
-        for piece in map(bytes, _pieces(data)):
+        for piece in map(bytes, _pieces(memoryview(data)[first:])):
             at = data.find(piece, start)
             line += data[start:at].count(b"\n")
             if len(piece) > MAX_ROW_BYTES:
                 raise BadRow(line, "it is over the limit of 64 MiB")
-            yield line, _decode_piece(piece, line)
+            yield line, _decode_row(piece, line)
             line, start = line + piece.count(b"\n"), at + len(piece)
     except _JSON_ERRORS as error:
-        at = int(match[1]) if (match := re.search(r"\(byte (\d+)\)", str(error))) else len(data)
+        found = re.search(r"\(byte (\d+)\)", str(error))
+        at = first + int(found[1]) if found else len(data)
         raise BadRow(data[:at].rstrip().count(b"\n") + 1, _not_json(error)) from error
 
 
-def _pieces(document: bytes) -> list[msgspec.Raw]:
+def _pieces(document: memoryview) -> list[msgspec.Raw]:
     top: list[msgspec.Raw] | dict[str, msgspec.Raw]
     top = msgspec.json.decode(document, type=list[msgspec.Raw] | dict[str, msgspec.Raw])
     if isinstance(top, list):
@@ -77,7 +75,7 @@ def _pieces(document: bytes) -> list[msgspec.Raw]:
     return [msgspec.json.decode(document, type=msgspec.Raw)]
 
 
-def _decode_piece(piece: bytes, line: int) -> object:
+def _decode_row(piece: bytes | str, line: int) -> object:
     try:
         return msgspec.json.decode(piece)
     except _JSON_ERRORS as error:
