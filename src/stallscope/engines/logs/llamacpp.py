@@ -39,16 +39,10 @@ def _finish(start: Start) -> None:
 
 
 LOG = LogFormat("llama.cpp", _split, _finish)
-
-
-@LOG.on(r"warning: no usable GPU found", begins=has_begun)
-def _no_gpu(start: Start, found: Found) -> None:
-    start.uses("gpu_layers", "0", fell_back=True)
-
-
-@LOG.on(r"ggml_cuda_init: failed to initialize", begins=has_begun, distinctive=False)
-def _no_cuda(start: Start, found: Found) -> None:
-    start.uses("cuda", "off", fell_back=True)
+LOG.falls_back("gpu_layers", "0", r"warning: no usable GPU found", begins=has_begun)
+LOG.falls_back(
+    "cuda", "off", r"ggml_cuda_init: failed to initialize", begins=has_begun, distinctive=False
+)
 
 
 @LOG.on(r"system_info: n_threads = <I>", begins=has_begun, distinctive=False)
@@ -101,11 +95,6 @@ def _slots(start: Start, found: Found) -> None:
     start.uses("slots", str(int(found[1])))
 
 
-@LOG.on(r"(?:srv +)?\w{1,20}: model loaded")
-def _answering(start: Start, found: Found) -> None:
-    start.answer()
-
-
 @LOG.on(
     r"(?:slot print_timing: [^|]{1,20}\|[^|]{1,20}\| +)?(prompt )?eval time = +<N> ms / +<I> tok"
 )
@@ -114,6 +103,7 @@ def _timing(start: Start, found: Found) -> None:
     add(float(found[2]) / 1000, int(found[3]))
 
 
+LOG.answers(r"(?:srv +)?\w{1,20}: model loaded")
 LOG.marks(r"srv +load_model: loading model", "loading")
 LOG.marks(
     r"llama_(?:context|new_context_with_model|init_from_model): ", "loaded", distinctive=False

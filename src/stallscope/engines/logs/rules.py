@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from stallscope.engines.logs.start import Line, Start
 
@@ -68,6 +69,13 @@ class LogFormat:
 
     def marks(self, message: str, name: str, *, distinctive: bool = True) -> None:
         self.on(message, distinctive=distinctive)(lambda start, found: start.mark(name))
+
+    def answers(self, *wordings: str) -> None:
+        self.on(*wordings)(lambda start, found: start.answer())
+
+    def falls_back(self, name: str, value: str, *wordings: str, **options: Any) -> None:
+        """The engine gave up a setting, and uses `value`. The `options` are those of `on`."""
+        self.on(*wordings, **options)(lambda start, found: start.uses(name, value, fell_back=True))
 
     def adds(self, name: str, *wordings: str) -> None:
         self.on(*wordings)(lambda start, found: start.add(name, float(found[1])))

@@ -77,11 +77,6 @@ def _attention(start: Start, found: Found) -> None:
     start.uses("attention_backend", attention_backend(found[1]))
 
 
-@LOG.on(r"(?i:cuda) graph is disabled ", may_begin=True)
-def _eager(start: Start, found: Found) -> None:
-    start.uses("cuda_graphs", "none", fell_back=True)
-
-
 @LOG.on(r"max_running_requests is capped to <I>")
 def _capped(start: Start, found: Found) -> None:
     start.uses("max_running_requests", str(int(found[1])), fell_back=True)
@@ -151,6 +146,7 @@ def _retracted(start: Start, found: Found) -> None:
         start.tally.preemptions += int(found[1])
 
 
+LOG.falls_back("cuda_graphs", "none", r"(?i:cuda) graph is disabled ", may_begin=True)
 LOG.marks(r"Init (?:torch distributed|parallel) begin", "scheduler")
 LOG.ends(
     stopping=("SIGTERM received",),

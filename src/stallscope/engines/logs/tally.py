@@ -34,8 +34,7 @@ class _Gauge:
 class _EngineTally:
     def __init__(self) -> None:
         self._lines = self._queued = self._queued_on_full_kv = 0
-        self._running, self._waiting, self._deferred = _Gauge(), _Gauge(), _Gauge()
-        self._kv, self._output, self._prompt = _Gauge(), _Gauge(), _Gauge()
+        self._gauges = {name: _Gauge() for name in Report._fields}
 
     def add(self, report: Report) -> None:
         self._lines += 1
@@ -43,26 +42,20 @@ class _EngineTally:
             return
         self._queued += report.waiting > 0
         self._queued_on_full_kv += report.waiting > 0 and report.kv_usage >= _FULL_KV
-        self._running.add(report.running)
-        self._waiting.add(report.waiting)
-        self._deferred.add(report.deferred)
-        self._kv.add(report.kv_usage)
-        self._output.add(report.output_tokens_per_s)
-        if report.prompt_tokens_per_s is not None:
-            self._prompt.add(report.prompt_tokens_per_s)
+        for gauge, value in zip(self._gauges.values(), report, strict=True):
+            if value is not None:
+                gauge.add(value)
 
     def reports(self) -> Reports:
+        levels = {name: gauge.level() for name, gauge in self._gauges.items()}
+        if not self._gauges["prompt_tokens_per_s"].count:
+            del levels["prompt_tokens_per_s"]
         return Reports(
             count=self._lines,
-            busy=self._running.count,
+            busy=self._gauges["running"].count,
             queued=self._queued,
             queued_on_full_kv=self._queued_on_full_kv,
-            running=self._running.level(),
-            waiting=self._waiting.level(),
-            deferred=self._deferred.level(),
-            kv_usage=self._kv.level(),
-            output_tokens_per_s=self._output.level(),
-            prompt_tokens_per_s=self._prompt.level() if self._prompt.count else None,
+            **levels,
         )
 
 

@@ -1,23 +1,51 @@
-"""What the messages of vLLM's log mean. `vllm_wording` has their patterns."""
+"""The messages of vLLM's log in each release, and what they mean.
+
+The patterns of one message have the same groups. The releases named are those whose source was
+read, of 0.8, 0.10, 0.12, 0.18, 0.26, 0.30 and 0.36; a pattern that names none is in all of them.
+"""
 
 from stallscope.engines.attention import OTHER, attention_backend
-from stallscope.engines.logs import vllm_wording as wording
 from stallscope.engines.logs.rules import GIB, Found, LogFormat, has_begun, has_served, pattern
 from stallscope.engines.logs.start import Start
 from stallscope.engines.logs.tally import Report
 from stallscope.engines.logs.vllm_lines import split
 from stallscope.run.startup import Phase
 
+_MODES = "(NONE|PIECEWISE|FULL_DECODE_ONLY|FULL_AND_PIECEWISE|FULL)"
+# 0.10 prints the mode's value, and later releases its name.
+_MODE_VALUES = {
+    "0": "none",
+    "1": "piecewise",
+    "2": "full",
+    "[2,0]": "full_decode_only",
+    "[2,1]": "full_and_piecewise",
+}
 _MODE = pattern(
-    rf"""cudagraph_mode['"]?[:=] ?(?:(?:<CUDAGraphMode\.|['"]){wording.MODES}|([012]|\[2,[01]\]))"""
+    rf"""cudagraph_mode['"]?[:=] ?(?:(?:<CUDAGraphMode\.|['"]){_MODES}|([012]|\[2,[01]\]))"""
 )
 _NO_COMPILE = pattern(r"'enforce_eager': True|enforce_eager=True|'optimization_level': [^,]{0,30}0")
 _BACKEND = pattern(r"(?:'attention_backend': '|backend=<AttentionBackendEnum\.)(\w{1,40})")
 _SWITCH = pattern(r"\b(async_scheduling|enable_prefix_caching)(?:': |=)(True|False)")
 _RANKS = pattern(r"tensor_parallel_size=<I>, pipeline_parallel_size=<I>")
-_ATTENTION_ROW = pattern(wording.ATTENTION_ROW)
-_KV, _HITS = pattern(wording.KV_USAGE), pattern(wording.PREFIX_HITS)
-_DEFERRED, _PREEMPTIONS = pattern(wording.DEFERRED), pattern(wording.PREEMPTIONS)
+# What releases to 0.12 call the backends, in lower case.
+_ATTENTION_NAMES = {
+    "flash attention": "flash_attn",
+    "flashattention mla": "flash_attn_mla",
+    "flexattention": "flex_attention",
+    "triton": "triton_attn",
+    "triton attention": "triton_attn",
+    "tree attention": "tree_attn",
+    "rocm attention": "rocm_attn",
+    "aiter flash attention": "rocm_aiter_fa",
+    "aiter mla": "rocm_aiter_mla",
+}
+# A table. The JSON formatter keeps it in one message.
+_ATTENTION_ROW = pattern(r" {1,9}attention +\| +\d+ \| (\w{1,40})")
+# The rest of a report. The device's name is GPU until 0.26, and V0 adds the swap space after it.
+_KV = pattern(r" KV cache us(?:age|ed): <N>%")
+_DEFERRED = pattern(r"Deferred: <I>")  # from 0.26
+_PREEMPTIONS = pattern(r"Preemptions: <I>")  # from 0.12
+_HITS = pattern(r", Prefix cache hit rate: <N>%")
 _NETWORK_FILESYSTEM = pattern(r"NFS|LUSTRE|CIFS|SMB|CEPH|GPFS|BEEGFS|WEKA|9P|FUSE\.")
 
 
@@ -43,12 +71,21 @@ def _finish(start: Start) -> None:
 LOG = LogFormat("vllm", split, _finish)
 
 
-@LOG.on(*wording.IMPORTING, may_begin=True)
+@LOG.on(
+    r"Automatically detected platform",  # to 0.10
+    r"Available plugins for group vllm",
+    r"Frontend selection: ",  # 0.36
+    may_begin=True,
+)
 def _importing(start: Start, found: Found) -> None:
     """These come before the arguments, and again from each process that is spawned."""
 
 
-@LOG.on(*wording.ARGUMENTS, begins=has_begun)
+@LOG.on(
+    r"args: Namespace\(",  # 0.8
+    r"non-default args: \{",  # from 0.10
+    begins=has_begun,
+)
 def _arguments(start: Start, found: Found) -> None:
     start.opened, text = True, found.string
     if asked := ("none" if _NO_COMPILE.search(text) else _graph_mode(text)):
@@ -62,7 +99,7 @@ def _arguments(start: Start, found: Found) -> None:
         _switch(start, "async_scheduling", False)
 
 
-@LOG.on(*wording.CONFIGURATION, begins=has_served)
+@LOG.on(r"Initializing an? (?:V\d )?LLM engine", begins=has_served)
 def _configuration(start: Start, found: Found) -> None:
     text = found.string
     start.mark("engine")
@@ -82,7 +119,7 @@ def _configuration(start: Start, found: Found) -> None:
 
 def _graph_mode(text: str) -> str | None:
     mode = _MODE.search(text)
-    return mode and (wording.MODE_VALUES[mode[2]] if mode[2] else mode[1].lower())
+    return mode and (_MODE_VALUES[mode[2]] if mode[2] else mode[1].lower())
 
 
 def _graphs(start: Start, mode: str, *, fell_back: bool) -> None:
@@ -95,17 +132,29 @@ def _switch(start: Start, name: str, on: bool) -> None:
     start.uses(name, "on" if on else "off", fell_back=fell_back, slow=not on)
 
 
-@LOG.on(*wording.OTHER_GRAPHS)
+@LOG.on(
+    rf"CUDAGraphMode\.\w{{1,20}} is not supported.{{0,400}}?setting cudagraph_mode={_MODES}\b",
+    r"(?:Cudagraph mode|Pooling models|Encoder-decoder|KV connector|Dynamic spec|CUDA graphs are"
+    r"|\w{6,7} context parallel).{0,400}?"
+    rf"Overriding (?:cudagraph_mode (?:from )?(?:\S+ )??)?to {_MODES}\b",  # from 0.12
+    r"(?:Piecewise compilation|Sequence parallelism|No CUDA graph capture sizes).{0,200}?"
+    rf"[Ss]etting cudagraph_mode to {_MODES}\b",  # from 0.12
+)
 def _other_graphs(start: Start, found: Found) -> None:
     _graphs(start, found[1].lower(), fell_back=True)
 
 
-@LOG.on(*wording.NO_GRAPHS)
+@LOG.on(
+    r"CUDA graph is not supported .{0,200}fallback to (?:the )?eager mode",
+    r"No valid cudagraph capture sizes remain",  # 0.18
+    r"Skipping CUDA graph capture because",  # 0.18
+    r"\w{1,20}: Disabling CUDA Graphs",  # 0.36
+)
 def _eager(start: Start, found: Found) -> None:
     _graphs(start, "none", fell_back=True)
 
 
-@LOG.on(*wording.CAPTURED)
+@LOG.on(r"Graph capturing finished in <N> secs")
 def _captured(start: Start, found: Found) -> None:
     start.add("capture", float(found[1]))
     # Early releases do not print the mode.
@@ -113,33 +162,36 @@ def _captured(start: Start, found: Found) -> None:
         start.uses("cuda_graphs", "on")
 
 
-@LOG.on(*wording.OVERLAP)
+# Other releases log it only when they disable it, so the setting is otherwise unknown.
+@LOG.on(r"Asynchronous scheduling is (en|dis)abled")  # 0.18, 0.26
 def _overlap(start: Start, found: Found) -> None:
     _switch(start, "async_scheduling", found[1] == "en")
 
 
-@LOG.on(*wording.NO_OVERLAP)
-def _no_overlap(start: Start, found: Found) -> None:
-    start.uses("async_scheduling", "off", fell_back=True)
-
-
-@LOG.on(*wording.NO_PREFIX_CACHE)
+@LOG.on(r"Disabling prefix caching")  # from 0.26
 def _no_prefix_cache(start: Start, found: Found) -> None:
     start.uses("prefix_caching", "off", fell_back=start.asked.get("prefix_caching") != "off")
 
 
-@LOG.on(*wording.ATTENTION)
+@LOG.on(
+    r"Using AttentionBackendEnum\.(\w{1,40}) backend(?:\.| o[nu]| \()",  # 0.12 to 0.30
+    r"Using (\w{1,40}) attention backend(?:\.| out of)",  # to 0.30
+)
 def _attention(start: Start, found: Found) -> None:
     _set_attention_backend(start, _backend(found[1]))
 
 
-@LOG.on(*wording.KERNEL, distinctive=False)
+# Other kernels are logged in these words too, so only a known name counts.
+@LOG.on(
+    r"Using ([\w ]{1,40}?) backend(?:\.| on V1| out of| with HND| \(selected)",  # to 0.30
+    distinctive=False,
+)
 def _kernel(start: Start, found: Found) -> None:
     if (backend := _backend(found[1])) != OTHER:
         _set_attention_backend(start, backend)
 
 
-@LOG.on(*wording.LAYER_TABLE)
+@LOG.on(_ATTENTION_ROW.pattern, r"Backends selected for ")  # 0.36
 def _layers(start: Start, found: Found) -> None:
     """The first row that fits counts: later ones are of other kinds of layer, or a draft model."""
     for name in _ATTENTION_ROW.findall(found.string):
@@ -149,7 +201,7 @@ def _layers(start: Start, found: Found) -> None:
 
 
 def _backend(name: str) -> str:
-    return attention_backend(wording.ATTENTION_NAMES.get(name.lower(), name))
+    return attention_backend(_ATTENTION_NAMES.get(name.lower(), name))
 
 
 def _set_attention_backend(start: Start, backend: str) -> None:
@@ -158,18 +210,18 @@ def _set_attention_backend(start: Start, backend: str) -> None:
     start.uses("attention_backend", backend, fell_back=differs)
 
 
-@LOG.on(*wording.OFFLOADED)
+@LOG.on(r"Total CPU offloaded parameters: <N>")  # from 0.18
 def _offloaded(start: Start, found: Found) -> None:
     if gib := float(found[1]):
         start.uses("weights_on_cpu", f"{gib:g} GiB", slow=True)
 
 
-@LOG.on(*wording.VARIABLE)
+@LOG.on(r"(VLLM_TRACE_FUNCTION|TORCH_COMPILE_DISABLE) is (?:enabled|set)")
 def _variable(start: Start, found: Found) -> None:
     start.uses(found[1], "on", slow=True)
 
 
-@LOG.on(*wording.FILES)
+@LOG.on(r"Filesystem type for checkpoints: (\S{1,40})\. Checkpoint size: <N> GiB")  # from 0.26
 def _files(start: Start, found: Found) -> None:
     start.add("files", float(found[2]))
     if _NETWORK_FILESYSTEM.match(found[1]):
@@ -178,36 +230,43 @@ def _files(start: Start, found: Found) -> None:
         start.facts["weight_source"] = "local"
 
 
-@LOG.on(*wording.LOADED)
+@LOG.on(r"Model loading took <N> Gi?B (?:memory )?and <N> seconds")
 def _loaded(start: Start, found: Found) -> None:
     start.add("held", float(found[1]))
     start.add("load", float(found[2]))
 
 
-@LOG.on(*wording.CACHE_HIT)
+@LOG.on(
+    r"Directly load the compiled graph",
+    r"Directly load AOT compilation",  # from 0.12
+)
 def _cache_hit(start: Start, found: Found) -> None:
     start.facts.setdefault("compile_cache", "hit")
 
 
-@LOG.on(*wording.CACHE_MISS)
+@LOG.on(r"Compiling a graph for ")
 def _cache_miss(start: Start, found: Found) -> None:
     if start.facts.get("compile_cache") != "disabled":
         start.facts["compile_cache"] = "miss"
 
 
-@LOG.on(*wording.INITIALISED)
+@LOG.on(
+    r"init engine \(profile, create kv cache, warmup model\) took <N> s(?: \(compilation: <N>)?"
+)
 def _initialised(start: Start, found: Found) -> None:
     start.add("init", float(found[1]))
     if found[2]:
         start.add("all compiles", float(found[2]))
 
 
-@LOG.on(*wording.ANSWERING)
-def _answering(start: Start, found: Found) -> None:
-    start.answer()
-
-
-@LOG.on(*wording.REPORT)
+# The groups are the engine, its rates of prompt and output tokens, and its running and waiting.
+@LOG.on(
+    r"(?:Engine <I>: |\d+ Engines Aggregated: )?Avg prompt throughput: <N> tokens/s, "
+    r"Avg generation throughput: <N> tokens/s, Running: <I> reqs, "
+    r"(?:Waiting|Swapped: \d+ reqs, Pending): <I> reqs",  # Swapped: the V0 engine, to 0.10
+    r"()Avg prompt tput: <N> toks/s, Avg generation tput: <N> toks/s, Reqs Running: <I>, "
+    r"Waiting: <I>",  # the Rust front end
+)
 def _report(start: Start, found: Found) -> None:
     text, tally = found.string, start.tally
     engine = str(int(found[1])) if found[1] else ""
@@ -229,27 +288,52 @@ def _report(start: Start, found: Found) -> None:
         tally.prefix_hit_share = float(hits[1]) / 100
 
 
-@LOG.on(*wording.PREEMPTIONS_SO_FAR)
+# V0 logs every fiftieth.
+@LOG.on(r"Sequence group .{1,400}total_num_cumulative_preemption=<I>")  # to 0.10
 def _preempted(start: Start, found: Found) -> None:
     start.tally.preemptions = max(start.tally.preemptions, int(found[1]))
 
 
-@LOG.on(*wording.LATE_COMPILE)
+@LOG.on(r"[\w ]{1,30} JIT compilation during inference")  # from 0.26
 def _late_compile(start: Start, found: Found) -> None:
     start.tally.compiles += start.is_reporting_rank("late compiles")
 
 
-@LOG.on(*wording.ABORTED, distinctive=False)
+@LOG.on(
+    r"Aborted request",  # only if requests are logged, as they are by default in 0.8
+    r"auto-aborting request due to dropped stream",  # the Rust front end
+    distinctive=False,
+)
 def _aborted(start: Start, found: Found) -> None:
     start.tally.aborted += 1
 
 
-LOG.adds("download", *wording.DOWNLOAD)
-LOG.adds("read", *wording.READ)
-LOG.adds("tracing", *wording.TRACING)
-LOG.adds("compile", *wording.COMPILED)
-LOG.adds("compiled so far", *wording.COMPILED_SO_FAR)
-LOG.notes(*wording.CACHE_DISABLED, compile_cache="disabled")
-LOG.notes(*wording.TRACING_CACHED, tracing_cached=True)
-LOG.notes(*wording.NO_REPORTS, reports_disabled=True)
-LOG.ends(stopping=wording.STOPPING, crashed=wording.CRASHED)
+# From 0.12.
+LOG.falls_back("async_scheduling", "off", r"Async scheduling .{0,120}?(?:will be|is) disabled")
+LOG.answers(
+    r"Starting vLLM API server",  # to 0.12
+    r"Starting vLLM server",  # from 0.18
+    r"OpenAI server is ready to accept requests",  # the Rust front end
+)
+LOG.adds("download", r"Time spent downloading weights for .{1,999}: <N> seconds")
+LOG.adds("read", r"Loading weights took <N> seconds")
+LOG.adds("tracing", r"Dynamo bytecode transform time: <N> s")
+LOG.adds("compile", r"torch\.compile (?:and initial .{1,40} )?took <N> s in total")  # from 0.18
+# With a draft model there are two of these, and the second includes the first.
+LOG.adds("compiled so far", r"torch\.compile takes <N> s in total")  # to 0.12
+LOG.notes(r"vLLM's torch\.compile cache is disabled", compile_cache="disabled")
+LOG.notes(r"saved AOT compiled function", tracing_cached=True)  # from 0.18
+LOG.notes(r"AsyncLLM created with api_server_count more than 1", reports_disabled=True)  # from 0.10
+LOG.ends(
+    stopping=(
+        r"Shutting down FastAPI HTTP server",  # to 0.18
+        r"Shutdown initiated",  # 0.18
+        r"EngineCore: trigger received signal|API server: shutdown triggered",  # from 0.26
+    ),
+    crashed=(
+        r"EngineCore (?:encountered a fatal error|failed to start)",
+        r"Engine background task failed",  # the V0 engine, to 0.10
+        r"MPClient: engine core exited unexpectedly",  # from 0.26
+        r"output dispatcher exiting with error",  # the Rust front end
+    ),
+)
