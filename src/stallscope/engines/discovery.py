@@ -50,7 +50,8 @@ class Discovery:
         if not self.engine.rank_header:
             return 0
         labels = engines_in(SignalReader(self.engine.metrics).totals(self.fetch("/metrics") or b""))
-        return len(labels) if labels == [str(rank) for rank in range(len(labels))] else 0
+        are_ranks = labels == [str(rank) for rank in range(len(labels))]
+        return len(labels) if are_ranks and len(labels) > 1 else 0
 
 
 def discover(

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from stallscope.engines.engine import MetricNames, Signal
-from stallscope.engines.labels import several_engines
+from stallscope.engines.labels import in_engine_order
 
 # By the engine's label, and then by the signal. Server-wide signals have the label "".
 Readings = dict[str, dict[str, float]]
@@ -92,8 +92,9 @@ class SignalReader:
 
 
 def engines_in(readings: Mapping[str, Collection[str]]) -> list[str]:
-    """The labels of the data-parallel engines. Empty for a page of one engine."""
-    return several_engines(name for name, values in readings.items() if Signal.RUNNING in values)
+    """The engines' labels. One that a collector adds to every series does not by itself count."""
+    own = {Signal.RUNNING, f"{Signal.QUEUE_S}.count", f"{Signal.DECODE_S}.count"}
+    return in_engine_order(name for name in readings if name and own.intersection(readings[name]))
 
 
 def pooled(readings: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
@@ -103,10 +104,6 @@ def pooled(readings: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
         for name, value in own.items():
             values[name].append(value)
     return {name: (max if name == Signal.KV_USAGE else sum)(each) for name, each in values.items()}
-
-
-def labels_of(page: bytes, name: str) -> dict[str, str]:
-    return next((series.labels for series, _ in samples_of(page, [name])), {})
 
 
 def samples_of(page: bytes, names: Iterable[str]) -> Iterator[tuple[Sample, float]]:

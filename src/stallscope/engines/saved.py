@@ -9,9 +9,8 @@ from pathlib import Path
 
 from stallscope.engines.catalogue import WITH_METRICS
 from stallscope.engines.engine import Engine, Series, Signal
-from stallscope.engines.labels import in_engine_order
 from stallscope.engines.logs.lines import ANSI_ESCAPE, open_log
-from stallscope.engines.prometheus import Readings, SignalReader, pooled, samples_of
+from stallscope.engines.prometheus import SignalReader, engines_in, pooled, samples_of
 from stallscope.errors import InputError
 from stallscope.run.saved import STARTUP_MARK, Page
 
@@ -79,7 +78,7 @@ def _read(path: Path, engine: Engine, page: bytes) -> Page:
     readings = {name: totals.get(name, {}) | buckets.get(name, {}) for name in totals | buckets}
     if len(values := pooled(readings)) > _MAX_VALUES:
         raise InputError(f"{path} is over the limit of {_MAX_VALUES:,} buckets")
-    named = _engines_in(readings)
+    named = engines_in(readings)
     models = {series.labels.get("model_name", "")[:200] for series, _ in samples} - {""}
     starts = [value for _, value in samples_of(page, ["process_start_time_seconds"])]
     return Page(
@@ -92,15 +91,6 @@ def _read(path: Path, engine: Engine, page: bytes) -> Page:
         marks=_marks(page, named),
         saved_s=path.stat().st_mtime,
     )
-
-
-def _engines_in(readings: Readings) -> list[str]:
-    """A label that a collector adds to every series does not by itself name an engine."""
-    own = (Signal.RUNNING, f"{Signal.QUEUE_S}.count", f"{Signal.DECODE_S}.count")
-    named = [
-        name for name, values in readings.items() if name and not values.keys().isdisjoint(own)
-    ]
-    return in_engine_order(named)
 
 
 def _plausible(values: Mapping[str, float]) -> dict[str, float]:

@@ -8,7 +8,7 @@ import msgspec
 from stallscope.engines.engine import Advice, Engine, Fetch
 from stallscope.engines.flags import flag_values
 from stallscope.engines.knobs import Settings
-from stallscope.engines.prometheus import labels_of
+from stallscope.engines.prometheus import samples_of
 from stallscope.engines.replies import Version, decoded
 from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.engines.vllm_knobs import KNOBS, kv_limit
@@ -78,7 +78,8 @@ def _serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
 
 
 def _describe(server: Server, fetch: Fetch) -> Server:
-    labels = labels_of(fetch("/metrics") or b"", "vllm:cache_config_info")
+    found = samples_of(fetch("/metrics") or b"", ["vllm:cache_config_info"])
+    labels = next((series.labels for series, _ in found), {})
     settings = {
         name: labels[label][:_MAX_VALUE]
         for label, name in _CACHE_SETTINGS.items()
