@@ -20,7 +20,8 @@ from stallscope.load.words import load_words
 from stallscope.models.reading import read_model
 from stallscope.run import inputs
 from stallscope.run.inputs import open_input, read_input
-from stallscope.run.saved import read_saved
+from stallscope.run.saved import SavedManifest
+from stallscope.run.stored import read_manifest
 from stallscope.run.trace_reader import read_trace_run
 from stallscope.traces.importing import import_traces
 from stallscope.tuning.tables import read_table
@@ -86,7 +87,10 @@ READERS = {
     "trace.json": (trace, as_json({"traceEvents": [KERNEL]})),
     "events.json": (trace, as_json([KERNEL])),
     "ncu.csv": (trace, (TESTS / "traces/ncu-details.csv").read_text()),
-    "manifest.json": (lambda file: read_saved(file.parent), as_json({"format_version": 1})),
+    "manifest.json": (
+        lambda file: read_manifest(file.parent, SavedManifest),
+        as_json({"format_version": 1}),
+    ),
 }
 
 

@@ -1,47 +1,24 @@
 """Every table of a run."""
 
-from stallscope.run import deep_tables as deep
-from stallscope.run import tables
-from stallscope.run.fleet_tables import ClockReading, Exchange
-from stallscope.run.memory_tables import MEMORY_TABLES
+from types import ModuleType
+
+from stallscope.run import deep_tables, fleet_tables, memory_tables, tables
 from stallscope.run.probe_tables import PROBE_TABLES
+from stallscope.run.tables import Chunk, ClientTime, Outcome, Refusal, Request, Row
+
+
+def _defined_in(module: ModuleType) -> list[type[Row]]:
+    return [kind for kind in Row.__subclasses__() if kind.__module__ == module.__name__]
+
 
 # In the order written: an outcome reaches the disk after its request and all of its chunks.
-TABLES: tuple[type[tables.Row], ...] = (
-    tables.Request,
-    tables.Refusal,
-    tables.Chunk,
-    tables.ClientTime,
-    tables.Metric,
-    tables.Process,
-    tables.ThreadTime,
-    tables.ThreadState,
-    tables.CgroupCpu,
-    tables.CgroupMemory,
-    tables.Pressure,
-    tables.CpuTime,
-    tables.RecorderTime,
-    tables.Neighbour,
-    tables.Gpu,
-    tables.GpuCounters,
-    tables.GpuLink,
-    tables.GpuProcess,
-    tables.PromptMatch,
-    *MEMORY_TABLES,
+TABLES: tuple[type[Row], ...] = (
+    *(kind for kind in _defined_in(tables) if kind is not Outcome),
+    *_defined_in(memory_tables),
     *PROBE_TABLES,
-    deep.CudaCall,
-    deep.OffCpu,
-    deep.Stack,
-    ClockReading,
-    Exchange,
-    tables.Outcome,
+    *_defined_in(deep_tables),
+    *_defined_in(fleet_tables),
+    Outcome,
 )
-
 # The tables that a load worker fills.
-CLIENT_TABLES: tuple[type[tables.Row], ...] = (
-    tables.Request,
-    tables.Refusal,
-    tables.Chunk,
-    tables.ClientTime,
-    tables.Outcome,
-)
+CLIENT_TABLES: tuple[type[Row], ...] = (Request, Refusal, Chunk, ClientTime, Outcome)

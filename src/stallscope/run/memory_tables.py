@@ -69,6 +69,3 @@ class MemoryTraffic(Row, frozen=True):
     table = "memory_traffic"
     time_ns: int
     moved_bytes: int
-
-
-MEMORY_TABLES = (HostMemory, ProcessMemory, MappedFile, Disk, NumaNode, MemoryTraffic)

@@ -230,19 +230,4 @@ class ProbeNotice(ProbeRow, frozen=True):
     reason: str
 
 
-PROBE_TABLES: tuple[type[ProbeRow], ...] = (
-    EngineSetting,
-    Sequence,
-    BatchMember,
-    Preemption,
-    Step,
-    Execution,
-    Pause,
-    LoopTick,
-    Memory,
-    Kernel,
-    KernelWindow,
-    ProbeNotice,
-    EngineMember,
-    Handover,
-)
+PROBE_TABLES = tuple(ProbeRow.__subclasses__())

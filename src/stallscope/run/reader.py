@@ -1,5 +1,6 @@
 """Opens a run, complete or truncated, and merges the parts that other hosts recorded."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,14 +13,8 @@ from stallscope.run.catalogue import CLIENT_TABLES, TABLES
 from stallscope.run.clock_map import ClockMap, fit_clock
 from stallscope.run.fleet_tables import ClockReading
 from stallscope.run.manifest import Ending, Manifest, Part, part_folder
-from stallscope.run.schema import empty_table, file_name, record_batch
-from stallscope.run.stored import (
-    Tables,
-    conform,
-    read_batches,
-    read_manifest,
-    reading,
-)
+from stallscope.run.schema import empty_table, record_batch
+from stallscope.run.stored import Tables, conform, load_tables, read_manifest
 from stallscope.run.tables import WORKER_LOST, Chunk, Outcome, Request, Row
 from stallscope.run.trace_reader import is_trace_run
 
@@ -62,21 +57,13 @@ def read_run(path: Path) -> Run:
 
 def read_tables(path: Path) -> Run:
     """Reads one run's own tables, without merging its parts."""
-    tables, damaged = {}, []
-    with reading(path):
-        manifest = read_manifest(path, Manifest)
-        for row_type in TABLES:
-            stored, whole = read_batches(path, row_type, manifest.tables, may_grow=True)
-            file, batches = path / file_name(row_type), list(stored)
-            empty = empty_table(row_type)
-            tables[row_type] = (
-                conform(file, pa.Table.from_batches(batches), row_type, empty.schema)
-                if batches
-                else empty
-            )
-            if not whole:
-                damaged.append(row_type.table)
-    return Run(manifest, tables, tuple(damaged))
+    manifest = read_manifest(path, Manifest)
+    return Run(manifest, *load_tables(path, TABLES, manifest.tables, _join, may_grow=True))
+
+
+def _join(file: Path, batches: Iterable[pa.RecordBatch], row_type: type[Row]) -> pa.Table:
+    empty, stored = empty_table(row_type), list(batches)
+    return conform(file, pa.Table.from_batches(stored), row_type, empty.schema) if stored else empty
 
 
 def _with_parts(run: Run, path: Path) -> Run:

@@ -8,7 +8,6 @@ import msgspec
 from stallscope.run.documents import pretty_json
 from stallscope.run.manifest import FORMAT_VERSION, MANIFEST_FILE
 from stallscope.run.startup import Amount, LogFacts
-from stallscope.run.stored import command_of, read_manifest, reading
 from stallscope.run.writer import creating_run
 
 EXPLAIN_COMMAND = "explain"
@@ -44,15 +43,6 @@ class SavedManifest(msgspec.Struct, frozen=True, kw_only=True):
     pages: Annotated[tuple[Page, ...], msgspec.Meta(max_length=2)] = ()
     log_file: str | None = None
     log: LogFacts | None = None
-
-
-def is_explained_run(path: Path) -> bool:
-    return command_of(path) == EXPLAIN_COMMAND
-
-
-def read_saved(path: Path) -> SavedManifest:
-    with reading(path):
-        return read_manifest(path, SavedManifest)
 
 
 def write_saved(path: Path, manifest: SavedManifest) -> None:

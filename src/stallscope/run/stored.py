@@ -1,7 +1,7 @@
 """Reading that all kinds of run share: manifests, checksums and Arrow tables."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -68,13 +68,14 @@ def reading(path: Path) -> Iterator[None]:
 
 def read_manifest(path: Path, manifest_type: type[M]) -> M:
     file = path / MANIFEST_FILE
-    if not file.is_file():
-        problem = (
-            f"is not a directory with a {MANIFEST_FILE}" if path.exists() else "does not exist"
-        )
-        raise InputError(f"{path} {problem}; give the directory that a run was written to")
-    try:
+    with reading(path):
+        if not file.is_file():
+            problem = (
+                f"is not a directory with a {MANIFEST_FILE}" if path.exists() else "does not exist"
+            )
+            raise InputError(f"{path} {problem}; give the directory that a run was written to")
         text = read_input(file, MAX_MANIFEST_BYTES)
+    try:
         version = msgspec.json.decode(text, type=_Versioned).format_version
         if version > FORMAT_VERSION:
             raise InputError(
@@ -90,7 +91,7 @@ def command_of(path: Path) -> str | None:
     """The command that wrote the run, or None if `path` is no run."""
     try:
         return read_manifest(path, _Command).command
-    except (InputError, OSError):
+    except InputError:
         return None
 
 
@@ -102,11 +103,30 @@ def read_document(file: Path, kind: type[M], remedy: str) -> M:
         raise InputError(f"{file} is damaged ({error}); {remedy}") from error
 
 
-def read_batches(
-    path: Path, row_type: type[Row], written: dict[str, FileChecksum], *, may_grow: bool
+def load_tables(
+    path: Path,
+    row_types: Iterable[type[Row]],
+    written: dict[str, FileChecksum],
+    join: Callable[[Path, Iterable[pa.RecordBatch], type[Row]], pa.Table],
+    *,
+    may_grow: bool,
+) -> tuple[dict[type[Row], pa.Table], tuple[str, ...]]:
+    """Each table, as `join` makes it of its file's batches, and the names of the damaged ones."""
+    tables, damaged = {}, []
+    with reading(path):
+        for row_type in row_types:
+            file, expected = path / file_name(row_type), written.get(row_type.table, FileChecksum())
+            batches, whole = _read_batches(file, expected, may_grow)
+            tables[row_type] = join(file, batches, row_type)
+            if not whole:
+                damaged.append(row_type.table)
+    return tables, tuple(damaged)
+
+
+def _read_batches(
+    file: Path, expected: FileChecksum, may_grow: bool
 ) -> tuple[Iterable[pa.RecordBatch], bool]:
     """A table's batches that can be trusted, and whether its file is undamaged."""
-    file, expected = path / file_name(row_type), written.get(row_type.table, FileChecksum())
     size_bytes = file.stat().st_size if file.is_file() else 0
     if size_bytes > expected.size_bytes and not may_grow:
         return (), False

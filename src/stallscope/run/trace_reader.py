@@ -8,15 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from stallscope.errors import InputError
-from stallscope.run.schema import file_name, numbers_of, text_array, trace_schema
-from stallscope.run.stored import (
-    Tables,
-    command_of,
-    conform,
-    read_batches,
-    read_manifest,
-    reading,
-)
+from stallscope.run.schema import numbers_of, text_array, trace_schema
+from stallscope.run.stored import Tables, command_of, conform, load_tables, read_manifest
 from stallscope.run.tables import Row
 from stallscope.run.trace_tables import TRACE_COMMAND, TRACE_TABLES, TraceManifest
 
@@ -39,16 +32,11 @@ def is_trace_run(path: Path) -> bool:
 
 
 def read_trace_run(path: Path) -> TraceRun:
-    tables, damaged = {}, []
-    with reading(path):
-        manifest = read_manifest(path, TraceManifest)
-        for row_type in TRACE_TABLES:
-            # Nothing is appended to a trace's run, so bytes beyond the checksum are not ours.
-            batches, whole = read_batches(path, row_type, manifest.tables, may_grow=False)
-            tables[row_type] = _join(path / file_name(row_type), batches, row_type)
-            if not whole:
-                damaged.append(row_type.table)
-    run = TraceRun(manifest, tables, tuple(damaged))
+    manifest = read_manifest(path, TraceManifest)
+    # Nothing is appended to a trace's run, so bytes beyond the checksum are not ours.
+    run = TraceRun(
+        manifest, *load_tables(path, TRACE_TABLES, manifest.tables, _join, may_grow=False)
+    )
     _check_references(path, run)
     return run
 

@@ -6,7 +6,6 @@ import msgspec
 
 from stallscope.run.clock import WallClock
 from stallscope.run.manifest import FORMAT_VERSION, Ending, Server
-from stallscope.run.stored import command_of
 
 WATCH_COMMAND = "watch"
 SEGMENT_COMMAND = "watch-segment"
@@ -25,11 +24,6 @@ class WatchManifest(msgspec.Struct, frozen=True, kw_only=True):
     server: Server
     ending: Ending = Ending.RECORDER_GONE
     ended_ns: int | None = None
-
-
-def is_watch_run(path: Path) -> bool:
-    """Whether it is a whole watch or one of its segments."""
-    return command_of(path) in (WATCH_COMMAND, SEGMENT_COMMAND)
 
 
 def segment_name(number: int) -> str:

@@ -13,13 +13,7 @@ import msgspec
 
 from stallscope.errors import InputError
 from stallscope.run.documents import replace_file
-from stallscope.run.manifest import (
-    MANIFEST_FILE,
-    Ending,
-    FileChecksum,
-    Manifest,
-    MissingSignal,
-)
+from stallscope.run.manifest import MANIFEST_FILE, Ending, FileChecksum, Manifest, MissingSignal
 from stallscope.run.row_buffer import RowBuffer
 from stallscope.run.schema import file_name, record_batch
 from stallscope.run.tables import Row
@@ -68,7 +62,7 @@ class RunWriter:
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
         self.error: OSError | None = None
-        self._manifest = manifest
+        self.manifest = manifest
         self._pending = RowBuffer()
         self.emit = self._pending.emit
         self._written: dict[str, FileChecksum] = {}
@@ -78,10 +72,6 @@ class RunWriter:
             with (path / _RESERVE_FILE).open("xb") as reserve:
                 reserve.write(os.urandom(_RESERVE_BYTES))
             self._write_manifest(manifest)
-
-    @property
-    def manifest(self) -> Manifest:
-        return self._manifest
 
     def flush(self) -> None:
         """Append what was emitted. After a failed write, `error` is set and no more is tried."""
@@ -96,9 +86,9 @@ class RunWriter:
             self._disk.submit(self._close, ending, missing).result()
 
     def _amend(self, fields: dict[str, object]) -> None:
-        self._manifest = msgspec.structs.replace(self._manifest, **fields)
+        self.manifest = msgspec.structs.replace(self.manifest, **fields)
         try:
-            self._write_manifest(self._manifest)
+            self._write_manifest(self.manifest)
         except OSError as error:
             self.error = error
 
@@ -115,9 +105,9 @@ class RunWriter:
     def _close(self, ending: Ending, missing: tuple[MissingSignal, ...]) -> None:
         self._flush()
         final = msgspec.structs.replace(
-            self._manifest,
+            self.manifest,
             ending=Ending.WRITE_FAILED if self.error else ending,
-            missing=self._manifest.missing + missing,
+            missing=self.manifest.missing + missing,
             tables=self._written,
         )
         # If this fails too, the first manifest stays, and it already says that the run was cut.

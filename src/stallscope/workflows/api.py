@@ -15,14 +15,15 @@ from stallscope.engines.address import parse_address, parse_metrics_address
 from stallscope.engines.api_keys import server_address
 from stallscope.engines.credentials import secrets_of
 from stallscope.load.options import Load, PathLike
-from stallscope.run.experiment import PROOF_FILE, is_experiment
+from stallscope.run.experiment import EXPERIMENT_COMMAND, PROOF_FILE
 from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
 from stallscope.run.reader import read_run
-from stallscope.run.saved import is_explained_run
+from stallscope.run.saved import EXPLAIN_COMMAND
 from stallscope.run.stored import command_of
 from stallscope.run.trace_reader import is_trace_run
+from stallscope.run.trace_tables import TRACE_COMMAND
 from stallscope.run.tuning import TUNE_COMMAND
-from stallscope.run.watch import is_watch_run
+from stallscope.run.watch import SEGMENT_COMMAND, WATCH_COMMAND
 from stallscope.workflows.instruments import Access
 from stallscope.workflows.load_runner import Progress
 from stallscope.workflows.pages import run_name, with_page
@@ -135,24 +136,25 @@ def analyse(
     run: PathLike, *, out: PathLike | None = None, html: bool = True
 ) -> Diagnosis | TraceDiagnosis | Experiment | Tuning:
     """Analyse a stored run again. The page goes into the directory `out`, by default the run."""
-    if is_experiment(Path(run)):
+    command, pages = command_of(Path(run)), Path(out or run) if html else None
+    if command == EXPERIMENT_COMMAND:
         from stallscope.workflows.experiment.api import analyse_experiment
 
-        return analyse_experiment(Path(run), Path(out or run) if html else None)
-    if command_of(Path(run)) == TUNE_COMMAND:
+        return analyse_experiment(Path(run), pages)
+    if command == TUNE_COMMAND:
         from stallscope.workflows.tuning.api import analyse_tuning
 
-        return analyse_tuning(Path(run), Path(out or run) if html else None)
-    if is_trace_run(Path(run)):
-        return analyse_trace(Path(run), Path(out or run) if html else None)
-    if is_explained_run(Path(run)):
+        return analyse_tuning(Path(run), pages)
+    if command == TRACE_COMMAND:
+        return analyse_trace(Path(run), pages)
+    if command == EXPLAIN_COMMAND:
         from stallscope.workflows.explaining import analyse_explained
 
-        return analyse_explained(Path(run), Path(out or run) if html else None)
-    if is_watch_run(Path(run)):
+        return analyse_explained(Path(run), pages)
+    if command in (WATCH_COMMAND, SEGMENT_COMMAND):
         from stallscope.workflows.watch.summary import analyse_watch
 
-        return analyse_watch(Path(run), Path(out or run) if html else None)
+        return analyse_watch(Path(run), pages)
     analysis, _ = _examine(Path(run))
     result = _diagnose(analysis, Path(run))
     if result.remedies:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stallscope.errors import InputError
-from stallscope.run.saved import SavedManifest, is_explained_run, read_saved, write_saved
+from stallscope.run.saved import SavedManifest, write_saved
+from stallscope.run.stored import read_manifest
 from stallscope.run.writer import check_unused, new_run_path
 from stallscope.version import __version__
 from stallscope.workflows.pages import run_name, with_page
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from stallscope.diagnosis.results import Diagnosis
     from stallscope.load.options import PathLike
 
-__all__ = ["analyse_explained", "explain", "is_explained_run"]
 
 _WANTED = "give one or two saved /metrics pages, a server's log, or both"
 
@@ -44,7 +44,7 @@ def explain(
 def analyse_explained(path: Path, page_directory: Path | None) -> Diagnosis:
     from stallscope.diagnosis.saved.analysis import judge_saved
 
-    manifest = read_saved(path)
+    manifest = read_manifest(path, SavedManifest)
     result = judge_saved(manifest, run_name(path))
     return with_page(result, page_directory, manifest) if page_directory else result
 

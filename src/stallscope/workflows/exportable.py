@@ -22,7 +22,7 @@ from stallscope.run.manifest import Ending, Manifest
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.reader import Run, read_run
 from stallscope.run.saved import EXPLAIN_COMMAND
-from stallscope.run.stored import read_manifest, reading
+from stallscope.run.stored import read_manifest
 from stallscope.run.tables import Purpose
 from stallscope.run.trace_reader import read_trace_run
 from stallscope.run.trace_tables import TRACE_COMMAND, HostSpan
@@ -53,8 +53,7 @@ class Exportable:
 
     def summary(self) -> str:
         result, measured = analyse(self.path, html=False), self._measured_in()
-        with reading(self.path):
-            manifest = read_manifest(measured, Manifest) if measured else None
+        manifest = read_manifest(measured, Manifest) if measured else None
         recorded = conditions.section(manifest, (manifest or self._header).versions)
         return markdown(document_of(result, recorded), public=True)
 
@@ -212,6 +211,5 @@ _KINDS: dict[str, type[Exportable]] = {
 
 
 def open_run(path: Path) -> Exportable:
-    with reading(path):
-        header = read_manifest(path, _ManifestHeader)
+    header = read_manifest(path, _ManifestHeader)
     return _KINDS.get(header.command, _Load)(path, header)
