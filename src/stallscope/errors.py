@@ -1,5 +1,7 @@
 """The errors that a caller can act on. Each message names the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -21,3 +23,12 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, run: Path) -> None:
         super().__init__(f"interrupted; the partial run is in {run}")
         self.run = run
+
+
+@contextmanager
+def errors_at(where: object) -> Iterator[None]:
+    """Puts the option, file or key that an InputError is about before its message."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from error

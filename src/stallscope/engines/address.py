@@ -12,7 +12,7 @@ from functools import cached_property
 from urllib.parse import urlsplit
 
 from stallscope.engines.secret_words import redacted_url
-from stallscope.errors import InputError
+from stallscope.errors import InputError, errors_at
 
 MAX_BODY_BYTES = 16 * 2**20
 
@@ -161,10 +161,8 @@ def parse_address(
 
 def parse_metrics_address(url: str, front: Address) -> Address:
     """The engine behind the proxy at `front`. Secrets go to no other host, nor unencrypted."""
-    try:
+    with errors_at("--metrics"):
         engine = parse_address(url.strip().rstrip("/").removesuffix("/metrics"))
-    except InputError as error:
-        raise InputError(f"--metrics: {error}") from error
     engine = replace(engine, ca_file=front.ca_file)
     exposed = front.secure and not engine.secure and not _LOOPBACK.fullmatch(engine.host)
     if engine.host != front.host or exposed:

@@ -15,7 +15,7 @@ from stallscope.engines.address import parse_address
 from stallscope.engines.credentials import secrets_in
 from stallscope.engines.flags import flag_values, long_name
 from stallscope.engines.secret_words import secrets_in_url
-from stallscope.errors import InputError
+from stallscope.errors import InputError, errors_at
 from stallscope.experiments import commands
 from stallscope.experiments.keys import (
     Scalar,
@@ -24,7 +24,6 @@ from stallscope.experiments.keys import (
     Words,
     as_text,
     convert,
-    errors_at,
     read_variables,
     read_words,
 )

@@ -3,14 +3,13 @@
 import difflib
 import os
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
 
-from stallscope.errors import InputError
+from stallscope.errors import InputError, errors_at
 from stallscope.experiments import commands
 from stallscope.load.toml import plain_keys
 
@@ -19,14 +18,6 @@ Words = str | list[str | int | float]
 Scalar = str | int | float | bool
 Table = dict[str, Any]
 T = TypeVar("T", bound=msgspec.Struct)
-
-
-@contextmanager
-def errors_at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from error
 
 
 def known_keys(table: Table, known: Collection[str]) -> Table:

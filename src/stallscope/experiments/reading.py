@@ -12,7 +12,7 @@ from msgspec import Meta
 
 from stallscope.comparison.metrics import criterion_of
 from stallscope.engines.address import parse_address
-from stallscope.errors import InputError
+from stallscope.errors import InputError, errors_at
 from stallscope.experiments import commands
 from stallscope.experiments.factors import MAX_VARIANTS, check_together, read_levels
 from stallscope.experiments.keys import (
@@ -21,7 +21,6 @@ from stallscope.experiments.keys import (
     Text,
     Words,
     convert,
-    errors_at,
     known_keys,
     read_variables,
     read_words,
@@ -62,7 +61,7 @@ class _Server(msgspec.Struct):
 def read_plan(file: Path, launch: Sequence[str] = ()) -> Plan:
     """`launch` stands in for the plan's own command."""
     document = read_toml(file)
-    with errors_at(str(file)):
+    with errors_at(file):
         top = convert(document, _Top)
         with errors_at("[server]"):
             server = convert(top.server, _Server)

@@ -56,6 +56,9 @@ class WorkerShare:
         return (o for i, o in enumerate(every) if i % width % self.workers == self.worker)
 
 
+_WHOLE = WorkerShare()
+
+
 class Driver:
     """Each coroutine may run on an event loop of its own, one after the other."""
 
@@ -66,24 +69,14 @@ class Driver:
         plan: Plan,
         emit: Emit,
         tally: Tally,
-        share: WorkerShare | None = None,
+        share: WorkerShare = _WHOLE,
     ) -> None:
         self.tally = tally
-        self._engine, self._plan, self._emit, self._share = (
-            engine,
-            plan,
-            emit,
-            share or WorkerShare(),
-        )
+        self._engine, self._plan, self._emit, self._share = engine, plan, emit, share
         self._pool = Pool(address, plan.workload.keep_alive)
         count_tokens = plan.words.count if plan.words.tokenizer else None
-        header, workload = engine.request_id_header, plan.workload
-        id_header = (header, workload.request_tag) if header else None
-        self._client = Client(
-            address, self._pool, workload.timeout_s, emit, count_tokens, id_header
-        )
-        worker, workers = self._share.worker, self._share.workers
-        self._sender = Sender(self._client, engine, plan, tally, worker, workers)
+        self._client = Client(address, self._pool, plan.workload.timeout_s, emit, count_tokens)
+        self._sender = Sender(self._client, engine, plan, tally, share.worker, share.workers)
         _allow_many_sockets()
 
     async def warm_up(self) -> None:

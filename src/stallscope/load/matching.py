@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import Any
 
-import msgspec
-
 from stallscope.load.datasets.entries import Entry
+from stallscope.run.tables import PromptMatch
 
 _PROMPTS = 16
 _MAX_CHARS = 200_000
@@ -18,16 +17,7 @@ _WORTH_CACHING_CHARS = 200
 _WORD = re.compile(r"\S{1,16}\s*")
 
 
-class Match(msgspec.Struct, frozen=True):
-    """The fields of a `PromptMatch`."""
-
-    ordinal: int
-    chars: int
-    matching_chars: int
-    repeated_chars: int
-
-
-def compare_prompts(entries: Sequence[Entry]) -> list[Match]:
+def compare_prompts(entries: Sequence[Entry], class_name: str = "") -> list[PromptMatch]:
     """Compares each of the first prompts with the earlier one that shares the longest prefix."""
     texts = [_text(entry) for entry in entries[:_PROMPTS]]
     matches = []
@@ -36,11 +26,11 @@ def compare_prompts(entries: Sequence[Entry]) -> list[Match]:
             head = text[:_MAX_CHARS]
             same, other = max((_same_chars(head, earlier), earlier) for earlier in texts[:ordinal])
             repeated = _repeated_chars(head[same:], other[same:_MAX_CHARS])
-            matches.append(Match(ordinal, len(text), same, repeated))
+            matches.append(PromptMatch(class_name, ordinal, len(text), same, repeated))
     return matches
 
 
-def have_text_in_common(matches: Sequence[Match]) -> bool:
+def have_text_in_common(matches: Sequence[PromptMatch]) -> bool:
     common = [match.matching_chars + match.repeated_chars for match in matches]
     return bool(common) and median(common) >= _WORTH_CACHING_CHARS
 

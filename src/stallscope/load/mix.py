@@ -7,15 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stallscope.errors import InputError
+from stallscope.errors import InputError, errors_at
 from stallscope.load.checks import MAX_REQUESTS, check_count
 from stallscope.load.datasets.bodies import checked_fields
 from stallscope.load.datasets.reader import Dataset, read_dataset
 from stallscope.load.lengths import Lengths, parse_lengths
-from stallscope.load.matching import Match, compare_prompts, have_text_in_common
+from stallscope.load.matching import compare_prompts, have_text_in_common
 from stallscope.load.options import Load
 from stallscope.load.toml import plain_keys, read_toml
 from stallscope.run.manifest import RequestClass
+from stallscope.run.tables import PromptMatch
 
 _MAX_CLASSES = 32
 _MAX_NAME = 64
@@ -43,9 +44,9 @@ class Source:
         return None if given is None else parse_lengths("output-tokens", given)
 
     @cached_property
-    def matches(self) -> list[Match]:
+    def matches(self) -> list[PromptMatch]:
         """Empty unless the dataset's prompts have enough in common for a cache to matter."""
-        matches = compare_prompts(self.dataset.entries) if self.dataset else []
+        matches = compare_prompts(self.dataset.entries, self.spec.name) if self.dataset else []
         return matches if have_text_in_common(matches) else []
 
     @property
@@ -66,10 +67,8 @@ def read_sources(load: Load) -> tuple[Source, ...]:
         raise InputError(f"{origin} must have 1 to {_MAX_CLASSES} classes, each a [table]")
     sources = []
     for name, options in classes.items():
-        try:
+        with errors_at(f"{origin}, class {name[:_MAX_NAME]!r}"):
             sources.append(_class_source(name, options, load, folder))
-        except InputError as error:
-            raise InputError(f"{origin}, class {name[:_MAX_NAME]!r}: {error}") from error
     return tuple(sources)
 
 

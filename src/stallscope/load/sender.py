@@ -33,7 +33,7 @@ class Sender:
         self, client: Client, engine: Engine, plan: Plan, tally: Tally, worker: int, workers: int
     ) -> None:
         self._client, self._tally, self._emit = client, tally, client.emit
-        self._rank_header, self._pinned = engine.rank_header or "", plan.pinned
+        self._engine, self._pinned = engine, plan.pinned
         self._id_field, self._tag = engine.request_id_field, plan.workload.request_tag
         self._worker, self._workers = worker, workers
         self._in_flight, self._in_flight_by_engine = 0, [0] * plan.engines
@@ -78,8 +78,9 @@ class Sender:
         tally = self._tally
         request = tally.next_request + self._worker
         tally.next_request += self._workers
+        name = f"{self._tag}{request}"
         if self._id_field and self._id_field in post.optional:
-            post = post.with_id(self._id_field, f"{self._tag}{request}")
+            post = post.with_id(self._id_field, name)
         engine = self._least_busy() if self._pinned and phase.engine is None else phase.engine
         label = "" if engine is None else str(engine)
         what = phase.stage, phase.purpose, due_ns, now_ns(), class_name, turn
@@ -87,7 +88,9 @@ class Sender:
         self._emit(Request(request, *what, *lengths, len(post.body), label))
         self._count_in_flight(engine, 1)
         tally.overlapped |= self._in_flight > 1 and phase.engine is None
-        reply = await self._client.send(request, post, {self._rank_header: label} if label else {})
+        named = {self._engine.request_id_header: name, self._engine.rank_header: label}
+        headers = {header: value for header, value in named.items() if header and value}
+        reply = await self._client.send(request, post, headers)
         self._count_in_flight(engine, -1)
         return request, reply
 

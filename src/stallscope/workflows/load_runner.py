@@ -17,7 +17,7 @@ from stallscope.load.tally import Tally
 from stallscope.load.workers import Assignment, run_in_workers
 from stallscope.run.manifest import Stage
 from stallscope.run.reader import read_run
-from stallscope.run.tables import Emit, PromptMatch
+from stallscope.run.tables import Emit
 from stallscope.run.writer import RunWriter
 from stallscope.workflows.live_stats import LiveStats
 
@@ -69,7 +69,7 @@ class LoadRunner:
     def warm_up(self) -> None:
         for source in self._plan.sources:
             for match in source.matches:
-                self._emit(PromptMatch(source.spec.name, *msgspec.structs.astuple(match)))
+                self._emit(match)
         self.show_phase("Warming up" if self._plan.workload.warmup else "Starting the load")
         self._run(self._driver.warm_up)
 

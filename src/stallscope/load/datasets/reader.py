@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from stallscope.errors import InputError
+from stallscope.errors import InputError, errors_at
 from stallscope.load.datasets import delimited, files
 from stallscope.load.datasets.columns import named_columns, plain_name
 from stallscope.load.datasets.downloads import failed_download
@@ -66,14 +66,12 @@ def read_dataset(
     if not entries:
         why = f"; {reading.first_skipped} has no prompt, or a length of 0" * bool(reading.skipped)
         raise InputError(f"{file} holds no request{why}")
-    try:
+    with errors_at(file):
         proved = reading.times.notation() or notation
         unit_s = reading.times.unit_s() if proved == notation else 1
         unsent = reading.unsent.names()
         if missing := reading.missing:
             raise InputError(f"no row has the column {min(missing)!r} of --column")
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from error
     # Any row may be the one that shows how all the times are written.
     if proved != notation:
         entries.clear()

@@ -68,8 +68,6 @@ class Client:
     emit: Emit
     # For a server that does not count its tokens.
     count_tokens: Callable[[str], int] | None = None
-    # A header, and the start of its value. The request's number follows.
-    id_header: tuple[str, str] | None = None
 
     async def send(
         self, request: int, post: Post, headers: Mapping[str, str] | None = None
@@ -86,7 +84,7 @@ class Client:
             connect_ns = now_ns() - started_ns
         response = Response(self.address, answer, self._expected(post))
         try:
-            head = self._head(request, post, headers or {})
+            head = self._head(post, headers or {})
             connection.send(head + post.body, response.receive, response.end)
             reply = self._emit_outcome(
                 request, answer, response, await response.ended, connection, connect_ns
@@ -118,13 +116,12 @@ class Client:
         most = _MAX_TOKENS_WITHOUT_LIMIT if post.output_tokens == UNKNOWN else most
         return Expected(post.choices, most * post.choices, self.timeout_s, post.body)
 
-    def _head(self, request: int, post: Post, own: Mapping[str, str]) -> bytes:
+    def _head(self, post: Post, own: Mapping[str, str]) -> bytes:
         headers = {
             "Content-Type": "application/json",
             "Accept": "text/event-stream",
             # As users' own clients do, so that a proxy treats us as it treats them.
             "Accept-Encoding": "gzip, deflate",
-            **({self.id_header[0]: f"{self.id_header[1]}{request}"} if self.id_header else {}),
             **own,
             **self.address.headers,
             "Content-Length": str(len(post.body)),
