@@ -12,7 +12,7 @@ from stallscope.engines.catalogue import recognise
 from stallscope.engines.engine import Engine, Fetch
 from stallscope.engines.http_errors import explain_connection, explain_status
 from stallscope.engines.prometheus import SignalReader, engines_in
-from stallscope.engines.replies import decoded
+from stallscope.engines.replies import listed_models
 from stallscope.errors import ServerError
 from stallscope.run.manifest import Server
 
@@ -24,10 +24,6 @@ _MAX_NAME = 1000
 class _Model(msgspec.Struct):
     id: str
     owned_by: str | None = None
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
 
 
 @dataclass(frozen=True)
@@ -116,5 +112,5 @@ def _listing_behind(metrics: Address, timeout_s: float) -> Reply | None:
 
 
 def _listed_models(listing: Reply) -> list[_Model]:
-    models = (decoded(listing.body, _Models) or _Models([])).data
+    models = listed_models(listing.body, _Model)
     return [model for model in models[:_MAX_MODELS] if len(model.id) <= _MAX_NAME]

@@ -8,7 +8,7 @@ import msgspec
 from stallscope.engines.engine import Advice, Engine, Fetch, MetricNames, Series, Signal
 from stallscope.engines.flags import flag_values
 from stallscope.engines.llamacpp_knobs import KNOBS
-from stallscope.engines.replies import decoded
+from stallscope.engines.replies import decoded, listed_models
 from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.run.manifest import Count, Server
 from stallscope.run.model import KV_BYTES
@@ -44,10 +44,6 @@ class _Model(msgspec.Struct):
     meta: _Shape
 
 
-class _Models(msgspec.Struct):
-    data: tuple[_Model]
-
-
 def _describe(server: Server, fetch: Fetch) -> Server:
     if props := decoded(fetch("/props"), _Props):
         server = msgspec.structs.replace(
@@ -56,8 +52,8 @@ def _describe(server: Server, fetch: Fetch) -> Server:
             slots=props.total_slots,
             settings={"context_per_slot": str(props.default_generation_settings.n_ctx)},
         )
-    if models := decoded(fetch("/v1/models"), _Models):
-        shape = models.data[0].meta
+    if len(models := listed_models(fetch("/v1/models"), _Model)) == 1:
+        shape = models[0].meta
         server = msgspec.structs.replace(server, weight_bytes=shape.size)
         if (share := shape.n_vocab * shape.n_embd / shape.n_params) < 1:
             server = msgspec.structs.replace(server, output_layer_share=share)

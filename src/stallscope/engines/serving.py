@@ -1,7 +1,10 @@
 """Which weights a server runs, and the settings that change the bytes of its steps."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from stallscope.run.model import KV_BYTES
 
 
 @dataclass(frozen=True)
@@ -23,3 +26,21 @@ class ServedModel:
     quantised: bool = False
     to_fp8: bool = False
     tensor_parallel: int = 1
+
+
+def served_with(
+    model: str | None, *, dtype: str | None, kv: str, quantisation: str, tensor: str
+) -> ServedModel | None:
+    """From the options that vLLM and SGLang share. None if a value is not understood."""
+    kv = re.sub(r"^fp8_e\dm\d$", "fp8", "bfloat16" if kv == "bf16" else kv)
+    if not (model and kv in ("auto", *KV_BYTES) and re.fullmatch(r"[1-9]\d{0,3}", tensor)):
+        return None
+    return ServedModel(
+        model=model,
+        # By default they cast float32 weights to 16 bits.
+        float_bytes=4 if dtype in ("float", "float32") else 2,
+        kv_element_bytes=KV_BYTES.get(kv),
+        quantised=quantisation != "None",
+        to_fp8=quantisation.startswith("fp8"),
+        tensor_parallel=int(tensor),
+    )

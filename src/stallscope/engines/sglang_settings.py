@@ -10,9 +10,8 @@ from stallscope.engines.attention import OTHER, attention_backend
 from stallscope.engines.engine import Fetch
 from stallscope.engines.flags import flag_values
 from stallscope.engines.replies import decoded
-from stallscope.engines.serving import Invocation, ServedModel
+from stallscope.engines.serving import Invocation, ServedModel, served_with
 from stallscope.run.manifest import Server
-from stallscope.run.model import KV_BYTES
 from stallscope.run.startup import Setting
 
 _NUMBERS = {
@@ -35,7 +34,6 @@ _PLAIN_STEPS = {
     "json_model_override_args": "{}",
     "cpu_offload_gb": "0",
 }
-_KV_TYPES = {"fp8_e5m2": "fp8", "fp8_e4m3": "fp8", "bf16": "bfloat16"}
 
 
 class _MemoryGib(msgspec.Struct):
@@ -101,20 +99,12 @@ def serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
     given = _arguments(_info(fetch))
     if any(given.get(name, plain) != plain for name, plain in _PLAIN_STEPS.items()):
         return None
-    kv, tensor = given.get("kv_cache_dtype", "auto"), given.get("tp_size", "1")
-    kv = _KV_TYPES.get(kv, kv)
-    if kv not in ("auto", *KV_BYTES) or not re.fullmatch(r"[1-9]\d{0,3}", tensor):
-        return None
-    if not (model := given.get("model_path")):
-        return None
-    return ServedModel(
-        model=model,
-        # By default it casts float32 weights to 16 bits.
-        float_bytes=4 if given.get("dtype") in ("float", "float32") else 2,
-        kv_element_bytes=KV_BYTES.get(kv),
-        quantised="quantization" in given,
-        to_fp8=given.get("quantization") == "fp8",
-        tensor_parallel=int(tensor),
+    return served_with(
+        given.get("model_path"),
+        dtype=given.get("dtype"),
+        kv=given.get("kv_cache_dtype", "auto"),
+        quantisation=given.get("quantization", "None"),
+        tensor=given.get("tp_size", "1"),
     )
 
 

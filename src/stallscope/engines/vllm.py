@@ -9,13 +9,12 @@ from stallscope.engines.engine import Advice, Engine, Fetch
 from stallscope.engines.flags import flag_values
 from stallscope.engines.knobs import Settings
 from stallscope.engines.prometheus import samples_of
-from stallscope.engines.replies import Version, decoded
-from stallscope.engines.serving import Invocation, ServedModel
+from stallscope.engines.replies import Version, decoded, listed_models
+from stallscope.engines.serving import Invocation, ServedModel, served_with
 from stallscope.engines.vllm_knobs import KNOBS, kv_limit
 from stallscope.engines.vllm_metrics import METRICS
 from stallscope.engines.vllm_profiler import PROFILER
 from stallscope.run.manifest import Server
-from stallscope.run.model import KV_BYTES
 from stallscope.run.tables import Role
 
 # Labels of the cache's settings, to the settings' names. `num_gpu_blocks` is of all engines.
@@ -29,19 +28,11 @@ _CACHE_SETTINGS = {
 _MAX_VALUE = 100
 # With these flags, a step is not one forward pass of the model that the server names.
 _OTHER_STEPS = re.compile(
-    r"--(spec-|specul|hf-over|hf-config|quantization-c|diffusion).*|-(sc|dc)(\..*)?"
+    r"--(spec-|specul|hf-over|hf-config|quantization-c|diffusion).*|-dc(\..*)?"
     r"|--(config|revision|download-dir)"
 )
 # A long flag may be abbreviated.
-_OTHER_SPLITS = re.compile(
-    r"--(pipeline|data|(decode|prefill)-context)-parallel(-size)?|-(pp|dp|dcp|pcp)"
-)
-_FLAGS_OF_BYTES = {
-    "tensor": re.compile(r"--tensor-p[\w-]*|-tp"),
-    "quantization": re.compile(r"--quantization|-q"),
-    "dtype": re.compile(r"--dtype"),
-    "kv": re.compile(r"--kv-cache-dtype"),
-}
+_OTHER_SPLITS = re.compile(r"--(pipeline|data|(decode|prefill)-context)-parallel(-size)?|-[dp]cp")
 _RAISE_EITHER = "raise --gpu-memory-utilization or --kv-cache-memory-bytes"
 _OTHER_ROOM = "use --kv-cache-dtype fp8, or add a replica"
 
@@ -50,30 +41,20 @@ class _Model(msgspec.Struct):
     root: str
 
 
-class _Models(msgspec.Struct):
-    data: list[_Model]
-
-
 def _serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
-    given = {"tensor": "1", "quantization": "None", "dtype": "auto", "kv": "auto"}
-    for flag, value in flag_values(invocation.arguments).items():
+    flags, tensor = flag_values(invocation.arguments, KNOBS), "1"
+    for flag, value in flags.items():
         if _OTHER_STEPS.fullmatch(flag) or (_OTHER_SPLITS.fullmatch(flag) and value != "1"):
             return None
-        given |= {name: value for name, flags in _FLAGS_OF_BYTES.items() if flags.fullmatch(flag)}
-    kv = re.sub(r"^fp8_e\dm\d$", "fp8", given["kv"])
-    if kv not in ("auto", *KV_BYTES) or not re.fullmatch(r"[1-9]\d{0,3}", given["tensor"]):
-        return None
-    if not ((models := decoded(fetch("/v1/models"), _Models)) and models.data):
-        return None
-    return ServedModel(
+        if flag.startswith("--tensor-p"):
+            tensor = value
+    return served_with(
         # Adapters are listed after the model.
-        model=models.data[0].root,
-        # By default it casts float32 weights to 16 bits.
-        float_bytes=4 if given["dtype"] in ("float", "float32") else 2,
-        kv_element_bytes=KV_BYTES.get(kv),
-        quantised=given["quantization"] != "None",
-        to_fp8=given["quantization"].startswith("fp8"),
-        tensor_parallel=int(given["tensor"]),
+        next((model.root for model in listed_models(fetch("/v1/models"), _Model)), None),
+        dtype=flags.get("--dtype"),
+        kv=flags.get("--kv-cache-dtype", "auto"),
+        quantisation=flags.get("--quantization", "None"),
+        tensor=tensor,
     )
 
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from stallscope.engines.logs import llamacpp, sglang, vllm
 from stallscope.engines.logs.lines import lines_of
+from stallscope.engines.logs.nccl import note_nccl
 from stallscope.engines.logs.responses import note_response
 from stallscope.engines.logs.rules import LogFormat, Rule, has_begun
 from stallscope.engines.logs.start import Line, Start
-from stallscope.engines.logs.words import note_nccl
 from stallscope.errors import InputError
 from stallscope.run.startup import LogFacts
 

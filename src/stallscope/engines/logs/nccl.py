@@ -1,4 +1,4 @@
-"""The only words that are stored from a log. Any other becomes `other`."""
+"""The slowest transport between GPUs that NCCL logs."""
 
 import re
 
