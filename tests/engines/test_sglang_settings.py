@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from stallscope.engines.knobs import Feature
 from stallscope.engines.serving import Invocation, ServedModel
 from stallscope.engines.sglang import ENGINE
 from stallscope.experiments.commands import apply_change
@@ -64,7 +65,7 @@ def test_graphs_are_off_by_their_config_and_the_remedy_undoes_what_was_asked(fla
     (graphs,) = ENGINE.in_effect([], "m", answering(launch_command=command))
     assert (graphs.in_effect, graphs.fell_back) == ("none", fell_back)
     assert runs_eagerly(Server("http://h", "sglang", "m", in_effect=(graphs,))) != fell_back
-    (fix,) = (s.change for s in ENGINE.knobs.switches if s.cause == "launch-bound")
+    (fix,) = (s.change for s in ENGINE.knobs.switches if s.feature is Feature.CUDA_GRAPHS)
     assert apply_change(["sglang", *command.split()], fix) == ("sglang", *COMMAND.split())
 
 
