@@ -41,6 +41,6 @@ CAUSE = Cause(
     "pipeline-bubble",
     __doc__,
     Source.TRACE,
-    tested_on="PyTorch programs on CPUs",
+    tested_on="PyTorch programs on an H200",
     detectors=(detect_in_trace,),
 )

@@ -128,6 +128,6 @@ CAUSE = Cause(
     "rank-straggler",
     __doc__,
     Source.REPLICAS,
-    tested_on="vLLM and PyTorch programs on CPUs",
+    tested_on="vLLM on CPUs; PyTorch programs on an H200",
     detectors=(detect, detect_in_trace),
 )

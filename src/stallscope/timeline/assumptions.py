@@ -81,7 +81,7 @@ DECODE_KERNEL_PEAK_SHARE = Assumption(
 LINK_PEAK_SHARE = Assumption(0.6, "Collectives reach {} of their link's peak", _A_GUESS)
 KERNELS_FUSED = Assumption(3, "Fusion turns {} small kernels into one", _A_GUESS)
 PROFILER_SLOWDOWN = Assumption(
-    1.8, "PyTorch's profiler makes the host's dispatch take {} times as long", "seen on an H200"
+    1.8, "PyTorch's profiler makes the host's dispatch take {} times as long", "fitted on an H200"
 )
 
 WEIGHT_LOAD_GBS = Assumption(1, "A local NVMe drive loads weights at {} GB/s", _A_GUESS)

@@ -47,8 +47,12 @@ def split_work(
     enough = plain & during if _are_enough(plain & during, net_s) else plain
     if compared := _are_enough(enough, net_s) or not (decoding & with_heavy).any():
         cost = _fit(batches, net_s, enough, hints)
+        # Heavy requests come with larger batches. Where those were never timed, as in a watch, only
+        # what no batch can cost counts.
+        guessed = cost.prior and not hints.short_prompts
+        most = cost.with_slope(cost.slope_s + 2 * cost.slope_error_s) if guessed else cost
         heavy_s = _excess_s(
-            net_s, cost.work_s(decoding.astype(float), batches.streams), decoding & with_heavy
+            net_s, most.work_s(decoding.astype(float), batches.streams), decoding & with_heavy
         )
     else:
         heavy_s = (
