@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stallscope.signals.chunks import Gaps
 from stallscope.signals.metrics import Scraped
-from stallscope.signals.series import Level, Total, groups, settle_backwards, slot_free_s
+from stallscope.signals.series import Intervals, Level, Total, groups, settle_backwards, slot_free_s
 from stallscope.signals.threads import parse_cpu_list
 
 times = st.integers(0, 1000).map(lambda tenths: tenths / 10)
@@ -72,3 +73,29 @@ def test_a_counter_that_restarts_keeps_growing():
         7,
         11,
     ]
+
+
+@given(intervals, times, times)
+def test_intervals_agree_with_a_grid_of_their_tenths(spans, start, length):
+    starts, lengths, _ = np.array(spans, float).reshape(-1, 3).T
+    every, end = Intervals(starts, starts + lengths), start + length
+    middles = np.arange(2000) / 10 + 0.05
+    open_at = (every.start_s[:, None] < middles) & (middles < every.end_s[:, None])
+    within = open_at & (start < middles) & (middles < end)
+
+    assert every.contains(middles).tolist() == open_at.any(axis=0).tolist()
+    assert every.covered().between(start, end) == pytest.approx(
+        within.any(axis=0).sum() / 10, abs=1e-6
+    )
+    assert every.clipped(start, end).length_s == pytest.approx(within.sum(axis=1) / 10, abs=1e-6)
+
+
+@given(intervals, times)
+def test_splitting_and_joining_keeps_each_row_whole(spans, cut):
+    starts, lengths, tokens = np.array(spans, float).reshape(-1, 3).T
+    gaps = Gaps(starts, starts + lengths, np.arange(len(spans)), tokens)
+    joined = Gaps.concatenate([gaps.where(starts < cut), gaps.where(starts >= cut)])
+    back = joined.where(np.argsort(joined.request))
+
+    assert len(joined) == len(spans)
+    assert all(np.array_equal(column, vars(gaps)[name]) for name, column in vars(back).items())

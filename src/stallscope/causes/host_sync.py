@@ -73,7 +73,7 @@ def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
     in_passes = sum(chosen.sum() for chosen in inside) >= trace.steps / 2
     rank, chosen = max(
         zip(trace.ranks, inside if in_passes else avoidable, strict=True),
-        key=lambda pair: (pair[0].waits.end_s - pair[0].waits.begin_s + 1e-12)[pair[1]].sum(),
+        key=lambda pair: (pair[0].waits.length_s + 1e-12)[pair[1]].sum(),
     )
     site, count, waited_s = _worst_site(rank, chosen)
     evidence = f"{site} holds the host until the GPU is done, {how_often(trace, count)}"
@@ -108,7 +108,7 @@ def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
 def _worst_site(rank: Rank, chosen: Flags) -> tuple[str, int, float]:
     """With how often it was passed, and for how long. A copy and its synchronise are one."""
     process, waits = rank.process, rank.waits
-    call, waited_s = waits.call[chosen], (waits.end_s - waits.begin_s)[chosen]
+    call, waited_s = waits.call[chosen], waits.length_s[chosen]
     operator = outermost_operator(process, process.calls.start_s[call])
     site = np.where(operator >= 0, operator, process.calls.name[call])
     here = site == np.argmax(np.bincount(site, waited_s + 1e-12))

@@ -73,7 +73,7 @@ def _large_copies(trace: TraceAnalysis, rank: Rank) -> Flags:
     operations = rank.process.operations
     size = trace.run.column(Kernel, "copied_bytes")[operations.row]
     large = (size >= _SMALL_COPY_BYTES) | (size == 0) & (operations.length_s > 20 * KERNEL_START_S)
-    return np.asarray(operations.of(Family.HOST_COPY) & large)
+    return np.asarray(operations.are(Family.HOST_COPY) & large)
 
 
 CAUSE = Cause(

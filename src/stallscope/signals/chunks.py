@@ -1,13 +1,13 @@
 """Reads the chunks table in blocks, so that a long run needs little more than the table itself."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 
 from stallscope.run.reader import Run
 from stallscope.run.tables import Chunk
-from stallscope.signals.series import Flags, Floats, Ints, run_seconds
+from stallscope.signals.series import Flags, Floats, Intervals, Ints, run_seconds
 
 _BLOCK_ROWS = 2**15
 _MAX_CHOICES = 1024
@@ -24,12 +24,10 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Gaps:
+class Gaps(Intervals):
     """The time between two chunks of a stream, and the tokens that the second one brought."""
 
     request: Ints
-    start_s: Floats
-    end_s: Floats
     tokens: Floats
 
 
@@ -85,11 +83,10 @@ class Streams:
             owner = self.owner[block.stream]
             kept: Flags = (factor[owner] > 0) & ~np.isnan(block.previous_s)
             tokens = (block.tokens * factor[owner])[kept]
-            yield Gaps(self.ids[owner[kept]], block.previous_s[kept], block.time_s[kept], tokens)
+            yield Gaps(block.previous_s[kept], block.time_s[kept], self.ids[owner[kept]], tokens)
 
     def all_gaps(self, ids: Ints, scale: Floats) -> Gaps:
-        blocks = list(self.gaps(ids, scale))
-        return Gaps(*(np.concatenate([getattr(b, f.name) for b in blocks]) for f in fields(Gaps)))
+        return Gaps.concatenate(list(self.gaps(ids, scale)))
 
     def _columns(self) -> Iterator[tuple[Ints, Ints, Ints, Ints]]:
         """Without the chunks of requests that a damaged run has lost."""

@@ -1,6 +1,9 @@
 """What `--deep` saw the engine's threads do during the load."""
 
 from collections import Counter
+from dataclasses import dataclass
+from itertools import starmap
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -8,7 +11,17 @@ from numpy.typing import NDArray
 
 from stallscope.run.deep_tables import CallKind, CudaCall, OffCpu, Stack
 from stallscope.run.reader import Run
-from stallscope.signals.series import Flags, Floats, Level, groups, run_seconds
+from stallscope.run.tables import Row
+from stallscope.signals.series import (
+    Flags,
+    Floats,
+    Intervals,
+    Ints,
+    groups,
+    row_intervals,
+    run_seconds,
+    totals_by,
+)
 
 _LISTED = 5
 _SLOW_CALL_S = 1e-3
@@ -61,76 +74,76 @@ class Deep(msgspec.Struct, frozen=True):
     stacks: tuple[StackCount, ...]
 
 
-class _Spans:
-    """The rows of a table that overlap the load, cut to it."""
+@dataclass(frozen=True)
+class _ThreadIntervals(Intervals):
+    """`row` is each one's place in its table."""
 
-    def __init__(self, run: Run, table: type[CudaCall | OffCpu], span_s: tuple[float, float]):
-        starts_s, ends_s = (run_seconds(run, run.column(table, n)) for n in ("start_ns", "end_ns"))
-        self.kept: Flags = (ends_s > span_s[0]) & (starts_s < span_s[1]) & (ends_s >= starts_s)
-        self.start_s: Floats = starts_s[self.kept].clip(*span_s)
-        self.end_s: Floats = ends_s[self.kept].clip(*span_s)
-        self.length_s = self.end_s - self.start_s
-        self.tid = run.column(table, "tid")[self.kept]
+    row: Ints
+    tid: Ints
 
-    def overlap_s(self, other: "_Spans", chosen: Flags | bool = True) -> Floats:
-        """Of each span with the chosen spans of `other` in its own thread."""
-        overlap_s = np.zeros(len(self.tid))
+    def overlap_s(self, other: Self) -> Floats:
+        """Of each with those of `other` in its own thread."""
+        overlap_s = np.zeros(len(self))
         for tid, rows in groups(self.tid).items():
-            theirs = (other.tid == tid) & chosen
-            total = Level.of_intervals(other.start_s[theirs], other.end_s[theirs]).integral()
-            overlap_s[rows] = total.between(self.start_s[rows], self.end_s[rows])
+            overlap_s[rows] = self.where(rows).of(other.where(other.tid == tid).level().integral())
         return overlap_s
+
+
+def _during(run: Run, table: type[Row], from_s: float, until_s: float) -> _ThreadIntervals:
+    every, tid = row_intervals(run, table), run.column(table, "tid")
+    kept = (every.end_s > from_s) & (every.start_s < until_s) & (every.length_s >= 0)
+    spans = _ThreadIntervals(every.start_s, every.end_s, np.arange(len(every)), tid)
+    return spans.where(kept).clipped(from_s, until_s)
 
 
 def waiting_calls(run: Run) -> Flags:
     """The calls that waited for the device."""
-    took_ns = run.column(CudaCall, "end_ns") - run.column(CudaCall, "start_ns")
+    slow = row_intervals(run, CudaCall).length_s > _WAITING_CALL_S
     kinds = [CallKind.SYNCHRONISE.value, CallKind.COPY.value]
-    return np.where(
-        took_ns > _WAITING_CALL_S * 1e9, np.isin(run.column(CudaCall, "kind"), kinds), False
-    )
+    return np.isin(run.column(CudaCall, "kind"), kinds) & slow
 
 
 def summarise_deep(run: Run, from_s: float, until_s: float) -> Deep:
-    calls, away = (_Spans(run, table, (from_s, until_s)) for table in (CudaCall, OffCpu))
-    names, waiting = run.column(CudaCall, "name")[calls.kept], waiting_calls(run)[calls.kept]
-    preempted = run.column(OffCpu, "preempted")[away.kept]
-    for_gpu = away.overlap_s(calls, waiting) > away.length_s / 2
-    who = _who(run, away.kept, for_gpu)
-    off_cpu_s = calls.overlap_s(away)
+    calls, off_cpu = (_during(run, table, from_s, until_s) for table in (CudaCall, OffCpu))
+    names, waiting = run.column(CudaCall, "name")[calls.row], waiting_calls(run)[calls.row]
+    preempted = run.column(OffCpu, "preempted")[off_cpu.row]
+    for_gpu = off_cpu.overlap_s(calls.where(waiting)) > off_cpu.length_s / 2
+    reasons = _off_cpu_reasons(run, off_cpu.row, for_gpu)
+    off_cpu_s = calls.overlap_s(off_cpu)
     polling_s = float((calls.length_s - off_cpu_s)[waiting].sum())
-    on_cpu_s = len(np.unique(away.tid)) * (until_s - from_s) - float(away.length_s.sum())
+    on_cpu_s = len(np.unique(off_cpu.tid)) * (until_s - from_s) - float(off_cpu.length_s.sum())
     launches = np.isin(
-        run.column(CudaCall, "kind")[calls.kept], [CallKind.LAUNCH, CallKind.GRAPH_LAUNCH]
+        run.column(CudaCall, "kind")[calls.row], [CallKind.LAUNCH, CallKind.GRAPH_LAUNCH]
     )
     slow = np.flatnonzero(launches & (calls.length_s >= _SLOW_CALL_S))
 
-    def slow_launch(i: int) -> SlowLaunch:
-        within = (
-            (away.tid == calls.tid[i])
-            & (away.start_s < calls.end_s[i])
-            & (away.end_s > calls.start_s[i])
+    def by_reason(chosen: Flags) -> tuple[Absence, ...]:
+        return tuple(
+            starmap(Absence, totals_by(reasons[chosen], off_cpu.length_s[chosen])[:_LISTED])
         )
-        longest = _absences(who[within], away.length_s[within])
+
+    def slow_launch(i: int) -> SlowLaunch:
+        overlaps = off_cpu.clipped(calls.start_s[i], calls.end_s[i]).length_s > 0
+        longest = by_reason(overlaps & (off_cpu.tid == calls.tid[i]))
         times = calls.start_s[i] - from_s, calls.length_s[i] * 1e3, off_cpu_s[i] * 1e3
         start_s, ms, off_cpu_ms = (round(float(time), 4) for time in times)
         return SlowLaunch(names[i], start_s, ms, off_cpu_ms, longest[0].name if longest else None)
 
-    both = bool(len(names) and len(away.tid))
+    both = bool(len(calls) and len(off_cpu))
     return Deep(
         cuda_calls=tuple(_call_times(n, calls.length_s[rows]) for n, rows in groups(names).items()),
         slow_launches=tuple(map(slow_launch, slow[np.argsort(-calls.length_s[slow])[:_LISTED]])),
-        preempted_by=_absences(who[preempted], away.length_s[preempted]),
-        blocked_in=_absences(who[~preempted], away.length_s[~preempted]),
+        preempted_by=by_reason(preempted),
+        blocked_in=by_reason(~preempted),
         host_work_s=on_cpu_s - polling_s if both else None,
         polling_s=polling_s if both else None,
         stacks=_stacks(run, from_s, until_s),
     )
 
 
-def _who(run: Run, kept: Flags, for_gpu: Flags) -> NDArray[np.object_]:
+def _off_cpu_reasons(run: Run, rows: Ints, for_gpu: Flags) -> NDArray[np.object_]:
     columns = (
-        run.column(OffCpu, n)[kept] for n in ("preempted", "next_pid", "next_name", "blocked_in")
+        run.column(OffCpu, n)[rows] for n in ("preempted", "next_pid", "next_name", "blocked_in")
     )
 
     def name(preempted: bool, pid: int, process: str, call: str, waits_for_gpu: bool) -> str:
@@ -141,13 +154,6 @@ def _who(run: Run, kept: Flags, for_gpu: Flags) -> NDArray[np.object_]:
         return (call or "something else") + ", waiting for the GPU" * bool(waits_for_gpu)
 
     return np.array([name(*row) for row in zip(*columns, for_gpu, strict=True)], object)
-
-
-def _absences(names: NDArray[np.object_], length_s: Floats) -> tuple[Absence, ...]:
-    found = [
-        Absence(n, len(rows), float(length_s[rows].sum())) for n, rows in groups(names).items()
-    ]
-    return tuple(sorted(found, key=lambda absence: -absence.seconds)[:_LISTED])
 
 
 def _call_times(name: str, length_s: Floats) -> CallTimes:

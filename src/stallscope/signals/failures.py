@@ -7,10 +7,10 @@ import numpy as np
 
 from stallscope.engines.engine import Signal
 from stallscope.run.reader import Run
-from stallscope.run.tables import WORKER_LOST, ClientTime, Outcome, Purpose
+from stallscope.run.tables import WORKER_LOST, ClientTime, Outcome
 from stallscope.signals.counters import Counters
 from stallscope.signals.requests import UNFINISHED, Requests, ends_s
-from stallscope.signals.series import run_seconds
+from stallscope.signals.series import row_times_s
 
 # From this share of its requests on, a server is failing. Fewer are still said first.
 FAILING_SHARE = 0.01
@@ -71,14 +71,14 @@ class FailureCounts:
 
 
 def find_failures(run: Run, sent: Requests) -> Failures:
-    load = sent.where(sent.sent_for(Purpose.LOAD))
+    load = sent.load()
     end_s, kinds = ends_s(run, load), load.failure.copy()
     statuses = dict(zip(*(run.column(Outcome, n) for n in ("request", "http_status")), strict=True))
     for place in np.flatnonzero(kinds == "http-error"):
         if (status := statuses[load.id[place]]) > 0:
             kinds[place] = f"HTTP {status}"
     if not run.damaged:
-        cut_s = run_seconds(run, run.column(ClientTime, "time_ns")).max(initial=0)
+        cut_s = row_times_s(run, ClientTime).max(initial=0)
         slowest_s = (load.last_s - load.sent_s)[load.ok].max(initial=0)
         hung = (kinds == UNFINISHED) & (cut_s - end_s > max(_HUNG_S, _HUNG_FACTOR * slowest_s))
         kinds[hung], end_s[hung] = "hung", cut_s

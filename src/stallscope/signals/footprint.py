@@ -7,7 +7,13 @@ from stallscope.run.probe_tables import Kernel, KernelWindow, Memory, MemoryPhas
 from stallscope.run.reader import Run
 from stallscope.run.tables import Gpu
 from stallscope.signals.gpus import mean_counter
-from stallscope.signals.series import Level, groups, run_seconds
+from stallscope.signals.series import (
+    known,
+    row_intervals,
+    row_times_s,
+    run_seconds,
+    totals_by,
+)
 
 _TOP_KERNELS = 10
 
@@ -59,7 +65,7 @@ def memory_by_phase(run: Run) -> tuple[PhaseMemory, ...]:
     latest = {(row.rank, row.phase): row for row in run.rows(Memory)}
     return tuple(
         PhaseMemory(
-            rank, phase, *(_known(getattr(row, n)) for n in PhaseMemory.__struct_fields__[2:])
+            rank, phase, *(known(getattr(row, n)) for n in PhaseMemory.__struct_fields__[2:])
         )
         for rank in sorted({rank for rank, _ in latest})
         for phase in map(str, MemoryPhase)
@@ -68,7 +74,7 @@ def memory_by_phase(run: Run) -> tuple[PhaseMemory, ...]:
 
 
 def gpu_use(run: Run, from_s: float, until_s: float) -> GpuUse | None:
-    times_s = run_seconds(run, run.column(Gpu, "time_ns"))
+    times_s = row_times_s(run, Gpu)
 
     def mean_reading(column: str, factor: float) -> float | None:
         values = run.column(Gpu, column)
@@ -81,18 +87,14 @@ def gpu_use(run: Run, from_s: float, until_s: float) -> GpuUse | None:
 
 
 def kernel_windows(run: Run, from_s: float) -> tuple[Window, ...]:
-    starts_s, ends_s = (run_seconds(run, run.column(Kernel, n)) for n in ("start_ns", "end_ns"))
-    took_us, names = (ends_s - starts_s).clip(min=0) * 1e6, run.column(Kernel, "name")
+    kernels = row_intervals(run, Kernel)
+    took_us, names = kernels.length_s.clip(min=0) * 1e6, run.column(Kernel, "name")
     windows = []
     for row in run.rows(KernelWindow):
         start_s, end_s = run_seconds(run, [row.start_ns, row.end_ns]).tolist()
         own = run.column(Kernel, "pid") == row.pid
-        rows = np.flatnonzero(own & (ends_s >= start_s) & (starts_s <= end_s))
-        top = [
-            KernelTime(name, len(alike), round(float(took_us[rows[alike]].sum()), 1))
-            for name, alike in groups(names[rows]).items()
-        ]
-        busy = Level.of_intervals(starts_s[rows], ends_s[rows]).occupied().integral()
+        rows = np.flatnonzero(own & (kernels.end_s >= start_s) & (kernels.start_s <= end_s))
+        top = totals_by(names[rows], took_us[rows])[:_TOP_KERNELS]
         copies = rows[run.column(Kernel, "copied_bytes")[rows] >= 0]
         windows.append(
             Window(
@@ -100,13 +102,9 @@ def kernel_windows(run: Run, from_s: float) -> tuple[Window, ...]:
                 start_s=round(start_s - from_s, 4),
                 seconds=round(end_s - start_s, 4),
                 kernels=len(rows),
-                gpu_busy_us=round(float(busy.at(np.inf)) * 1e6, 1),
+                gpu_busy_us=round(float(kernels.where(rows).covered().at(np.inf)) * 1e6, 1),
                 copies_us=round(float(took_us[copies].sum()), 1),
-                top_kernels=tuple(sorted(top, key=lambda kernel: -kernel.total_us)[:_TOP_KERNELS]),
+                top_kernels=tuple(KernelTime(name, count, round(us, 1)) for name, count, us in top),
             )
         )
     return tuple(windows)
-
-
-def _known(value: int) -> int | None:
-    return value if value >= 0 else None

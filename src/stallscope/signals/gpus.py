@@ -7,7 +7,7 @@ import numpy as np
 
 from stallscope.run.reader import Run
 from stallscope.run.tables import Gpu, GpuCounters, GpuProcess
-from stallscope.signals.series import Flags, Floats, Ints, groups, ratio, run_seconds
+from stallscope.signals.series import Flags, Floats, Ints, groups, ratio, row_times_s, run_seconds
 
 _POWER_CAP = 0x4
 THROTTLE_REASONS = {
@@ -89,7 +89,7 @@ def throttled_share(run: Run) -> Floats:
 
 def mean_counter(run: Run, column: str, from_s: float, until_s: float) -> float | None:
     """Over the readings that lie wholly in the span, and of the busiest GPU."""
-    times_s = run_seconds(run, run.column(GpuCounters, "time_ns"))
+    times_s = row_times_s(run, GpuCounters)
     values, means = run.column(GpuCounters, column), []
     for source in ("gpm", "dcgm"):
         of_source = run.column(GpuCounters, "source") == source

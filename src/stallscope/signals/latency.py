@@ -9,7 +9,7 @@ import numpy as np
 
 from stallscope.run.manifest import Slo, Stage
 from stallscope.run.reader import Run
-from stallscope.run.tables import ClientTime, Purpose
+from stallscope.run.tables import ClientTime
 from stallscope.signals.chunks import Streams
 from stallscope.signals.goodput import Goodput, goodput
 from stallscope.signals.requests import UNFINISHED, Requests
@@ -137,14 +137,14 @@ class _Summariser:
         # Only the part that gets written takes memory.
         gaps_ms, count = np.empty(self.streams.chunk_count, np.float32), 0
         for gaps in self.streams.gaps(ok.id):
-            gaps_ms[count : count + len(gaps.end_s)] = 1000 * (gaps.end_s - gaps.start_s)
-            count += len(gaps.end_s)
+            gaps_ms[count : count + len(gaps)] = 1000 * gaps.length_s
+            count += len(gaps)
         return spread_of(gaps_ms[:count])
 
 
 def summarise_stages(run: Run, requests: Requests, streams: Streams) -> tuple[StageResult, ...]:
     workload = run.manifest.workload
-    load = requests.where(requests.sent_for(Purpose.LOAD))
+    load = requests.load()
     names = [spec.name for spec in workload.classes if spec.name]
     summariser = _Summariser(streams, workload.slo)
     return tuple(

@@ -4,7 +4,7 @@ import msgspec
 
 from stallscope.run.reader import Run
 from stallscope.run.tables import GpuLink
-from stallscope.signals.series import groups, run_seconds
+from stallscope.signals.series import groups, known, row_times_s
 
 
 class Link(msgspec.Struct, frozen=True):
@@ -20,13 +20,11 @@ class Link(msgspec.Struct, frozen=True):
 
 
 def links_under_load(run: Run, from_s: float, until_s: float) -> tuple[Link, ...]:
-    times_s, links = run_seconds(run, run.column(GpuLink, "time_ns")), []
+    times_s, links = row_times_s(run, GpuLink), []
     for gpu, rows in groups(run.column(GpuLink, "gpu")).items():
         if len(rows := rows[(times_s[rows] > from_s) & (times_s[rows] <= until_s)]):
             best = (int(run.column(GpuLink, n)[rows].max()) for n in Link.__struct_fields__[1:-1])
-            generation, width, top_generation, top_width, node = (
-                n if n >= 0 else None for n in best
-            )
+            generation, width, top_generation, top_width, node = map(known, best)
             peers = str(run.column(GpuLink, "peers")[rows[-1]])
             links.append(Link(gpu, generation, width, top_generation, top_width, node, peers))
     return tuple(links)

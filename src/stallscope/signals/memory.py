@@ -10,7 +10,7 @@ from stallscope.run.memory_tables import Disk, HostMemory, MappedFile, ProcessMe
 from stallscope.run.probe_tables import Memory
 from stallscope.run.reader import Run
 from stallscope.run.tables import CgroupMemory, Process
-from stallscope.signals.series import Total, groups, run_seconds
+from stallscope.signals.series import Total, groups, known, row_times_s
 
 _SLACK_S = 1.0
 
@@ -59,14 +59,14 @@ def host_footprints(run: Run) -> tuple[ProcessFootprint, ...]:
     names = {process.pid: process.name for process in run.rows(Process)}
     latest = {row.pid: msgspec.structs.astuple(row)[2:] for row in run.rows(ProcessMemory)}
     return tuple(
-        ProcessFootprint(pid, names.get(pid, ""), *(None if size < 0 else size for size in sizes))
+        ProcessFootprint(pid, names.get(pid, ""), *map(known, sizes))
         for pid, sizes in latest.items()
     )
 
 
 def churned_files(run: Run, from_s: float, until_s: float) -> list[Churn]:
     """Those whose pages changed, the most changed first. Much of a library is never resident."""
-    times_s = run_seconds(run, run.column(MappedFile, "time_ns"))
+    times_s = row_times_s(run, MappedFile)
     size, resident, loaded = (
         run.column(MappedFile, f"{name}_bytes") for name in ("size", "resident", "loaded")
     )
@@ -94,7 +94,7 @@ def memory_pressure(run: Run, from_s: float, until_s: float) -> MemoryPressure:
 
 
 def busiest_disk(run: Run, from_s: float, until_s: float) -> DiskUse | None:
-    times_s, disks = run_seconds(run, run.column(Disk, "time_ns")), []
+    times_s, disks = row_times_s(run, Disk), []
     for name, rows in groups(run.column(Disk, "name")).items():
         operations, wait_ns = (
             float(Total(times_s[rows], run.column(Disk, column)[rows]).between(from_s, until_s))
@@ -106,7 +106,7 @@ def busiest_disk(run: Run, from_s: float, until_s: float) -> DiskUse | None:
 
 
 def _limit_hit(run: Run, from_s: float, until_s: float) -> tuple[str | None, int]:
-    times_s = run_seconds(run, run.column(CgroupMemory, "time_ns"))
+    times_s = row_times_s(run, CgroupMemory)
     limits, hits = run.column(CgroupMemory, "limit_bytes"), run.column(CgroupMemory, "limit_hits")
     # Version 2 counts a hit in every ancestor too.
     hit = [

@@ -11,7 +11,7 @@ from stallscope.engines.labels import several_engines
 from stallscope.run.reader import Run
 from stallscope.run.tables import Metric
 from stallscope.signals.counters import Counters
-from stallscope.signals.series import Floats, Level, groups, ratio, run_seconds
+from stallscope.signals.series import Floats, Level, groups, ratio, row_times_s
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Metrics(Counters):
     """Of all the run's engines together. `engines` names them, if its pages had several."""
 
     def __init__(self, run: Run) -> None:
-        asked_s = run_seconds(run, run.column(Metric, "asked_ns"))
-        time_s = run_seconds(run, run.column(Metric, "time_ns"))
+        asked_s = row_times_s(run, Metric, "asked_ns")
+        time_s = row_times_s(run, Metric)
         values = np.nan_to_num(run.column(Metric, "value")).clip(0, 2**63)
         names, whose = run.column(Metric, "name"), run.column(Metric, "engine")
         self.gauges_lag = engine_named(run.manifest.server.engine).metrics.gauges_lag

@@ -8,7 +8,7 @@ import numpy as np
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
 from stallscope.run.tables import CgroupCpu
-from stallscope.signals.series import Ints, Total, groups, run_seconds
+from stallscope.signals.series import Ints, Total, groups, row_times_s
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def find_quotas(run: Run, engine_cgroups: set[str], from_s: float, until_s: floa
         for cgroup in map(PurePosixPath, engine_cgroups)
         for path in (cgroup, *cgroup.parents)
     }
-    times_s = run_seconds(run, run.column(CgroupCpu, "time_ns"))
+    times_s = row_times_s(run, CgroupCpu)
     quota_us, period_us = run.column(CgroupCpu, "quota_us"), run.column(CgroupCpu, "period_us")
     limited = (quota_us > 0) & (period_us > 0)
     cpus = np.where(limited, quota_us / np.maximum(period_us, 1), run.manifest.hardware.cpus)

@@ -1,6 +1,6 @@
 """Joins the client's three tables into one set of columns, a row for each request."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,13 @@ from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
 from stallscope.run.tables import UNKNOWN, Chunk, Outcome, Purpose, Refusal, Request, TokenSource
 from stallscope.signals.chunks import Streams
-from stallscope.signals.series import Flags, Floats, Ints, ratio, run_seconds
+from stallscope.signals.series import Columns, Flags, Floats, Ints, ratio, run_seconds
 
 UNFINISHED = "unfinished"
 
 
 @dataclass(frozen=True)
-class Requests:
+class Requests(Columns):
     """Times and counts that are not known are NaN. `failure` is empty for a request that worked."""
 
     id: Ints
@@ -55,9 +55,6 @@ class Requests:
     draft_tokens: Floats
     accepted_tokens: Floats
 
-    def __len__(self) -> int:
-        return len(self.id)
-
     @property
     def ok(self) -> Flags:
         return np.asarray(self.failure == "")
@@ -71,14 +68,14 @@ class Requests:
         """Some must have been answered."""
         return float(self.scheduled_s.min()), float(np.nanmax(self.last_s))
 
+    def load(self) -> "Requests":
+        return self.where(self.sent_for(Purpose.LOAD))
+
     def answered_load(self) -> "Requests":
         return self.where(self.sent_for(Purpose.LOAD) & self.answered)
 
     def sent_for(self, purpose: Purpose) -> Flags:
         return np.asarray(self.purpose == purpose.value)
-
-    def where(self, chosen: Flags) -> "Requests":
-        return Requests(*(getattr(self, field.name)[chosen] for field in fields(self)))
 
 
 def read_requests(run: Run) -> tuple[Requests, Streams]:

@@ -1,6 +1,7 @@
 """Interval arithmetic. Times in the analysis are float seconds since the run started."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
+from stallscope.run.tables import Row
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -25,6 +27,10 @@ NOTHING = Range(0, 0, 0)
 
 def run_seconds(run: Run, times_ns: ArrayLike) -> Floats:
     return (np.asarray(times_ns, np.int64) - run.manifest.started_ns) / NS_PER_S
+
+
+def row_times_s(run: Run, table: type[Row], column: str = "time_ns") -> Floats:
+    return run_seconds(run, run.column(table, column))
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,12 @@ class Level:
         # Where nothing is open the sum is exactly zero, whatever rounding has left.
         return cls(times, np.where(np.cumsum(opened) > 0, np.cumsum(changes), 0.0))
 
+    @classmethod
+    def of_events(cls, times: Floats, amounts: Floats) -> Self:
+        """The sum of the amounts so far."""
+        order = np.argsort(times)
+        return cls(times[order], np.cumsum(amounts[order], dtype=float))
+
     def at(self, times: ArrayLike) -> Floats:
         padded = np.concatenate([[0.0], self.levels])
         return np.asarray(padded[np.searchsorted(self.times, np.asarray(times), side="right")])
@@ -80,7 +92,23 @@ class Level:
 
 
 @dataclass(frozen=True)
-class Intervals:
+class Columns:
+    """A table: its arrays have one length, and the first field is one of them."""
+
+    def __len__(self) -> int:
+        return len(next(iter(vars(self).values())))
+
+    def where(self, chosen: Flags | Ints) -> Self:
+        arrays = {name: a for name, a in vars(self).items() if isinstance(a, np.ndarray)}
+        return replace(self, **{name: array[chosen] for name, array in arrays.items()})
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+
+
+@dataclass(frozen=True)
+class Intervals(Columns):
     """Spans of time, which may overlap. A subclass adds columns that say whose they are."""
 
     start_s: Floats
@@ -95,6 +123,23 @@ class Intervals:
 
     def level(self, weights: ArrayLike = 1.0) -> Level:
         return Level.of_intervals(self.start_s, self.end_s, weights)
+
+    def covered(self) -> Total:
+        """The time in which at least one is open."""
+        return self.level().occupied().integral()
+
+    def contains(self, times_s: Floats) -> Flags:
+        """An interval has its end, but not its start."""
+        opened = np.searchsorted(np.sort(self.start_s), times_s)
+        return np.asarray(opened > np.searchsorted(np.sort(self.end_s), times_s))
+
+    def clipped(self, from_s: float, until_s: float) -> Self:
+        start_s, end_s = self.start_s.clip(from_s, until_s), self.end_s.clip(from_s, until_s)
+        return replace(self, start_s=start_s, end_s=end_s)
+
+
+def row_intervals(run: Run, table: type[Row]) -> Intervals:
+    return Intervals(row_times_s(run, table, "start_ns"), row_times_s(run, table, "end_ns"))
 
 
 def ratio(above: ArrayLike, below: ArrayLike) -> Floats:
@@ -142,3 +187,19 @@ def groups(keys: NDArray[Any]) -> dict[Any, Ints]:
 def true_runs(flags: Flags) -> Ints:
     """The start and the end of each run of true values."""
     return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+
+
+def next_time_s(marks_s: Floats, times_s: Floats) -> Floats:
+    """The first of the sorted `marks_s` at or after each time, or infinity."""
+    return np.append(marks_s, np.inf)[np.searchsorted(marks_s, times_s)]
+
+
+def totals_by(names: NDArray[Any], amounts: Floats) -> list[tuple[str, int, float]]:
+    """Each name with its count and its sum, the largest sum first."""
+    totals = [(name, len(rows), float(amounts[rows].sum())) for name, rows in groups(names).items()]
+    return sorted(totals, key=lambda total: -total[2])
+
+
+def known(value: int) -> int | None:
+    """Tables mark what was not read with a negative number."""
+    return value if value >= 0 else None

@@ -5,7 +5,7 @@ import numpy as np
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
 from stallscope.run.tables import CpuTime, Gpu, RecorderTime
-from stallscope.signals.series import Floats, Total, around, groups, ratio, run_seconds
+from stallscope.signals.series import Floats, Total, around, groups, ratio, row_times_s
 from stallscope.signals.threads import parse_cpu_list
 
 # Counters that are read once a second are compared over this much time each way.
@@ -37,14 +37,14 @@ class Slicer:
 
 def recorder_run_s(run: Run, slicer: Slicer, cpus: set[int]) -> Floats:
     allowed = parse_cpu_list(",".join(run.column(RecorderTime, "allowed_cpus")[:1]))
-    times_s = run_seconds(run, run.column(RecorderTime, "time_ns"))
+    times_s = row_times_s(run, RecorderTime)
     run_s = slicer(Total(times_s, run.column(RecorderTime, "run_ns") / NS_PER_S))
     return run_s * ratio(len(allowed & cpus), len(allowed))
 
 
 def cpu_times_s(run: Run, slicer: Slicer, cpus: set[int]) -> tuple[Floats, Floats]:
     """Busy time summed over `cpus`, and the most that the hypervisor took from one of them."""
-    times_s = run_seconds(run, run.column(CpuTime, "time_ns"))
+    times_s = row_times_s(run, CpuTime)
     busy, stolen = (run.column(CpuTime, name) / NS_PER_S for name in ("busy_ns", "stolen_ns"))
     busy_s, stolen_s = np.zeros_like(slicer.busy_s), np.zeros_like(slicer.busy_s)
     for cpu, rows in groups(run.column(CpuTime, "cpu")).items():
@@ -56,7 +56,7 @@ def cpu_times_s(run: Run, slicer: Slicer, cpus: set[int]) -> tuple[Floats, Float
 
 def gpu_busy_totals(run: Run) -> dict[int, Total]:
     """For each GPU, the seconds that its readings of `utilization.gpu` add up to."""
-    times_s = run_seconds(run, run.column(Gpu, "time_ns"))
+    times_s = row_times_s(run, Gpu)
     percent = run.column(Gpu, "busy_percent")
     totals = {}
     for gpu, rows in groups(run.column(Gpu, "gpu")).items():

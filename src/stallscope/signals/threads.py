@@ -8,7 +8,13 @@ import numpy as np
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
 from stallscope.run.tables import Process, Role, ThreadState, ThreadTime
-from stallscope.signals.series import Ints, Total, groups, run_seconds, settle_backwards
+from stallscope.signals.series import (
+    Ints,
+    Total,
+    groups,
+    row_times_s,
+    settle_backwards,
+)
 
 _MAX_CPUS = 8192
 
@@ -26,6 +32,11 @@ class Thread:
     run_s: Total
     wait_s: Total
 
+    @property
+    def demand_s(self) -> Total:
+        """Time on a CPU or in the run queue."""
+        return Total(self.run_s.times, self.run_s.values + self.wait_s.values)
+
 
 def engine_processes(run: Run) -> list[Process]:
     processes = run.rows(Process)
@@ -34,7 +45,7 @@ def engine_processes(run: Run) -> list[Process]:
 
 def read_threads(run: Run) -> list[Thread]:
     engine_pids = {process.pid for process in engine_processes(run)}
-    times_s = run_seconds(run, run.column(ThreadTime, "time_ns"))
+    times_s = row_times_s(run, ThreadTime)
     run_s, wait_s = (run.column(ThreadTime, name) / NS_PER_S for name in ("run_ns", "wait_ns"))
     pids, cpus = run.column(ThreadTime, "pid"), run.column(ThreadState, "cpu")
     names, allowed = run.column(ThreadState, "name"), run.column(ThreadState, "allowed_cpus")

@@ -7,7 +7,7 @@ import numpy as np
 from stallscope.engines.engine import Signal
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
-from stallscope.signals.series import Flags, Floats, Level, Total, ratio, slot_free_s
+from stallscope.signals.series import Flags, Floats, Intervals, Level, Total, ratio, slot_free_s
 from stallscope.timeline.cap import find_cap
 from stallscope.timeline.preemption import cache_ran_out
 from stallscope.timeline.progress import Progress
@@ -132,9 +132,7 @@ def _reached_engine_late(
     requests: Requests, slot_s: Floats, reported_start_s: Floats, progress: Progress
 ) -> Flags:
     start_s = np.fmax(reported_start_s, slot_s)
-    serving = (
-        Level.of_intervals(start_s, np.maximum(requests.last_s, start_s)).occupied().integral()
-    )
+    serving = Intervals(start_s, np.maximum(requests.last_s, start_s)).covered()
     idle_s = start_s - slot_s - serving.between(slot_s, start_s)
     passed_over = progress.steps.between(slot_s, start_s) > _LATE_STEPS
     return np.asarray((start_s - slot_s > _LATE_S) & (passed_over | (idle_s > _LATE_S)))

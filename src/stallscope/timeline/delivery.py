@@ -1,6 +1,6 @@
 """Tokens that were made one by one and delivered in a heap: something buffers the stream."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +11,13 @@ from stallscope.run.tables import ClientTime
 from stallscope.signals.chunks import Gaps, Streams
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, prompt_sizes
-from stallscope.signals.series import Flags, Floats, Level, Total, ratio, run_seconds
+from stallscope.signals.series import (
+    Floats,
+    Intervals,
+    Total,
+    ratio,
+    row_times_s,
+)
 from stallscope.timeline.stepcost import cheapest_step_tokens
 
 # Events belong to the first one's heap if they follow it within this time, and share of its TTFT.
@@ -47,17 +53,16 @@ def as_made(requests: Requests, chunks: Streams, buffered_s: Floats) -> tuple[Re
         return requests, gaps
     first_s = requests.first_s - buffered_s
     later = np.where(held, requests.tokens - 1, requests.later_tokens)
-    even = Gaps(requests.id[held], first_s[held], requests.last_s[held], later[held])
-    kept: Flags = ~np.isin(gaps.request, even.request)
-    columns = (np.append(getattr(gaps, f.name)[kept], getattr(even, f.name)) for f in fields(Gaps))
-    return replace(requests, first_s=first_s, later_tokens=later), Gaps(*columns)
+    even = Gaps(first_s, requests.last_s, requests.id, later).where(held)
+    gaps = Gaps.concatenate([gaps.where(~np.isin(gaps.request, even.request)), even])
+    return replace(requests, first_s=first_s, later_tokens=later), gaps
 
 
 def client_lateness(run: Run) -> Total:
     """The time for which a load process's timer was overdue."""
-    ends_s = run_seconds(run, run.column(ClientTime, "time_ns"))
+    ends_s = row_times_s(run, ClientTime)
     late_s = run.column(ClientTime, "late_ns") / NS_PER_S
-    return Level.of_intervals(ends_s - late_s, ends_s).occupied().integral()
+    return Intervals(ends_s - late_s, ends_s).covered()
 
 
 def is_measured(requests: Requests, metrics: Metrics) -> bool:

@@ -67,9 +67,7 @@ def explain_host(
     accelerated = any(process.uses_accelerator for process in processes)
     # A rank sleeps while it waits for the others, as any engine does for its device.
     may_sleep = accelerated or {process.role for process in processes} == {Role.WORKER}
-    demands = [
-        (thread, float(_demand_s(thread, slicer).sum())) for thread in threads if thread.in_engine
-    ]
+    demands = [(t, float(slicer(t.demand_s).sum())) for t in threads if t.in_engine]
     if not demands:
         return None
     main, most_s = max(demands, key=lambda pair: pair[1])
@@ -106,10 +104,12 @@ def explain_host(
     loss[State.CPU_WAIT] = loss[State.CPU_WAIT] * (1 + ratio(at_barriers_s, wait_s))
     engine_run_s = sum((slicer(thread.run_s) for thread in workers), np.zeros_like(busy_s))
     floors = [ratio(engine_run_s, quota.cpus_over_time.at(edges[:-1])) for quota in quotas]
+    if gpu_busy_s is not None and not device_timed:
+        # Host time that overlaps the GPU's work costs nothing.
+        kept = slicer.share(busy_s - gpu_busy_s, np.sum(list(loss.values()), axis=0))
+        loss = {kind: lost_s * kept for kind, lost_s in loss.items()}
     return Host(
-        loss=loss
-        if device_timed or gpu_busy_s is None
-        else _while_gpu_idle(loss, gpu_busy_s, slicer),
+        loss=loss,
         main_thread=main,
         hot_threads=hot_threads,
         samples=samples,
@@ -124,18 +124,14 @@ def explain_host(
     )
 
 
-def _demand_s(thread: Thread, slicer: Slicer) -> Floats:
-    return slicer(thread.run_s) + slicer(thread.wait_s)
-
-
 def _pace_setters(threads: list[Thread], slicer: Slicer) -> tuple[Floats, Floats, Floats]:
     """Run and wait of the engine's slowest thread, and the time for which any of them waited."""
     none_waiting = np.ones_like(slicer.busy_s)
     most_s, wait_s = np.zeros_like(slicer.busy_s), np.zeros_like(slicer.busy_s)
     for thread in threads:
-        most_s = np.maximum(most_s, _demand_s(thread, slicer))
+        most_s = np.maximum(most_s, slicer(thread.demand_s))
     for thread in threads:
-        working = _demand_s(thread, slicer) >= 0.5 * most_s
+        working = slicer(thread.demand_s) >= 0.5 * most_s
         waited_s = slicer(thread.wait_s) * working
         wait_s = np.maximum(wait_s, waited_s)
         none_waiting *= 1 - ratio(waited_s, np.maximum(most_s, slicer.busy_s))
@@ -207,14 +203,5 @@ def _in_kernel_s(
 
 
 def _share_on(thread: Thread, cpus: set[int]) -> float:
-    return (
-        float(np.isin(thread.seen_on_cpus, list(cpus)).mean()) if len(thread.seen_on_cpus) else 1.0
-    )
-
-
-def _while_gpu_idle(
-    loss: dict[State, Floats], gpu_busy_s: Floats, slicer: Slicer
-) -> dict[State, Floats]:
-    """Host time that overlaps the GPU's work costs nothing."""
-    kept = slicer.share(slicer.busy_s - gpu_busy_s, np.sum(list(loss.values()), axis=0))
-    return {kind: lost_s * kept for kind, lost_s in loss.items()}
+    seen = thread.seen_on_cpus
+    return float(np.isin(seen, list(cpus)).mean()) if len(seen) else 1.0

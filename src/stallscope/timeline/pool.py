@@ -36,11 +36,11 @@ class OversubscribedPool:
 def find_oversubscribed_pool(
     run: Run, slicer: Slicer, main: Thread, workers: list[Thread], cpus: set[int]
 ) -> OversubscribedPool | None:
-    def wanted_s(thread: Thread) -> float:
-        return float((slicer(thread.run_s) + slicer(thread.wait_s)).sum())
+    def demand_s(thread: Thread) -> float:
+        return float(slicer(thread.demand_s).sum())
 
-    least_s = _MEMBER_SHARE * wanted_s(main)
-    pool = [thread for thread in workers if thread.pid == main.pid and wanted_s(thread) >= least_s]
+    least_s = _MEMBER_SHARE * demand_s(main)
+    pool = [thread for thread in workers if thread.pid == main.pid and demand_s(thread) >= least_s]
     if not cpus or len(pool) <= len(cpus):
         return None
 
@@ -52,7 +52,7 @@ def find_oversubscribed_pool(
     system_s = min(counted("system_ns") / NS_PER_S, switches * _MOST_SWITCH_S)
     system_share = float(ratio(system_s, run_s.sum()))
     spins = bool(
-        min(map(wanted_s, pool)) >= _ALWAYS_READY * busy_s
+        min(map(demand_s, pool)) >= _ALWAYS_READY * busy_s
         and 0 < switches < _SLICES_PER_S * run_s.sum()
     )
     spun = 1 - SPINNING.value * len(cpus) / len(pool)

@@ -1,7 +1,5 @@
 """Preemptions as they show from outside: one stream stands still while the others go on."""
 
-from dataclasses import fields
-
 import numpy as np
 
 from stallscope.engines.engine import Signal
@@ -19,15 +17,14 @@ _MISSED_STEPS = 2.5
 def split_off_preempted(gaps: Gaps, metrics: Metrics) -> tuple[Gaps, Gaps]:
     """The gaps in which a stream ran, and those that it sat out: as many as counted, at most."""
     counted = round(metrics.gained(Signal.PREEMPTIONS))
-    sat_out = np.zeros(len(gaps.end_s), bool)
-    if not (counted and len(sat_out)):
-        return gaps, _where(gaps, sat_out)
-    length_s = gaps.end_s - gaps.start_s
-    long = length_s > _LONG_GAP_FACTOR * np.median(length_s)
-    steps = track_progress(_where(gaps, ~long)).steps.between(gaps.start_s, gaps.end_s)
+    preempted = np.zeros(len(gaps), bool)
+    if not (counted and len(preempted)):
+        return gaps, gaps.where(preempted)
+    long = gaps.length_s > _LONG_GAP_FACTOR * np.median(gaps.length_s)
+    steps = track_progress(gaps.where(~long)).steps.between(gaps.start_s, gaps.end_s)
     missed = np.where(long, steps - gaps.tokens, 0)
-    sat_out[np.argsort(-missed)[: min(counted, (missed >= _MISSED_STEPS).sum())]] = True
-    return _where(gaps, ~sat_out), _where(gaps, sat_out)
+    preempted[np.argsort(-missed)[: min(counted, (missed >= _MISSED_STEPS).sum())]] = True
+    return gaps.where(~preempted), gaps.where(preempted)
 
 
 def waited_for_kv(metrics: Metrics, starts_s: Floats, ends_s: Floats) -> Flags:
@@ -65,7 +62,3 @@ def _kept_out(metrics: Metrics, usage: Scraped) -> Flags:
         decoded = series[Signal.DECODE_STEPS].growth_at(times_s)
         no_room |= (decoded > 0) & (series[Signal.STEPS].growth_at(times_s) == decoded)
     return no_room & (waiting > 0) & (running < (metrics.slots or np.inf))
-
-
-def _where(gaps: Gaps, chosen: Flags) -> Gaps:
-    return Gaps(*(getattr(gaps, field.name)[chosen] for field in fields(gaps)))

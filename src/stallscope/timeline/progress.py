@@ -21,6 +21,11 @@ class Progress:
     steps: Total
     tokens: Total
 
+    def per_slice(self, edges: Floats) -> tuple[Floats, Floats]:
+        """The steps in each slice, and the mean number of our streams in them."""
+        steps = self.steps.per_slice(edges)
+        return steps, ratio(self.tokens.per_slice(edges), steps)
+
 
 def track_progress(gaps: Gaps) -> Progress:
     # Chunks that came in one read have one time; their tokens were made before it.

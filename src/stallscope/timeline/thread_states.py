@@ -9,7 +9,13 @@ from numpy.typing import NDArray
 
 from stallscope.run.reader import Run
 from stallscope.run.tables import TICK_S, ThreadState
-from stallscope.signals.series import Flags, Floats, Level, Total, groups, run_seconds
+from stallscope.signals.series import (
+    Flags,
+    Floats,
+    Intervals,
+    Total,
+    row_times_s,
+)
 from stallscope.signals.slicer import Slicer
 from stallscope.timeline.state import State
 
@@ -46,7 +52,7 @@ class ThreadSamples:
 
 def read_thread_samples(run: Run, pace_setters: Collection[int]) -> ThreadSamples:
     """Any stopped thread counts. Waits count only in threads that the others wait for."""
-    times_s = run_seconds(run, run.column(ThreadState, "time_ns"))
+    times_s = row_times_s(run, ThreadState)
     state, wchan = run.column(ThreadState, "state"), run.column(ThreadState, "wchan")
     paused = paused_rows(run)
     blocked = (state == "D") & ~paused & np.isin(run.column(ThreadState, "tid"), list(pace_setters))
@@ -70,22 +76,19 @@ def read_thread_samples(run: Run, pace_setters: Collection[int]) -> ThreadSample
 
 def time_stopped(run: Run) -> Total:
     """The time for which any thread was seen stopped or frozen."""
-    return _covered(run_seconds(run, run.column(ThreadState, "time_ns"))[paused_rows(run)])
+    return _covered(row_times_s(run, ThreadState)[paused_rows(run)])
 
 
 def thread_total(run: Run, tids: Collection[int], *columns: str) -> Total:
     """The growth of counters in `thread_states`, summed over these threads."""
-    times_s = run_seconds(run, run.column(ThreadState, "time_ns"))
+    times_s = row_times_s(run, ThreadState)
     values = np.sum([run.column(ThreadState, column).clip(min=0) for column in columns], axis=0)
-    starts_s, ends_s, rates = [np.zeros(0)], [np.zeros(0)], [np.zeros(0)]
-    for tid, rows in groups(run.column(ThreadState, "tid")).items():
-        if tid in tids:
-            grown, length_s = np.diff(values[rows]), np.diff(times_s[rows])
-            moved = (grown > 0) & (length_s > 0)
-            starts_s.append(times_s[rows[:-1]][moved])
-            ends_s.append(times_s[rows[1:]][moved])
-            rates.append(grown[moved] / length_s[moved])
-    return Level.of_intervals(*map(np.concatenate, (starts_s, ends_s, rates))).integral()
+    tid = run.column(ThreadState, "tid")
+    rows = np.flatnonzero(np.isin(tid, list(tids)))
+    rows = rows[np.argsort(tid[rows], kind="stable")]
+    between, grown = Intervals(times_s[rows[:-1]], times_s[rows[1:]]), np.diff(values[rows])
+    moved = (np.diff(tid[rows]) == 0) & (grown > 0) & (between.length_s > 0)
+    return between.where(moved).level(grown[moved] / between.length_s[moved]).integral()
 
 
 def frozen_rows(run: Run) -> Flags:
@@ -102,7 +105,7 @@ def paused_rows(run: Run) -> Flags:
 
 
 def _covered(times_s: Floats) -> Total:
-    return Level.of_intervals(times_s - TICK_S / 2, times_s + TICK_S / 2).occupied().integral()
+    return Intervals(times_s - TICK_S / 2, times_s + TICK_S / 2).covered()
 
 
 def _matches(texts: NDArray[np.object_], pattern: re.Pattern[str]) -> Flags:

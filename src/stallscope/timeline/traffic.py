@@ -7,7 +7,7 @@ import numpy as np
 from stallscope.engines.engine import Signal
 from stallscope.signals.metrics import Metrics, Scraped
 from stallscope.signals.requests import UNFINISHED, Requests, prompt_sizes
-from stallscope.signals.series import Flags, Floats, Total
+from stallscope.signals.series import Flags, Floats, Level, Total
 from stallscope.timeline.timeline import LONG_PROMPT_TOKENS
 
 _NONE = np.zeros(0)
@@ -85,7 +85,7 @@ def _other_prompts(counter: Scraped, requests: Requests, sizes: Floats) -> Other
     # a scrape looks like someone else's there, until a later scrape takes it back.
     during = (requests.sent_s > counter.asked_s[0]) & (requests.failure != "http-error")
     answered = during & requests.answered
-    ours = _sum_until(requests.first_s[answered], sizes[answered], counter.asked_s)
+    ours = Level.of_events(requests.first_s[answered], sizes[answered]).at(counter.asked_s)
     ours[-1] = sizes[during & (requests.sent_s < counter.time_s[-1])].sum()
     others = np.minimum.accumulate((counter.increase() - ours)[::-1])[::-1]
     added = np.diff(np.maximum(others, 0))
@@ -115,21 +115,14 @@ def _occupancy(metrics: Metrics, requests: Requests) -> Occupancy:
         requests.failure == UNFINISHED, np.inf, np.fmax(requests.last_s, requests.sent_s)
     )
     sequences = requests.choices.astype(float)
-    ours = _sum_until(requests.sent_s, sequences, running.time_s) - _sum_until(
-        left_s, sequences, running.asked_s
-    )
+    sent, left = Level.of_events(requests.sent_s, sequences), Level.of_events(left_s, sequences)
+    ours = sent.at(running.time_s) - left.at(running.asked_s)
     others = np.maximum(running.values + waiting_now - ours, 0)
     gauge = metrics.series.get(Signal.DEFERRED)
     deferred = gauge.at(running.time_s) if gauge else 0.0
     return Occupancy(
         running.time_s, running.values, waiting_now, others, deferred, metrics.gauges_lag
     )
-
-
-def _sum_until(times_s: Floats, amounts: Floats, limits_s: Floats) -> Floats:
-    order = np.argsort(times_s)
-    sums = np.concatenate([[0.0], np.cumsum(amounts[order])])
-    return np.asarray(sums[np.searchsorted(times_s[order], limits_s, side="right")])
 
 
 def heavy_choices(sent: Requests, metrics: Metrics) -> float | None:

@@ -117,8 +117,7 @@ def _play(jobs: list[Job], setup: Setup, work_s: Floats, time_s: Floats) -> Sche
 
 def decode_work_s(timeline: RequestTimeline, cost: StepCost) -> Floats:
     """What the scheduler's model charges for the decode steps that each slice really held."""
-    steps = timeline.progress.steps.per_slice(timeline.edges)
-    streams = ratio(timeline.progress.tokens.per_slice(timeline.edges), steps)
+    steps, streams = timeline.progress.per_slice(timeline.edges)
     return cost.work_s(steps, streams + timeline.others_in_batch)
 
 

@@ -11,7 +11,7 @@ from stallscope.run.clock import NS_PER_S
 from stallscope.run.deep_tables import Stack
 from stallscope.run.probe_tables import LoopTick, PauseKind
 from stallscope.run.reader import Run
-from stallscope.signals.series import Floats, Ints, Level, run_seconds
+from stallscope.signals.series import Intervals, Ints, row_times_s
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
 from stallscope.timeline.steps.culprits import longest_pauses, name_request
@@ -43,7 +43,7 @@ class Stall(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class _Spell:
+class _Found:
     """`victims` are places among the requests. `blamed` is a sequence or a kind of pause."""
 
     start_s: float
@@ -56,17 +56,17 @@ class _Spell:
 def find_stalls(run: Run, timeline: RequestTimeline, probed: ProbedSteps) -> tuple[Stall, ...]:
     """The costliest, in the order of time."""
     least_s = max(_SHORTEST_S, _STEPS * timeline.step_cost.step_s)
-    spells = [
+    stalls = [
         *_slow_steps(timeline, probed, least_s),
         *_preemptions(timeline, least_s),
         *_stuck_loop(run, timeline, probed, least_s),
     ]
-    spells.sort(key=lambda spell: (spell.start_s - spell.end_s) * len(spell.victims))
-    worst = sorted((s for s in spells[:MAX_STALLS] if len(s.victims)), key=lambda s: s.start_s)
-    return tuple(_describe(run, timeline, probed, spell) for spell in worst)
+    stalls.sort(key=lambda stall: (stall.start_s - stall.end_s) * len(stall.victims))
+    worst = sorted((s for s in stalls[:MAX_STALLS] if len(s.victims)), key=lambda s: s.start_s)
+    return tuple(_describe(run, timeline, probed, stall) for stall in worst)
 
 
-def _slow_steps(timeline: RequestTimeline, probed: ProbedSteps, least_s: float) -> Iterator[_Spell]:
+def _slow_steps(timeline: RequestTimeline, probed: ProbedSteps, least_s: float) -> Iterator[_Found]:
     periods, batches, states = probed.periods, probed.batches, list(probed.seconds)
     slow = np.flatnonzero(probed.during & (periods.length_s >= least_s))
     main = np.argmax([probed.seconds[state][slow] for state in states], axis=0)
@@ -82,69 +82,70 @@ def _slow_steps(timeline: RequestTimeline, probed: ProbedSteps, least_s: float) 
     spans.sort(key=lambda span: periods.start_s[span[0]] - periods.end_s[span[1]])
     for first, last, state, blamed in spans[:_CANDIDATES]:
         start_s, end_s = float(periods.start_s[first]), float(periods.end_s[last])
-        victims = _present(timeline.admission.arrived_s, timeline.times.left_s, start_s, end_s)
+        victims = _present(
+            Intervals(timeline.admission.arrived_s, timeline.times.left_s), start_s, end_s
+        )
         if isinstance(blamed, int) and blamed != NOBODY:
             victims = victims[victims != probed.members.owner[blamed]]
         if state is State.LONG_PREFILL:
             # Those whose own prompts were read meanwhile did not stand still.
             victims = victims[timeline.times.first_s[victims] <= start_s]
-        yield _Spell(start_s, end_s, state, blamed, victims)
+        yield _Found(start_s, end_s, state, blamed, victims)
 
 
-def _preemptions(timeline: RequestTimeline, least_s: float) -> Iterator[_Spell]:
+def _preemptions(timeline: RequestTimeline, least_s: float) -> Iterator[_Found]:
     preempted = timeline.times.preempted
-    for i in np.flatnonzero(preempted.end_s - preempted.start_s >= least_s):
+    for i in np.flatnonzero(preempted.length_s >= least_s):
         span_s = float(preempted.start_s[i]), float(preempted.end_s[i])
         culprit = "the requests before it, which filled the KV cache"
-        yield _Spell(*span_s, State.PREEMPTED, culprit, preempted.owner[i : i + 1])
+        yield _Found(*span_s, State.PREEMPTED, culprit, preempted.owner[i : i + 1])
 
 
 def _stuck_loop(
     run: Run, timeline: RequestTimeline, probed: ProbedSteps, least_s: float
-) -> Iterator[_Spell]:
+) -> Iterator[_Found]:
     requests, frontend = timeline.requests, probed.frontend
-    ends_s = run_seconds(run, run.column(LoopTick, "time_ns"))
+    ends_s = row_times_s(run, LoopTick)
     late_s = run.column(LoopTick, "late_ns") / NS_PER_S
-    stuck = Level.of_intervals((ends_s - late_s)[late_s >= least_s], ends_s[late_s >= least_s])
+    stuck = Intervals(ends_s - late_s, ends_s).where(late_s >= least_s).level()
     heavy = probed.batches.heavy[probed.batches.with_heavy]
     length_s = np.diff(stuck.times) * (stuck.levels[:-1] > 0)
     for i in np.argsort(-length_s)[: min(np.count_nonzero(length_s), _CANDIDATES)]:
         span_s = float(stuck.times[i]), float(stuck.times[i + 1])
-        victims = _present(requests.sent_s, requests.last_s, *span_s)
+        victims = _present(Intervals(requests.sent_s, requests.last_s), *span_s)
         half_s = (span_s[1] - span_s[0]) / 2
         if frontend.paused.between(*span_s) > half_s:
-            yield _Spell(*span_s, State.PAUSED, "the API server", victims)
+            yield _Found(*span_s, State.PAUSED, "the API server", victims)
         elif frontend.collecting.between(*span_s) > half_s:
-            yield _Spell(*span_s, State.GC, PauseKind.GC, victims)
+            yield _Found(*span_s, State.GC, PauseKind.GC, victims)
         elif frontend.heavy_saturates and frontend.working.between(*span_s) > half_s:
             before = probed.batches.heavy[: probed.periods.at(stuck.times[i : i + 1])[0] + 1]
             latest = np.append(heavy[0], before[before != NOBODY])[-1]
-            yield _Spell(*span_s, State.HEAVY_SAMPLING, int(latest), victims)
+            yield _Found(*span_s, State.HEAVY_SAMPLING, int(latest), victims)
         else:
-            yield _Spell(*span_s, State.FRONTEND, "the API server's event loop", victims)
+            yield _Found(*span_s, State.FRONTEND, "the API server's event loop", victims)
 
 
-def _present(from_s: Floats, until_s: Floats, start_s: float, end_s: float) -> Ints:
+def _present(requests: Intervals, start_s: float, end_s: float) -> Ints:
     """For a tenth of the span at least."""
-    overlap_s = np.minimum(until_s, end_s) - np.maximum(from_s, start_s)
-    return np.flatnonzero(overlap_s > (end_s - start_s) / 10)
+    return np.flatnonzero(requests.clipped(start_s, end_s).length_s > (end_s - start_s) / 10)
 
 
-def _describe(run: Run, timeline: RequestTimeline, probed: ProbedSteps, spell: _Spell) -> Stall:
-    requests, blamed = timeline.requests, spell.blamed
+def _describe(run: Run, timeline: RequestTimeline, probed: ProbedSteps, stall: _Found) -> Stall:
+    requests, blamed = timeline.requests, stall.blamed
     if isinstance(blamed, PauseKind):
-        pauses = longest_pauses(run, blamed, spell.start_s, spell.end_s)
+        pauses = longest_pauses(run, blamed, stall.start_s, stall.end_s)
         blamed = ", ".join(name for name, _, _ in pauses[:3]) or None
     elif isinstance(blamed, int):
         blamed = None if blamed == NOBODY else name_request(probed, requests, blamed)
-    taken_s = run_seconds(run, run.column(Stack, "start_ns"))
-    stacks = run.column(Stack, "frames")[(taken_s >= spell.start_s) & (taken_s < spell.end_s)]
+    taken_s = row_times_s(run, Stack, "start_ns")
+    stacks = run.column(Stack, "frames")[(taken_s >= stall.start_s) & (taken_s < stall.end_s)]
     return Stall(
-        start_s=round(spell.start_s - float(requests.scheduled_s.min()), 4),
-        seconds=round(spell.end_s - spell.start_s, 4),
-        cause=cause_of(spell.state),
+        start_s=round(stall.start_s - float(requests.scheduled_s.min()), 4),
+        seconds=round(stall.end_s - stall.start_s, 4),
+        cause=cause_of(stall.state),
         culprit=blamed,
-        victim_count=len(spell.victims),
-        victims=tuple(requests.id[spell.victims[:MAX_VICTIMS]].tolist()),
+        victim_count=len(stall.victims),
+        victims=tuple(requests.id[stall.victims[:MAX_VICTIMS]].tolist()),
         stack=str(stacks[0]) if len(stacks) else None,
     )

@@ -95,8 +95,8 @@ class Delays:
         if probed and left_s:
             span_s = np.array([timeline.admission.arrived_s[place], timeline.times.left_s[place]])
             steps = np.arange(*probed.periods.at(span_s) + np.array([0, 1]))
-            begin_s, end_s = probed.periods.start_s[steps], probed.periods.end_s[steps]
-            present = ratio(end_s.clip(*span_s) - begin_s.clip(*span_s), end_s - begin_s)
+            periods = probed.periods.where(steps)
+            present = periods.share(periods.clipped(*span_s).length_s)
             readers, reader = np.unique(probed.batches.prefilling[steps], return_inverse=True)
             read_s = np.bincount(
                 reader, probed.seconds[State.OTHER_CLIENT_PREFILL][steps] * present

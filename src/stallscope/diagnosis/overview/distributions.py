@@ -24,7 +24,7 @@ class Distribution(msgspec.Struct, frozen=True):
 def distributions(load: Requests, streams: Streams) -> Iterator[Distribution]:
     served = load.where(load.ok)
     for stage, rows in groups(served.stage).items():
-        gaps_s = [gaps.end_s - gaps.start_s for gaps in streams.gaps(served.id[rows])]
+        gaps_s = [gaps.length_s for gaps in streams.gaps(served.id[rows])]
         samples_s = {
             "ttft_ms": (served.first_s - served.scheduled_s)[rows],
             "tpot_ms": served.tpot_s[rows],

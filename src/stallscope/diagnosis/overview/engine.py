@@ -1,5 +1,7 @@
 """The lanes of the streams, the engine and its device."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from stallscope.diagnosis.engine.device_time import device_time
@@ -21,7 +23,7 @@ def gaps_lane(axis: Axis, streams: Streams, ids: Ints) -> Lane:
     longest_s, starts_s, owners = np.zeros((3, _MOST_SPIKES))
     count = 0
     for gaps in streams.gaps(ids):
-        bins, lengths_s = axis.bins(gaps.end_s, _MOST_SPIKES), gaps.end_s - gaps.start_s
+        bins, lengths_s = axis.bins(gaps.end_s, _MOST_SPIKES), gaps.length_s
         best = peaks(bins, lengths_s)
         best, count = best[lengths_s[best] > longest_s[bins[best]]], count + len(bins)
         longest_s[bins[best]], starts_s[bins[best]] = lengths_s[best], gaps.start_s[best]
@@ -34,7 +36,21 @@ def gaps_lane(axis: Axis, streams: Streams, ids: Ints) -> Lane:
     )
 
 
-def steps_lane(axis: Axis, probed: ProbedSteps) -> Lane:
+def engine_lanes(
+    axis: Axis, run: Run, timeline: RequestTimeline, probed: ProbedSteps | None
+) -> Iterator[Lane]:
+    if probed:
+        yield _steps_lane(axis, probed)
+    edges = axis.edges(timeline.edges, timeline.busy_s - sum(timeline.seconds[s] for s in WORK))
+    seconds = {
+        state.value: Total.of_slices(timeline.edges, amounts_s).per_slice(edges)
+        for state, amounts_s in timeline.seconds.items()
+    }
+    yield Lane("Engine state", "%", top=100, stack=axis.percentages(edges, seconds))
+    yield _device_lane(axis, run, timeline, probed, edges)
+
+
+def _steps_lane(axis: Axis, probed: ProbedSteps) -> Lane:
     periods, batches, names = probed.periods, probed.batches, [a.value for a in probed.seconds]
     shown = during = np.flatnonzero(probed.during)
     if len(during) > _MOST_SPIKES:
@@ -62,20 +78,7 @@ def _thinned(axis: Axis, count: int) -> str:
     return f"of {count:,}, the longest in each {each_ms:,.1f} ms" * (count > _MOST_SPIKES)
 
 
-def timeline_edges(axis: Axis, timeline: RequestTimeline) -> Floats:
-    lost_s = timeline.busy_s - sum(timeline.seconds[state] for state in WORK)
-    return axis.edges(timeline.edges, lost_s)
-
-
-def activity_lane(axis: Axis, timeline: RequestTimeline, edges: Floats) -> Lane:
-    seconds = {
-        state.value: Total.of_slices(timeline.edges, amounts_s).per_slice(edges)
-        for state, amounts_s in timeline.seconds.items()
-    }
-    return Lane("What the engine did", "%", top=100, stack=axis.percentages(edges, seconds))
-
-
-def device_lane(
+def _device_lane(
     axis: Axis, run: Run, timeline: RequestTimeline, probed: ProbedSteps | None, edges: Floats
 ) -> Lane:
     counted = utilisation(run)

@@ -8,7 +8,7 @@ from stallscope.diagnosis.overview.lanes import Axis, Curve, Lane
 from stallscope.run.memory_tables import HostMemory, MappedFile
 from stallscope.run.reader import Run
 from stallscope.run.tables import CgroupMemory, Gpu, Row, ThreadState
-from stallscope.signals.series import Floats, groups, run_seconds
+from stallscope.signals.series import Floats, groups, row_times_s
 from stallscope.signals.threads import Thread, read_threads
 from stallscope.timeline.thread_states import thread_total
 
@@ -23,8 +23,7 @@ def host_lanes(axis: Axis, run: Run) -> list[Lane]:
 
 def _threads(axis: Axis, run: Run) -> Iterator[Lane]:
     def demand_s(thread: Thread) -> float:
-        span_s = axis.from_s, axis.until_s
-        return float(thread.run_s.between(*span_s) + thread.wait_s.between(*span_s))
+        return float(thread.demand_s.between(axis.from_s, axis.until_s))
 
     busy = [t for t in read_threads(run) if demand_s(t) >= _LEAST_SHARE * axis.length_s]
     note = f"the {_MOST_THREADS} busiest of {len(busy)}" * (len(busy) > _MOST_THREADS)
@@ -38,7 +37,7 @@ def _threads(axis: Axis, run: Run) -> Iterator[Lane]:
 def _memory(axis: Axis, run: Run) -> list[Lane]:
     def curve(name: str, table: type[Row], column: str, key: str | None = None) -> list[Curve]:
         """Summed over the values of `key`."""
-        times_s, sizes = run_seconds(run, run.column(table, "time_ns")), run.column(table, column)
+        times_s, sizes = row_times_s(run, table), run.column(table, column)
         each = groups(run.column(table, key)) if key else {"": np.arange(len(sizes))}
         known = [rows[sizes[rows] >= 0] for rows in each.values() if (sizes[rows] >= 0).any()]
         if table is CgroupMemory and known:

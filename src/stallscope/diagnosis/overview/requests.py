@@ -77,12 +77,9 @@ def explained(
     """Those that succeeded, with the engine's phases."""
     requests, admission = timeline.requests, timeline.admission
     budgets, served = request_budgets(timeline), np.flatnonzero(requests.ok)
-    ids, inner_s = (
-        requests.id[served],
-        (admission.past_cap_s, admission.started_s, timeline.times.first_s),
-    )
-    left_s = timeline.times.left_s
-    marks_s = np.array([requests.scheduled_s, requests.sent_s, *inner_s, left_s, requests.last_s])
+    ids, times = requests.id[served], timeline.times
+    inner_s = admission.past_cap_s, admission.started_s, times.first_s, times.left_s
+    marks_s = np.array([requests.scheduled_s, requests.sent_s, *inner_s, requests.last_s])
     names = [*map(str, Phase), Phase.OUTSIDE.value]
     for request in shown:
         if request.failure:

@@ -15,7 +15,6 @@ from stallscope.diagnosis.overview.moments import Moment, worst_moment
 from stallscope.diagnosis.overview.requests import RequestView, choose, explained, follow
 from stallscope.floors.results import Roofline
 from stallscope.run.reader import Run
-from stallscope.run.tables import Purpose
 from stallscope.signals.chunks import Streams
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, ends_s
@@ -42,7 +41,7 @@ class Overview:
 def build_overview(
     run: Run, sent: Requests, streams: Streams, metrics: Metrics, analysed: EngineAnalysis | None
 ) -> Overview | None:
-    load = sent.where(sent.sent_for(Purpose.LOAD))
+    load = sent.load()
     if not load.answered.any():
         return None
     ended_s = ends_s(run, load)
@@ -50,30 +49,21 @@ def build_overview(
     axis = Axis(sent.answered_load().span_s[0], float(ended_s.max()))
     lanes, moments = [engine.gaps_lane(axis, streams, load.id)], dict[str, Moment]()
     if analysed:
-        lanes += _engine_lanes(axis, run, analysed)
+        timeline, probed = analysed.seen.timeline, analysed.seen.probed
+        lanes += engine.engine_lanes(axis, run, timeline, probed)
         moments = {
-            found.cause: worst_moment(axis, analysed.seen.timeline, found, analysed.stalls)
+            found.cause: worst_moment(axis, timeline, found, analysed.stalls)
             for found in analysed.ranking.confirmed
         }
     lanes += [*engine.metrics_lanes(axis, metrics), *host_lanes(axis, run)]
     chosen = choose(load, ended_s, [moment.request for moment in moments.values()])
     shown = follow(axis, load, ended_s, chosen)
     if analysed:
-        delays = Delays(analysed.seen.timeline, analysed.seen.probed, analysed.ranking.confirmed)
-        shown = list(explained(shown, axis, analysed.seen.timeline, delays))
+        delays = Delays(timeline, probed, analysed.ranking.confirmed)
+        shown = list(explained(shown, axis, timeline, delays))
     lanes = [lane for lane in lanes if lane.stack or lane.spikes or lane.curves]
     view = TimelineView(axis.length_s, lanes, moments, shown, len(load))
     step = None
     if analysed and analysed.floor:
         step = analysed.floor, 1000 * analysed.seen.timeline.step_cost.step_s
     return Overview(view, list(distributions(load, streams)), step)
-
-
-def _engine_lanes(axis: Axis, run: Run, analysed: EngineAnalysis) -> list[Lane]:
-    timeline, probed = analysed.seen.timeline, analysed.seen.probed
-    edges = engine.timeline_edges(axis, timeline)
-    return [
-        *([engine.steps_lane(axis, probed)] if probed else []),
-        engine.activity_lane(axis, timeline, edges),
-        engine.device_lane(axis, run, timeline, probed, edges),
-    ]

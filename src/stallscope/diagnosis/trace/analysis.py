@@ -6,7 +6,7 @@ from stallscope.causes.base.candidate import NOTICEABLE_SHARE
 from stallscope.diagnosis.findings import Limit
 from stallscope.diagnosis.rank import Ranking, rank
 from stallscope.diagnosis.trace import caveats
-from stallscope.diagnosis.trace.difference import Side, compare_sides
+from stallscope.diagnosis.trace.difference import with_difference
 from stallscope.diagnosis.trace.kernels import KernelTotals, fold_layers, gpu_busy_us
 from stallscope.diagnosis.trace.limit import find_limit
 from stallscope.diagnosis.trace.model import GraphModel
@@ -50,22 +50,10 @@ class DiagnosedTrace:
         if trace:
             self.result = _diagnosed(self.result, trace, totals)
         steps = sum(len(rank.steps) for rank in trace.ranks) if trace else 1
-        kernel_us = dict(zip(totals.names, (totals.total_us / steps).tolist(), strict=True))
-        causes = tuple(finding.cause for finding in self.result.findings)
-        times_ms = self.result.step_ms or 0.0, self.result.traced_step_ms or 0.0
-        self._side = Side(self.result.files, *times_ms, self.result.budget, kernel_us, causes)
+        self._kernel_us = dict(zip(totals.names, (totals.total_us / steps).tolist(), strict=True))
 
     def against(self, earlier: "DiagnosedTrace") -> TraceDiagnosis:
-        now, then = self.result, earlier.result
-        warnings = [f"In the other trace: {warning}" for warning in then.warnings]
-        if bool(now.steps_from) != bool(then.steps_from):
-            warnings.append("Only one of the two traces has steps, so their times do not compare.")
-        elif {p.phase for p in now.phases} != {p.phase for p in then.phases}:
-            warnings.append("The two traces have different kinds of steps.")
-        if now.device != then.device:
-            warnings.append(f"The other trace is from another device: {then.device or 'none'}.")
-        difference = compare_sides(earlier._side, self._side)
-        return msgspec.structs.replace(now, diff=difference, warnings=(*now.warnings, *warnings))
+        return with_difference(earlier.result, self.result, (earlier._kernel_us, self._kernel_us))
 
 
 def _diagnosed(

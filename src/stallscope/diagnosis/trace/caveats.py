@@ -75,7 +75,7 @@ def not_seen(trace: TraceAnalysis) -> Iterator[str]:
         yield "the host (no launch was traced; profile with ProfilerActivity.CPU too)"
     elif not any(np.isin(r.process.call_kind, (Call.DRAIN, Call.EVENT_WAIT)).any() for r in ranks):
         yield "synchronisations (none was traced; if the program has some, they count as host work)"
-    if any(rank.process.operations.of(Family.WHOLE_GRAPH).any() for rank in ranks):
+    if any(rank.process.operations.are(Family.WHOLE_GRAPH).any() for rank in ranks):
         yield "the kernels inside CUDA graphs (record with nsys --cuda-graph-trace=node)"
     length_s = ranks[0].streams.work_s * ranks[0].process.operations.is_kernel
     if not trace.peaks:

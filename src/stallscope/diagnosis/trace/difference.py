@@ -1,61 +1,49 @@
 """How two traces differ, for each step."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import msgspec
 
-from stallscope.timeline.trace.lines import CriticalLine
+from stallscope.diagnosis.trace.results import Difference, Shift, TraceDiagnosis
 
 _LISTED = 20
 
 
-@dataclass(frozen=True)
-class Side:
-    files: tuple[str, ...]
-    step_ms: float
-    traced_step_ms: float
-    budget: tuple[CriticalLine, ...]
-    kernel_us: dict[str, float]
-    causes: tuple[str, ...]
-
-
-class Shift(msgspec.Struct, frozen=True):
-    name: str
-    before_us: float
-    after_us: float
-
-
-class Difference(msgspec.Struct, frozen=True):
-    """From the trace in `files` to this one. A speedup is None unless both hold work."""
-
-    files: tuple[str, ...]
-    speedup: float | None
-    traced_speedup: float | None
-    states: tuple[Shift, ...]
-    kernels: tuple[Shift, ...]
-    causes_gone: tuple[str, ...]
-    causes_new: tuple[str, ...]
-
-
-def compare_sides(before: Side, after: Side) -> Difference:
-    both = before.step_ms > 0 and after.step_ms > 0
-    return Difference(
+def with_difference(
+    before: TraceDiagnosis, after: TraceDiagnosis, kernel_us: Sequence[dict[str, float]]
+) -> TraceDiagnosis:
+    """`kernel_us` has each kernel's time in a step, before and after."""
+    warnings = [f"In the other trace: {warning}" for warning in before.warnings]
+    if bool(after.steps_from) != bool(before.steps_from):
+        warnings.append("Only one of the two traces has steps, so their times do not compare.")
+    elif {p.phase for p in after.phases} != {p.phase for p in before.phases}:
+        warnings.append("The two traces have different kinds of steps.")
+    if after.device != before.device:
+        warnings.append(f"The other trace is from another device: {before.device or 'none'}.")
+    old, new = ([finding.cause for finding in side.findings] for side in (before, after))
+    difference = Difference(
         before.files,
-        before.step_ms / after.step_ms if both else None,
-        before.traced_step_ms / after.traced_step_ms if both else None,
+        _speedup(before.step_ms, after.step_ms),
+        _speedup(before.traced_step_ms, after.traced_step_ms),
         _shifts(_state_us(before), _state_us(after)),
-        _shifts(before.kernel_us, after.kernel_us),
-        tuple(cause for cause in before.causes if cause not in after.causes),
-        tuple(cause for cause in after.causes if cause not in before.causes),
+        _shifts(*kernel_us),
+        tuple(cause for cause in old if cause not in new),
+        tuple(cause for cause in new if cause not in old),
     )
+    return msgspec.structs.replace(after, diff=difference, warnings=(*after.warnings, *warnings))
 
 
-def _state_us(side: Side) -> dict[str, float]:
+def _speedup(before_ms: float | None, after_ms: float | None) -> float | None:
+    return before_ms / after_ms if before_ms and after_ms else None
+
+
+def _state_us(side: TraceDiagnosis) -> dict[str, float]:
     seconds: Counter[str] = Counter()
     for line in side.budget:
         seconds.update({line.state: line.seconds})
-    return {state: side.step_ms * 1000 * s / seconds.total() for state, s in seconds.items()}
+    step_us = 1000 * (side.step_ms or 0)
+    return {state: step_us * s / seconds.total() for state, s in seconds.items()}
 
 
 def _shifts(before: dict[str, float], after: dict[str, float]) -> tuple[Shift, ...]:

@@ -24,29 +24,25 @@ class KernelTotals:
     """
 
     def __init__(self, run: TraceRun, trace: TraceAnalysis | None) -> None:
-        codes, self.names = run.names(Kernel, "name")
-        kernel, size = run.column(Kernel, "copied_bytes") < 0, len(self.names)
-        length_ns = (run.column(Kernel, "end_ns") - run.column(Kernel, "start_ns"))[kernel]
-        self.count = np.bincount(codes[kernel], minlength=size)
-        self.total_us = np.bincount(codes[kernel], length_ns, size) / 1000
+        if trace or len(run.tables[Kernel]):
+            codes, self.names = run.names(Kernel, "name")
+            kernel = run.column(Kernel, "copied_bytes") < 0
+            length_ns = run.column(Kernel, "end_ns") - run.column(Kernel, "start_ns")
+            codes, length_ns, peak_share = codes[kernel], length_ns[kernel], None
+        else:
+            codes, self.names = run.names(KernelCounters, "name")
+            length_ns = run.column(KernelCounters, "duration_ns").clip(min=0)
+            peak_share = busiest_share(run)
+        size = len(self.names)
+        self.count = np.bincount(codes, minlength=size)
+        self.total_us = np.bincount(codes, length_ns, size) / 1000
         self.critical_us, self._floor_s, self._with_floor_s = np.zeros((3, size))
         self._basis = np.full(size, Basis.COUNTERS)
         if trace:
             self._add_path_and_floors(trace)
-        elif not size:
-            self._take_counters(run)
-
-    def _take_counters(self, run: TraceRun) -> None:
-        codes, self.names = run.names(KernelCounters, "name")
-        length_s = run.column(KernelCounters, "duration_ns").clip(min=0) / 1e9
-        share = busiest_share(run)
-        size = len(self.names)
-        self.count = np.bincount(codes, minlength=size)
-        self.total_us, self.critical_us, self._floor_s, self._with_floor_s = np.zeros((4, size))
-        np.add.at(self.total_us, codes, length_s * 1e6)
-        np.add.at(self._floor_s, codes, length_s * share)
-        np.add.at(self._with_floor_s, codes, length_s * (share > 0))
-        self._basis = np.full(size, Basis.COUNTERS)
+        elif peak_share is not None:
+            np.add.at(self._floor_s, codes, length_ns / 1e9 * peak_share)
+            np.add.at(self._with_floor_s, codes, length_ns / 1e9 * (peak_share > 0))
 
     def _add_path_and_floors(self, trace: TraceAnalysis) -> None:
         size = len(self.names)
@@ -74,7 +70,7 @@ class KernelTotals:
             tile_of(name),
             types_of(name),
             float(total_us * self._floor_s[code] / self._with_floor_s[code]) if known else None,
-            Basis(self._basis[code]).name.lower() if known else None,
+            Basis(self._basis[code]).label if known else None,
         )
 
 
@@ -95,9 +91,8 @@ def gpu_busy_us(run: TraceRun) -> float:
 
 def fold_layers(rank: Rank) -> tuple[Layer, ...]:
     operations, steps, folded = rank.process.operations, rank.steps, []
-    sizes = np.bincount(steps.of_operation + 1, minlength=len(steps) + 1)[1:]
     for phase, numbers in groups(steps.phase).items():
-        usual = numbers[np.argsort(sizes[numbers], kind="stable")[len(numbers) // 2]]
+        usual = numbers[np.argsort(steps.sizes[numbers], kind="stable")[len(numbers) // 2]]
         inside = np.flatnonzero(steps.of_operation == usual)
         inside = inside[np.argsort(operations.start_s[inside], kind="stable")]
         if not (layers := find_layers(operations.name[inside])):
@@ -113,5 +108,5 @@ def fold_layers(rank: Rank) -> tuple[Layer, ...]:
         ordered = tuple(kernel for _, kernel in sorted(kernels, key=lambda pair: pair[0]))
         layer_us = sum(kernel.per_layer * kernel.mean_us for kernel in ordered)
         other_us = max(float(length_us.sum()) - layer_us * layers.count, 0.0)
-        folded.append(Layer(Phase(phase).name.lower(), layers.count, layer_us, other_us, ordered))
+        folded.append(Layer(Phase(phase).label, layers.count, layer_us, other_us, ordered))
     return tuple(folded)

@@ -61,7 +61,7 @@ def _by_model(trace: TraceAnalysis) -> tuple[str | None, str] | None:
     if floor.seconds > busy_s:
         return None
     return floor.bound if floor.seconds >= _NEAR * busy_s else None, (
-        f". A {phase.name.lower()} step's kernels take {duration(busy_s)}, "
+        f". A {phase.label} step's kernels take {duration(busy_s)}, "
         f"{busy_s / floor.seconds:.1f}x the floor of {duration(floor.seconds)} that is estimated "
         f"for its {cost.traffic.total / 1e9:.3g} GB on {peaks.name}"
     )

@@ -3,7 +3,6 @@
 import msgspec
 
 from stallscope.diagnosis.findings import Documented, GainSource, Limit, RuledOut
-from stallscope.diagnosis.trace.difference import Difference
 from stallscope.diagnosis.verdict import Assessment
 from stallscope.timeline.trace.lines import (
     CriticalLine,
@@ -36,6 +35,24 @@ class TraceFinding(Documented, frozen=True):
 class WhatIf(msgspec.Struct, frozen=True):
     changes: tuple[str, ...]
     speedup: float
+
+
+class Shift(msgspec.Struct, frozen=True):
+    name: str
+    before_us: float
+    after_us: float
+
+
+class Difference(msgspec.Struct, frozen=True):
+    """From the trace in `files` to this one. A speedup is None unless both hold work."""
+
+    files: tuple[str, ...]
+    speedup: float | None
+    traced_speedup: float | None
+    states: tuple[Shift, ...]
+    kernels: tuple[Shift, ...]
+    causes_gone: tuple[str, ...]
+    causes_new: tuple[str, ...]
 
 
 class TraceDiagnosis(msgspec.Struct, frozen=True, kw_only=True):

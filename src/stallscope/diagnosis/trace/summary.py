@@ -4,7 +4,6 @@ import numpy as np
 
 from stallscope.signals.series import groups
 from stallscope.timeline.trace.assembly import Model, Rank
-from stallscope.timeline.trace.host import covered
 from stallscope.timeline.trace.lines import PhaseSteps, RankTime
 from stallscope.timeline.trace.names import Family
 from stallscope.timeline.trace.steps import Phase
@@ -21,16 +20,13 @@ def summarise_steps(rank: Rank) -> tuple[PhaseSteps, ...]:
         edges_s = np.maximum.accumulate(end_s)
     else:
         edges_s = np.append(steps.start_s, rank.host.time_s[-1])
-    work_s = np.where(operations.of(Family.COLLECTIVE), operations.length_s, rank.streams.work_s)
-    length_s = np.diff(edges_s) - covered(*steps.idle).per_slice(edges_s)
+    work_s = np.where(operations.are(Family.COLLECTIVE), operations.length_s, rank.streams.work_s)
+    length_s = np.diff(edges_s) - steps.idle.covered().per_slice(edges_s)
     busy_s = np.minimum(np.bincount(steps.of_operation + 1, work_s, len(edges_s))[1:], length_s)
-    sizes, replayed = (
-        np.bincount(steps.of_operation + 1, minlength=len(edges_s))[1:],
-        replayed_steps(rank),
-    )
+    sizes, replayed = steps.sizes, replayed_steps(rank)
     return tuple(
         PhaseSteps(
-            Phase(phase).name.lower(),
+            Phase(phase).label,
             len(chosen),
             float(np.median(length_s[chosen]) * 1000),
             float(np.median(busy_s[chosen]) * 1000),

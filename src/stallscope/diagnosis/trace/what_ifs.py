@@ -6,7 +6,6 @@ from stallscope.diagnosis.trace.results import WhatIf
 from stallscope.run.trace_options import WhatIfSpec, parse_what_if
 from stallscope.signals.series import Flags
 from stallscope.timeline.trace.assembly import Rank
-from stallscope.timeline.trace.host import covered
 from stallscope.whatif.graph import changes, fusion
 from stallscope.whatif.graph.analysis import TraceAnalysis
 from stallscope.whatif.graph.replay import Change
@@ -55,12 +54,8 @@ def _in_rank(rank: Rank, spec: WhatIfSpec) -> Change:
 def _waits_in(rank: Rank, spec: WhatIfSpec) -> Flags:
     """Those whose call, or any operator, annotation or function around it, has that name."""
     process, waits = rank.process, rank.waits
-    named, inside = (
-        np.array(spec.matches(process.calls.names), bool),
-        np.zeros(len(waits.call), bool),
-    )
+    named, inside = np.array(spec.matches(process.calls.names), bool), np.zeros(len(waits), bool)
     span_s = process.calls.start_s[waits.call], waits.end_s
     for spans in (process.calls, process.operators, process.annotations, process.python):
-        chosen = spans.where(named[spans.name])
-        inside |= covered(chosen.start_s, chosen.end_s).between(*span_s) > 0
+        inside |= spans.where(named[spans.name]).covered().between(*span_s) > 0
     return inside

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from stallscope.diagnosis.trace.difference import Difference, Shift
-from stallscope.diagnosis.trace.results import TraceDiagnosis
+from stallscope.diagnosis.trace.results import Difference, Shift, TraceDiagnosis
 from stallscope.report.bars import stacks
 from stallscope.report.document import Detail, Document, Section, Table, Text, detail_of
 from stallscope.report.results import verdict

@@ -6,7 +6,7 @@ from stallscope.causes.base.registry import cause_of
 from stallscope.diagnosis.overview.lanes import Lane, Spikes, Stack, rounded
 from stallscope.diagnosis.overview.moments import Moment, densest
 from stallscope.diagnosis.overview.whole import TimelineView
-from stallscope.diagnosis.watch.results import Incident, WatchDiagnosis
+from stallscope.diagnosis.watch.results import WatchDiagnosis
 from stallscope.diagnosis.watch.segment import RUNNING, WAITING, WATCHED
 from stallscope.report.results.verdict import MIN_SHARE
 from stallscope.signals.series import ratio
@@ -28,24 +28,18 @@ def watch_view(result: WatchDiagnosis) -> TimelineView | None:
     requests = {name: states.pop(name) for name in (RUNNING, WAITING) if name in states}
     shares = {name: rounded(100 * s, 1) for name, s in states.items() if s.max() >= MIN_SHARE}
     counts = {name: rounded(means, 2) for name, means in requests.items()}
-    lanes = [Lane("What the engine did", "%", top=100, stack=Stack(edges_s, shares))]
+    lanes = [Lane("Engine state", "%", top=100, stack=Stack(edges_s, shares))]
     lanes += [Lane("Requests in the engine", "", stack=Stack(edges_s, counts))] * bool(counts)
     lanes += [Lane("Stalls", "ms", spikes=[_stalls(result)])] * bool(result.incidents)
-    moments = {i.cause: Moment(i.start_s, i.start_s + i.duration_s) for i in _by_cost(result)}
+    by_cost = sorted(result.incidents, key=lambda incident: incident.lost_seconds)
+    moments = {i.cause: Moment(i.start_s, i.start_s + i.duration_s) for i in by_cost}
     if WAITING in requests:
         first, end = densest(requests[WAITING])
         moments |= dict.fromkeys(map(cause_of, QUEUES), Moment(edges_s[first], edges_s[end]))
     return TimelineView(edges_s[-1], lanes, moments)
 
 
-def _by_cost(result: WatchDiagnosis) -> list[Incident]:
-    return sorted(result.incidents, key=lambda incident: incident.lost_seconds)
-
-
 def _stalls(result: WatchDiagnosis) -> Spikes:
     every = result.incidents
-    lengths_ms, notes = (
-        [1000 * i.duration_s for i in every],
-        [f"{i.cause}, {i.time}" for i in every],
-    )
-    return Spikes("stall", [incident.start_s for incident in every], lengths_ms, notes)
+    notes = [f"{i.cause}, {i.time}" for i in every]
+    return Spikes("stall", [i.start_s for i in every], [1000 * i.duration_s for i in every], notes)

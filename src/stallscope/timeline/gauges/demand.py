@@ -23,7 +23,7 @@ def engine_demand_s(run: Run, edges: Floats) -> Floats:
     length_s = np.diff(edges)
     demand_s = np.zeros_like(length_s)
     for thread in threads:
-        demand_s += thread.run_s.per_slice(edges) + thread.wait_s.per_slice(edges)
+        demand_s += thread.demand_s.per_slice(edges)
     for total in gpu_busy_totals(run).values():
         demand_s = np.maximum(demand_s, total.per_slice(edges))
     held = around(edges, _held_samples(run, threads, edges), _HELD_REACH_S) > 0

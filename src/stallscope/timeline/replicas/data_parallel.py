@@ -20,7 +20,6 @@ from stallscope.run.tables import (
     GpuProcess,
     Metric,
     Process,
-    Purpose,
     Role,
     Row,
     ThreadState,
@@ -70,14 +69,13 @@ def engine_runs(run: Run, metrics: Metrics) -> dict[str, Run]:
 
 def as_replicas(run: Run, sent: Requests, engines: dict[str, Run]) -> Run | None:
     """With a part for each engine. None unless it is known which one served each request."""
-    if len(run.tables[Step]) and not sent.engine[sent.sent_for(Purpose.LOAD)].any():
+    if len(run.tables[Step]) and not sent.load().engine.any():
         # The probe has each request's id.
         placed = True
     else:
         shares = {label: sent.where(sent.engine == label) for label in engines}
-        load = sent.where(sent.sent_for(Purpose.LOAD))
         # A gateway may drop the header that names the engine, and an older server ignores it.
-        placed = bool(np.isin(load.engine, list(engines)).all()) and all(
+        placed = bool(np.isin(sent.load().engine, list(engines)).all()) and all(
             counts_all(run, share, Metrics(engines[label]))
             for label, share in shares.items()
             if len(share.answered_load())

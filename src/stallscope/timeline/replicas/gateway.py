@@ -56,14 +56,13 @@ def counted_share(run: Run, sent: Requests, metrics: Metrics) -> float | None:
     if counter is None:
         return None
     during = sent.ok & (sent.sent_s > counter.time_s[0])
-    order = np.argsort(end_s := ends_s(run, sent)[during])
     # A counter may leave out each first token or count a step of drafts as one, and a gateway may
     # count tokens with another tokenizer.
-    chunks = (np.minimum(sent.tokens, sent.chunks) - sent.choices)[during][order]
+    chunks = (np.minimum(sent.tokens, sent.chunks) - sent.choices)[during]
     # The last scrape follows the load. An earlier one may race with a request's end.
     due_s = np.append(counter.asked_s[0], counter.asked_s[:-1])
     due_s[-1] = counter.asked_s[-1]
-    ours = Level(end_s[order], np.cumsum(chunks)).at(due_s)
+    ours = Level.of_events(ends_s(run, sent)[during], chunks).at(due_s)
     return float((counter.increase() / ours.clip(min=1))[ours > 0].min()) if ours.any() else None
 
 

@@ -1,7 +1,7 @@
 """Which replica served each request. A router does not say, so the replicas' own hosts must."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -11,7 +11,7 @@ from stallscope.run.reader import Run
 from stallscope.run.tables import Request
 from stallscope.signals.chunks import Streams
 from stallscope.signals.requests import Requests, ends_s
-from stallscope.signals.series import Flags, Floats, Ints, ratio, run_seconds
+from stallscope.signals.series import Columns, Flags, Floats, Ints, ratio, run_seconds
 from stallscope.timeline.steps.members import NOBODY, find_owners, read_sequences
 
 UNPLACED = -1
@@ -31,7 +31,7 @@ _BYTE_S, _MOST_BYTES, _DIGITS = 0.01, 8, 2
 
 
 @dataclass(frozen=True)
-class Exchanges:
+class Exchanges(Columns):
     """What a replica's port saw, a row for each request.
 
     It ended with the send at `answered_s`, or else between that and `closed_s`, which is infinite
@@ -64,15 +64,11 @@ def place_requests(
     """`replicas` has what the host of each one's server recorded, and its clock's error."""
     replica, round_trip_s = np.full(len(sent), UNPLACED), np.full(len(sent), np.nan)
     each = [_read(run, number, *recorded) for number, recorded in enumerate(replicas)]
-    seen = Exchanges(
-        *(np.concatenate([getattr(e, f.name) for e in each]) for f in fields(Exchanges))
-    )
-    if len(seen.replica) and len(sent):
+    seen = Exchanges.concatenate(each)
+    if len(seen) and len(sent):
         request, exchange = _match(run, sent, streams, seen)
-        replica[request], round_trip_s[request] = (
-            seen.replica[exchange],
-            seen.round_trip_s[exchange],
-        )
+        replica[request] = seen.replica[exchange]
+        round_trip_s[request] = seen.round_trip_s[exchange]
     for number, (own, _) in enumerate(replicas):
         # The probe has each request's id, which leaves no doubt.
         if sequences := read_sequences(own):

@@ -12,15 +12,16 @@ from stallscope.run.reader import EnginePart, Run
 from stallscope.run.schema import text_array
 from stallscope.run.tables import Process, Role, Row
 from stallscope.signals.gpus import throttled_share
-from stallscope.signals.series import Floats, Level, Total, run_seconds
+from stallscope.signals.series import Floats, Intervals, Level, Total
 from stallscope.timeline.host import explain_host
 from stallscope.timeline.state import State
+from stallscope.timeline.steps.steps import forward_began_s
 
 _SLICE_S = 0.1
 # A rank is singled out if it loses twice what the usual one does, and this share of the time more.
 _STANDS_OUT = 0.05
 # These have no cause to their name, and the threads of a healthy rank take turns too.
-_NAMELESS = (State.UNEXPLAINED, State.OWN_THREADS)
+_NO_CAUSE = (State.UNEXPLAINED, State.OWN_THREADS)
 
 
 @dataclass(frozen=True)
@@ -48,23 +49,13 @@ def compare_ranks(parts: Sequence[EnginePart], busy: Level) -> list[Rank]:
     total_s, lateness, ranks = max(float(busy_s.sum()), 1e-9), _lateness(members), []
     for place, (part, pid) in enumerate(members):
         host = explain_host(replace(part.run, tables=tables_of(part, pid)), edges, busy_s)
-        lost_s = (
-            sum(s.sum() for kind, s in host.loss.items() if kind not in _NAMELESS) if host else 0
-        )
+        loss = host.loss if host else {}
+        lost_s = sum(s.sum() for state, s in loss.items() if state not in _NO_CAUSE)
         numbers = part.run.column(Execution, "rank")[part.run.column(Execution, "pid") == pid]
         late_s = lateness[place] if lateness else Total(np.zeros(0), np.zeros(0))
-        ranks.append(
-            Rank(
-                part,
-                pid,
-                number=int(numbers[0]) if len(numbers) else None,
-                lost_share=float(lost_s / total_s),
-                late_share=float(late_s.between(edges[0], edges[-1]) / total_s)
-                if lateness
-                else None,
-                late_s=late_s,
-            )
-        )
+        late_share = float(late_s.between(edges[0], edges[-1]) / total_s) if lateness else None
+        number = int(numbers[0]) if len(numbers) else None
+        ranks.append(Rank(part, pid, number, float(lost_s / total_s), late_share, late_s))
     return sorted(ranks, key=lambda rank: (rank.number is None, rank.number))
 
 
@@ -120,15 +111,11 @@ def _lateness(members: list[tuple[EnginePart, int]]) -> list[Total]:
         unsure_s = (error_s + error_s[place]) * (hosts != hosts[place])
         others_s: Floats = np.delete(began_s + unsure_s[:, None], place, axis=0).max(axis=0)
         late = own_s > others_s
-        totals.append(Level.of_intervals(others_s[late], own_s[late]).occupied().integral())
+        totals.append(Intervals(others_s[late], own_s[late]).covered())
     return totals
 
 
 def _began_s(run: Run, pid: int) -> dict[int, float]:
-    """When the model began in each step: on the device, where that was timed."""
     rows = run.column(Execution, "pid") == pid
-    on_device, on_host = (
-        run.column(Execution, n)[rows] for n in ("device_forward_ns", "forward_ns")
-    )
-    began_s = run_seconds(run, np.where(on_device >= 0, on_device, on_host))
-    return dict(zip(run.column(Execution, "step")[rows].tolist(), began_s.tolist(), strict=True))
+    steps, began_s = run.column(Execution, "step")[rows], forward_began_s(run)[rows]
+    return dict(zip(steps.tolist(), began_s.tolist(), strict=True))

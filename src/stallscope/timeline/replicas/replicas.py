@@ -136,13 +136,9 @@ def _share_out(run: Run, sent: Requests, placement: Placement, count: int) -> li
         known = np.isin(request, sent.id)
         replica = np.full(len(request), UNPLACED)
         replica[known] = placement.replica[np.searchsorted(sent.id, request[known])]
-        order = np.argsort(replica, kind="stable")
-        table, ends = (
-            run.tables[kind].take(order),
-            np.searchsorted(replica[order], range(count + 1)),
-        )
+        rows = groups(replica)
         for number, share in enumerate(shares):
-            share[kind] = table.slice(ends[number], ends[number + 1] - ends[number])
+            share[kind] = run.tables[kind].take(rows.get(number, np.zeros(0, np.int64)))
     return shares
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stallscope.signals.series import Floats, groups, ratio
+from stallscope.signals.series import Floats, groups
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
 
@@ -43,8 +43,7 @@ def _ceiling_s(sizes: Floats, size: Floats, step_s: Floats) -> Floats:
 
 def _by_size(timeline: RequestTimeline) -> tuple[Floats, Floats, Floats]:
     """Each size of batch that it ran often, its steps, and a step's time net of known losses."""
-    steps = timeline.progress.steps.per_slice(timeline.edges)
-    batch = ratio(timeline.progress.tokens.per_slice(timeline.edges), steps)
+    steps, batch = timeline.progress.per_slice(timeline.edges)
     batch += timeline.traffic.occupancy.others_at(timeline.edges[:-1])
     spent_s = timeline.seconds[State.DECODE] + timeline.seconds[State.UNEXPLAINED]
     plain = (steps > 0) & (timeline.prefill_work_s == 0)

@@ -17,7 +17,7 @@ from stallscope.timeline.requests import RequestTimeline, RequestTimes
 from stallscope.timeline.state import HOST_LOSSES, State
 from stallscope.timeline.stepcost import BatchHints, ShortPrompts, time_short_prompts
 from stallscope.timeline.steps.members import NOBODY
-from stallscope.timeline.steps.pauses import engine_pids, paused_s, read_pauses
+from stallscope.timeline.steps.pauses import engine_pids, paused_s
 from stallscope.timeline.steps.periods import Periods
 from stallscope.timeline.steps.probed import ProbedSteps, Records, cost_steps, read_records
 from stallscope.timeline.steps.request_times import follow_requests
@@ -48,7 +48,7 @@ def probed_timeline(
     if isinstance(records := read_records(run, requests), str):
         return records
     steps, periods = records.steps, records.periods
-    paused = paused_s(run, read_pauses(run, engine_pids(run), *PauseKind))
+    paused = paused_s(run, engine_pids(run), *PauseKind)
     admission, times = follow_requests(
         requests, steps, records.members, periods, records.frontend, paused
     )

@@ -11,7 +11,7 @@ from stallscope.run.reader import Run
 from stallscope.signals.chunks import Gaps, Streams
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, prompt_sizes
-from stallscope.signals.series import Flags, Floats, Level, Total, ratio
+from stallscope.signals.series import Flags, Floats, Intervals, Total, ratio
 from stallscope.signals.slicer import Slicer
 from stallscope.timeline.admission import Admission, admit
 from stallscope.timeline.delivery import as_made, find_buffering
@@ -48,7 +48,7 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     buffered_s = find_buffering(run, requests, chunks, metrics)
     requests, gaps = as_made(requests, chunks, buffered_s)
     speculating = count_drafts(requests, metrics) is not None
-    ran, sat_out = split_off_preempted(by_step(gaps) if speculating else gaps, metrics)
+    ran, preempted = split_off_preempted(by_step(gaps) if speculating else gaps, metrics)
     progress = track_progress(ran)
     traffic = find_traffic(metrics, sent, requests.last_s.max())
     paused = time_stopped(run)
@@ -56,13 +56,11 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     admission, kv_ready_s = _with_wait_for_kv(admission, requests, metrics)
     events_s = [admission.arrived_s, admission.started_s, requests.first_s, requests.last_s]
     edges = cut_slices(progress, np.concatenate([*events_s, [requests.last_s.max() + 1e-6]]))
-    in_engine = Level.of_intervals(admission.arrived_s, requests.last_s)
-    busy_s = in_engine.occupied().integral().per_slice(edges)
+    busy_s = Intervals(admission.arrived_s, requests.last_s).covered().per_slice(edges)
     host = explain_host(run, edges, busy_s)
     taken_s = host.lost_s if host else np.zeros_like(busy_s)
 
-    steps = progress.steps.per_slice(edges)
-    streams = ratio(progress.tokens.per_slice(edges), steps)
+    steps, streams = progress.per_slice(edges)
     others = traffic.occupancy.others_at(edges[:-1])
     if admission.slots:
         others = np.minimum(others, (admission.slots.count - streams).clip(min=0))
@@ -85,7 +83,7 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
         requests=requests,
         admission=admission,
         times=_request_times(
-            requests, kv_ready_s, sat_out, _paused_on_the_way_s(requests, admission, paused)
+            requests, kv_ready_s, preempted, _paused_on_the_way_s(requests, admission, paused)
         ),
         prefill_s=work.prefill_s,
         long_prompt=work.long_prompt,
@@ -127,19 +125,18 @@ def _paused_on_the_way_s(requests: Requests, admission: Admission, paused: Total
 
 
 def _request_times(
-    requests: Requests, kv_ready_s: Floats, sat_out: Gaps, paused_s: Floats
+    requests: Requests, kv_ready_s: Floats, preempted: Gaps, paused_s: Floats
 ) -> RequestTimes:
-    owner = np.searchsorted(requests.id, sat_out.request)
+    owner = np.searchsorted(requests.id, preempted.request)
     # The choices of one request may sit out at the same time.
     single = requests.choices[owner] == 1
-    preempted = RequestIntervals(sat_out.start_s[single], sat_out.end_s[single], owner[single])
     return RequestTimes(
         kv_ready_s=kv_ready_s,
         first_s=requests.first_s,
         left_s=requests.last_s,
         decode_steps=requests.later_tokens,
         sequences=requests.choices.astype(float),
-        preempted=preempted,
+        preempted=RequestIntervals(preempted.start_s, preempted.end_s, owner).where(single),
         frontend_s={State.PAUSED: (paused_s, np.zeros_like(paused_s))},
     )
 

@@ -1,15 +1,13 @@
 """Names for the requests and pauses that cost time."""
 
-from collections import Counter
-
 import numpy as np
 
-from stallscope.run.probe_tables import PauseKind
+from stallscope.run.probe_tables import Pause, PauseKind
 from stallscope.run.reader import Run
 from stallscope.signals.requests import Requests
-from stallscope.signals.series import Floats, Ints, run_seconds
+from stallscope.signals.series import Floats, Ints, row_intervals, totals_by
 from stallscope.timeline.steps.members import NOBODY, costly_options
-from stallscope.timeline.steps.pauses import engine_pids, frontend_pids, read_pauses
+from stallscope.timeline.steps.pauses import engine_pids, frontend_pids, pause_rows
 from stallscope.timeline.steps.probed import ProbedSteps
 
 
@@ -58,17 +56,10 @@ def longest_pauses(
 ) -> list[tuple[str, int, float]]:
     """The name, count and seconds of those in the span, the costliest first."""
     engines = engine_pids(run)
-    pauses = read_pauses(run, engines | frontend_pids(run), kind)
-    starts_s = run_seconds(run, [pause.start_ns for pause in pauses]).clip(min=from_s)
-    ends_s = run_seconds(run, [pause.end_ns for pause in pauses]).clip(max=until_s)
-    counts: Counter[str] = Counter()
-    seconds: dict[str, float] = {}
-    for pause, length_s in zip(pauses, (ends_s - starts_s).tolist(), strict=True):
-        if length_s > 0:
-            place = "the engine" if pause.pid in engines else "the API server"
-            name = (
-                f"{pause.name} in {place} (pid {pause.pid})" if kind is PauseKind.GC else pause.name
-            )
-            counts[name] += 1
-            seconds[name] = seconds.get(name, 0.0) + length_s
-    return sorted(((n, counts[n], seconds[n]) for n in counts), key=lambda pause: -pause[2])
+    length_s = row_intervals(run, Pause).clipped(from_s, until_s).length_s
+    chosen = pause_rows(run, engines | frontend_pids(run), kind) & (length_s > 0)
+    names, pids = (run.column(Pause, column)[chosen] for column in ("name", "pid"))
+    if kind is PauseKind.GC:
+        places = (f"{'the engine' if p in engines else 'the API server'} (pid {p})" for p in pids)
+        names = np.array([f"{name} in {place}" for name, place in zip(names, places, strict=True)])
+    return totals_by(names, length_s[chosen])

@@ -9,7 +9,7 @@ from stallscope.engines.vllm import padded_batch
 from stallscope.floors.devices import find_device
 from stallscope.run.probe_tables import Kernel, KernelWindow
 from stallscope.run.reader import Run
-from stallscope.signals.series import Flags, Floats, groups, run_seconds
+from stallscope.signals.series import Flags, Floats, groups, row_intervals, run_seconds
 from stallscope.timeline.steps import decode_kernel
 from stallscope.timeline.steps.periods import Periods
 from stallscope.timeline.steps.steps import Steps
@@ -98,9 +98,9 @@ def time_experts(
     tokens = int(np.bincount(sizes[seen], minlength=1).argmax())
     if not tokens or len(seen := seen[sizes[seen] == tokens]) < _FEWEST_STEPS:
         return None
-    start_s, end_s = (run_seconds(run, run.column(Kernel, n)) for n in ("start_ns", "end_ns"))
-    own = np.isin(periods.at(start_s), seen) & (run.column(Kernel, "pid") == windows[-1].pid)
-    took_s = (end_s - start_s)[own] * clock_share[seen].mean()
+    spans = row_intervals(run, Kernel)
+    own = np.isin(periods.at(spans.start_s), seen) & (run.column(Kernel, "pid") == windows[-1].pid)
+    took_s = spans.length_s[own] * clock_share[seen].mean()
     by_name = groups(run.column(Kernel, "name")[own])
     cost = batch_cost(model, Batch(0, tokens), len(gpus))
 

@@ -8,10 +8,10 @@ from stallscope.run.clock import NS_PER_S
 from stallscope.run.probe_tables import LoopTick, PauseKind
 from stallscope.run.reader import Run
 from stallscope.run.tables import TICK_S
-from stallscope.signals.series import Floats, Level, Total, ratio, run_seconds
+from stallscope.signals.series import Floats, Level, Total, ratio, row_times_s
 from stallscope.timeline.state import State
 from stallscope.timeline.steps.members import NOBODY, Members
-from stallscope.timeline.steps.pauses import frontend_pids, paused_s, read_pauses
+from stallscope.timeline.steps.pauses import frontend_pids, paused_s
 from stallscope.timeline.thread_states import time_stopped
 
 _SATURATED = 0.8
@@ -85,7 +85,7 @@ class Frontend:
 
 
 def read_frontend(run: Run, members: Members) -> Frontend:
-    since_s, time_s = (run_seconds(run, run.column(LoopTick, n)) for n in ("since_ns", "time_ns"))
+    since_s, time_s = (row_times_s(run, LoopTick, n) for n in ("since_ns", "time_ns"))
     late_s, run_s = (run.column(LoopTick, name) / NS_PER_S for name in ("late_ns", "run_ns"))
     length_s = (time_s - since_s).clip(min=0)
     # What made a timer late began, on average, some way before it was due.
@@ -108,7 +108,7 @@ def read_frontend(run: Run, members: Members) -> Frontend:
     return Frontend(
         working=Level(working.times, np.minimum(working.levels, 1 - blocked_share)).integral(),
         blocked=Level(blocked.times, blocked_share).integral(),
-        collecting=paused_s(run, read_pauses(run, pids, PauseKind.GC)),
+        collecting=paused_s(run, pids, PauseKind.GC),
         paused=time_stopped(run),
         running=Level.of_intervals(time_s - length_s, time_s, mean_load).integral(),
         heavy_share=_heavy_share(members),

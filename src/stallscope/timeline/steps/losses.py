@@ -14,7 +14,7 @@ from stallscope.signals.series import Flags, Floats, Intervals, Total, ratio
 from stallscope.timeline.assumptions import HOST_WITH_GRAPH, WARM_CACHES
 from stallscope.timeline.state import State
 from stallscope.timeline.steps.device import DeviceWork
-from stallscope.timeline.steps.pauses import engine_pids, paused_s, read_pauses
+from stallscope.timeline.steps.pauses import engine_pids, paused_s
 from stallscope.timeline.steps.periods import Periods
 from stallscope.timeline.steps.slowdown import Slowdown
 from stallscope.timeline.steps.steps import Launches, Steps, previous
@@ -53,7 +53,7 @@ def pauses_in(run: Run, periods: Intervals) -> dict[State, Floats]:
     kinds, pids, paused = list(PAUSES), engine_pids(run), {}
     so_far_s = np.zeros_like(periods.end_s)
     for count, kind in enumerate(kinds, 1):
-        together_s = periods.of(paused_s(run, read_pauses(run, pids, *kinds[:count])))
+        together_s = periods.of(paused_s(run, pids, *kinds[:count]))
         paused[PAUSES[kind]], so_far_s = (together_s - so_far_s).clip(min=0), together_s
     return paused
 
@@ -110,18 +110,14 @@ def losses_with_device(
         step, periods, host, working_s + usual_between_s, off_cpu_s, odd_s, waits_s
     )
 
-    shares = {
-        State.GPU_SHARED: slowdown.by_neighbours,
-        State.GPU_THROTTLED: slowdown.by_clock,
-    }
-    for state, share in shares.items():
-        slower_s = step.device_s * share
+    def take_from_device(state: State, slower_s: Floats) -> None:
         step.device_s = step.device_s - slower_s
         step.take(state, slower_s, floor_s=host_s * overlaps)
+
+    take_from_device(State.GPU_SHARED, step.device_s * slowdown.by_neighbours)
+    take_from_device(State.GPU_THROTTLED, step.device_s * slowdown.by_clock)
     if slowdown.experts:
-        slower_s = np.minimum(slowdown.experts.excess_s, step.device_s)
-        step.device_s = step.device_s - slower_s
-        step.take(State.SLOW_KERNEL, slower_s, floor_s=host_s * overlaps)
+        take_from_device(State.SLOW_KERNEL, np.minimum(slowdown.experts.excess_s, step.device_s))
 
     serial_s = waits_s if overlaps else np.minimum(host_s, step.device_s)
     step.take(State.HOST_SYNC, serial_s, floor_s=host_s)

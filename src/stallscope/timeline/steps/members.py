@@ -81,11 +81,9 @@ class Members:
         return values
 
     def per_step(self, of_spans: Floats | Flags) -> Floats:
-        spans, count = self.spans, self.step_count + 1
-        changes = np.bincount(spans.first, of_spans, count) - np.bincount(
-            spans.end, of_spans, count
-        )
-        return np.asarray(np.cumsum(changes)[:-1].round(9), float)
+        count = self.step_count + 1
+        joined, left = (np.bincount(s, of_spans, count) for s in (self.spans.first, self.spans.end))
+        return np.asarray(np.cumsum(joined - left)[:-1].round(9), float)
 
     def largest_in_step(self, chosen: Flags) -> Ints:
         """The sequence with the most tokens among the chosen spans of each step, or NOBODY."""
@@ -105,11 +103,8 @@ def read_members(run: Run, steps: Steps, requests: Requests | None) -> Members:
     kept = (end > first) & np.isin(sequence, list(known))
     numbers, place = np.unique(sequence[kept], return_inverse=True)
     rows = [known[number] for number in numbers.tolist()]
-    tokens, prefill = (
-        run.column(BatchMember, "tokens")[kept].clip(min=1),
-        run.column(BatchMember, "prefill")[kept],
-    )
-    spans = BatchSpans(place, first[kept], end[kept], tokens.astype(float), prefill)
+    tokens, prefill = (run.column(BatchMember, name)[kept] for name in ("tokens", "prefill"))
+    spans = BatchSpans(place, first[kept], end[kept], tokens.clip(min=1).astype(float), prefill)
 
     if requests is None:
         owner = np.unique([row.name for row in rows], return_inverse=True)[1]

@@ -6,7 +6,7 @@ import numpy as np
 
 from stallscope.run.probe_tables import Execution, LoopTick, Pause, Step
 from stallscope.run.reader import Run
-from stallscope.signals.series import Level, Total, run_seconds
+from stallscope.signals.series import Flags, Total, row_intervals
 
 
 def engine_pids(run: Run) -> set[int]:
@@ -17,14 +17,11 @@ def frontend_pids(run: Run) -> set[int]:
     return set(np.unique(run.column(LoopTick, "pid")).tolist())
 
 
-def read_pauses(run: Run, pids: Collection[int], *kinds: str) -> list[Pause]:
-    return [
-        p for p in run.rows(Pause) if p.pid in pids and p.kind in kinds and p.end_ns > p.start_ns
-    ]
+def pause_rows(run: Run, pids: Collection[int], *kinds: str) -> Flags:
+    own = np.isin(run.column(Pause, "pid"), list(pids)) & (row_intervals(run, Pause).length_s > 0)
+    return own & np.isin(run.column(Pause, "kind"), list(map(str, kinds)))
 
 
-def paused_s(run: Run, pauses: list[Pause]) -> Total:
+def paused_s(run: Run, pids: Collection[int], *kinds: str) -> Total:
     """Time in which any of them was under way: they nest, and ranks pause together."""
-    starts_s = run_seconds(run, [pause.start_ns for pause in pauses])
-    ends_s = run_seconds(run, [pause.end_ns for pause in pauses])
-    return Level.of_intervals(starts_s, ends_s).occupied().integral()
+    return row_intervals(run, Pause).where(pause_rows(run, pids, *kinds)).covered()

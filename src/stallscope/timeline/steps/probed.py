@@ -18,11 +18,10 @@ from stallscope.timeline.assumptions import (
 )
 from stallscope.timeline.state import HOST_LOSSES, State
 from stallscope.timeline.stepcost import BatchHints
-from stallscope.timeline.steps import losses as accounting
 from stallscope.timeline.steps.batches import Batches, describe_batches
 from stallscope.timeline.steps.device import DeviceWork, measure_device_work
 from stallscope.timeline.steps.frontend import Frontend, read_frontend
-from stallscope.timeline.steps.losses import Losses
+from stallscope.timeline.steps.losses import Losses, losses_with_device, losses_without_device
 from stallscope.timeline.steps.members import NOBODY, Members, read_members
 from stallscope.timeline.steps.periods import Periods, cut_periods
 from stallscope.timeline.steps.request_times import covers_all_requests
@@ -96,7 +95,18 @@ def cost_steps(
     """`counters` has what the host's sampled counters say was taken from the engine."""
     steps, members, periods = records.steps, records.members, records.periods
     batches = describe_batches(members)
-    device, slowdown, waits_s, losses = _account(run, steps, periods, batches, neighbours, counters)
+    if steps.launches and steps.device:
+        shared, decoding = neighbours.busy_near(periods.end_s), batches.decoding
+        device = measure_device_work(run, steps, periods, batches.with_heavy, shared)
+        slowdown = find_slowdown(run, neighbours, steps, periods, device, shared, decoding)
+        waits_s = find_waits(run, steps.launches, steps.device)
+        waited_s = np.sum(list(waits_s.values()), axis=0)
+        losses = losses_with_device(
+            run, steps, periods, device, slowdown, counters, waited_s, decoding
+        )
+    else:
+        device, slowdown, waits_s = None, Slowdown(*np.zeros((2, len(steps)))), {}
+        losses = losses_without_device(run, periods, counters)
     work = split_work(steps, batches, losses, during, hints)
     prefill_s, long_prompt, long_share = _our_prompts(members, batches, work)
     seconds = every_state(work.seconds)
@@ -118,29 +128,6 @@ def cost_steps(
     )
 
 
-def _account(
-    run: Run,
-    steps: Steps,
-    periods: Periods,
-    batches: Batches,
-    neighbours: GpuNeighbours,
-    counters: dict[State, Total],
-) -> tuple[DeviceWork | None, Slowdown, dict[str, Floats], Losses]:
-    launches, marks = steps.launches, steps.device
-    if not (launches and marks):
-        unslowed = Slowdown(*np.zeros((2, len(steps))))
-        return None, unslowed, {}, accounting.losses_without_device(run, periods, counters)
-    heavy, shared = batches.with_heavy, neighbours.busy_near(periods.end_s)
-    device = measure_device_work(run, steps, periods, heavy, shared)
-    slowdown = find_slowdown(run, neighbours, steps, periods, device, shared, batches.decoding)
-    waits_s = find_waits(run, launches, marks)
-    waited_s = np.sum(list(waits_s.values()), axis=0)
-    losses = accounting.losses_with_device(
-        run, steps, periods, device, slowdown, counters, waited_s, batches.decoding
-    )
-    return device, slowdown, waits_s, losses
-
-
 def _our_prompts(members: Members, batches: Batches, work: Work) -> tuple[Floats, Flags, Floats]:
     """What each prompt cost, whether it is long, and the long ones' share of ours in each step."""
     spans, owner = members.spans, members.owner[members.spans.sequence]
@@ -152,8 +139,5 @@ def _our_prompts(members: Members, batches: Batches, work: Work) -> tuple[Floats
     tokens = np.bincount(owner[ours], (spans.tokens * spans.steps)[ours], len(choices))
     slow = prefill_s >= LONG_PROMPT_STEPS * work.cost.step_s
     long = slow & (tokens / choices >= LONG_PROMPT_TOKENS)
-    return (
-        prefill_s,
-        long,
-        ratio(members.per_step(spans.tokens * (ours & long[owner])), batches.our_tokens),
-    )
+    long_tokens = members.per_step(spans.tokens * (ours & long[owner]))
+    return prefill_s, long, ratio(long_tokens, batches.our_tokens)

@@ -7,7 +7,7 @@ import numpy as np
 from stallscope.run.reader import Run
 from stallscope.run.tables import Gpu
 from stallscope.signals.gpus import GpuNeighbours, mean_counter, throttled_share
-from stallscope.signals.series import Flags, Floats, Level, groups, run_seconds
+from stallscope.signals.series import Flags, Floats, Level, groups, row_times_s
 from stallscope.timeline.assumptions import BANDWIDTH_BOUND
 from stallscope.timeline.steps.device import DeviceWork
 from stallscope.timeline.steps.experts import ExpertKernels, time_experts
@@ -65,7 +65,7 @@ def _share_taken(neighbours: GpuNeighbours, sampling_s: Floats) -> float:
 
 def _clock_share(run: Run, periods: Periods) -> Floats:
     """Of the slowest GPU, where the reason is one that can be fixed."""
-    times_s, share = run_seconds(run, run.column(Gpu, "time_ns")), np.ones(len(periods.end_s))
+    times_s, share = row_times_s(run, Gpu), np.ones(len(periods.end_s))
     held = throttled_share(run)
     for rows in groups(run.column(Gpu, "gpu")).values():
         lost = Level(times_s[rows], held[rows])

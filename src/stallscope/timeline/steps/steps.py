@@ -7,7 +7,7 @@ import numpy as np
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.probe_tables import EngineSetting, Execution, Graph, Step
 from stallscope.run.reader import Run
-from stallscope.signals.series import Flags, Floats, Ints, run_seconds
+from stallscope.signals.series import Columns, Flags, Floats, Ints, run_seconds
 
 # With fewer, the part of the probe that records them was off for some of the run.
 _ENOUGH_COVERED = 0.95
@@ -40,7 +40,7 @@ class Launches:
 
 
 @dataclass(frozen=True)
-class Steps:
+class Steps(Columns):
     """A step is `done_s` when both host and device are through with it, and `delivered_s` later."""
 
     number: Ints
@@ -54,9 +54,6 @@ class Steps:
     lacked_kv: Flags
     launches: Launches | None
     settings: dict[str, int]
-
-    def __len__(self) -> int:
-        return len(self.number)
 
     @property
     def device(self) -> Marks | None:
@@ -96,8 +93,7 @@ def _read_launches(run: Run, numbers: Ints, scheduled_s: Floats) -> Launches | N
     if len(np.unique(of_step[rows])) < _ENOUGH_COVERED * len(numbers):
         return None
     on_device = run.column(Execution, "device_end_ns") >= 0
-    began_ns = [run.column(Execution, name) for name in ("device_forward_ns", "forward_ns")]
-    began_s = run_seconds(run, np.where(on_device, *began_ns))
+    began_s = forward_began_s(run)
     rows = rows[np.lexsort((began_s[rows], of_step[rows]))]
     place = np.searchsorted(numbers, of_step[rows])
     is_last = np.diff(place, append=-1) != 0
@@ -112,6 +108,9 @@ def _read_launches(run: Run, numbers: Ints, scheduled_s: Floats) -> Launches | N
     def times_s(name: str) -> Floats:
         return spread(run_seconds(run, run.column(Execution, name)[last]), scheduled_s)
 
+    def length_s(name: str) -> Floats:
+        return spread(run.column(Execution, name)[last].clip(min=0) / NS_PER_S, 0.0)
+
     def marks(prefix: str) -> Marks:
         names = ("forward_ns", "launched_ns", "end_ns")
         return Marks(*np.maximum.accumulate([times_s(prefix + name) for name in names]))
@@ -121,15 +120,19 @@ def _read_launches(run: Run, numbers: Ints, scheduled_s: Floats) -> Launches | N
     return Launches(
         start_s=times_s("start_ns"),
         host=host,
-        run_s=spread(run.column(Execution, "run_ns")[last].clip(min=0) / NS_PER_S, 0.0),
+        run_s=length_s("run_ns"),
         full_graph=spread(run.column(Execution, "graph")[last] == Graph.FULL.value, 1.0) > 0,
         timed=timed,
         device=_filled_in(marks("device_"), host, timed) if timed.any() else None,
-        clock_error_s=spread(
-            run.column(Execution, "clock_error_ns")[last].clip(min=0) / NS_PER_S, 0.0
-        ),
+        clock_error_s=length_s("clock_error_ns"),
         rank_wait_s=spread(began_s[last] - mean_began_s, 0.0),
     )
+
+
+def forward_began_s(run: Run) -> Floats:
+    """For each execution: on the device, where that was timed."""
+    on_device, on_host = (run.column(Execution, n) for n in ("device_forward_ns", "forward_ns"))
+    return run_seconds(run, np.where(on_device >= 0, on_device, on_host))
 
 
 def _filled_in(device: Marks, host: Marks, timed: Flags) -> Marks:

@@ -5,7 +5,7 @@ import numpy as np
 from stallscope.run.deep_tables import CudaCall
 from stallscope.run.reader import Run
 from stallscope.signals.deep import waiting_calls
-from stallscope.signals.series import Floats, Level, run_seconds
+from stallscope.signals.series import Floats, row_intervals
 from stallscope.timeline.steps.steps import Launches, Marks, previous
 
 _DRAINED_S = 150e-6
@@ -23,19 +23,13 @@ def find_waits(run: Run, launches: Launches, device: Marks) -> dict[str, Floats]
         "sampling": (host.launched_s, host.end_s),
     }
     if len(run.tables[CudaCall]):
-        waiting = _waiting_calls(run).integral()
+        waiting = row_intervals(run, CudaCall).where(waiting_calls(run)).covered()
         return {part: waiting.between(*span) for part, span in spans.items()}
     free_s = {
         "preparing the inputs": previous(device.end_s),
         "sampling": device.launched_s,
     }
     return {part: _inferred_wait_s(*spans[part], free_s[part]) for part in free_s}
-
-
-def _waiting_calls(run: Run) -> Level:
-    starts_s, ends_s = (run_seconds(run, run.column(CudaCall, n)) for n in ("start_ns", "end_ns"))
-    waited = waiting_calls(run)
-    return Level.of_intervals(starts_s[waited], ends_s[waited]).occupied()
 
 
 def _inferred_wait_s(start_s: Floats, end_s: Floats, device_free_s: Floats) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import HostSpan
-from stallscope.signals.series import Floats, Ints
+from stallscope.signals.series import Floats, Intervals, Ints
 from stallscope.timeline.trace.collectives import MatchedCollectives, match_collectives
 from stallscope.timeline.trace.comm_ops import CommOps, find_comm_ops
 from stallscope.timeline.trace.events import Codes, Process, read_processes
@@ -89,7 +89,7 @@ def _add_rank(builder: Builder, process: Process, comm_ops: CommOps) -> Rank:
     on_host = comm_ops.operation < 0
     came_s, left_s = comm_ops.start_s[on_host], comm_ops.end_s[on_host]
     held_s = quiet_since(process, comm_ops.thread[on_host], came_s, left_s)
-    waiting = np.append(waits.begin_s, held_s), np.append(waits.end_s, left_s)
+    waiting = Intervals.concatenate([waits, Intervals(held_s, left_s)])
     preparations = find_preparations(process, steps, comm_ops, issue_s)
     moments_s = np.concatenate([issue_s[~np.isnan(issue_s)], came_s, *preparations.moments_s])
     host = chain_host(builder, process, steps, moments_s, waiting)
@@ -120,7 +120,7 @@ def _link_waits(
     slow = np.where(waits.is_copy, PathPart.COPIES, PathPart.UNEXPLAINED)
     state = np.where(return_s > _LONGEST_RETURN_S, slow, PathPart.LAUNCHING)
     own = builder.link(
-        host.node_at(waits.begin_s), end, waits.ready_s - waits.begin_s, return_s, state
+        host.node_at(waits.start_s), end, waits.ready_s - waits.start_s, return_s, state
     )
     known, links = waits.awaited >= 0, np.full(len(end), -1, np.int32)
     awaited = waits.awaited[known]

@@ -4,13 +4,13 @@ A collective ends at about one moment everywhere, so the rank that spent least t
 last. That needs no common clock. Sends and receives do.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.signals.series import Floats, Ints, groups
+from stallscope.signals.series import Floats, Intervals, Ints, groups
 from stallscope.timeline.trace.comm_ops import CommOps, Pattern
+from stallscope.timeline.trace.events import Codes
 
 _MOST_SHIFT = 64
 # The shares of two ranks' collectives that must end together, for each way of pairing them.
@@ -24,7 +24,7 @@ _MOST_OFFSET_S = 1.0
 
 
 @dataclass(frozen=True)
-class MatchedCollectives:
+class MatchedCollectives(Intervals):
     """For the comm_ops of all processes, one after the other. -1 stands for none.
 
     The ranks' parts of one collective share an `id`, and a send or receive has a `peer`.
@@ -33,36 +33,29 @@ class MatchedCollectives:
     process: Ints
     id: Ints
     peer: Ints
-    start_s: Floats
-    end_s: Floats
     waiting_s: Floats
 
     @property
     def moving_s(self) -> Floats:
-        return self.end_s - self.start_s - self.waiting_s
+        return self.length_s - self.waiting_s
 
 
 def match_collectives(every: list[CommOps]) -> MatchedCollectives:
     process = np.repeat(np.arange(len(every)), [len(comm_ops) for comm_ops in every])
-    start_s, end_s, pattern, operation = (
-        np.concatenate([getattr(comm_ops, name) for comm_ops in every])
-        for name in ("start_s", "end_s", "pattern", "operation")
-    )
-    alike: dict[str, list[int]] = defaultdict(list)
-    for index, key in enumerate(key for comm_ops in every for key in comm_ops.key):
-        if pattern[index] <= Pattern.ROOTED:
-            alike[key].append(index)
-    ids, length_s = np.full(len(process), -1), end_s - start_s
-    reach_s = np.where(operation < 0, _TOGETHER_ON_HOST_S, _TOGETHER_S) + _TOGETHER_SHARE * length_s
-    for indices in map(np.array, alike.values()):
+    ops = CommOps.concatenate(every)
+    start_s, end_s, length_s = ops.start_s, ops.end_s, ops.length_s
+    ids, collective = np.full(len(ops), -1), np.flatnonzero(ops.pattern <= Pattern.ROOTED)
+    reach_s = np.where(ops.operation < 0, _TOGETHER_ON_HOST_S, _TOGETHER_S)
+    reach_s += _TOGETHER_SHARE * length_s
+    for indices in (collective[rows] for rows in groups(ops.key[collective]).values()):
         _match_ranks([indices[i] for i in groups(process[indices]).values()], end_s, reach_s, ids)
     shortest_s = np.full(len(process) + 1, np.inf)
     np.minimum.at(shortest_s, ids, length_s)
     waiting_s = np.where(ids >= 0, length_s - shortest_s[ids], 0.0)
-    peer = _pair(process, pattern, start_s, end_s)
+    peer = _pair(process, ops.pattern, start_s, end_s)
     came_s = np.where((peer >= 0) & (start_s[peer] < end_s), start_s[peer], start_s)
     waiting_s += (came_s - start_s).clip(min=0)
-    return MatchedCollectives(process, ids, peer, start_s, end_s, waiting_s)
+    return MatchedCollectives(start_s, end_s, process, ids, peer, waiting_s)
 
 
 def _match_ranks(ranks: list[Ints], end_s: Floats, reach_s: Floats, ids: Ints) -> None:
@@ -113,7 +106,7 @@ def _aligned(first: Ints, other: Ints, end_s: Floats) -> tuple[Ints, Ints]:
     return shifted(min((by for by in shifts if -len(other) < by < len(first)), key=misfit_s))
 
 
-def _pair(process: Ints, pattern: Ints, start_s: Floats, end_s: Floats) -> Ints:
+def _pair(process: Ints, pattern: Codes, start_s: Floats, end_s: Floats) -> Ints:
     """Each receive with the send of another process that ended nearest to it."""
     peer, sends = np.full(len(process), -1), np.flatnonzero(pattern == Pattern.SEND)
     sends = sends[np.argsort(end_s[sends])]

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import Message
-from stallscope.signals.series import Floats, Ints
+from stallscope.signals.series import Floats, Intervals, Ints, next_time_s
 from stallscope.timeline.trace.events import Codes, Process, Spans, look_up
 from stallscope.timeline.trace.names import Call, Family, short_name
 
@@ -26,28 +27,23 @@ class Pattern(IntEnum):
 
 
 @dataclass(frozen=True)
-class CommOps:
+class CommOps(Intervals):
     """In the order of their starts. Those of different ranks belong together only under one `key`.
 
     `operation` is the kernel, or -1 on the host. A size that is not known is -1.
     """
 
-    key: list[str]
+    key: NDArray[np.object_]
     pattern: Codes
     operation: Ints
     thread: Codes
     size_bytes: Ints
     group_size: Ints
-    start_s: Floats
-    end_s: Floats
-
-    def __len__(self) -> int:
-        return len(self.key)
 
 
 def find_comm_ops(run: TraceRun, process: Process) -> CommOps:
     operations, spans = process.operations, process.annotations.named(_ON_HOST)
-    kernels = np.flatnonzero(operations.of(Family.COLLECTIVE))
+    kernels = np.flatnonzero(operations.are(Family.COLLECTIVE))
     rows = np.flatnonzero(run.column(Message, "pid") == process.pid)
     stated_ns = run.column(Message, "start_ns")[rows]
     message = np.append(rows, -1)[
@@ -67,7 +63,7 @@ def find_comm_ops(run: TraceRun, process: Process) -> CommOps:
     start_s = np.concatenate([operations.start_s[kernels], arrived_s])
     order = np.argsort(start_s, kind="stable")
     return CommOps(
-        key=[f"{what[i] or names[i]}\n{group[i]}" for i in order],
+        key=np.array([f"{what[i] or names[i]}\n{group[i]}" for i in order], object),
         pattern=np.array([patterns[what[i] or names[i]] for i in order], np.int8),
         operation=np.concatenate([kernels, np.full(len(spans), -1)])[order],
         thread=np.concatenate([np.full(len(kernels), -1), spans.thread])[order],
@@ -102,9 +98,8 @@ def _without_staging(process: Process, spans: Spans) -> tuple[Floats, Floats]:
     for thread in np.unique(spans.thread):
         ours, mine = calls.thread == thread, spans.thread == thread
         start_s, end_s = arrived_s[mine], left_s[mine]
-        drained_s = np.append(calls.end_s[ours & (process.call_kind == Call.DRAIN)], np.inf)
-        drained_s = drained_s[np.searchsorted(drained_s, start_s)]
+        drained_s = next_time_s(calls.end_s[ours & (process.call_kind == Call.DRAIN)], start_s)
         arrived_s[mine] = start_s = np.where(drained_s < end_s, drained_s, start_s)
-        copied_s = np.append(calls.start_s[ours & (process.call_kind == Call.COPY)], np.inf)
-        left_s[mine] = np.minimum(copied_s[np.searchsorted(copied_s, start_s)], end_s)
+        copied_s = next_time_s(calls.start_s[ours & (process.call_kind == Call.COPY)], start_s)
+        left_s[mine] = np.minimum(copied_s, end_s)
     return arrived_s, left_s

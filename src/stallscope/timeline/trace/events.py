@@ -12,7 +12,7 @@ from stallscope.run.clock import NS_PER_S
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import HostSpan, SpanKind, TracedDevice, TraceFile
-from stallscope.signals.series import Flags, Floats, Ints
+from stallscope.signals.series import Flags, Floats, Intervals, Ints
 from stallscope.timeline.trace.names import Call, Family, call_of, family_of
 
 Codes = NDArray[np.integer[Any]]
@@ -24,21 +24,12 @@ _FEWEST_PROMPT = 5
 
 
 @dataclass(frozen=True)
-class Spans:
+class Spans(Intervals):
     """In the order of their starts. `name` points into `names`."""
 
     names: list[str]
     name: Codes
     thread: Codes
-    start_s: Floats
-    end_s: Floats
-
-    def __len__(self) -> int:
-        return len(self.name)
-
-    def where(self, chosen: Flags | Ints) -> "Spans":
-        times_s = self.start_s[chosen], self.end_s[chosen]
-        return Spans(self.names, self.name[chosen], self.thread[chosen], *times_s)
 
     def named(self, pattern: re.Pattern[str]) -> "Spans":
         codes = [code for code in np.unique(self.name) if pattern.search(self.names[code])]
@@ -46,7 +37,7 @@ class Spans:
 
 
 @dataclass(frozen=True)
-class Operations:
+class Operations(Intervals):
     """Kernels and copies, stream by stream in the order of their starts.
 
     `stream` numbers the streams, `row` is the place in the run's table, and `call` the place of the
@@ -60,15 +51,6 @@ class Operations:
     device: Codes
     row: Codes
     call: Codes
-    start_s: Floats
-    end_s: Floats
-
-    def __len__(self) -> int:
-        return len(self.name)
-
-    @property
-    def length_s(self) -> Floats:
-        return self.end_s - self.start_s
 
     @property
     def opens_stream(self) -> Flags:
@@ -78,7 +60,7 @@ class Operations:
     def is_kernel(self) -> Flags:
         return np.asarray(self.family < Family.HOST_COPY)
 
-    def of(self, *families: Family) -> Flags:
+    def are(self, *families: Family) -> Flags:
         return np.isin(self.family, families)
 
 
@@ -171,7 +153,7 @@ class _Reader:
 
     def _spans(self, rows: Codes) -> Spans:
         thread, times_s = self._run.column(HostSpan, "thread")[rows], self._times_s(HostSpan, rows)
-        return Spans(self._span_names, self._span_name[rows], thread, *times_s)
+        return Spans(*times_s, self._span_names, self._span_name[rows], thread)
 
     def _operations(self, rows: Codes, call_rows: Codes) -> Operations:
         device, stream = (self._run.column(Kernel, name) for name in ("device", "stream"))
@@ -179,6 +161,7 @@ class _Reader:
         changes = [np.diff(column[rows], prepend=column[rows[:1]]) for column in (device, stream)]
         name = self._kernel_name[rows]
         return Operations(
+            *self._times_s(Kernel, rows),
             self._kernel_names,
             name,
             self._families[name],
@@ -189,7 +172,6 @@ class _Reader:
                 self._run.column(Kernel, "correlation")[rows],
                 self._run.column(HostSpan, "correlation")[call_rows],
             ),
-            *self._times_s(Kernel, rows),
         )
 
 

@@ -1,7 +1,6 @@
 """The least time that each kernel could take, where counters, shapes or the model tell it."""
 
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import TypeVar
 
 import numpy as np
@@ -18,7 +17,7 @@ from stallscope.timeline.assumptions import KERNEL_PEAK_SHARE
 from stallscope.timeline.trace.assembly import Rank
 from stallscope.timeline.trace.counters import busiest_share, match_counters
 from stallscope.timeline.trace.events import Codes
-from stallscope.timeline.trace.names import Family
+from stallscope.timeline.trace.names import Family, LabelledEnum
 
 # A slow kernel takes this many times as long as a tuned one.
 SLOW = 2.0
@@ -42,7 +41,7 @@ _NO_STREAMING = ("scatter", "put", "backward", "distribution", "double")
 _Seconds = TypeVar("_Seconds", float, Floats)
 
 
-class Basis(IntEnum):
+class Basis(LabelledEnum):
     NONE = 0
     GRID = 1
     MODEL = 2
@@ -115,10 +114,10 @@ def _from_model(
     costs = {batch: batch_cost(model, batch, ranks) for batch in set(rank.steps.batches)}
     families = {Family.MATMUL: "dense", Family.EXPERTS: "experts"}
     # Experts that run in ordinary matrix kernels cannot be told from the dense layers.
-    if not costs or bool(model.experts) != operations.of(Family.EXPERTS).any():
+    if not costs or bool(model.experts) != operations.are(Family.EXPERTS).any():
         return
     for family, part in families.items():
-        chosen = np.flatnonzero(operations.of(family) & (step >= 0))
+        chosen = np.flatnonzero(operations.are(family) & (step >= 0))
         each = [costs[batch] for batch in rank.steps.batches]
         moved = np.array([_bytes_with_scales(cost, part) for cost in each]) / ranks
         floor_s = np.array([part_floor_s(cost, part, model, peaks) for cost in each]) / ranks
@@ -140,7 +139,7 @@ def _from_shapes(floors: Floors, run: TraceRun, rank: Rank, peaks: DevicePeaks) 
         run.column(Matmul, name)[rows].astype(float)
         for name in ("batch", "m", "k", "n", "element_bytes")
     )
-    chosen = np.flatnonzero(operations.of(Family.MATMUL) & (operations.call >= 0))
+    chosen = np.flatnonzero(operations.are(Family.MATMUL) & (operations.call >= 0))
     issued_s = process.calls.start_s[operations.call[chosen]]
     product = np.searchsorted(start_s, issued_s, side="right") - 1
     # No device has a peak in the table for 64-bit products.
@@ -178,7 +177,7 @@ def _from_grids(floors: Floors, run: TraceRun, rank: Rank, peaks: DevicePeaks) -
         return (rate > _LINK_RANGE[0] * link) & (rate < fastest)
 
     chosen = np.flatnonzero(
-        operations.of(Family.GATHER, Family.ELEMENTWISE) & (length_s > _SHORTEST_S)
+        operations.are(Family.GATHER, Family.ELEMENTWISE) & (length_s > _SHORTEST_S)
     )
     threads = run.column(Kernel, "threads")[operations.row[chosen]]
     plain = [not any(word in name.lower() for word in _NO_STREAMING) for name in operations.names]

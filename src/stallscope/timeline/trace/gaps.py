@@ -1,14 +1,13 @@
 """Every idle gap of a device as it was traced, with its reason."""
 
 from collections import defaultdict
-from enum import IntEnum
 
 import numpy as np
 
 from stallscope.signals.series import Floats, Ints, Total
 from stallscope.timeline.trace.assembly import Rank
-from stallscope.timeline.trace.host import covered
 from stallscope.timeline.trace.lines import Gap, Idle
+from stallscope.timeline.trace.names import LabelledEnum
 from stallscope.timeline.trace.sites import call_site_at
 from stallscope.timeline.trace.streams import LONGEST_LATENCY_S
 
@@ -16,7 +15,7 @@ _LONGEST = 10
 _OWN_GAP_S = 5e-6
 
 
-class Reason(IntEnum):
+class Reason(LabelledEnum):
     KERNEL_GAPS = 0
     LAUNCHING = 1
     HOST_WORK = 2
@@ -49,8 +48,8 @@ def explain_gaps(ranks: list[Rank]) -> tuple[tuple[Idle, ...], tuple[Gap, ...]]:
             times_s = float(start_s[i]), float(length_s[i])
             doing = call_site_at(rank.process, times_s[0] + times_s[1] / 2)
             name = operations.names[operations.name[ending[i]]]
-            longest.append(Gap(rank.process.rank, *times_s, _label(reason[i]), doing, name))
-    idle = [Idle(_label(r), float(seconds[r]), int(counts[r])) for r in np.argsort(-seconds)]
+            longest.append(Gap(rank.process.rank, *times_s, Reason(reason[i]).label, doing, name))
+    idle = [Idle(Reason(r).label, float(seconds[r]), int(counts[r])) for r in np.argsort(-seconds)]
     longest.sort(key=lambda gap: -gap.seconds)
     return tuple(line for line in idle if line.seconds > 0), tuple(longest[:_LONGEST])
 
@@ -61,12 +60,8 @@ def long_gaps(rank: Rank, least_s: float) -> tuple[Floats, Floats, list[str]]:
     end_s = rank.process.operations.start_s[ending]
     long = end_s - start_s >= least_s
     parts_s = _split(rank, ending[long], start_s[long])
-    labels = np.array(list(map(_label, parts_s)), object)
+    labels = np.array([reason.label for reason in parts_s], object)
     return start_s[long], end_s[long], labels[np.argmax([*parts_s.values()], axis=0)].tolist()
-
-
-def _label(reason: int) -> str:
-    return Reason(reason).name.lower().replace("_", "-")
 
 
 def _gaps(rank: Rank) -> tuple[Ints, Floats]:
@@ -110,11 +105,10 @@ def _split(rank: Rank, ending: Ints, start_s: Floats) -> dict[Reason, Floats]:
         Reason.HOST_WORK: host_time_s(host.other_s * working),
     }
     left_s = (np.diff(span_s, axis=0)[0] - sum(known_s.values())).clip(min=0)
-    on_host = comm_ops.operation < 0
-    communicating = covered(comm_ops.start_s[on_host], comm_ops.end_s[on_host])
+    communicating = comm_ops.where(comm_ops.operation < 0).covered()
     known_s[Reason.OTHER_RANK] = np.minimum(left_s, communicating.between(*span_s))
     left_s -= known_s[Reason.OTHER_RANK]
-    in_call_s = np.minimum(left_s, covered(waits.begin_s, waits.end_s).between(*span_s))
+    in_call_s = np.minimum(left_s, waits.covered().between(*span_s))
     known_s[Reason.UNEXPLAINED] = left_s - in_call_s
     # A host that was held until the device ran dry could have done its work meanwhile.
     drained_s = np.sort(waits.ready_s[waits.blocked & waits.synchronises])

@@ -4,21 +4,21 @@ A process's host is one chain and each of its streams another. An edge needs `la
 target needs `work_s`; `slack_s` is how much earlier than that the edge's source came.
 """
 
-from dataclasses import dataclass, fields, replace
-from enum import IntEnum
-from typing import Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stallscope.signals.series import Floats
+from stallscope.signals.series import Columns, Floats
 from stallscope.timeline.trace.events import Codes
+from stallscope.timeline.trace.names import LabelledEnum
 
 # The node that all else follows.
 START = 0
 
 
-class PathPart(IntEnum):
+class PathPart(LabelledEnum):
     KERNELS = 0
     COPIES = 1
     COLLECTIVES = 2
@@ -28,13 +28,9 @@ class PathPart(IntEnum):
     INPUT = 6
     UNEXPLAINED = 7
 
-    @property
-    def label(self) -> str:
-        return self.name.lower().replace("_", "-")
-
 
 @dataclass(frozen=True)
-class Nodes:
+class Nodes(Columns):
     """With each node, the edge from the node before it. A chain starts with infinite slack."""
 
     time_s: Floats
@@ -44,9 +40,6 @@ class Nodes:
     work_s: Floats
     work_state: Codes
 
-    def __len__(self) -> int:
-        return len(self.time_s)
-
     @classmethod
     def unchained(cls, time_s: Floats) -> Self:
         zeros, states = np.zeros(len(time_s)), np.zeros(len(time_s), np.int8)
@@ -54,24 +47,18 @@ class Nodes:
 
 
 @dataclass(frozen=True)
-class Links:
+class Links(Columns):
     source: Codes
     target: Codes
     slack_s: Floats
     lag_s: Floats
     state: Codes
 
-    def __len__(self) -> int:
-        return len(self.source)
-
 
 @dataclass(frozen=True)
 class Graph:
     nodes: Nodes
     links: Links
-
-
-Part = TypeVar("Part", Nodes, Links)
 
 
 class Builder:
@@ -106,19 +93,15 @@ class Builder:
         return np.arange(self._link_count - len(target), self._link_count, dtype=np.int32)
 
     def finish(self) -> Graph:
-        return Graph(_joined(self._nodes), _joined(self._links))
+        # A large trace has no room for the parts beside both wholes.
+        nodes, self._nodes = Nodes.concatenate(self._nodes), []
+        links, self._links = Links.concatenate(self._links), []
+        return Graph(nodes, links)
 
 
 def short(lengths_s: Floats) -> Floats:
     """Lengths, unlike moments, need only seven digits. Sum them in 64 bits."""
     return np.asarray(lengths_s, np.float32)
-
-
-def _joined(parts: list[Part]) -> Part:
-    columns = ([getattr(part, field.name) for part in parts] for field in fields(parts[0]))
-    whole = type(parts[0])(*map(np.concatenate, columns))
-    parts.clear()
-    return whole
 
 
 @dataclass(frozen=True)

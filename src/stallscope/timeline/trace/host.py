@@ -8,14 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.signals.series import Flags, Floats, Ints, Level, Total
+from stallscope.signals.series import Flags, Floats, Intervals, Ints, Total
 from stallscope.timeline.assumptions import PROFILER_SLOWDOWN
 from stallscope.timeline.trace.events import Codes, Process, Spans
 from stallscope.timeline.trace.graph import Builder, Nodes, PathPart, short
 from stallscope.timeline.trace.names import Call
 from stallscope.timeline.trace.steps import Steps
-
-Intervals = tuple[Floats, Floats]
 
 _LOADING = re.compile(
     r"(?i)^enumerate\(DataLoader\)"
@@ -53,27 +51,25 @@ class Host:
     def node_at(self, times_s: Floats) -> Codes:
         return self.node[self.place(times_s)]
 
-    def within(self, starts_s: Floats, ends_s: Floats) -> Flags:
-        return _within(self.time_s, starts_s, ends_s)
-
 
 def chain_host(
     builder: Builder, process: Process, steps: Steps, moments_s: Floats, waiting: Intervals
 ) -> Host:
     """`moments_s` are those that links will need. While `waiting` the host needs no time."""
     loaders = process.annotations.named(_LOADING), process.python.named(_LOADING_FRAME)
-    loads = [np.concatenate([getattr(s, end) for s in loaders]) for end in ("start_s", "end_s")]
+    loads = Intervals.concatenate(loaders)
     spans = process.calls, process.operators, process.annotations, process.python
     last_s = [some.end_s.max(keepdims=True) for some in spans if len(some)]
-    every = [moments_s, steps.start_s, *waiting, *loads, *steps.idle, *last_s]
+    bounded = Intervals.concatenate([waiting, loads, steps.idle])
+    every = [moments_s, steps.start_s, bounded.start_s, bounded.end_s, *last_s]
     time_s = np.unique(np.concatenate(every))
     length_s = np.diff(time_s, prepend=time_s[0])
     # The host was not idle before a moment at which it did something.
-    acted_s = np.sort(np.concatenate([moments_s, steps.start_s, waiting[0]]))
-    since_s = acted_s[(np.searchsorted(acted_s, waiting[1]) - 1).clip(min=0)]
-    free = _within(time_s, np.clip(since_s, *waiting), waiting[1])
-    idle = _within(time_s, *steps.idle) & ~free
-    loading = _within(time_s, *loads) & ~free & ~idle
+    acted_s = np.sort(np.concatenate([moments_s, steps.start_s, waiting.start_s]))
+    since_s = acted_s[(np.searchsorted(acted_s, waiting.end_s) - 1).clip(min=0)]
+    free = Intervals(since_s.clip(waiting.start_s, waiting.end_s), waiting.end_s).contains(time_s)
+    idle = steps.idle.contains(time_s) & ~free
+    loading = loads.contains(time_s) & ~free & ~idle
     launching = ~(free | loading | idle) & bool(len(process.operations))
     dispatch_s, profiler_s = (part * launching for part in _dispatch_s(process, time_s))
     other_s = (length_s * ~free - dispatch_s).clip(min=0)
@@ -83,15 +79,6 @@ def chain_host(
     node = builder.add(Nodes(time_s, slack_s, other_s, state, dispatch_s, launch_state))
     lengths_s = short(dispatch_s), short(profiler_s), short(other_s)
     return Host(node, time_s, *lengths_s, loading, idle, loaders)
-
-
-def covered(starts_s: Floats, ends_s: Floats) -> Total:
-    return Level.of_intervals(starts_s, ends_s).occupied().integral()
-
-
-def _within(time_s: Floats, starts_s: Floats, ends_s: Floats) -> Flags:
-    opened = np.searchsorted(np.sort(starts_s), time_s)
-    return np.asarray(opened > np.searchsorted(np.sort(ends_s), time_s))
 
 
 def _dispatch_s(process: Process, time_s: Floats) -> tuple[Floats, Floats]:
@@ -109,11 +96,9 @@ def _dispatch_s(process: Process, time_s: Floats) -> tuple[Floats, Floats]:
     own = process.overhead.named(_PROFILERS_OWN)
     slowed = graphs.named(re.compile("^cu"))
     excess_from_s = np.minimum(slowed.start_s + _GRAPH_LAUNCH_S, slowed.end_s)
-    excess_s = each(
-        covered(np.append(excess_from_s, own.start_s), np.append(slowed.end_s, own.end_s))
-    )
+    excess_s = each(Intervals.concatenate([Intervals(excess_from_s, slowed.end_s), own]).covered())
     counted_s = np.minimum(graphs.start_s + _LONGEST_DISPATCH_S, graphs.end_s)
-    busy_s += each(covered(counted_s, graphs.end_s))
+    busy_s += each(Intervals(counted_s, graphs.end_s).covered())
     busy_s = np.minimum(np.maximum(busy_s, excess_s), np.diff(time_s, prepend=time_s[0]))
     share = 1 - 1 / factor if file.format == "pytorch" else 0.0
     added_s = np.minimum((busy_s - excess_s) * share, events * most_s).clip(min=0)

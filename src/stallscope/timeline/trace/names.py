@@ -9,6 +9,14 @@ from stallscope.run.trace_tables import GRAPH_PREFIX
 _TELLING = 600
 
 
+class LabelledEnum(IntEnum):
+    """Stored in arrays as a number, and shown by its label."""
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+
 class Family(IntEnum):
     OTHER = 0
     COLLECTIVE = 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.signals.series import Floats
+from stallscope.signals.series import Floats, Intervals, next_time_s
 from stallscope.timeline.trace.comm_ops import CommOps, Pattern
 from stallscope.timeline.trace.events import Process
 from stallscope.timeline.trace.graph import Builder
@@ -21,25 +21,23 @@ _SHORTEST_S = 0.5e-3
 
 
 @dataclass(frozen=True)
-class Preparations:
-    """The stage began to wait at `asked_s`, and prepared from `start_s` until `end_s`."""
+class Preparations(Intervals):
+    """The stage began to wait at `receive_s`, and prepared from `start_s` until `end_s`."""
 
-    asked_s: Floats
-    start_s: Floats
-    end_s: Floats
+    receive_s: Floats
 
     @property
     def moments_s(self) -> tuple[Floats, Floats, Floats]:
-        return self.asked_s, self.start_s, self.end_s
+        return self.receive_s, self.start_s, self.end_s
 
     @property
     def hidden_s(self) -> Floats:
-        return np.minimum(self.start_s - self.asked_s, self.end_s - self.start_s)
+        return np.minimum(self.start_s - self.receive_s, self.length_s)
 
     def link(self, builder: Builder, host: Host) -> None:
         """Done before the receive, a preparation would still take its time."""
-        ends = host.node_at(self.asked_s), host.node_at(self.end_s)
-        builder.link(*ends, self.start_s - self.asked_s, self.end_s - self.start_s)
+        ends = host.node_at(self.receive_s), host.node_at(self.end_s)
+        builder.link(*ends, self.start_s - self.receive_s, self.length_s)
 
 
 def find_preparations(
@@ -49,21 +47,19 @@ def find_preparations(
     receives = (comm_ops.pattern == Pattern.RECEIVE) & (comm_ops.operation < 0)
     if not process.rank or not receives.any():
         return Preparations(*np.zeros((3, 0)))
-    asked_s, start_s = comm_ops.start_s[receives], comm_ops.end_s[receives]
-    used_s = np.append(_model_starts_s(process, issue_s), np.inf)
-    used_s = used_s[np.searchsorted(used_s, start_s)]
-    others_s = np.append(comm_ops.start_s[comm_ops.operation < 0], np.inf)
-    end_s = np.minimum(used_s, others_s[np.searchsorted(others_s, start_s)])
+    receive_s, start_s = comm_ops.start_s[receives], comm_ops.end_s[receives]
+    used_s = next_time_s(_model_starts_s(process, issue_s), start_s)
+    end_s = np.minimum(used_s, next_time_s(comm_ops.start_s[comm_ops.operation < 0], start_s))
     kept = np.isfinite(used_s) & (end_s - start_s > _SHORTEST_S)
     if steps.source == "annotations":
         kept &= steps.at(start_s) == steps.at(used_s)
-    return Preparations(asked_s[kept], start_s[kept], end_s[kept])
+    return Preparations(start_s, end_s, receive_s).where(kept)
 
 
 def _model_starts_s(process: Process, issue_s: Floats) -> Floats:
     operations = process.operations
     if not len(operations):
         return process.operators.named(_MODEL_OPERATOR).start_s
-    large = (operations.length_s > _SMALL_S) & ~operations.of(Family.HOST_COPY, Family.COLLECTIVE)
-    model = large | operations.of(Family.MATMUL, Family.EXPERTS, Family.ATTENTION)
+    large = (operations.length_s > _SMALL_S) & ~operations.are(Family.HOST_COPY, Family.COLLECTIVE)
+    model = large | operations.are(Family.MATMUL, Family.EXPERTS, Family.ATTENTION)
     return np.unique(issue_s[operations.call[model & (operations.call >= 0)]])

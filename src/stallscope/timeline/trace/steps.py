@@ -2,14 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from enum import IntEnum
 
 import numpy as np
 
 from stallscope.engines.annotations import Batch, read_batch
-from stallscope.signals.series import Floats, Ints
+from stallscope.signals.series import Floats, Intervals, Ints
 from stallscope.timeline.trace.events import Codes, Process, Spans
-from stallscope.timeline.trace.names import Call
+from stallscope.timeline.trace.names import Call, LabelledEnum
 
 _PROFILER_STEP = re.compile(r"^ProfilerStep")
 _OTHER_STEP = re.compile(r"(?i)^(train(ing)?|decode|engine)?[ _]?(step|iter(ation)?)[ _#:]*\d*$")
@@ -21,7 +20,7 @@ _FEWEST_LAYERS = 4
 _NEARLY_ALL = 0.8
 
 
-class Phase(IntEnum):
+class Phase(LabelledEnum):
     STEP = 0
     PREFILL = 1
     DECODE = 2
@@ -40,10 +39,15 @@ class Steps:
     phase: Codes
     batches: list[Batch]
     of_operation: Codes
-    idle: tuple[Floats, Floats]
+    idle: Intervals
 
     def __len__(self) -> int:
         return len(self.start_s)
+
+    @property
+    def sizes(self) -> Ints:
+        """The operations of each."""
+        return np.bincount(self.of_operation + 1, minlength=len(self) + 1)[1:]
 
     def at(self, times_s: Floats) -> Codes:
         return (np.searchsorted(self.start_s, times_s, side="right") - 1).astype(np.int32)
@@ -59,19 +63,19 @@ class Layers:
 
 
 def find_steps(process: Process) -> Steps:
-    operations, never_idle = process.operations, (np.zeros(0), np.zeros(0))
+    operations, idle = process.operations, Intervals(np.zeros(0), np.zeros(0))
     issued_s = np.append(process.calls.start_s, 0)[operations.call]
     issued_s = np.where(operations.call >= 0, issued_s, operations.start_s)
     marks, batches = _engine_marks(process.annotations)
     working = np.array([bool(b.prefill_tokens or b.decode_tokens) for b in batches], bool)
     if working.any():
         source: str | None = "the engine's annotations"
-        idle = marks.end_s[:-1][~working[:-1]], marks.start_s[1:][~working[:-1]]
+        idle = Intervals(marks.end_s[:-1], marks.start_s[1:]).where(~working[:-1])
         start_s, batches = marks.start_s[working], [batches[i] for i in np.flatnonzero(working)]
         phase = np.array([Phase.PREFILL if b.prefill_tokens else Phase.DECODE for b in batches])
     else:
         source, start_s = _plain_starts(process, issued_s)
-        idle, batches, phase = never_idle, [], np.full(len(start_s), Phase.STEP)
+        batches, phase = [], np.full(len(start_s), Phase.STEP)
     of_operation = np.searchsorted(start_s, issued_s, side="right").astype(np.int32) - 1
     return Steps(source, start_s, phase, batches, of_operation, idle)
 
@@ -113,7 +117,7 @@ def _plain_starts(process: Process, issued_s: Floats) -> tuple[str | None, Float
     for pattern in (_PROFILER_STEP, _OTHER_STEP):
         if len(marks := process.annotations.named(pattern)):
             # A profiler that is stopped just after `step` leaves one more step, with no work.
-            stub = marks.end_s - marks.start_s < np.median(marks.end_s - marks.start_s) / 20
+            stub = marks.length_s < np.median(marks.length_s) / 20
             return "annotations", np.unique(marks.start_s[: len(marks) - stub[-1]])
     operators = process.operators
     if len(issued_s):

@@ -53,7 +53,7 @@ def chain_streams(builder: Builder, process: Process, host: Host, issue_s: Float
     state = np.full(len(operations), PathPart.KERNEL_GAPS, np.int8)
     state[delay_s - profiler_s > LONGEST_LATENCY_S] = PathPart.UNEXPLAINED
     # A copy from pageable memory is first staged by the driver.
-    state[starved & operations.of(Family.HOST_COPY) & (state == PathPart.UNEXPLAINED)] = (
+    state[starved & operations.are(Family.HOST_COPY) & (state == PathPart.UNEXPLAINED)] = (
         PathPart.COPIES
     )
     usual_gap_s = _usual_s(
@@ -75,7 +75,7 @@ def chain_streams(builder: Builder, process: Process, host: Host, issue_s: Float
     slack_s = ready_s[waiter] - end_s[awaited]
     builder.link(node[awaited], entry[waiter], slack_s, delay_s[waiter], state[waiter])
     builder.link(START, entry[opens & (operations.call < 0)])
-    work_s = (end_s - start_s) * ~operations.of(Family.COLLECTIVE)
+    work_s = (end_s - start_s) * ~operations.are(Family.COLLECTIVE)
     lengths_s = short(work_s), short(delay_s), short(lag_s), short(profiler_s)
     return Streams(node, entry, *lengths_s, usual_gap_s, first.astype(np.int32), links)
 
@@ -90,7 +90,7 @@ def _add_nodes(
     lag_state: Codes,
 ) -> tuple[Codes, Codes]:
     """A collective's time lies on the links of its meeting, so its own edge is all slack."""
-    collective = operations.of(Family.COLLECTIVE)
+    collective = operations.are(Family.COLLECTIVE)
     split = collective.copy()
     split[np.argsort(start_s)[:1]] = True
     last = np.cumsum(split + np.int32(1), dtype=np.int32) - 1
@@ -100,7 +100,7 @@ def _add_nodes(
     )
     nodes.time_s[first] = start_s
     nodes.time_s[last], nodes.work_s[last] = end_s, (end_s - start_s) * ~collective
-    nodes.work_state[last[operations.of(Family.HOST_COPY)]] = PathPart.COPIES
+    nodes.work_state[last[operations.are(Family.HOST_COPY)]] = PathPart.COPIES
     nodes.slack_s[last[collective]] = (end_s - start_s)[collective]
     nodes.slack_s[first], nodes.lag_s[first], nodes.lag_state[first] = slack_s, lag_s, lag_state
     numbers = builder.add(nodes)

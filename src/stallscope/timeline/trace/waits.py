@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.signals.series import Flags, Floats, Ints
+from stallscope.signals.series import Flags, Floats, Intervals, Ints
 from stallscope.timeline.trace.events import Codes, Process
 from stallscope.timeline.trace.names import Call
 
@@ -19,10 +19,10 @@ _STAGED = re.compile("Pageable")
 
 
 @dataclass(frozen=True)
-class Waits:
+class Waits(Intervals):
     """Calls that may block. `awaited` is the operation that had to end first, or -1.
 
-    From `begin_s` on, no other thread of the process did anything either.
+    From `start_s` on, no other thread of the process did anything either.
     """
 
     call: Ints
@@ -30,14 +30,12 @@ class Waits:
     is_copy: Flags
     # Otherwise it is a launch that found the queue full.
     synchronises: Flags
-    begin_s: Floats
-    end_s: Floats
-    # When the awaited operation ended, or `begin_s` if that is later.
+    # When the awaited operation ended, or `start_s` if that is later.
     ready_s: Floats
 
     @property
     def blocked(self) -> Flags:
-        return self.ready_s > self.begin_s
+        return self.ready_s > self.start_s
 
 
 def find_waits(process: Process) -> Waits:
@@ -53,15 +51,8 @@ def find_waits(process: Process) -> Waits:
     # An event that was already done may be of any earlier step, whatever ends during the call.
     passed = (kind[call] == Call.EVENT_WAIT) & (done_s < begin_s + _SHORTEST_WAIT_S)
     awaited[passed], done_s[passed] = -1, -np.inf
-    return Waits(
-        call,
-        awaited,
-        copied[call] >= 0,
-        synchronises[call],
-        begin_s,
-        end_s,
-        np.clip(done_s, begin_s, end_s),
-    )
+    ready_s = np.clip(done_s, begin_s, end_s)
+    return Waits(begin_s, end_s, call, awaited, copied[call] >= 0, synchronises[call], ready_s)
 
 
 def launch_times_s(process: Process, waits: Waits) -> Floats:
@@ -82,7 +73,7 @@ def _first_starts_s(process: Process) -> Floats:
 def _found_queue_full(process: Process) -> Flags:
     calls, first_s = process.calls, _first_starts_s(process)
     behind = np.isfinite(first_s) & (first_s - calls.end_s > _BACKLOG_S)
-    slow = calls.end_s - calls.start_s > _LONG_LAUNCH_S
+    slow = calls.length_s > _LONG_LAUNCH_S
     return np.asarray(slow & behind & (process.call_kind != Call.GRAPH_LAUNCH))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from stallscope.run.memory_tables import MemoryTraffic, NumaNode
 from stallscope.run.reader import Run
-from stallscope.signals.series import Floats, Total, ratio, run_seconds
+from stallscope.signals.series import Floats, Total, ratio, row_times_s
 from stallscope.signals.threads import parse_cpu_list
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
@@ -57,14 +57,12 @@ def measure_bandwidth_contention(run: Run, timeline: RequestTimeline) -> Bandwid
 
     None unless the run has both quiet and contended spells to compare.
     """
-    times_s = run_seconds(run, run.column(MemoryTraffic, "time_ns"))
+    times_s = row_times_s(run, MemoryTraffic)
     if len(times_s) <= 2 * _LEAST_READINGS:
         return None
     rate = ratio(np.diff(run.column(MemoryTraffic, "moved_bytes")), np.diff(times_s))
     decode_s = Total.of_slices(timeline.edges, timeline.seconds[State.DECODE]).per_slice(times_s)
-    steps = timeline.progress.steps.per_slice(times_s)
-    tokens = timeline.progress.tokens.per_slice(times_s)
-    pace = ratio(decode_s, timeline.step_cost.work_s(steps, ratio(tokens, steps)))
+    pace = ratio(decode_s, timeline.step_cost.work_s(*timeline.progress.per_slice(times_s)))
     decoding = (decode_s > np.diff(times_s) / 2) & (pace > 0) & (rate > 0)
     if not decoding.any():
         return None

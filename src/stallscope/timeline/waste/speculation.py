@@ -8,7 +8,7 @@ from stallscope.engines.engine import Signal
 from stallscope.signals.chunks import Gaps
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
-from stallscope.signals.series import Level, ratio
+from stallscope.signals.series import Intervals, ratio
 from stallscope.timeline.assumptions import PLAIN_SAMPLING_MS, Assumption
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
@@ -53,13 +53,13 @@ def _counted_drafts(metrics: Metrics) -> Drafts | None:
 
 def by_step(gaps: Gaps) -> Gaps:
     """The tokens that one step accepted come in a row of chunks, which become one."""
-    order = np.lexsort((gaps.end_s, gaps.request))
-    request, start_s, end_s = gaps.request[order], gaps.start_s[order], gaps.end_s[order]
-    opens = np.flatnonzero((end_s - start_s > _SAME_STEP_S) | (np.diff(request, prepend=-1) != 0))
+    gaps = gaps.where(np.lexsort((gaps.end_s, gaps.request)))
+    new_request = np.diff(gaps.request, prepend=-1) != 0
+    opens = np.flatnonzero((gaps.length_s > _SAME_STEP_S) | new_request)
     if not len(opens):
         return gaps
-    ends_s, tokens = np.maximum.reduceat(end_s, opens), np.add.reduceat(gaps.tokens[order], opens)
-    return Gaps(request[opens], start_s[opens], ends_s, tokens)
+    ends_s, tokens = np.maximum.reduceat(gaps.end_s, opens), np.add.reduceat(gaps.tokens, opens)
+    return replace(gaps.where(opens), end_s=ends_s, tokens=tokens)
 
 
 def _from_steps_s(probed: ProbedSteps) -> float | None:
@@ -84,10 +84,8 @@ def weigh_speculation(
     if not (drafts := count_drafts(timeline.requests, metrics)):
         return None
     requests, decode_s = timeline.requests, float(timeline.seconds[State.DECODE].sum())
-    decoding = Level.of_intervals(timeline.times.first_s, timeline.times.left_s)
-    streams = float(
-        ratio(decoding.integral().values[-1], decoding.occupied().integral().values[-1])
-    )
+    decoding = Intervals(timeline.times.first_s, timeline.times.left_s)
+    streams = float(ratio(decoding.length_s.sum(), decoding.covered().values[-1]))
     steps = float(ratio(requests.later_tokens.sum(), streams))
     token_s = float(ratio(decode_s, steps))
     drafting_s = token_s * float(ratio(steps, steps - drafts.accepted / max(streams, 1)))

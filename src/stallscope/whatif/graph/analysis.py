@@ -86,9 +86,7 @@ class TraceAnalysis:
     def budget(self) -> tuple[CriticalLine, ...]:
         seconds = self._by_phase_and_state(self.critical)
         return tuple(
-            CriticalLine(
-                Phase(phase).name.lower(), PathPart(state).label, float(seconds[phase, state])
-            )
+            CriticalLine(Phase(phase).label, PathPart(state).label, float(seconds[phase, state]))
             for phase, state in zip(*np.nonzero(seconds), strict=True)
         )
 

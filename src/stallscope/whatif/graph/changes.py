@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stallscope.signals.series import Flags, Floats, Ints
+from stallscope.signals.series import Flags, Floats, Intervals, Ints, next_time_s
 from stallscope.timeline.trace.assembly import Model, Rank
 from stallscope.timeline.trace.comm_ops import Pattern
 from stallscope.timeline.trace.names import Call
@@ -35,8 +35,7 @@ def without_profiler(rank: Rank) -> Change:
 def avoidable_waits(rank: Rank) -> Flags:
     waits, comm_ops = rank.waits, rank.comm_ops
     sending = (comm_ops.operation < 0) & (comm_ops.pattern != Pattern.RECEIVE)
-    sent_s = np.append(comm_ops.start_s[sending], np.inf)
-    needed = sent_s[np.searchsorted(sent_s, waits.end_s)] - waits.end_s < _SENT_WITHIN_S
+    needed = next_time_s(comm_ops.start_s[sending], waits.end_s) - waits.end_s < _SENT_WITHIN_S
     return np.asarray((rank.wait_links >= 0) & waits.synchronises & ~needed)
 
 
@@ -44,7 +43,7 @@ def without_waits(rank: Rank, chosen: Flags) -> Change:
     return Change(links=((rank.wait_links[chosen], np.inf),))
 
 
-def passes(rank: Rank) -> tuple[Floats, Floats]:
+def passes(rank: Rank) -> Intervals:
     """From the first to the last launch of what one graph could hold, in each step that has none.
 
     An engine builds its inputs and samples outside its graph, and launches prefills one by one.
@@ -52,16 +51,15 @@ def passes(rank: Rank) -> tuple[Floats, Floats]:
     process, steps, spans_s = rank.process, rank.steps, []
     operations, calls, replayed = process.operations, process.calls, replayed_steps(rank)
     skipped = replayed | (steps.phase == Phase.PREFILL) & (steps.phase == Phase.DECODE).any()
-    for step, probed in enumerate([] if skipped.all() else members(process, steps)):
-        probed = probed[operations.call[probed] >= 0]
-        if skipped[step] or len(probed) < _AFTER:
+    for step, inside in enumerate([] if skipped.all() else members(process, steps)):
+        inside = inside[operations.call[inside] >= 0]
+        if skipped[step] or len(inside) < _AFTER:
             continue
-        if steps.batches and (layers := find_layers(operations.name[probed])):
-            probed = probed[layers.first : layers.last + 1]
-        launches = operations.call[probed]
+        if steps.batches and (layers := find_layers(operations.name[inside])):
+            inside = inside[layers.first : layers.last + 1]
+        launches = operations.call[inside]
         spans_s.append((calls.start_s[launches.min()], calls.end_s[launches.max()]))
-    starts_s, ends_s = np.reshape(spans_s, (-1, 2)).T
-    return starts_s, ends_s
+    return Intervals(*np.reshape(spans_s, (-1, 2)).T)
 
 
 def replayed_steps(rank: Rank) -> Flags:
@@ -74,9 +72,9 @@ def replayed_steps(rank: Rank) -> Flags:
     return np.asarray((work_s[0] > work_s[1] / 2) & ((graphs < _AFTER) | (steps.source is None)))
 
 
-def waits_inside(rank: Rank, spans_s: tuple[Floats, Floats]) -> Flags:
+def waits_inside(rank: Rank, spans: Intervals) -> Flags:
     """The waits in the middle of a pass, which no graph can hold."""
-    starts_s, ends_s = spans_s
+    starts_s, ends_s = spans.start_s, spans.end_s
     process, waits = rank.process, rank.waits
     if not len(starts_s) or rank.steps.source is None:
         return np.zeros(len(waits.call), bool)
@@ -88,17 +86,17 @@ def waits_inside(rank: Rank, spans_s: tuple[Floats, Floats]) -> Flags:
     return np.asarray(avoidable_waits(rank) & (here - first >= _BEFORE) & enough_after)
 
 
-def captured(rank: Rank, spans_s: tuple[Floats, Floats]) -> Change:
+def captured(rank: Rank, spans: Intervals) -> Change:
     """A wait in the middle stays, with the host's work around it, between two graphs."""
     host, streams, process = rank.host, rank.streams, rank.process
-    probed, held = host.within(*spans_s), waits_inside(rank, spans_s)
-    probed[host.place(rank.waits.begin_s[held])] = False
-    probed[(host.place(rank.waits.end_s[held]) + 1).clip(max=len(probed) - 1)] = False
+    inside, held = spans.contains(host.time_s), waits_inside(rank, spans)
+    inside[host.place(rank.waits.start_s[held])] = False
+    inside[(host.place(rank.waits.end_s[held]) + 1).clip(max=len(inside) - 1)] = False
     issued = host.place(process.calls.start_s[process.operations.call[streams.launched]])
-    launched = streams.launched[probed[issued.clip(max=len(probed) - 1)]]
+    launched = streams.launched[inside[issued.clip(max=len(inside) - 1)]]
     closer_s = (streams.usual_gap_s - _GAP_IN_GRAPH_S) * np.ones(len(launched))
     return Change(
-        work=((host.node[probed], host.dispatch_s[probed]),),
+        work=((host.node[inside], host.dispatch_s[inside]),),
         lag=((streams.entry[launched], np.minimum(closer_s, streams.lag_s[launched]).clip(min=0)),),
     )
 
@@ -106,10 +104,10 @@ def captured(rank: Rank, spans_s: tuple[Floats, Floats]) -> Change:
 def without_host(rank: Rank, steps: Flags, *, own_work: bool) -> Change:
     """No dispatch in those steps; with `own_work`, none of the host's other work either."""
     host = rank.host
-    probed = np.append(steps, False)[rank.steps.at(np.nextafter(host.time_s, -np.inf))]
-    other = probed & ~host.loading & own_work
+    inside = np.append(steps, False)[rank.steps.at(np.nextafter(host.time_s, -np.inf))]
+    other = inside & ~host.loading & own_work
     return Change(
-        work=((host.node[probed], host.dispatch_s[probed]),),
+        work=((host.node[inside], host.dispatch_s[inside]),),
         lag=((host.node[other], host.other_s[other]),),
     )
 
@@ -119,9 +117,9 @@ def prefetched(rank: Rank) -> Change:
 
 
 def prepared_first(rank: Rank) -> Change:
-    host, probed = rank.host, rank.host.within(rank.preparations.start_s, rank.preparations.end_s)
-    nodes = host.node[probed]
-    return Change(work=((nodes, host.dispatch_s[probed]),), lag=((nodes, host.other_s[probed]),))
+    host, inside = rank.host, rank.preparations.contains(rank.host.time_s)
+    nodes = host.node[inside]
+    return Change(work=((nodes, host.dispatch_s[inside]),), lag=((nodes, host.other_s[inside]),))
 
 
 def on_time(model: Model, late: int) -> Change:

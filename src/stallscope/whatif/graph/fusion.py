@@ -35,8 +35,8 @@ class Runs:
 
 def small_runs(rank: Rank) -> Runs:
     operations, length_s = rank.process.operations, rank.process.operations.length_s
-    light = operations.of(Family.ELEMENTWISE, Family.REDUCTION, Family.GATHER)
-    tiny = operations.of(Family.OTHER) & (length_s < _TINY_S)
+    light = operations.are(Family.ELEMENTWISE, Family.REDUCTION, Family.GATHER)
+    tiny = operations.are(Family.OTHER) & (length_s < _TINY_S)
     return runs_of(rank, light & (length_s < _LIGHT_S) | tiny, _FEWEST)
 
 
