@@ -138,4 +138,5 @@ def test_a_collection_inside_a_compilation_counts_once(probed, steps_usable):
         watched(one) for one in (run, replace(run, tables=run.tables | {Pause: pauses}))
     )
     assert sum(line.seconds for line in after.budget if line.state == "compiling") > 0.1
+    assert any("second engine" in line for line in after.not_seen) != steps_usable
     assert np.allclose(*([line.seconds for line in one.budget] for one in (before, after)))

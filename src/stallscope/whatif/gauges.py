@@ -36,9 +36,13 @@ class GaugeReplay:
     """
 
     def __init__(
-        self, timeline: GaugeTimeline, named: frozenset[State], before: Mapping[str, int]
+        self,
+        timeline: GaugeTimeline,
+        named: frozenset[State],
+        engine: str,
+        before: Mapping[str, int],
     ) -> None:
-        self._timeline, self._named, self._before = timeline, named, before
+        self._timeline, self._named, self._engine, self._before = timeline, named, engine, before
         self.backlogs: dict[str, int] = {}
         gauges = timeline.concurrency.gauges if timeline.concurrency else None
         # Clients that wait for each answer send faster to a faster engine, so their queue stays.
@@ -108,7 +112,7 @@ class GaugeReplay:
 
     def _without(self, states: frozenset[State]) -> _Outcome:
         timeline = self._timeline
-        name = " ".join(sorted(states))
+        name = " ".join([self._engine, *sorted(states)])
         if name in self._outcomes:
             return self._outcomes[name]
         removed_s = self._removable_s(states)

@@ -1,5 +1,4 @@
-"""From the run of a load to its result. A pure function of the run, so a later version can redo
-it."""
+"""From the run of a load to its result, as a pure function of the run."""
 
 from collections import Counter
 from functools import cached_property
@@ -151,7 +150,7 @@ class Analysis:
         return list(untested_settings(self.seen)) if self.seen else []
 
     def overview(self) -> Overview | None:
-        """Has the engine's timeline only after `diagnose`."""
+        """Has the engine's timeline only after `diagnose`, since `bench` analyses nothing."""
         engine = self.engines[0] if "engines" in vars(self) and self.seen else None
         return build_overview(self.run, self.sent, self.streams, self.metrics, engine)
 

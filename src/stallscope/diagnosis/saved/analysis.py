@@ -95,10 +95,8 @@ def _with_pages(
         else f
         for f in findings_of(ranking)
     )
-    budget, losses = (
-        add_budgets(*(t.budget for t in timelines)),
-        caveats.unexplained_losses(timelines),
-    )
+    budget = add_budgets(*(timeline.budget for timeline in timelines))
+    losses = caveats.unexplained_losses(timelines)
     undecided = (f"{one.cause}: {one.undecided}" for each in own for one in each.undecided)
     busiest = max(zip(timelines, own, strict=True), key=lambda pair: pair[0].queue_s)[1]
     result = replace(
@@ -143,9 +141,8 @@ def _rank_engines(timelines: Sequence[CounterTimeline], own: Sequence[Ranking]) 
         dataclasses.replace(account.candidate(cause), least_share=NOTICEABLE_SHARE / len(own))
         for cause, account in accounts.items()
     ]
-    total_s, first_token_s = (
-        sum(s) for s in zip(*((t.total_s, t.first_token_s) for t in timelines), strict=True)
-    )
+    total_s = sum(timeline.total_s for timeline in timelines)
+    first_token_s = sum(timeline.first_token_s for timeline in timelines)
     return rank(candidates, SumsModel(total_s, first_token_s=first_token_s))
 
 

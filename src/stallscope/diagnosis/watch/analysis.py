@@ -1,6 +1,6 @@
 """From a watch's totals to its result."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
 
@@ -31,7 +31,7 @@ from stallscope.run.watch import WatchManifest
 from stallscope.signals.cache import counted_cache
 from stallscope.signals.engine_latency import phase_seconds, watched_stage
 from stallscope.signals.failures import counted_failures
-from stallscope.timeline.budget import BudgetLine, Phase
+from stallscope.timeline.budget import BudgetLine, Phase, add_lines
 from stallscope.timeline.gauges.concurrency import SILENCE_S
 from stallscope.timeline.gauges.timeline import Basis
 from stallscope.timeline.state import State
@@ -54,18 +54,11 @@ def judge_watch(
         # Every figure comes from the counters.
         kept_fields = ("watched_s", "resets", "restarts", "saw_host", "not_seen")
         totals = WatchTotals(**{name: getattr(totals, name) for name in kept_fields})
-    judged = (
-        max(totals.busy_s, totals.total_s * bool(totals.steps)) >= _LEAST_BUSY_S
-        and totals.total_s > 0
-    )
-    ranking = Ranking()
-    if judged:
-        ranking = rank(
-            (model := WatchModel(totals, basis, partial(_date, manifest))).candidates, model
-        )
-    budget, losses = watch_budget(totals), []
-    if judged:
-        losses = unexplained_losses(budget, basis)
+    timed_s = max(totals.busy_s, totals.total_s * bool(totals.steps))
+    budget, ranking, losses = watch_budget(totals), Ranking(), []
+    if judged := timed_s >= _LEAST_BUSY_S and totals.total_s > 0:
+        model = WatchModel(totals, basis, partial(_date, manifest))
+        ranking, losses = rank(model.candidates, model), unexplained_losses(budget, basis)
         losses += map(UnexplainedLoss, caveats.untimed(totals, ranking))
     incidents = tuple(
         msgspec.structs.replace(i, time=_date(manifest, i.start_s), detail=kept.get(i.segment))
@@ -147,26 +140,18 @@ def _date(manifest: WatchManifest, at_s: float) -> str:
 
 
 def watch_budget(totals: WatchTotals) -> tuple[BudgetLine, ...]:
-    return tuple(line for line in _budget(totals) if line.seconds > 1e-6)
-
-
-def _budget(totals: WatchTotals) -> Iterator[BudgetLine]:
     """No gauge tells prefill from decode, so the engine's totals share out every state."""
-    yield from (
-        BudgetLine(Phase.OUTSIDE, state, seconds) for state, seconds in totals.outside.items()
-    )
-    yield from (BudgetLine(Phase.QUEUE, state, seconds) for state, seconds in totals.queue.items())
+    lines = [(Phase.OUTSIDE, *line) for line in totals.outside.items()]
+    lines += [(Phase.QUEUE, *line) for line in totals.queue.items()]
     prefill_s, decode_s = phase_seconds(totals)
     if not (prefill_s and decode_s):
-        yield from (BudgetLine(Phase.RUNNING, state, s) for state, s in totals.running.items())
-        return
-    streams_s = totals.running.get(State.OTHER_PREFILL, 0.0)
-    share = prefill_s / max(prefill_s + decode_s - streams_s, prefill_s)
+        return add_lines([*lines, *((Phase.RUNNING, *line) for line in totals.running.items())])
+    running = dict(totals.running)
+    stalled_s = running.pop(State.OTHER_PREFILL, 0.0)
+    share = prefill_s / max(prefill_s + decode_s - stalled_s, prefill_s)
     for phase, part in (Phase.PREFILL, share), (Phase.DECODE, 1 - share):
-        for state, seconds in totals.running.items():
-            if state != State.OTHER_PREFILL:
-                yield BudgetLine(phase, state, seconds * part)
-    yield BudgetLine(Phase.DECODE, State.OTHER_PREFILL, streams_s)
+        lines += [(phase, state, seconds * part) for state, seconds in running.items()]
+    return add_lines([*lines, (Phase.DECODE, State.OTHER_PREFILL, stalled_s)])
 
 
 def _limit(totals: WatchTotals) -> Limit | None:
@@ -212,6 +197,5 @@ def _of_incidents(totals: WatchTotals, incidents: tuple[Incident, ...]) -> str:
     worst = max(incidents, key=lambda incident: incident.lost_seconds)
     return (
         f" It stalled {totals.incident_count} time(s), at worst for "
-        f"{long_duration(worst.duration_s)} "
-        f"({worst.cause})."
+        f"{long_duration(worst.duration_s)} ({worst.cause})."
     )

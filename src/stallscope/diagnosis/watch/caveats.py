@@ -53,7 +53,7 @@ def untimed(totals: WatchTotals, ranking: Ranking) -> Iterator[str]:
     tokens -= gains.get(Signal.CACHED_PROMPT_TOKENS, 0.0)
     if (
         steps
-        and not totals.steps
+        and State.LONG_PREFILL not in found
         and tokens > _HEAVY_STEPS * cheapest_step_tokens(on_cpu=on_cpu).value * steps
     ):
         yield f"A step held {tokens / steps:,.0f} prompt tokens on average. {_PRICE}"

@@ -59,8 +59,8 @@ def enter_segment(totals: WatchTotals, run: Run, watch_started_ns: int) -> float
         run = as_seen_by_client(run)
         metrics = Metrics(run)
     engines = engine_runs(run, metrics)
-    every = {label: _evidence(own, Metrics(own)) for label, own in engines.items()}
-    every = every or {"": _evidence(run, metrics)}
+    every = {label: _evidence(totals, own, Metrics(own)) for label, own in engines.items()}
+    every = every or {"": _evidence(totals, run, metrics)}
     at_s = max((run.manifest.started_ns - watch_started_ns) / NS_PER_S, 0.0)
     timelines = [seen.timeline for seen in every.values()]
     _enter_coverage(totals, run, metrics, timelines, at_s)
@@ -72,29 +72,13 @@ def enter_segment(totals: WatchTotals, run: Run, watch_started_ns: int) -> float
     for label, seen in every.items():
         found = detect_all(seen)
         if label:
-            found = [
-                replace(one, evidence=f"On {engine_title(label)}: {one.evidence}") for one in found
-            ]
+            on = f"On {engine_title(label)}: "
+            found = [replace(one, evidence=on + one.evidence) for one in found]
         if label and (label in totals.engines or len(totals.engines) < MOST_ENGINES):
             totals.engines[label] = totals.engines.get(label, EngineTotals()) + add_up(seen.metrics)
         incidents += find_incidents(seen.timeline, found, totals.last_segment)
-        own = {
-            name.removesuffix(f"@{label}"): n
-            for name, n in backlogs.items()
-            if name.endswith(f"@{label}")
-        }
-        replay = GaugeReplay(seen.timeline, _ENGINE_LOSSES, own)
-        totals.undisturbed_s += replay.undisturbed_s
-        for one in found:
-            savings = (
-                replay.savings(one.scenario.removed, one.uncertainty)
-                if one.lost_s
-                else Savings(NOTHING)
-            )
-            account = totals.accounts.setdefault(one.cause, Account())
-            account.add(one, savings, at_s)
-            _enter_active_time(account, seen.timeline, one)
-        totals.backlogs |= {f"{name}@{label}": n for name, n in replay.backlogs.items()}
+        replay = GaugeReplay(seen.timeline, _ENGINE_LOSSES, label, backlogs)
+        _enter_accounts(totals, seen.timeline, replay, found, at_s)
         _enter_budget(totals, seen, at_s, 1 / len(every))
         _enter_engine(totals, seen, 1 / len(every))
     for incident in sorted(incidents, key=lambda incident: incident.start_s):
@@ -107,9 +91,11 @@ def enter_segment(totals: WatchTotals, run: Run, watch_started_ns: int) -> float
     return sum(incident.lost_seconds for incident in incidents) + silent_s + dying_s
 
 
-def _evidence(run: Run, metrics: Metrics) -> WatchEvidence:
+def _evidence(totals: WatchTotals, run: Run, metrics: Metrics) -> WatchEvidence:
     server, neighbours = run.manifest.server, find_gpu_neighbours(run, 0, segment_edges(run)[-1])
-    timeline, probed = watch_timeline(run, metrics, neighbours)
+    timeline, probed, unused = watch_timeline(run, metrics, neighbours)
+    if unused:
+        totals.not_seen["engine steps"] = f"counted from the metrics; of those recorded, {unused}"
     timeline, waste = waste_in_traffic(run, timeline, metrics, probed)
     settings = slow_settings(judge_startup(run.manifest.log, server))
     return WatchEvidence(
@@ -117,13 +103,27 @@ def _evidence(run: Run, metrics: Metrics) -> WatchEvidence:
     )
 
 
-def _enter_active_time(account: Account, timeline: GaugeTimeline, found: Candidate) -> None:
-    """A cause is active where it takes a noticeable share of the seconds around."""
-    lost_s, request_s = timeline.lost_to(found.scenario.removed).clip(min=0), timeline.request_s
-    near_lost_s, near_s = (around(timeline.edges, s, _ACTIVE_REACH_S) for s in (lost_s, request_s))
-    active = near_lost_s > NOTICEABLE_SHARE * near_s
-    account.active_s += float(request_s[active].sum())
-    account.active_lost_s += float(lost_s[active].sum())
+def _enter_accounts(
+    totals: WatchTotals,
+    timeline: GaugeTimeline,
+    replay: GaugeReplay,
+    found: list[Candidate],
+    at_s: float,
+) -> None:
+    totals.undisturbed_s += replay.undisturbed_s
+    near_s = around(timeline.edges, timeline.request_s, _ACTIVE_REACH_S)
+    for one in found:
+        account = totals.accounts.setdefault(one.cause, Account())
+        if not one.lost_s > 0:
+            account.add(one, Savings(NOTHING), at_s)
+            continue
+        account.add(one, replay.savings(one.scenario.removed, one.uncertainty), at_s)
+        # A cause is active where it takes a noticeable share of the seconds around.
+        lost_s = timeline.lost_to(one.scenario.removed).clip(min=0)
+        active = around(timeline.edges, lost_s, _ACTIVE_REACH_S) > NOTICEABLE_SHARE * near_s
+        account.active_s += float(timeline.request_s[active].sum())
+        account.active_lost_s += float(lost_s[active].sum())
+    totals.backlogs |= replay.backlogs
 
 
 def _enter_coverage(

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from stallscope.engines.engine import Signal
-from stallscope.run.probe_tables import Setting, Step
+from stallscope.run.probe_tables import BatchMember, Setting, Step
 from stallscope.run.reader import Run
 from stallscope.signals.gpus import GpuNeighbours
 from stallscope.signals.metrics import Metrics
@@ -28,10 +28,12 @@ _MOST_LONG_SHARE = 0.75
 
 def sequence_timeline(
     run: Run, metrics: Metrics, neighbours: GpuNeighbours
-) -> tuple[GaugeTimeline, ProbedSteps] | None:
-    """None without steps that can be used."""
-    if not len(run.tables[Step]) or isinstance(records := read_records(run, None), str):
+) -> tuple[GaugeTimeline, ProbedSteps] | str | None:
+    """None without a step that had a batch. A string says why they cannot be used."""
+    if not (len(run.tables[Step]) and len(run.tables[BatchMember])):
         return None
+    if isinstance(records := read_records(run, None), str):
+        return records
     edges, steps, members = segment_edges(run), records.steps, records.members
     if records.periods.start_s[0] >= edges[-1]:
         return None

@@ -12,7 +12,13 @@ from stallscope.timeline.steps.probed import ProbedSteps
 
 def watch_timeline(
     run: Run, metrics: Metrics, neighbours: GpuNeighbours
-) -> tuple[GaugeTimeline, ProbedSteps | None]:
-    if built := sequence_timeline(run, metrics, neighbours):
-        return built
-    return with_estimates(gauge_timeline(run, metrics), run.manifest.server, neighbours), None
+) -> tuple[GaugeTimeline, ProbedSteps | None, str | None]:
+    """With why the recorded steps could not be used, if there are some and they could not."""
+    built = sequence_timeline(run, metrics, neighbours)
+    if isinstance(built, tuple):
+        return *built, None
+    return (
+        with_estimates(gauge_timeline(run, metrics), run.manifest.server, neighbours),
+        None,
+        built,
+    )
