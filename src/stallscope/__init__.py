@@ -64,13 +64,33 @@ __all__ = [
     "watch",
 ]
 
+_HOMES = {
+    "floors.results": ("Oversized", "Roofline"),
+    "diagnosis.results": ("Diagnosis", "Finding", "Measurement"),
+    "diagnosis.storage": ("Storage",),
+    "diagnosis.trace.results": ("TraceDiagnosis",),
+    "comparison.experiment_results": ("Experiment",),
+    "comparison.results": ("Comparison",),
+    "errors": ("InputError", "Interrupted", "ServerError", "StallscopeError"),
+    "load.options": ("Load",),
+    "tuning.results": ("Tuning",),
+    "version": ("__version__",),
+    "workflows.api": ("analyse", "bench", "diagnose"),
+    "workflows.comparing": ("compare",),
+    "workflows.experiment.api": ("dry_run", "experiment"),
+    "workflows.explaining": ("explain",),
+    "workflows.exporting": ("Export", "export", "tables"),
+    "workflows.roofline": ("roofline",),
+    "workflows.storage": ("storage",),
+    "workflows.tracing": ("trace",),
+    "workflows.tuning.api": ("tune", "tune_table", "validate_table"),
+    "workflows.watch.api": ("watch",),
+}
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """Finds the name's module among the imports above."""
-        import ast
-
-        for node in ast.walk(ast.parse(__loader__.get_source(__name__))):
-            if isinstance(node, ast.ImportFrom) and name in (one.name for one in node.names):
-                return getattr(importlib.import_module(node.module), name)
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"stallscope.{home}"), name)
         raise AttributeError(f"module 'stallscope' has no attribute {name!r}")
