@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from stallscope.engines import llamacpp, vllm
 from stallscope.engines.address import parse_address
-from stallscope.engines.catalogue import OTHER, recognise
+from stallscope.engines.catalogue import OTHER, engine_named, recognise
 from stallscope.engines.prometheus import SignalReader, pooled
 from stallscope.engines.settings import with_command_line
 from stallscope.errors import InputError
@@ -96,3 +96,12 @@ def test_only_listed_flags_are_stored():
     server = with_command_line(Server("url", "vllm"), vllm.ENGINE, arguments)
     assert server.settings == {"max_num_seqs": "7", "enforce_eager": "on"}
     assert server.slots == 7
+
+
+def test_a_short_flag_is_stored_under_its_long_name():
+    vllm = engine_named("vllm")
+    short, long = (
+        with_command_line(Server("", "vllm"), vllm, ["vllm", "serve", "m", flag, "2"]).settings
+        for flag in ("-tp", "--tensor-parallel-size")
+    )
+    assert short == long == {"tensor_parallel_size": "2"}

@@ -14,7 +14,7 @@ _PLAIN_VALUE = re.compile(r"-?\d{1,15}(\.\d{1,9})?|\w[\w-]{0,15}")
 
 def with_command_line(server: Server, engine: Engine, arguments: Sequence[str]) -> Server:
     settings = dict(server.settings)
-    for flag, value in flag_values(arguments).items():
+    for flag, value in flag_values(arguments, engine.knobs).items():
         if name := engine.flags.get(flag.partition(".")[0]):
             settings[name] = value if _PLAIN_VALUE.fullmatch(value) and "." not in flag else "on"
     asked = settings.get(engine.slots_setting or "", "")
