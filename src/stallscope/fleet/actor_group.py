@@ -68,16 +68,11 @@ class ActorGroup:
 
     def open(self, writer: RunWriter) -> None:
         self._writer = writer
+        every_s = max(len(self.recorders) / _FETCHES_PER_S, _MAX_FETCH_INTERVAL_S)
         for recorder in self.recorders:
             links = [recorder, *(link for link in self._senders if link.host == recorder.host)]
-            self._clocks.append(
-                HostClock(
-                    links,
-                    writer.emit,
-                    max(len(self.recorders) / _FETCHES_PER_S, _MAX_FETCH_INTERVAL_S),
-                )
-            )
-            self._clocks[-1].start()
+            self._clocks.append(HostClock(links, every_s))
+            self._clocks[-1].start(writer.emit)
         for links in (self.recorders, self._senders):
             every_s = min(
                 max(len(links) / _FETCHES_PER_S, _MIN_FETCH_INTERVAL_S), _MAX_FETCH_INTERVAL_S

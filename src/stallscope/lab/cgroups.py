@@ -13,7 +13,7 @@ import psutil
 from stallscope.errors import InputError
 from stallscope.launch.cleanup import if_killed
 from stallscope.observe import files
-from stallscope.observe.cgroup_mounts import Cgroup, CgroupMounts
+from stallscope.observe.cgroup_mounts import Cgroup, cgroups_of
 
 Controller = Literal["cpu", "memory", "unified"]
 Switch = Callable[[bool], object]
@@ -121,9 +121,7 @@ def _remove_cgroup(top: Path) -> None:
 
 
 def _cgroup_of(pid: int, controller: Controller) -> Cgroup | None:
-    mounts = CgroupMounts(Path("/proc/self/mountinfo").read_text())
-    cgroups = mounts.cgroups_of(files.read(f"/proc/{pid}/cgroup"))
-    lineage: tuple[Cgroup, ...] = getattr(cgroups, controller)
+    lineage: tuple[Cgroup, ...] = getattr(cgroups_of(pid), controller)
     return next(iter(lineage), None)
 
 

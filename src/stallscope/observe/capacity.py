@@ -1,28 +1,27 @@
 """How much memory this host, or its GPU, has for a model."""
 
+import os
+from contextlib import suppress
+
 import psutil
 import pynvml
 
-from stallscope.observe import files
-from stallscope.observe.cgroup_mounts import CgroupMounts
+from stallscope.observe.cgroup_mounts import cgroups_of
 from stallscope.observe.cgroups import read_memory
 from stallscope.observe.gpus import nvml_handles
 
 
 def host_bytes() -> int:
     """Within the limits of this process's cgroups."""
-    mounts = CgroupMounts(files.read("/proc/self/mountinfo"))
-    rows = map(read_memory, mounts.cgroups_of(files.read("/proc/self/cgroup")).memory)
+    rows = map(read_memory, cgroups_of(os.getpid()).memory)
     limits = [row.limit_bytes for row in rows if row and row.limit_bytes > 0]
     return min([int(psutil.virtual_memory().total), *limits])
 
 
 def gpu_bytes(name: str) -> int | None:
     """Of the first GPU of that name. One that shares the host's memory reports none."""
-    try:
+    with suppress(pynvml.NVMLError):
         for handle in nvml_handles().values():
             if pynvml.nvmlDeviceGetName(handle) == name:
                 return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
-    except pynvml.NVMLError:
-        pass
     return None

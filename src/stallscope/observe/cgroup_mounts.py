@@ -5,6 +5,8 @@ from pathlib import PurePosixPath
 
 import msgspec
 
+from stallscope.observe import files
+
 _UNIFIED = ""
 
 
@@ -64,6 +66,12 @@ class CgroupMounts:
                     if path.is_relative_to(root)
                 )
         return ()
+
+
+def cgroups_of(pid: int) -> ProcessCgroups:
+    """Through this process's own mounts."""
+    mounts = CgroupMounts(files.read_all("/proc/self/mountinfo"))
+    return mounts.cgroups_of(files.read(f"/proc/{pid}/cgroup"))
 
 
 def _is_below(path: PurePosixPath, root: PurePosixPath) -> bool:

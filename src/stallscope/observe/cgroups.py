@@ -14,8 +14,6 @@ _UNLIMITED_EVERY = 5
 class CpuLimits:
     """A cgroup without a quota cannot throttle, so it is read less often."""
 
-    every_ticks = 1
-
     def __init__(self, tree: ProcessTree) -> None:
         self._tree = tree
         self._limited: set[Cgroup] = set()
@@ -32,16 +30,10 @@ class CpuLimits:
             emit(row)
 
 
-class MemoryLimits:
-    every_ticks = 10
-
-    def __init__(self, tree: ProcessTree) -> None:
-        self._tree = tree
-
-    def sample(self, emit: Emit) -> None:
-        cgroups = {cgroup for member in self._tree.members.values() for cgroup in member.memory}
-        for row in filter(None, map(read_memory, cgroups)):
-            emit(row)
+def sample_memory_limits(tree: ProcessTree, emit: Emit) -> None:
+    cgroups = {cgroup for member in tree.members.values() for cgroup in member.memory}
+    for row in filter(None, map(read_memory, cgroups)):
+        emit(row)
 
 
 def read_cpu(cgroup: Cgroup) -> CgroupCpu | None:

@@ -31,7 +31,3 @@ def describe_page_cache(on_server_host: bool) -> str:
     if not on_server_host:
         return "unknown: the server's host was not seen"
     return f"left as found: the host had {psutil.virtual_memory().cached / 2**30:.1f} GiB cached"
-
-
-def describe_compile_cache(warmup_requests: int) -> str:
-    return f"left as found, then warmed by {warmup_requests} request(s)"

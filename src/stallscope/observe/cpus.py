@@ -20,28 +20,19 @@ _TOP_NEIGHBOURS = 16
 _BACKOFF_FACTOR = 300
 
 
-class CpuTimes:
+def sample_cpu_times(workers_ns: Callable[[], int], emit: Emit) -> None:
     """`workers_ns` gives the CPU time of the recorder's other processes."""
-
-    every_ticks = 10
-
-    def __init__(self, workers_ns: Callable[[], int]) -> None:
-        self._workers_ns = workers_ns
-
-    def sample(self, emit: Emit) -> None:
-        time_ns = now_ns()
-        allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-        emit(RecorderTime(time_ns, time.process_time_ns() + self._workers_ns(), allowed))
-        for cpu, ticks in _CPU_LINE.findall(files.read("/proc/stat")):
-            user, nice, system, _idle, _iowait, irq, softirq, steal = map(int, ticks.split()[:8])
-            busy = user + nice + system + irq + softirq
-            emit(CpuTime(time_ns, int(cpu), ticks_to_ns(busy), ticks_to_ns(steal)))
+    time_ns = now_ns()
+    allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    emit(RecorderTime(time_ns, time.process_time_ns() + workers_ns(), allowed))
+    for cpu, ticks in _CPU_LINE.findall(files.read("/proc/stat")):
+        user, nice, system, _idle, _iowait, irq, softirq, steal = map(int, ticks.split()[:8])
+        busy = user + nice + system + irq + softirq
+        emit(CpuTime(time_ns, int(cpu), ticks_to_ns(busy), ticks_to_ns(steal)))
 
 
 class Neighbours:
     """Other processes' CPU time. It is scanned only while the server's threads wait for a CPU."""
-
-    every_ticks = 10
 
     def __init__(self, tree: ProcessTree, threads: Threads) -> None:
         self._tree = tree
@@ -52,10 +43,8 @@ class Neighbours:
         self._next_scan_ns = 0
 
     def sample(self, emit: Emit) -> None:
-        waited_ns, self._waited_ns = (
-            self._threads.waited_ns - self._waited_ns,
-            self._threads.waited_ns,
-        )
+        waited_ns = self._threads.waited_ns - self._waited_ns
+        self._waited_ns += waited_ns
         if self._scanned_ns and (waited_ns < _NOTABLE_WAIT_NS or now_ns() < self._next_scan_ns):
             return
         started_ns = now_ns()

@@ -29,7 +29,7 @@ _INSTALL = "install it, as with `apt install fio` or `dnf install fio`"
 class _Unreadable(Exception):
     def __init__(self, reason: str, unlock: str = _OTHER_FILE) -> None:
         super().__init__(reason)
-        self.blindspot = MissingSignal("random reads", reason, unlock)
+        self.missing = MissingSignal("random reads", reason, unlock)
 
 
 def measure_file(path: Path, seconds: float) -> FileReadings:
@@ -45,7 +45,7 @@ def measure_file(path: Path, seconds: float) -> FileReadings:
         try:
             return _with_reads(readings, descriptor, seconds)
         except _Unreadable as error:
-            return msgspec.structs.replace(readings, missing=(*readings.missing, error.blindspot))
+            return msgspec.structs.replace(readings, missing=(*readings.missing, error.missing))
     finally:
         os.close(descriptor)
 

@@ -1,6 +1,7 @@
 """NVML's GPM counters: how busy the SMs are. `utilization.gpu` only says that a kernel ran."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import pynvml
@@ -22,8 +23,6 @@ _METRICS = (
 
 
 class Counters:
-    every_ticks = 5
-
     def __init__(self, handles: dict[int, Any]) -> None:
         self._handles = handles
         self._samples = {i: [pynvml.nvmlGpmSampleAlloc() for _ in range(2)] for i in handles}
@@ -43,11 +42,9 @@ class Counters:
 
 
 def open_counters(handles: dict[int, Any]) -> Counters | MissingSignal:
-    try:
+    with suppress(pynvml.NVMLError, AttributeError):
         if all(pynvml.nvmlGpmQueryDeviceSupport(h).isSupportedDevice for h in handles.values()):
             return Counters(handles)
-    except (pynvml.NVMLError, AttributeError):
-        pass
     return MissingSignal(
         COUNTERS_SIGNAL, "NVML has GPM from Hopper on", "name an exporter with --dcgm"
     )

@@ -1,7 +1,5 @@
 """How the server's GPUs are connected. An idle link downclocks, so it is read under load."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import pynvml
@@ -15,14 +13,12 @@ _PATHS = {0: "X", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 
 
 class GpuLinks:
-    every_ticks = 10
-
     def __init__(self, handles: dict[int, Any]) -> None:
         self._handles = handles
         self._fixed = {
             index: (
-                nvml_value(partial(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)),
-                nvml_value(partial(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle)),
+                nvml_value(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
+                nvml_value(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
                 _numa_node(handle),
                 " ".join(f"{n}:{_path(handle, peer)}" for n, peer in handles.items() if n != index),
             )
@@ -31,8 +27,8 @@ class GpuLinks:
 
     def sample(self, emit: Emit) -> None:
         for index, handle in self._handles.items():
-            generation = nvml_value(partial(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle))
-            width = nvml_value(partial(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle))
+            generation = nvml_value(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle)
+            width = nvml_value(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
             emit(GpuLink(now_ns(), index, generation, width, *self._fixed[index]))
 
 
@@ -43,10 +39,9 @@ def _numa_node(handle: Any) -> int:
 
 
 def _path(handle: Any, peer: Any) -> str:
-    def asked(query: Callable[..., int], *more: int) -> int:
-        return nvml_value(partial(query, handle, peer, *more))
-
-    nvlink = asked(pynvml.nvmlDeviceGetP2PStatus, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    nvlink = nvml_value(
+        pynvml.nvmlDeviceGetP2PStatus, handle, peer, pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+    )
     if nvlink == pynvml.NVML_P2P_STATUS_OK:
         return "NV"
-    return _PATHS.get(asked(pynvml.nvmlDeviceGetTopologyCommonAncestor), "?")
+    return _PATHS.get(nvml_value(pynvml.nvmlDeviceGetTopologyCommonAncestor, handle, peer), "?")

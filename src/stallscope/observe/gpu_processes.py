@@ -13,8 +13,6 @@ from stallscope.run.tables import UNKNOWN, Emit, GpuProcess
 
 
 class GpuProcesses:
-    every_ticks = 5
-
     def __init__(self, handles: dict[int, Any], tree: ProcessTree) -> None:
         self._handles, self._tree = handles, tree
         self._seen_us = dict.fromkeys(handles, 0)

@@ -14,9 +14,6 @@ GPU_SIGNAL = "GPU"
 
 
 class Gpus:
-    # The driver itself refreshes utilisation only a few times a second.
-    every_ticks = 2
-
     def __init__(self, handles: dict[int, Any]) -> None:
         self.names = tuple(str(pynvml.nvmlDeviceGetName(handle)) for handle in handles.values())
         self.handles = handles
@@ -81,30 +78,30 @@ def _used_by(tree: ProcessTree, handles: dict[int, Any]) -> dict[int, Any]:
 
 def _peak_bandwidth(handle: Any) -> float | None:
     """Memory moves data on both edges of its clock."""
-    mhz = nvml_value(lambda: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM))
-    bits = nvml_value(lambda: pynvml.nvmlDeviceGetMemoryBusWidth(handle))
+    mhz = nvml_value(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
+    bits = nvml_value(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
     return 2 * mhz * 1e6 * bits / 8 if min(mhz, bits) > 0 else None
 
 
 def _limits(handle: Any) -> tuple[int, ...]:
     return (
-        nvml_value(lambda: pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM)),
-        nvml_value(lambda: pynvml.nvmlDeviceGetEnforcedPowerLimit(handle)),
-        nvml_value(lambda: pynvml.nvmlDeviceGetPowerManagementDefaultLimit(handle)),
+        nvml_value(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        nvml_value(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle),
+        nvml_value(pynvml.nvmlDeviceGetPowerManagementDefaultLimit, handle),
     )
 
 
 def _slow_readings(handle: Any) -> tuple[int, ...]:
     return (
         nvml_value(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used),
-        nvml_value(lambda: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM)),
-        nvml_value(lambda: pynvml.nvmlDeviceGetPowerUsage(handle)),
-        nvml_value(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)),
+        nvml_value(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        nvml_value(pynvml.nvmlDeviceGetPowerUsage, handle),
+        nvml_value(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle),
     )
 
 
-def nvml_value(query: Callable[[], int]) -> int:
+def nvml_value(query: Callable[..., int], *arguments: object) -> int:
     try:
-        return int(query())
+        return int(query(*arguments))
     except pynvml.NVMLError:
         return UNKNOWN

@@ -1,110 +1,96 @@
 """Samples every source on the server's host from one thread."""
 
-import itertools
-import threading
 import time
 from collections.abc import Callable
-from typing import Protocol
+from functools import partial
 
-from stallscope.observe.cgroups import CpuLimits, MemoryLimits
-from stallscope.observe.cpus import CpuTimes, Neighbours
+from stallscope.observe.cgroups import CpuLimits, sample_memory_limits
+from stallscope.observe.cpus import Neighbours, sample_cpu_times
 from stallscope.observe.gpm import open_counters
 from stallscope.observe.gpu_links import GpuLinks
 from stallscope.observe.gpu_processes import GpuProcesses
 from stallscope.observe.gpus import Gpus, open_gpus
-from stallscope.observe.paging import Disks, FreeMemory, MappedFiles
+from stallscope.observe.paging import Disks, MappedFiles, sample_free_memory
 from stallscope.observe.placement import MemoryBandwidth, sample_placement
-from stallscope.observe.pressure import PressureStalls, has_psi
+from stallscope.observe.poller import Poller
+from stallscope.observe.pressure import has_psi, sample_pressure
 from stallscope.observe.threads import Threads, has_schedstat
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.manifest import MissingSignal
 from stallscope.run.tables import TICK_S, Emit
 
 
-class Source(Protocol):
-    every_ticks: int
+class HostSampler(Poller):
+    join_s = 5.0
 
-    def sample(self, emit: Emit) -> None: ...
-
-
-class HostSampler:
     def __init__(self, tree: ProcessTree, workers_ns: Callable[[], int] = lambda: 0) -> None:
-        self.missing = _unreadable(tree)
-        self.gpus: Gpus | None = None
+        super().__init__()
         self._tree, self._threads = tree, Threads(tree)
-        self._sources: list[Source] = [
-            tree,
-            self._threads,
-            CpuLimits(tree),
-            MemoryLimits(tree),
-            PressureStalls(tree),
-            CpuTimes(workers_ns),
-            Neighbours(tree, self._threads),
-            FreeMemory(),
-            Disks(),
-            MappedFiles(tree, self._threads),
-            MemoryBandwidth(),
+        self._tick, self._due_s = 0, 0.0
+        self.gpus: Gpus | None = None
+        # Each with the ticks between two of its samples.
+        self._sources: list[tuple[int, Callable[[Emit], None]]] = [
+            (10, tree.sample),
+            (1, self._threads.sample),
+            (1, CpuLimits(tree).sample),
+            (10, partial(sample_memory_limits, tree)),
+            (10, partial(sample_pressure, tree)),
+            (10, partial(sample_cpu_times, workers_ns)),
+            (10, Neighbours(tree, self._threads).sample),
+            (10, sample_free_memory),
+            (10, Disks().sample),
+            (3, MappedFiles(tree, self._threads).sample),
+            (3, MemoryBandwidth().sample),
         ]
-        gpus = open_gpus(tree)
-        if isinstance(gpus, Gpus):
-            self.gpus = gpus
-            self._sources += [gpus, GpuLinks(gpus.handles), GpuProcesses(gpus.handles, tree)]
-            counters = open_counters(gpus.handles)
-            if isinstance(counters, MissingSignal):
-                self.missing.append(counters)
-            else:
-                self._sources.append(counters)
-        else:
-            self.missing.append(gpus)
-        self._stopping = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._note_unreadable()
+        self._add_gpus(open_gpus(tree))
 
     def start(self, emit: Emit) -> None:
         """Returns once every counter has its first reading."""
         self._sample(0, emit)
-        self._thread = threading.Thread(target=self._run, args=(emit,), name="host", daemon=True)
-        self._thread.start()
+        self._due_s = time.monotonic()
+        super().start(emit)
 
-    def stop(self) -> None:
-        self._stopping.set()
-        if self._thread:
-            self._thread.join(timeout=5)
+    def poll(self, emit: Emit) -> None:
+        self._tick += 1
+        self._sample(self._tick, emit)
 
-    def _run(self, emit: Emit) -> None:
-        due = time.monotonic()
-        for tick in itertools.count(1):
-            due = max(due + TICK_S, time.monotonic())
-            if self._stopping.wait(due - time.monotonic()):
-                break
-            self._sample(tick, emit)
+    def close(self, emit: Emit) -> None:
         self._threads.sweep(emit)
         self._sample(0, emit)
         sample_placement(self._tree, emit)
 
+    def _pause_s(self) -> float:
+        self._due_s = max(self._due_s + TICK_S, time.monotonic())
+        return self._due_s - time.monotonic()
+
     def _sample(self, tick: int, emit: Emit) -> None:
-        for source in self._sources:
-            if tick % source.every_ticks == 0:
-                source.sample(emit)
+        for every_ticks, sample in self._sources:
+            if tick % every_ticks == 0:
+                sample(emit)
 
+    def _add_gpus(self, gpus: Gpus | MissingSignal) -> None:
+        if isinstance(gpus, MissingSignal):
+            self.missing.append(gpus)
+            return
+        self.gpus = gpus
+        self._sources += [
+            # The driver itself refreshes utilisation only a few times a second.
+            (2, gpus.sample),
+            (10, GpuLinks(gpus.handles).sample),
+            (5, GpuProcesses(gpus.handles, self._tree).sample),
+        ]
+        if isinstance(counters := open_counters(gpus.handles), MissingSignal):
+            self.missing.append(counters)
+        else:
+            self._sources.append((5, counters.sample))
 
-def _unreadable(tree: ProcessTree) -> list[MissingSignal]:
-    missing = []
-    if not any(map(has_schedstat, tree.members)):
-        missing.append(
-            MissingSignal(
-                "run-queue wait",
-                "the threads have no schedstat",
-                "use a kernel with CONFIG_SCHED_INFO, outside a sandbox such as gVisor",
-            )
-        )
-    if not any(member.cpu for member in tree.members.values()):
-        missing.append(
-            MissingSignal(
-                "CPU limits",
-                "the server's cgroup is not mounted here",
-                "run stallscope on the host, as the server's user, or with CAP_SYS_PTRACE",
-            )
-        )
-    if not has_psi():
-        missing.append(MissingSignal("pressure", "the kernel keeps none", "boot it with psi=1"))
-    return missing
+    def _note_unreadable(self) -> None:
+        if not any(map(has_schedstat, self._tree.members)):
+            unlock = "use a kernel with CONFIG_SCHED_INFO, outside a sandbox such as gVisor"
+            self.note_missing("run-queue wait", "the threads have no schedstat", unlock)
+        if not any(member.cpu for member in self._tree.members.values()):
+            unlock = "run stallscope on the host, as the server's user, or with CAP_SYS_PTRACE"
+            self.note_missing("CPU limits", "the server's cgroup is not mounted here", unlock)
+        if not has_psi():
+            self.note_missing("pressure", "the kernel keeps none", "boot it with psi=1")

@@ -89,7 +89,7 @@ def _with_engines(listener: int) -> int:
 def _topmost_owner(owners: set[int]) -> int:
     """Forked workers share their parent's socket, and any of them may be reported as its owner."""
     pid = min(owners)
-    try:
+    with suppress(psutil.Error):
         process = psutil.Process(pid)
         shared = {s.laddr for s in process.net_connections() if s.status == psutil.CONN_LISTEN}
         for parent in process.parents():
@@ -97,6 +97,4 @@ def _topmost_owner(owners: set[int]) -> int:
             if parent.pid == 1 or not shared & {s.laddr for s in parent.net_connections()}:
                 break
             pid = parent.pid
-    except psutil.Error:
-        pass
     return pid

@@ -23,18 +23,13 @@ _LIST_EVERY_NS = 30 * NS_PER_S
 _BACKOFF_FACTOR = 100
 
 
-class FreeMemory:
-    every_ticks = 10
-
-    def sample(self, emit: Emit) -> None:
-        sizes = files.sizes(files.read("/proc/meminfo"))
-        emit(HostMemory(now_ns(), *(sizes.get(name, UNKNOWN) for name in _MEMORY_FIELDS)))
+def sample_free_memory(emit: Emit) -> None:
+    sizes = files.sizes(files.read("/proc/meminfo"))
+    emit(HostMemory(now_ns(), *(sizes.get(name, UNKNOWN) for name in _MEMORY_FIELDS)))
 
 
 class Disks:
     """A row for each disk that did something since its last."""
-
-    every_ticks = 10
 
     def __init__(self) -> None:
         self._counts: dict[str, tuple[int, int]] = {}
@@ -56,8 +51,6 @@ class Disks:
 
 class MappedFiles:
     """Page-cache residency of mapped files, scanned only while the server takes major faults."""
-
-    every_ticks = 3
 
     def __init__(self, tree: ProcessTree, threads: Threads) -> None:
         self._tree, self._threads = tree, threads

@@ -50,8 +50,6 @@ def bytes_by_node(numa_maps: str) -> Counter[int]:
 class MemoryBandwidth:
     """The CPU's own count of memory traffic, where resctrl is mounted."""
 
-    every_ticks = 3
-
     def __init__(self, resctrl: Path = Path("/sys/fs/resctrl")) -> None:
         # A control group's counters include those of its monitoring groups.
         self.counters = [

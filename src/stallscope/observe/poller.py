@@ -1,15 +1,15 @@
-"""A source that needs a thread of its own, because reading it can take long."""
+"""A source that is read again and again, on a thread of its own."""
 
 import threading
 
 from stallscope.run.manifest import MissingSignal
 from stallscope.run.tables import Emit
 
-_JOIN_S = 10.0
-
 
 class Poller:
     every_s = 1.0
+    # How long `stop` waits for the last poll.
+    join_s: float | None = 10.0
 
     def __init__(self) -> None:
         self.missing: list[MissingSignal] = []
@@ -34,16 +34,20 @@ class Poller:
 
     def stop(self) -> None:
         self._stopping.set()
-        if self._thread:
-            self._thread.join(_JOIN_S)
+        if thread := self._thread:
+            self._thread = None
+            thread.join(self.join_s)
 
     def note_missing(self, signal: str, reason: str, unlock: str) -> None:
         if all(spot.signal != signal for spot in self.missing):
             self.missing.append(MissingSignal(signal, reason, unlock))
 
+    def _pause_s(self) -> float:
+        return self.every_s
+
     def _run(self, emit: Emit) -> None:
         try:
-            while not self._stopping.wait(self.every_s):
+            while not self._stopping.wait(self._pause_s()):
                 self.poll(emit)
         finally:
             self.close(emit)

@@ -14,23 +14,13 @@ def has_psi() -> bool:
     return bool(files.read("/proc/pressure/cpu"))
 
 
-class PressureStalls:
-    every_ticks = 10
-
-    def __init__(self, tree: ProcessTree) -> None:
-        self._tree = tree
-
-    def sample(self, emit: Emit) -> None:
-        cgroups = {
-            cgroup for member in self._tree.members.values() for cgroup in member.unified[:1]
-        }
-        for resource in ("cpu", "memory", "io"):
-            sources = {cgroup.path: f"{cgroup.directory}/{resource}.pressure" for cgroup in cgroups}
-            for path, file in (sources | {"": f"/proc/pressure/{resource}"}).items():
-                totals = {kind: int(us) * 1000 for kind, us in _TOTAL_US.findall(files.read(file))}
-                if "some" in totals:
-                    emit(
-                        Pressure(
-                            now_ns(), path, resource, totals["some"], totals.get("full", UNKNOWN)
-                        )
-                    )
+def sample_pressure(tree: ProcessTree, emit: Emit) -> None:
+    cgroups = {cgroup for member in tree.members.values() for cgroup in member.unified[:1]}
+    for resource in ("cpu", "memory", "io"):
+        sources = {cgroup.path: f"{cgroup.directory}/{resource}.pressure" for cgroup in cgroups}
+        for path, file in (sources | {"": f"/proc/pressure/{resource}"}).items():
+            totals = {kind: int(us) * 1000 for kind, us in _TOTAL_US.findall(files.read(file))}
+            if "some" in totals:
+                emit(
+                    Pressure(now_ns(), path, resource, totals["some"], totals.get("full", UNKNOWN))
+                )

@@ -1,14 +1,12 @@
 """Scrapes `/metrics` on its own thread, since an engine may answer only between two steps."""
 
-import itertools
-import threading
 import time
 
 from stallscope.engines.address import Address
 from stallscope.engines.engine import GAUGES, Engine, Signal
 from stallscope.engines.prometheus import Readings, SignalReader, pooled
+from stallscope.observe.poller import Poller
 from stallscope.run.clock import now_ns
-from stallscope.run.manifest import MissingSignal
 from stallscope.run.tables import Emit, Metric
 
 METRICS_SIGNAL = "engine metrics"
@@ -22,40 +20,42 @@ _MAX_SERIES = 2**16
 _GENERIC_SIGNALS = {Signal.IDENTITY, Signal.ANSWERS, Signal.FAILED_ANSWERS, Signal.REFUSED_ANSWERS}
 
 
-class Scraper:
+class Scraper(Poller):
     def __init__(self, address: Address, engine: Engine) -> None:
-        self.missing: list[MissingSignal] = []
+        super().__init__()
+        self.every_s = _INTERVAL_S
         self.address = address
         self._engine = engine
         self._reader = SignalReader(engine.metrics)
-        self._lingers = False
+        self._lingers, self._polls = False, 0
         self.saw_several = self.saw_drafts = False
         self._latest: dict[str, float] = {}
         self._seen: set[tuple[str, str]] = set()
         self._earlier: dict[str, tuple[int, int] | None] = {}
         self._refused_since_s: float | None = None
         self._answered_s = time.monotonic()
-        self._stopping = threading.Event()
-        self._thread: threading.Thread | None = None
 
     def start(self, emit: Emit) -> None:
         """Returns once every counter has its first reading, or has turned out to be missing."""
         problem = self._scrape(emit, buckets=True) if self._engine.metrics else "none are known"
         if problem:
-            self.missing.append(
-                MissingSignal(METRICS_SIGNAL, problem, self._engine.advice.enable_metrics)
-            )
-            return
-        self._thread = threading.Thread(target=self._run, args=(emit,), name="metrics", daemon=True)
-        self._thread.start()
+            self.note_missing(METRICS_SIGNAL, problem, self._engine.advice.enable_metrics)
+        else:
+            super().start(emit)
 
-    def stop(self, *, patient: bool, linger: bool) -> None:
+    def poll(self, emit: Emit) -> None:
+        self._polls += 1
+        self._scrape(emit, buckets=self._polls % _BUCKETS_EVERY == 0)
+
+    def close(self, emit: Emit) -> None:
+        self._scrape(emit, buckets=True)
+        if self._lingers:
+            self._linger(emit)
+
+    def stop(self, *, patient: bool = False, linger: bool = False) -> None:
         """Takes a last scrape, and waits for it only briefly unless `patient`."""
-        self._lingers = linger
-        self._stopping.set()
-        if thread := self._thread:
-            self._thread = None
-            thread.join(timeout=_TIMEOUT_S if patient else _INTERVAL_S)
+        self._lingers, self.join_s = linger, _TIMEOUT_S if patient else _INTERVAL_S
+        super().stop()
 
     def refused_for_s(self) -> float:
         """How long every scrape has failed. A timeout does not count: the server may be stalled."""
@@ -66,15 +66,6 @@ class Scraper:
         """False once a scrape was refused or timed out, until the next one works."""
         silent_s = time.monotonic() - self._answered_s
         return self._refused_since_s is None and silent_s < _TIMEOUT_S
-
-    def _run(self, emit: Emit) -> None:
-        for count in itertools.count(1):
-            if self._stopping.wait(_INTERVAL_S):
-                break
-            self._scrape(emit, buckets=count % _BUCKETS_EVERY == 0)
-        self._scrape(emit, buckets=True)
-        if self._lingers:
-            self._linger(emit)
 
     def _linger(self, emit: Emit) -> None:
         """Prompt tokens are counted when a prefill ends, so one that delayed us may not be yet."""

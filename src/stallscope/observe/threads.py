@@ -42,8 +42,6 @@ class _Thread:
 
 
 class Threads:
-    every_ticks = 1
-
     def __init__(self, tree: ProcessTree) -> None:
         self._tree = tree
         self._threads: dict[int, _Thread] = {}

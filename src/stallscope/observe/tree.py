@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from stallscope.observe import files
-from stallscope.observe.cgroup_mounts import CgroupMounts, ProcessCgroups
+from stallscope.observe.cgroup_mounts import CgroupMounts, ProcessCgroups, cgroups_of
 from stallscope.observe.procstat import TaskStat, parse_stat
 from stallscope.run.clock import now_ns
 from stallscope.run.tables import Emit, Process, Role
@@ -24,8 +24,6 @@ _NEW_PROCESS_SCANS = 30
 
 class ProcessTree:
     """Other sources read `members` to learn what to sample."""
-
-    every_ticks = 10
 
     def __init__(self, root: int, roles: Mapping[str, Role], others: Collection[int] = ()) -> None:
         """`others` are the server's too, though the root did not start them."""
@@ -124,13 +122,12 @@ def _engine_rank(pid: int) -> str:
 def _mounts_for(pid: int) -> CgroupMounts:
     """Our own mounts show the ancestors too. A sidecar has only its own cgroup mounted, and reaches
     the server's through the server's root."""
-    ours = CgroupMounts(Path("/proc/self/mountinfo").read_text(errors="replace"))
-    if not ours.cgroups_of(files.read(f"/proc/{pid}/cgroup")).cpu:
+    if not cgroups_of(pid).cpu:
         with suppress(OSError):
             (root := Path(f"/proc/{pid}/root")).stat()
             mountinfo = Path(f"/proc/{pid}/mountinfo").read_text(errors="replace")
             return CgroupMounts(mountinfo, within=str(root))
-    return ours
+    return CgroupMounts(files.read_all("/proc/self/mountinfo"))
 
 
 def _accelerator_devices(pid: int) -> set[str]:

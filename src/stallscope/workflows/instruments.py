@@ -132,7 +132,7 @@ class Instruments:
     def missing_since_start(self) -> list[MissingSignal]:
         return [missing for poller in self._pollers for missing in poller.missing]
 
-    def _sources(self) -> list[Poller | HostSampler]:
+    def _sources(self) -> list[Poller]:
         return [*self._pollers, self.sampler] if self.sampler else [*self._pollers]
 
     def _find_host(

@@ -149,7 +149,7 @@ def _manifest(
         caches=Caches(
             prefix=describe_isolation(plan, found.engine),
             page=conditions.describe_page_cache(False),
-            compile=conditions.describe_compile_cache(plan.workload.warmup),
+            compile=f"left as found, then warmed by {plan.workload.warmup} request(s)",
         ),
         deep=bool(access and access.deep),
     )

@@ -76,6 +76,6 @@ class ServerObserver:
         return self.instruments.ask_for_kernels("after")
 
     def stop(self) -> tuple[MissingSignal, ...]:
-        self._scraper.stop(patient=False, linger=False)
+        self._scraper.stop()
         self.instruments.stop()
         return (*self._scraper.missing, *self.instruments.missing_since_start())

@@ -106,7 +106,7 @@ class Recorder:
             if ending is Ending.SERVER_GONE:
                 self._status.is_up = lambda: False
             if scraper:
-                scraper.stop(patient=False, linger=False)
+                scraper.stop()
             if segment:
                 self._close(segment, self.ended_ns, ending or Ending.WRITE_FAILED)
         return Ending.WRITE_FAILED if segment and segment.writer.error else ending
