@@ -24,9 +24,10 @@ import psutil
 from stallscope import Load, analyse, bench
 from stallscope.engines.address import parse_address
 from stallscope.lab.downloads import fetch_gguf, fetch_llama_server
-from stallscope.lab.faults import busy_loops, cpu_quota, other_client, pauses
+from stallscope.lab.faults import busy_loops, cpu_quota, other_client, stopper
 from stallscope.lab.processes import child, spare_cpu
 from stallscope.lab.servers import LabServer, free_port, llama_server, vllm_cpu_server
+from stallscope.lab.timing import Timing, switched
 from stallscope.workflows.watch.api import record_watch
 from stallscope.workflows.watch.recorder import Limits
 from stallscope.workflows.watch.target import TargetFinder
@@ -37,7 +38,7 @@ JOB = [sys.executable, "-S", "-c", "while True: pass"]
 
 
 def paused(server):
-    return pauses(server, stopped_s=1.5, running_s=2)
+    return switched(stopper([server.pid]), Timing(2, 1.5, repeats=True))
 
 
 # The slots, the load, and the fault.

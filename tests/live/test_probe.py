@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from stallscope import Load, diagnose
-from stallscope.lab.faults import VLLM_FAULT_FLAGS, busy_loops, other_client, pauses, worker_fault
+from stallscope.lab.faults import VLLM_FAULT_FLAGS, busy_loops, other_client, stopper, worker_fault
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.servers import (
     SMALL_CPU_CACHE,
@@ -18,6 +18,7 @@ from stallscope.lab.servers import (
     vllm_cpu_command,
     vllm_cpu_server,
 )
+from stallscope.lab.timing import Timing, switched
 from stallscope.lab.vllm_faults import BLOCK_HEADER
 from stallscope.launch.plugin import probe_environment
 from stallscope.observe.probe_reader import find_spools
@@ -68,7 +69,7 @@ def test_the_probe_leaves_the_front_end_alone_and_records_behind_either(choice, 
 
 def test_a_torch_compilation_is_noted():
     script = (
-        "import torch, torch._dynamo; from stallscope.probe.pauses import TorchCompiles\n"
+        "import torch, torch._dynamo; from stallscope.probe.stopper import TorchCompiles\n"
         "part = TorchCompiles(); part.attach()\n"
         "twice = torch.compile(lambda x: 2 * x, backend='eager')\n"
         "twice(torch.ones(2)); twice(torch.ones(2)); part.detach()\n"
@@ -136,7 +137,7 @@ def test_busy_neighbours(server):
 
 
 def test_a_stopped_engine(server):
-    with pauses(engine(server), stopped_s=0.6, running_s=0.6):
+    with switched(stopper([engine(server).pid]), Timing(0.6, 0.6, repeats=True)):
         diagnosis = run(server)
     assert causes(diagnosis)[0] == "process-paused"
     assert diagnosis.unexplained_share < 0.1

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from mock_server import MockServer
@@ -78,7 +79,7 @@ def test_counters_exist_at_once_outlive_their_segments_and_end_at_the_verdict(hu
 
         url = f"http://127.0.0.1:{server_port}"
         result = watch(url, prometheus=port, progress=direct, html=False)
-    pages.append(samples(Exposition(status).page()))
+    pages.append(samples(generate_latest(Exposition(status))))
 
     assert (pages[0][UP], max(page[UP] for page in pages), pages[-2][UP]) == (0, 1, 0)
     assert lines[0].startswith("Waiting")
@@ -177,4 +178,4 @@ def test_a_port_in_use_is_named_and_leaves_no_run(mock):
 
 def test_the_manual_lists_every_metric():
     listed = re.findall(r"^\| `(stallscope_\w+)", (ROOT / "docs/watch.md").read_text(), re.M)
-    assert set(listed) == {key[0] for key in samples(Exposition(Status()).page())}
+    assert set(listed) == {key[0] for key in samples(generate_latest(Exposition(Status())))}

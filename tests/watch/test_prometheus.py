@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 
 import msgspec
 import pytest
+from prometheus_client import generate_latest
 
 from stallscope import analyse
 from stallscope.engines.address import parse_address
@@ -112,7 +113,7 @@ def promtool(*arguments, stdin=b""):
 
 
 def test_promtool_accepts_the_page_and_the_example():
-    promtool("check", "metrics", stdin=Exposition(Status()).page())
+    promtool("check", "metrics", stdin=generate_latest(Exposition(Status())))
     promtool("check", "config", DEPLOY / "prometheus.yml")
 
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.live import Live
@@ -19,6 +19,11 @@ from rich.text import Text
 from stallscope.cli.consoles import open_console
 from stallscope.report.plain import printable
 
+if TYPE_CHECKING:
+    from stallscope.timeline.budget import BudgetLine
+    from stallscope.workflows.live_stats import PhaseTime
+
+_Budget = Sequence["BudgetLine | PhaseTime"]
 _HEADING = "Budget so far (provisional)"
 _MAX_ROWS = 6
 _MIN_SHARE = 0.005
@@ -27,23 +32,8 @@ _BAR_WIDTH = 20
 _FIRST_LINE_S, _MIN_GAP_S, _MAX_GAP_S = 2.0, 5.0, 300.0
 
 
-class BudgetRow(Protocol):
-    """A line of any command's budget. `state` is empty while it is not known."""
-
-    @property
-    def phase(self) -> str: ...
-    @property
-    def state(self) -> str: ...
-    @property
-    def seconds(self) -> float: ...
-
-
-class View(Protocol):
-    def show(self, status: str, budget: Sequence[BudgetRow] = ()) -> None: ...
-
-
 @contextmanager
-def live_view(first_status: str) -> Iterator[View]:
+def live_view(first_status: str) -> Iterator["_Lines | _Screen"]:
     console = open_console(stderr=True)
     if not console.is_terminal or console.is_dumb_terminal:
         yield _Lines()
@@ -69,7 +59,7 @@ class _Screen:
         # A recorder that is killed could not restore a hidden cursor.
         live.console.show_cursor()
 
-    def show(self, status: str, budget: Sequence[BudgetRow] = ()) -> None:
+    def show(self, status: str, budget: _Budget = ()) -> None:
         shares = _shares(budget)
         width = max((len(name) for name, _ in shares), default=0)
         rows = [
@@ -88,7 +78,7 @@ class _Lines:
     def __init__(self) -> None:
         self._begun_s, self._due_s = time.monotonic(), _FIRST_LINE_S
 
-    def show(self, status: str, budget: Sequence[BudgetRow] = ()) -> None:
+    def show(self, status: str, budget: _Budget = ()) -> None:
         elapsed_s = time.monotonic() - self._begun_s
         if elapsed_s < self._due_s:
             return
@@ -99,7 +89,7 @@ class _Lines:
             print(line, file=sys.stderr, flush=True)
 
 
-def _shares(budget: Sequence[BudgetRow]) -> list[tuple[str, float]]:
+def _shares(budget: _Budget) -> list[tuple[str, float]]:
     """The largest lines, in the budget's own order, so that rows do not jump about."""
     total_s = sum(line.seconds for line in budget)
     shown = [line for line in budget if line.seconds > _MIN_SHARE * total_s]

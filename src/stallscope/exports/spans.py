@@ -142,11 +142,8 @@ def _attributes(facts: Mapping[str, object]) -> _Attributes:
 def _value(fact: object) -> dict[str, object] | None:
     if isinstance(fact, float):
         return {"doubleValue": fact} if math.isfinite(fact) else None
-    return (
-        None
-        if fact is None
-        else {f"{'int' if isinstance(fact, int) else 'string'}Value": str(fact)}
-    )
+    kind = "intValue" if isinstance(fact, int) else "stringValue"
+    return None if fact is None else {kind: str(fact)}
 
 
 def _count(value: float) -> int | None:

@@ -109,7 +109,7 @@ def _check_listening(address: str) -> None:
     try:
         parts = urlsplit(f"//{address}")
         if "/" in address or not (parts.hostname and parts.port):
-            raise InputError(f"--ray {address!r} is not an address; {advice}")
+            raise ValueError(address)
         with socket.create_connection((parts.hostname, parts.port), _CONNECT_S) as connection:
             connection.sendall(_HTTP2_PREFACE)
             # The head speaks gRPC, and the dashboard, whose port is better known, does not.

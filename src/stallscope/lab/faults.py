@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 
 from stallscope.engines.address import parse_address
@@ -62,12 +62,6 @@ def stopper(pids: Sequence[int]) -> Switch:
             os.kill(pid, signal.SIGSTOP if stopped else signal.SIGCONT)
 
     return switch
-
-
-def pauses(
-    server: LabServer, *, stopped_s: float, running_s: float
-) -> AbstractContextManager[None]:
-    return switched(stopper([server.pid]), Timing(running_s, stopped_s, repeats=True))
 
 
 @contextmanager

@@ -63,3 +63,8 @@ def opened_by(pid: int) -> set[str]:
 
 def process_name(pid: int) -> str:
     return read(f"/proc/{pid}/comm").removesuffix("\n")
+
+
+def as_seen_by(pid: int, path: Path) -> Path:
+    """Through the process's own root and directory, which differ in a container."""
+    return Path(f"/proc/{pid}/root{path}") if path.root else Path(f"/proc/{pid}/cwd", path)

@@ -24,6 +24,7 @@ from stallscope.run.trace_reader import is_trace_run
 from stallscope.run.trace_tables import TRACE_COMMAND
 from stallscope.run.tuning import TUNE_COMMAND
 from stallscope.run.watch import SEGMENT_COMMAND, WATCH_COMMAND
+from stallscope.workflows.explaining import analyse_explained
 from stallscope.workflows.instruments import Access
 from stallscope.workflows.load_runner import Progress
 from stallscope.workflows.pages import run_name, with_page
@@ -136,36 +137,35 @@ def analyse(
     run: PathLike, *, out: PathLike | None = None, html: bool = True
 ) -> Diagnosis | TraceDiagnosis | Experiment | Tuning:
     """Analyse a stored run again. The page goes into the directory `out`, by default the run."""
-    command, pages = command_of(Path(run)), Path(out or run) if html else None
+    path, page_directory = Path(run), Path(out or run) if html else None
+    command = command_of(path)
     if command == EXPERIMENT_COMMAND:
         from stallscope.workflows.experiment.api import analyse_experiment
 
-        return analyse_experiment(Path(run), pages)
+        return analyse_experiment(path, page_directory)
     if command == TUNE_COMMAND:
         from stallscope.workflows.tuning.api import analyse_tuning
 
-        return analyse_tuning(Path(run), pages)
+        return analyse_tuning(path, page_directory)
     if command == TRACE_COMMAND:
-        return analyse_trace(Path(run), pages)
+        return analyse_trace(path, page_directory)
     if command == EXPLAIN_COMMAND:
-        from stallscope.workflows.explaining import analyse_explained
-
-        return analyse_explained(Path(run), pages)
+        return analyse_explained(path, page_directory)
     if command in (WATCH_COMMAND, SEGMENT_COMMAND):
         from stallscope.workflows.watch.summary import analyse_watch
 
-        return analyse_watch(Path(run), pages)
-    analysis, _ = _examine(Path(run))
-    result = _diagnose(analysis, Path(run))
+        return analyse_watch(path, page_directory)
+    analysis, _ = _examine(path)
+    result = _diagnose(analysis, path)
     if result.remedies:
         from stallscope.workflows.experiment.remedy_plans import with_stored_plans
 
-        result = with_stored_plans(result, Path(run))
-    if Path(run, PROOF_FILE).exists():
+        result = with_stored_plans(result, path)
+    if (path / PROOF_FILE).exists():
         from stallscope.workflows.experiment.proof_file import with_stored_proof
 
-        result = with_stored_proof(result, Path(run))
-    return _with_page(result, analysis, Path(out or run)) if html else result
+        result = with_stored_proof(result, path)
+    return _with_page(result, analysis, page_directory) if page_directory else result
 
 
 def _path(out: PathLike | None) -> Path | None:

@@ -32,6 +32,8 @@ from stallscope.workflows.api import analyse
 from stallscope.workflows.pages import run_name
 from stallscope.workflows.watch.summary import analyse_watch
 
+_OF_ANY_RUN = "markdown, csv or parquet"
+
 
 class _ManifestHeader(msgspec.Struct):
     """The fields that every kind of manifest has."""
@@ -58,22 +60,19 @@ class Exportable:
         return markdown(document_of(result, recorded), public=True)
 
     def trace(self) -> Iterable[bytes]:
-        raise self._lacks("no timeline", "markdown, csv or parquet")
+        raise self._lacks("no timeline")
 
     def spans(self) -> Iterable[Batch]:
-        raise self._lacks_requests()
+        raise self._lacks("no requests of its own")
 
     def bench_results(self) -> Iterable[bytes]:
-        raise self._lacks_requests()
+        raise self._lacks("no requests of its own")
 
     def _measured_in(self) -> Path | None:
         """A run whose manifest has the conditions."""
         return None
 
-    def _lacks_requests(self) -> InputError:
-        return self._lacks("no requests of its own", "markdown, csv or parquet")
-
-    def _lacks(self, what: str, instead: str) -> InputError:
+    def _lacks(self, what: str, instead: str = _OF_ANY_RUN) -> InputError:
         command = self._header.command.removesuffix("-segment")
         return InputError(
             f"{self.path} is a run of `{command}` and has {what}; export it as {instead}"
@@ -105,7 +104,7 @@ class _Load(Exportable):
 
     def trace(self) -> Iterable[bytes]:
         _, analysis = self._examine()
-        return load_trace(analysis.run, analysis)
+        return load_trace(analysis)
 
     def spans(self) -> Iterable[Batch]:
         _, analysis = self._examine(with_load=True)
@@ -153,7 +152,7 @@ class _Watch(Exportable):
         incidents = analyse_watch(self.path, None, anew=False).incidents
         runs = (run for _, run in self._runs())
         if (first := next(runs, None)) is None:
-            raise self._lacks("no segment left", "markdown, csv or parquet")
+            raise self._lacks("no segment left")
         return watch_trace(first, runs, self._header.started_ns, incidents)
 
     def _measured_in(self) -> Path | None:
@@ -194,7 +193,7 @@ class _Experiment(Exportable):
             (path for labels, path in self._trials() if labels["variant"] == BASELINE), None
         )
 
-    def _lacks(self, what: str, instead: str) -> InputError:
+    def _lacks(self, what: str, instead: str = _OF_ANY_RUN) -> InputError:
         trial = next((path for _, path in self._trials()), None)
         one = f", or export one trial's run, such as {trial}" if trial else ""
         return super()._lacks(what, instead + one)

@@ -1,7 +1,7 @@
 """The Python API of `export`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -23,6 +23,12 @@ _NAMES = {
     "markdown": "summary.md",
     "vllm": "bench-serve.json",
     "otlp": "spans.json",
+}
+_FILE_WRITERS: dict[str, Callable[[Exportable], Iterable[bytes]]] = {
+    "perfetto": lambda run: run.trace(),
+    "markdown": lambda run: [run.summary().encode()],
+    "vllm": lambda run: run.bench_results(),
+    "otlp": lambda run: (batch.body + b"\n" for batch in run.spans()),
 }
 _TABLE_WRITERS = {"csv": table_files.csv_pieces, "parquet": table_files.parquet_pieces}
 
@@ -85,17 +91,7 @@ def _write(opened: Exportable, format: str, out: Path | None) -> list[Path]:
     else:
         if target != STDOUT:
             check_target(target)
-        pieces = _pieces(opened, format)
+        pieces = _FILE_WRITERS[format](opened)
         contents = {target: gzipped(pieces) if target.suffix == ".gz" else pieces}
     opened.warnings += write_files(contents, keep_old=out is None)
     return list(contents)
-
-
-def _pieces(opened: Exportable, format: str) -> Iterable[bytes]:
-    if format == "perfetto":
-        return opened.trace()
-    if format == "markdown":
-        return [opened.summary().encode()]
-    if format == "otlp":
-        return (batch.body + b"\n" for batch in opened.spans())
-    return opened.bench_results()

@@ -47,11 +47,10 @@ class LoadRunner:
         self._begun = False
         self._live_stats = progress if isinstance(progress, LiveStats) else None
         self._emit = self.with_live_stats(emit)
-        in_processes = (
-            partial(run_in_workers, emit=self._emit) if plan.workload.workers > 1 else None
-        )
-        self._send_in_workers = send_in_workers or in_processes
-        self._driver = Driver(address, engine, plan, self._emit, tally)
+        if send_in_workers is None and plan.workload.workers > 1:
+            send_in_workers = partial(run_in_workers, emit=self._emit)
+        self._send_in_workers = send_in_workers
+        self.driver = Driver(address, engine, plan, self._emit, tally)
         self._assignment = partial(Assignment, address, engine.name, plan)
 
     @property
@@ -71,7 +70,7 @@ class LoadRunner:
             for match in source.matches:
                 self._emit(match)
         self.show_phase("Warming up" if self._plan.workload.warmup else "Starting the load")
-        self._run(self._driver.warm_up)
+        self.run(self.driver.warm_up)
 
     def run_stages(self) -> None:
         workload, self._begun = self._plan.workload, True
@@ -81,22 +80,11 @@ class LoadRunner:
         for number, stage in enumerate(stages):
             self.show_phase(f"Stage {number + 1}{total}", stage)
             if self._send_in_workers:
-                self._run(
-                    partial(self._send_in_workers, self._assignment(number, stage), self.tally)
-                )
+                self.run(self._send_in_workers, self._assignment(number, stage), self.tally)
             else:
-                self._run(partial(self._driver.run_stage, number, stage))
+                self.run(self.driver.run_stage, number, stage)
         self.show_phase("Taking the last readings")
-        self._run(self._driver.check_server)
-
-    def probe_batch_cost(self) -> None:
-        self._run(self._driver.probe_batch_cost)
-
-    def fill_kernel_window(self) -> None:
-        self._run(self._driver.fill_kernel_window)
-
-    def short_round(self, number: int) -> None:
-        self._run(partial(self._driver.short_round, number))
+        self.run(self.driver.check_server)
 
     def _search(self) -> Iterator[Stage]:
         """Each rate is chosen from the run on disk, judged just as the result will judge it."""
@@ -120,11 +108,12 @@ class LoadRunner:
             workload = msgspec.structs.replace(workload, stages=(*workload.stages, stage))
             self._writer.amend(workload=workload)
 
-    def _run(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def run(self, work: Callable[..., Coroutine[Any, Any, None]], *arguments: object) -> None:
+        """One phase of the `driver`."""
         self._writer.flush()
         if self.stopped:
             return
-        with Background(work) as phase:
+        with Background(partial(work, *arguments)) as phase:
             while not self._writer.error and not phase.wait(_FLUSH_EVERY_S):
                 self._writer.flush()
                 self._report()

@@ -15,6 +15,7 @@ from stallscope.errors import InputError, Interrupted
 from stallscope.launch.cleanup import temporary_folder
 from stallscope.load.plan import Plan
 from stallscope.load.tally import Tally
+from stallscope.observe.files import as_seen_by
 from stallscope.run.clock import now_ns
 from stallscope.run.manifest import (
     PROFILE_LOAD,
@@ -73,9 +74,9 @@ def record_profile(
             raise _NoProfile("this engine has no profiler that can be driven", "use `trace`")
         folder = _folder(profiler, instruments)
         before = set(folder.rglob("*"))
-        runner.short_round(0)
+        runner.run(runner.driver.short_round, 0)
         with _profiling(address, profiler):
-            runner.short_round(1)
+            runner.run(runner.driver.short_round, 1)
         _import(sorted(set(folder.rglob("*.json*")) - before), path / PROFILE_TRACE, manifest)
     except _NoProfile as problem:
         missing.append(MissingSignal(_SIGNAL, *problem.args))
@@ -96,9 +97,7 @@ def _folder(profiler: Profiler, instruments: Instruments) -> Path:
             "the server's command names no folder for it",
             f"start it through stallscope or with {profiler.enable}, or give --profile-dir",
         )
-    # Through the process's own root and directory, which differ in a container.
-    start = "root" if folder.startswith("/") else "cwd"
-    return Path(f"/proc/{instruments.root}", start, folder.lstrip("/"))
+    return as_seen_by(instruments.root, Path(folder))
 
 
 @contextmanager

@@ -94,13 +94,8 @@ def record(
             deployment.start_senders(address, plan)
         manifest = replace(manifest, started_ns=now_ns())
         writer = RunWriter(path, manifest)
-        emit, send_in_workers = (
-            instruments.wrap_load_emit(writer.emit),
-            actors.send if actors else None,
-        )
-        runner = LoadRunner(
-            address, found.engine, plan, writer, tally, progress, emit, send_in_workers
-        )
+        emit, send = instruments.wrap_load_emit(writer.emit), actors.send if actors else None
+        runner = LoadRunner(address, found.engine, plan, writer, tally, progress, emit, send)
         with away_from(instruments.engine_cpus):
             _run(writer, runner, deployment or observer, diagnosing=access is not None)
             if started.profile and tally.ok and not runner.stopped:
@@ -164,10 +159,10 @@ def _run(writer: RunWriter, runner: LoadRunner, observer: Observer, *, diagnosin
         runner.run_stages()
         batched = observer.end_load(not runner.stopped) or tally.overlapped or tally.drafted
         if diagnosing and tally.ok and batched:
-            runner.probe_batch_cost()
+            runner.run(runner.driver.probe_batch_cost)
         # Last, since CUPTI may leave the engine slower than it found it.
         if tally.ok and observer.ask_for_kernels():
-            runner.fill_kernel_window()
+            runner.run(runner.driver.fill_kernel_window)
         ending = Ending.SERVER_GONE if tally.server_gone else Ending.COMPLETE
         ending = Ending.WORKER_GONE if tally.worker_lost else ending
     except KeyboardInterrupt:

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ from stallscope.errors import InputError
 from stallscope.floors.cost import cast, in_8_bits
 from stallscope.models.hub import cached_snapshot
 from stallscope.models.reading import read_model
+from stallscope.observe.files import as_seen_by
 from stallscope.run.manifest import Manifest
 from stallscope.run.model import ModelShape
 
@@ -51,7 +53,7 @@ def _described(manifest: Manifest, found: Discovery, pid: int) -> Manifest:
     process = psutil.Process(pid)
     invocation = Invocation(process.cmdline(), process.environ())
     serving = found.engine.serving(invocation, found.fetch)
-    path = serving and _locate(serving.model, invocation, Path(f"/proc/{pid}"))
+    path = serving and _locate(serving.model, invocation, pid)
     if not (serving and path):
         return manifest
     return replace(
@@ -61,12 +63,7 @@ def _described(manifest: Manifest, found: Discovery, pid: int) -> Manifest:
     )
 
 
-def _locate(name: str, invocation: Invocation, process: Path) -> Path | None:
-    """Through the process's own root and directory, which differ in a container."""
-
-    def as_it_sees(path: Path) -> Path:
-        return process / "root" / path.relative_to("/") if path.root else process / "cwd" / path
-
-    if as_it_sees(Path(name)).exists():
-        return as_it_sees(Path(name))
-    return cached_snapshot(name, invocation.environment, as_it_sees)
+def _locate(name: str, invocation: Invocation, pid: int) -> Path | None:
+    if (path := as_seen_by(pid, Path(name))).exists():
+        return path
+    return cached_snapshot(name, invocation.environment, partial(as_seen_by, pid))

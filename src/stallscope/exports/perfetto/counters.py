@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stallscope.engines.engine import Signal
+from stallscope.engines.engine import GAUGES, Signal
 from stallscope.engines.labels import engine_title
 from stallscope.exports.perfetto.engine import ENGINE, GPU
 from stallscope.exports.perfetto.events import Blocks, Column, Trace
@@ -56,16 +56,14 @@ _COUNTERS = (
     _Counter(_HOST, "Memory traffic", "GB/s", MemoryTraffic, "moved_bytes", None, 1e-9, True),
     _Counter(_HOST, "Disk {}", "operations/s", Disk, "operations", "name", 1, True),
 )
-# Each with its name, unit and scale.
-_GAUGES = {
+# Each with its name, unit and scale. All but the gauges are drawn by the second.
+_SIGNALS = {
     Signal.RUNNING: ("Running", "requests", 1),
     Signal.WAITING: ("Waiting", "requests", 1),
     Signal.KV_USAGE: ("KV cache", "%", 100),
-}
-_TOTALS = {
-    Signal.OUTPUT_TOKENS: ("Output", "tokens/s"),
-    Signal.PROMPT_TOKENS: ("Prompts", "tokens/s"),
-    Signal.PREEMPTIONS: ("Preemptions", "/s"),
+    Signal.OUTPUT_TOKENS: ("Output", "tokens/s", 1),
+    Signal.PROMPT_TOKENS: ("Prompts", "tokens/s", 1),
+    Signal.PREEMPTIONS: ("Preemptions", "/s", 1),
 }
 
 
@@ -79,14 +77,10 @@ def counter_events(trace: Trace, run: Run) -> Blocks:
         whose = f", {engine_title(engine)}" * (several and bool(engine))
         for signal, places in groups(signals[own]).items():
             times_ns, read = time_ns[own[places]], values[own[places]]
-            if signal in _GAUGES:
-                name, unit, scale = _GAUGES[signal]
-                yield from trace.counter(ENGINE, name + whose, unit, times_ns, scale * read)
-            elif signal in _TOTALS:
-                name, unit = _TOTALS[signal]
-                yield from trace.counter(
-                    ENGINE, name + whose, unit, times_ns, rates(times_ns, read)
-                )
+            if signal in _SIGNALS:
+                name, unit, scale = _SIGNALS[signal]
+                drawn = read if signal in GAUGES else rates(times_ns, read)
+                yield from trace.counter(ENGINE, name + whose, unit, times_ns, scale * drawn)
     of_host = np.flatnonzero(run.column(Pressure, "path") == "")
     time_ns, some_ns = (run.column(Pressure, name)[of_host] for name in ("time_ns", "some_ns"))
     for resource, rows in groups(run.column(Pressure, "resource")[of_host]).items():

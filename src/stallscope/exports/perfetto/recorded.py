@@ -19,9 +19,9 @@ from stallscope.timeline.sources.gauges import segment_edges
 from stallscope.timeline.sources.watch import watch_timeline
 
 
-def load_trace(run: Run, analysis: Analysis) -> Iterator[bytes]:
-    trace, about = _new_trace(run)
-    return trace.json(_load_events(trace, run, analysis), about)
+def load_trace(analysis: Analysis) -> Iterator[bytes]:
+    trace, about = _new_trace(analysis.run)
+    return trace.json(_load_events(trace, analysis.run, analysis), about)
 
 
 def watch_trace(
@@ -58,11 +58,8 @@ def _load_events(trace: Trace, run: Run, analysis: Analysis) -> Blocks:
 
 
 def _segment_events(trace: Trace, run: Run) -> Blocks:
-    yield from stretch_events(
-        trace,
-        run,
-        watch_timeline(run, Metrics(run), find_gpu_neighbours(run, 0, segment_edges(run)[-1]))[0],
-    )
+    neighbours = find_gpu_neighbours(run, 0, segment_edges(run)[-1])
+    yield from stretch_events(trace, run, watch_timeline(run, Metrics(run), neighbours)[0])
     yield from _table_events(trace, run)
 
 

@@ -32,12 +32,10 @@ def request_events(
     } | {name: np.where(ms >= 0.0005, ms.round(3), np.nan) for name, ms in budgets_ms.items()}
     words = np.where(sent.sent_for(Purpose.LOAD), "request", sent.purpose)
     names = [f"{word} {number}" for word, number in zip(words, sent.id, strict=True)]
-    whole, phases = (
-        Slices("request", names, spans.start_ns, spans.end_ns, details),
-        spans.phases,
-    )
+    whole = Slices("request", names, spans.start_ns, spans.end_ns, details)
     tids = trace.lanes(_GROUP, "In flight", whole)
     yield from trace.draw(_GROUP, tids, whole)
+    phases = spans.phases
     inner = Slices("phase", phases.name, phases.start_ns, phases.end_ns)
     yield from trace.draw(_GROUP, tids[phases.owner], inner)
     for block in streams.blocks():

@@ -10,15 +10,14 @@ from stallscope.lab.cases.setup import EngineName, Kind, Variants
 PAIR = "pair"
 KINDS = (*host.KINDS, *outside.KINDS, *engine.KINDS, *device.KINDS, *healthy.KINDS)
 
+_BY_NAME = {kind.name: kind for kind in KINDS}
 _PAIRS_IN_ROTATION = 4
 # The first of a pair may change the load, by which the second is timed.
 _FIRSTS = (
-    *(engine.SLOTS, engine.LONG_PROMPTS, engine.STAMP_FIRST),
-    *(outside.COMPRESSING, outside.COLLECTING, outside.CONNECTIONS),
-    *(host.STOPPED, host.THREADS, host.EVICTIONS),
-    *(device.HEAVY_NEIGHBOUR, device.SHARED_GPU),
+    *("slots", "long-prompts", "stamp-first", "compressing", "collecting", "connections"),
+    *("stopped", "threads", "evictions", "heavy-neighbour", "shared-gpu"),
 )
-_SECONDS = (host.NEIGHBOURS, host.QUOTA, host.FROZEN)
+_SECONDS = ("neighbours", "quota", "frozen")
 
 
 @dataclass(frozen=True)
@@ -58,5 +57,6 @@ def draw_case(engine_name: EngineName, seed: int) -> Case:
 
 
 def _draw_pair(rng: Random, engine_name: EngineName) -> tuple[Kind, Kind]:
-    first = rng.choice([kind for kind in _FIRSTS if engine_name in kind.engines])
-    return first, rng.choice([kind for kind in _SECONDS if kind.cause != first.cause])
+    firsts, seconds = ([_BY_NAME[name] for name in names] for names in (_FIRSTS, _SECONDS))
+    first = rng.choice([kind for kind in firsts if engine_name in kind.engines])
+    return first, rng.choice([kind for kind in seconds if kind.cause != first.cause])

@@ -56,10 +56,9 @@ def new_kernels(rng: Random, setup: Setup) -> Variants:
     return Variants(f"a kernel is specialised anew after {every_s} s", faulty, setup)
 
 
-HEAVY_NEIGHBOUR = Kind("heavy-neighbour", "heavy-sampling", heavy_neighbour, (GPU,))
-SHARED_GPU = Kind("shared-gpu", "gpu-contention", shared_gpu, (GPU,), ("PyTorch",))
 KINDS = (
-    *(HEAVY_NEIGHBOUR, SHARED_GPU),
+    Kind("heavy-neighbour", "heavy-sampling", heavy_neighbour, (GPU,)),
+    Kind("shared-gpu", "gpu-contention", shared_gpu, (GPU,), ("PyTorch",)),
     Kind("eager", "launch-bound", eager, (GPU,)),
     Kind("waiting-sampler", "host-sync", waiting_sampler, (GPU,)),
     Kind("new-kernels", "jit-compile", new_kernels, (GPU,)),

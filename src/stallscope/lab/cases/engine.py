@@ -132,11 +132,10 @@ def wasted_drafts(rng: Random, setup: Setup) -> Variants:
     return Variants(how, setup.with_server("--spec-type", *flags.split()), setup)
 
 
-SLOTS = Kind("slots", "queueing", few_slots)
-LONG_PROMPTS = Kind("long-prompts", "prefill-interference", long_prompts)
-STAMP_FIRST = Kind("stamp-first", "prefix-cache-miss", stamp_first)
 KINDS = (
-    *(SLOTS, LONG_PROMPTS, STAMP_FIRST),
+    Kind("slots", "queueing", few_slots),
+    Kind("long-prompts", "prefill-interference", long_prompts),
+    Kind("stamp-first", "prefix-cache-miss", stamp_first),
     Kind("cache-off", "prefix-cache-miss", cache_off),
     Kind("prefixes-in-turn", "prefix-cache-miss", prefixes_in_turn, (LLAMA,)),
     Kind("drafts", "speculation-loss", wasted_drafts, (LLAMA, GPU)),

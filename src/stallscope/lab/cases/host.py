@@ -130,14 +130,13 @@ def _rows(target: Target, wait_s: float, how: str) -> tuple[Path, int]:
     return target.table(), math.ceil(wait_s * rows_per_s(target.table(), how))
 
 
-NEIGHBOURS = Kind("neighbours", "cpu-contention", neighbours)
-QUOTA = Kind("quota", "cpu-quota", quota, needs=("a cpu cgroup",))
-STOPPED = Kind("stopped", "process-paused", stopped)
-FROZEN = Kind("frozen", "process-paused", frozen, needs=("a freezer",))
-THREADS = Kind("threads", "thread-oversubscription", too_many_threads, (LLAMA,))
-EVICTIONS = Kind("evictions", "page-faults", evictions, (LLAMA,), ("root",))
 KINDS = (
-    *(NEIGHBOURS, QUOTA, STOPPED, FROZEN, THREADS, EVICTIONS),
+    Kind("neighbours", "cpu-contention", neighbours),
+    Kind("quota", "cpu-quota", quota, needs=("a cpu cgroup",)),
+    Kind("stopped", "process-paused", stopped),
+    Kind("frozen", "process-paused", frozen, needs=("a freezer",)),
+    Kind("threads", "thread-oversubscription", too_many_threads, (LLAMA,)),
+    Kind("evictions", "page-faults", evictions, (LLAMA,), ("root",)),
     Kind("memory-limit", "page-faults", memory_limit, (LLAMA,), ("a v1 memory cgroup",)),
     Kind("cold-table", "page-faults", cold_table, PROBED),
     Kind("disk-in-step", "storage-latency", disk_in_step, PROBED),

@@ -49,11 +49,10 @@ def blocked_frontend(rng: Random, setup: Setup) -> Variants:
     return Variants(f"each request holds the API server for {held_ms} ms", faulty, setup)
 
 
-COMPRESSING = Kind("compressing", "proxy-buffering", compressing, needs=("nginx",))
-COLLECTING = Kind("collecting", "proxy-buffering", collecting)
-CONNECTIONS = Kind("connections", "connection-cap", few_connections)
 KINDS = (
-    *(COMPRESSING, COLLECTING, CONNECTIONS),
+    Kind("compressing", "proxy-buffering", compressing, needs=("nginx",)),
+    Kind("collecting", "proxy-buffering", collecting),
+    Kind("connections", "connection-cap", few_connections),
     Kind("narrow-client", "client-saturated", narrow_client),
     Kind("blocked-frontend", "frontend-bound", blocked_frontend, PROBED),
 )

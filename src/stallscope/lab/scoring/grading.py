@@ -7,9 +7,10 @@ from stallscope.diagnosis.results import Diagnosis
 from stallscope.lab.scoring.card import Answer, ScoredCase
 from stallscope.lab.scoring.levels import at_each_level
 from stallscope.lab.scoring.thresholds import alerts
-from stallscope.lab.scoring.truth import METRICS_FILE, RUN_DIRECTORY, Truth, read_truth
+from stallscope.lab.scoring.truth import METRICS_FILE, RUN_DIRECTORY, TRUTH_FILE, Truth
 from stallscope.lab.scoring.vllm_doctor import run_vllm_doctor
 from stallscope.run.reader import read_run
+from stallscope.run.stored import read_document
 from stallscope.run.tables import PromptMatch, Request
 
 THRESHOLDS, DOCTOR = "thresholds", "vllm-doctor"
@@ -18,7 +19,7 @@ THRESHOLDS, DOCTOR = "thresholds", "vllm-doctor"
 def grade_case(directory: Path, doctor: Path | None = None) -> ScoredCase:
     run, page = read_run(directory / RUN_DIRECTORY), directory / METRICS_FILE
     diagnoses = {name: Analysis(seen, "").diagnose() for name, seen in at_each_level(run).items()}
-    truth = read_truth(directory)
+    truth = read_document(directory / TRUTH_FILE, Truth, "run the case again")
     answers = {name: _answer(diagnosis, truth) for name, diagnosis in diagnoses.items()}
     answers[THRESHOLDS] = Answer(tuple(alerts(run)))
     if doctor and run.manifest.server.engine == "vllm" and page.is_file():

@@ -18,8 +18,9 @@ from stallscope.lab.cases.catalogue import Case
 from stallscope.lab.cases.setup import GPU, Setup, Target
 from stallscope.lab.processes import keeping_off_spare_cpu
 from stallscope.lab.scoring.testbed import Testbed
-from stallscope.lab.scoring.truth import METRICS_FILE, RUN_DIRECTORY, Truth, write_truth
+from stallscope.lab.scoring.truth import METRICS_FILE, RUN_DIRECTORY, TRUTH_FILE, Truth
 from stallscope.load.options import Load
+from stallscope.run.documents import replace_file
 from stallscope.signals.latency import StageResult
 from stallscope.workflows.api import bench, diagnose
 
@@ -42,7 +43,7 @@ def run_case(testbed: Testbed, case: Case, directory: Path) -> Truth:
             measured_ttft_speedup=(faulty.ttft_ms.mean or 0) / fmean(ttft_ms),
             control_ratio=max(e2e_ms) / min(e2e_ms),
         )
-    write_truth(directory, truth)
+    replace_file(directory / TRUTH_FILE, truth, pretty=True)
     return truth
 
 

@@ -1,16 +1,11 @@
 """A case's ground truth: what was injected and measured. The analysis never reads it."""
 
-from pathlib import Path
-
 import msgspec
-
-from stallscope.errors import InputError
 
 TRUTH_FILE = "truth.json"
 RUN_DIRECTORY = "run"
 METRICS_FILE = "metrics.prom"
 
-_MAX_BYTES = 2**16
 # A fault whose removal gained less than this, for whole requests and first tokens alike, was none.
 _MIN_EFFECT = 1.15
 
@@ -43,15 +38,3 @@ class Truth(msgspec.Struct, frozen=True):
     def too_weak(self) -> bool:
         gains = [gain for gain in (self.measured_speedup, self.measured_ttft_speedup) if gain]
         return bool(gains) and max(gains) < _MIN_EFFECT
-
-
-def write_truth(directory: Path, truth: Truth) -> None:
-    (directory / TRUTH_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(truth)) + b"\n")
-
-
-def read_truth(directory: Path) -> Truth:
-    try:
-        with (directory / TRUTH_FILE).open("rb") as file:
-            return msgspec.json.decode(file.read(_MAX_BYTES), type=Truth)
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"cannot read {directory / TRUTH_FILE}: {error}") from error

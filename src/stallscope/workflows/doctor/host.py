@@ -42,9 +42,9 @@ def checks(target: Target, unseen: MissingSignal | None) -> Iterator[Check]:
     yield _files(target)
     gpus = sampler.gpus if target.tree else local_gpus()
     if gpus is None:
-        yield target.qualified(
-            check_from(Level.GPU, GPU_SIGNAL, _no_gpu(missing.get(GPU_SIGNAL)), "")
-        )
+        reason = missing[GPU_SIGNAL].reason if GPU_SIGNAL in missing else "none found"
+        unlock = "only NVIDIA GPUs are read; `nvidia-smi` must list the server's from here"
+        yield target.qualified(Check(Level.GPU, GPU_SIGNAL, False, reason, unlock))
         yield untried(Level.GPU, COUNTERS_SIGNAL, "a GPU")
         return
     counters = open_counters(gpus.handles)
@@ -75,10 +75,3 @@ def _files(target: Target) -> Check:
         return Check(Level.HOST, _FILES, True, "the server's memory map is readable")
     reason = "this user may not read the server's memory map"
     return Check(Level.HOST, _FILES, False, reason, target.as_owner())
-
-
-def _no_gpu(missing_signal: MissingSignal | None) -> MissingSignal:
-    unlock = "only NVIDIA GPUs are read; `nvidia-smi` must list the server's from here"
-    return MissingSignal(
-        GPU_SIGNAL, missing_signal.reason if missing_signal else "none found", unlock
-    )

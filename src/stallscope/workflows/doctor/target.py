@@ -21,15 +21,11 @@ class Target:
     root: int | None
     tree: ProcessTree | None
 
-    @property
-    def arguments(self) -> str:
-        """For a command to paste."""
-        pid = f" --pid {self.given_pid}" if self.given_pid else ""
-        return shlex.quote(self.url or "URL") + pid
-
     def with_sudo(self, unlock: str, options: str = "") -> str:
         """It names the interpreter, since sudo has a PATH of its own."""
-        command = f"{shlex.quote(sys.executable)} -m stallscope diagnose {self.arguments} {options}"
+        pid = f" --pid {self.given_pid}" if self.given_pid else ""
+        words = [sys.executable, "-m", "stallscope", "diagnose", self.url or "URL"]
+        command = f"{shlex.join(words)}{pid} {options}"
         return f"{unlock}: sudo {command.strip()}" if os.geteuid() else unlock
 
     def as_owner(self) -> str:

@@ -60,12 +60,8 @@ class RunCache:
 
 class ExperimentRunner:
     def __init__(self, plan: Plan, directory: Path, client: Client, announce: Announce) -> None:
-        self._plan, self._directory, self._client, self._announce = (
-            plan,
-            directory,
-            client,
-            announce,
-        )
+        self._plan, self._directory = plan, directory
+        self._client, self._announce = client, announce
         self.trials: list[Trial] = []
 
     def rounds(self) -> Iterator[int]:

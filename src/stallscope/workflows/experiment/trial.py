@@ -225,12 +225,9 @@ def _ends_alike(arguments: Sequence[str], command: Sequence[str]) -> bool:
 def _setting_check(setting: str, arrived: bool, known: bool, where: str) -> Check:
     if not known:
         return Check(setting, Standing.UNSEEN, "the engine's process was not seen")
-    check = Check(setting, Standing.PASSED, f"the server's {where} is as asked")
-    return (
-        check
-        if arrived
-        else Check(setting, Standing.IGNORED, f"the server's {where} is not as asked")
-    )
+    if arrived:
+        return Check(setting, Standing.PASSED, f"the server's {where} is as asked")
+    return Check(setting, Standing.IGNORED, f"the server's {where} is not as asked")
 
 
 def _confirmed_if(setting: str, proved: bool, evidence: str) -> Check:

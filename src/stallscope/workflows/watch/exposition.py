@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 
-from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -18,9 +17,6 @@ _MAX_LABEL_CHARACTERS = 200
 class Exposition(Collector):
     def __init__(self, status: Status) -> None:
         self._status = status
-
-    def page(self) -> bytes:
-        return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
         # Taken once, so that every counter of a page is of the same segments.
@@ -52,7 +48,7 @@ def _counters(totals: Totals) -> Iterator[Metric]:
         ("watched_seconds", "Time that was recorded and analysed.", totals.watched_s),
         ("busy_seconds", "The part in which the engine had work.", totals.busy_s),
         ("host_seen_seconds", "The part of that with its threads in view.", totals.host_busy_s),
-        ("stalls", "Spells in which the engine lost half its time.", totals.stalls),
+        ("stalls", "Periods in which the engine lost half its time.", totals.stalls),
     ):
         yield CounterMetricFamily(f"stallscope_{name}", meaning, value)
 
