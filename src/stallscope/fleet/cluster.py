@@ -162,14 +162,14 @@ def own_address() -> str:
 class _ActorShell:
     """The one Ray actor class. It wraps one of our objects, which then need not know Ray."""
 
-    def construct(self, version: str, kind: Callable[..., object], *arguments: object) -> None:
+    def construct(self, version: str, kind: type) -> None:
         if version != __version__:
             raise InputError(f"it has stallscope {__version__}, and the driver {version}")
         # Ray lowers its workers' priority, which would make a load late.
         for thread in os.listdir("/proc/self/task") if sys.platform == "linux" else ():  # noqa: PTH208
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, int(thread), 0)
-        self._wrapped = kind(*arguments)
+        self._wrapped = kind()
 
     def call(self, method: str, *arguments: object) -> object:
         return getattr(self._wrapped, method)(*arguments)
@@ -207,7 +207,7 @@ class Actor:
     Ray ends it when this process ends. No call is ever made twice.
     """
 
-    def __init__(self, node: Node | None, kind: type, *arguments: object, gpus: int = 0) -> None:
+    def __init__(self, node: Node | None, kind: type, *, gpus: int = 0) -> None:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -216,9 +216,7 @@ class Actor:
         self._handle = (
             _actor_class(kind.__name__).options(scheduling_strategy=where, **options).remote()
         )
-        self.started: Call[None] = Call(
-            self._handle.construct.remote(__version__, kind, *arguments)
-        )
+        self.started: Call[None] = Call(self._handle.construct.remote(__version__, kind))
         self._kill = ray.kill
 
     def call(self, method: Callable[..., T], *arguments: object) -> Call[T]:

@@ -125,20 +125,16 @@ def sglang_cpu_server(
     with temporary_folder() as scratch:
         command = sglang_cpu_command(executable, Path(scratch), *flags, slots=slots)
         faults = {"sglang.srt.plugins": {"stallscope-lab": "stallscope.lab.sglang_faults:register"}}
-        with serve(command, cpus={spare_cpu()}, probed=probed, plugins=faults) as server:
-            yield replace(server, calls_by_request=probed)
+        with starting(command, cpus={spare_cpu()}, probed=probed, plugins=faults) as when_ready:
+            yield replace(when_ready(), calls_by_request=probed)
 
 
 @contextmanager
 def serve(
-    command: Sequence[str],
-    *,
-    cpus: Collection[int] = (),
-    probed: bool = False,
-    plugins: Plugins | None = None,
+    command: Sequence[str], *, cpus: Collection[int] = (), probed: bool = False
 ) -> Iterator[LabServer]:
     """Runs a server that takes --host and --port, from when it is ready until the block ends."""
-    with starting(command, cpus=cpus, probed=probed, plugins=plugins) as when_ready:
+    with starting(command, cpus=cpus, probed=probed) as when_ready:
         yield when_ready()
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import msgspec
@@ -155,3 +156,7 @@ def _check_search(load: Load) -> None:
         raise InputError("--find-max-rate needs --slo")
     if len(listed(load.rate)) * len(listed(load.concurrency)) > 1 or load.ramp_to:
         raise InputError("--find-max-rate chooses the stages itself; give one --rate to start at")
+
+
+def paths_of(given: PathLike | Sequence[PathLike]) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))

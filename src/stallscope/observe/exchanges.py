@@ -77,7 +77,8 @@ class Exchanges(Poller):
             return
         gone, self._connections = self._connections, {}
         for cookie, counters, time_ns in seen:
-            connection = self._connections[cookie] = gone.pop(cookie, None) or _Connection()
+            known = gone.pop(cookie, None)
+            connection = self._connections[cookie] = known or _Connection()
             self._update(connection, counters, time_ns, emit)
         for connection in gone.values():
             if connection.latest:

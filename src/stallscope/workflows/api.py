@@ -24,7 +24,6 @@ from stallscope.run.trace_reader import is_trace_run
 from stallscope.run.trace_tables import TRACE_COMMAND
 from stallscope.run.tuning import TUNE_COMMAND
 from stallscope.run.watch import SEGMENT_COMMAND, WATCH_COMMAND
-from stallscope.workflows.explaining import analyse_explained
 from stallscope.workflows.instruments import Access
 from stallscope.workflows.load_runner import Progress
 from stallscope.workflows.pages import run_name, with_page
@@ -150,6 +149,8 @@ def analyse(
     if command == TRACE_COMMAND:
         return analyse_trace(path, page_directory)
     if command == EXPLAIN_COMMAND:
+        from stallscope.workflows.explaining import analyse_explained
+
         return analyse_explained(path, page_directory)
     if command in (WATCH_COMMAND, SEGMENT_COMMAND):
         from stallscope.workflows.watch.summary import analyse_watch

@@ -8,7 +8,7 @@ from stallscope.comparison.results import Comparison
 from stallscope.comparison.samples import RunSample, sample_run
 from stallscope.comparison.verdict import compare_sides
 from stallscope.errors import InputError
-from stallscope.load.options import PathLike
+from stallscope.load.options import PathLike, paths_of
 from stallscope.run.experiment import EXPERIMENT_COMMAND
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
@@ -43,9 +43,8 @@ def compare(
 
 
 def _runs_in(side: Side) -> list[Path]:
-    given = [side] if isinstance(side, str) or not isinstance(side, Sequence) else side
     runs: dict[Path, Path] = {}
-    for path in map(Path, given):
+    for path in paths_of(side):
         files = [path / MANIFEST_FILE] if (path / MANIFEST_FILE).exists() else []
         files = files or sorted(path.glob(f"*/{MANIFEST_FILE}"))
         files = files or sorted(path.glob(f"*/*/{MANIFEST_FILE}"))

@@ -1,23 +1,19 @@
 """The Python API for a log and /metrics pages that were saved earlier."""
 
-from __future__ import annotations
-
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from stallscope.diagnosis.results import Diagnosis
+from stallscope.diagnosis.saved.analysis import judge_saved
+from stallscope.engines.logs.reading import read_log
+from stallscope.engines.saved import read_page
 from stallscope.errors import InputError
+from stallscope.load.options import PathLike, paths_of
 from stallscope.run.saved import SavedManifest, write_saved
 from stallscope.run.stored import read_manifest
 from stallscope.run.writer import check_unused, new_run_path
 from stallscope.version import __version__
 from stallscope.workflows.pages import run_name, with_page
-
-if TYPE_CHECKING:
-    from stallscope.diagnosis.results import Diagnosis
-    from stallscope.load.options import PathLike
-
 
 _WANTED = "give one or two saved /metrics pages, a server's log, or both"
 
@@ -29,12 +25,9 @@ def explain(
 
     The numbers that were read are kept as a run in the directory `out`.
     """
-    from stallscope.diagnosis.saved.analysis import judge_saved
-
     path = new_run_path() if out is None else Path(out)
     check_unused(path)
-    given = [files] if isinstance(files, str | os.PathLike) else files
-    manifest = _read(list(map(Path, given)))
+    manifest = _read(paths_of(files))
     # Files that do not belong together are refused here, and leave no run behind.
     result = judge_saved(manifest, run_name(path))
     write_saved(path, manifest)
@@ -42,17 +35,12 @@ def explain(
 
 
 def analyse_explained(path: Path, page_directory: Path | None) -> Diagnosis:
-    from stallscope.diagnosis.saved.analysis import judge_saved
-
     manifest = read_manifest(path, SavedManifest)
     result = judge_saved(manifest, run_name(path))
     return with_page(result, page_directory, manifest) if page_directory else result
 
 
 def _read(paths: list[Path]) -> SavedManifest:
-    from stallscope.engines.logs.reading import read_log
-    from stallscope.engines.saved import read_page
-
     if not 1 <= len(paths) <= 3:
         raise InputError(f"{len(paths)} files were given; {_WANTED}")
     pages, logs = [], []

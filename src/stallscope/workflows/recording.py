@@ -26,10 +26,11 @@ from stallscope.workflows import startup_facts
 from stallscope.workflows.instruments import Access, Instruments
 from stallscope.workflows.load_runner import LoadRunner, Progress
 from stallscope.workflows.profiling import record_profile, with_profiler
-from stallscope.workflows.server_observer import Observer, ServerObserver
+from stallscope.workflows.server_observer import ServerObserver
 
 if TYPE_CHECKING:
     from stallscope.fleet.actor_group import ActorGroup
+    from stallscope.workflows.cluster.deployment import Deployment
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,13 @@ def _manifest(
     )
 
 
-def _run(writer: RunWriter, runner: LoadRunner, observer: Observer, *, diagnosing: bool) -> None:
+def _run(
+    writer: RunWriter,
+    runner: LoadRunner,
+    observer: "ServerObserver | Deployment",
+    *,
+    diagnosing: bool,
+) -> None:
     ending, tally = Ending.RECORDER_GONE, runner.tally
     try:
         observer.start(writer)

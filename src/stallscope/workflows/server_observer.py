@@ -1,7 +1,5 @@
 """Drives the scraper and the samplers of one local server through the phases of a load."""
 
-from typing import Protocol
-
 from msgspec.structs import replace
 
 from stallscope.engines.address import NOWHERE, Address
@@ -16,25 +14,11 @@ from stallscope.workflows import startup_facts
 from stallscope.workflows.instruments import Instruments
 
 
-class Observer(Protocol):
-    """In the order of a recording. Only `stop` is sure to be called."""
-
-    def start(self, writer: RunWriter) -> None:
-        """Before the warm-up."""
-
-    def begin_load(self, emit: Emit) -> None: ...
-
-    def end_load(self, patient: bool) -> bool:
-        """Whether the engine was seen to run several sequences, or drafts, in a step."""
-
-    def ask_for_kernels(self) -> bool:
-        """Whether a window of kernels now waits for some steps."""
-
-    def stop(self) -> tuple[MissingSignal, ...]: ...
-
-
 class ServerObserver:
-    """Ranks without a server of their own are at the address `NOWHERE`."""
+    """Its methods are in the order of a recording, and only `stop` is sure to be called.
+
+    Ranks without a server of their own are at the address `NOWHERE`.
+    """
 
     def __init__(self, address: Address, found: Discovery, instruments: Instruments) -> None:
         self.instruments, self._found = instruments, found
@@ -61,6 +45,7 @@ class ServerObserver:
         return manifest
 
     def start(self, writer: RunWriter) -> None:
+        """Before the warm-up."""
         self.instruments.start(writer.emit)
 
     def begin_load(self, emit: Emit) -> None:
@@ -69,10 +54,12 @@ class ServerObserver:
         self.instruments.ask_for_kernels("stalls")
 
     def end_load(self, patient: bool) -> bool:
+        """Whether the engine was seen to run several sequences, or drafts, in a step."""
         self._scraper.stop(patient=patient, linger=self.instruments.access is not None)
         return self._scraper.saw_several or self._scraper.saw_drafts
 
     def ask_for_kernels(self) -> bool:
+        """Whether a window of kernels now waits for some steps."""
         return self.instruments.ask_for_kernels("after")
 
     def stop(self) -> tuple[MissingSignal, ...]:

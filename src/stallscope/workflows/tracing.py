@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stallscope.errors import InputError
+from stallscope.load.checks import check_cluster
+from stallscope.load.options import PathLike, paths_of
 from stallscope.run.trace_options import MAX_WHAT_IFS, TraceOptions, parse_what_if
+from stallscope.run.trace_reader import is_trace_run, read_trace_run
+from stallscope.run.writer import new_run_path
 from stallscope.workflows.pages import run_name, with_page
 
 if TYPE_CHECKING:
     from stallscope.diagnosis.trace.results import TraceDiagnosis
-    from stallscope.load.options import PathLike
     from stallscope.traces.importing import RemoteReader
 
 # Inside a trace's run, the run of the trace that it was compared with.
@@ -42,8 +45,6 @@ def trace(
     `against` is an earlier trace to compare with. `progress` gets the bytes read and their total.
     With `ray`, that cluster's hosts read the files, `workers` at a time.
     """
-    from stallscope.load.checks import check_cluster
-    from stallscope.run.writer import new_run_path
     from stallscope.traces.importing import import_traces
 
     check_cluster(ray, workers)
@@ -51,9 +52,9 @@ def trace(
     path = new_run_path() if out is None else Path(out)
     existed = path.exists()
     with _readers(ray, workers) as elsewhere:
-        import_traces(_paths(paths), path, progress, question, elsewhere)
+        import_traces(paths_of(paths), path, progress, question, elsewhere)
         try:
-            if earlier := _paths(against):
+            if earlier := paths_of(against):
                 import_traces(earlier, path / _AGAINST, progress, question, elsewhere)
         except BaseException:
             # The directory was empty, so all that it holds is ours.
@@ -74,17 +75,12 @@ def _readers(ray: str | None, workers: int | None) -> AbstractContextManager[Rem
 
 def analyse_trace(path: Path, page_folder: Path | None) -> TraceDiagnosis:
     from stallscope.diagnosis.trace.analysis import DiagnosedTrace
-    from stallscope.run.trace_reader import is_trace_run, read_trace_run
 
     analysis = DiagnosedTrace(read_trace_run(path), run_name(path))
     result = analysis.result
     if is_trace_run(other := path / _AGAINST):
         result = analysis.against(DiagnosedTrace(read_trace_run(other), run_name(other)))
     return with_page(result, page_folder) if page_folder else result
-
-
-def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
-    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
 
 
 def _question(

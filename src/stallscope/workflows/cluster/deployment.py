@@ -30,7 +30,10 @@ _NO_ENGINE = MissingSignal(
 
 
 class Deployment:
-    """`engine` is the URL, or --metrics. If no node runs one, `fallback` scrapes it from here."""
+    """Stands in for a `ServerObserver`.
+
+    `engine` is the URL, or --metrics. If no node runs one, `fallback` scrapes it from here.
+    """
 
     def __init__(
         self,

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,7 +29,6 @@ from stallscope.workflows.watch.target import Target, TargetFinder
 if TYPE_CHECKING:
     from stallscope.diagnosis.watch.results import WatchDiagnosis
     from stallscope.timeline.budget import BudgetLine
-    from stallscope.workflows.watch.summary import Summary
 
 DEFAULT_DISK_MB = 500
 
@@ -144,40 +142,13 @@ def record_watch(
     except OSError as error:
         raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
 
-    sums = _Sums(path, status)
-    recorder = Recorder(path, finder, limits, status, sums.settle, sums.preview if report else None)
+    recorder = Recorder(path, finder, limits, status, report is not None)
     ending = _until_ended(recorder, target, report)
     with suppress(OSError):
         final = msgspec.structs.replace(manifest, ending=ending, ended_ns=recorder.ended_ns)
         replace_file(path / MANIFEST_FILE, final)
     if ending is Ending.INTERRUPTED:
         raise Interrupted(path)
-
-
-class _Sums:
-    """Analyses segments for the recorder, and keeps the status up to date."""
-
-    def __init__(self, path: Path, status: Status) -> None:
-        self._path, self._status = path, status
-
-    def settle(self, number: int) -> float:
-        cost_s = self._summary.fold_and_save(number)
-        self._status.settle(self._summary.totals)
-        return cost_s
-
-    def preview(self, number: int) -> None:
-        draft = self._new_summary()
-        draft.fold(number)
-        self._status.preview(draft.totals)
-
-    @cached_property
-    def _summary(self) -> Summary:
-        return self._new_summary()
-
-    def _new_summary(self) -> Summary:
-        from stallscope.workflows.watch.summary import Summary
-
-        return Summary(self._path, self._status.started_ns)
 
 
 def _until_ended(recorder: Recorder, target: Target, report: Callable[[], None] | None) -> Ending:

@@ -4,10 +4,10 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stallscope.errors import InputError, ServerError
 from stallscope.observe.scraper import Scraper
@@ -18,6 +18,9 @@ from stallscope.workflows.watch.retention import SEGMENT_SHARE, Retention, disk_
 from stallscope.workflows.watch.segment import MetricsRelay, Segment
 from stallscope.workflows.watch.status import Status
 from stallscope.workflows.watch.target import Target, TargetFinder
+
+if TYPE_CHECKING:
+    from stallscope.workflows.watch.summary import Summary
 
 _TICK_S = 0.25
 _FLUSH_EVERY_S = 1.0
@@ -38,24 +41,16 @@ class Limits:
 
 
 class Recorder:
-    """`summarise` takes a closed segment's number, and returns what its stalls cost.
-
-    `preview` takes the number of one that is still open.
-    """
+    """It adds each closed segment to the summary. With `previews`, the open one is shown too."""
 
     def __init__(
-        self,
-        path: Path,
-        finder: TargetFinder,
-        limits: Limits,
-        status: Status,
-        summarise: Callable[[int], float],
-        preview: Callable[[int], None] | None,
+        self, path: Path, finder: TargetFinder, limits: Limits, status: Status, previews: bool
     ) -> None:
-        self._status, self._preview, self._preview_s = status, preview, _FIRST_PREVIEW_S
+        self._path, self._finder, self._limits, self._status = path, finder, limits, status
+        self._preview_s = _FIRST_PREVIEW_S if previews else math.inf
+        self._summary: Summary | None = None
         self.stopping = threading.Event()
         self.ended_ns: int | None = None
-        self._path, self._finder, self._limits, self._summarise = path, finder, limits, summarise
         self._retention = Retention(path, limits.cap_bytes)
         self._deadline_ns = math.inf
         self._number = 0
@@ -138,13 +133,22 @@ class Recorder:
     def _preview_if_due(self, segment: Segment) -> None:
         due_ns = segment.started_ns + self._preview_s * NS_PER_S
         # Near the deadline it would only delay the end.
-        if self._preview and segment.number == 1 and due_ns <= now_ns() < self._deadline_ns - 2e9:
-            self._preview(segment.number)
+        if segment.number == 1 and due_ns <= now_ns() < self._deadline_ns - 2e9:
+            (draft := self._new_summary()).fold(segment.number)
+            self._status.preview(draft.totals)
             self._preview_s *= 2
 
     def _close(self, segment: Segment, ended_ns: int, ending: Ending) -> None:
         segment.close(ended_ns, ending)
-        self._retention.add(segment.number, self._summarise(segment.number))
+        self._summary = self._summary or self._new_summary()
+        cost_s = self._summary.fold_and_save(segment.number)
+        self._status.settle(self._summary.totals)
+        self._retention.add(segment.number, cost_s)
+
+    def _new_summary(self) -> "Summary":
+        from stallscope.workflows.watch.summary import Summary
+
+        return Summary(self._path, self._status.started_ns)
 
     def _wait_for_server(self) -> Target | None:
         while not self._is_over_after(_RETRY_S):
