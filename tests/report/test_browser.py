@@ -49,7 +49,7 @@ def test_the_first_screen_has_the_verdict_the_budget_and_the_fixes(recorded):
 def test_a_finding_leads_to_its_stall_and_to_the_request_behind_it(recorded):
     result, page = recorded("h100-8b-long-prompts-kernels")
     titles = " ".join(page.locator("#lanes b").all_inner_texts())
-    for lane in ("Requests", "Engine steps", "What the GPU did", "Host threads", "Memory", "I/O"):
+    for lane in ("Requests", "Engine steps", "GPU time", "Host threads", "Memory", "I/O"):
         assert lane in titles
     whole = in_view(page)
     page.click(".finding h3")
@@ -71,7 +71,7 @@ def test_a_click_on_a_request_gives_its_budget_and_who_had_its_slot(recorded):
     )
     lines = page.locator("#request .own .number").all_inner_texts()
     assert sum(map(seconds, lines)) == pytest.approx(took_s, rel=0.02)
-    assert "slots" in page.locator("#request .delays tr").first.inner_text()
+    assert "a slot" in page.locator("#request .delays tr").first.inner_text()
     page.locator("#request .delays button").first.click()
     assert int(page.input_value("#number")) < int(number)
 

@@ -38,4 +38,4 @@ def test_the_page_stands_alone_with_its_budget_and_timeline(mock, tmp_path):
     assert diagnosis.verdict in page.text
     largest = max(diagnosis.budget, key=lambda line: line.seconds)
     assert largest.phase + largest.state in page.text
-    assert "Gaps between chunks" in page.text
+    assert "Inter-chunk latency" in page.text

@@ -68,7 +68,7 @@ def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
             else None
         )
     change = sum(map(changes.without_waits, trace.ranks, avoidable), Change())
-    inside = [changes.waits_inside(rank, changes.passes(rank)) for rank in trace.ranks]
+    inside = [changes.waits_inside(rank, changes.forward_passes(rank)) for rank in trace.ranks]
     # Once, in a warm-up, says nothing of the steps.
     in_passes = sum(chosen.sum() for chosen in inside) >= trace.steps / 2
     rank, chosen = max(

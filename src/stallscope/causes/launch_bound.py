@@ -103,7 +103,9 @@ def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
         uncertainty=lambda gain: gain.within(0.4, 1.6),
         assumed=(PROFILER_SLOWDOWN,),
         graph_fix=GraphFix(
-            "graph", 7, trace.everywhere(lambda rank: changes.captured(rank, changes.passes(rank)))
+            "graph",
+            7,
+            trace.everywhere(lambda rank: changes.captured(rank, changes.forward_passes(rank))),
         ),
     )
 

@@ -61,7 +61,7 @@ class Operations(msgspec.Struct, frozen=True):
 class Cost(msgspec.Struct, frozen=True):
     traffic: Traffic
     operations: Operations
-    # The stages of a pipeline take turns, so only a tensor split shortens a step.
+    # Pipeline stages run one after another, so only tensor parallelism shortens a step.
     devices_at_once: int
 
 

@@ -130,8 +130,8 @@ def find_device(name: str) -> DevicePeaks | None:
 
 def similar_devices(name: str) -> list[str]:
     """The devices whose names have all the words of `name`."""
-    asked = _words(name)
-    return list(dict.fromkeys(peaks.name for words, peaks in _BY_WORDS.items() if asked <= words))
+    given = _words(name)
+    return list(dict.fromkeys(peaks.name for words, peaks in _BY_WORDS.items() if given <= words))
 
 
 def devices_with(memory_bytes: float) -> list[str]:

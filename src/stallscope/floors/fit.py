@@ -18,7 +18,7 @@ _MOST_NAMED = 3
 
 
 class WouldFit(msgspec.Struct, frozen=True):
-    """Each is one change that leaves the engine its room, or None or empty if there is none.
+    """Each is one change that leaves the engine its headroom, or None or empty if there is none.
 
     `split` is tensor and pipeline parallel.
     """
@@ -82,24 +82,24 @@ def _stage_share(model: ModelShape, step: Step) -> float:
     return math.ceil(model.layers / step.pipeline_parallel) / model.layers
 
 
-def _would_fit(model: ModelShape, step: Step, room_bytes: float) -> WouldFit:
+def _would_fit(model: ModelShape, step: Step, usable_bytes: float) -> WouldFit:
     def needed(other: Step, bits: int | None = None) -> int:
         return _weight_bytes(model, other, bits) + _cache_bytes(model, other)
 
     def most(below: float, changed: Callable[[int], Step]) -> int | None:
         tried = range(1, int(below))
-        return bisect.bisect_right(tried, room_bytes, key=lambda n: needed(changed(n))) or None
+        return bisect.bisect_right(tried, usable_bytes, key=lambda n: needed(changed(n))) or None
 
     splits = (
         (tensor, stages)
         for tensor, stages in _splits(model, step)
-        if needed(replace(step, tensor_parallel=tensor, pipeline_parallel=stages)) <= room_bytes
+        if needed(replace(step, tensor_parallel=tensor, pipeline_parallel=stages)) <= usable_bytes
     )
     return WouldFit(
         split=next(splits, None),
         batch=most(step.sequences, lambda n: replace(step, sequences=n)),
         context_tokens=most(step.context_tokens, lambda n: replace(step, context_tokens=n)),
-        weight_bits=next((bits for bits in (8, 4) if needed(step, bits) <= room_bytes), None),
+        weight_bits=next((bits for bits in (8, 4) if needed(step, bits) <= usable_bytes), None),
         devices=tuple(devices_with(needed(step) / USABLE_SHARE)[:_MOST_NAMED]),
     )
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 from stallscope.report.bars import Bar, as_text
 
 if TYPE_CHECKING:
-    from stallscope.diagnosis.overview.whole import TimelineView
+    from stallscope.diagnosis.overview.build import TimelineView
     from stallscope.report.plots import Plot
 
 _Row = TypeVar("_Row")
@@ -202,8 +202,8 @@ class Document(Block):
         """What is shown at `detail` of the blocks that `keep` accepts, without empty ones."""
 
         def shown(blocks: Sequence[Block]) -> list[Block]:
-            wanted = (cut(block) for block in blocks if block.detail <= detail and keep(block))
-            return [block for block in wanted if not _is_empty(block)]
+            kept = (cut(block) for block in blocks if block.detail <= detail and keep(block))
+            return [block for block in kept if not _is_empty(block)]
 
         def cut(block: Block) -> Block:
             match block:

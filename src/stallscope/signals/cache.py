@@ -1,4 +1,4 @@
-"""How much of the prompts the server found in its prefix cache, against what the load meant."""
+"""How much of the prompts the server found in its prefix cache, against what the load shared."""
 
 import msgspec
 import numpy as np
@@ -23,14 +23,14 @@ class PrefixCache(msgspec.Struct, frozen=True):
 
 def prefix_cache(manifest: Manifest, ok: Requests, metrics: Counters) -> PrefixCache:
     state = manifest.caches.prefix
-    told = ok.where((ok.cached_tokens >= 0) & (ok.prompt_tokens > 0))
+    reported = ok.where((ok.cached_tokens >= 0) & (ok.prompt_tokens > 0))
     # A chat template is the same in every prompt, so it counts as shared.
     sizes = np.fmax(ok.prompt_tokens, ok.asked_prompt_tokens)
     own = (ok.asked_prompt_tokens - ok.shared_tokens).sum()
     shared = float(np.clip(1 - own / sizes.sum(), 0, 1)) if own >= 0 and sizes.sum() > 0 else None
-    if len(told):
+    if len(reported):
         # Some servers leave the count out when nothing was cached.
-        hits = told.cached_tokens.sum() / np.nansum(ok.prompt_tokens)
+        hits = reported.cached_tokens.sum() / np.nansum(ok.prompt_tokens)
         return PrefixCache(state, float(hits), "usage", shared)
     return counted_cache(state, metrics, shared)
 

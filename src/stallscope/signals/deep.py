@@ -49,7 +49,7 @@ class SlowLaunch(msgspec.Struct, frozen=True):
     taken_by: str | None
 
 
-class Absence(msgspec.Struct, frozen=True):
+class OffCpuTime(msgspec.Struct, frozen=True):
     name: str
     count: int
     seconds: float
@@ -67,8 +67,8 @@ class Deep(msgspec.Struct, frozen=True):
 
     cuda_calls: tuple[CallTimes, ...]
     slow_launches: tuple[SlowLaunch, ...]
-    preempted_by: tuple[Absence, ...]
-    blocked_in: tuple[Absence, ...]
+    preempted_by: tuple[OffCpuTime, ...]
+    blocked_in: tuple[OffCpuTime, ...]
     host_work_s: float | None
     polling_s: float | None
     stacks: tuple[StackCount, ...]
@@ -117,9 +117,9 @@ def summarise_deep(run: Run, from_s: float, until_s: float) -> Deep:
     )
     slow = np.flatnonzero(launches & (calls.length_s >= _SLOW_CALL_S))
 
-    def by_reason(chosen: Flags) -> tuple[Absence, ...]:
+    def by_reason(chosen: Flags) -> tuple[OffCpuTime, ...]:
         return tuple(
-            starmap(Absence, totals_by(reasons[chosen], off_cpu.length_s[chosen])[:_LISTED])
+            starmap(OffCpuTime, totals_by(reasons[chosen], off_cpu.length_s[chosen])[:_LISTED])
         )
 
     def slow_launch(i: int) -> SlowLaunch:

@@ -12,13 +12,13 @@ from stallscope.signals.counters import Counters
 from stallscope.signals.requests import UNFINISHED, Requests, ends_s
 from stallscope.signals.series import row_times_s
 
-# From this share of its requests on, a server is failing. Fewer are still said first.
+# From this share of its requests on, a server is failing. Fewer are still reported first.
 FAILING_SHARE = 0.01
 ABORTED = "aborted"
 
-# Clients cancel and send bad requests on a good day too, so it takes more of those.
+# Clients cancel and send bad requests to a healthy server too, so it takes more of those.
 _MANY_SHARE, _MANY = 0.1, 3
-_OUR_OWN = ("client-limit", WORKER_LOST)
+_CLIENT_SIDE = ("client-limit", WORKER_LOST)
 # A request that was open when the run was cut had hung, if it had been silent for so long, and for
 # so many times what the slowest success took.
 _HUNG_S, _HUNG_FACTOR = 10.0, 3.0
@@ -45,14 +45,14 @@ class Failures:
 
     @property
     def failing(self) -> bool:
-        """Not for what this host's limits or a lost worker brought about."""
-        theirs = sum(count for kind, count in self.kinds.items() if kind not in _OUR_OWN)
+        """Not for what this host's limits or a lost worker caused."""
+        theirs = sum(count for kind, count in self.kinds.items() if kind not in _CLIENT_SIDE)
         return theirs >= max(FAILING_SHARE * (self.count + self.ok), 1)
 
 
 @dataclass(frozen=True)
 class FailureCounts:
-    """By kind: the server's `errors`, and the `others`, which a client may have brought about."""
+    """By kind: the server's `errors`, and the `others`, which a client may have caused."""
 
     requests: float
     errors: dict[str, float]

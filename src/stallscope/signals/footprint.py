@@ -1,4 +1,4 @@
-"""What the server took of the GPU: memory by phase, the counters, and the recorded kernels."""
+"""The server's use of the GPU: memory by phase, the counters, and the recorded kernels."""
 
 import msgspec
 import numpy as np

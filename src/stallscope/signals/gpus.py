@@ -46,7 +46,9 @@ def find_gpu_neighbours(run: Run, from_s: float, until_s: float) -> GpuNeighbour
         for time_s, row in zip(times_s.tolist(), rows, strict=True)
         if from_s < time_s < until_s + _NEAR_S and row.busy_percent >= 0
     ]
-    ours = {row.pid for row in rows if row.in_server} or _largest([row for _, row in read])
+    ours = {row.pid for row in rows if row.in_server} or _largest_by_memory(
+        [row for _, row in read]
+    )
     theirs = [(t, r) for t, r in read if r.pid not in ours and r.busy_percent >= _BUSY_PERCENT]
     neighbours = GpuNeighbours(bool(read), np.unique([t for t, _ in theirs]), 0.0, [])
     near = neighbours.busy_near(np.array([time_s for time_s, _ in read]))
@@ -63,7 +65,7 @@ def find_gpu_neighbours(run: Run, from_s: float, until_s: float) -> GpuNeighbour
     )
 
 
-def _largest(rows: list[GpuProcess]) -> set[int]:
+def _largest_by_memory(rows: list[GpuProcess]) -> set[int]:
     """Inside a container no id is ours. Of the busy processes, the server has the most memory."""
     busy = [row for row in rows if row.busy_percent > 0]
     return {
@@ -81,10 +83,10 @@ def fixable_reasons(run: Run) -> Ints:
 
 
 def throttled_share(run: Run) -> Floats:
-    """For each reading, the share of the clock that a fixable reason took."""
+    """For each reading, the share of the SM clock lost to a throttle reason that can be fixed."""
     clock, most = run.column(Gpu, "sm_clock_mhz"), run.column(Gpu, "max_sm_clock_mhz")
-    held = (fixable_reasons(run) > 0) & (clock > 0)
-    return np.where(held, ratio(most - clock, most).clip(0, 0.95), 0.0)
+    throttled = (fixable_reasons(run) > 0) & (clock > 0)
+    return np.where(throttled, ratio(most - clock, most).clip(0, 0.95), 0.0)
 
 
 def mean_counter(run: Run, column: str, from_s: float, until_s: float) -> float | None:

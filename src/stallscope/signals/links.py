@@ -1,4 +1,4 @@
-"""Each GPU's PCIe link at its best during the load, and the ways to the others."""
+"""Each GPU's PCIe link at its best during the load, and its paths to the other GPUs."""
 
 import msgspec
 

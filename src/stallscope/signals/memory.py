@@ -1,4 +1,4 @@
-"""The host's memory: the server's share by kind, which files come and go, and why."""
+"""The host's memory: the server's share by kind, which mapped files get evicted, and why."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ class Churn:
     path: str
     size_bytes: int
     least_resident_bytes: int
-    # Seen to come or go between two looks.
+    # Paged in or evicted between two samples.
     moved_bytes: int
 
 

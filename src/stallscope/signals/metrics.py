@@ -42,11 +42,11 @@ class Metrics(Counters):
         asked_s = row_times_s(run, Metric, "asked_ns")
         time_s = row_times_s(run, Metric)
         values = np.nan_to_num(run.column(Metric, "value")).clip(0, 2**63)
-        names, whose = run.column(Metric, "name"), run.column(Metric, "engine")
+        names, labels = run.column(Metric, "name"), run.column(Metric, "engine")
         self.gauges_lag = engine_named(run.manifest.server.engine).metrics.gauges_lag
         self.slots = run.manifest.server.slots
         of_engines: dict[str, dict[str, Scraped]] = defaultdict(dict)
-        for engine, rows in groups(whose).items():
+        for engine, rows in groups(labels).items():
             own = {
                 name: Scraped(asked_s[rows[places]], time_s[rows[places]], values[rows[places]])
                 for name, places in groups(names[rows]).items()
@@ -105,7 +105,7 @@ def _refreshed(own: dict[str, Scraped]) -> dict[str, Scraped]:
         busy |= own[Signal.STEPS].growth_at(gauge.time_s) > 0
     values = np.maximum(values, busy)
     if usage := own.get(Signal.KV_USAGE):
-        # An idle engine goes on showing its last reading.
+        # An idle engine keeps reporting its last value.
         in_use = Level(gauge.time_s, values).at(usage.time_s) > 0
         own = own | {Signal.KV_USAGE.value: replace(usage, values=usage.values * in_use)}
     asked_s = gauge.asked_s[(since - 1).clip(min=0)]

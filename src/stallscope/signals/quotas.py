@@ -1,4 +1,4 @@
-"""The CPU quotas above the engine, and how much each one throttled."""
+"""The cgroup CPU quotas that apply to the engine, and how much each one throttled."""
 
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -26,7 +26,7 @@ class Quota:
 
 def find_quotas(run: Run, engine_cgroups: set[str], from_s: float, until_s: float) -> list[Quota]:
     """Those of the engine's own cgroups and their ancestors, the most throttled first."""
-    lineage = {
+    with_ancestors = {
         str(path)
         for cgroup in map(PurePosixPath, engine_cgroups)
         for path in (cgroup, *cgroup.parents)
@@ -41,7 +41,7 @@ def find_quotas(run: Run, engine_cgroups: set[str], from_s: float, until_s: floa
 
     quotas = []
     for path, rows in groups(run.column(CgroupCpu, "path")).items():
-        if path not in lineage or not limited[rows].any():
+        if path not in with_ancestors or not limited[rows].any():
             continue
         periods = float(total("periods", rows).between(from_s, until_s))
         throttled = float(total("throttled_periods", rows).between(from_s, until_s))

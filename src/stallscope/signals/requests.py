@@ -159,7 +159,7 @@ def _known(values: Ints) -> Floats:
 
 
 def ends_s(run: Run, requests: Requests) -> Floats:
-    """A request that failed ends with its failure, and one that is open with its last sign."""
+    """A request that failed ends with its failure, and one that is open with its last event."""
     last_s: Floats = np.fmax.reduce([requests.scheduled_s, requests.sent_s, requests.last_s])
     ended = run.column(Outcome, "request")
     failed = np.isin(ended, requests.id[~requests.ok])

@@ -153,21 +153,21 @@ def around(edges: Floats, amounts: Floats, reach_s: float) -> Floats:
     return Total.of_slices(edges, amounts).between(edges[:-1] - reach_s, edges[1:] + reach_s)
 
 
-def settle_backwards(amounts: Floats, room: Floats) -> Floats:
-    """Move what exceeds a slice's room into the slices before it.
+def settle_backwards(amounts: Floats, capacity: Floats) -> Floats:
+    """Move what exceeds a slice's capacity into the slices before it.
 
     The kernel counts a wait when it ends, so one reading can hold several intervals' worth.
     """
-    overflow = np.cumsum((amounts - room)[::-1])
+    overflow = np.cumsum((amounts - capacity)[::-1])
     carried = (overflow - np.minimum(np.minimum.accumulate(overflow), 0))[::-1]
     return np.asarray(amounts + np.append(carried[1:], 0.0) - carried)
 
 
-def slot_free_s(started_s: Floats, ended_s: Floats, places: int | None) -> Floats:
-    """With so many places, the k-th to start takes that of the (k - places)-th to end."""
+def slot_free_s(started_s: Floats, ended_s: Floats, slots: int | None) -> Floats:
+    """When each one's slot is free: the k-th to start takes that of the (k - slots)-th to end."""
     free_s = np.full(len(started_s), -np.inf)
-    if places and places < len(started_s):
-        free_s[np.argsort(started_s, kind="stable")[places:]] = np.sort(ended_s)[:-places]
+    if slots and slots < len(started_s):
+        free_s[np.argsort(started_s, kind="stable")[slots:]] = np.sort(ended_s)[:-slots]
     return free_s
 
 

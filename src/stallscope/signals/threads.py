@@ -21,7 +21,7 @@ _MAX_CPUS = 8192
 
 @dataclass(frozen=True)
 class Thread:
-    """`seen_on_cpus` is the CPU that it had last run on, each time it was looked at."""
+    """`seen_on_cpus` is the CPU that it had last run on, at each sample."""
 
     pid: int
     tid: int
@@ -56,7 +56,7 @@ def read_threads(run: Run) -> list[Thread]:
             continue
         described = states.get(tid, np.zeros(0, np.int64))
         ran, waited = np.diff(run_s[rows]).clip(min=0), np.diff(wait_s[rows]).clip(min=0)
-        room = (np.diff(times_s[rows]) - ran).clip(min=0)
+        off_cpu = (np.diff(times_s[rows]) - ran).clip(min=0)
         threads.append(
             Thread(
                 pid=int(pids[rows[0]]),
@@ -66,7 +66,7 @@ def read_threads(run: Run) -> list[Thread]:
                 allowed_cpus=str(allowed[described[len(described) // 2]]) if len(described) else "",
                 seen_on_cpus=cpus[described],
                 run_s=Total.of_slices(times_s[rows], ran),
-                wait_s=Total.of_slices(times_s[rows], settle_backwards(waited, room)),
+                wait_s=Total.of_slices(times_s[rows], settle_backwards(waited, off_cpu)),
             )
         )
     return threads

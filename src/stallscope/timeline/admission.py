@@ -31,7 +31,7 @@ class Slots:
 class Admission:
     """For each request, in this order in time:
 
-    It reaches the engine, or the `cap` on connections before it; it is through that; our own
+    It reaches the engine, or the `cap` on connections before it; it is past that; our own
     earlier requests leave it a slot; other clients' requests do too; its prefill starts.
     """
 
@@ -70,7 +70,7 @@ def admit(
 
     usual_prefill_s = metrics.mean(Signal.PREFILL_S) or (requests.first_s - own_slot_s).min()
     likely_start_s = np.where(np.isnan(reported_start_s), latest_s - usual_prefill_s, latest_s)
-    held = _held_by_others(traffic.occupancy, slots, own_slot_s, latest_s)
+    held = _slots_taken_by_others(traffic.occupancy, slots, own_slot_s, latest_s)
     slot_s = np.where(held, np.maximum(likely_start_s, own_slot_s), own_slot_s)
     started_s = np.fmax(reported_start_s, slot_s)
     return Admission(slots, cap, arrived_s, past_cap_s, own_slot_s, slot_s, started_s)
@@ -123,7 +123,7 @@ def _slots_from_streams(requests: Requests) -> Slots | None:
     )
     waited_s, after_s = free_s - requests.sent_s, requests.first_s - free_s
     held = waited_s > after_s.clip(min=np.min(requests.first_s - requests.sent_s))
-    # A server that reads prompts one by one, or delivers late, also starts its streams in turn.
+    # A server that prefills one by one, or delivers late, also starts its streams in turn.
     streaming = np.median(requests.last_s - requests.first_s) > 0.25 * np.median(after_s)
     return slots if most and streaming and held.sum() >= 2 else None
 
@@ -134,11 +134,11 @@ def _reached_engine_late(
     start_s = np.fmax(reported_start_s, slot_s)
     serving = Intervals(start_s, np.maximum(requests.last_s, start_s)).covered()
     idle_s = start_s - slot_s - serving.between(slot_s, start_s)
-    passed_over = progress.steps.between(slot_s, start_s) > _LATE_STEPS
-    return np.asarray((start_s - slot_s > _LATE_S) & (passed_over | (idle_s > _LATE_S)))
+    skipped = progress.steps.between(slot_s, start_s) > _LATE_STEPS
+    return np.asarray((start_s - slot_s > _LATE_S) & (skipped | (idle_s > _LATE_S)))
 
 
-def _held_by_others(
+def _slots_taken_by_others(
     occupancy: Occupancy, slots: Slots | None, from_s: Floats, until_s: Floats
 ) -> Flags:
     if slots is None:

@@ -10,7 +10,7 @@ from stallscope.timeline.traffic import Occupancy
 
 _LEAST_WAIT_S = 0.02
 _LEAST_SCRAPES = 2
-# Behind a slow front end requests also enter in turn, but the engine runs dry between them.
+# Behind a slow front end requests also enter in turn, but the engine is idle between them.
 _FULL_SHARE = 0.7
 # Clocks may show one more in the engine for a moment, as one ends and the next starts.
 _MOMENT_SHARE = 0.02

@@ -1,4 +1,4 @@
-"""Tokens that were made one by one and delivered in a heap: something buffers the stream."""
+"""Tokens that were generated one by one but delivered in a burst: the stream is buffered."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ from stallscope.signals.series import (
 )
 from stallscope.timeline.stepcost import cheapest_step_tokens
 
-# Events belong to the first one's heap if they follow it within this time, and share of its TTFT.
+# Events belong to the first burst if they follow it within this time, and share of its TTFT.
 _TOGETHER_S = 0.005
 _TOGETHER_SHARE = 0.01
 _LEAST_EVENTS = 3
@@ -29,25 +29,33 @@ _NOTICEABLE_S = 0.02
 
 
 def find_buffering(
-    run: Run, requests: Requests, chunks: Streams, metrics: Metrics, made_s: Floats | None = None
+    run: Run,
+    requests: Requests,
+    chunks: Streams,
+    metrics: Metrics,
+    generated_s: Floats | None = None,
 ) -> Floats:
     """How long each first token was held. Zero for all, unless most of them were.
 
-    `made_s` is when the engine made it, where that was recorded.
+    `generated_s` is when the engine generated it, where that was recorded.
     """
-    events, tokens = _first_heaps(requests, chunks)
+    events, tokens = _first_bursts(requests, chunks)
     whole = (tokens >= requests.tokens - 0.5) & (requests.tokens >= _LEAST_TOKENS)
-    heaped = ((events >= _LEAST_EVENTS) | whole) & (requests.choices == 1)
-    held_s = _held_s(requests, tokens, metrics) if made_s is None else requests.first_s - made_s
+    bursty = ((events >= _LEAST_EVENTS) | whole) & (requests.choices == 1)
+    held_s = (
+        _held_s(requests, tokens, metrics)
+        if generated_s is None
+        else requests.first_s - generated_s
+    )
     held_s = held_s.clip(0, 0.999 * (requests.first_s - requests.sent_s))
-    # A client that reads late finds a heap too.
-    heaped &= client_lateness(run).between(requests.first_s - held_s, requests.first_s) < held_s / 2
-    heaped &= held_s >= _NOTICEABLE_S
-    return np.where(heaped & (heaped.mean() >= 0.5), held_s, 0.0)
+    # A client that reads late finds a burst too.
+    bursty &= client_lateness(run).between(requests.first_s - held_s, requests.first_s) < held_s / 2
+    bursty &= held_s >= _NOTICEABLE_S
+    return np.where(bursty & (bursty.mean() >= 0.5), held_s, 0.0)
 
 
-def as_made(requests: Requests, chunks: Streams, buffered_s: Floats) -> tuple[Requests, Gaps]:
-    """The streams as the engine made them. Of a buffered one, only the mean pace is known."""
+def as_generated(requests: Requests, chunks: Streams, buffered_s: Floats) -> tuple[Requests, Gaps]:
+    """The streams as the engine generated them. Of a buffered one, only the mean pace is known."""
     gaps = chunks.all_gaps(requests.id, requests.chunk_scale)
     if not (held := buffered_s > 0).any():
         return requests, gaps
@@ -68,11 +76,11 @@ def client_lateness(run: Run) -> Total:
 def is_measured(requests: Requests, metrics: Metrics) -> bool:
     """Whether the server says how long it decoded, or later chunks show its pace."""
     streamed = np.median(requests.last_s - requests.first_s) > _TOGETHER_S
-    told = not np.isnan(requests.server_decode_s).all() or metrics.mean(Signal.TOKEN_GAP_S)
-    return bool(told or streamed)
+    reported = not np.isnan(requests.server_decode_s).all() or metrics.mean(Signal.TOKEN_GAP_S)
+    return bool(reported or streamed)
 
 
-def _first_heaps(requests: Requests, chunks: Streams) -> tuple[Floats, Floats]:
+def _first_bursts(requests: Requests, chunks: Streams) -> tuple[Floats, Floats]:
     """The events and the tokens that came with each request's first."""
     places = np.searchsorted(chunks.ids, requests.id)
     until_s = np.full(len(chunks.ids), -np.inf)
@@ -87,12 +95,12 @@ def _first_heaps(requests: Requests, chunks: Streams) -> tuple[Floats, Floats]:
     return events[places], tokens[places] * requests.chunk_scale
 
 
-def _held_s(requests: Requests, heap_tokens: Floats, metrics: Metrics) -> Floats:
-    streamed_s, later = requests.last_s - requests.first_s, requests.tokens - heap_tokens
+def _held_s(requests: Requests, burst_tokens: Floats, metrics: Metrics) -> Floats:
+    streamed_s, later = requests.last_s - requests.first_s, requests.tokens - burst_tokens
     prompt_steps = prompt_sizes(requests) / cheapest_step_tokens(on_cpu=True).value
-    guessed_s = (requests.first_s - requests.sent_s) / (prompt_steps + heap_tokens)
+    guessed_s = (requests.first_s - requests.sent_s) / (prompt_steps + burst_tokens)
     token_s = np.where(
         later >= 1, ratio(streamed_s, later), metrics.mean(Signal.TOKEN_GAP_S) or guessed_s
     )
-    told_s = requests.server_decode_s - streamed_s
-    return np.where(np.isnan(told_s), (heap_tokens - 1) * token_s, told_s)
+    reported_s = requests.server_decode_s - streamed_s
+    return np.where(np.isnan(reported_s), (burst_tokens - 1) * token_s, reported_s)

@@ -24,7 +24,7 @@ _MOST_FAULT_CPU_S = 0.005
 
 @dataclass(frozen=True)
 class Host:
-    """`run_s` and `wait_s` are those of the threads that set the engine's pace in each slice.
+    """`run_s` and `wait_s` are those of the engine's busiest threads in each slice.
 
     `loss` has seconds for each of `HOST_LOSSES`, and no second is in two of them.
     """
@@ -50,7 +50,7 @@ class Host:
 
     def with_stalls(self, slicer: Slicer, stalled_s: Floats) -> dict[State, Floats]:
         """`loss`, and more that the engine's progress shows, named by its threads' states."""
-        stalls = self.samples.name(slicer, stalled_s)
+        stalls = self.samples.attribute(slicer, stalled_s)
         return {kind: lost_s + stalls.get(kind, 0.0) for kind, lost_s in self.loss.items()}
 
 
@@ -77,7 +77,7 @@ def explain_host(
     if not may_sleep and sum(pair[1] for pair in demands) < _ENGINE_MIN_SHARE * free_s:
         return None
     workers = [thread for thread, demand_s in demands if demand_s >= 0.02 * most_s]
-    run_s, wait_s, any_waiting_s = _pace_setters(workers, slicer)
+    run_s, wait_s, any_waiting_s = _slowest_thread_s(workers, slicer)
     cpus = set().union(*(parse_cpu_list(thread.allowed_cpus) for thread in hot_threads))
     quotas = find_quotas(run, {process.cpu_cgroup for process in processes}, edges[0], edges[-1])
     gpu_busy_s = least_gpu_busy_s(run, slicer)
@@ -99,7 +99,7 @@ def explain_host(
         loss[State.OWN_THREADS] = loss[State.OWN_THREADS] - in_pool_s
         loss[State.OVERSUBSCRIBED] = (working_s + in_pool_s) * pool.wasted_share
         any_waiting_s = wait_s
-    # Neighbours stop a pool's threads at different times, and each stop holds up all the others.
+    # Neighbours stop a pool's threads at different times, and each stop blocks all the others.
     at_barriers_s = np.minimum((any_waiting_s - wait_s).clip(min=0), working_s)
     loss[State.CPU_WAIT] = loss[State.CPU_WAIT] * (1 + ratio(at_barriers_s, wait_s))
     engine_run_s = sum((slicer(thread.run_s) for thread in workers), np.zeros_like(busy_s))
@@ -124,7 +124,7 @@ def explain_host(
     )
 
 
-def _pace_setters(threads: list[Thread], slicer: Slicer) -> tuple[Floats, Floats, Floats]:
+def _slowest_thread_s(threads: list[Thread], slicer: Slicer) -> tuple[Floats, Floats, Floats]:
     """Run and wait of the engine's slowest thread, and the time for which any of them waited."""
     none_waiting = np.ones_like(slicer.busy_s)
     most_s, wait_s = np.zeros_like(slicer.busy_s), np.zeros_like(slicer.busy_s)
@@ -148,7 +148,7 @@ def _split_wait(
     run_s: Floats,
     wait_s: Floats,
 ) -> dict[State, Floats]:
-    """Why the engine stood in the run queue."""
+    """Why the engine waited in the run queue."""
     nothing = np.zeros_like(wait_s)
     # The kernel counts throttled time as run-queue wait too; only the cgroup tells them apart.
     throttling_s = np.max([nothing, *(slicer(quota.throttled_s) for quota in quotas)], axis=0)
@@ -158,7 +158,7 @@ def _split_wait(
     server_s = sum((slicer(thread.run_s) * _share_on(thread, cpus) for thread in threads), nothing)
     server_s = server_s + recorder_run_s(run, slicer, cpus)
     busy_s, _ = cpu_times_s(run, slicer, cpus)
-    # A wait is a neighbour's doing only as far as someone else really ran on those CPUs.
+    # A wait is contention only as far as another process really ran on those CPUs.
     contended = queued_s * slicer.share(busy_s - server_s, queued_s, _TICK_TOLERANCE).clip(min=0)
     left_s = queued_s - contended
     own_threads = left_s * slicer.share(server_s - run_s, left_s, _TICK_TOLERANCE).clip(min=0)
@@ -173,10 +173,10 @@ def _split_wait(
 def _split_sleep(
     slicer: Slicer, samples: ThreadSamples, asleep_s: Floats, stolen_s: Floats, may_sleep: bool
 ) -> dict[State, Floats]:
-    """Why the engine wanted no CPU although it had work."""
+    """Why the engine slept although it had work."""
     if not may_sleep:
         stolen = asleep_s * slicer.share(stolen_s, asleep_s)
-        return samples.name(slicer, asleep_s - stolen) | {State.STOLEN: stolen}
+        return samples.attribute(slicer, asleep_s - stolen) | {State.STOLEN: stolen}
     # Its sleep is no loss in itself: only what was seen counts.
     named = {}
     for kind, total in samples.seconds.items():

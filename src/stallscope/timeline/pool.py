@@ -1,4 +1,4 @@
-"""A pool with more working threads than CPUs, and what their taking turns wastes."""
+"""A thread pool with more busy threads than CPUs, and what that oversubscription wastes."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from stallscope.timeline.thread_states import thread_total
 
 _MOST_SWITCH_S = 20e-6
 _MOST_WASTE = 0.95
-# A thread of the pool wants a CPU for at least this share of what the main one does.
+# A thread of the pool is runnable for at least this share of what the main one does.
 _MEMBER_SHARE = 0.25
 _ALWAYS_READY = 0.9
 # The scheduler's own time slices make fewer switches than this, for each second of CPU time.

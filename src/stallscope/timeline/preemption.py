@@ -1,4 +1,4 @@
-"""Preemptions as they show from outside: one stream stands still while the others go on."""
+"""Preemptions as they show from outside: one stream stalls while the others go on."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _MISSED_STEPS = 2.5
 
 
 def split_off_preempted(gaps: Gaps, metrics: Metrics) -> tuple[Gaps, Gaps]:
-    """The gaps in which a stream ran, and those that it sat out: as many as counted, at most."""
+    """The gaps in which a stream ran, and those in which it was preempted: at most as counted."""
     counted = round(metrics.gained(Signal.PREEMPTIONS))
     preempted = np.zeros(len(gaps), bool)
     if not (counted and len(preempted)):
@@ -46,19 +46,19 @@ def cache_full(metrics: Metrics) -> Level:
         return Level(np.zeros(0), np.zeros(0))
     full = usage.values >= KV_FULL
     if {Signal.RUNNING, Signal.WAITING} <= metrics.series.keys() and not metrics.engines:
-        refused = _kept_out(metrics, usage)
+        blocked = _blocked_on_kv(metrics, usage)
         # Twice in a row, since a request also waits for a moment when a step is under way.
-        full[1:] |= refused[1:] & refused[:-1]
+        full[1:] |= blocked[1:] & blocked[:-1]
     return Level(usage.time_s, full.astype(float))
 
 
-def _kept_out(metrics: Metrics, usage: Scraped) -> Flags:
+def _blocked_on_kv(metrics: Metrics, usage: Scraped) -> Flags:
     """A cache of a few large requests is full long before its gauge says so. An engine may also
     reserve room for tokens still to come: it then only decodes, with slots free."""
     series, times_s = metrics.series, usage.time_s
     running, waiting = series[Signal.RUNNING].at(times_s), series[Signal.WAITING].at(times_s)
-    no_room = (running > 0) & (usage.values * (running + 1) >= running)
+    no_blocks = (running > 0) & (usage.values * (running + 1) >= running)
     if metrics.slots and {Signal.STEPS, Signal.DECODE_STEPS} <= series.keys():
         decoded = series[Signal.DECODE_STEPS].growth_at(times_s)
-        no_room |= (decoded > 0) & (series[Signal.STEPS].growth_at(times_s) == decoded)
-    return no_room & (waiting > 0) & (running < (metrics.slots or np.inf))
+        no_blocks |= (decoded > 0) & (series[Signal.STEPS].growth_at(times_s) == decoded)
+    return no_blocks & (waiting > 0) & (running < (metrics.slots or np.inf))

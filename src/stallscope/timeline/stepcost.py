@@ -18,7 +18,7 @@ from stallscope.timeline.assumptions import (
 # A slice is stalled when it takes this many times what its steps should, plus some slack.
 _STALL_FACTOR = 2.0
 _STALL_SLACK_S = 0.01
-_HOST_READING_S = 0.1
+_HOST_SAMPLE_S = 0.1
 # How far a machine's speed drifts between two parts of a run, whatever the batch size.
 _DRIFT = 0.1
 # How far tiny prompts are from decode steps of as many sequences.
@@ -70,8 +70,7 @@ class Decoding:
     def stalled(self, cost: StepCost) -> Flags:
         # Host readings are coarser than steps, so a loss may be booked a slice too early or late.
         slack_s = (
-            _STALL_SLACK_S * np.minimum(self.steps, 1)
-            + np.minimum(self.lost_s, _HOST_READING_S) / 2
+            _STALL_SLACK_S * np.minimum(self.steps, 1) + np.minimum(self.lost_s, _HOST_SAMPLE_S) / 2
         )
         return np.asarray(
             self.net_s > _STALL_FACTOR * cost.work_s(self.steps, self.batch) + slack_s

@@ -1,4 +1,4 @@
-"""When the server's threads were caught stopped, or waiting for a page or a disk."""
+"""When the server's threads were sampled stopped, or waiting for a page or a disk."""
 
 import re
 from collections.abc import Collection
@@ -22,13 +22,13 @@ from stallscope.timeline.state import State
 # Some kernels inline the freezer's trap. A thread stopped there by a signal is in state T or t.
 _IN_FREEZER = re.compile(r"freez|refrigerator|^get_signal$")
 _FOR_A_PAGE = re.compile(r"fault|swap|reclaim|shrink|over_high|congestion")
-# A driver's lock is an uninterruptible sleep too, so the kernel's place must speak of I/O.
+# A driver's lock is an uninterruptible sleep too, so `wchan` must name I/O.
 _FOR_A_DISK = re.compile(
     r"folio|page|io_sched|io_wait|_dio|bio|blk|rq_qos|wbt|buffer|jbd2|ext4|xfs|xlog|btrfs|nfs|rpc"
     r"|fuse|request_wait|balance_dirty|wait_for_completion_io"
 )
 _NEARBY_S = 0.4
-# Chance may have caught only this small a part of a wait that is there.
+# Sampling may have caught only this small a part of a wait that is there.
 _SAMPLING_TOLERANCE = 3.0
 
 
@@ -39,8 +39,8 @@ class ThreadSamples:
     rows: dict[State, Flags]
     seconds: dict[State, Total]
 
-    def name(self, slicer: Slicer, lost_s: Floats) -> dict[State, Floats]:
-        """Shares out time that is known to be lost by what was seen near it. The rest is left."""
+    def attribute(self, slicer: Slicer, lost_s: Floats) -> dict[State, Floats]:
+        """Splits lost time by the states that were sampled near it. The rest is unexplained."""
         shares = {
             kind: slicer.share(total.per_slice(slicer.edges), lost_s, _SAMPLING_TOLERANCE)
             for kind, total in self.seconds.items()
@@ -50,19 +50,19 @@ class ThreadSamples:
         return named | {State.UNEXPLAINED: (lost_s - sum(named.values())).clip(min=0)}
 
 
-def read_thread_samples(run: Run, pace_setters: Collection[int]) -> ThreadSamples:
+def read_thread_samples(run: Run, hot_tids: Collection[int]) -> ThreadSamples:
     """Any stopped thread counts. Waits count only in threads that the others wait for."""
     times_s = row_times_s(run, ThreadState)
     state, wchan = run.column(ThreadState, "state"), run.column(ThreadState, "wchan")
     paused = paused_rows(run)
-    blocked = (state == "D") & ~paused & np.isin(run.column(ThreadState, "tid"), list(pace_setters))
+    blocked = (state == "D") & ~paused & np.isin(run.column(ThreadState, "tid"), list(hot_tids))
 
     def grew(*columns: str) -> Flags:
-        total = thread_total(run, pace_setters, *columns)
+        total = thread_total(run, hot_tids, *columns)
         return np.asarray(total.between(times_s - _NEARBY_S, times_s + _NEARBY_S) > 0)
 
     for_page = _matches(wchan, _FOR_A_PAGE)
-    # The place is hidden from other users, and the thread may have woken before it was read.
+    # `wchan` is hidden from other users, and the thread may have woken before it was read.
     for_disk = _matches(wchan, _FOR_A_DISK) | ((wchan == "") & grew("read_bytes", "written_bytes"))
     faulting = grew("major_faults") & (for_disk | (wchan == ""))
     paging = blocked & (for_page | faulting)

@@ -16,7 +16,7 @@ _MANY_CHOICES = 2
 
 @dataclass(frozen=True)
 class OtherPrompts:
-    """The engine finished reading `tokens[i]` of them between `after_s[i]` and `by_s[i]`."""
+    """The engine finished the prefill of `tokens[i]` of them between `after_s[i]` and `by_s[i]`."""
 
     after_s: Floats
     by_s: Floats
@@ -77,7 +77,7 @@ def find_traffic(metrics: Metrics, requests: Requests, load_end_s: float) -> Tra
     if counter is None or len(counter.values) < 2:
         return Traffic(False, OtherPrompts(_NONE, _NONE, _NONE), occupancy)
     prompts = _other_prompts(counter, requests, sizes)
-    return Traffic(True, _with_half_read(prompts, occupancy, load_end_s), occupancy)
+    return Traffic(True, _with_unfinished_prefill(prompts, occupancy, load_end_s), occupancy)
 
 
 def _other_prompts(counter: Scraped, requests: Requests, sizes: Floats) -> OtherPrompts:
@@ -93,8 +93,10 @@ def _other_prompts(counter: Scraped, requests: Requests, sizes: Floats) -> Other
     return OtherPrompts(counter.asked_s[:-1][grew], counter.time_s[1:][grew], added[grew])
 
 
-def _with_half_read(prompts: OtherPrompts, occupancy: Occupancy, end_s: float) -> OtherPrompts:
-    """The first prompt counted after the load was read during it, if its request was there."""
+def _with_unfinished_prefill(
+    prompts: OtherPrompts, occupancy: Occupancy, end_s: float
+) -> OtherPrompts:
+    """The first prompt counted after the load was in prefill during it, if it had arrived."""
     late = np.searchsorted(prompts.after_s, end_s)
     scrapes = np.searchsorted(occupancy.time_s, end_s)
     if late == len(prompts.tokens) or not scrapes or not occupancy.others[scrapes - 1]:

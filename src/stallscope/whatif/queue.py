@@ -1,4 +1,4 @@
-"""Rebuilds the requests from the census, and replays their queue on a faster engine."""
+"""Rebuilds the requests from the engine's gauges, and replays their queue on a faster engine."""
 
 import heapq
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _STEADY_WITHIN = 0.05
 
 @dataclass(frozen=True)
 class Queue:
-    """Requests in the order of arrival. One that the segment did not see through takes the mean."""
+    """Requests in the order of arrival. One that outlasts the segment takes the mean."""
 
     arrived_s: Floats
     started_s: Floats
@@ -27,7 +27,7 @@ class Queue:
 
     def replay(self, faster: Floats, backlog: int | None = None) -> tuple[float, int]:
         """Seconds waited, and the requests still there at the end, with each one's service
-        shortened by the share `faster`. Only `backlog` of the inherited ones take part."""
+        shortened by the share `faster`. Only `backlog` of those already there take part."""
         first = 0 if backlog is None else max(self.inherited - backlog, 0)
         free_s, waited_s, remaining = [-np.inf] * self.slots, 0.0, 0
         service_s = (self.service_s * (1 - faster))[first:].tolist()

@@ -83,11 +83,11 @@ def _times_s(scheduler: Scheduler, setup: Setup, jobs: list[Job], slo: Slo | Non
         list(map(structs.astuple, scheduler.served))
     ).T
     slot_wait_s = np.clip(slot_free_s(first_s, last_s, setup.slots), arrived_s, first_s) - arrived_s
-    return_s, on_the_way_s, buffered_s = np.array(
+    return_s, transit_s, buffered_s = np.array(
         [(job.return_s, job.transit_s - job.late_s, job.buffered_s) for job in jobs]
     ).T
     ttft_s = np.minimum(first_s + buffered_s, last_s) - scheduled_s
-    client_wait_s = arrived_s - on_the_way_s - scheduled_s
+    client_wait_s = arrived_s - transit_s - scheduled_s
     ahead = np.searchsorted(np.sort(arrived_s), arrived_s, side="right")
     present = ahead - np.searchsorted(np.sort(last_s), arrived_s, side="right")
     e2e_s, steps = last_s + return_s - scheduled_s, np.array([job.decode_steps for job in jobs])
@@ -121,7 +121,7 @@ def decode_work_s(timeline: RequestTimeline, cost: StepCost) -> Floats:
     return cost.work_s(steps, streams + timeline.others_in_batch)
 
 
-def _others_leave(timeline: RequestTimeline, removed: Collection[State]) -> bool:
+def _others_moved(timeline: RequestTimeline, removed: Collection[State]) -> bool:
     """Requests with long prompts go to another replica whole; other prompts are prefilled
     elsewhere."""
     return State.LONG_PREFILL in removed and timeline.others_are_long
@@ -135,10 +135,10 @@ def _time_s(timeline: RequestTimeline, removed: Collection[State]) -> Floats:
     if State.CPU_WAIT in removed:
         time_s -= seconds[State.CPU_WAIT]
         if timeline.host and State.THROTTLED not in removed:
-            # A quota takes back what the neighbours leave, even one that never throttled.
+            # Without the contention a quota may bind, even one that never throttled.
             time_s = np.clip(timeline.host.quota_floor_s, time_s, timeline.busy_s)
     gone_s = sum((seconds[s] for s in _AVOIDABLE_WORK if s in removed), nothing)
-    if State.WAITING in removed or _others_leave(timeline, removed):
+    if State.WAITING in removed or _others_moved(timeline, removed):
         gone_s = gone_s + seconds[State.OTHER_CLIENT_DECODE]
     net_s = timeline.busy_s - timeline.host.lost_s if timeline.host else timeline.busy_s
     return (time_s * (1 - ratio(gone_s, net_s))).clip(min=0)
@@ -151,7 +151,7 @@ def _setup(
     if State.WAITING in removed:
         present = timeline.traffic.occupancy.others_at(timeline.edges[:-1])
         slots, others = None, float(ratio(present @ timeline.busy_s, timeline.busy_s.sum()))
-    if _others_leave(timeline, removed):
+    if _others_moved(timeline, removed):
         others = 0.0
     cap = None if State.CAPPED in removed else timeline.admission.cap
     capped_in_client = stage.closed_loop or State.UNSENT not in removed
@@ -171,15 +171,15 @@ def _jobs(
 ) -> list[Job]:
     requests, admission, times = timeline.requests, timeline.admission, timeline.times
     scheduled_s = requests.scheduled_s[members]
-    room_s = slot_free_s(scheduled_s, requests.last_s[members], stage.concurrency)
-    turnaround_s = np.where(np.isfinite(room_s), scheduled_s - room_s, 0).clip(min=0)
+    may_send_s = slot_free_s(scheduled_s, requests.last_s[members], stage.concurrency)
+    turnaround_s = np.where(np.isfinite(may_send_s), scheduled_s - may_send_s, 0).clip(min=0)
     spared = [np.array(ways) for kind, ways in times.frontend_s.items() if kind in removed]
     spared_in_s, spared_out_s = np.sum([np.zeros((2, len(requests))), *spared], axis=0)
     arrived_s = (admission.arrived_s - spared_in_s)[members]
-    transit_s = (arrived_s - np.maximum(scheduled_s, room_s)).clip(min=0)
-    late_s = (requests.sent_s[members] - np.maximum(scheduled_s, room_s)).clip(0, transit_s)
+    transit_s = (arrived_s - np.maximum(scheduled_s, may_send_s)).clip(min=0)
+    late_s = (requests.sent_s[members] - np.maximum(scheduled_s, may_send_s)).clip(0, transit_s)
     free_client = State.UNSENT in removed
-    behind_others = State.WAITING not in removed and not _others_leave(timeline, removed)
+    behind_others = State.WAITING not in removed and not _others_moved(timeline, removed)
     had_slot_s = admission.own_slot_s if behind_others else admission.slot_s
     if admission.slots and State.WAITING not in removed:
         # In the replay a preempted request keeps its slot, and the wait for that is played.
@@ -188,23 +188,25 @@ def _jobs(
     # The scheduler itself waits for the step under way, and takes one more for the prefill.
     steps = timeline.progress.steps
     steps_before_first = steps.between(had_slot_s, times.first_s)
-    sat_out = times.preempted.per_request(steps, len(requests))
+    preempted_steps = times.preempted.per_request(steps, len(requests))
     if State.PREEMPTED in removed:
         steps_before_first -= steps.between(
             np.maximum(admission.slot_s, had_slot_s), times.kv_ready_s
         )
-        sat_out *= 0
+        preempted_steps *= 0
     columns = (
         scheduled_s,
         turnaround_s,
         transit_s - late_s * free_client,
         (timeline.prefill_s - timeline.cacheable_s * (State.PREFIX_MISS in removed))[members],
-        np.rint(times.decode_steps + sat_out)[members].astype(int),
+        np.rint(times.decode_steps + preempted_steps)[members].astype(int),
         (steps_before_first[members] - 0.9).clip(min=0).astype(int),
         timeline.long_prompt[members] & (State.LONG_PREFILL in removed),
-        _taken_together(timeline, members),
-        # A request that sits out some of its steps is in the batch for a share of them.
-        (times.sequences * (1 - ratio(sat_out, times.decode_steps + sat_out)))[members],
+        _batched_together(timeline, members),
+        # A request that is preempted for some of its steps is in the batch for a share of them.
+        (times.sequences * (1 - ratio(preempted_steps, times.decode_steps + preempted_steps)))[
+            members
+        ],
         (requests.last_s - times.left_s - spared_out_s)[members],
         late_s * (not free_client),
         (np.zeros(len(requests)) + timeline.buffered_s * (State.BUFFERED not in removed))[members],
@@ -212,7 +214,7 @@ def _jobs(
     return [Job(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
 
 
-def _taken_together(timeline: RequestTimeline, members: Ints) -> Ints:
+def _batched_together(timeline: RequestTimeline, members: Ints) -> Ints:
     """First tokens that are much closer to each other than a prefill is long came from one step."""
     first_s = timeline.times.first_s[members]
     prefill_s = np.min(first_s - timeline.admission.started_s[members])

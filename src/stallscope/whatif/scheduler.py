@@ -24,7 +24,7 @@ class Job(msgspec.Struct, frozen=True):
     lag_steps: int = 0
     prefilled_elsewhere: bool = False
     # How many requests the engine took together in its first prefill after this one arrived.
-    taken_together: int = 1
+    batched_together: int = 1
     sequences: float = 1
     # From the last step until the client has the token.
     return_s: float = 0.0
@@ -83,51 +83,51 @@ class Scheduler:
         self._now_s = -math.inf
         self._step, self._batch = 0, 0.0
         self._elsewhere_free_s = -math.inf
-        self._travelling: list[tuple[float, int]] = []
+        self._in_transit: list[tuple[float, int]] = []
         self._waiting: deque[int] = deque()
         self._starting: list[tuple[int, int]] = []
         self._decoding: list[tuple[int, int]] = []
 
     def play(self) -> None:
         for _ in range(min(self._setup.in_flight, len(self._jobs))):
-            self._send(room_s=None)
-        while self._travelling or self._waiting or self._starting or self._decoding:
+            self._send(may_send_s=None)
+        while self._in_transit or self._waiting or self._starting or self._decoding:
             if not (self._waiting or self._starting or self._decoding):
                 self._now_s = max(self._now_s, self._wake_s())
             self._admit()
             self._advance()
 
-    def _send(self, room_s: float | None) -> None:
+    def _send(self, may_send_s: float | None) -> None:
         index = len(self.served)
         if index == len(self._jobs):
             return
         job = self._jobs[index]
         scheduled_s = sent_s = job.scheduled_s
-        if room_s is not None and self._setup.closed_loop:
-            scheduled_s = sent_s = room_s + job.turnaround_s
-        elif room_s is not None:
-            sent_s = max(scheduled_s, room_s)
+        if may_send_s is not None and self._setup.closed_loop:
+            scheduled_s = sent_s = may_send_s + job.turnaround_s
+        elif may_send_s is not None:
+            sent_s = max(scheduled_s, may_send_s)
         arrived_s = sent_s + job.transit_s
         if job.prefilled_elsewhere:
             mean_pace = self._pace.time_s[-1] / self._pace.work_s[-1]
             arrived_s = max(arrived_s, self._elsewhere_free_s) + job.prefill_s * mean_pace
             self._elsewhere_free_s = arrived_s
         self.served.append(Served(scheduled_s, arrived_s))
-        heapq.heappush(self._travelling, (arrived_s, index))
+        heapq.heappush(self._in_transit, (arrived_s, index))
 
     def _wake_s(self) -> float:
         """Which of a burst make an idle engine's first step is a race; the recording decides it."""
-        first_s, index = self._travelling[0]
-        together = self._jobs[index].taken_together
-        burst = heapq.nsmallest(together, self._travelling) if together > 1 else []
+        first_s, index = self._in_transit[0]
+        together = self._jobs[index].batched_together
+        burst = heapq.nsmallest(together, self._in_transit) if together > 1 else []
         return max((at_s for at_s, _ in burst if at_s <= first_s + _BURST_S), default=first_s)
 
     def _has_free_slot(self) -> bool:
         return len(self._starting) + len(self._decoding) < self._setup.slots
 
     def _admit(self) -> None:
-        while self._travelling and self._travelling[0][0] <= self._now_s:
-            self._waiting.append(heapq.heappop(self._travelling)[1])
+        while self._in_transit and self._in_transit[0][0] <= self._now_s:
+            self._waiting.append(heapq.heappop(self._in_transit)[1])
         while self._waiting and self._has_free_slot():
             index = self._waiting.popleft()
             heapq.heappush(self._starting, (self._step + self._jobs[index].lag_steps, index))
@@ -154,12 +154,12 @@ class Scheduler:
         for index in _pop_due(self._decoding, self._step):
             self.served[index].last_s = self._now_s
             self._batch -= self._jobs[index].sequences
-            self._send(room_s=self._now_s + self._jobs[index].return_s)
+            self._send(may_send_s=self._now_s + self._jobs[index].return_s)
 
     def _steps_until_change(self, step_s: float) -> int:
         steps = min(queue[0][0] for queue in (self._decoding, self._starting) if queue) - self._step
-        if self._travelling and self._has_free_slot() and step_s > 0:
-            time_s = self._pace.time_at(self.work_s) + self._travelling[0][0] - self._now_s
+        if self._in_transit and self._has_free_slot() and step_s > 0:
+            time_s = self._pace.time_at(self.work_s) + self._in_transit[0][0] - self._now_s
             until_arrival = (self._pace.work_at(time_s) - self.work_s) / step_s
             steps = max(math.ceil(min(steps, until_arrival)), 1)
         return steps

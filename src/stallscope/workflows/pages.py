@@ -14,7 +14,7 @@ from stallscope.exports.files import already_exists_error, rename_to_old
 from stallscope.run.stored import command_of
 
 if TYPE_CHECKING:
-    from stallscope.diagnosis.overview.whole import Overview
+    from stallscope.diagnosis.overview.build import Overview
     from stallscope.report.results import any_result
     from stallscope.run.manifest import Manifest
     from stallscope.run.saved import SavedManifest

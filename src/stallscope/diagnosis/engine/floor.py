@@ -13,9 +13,9 @@ from stallscope.run.model import ModelShape
 
 @dataclass(frozen=True)
 class StepFloor:
-    """`reading_s` is what a step surely spends on memory, however its tokens are routed."""
+    """`memory_s` is what a step surely spends on memory, however its tokens are routed."""
 
-    reading_s: float
+    memory_s: float
     evidence: str
 
 
@@ -43,7 +43,7 @@ def gpu_floor(seen: LoadEvidence) -> StepFloor | None:
         return None
     cost, bandwidth = step_cost(model, floor.step), floor.peaks.bandwidth_gbs * 1e9
     each = f" on each of {cost.devices_at_once} GPUs" * (cost.devices_at_once > 1)
-    work = f"{_reading(model, floor.step, cost)}, at {bandwidth / 1e12:.2f} TB/s{each}"
+    work = f"{_bytes_read(model, floor.step, cost)}, at {bandwidth / 1e12:.2f} TB/s{each}"
     if floor.bound == "compute":
         work = f"a step does {cost.operations.total / 1e12:.2f} TFLOP"
     distance = 1000 * seen.timeline.step_cost.step_s / floor.floor_ms
@@ -51,12 +51,13 @@ def gpu_floor(seen: LoadEvidence) -> StepFloor | None:
         f". Estimated from the model's shape, not from counters: {work}, so the floor is "
         f"{floor.floor_ms:.2f} ms and the step {distance:.1f}x that"
     )
-    surely_bytes = cost.traffic.total - _avoidable_bytes(model, cost)
-    reading_s = surely_bytes / cost.devices_at_once / bandwidth
-    return StepFloor(0.0 if floor.bound == "compute" else reading_s, evidence)
+    # If all tokens select the same experts, the weights that are read are those of one token.
+    surely_bytes = cost.traffic.kv + cost.traffic.state + step_cost(model, Step()).traffic.weights
+    memory_s = surely_bytes / cost.devices_at_once / bandwidth
+    return StepFloor(0.0 if floor.bound == "compute" else memory_s, evidence)
 
 
-def cpu_reading(seen: LoadEvidence) -> str:
+def cpu_bandwidth(seen: LoadEvidence) -> str:
     """A rate and no floor: measuring the host's memory would disturb the server."""
     if not (model := seen.run.manifest.model):
         return ""
@@ -64,7 +65,7 @@ def cpu_reading(seen: LoadEvidence) -> str:
     cost = step_cost(model, step)
     gbs = cost.traffic.total / seen.timeline.step_cost.step_s / 1e9
     return (
-        f". Estimated from the model's shape: {_reading(model, step, cost)}, which is {gbs:.1f} "
+        f". Estimated from the model's shape: {_bytes_read(model, step, cost)}, which is {gbs:.1f} "
         "GB/s. `stallscope roofline MODEL --device cpu` measures what the memory allows"
     )
 
@@ -81,14 +82,9 @@ def _usual_step(seen: LoadEvidence) -> Step:
     )
 
 
-def _reading(model: ModelShape, step: Step, cost: Cost) -> str:
+def _bytes_read(model: ModelShape, step: Step, cost: Cost) -> str:
     text = f"a step reads {cost.traffic.total / 1e9:.2f} GB of weights and cache"
     if experts := model.experts:
         text += f" ({distinct_experts(experts, step.tokens):.0f} of {experts.count} experts a layer"
         text += " if routing is even)" if step.tokens > 1 else ")"
     return text
-
-
-def _avoidable_bytes(model: ModelShape, cost: Cost) -> int:
-    """What is not read if all tokens select the same experts."""
-    return cost.traffic.weights - step_cost(model, Step()).traffic.weights

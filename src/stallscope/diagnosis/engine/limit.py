@@ -1,7 +1,7 @@
 """What bounds a server with nothing to fix."""
 
 from stallscope.causes.base.evidence import LoadEvidence
-from stallscope.diagnosis.engine.floor import StepFloor, cpu_reading, gpu_floor
+from stallscope.diagnosis.engine.floor import StepFloor, cpu_bandwidth, gpu_floor
 from stallscope.diagnosis.findings import Limit
 from stallscope.diagnosis.limit import saturated
 from stallscope.run.probe_tables import Setting
@@ -26,7 +26,7 @@ def find_limit(seen: LoadEvidence, gpu: GpuUse | None) -> Limit | None:
     if limit.kind == "gpu":
         return _on_gpu(seen, gpu, evidence)
     if on_gpu is None:
-        return Limit(limit.kind, evidence + cpu_reading(seen))
+        return Limit(limit.kind, evidence + cpu_bandwidth(seen))
     return Limit(limit.kind, evidence + (floor.evidence if (floor := gpu_floor(seen)) else ""))
 
 
@@ -40,7 +40,7 @@ def _on_gpu(seen: LoadEvidence, gpu: GpuUse | None, evidence: str) -> Limit:
             return Limit("compute", f"{evidence} and {tensor:.0%} of the tensor cores{estimate}")
         bound = dram >= _BANDWIDTH_BOUND
     else:
-        bound = floor is not None and _fills_the_steps(seen, floor.reading_s)
+        bound = floor is not None and _fills_the_steps(seen, floor.memory_s)
     return Limit("memory-bandwidth" if bound else "gpu", evidence + estimate)
 
 

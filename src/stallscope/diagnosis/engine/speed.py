@@ -67,5 +67,5 @@ def _why_no_floor(seen: LoadEvidence) -> str:
     if not (host := seen.timeline.host):
         return "the engine's host was not seen"
     if not host.uses_accelerator:
-        return "a step on a CPU has no floor to be held against"
+        return "a step on a CPU has no floor to compare it with"
     return "the floor of this model's step on this device is not known"

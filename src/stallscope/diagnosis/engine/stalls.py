@@ -1,4 +1,4 @@
-"""The moments at which requests stood still: why, because of whom, and who paid."""
+"""The costliest stalls of a load: their causes, their culprits and the requests they delayed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _CANDIDATES = 200
 _SHORTEST_S = 0.05
 _STEPS = 5
 _PAUSES = {State.GC: PauseKind.GC, State.COMPILING: PauseKind.COMPILE}
-_PROMPTS = (State.LONG_PREFILL, State.OTHER_CLIENT_PREFILL, State.RECOMPUTING)
+_PREFILLS = (State.LONG_PREFILL, State.OTHER_CLIENT_PREFILL, State.RECOMPUTING)
 _ORDINARY = (State.DECODE, State.OTHER_CLIENT_DECODE, State.PREFILL)
 
 
@@ -43,7 +43,7 @@ class Stall(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class _Found:
+class _RawStall:
     """`victims` are places among the requests. `blamed` is a sequence or a kind of pause."""
 
     start_s: float
@@ -59,14 +59,16 @@ def find_stalls(run: Run, timeline: RequestTimeline, probed: ProbedSteps) -> tup
     stalls = [
         *_slow_steps(timeline, probed, least_s),
         *_preemptions(timeline, least_s),
-        *_stuck_loop(run, timeline, probed, least_s),
+        *_blocked_event_loop(run, timeline, probed, least_s),
     ]
     stalls.sort(key=lambda stall: (stall.start_s - stall.end_s) * len(stall.victims))
     worst = sorted((s for s in stalls[:MAX_STALLS] if len(s.victims)), key=lambda s: s.start_s)
     return tuple(_describe(run, timeline, probed, stall) for stall in worst)
 
 
-def _slow_steps(timeline: RequestTimeline, probed: ProbedSteps, least_s: float) -> Iterator[_Found]:
+def _slow_steps(
+    timeline: RequestTimeline, probed: ProbedSteps, least_s: float
+) -> Iterator[_RawStall]:
     periods, batches, states = probed.periods, probed.batches, list(probed.seconds)
     slow = np.flatnonzero(probed.during & (periods.length_s >= least_s))
     main = np.argmax([probed.seconds[state][slow] for state in states], axis=0)
@@ -75,8 +77,8 @@ def _slow_steps(timeline: RequestTimeline, probed: ProbedSteps, least_s: float) 
         if state in _ORDINARY:
             continue
         blamed: int | PauseKind | None = _PAUSES.get(state)
-        if state in _PROMPTS or state is State.HEAVY_SAMPLING:
-            blamed = int((batches.prefilling if state in _PROMPTS else batches.heavy)[step])
+        if state in _PREFILLS or state is State.HEAVY_SAMPLING:
+            blamed = int((batches.prefilling if state in _PREFILLS else batches.heavy)[step])
         goes_on = spans and spans[-1][1:] == (step - 1, state, blamed)
         spans.append((spans.pop()[0] if goes_on else step, step, state, blamed))
     spans.sort(key=lambda span: periods.start_s[span[0]] - periods.end_s[span[1]])
@@ -88,22 +90,22 @@ def _slow_steps(timeline: RequestTimeline, probed: ProbedSteps, least_s: float) 
         if isinstance(blamed, int) and blamed != NOBODY:
             victims = victims[victims != probed.members.owner[blamed]]
         if state is State.LONG_PREFILL:
-            # Those whose own prompts were read meanwhile did not stand still.
+            # A request that was itself in prefill was not stalled.
             victims = victims[timeline.times.first_s[victims] <= start_s]
-        yield _Found(start_s, end_s, state, blamed, victims)
+        yield _RawStall(start_s, end_s, state, blamed, victims)
 
 
-def _preemptions(timeline: RequestTimeline, least_s: float) -> Iterator[_Found]:
+def _preemptions(timeline: RequestTimeline, least_s: float) -> Iterator[_RawStall]:
     preempted = timeline.times.preempted
     for i in np.flatnonzero(preempted.length_s >= least_s):
         span_s = float(preempted.start_s[i]), float(preempted.end_s[i])
         culprit = "the requests before it, which filled the KV cache"
-        yield _Found(*span_s, State.PREEMPTED, culprit, preempted.owner[i : i + 1])
+        yield _RawStall(*span_s, State.PREEMPTED, culprit, preempted.owner[i : i + 1])
 
 
-def _stuck_loop(
+def _blocked_event_loop(
     run: Run, timeline: RequestTimeline, probed: ProbedSteps, least_s: float
-) -> Iterator[_Found]:
+) -> Iterator[_RawStall]:
     requests, frontend = timeline.requests, probed.frontend
     ends_s = row_times_s(run, LoopTick)
     late_s = run.column(LoopTick, "late_ns") / NS_PER_S
@@ -115,15 +117,15 @@ def _stuck_loop(
         victims = _present(Intervals(requests.sent_s, requests.last_s), *span_s)
         half_s = (span_s[1] - span_s[0]) / 2
         if frontend.paused.between(*span_s) > half_s:
-            yield _Found(*span_s, State.PAUSED, "the API server", victims)
-        elif frontend.collecting.between(*span_s) > half_s:
-            yield _Found(*span_s, State.GC, PauseKind.GC, victims)
+            yield _RawStall(*span_s, State.PAUSED, "the API server", victims)
+        elif frontend.in_gc.between(*span_s) > half_s:
+            yield _RawStall(*span_s, State.GC, PauseKind.GC, victims)
         elif frontend.heavy_saturates and frontend.working.between(*span_s) > half_s:
             before = probed.batches.heavy[: probed.periods.at(stuck.times[i : i + 1])[0] + 1]
             latest = np.append(heavy[0], before[before != NOBODY])[-1]
-            yield _Found(*span_s, State.HEAVY_SAMPLING, int(latest), victims)
+            yield _RawStall(*span_s, State.HEAVY_SAMPLING, int(latest), victims)
         else:
-            yield _Found(*span_s, State.FRONTEND, "the API server's event loop", victims)
+            yield _RawStall(*span_s, State.FRONTEND, "the API server's event loop", victims)
 
 
 def _present(requests: Intervals, start_s: float, end_s: float) -> Ints:
@@ -131,7 +133,7 @@ def _present(requests: Intervals, start_s: float, end_s: float) -> Ints:
     return np.flatnonzero(requests.clipped(start_s, end_s).length_s > (end_s - start_s) / 10)
 
 
-def _describe(run: Run, timeline: RequestTimeline, probed: ProbedSteps, stall: _Found) -> Stall:
+def _describe(run: Run, timeline: RequestTimeline, probed: ProbedSteps, stall: _RawStall) -> Stall:
     requests, blamed = timeline.requests, stall.blamed
     if isinstance(blamed, PauseKind):
         pauses = longest_pauses(run, blamed, stall.start_s, stall.end_s)

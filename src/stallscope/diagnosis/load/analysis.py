@@ -16,7 +16,7 @@ from stallscope.diagnosis.fleet.hosts import cluster_warnings, describe_hosts
 from stallscope.diagnosis.fleet.pooled import separate_engines
 from stallscope.diagnosis.fleet.totals import list_engines
 from stallscope.diagnosis.load.validity import load_warnings
-from stallscope.diagnosis.overview.whole import Overview, build_overview
+from stallscope.diagnosis.overview.build import Overview, build_overview
 from stallscope.diagnosis.results import Diagnosis, Measurement, findings_of
 from stallscope.diagnosis.startup.analysis import judge_startup
 from stallscope.diagnosis.verdict import (

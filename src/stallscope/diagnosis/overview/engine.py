@@ -32,7 +32,7 @@ def gaps_lane(axis: Axis, streams: Streams, ids: Ints) -> Lane:
     notes = [f"request {owner:.0f}" for owner in owners[kept]]
     spikes = Spikes("gap", axis.place(starts_s[kept]), rounded(longest_s[kept] * 1000, 3), notes)
     return Lane(
-        "Gaps between chunks", "ms", spikes=[spikes] * bool(notes), note=_thinned(axis, count)
+        "Inter-chunk latency", "ms", spikes=[spikes] * bool(notes), note=_thinned(axis, count)
     )
 
 
@@ -61,8 +61,9 @@ def _steps_lane(axis: Axis, probed: ProbedSteps) -> Lane:
     def spikes(name: str, steps: Ints) -> Spikes:
         sizes = probed.steps.number, probed.steps.sequences, batches.prompt_tokens
         notes = [
-            f"step {number}: {sequences} sequence(s)" + f", {read:,.0f} prompt tokens" * bool(read)
-            for number, sequences, read in zip(
+            f"step {number}: {sequences} sequence(s)"
+            + f", {tokens:,.0f} prompt tokens" * bool(tokens)
+            for number, sequences, tokens in zip(
                 *(size[steps].tolist() for size in sizes), strict=True
             )
         ]
@@ -84,10 +85,10 @@ def _device_lane(
     counted = utilisation(run)
     curves = axis.rate("utilization.gpu", counted, 100) if counted else []
     if not (probed and (spent := device_time(timeline, probed, edges))):
-        return Lane("The GPU", "%", top=100, curves=curves)
+        return Lane("GPU utilisation", "%", top=100, curves=curves)
     busy_s, idle_s = spent
     stack = axis.percentages(edges, busy_s | {f"idle: {why}": s for why, s in idle_s.items()})
-    title = f"What the {'GPU' if probed.device else 'CPU'} did, or waited for"
+    title = f"{'GPU' if probed.device else 'CPU'} time, busy and idle"
     return Lane(title, "%", top=100, stack=stack, curves=curves)
 
 
@@ -102,6 +103,6 @@ def metrics_lanes(axis: Axis, metrics: Metrics) -> list[Lane]:
         return Lane(title, unit, curves=curves)
 
     return [
-        lane("Requests in the engine, of all clients", "", 1, Signal.RUNNING, Signal.WAITING),
-        lane("KV cache in use", "%", 100, Signal.KV_USAGE),
+        lane("Running and waiting requests, all clients", "", 1, Signal.RUNNING, Signal.WAITING),
+        lane("KV cache usage", "%", 100, Signal.KV_USAGE),
     ]

@@ -29,7 +29,7 @@ def _threads(axis: Axis, run: Run) -> Iterator[Lane]:
     note = f"the {_MOST_THREADS} busiest of {len(busy)}" * (len(busy) > _MOST_THREADS)
     for thread in sorted(busy, key=demand_s, reverse=True)[:_MOST_THREADS]:
         edges = axis.edges(thread.wait_s.times, np.diff(thread.wait_s.values))
-        totals = {"on a CPU": thread.run_s, "waiting for one": thread.wait_s}
+        totals = {"on a CPU": thread.run_s, "in the run queue": thread.wait_s}
         stack = axis.percentages(edges, {name: t.per_slice(edges) for name, t in totals.items()})
         yield Lane("Host threads", "%", f"{thread.name} {thread.tid}", 100, stack, note=note)
 
@@ -53,7 +53,7 @@ def _memory(axis: Axis, run: Run) -> list[Lane]:
         *curve("mapped files, resident", MappedFile, "resident_bytes", "path"),
     ]
     free = curve("available", HostMemory, "available_bytes")
-    return [Lane("Memory", "GiB", curves=used), Lane("The host's memory", "GiB", curves=free)]
+    return [Lane("Memory", "GiB", curves=used), Lane("Host memory", "GiB", curves=free)]
 
 
 def _io(axis: Axis, run: Run) -> list[Lane]:
@@ -65,4 +65,4 @@ def _io(axis: Axis, run: Run) -> list[Lane]:
 
     moved = [*rate("read", "read_bytes", 1e-6), *rate("written", "written_bytes", 1e-6)]
     faults = [curve for curve in rate("major faults", "major_faults", 1) if any(curve.values)]
-    return [Lane("The server's I/O", "MB/s", curves=moved), Lane("Paging", "/s", curves=faults)]
+    return [Lane("Disk I/O", "MB/s", curves=moved), Lane("Page faults", "/s", curves=faults)]

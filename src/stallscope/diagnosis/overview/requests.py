@@ -39,18 +39,20 @@ class RequestView(msgspec.Struct, frozen=True):
     delays: Sequence[Delay] = ()
 
 
-def choose(load: Requests, ended_s: Floats, wanted: Collection[int | None]) -> Ints:
-    """An even sample, the worst by each measure, and those with the ids `wanted`."""
+def choose(load: Requests, ended_s: Floats, named_ids: Collection[int | None]) -> Ints:
+    """An even sample, the worst by each measure, and those with `named_ids`."""
     measures = (ended_s - load.scheduled_s, load.first_s - load.scheduled_s, load.longest_gap_s)
     worst = [np.argsort(-np.nan_to_num(measure))[:_OF_EACH_WORST] for measure in measures]
     sample = np.linspace(0, len(load) - 1, _SAMPLE).astype(np.int64)
-    named = np.flatnonzero(np.isin(load.id, [request for request in wanted if request is not None]))
+    named = np.flatnonzero(
+        np.isin(load.id, [request for request in named_ids if request is not None])
+    )
     return np.unique(
         np.concatenate([sample, named, np.flatnonzero(~load.ok)[:_OF_EACH_WORST], *worst])
     )
 
 
-def follow(axis: Axis, load: Requests, ended_s: Floats, chosen: Ints) -> list[RequestView]:
+def client_view(axis: Axis, load: Requests, ended_s: Floats, chosen: Ints) -> list[RequestView]:
     """As the client saw them."""
     rows = Lanes().place(load.scheduled_s[chosen], ended_s[chosen]).tolist()
     first_s, last_s = (np.where(load.answered, s, load.sent_s) for s in (load.first_s, load.last_s))
@@ -71,7 +73,7 @@ def follow(axis: Axis, load: Requests, ended_s: Floats, chosen: Ints) -> list[Re
     ]
 
 
-def explained(
+def with_engine_phases(
     shown: list[RequestView], axis: Axis, timeline: RequestTimeline, delays: Delays
 ) -> Iterator[RequestView]:
     """Those that succeeded, with the engine's phases."""

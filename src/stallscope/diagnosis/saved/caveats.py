@@ -6,7 +6,7 @@ from stallscope.causes.base.candidate import NOTICEABLE_SHARE
 from stallscope.diagnosis.verdict import UnexplainedLoss
 from stallscope.engines.engine import Signal
 from stallscope.run.startup import LogFacts
-from stallscope.signals.pages.pairing import Span, are_dated
+from stallscope.signals.pages.pairing import Span, have_start_times
 from stallscope.signals.pages.window import Window, shows_a_queue
 from stallscope.timeline.budget import Phase
 from stallscope.timeline.counters.phases import finished
@@ -131,7 +131,7 @@ def not_seen(
 ) -> Iterator[str]:
     if not window:
         yield "queue and stalls: a log does not time them; add two saved /metrics pages"
-    elif len(window.pages) > 1 and not are_dated(*window.pages):
+    elif len(window.pages) > 1 and not have_start_times(*window.pages):
         yield (
             "restarts: the pages do not say when their server started, so a restart or another "
             "replica shows only if a counter fell; save both from one server, past any gateway"

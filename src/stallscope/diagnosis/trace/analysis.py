@@ -105,16 +105,16 @@ def _timing(
     opening = f"{subject} takes about {duration(step_s)}"
     if trace.traced_s > 1.05 * trace.unprofiled_s:
         opening += f" without the profiler ({duration(trace.traced_s / trace.steps)} as traced)"
-    doubts, longest = [], kernels[0] if kernels else None
+    unexplained, longest = [], kernels[0] if kernels else None
     if trace.unexplained_idle_share >= NOTICEABLE_SHARE:
-        doubts.append("much idle time of the GPU is unexplained.")
+        unexplained.append("much idle time of the GPU is unexplained.")
     elif not trace.on_gpu:
-        doubts.append("the trace has no GPU events.")
+        unexplained.append("the trace has no GPU events.")
     elif limit and limit.kind in ("host-work", "communication"):
-        doubts.append(f"the GPU waits for {limit.kind}.")
+        unexplained.append(f"the GPU waits for {limit.kind}.")
     elif longest and longest.floor_us is None:
         share = longest.critical_us / 1e6 / trace.unprofiled_s
         unknown = f"{label_of(longest.name)} takes {share:.0%} of it, and its floor is not known."
-        doubts += [unknown] * (share >= _DOMINANT_SHARE)
-    unchecked = Speed(Assessment.UNKNOWN, "a trace has nothing to be held against")
-    return Timing(opening, ranking, list(map(UnexplainedLoss, doubts)), unchecked, step_s)
+        unexplained += [unknown] * (share >= _DOMINANT_SHARE)
+    unchecked = Speed(Assessment.UNKNOWN, "a trace has no baseline to compare it with")
+    return Timing(opening, ranking, list(map(UnexplainedLoss, unexplained)), unchecked, step_s)

@@ -65,7 +65,7 @@ def not_seen(trace: TraceAnalysis) -> Iterator[str]:
     if len(collectives.process) and len(ranks) < (world := max(ranks_of(trace.run), 2)):
         yield (
             f"the other ranks ({len(ranks)} of {world} were given, so waiting "
-            "for the rest counts as moving data; give the folder of all ranks)"
+            "for the rest counts as transfer time; give the folder of all ranks)"
         )
     elif (trace.model.comm_column("size_bytes") < 0).any():
         yield "the size of some messages (profile with record_shapes=True)"
@@ -73,7 +73,9 @@ def not_seen(trace: TraceAnalysis) -> Iterator[str]:
         return
     if not any(len(rank.streams.launched) for rank in ranks):
         yield "the host (no launch was traced; profile with ProfilerActivity.CPU too)"
-    elif not any(np.isin(r.process.call_kind, (Call.DRAIN, Call.EVENT_WAIT)).any() for r in ranks):
+    elif not any(
+        np.isin(r.process.call_kind, (Call.SYNCHRONISE, Call.EVENT_WAIT)).any() for r in ranks
+    ):
         yield "synchronisations (none was traced; if the program has some, they count as host work)"
     if any(rank.process.operations.are(Family.WHOLE_GRAPH).any() for rank in ranks):
         yield "the kernels inside CUDA graphs (record with nsys --cuda-graph-trace=node)"

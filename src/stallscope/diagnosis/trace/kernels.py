@@ -7,7 +7,7 @@ from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import KernelCounters
 from stallscope.signals.series import Floats, groups
 from stallscope.timeline.trace.assembly import Rank
-from stallscope.timeline.trace.counters import busiest_share
+from stallscope.timeline.trace.counters import peak_shares
 from stallscope.timeline.trace.floors import Basis
 from stallscope.timeline.trace.lines import KernelLine, Layer, LayerKernel
 from stallscope.timeline.trace.names import family_of, tile_of, types_of
@@ -32,7 +32,7 @@ class KernelTotals:
         else:
             codes, self.names = run.names(KernelCounters, "name")
             length_ns = run.column(KernelCounters, "duration_ns").clip(min=0)
-            peak_share = busiest_share(run)
+            peak_share = peak_shares(run)
         size = len(self.names)
         self.count = np.bincount(codes, minlength=size)
         self.total_us = np.bincount(codes, length_ns, size) / 1000

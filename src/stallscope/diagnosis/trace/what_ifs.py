@@ -1,4 +1,4 @@
-"""The changes that a user asks about, as `faster:attention=2`."""
+"""Replays the changes of `--what-if`, such as `faster:attention=2`."""
 
 import numpy as np
 
@@ -37,7 +37,7 @@ def _change(trace: TraceAnalysis, spec: WhatIfSpec) -> Change:
 
 def _in_rank(rank: Rank, spec: WhatIfSpec) -> Change:
     if spec.kind == "graph":
-        return changes.captured(rank, changes.passes(rank))
+        return changes.captured(rank, changes.forward_passes(rank))
     if spec.kind == "prepare-first":
         return changes.prepared_first(rank)
     if spec.kind == "no-sync":

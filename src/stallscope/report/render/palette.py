@@ -4,14 +4,14 @@ import itertools
 from typing import NamedTuple
 
 
-class Ink(NamedTuple):
+class Fill(NamedTuple):
     """`colour` is a variable of the style sheet."""
 
     colour: str
     hatch: str = "none"
 
     def __str__(self) -> str:
-        return f"ink-{self.colour}-{self.hatch}"
+        return f"fill-{self.colour}-{self.hatch}"
 
 
 # Paths within a square of 6 by 6.
@@ -28,7 +28,7 @@ HATCHES = {
 
 # Work is plain and blue. What is lost is hatched.
 _FIXED = {
-    Ink("blue"): (
+    Fill("blue"): (
         "computing",
         "decode",
         "running",
@@ -37,15 +37,15 @@ _FIXED = {
         "kernel time",
         "weights and other tensors",
     ),
-    Ink("sky"): ("prefill", "first token", "KV cache", "interval", "start-up"),
-    Ink("blue", "dots"): ("others-decode",),
-    Ink("sky", "grid"): ("sampling",),
-    Ink("pale"): ("host-work", "reserved, not allocated"),
-    Ink("pale", "level"): ("copies", "transit", "outside"),
-    Ink("grey", "dots"): ("unexplained", "client", "unsent"),
-    Ink("orange", "upright"): ("queue", "waiting", "waiting for one"),
-    Ink("red", "cross"): ("failed", "stall"),
-    Ink("blank"): ("no-requests", "asleep"),
+    Fill("sky"): ("prefill", "first token", "KV cache", "interval", "start-up"),
+    Fill("blue", "dots"): ("others-decode",),
+    Fill("sky", "grid"): ("sampling",),
+    Fill("pale"): ("host-work", "reserved, not allocated"),
+    Fill("pale", "level"): ("copies", "transit", "outside"),
+    Fill("grey", "dots"): ("unexplained", "client", "unsent"),
+    Fill("orange", "upright"): ("queue", "waiting", "in the run queue"),
+    Fill("red", "cross"): ("failed", "stall"),
+    Fill("blank"): ("no-requests", "asleep"),
 }
 _ALIKE = {
     "others-prefill": "other-prefill",
@@ -60,17 +60,17 @@ class Palette:
     """Of one page. The states that are asked for first get the fills that differ most."""
 
     def __init__(self) -> None:
-        self._inks = {name: ink for ink, names in _FIXED.items() for name in names}
-        self._spare = map(Ink, itertools.cycle(_COLOURS), itertools.cycle(_HATCHED))
-        self.used: dict[str, Ink] = {}
+        self._fills = {name: fill for fill, names in _FIXED.items() for name in names}
+        self._spare = map(Fill, itertools.cycle(_COLOURS), itertools.cycle(_HATCHED))
+        self.used: dict[str, Fill] = {}
 
-    def ink(self, name: str) -> Ink:
+    def fill(self, name: str) -> Fill:
         """`name` is `STATE` or `PHASE: STATE`. Queueing behind useful work is drawn as waiting."""
         phase, _, state = name.rpartition(": ")
         queued = phase == "queue" and state in ("computing", "host-work")
-        if (key := phase if queued else _ALIKE.get(state, state)) not in self._inks:
-            self._inks[key] = next(self._spare)
-        return self.used.setdefault(name, self._inks[key])
+        if (key := phase if queued else _ALIKE.get(state, state)) not in self._fills:
+            self._fills[key] = next(self._spare)
+        return self.used.setdefault(name, self._fills[key])
 
     def ids(self) -> dict[str, str]:
-        return {name: str(ink) for name, ink in self.used.items()}
+        return {name: str(fill) for name, fill in self.used.items()}

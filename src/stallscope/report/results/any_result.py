@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from stallscope.comparison.experiment_results import DryRun, Experiment
 from stallscope.comparison.results import Comparison
-from stallscope.diagnosis.overview.whole import Overview
+from stallscope.diagnosis.overview.build import Overview
 from stallscope.diagnosis.results import Measurement
 from stallscope.diagnosis.storage import Storage
 from stallscope.diagnosis.trace.results import TraceDiagnosis

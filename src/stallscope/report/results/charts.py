@@ -13,7 +13,7 @@ _NAMES = {
     "ttft_ms": "Time to first token (TTFT)",
     "tpot_ms": "Time per output token (TPOT)",
     "e2e_ms": "End-to-end latency (E2E)",
-    "chunk_gap_ms": "Gap between chunks",
+    "chunk_gap_ms": "Inter-chunk latency",
 }
 _MAX_LINES = 6
 

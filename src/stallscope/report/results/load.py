@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stallscope.diagnosis.overview.whole import Overview
+from stallscope.diagnosis.overview.build import Overview
 from stallscope.diagnosis.results import Diagnosis, Measurement, Profile
 from stallscope.report.document import Detail, Document, InteractiveTimeline, Plots, Section, Text
 from stallscope.report.results import charts, engine, experiment, latency, replicas, trace, verdict

@@ -134,7 +134,7 @@ def _bounds(result: Roofline) -> Iterator[str]:
         yield f"{step.tensor_parallel} devices share the step. Their communication is not counted."
     if step.pipeline_parallel > 1:
         yield (
-            f"The {step.pipeline_parallel} stages take turns, so a step is no shorter, but as "
+            f"The {step.pipeline_parallel} stages run in sequence, so a step is no shorter, but as "
             "many batches can be under way at once."
         )
     if result.experts and step.tokens > 1:

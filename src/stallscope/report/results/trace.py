@@ -109,7 +109,7 @@ def _ranks(result: TraceDiagnosis) -> Section:
         )
         for r in sorted(result.ranks, key=lambda rank: -rank.came_last)
     ]
-    headings = ("Rank", "Count", "Waiting", "Moving data", "Not split", "Came last")
+    headings = ("Rank", "Count", "Waiting", "Transfer", "Not split", "Arrived last")
     return Section("Collectives and messages", [Table(headings, rows, brief_rows=_BRIEF_ROWS)])
 
 

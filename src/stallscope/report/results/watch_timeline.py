@@ -3,9 +3,9 @@
 import numpy as np
 
 from stallscope.causes.base.registry import cause_of
+from stallscope.diagnosis.overview.build import TimelineView
 from stallscope.diagnosis.overview.lanes import Lane, Spikes, Stack, rounded
 from stallscope.diagnosis.overview.moments import Moment, densest
-from stallscope.diagnosis.overview.whole import TimelineView
 from stallscope.diagnosis.watch.results import WatchDiagnosis
 from stallscope.diagnosis.watch.segment import RUNNING, WAITING, WATCHED
 from stallscope.report.results.verdict import MIN_SHARE
@@ -29,7 +29,7 @@ def watch_view(result: WatchDiagnosis) -> TimelineView | None:
     shares = {name: rounded(100 * s, 1) for name, s in states.items() if s.max() >= MIN_SHARE}
     counts = {name: rounded(means, 2) for name, means in requests.items()}
     lanes = [Lane("Engine state", "%", top=100, stack=Stack(edges_s, shares))]
-    lanes += [Lane("Requests in the engine", "", stack=Stack(edges_s, counts))] * bool(counts)
+    lanes += [Lane("Running and waiting requests", "", stack=Stack(edges_s, counts))] * bool(counts)
     lanes += [Lane("Stalls", "ms", spikes=[_stalls(result)])] * bool(result.incidents)
     by_cost = sorted(result.incidents, key=lambda incident: incident.lost_seconds)
     moments = {i.cause: Moment(i.start_s, i.start_s + i.duration_s) for i in by_cost}

@@ -11,7 +11,7 @@ from stallscope.signals.counters import buckets
 
 # The start is worked out from the boot time, which moves by whole seconds as the clock is adjusted.
 _SAME_START_S, _TICK_S = 2, 0.005
-# Files that were copied together were not saved in that order.
+# Files whose times are this close may have been copied together, in any order.
 _COPIED_TOGETHER_S = 5
 
 
@@ -31,7 +31,7 @@ def pair(first: Page, second: Page) -> tuple[Span, tuple[Page, ...]]:
         apart_s = second.started_s - first.started_s
         if abs(apart_s) > _SAME_START_S or abs(apart_s - round(apart_s)) > _TICK_S:
             return Span.SINCE_RESTART, (second if apart_s > 0 else first,)
-    dated = are_dated(first, second)
+    dated = have_start_times(first, second)
     changes = list(_changes(first, second, by_bucket=not dated))
     fell, rose = min(changes, default=0) < 0, max(changes, default=0) > 0
     if (fell and rose) or _differ(first, second):
@@ -45,7 +45,7 @@ def pair(first: Page, second: Page) -> tuple[Span, tuple[Page, ...]]:
     return Span.BETWEEN if dated or later is second else Span.REVERSED, (earlier, later)
 
 
-def are_dated(first: Page, second: Page) -> bool:
+def have_start_times(first: Page, second: Page) -> bool:
     """Whether a restart, or another replica, would certainly show."""
     started = first.started_s is not None and second.started_s is not None
     return started or (STARTUP_MARK in first.marks and STARTUP_MARK in second.marks)

@@ -10,7 +10,7 @@ from stallscope.signals.counters import Counters
 from stallscope.signals.pages.pairing import Span, counters, pair
 
 # An engine lists these only from their first event on.
-_LATE = {
+_LAZY = {
     Signal.PREEMPTIONS,
     Signal.CACHED_PROMPT_TOKENS,
     Signal.CACHE_HIT_TOKENS,
@@ -20,7 +20,7 @@ _LATE = {
     Signal.FAILED_STREAMS,
     Signal.ABORTED_STREAMS,
 }
-_NEXT_TO_NOTHING = 0.05
+_NEGLIGIBLE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -59,19 +59,19 @@ def _gains(pages: Sequence[Mapping[str, float]]) -> tuple[dict[str, float], tupl
         return counters(pages[0]), ()
     before, after = map(counters, pages)
     # Before its first request an engine may list nothing. Else the page was cut or filtered.
-    lazy = _late_series(before, after) if any(before.values()) else list(after)
+    lazy = _lazy_series(before, after) if any(before.values()) else list(after)
     before = dict.fromkeys(lazy, 0.0) | before
     gains = {name: value - before[name] for name, value in after.items() if name in before}
     dropped = {name.partition(".")[0] for name in before.keys() ^ after.keys()}
     return gains, tuple(sorted(dropped))
 
 
-def _late_series(before: Mapping[str, float], after: Mapping[str, float]) -> list[str]:
+def _lazy_series(before: Mapping[str, float], after: Mapping[str, float]) -> list[str]:
     """Gaps may be listed only from the first stream on, which a warm-up need not be."""
     total = f"{Signal.E2E_S}.sum"
-    early = before.get(total, math.inf) <= _NEXT_TO_NOTHING * after.get(total, 0)
+    early = before.get(total, math.inf) <= _NEGLIGIBLE_SHARE * after.get(total, 0)
     gaps = early and not any(name.startswith(Signal.TOKEN_GAP_S) for name in before)
-    return [n for n in after if n in _LATE or (gaps and n.startswith(Signal.TOKEN_GAP_S))]
+    return [n for n in after if n in _LAZY or (gaps and n.startswith(Signal.TOKEN_GAP_S))]
 
 
 def shows_a_queue(window: Window) -> bool:

@@ -11,7 +11,7 @@ from stallscope.timeline.timeline import LONG_PROMPT_STEPS, LONG_PROMPT_TOKENS
 _LONG_GAP = 2
 # The bound of a bucket. A step that holds fewer prompt tokens is no stall.
 _STEP_TOKENS = 200
-# What a preemption threw away is read again, and that stalls the others as a new prompt does.
+# A preempted request is recomputed, and that stalls the others as a new prompt does.
 _FEW_PREEMPTIONS = 0.25
 # The checks use means over the window, so they get this much slack.
 _SLACK = 0.75
@@ -76,7 +76,7 @@ def streams_per_step(window: Window) -> float | None:
 
 
 def prompts_per_step(window: Window, prompts: float, tokens: float) -> float:
-    """Prompts that are read together each count the step's time. `tokens` is the mean of one."""
+    """Prompts in one prefill batch each count the step's time. `tokens` is the mean of one."""
     steps = buckets_of(window, Signal.STEP_TOKENS)
     if steps is None:
         return 1

@@ -6,7 +6,7 @@ from stallscope.engines.engine import Signal
 from stallscope.signals.pages.window import Window
 from stallscope.timeline.budget import Phase
 
-# A gauge is one moment of the window, and a mean token of a prompt may be dearer than it seems.
+# A gauge is one moment of the window, and a mean token of a prompt may cost more than it seems.
 _GAUGE_SLACK, _PREFILL_SLACK = 2, 4
 
 
@@ -88,7 +88,7 @@ def _of_one_request(window: Window, e2e_s: float) -> Split:
 
 
 def _per_first_token(window: Window, histogram: str) -> float | None:
-    """Health checks pass through the scheduler too, and would water its own mean down."""
+    """Health checks pass through the scheduler too, and would lower its own mean."""
     mean_s, answered = window.mean(histogram), window.gained(f"{Signal.TTFT_S}.count")
     if mean_s is None:
         return None

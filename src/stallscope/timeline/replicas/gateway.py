@@ -23,7 +23,7 @@ _MOST_REQUESTS, _LEAST_STEPS, _LEAST_PAIRS = 200, 12, 2
 _IN_STEP, _APART = 0.95, 0.7
 _APART_SHARE = 0.2
 _REACH = 3
-# A stream whose gaps change by less than this share shows that delivery does not shake them.
+# A stream whose gaps change by less than this share shows that delivery adds no jitter.
 _EVEN_GAPS = 0.08
 
 
@@ -92,7 +92,7 @@ def _out_of_step(load: Requests, streams: Streams) -> bool:
     gaps = streams.all_gaps(ids, np.ones(len(ids)))
     chunks_s = {request: gaps.end_s[rows] for request, rows in groups(gaps.request).items()}
     in_order = [chunks_s[request] for request in ids.tolist() if request in chunks_s]
-    # A gateway that takes turns puts no two neighbours on one engine.
+    # A round-robin gateway puts no two consecutive requests on one engine.
     neighbours = (
         pair for n in range(1, _REACH + 1) for pair in zip(in_order, in_order[n:], strict=False)
     )
@@ -100,7 +100,7 @@ def _out_of_step(load: Requests, streams: Streams) -> bool:
     if not pairs:
         return False
     alike, unevenness = np.transpose(pairs)
-    # A network that shakes the chunks leaves no pair in step, and no stream even.
+    # A network with jitter leaves no pair in step, and no stream even.
     steady = (alike >= _IN_STEP).any() or np.median(unevenness) <= _EVEN_GAPS
     return bool(steady and (alike < _APART).sum() >= max(_LEAST_PAIRS, _APART_SHARE * len(pairs)))
 

@@ -105,10 +105,10 @@ def _match(run: Run, sent: Requests, streams: Streams, seen: Exchanges) -> tuple
     end_s = ends_s(run, sent)
     request, exchange = _candidates(sent.sent_s, end_s, seen)
     error_s, asked_s = seen.error_s[exchange], seen.asked_s[exchange]
-    on_the_way_s = asked_s - sent.sent_s[request]
+    transit_s = asked_s - sent.sent_s[request]
     unseen_s = (end_s[request] - seen.closed_s[exchange]).clip(min=0)
     possible: Flags = (
-        (on_the_way_s >= -error_s)
+        (transit_s >= -error_s)
         & (asked_s <= np.fmin(sent.first_s, end_s)[request] + error_s)
         # The usage follows the last token, and an engine may be stopped in between.
         & (seen.answered_s[exchange] <= end_s[request] + error_s + _LATEST_S / 4)
@@ -116,7 +116,7 @@ def _match(run: Run, sent: Requests, streams: Streams, seen: Exchanges) -> tuple
     )
     request, exchange = request[possible], exchange[possible]
     early_s = (seen.answered_s[exchange] - end_s[request]).clip(min=0)
-    cost_s = np.abs(on_the_way_s[possible]) + unseen_s[possible] + early_s
+    cost_s = np.abs(transit_s[possible]) + unseen_s[possible] + early_s
     cost_s += _MISS_WEIGHT * _missed_s(streams, sent, request, seen, exchange)
     chosen = _cheapest(request, exchange, cost_s)
     # A router adds the same headers to each, which the first choice shows.
@@ -167,11 +167,11 @@ def _missed_s(
     pair = np.repeat(np.arange(len(request)), sends)
     within = np.arange(len(pair)) - np.repeat(np.cumsum(sends) - sends, sends)
     sends_s = seen.sends_s[(np.cumsum(seen.sends) - seen.sends)[exchange[pair]] + within]
-    # Each request's chunks get a stretch of one line to themselves.
-    stretch_s = 2 * float(np.nanmax(np.abs([*sent.last_s, *sent.sent_s]))) + 2 * _LATEST_S
-    marks = [np.arange(len(sent)) * stretch_s + sent.sent_s, np.array([-np.inf, np.inf])]
-    marks += [streams.owner[block.stream] * stretch_s + block.time_s for block in streams.blocks()]
-    line, wanted = np.sort(np.concatenate(marks)), request[pair] * stretch_s + sends_s
-    after = np.searchsorted(line, wanted)
-    miss_s = np.minimum(line[after] - wanted, wanted - line[after - 1]).clip(max=_MOST_MISS_S)
+    # Offset each request's times, so that one sorted array serves them all.
+    offset_s = 2 * float(np.nanmax(np.abs([*sent.last_s, *sent.sent_s]))) + 2 * _LATEST_S
+    marks = [np.arange(len(sent)) * offset_s + sent.sent_s, np.array([-np.inf, np.inf])]
+    marks += [streams.owner[block.stream] * offset_s + block.time_s for block in streams.blocks()]
+    line, sought = np.sort(np.concatenate(marks)), request[pair] * offset_s + sends_s
+    after = np.searchsorted(line, sought)
+    miss_s = np.minimum(line[after] - sought, sought - line[after - 1]).clip(max=_MOST_MISS_S)
     return np.where(sends > 0, ratio(np.bincount(pair, miss_s, len(request)), sends), _TICK_S)

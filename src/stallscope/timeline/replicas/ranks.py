@@ -1,4 +1,4 @@
-"""How the ranks of one engine compare: what each one's host took, and who kept the rest waiting."""
+"""How the ranks of one engine compare: what each one's host took, and which is the straggler."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,9 +18,9 @@ from stallscope.timeline.state import State
 from stallscope.timeline.steps.steps import forward_began_s
 
 _SLICE_S = 0.1
-# A rank is singled out if it loses twice what the usual one does, and this share of the time more.
-_STANDS_OUT = 0.05
-# These have no cause to their name, and the threads of a healthy rank take turns too.
+# A rank is a straggler if it loses twice what the usual one does, and this share of the time more.
+_STRAGGLER_MARGIN = 0.05
+# These have no cause, and a healthy rank's threads also wait for each other.
 _NO_CAUSE = (State.UNEXPLAINED, State.OWN_THREADS)
 
 
@@ -60,18 +60,18 @@ def compare_ranks(parts: Sequence[EnginePart], busy: Level) -> list[Rank]:
 
 
 def find_straggler(ranks: Sequence[Rank]) -> Rank | None:
-    """Ranks go in step, so the worst sets the pace of all."""
+    """Ranks run in lockstep, so the worst sets the pace of all."""
     if not ranks:
         return None
-    troubles = np.array(
+    losses = np.array(
         [
             r.lost_share + (r.late_share or 0.0) + throttled_share(r.part.run).max(initial=0)
             for r in ranks
         ]
     )
-    worst = int(troubles.argmax())
-    usual = np.median(np.delete(troubles, worst))
-    return ranks[worst] if troubles[worst] >= 2 * usual + _STANDS_OUT else None
+    worst = int(losses.argmax())
+    usual = np.median(np.delete(losses, worst))
+    return ranks[worst] if losses[worst] >= 2 * usual + _STRAGGLER_MARGIN else None
 
 
 def tables_of(part: EnginePart, pid: int) -> dict[type[Row], pa.Table]:

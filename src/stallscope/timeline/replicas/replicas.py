@@ -76,7 +76,7 @@ def split_replicas(run: Run, sent: Requests, streams: Streams) -> Fleet:
     kept = np.array([name not in unused for name in named])
     placement.replica[:] = np.append(np.cumsum(kept) - 1, UNPLACED)[placement.replica]
     engines = list(itertools.compress(zip(named.values(), errors_s, strict=True), kept))
-    shares, end_s = _share_out(run, sent, placement, len(engines)), ends_s(run, sent)
+    shares, end_s = _split_tables(run, sent, placement, len(engines)), ends_s(run, sent)
     served, of_load, replicas = groups(placement.replica), sent.sent_for(Purpose.LOAD), []
     alone = len({part.replica for part in run.manifest.parts if part.replica}) <= 1
     manifest = run.manifest if alone else replace(run.manifest, log=None)
@@ -96,7 +96,7 @@ def _replica(
     ranks = compare_ranks(parts, busy.occupied())
     straggler = find_straggler(ranks)
     shown = straggler.part if straggler else parts[0]
-    tables = (tables_of(shown, straggler.pid) if straggler else shown.run.tables) | _across(
+    tables = (tables_of(shown, straggler.pid) if straggler else shown.run.tables) | _engine_tables(
         parts, error_s
     )
     tables |= client.tables | _until_lost(client.tables, parts)
@@ -129,7 +129,7 @@ def _unused_engines(
     return idle if len(idle) < len(named) else []
 
 
-def _share_out(run: Run, sent: Requests, placement: Placement, count: int) -> list[_Tables]:
+def _split_tables(run: Run, sent: Requests, placement: Placement, count: int) -> list[_Tables]:
     shares: list[_Tables] = [{} for _ in range(count)]
     for kind in (Request, Chunk, Outcome):
         request = run.column(kind, "request")
@@ -143,7 +143,7 @@ def _share_out(run: Run, sent: Requests, placement: Placement, count: int) -> li
 
 
 def _until_lost(share: _Tables, parts: list[EnginePart]) -> _Tables:
-    """Past the end of its recording, an engine would seem to stand still."""
+    """Past the end of its recording, an engine would seem to be stalled."""
     heard_ns = min((p.part.heard_ns for p in parts if p.part.lost), default=None)
     if heard_ns is None:
         return share
@@ -154,7 +154,7 @@ def _until_lost(share: _Tables, parts: list[EnginePart]) -> _Tables:
     }
 
 
-def _across(parts: list[EnginePart], error_s: float) -> _Tables:
+def _engine_tables(parts: list[EnginePart], error_s: float) -> _Tables:
     """What is the engine's, whichever host recorded it. A scrape's window grows by the error."""
     tables: _Tables = {
         kind: pa.concat_tables(part.run.tables[kind] for part in parts) for kind in PROBE_TABLES

@@ -16,9 +16,9 @@ _SIZES_PER_DOUBLING = 4
 def step_slowness(timelines: Sequence[RequestTimeline]) -> Floats:
     """At least so many times as long as the usual replica's. NaN for one with too few steps.
 
-    A replica that is sent more has larger batches, and for that alone longer steps. So it is held
-    against the most that another could take for its batches: no less for a larger batch, and no
-    more than in proportion.
+    A replica that is sent more has larger batches, and for that alone longer steps. So it is
+    compared with the most that another could take for its batches: no less for a larger batch, and
+    no more than in proportion.
     """
     measured = [_by_size(timeline) for timeline in timelines]
     sizes = np.unique(np.concatenate([[1.0], *(own[0] for own in measured)]))

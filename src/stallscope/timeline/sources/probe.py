@@ -20,7 +20,7 @@ from stallscope.timeline.steps.members import NOBODY
 from stallscope.timeline.steps.pauses import engine_pids, paused_s
 from stallscope.timeline.steps.periods import Periods
 from stallscope.timeline.steps.probed import ProbedSteps, Records, cost_steps, read_records
-from stallscope.timeline.steps.request_times import follow_requests
+from stallscope.timeline.steps.request_times import time_requests
 from stallscope.timeline.timeline import prompts_are_long
 from stallscope.timeline.traffic import Occupancy, OtherPrompts, Traffic
 
@@ -49,7 +49,7 @@ def probed_timeline(
         return records
     steps, periods = records.steps, records.periods
     paused = paused_s(run, engine_pids(run), *PauseKind)
-    admission, times = follow_requests(
+    admission, times = time_requests(
         requests, steps, records.members, periods, records.frontend, paused
     )
     slices = _cut(periods, admission, times)
@@ -83,7 +83,9 @@ def slice_steps(
     seconds[State.UNEXPLAINED] += (slices.busy_s - sum(seconds.values())).clip(min=0)
     if not host:
         return seconds, None
-    stalls = host.samples.name(Slicer(slices.edges, slices.busy_s), seconds.pop(State.UNEXPLAINED))
+    stalls = host.samples.attribute(
+        Slicer(slices.edges, slices.busy_s), seconds.pop(State.UNEXPLAINED)
+    )
     seconds |= {state: seconds.get(state, 0.0) + lost_s for state, lost_s in stalls.items()}
     gpu_busy_s = slices.of(probed.device.busy_s) if probed.device else host.gpu_busy_s
     return seconds, replace(host, loss={s: seconds[s] for s in HOST_LOSSES}, gpu_busy_s=gpu_busy_s)
@@ -145,17 +147,13 @@ def _traffic(probed: ProbedSteps) -> Traffic:
     steps, members, periods, during = probed.steps, probed.members, probed.periods, probed.during
     spans = members.spans
     theirs = members.owner[spans.sequence] == NOBODY
-    read = (
-        theirs
-        & spans.prefill
-        & ~members.recomputing
-        & (during[spans.first] | during[spans.end - 1])
-    )
-    amounts = spans.tokens * spans.steps * read
+    in_load = during[spans.first] | during[spans.end - 1]
+    prefilled = theirs & spans.prefill & ~members.recomputing & in_load
+    amounts = spans.tokens * spans.steps * prefilled
     tokens = np.bincount(spans.sequence, amounts, len(members.rows)).astype(float)
-    readers = tokens > 0
-    last = members.reduce(np.maximum, np.where(read, spans.end - 1, 0), 0)[readers]
-    prompts = OtherPrompts(members.arrived_s[readers], periods.end_s[last], tokens[readers])
+    in_prefill = tokens > 0
+    last = members.reduce(np.maximum, np.where(prefilled, spans.end - 1, 0), 0)[in_prefill]
+    prompts = OtherPrompts(members.arrived_s[in_prefill], periods.end_s[last], tokens[in_prefill])
     others = members.per_step(theirs / members.choices[spans.sequence])
     running, waiting, others = (
         values[during].astype(float) for values in (steps.sequences, steps.waiting, others)

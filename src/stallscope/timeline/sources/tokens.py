@@ -14,7 +14,7 @@ from stallscope.signals.requests import Requests, prompt_sizes
 from stallscope.signals.series import Flags, Floats, Intervals, Total, ratio
 from stallscope.signals.slicer import Slicer
 from stallscope.timeline.admission import Admission, admit
-from stallscope.timeline.delivery import as_made, find_buffering
+from stallscope.timeline.delivery import as_generated, find_buffering
 from stallscope.timeline.host import Host, explain_host
 from stallscope.timeline.preemption import split_off_preempted, waited_for_kv
 from stallscope.timeline.prefill import PrefillWindows, split_prefills
@@ -46,7 +46,7 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     """At least one request of the load must have succeeded."""
     requests = sent.answered_load()
     buffered_s = find_buffering(run, requests, chunks, metrics)
-    requests, gaps = as_made(requests, chunks, buffered_s)
+    requests, gaps = as_generated(requests, chunks, buffered_s)
     speculating = count_drafts(requests, metrics) is not None
     ran, preempted = split_off_preempted(by_step(gaps) if speculating else gaps, metrics)
     progress = track_progress(ran)
@@ -65,8 +65,8 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     if admission.slots:
         others = np.minimum(others, (admission.slots.count - streams).clip(min=0))
     decoding = Decoding(steps, streams + others, (busy_s - taken_s).clip(min=0), taken_s)
-    read_tokens = (prompt_sizes(requests) - np.nan_to_num(requests.cached_tokens)).clip(min=1)
-    windows = PrefillWindows(admission.started_s, requests.first_s, read_tokens)
+    uncached = (prompt_sizes(requests) - np.nan_to_num(requests.cached_tokens)).clip(min=1)
+    windows = PrefillWindows(admission.started_s, requests.first_s, uncached)
     accelerated = bool(host and host.uses_accelerator)
     hints = BatchHints(
         time_short_prompts(sent), run.manifest.server.output_layer_share, accelerated, traffic.alone
@@ -83,7 +83,7 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
         requests=requests,
         admission=admission,
         times=_request_times(
-            requests, kv_ready_s, preempted, _paused_on_the_way_s(requests, admission, paused)
+            requests, kv_ready_s, preempted, _paused_in_transit_s(requests, admission, paused)
         ),
         prefill_s=work.prefill_s,
         long_prompt=work.long_prompt,
@@ -117,8 +117,8 @@ def _with_wait_for_kv(
     return replace(admission, started_s=np.maximum(admission.started_s, kv_ready_s)), kv_ready_s
 
 
-def _paused_on_the_way_s(requests: Requests, admission: Admission, paused: Total) -> Floats:
-    """The quickest passage is no loss."""
+def _paused_in_transit_s(requests: Requests, admission: Admission, paused: Total) -> Floats:
+    """The shortest transit is no loss."""
     transit_s = admission.arrived_s - requests.sent_s
     stopped_s = paused.between(requests.sent_s, admission.arrived_s)
     return np.asarray(np.minimum(stopped_s, transit_s - transit_s.min()))
@@ -128,7 +128,7 @@ def _request_times(
     requests: Requests, kv_ready_s: Floats, preempted: Gaps, paused_s: Floats
 ) -> RequestTimes:
     owner = np.searchsorted(requests.id, preempted.request)
-    # The choices of one request may sit out at the same time.
+    # The choices of one request may be preempted at the same time.
     single = requests.choices[owner] == 1
     return RequestTimes(
         kv_ready_s=kv_ready_s,
@@ -176,9 +176,9 @@ def _split_work(
 
 
 def _with_uneven_steps(work: _Work, decoding: Decoding, cost: StepCost) -> _Work:
-    """A step whose drafts were all refused is long and gives one token. That is no stall."""
-    refused = (decoding.steps > 0) & (decoding.net_s < _LONGEST_DRAFT_STEPS * cost.step_s)
-    drafting_s = work.unexplained_s * refused
+    """A step whose drafts were all rejected is long and gives one token. That is no stall."""
+    rejected = (decoding.steps > 0) & (decoding.net_s < _LONGEST_DRAFT_STEPS * cost.step_s)
+    drafting_s = work.unexplained_s * rejected
     seconds = work.seconds | {State.DECODE: work.seconds[State.DECODE] + drafting_s}
     return replace(work, seconds=seconds, unexplained_s=work.unexplained_s - drafting_s)
 

@@ -10,7 +10,7 @@ from stallscope.timeline.steps.members import NOBODY, Members
 
 @dataclass(frozen=True)
 class Batches:
-    """Streams count a request once, whatever its choices. The four kinds of tokens are prompts'."""
+    """Streams count a request once, whatever its choices. The four token counts are of prefill."""
 
     our_streams: Floats
     streams: Floats
@@ -42,16 +42,16 @@ def describe_batches(members: Members) -> Batches:
     ours, heavy = members.owner[spans.sequence] != NOBODY, members.heavy[spans.sequence]
     choices, decoding = members.choices[spans.sequence], ~spans.prefill
     fresh = spans.prefill & ~members.recomputing
-    # Any neighbour has a prompt. That of one with several choices is read for each of them.
-    manifold = ~ours & heavy & (choices > 1)
+    # Another client's prompt is prefilled once for each choice, which counts as heavy sampling.
+    multi_choice = ~ours & heavy & (choices > 1)
     return Batches(
         our_streams=members.per_step(decoding * ours / choices),
         streams=members.per_step(decoding / choices),
         decoding_sequences=members.per_step(decoding),
         our_tokens=members.per_step(spans.tokens * (fresh & ours)),
-        others_tokens=members.per_step(spans.tokens * (fresh & ~ours & ~manifold)),
+        others_tokens=members.per_step(spans.tokens * (fresh & ~ours & ~multi_choice)),
         recomputed_tokens=members.per_step(spans.tokens * members.recomputing),
-        heavy_tokens=members.per_step(spans.tokens * (fresh & manifold)),
+        heavy_tokens=members.per_step(spans.tokens * (fresh & multi_choice)),
         prefilling=members.largest_in_step(spans.prefill),
         heavy=members.largest_in_step(heavy),
     )

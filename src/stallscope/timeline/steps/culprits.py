@@ -1,4 +1,4 @@
-"""Names for the requests and pauses that cost time."""
+"""Describes the requests and pauses that a finding or a stall blames."""
 
 import numpy as np
 
@@ -46,9 +46,8 @@ def name_costliest(
     alike = {
         members.rows[s].name for s in np.flatnonzero(totals_s).tolist() if kind(s) == kind(worst)
     }
-    return name_request(probed, requests, worst) + f", and {len(alike) - 1} like it" * (
-        len(alike) > 1
-    )
+    others = f", and {len(alike) - 1} like it" * (len(alike) > 1)
+    return name_request(probed, requests, worst) + others
 
 
 def longest_pauses(

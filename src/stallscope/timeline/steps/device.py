@@ -1,7 +1,7 @@
 """How long the GPU worked in each step.
 
 Between two events the device worked throughout only if the host stayed ahead of it. Elsewhere its
-work is estimated: from spans of the same kind that were fed, or from what NVML counted.
+work is estimated: from like spans in which the host was ahead, or from what NVML counted.
 """
 
 from dataclasses import dataclass
@@ -59,17 +59,19 @@ def measure_device_work(
     starved = ~launches.full_graph & (backlog_s < slack_s + _AHEAD_SHARE * launching_s)
 
     queued = launches.timed & (previous(device.end_s) > host.forward_s + slack_s)
-    # On a shared GPU the first event also waits for the other process's turn to end.
+    # On a shared GPU the first event also waits for the other process's time slice to end.
     least_s = np.maximum(_quickest(gap_s[queued]), (device.forward_s - host.forward_s) * shared)
     inputs_s = np.where(queued, gap_s, np.minimum(gap_s, least_s))
-    fed = launches.timed & (device.end_s - host.end_s > slack_s)
+    host_ahead = launches.timed & (device.end_s - host.end_s > slack_s)
     # Most of the sampling was in the queue by the time that the device got to it.
-    nearly_fed = fed | launches.timed & (backlog_s > _QUEUED_SHARE * (host.end_s - host.launched_s))
+    nearly_ahead = host_ahead | launches.timed & (
+        backlog_s > _QUEUED_SHARE * (host.end_s - host.launched_s)
+    )
     unknown = np.zeros(len(steps), bool)
     for kind in (heavy, ~heavy):
-        unknown |= kind & ~(kind & nearly_fed).any()
-        usual_s = _quickest(sampling_s[kind & nearly_fed], otherwise=np.inf)
-        sampling_s = np.where(kind & ~fed, np.minimum(sampling_s, usual_s), sampling_s)
+        unknown |= kind & ~(kind & nearly_ahead).any()
+        usual_s = _quickest(sampling_s[kind & nearly_ahead], otherwise=np.inf)
+        sampling_s = np.where(kind & ~host_ahead, np.minimum(sampling_s, usual_s), sampling_s)
 
     step_tokens = cheapest_step_tokens(on_cpu=False).value
     weights = np.array([(step_tokens + tokens) * starved, step_tokens * _SAMPLING_SHARE * unknown])
@@ -83,7 +85,7 @@ def measure_device_work(
         [forward_s, sampling_s],
     )
     fits = np.minimum(ratio(periods.length_s, inputs_s + forward_s + sampling_s), 1)
-    return DeviceWork(inputs_s * fits, forward_s * fits, sampling_s * fits, starved, fed)
+    return DeviceWork(inputs_s * fits, forward_s * fits, sampling_s * fits, starved, host_ahead)
 
 
 def utilisation(run: Run) -> Total | None:

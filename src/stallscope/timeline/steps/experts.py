@@ -1,4 +1,4 @@
-"""How long the experts' kernels take in a decode step, against what good ones would need."""
+"""How long the MoE kernels take in a decode step, against what tuned ones would need."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ from stallscope.timeline.trace.names import Family, family_of
 # Before it reads a weight, such a kernel starts and looks up its expert and its rows.
 _START_S = 8e-6
 _FEWEST_STEPS = 4
-# Against a speed that was measured, less proves a fault than against a floor.
+# The decode kernel's speed was measured, so it needs less margin than a floor does.
 _SLOWER_THAN_REPLACEMENT = 1.3
 
 
@@ -130,5 +130,5 @@ def time_experts(
 
 
 def _undisturbed_s(times_s: Floats) -> float:
-    """A few kernels hold another process's whole turn on the GPU. Up and down may share a name."""
+    """A few kernels hold another process's whole time slice. Up and down may share a name."""
     return float(np.minimum(times_s, np.quantile(times_s, 0.75)).sum())

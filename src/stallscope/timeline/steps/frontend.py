@@ -26,14 +26,14 @@ _LOGPROBS_PER_TOKEN = 10
 
 @dataclass(frozen=True)
 class Frontend:
-    """The loop was stuck, either `working` flat out or `blocked` off its CPU.
+    """The event loop was late: either saturated (`working`) or `blocked` off its CPU.
 
     `heavy_share` is the part of its work that heavy sequences add.
     """
 
     working: Total
     blocked: Total
-    collecting: Total
+    in_gc: Total
     paused: Total
     running: Total
     heavy_share: float
@@ -49,16 +49,16 @@ class Frontend:
         return self.working.between(starts_s, ends_s) + self.blocked.between(starts_s, ends_s)
 
     def delays(self, starts_s: Floats, ends_s: Floats) -> dict[State, Floats]:
-        """The loop's work for the request itself is no loss: the quickest passage, if short."""
+        """The loop's work for the request itself is no loss: the shortest transit, if short."""
         took_s = ends_s - starts_s
-        gc_s = self.collecting.between(starts_s, ends_s)
+        gc_s = self.in_gc.between(starts_s, ends_s)
         blocked_s = np.minimum(self.blocked.between(starts_s, ends_s), took_s - gc_s).clip(min=0)
         left_s = took_s - gc_s - blocked_s
         own_s = min(left_s.min(), _OWN_WORK_S)
         working_s = np.minimum(self.working.between(starts_s, ends_s) - gc_s, left_s - own_s)
         working_s = working_s.clip(min=0)
         to_heavy = self.heavy_saturates
-        # A sighting stands for one tick, and the pause may have begun up to a tick before it.
+        # A sample stands for one tick, and the pause may have begun up to a tick before it.
         stopped = self.paused.between(starts_s - TICK_S, ends_s + TICK_S) > 0
         return {
             State.GC: gc_s,
@@ -68,7 +68,7 @@ class Frontend:
         }
 
     def inbound_delays(self, sent_s: Floats, arrived_s: Floats) -> dict[State, Floats]:
-        """Prompts are tokenised in turn, so a long one that got through first was in the way."""
+        """Prompts are tokenised in turn, so a long one that arrived first delayed this one."""
         delays = self.delays(sent_s, arrived_s)
         received_s, tokens = self.long_prompts
         first, end = np.searchsorted(received_s, [sent_s, arrived_s], side="right")
@@ -98,8 +98,8 @@ def read_frontend(run: Run, members: Members) -> Frontend:
     long = np.flatnonzero((members.owner == NOBODY) & (tokens >= _SLOW_TO_TOKENISE))
     long = long[np.argsort(members.arrived_s[long])]
 
-    # Each API server has a loop of its own. A request is charged no more than its passage took,
-    # so one that met another loop than the stuck one loses next to nothing here.
+    # Each API server has a loop of its own. A request is charged no more than its transit took,
+    # so one that was on another loop than the blocked one loses next to nothing here.
     blocked, working = (
         Level.of_intervals(time_s - stuck_s, time_s, share) for share in (1 - on_cpu, on_cpu)
     )
@@ -108,7 +108,7 @@ def read_frontend(run: Run, members: Members) -> Frontend:
     return Frontend(
         working=Level(working.times, np.minimum(working.levels, 1 - blocked_share)).integral(),
         blocked=Level(blocked.times, blocked_share).integral(),
-        collecting=paused_s(run, pids, PauseKind.GC),
+        in_gc=paused_s(run, pids, PauseKind.GC),
         paused=time_stopped(run),
         running=Level.of_intervals(time_s - length_s, time_s, mean_load).integral(),
         heavy_share=_heavy_share(members),

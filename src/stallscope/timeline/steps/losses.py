@@ -75,8 +75,8 @@ class _Remainder:
         self.lost_s: dict[State, Floats] = {}
 
     def take(self, state: State, seconds: Floats, floor_s: Floats | float = 0.0) -> None:
-        room_s = self.left_s - np.maximum(self.device_s, floor_s)
-        self.lost_s[state] = np.minimum(seconds, room_s).clip(min=0)
+        exposed_s = self.left_s - np.maximum(self.device_s, floor_s)
+        self.lost_s[state] = np.minimum(seconds, exposed_s).clip(min=0)
         self.left_s = self.left_s - self.lost_s[state]
 
 
@@ -104,10 +104,10 @@ def losses_with_device(
     paused_for_s = sum(paused.values(), np.zeros_like(launching_s))
     unpaused_s = (launching_s - paused_for_s).clip(min=0)
     working_s = _working_s(launches, work, unpaused_s - waits_s)
-    odd_s = (between_s - usual_between_s - (paused_for_s - launching_s).clip(min=0)).clip(min=0)
+    excess_s = (between_s - usual_between_s - (paused_for_s - launching_s).clip(min=0)).clip(min=0)
     off_cpu_s = (unpaused_s - launches.run_s).clip(min=0)
-    host_s = _take_absence(
-        step, periods, host, working_s + usual_between_s, off_cpu_s, odd_s, waits_s
+    host_s = _take_off_cpu(
+        step, periods, host, working_s + usual_between_s, off_cpu_s, excess_s, waits_s
     )
 
     def take_from_device(state: State, slower_s: Floats) -> None:
@@ -122,7 +122,7 @@ def losses_with_device(
     serial_s = waits_s if overlaps else np.minimum(host_s, step.device_s)
     step.take(State.HOST_SYNC, serial_s, floor_s=host_s)
 
-    # A step with a prompt in it is launched kernel by kernel on any healthy server.
+    # A step with a prefill is launched kernel by kernel on any healthy server.
     model_share = ratio(launches.host.launched_s - launches.host.forward_s, launching_s)
     in_graph_s = (host_s - working_s * model_share) * HOST_WITH_GRAPH.value + _GRAPH_LAUNCH_S
     saved_s = (host_s - in_graph_s).clip(min=0) * (decoding & work.starved)
@@ -134,31 +134,33 @@ def _working_s(launches: Launches, work: DeviceWork, at_most_s: Floats) -> Float
     """The CPU time of a launch, without spinning in a wait for the device."""
     working_s: Floats = np.minimum(launches.run_s, at_most_s.clip(min=0))
     # Far ahead of the device, a launch spins until the driver's queue has room.
-    one_by_one = ~launches.full_graph
-    if not (ahead := one_by_one & ~work.starved).any():
+    eager = ~launches.full_graph
+    if not (ahead := eager & ~work.starved).any():
         return working_s
-    most_s = 2 * np.quantile(working_s[one_by_one], 0.25)
+    most_s = 2 * np.quantile(working_s[eager], 0.25)
     return np.asarray(np.where(ahead, np.minimum(working_s, most_s), working_s))
 
 
-def _take_absence(
+def _take_off_cpu(
     step: _Remainder,
     periods: Periods,
     counters: dict[State, Total],
     host_s: Floats,
     off_cpu_s: Floats,
-    odd_s: Floats,
+    excess_s: Floats,
     waits_s: Floats,
 ) -> Floats:
-    """Books time off the CPU in a launch, and `odd_s` between two. Returns the host's need."""
-    away_s = off_cpu_s + odd_s
-    for state, absent_s in _explain_absence(periods, away_s, counters).items():
+    """Books time off the CPU in a launch, and `excess_s` between two. Returns the host's need."""
+    left_s = off_cpu_s + excess_s
+    for state, taken_s in _explain_off_cpu(periods, left_s, counters).items():
         # Host code is slower once other processes have had its CPU's caches.
-        colder_s = np.minimum(absent_s, host_s) * (1 - WARM_CACHES.value)
-        step.take(state, absent_s + colder_s)
-        host_s, away_s = host_s - colder_s, away_s - absent_s
-    ordinary_s = np.minimum(away_s, _USUAL_OFF_CPU * host_s + np.minimum(odd_s, _LONGEST_BETWEEN_S))
-    step.take(State.UNEXPLAINED, away_s - ordinary_s - waits_s - _USUAL_JITTER_S)
+        cache_miss_s = np.minimum(taken_s, host_s) * (1 - WARM_CACHES.value)
+        step.take(state, taken_s + cache_miss_s)
+        host_s, left_s = host_s - cache_miss_s, left_s - taken_s
+    ordinary_s = np.minimum(
+        left_s, _USUAL_OFF_CPU * host_s + np.minimum(excess_s, _LONGEST_BETWEEN_S)
+    )
+    step.take(State.UNEXPLAINED, left_s - ordinary_s - waits_s - _USUAL_JITTER_S)
     return host_s + ordinary_s
 
 
@@ -179,11 +181,11 @@ def _between_launches_s(steps: Steps, periods: Periods, overlaps: bool) -> tuple
     return between_s, np.where(between_s > 2 * usual_s + _USUAL_JITTER_S, usual_s, between_s)
 
 
-def _explain_absence(
-    periods: Periods, away_s: Floats, counters: dict[State, Total]
+def _explain_off_cpu(
+    periods: Periods, left_s: Floats, counters: dict[State, Total]
 ) -> dict[State, Floats]:
     """The step says when the thread was off its CPU. The sampled counters nearby say why."""
     nearby = periods.start_s - _COUNTER_REACH_S, periods.end_s + _COUNTER_REACH_S
     why = {a: counters[a].between(*nearby) for a in counters if a is not State.UNEXPLAINED}
-    whole_s = np.maximum(periods.total(away_s).between(*nearby), sum(why.values(), 0.0 * away_s))
-    return {state: away_s * ratio(seconds, whole_s) for state, seconds in why.items()}
+    whole_s = np.maximum(periods.total(left_s).between(*nearby), sum(why.values(), 0.0 * left_s))
+    return {state: left_s * ratio(seconds, whole_s) for state, seconds in why.items()}

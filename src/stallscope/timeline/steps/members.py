@@ -1,4 +1,4 @@
-"""Who was in each step, joined to the client's requests by id."""
+"""The members of each step's batch, joined to the client's requests by id."""
 
 import re
 from bisect import bisect
@@ -25,7 +25,7 @@ _USUAL_SHARE = 0.1
 
 @dataclass(frozen=True)
 class BatchSpans:
-    """Each holds a sequence's place, and the places of its steps from `first` up to `end`."""
+    """A sequence was in the batch with so many `tokens` from step `first` up to `end`."""
 
     sequence: Ints
     first: Ints
@@ -40,9 +40,9 @@ class BatchSpans:
 
 @dataclass(frozen=True)
 class Members:
-    """The sequences that had a span. `owner` is a place in the load's requests, or NOBODY.
+    """The sequences that were scheduled. `owner` is an index into the load's requests, or NOBODY.
 
-    A sequence is `heavy` if it asks more of the sampler than the load's plainest request does.
+    A sequence is `heavy` if its sampling parameters cost more than the load's cheapest ones.
     """
 
     rows: list[Sequence]
@@ -65,7 +65,7 @@ class Members:
 
     @cached_property
     def recomputing(self) -> Flags:
-        """For each span: whether it reads again what a preemption threw away."""
+        """For each span: whether it recomputes KV cache that a preemption freed."""
         first_preempted = np.full(len(self.rows), self.step_count)
         np.minimum.at(first_preempted, *self.preemptions)
         return self.spans.prefill & (self.spans.first >= first_preempted[self.spans.sequence])
@@ -135,7 +135,7 @@ def read_members(run: Run, steps: Steps, requests: Requests | None) -> Members:
 
 
 def read_sequences(run: Run) -> list[Sequence]:
-    """Each with its request's id and its arrival as the front end knows them, if that told."""
+    """Each with its request's id and its arrival as the API server recorded them, if it did."""
     handovers: dict[str, list[Handover]] = defaultdict(list)
     for handover in sorted(run.rows(Handover), key=lambda row: row.time_ns):
         handovers[handover.name].append(handover)
@@ -163,11 +163,17 @@ def find_owners(rows: list[Sequence], requests: Requests, tag: str) -> Ints:
 
 
 def _heavy(rows: list[Sequence], choices: Ints, owner: Ints, least_share: float) -> Flags:
-    asks = [(n, costly_options(row.options)) for row, n in zip(rows, choices.tolist(), strict=True)]
-    counts = Counter(ask for place, ask in set(zip(owner, asks, strict=True)) if place != NOBODY)
-    least = min(least_share * counts.total(), max(counts.values(), default=0))
-    ours = [ask for ask, count in counts.items() if count >= least]
-    fewest, plainest = min(
-        ours, key=lambda ask: (ask[0], len(ask[1]), sorted(ask[1])), default=(1, frozenset())
+    params = [
+        (n, costly_options(row.options)) for row, n in zip(rows, choices.tolist(), strict=True)
+    ]
+    counts = Counter(
+        param for place, param in set(zip(owner, params, strict=True)) if place != NOBODY
     )
-    return np.array([n > fewest or not options <= plainest for n, options in asks], bool)
+    least = min(least_share * counts.total(), max(counts.values(), default=0))
+    ours = [param for param, count in counts.items() if count >= least]
+    fewest, cheapest = min(
+        ours,
+        key=lambda param: (param[0], len(param[1]), sorted(param[1])),
+        default=(1, frozenset()),
+    )
+    return np.array([n > fewest or not options <= cheapest for n, options in params], bool)

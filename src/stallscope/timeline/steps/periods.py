@@ -37,9 +37,9 @@ class Periods(Intervals):
 def cut_periods(steps: Steps, members: Members) -> Periods:
     earliest_s = steps.start_s.copy()
     np.minimum.at(earliest_s, members.last_step, members.arrived_s)
-    # The first arrival among the sequences that still had this step or a later one before them.
-    wanted_s = np.minimum.accumulate(earliest_s[::-1])[::-1]
-    resumed = wanted_s > previous(steps.done_s)
-    start_s = np.where(resumed, wanted_s, previous(steps.done_s))
+    # The first arrival among the sequences whose last step is this one or a later one.
+    needed_s = np.minimum.accumulate(earliest_s[::-1])[::-1]
+    resumed = needed_s > previous(steps.done_s)
+    start_s = np.where(resumed, needed_s, previous(steps.done_s))
     end_s = np.minimum(steps.delivered_s, np.append(start_s[1:], np.inf))
     return Periods(start_s, np.maximum(end_s, start_s), resumed)

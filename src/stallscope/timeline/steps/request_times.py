@@ -1,4 +1,4 @@
-"""Each request's way through the engine, and what it waited for there."""
+"""Each request's times in the engine, from the probe's steps, and what it waited for."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from stallscope.timeline.steps.members import NOBODY, Members
 from stallscope.timeline.steps.periods import Periods
 from stallscope.timeline.steps.steps import Steps
 
-# A draft that is accepted gives several tokens for one, but the span counts them all.
+# A speculative step can yield several tokens, and its span counts the drafted ones too.
 _MIN_RECORDED_SHARE = 0.9
 
 
@@ -27,7 +27,7 @@ def covers_all_requests(members: Members, requests: Requests) -> bool:
     return bool((tokens >= np.where(requests.ok, _MIN_RECORDED_SHARE * requests.tokens, 1)).all())
 
 
-def follow_requests(
+def time_requests(
     requests: Requests,
     steps: Steps,
     members: Members,
@@ -63,7 +63,7 @@ def follow_requests(
     first_s = np.clip(periods.end_s[answered], started_s, left_s)
 
     waited = np.searchsorted(steps.start_s, received_s), began
-    no_slot, no_room = blocked_steps(steps, members)
+    no_slot, no_kv = blocked_steps(steps, members)
     slot_s = np.clip(_last_of(no_slot, periods, *waited), past_cap_s, started_s)
     slots = steps.settings.get(Setting.SLOTS, 0)
     free_s = slot_free_s(first_s, left_s, slots)
@@ -71,16 +71,16 @@ def follow_requests(
     decodes = members.reduce(np.add, spans.steps * ~spans.prefill, 0)
     mixed = bool(steps.settings.get(Setting.MIXED_STEPS, 1))
     # The steps so far in which a sequence could decode.
-    turn = np.cumsum(mixed | (members.per_step(~spans.prefill) > 0))
+    decodable = np.cumsum(mixed | (members.per_step(~spans.prefill) > 0))
     inbound = frontend.inbound_delays(requests.sent_s, arrived_s)
     outbound = frontend.delays(left_s, requests.last_s)
     times = RequestTimes(
-        kv_ready_s=np.clip(_last_of(no_room, periods, *waited), slot_s, started_s),
+        kv_ready_s=np.clip(_last_of(no_kv, periods, *waited), slot_s, started_s),
         first_s=first_s,
         left_s=left_s,
         # A choice that starts some steps after the first ends as many later.
-        decode_steps=members.per_request(np.maximum, decodes + turn[last_chunk], 0)
-        - turn[answered],
+        decode_steps=members.per_request(np.maximum, decodes + decodable[last_chunk], 0)
+        - decodable[answered],
         # What further choices cost is heavy sampling.
         sequences=np.ones(len(requests)),
         preempted=preempted_intervals(members, periods, ended, first_s, left_s),
@@ -103,15 +103,13 @@ def blocked_steps(steps: Steps, members: Members) -> tuple[Flags, Flags]:
     # A sequence keeps its slot until the results of its last step are in.
     held = np.maximum(steps.sequences, np.append(0, steps.sequences[:-1]))
     no_slot = waiting & (held >= settings.get(Setting.SLOTS, np.inf))
-    passed_over = np.searchsorted(steps.start_s, members.arrived_s) < members.first_step
-    prompts = [
-        row.prompt_tokens for row, late in zip(members.rows, passed_over, strict=True) if late
-    ]
+    skipped = np.searchsorted(steps.start_s, members.arrived_s) < members.first_step
+    prompts = [row.prompt_tokens for row, late in zip(members.rows, skipped, strict=True) if late]
     needed = max(prompts, default=0) / max(settings.get(Setting.KV_TOKENS, np.inf), 1)
-    could_read = steps.tokens < settings.get(Setting.STEP_TOKENS, np.inf)
+    had_budget = steps.tokens < settings.get(Setting.STEP_TOKENS, np.inf)
     tight = steps.lacked_kv | (steps.kv_usage + needed >= KV_FULL)
     # A sequence that was preempted is first in the queue, and needs more than its prompt.
-    return no_slot, waiting & ~no_slot & could_read & (tight | bool(len(members.preemptions[0])))
+    return no_slot, waiting & ~no_slot & had_budget & (tight | bool(len(members.preemptions[0])))
 
 
 def _last_of(chosen: Flags, periods: Periods, first: Ints, end: Ints) -> Floats:
@@ -137,7 +135,7 @@ def preempted_intervals(
         if counted.get(owner := int(members.owner[sequence])) == sequence:
             own = spans_of[sequence]
             later = spans.first[own][~spans.prefill[own] & (spans.first[own] > step)]
-            # Preempted again before it decoded, it sat out from the earlier time.
+            # Preempted again before it decoded, it counts from the first preemption.
             resumes[owner, int(later.min(initial=ended[owner] + 1))] = step
     found = sorted((owner, step, until - 1) for (owner, until), step in resumes.items())
     owner_of, first, last = np.array(found, np.int64).reshape(-1, 3).T

@@ -1,4 +1,4 @@
-"""What slowed the GPU itself: another process's turns on it, a lowered clock, or a kernel."""
+"""What slowed the GPU itself: another process's time slices, a lowered clock, or a kernel."""
 
 from dataclasses import dataclass
 
@@ -37,10 +37,10 @@ def find_slowdown(
     shared: Flags,
     decoding: Flags,
 ) -> Slowdown:
-    """`shared` marks the steps near a neighbour's kernels, `decoding` those without a prompt."""
+    """`shared` marks the steps near a neighbour's kernels, `decoding` those without a prefill."""
     taken = _share_taken(neighbours, work.sampling_s[shared & decoding & work.sampling_measured])
     slower = 1 - _clock_share(run, periods)
-    # A step that waits for memory gains from a faster clock only until it meets the bandwidth.
+    # A step that waits for memory gains from a faster clock only up to the bandwidth.
     dram = mean_counter(run, "dram_share", periods.start_s[0], periods.end_s[-1]) or 0.0
     busy = max(work.busy_s.sum() / max(periods.end_s[-1] - periods.start_s[0], 1e-9), 1e-9)
     headroom = max(1 - dram / busy / BANDWIDTH_BOUND.value, 0.0)
@@ -52,7 +52,7 @@ def find_slowdown(
 
 
 def _share_taken(neighbours: GpuNeighbours, sampling_s: Floats) -> float:
-    """Processes take turns of some milliseconds, so most of our short spans are undisturbed.
+    """A GPU time slice lasts milliseconds, so most of our short spans are undisturbed.
 
     Their mean over their median is then the stretch of all spans. NVML's own shares are coarser.
     """

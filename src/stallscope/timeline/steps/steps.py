@@ -1,4 +1,4 @@
-"""The engine's steps as columns: the scheduler's side, and that of the rank that held each up."""
+"""The engine's steps as columns: the scheduler's side, and that of each step's slowest rank."""
 
 from dataclasses import dataclass
 

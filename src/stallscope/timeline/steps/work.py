@@ -1,4 +1,4 @@
-"""Shares out what the losses leave of each step: decoding, prompts, and heavy sampling."""
+"""Splits what the losses leave of each step into decode, prefill and heavy sampling."""
 
 from dataclasses import dataclass
 
@@ -66,12 +66,12 @@ def split_work(
     stalled = decoding & Decoding(
         decoding.astype(float), batches.streams, net_s, 0 * net_s
     ).stalled(cost)
-    odd_s = (net_s - np.maximum(usual_s, losses.device_s)).clip(min=0) * stalled
-    reading = batches.prompt_tokens > 0
-    decode_s = np.where(reading, np.minimum(net_s, usual_s), net_s - odd_s)
-    prompts_s, ours = (net_s - decode_s) * reading, batches.our_tokens > 0
+    unexplained_s = (net_s - np.maximum(usual_s, losses.device_s)).clip(min=0) * stalled
+    prefilling = batches.prompt_tokens > 0
+    decode_s = np.where(prefilling, np.minimum(net_s, usual_s), net_s - unexplained_s)
+    prompts_s, ours = (net_s - decode_s) * prefilling, batches.our_tokens > 0
     our_share = ratio(batches.our_tokens, batches.prompt_tokens)
-    # Ours would have had the step launched kernel by kernel without the others.
+    # Our prefill alone would have made the step run without a full CUDA graph.
     ours_s = np.clip(losses.host_s - decode_s, prompts_s * our_share, prompts_s) * ours
     token_s = ratio(prompts_s - ours_s, batches.prompt_tokens - batches.our_tokens)
     seconds = {
@@ -81,7 +81,7 @@ def split_work(
         State.OTHER_CLIENT_PREFILL: token_s * batches.others_tokens,
         State.RECOMPUTING: token_s * batches.recomputed_tokens,
         State.HEAVY_SAMPLING: heavy_s + token_s * batches.heavy_tokens,
-        State.UNEXPLAINED: odd_s,
+        State.UNEXPLAINED: unexplained_s,
     }
     if not steps.device:
         return Work(seconds, cost, ours_s, 0.0, compared)
@@ -101,7 +101,7 @@ def _fit(batches: Batches, net_s: Floats, chosen: Flags, hints: BatchHints) -> S
         return fit_step_cost(decoding, ~chosen, hints)
     if not batches.streams.any():
         return StepCost(0.0, 1.0, 0.0, 0.0)
-    # Every step read a prompt.
+    # Every step had a prefill.
     batch = max(float(batches.streams[batches.streams > 0].mean()), 1.0)
     tokens = cheapest_step_tokens(on_cpu=not hints.on_accelerator).value + batch
     by_tokens_s = tokens * net_s.sum() / (batches.prompt_tokens + batches.streams).sum()

@@ -1,4 +1,4 @@
-"""Puts hosts, streams, waits and meetings together into one graph."""
+"""Puts hosts, streams, waits and collectives together into one graph."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from stallscope.timeline.trace.host import Host, chain_host
 from stallscope.timeline.trace.pipeline import Preparations, find_preparations
 from stallscope.timeline.trace.steps import Steps, find_steps
 from stallscope.timeline.trace.streams import Streams, chain_streams
-from stallscope.timeline.trace.waits import Waits, find_waits, launch_times_s, quiet_since
+from stallscope.timeline.trace.waits import Waits, blocked_since, find_waits, launch_times_s
 
 # A call that returns this long after what it waited for was waiting for something else.
 _LONGEST_RETURN_S = 200e-6
@@ -48,9 +48,9 @@ class Rank:
 
 @dataclass(frozen=True)
 class Model:
-    """`arrival_links` lead from each exchange to its meeting, or are -1.
+    """`arrival_links` lead from each rank's operation to its collective, or are -1.
 
-    `moving_links` carry the time in which the comm_ops `moved` moved their data.
+    `moving_links` carry the transfer time of the operations at `moved`.
     """
 
     graph: Graph
@@ -65,7 +65,7 @@ class Model:
 
 
 def build_model(run: TraceRun) -> Model | None:
-    """A process that only stood by, as a front end beside its workers, is left out.
+    """A process without work, such as an API server beside its workers, is left out.
 
     The run cannot be used for a second model.
     """
@@ -87,11 +87,11 @@ def _add_rank(builder: Builder, process: Process, comm_ops: CommOps) -> Rank:
     steps, waits = find_steps(process), find_waits(process)
     issue_s = launch_times_s(process, waits)
     on_host = comm_ops.operation < 0
-    came_s, left_s = comm_ops.start_s[on_host], comm_ops.end_s[on_host]
-    held_s = quiet_since(process, comm_ops.thread[on_host], came_s, left_s)
-    waiting = Intervals.concatenate([waits, Intervals(held_s, left_s)])
+    arrived_s, left_s = comm_ops.start_s[on_host], comm_ops.end_s[on_host]
+    blocked_s = blocked_since(process, comm_ops.thread[on_host], arrived_s, left_s)
+    waiting = Intervals.concatenate([waits, Intervals(blocked_s, left_s)])
     preparations = find_preparations(process, steps, comm_ops, issue_s)
-    moments_s = np.concatenate([issue_s[~np.isnan(issue_s)], came_s, *preparations.moments_s])
+    moments_s = np.concatenate([issue_s[~np.isnan(issue_s)], arrived_s, *preparations.moments_s])
     host = chain_host(builder, process, steps, moments_s, waiting)
     builder.link(START, host.node[:1])
     streams = chain_streams(builder, process, host, issue_s)
@@ -145,29 +145,31 @@ def _window(process: Process, steps: Steps, host: Host, streams: Streams) -> tup
         return 1, Window(nodes, streams.node[last], closing)
     # A first operation that starts late was behind work from before the trace.
     first = operations.start_s.argmin()
-    prompt = operations.call[first] >= 0 and streams.delay_s[first] < _LONGEST_RETURN_S
-    opening = host.node_at(steps.start_s[:1]) if prompt and steps.source else streams.entry[[first]]
+    immediate = operations.call[first] >= 0 and streams.delay_s[first] < _LONGEST_RETURN_S
+    opening = (
+        host.node_at(steps.start_s[:1]) if immediate and steps.source else streams.entry[[first]]
+    )
     return 0, Window(nodes, opening, closing)
 
 
 def _link_collectives(
     builder: Builder, ranks: list[Rank], collectives: MatchedCollectives
 ) -> tuple[Codes, Codes, Ints]:
-    came = np.concatenate([_nodes(r, r.comm_ops.start_s, r.streams.entry) for r in ranks])
+    arrived = np.concatenate([_nodes(r, r.comm_ops.start_s, r.streams.entry) for r in ranks])
     left = np.concatenate([_nodes(r, r.comm_ops.end_s, r.streams.node) for r in ranks])
     waiting_s, moving_s, start_s = collectives.waiting_s, collectives.moving_s, collectives.start_s
-    met, everyone = np.flatnonzero(collectives.id >= 0), np.arange(len(came))
-    first, hub = np.unique(collectives.id[met], return_inverse=True)
+    matched, every = np.flatnonzero(collectives.id >= 0), np.arange(len(arrived))
+    first, hub = np.unique(collectives.id[matched], return_inverse=True)
     hubs = builder.add(Nodes.unchained((start_s + waiting_s)[first]))[hub]
-    arrivals = np.full(len(came), -1, np.int32)
-    arrivals[met] = builder.link(came[met], hubs, waiting_s[met])
+    arrivals = np.full(len(arrived), -1, np.int32)
+    arrivals[matched] = builder.link(arrived[matched], hubs, waiting_s[matched])
     paired = np.flatnonzero(
         (collectives.peer >= 0) & (start_s[collectives.peer] < collectives.end_s)
     )
     peer = collectives.peer[paired]
-    moved = np.concatenate([everyone, met, paired])
-    sources = np.concatenate([came, hubs, came[peer]])
-    slack_s = [waiting_s, np.zeros(len(met)), (start_s + waiting_s)[paired] - start_s[peer]]
+    moved = np.concatenate([every, matched, paired])
+    sources = np.concatenate([arrived, hubs, arrived[peer]])
+    slack_s = [waiting_s, np.zeros(len(matched)), (start_s + waiting_s)[paired] - start_s[peer]]
     moving = builder.link(
         sources, left[moved], np.concatenate(slack_s), moving_s[moved], PathPart.COLLECTIVES
     )

@@ -1,6 +1,6 @@
-"""Finds the same exchange in several ranks, and splits it into waiting and moving data.
+"""Matches each collective across ranks, and splits its time into waiting and transfer.
 
-A collective ends at about one moment everywhere, so the rank that spent least time in it came
+A collective ends at about one moment everywhere, so the rank that spent least time in it arrived
 last. That needs no common clock. Sends and receives do.
 """
 
@@ -16,16 +16,16 @@ _MOST_SHIFT = 64
 # The shares of two ranks' collectives that must end together, for each way of pairing them.
 _IN_ORDER, _BY_CLOCK = 0.7, 0.4
 # The ends of one collective agree within the first, and this share of its length.
-_TOGETHER_S = 50e-6
-_TOGETHER_ON_HOST_S = 2e-3
-_TOGETHER_SHARE = 0.2
+_SAME_END_S = 50e-6
+_SAME_END_ON_HOST_S = 2e-3
+_SAME_END_SHARE = 0.2
 # Beyond this, the files are of different moments, and not of hosts whose clocks differ.
 _MOST_OFFSET_S = 1.0
 
 
 @dataclass(frozen=True)
 class MatchedCollectives(Intervals):
-    """For the comm_ops of all processes, one after the other. -1 stands for none.
+    """A row for each communication operation of each process. -1 stands for none.
 
     The ranks' parts of one collective share an `id`, and a send or receive has a `peer`.
     """
@@ -45,21 +45,23 @@ def match_collectives(every: list[CommOps]) -> MatchedCollectives:
     ops = CommOps.concatenate(every)
     start_s, end_s, length_s = ops.start_s, ops.end_s, ops.length_s
     ids, collective = np.full(len(ops), -1), np.flatnonzero(ops.pattern <= Pattern.ROOTED)
-    reach_s = np.where(ops.operation < 0, _TOGETHER_ON_HOST_S, _TOGETHER_S)
-    reach_s += _TOGETHER_SHARE * length_s
+    tolerance_s = np.where(ops.operation < 0, _SAME_END_ON_HOST_S, _SAME_END_S)
+    tolerance_s += _SAME_END_SHARE * length_s
     for indices in (collective[rows] for rows in groups(ops.key[collective]).values()):
-        _match_ranks([indices[i] for i in groups(process[indices]).values()], end_s, reach_s, ids)
+        _match_ranks(
+            [indices[i] for i in groups(process[indices]).values()], end_s, tolerance_s, ids
+        )
     shortest_s = np.full(len(process) + 1, np.inf)
     np.minimum.at(shortest_s, ids, length_s)
     waiting_s = np.where(ids >= 0, length_s - shortest_s[ids], 0.0)
     peer = _pair(process, ops.pattern, start_s, end_s)
-    came_s = np.where((peer >= 0) & (start_s[peer] < end_s), start_s[peer], start_s)
-    waiting_s += (came_s - start_s).clip(min=0)
+    arrived_s = np.where((peer >= 0) & (start_s[peer] < end_s), start_s[peer], start_s)
+    waiting_s += (arrived_s - start_s).clip(min=0)
     return MatchedCollectives(start_s, end_s, process, ids, peer, waiting_s)
 
 
-def _match_ranks(ranks: list[Ints], end_s: Floats, reach_s: Floats, ids: Ints) -> None:
-    """Ranks that do not keep time with the first belong to another group of the same name."""
+def _match_ranks(ranks: list[Ints], end_s: Floats, tolerance_s: Floats, ids: Ints) -> None:
+    """Ranks whose ends do not line up with the first's are in another group of the same name."""
     while len(ranks) > 1:
         first, *others = ranks
         ranks = []
@@ -67,12 +69,14 @@ def _match_ranks(ranks: list[Ints], end_s: Floats, reach_s: Floats, ids: Ints) -
             ours, theirs = _aligned(first, other, end_s)
             apart_s = end_s[theirs] - end_s[ours]
             offset_s = np.median(apart_s)
-            together = np.abs(apart_s - offset_s) <= np.maximum(reach_s[ours], reach_s[theirs])
+            together = np.abs(apart_s - offset_s) <= np.maximum(
+                tolerance_s[ours], tolerance_s[theirs]
+            )
             if together.mean() <= _IN_ORDER or abs(offset_s) > _MOST_OFFSET_S:
                 # One trace has lost events. Only the clock can help then.
                 ours, theirs = _nearest(first, other, end_s), other
                 apart_s = np.abs(end_s[theirs] - end_s[ours])
-                together = apart_s <= np.minimum(reach_s[theirs], _TOGETHER_ON_HOST_S)
+                together = apart_s <= np.minimum(tolerance_s[theirs], _SAME_END_ON_HOST_S)
             if together.mean() >= _BY_CLOCK:
                 ids[ours[together]] = ids[theirs[together]] = ours[together]
             else:
@@ -91,7 +95,7 @@ def _aligned(first: Ints, other: Ints, end_s: Floats) -> tuple[Ints, Ints]:
         ours, theirs = first[max(by, 0) :], other[max(-by, 0) :]
         return ours[: len(theirs)], theirs[: len(ours)]
 
-    def misfit_s(by: int) -> float:
+    def error_s(by: int) -> float:
         ours, theirs = (indices[:512] for indices in shifted(by))
         apart_s = end_s[theirs] - end_s[ours]
         offset_s = np.median(apart_s)
@@ -103,7 +107,7 @@ def _aligned(first: Ints, other: Ints, end_s: Floats) -> tuple[Ints, Ints]:
     by_clock -= np.searchsorted(end_s[other], end_s[first[0]])
     reach = min(_MOST_SHIFT, min(len(first), len(other)) // 2)
     shifts = {0, *range(by_clock - reach, by_clock + reach + 1)}
-    return shifted(min((by for by in shifts if -len(other) < by < len(first)), key=misfit_s))
+    return shifted(min((by for by in shifts if -len(other) < by < len(first)), key=error_s))
 
 
 def _pair(process: Ints, pattern: Codes, start_s: Floats, end_s: Floats) -> Ints:

@@ -18,9 +18,9 @@ _ON_HOST = re.compile(r"^(gloo|mpi):")
 
 
 class Pattern(IntEnum):
-    # Nobody can leave before everybody has come.
+    # No rank finishes before all have arrived.
     ALL = 0
-    # One rank gives or takes, so it is by design that the others wait for it.
+    # A broadcast, reduce, gather or scatter: the others wait for the root by design.
     ROOTED = 1
     SEND = 2
     RECEIVE = 3
@@ -98,7 +98,9 @@ def _without_staging(process: Process, spans: Spans) -> tuple[Floats, Floats]:
     for thread in np.unique(spans.thread):
         ours, mine = calls.thread == thread, spans.thread == thread
         start_s, end_s = arrived_s[mine], left_s[mine]
-        drained_s = next_time_s(calls.end_s[ours & (process.call_kind == Call.DRAIN)], start_s)
+        drained_s = next_time_s(
+            calls.end_s[ours & (process.call_kind == Call.SYNCHRONISE)], start_s
+        )
         arrived_s[mine] = start_s = np.where(drained_s < end_s, drained_s, start_s)
         copied_s = next_time_s(calls.start_s[ours & (process.call_kind == Call.COPY)], start_s)
         left_s[mine] = np.minimum(copied_s, end_s)

@@ -12,17 +12,17 @@ from stallscope.timeline.trace.names import short_name
 _ALIKE = 2.0
 
 
-def busiest_share(run: TraceRun) -> Floats:
-    """For each counted launch, how near to a peak it came. 0 if that was not counted."""
+def peak_shares(run: TraceRun) -> Floats:
+    """For each profiled launch, its share of the DRAM or compute peak. 0 if not measured."""
     shares = [run.column(KernelCounters, name) for name in ("dram_share", "compute_share")]
     return np.asarray(np.max(shares, axis=0).clip(min=0))
 
 
 def match_counters(run: TraceRun, operations: Operations) -> tuple[Ints, Ints]:
-    """Operations, each with the counted launch of its function that took most nearly as long."""
+    """Operations, each with the profiled launch of its function that took most nearly as long."""
     codes, names = run.names(KernelCounters, "name")
     counted_s = run.column(KernelCounters, "duration_ns") / 1e9
-    usable = np.flatnonzero((counted_s > 0) & (busiest_share(run) > 0))
+    usable = np.flatnonzero((counted_s > 0) & (peak_shares(run) > 0))
     usable = usable[np.argsort(counted_s[usable])]
     row = np.full(len(operations) * bool(len(usable)), -1)
     # The two tools spell namespaces and templates differently.

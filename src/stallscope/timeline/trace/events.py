@@ -18,9 +18,9 @@ from stallscope.timeline.trace.names import Call, Family, call_of, family_of
 Codes = NDArray[np.integer[Any]]
 
 # Profilers are known to give a few events the time zero.
-_STRAY_NS = 7 * 86_400 * NS_PER_S
+_MAX_OFFSET_NS = 7 * 86_400 * NS_PER_S
 _LATENCY_S = 10e-6
-_FEWEST_PROMPT = 5
+_MIN_IMMEDIATE = 5
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Spans(Intervals):
 class Operations(Intervals):
     """Kernels and copies, stream by stream in the order of their starts.
 
-    `stream` numbers the streams, `row` is the place in the run's table, and `call` the place of the
+    `stream` numbers the streams, `row` is the index in the run's table, and `call` that of the
     launch among the process's calls, or -1.
     """
 
@@ -108,7 +108,7 @@ def _rows_by_process(run: TraceRun, table: type[Kernel | HostSpan]) -> Iterator[
     edges = np.cumsum(np.bincount(pids, minlength=len(run.manifest.processes)))
     for rows in np.split(order, edges[:-1]):
         middle_ns = starts_ns[rows[len(rows) // 2]] if len(rows) else 0
-        yield rows[np.abs(starts_ns[rows] - middle_ns) < _STRAY_NS]
+        yield rows[np.abs(starts_ns[rows] - middle_ns) < _MAX_OFFSET_NS]
 
 
 class _Reader:
@@ -122,7 +122,7 @@ class _Reader:
 
     def process(self, pid: int, kernel_rows: Codes, span_rows: Codes) -> Process:
         manifest, kind = self._run.manifest, self._run.column(HostSpan, "kind")[span_rows]
-        calls, *others = (self._spans(span_rows[kind == wanted]) for wanted in SpanKind)
+        calls, *others = (self._spans(span_rows[kind == each]) for each in SpanKind)
         kinds = np.zeros(len(calls.names), np.int8)
         for code in np.unique(calls.name):
             kinds[code] = call_of(calls.names[code])
@@ -184,15 +184,15 @@ def _skew_s(operations: Operations, calls: Spans, call_kind: Codes) -> float:
     least_s = float(np.quantile(latency_s, 0.01))
     idle = operations.start_s[first] - operations.end_s[first - 1] > _LATENCY_S
     idle &= call_kind[operations.call[first]] == Call.OTHER
-    prompt = latency_s[idle] < least_s + 4 * _LATENCY_S
-    lagging = least_s > 4 * _LATENCY_S and prompt.sum() >= max(idle.sum() / 3, _FEWEST_PROMPT)
+    immediate = latency_s[idle] < least_s + 4 * _LATENCY_S
+    lagging = least_s > 4 * _LATENCY_S and immediate.sum() >= max(idle.sum() / 3, _MIN_IMMEDIATE)
     return _LATENCY_S * lagging - least_s if least_s < 0 or lagging else 0.0
 
 
-def look_up(wanted: Codes, keys: Codes) -> Codes:
+def look_up(values: Codes, keys: Codes) -> Codes:
     """The first place of each in `keys`, or -1. A negative key is an unknown one."""
     if not len(keys):
-        return np.full(len(wanted), -1, np.int32)
+        return np.full(len(values), -1, np.int32)
     order = np.argsort(keys, kind="stable").astype(np.int32)
-    found = order[np.searchsorted(keys[order], wanted).clip(max=len(keys) - 1)]
-    return np.where((keys[found] == wanted) & (wanted >= 0), found, -1)
+    found = order[np.searchsorted(keys[order], values).clip(max=len(keys) - 1)]
+    return np.where((keys[found] == values) & (values >= 0), found, -1)

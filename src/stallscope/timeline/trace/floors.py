@@ -15,7 +15,7 @@ from stallscope.run.trace_tables import KernelCounters, Matmul
 from stallscope.signals.series import Flags, Floats, Ints, ratio
 from stallscope.timeline.assumptions import KERNEL_PEAK_SHARE
 from stallscope.timeline.trace.assembly import Rank
-from stallscope.timeline.trace.counters import busiest_share, match_counters
+from stallscope.timeline.trace.counters import match_counters, peak_shares
 from stallscope.timeline.trace.events import Codes
 from stallscope.timeline.trace.names import Family, LabelledEnum
 
@@ -63,7 +63,7 @@ class Floors:
     def tuned_s(self) -> Floats:
         return np.asarray(tuned_kernel_s(self.seconds, KERNEL_START_S), float)
 
-    def note(self, chosen: Ints, basis: Basis, seconds: Floats, moved_bytes: Floats) -> None:
+    def set_for(self, chosen: Ints, basis: Basis, seconds: Floats, moved_bytes: Floats) -> None:
         self.seconds[chosen], self.basis[chosen] = seconds, basis
         self.moved_bytes[chosen] = moved_bytes
 
@@ -121,7 +121,7 @@ def _from_model(
         each = [costs[batch] for batch in rank.steps.batches]
         moved = np.array([_bytes_with_scales(cost, part) for cost in each]) / ranks
         floor_s = np.array([part_floor_s(cost, part, model, peaks) for cost in each]) / ranks
-        _share_out(floors, rank, Basis.MODEL, chosen, step[chosen], floor_s, moved)
+        _apportion(floors, rank, Basis.MODEL, chosen, step[chosen], floor_s, moved)
 
 
 def _bytes_with_scales(cost: Cost, part: str) -> float:
@@ -141,17 +141,17 @@ def _from_shapes(floors: Floors, run: TraceRun, rank: Rank, peaks: DevicePeaks) 
     )
     chosen = np.flatnonzero(operations.are(Family.MATMUL) & (operations.call >= 0))
     issued_s = process.calls.start_s[operations.call[chosen]]
-    product = np.searchsorted(start_s, issued_s, side="right") - 1
-    # No device has a peak in the table for 64-bit products.
-    inside = (product >= 0) & (issued_s < end_s[product]) & (size[product] <= 4)
+    gemm = np.searchsorted(start_s, issued_s, side="right") - 1
+    # The table has no peak for FP64 GEMMs.
+    inside = (gemm >= 0) & (issued_s < end_s[gemm]) & (size[gemm] <= 4)
     moved = batch * (m * k + k * n + m * n) * size
     peak = np.where(size < 2, peaks.flops_at(8), peaks.flops_per_s)
     peak /= np.where(size > 2, _SLOWER_IN_32_BITS, 1)
     floor_s = np.maximum(moved / peaks.bytes_per_s, 2 * batch * m * k * n / peak)
-    _share_out(floors, rank, Basis.SHAPES, chosen[inside], product[inside], floor_s, moved)
+    _apportion(floors, rank, Basis.SHAPES, chosen[inside], gemm[inside], floor_s, moved)
 
 
-def _share_out(
+def _apportion(
     floors: Floors,
     rank: Rank,
     basis: Basis,
@@ -163,8 +163,10 @@ def _share_out(
     length_s = rank.process.operations.length_s[chosen]
     share = ratio(length_s, np.bincount(of, length_s)[of])
     # A kernel that beats its floor proves the estimate wrong.
-    held = floor_s[of] * share <= length_s
-    floors.note(chosen[held], basis, (floor_s[of] * share)[held], (moved[of] * share)[held])
+    plausible = floor_s[of] * share <= length_s
+    floors.set_for(
+        chosen[plausible], basis, (floor_s[of] * share)[plausible], (moved[of] * share)[plausible]
+    )
 
 
 def _from_grids(floors: Floors, run: TraceRun, rank: Rank, peaks: DevicePeaks) -> None:
@@ -184,8 +186,8 @@ def _from_grids(floors: Floors, run: TraceRun, rank: Rank, peaks: DevicePeaks) -
     moved = threads * float(_THREAD_BYTES)
     slow = (threads >= _FEWEST_THREADS) & np.array(plain, bool)[operations.name[chosen]]
     slow &= is_link_speed(moved / length_s[chosen])
-    floors.note(chosen[slow], Basis.GRID, 2 * moved[slow] / peaks.bytes_per_s, moved[slow])
-    # A product that only its bytes bound, and that gets them as slowly.
+    floors.set_for(chosen[slow], Basis.GRID, 2 * moved[slow] / peaks.bytes_per_s, moved[slow])
+    # A memory-bound GEMM that reads its bytes at the speed of the link.
     chosen = np.flatnonzero((floors.basis > Basis.NONE) & (length_s > _SHORTEST_S))
     moved = floors.moved_bytes[chosen].astype(float)
     streaming = floors.seconds[chosen] <= 2.01 * moved / peaks.bytes_per_s
@@ -200,8 +202,8 @@ def _from_counters(floors: Floors, run: TraceRun, rank: Rank, peaks: DevicePeaks
     from_host = host > _COUNTED_LINK_SHARE * link * counted_s
     guessed = floors.reads_host[chosen] & (host < 0)
     floors.reads_host[chosen] = from_host | guessed
-    floor_s = busiest_share(run)[row] * counted_s
+    floor_s = peak_shares(run)[row] * counted_s
     if peaks:
         floor_s = np.maximum(floor_s, 2 * host * from_host / peaks.bytes_per_s)
     moved = np.maximum(np.where(from_host, host, dram), 0)
-    floors.note(chosen[~guessed], Basis.COUNTERS, floor_s[~guessed], moved[~guessed])
+    floors.set_for(chosen[~guessed], Basis.COUNTERS, floor_s[~guessed], moved[~guessed])

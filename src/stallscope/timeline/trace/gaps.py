@@ -46,9 +46,9 @@ def explain_gaps(ranks: list[Rank]) -> tuple[tuple[Idle, ...], tuple[Gap, ...]]:
         counts += np.bincount(reason, minlength=len(Reason))
         for i in np.argsort(-length_s)[:_LONGEST]:
             times_s = float(start_s[i]), float(length_s[i])
-            doing = call_site_at(rank.process, times_s[0] + times_s[1] / 2)
+            site = call_site_at(rank.process, times_s[0] + times_s[1] / 2)
             name = operations.names[operations.name[ending[i]]]
-            longest.append(Gap(rank.process.rank, *times_s, Reason(reason[i]).label, doing, name))
+            longest.append(Gap(rank.process.rank, *times_s, Reason(reason[i]).label, site, name))
     idle = [Idle(Reason(r).label, float(seconds[r]), int(counts[r])) for r in np.argsort(-seconds)]
     longest.sort(key=lambda gap: -gap.seconds)
     return tuple(line for line in idle if line.seconds > 0), tuple(longest[:_LONGEST])
@@ -82,16 +82,16 @@ def _split(rank: Rank, ending: Ints, start_s: Floats) -> dict[Reason, Floats]:
     """Until the launch came, a gap is the host's. The rest is the device's own delay."""
     host, streams, waits, comm_ops = rank.host, rank.streams, rank.waits, rank.comm_ops
     end_s = rank.process.operations.start_s[ending]
-    came_s = np.maximum(end_s - streams.delay_s[ending], start_s)
-    late_s = end_s - came_s
+    launched_s = np.maximum(end_s - streams.delay_s[ending], start_s)
+    late_s = end_s - launched_s
     held_s = np.minimum(streams.profiler_s[ending], late_s)
     short = late_s - held_s <= LONGEST_LATENCY_S
     parts: dict[Reason, Floats] = defaultdict(lambda: np.zeros(len(ending)))
     parts |= {Reason.PROFILER: held_s, Reason.KERNEL_GAPS: (late_s - held_s) * short}
     parts[Reason.UNEXPLAINED] = (late_s - held_s) * ~short
 
-    chosen = np.flatnonzero(came_s > start_s)
-    span_s = start_s[chosen], came_s[chosen]
+    chosen = np.flatnonzero(launched_s > start_s)
+    span_s = start_s[chosen], launched_s[chosen]
 
     def host_time_s(amounts_s: Floats) -> Floats:
         return Total(host.time_s, np.cumsum(amounts_s, dtype=float)).between(*span_s)
@@ -110,7 +110,7 @@ def _split(rank: Rank, ending: Ints, start_s: Floats) -> dict[Reason, Floats]:
     left_s -= known_s[Reason.OTHER_RANK]
     in_call_s = np.minimum(left_s, waits.covered().between(*span_s))
     known_s[Reason.UNEXPLAINED] = left_s - in_call_s
-    # A host that was held until the device ran dry could have done its work meanwhile.
+    # A host that synchronised until the device was idle could have done its work meanwhile.
     drained_s = np.sort(waits.ready_s[waits.blocked & waits.synchronises])
     after_wait = np.diff(np.searchsorted(drained_s, [span_s[0] - 1e-6, span_s[1]]), axis=0)[0] > 0
     known_s[Reason.LAUNCHING] += in_call_s

@@ -70,7 +70,7 @@ class Builder:
         self.add(Nodes.unchained(np.zeros(1)))
 
     def add(self, nodes: Nodes) -> Codes:
-        slack_s, lag_s, work_s = map(short, (nodes.slack_s, nodes.lag_s, nodes.work_s))
+        slack_s, lag_s, work_s = map(as_float32, (nodes.slack_s, nodes.lag_s, nodes.work_s))
         self._nodes.append(replace(nodes, slack_s=slack_s, lag_s=lag_s, work_s=work_s))
         self._node_count += len(nodes)
         return np.arange(self._node_count - len(nodes), self._node_count, dtype=np.int32)
@@ -99,7 +99,7 @@ class Builder:
         return Graph(nodes, links)
 
 
-def short(lengths_s: Floats) -> Floats:
+def as_float32(lengths_s: Floats) -> Floats:
     """Lengths, unlike moments, need only seven digits. Sum them in 64 bits."""
     return np.asarray(lengths_s, np.float32)
 

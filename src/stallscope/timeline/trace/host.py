@@ -1,6 +1,6 @@
 """A process's host as one chain of moments, and what it did between each two.
 
-Threads share the chain, as Python lets only one of them run at a time.
+Threads share the chain, as the GIL lets only one of them run at a time.
 """
 
 import re
@@ -11,7 +11,7 @@ import numpy as np
 from stallscope.signals.series import Flags, Floats, Intervals, Ints, Total
 from stallscope.timeline.assumptions import PROFILER_SLOWDOWN
 from stallscope.timeline.trace.events import Codes, Process, Spans
-from stallscope.timeline.trace.graph import Builder, Nodes, PathPart, short
+from stallscope.timeline.trace.graph import Builder, Nodes, PathPart, as_float32
 from stallscope.timeline.trace.names import Call
 from stallscope.timeline.trace.steps import Steps
 
@@ -20,7 +20,7 @@ _LOADING = re.compile(
     r"|^\W*(data[ _]?load\w*|(load|get|next|fetch)[ _]?(data|batch))\W*$"
 )
 _LOADING_FRAME = re.compile(r"dataloader\.py\(\d+\): __next__$")
-_PROFILERS_OWN = re.compile("Buffer Request|Buffer Flush|Instrumentation")
+_PROFILER_OVERHEAD = re.compile("Buffer Request|Buffer Flush|Instrumentation")
 # A longer stretch without a new operator or call is the program's own work, not dispatch.
 _LONGEST_DISPATCH_S = 150e-6
 # How many times as long PyTorch's profiler makes dispatch, and the most that it adds for an event.
@@ -77,7 +77,7 @@ def chain_host(
     state = np.where(loading, PathPart.INPUT, PathPart.HOST_WORK).astype(np.int8)
     launch_state = np.full(len(time_s), PathPart.LAUNCHING, np.int8)
     node = builder.add(Nodes(time_s, slack_s, other_s, state, dispatch_s, launch_state))
-    lengths_s = short(dispatch_s), short(profiler_s), short(other_s)
+    lengths_s = as_float32(dispatch_s), as_float32(profiler_s), as_float32(other_s)
     return Host(node, time_s, *lengths_s, loading, idle, loaders)
 
 
@@ -93,7 +93,7 @@ def _dispatch_s(process: Process, time_s: Floats) -> tuple[Floats, Floats]:
     events = np.diff(np.searchsorted(begun_s, time_s), prepend=0)
 
     graphs = calls.where(process.call_kind == Call.GRAPH_LAUNCH)
-    own = process.overhead.named(_PROFILERS_OWN)
+    own = process.overhead.named(_PROFILER_OVERHEAD)
     slowed = graphs.named(re.compile("^cu"))
     excess_from_s = np.minimum(slowed.start_s + _GRAPH_LAUNCH_S, slowed.end_s)
     excess_s = each(Intervals.concatenate([Intervals(excess_from_s, slowed.end_s), own]).covered())

@@ -6,7 +6,7 @@ from enum import IntEnum
 from stallscope.run.trace_tables import GRAPH_PREFIX
 
 # Templates make names of many kilobytes, and what tells them apart comes early.
-_TELLING = 600
+_PREFIX_CHARS = 600
 
 
 class LabelledEnum(IntEnum):
@@ -38,7 +38,7 @@ class Call(IntEnum):
     COPY = 2
     BLOCKING_COPY = 3
     # Returns once all earlier work of a stream, or of the device, is done.
-    DRAIN = 4
+    SYNCHRONISE = 4
     EVENT_WAIT = 5
     STREAM_WAIT = 6
 
@@ -54,7 +54,7 @@ _FAMILIES = {
     Family.MATMUL: r"gemm|gemv|splitkreduce|nvjet|xmma|^cijk_|matmul"
     r"|marlin|^bmm_|^triton_tem_|wvsplitk|cutlass",
 }
-_LIGHT_FAMILIES = {
+_MEMORY_BOUND_FAMILIES = {
     Family.GATHER: r"gather|index_?select|index_elementwise|embedding|lookup",
     Family.REDUCTION: r"reduce|norm|softmax",
     Family.ELEMENTWISE: r"elementwise|copy|act_and_mul|silu|gelu|rotary|rope|fill|quant",
@@ -63,7 +63,7 @@ _CALLS = {
     Call.GRAPH_LAUNCH: r"GraphLaunch",
     Call.COPY: r"Memcpy.*Async",
     Call.BLOCKING_COPY: r"Memcpy",
-    Call.DRAIN: r"(Device|Stream|Ctx|Thread)Synchronize|^(cuda|hip)Free$",
+    Call.SYNCHRONISE: r"(Device|Stream|Ctx|Thread)Synchronize|^(cuda|hip)Free$",
     Call.EVENT_WAIT: r"EventSynchronize",
     Call.STREAM_WAIT: r"StreamWaitEvent",
 }
@@ -99,9 +99,9 @@ def family_of(name: str, is_copy: bool) -> Family:
     if is_copy:
         return Family.HOST_COPY if re.search("HtoD|DtoH", name) else Family.DEVICE_COPY
     # A library's types among the arguments do not make a kernel one of that library's.
-    function, whole = short_name(name).lower(), name[:_TELLING].lower()
+    function, whole = short_name(name).lower(), name[:_PREFIX_CHARS].lower()
     spelled = whole if function.endswith(("kernel", "kernel2")) and "cutlass" in whole else function
-    for text, families in ((spelled, _FAMILIES), (function, _LIGHT_FAMILIES)):
+    for text, families in ((spelled, _FAMILIES), (function, _MEMORY_BOUND_FAMILIES)):
         for family, pattern in families.items():
             if re.search(pattern, text):
                 return family
@@ -109,7 +109,7 @@ def family_of(name: str, is_copy: bool) -> Family:
 
 
 def call_of(name: str) -> Call:
-    found = (kind for kind, pattern in _CALLS.items() if re.search(pattern, name[:_TELLING]))
+    found = (kind for kind, pattern in _CALLS.items() if re.search(pattern, name[:_PREFIX_CHARS]))
     return next(found, Call.OTHER)
 
 
@@ -117,7 +117,7 @@ def short_name(name: str) -> str:
     """The function, without its return type, namespaces, template and arguments."""
     if name.startswith(("Memcpy", "Memset", GRAPH_PREFIX)):
         return name
-    head = name[:_TELLING].replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
+    head = name[:_PREFIX_CHARS].replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
     head = re.sub(r"^std::enable_if<.*?>::type ", "", head)
     return re.split(r"[<(]", head)[0].strip().rpartition(" ")[2].rpartition("::")[2] or name
 
@@ -125,20 +125,20 @@ def short_name(name: str) -> str:
 def label_of(name: str) -> str:
     """PyTorch's kernels are a few templates, which only the function inside tells apart."""
     short = short_name(name)
-    inner = re.findall(r"::(\w+(?:Functor|_kernel_cuda|_kernel|Ops?)\w*)", name[:_TELLING])
+    inner = re.findall(r"::(\w+(?:Functor|_kernel_cuda|_kernel|Ops?)\w*)", name[:_PREFIX_CHARS])
     inner = [word for word in inner if word != short and "gpu_kernel" not in word]
     return f"{short}<{inner[-1]}>" if inner and "at::native" in name else short
 
 
 def tile_of(name: str) -> tuple[int, ...]:
     """Rows, columns and depth, in the library's own order."""
-    found = next(filter(None, (tile.search(name[:_TELLING]) for tile in _TILES)), None)
+    found = next(filter(None, (tile.search(name[:_PREFIX_CHARS]) for tile in _TILES)), None)
     return tuple(map(int, found.groups())) if found else ()
 
 
 def types_of(name: str) -> tuple[str, ...]:
     for pattern, meanings in _LETTERS:
-        if found := pattern.search(name[:_TELLING]):
+        if found := pattern.search(name[:_PREFIX_CHARS]):
             return tuple(dict.fromkeys(meanings.get(letter, "fp32") for letter in found[1]))
-    kinds = (found.lastgroup or "" for found in _TYPE.finditer(name[:_TELLING].lower()))
+    kinds = (found.lastgroup or "" for found in _TYPE.finditer(name[:_PREFIX_CHARS].lower()))
     return tuple(dict.fromkeys(kinds))

@@ -22,7 +22,7 @@ _SHORTEST_S = 0.5e-3
 
 @dataclass(frozen=True)
 class Preparations(Intervals):
-    """The stage began to wait at `receive_s`, and prepared from `start_s` until `end_s`."""
+    """The stage called its receive at `receive_s`. The interval is its input preparation."""
 
     receive_s: Floats
 

@@ -1,4 +1,4 @@
-"""Names the place in the program at which something happened."""
+"""The call site of a moment in a trace: its operator, annotation and Python frame."""
 
 import re
 
@@ -8,7 +8,7 @@ from stallscope.engines.annotations import read_batch
 from stallscope.signals.series import Floats
 from stallscope.timeline.trace.events import Codes, Process, Spans
 
-_NOT_THE_USERS = re.compile(r"^<|^torch/|^nn\.Module|^threading\.py|contextlib\.py")
+_LIBRARY_FRAME = re.compile(r"^<|^torch/|^nn\.Module|^threading\.py|contextlib\.py")
 _LONGEST_NAME = 160
 
 
@@ -19,7 +19,7 @@ def call_site_at(process: Process, time_s: float) -> str | None:
         for spans in (process.operators, process.annotations, process.python)
     )
     annotations = [n for n in annotations if not (n.startswith("ProfilerStep") or read_batch(n))]
-    frames = [name for name in frames if not _NOT_THE_USERS.search(name)]
+    frames = [name for name in frames if not _LIBRARY_FRAME.search(name)]
     names = [*operators[:1], *annotations[-1:], *frames[-1:]]
     return " in ".join(name[:_LONGEST_NAME] for name in names) or None
 

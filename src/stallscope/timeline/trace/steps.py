@@ -12,11 +12,11 @@ from stallscope.timeline.trace.names import Call, LabelledEnum
 
 _PROFILER_STEP = re.compile(r"^ProfilerStep")
 _OTHER_STEP = re.compile(r"(?i)^(train(ing)?|decode|engine)?[ _]?(step|iter(ation)?)[ _#:]*\d*$")
-_FEWEST_REPEATS = 3
+_MIN_REPEATS = 3
 _REGULAR_SHARE = 0.7
 _CANDIDATES = 50
 # With this many of each kernel in a step, a model has layers.
-_FEWEST_LAYERS = 4
+_MIN_LAYERS = 4
 _NEARLY_ALL = 0.8
 
 
@@ -83,7 +83,7 @@ def find_steps(process: Process) -> Steps:
 def find_layers(names: Codes) -> Layers | None:
     """The count that most of a step's operations have, alone or as a multiple."""
     _, kind, counts = np.unique(names, return_inverse=True, return_counts=True)
-    options = np.unique(counts[counts >= _FEWEST_LAYERS])[:_CANDIDATES]
+    options = np.unique(counts[counts >= _MIN_LAYERS])[:_CANDIDATES]
     held = [counts[counts % option == 0].sum() for option in options]
     if not held or max(held) < len(names) / 3:
         return None
@@ -99,7 +99,7 @@ def find_layers(names: Codes) -> Layers | None:
     return Layers(count, int(inside[0]), int(inside[-1]))
 
 
-def members(process: Process, steps: Steps) -> list[Ints]:
+def step_operations(process: Process, steps: Steps) -> list[Ints]:
     """Each step's operations, in the order of their starts."""
     order = np.lexsort((process.operations.start_s, steps.of_operation))
     edges = np.searchsorted(steps.of_operation[order], np.arange(len(steps)))
@@ -129,7 +129,7 @@ def _plain_starts(process: Process, issued_s: Floats) -> tuple[str | None, Float
     launched = length_s[process.operations.call >= 0].sum() >= _NEARLY_ALL * length_s.sum()
     if (launched or not len(process.calls)) and len(starts := _repeats(names)):
         return "repetition", np.unique(times_s[starts])
-    if len(start_s := _graph_launches_s(process)) >= _FEWEST_REPEATS:
+    if len(start_s := _graph_launches_s(process)) >= _MIN_REPEATS:
         return "graph launches", np.unique(np.append(start_s, times_s[0]))
     spans = process.calls, operators, process.annotations, process.python, process.overhead
     return None, np.concatenate([issued_s, *(s.start_s[:1] for s in spans)]).min(keepdims=True)
@@ -146,7 +146,7 @@ def _graph_launches_s(process: Process) -> Floats:
 def _repeats(names: Codes) -> Ints:
     """Where the periods start, by the rarest name that recurs evenly from end to end."""
     kinds, first, counts = np.unique(names, return_index=True, return_counts=True)
-    rarest = [k for k in np.lexsort((first, counts)) if counts[k] >= _FEWEST_REPEATS]
+    rarest = [k for k in np.lexsort((first, counts)) if counts[k] >= _MIN_REPEATS]
     for kind in rarest[:_CANDIDATES]:
         places = np.flatnonzero(names == kinds[kind])
         period = int(np.median(apart := np.diff(places)))

@@ -6,7 +6,7 @@ import numpy as np
 
 from stallscope.signals.series import Floats, Ints
 from stallscope.timeline.trace.events import Codes, Operations, Process
-from stallscope.timeline.trace.graph import START, Builder, Nodes, PathPart, short
+from stallscope.timeline.trace.graph import START, Builder, Nodes, PathPart, as_float32
 from stallscope.timeline.trace.host import Host
 from stallscope.timeline.trace.names import Call, Family
 
@@ -49,7 +49,7 @@ def chain_streams(builder: Builder, process: Process, host: Host, issue_s: Float
     np.maximum.at(ready_s, waiter, end_s[awaited])
     ready_s = np.where(np.isfinite(ready_s), ready_s, start_s)
     delay_s, starved = start_s - ready_s, launch_s >= ready_s
-    profiler_s = _held_by_cupti_s(process, ready_s, start_s)
+    profiler_s = _cupti_delay_s(process, ready_s, start_s)
     state = np.full(len(operations), PathPart.KERNEL_GAPS, np.int8)
     state[delay_s - profiler_s > LONGEST_LATENCY_S] = PathPart.UNEXPLAINED
     # A copy from pageable memory is first staged by the driver.
@@ -76,7 +76,7 @@ def chain_streams(builder: Builder, process: Process, host: Host, issue_s: Float
     builder.link(node[awaited], entry[waiter], slack_s, delay_s[waiter], state[waiter])
     builder.link(START, entry[opens & (operations.call < 0)])
     work_s = (end_s - start_s) * ~operations.are(Family.COLLECTIVE)
-    lengths_s = short(work_s), short(delay_s), short(lag_s), short(profiler_s)
+    lengths_s = as_float32(work_s), as_float32(delay_s), as_float32(lag_s), as_float32(profiler_s)
     return Streams(node, entry, *lengths_s, usual_gap_s, first.astype(np.int32), links)
 
 
@@ -89,7 +89,7 @@ def _add_nodes(
     lag_s: Floats,
     lag_state: Codes,
 ) -> tuple[Codes, Codes]:
-    """A collective's time lies on the links of its meeting, so its own edge is all slack."""
+    """A collective's time lies on the links between its ranks, so its own edge is all slack."""
     collective = operations.are(Family.COLLECTIVE)
     split = collective.copy()
     split[np.argsort(start_s)[:1]] = True
@@ -118,7 +118,7 @@ def _usual_s(*choices_s: Floats) -> float:
     return min(float(np.median(delays_s)), LONGEST_LATENCY_S) if len(delays_s) else _USUAL_LATENCY_S
 
 
-def _held_by_cupti_s(process: Process, ready_s: Floats, start_s: Floats) -> Floats:
+def _cupti_delay_s(process: Process, ready_s: Floats, start_s: Floats) -> Floats:
     """Under CUPTI, a graph's kernels reach the device only as its slow launch goes on."""
     launch_end_s = np.append(process.calls.end_s, 0.0)[process.operations.call]
     held_s = (np.minimum(start_s, launch_end_s) - ready_s).clip(min=0)

@@ -41,13 +41,13 @@ class Waits(Intervals):
 def find_waits(process: Process) -> Waits:
     operations, calls, kind = process.operations, process.calls, process.call_kind
     copied = _blocking_copies(process)
-    synchronises = (copied >= 0) | (kind == Call.DRAIN) | (kind == Call.EVENT_WAIT)
+    synchronises = (copied >= 0) | (kind == Call.SYNCHRONISE) | (kind == Call.EVENT_WAIT)
     call = np.flatnonzero(synchronises | _found_queue_full(process))
     end_s, by_end = calls.end_s[call], np.argsort(operations.end_s)
     last = np.searchsorted(operations.end_s[by_end], end_s + _SKEW_S) - 1
     awaited = np.where(copied[call] >= 0, copied[call], np.append(by_end, -1)[last])
     done_s = np.append(operations.end_s, -np.inf)[awaited]
-    begin_s = quiet_since(process, calls.thread[call], calls.start_s[call], end_s)
+    begin_s = blocked_since(process, calls.thread[call], calls.start_s[call], end_s)
     # An event that was already done may be of any earlier step, whatever ends during the call.
     passed = (kind[call] == Call.EVENT_WAIT) & (done_s < begin_s + _SHORTEST_WAIT_S)
     awaited[passed], done_s[passed] = -1, -np.inf
@@ -77,8 +77,8 @@ def _found_queue_full(process: Process) -> Flags:
     return np.asarray(slow & behind & (process.call_kind != Call.GRAPH_LAUNCH))
 
 
-def quiet_since(process: Process, thread: Codes, start_s: Floats, end_s: Floats) -> Floats:
-    """A thread that waits holds its process up only once the other threads have stopped too."""
+def blocked_since(process: Process, thread: Codes, start_s: Floats, end_s: Floats) -> Floats:
+    """A waiting thread blocks its process only once the other threads are idle too."""
     begin_s = start_s.copy()
     for spans in (process.calls, process.operators):
         # The first of each run of one thread's spans comes just after another thread's span.

@@ -21,8 +21,8 @@ from stallscope.timeline.waste.placement import (
 from stallscope.timeline.waste.prefix_misses import PrefixReuse, find_reuse, with_prefix_misses
 from stallscope.timeline.waste.speculation import (
     Speculation,
-    weigh_speculation,
-    weigh_speculation_in_steps,
+    measure_speculation,
+    measure_speculation_in_steps,
 )
 
 
@@ -49,7 +49,7 @@ def waste_under_load(
     if reuse := find_reuse(run, timeline, metrics):
         timeline = with_prefix_misses(timeline, reuse)
     layer_share = run.manifest.server.output_layer_share
-    if drafts := weigh_speculation(timeline, sent, metrics, layer_share, probed):
+    if drafts := measure_speculation(timeline, sent, metrics, layer_share, probed):
         timeline = _with_speculation(timeline, drafts)
     on_cpu = host and not host.uses_accelerator
     if on_cpu and (bandwidth := measure_bandwidth_contention(run, timeline)):
@@ -62,7 +62,7 @@ def waste_in_traffic(
     run: Run, timeline: GaugeTimeline, metrics: Metrics, probed: ProbedSteps | None
 ) -> tuple[GaugeTimeline, Waste]:
     """What shows without the requests' prompts and tokens."""
-    if drafts := weigh_speculation_in_steps(probed, metrics) if probed else None:
+    if drafts := measure_speculation_in_steps(probed, metrics) if probed else None:
         timeline = _with_speculation(timeline, drafts)
     timeline, distance = _with_remote_memory(run, timeline)
     return timeline, Waste(speculation=drafts, distance=distance)

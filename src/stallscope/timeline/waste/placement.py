@@ -1,4 +1,4 @@
-"""What the way to its memory costs an engine that computes on the CPU."""
+"""What remote NUMA memory and bandwidth contention cost an engine on the CPU."""
 
 from dataclasses import dataclass
 
@@ -55,7 +55,7 @@ def measure_numa_distance(run: Run, cpus: set[int]) -> NumaDistance | None:
 def measure_bandwidth_contention(run: Run, timeline: RequestTimeline) -> BandwidthContention | None:
     """An engine that slows moves fewer bytes. If more move meanwhile, they are someone else's.
 
-    None unless the run has both quiet and contended spells to compare.
+    None unless the run has both quiet and contended periods to compare.
     """
     times_s = row_times_s(run, MemoryTraffic)
     if len(times_s) <= 2 * _LEAST_READINGS:

@@ -1,4 +1,4 @@
-"""Prompt tokens that the engine had read before, and read again."""
+"""Prefix-cache misses: prompt tokens that the engine prefilled although it had seen them."""
 
 from dataclasses import dataclass, replace
 
@@ -35,7 +35,7 @@ class PrefixReuse:
 
 
 def find_reuse(run: Run, timeline: RequestTimeline, metrics: Metrics) -> PrefixReuse | None:
-    """None if the engine does not say what it cached, or the load forbade it to look."""
+    """None if the engine does not report cached tokens, or the load bypassed the cache."""
     requests, workload = timeline.requests, run.manifest.workload
     if workload.cache == "cold":
         return None
@@ -43,13 +43,13 @@ def find_reuse(run: Run, timeline: RequestTimeline, metrics: Metrics) -> PrefixR
     shared, repeated_share = requests.shared_tokens.copy(), np.zeros(len(requests))
     for spec in workload.classes:
         ours = requests.class_name == spec.name
-        opening = ours & (requests.turn == 0)
+        first_turn = ours & (requests.turn == 0)
         matching, repeated = _dataset_shares(run, spec.name)
         # A trace's blocks count as shared also when they come for the first time.
-        shared[opening] = np.maximum(spec.prefix_tokens, matching * prompt)[opening]
-        repeated_share[opening] = ratio(repeated, 1 - matching)
+        shared[first_turn] = np.maximum(spec.prefix_tokens, matching * prompt)[first_turn]
+        repeated_share[first_turn] = ratio(repeated, 1 - matching)
         if workload.cache != "warm":
-            unseen = _first_of_their_kind(timeline, spec) & opening
+            unseen = _before_prefix_was_cached(timeline, spec) & first_turn
             shared[unseen] = repeated_share[unseen] = 0
     shared = np.minimum(shared, prompt)
     if (cached := _cached_tokens(requests, shared, metrics)) is None:
@@ -64,13 +64,13 @@ def find_reuse(run: Run, timeline: RequestTimeline, metrics: Metrics) -> PrefixR
 
 
 def with_prefix_misses(timeline: RequestTimeline, reuse: PrefixReuse) -> RequestTimeline:
-    read = (reuse.prompt - reuse.cached).clip(min=1)
+    computed = (reuse.prompt - reuse.cached).clip(min=1)
     # However few tokens are left, they take a step.
-    most = 1 - np.maximum(1 / read, ratio(timeline.step_cost.base_s, timeline.prefill_s))
-    spared = np.minimum((reuse.missed + reuse.displaced) / read, most).clip(min=0)
+    most = 1 - np.maximum(1 / computed, ratio(timeline.step_cost.base_s, timeline.prefill_s))
+    spared = np.minimum((reuse.missed + reuse.displaced) / computed, most).clip(min=0)
     if not spared.any():
         return timeline
-    windows = PrefillWindows(timeline.admission.started_s, timeline.times.first_s, read)
+    windows = PrefillWindows(timeline.admission.started_s, timeline.times.first_s, computed)
     share = ratio(windows.per_slice(timeline.edges, spared), windows.per_slice(timeline.edges))
     for prefill in (State.PREFILL, State.LONG_PREFILL):
         timeline = timeline.relabelled(prefill, State.PREFIX_MISS, share)
@@ -84,15 +84,17 @@ def _dataset_shares(run: Run, class_name: str) -> tuple[float, float]:
     return float(matching), float(repeated)
 
 
-def _first_of_their_kind(timeline: RequestTimeline, spec: RequestClass) -> Flags:
-    """Those that started before any request with their prefix had been read."""
+def _before_prefix_was_cached(timeline: RequestTimeline, spec: RequestClass) -> Flags:
+    """Those that started before any request with their prefix had been prefilled."""
     requests, first = timeline.requests, np.zeros(len(timeline.requests), bool)
-    opening = np.flatnonzero((requests.class_name == spec.name) & (requests.turn == 0))
-    for rows in groups(requests.stage[opening]).values():
-        members = opening[rows][np.argsort(requests.scheduled_s[opening[rows]], kind="stable")]
-        read_by_s = timeline.times.first_s[members[: spec.prefixes]]
-        own = np.arange(len(members)) % len(read_by_s)
-        first[members] = timeline.admission.slot_s[members] <= read_by_s[own]
+    first_turn = np.flatnonzero((requests.class_name == spec.name) & (requests.turn == 0))
+    for rows in groups(requests.stage[first_turn]).values():
+        members = first_turn[rows][
+            np.argsort(requests.scheduled_s[first_turn[rows]], kind="stable")
+        ]
+        cached_by_s = timeline.times.first_s[members[: spec.prefixes]]
+        own = np.arange(len(members)) % len(cached_by_s)
+        first[members] = timeline.admission.slot_s[members] <= cached_by_s[own]
     return first
 
 

@@ -74,7 +74,7 @@ def _from_steps_s(probed: ProbedSteps) -> float | None:
     )
 
 
-def weigh_speculation(
+def measure_speculation(
     timeline: RequestTimeline,
     sent: Requests,
     metrics: Metrics,
@@ -95,7 +95,7 @@ def weigh_speculation(
     return replace(found, assumed=PLAIN_SAMPLING_MS) if stepped_s else found
 
 
-def weigh_speculation_in_steps(probed: ProbedSteps, metrics: Metrics) -> Speculation | None:
+def measure_speculation_in_steps(probed: ProbedSteps, metrics: Metrics) -> Speculation | None:
     """Each step gives each of its streams one token, and its share of the accepted drafts."""
     if not (drafts := _counted_drafts(metrics)):
         return None

@@ -1,4 +1,4 @@
-"""A trace ready for questions: its graph, what it would take unprofiled, and its critical path."""
+"""A trace's graph, its duration without the profiler, and its critical path."""
 
 from collections.abc import Callable
 from functools import cached_property

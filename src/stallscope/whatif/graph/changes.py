@@ -6,14 +6,14 @@ from stallscope.signals.series import Flags, Floats, Intervals, Ints, next_time_
 from stallscope.timeline.trace.assembly import Model, Rank
 from stallscope.timeline.trace.comm_ops import Pattern
 from stallscope.timeline.trace.names import Call
-from stallscope.timeline.trace.steps import Phase, find_layers, members
+from stallscope.timeline.trace.steps import Phase, find_layers, step_operations
 from stallscope.whatif.graph.replay import Change
 
 # Inside a graph, one kernel follows another this closely.
 _GAP_IN_GRAPH_S = 0.2e-6
 # A copy to the host that is sent on this soon cannot be done without.
 _SENT_WITHIN_S = 0.5e-3
-# A wait is inside a pass if this many kernels come before it, and this many and this share after.
+# A sync is mid-pass if so many kernels come before it, and so many and this share after.
 _BEFORE, _AFTER, _AFTER_SHARE = 2, 10, 0.2
 
 
@@ -43,15 +43,15 @@ def without_waits(rank: Rank, chosen: Flags) -> Change:
     return Change(links=((rank.wait_links[chosen], np.inf),))
 
 
-def passes(rank: Rank) -> Intervals:
-    """From the first to the last launch of what one graph could hold, in each step that has none.
+def forward_passes(rank: Rank) -> Intervals:
+    """From the first to the last launch that a CUDA graph could hold, in each step that has none.
 
     An engine builds its inputs and samples outside its graph, and launches prefills one by one.
     """
     process, steps, spans_s = rank.process, rank.steps, []
     operations, calls, replayed = process.operations, process.calls, replayed_steps(rank)
     skipped = replayed | (steps.phase == Phase.PREFILL) & (steps.phase == Phase.DECODE).any()
-    for step, inside in enumerate([] if skipped.all() else members(process, steps)):
+    for step, inside in enumerate([] if skipped.all() else step_operations(process, steps)):
         inside = inside[operations.call[inside] >= 0]
         if skipped[step] or len(inside) < _AFTER:
             continue
@@ -73,7 +73,7 @@ def replayed_steps(rank: Rank) -> Flags:
 
 
 def waits_inside(rank: Rank, spans: Intervals) -> Flags:
-    """The waits in the middle of a pass, which no graph can hold."""
+    """The waits in the middle of a forward pass, which no CUDA graph can capture."""
     starts_s, ends_s = spans.start_s, spans.end_s
     process, waits = rank.process, rank.waits
     if not len(starts_s) or rank.steps.source is None:

@@ -65,11 +65,11 @@ def fused(rank: Rank, runs: Runs, into_one: int = _FUSED_INTO_ONE) -> Change:
     saved_s = work_s * (1 - ratio(needed_s, whole_s))[run]
     call = rank.process.operations.call
     own_launch = gone[(call[gone] >= 0) & (np.bincount(call + 1)[call[gone] + 1] == 1)]
-    timeline = host.place(rank.issue_s[call[own_launch]])
+    launches = host.place(rank.issue_s[call[own_launch]])
     return Change(
         work=(
             (streams.node[by_length], saved_s),
-            (host.node[timeline], host.dispatch_s[timeline]),
+            (host.node[launches], host.dispatch_s[launches]),
         ),
         lag=((streams.entry[gone], np.minimum(streams.lag_s[gone], streams.usual_gap_s)),),
     )

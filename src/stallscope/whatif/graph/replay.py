@@ -76,13 +76,13 @@ class Replayer:
 
     def critical_path(self, change: Change, process: int) -> Path:
         nodes, links = self._graph.nodes, self._graph.links
-        room_s, link = self._trace_back(change, self._windows[process])
+        elapsed_s, link = self._trace_back(change, self._windows[process])
         work_s, lag_s = _left(nodes.work_s, change.work), _left(nodes.lag_s, change.lag)
         lag_s[links.target[link]] = _left(links.lag_s, change.links)[link]
         lag_state = nodes.lag_state.copy()
         lag_state[links.target[link]] = links.state[link]
-        np.minimum(work_s, room_s, out=work_s)
-        return Path(np.minimum(lag_s, room_s - work_s), lag_state, work_s)
+        np.minimum(work_s, elapsed_s, out=work_s)
+        return Path(np.minimum(lag_s, elapsed_s - work_s), lag_state, work_s)
 
     def _trace_back(self, change: Change, timed: Window) -> tuple[Floats, Codes]:
         """For each node on the path, how far into its window it is. And the links on the path."""
@@ -94,14 +94,14 @@ class Replayer:
         on_path = self._on_chains(edges[edges < chained])
         on_path[self._graph.links.target[link]] = True
         gained_s += (at_junctions_s - gained_s[self._junctions])[self._place]
-        room_s = np.subtract(self._graph.nodes.time_s, gained_s, out=gained_s)
-        opened_s, closed_s = room_s[timed.opening].max(), room_s[last]
+        elapsed_s = np.subtract(self._graph.nodes.time_s, gained_s, out=gained_s)
+        opened_s, closed_s = elapsed_s[timed.opening].max(), elapsed_s[last]
         for window in self._windows:
-            own_s = room_s[window.opening].max()
+            own_s = elapsed_s[window.opening].max()
             same_clock = abs(own_s - opened_s) < (closed_s - opened_s) / 4
-            room_s[window.nodes.start : window.nodes.stop] -= opened_s if same_clock else own_s
-        room_s[~on_path] = 0
-        return room_s.clip(min=0).astype(np.float32), link
+            elapsed_s[window.nodes.start : window.nodes.stop] -= opened_s if same_clock else own_s
+        elapsed_s[~on_path] = 0
+        return elapsed_s.clip(min=0).astype(np.float32), link
 
     def _weights(self, change: Change) -> tuple[Floats, Floats]:
         """Those of the edges between junctions, and the running sum of those along the chains."""

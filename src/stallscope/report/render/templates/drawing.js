@@ -9,7 +9,7 @@ const toX = (time) => view.left + (view.right - view.left) * (time - view.from) 
 const toTime = (x) => view.from + (view.until - view.from) * (x - view.left) / (view.right - view.left);
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const within = (time) => clamp(toX(time), view.left, view.right);
-const fill = (name) => `url(#${timeline.inks[name]})`;
+const fill = (name) => `url(#${timeline.fills[name]})`;
 const box = (x, y, width, height) => `M${x.toFixed(1)} ${y.toFixed(1)}h${width.toFixed(1)}v${height.toFixed(1)}h${(-width).toFixed(1)}z`;
 const figure = (value) => (value < 100 ? Number(value.toPrecision(3)) : Math.round(value)).toLocaleString("en");
 const duration = (seconds) => seconds < 1 ? `${figure(seconds * 1000)} ms` : `${figure(seconds)} s`;
@@ -21,7 +21,7 @@ function filled(node, attributes, children) {
   return node;
 }
 const html = (tag, attributes = {}, ...children) => filled(document.createElement(tag), attributes, children);
-const svg = (tag, attributes = {}, ...children) => filled(document.createElementNS($(".inks").namespaceURI, tag), attributes, children);
+const svg = (tag, attributes = {}, ...children) => filled(document.createElementNS($(".fills").namespaceURI, tag), attributes, children);
 
 // How many of the sorted values are at most this one.
 function rank(sorted, value) {

@@ -51,7 +51,7 @@ function describeRequest(request) {
     request.failure && `failed: ${request.failure}`,
     request.class_name && `class ${request.class_name}`,
     `${request.prompt_tokens === null ? "" : `${figure(request.prompt_tokens)} tokens in, `}${figure(request.tokens)} out`,
-    request.ttft_s !== null && `first token after ${duration(request.ttft_s)}`,
+    request.ttft_s !== null && `TTFT ${duration(request.ttft_s)}`,
     request.longest_gap_s && `longest gap ${duration(request.longest_gap_s)}`,
   ];
   const budget = request.budget.length
@@ -62,6 +62,6 @@ function describeRequest(request) {
     html("h3", {}, `Request ${request.id} took ${duration(took(request))}`),
     html("p", {class: "quiet"}, facts.filter(Boolean).join("; ")),
     html("table", {class: "own"}, ...budget),
-    ...request.budget.length ? [html("h3", {}, "Who delayed it"), delays.length ? html("table", {class: "delays"}, ...delays) : html("p", {}, "Nobody that was seen.")] : [],
+    ...request.budget.length ? [html("h3", {}, "What delayed it"), delays.length ? html("table", {class: "delays"}, ...delays) : html("p", {}, "Nothing that was observed.")] : [],
   );
 }

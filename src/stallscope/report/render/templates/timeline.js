@@ -79,7 +79,7 @@ function click({target}) {
   else if (share) pan(Number(share));
   else if (id) goTo(byNumber.get(Number(id)));
   else if (target.id === "whole") look(0, Infinity);
-  // Opening the evidence, or selecting a command to copy, is no wish to leave.
+  // Opening the evidence, or selecting a command to copy, should not jump to the timeline.
   else if (finding && !target.closest("summary") && getSelection().isCollapsed) showMoment(timeline.moments[finding.dataset.cause]);
 }
 

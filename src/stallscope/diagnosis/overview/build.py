@@ -1,4 +1,4 @@
-"""Puts the overview together."""
+"""Builds the data of a load's page: its timeline, distributions and roofline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,12 @@ from stallscope.diagnosis.overview.distributions import Distribution, distributi
 from stallscope.diagnosis.overview.host import host_lanes
 from stallscope.diagnosis.overview.lanes import Axis, Lane
 from stallscope.diagnosis.overview.moments import Moment, worst_moment
-from stallscope.diagnosis.overview.requests import RequestView, choose, explained, follow
+from stallscope.diagnosis.overview.requests import (
+    RequestView,
+    choose,
+    client_view,
+    with_engine_phases,
+)
 from stallscope.floors.results import Roofline
 from stallscope.run.reader import Run
 from stallscope.signals.chunks import Streams
@@ -57,10 +62,10 @@ def build_overview(
         }
     lanes += [*engine.metrics_lanes(axis, metrics), *host_lanes(axis, run)]
     chosen = choose(load, ended_s, [moment.request for moment in moments.values()])
-    shown = follow(axis, load, ended_s, chosen)
+    shown = client_view(axis, load, ended_s, chosen)
     if analysed:
         delays = Delays(timeline, probed, analysed.ranking.confirmed)
-        shown = list(explained(shown, axis, timeline, delays))
+        shown = list(with_engine_phases(shown, axis, timeline, delays))
     lanes = [lane for lane in lanes if lane.stack or lane.spikes or lane.curves]
     view = TimelineView(axis.length_s, lanes, moments, shown, len(load))
     step = None
