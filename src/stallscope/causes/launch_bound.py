@@ -102,11 +102,7 @@ def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
         least_share=max(_LEAST_SHARE, trace.unexplained_idle_share),
         uncertainty=lambda gain: gain.within(0.4, 1.6),
         assumed=(PROFILER_SLOWDOWN,),
-        graph_fix=GraphFix(
-            "graph",
-            7,
-            trace.everywhere(lambda rank: changes.captured(rank, changes.forward_passes(rank))),
-        ),
+        graph_fix=GraphFix("graph", 7, trace.everywhere(changes.captured)),
     )
 
 

@@ -44,11 +44,8 @@ def intervals(ratios: Sequence[tuple[float, float | None, float | None] | None])
         return 0.5 + math.log(value) / reach if value > 0 else 0.0
 
     def bar(ratio: float, low: float | None, high: float | None) -> Bar:
-        return Bar(
-            [("interval", position(low), position(high))] if low and high else [],
-            position(ratio),
-            0.5,
-        )
+        parts = [("interval", position(low), position(high))] if low and high else []
+        return Bar(parts, point=position(ratio), rule=0.5)
 
     return [bar(*ratio) if ratio else Bar() for ratio in ratios]
 

@@ -35,7 +35,7 @@ class Streams:
     """A stream is one choice of one request. `owner` is its request's place among the `ids`."""
 
     def __init__(self, run: Run, ids: Ints) -> None:
-        self._run, self.ids = run, ids
+        self._run, self.ids, self.chunk_count = run, ids, run.tables[Chunk].num_rows
         self.choices = np.ones(len(ids), np.int64)
         for owner, choice, _, _ in self._columns():
             np.maximum.at(self.choices, owner[choice > 0], choice[choice > 0] + 1)
@@ -55,10 +55,6 @@ class Streams:
             self.chunks[present] += np.diff(starts, append=len(block.stream))
             longest_s = np.fmax.reduceat(block.time_s - block.previous_s, starts)
             self.longest_gap_s[present] = np.fmax(self.longest_gap_s[present], longest_s)
-
-    @property
-    def chunk_count(self) -> int:
-        return int(self._run.tables[Chunk].num_rows)
 
     def per_request(self, reduce: np.ufunc, values: Floats) -> Floats:
         return reduce.reduceat(values, self._first_stream) if len(values) else values

@@ -12,16 +12,7 @@ from numpy.typing import NDArray
 from stallscope.run.deep_tables import CallKind, CudaCall, OffCpu, Stack
 from stallscope.run.reader import Run
 from stallscope.run.tables import Row
-from stallscope.signals.series import (
-    Flags,
-    Floats,
-    Intervals,
-    Ints,
-    groups,
-    row_intervals,
-    run_seconds,
-    totals_by,
-)
+from stallscope.signals.series import Flags, Floats, Intervals, Ints, groups, run_seconds, totals_by
 
 _LISTED = 5
 _SLOW_CALL_S = 1e-3
@@ -90,7 +81,7 @@ class _ThreadIntervals(Intervals):
 
 
 def _during(run: Run, table: type[Row], from_s: float, until_s: float) -> _ThreadIntervals:
-    every, tid = row_intervals(run, table), run.column(table, "tid")
+    every, tid = Intervals.of_rows(run, table), run.column(table, "tid")
     kept = (every.end_s > from_s) & (every.start_s < until_s) & (every.length_s >= 0)
     spans = _ThreadIntervals(every.start_s, every.end_s, np.arange(len(every)), tid)
     return spans.where(kept).clipped(from_s, until_s)
@@ -98,7 +89,7 @@ def _during(run: Run, table: type[Row], from_s: float, until_s: float) -> _Threa
 
 def waiting_calls(run: Run) -> Flags:
     """The calls that waited for the device."""
-    slow = row_intervals(run, CudaCall).length_s > _WAITING_CALL_S
+    slow = Intervals.of_rows(run, CudaCall).length_s > _WAITING_CALL_S
     kinds = [CallKind.SYNCHRONISE.value, CallKind.COPY.value]
     return np.isin(run.column(CudaCall, "kind"), kinds) & slow
 

@@ -7,13 +7,7 @@ from stallscope.run.probe_tables import Kernel, KernelWindow, Memory, MemoryPhas
 from stallscope.run.reader import Run
 from stallscope.run.tables import Gpu
 from stallscope.signals.gpus import mean_counter
-from stallscope.signals.series import (
-    known,
-    row_intervals,
-    row_times_s,
-    run_seconds,
-    totals_by,
-)
+from stallscope.signals.series import Intervals, known, row_times_s, run_seconds, totals_by
 
 _TOP_KERNELS = 10
 
@@ -87,7 +81,7 @@ def gpu_use(run: Run, from_s: float, until_s: float) -> GpuUse | None:
 
 
 def kernel_windows(run: Run, from_s: float) -> tuple[Window, ...]:
-    kernels = row_intervals(run, Kernel)
+    kernels = Intervals.of_rows(run, Kernel)
     took_us, names = kernels.length_s.clip(min=0) * 1e6, run.column(Kernel, "name")
     windows = []
     for row in run.rows(KernelWindow):

@@ -46,9 +46,7 @@ def find_gpu_neighbours(run: Run, from_s: float, until_s: float) -> GpuNeighbour
         for time_s, row in zip(times_s.tolist(), rows, strict=True)
         if from_s < time_s < until_s + _NEAR_S and row.busy_percent >= 0
     ]
-    ours = {row.pid for row in rows if row.in_server} or _largest_by_memory(
-        [row for _, row in read]
-    )
+    ours = {row.pid for row in rows if row.in_server} or _guess_server([row for _, row in read])
     theirs = [(t, r) for t, r in read if r.pid not in ours and r.busy_percent >= _BUSY_PERCENT]
     neighbours = GpuNeighbours(bool(read), np.unique([t for t, _ in theirs]), 0.0, [])
     near = neighbours.busy_near(np.array([time_s for time_s, _ in read]))
@@ -65,7 +63,7 @@ def find_gpu_neighbours(run: Run, from_s: float, until_s: float) -> GpuNeighbour
     )
 
 
-def _largest_by_memory(rows: list[GpuProcess]) -> set[int]:
+def _guess_server(rows: list[GpuProcess]) -> set[int]:
     """Inside a container no id is ours. Of the busy processes, the server has the most memory."""
     busy = [row for row in rows if row.busy_percent > 0]
     return {

@@ -114,6 +114,10 @@ class Intervals(Columns):
     start_s: Floats
     end_s: Floats
 
+    @staticmethod
+    def of_rows(run: Run, table: type[Row]) -> "Intervals":
+        return Intervals(row_times_s(run, table, "start_ns"), row_times_s(run, table, "end_ns"))
+
     @property
     def length_s(self) -> Floats:
         return self.end_s - self.start_s
@@ -136,10 +140,6 @@ class Intervals(Columns):
     def clipped(self, from_s: float, until_s: float) -> Self:
         start_s, end_s = self.start_s.clip(from_s, until_s), self.end_s.clip(from_s, until_s)
         return replace(self, start_s=start_s, end_s=end_s)
-
-
-def row_intervals(run: Run, table: type[Row]) -> Intervals:
-    return Intervals(row_times_s(run, table, "start_ns"), row_times_s(run, table, "end_ns"))
 
 
 def ratio(above: ArrayLike, below: ArrayLike) -> Floats:

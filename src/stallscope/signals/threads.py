@@ -8,13 +8,7 @@ import numpy as np
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.reader import Run
 from stallscope.run.tables import Process, Role, ThreadState, ThreadTime
-from stallscope.signals.series import (
-    Ints,
-    Total,
-    groups,
-    row_times_s,
-    settle_backwards,
-)
+from stallscope.signals.series import Ints, Total, groups, row_times_s, settle_backwards
 
 _MAX_CPUS = 8192
 

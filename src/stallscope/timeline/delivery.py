@@ -11,13 +11,7 @@ from stallscope.run.tables import ClientTime
 from stallscope.signals.chunks import Gaps, Streams
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, prompt_sizes
-from stallscope.signals.series import (
-    Floats,
-    Intervals,
-    Total,
-    ratio,
-    row_times_s,
-)
+from stallscope.signals.series import Floats, Intervals, Total, ratio, row_times_s
 from stallscope.timeline.stepcost import cheapest_step_tokens
 
 # Events belong to the first burst if they follow it within this time, and share of its TTFT.
@@ -29,24 +23,16 @@ _NOTICEABLE_S = 0.02
 
 
 def find_buffering(
-    run: Run,
-    requests: Requests,
-    chunks: Streams,
-    metrics: Metrics,
-    generated_s: Floats | None = None,
+    run: Run, requests: Requests, chunks: Streams, metrics: Metrics, ready_s: Floats | None = None
 ) -> Floats:
     """How long each first token was held. Zero for all, unless most of them were.
 
-    `generated_s` is when the engine generated it, where that was recorded.
+    `ready_s` is when the engine generated it, where that was recorded.
     """
     events, tokens = _first_bursts(requests, chunks)
     whole = (tokens >= requests.tokens - 0.5) & (requests.tokens >= _LEAST_TOKENS)
     bursty = ((events >= _LEAST_EVENTS) | whole) & (requests.choices == 1)
-    held_s = (
-        _held_s(requests, tokens, metrics)
-        if generated_s is None
-        else requests.first_s - generated_s
-    )
+    held_s = _held_s(requests, tokens, metrics) if ready_s is None else requests.first_s - ready_s
     held_s = held_s.clip(0, 0.999 * (requests.first_s - requests.sent_s))
     # A client that reads late finds a burst too.
     bursty &= client_lateness(run).between(requests.first_s - held_s, requests.first_s) < held_s / 2

@@ -9,13 +9,7 @@ from numpy.typing import NDArray
 
 from stallscope.run.reader import Run
 from stallscope.run.tables import TICK_S, ThreadState
-from stallscope.signals.series import (
-    Flags,
-    Floats,
-    Intervals,
-    Total,
-    row_times_s,
-)
+from stallscope.signals.series import Flags, Floats, Intervals, Total, row_times_s
 from stallscope.signals.slicer import Slicer
 from stallscope.timeline.state import State
 

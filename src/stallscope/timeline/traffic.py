@@ -77,7 +77,7 @@ def find_traffic(metrics: Metrics, requests: Requests, load_end_s: float) -> Tra
     if counter is None or len(counter.values) < 2:
         return Traffic(False, OtherPrompts(_NONE, _NONE, _NONE), occupancy)
     prompts = _other_prompts(counter, requests, sizes)
-    return Traffic(True, _with_unfinished_prefill(prompts, occupancy, load_end_s), occupancy)
+    return Traffic(True, _with_open_prefill(prompts, occupancy, load_end_s), occupancy)
 
 
 def _other_prompts(counter: Scraped, requests: Requests, sizes: Floats) -> OtherPrompts:
@@ -93,9 +93,7 @@ def _other_prompts(counter: Scraped, requests: Requests, sizes: Floats) -> Other
     return OtherPrompts(counter.asked_s[:-1][grew], counter.time_s[1:][grew], added[grew])
 
 
-def _with_unfinished_prefill(
-    prompts: OtherPrompts, occupancy: Occupancy, end_s: float
-) -> OtherPrompts:
+def _with_open_prefill(prompts: OtherPrompts, occupancy: Occupancy, end_s: float) -> OtherPrompts:
     """The first prompt counted after the load was in prefill during it, if it had arrived."""
     late = np.searchsorted(prompts.after_s, end_s)
     scrapes = np.searchsorted(occupancy.time_s, end_s)

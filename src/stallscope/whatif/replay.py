@@ -194,19 +194,18 @@ def _jobs(
             np.maximum(admission.slot_s, had_slot_s), times.kv_ready_s
         )
         preempted_steps *= 0
+    all_steps = times.decode_steps + preempted_steps
     columns = (
         scheduled_s,
         turnaround_s,
         transit_s - late_s * free_client,
         (timeline.prefill_s - timeline.cacheable_s * (State.PREFIX_MISS in removed))[members],
-        np.rint(times.decode_steps + preempted_steps)[members].astype(int),
+        np.rint(all_steps)[members].astype(int),
         (steps_before_first[members] - 0.9).clip(min=0).astype(int),
         timeline.long_prompt[members] & (State.LONG_PREFILL in removed),
         _batched_together(timeline, members),
         # A request that is preempted for some of its steps is in the batch for a share of them.
-        (times.sequences * (1 - ratio(preempted_steps, times.decode_steps + preempted_steps)))[
-            members
-        ],
+        (times.sequences * (1 - ratio(preempted_steps, all_steps)))[members],
         (requests.last_s - times.left_s - spared_out_s)[members],
         late_s * (not free_client),
         (np.zeros(len(requests)) + timeline.buffered_s * (State.BUFFERED not in removed))[members],

@@ -12,12 +12,7 @@ from stallscope.diagnosis.overview.distributions import Distribution, distributi
 from stallscope.diagnosis.overview.host import host_lanes
 from stallscope.diagnosis.overview.lanes import Axis, Lane
 from stallscope.diagnosis.overview.moments import Moment, worst_moment
-from stallscope.diagnosis.overview.requests import (
-    RequestView,
-    choose,
-    client_view,
-    with_engine_phases,
-)
+from stallscope.diagnosis.overview.requests import RequestView, choose, client_view, with_budgets
 from stallscope.floors.results import Roofline
 from stallscope.run.reader import Run
 from stallscope.signals.chunks import Streams
@@ -65,7 +60,7 @@ def build_overview(
     shown = client_view(axis, load, ended_s, chosen)
     if analysed:
         delays = Delays(timeline, probed, analysed.ranking.confirmed)
-        shown = list(with_engine_phases(shown, axis, timeline, delays))
+        shown = list(with_budgets(shown, axis, timeline, delays))
     lanes = [lane for lane in lanes if lane.stack or lane.spikes or lane.curves]
     view = TimelineView(axis.length_s, lanes, moments, shown, len(load))
     step = None

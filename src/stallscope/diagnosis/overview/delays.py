@@ -114,7 +114,7 @@ class _OurPrefills:
     """Prefills that ran at the same time share that time by what each of them cost."""
 
     def __init__(self, timeline: RequestTimeline) -> None:
-        self._timeline = timeline
+        self._times = timeline.times
         self._starts_s, self._ends_s = timeline.admission.started_s, timeline.times.first_s
         self._weights = ratio(timeline.prefill_s, self._ends_s - self._starts_s)
         prefilling = Level.of_intervals(self._starts_s, self._ends_s, self._weights)
@@ -128,10 +128,7 @@ class _OurPrefills:
 
     def overlapping(self, place: int) -> tuple[Ints, Floats]:
         """Whose, and for how long: outside its own prefill and its wait for a slot and KV cache."""
-        kv_ready_s, left_s = (
-            self._timeline.times.kv_ready_s[place],
-            self._timeline.times.left_s[place],
-        )
+        kv_ready_s, left_s = self._times.kv_ready_s[place], self._times.left_s[place]
         others = self._order[
             self._all_done_s.searchsorted(kv_ready_s) : self._begun_s.searchsorted(left_s)
         ]

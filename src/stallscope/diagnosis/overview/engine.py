@@ -58,17 +58,14 @@ def _steps_lane(axis: Axis, probed: ProbedSteps) -> Lane:
         shown = during[peaks(bins, periods.length_s[during])]
     main = np.argmax([seconds[shown] for seconds in probed.seconds.values()], axis=0)
 
+    def note(step: int) -> str:
+        text = f"step {probed.steps.number[step]}: {probed.steps.sequences[step]} sequence(s)"
+        tokens = batches.prompt_tokens[step]
+        return text + f", {tokens:,.0f} prompt tokens" * bool(tokens)
+
     def spikes(name: str, steps: Ints) -> Spikes:
-        sizes = probed.steps.number, probed.steps.sequences, batches.prompt_tokens
-        notes = [
-            f"step {number}: {sequences} sequence(s)"
-            + f", {tokens:,.0f} prompt tokens" * bool(tokens)
-            for number, sequences, tokens in zip(
-                *(size[steps].tolist() for size in sizes), strict=True
-            )
-        ]
         lengths_ms = rounded(periods.length_s[steps] * 1000, 3)
-        return Spikes(name, axis.place(periods.start_s[steps]), lengths_ms, notes)
+        return Spikes(name, axis.place(periods.start_s[steps]), lengths_ms, list(map(note, steps)))
 
     every = [spikes(names[kind], shown[rows]) for kind, rows in groups(main).items()]
     return Lane("Engine steps", "ms", spikes=every, note=_thinned(axis, len(during)))

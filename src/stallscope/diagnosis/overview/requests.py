@@ -44,9 +44,7 @@ def choose(load: Requests, ended_s: Floats, named_ids: Collection[int | None]) -
     measures = (ended_s - load.scheduled_s, load.first_s - load.scheduled_s, load.longest_gap_s)
     worst = [np.argsort(-np.nan_to_num(measure))[:_OF_EACH_WORST] for measure in measures]
     sample = np.linspace(0, len(load) - 1, _SAMPLE).astype(np.int64)
-    named = np.flatnonzero(
-        np.isin(load.id, [request for request in named_ids if request is not None])
-    )
+    named = np.flatnonzero(np.isin(load.id, [one for one in named_ids if one is not None]))
     return np.unique(
         np.concatenate([sample, named, np.flatnonzero(~load.ok)[:_OF_EACH_WORST], *worst])
     )
@@ -73,10 +71,10 @@ def client_view(axis: Axis, load: Requests, ended_s: Floats, chosen: Ints) -> li
     ]
 
 
-def with_engine_phases(
+def with_budgets(
     shown: list[RequestView], axis: Axis, timeline: RequestTimeline, delays: Delays
 ) -> Iterator[RequestView]:
-    """Those that succeeded, with the engine's phases."""
+    """Those that succeeded, with the engine's phases, their budgets and their delays."""
     requests, admission = timeline.requests, timeline.admission
     budgets, served = request_budgets(timeline), np.flatnonzero(requests.ok)
     ids, times = requests.id[served], timeline.times

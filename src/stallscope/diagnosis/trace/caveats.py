@@ -15,6 +15,7 @@ from stallscope.whatif.graph.analysis import TraceAnalysis
 
 _TRUSTED_REPLAY_ERROR = 0.02
 _NOTICEABLE_SKEW_S = 20e-6
+_SYNCS = (Call.SYNCHRONISE, Call.EVENT_WAIT)
 
 
 def file_warnings(run: TraceRun) -> Iterator[str]:
@@ -73,9 +74,7 @@ def not_seen(trace: TraceAnalysis) -> Iterator[str]:
         return
     if not any(len(rank.streams.launched) for rank in ranks):
         yield "the host (no launch was traced; profile with ProfilerActivity.CPU too)"
-    elif not any(
-        np.isin(r.process.call_kind, (Call.SYNCHRONISE, Call.EVENT_WAIT)).any() for r in ranks
-    ):
+    elif not any(np.isin(rank.process.call_kind, _SYNCS).any() for rank in ranks):
         yield "synchronisations (none was traced; if the program has some, they count as host work)"
     if any(rank.process.operations.are(Family.WHOLE_GRAPH).any() for rank in ranks):
         yield "the kernels inside CUDA graphs (record with nsys --cuda-graph-trace=node)"

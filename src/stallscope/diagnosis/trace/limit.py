@@ -36,10 +36,8 @@ def find_limit(trace: TraceAnalysis, fixed: Change) -> Limit | None:
         rank.streams.work_s[rank.steps.of_operation >= rank.first_step].sum() / trace.unprofiled_s
     )
     if kind == "host-work" and busy >= _BUSY_SHARE and not fixed:
-        kind, evidence = (
-            "gpu",
-            f"it works {min(busy, 1):.0%} of the time, and the host only just keeps up",
-        )
+        kind = "gpu"
+        evidence = f"it works {min(busy, 1):.0%} of the time, and the host only just keeps up"
     evidence = "with the findings fixed, " * bool(fixed) + evidence
     if kind == "host-work" and not trace.on_gpu:
         return Limit("cpu", evidence)

@@ -37,7 +37,7 @@ def _change(trace: TraceAnalysis, spec: WhatIfSpec) -> Change:
 
 def _in_rank(rank: Rank, spec: WhatIfSpec) -> Change:
     if spec.kind == "graph":
-        return changes.captured(rank, changes.forward_passes(rank))
+        return changes.captured(rank)
     if spec.kind == "prepare-first":
         return changes.prepared_first(rank)
     if spec.kind == "no-sync":

@@ -34,7 +34,8 @@ def pair(first: Page, second: Page) -> tuple[Span, tuple[Page, ...]]:
     dated = have_start_times(first, second)
     changes = list(_changes(first, second, by_bucket=not dated))
     fell, rose = min(changes, default=0) < 0, max(changes, default=0) > 0
-    if (fell and rose) or _differ(first, second):
+    other_marks = any(second.marks.get(name, mark) != mark for name, mark in first.marks.items())
+    if (fell and rose) or other_marks:
         return Span.SINCE_RESTART, (first if _saved_after(first, second) else second,)
     if not (fell or (not rose and _size(second) < _size(first))):
         later, earlier = second, first
@@ -66,10 +67,6 @@ def _check_same_kind(first: Page, second: Page) -> None:
         f"the pages are of different servers: {first.file} has {names[0]}, and {second.file} has "
         f"{names[1]}; give two pages of one server, or one page alone"
     )
-
-
-def _differ(first: Page, second: Page) -> bool:
-    return any(second.marks.get(name, mark) != mark for name, mark in first.marks.items())
 
 
 def _saved_after(page: Page, other: Page) -> bool:

@@ -6,14 +6,7 @@ import numpy as np
 
 from stallscope.engines.engine import Signal
 from stallscope.signals.metrics import Metrics
-from stallscope.signals.series import (
-    Floats,
-    Level,
-    Total,
-    ratio,
-    true_runs,
-    weighted_quantile,
-)
+from stallscope.signals.series import Floats, Level, Total, ratio, true_runs, weighted_quantile
 from stallscope.timeline.gauges.concurrency import RequestGauges, counted, spread_over
 from stallscope.timeline.timeline import LONG_PROMPT_STEPS, LONG_PROMPT_TOKENS
 

@@ -63,12 +63,8 @@ def find_straggler(ranks: Sequence[Rank]) -> Rank | None:
     """Ranks run in lockstep, so the worst sets the pace of all."""
     if not ranks:
         return None
-    losses = np.array(
-        [
-            r.lost_share + (r.late_share or 0.0) + throttled_share(r.part.run).max(initial=0)
-            for r in ranks
-        ]
-    )
+    losses = np.array([rank.lost_share + (rank.late_share or 0.0) for rank in ranks])
+    losses += [throttled_share(rank.part.run).max(initial=0) for rank in ranks]
     worst = int(losses.argmax())
     usual = np.median(np.delete(losses, worst))
     return ranks[worst] if losses[worst] >= 2 * usual + _STRAGGLER_MARGIN else None

@@ -83,9 +83,8 @@ def slice_steps(
     seconds[State.UNEXPLAINED] += (slices.busy_s - sum(seconds.values())).clip(min=0)
     if not host:
         return seconds, None
-    stalls = host.samples.attribute(
-        Slicer(slices.edges, slices.busy_s), seconds.pop(State.UNEXPLAINED)
-    )
+    slicer = Slicer(slices.edges, slices.busy_s)
+    stalls = host.samples.attribute(slicer, seconds.pop(State.UNEXPLAINED))
     seconds |= {state: seconds.get(state, 0.0) + lost_s for state, lost_s in stalls.items()}
     gpu_busy_s = slices.of(probed.device.busy_s) if probed.device else host.gpu_busy_s
     return seconds, replace(host, loss={s: seconds[s] for s in HOST_LOSSES}, gpu_busy_s=gpu_busy_s)

@@ -5,7 +5,7 @@ import numpy as np
 from stallscope.run.probe_tables import Pause, PauseKind
 from stallscope.run.reader import Run
 from stallscope.signals.requests import Requests
-from stallscope.signals.series import Floats, Ints, row_intervals, totals_by
+from stallscope.signals.series import Floats, Intervals, Ints, totals_by
 from stallscope.timeline.steps.members import NOBODY, costly_options
 from stallscope.timeline.steps.pauses import engine_pids, frontend_pids, pause_rows
 from stallscope.timeline.steps.probed import ProbedSteps
@@ -55,7 +55,7 @@ def longest_pauses(
 ) -> list[tuple[str, int, float]]:
     """The name, count and seconds of those in the span, the costliest first."""
     engines = engine_pids(run)
-    length_s = row_intervals(run, Pause).clipped(from_s, until_s).length_s
+    length_s = Intervals.of_rows(run, Pause).clipped(from_s, until_s).length_s
     chosen = pause_rows(run, engines | frontend_pids(run), kind) & (length_s > 0)
     names, pids = (run.column(Pause, column)[chosen] for column in ("name", "pid"))
     if kind is PauseKind.GC:

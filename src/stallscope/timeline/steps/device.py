@@ -64,9 +64,8 @@ def measure_device_work(
     inputs_s = np.where(queued, gap_s, np.minimum(gap_s, least_s))
     host_ahead = launches.timed & (device.end_s - host.end_s > slack_s)
     # Most of the sampling was in the queue by the time that the device got to it.
-    nearly_ahead = host_ahead | launches.timed & (
-        backlog_s > _QUEUED_SHARE * (host.end_s - host.launched_s)
-    )
+    mostly_queued = backlog_s > _QUEUED_SHARE * (host.end_s - host.launched_s)
+    nearly_ahead = host_ahead | launches.timed & mostly_queued
     unknown = np.zeros(len(steps), bool)
     for kind in (heavy, ~heavy):
         unknown |= kind & ~(kind & nearly_ahead).any()

@@ -9,7 +9,7 @@ from stallscope.engines.vllm import padded_batch
 from stallscope.floors.devices import find_device
 from stallscope.run.probe_tables import Kernel, KernelWindow
 from stallscope.run.reader import Run
-from stallscope.signals.series import Flags, Floats, groups, row_intervals, run_seconds
+from stallscope.signals.series import Flags, Floats, Intervals, groups, run_seconds
 from stallscope.timeline.steps import decode_kernel
 from stallscope.timeline.steps.periods import Periods
 from stallscope.timeline.steps.steps import Steps
@@ -73,12 +73,8 @@ class ExpertKernels:
     def excess_s(self) -> Floats:
         """Where the dense layers are as slow, it is the device's fault and not a kernel's."""
         at_fault = self.is_slow and not (self.dense and self.dense.is_slow)
-        own, replacement = self.experts, self.replacement
-        excess_s = (
-            replacement.replaced_s - replacement.seconds
-            if replacement
-            else own.seconds - own.tuned_s
-        )
+        own, new = self.experts, self.replacement
+        excess_s = new.replaced_s - new.seconds if new else own.seconds - own.tuned_s
         return np.where(self.alike & at_fault, excess_s, 0.0)
 
 
@@ -98,7 +94,7 @@ def time_experts(
     tokens = int(np.bincount(sizes[seen], minlength=1).argmax())
     if not tokens or len(seen := seen[sizes[seen] == tokens]) < _FEWEST_STEPS:
         return None
-    spans = row_intervals(run, Kernel)
+    spans = Intervals.of_rows(run, Kernel)
     own = np.isin(periods.at(spans.start_s), seen) & (run.column(Kernel, "pid") == windows[-1].pid)
     took_s = spans.length_s[own] * clock_share[seen].mean()
     by_name = groups(run.column(Kernel, "name")[own])

@@ -157,9 +157,8 @@ def _take_off_cpu(
         cache_miss_s = np.minimum(taken_s, host_s) * (1 - WARM_CACHES.value)
         step.take(state, taken_s + cache_miss_s)
         host_s, left_s = host_s - cache_miss_s, left_s - taken_s
-    ordinary_s = np.minimum(
-        left_s, _USUAL_OFF_CPU * host_s + np.minimum(excess_s, _LONGEST_BETWEEN_S)
-    )
+    usual_s = _USUAL_OFF_CPU * host_s + np.minimum(excess_s, _LONGEST_BETWEEN_S)
+    ordinary_s = np.minimum(left_s, usual_s)
     step.take(State.UNEXPLAINED, left_s - ordinary_s - waits_s - _USUAL_JITTER_S)
     return host_s + ordinary_s
 

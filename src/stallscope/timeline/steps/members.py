@@ -163,17 +163,10 @@ def find_owners(rows: list[Sequence], requests: Requests, tag: str) -> Ints:
 
 
 def _heavy(rows: list[Sequence], choices: Ints, owner: Ints, least_share: float) -> Flags:
-    params = [
-        (n, costly_options(row.options)) for row, n in zip(rows, choices.tolist(), strict=True)
-    ]
-    counts = Counter(
-        param for place, param in set(zip(owner, params, strict=True)) if place != NOBODY
-    )
+    """A sequence's kind is its `n` and its costly sampling options."""
+    kinds = list(zip(choices.tolist(), (costly_options(row.options) for row in rows), strict=True))
+    counts = Counter(kind for place, kind in set(zip(owner, kinds, strict=True)) if place != NOBODY)
     least = min(least_share * counts.total(), max(counts.values(), default=0))
-    ours = [param for param, count in counts.items() if count >= least]
-    fewest, cheapest = min(
-        ours,
-        key=lambda param: (param[0], len(param[1]), sorted(param[1])),
-        default=(1, frozenset()),
-    )
-    return np.array([n > fewest or not options <= cheapest for n, options in params], bool)
+    usual = [(n, len(opts), sorted(opts)) for (n, opts), count in counts.items() if count >= least]
+    fewest, _, cheapest = min(usual, default=(1, 0, []))
+    return np.array([n > fewest or not opts.issubset(cheapest) for n, opts in kinds], bool)

@@ -6,7 +6,7 @@ import numpy as np
 
 from stallscope.run.probe_tables import Execution, LoopTick, Pause, Step
 from stallscope.run.reader import Run
-from stallscope.signals.series import Flags, Total, row_intervals
+from stallscope.signals.series import Flags, Intervals, Total
 
 
 def engine_pids(run: Run) -> set[int]:
@@ -18,10 +18,12 @@ def frontend_pids(run: Run) -> set[int]:
 
 
 def pause_rows(run: Run, pids: Collection[int], *kinds: str) -> Flags:
-    own = np.isin(run.column(Pause, "pid"), list(pids)) & (row_intervals(run, Pause).length_s > 0)
+    own = np.isin(run.column(Pause, "pid"), list(pids)) & (
+        Intervals.of_rows(run, Pause).length_s > 0
+    )
     return own & np.isin(run.column(Pause, "kind"), list(map(str, kinds)))
 
 
 def paused_s(run: Run, pids: Collection[int], *kinds: str) -> Total:
     """Time in which any of them was under way: they nest, and ranks pause together."""
-    return row_intervals(run, Pause).where(pause_rows(run, pids, *kinds)).covered()
+    return Intervals.of_rows(run, Pause).where(pause_rows(run, pids, *kinds)).covered()

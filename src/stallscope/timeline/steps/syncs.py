@@ -5,7 +5,7 @@ import numpy as np
 from stallscope.run.deep_tables import CudaCall
 from stallscope.run.reader import Run
 from stallscope.signals.deep import waiting_calls
-from stallscope.signals.series import Floats, row_intervals
+from stallscope.signals.series import Floats, Intervals
 from stallscope.timeline.steps.steps import Launches, Marks, previous
 
 _DRAINED_S = 150e-6
@@ -23,7 +23,7 @@ def find_waits(run: Run, launches: Launches, device: Marks) -> dict[str, Floats]
         "sampling": (host.launched_s, host.end_s),
     }
     if len(run.tables[CudaCall]):
-        waiting = row_intervals(run, CudaCall).where(waiting_calls(run)).covered()
+        waiting = Intervals.of_rows(run, CudaCall).where(waiting_calls(run)).covered()
         return {part: waiting.between(*span) for part, span in spans.items()}
     free_s = {
         "preparing the inputs": previous(device.end_s),

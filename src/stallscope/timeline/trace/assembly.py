@@ -146,9 +146,8 @@ def _window(process: Process, steps: Steps, host: Host, streams: Streams) -> tup
     # A first operation that starts late was behind work from before the trace.
     first = operations.start_s.argmin()
     immediate = operations.call[first] >= 0 and streams.delay_s[first] < _LONGEST_RETURN_S
-    opening = (
-        host.node_at(steps.start_s[:1]) if immediate and steps.source else streams.entry[[first]]
-    )
+    from_host = immediate and steps.source
+    opening = host.node_at(steps.start_s[:1]) if from_host else streams.entry[[first]]
     return 0, Window(nodes, opening, closing)
 
 

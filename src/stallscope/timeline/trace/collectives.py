@@ -48,9 +48,8 @@ def match_collectives(every: list[CommOps]) -> MatchedCollectives:
     tolerance_s = np.where(ops.operation < 0, _SAME_END_ON_HOST_S, _SAME_END_S)
     tolerance_s += _SAME_END_SHARE * length_s
     for indices in (collective[rows] for rows in groups(ops.key[collective]).values()):
-        _match_ranks(
-            [indices[i] for i in groups(process[indices]).values()], end_s, tolerance_s, ids
-        )
+        ranks = [indices[rows] for rows in groups(process[indices]).values()]
+        _match_ranks(ranks, end_s, tolerance_s, ids)
     shortest_s = np.full(len(process) + 1, np.inf)
     np.minimum.at(shortest_s, ids, length_s)
     waiting_s = np.where(ids >= 0, length_s - shortest_s[ids], 0.0)
@@ -69,9 +68,7 @@ def _match_ranks(ranks: list[Ints], end_s: Floats, tolerance_s: Floats, ids: Int
             ours, theirs = _aligned(first, other, end_s)
             apart_s = end_s[theirs] - end_s[ours]
             offset_s = np.median(apart_s)
-            together = np.abs(apart_s - offset_s) <= np.maximum(
-                tolerance_s[ours], tolerance_s[theirs]
-            )
+            together = np.abs(apart_s - offset_s) <= tolerance_s[[ours, theirs]].max(axis=0)
             if together.mean() <= _IN_ORDER or abs(offset_s) > _MOST_OFFSET_S:
                 # One trace has lost events. Only the clock can help then.
                 ours, theirs = _nearest(first, other, end_s), other

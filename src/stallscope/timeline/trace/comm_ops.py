@@ -96,12 +96,10 @@ def _without_staging(process: Process, spans: Spans) -> tuple[Floats, Floats]:
     """With a GPU's tensor, gloo first waits for its copy to the host, and ends by copying back."""
     calls, arrived_s, left_s = process.calls, spans.start_s.copy(), spans.end_s.copy()
     for thread in np.unique(spans.thread):
-        ours, mine = calls.thread == thread, spans.thread == thread
+        ours, mine, kind = calls.thread == thread, spans.thread == thread, process.call_kind
         start_s, end_s = arrived_s[mine], left_s[mine]
-        drained_s = next_time_s(
-            calls.end_s[ours & (process.call_kind == Call.SYNCHRONISE)], start_s
-        )
+        drained_s = next_time_s(calls.end_s[ours & (kind == Call.SYNCHRONISE)], start_s)
         arrived_s[mine] = start_s = np.where(drained_s < end_s, drained_s, start_s)
-        copied_s = next_time_s(calls.start_s[ours & (process.call_kind == Call.COPY)], start_s)
+        copied_s = next_time_s(calls.start_s[ours & (kind == Call.COPY)], start_s)
         left_s[mine] = np.minimum(copied_s, end_s)
     return arrived_s, left_s

@@ -162,11 +162,10 @@ def _apportion(
 ) -> None:
     length_s = rank.process.operations.length_s[chosen]
     share = ratio(length_s, np.bincount(of, length_s)[of])
+    floor_s, moved = floor_s[of] * share, moved[of] * share
     # A kernel that beats its floor proves the estimate wrong.
-    plausible = floor_s[of] * share <= length_s
-    floors.set_for(
-        chosen[plausible], basis, (floor_s[of] * share)[plausible], (moved[of] * share)[plausible]
-    )
+    plausible = floor_s <= length_s
+    floors.set_for(chosen[plausible], basis, floor_s[plausible], moved[plausible])
 
 
 def _from_grids(floors: Floors, run: TraceRun, rank: Rank, peaks: DevicePeaks) -> None:

@@ -89,9 +89,8 @@ def _before_prefix_was_cached(timeline: RequestTimeline, spec: RequestClass) -> 
     requests, first = timeline.requests, np.zeros(len(timeline.requests), bool)
     first_turn = np.flatnonzero((requests.class_name == spec.name) & (requests.turn == 0))
     for rows in groups(requests.stage[first_turn]).values():
-        members = first_turn[rows][
-            np.argsort(requests.scheduled_s[first_turn[rows]], kind="stable")
-        ]
+        members = first_turn[rows]
+        members = members[np.argsort(requests.scheduled_s[members], kind="stable")]
         cached_by_s = timeline.times.first_s[members[: spec.prefixes]]
         own = np.arange(len(members)) % len(cached_by_s)
         first[members] = timeline.admission.slot_s[members] <= cached_by_s[own]

@@ -86,9 +86,9 @@ def waits_inside(rank: Rank, spans: Intervals) -> Flags:
     return np.asarray(avoidable_waits(rank) & (here - first >= _BEFORE) & enough_after)
 
 
-def captured(rank: Rank, spans: Intervals) -> Change:
+def captured(rank: Rank) -> Change:
     """A wait in the middle stays, with the host's work around it, between two graphs."""
-    host, streams, process = rank.host, rank.streams, rank.process
+    host, streams, process, spans = rank.host, rank.streams, rank.process, forward_passes(rank)
     inside, held = spans.contains(host.time_s), waits_inside(rank, spans)
     inside[host.place(rank.waits.start_s[held])] = False
     inside[(host.place(rank.waits.end_s[held]) + 1).clip(max=len(inside) - 1)] = False
