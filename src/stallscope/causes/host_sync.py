@@ -14,11 +14,10 @@ import numpy as np
 from stallscope.causes.base.candidate import Candidate, GraphFix
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.evidence import LiveEvidence
-from stallscope.causes.base.trace_facts import how_often, per_step
+from stallscope.causes.base.trace_facts import how_often, per_step, profiler_cost
 from stallscope.engines.knobs import Feature
 from stallscope.run.probe_tables import Setting
 from stallscope.signals.series import Flags
-from stallscope.timeline.assumptions import PROFILER_SLOWDOWN
 from stallscope.timeline.state import State
 from stallscope.timeline.trace.assembly import Rank
 from stallscope.timeline.trace.sites import call_site_at, outermost_operator
@@ -98,7 +97,7 @@ def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
         advice,
         ruled_out_reason=reason,
         culprit=site,
-        assumed=(PROFILER_SLOWDOWN,),
+        assumed=(profiler_cost(rank),),
         least_share=max(_LEAST_SYNC_SHARE, trace.unexplained_idle_share),
         uncertainty=lambda gain: gain.within(0.7, 1.2),
         graph_fix=GraphFix("no-sync", 6, change, unblocks="graph" if in_passes else None),

@@ -15,10 +15,11 @@ import numpy as np
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate, GraphFix
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.evidence import LiveEvidence
+from stallscope.causes.base.trace_facts import profiler_cost
 from stallscope.engines.knobs import Feature
 from stallscope.run.probe_tables import Setting
 from stallscope.signals.series import Flags, Floats
-from stallscope.timeline.assumptions import PROFILER_SLOWDOWN
+from stallscope.timeline.assumptions import GRAPH_LAUNCH_US
 from stallscope.timeline.sources.estimates import runs_eagerly
 from stallscope.timeline.state import State
 from stallscope.timeline.trace.assembly import Rank
@@ -62,6 +63,7 @@ def detect(seen: LiveEvidence) -> Candidate | None:
         ruled_out_reason=f"launching decode steps kernel by kernel cost {share:.0%}",
         uncertainty=lambda gain: gain.widened(_WARM_ERROR),
         culprit=culprit,
+        assumed=(GRAPH_LAUNCH_US,),
     )
 
 
@@ -101,7 +103,7 @@ def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
         ruled_out_reason=figures,
         least_share=max(_LEAST_SHARE, trace.unexplained_idle_share),
         uncertainty=lambda gain: gain.within(0.4, 1.6),
-        assumed=(PROFILER_SLOWDOWN,),
+        assumed=(profiler_cost(rank),),
         graph_fix=GraphFix("graph", 7, trace.everywhere(changes.captured)),
     )
 
@@ -121,7 +123,7 @@ def _around_graphs(trace: TraceAnalysis, rank: Rank, replayed: Flags) -> Candida
         ruled_out_reason=f"the model runs in a graph, and {figures}",
         least_share=max(_LEAST_SHARE * weight, NOTICEABLE_SHARE, trace.unexplained_idle_share),
         uncertainty=lambda gain: gain.within(0.3, 1.4),
-        assumed=(PROFILER_SLOWDOWN,),
+        assumed=(profiler_cost(rank),),
         graph_fix=GraphFix(
             "graph",
             7,

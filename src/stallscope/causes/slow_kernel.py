@@ -3,7 +3,7 @@ not tuned for the shape.
 
 In a server it needs a model with experts and [a kernel window](method.md#kernel-windows), and only
 decode steps of the window's size count. The experts' kernels take over twice what a tuned kernel
-would, with 8 µs for each to start. Or gpt-oss runs up to 32 tokens in vLLM's default tile on one
+would. Or gpt-oss runs up to 32 tokens in vLLM's default tile on one
 Hopper GPU, and takes over 1.3 times as long as [the decode kernel](tuning.md#the-decode-kernel)
 would; that time is **only scaled** from an H200 for other GPUs and for gpt-oss-120b. A GPU whose
 dense layers are as slow does not count. Skewed routing, as with random weights, lowers the true
@@ -20,7 +20,12 @@ from stallscope.causes.base.candidate import Candidate, GraphFix
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.evidence import LiveEvidence
 from stallscope.causes.base.trace_facts import FLOOR_SOURCES, how_often, longest_name
-from stallscope.timeline.assumptions import DECODE_KERNEL_PEAK_SHARE, KERNEL_PEAK_SHARE
+from stallscope.timeline.assumptions import (
+    DECODE_KERNEL_PEAK_SHARE,
+    EXPERTS_START_US,
+    KERNEL_PEAK_SHARE,
+    KERNEL_START_US,
+)
 from stallscope.timeline.state import State
 from stallscope.timeline.trace.floors import SLOW, Basis
 from stallscope.timeline.trace.names import Family, family_of, label_of, tile_of
@@ -71,7 +76,9 @@ def detect(seen: LiveEvidence) -> Candidate | None:
         advice,
         ruled_out_reason=reason,
         uncertainty=_short_of_it,
-        assumed=(DECODE_KERNEL_PEAK_SHARE if replacement else KERNEL_PEAK_SHARE,),
+        assumed=(DECODE_KERNEL_PEAK_SHARE,)
+        if replacement
+        else (KERNEL_PEAK_SHARE, EXPERTS_START_US),
         culprit=own.name,
     )
 
@@ -119,7 +126,7 @@ def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
         advice,
         ruled_out_reason=ruled_out_reason,
         culprit=name,
-        assumed=(KERNEL_PEAK_SHARE,),
+        assumed=(KERNEL_PEAK_SHARE, KERNEL_START_US),
         uncertainty=lambda gain: gain.within(*bounds),
         graph_fix=GraphFix("tune", 8, change),
     )

@@ -16,13 +16,13 @@ from stallscope.causes.base.trace_facts import FLOOR_SOURCES, longest_name, per_
 from stallscope.run.probe_tables import Kernel
 from stallscope.signals.series import Flags
 from stallscope.timeline.trace.assembly import Rank
-from stallscope.timeline.trace.floors import KERNEL_START_S, Basis
+from stallscope.timeline.trace.floors import Basis
 from stallscope.timeline.trace.names import Family, label_of
 from stallscope.whatif.graph import changes
 from stallscope.whatif.graph.analysis import TraceAnalysis
 from stallscope.whatif.graph.replay import Change
 
-_SMALL_COPY_BYTES = 64 * 2**10
+_SMALL_COPY_BYTES, _LONG_COPY_S = 64 * 2**10, 80e-6
 
 
 def detect_in_trace(trace: TraceAnalysis) -> Candidate | None:
@@ -72,7 +72,7 @@ def _large_copies(trace: TraceAnalysis, rank: Rank) -> Flags:
     """A small one costs only its wait, which is a synchronisation's. ROCm may give no size."""
     operations = rank.process.operations
     size = trace.run.column(Kernel, "copied_bytes")[operations.row]
-    large = (size >= _SMALL_COPY_BYTES) | (size == 0) & (operations.length_s > 20 * KERNEL_START_S)
+    large = (size >= _SMALL_COPY_BYTES) | (size == 0) & (operations.length_s > _LONG_COPY_S)
     return np.asarray(operations.are(Family.HOST_COPY) & large)
 
 

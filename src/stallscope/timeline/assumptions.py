@@ -41,6 +41,7 @@ WARM_CACHES = Assumption(
 HOST_WITH_GRAPH = Assumption(
     0.68, "With a CUDA graph, the host's other work in a step takes {} of the time", _ON_VLLM
 )
+GRAPH_LAUNCH_US = Assumption(80, "An engine takes {} us to launch a step's graph", _ON_VLLM)
 LEFT_WITH_GRAPH = Assumption(
     0.1, "A CUDA graph leaves a step its kernels' time, and at least {} of its length", _ON_VLLM
 )
@@ -73,6 +74,10 @@ BATCH_PRIOR_ON_GPU = Assumption(0.01, f"On a GPU, {_EACH_SEQUENCE}", _NO_OTHER_B
 BATCH_PRIOR = Assumption(0.5, "{} of a decode step grows with its batch", _NO_OTHER_BATCH)
 
 KERNEL_PEAK_SHARE = Assumption(0.7, "A tuned kernel reaches {} of the device's peak", _A_GUESS)
+KERNEL_START_US = Assumption(4, "Even a tuned kernel takes {} us to start", _A_GUESS)
+EXPERTS_START_US = Assumption(
+    8, "An experts' kernel takes {} us to start and find its rows", _A_GUESS
+)
 DECODE_KERNEL_PEAK_SHARE = Assumption(
     0.87,
     "stallscope's decode kernel reaches {} of the memory bandwidth",
@@ -82,6 +87,9 @@ LINK_PEAK_SHARE = Assumption(0.6, "Collectives reach {} of their link's peak", _
 KERNELS_FUSED = Assumption(3, "Fusion turns {} small kernels into one", _A_GUESS)
 PROFILER_SLOWDOWN = Assumption(
     1.8, "PyTorch's profiler makes the host's dispatch take {} times as long", "fitted on an H200"
+)
+PROFILER_WITH_STACKS = Assumption(
+    3, "With Python stacks, the profiler makes dispatch take {} times as long", _A_GUESS
 )
 
 WEIGHT_LOAD_GBS = Assumption(1, "A local NVMe drive loads weights at {} GB/s", _A_GUESS)

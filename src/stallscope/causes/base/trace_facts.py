@@ -3,6 +3,7 @@
 import numpy as np
 
 from stallscope.signals.series import Flags
+from stallscope.timeline.assumptions import PROFILER_SLOWDOWN, PROFILER_WITH_STACKS, Assumption
 from stallscope.timeline.trace.assembly import Rank
 from stallscope.timeline.trace.floors import Basis
 from stallscope.units import duration
@@ -34,3 +35,7 @@ def longest_name(rank: Rank, chosen: Flags) -> tuple[Flags, str]:
     operations = rank.process.operations
     code = np.argmax(np.bincount(operations.name[chosen], operations.length_s[chosen] + 1e-12))
     return chosen & (operations.name == code), operations.names[code]
+
+
+def profiler_cost(rank: Rank) -> Assumption:
+    return PROFILER_WITH_STACKS if rank.process.file.with_stacks else PROFILER_SLOWDOWN

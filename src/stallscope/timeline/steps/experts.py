@@ -10,14 +10,13 @@ from stallscope.floors.devices import find_device
 from stallscope.run.probe_tables import Kernel, KernelWindow
 from stallscope.run.reader import Run
 from stallscope.signals.series import Flags, Floats, Intervals, groups, run_seconds
+from stallscope.timeline.assumptions import EXPERTS_START_US
 from stallscope.timeline.steps import decode_kernel
 from stallscope.timeline.steps.periods import Periods
 from stallscope.timeline.steps.steps import Steps
 from stallscope.timeline.trace.floors import SLOW, batch_cost, part_floor_s, tuned_kernel_s
 from stallscope.timeline.trace.names import Family, family_of
 
-# Before it reads a weight, such a kernel starts and looks up its expert and its rows.
-_START_S = 8e-6
 _FEWEST_STEPS = 4
 # The decode kernel's speed was measured, so it needs less margin than a floor does.
 _SLOWER_THAN_REPLACEMENT = 1.3
@@ -34,7 +33,7 @@ class KernelGroup:
 
     @property
     def tuned_s(self) -> float:
-        return tuned_kernel_s(self.floor_s, self.kernels * _START_S)
+        return tuned_kernel_s(self.floor_s, self.kernels * EXPERTS_START_US.value / 1e6)
 
     @property
     def is_slow(self) -> bool:

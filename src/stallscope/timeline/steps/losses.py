@@ -11,7 +11,7 @@ import numpy as np
 from stallscope.run.probe_tables import PauseKind, Setting
 from stallscope.run.reader import Run
 from stallscope.signals.series import Flags, Floats, Intervals, Total, ratio
-from stallscope.timeline.assumptions import HOST_WITH_GRAPH, WARM_CACHES
+from stallscope.timeline.assumptions import GRAPH_LAUNCH_US, HOST_WITH_GRAPH, WARM_CACHES
 from stallscope.timeline.state import State
 from stallscope.timeline.steps.device import DeviceWork
 from stallscope.timeline.steps.pauses import engine_pids, paused_s
@@ -25,7 +25,6 @@ PAUSES = {
     PauseKind.GC: State.GC,
 }
 
-_GRAPH_LAUNCH_S = 80e-6
 _SEQUENCES_THAT_DOUBLE_IT = 10
 # Launching a step takes over this many times the host's other work for one sequence.
 _LAUNCH_FACTOR = 5
@@ -124,7 +123,8 @@ def losses_with_device(
 
     # A step with a prefill is launched kernel by kernel on any healthy server.
     model_share = ratio(launches.host.launched_s - launches.host.forward_s, launching_s)
-    in_graph_s = (host_s - working_s * model_share) * HOST_WITH_GRAPH.value + _GRAPH_LAUNCH_S
+    in_graph_s = (host_s - working_s * model_share) * HOST_WITH_GRAPH.value
+    in_graph_s += GRAPH_LAUNCH_US.value / 1e6
     saved_s = (host_s - in_graph_s).clip(min=0) * (decoding & work.starved)
     step.take(State.LAUNCHING, saved_s)
     return Losses(step.lost_s, step.left_s, host_s - saved_s, step.device_s, usual_between_s)

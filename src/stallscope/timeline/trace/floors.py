@@ -13,7 +13,7 @@ from stallscope.run.probe_tables import Kernel
 from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import KernelCounters, Matmul
 from stallscope.signals.series import Flags, Floats, Ints, ratio
-from stallscope.timeline.assumptions import KERNEL_PEAK_SHARE
+from stallscope.timeline.assumptions import KERNEL_PEAK_SHARE, KERNEL_START_US
 from stallscope.timeline.trace.assembly import Rank
 from stallscope.timeline.trace.counters import match_counters, peak_shares
 from stallscope.timeline.trace.events import Codes
@@ -21,8 +21,6 @@ from stallscope.timeline.trace.names import Family, LabelledEnum
 
 # A slow kernel takes this many times as long as a tuned one.
 SLOW = 2.0
-# Even a tuned kernel takes this long to start.
-KERNEL_START_S = 4e-6
 
 # PyTorch's gathers and elementwise kernels move about this much in each thread.
 _THREAD_BYTES = 16
@@ -61,7 +59,7 @@ class Floors:
 
     @property
     def tuned_s(self) -> Floats:
-        return np.asarray(tuned_kernel_s(self.seconds, KERNEL_START_S), float)
+        return np.asarray(tuned_kernel_s(self.seconds, KERNEL_START_US.value / 1e6), float)
 
     def set_for(self, chosen: Ints, basis: Basis, seconds: Floats, moved_bytes: Floats) -> None:
         self.seconds[chosen], self.basis[chosen] = seconds, basis

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.signals.series import Flags, Floats, Intervals, Ints, Total
-from stallscope.timeline.assumptions import PROFILER_SLOWDOWN
+from stallscope.timeline.assumptions import PROFILER_SLOWDOWN, PROFILER_WITH_STACKS
 from stallscope.timeline.trace.events import Codes, Process, Spans
 from stallscope.timeline.trace.graph import Builder, Nodes, PathPart, as_float32
 from stallscope.timeline.trace.names import Call
@@ -24,7 +24,7 @@ _PROFILER_OVERHEAD = re.compile("Buffer Request|Buffer Flush|Instrumentation")
 # A longer stretch without a new operator or call is the program's own work, not dispatch.
 _LONGEST_DISPATCH_S = 150e-6
 # How many times as long PyTorch's profiler makes dispatch, and the most that it adds for an event.
-_PLAIN, _WITH_STACKS = (PROFILER_SLOWDOWN.value, 10e-6), (3.0, 50e-6)
+_PLAIN, _WITH_STACKS = (PROFILER_SLOWDOWN.value, 10e-6), (PROFILER_WITH_STACKS.value, 50e-6)
 # Without CUPTI, NVIDIA's driver launches a graph in about this long.
 _GRAPH_LAUNCH_S = 20e-6
 
