@@ -4,6 +4,7 @@ Usage, in vLLM's Python on a Hopper GPU: decode.py STEP...
 
     check     every variant at every batch size, on awkward weights and routing, in several shapes
     time      gpt-oss-20b's layer; `time:128:1472` is for those experts and that inner width
+    dense     the dense kernel at every batch size, in both models' shapes on 1 to 8 GPUs
     reload    graphs of the kernel and of a second layout, after their weights have been replaced
     sanitize  a few launches on small weights, to be run under compute-sanitizer
 """
@@ -15,23 +16,28 @@ import sys
 from unittest.mock import MagicMock, patch
 
 import torch
+from torch.nn import functional
 
 from stallscope.run.tuning import LayerTiming, Shape
+from stallscope.tuning import dense as dense_knobs
 from stallscope.tuning.configs import spelled
+from stallscope.tuning.dense import Matrix
 from stallscope.tuning.families.decode import knobs
+from stallscope.tuning.families.decode.dense import multiply
 from stallscope.tuning.families.decode.kernel import kernel_for, weights_of
 from stallscope.tuning.families.ogs import layer as ogs
 from stallscope.tuning.families.ogs.layouts import Copies
 from stallscope.tuning.layer_timing import gain_of
 from stallscope.tuning.reloads import Reloads
-from stallscope.tuning.worker.inputs import Batch, distance, reference
+from stallscope.tuning.worker.inputs import TIMES_DEFAULT, Batch, distance, reference
 from stallscope.tuning.worker.opening import open_bench
 from stallscope.tuning.worker.protocol import Compare, Compile, Open
 
 # Of 20b and 120b: whole, and as vLLM pads them on 2, 4 and 8 GPUs.
 SHAPES = [Shape(n, 4, 2880, i, "mxfp4") for n in (32, 128) for i in (2880, 1472, 768, 384)]
+MATRICES = [Matrix(32, 2880), Matrix(128, 2880)]
+MATRICES += [m for n in (1, 2, 4, 8) for m in (Matrix(5120 // n, 2880), Matrix(2880, 4096 // n))]
 SHARED_BYTES = 227 * 2**10
-TIMES_DEFAULT = 1.5
 
 # Every layer has all FP4 codes. These are the powers of two of its scales, and of its inputs.
 WEIGHTS = {
@@ -103,6 +109,29 @@ def check():
                 check_layer(shape, name)
 
 
+def check_dense(matrix, sizes, with_cublas=True):
+    """With a bias and without. Rows of NaN follow the batch, and must stay apart and unwritten."""
+    weights, own_bias = torch.randn(matrix).bfloat16().T, torch.randn(matrix.rows).bfloat16()
+    ratios = []
+    for tokens, warps, bias in itertools.product(sizes, dense_knobs.WARPS, (own_bias, None)):
+        x = torch.randn(tokens, matrix.depth) * 2.0 ** torch.randint(-30, 30, (tokens, 1))
+        x = torch.cat([x, torch.full_like(x, torch.nan)]).bfloat16()[:tokens]
+        out = x.new_full((tokens + 1, matrix.rows), torch.nan)
+        assert multiply(bias, x, weights, out[:tokens], warps) and out[tokens].isnan().all()
+        expected = x.float() @ weights.float() + (0 if bias is None else bias)
+        default = functional.linear(x, weights.T, bias) if with_cublas else expected.bfloat16()
+        theirs = distance(default, expected)
+        ratios.append(distance(out[:tokens], expected) / theirs)
+        assert ratios[-1] <= TIMES_DEFAULT, (tokens, warps, ratios[-1])
+    print(f"{matrix}: at most {max(ratios):.2f} of the default's error")
+
+
+def dense():
+    with torch.device("cuda"):
+        for matrix in MATRICES:
+            check_dense(matrix, range(1, dense_knobs.MOST_TOKENS + 1))
+
+
 def tensors_of(layer):
     weights = weights_of(*layer._stored, layer._quantisation)
     return [one.data for part in weights.values() for one in part]
@@ -136,6 +165,9 @@ def reload():
 
 def sanitize():
     with torch.device("cuda"):
+        for matrix in (Matrix(32, 2880), Matrix(2880, 512), Matrix(1280, 4096)):
+            # cuBLAS's own bfloat16 kernels crash under racecheck.
+            check_dense(matrix, (1, 9, 16), with_cublas=False)
         for shape in (Shape(8, 4, 2880, 2880, "mxfp4"), Shape(40, 4, 2880, 384, "mxfp4")):
             layer = layer_of(shape, WEIGHTS["usual"][0])
             configs = knobs.variants(shape, SHARED_BYTES)

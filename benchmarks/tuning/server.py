@@ -5,7 +5,7 @@ Usage: server.py MODEL OUT STEP...
 MODEL is a folder with the model's config.json and a tokenizer. The steps:
 
     whole      search and validate
-    short      the same, with a search of 45 s up to 64 tokens
+    short      the same, with a search of 45 s up to 64 tokens, and beside Marlin
     healthy    diagnose the server as it is
     planted    diagnose a bad tile, tune from that run, and diagnose with the table
     overreach  validate a table that is right up to 4 tokens, and bad above (after `whole`)
@@ -36,8 +36,8 @@ def command(model, **variables):
         *("env", *(f"{name}={value}" for name, value in variables.items())),
         *f"vllm serve {model} --served-model-name m --host 127.0.0.1 --port {PORT}".split(),
         *("--load-format", "dummy", "--attention-backend", "TRITON_ATTN"),
-        *("--max-model-len", "4096", "--max-num-seqs", "32", "--gpu-memory-utilization", "0.3"),
-        *("--kv-cache-memory-bytes", "4000000000", "--cudagraph-capture-sizes", *GRAPHS.split()),
+        *("--max-model-len", "4096", "--max-num-seqs", "32", "--gpu-memory-utilization", "0.9"),
+        *("--cudagraph-capture-sizes", *GRAPHS.split()),
     ]
 
 
@@ -58,6 +58,7 @@ def whole(model, out):
 
 def short(model, out):
     options = {"tokens": (1, 2, 4, 8, 16, 32, 64), "time_budget": 45, "html": False}
+    options["backends"] = ("marlin",)
     shown(tune(model, launch=command(model), out=out / "short", announce=print, **options))
 
 

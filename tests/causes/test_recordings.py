@@ -64,7 +64,7 @@ def test_the_injected_cause_comes_first_and_no_fault_gives_no_finding(diagnosed,
 
 def test_every_recording_of_one_run_has_its_truth():
     singles = {name for name in recordings() if not cases_in(name)}
-    # Those two are the subjects of test_sglang.py and tuning/test_rival.py.
+    # Those two are the subjects of test_sglang.py and tuning/test_untuned.py.
     assert singles == {*TRUTH, "sglang-cpu-small-kv", "untuned-h200"}
 
 

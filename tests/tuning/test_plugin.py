@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace as Bag
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
@@ -19,7 +20,9 @@ EXPERTS = "vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_m
 LOADER = "vllm.model_executor.layers.fused_moe.oracle.mxfp4"
 BASE = "vllm.v1.worker.worker_base"
 KERNEL = "stallscope.tuning.families.decode.kernel"
-OURS = tuple(f"stallscope.tuning.families.{name}" for name in ("ogs", "decode.b", "decode.s"))
+OURS = tuple(
+    f"stallscope.tuning.families.{name}" for name in ("ogs", "decode.b", "decode.d", "decode.s")
+)
 OTHERS = ["torch", "triton", "triton.language", "triton.runtime.jit", "triton_kernels.routing"]
 OTHERS += ["triton_kernels.matmul_ogs", "triton_kernels.topk_details._topk_forward"]
 OTHERS += ["triton_kernels.tensor", "triton_kernels.tensor_details.layout", "vllm"]
@@ -169,3 +172,24 @@ def test_a_decode_kernel_that_does_not_compile_leaves_the_default(start, capsys,
 def test_a_server_on_another_back_end_is_not_tuned(flags):
     with pytest.raises(InputError, match="back end 'marlin', and only triton"):
         tune("model", launch=["vllm", "serve", "model", *flags])
+
+
+def test_the_dense_kernel_takes_only_its_matrix_and_its_range(start, capsys):
+    calls = Bag(**dict.fromkeys(("mm", "addmm", "bias_addmm"), lambda *_, **__: "cuBLAS"))
+    inductor = {"torch._inductor.kernel.mm": Bag()}
+    inductor["torch._inductor.select_algorithm"] = Bag(extern_kernels=calls)
+    torch = MagicMock(**{"cuda.get_device_properties.return_value.multi_processor_count": 132})
+    building = {"stallscope.tuning.families.decode.building": MagicMock()}
+    server = start(config={"dense.32x2880": 8}, torch=torch, **inductor, **building)
+    multiply = sys.modules["stallscope.tuning.families.decode.dense"].multiply = MagicMock()
+
+    def ran(tokens, rows=32, **factors):
+        x, weights = np.zeros((tokens, 2880)), np.zeros((2880, rows))
+        return calls.addmm("bias", x, weights, out="ours", **factors)
+
+    assert ran(1) == "cuBLAS", "the experts may yet refuse the table"
+    project_up(server)
+    assert [ran(4, alpha=1), ran(5), ran(1, rows=64), ran(1, beta=2)] == ["ours"] + ["cuBLAS"] * 3
+    assert only_line(capsys).startswith(f"{messages.CONFIRMED} 1 to 4 tokens: gemm_stallscope")
+    multiply.side_effect = RuntimeError("no launch")
+    assert [ran(1), ran(1)] == ["cuBLAS"] * 2 and only_line(capsys).startswith(messages.REFUSED)

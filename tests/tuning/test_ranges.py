@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope.comparison.results import Ratio, Verdict
-from stallscope.run.tuning import Range, range_at
+from stallscope.run.tuning import Range, Shape, Table, Target, range_at
 from stallscope.tuning.configs import key_of
-from stallscope.tuning.cutting import cut_back, cuts_for
-from stallscope.tuning.ranges import DEFAULT, choose, cliffs_of, ranges_of
+from stallscope.tuning.cutting import cut_back, cuts_for, cuts_for_memory
+from stallscope.tuning.ranges import DEFAULT, choose, cliffs_of, combined, ranges_of
 from stallscope.tuning.results import ServerLoad
 
 A, B, C = ((("tile", number),) for number in (1, 2, 3))
@@ -85,3 +85,27 @@ def test_a_cut_leaves_no_loser_no_gap_and_no_new_tile(times, ratios):
         assert piece.config in (None, range_at(ranges, tokens).config)
         assert not (piece.config and (tokens, 1.2) in ratios)
     assert after == ranges or any(ratio > 1 for _, ratio in ratios)
+
+
+def test_a_kv_cache_that_shrinks_by_over_two_percent_costs_the_ranges_that_took_it():
+    target = Target("matmul_ogs", "NVIDIA H100", {}, Shape(128, 4, 2880, 2880, "mxfp4"))
+    ranges = Range(1, 32, {"decode.warps": 15}), Range(33, 64, {"block_n": 128})
+    whole, first = (Table(target=target, table=some) for some in (ranges, ranges[:1]))
+    assert not cuts_for_memory(whole, (1000, 981)) and not cuts_for_memory(whole, None)
+    (cut,) = cuts_for_memory(whole, (1000, 970))
+    assert cut.min_tokens == 33 and "3.0% smaller; --keep-layout" in cut.reason
+    assert [cut.min_tokens for cut in cuts_for_memory(first, (1000, 970))] == [1]
+
+
+@given(TIMES, TIMES)
+def test_a_combined_table_has_the_knobs_of_both_at_every_size(times, other_times):
+    one = table(times)
+    other = [
+        Range(r.min_tokens, r.max_tokens, r.config and {"other": r.config["tile"]})
+        for r in table(other_times)
+    ]
+    both = combined([one, other])
+    for tokens in range(1, max(*times, *other_times) + 2):
+        spans = (range_at(each, tokens) for each in (one, other, both))
+        first, second, found = ((span and span.config) or {} for span in spans)
+        assert found == first | second

@@ -1,4 +1,4 @@
-"""Searches, a validation and diagnoses of gpt-oss-20b on an H200, in format version 1."""
+"""Searches, validations and diagnoses of gpt-oss-20b on an H200 and an H100, in format 1."""
 
 import dataclasses
 import json
@@ -13,6 +13,7 @@ from stallscope import InputError, analyse
 from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.run.reader import read_run
 from stallscope.run.tuning import Shape, range_at
+from stallscope.tuning.dense import matrices_in
 from stallscope.tuning.families import family_named
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.tables import read_table
@@ -39,6 +40,19 @@ def test_a_stored_search_gives_its_table_its_gains_and_its_page(runs):
     assert Path(result["variables"]["STALLSCOPE_TABLE"]).is_file()
     page = Path("page/report.html").read_text()
     assert page.count("the floor") == 2 and page.count(' default"') == 18
+
+
+def test_each_dense_projection_joins_the_ranges_that_it_won(tmp_path):
+    run = unpack("decode-h100", tmp_path) / "short"
+    result = analyse(run, html=False)
+    assert table_of(Journal.of(run), family_named("matmul_ogs")) == result.table
+    assert [len(matrices_in(span.config)) for span in result.table] == [3, 0, 0]
+    assert [size.tokens for size in result.sizes] == [1, 2, 4, 8, 16, 32, 64]
+    assert list(result.dense) == ["5120x2880", "2880x4096", "32x2880"]
+    assert all(size.low > 1.05 for sizes in result.dense.values() for size in sizes)
+    # Marlin pads the weights, so their random values differed, and so did its answers.
+    assert "answers differ" in result.validation.backends[0].error
+    assert "No other back end both ran and gave the same answers" in result.verdict
 
 
 def test_the_server_confirms_every_range_and_gains_at_every_load(runs):

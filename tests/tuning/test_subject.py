@@ -38,3 +38,8 @@ def test_each_gpu_gets_its_share_of_an_expert():
 def test_what_cannot_be_tuned_is_told_why(given, cause):
     with pytest.raises(InputError, match=cause):
         subject(**given)
+
+
+def test_each_gpu_gets_its_heads_of_the_dense_projections_and_the_whole_router():
+    found = subject(ranks=8, head_dim=128, num_key_value_heads=4)
+    assert list(map(str, found.dense)) == ["768x2048", "2048x512", "128x2048"]

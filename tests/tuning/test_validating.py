@@ -23,10 +23,10 @@ def _short(monkeypatch):
     write_table(Table(target=TARGET, table=RANGES), Path("given"))
 
 
-def validated(mood):
+def validated(mood, **options):
     server = Path(__file__).with_name("tiled.py")
     command = [f"MOOD={mood}", sys.executable, str(server), "--port", str(free_port())]
-    return validate_table("given", command, out="out", html=False)
+    return validate_table("given", command, out="out", html=False, **options)
 
 
 def test_the_range_that_loses_goes_back_to_the_default():
@@ -62,4 +62,21 @@ def test_a_table_without_tiles_starts_no_server():
     write_table(Table(target=TARGET, table=(Range(1, 8, None),)), Path("given"))
     with pytest.raises(InputError, match="changes no tile"):
         validated("follows")
+    assert not Path("out").exists()
+
+
+def test_other_back_ends_are_set_against_the_table_where_they_can_run(monkeypatch):
+    monkeypatch.setattr(validating, "_STREAMS", (1,))
+    result = validated("follows", backends=("humming", "marlin"))
+    humming, marlin = result.validation.backends
+    assert "not installed" in humming.error and not humming.loads
+    assert marlin.error is None and marlin.loads[0].ratio.ratio > 2
+    assert "The best other back end is `--moe-backend marlin`" in result.verdict
+    assert analyse("out", html=False) == result
+
+
+@pytest.mark.parametrize("name", ["", "--enforce-eager", "Marlin", "a b"])
+def test_what_is_no_name_of_a_back_end_starts_no_server(name):
+    with pytest.raises(InputError, match="--backends"):
+        validated("follows", backends=[name])
     assert not Path("out").exists()

@@ -15,9 +15,14 @@ path, mood = os.environ.get(TABLE_VARIABLE), os.environ.get("MOOD")
 ranges = read_table(Path(path)).tuned if path else []
 if path and mood == "crashes":
     sys.exit("RuntimeError: CUDA out of memory")
+if "humming" in sys.argv:
+    sys.exit("ValueError: humming is not installed")
 if path:
     print(f"{messages.REFUSED} it is for another GPU" if mood == "refuses" else messages.CONFIRMED)
     print(messages.GRAPHS, 1, 2, 4, 8)
+
+
+default_ms = 48 if "marlin" in sys.argv else 16
 
 
 def answer(number):
@@ -27,13 +32,13 @@ def answer(number):
     for _ in range(tokens):
         time.sleep(0.002)
         span = range_at(ranges, server.in_flight)
-        time.sleep((span.config["block_m"] if span else 16) / 1000)
+        time.sleep((span.config["block_m"] if span else default_ms) / 1000)
         yield event()
     yield event("", "length") + usage(
         tokens, prompt_tokens=len(server.bodies[number]["prompt"].split())
     )
 
 
-with MockServer(port=int(sys.argv[-1])) as server:
+with MockServer(port=int(sys.argv[2])) as server:
     server.script, server.logprob = answer, -3.0 if path and mood == "errs" else -1.0
     time.sleep(600)

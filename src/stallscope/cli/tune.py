@@ -25,6 +25,7 @@ _VALIDATION = (
     o.launch("Validate the table by starting this server with and without it."),
     option("--url", str, "URL", "Where that server answers.", "its --port"),
     option("--repeats", int, "N", "Its starts with the table, and without.", default=2),
+    option("--backends", str, "NAME,...", "vLLM's others to try: marlin, TRITON_ATTN, or all."),
     o.READY_TIMEOUT,
     o.API_KEY_ENV,
 )
@@ -47,7 +48,7 @@ _RUN = (o.JSON, o.out("A new directory, or that of the same command to go on wit
 def search(json: bool, tokens: str | None = None, **given: Any) -> None:
     """Time tiles and kernels for the experts on this GPU, and write a table of those that win."""
     sizes = None if tokens is None else parse_numbers("--tokens", tokens, int)
-    _finish(stallscope.tune(tokens=sizes, announce=output.tell, **given), json)
+    _finish(stallscope.tune(tokens=sizes, **_arguments(**given)), json)
 
 
 @tune.command()
@@ -69,7 +70,11 @@ def validate(json: bool, **given: Any) -> None:
     """Start a server with and without a table, and cut the table back to what holds."""
     if "launch" not in given:
         raise InputError("give the server's command after --")
-    _finish(stallscope.validate_table(announce=output.tell, **given), json)
+    _finish(stallscope.validate_table(**_arguments(**given)), json)
+
+
+def _arguments(backends: str = "", **given: Any) -> dict[str, Any]:
+    return given | {"backends": backends.split(",") if backends else (), "announce": output.tell}
 
 
 def _finish(result: "stallscope.Tuning", as_json: bool) -> None:

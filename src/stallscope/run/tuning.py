@@ -150,4 +150,10 @@ class LayerTiming(msgspec.Struct, frozen=True, tag="final"):
     detail: str = ""
 
 
-Record = Size | Screening | LayerTiming
+class DenseTiming(LayerTiming, frozen=True, kw_only=True, tag="dense"):
+    """The same of one dense projection, after a small kernel that stands for the norm."""
+
+    matrix: str
+
+
+Record = Size | Screening | LayerTiming | DenseTiming

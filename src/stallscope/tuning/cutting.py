@@ -3,10 +3,14 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from stallscope.comparison.results import Verdict
-from stallscope.run.tuning import Range, range_at
+from stallscope.run.tuning import Range, Table, range_at
+from stallscope.tuning.families import family_named
 from stallscope.tuning.results import Cut, ServerLoad
 
+# Of a load's time, and of the KV cache.
 MARGIN = 0.02
 
 
@@ -22,6 +26,16 @@ def cuts_for(table: Sequence[Range], loads: Sequence[ServerLoad]) -> tuple[Cut, 
         if (lost := next((load for load in losses if span.holds(load.tokens)), None))
         for low, high in _unproved(span, loads)
     )
+
+
+def cuts_for_memory(table: Table, kv_tokens: tuple[int, int] | None) -> tuple[Cut, ...]:
+    """If the KV cache shrank too much, the ranges that take memory go, or else all."""
+    if not kv_tokens or (lost := 1 - kv_tokens[1] / kv_tokens[0]) <= MARGIN:
+        return ()
+    family = family_named(table.target.kernel)
+    costly = [one for one in table.tuned if family.extra_bytes(replace(table, table=(one,)))]
+    advice = "; --keep-layout searches for tiles that take less" * bool(costly)
+    return withdrawn(costly or table.table, f"with it the KV cache was {lost:.1%} smaller{advice}")
 
 
 def withdrawn(table: Sequence[Range], reason: str) -> tuple[Cut, ...]:

@@ -7,10 +7,13 @@ from pathlib import Path
 import msgspec
 
 from stallscope.errors import InputError
-from stallscope.run.tuning import Config, LayerTiming, Record, Screening, Size
+from stallscope.run.tuning import Config, DenseTiming, LayerTiming, Record, Screening, Size
 from stallscope.tuning.configs import Key, key_of
 
 JOURNAL_FILE = "measurements.jsonl"
+
+# By tokens, and by configuration.
+Timings = dict[int, dict[Key, LayerTiming]]
 
 _MAX_BYTES = 256 * 2**20
 
@@ -19,7 +22,8 @@ class Journal:
     def __init__(self, file: Path) -> None:
         self.sizes: dict[int, Size] = {}
         self.screenings: dict[tuple[int, str], dict[Key, Screening]] = {}
-        self.layer_timings: dict[int, dict[Key, LayerTiming]] = {}
+        self.layer_timings: Timings = {}
+        self.dense: dict[str, Timings] = {}
         self._file = file
         for record in _records(file) if file.is_file() else ():
             self._keep(record)
@@ -45,9 +49,8 @@ class Journal:
 
     def faults(self) -> Iterator[Screening | LayerTiming]:
         yield from (one for cell in self.screenings.values() for one in cell.values() if one.fault)
-        yield from (
-            one for size in self.layer_timings.values() for one in size.values() if one.fault
-        )
+        for timings in (self.layer_timings, *self.dense.values()):
+            yield from (one for size in timings.values() for one in size.values() if one.fault)
 
     def _keep(self, record: Record) -> None:
         match record:
@@ -56,6 +59,9 @@ class Journal:
             case Screening():
                 cell = self.screenings.setdefault((record.tokens, record.part), {})
                 cell[key_of(record.config)] = record
+            case DenseTiming():
+                own = self.dense.setdefault(record.matrix, {})
+                own.setdefault(record.tokens, {})[key_of(record.config)] = record
             case LayerTiming():
                 self.layer_timings.setdefault(record.tokens, {})[key_of(record.config)] = record
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from stallscope.comparison.intervals import t_quantile
 from stallscope.run.tuning import Config, LayerTiming
+from stallscope.tuning import dense
 from stallscope.tuning.configs import Key
-from stallscope.tuning.journal import Journal
+from stallscope.tuning.journal import Journal, Timings
 from stallscope.tuning.measuring import Measurer
 from stallscope.tuning.ranges import DEFAULT, changes, choose, penalty
 from stallscope.tuning.search import Progress, Scope, Search
@@ -36,10 +37,10 @@ def gain_of(timing: LayerTiming) -> Gain:
     return Gain(math.exp(mean), math.exp(mean - half), math.exp(mean + half))
 
 
-def layer_times(journal: Journal, *, wins_only: bool) -> dict[int, dict[Key, float]]:
+def layer_times(measured: Timings, *, wins_only: bool) -> dict[int, dict[Key, float]]:
     """In microseconds, on the scale of the default's first measurement."""
     times = {}
-    for tokens, timings in sorted(journal.layer_timings.items()):
+    for tokens, timings in sorted(measured.items()):
         gains = {k: gain_of(f) for k, f in timings.items() if min(len(f.us), len(f.default_us)) > 1}
         if DEFAULT in gains:
             default_us = statistics.median(timings[DEFAULT].us)
@@ -78,16 +79,24 @@ def time_layers(
         compare(between)
 
 
+def time_dense_projections(scope: Scope, measurer: Measurer, progress: Progress) -> None:
+    if scope.dense and scope.family.tunes_dense(scope.opened.device):
+        progress("Timing dense projections", 0, 0)
+        sizes = [tokens for tokens in scope.tokens if tokens <= dense.MOST_TOKENS]
+        # One loss ends it, since each would cost a new worker.
+        all(measurer.time_dense(matrix, tokens) for matrix in scope.dense for tokens in sizes)
+
+
 def _neighbours_winners(journal: Journal) -> dict[int, list[Config]]:
     """A range can span only the sizes at which its configuration was measured."""
-    times = layer_times(journal, wins_only=True)
+    times = layer_times(journal.layer_timings, wins_only=True)
     winners = [dict(min(each, key=each.__getitem__)) for each in times.values()]
     return {tokens: winners[max(place - 2, 0) : place + 3] for place, tokens in enumerate(times)}
 
 
 def _around_cliffs(journal: Journal) -> dict[int, list[Config]]:
-    chosen = choose(layer_times(journal, wins_only=True))
-    times = layer_times(journal, wins_only=False)
+    chosen = choose(layer_times(journal.layer_timings, wins_only=True))
+    times = layer_times(journal.layer_timings, wins_only=False)
     return {
         middle: [dict(chosen[below]), dict(chosen[above])]
         for below, above in changes(chosen)

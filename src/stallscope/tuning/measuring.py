@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from stallscope.errors import InputError
-from stallscope.run.tuning import Config, LayerTiming, Screening, Size
+from stallscope.run.tuning import Config, DenseTiming, LayerTiming, Screening, Size
 from stallscope.tuning.configs import key_of
+from stallscope.tuning.dense import Matrix
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.supervisor import WorkerLost
 from stallscope.tuning.worker.compiling import PATIENCE_S
@@ -18,6 +19,7 @@ from stallscope.tuning.worker.protocol import (
     Outcome,
     Request,
     Screen,
+    TimeDense,
 )
 
 T = TypeVar("T")
@@ -91,6 +93,21 @@ class Measurer:
                 passed.setdefault(tokens, []).append((config, outcome))
         for tokens, checked in passed.items():
             self._time(tokens, checked)
+
+    def time_dense(self, matrix: Matrix, tokens: int) -> bool:
+        """False if the worker was lost over it."""
+        if tokens in self.journal.dense.get(str(matrix), {}):
+            return True
+        try:
+            for timing in self._worker.ask(
+                TimeDense(tokens, matrix), list[DenseTiming], _COMPARE_S
+            ):
+                self.journal.add(timing)
+        except WorkerLost as lost:
+            config, why = {matrix.knob: None}, (lost.fault, lost.detail)
+            self.journal.add(DenseTiming(tokens, config, (), (), None, *why, matrix=str(matrix)))
+            return False
+        return True
 
     def _time(self, tokens: int, checked: list[tuple[Config, Outcome]]) -> None:
         configs = [{}, *(config for config, _ in checked if config)]

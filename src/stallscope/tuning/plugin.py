@@ -86,6 +86,10 @@ class TableDispatcher:
         self._checked: set[tuple[int, str]] = set()
         self._expected: tuple[Range, str, Config] | None = None
 
+    @property
+    def in_use(self) -> bool:
+        return self.asked and not self.refused
+
     def accepts(self, shape: Shape) -> bool:
         if shape not in self._verdicts and not self._broken:
             target = self.table.target

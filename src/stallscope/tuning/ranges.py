@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -72,6 +72,19 @@ def ranges_of(
         end = min(end, most_tokens(chosen[tokens]) or end)
         ranges.append(Range(start, end, dict(chosen[tokens]) or None))
         start = end + 1
+    return tuple(ranges)
+
+
+def combined(tables: Sequence[Sequence[Range]]) -> tuple[Range, ...]:
+    """One table with the knobs of all. Their ranges must have ends."""
+    spans = [span for table in tables for span in table]
+    starts = sorted({n for span in spans for n in (span.min_tokens, (span.max_tokens or 0) + 1)})
+    ranges: list[Range] = []
+    for start, end in itertools.pairwise(starts):
+        configs = (span.config or {} for span in spans if span.holds(start))
+        config = {knob: value for each in configs for knob, value in each.items()} or None
+        first = ranges.pop().min_tokens if ranges and ranges[-1].config == config else start
+        ranges.append(Range(first, end - 1, config))
     return tuple(ranges)
 
 

@@ -61,6 +61,14 @@ class ServerLoad(msgspec.Struct, frozen=True):
     verdict: Verdict
 
 
+class Backend(msgspec.Struct, frozen=True):
+    """Another of the engine's back ends. Its `loads` are over those of the table's server."""
+
+    flag: str
+    error: str | None
+    loads: tuple[ServerLoad, ...]
+
+
 class Cut(msgspec.Struct, frozen=True):
     min_tokens: int
     max_tokens: int | None
@@ -84,6 +92,7 @@ class Validation(msgspec.Struct, frozen=True, kw_only=True):
     confirmed: tuple[str, ...] = ()
     cuts: tuple[Cut, ...] = ()
     untested: tuple[str, ...] = ()
+    backends: tuple[Backend, ...] = ()
 
 
 class Tuning(msgspec.Struct, frozen=True, kw_only=True):
@@ -95,6 +104,7 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     beyond: str
     target: Target | None = None
     sizes: tuple[SizeResult, ...] = ()
+    dense: dict[str, tuple[SizeResult, ...]] = {}
     cliffs: tuple[Cliff, ...] = ()
     heat_maps: tuple[HeatMap, ...] = ()
     tried: int = 0

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from stallscope.run.tuning import Config
 from stallscope.tuning.configs import for_part, key_of, tile_for
+from stallscope.tuning.dense import Matrix
 from stallscope.tuning.families.family import Family
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.measuring import Job, Measurer
@@ -36,6 +37,7 @@ class Scope:
     opened: Opened
     tokens: Sequence[int]
     keep_layout: bool
+    dense: Sequence[Matrix] = ()
 
 
 class Search:

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from stallscope.errors import InputError
 from stallscope.run.documents import replace_file
 from stallscope.run.manifest import FORMAT_VERSION
 from stallscope.run.tuning import TABLE_FILE, Config, Device, Range, Table
+from stallscope.tuning import dense
 from stallscope.tuning.configs import spelled
 from stallscope.tuning.families import family_named
 from stallscope.tuning.families.family import Family
@@ -68,10 +70,16 @@ def _checked(table: Table) -> Table:
     for one in table.table:
         if one.min_tokens > (one.max_tokens or one.min_tokens):
             raise InputError(f"the range of {one} is empty")
-        if most := family.most_tokens(one.config or {}):
-            _check_layer_kernel(one, most, family.layer_kernels(table.target.shape, _DEVICES[0]))
+        _check_dense(one, family)
+        experts = dense.for_experts(one.config)
+        if most := family.most_tokens(experts):
+            _check_layer_kernel(
+                replace(one, config=experts),
+                most,
+                family.layer_kernels(table.target.shape, _DEVICES[0]),
+            )
         else:
-            _check_knobs(one.config or {}, family)
+            _check_knobs(experts, family)
     for one, other in itertools.pairwise(table.table):
         if one.max_tokens is None or one.max_tokens >= other.min_tokens:
             raise InputError(f"the ranges of {one} and {other} overlap, or are out of order")
@@ -86,6 +94,16 @@ def _check_layer_kernel(span: Range, most_tokens: int, layer_kernels: list[Confi
         )
     if not span.max_tokens or span.max_tokens > most_tokens:
         raise InputError(f"the kernel for {span} takes at most {most_tokens}")
+
+
+def _check_dense(span: Range, family: Family) -> None:
+    for matrix, warps in dense.matrices_in(span.config).items():
+        if not (family.tunes_dense(_DEVICES[0]) and matrix.fits):
+            raise InputError(f"{family.name} has no kernel for {matrix.knob}")
+        if type(warps) is not int or warps not in dense.WARPS:
+            raise InputError(f"{matrix.knob} must be one of {dense.WARPS}")
+        if not span.max_tokens or span.max_tokens > dense.MOST_TOKENS:
+            raise InputError(f"{matrix.knob} takes at most {dense.MOST_TOKENS} tokens")
 
 
 def _check_knobs(config: Config, family: Family) -> None:

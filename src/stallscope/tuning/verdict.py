@@ -1,19 +1,30 @@
 """From measurements to a table and a result."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import geometric_mean
 
 from msgspec.structs import replace
 
 from stallscope.comparison.results import Verdict
-from stallscope.run.tuning import Range, Table, TuningManifest, range_at
+from stallscope.run.tuning import Config, Range, Table, TuningManifest, range_at
 from stallscope.tuning.configs import Key, key_of, tile_for
+from stallscope.tuning.dense import for_experts, matrices_in
 from stallscope.tuning.families import family_named
 from stallscope.tuning.families.family import Family
 from stallscope.tuning.heat_maps import heat_map
-from stallscope.tuning.journal import Journal
+from stallscope.tuning.journal import Journal, Timings
 from stallscope.tuning.layer_timing import gain_of, layer_times
-from stallscope.tuning.ranges import DEFAULT, TOLERANCE, Times, choose, cliffs_of, ranges_of
-from stallscope.tuning.results import HeatMap, SizeResult, Skipped, Tuning, Validation
+from stallscope.tuning.ranges import (
+    DEFAULT,
+    TOLERANCE,
+    Times,
+    choose,
+    cliffs_of,
+    combined,
+    ranges_of,
+)
+from stallscope.tuning.results import Backend, HeatMap, SizeResult, Skipped, Tuning, Validation
 
 COMPLETE, OUT_OF_TIME = "complete", "out-of-time"
 
@@ -21,8 +32,10 @@ COMPLETE, OUT_OF_TIME = "complete", "out-of-time"
 def table_of(journal: Journal, family: Family) -> tuple[Range, ...]:
     """A size whose timing broke off stays with the default, so that no range runs across it."""
     times = {tokens: {DEFAULT: 1.0} for tokens in journal.sizes}
-    times |= layer_times(journal, wins_only=True)
-    return ranges_of(times, choose(times), lambda key: family.most_tokens(dict(key)))
+    times |= layer_times(journal.layer_timings, wins_only=True)
+    experts = ranges_of(times, choose(times), lambda key: family.most_tokens(dict(key)))
+    dense = (layer_times(timings, wins_only=True) for timings in journal.dense.values())
+    return combined([experts, *(ranges_of(own, choose(own)) for own in dense)])
 
 
 def judge_sweep(times_us: Times, warnings: Sequence[str]) -> Tuning:
@@ -49,10 +62,10 @@ def judge_search(
     table: Table,
     validation: Validation | None,
 ) -> Tuning:
-    times = layer_times(journal, wins_only=False)
-    keys = {n: key_of(span.config if (span := range_at(table.table, n)) else None) for n in times}
-    chosen = {tokens: key for tokens, key in keys.items() if key in times[tokens]}
-    sizes = tuple(_measured(_size(n, times, key), key, journal) for n, key in chosen.items())
+    times = layer_times(journal.layer_timings, wins_only=False)
+    chosen = _chosen(times, table, for_experts)
+    floors_us = {tokens: sum(size.floors_us.values()) for tokens, size in journal.sizes.items()}
+    sizes = _measured(journal.layer_timings, chosen, floors_us)
     complete = manifest.ending == COMPLETE
     return Tuning(
         run=name,
@@ -61,6 +74,7 @@ def judge_search(
         beyond=_beyond(table.table),
         target=table.target,
         sizes=sizes,
+        dense={name: _dense(name, own, table) for name, own in journal.dense.items()},
         cliffs=cliffs_of(times, chosen),
         heat_maps=tuple(_heat_maps(journal)),
         tried=sum(map(len, journal.screenings.values())),
@@ -91,10 +105,30 @@ def _size(tokens: int, times: Times, key: Key) -> SizeResult:
     )
 
 
-def _measured(size: SizeResult, key: Key, journal: Journal) -> SizeResult:
-    timing, described = journal.layer_timings[size.tokens][key], journal.sizes.get(size.tokens)
-    gain, floor_us = gain_of(timing), sum(described.floors_us.values()) if described else None
-    return replace(size, floor_us=floor_us, low=gain.low, high=gain.high, error=timing.error)
+def _chosen(times: Times, table: Table, own: Callable[[Config | None], Config]) -> dict[int, Key]:
+    spans = {tokens: range_at(table.table, tokens) for tokens in times}
+    keys = {tokens: key_of(own(span.config if span else None)) for tokens, span in spans.items()}
+    return {tokens: key for tokens, key in keys.items() if key in times[tokens]}
+
+
+def _dense(name: str, timings: Timings, table: Table) -> tuple[SizeResult, ...]:
+    def own(config: Config | None) -> Config:
+        return {one.knob: warps for one, warps in matrices_in(config).items() if str(one) == name}
+
+    return _measured(timings, _chosen(layer_times(timings, wins_only=False), table, own), {})
+
+
+def _measured(
+    timings: Timings, chosen: Mapping[int, Key], floors_us: Mapping[int, float]
+) -> tuple[SizeResult, ...]:
+    times, sizes = layer_times(timings, wins_only=False), []
+    for tokens, key in chosen.items():
+        timing, size = timings[tokens][key], _size(tokens, times, key)
+        gain, floor_us = gain_of(timing), floors_us.get(tokens)
+        sizes.append(
+            replace(size, floor_us=floor_us, low=gain.low, high=gain.high, error=timing.error)
+        )
+    return tuple(sizes)
 
 
 def _heat_maps(journal: Journal) -> Iterator[HeatMap]:
@@ -136,6 +170,8 @@ def _sentences(
         yield f"No gain for {kernel} was found so far."
     if table.tuned:
         yield _in_the_server(validation)
+    if validation and validation.backends:
+        yield _of_backends(validation.backends)
 
 
 def _in_the_server(validation: Validation | None) -> str:
@@ -150,6 +186,21 @@ def _in_the_server(validation: Validation | None) -> str:
     return (
         f"The server's TPOT falls at {len(faster)} of {len(decodes)} loads, with {faster[0].load} "
         f"by {1 - ratio.ratio:.1%} ({1 - (ratio.high or 1):.1%} to {1 - (ratio.low or 0):.1%})."
+    )
+
+
+def _of_backends(backends: Sequence[Backend]) -> str:
+    def ratios(backend: Backend) -> list[float]:
+        return [load.ratio.ratio for load in backend.loads if load.ratio]
+
+    if not (ran := [one for one in backends if ratios(one) and not one.error]):
+        return "No other back end both ran and gave the same answers."
+    best = min(ran, key=lambda one: geometric_mean(ratios(one)))
+    verdicts = Counter(load.verdict for load in best.loads)
+    return (
+        f"The best other back end is `{best.flag}`: it is faster than the table's server at "
+        f"{verdicts[Verdict.FASTER]} of {len(best.loads)} loads, and slower at "
+        f"{verdicts[Verdict.SLOWER]}."
     )
 
 

@@ -10,7 +10,7 @@ from stallscope.report.bars import intervals
 from stallscope.report.document import Detail, Document, Section, Shade, Table, Text
 from stallscope.run.tuning import Range
 from stallscope.tuning.configs import tile_for
-from stallscope.tuning.results import HeatMap, ServerLoad, SizeResult, Tuning, Validation
+from stallscope.tuning.results import Backend, HeatMap, ServerLoad, SizeResult, Tuning, Validation
 
 # A tile that takes this many times the best has the palest colour.
 _PALEST = 2.0
@@ -24,9 +24,16 @@ _LEGEND = (
 def document(result: Tuning) -> Document:
     sections = [_tuning_table(result)]
     if result.sizes:
-        sections.append(Section("One layer, in microseconds", [_sizes(result), *_search(result)]))
+        sections.append(
+            Section("One layer, in microseconds", [_sizes(result.sizes), *_search(result)])
+        )
+    sections += [
+        Section(f"The dense projection of {name}, in microseconds", [_sizes(sizes)])
+        for name, sizes in result.dense.items()
+        if sizes
+    ]
     if result.validation:
-        sections.append(_validation(result.validation))
+        sections += [_validation(result.validation), *map(_backend, result.validation.backends)]
     sections += [_heat_map(one, one is result.heat_maps[-1]) for one in result.heat_maps]
     return Document(
         headline=result.verdict,
@@ -105,14 +112,14 @@ def _ranges(table: Sequence[Range]) -> Table:
     return Table(("Range", *knobs), rows)
 
 
-def _sizes(result: Tuning) -> Table:
+def _sizes(sizes: Sequence[SizeResult]) -> Table:
     columns = {
-        "Tokens": [str(size.tokens) for size in result.sizes],
-        "Default": [_us(size.default_us) for size in result.sizes],
-        "Table": [_us(size.us) for size in result.sizes],
-        "Best": [_us(size.best_us) for size in result.sizes],
-        "Floor": [_us(size.floor_us) for size in result.sizes],
-        "Speedup": list(map(_speedup, result.sizes)),
+        "Tokens": [str(size.tokens) for size in sizes],
+        "Default": [_us(size.default_us) for size in sizes],
+        "Table": [_us(size.us) for size in sizes],
+        "Best": [_us(size.best_us) for size in sizes],
+        "Floor": [_us(size.floor_us) for size in sizes],
+        "Speedup": list(map(_speedup, sizes)),
     }
     shown = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
     return Table(tuple(shown), list(zip(*shown.values(), strict=True)))
@@ -152,13 +159,22 @@ def _validation(found: Validation) -> Section:
         lines.append(
             f"No load's batch had {', '.join(found.untested)}; only the layer was timed there."
         )
-    headings = ("Load", "Figure", "Without", "With", "Change", "Verdict")
-    ratios = [load.ratio for load in found.loads]
-    bars = intervals([(r.ratio, r.low, r.high) if r else None for r in ratios])
-    rows = list(map(_load, found.loads))
-    table = Table(headings, rows, bars, "Faster, the same, slower")
+    table = _loads(found.loads, "Without")
     lines.append(f"The experiment: {found.run}")
     return Section("The server without the table and with it, in ms", [table, *map(Text, lines)])
+
+
+def _backend(found: Backend) -> Section:
+    lines = [Text(f"Ruled out: {found.error}")] * bool(found.error)
+    title = f"The table's server, and that with {found.flag}, in ms"
+    return Section(title, [_loads(found.loads, "Table"), *lines])
+
+
+def _loads(loads: Sequence[ServerLoad], first: str) -> Table:
+    headings = ("Load", "Figure", first, "With", "Change", "Verdict")
+    ratios = [load.ratio for load in loads]
+    bars = intervals([(r.ratio, r.low, r.high) if r else None for r in ratios])
+    return Table(headings, list(map(_load, loads)), bars, "Faster, the same, slower")
 
 
 def _load(load: ServerLoad) -> tuple[str, ...]:

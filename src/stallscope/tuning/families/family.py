@@ -36,6 +36,10 @@ class Dispatcher(Protocol):
     table: Table
     reloads: Reloads
 
+    @property
+    def in_use(self) -> bool:
+        """The experts have run with it, and it has not been refused."""
+
     def accepts(self, shape: Shape) -> bool: ...
 
     def give_up(self, error: Exception) -> None:
@@ -73,6 +77,10 @@ class Family(ABC):
     def most_tokens(self, config: Config) -> int | None:
         """The largest batch of a layer kernel. A tile has no limit."""
         return None
+
+    def tunes_dense(self, device: Device) -> bool:
+        """Whether its models' dense projections have a candidate too."""
+        return False
 
     def layout_knob(self, device: Device) -> str | None:
         """The knob whose value the stored weights must match."""

@@ -79,6 +79,9 @@ class MatmulOgs(Family):
     def most_tokens(self, config: Config) -> int | None:
         return decode.MOST_TOKENS if decode.own_knobs(config) else None
 
+    def tunes_dense(self, device: Device) -> bool:
+        return device.arch == HOPPER
+
     def layout_knob(self, device: Device) -> str | None:
         return "num_warps" if device.arch == HOPPER else None
 

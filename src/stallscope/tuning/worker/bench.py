@@ -13,8 +13,8 @@ from stallscope.errors import InputError
 from stallscope.run.tuning import Config, Device, Fault, Shape, Size
 from stallscope.tuning.families.family import WEIGHT_BYTES, Family, Layer, Tensor
 from stallscope.tuning.worker.compiling import compile_for
-from stallscope.tuning.worker.graphs import Graphs
-from stallscope.tuning.worker.inputs import Batch, distance, random_batch, reference
+from stallscope.tuning.worker.graphs import Graphs, alternate
+from stallscope.tuning.worker.inputs import TIMES_DEFAULT, Batch, distance, random_batch, reference
 from stallscope.tuning.worker.protocol import (
     Check,
     Compare,
@@ -22,6 +22,7 @@ from stallscope.tuning.worker.protocol import (
     Describe,
     Outcome,
     Screen,
+    TimeDense,
     in_brief,
 )
 
@@ -32,9 +33,8 @@ _MOST_LAYERS = 16
 _MEMORY_SHARE = 0.25
 _FEWEST_CALLS, _MOST_CALLS, _ROWS_IN_A_GRAPH = 4, 16, 2048
 _CLEARLY_SLOWER = 1.1
-_ROUNDS = 16
 # Rounding to 16 bits moves a result by about 0.4%, and a wrong tile by far more.
-_LEAST_LIMIT, _TIMES_DEFAULT = 0.01, 1.5
+_LEAST_LIMIT = 0.01
 _FARTHEST_DEFAULT = 0.15
 
 
@@ -48,7 +48,8 @@ class Bench:
         self._bytes_per_s = self._graphs.bytes_per_s()
         self._matrix_bytes = shape.hidden * shape.inner * WEIGHT_BYTES[shape.weights]
         least_read = min(family.parts.values()) * shape.per_token * self._matrix_bytes
-        wanted = math.ceil(_TIMES_L2 * device.l2_bytes / least_read)
+        self._past_l2_bytes = _TIMES_L2 * device.l2_bytes
+        wanted = math.ceil(self._past_l2_bytes / least_read)
         room = (
             _MEMORY_SHARE * torch.cuda.mem_get_info()[0] / (3 * shape.experts * self._matrix_bytes)
         )
@@ -61,7 +62,7 @@ class Bench:
         self._examples = lru_cache(64)(self._work_out)
         self._limit = lru_cache(64)(self._error_limit)
 
-    def answer(self, request: Compile | Describe | Screen | Check | Compare) -> object:
+    def answer(self, request: Compile | Describe | Screen | Check | Compare | TimeDense) -> object:
         match request:
             case Compile(jobs):
                 calls = [partial(self._run, *self._screened(n)[0], config) for n, config in jobs]
@@ -74,6 +75,10 @@ class Bench:
                 return self._screen(request)
             case Compare(tokens, configs):
                 return self._compare(tokens, configs)
+            case TimeDense(tokens, matrix):
+                from stallscope.tuning.worker.dense import time_dense
+
+                return time_dense(self._graphs, matrix, tokens, self._past_l2_bytes)
 
     def _describe(self, tokens: int) -> Size:
         experts = statistics.fmean(len(b.chosen.unique()) for _, b in self._screened(tokens))
@@ -111,11 +116,7 @@ class Bench:
         for config in configs:
             self._run(*batches[0], config)
             graphs.append(self._graphs.capture([partial(self._run, *b, config) for b in batches]))
-        rounds: list[list[float]] = [[] for _ in configs]
-        for number in range(_ROUNDS):
-            for graph, times in list(zip(graphs, rounds, strict=True))[:: (-1) ** number]:
-                times.append(graph.us(3))
-        return rounds
+        return alternate(graphs)
 
     def _run(self, layer: Layer, batch: Batch, config: Config) -> Tensor:
         return layer.run(batch.x, batch.logits, config)
@@ -151,4 +152,4 @@ class Bench:
                 f"the engine's own {self._family.name} is {error:.0%} from the reference at "
                 f"{tokens} token(s), so no result of it can be checked"
             )
-        return max(_TIMES_DEFAULT * error, _LEAST_LIMIT)
+        return max(TIMES_DEFAULT * error, _LEAST_LIMIT)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 _COPY_BYTES = 2**29
+_ROUNDS = 16
 
 
 class Graphs:
@@ -46,3 +47,12 @@ class Graph:
         events[-1].synchronize()
         took_ms = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
         return 1000 * float(statistics.median(took_ms)) / self._calls
+
+
+def alternate(graphs: Sequence[Graph]) -> list[list[float]]:
+    """The rounds of each, in microseconds."""
+    rounds: list[list[float]] = [[] for _ in graphs]
+    for number in range(_ROUNDS):
+        for graph, times in list(zip(graphs, rounds, strict=True))[:: (-1) ** number]:
+            times.append(graph.us(3))
+    return rounds

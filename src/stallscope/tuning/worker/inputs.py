@@ -7,6 +7,9 @@ import torch
 from stallscope.run.tuning import Shape
 from stallscope.tuning.families.family import Layer, Tensor
 
+# The most that a candidate may be from the reference, as a multiple of the default.
+TIMES_DEFAULT = 1.5
+
 # Of each expert's popularity, against a token's own taste. The busiest gets about twice its share.
 _SKEW = 0.3
 _UNCHOSEN = -8.0

@@ -3,6 +3,7 @@
 import msgspec
 
 from stallscope.run.tuning import Config, Device, Fault, Range, Shape, Target
+from stallscope.tuning.dense import Matrix
 
 
 class Open(msgspec.Struct, frozen=True, tag=True):
@@ -50,6 +51,13 @@ class Compare(msgspec.Struct, frozen=True, tag=True):
     configs: list[Config]
 
 
+class TimeDense(msgspec.Struct, frozen=True, tag=True):
+    """The answer has a `DenseTiming` for the default and for each candidate."""
+
+    tokens: int
+    matrix: Matrix
+
+
 class Outcome(msgspec.Struct, frozen=True):
     us: float | None = None
     error: float | None = None
@@ -65,7 +73,7 @@ class Answer(msgspec.Struct, frozen=True):
     refused: bool = False
 
 
-Request = Open | Compile | Describe | Screen | Check | Compare
+Request = Open | Compile | Describe | Screen | Check | Compare | TimeDense
 
 
 def in_brief(error: BaseException) -> str:

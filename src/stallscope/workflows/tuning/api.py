@@ -45,6 +45,7 @@ def tune(
     launch: Sequence[str] | None = None,
     url: str | None = None,
     repeats: int = 2,
+    backends: Sequence[str] = (),
     ready_timeout: float | None = None,
     api_key: str | None = None,
     out: PathLike | None = None,
@@ -53,15 +54,16 @@ def tune(
 ) -> Tuning:
     """Search the tiles of the experts' kernel of `source`, a model or a run, on this host's GPU.
 
-    With `launch`, a server's command, the table is then validated through that server at `url`.
+    With `launch`, a server's command, the table is then validated through that server at `url`,
+    and compared with vLLM's other `backends`.
     With `ray`, the search takes that cluster's free GPUs, or `workers` of them.
     """
     _require_posix()
     check_number("time-budget", time_budget, MAX_SECONDS)
     check_cluster(ray, workers)
-    if url and not launch:
-        raise InputError("--url needs a server's command after --")
-    server = _server(launch, url, repeats, ready_timeout, api_key) if launch else None
+    if (url or backends) and not launch:
+        raise InputError(f"--{'url' if url else 'backends'} needs a server's command after --")
+    server = _server(launch, url, repeats, ready_timeout, api_key, backends) if launch else None
     ranks = (
         flag_value(launch or (), "--tensor-parallel-size")
         if tensor_parallel is None
@@ -76,6 +78,8 @@ def tune(
     run, table = search(subject, options, Path(out) if out else None, progress)
     if server and table.tuned:
         validate(table, server, run, tell, html)
+    elif backends:
+        tell("There is no table to compare back ends with; `stallscope experiment` can try them")
     return analyse_tuning(run, run, html)
 
 
@@ -85,6 +89,7 @@ def validate_table(
     *,
     url: str | None = None,
     repeats: int = 2,
+    backends: Sequence[str] = (),
     ready_timeout: float | None = None,
     api_key: str | None = None,
     out: PathLike | None = None,
@@ -96,7 +101,7 @@ def validate_table(
     tried, run = read_table(Path(table), read_input), Path(out or new_run_path())
     if not tried.tuned:
         raise InputError(f"{table} changes no tile, so there is nothing to validate")
-    server = _server(launch, url, repeats, ready_timeout, api_key)
+    server = _server(launch, url, repeats, ready_timeout, api_key, backends)
     manifest = TuningManifest(digest="", target=tried.target, ending=COMPLETE)
     if command_of(run) != TUNE_COMMAND or read_manifest(run, TuningManifest) != manifest:
         check_unused(run)
@@ -131,12 +136,17 @@ def _validation(run: Path) -> Validation | None:
 
 
 def _server(
-    launch: Sequence[str], url: str | None, repeats: int, timeout_s: float | None, key: str | None
+    launch: Sequence[str],
+    url: str | None,
+    repeats: int,
+    timeout_s: float | None,
+    key: str | None,
+    backends: Sequence[str],
 ) -> Server:
     for backend in _BACKEND.findall(" ".join(launch))[-1:]:
         require_backend(backend)
     url = url or f"http://127.0.0.1:{flag_value(launch, '--port') or 8000}"
-    server = Server(url, launch, Client(key, {}, None), repeats, timeout_s)
+    server = Server(url, launch, Client(key, {}, None), repeats, timeout_s, backends)
     server.check()
     return server
 

@@ -19,8 +19,8 @@ from stallscope.run.experiment import read_experiment
 from stallscope.run.probe_tables import Setting
 from stallscope.run.tuning import Table
 from stallscope.tuning import messages
-from stallscope.tuning.cutting import MARGIN, cut_back, cuts_for, withdrawn
-from stallscope.tuning.results import ServerLoad, Validation
+from stallscope.tuning.cutting import MARGIN, cut_back, cuts_for, cuts_for_memory, withdrawn
+from stallscope.tuning.results import Backend, ServerLoad, Validation
 from stallscope.workflows.experiment.runner import RunCache, normalised_path
 
 STREAMS, PREFILL = "streams", "prefill"
@@ -33,7 +33,7 @@ Sides = list[list[RunSample]]
 def judge_table(table: Table, directory: Path, run_cache: RunCache) -> Validation:
     manifest, trials = read_experiment(directory)
     experiment, said = run_cache.judge(directory), _Said.of(directory / manifest.variants[1].folder)
-    baseline, tuned = experiment.variants
+    baseline, tuned, *others = experiment.variants
     result = Validation(
         run=directory.name, correctness=tuned.correctness, failures=_failures(baseline, tuned)
     )
@@ -47,25 +47,36 @@ def judge_table(table: Table, directory: Path, run_cache: RunCache) -> Validatio
         return replace(result, cuts=withdrawn(table.table, reason))
     if tuned.status is not Status.RESULT:
         return replace(result, cuts=withdrawn(table.table, _trouble(tuned)))
-    streams, prefills = (
-        [
-            [
-                run_cache.sample(normalised_path(directory, t.runs[name]))
-                for t in trials
-                if t.variant == v.name
-            ]
-            for v in manifest.variants
+
+    def runs(workload: str, *variants: VariantResult) -> Sides:
+        own = ([t for t in trials if t.variant == v.name] for v in variants)
+        return [
+            [run_cache.sample(normalised_path(directory, t.runs[workload])) for t in ts]
+            for ts in own
         ]
-        for name in (STREAMS, PREFILL)
+
+    def loads_of(*pair: VariantResult) -> tuple[ServerLoad, ...]:
+        return *_decodes(runs(STREAMS, *pair), said.graphs), _prefill(runs(PREFILL, *pair))
+
+    def backend(other: VariantResult) -> Backend:
+        error = None if other.status is Status.RESULT else other.reason or other.status
+        ran = other.status in (Status.RESULT, Status.WRONG)
+        return Backend(other.name, error, loads_of(tuned, other) if ran else ())
+
+    loads = loads_of(baseline, tuned)
+    # A start that compiles the model leaves less for the cache.
+    before, after = (
+        max(_setting(run, Setting.KV_TOKENS) or 0 for run in side)
+        for side in runs(STREAMS, baseline, tuned)
     )
-    loads = (*_decodes(streams, said.graphs), _prefill(prefills))
-    cuts = cuts_for(table.table, loads)
-    before, after = (_setting(side[0], Setting.KV_TOKENS) for side in streams)
+    kv_tokens = (before, after) if before and after else None
+    cuts = (*cuts_for(table.table, loads), *cuts_for_memory(table, kv_tokens))
     return replace(
         result,
         loads=loads,
         gpu_memory_bytes=tuned.comparisons[PREFILL].metrics.get("gpu_memory_bytes"),
-        kv_tokens=(before, after) if before and after else None,
+        kv_tokens=kv_tokens,
+        backends=tuple(map(backend, others)),
         confirmed=tuple(said.after(messages.CONFIRMED)),
         cuts=cuts,
         untested=tuple(

@@ -16,7 +16,7 @@ from stallscope.run.stored import command_of, read_manifest
 from stallscope.run.tuning import TUNE_COMMAND, Table, TuningManifest
 from stallscope.run.writer import check_unused, new_run_path
 from stallscope.tuning.journal import Journal
-from stallscope.tuning.layer_timing import time_layers
+from stallscope.tuning.layer_timing import time_dense_projections, time_layers
 from stallscope.tuning.search import Progress, Scope, Search
 from stallscope.tuning.verdict import COMPLETE, OUT_OF_TIME, table_of
 from stallscope.tuning.worker.protocol import Open
@@ -60,7 +60,7 @@ def search(
                 raise InputError(f"{run} holds another search, or GPU; choose another --out")
             manifest = replace(manifest, seconds=earlier.seconds)
             progress(f"Going on in {run}", 0, 0)
-        scope = Scope(family, opened, subject.tokens, options.keep_layout)
+        scope = Scope(family, opened, subject.tokens, options.keep_layout, subject.dense)
         with locked_directory(run, manifest):
             measurer, ending = workers.measurer(Journal.of(run)), None
             try:
@@ -69,6 +69,7 @@ def search(
                 time_layers(
                     scope, tiles, measurer, progress, started + _CLIFF_SHARE * options.budget_s
                 )
+                time_dense_projections(scope, measurer, progress)
                 ending = COMPLETE if ended else OUT_OF_TIME
             except KeyboardInterrupt:
                 raise Interrupted(run) from None

@@ -19,6 +19,7 @@ from stallscope.run.tuning import Shape
 from stallscope.timeline.trace.floors import ranks_of
 from stallscope.timeline.trace.names import Family as KernelFamily
 from stallscope.timeline.trace.names import family_of, label_of
+from stallscope.tuning.dense import Matrix, matrices_of
 from stallscope.tuning.families import FAMILIES, NAMES
 from stallscope.tuning.families.family import FP8_BLOCKS, MXFP4, PLAIN, Family
 
@@ -33,6 +34,7 @@ class Subject:
     family: Family
     shape: Shape
     tokens: tuple[int, ...]
+    dense: tuple[Matrix, ...]
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ def subject_of(source: str, tokens: Sequence[int] | None, ranks: int | None) -> 
                     f"the experts of this run ran in {label_of(ran[0])}, which is not known; "
                     f"{NAMES} are"
                 )
-            return Subject(family, shape, tuple(sorted(set(tokens or _USUAL_TOKENS))))
+            sizes = tuple(sorted(set(tokens or _USUAL_TOKENS)))
+            return Subject(family, shape, sizes, matrices_of(model, ranks or 1))
     raise InputError(
         f"its experts have {shape.weights} weights, whose kernel is not known; {NAMES} are, for "
         "16-bit weights, FP8 in blocks of 128, and the MXFP4 of gpt-oss"

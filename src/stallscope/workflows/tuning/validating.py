@@ -1,6 +1,7 @@
 """Tries a table in a real server, as an experiment, and cuts it back to what holds there."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from stallscope.comparison.metrics import Criterion
-from stallscope.errors import Interrupted
+from stallscope.errors import InputError, Interrupted
 from stallscope.experiments.commands import as_command, flag_value
 from stallscope.experiments.plan import Level, Plan, with_warm_up
 from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch
@@ -37,7 +38,12 @@ _VALIDATION_FILE = "validation.json"
 _STREAMS = (*range(1, 9), 16, 32)
 _STAGE_S = 1.5
 _LONG_PROMPT_TOKENS = 3000
-_MOST_REPEATS = 100
+_MOST_REPEATS, _MOST_BACKENDS = 100, 16
+_NAME = re.compile(r"[a-z][a-z0-9_]{0,40}|[A-Z][A-Z0-9_]{0,40}")
+# What `all` stands for. Those that cannot serve a model fail to start, and are listed so.
+_BACKENDS = (
+    "marlin triton_unfused flashinfer_cutlass humming deep_gemm FLASH_ATTN FLASHINFER TRITON_ATTN"
+)
 
 
 @dataclass(frozen=True)
@@ -47,9 +53,15 @@ class Server:
     client: Client
     repeats: int
     ready_timeout_s: float | None
+    backends: Sequence[str] = ()
 
     def check(self) -> None:
         check_count("repeats", self.repeats or 0, 2, _MOST_REPEATS)
+        if len(self.backends) > _MOST_BACKENDS or not all(map(_NAME.fullmatch, self.backends)):
+            raise InputError(
+                f"--backends takes all, or up to {_MOST_BACKENDS} of vLLM's names: of back ends "
+                "for experts in lower case, and for attention in upper case"
+            )
         given_s, command = self.ready_timeout_s, self.command
         check_launch(
             command if isinstance(command, str) else as_command(command),
@@ -111,6 +123,10 @@ def _plan(server: Server, variables: dict[str, str]) -> Plan:
             )
         )
 
+    tuned = Level("table", "tuned", Change(env=variables), expect_log=messages.CONFIRMED)
+    names = (
+        one for name in server.backends for one in (_BACKENDS if name == "all" else name).split()
+    )
     return Plan(
         hypothesis="The table shortens a step at some load, and lengthens none.",
         predicted_speedup=1.1,
@@ -124,5 +140,12 @@ def _plan(server: Server, variables: dict[str, str]) -> Plan:
             STREAMS: load(_STREAMS, 8, 64, _STAGE_S),
             PREFILL: load([1], min(_LONG_PROMPT_TOKENS, context * 3 // 4), 1, 3 * _STAGE_S),
         },
-        factors=[[Level("table", "tuned", Change(env=variables), expect_log=messages.CONFIRMED)]],
+        factors=[[tuned, *(_backend(name, tuned) for name in dict.fromkeys(names))]],
     )
+
+
+def _backend(name: str, tuned: Level) -> Level:
+    """One for attention runs with the table. One for the experts takes the table's place."""
+    flags = ("--attention-backend" if name.isupper() else "--moe-backend", name)
+    env = tuned.change.env if name.isupper() else {}
+    return Level(tuned.factor, " ".join(flags), Change(flags=flags, env=env))

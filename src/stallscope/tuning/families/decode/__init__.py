@@ -1,1 +1,1 @@
-"""stallscope's own kernel for a small batch of gpt-oss's experts on Hopper."""
+"""stallscope's own kernels for a small batch of gpt-oss on Hopper: experts, and dense layers."""

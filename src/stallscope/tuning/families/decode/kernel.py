@@ -5,13 +5,14 @@ from functools import cache
 from typing import Any
 
 import torch
-from cuda.bindings import driver
 
 from stallscope.run.tuning import Shape
-from stallscope.tuning.families.decode.building import NAME, binary_of, checked, source_for
+from stallscope.tuning.families.decode.building import Function, source_for
 from stallscope.tuning.families.decode.knobs import MOST_TOKENS, ring_bytes
 from stallscope.tuning.families.family import Tensor
 from stallscope.tuning.families.tiles import ENGINE_WARPS, sides
+
+NAME = "matmul_ogs_stallscope_decode"
 
 # The values, scales and bias of `up`, and then of `down`.
 Weights = dict[str, tuple[Any, Any, Tensor]]
@@ -75,11 +76,9 @@ class Kernel:
             "blocks": sms,
         }
         constants |= {n: getattr(shape, n) for n in ("experts", "per_token", "hidden", "inner")}
-        module = checked(driver.cuModuleLoadData(binary_of(source_for(constants))))
-        self._function = checked(driver.cuModuleGetFunction(module, NAME.encode()))
-        self._sizes = sms, 1, 1, 32 * (warps + _EPILOGUE_WARPS), 1, 1, ring_bytes(shape, stages)
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        checked(driver.cuFuncSetAttribute(self._function, limit, self._sizes[-1]))
+        source = source_for(constants, "routing.h", "layer.cu")
+        sizes = sms, warps + _EPILOGUE_WARPS, ring_bytes(shape, stages)
+        self._function = Function(NAME, source, *sizes, cooperative=True)
 
     def __call__(
         self, x: Tensor, logits: Tensor, weights: Weights, padding: Tensor | None = None
@@ -99,10 +98,7 @@ class Kernel:
         tensors = x, logits, padding, out, *self._scratch
         pointers = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
         arguments = _Arguments(*matrices, *pointers, tokens)
-        listed = ctypes.c_void_p(ctypes.addressof(arguments))
-        stream = torch.cuda.current_stream().cuda_stream
-        launch = driver.cuLaunchCooperativeKernel
-        checked(launch(self._function, *self._sizes, stream, ctypes.addressof(listed)))
+        self._function(arguments, torch.cuda.current_stream().cuda_stream)
         return out
 
 

@@ -214,11 +214,12 @@ __device__ inline void sum_experts(const Arguments& a, int warp, int lane) {
 // Blocks wait for each other, so the launch must be cooperative.
 extern "C" __global__ __launch_bounds__(THREADS, 1) void matmul_ogs_stallscope_decode(const __grid_constant__ Arguments a) {
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  if (const int first = threadIdx.x * 16; first < a.tokens * EXPERTS) prefetch(a.logits + first);
   if (warp == WARPS && lane < STAGES) {
     ring[lane].landed.init(1), ring[lane].multiplied.init(32 * WARPS);
     fence_copies();
   }
+  wait_for_previous_kernel();
+  if (const int first = threadIdx.x * 16; first < a.tokens * EXPERTS) prefetch(a.logits + first);
   route<THREADS>(routing, a.tokens, a.logits, a.padding);
   const Work work;
   if (warp == WARPS && lane == 0)

@@ -7,9 +7,8 @@ from typing import Any
 from stallscope.errors import InputError
 from stallscope.run.tuning import Shape, range_at
 from stallscope.tuning.configs import spelled
-from stallscope.tuning.families.decode.building import NAME
-from stallscope.tuning.families.decode.kernel import kernel_for, weights_of
-from stallscope.tuning.families.decode.knobs import own_knobs
+from stallscope.tuning.families.decode.kernel import NAME, kernel_for, weights_of
+from stallscope.tuning.families.decode.knobs import MOST_TOKENS, own_knobs
 from stallscope.tuning.families.family import MXFP4, Dispatcher, Tensor
 
 # Any other argument must have its default, since the kernel would ignore it.
@@ -43,8 +42,11 @@ def take_over(engine: Any, dispatcher: Dispatcher) -> None:
     @functools.wraps(forward)
     def decode_or_forward(*arguments: Any, **named: Any) -> Tensor:
         try:
-            if (result := decode(signature.bind(*arguments, **named).arguments)) is not None:
-                return result
+            # To bind the arguments takes time that a prefill would feel.
+            if len(arguments[0] if arguments else named[_READ[0]]) <= MOST_TOKENS:
+                result = decode(signature.bind(*arguments, **named).arguments)
+                if result is not None:
+                    return result
         except Exception as error:
             dispatcher.give_up(error)
         return forward(*arguments, **named)

@@ -77,14 +77,14 @@ class Hooks:
 
         def matmul(x: Tensor, weights: Any, bias: Tensor, routing: Any, **options: Any) -> Tensor:
             call = Call(x, weights, bias, routing, options)
-            tile = choose(call)
-            try:
-                return self.call(call, tile)
-            except Exception as error:
-                if not (tile and failed):
-                    raise
-                failed(error)
-            return self.call(call, {})
+            if tile := choose(call):
+                try:
+                    return self.call(call, tile)
+                except Exception as error:
+                    if not failed:
+                        raise
+                    failed(error)
+            return self._matmul(x, weights, bias, routing, **options)
 
         def route(logits: Tensor, per_token: int, **options: Any) -> Any:
             if not any(options.values()) and can_route(logits, per_token) and one_token():
