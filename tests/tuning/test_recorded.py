@@ -90,7 +90,7 @@ def test_a_bad_tile_is_named_and_tuning_recovers_what_was_predicted(runs):
 
 def test_a_device_that_is_slow_at_everything_is_not_blamed_on_a_kernel(runs):
     run = read_run(runs / "planted")
-    seen = Analysis(run, "")._open_case()[0].inside.slowdown.experts
+    seen = Analysis(run, "").seen.probed.slowdown.experts
     assert seen.excess_s.any() and not seen.dense.is_slow
     slow = dataclasses.replace(seen.dense, seconds=5 * seen.dense.seconds)
     assert not dataclasses.replace(seen, dense=slow).excess_s.any()
