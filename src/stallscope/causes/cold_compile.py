@@ -28,10 +28,8 @@ def detect(seen: StartupEvidence) -> Candidate | None:
     why = "since the cache had nothing for this model, version and settings"
     advice = f"A first start has to. If later ones do too, {seen.advice.keep_compile_cache}."
     if log.compile_cache == "disabled":
-        why, advice = (
-            "with the cache turned off",
-            f"Turn it on: {seen.advice.enable_compile_cache}.",
-        )
+        why = "with the cache turned off"
+        advice = f"Turn it on: {seen.advice.enable_compile_cache}."
     return Candidate(
         f"The model was compiled for {duration(compile_s)}, {why}.",
         advice,

@@ -29,7 +29,7 @@ def detect(seen: ReplicaEvidence) -> Candidate | None:
         return None
     late_s = rank.late_s.between(timeline.admission.arrived_s, timeline.times.left_s)
     lost_s = float(late_s[timeline.requests.ok].sum())
-    explained_s = sum(found.lost_s for found in seen.found if found.of_odd_rank)
+    explained_s = sum(found.lost_s for found in seen.found if found.on_straggler)
     next_share = max(other.late_share or 0 for other in seen.replica.ranks if other is not rank)
     least_s = max(NOTICEABLE_SHARE * timeline.total_s, 2 * explained_s)
     if lost_s < least_s or rank.late_share < 2 * next_share:
@@ -44,7 +44,7 @@ def detect(seen: ReplicaEvidence) -> Candidate | None:
         uncertainty=lambda gain: gain.widened(1.15),
         lost_s=lost_s,
         scenario=Scenario(slowdown=max(1 - rank.late_share, 0.05)),
-        of_odd_rank=True,
+        on_straggler=True,
     )
 
 

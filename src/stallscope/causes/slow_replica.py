@@ -26,7 +26,7 @@ def detect(seen: ReplicaEvidence) -> Candidate | None:
     if slowness is None or prompt_tokens > _LIKE_PROMPTS * seen.usual_prompt_tokens:
         return None
     on_host_s = sum(
-        one.lost_s for one in found if one.of_odd_rank or one.scenario.removed & OF_A_RANK
+        one.lost_s for one in found if one.on_straggler or one.scenario.removed & OF_A_RANK
     )
     if slowness < _SLOWER / max(1 - on_host_s / timeline.total_s, 1 / _MOST_SIDE_EFFECT):
         return None

@@ -13,7 +13,7 @@ from stallscope.engines.engine import Signal
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.manifest import Ending, Stage
 from stallscope.run.reader import Run
-from stallscope.run.tables import Gpu, Purpose
+from stallscope.run.tables import Gpu
 from stallscope.signals.failures import find_failures
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
@@ -58,7 +58,7 @@ def sample_run(run: Run, name: str) -> RunSample:
     analysis, manifest = Analysis(run, name), run.manifest
     diagnosis, sent, metrics = analysis.diagnose(), analysis.sent, analysis.metrics
     run = analysis.run
-    load = sent.where(sent.sent_for(Purpose.LOAD))
+    load = sent.load()
     gone_in = int(load.stage.max(initial=0)) if manifest.ending is Ending.SERVER_GONE else None
     started_s = (manifest.started_ns + manifest.wall_clock.offset_ns) / NS_PER_S
     stages = []

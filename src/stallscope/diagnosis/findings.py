@@ -33,13 +33,27 @@ def pointer(cause: str) -> str:
     return f"docs/causes.md#{cause}"
 
 
-class Documented(msgspec.Struct, frozen=True):
-    """A finding, whose field `docs` follows from its `cause`."""
+class BaseFinding(msgspec.Struct, frozen=True, kw_only=True):
+    """What every kind of finding has. `docs` follows from `cause`."""
 
     cause: str
+    lost_share: float
+    evidence: str
+    advice: str
+    docs: str = ""
+    gain_source: GainSource = GainSource.MODELLED
+    assumptions: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         msgspec.structs.force_setattr(self, "docs", pointer(self.cause))
+
+
+class SpeedupFinding(BaseFinding, frozen=True, kw_only=True):
+    predicted_speedup: float
+    predicted_speedup_low: float
+    predicted_speedup_high: float
+    speedup_after_other_fixes: float
+    culprit: str | None = None
 
 
 def about(cause: str) -> str:

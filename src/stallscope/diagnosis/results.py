@@ -4,7 +4,7 @@ import msgspec
 
 from stallscope.diagnosis.engine.device_time import DeviceSecond
 from stallscope.diagnosis.engine.stalls import Stall
-from stallscope.diagnosis.findings import Documented, GainSource, Limit, Remedy, RuledOut
+from stallscope.diagnosis.findings import Limit, Remedy, RuledOut, SpeedupFinding
 from stallscope.diagnosis.rank import Ranking
 from stallscope.diagnosis.replicas import HostResult, ReplicaResult
 from stallscope.diagnosis.startup.results import Startup
@@ -22,22 +22,11 @@ from stallscope.signals.memory import ProcessFootprint
 from stallscope.timeline.budget import BudgetLine
 
 
-class Finding(Documented, frozen=True):
+class Finding(SpeedupFinding, frozen=True, kw_only=True):
     """A speedup is mean `e2e_ms` now over mean `e2e_ms` with this cause removed."""
 
-    lost_share: float
     lost_seconds: float
-    evidence: str
-    advice: str
-    predicted_speedup: float
-    predicted_speedup_low: float
-    predicted_speedup_high: float
     predicted_ttft_speedup: float
-    speedup_after_other_fixes: float
-    culprit: str | None = None
-    docs: str = ""
-    gain_source: GainSource = GainSource.MODELLED
-    assumptions: tuple[str, ...] = ()
     # Of the trial that tested its remedy, if `gain_source` is `measured`.
     measured_speedup: float | None = None
     # On a cluster: where it costs most.

@@ -8,7 +8,6 @@ import numpy as np
 
 from stallscope.run.clock import NS_PER_S
 from stallscope.run.manifest import Manifest, Slo, Stage
-from stallscope.run.tables import Purpose
 from stallscope.signals.chunks import Streams
 from stallscope.signals.requests import UNFINISHED, Requests
 from stallscope.signals.series import Floats, ratio
@@ -18,7 +17,7 @@ _Keys = dict[str, object]
 
 def result_lines(manifest: Manifest, sent: Requests, streams: Streams) -> Iterator[bytes]:
     """One line for each stage, as `--append-result` leaves them."""
-    load = sent.where(sent.sent_for(Purpose.LOAD))
+    load = sent.load()
     for number, stage in enumerate(manifest.workload.stages):
         if len(requests := load.where(load.stage == number)):
             keys = _setup(manifest, stage, requests)

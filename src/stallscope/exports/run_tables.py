@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from stallscope.exports.request_phases import request_budgets_ms, run_ns, state_column
 from stallscope.run.reader import Run
 from stallscope.run.stored import Tables
-from stallscope.run.tables import Purpose
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import Floats
 from stallscope.timeline.requests import RequestTimeline
@@ -21,7 +20,7 @@ Labels = dict[str, str | int]
 
 def request_table(run: Run, sent: Requests, timeline: RequestTimeline | None) -> pa.Table:
     """Of the load. Only a request that succeeded has latencies, so means are the stages'."""
-    load = sent.where(sent.sent_for(Purpose.LOAD))
+    load = sent.load()
     origin_s = timeline.requests.span_s[0] if timeline else load.scheduled_s.min(initial=np.inf)
     wall_ns = run_ns(run, load.scheduled_s) + run.manifest.wall_clock.offset_ns
     latencies_s = {

@@ -13,7 +13,6 @@ from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.exports.request_phases import request_budgets_ms, request_spans
 from stallscope.run.manifest import Manifest
 from stallscope.run.reader import Run
-from stallscope.run.tables import Purpose
 from stallscope.signals.requests import Requests
 from stallscope.version import __version__
 
@@ -50,7 +49,7 @@ class Batch:
 
 def span_batches(run: Run, sent: Requests, seen: LoadEvidence | None) -> Iterator[Batch]:
     """A trace for each request. Its ids follow from the run, so a second export has the same."""
-    load = sent.where(sent.sent_for(Purpose.LOAD))
+    load = sent.load()
     traces = _Traces(run, load, seen)
     resource = _attributes({"service.name": "stallscope", "stallscope.run": traces.run_id})
     scope = {"name": "stallscope", "version": __version__}

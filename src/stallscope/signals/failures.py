@@ -2,11 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from http import HTTPStatus
 
 import numpy as np
 
 from stallscope.engines.engine import Signal
 from stallscope.run.reader import Run
+from stallscope.run.startup import LogFacts
 from stallscope.run.tables import WORKER_LOST, ClientTime, Outcome
 from stallscope.signals.counters import Counters
 from stallscope.signals.requests import UNFINISHED, Requests, ends_s
@@ -100,3 +102,14 @@ def counted_failures(counters: Counters, finished: float) -> FailureCounts:
         {"HTTP 5xx or 429": failed, "error in the engine": broken},
         {"HTTP 4xx": refused, ABORTED: aborted},
     )
+
+
+def log_failures(log: LogFacts) -> FailureCounts:
+    """Aborts have no share to be judged by if the log has no line for each answer."""
+    errors, others = {}, {ABORTED: log.aborted} if log.statuses else {}
+    for status, count in log.statuses.items():
+        if status >= 500 or status == HTTPStatus.TOO_MANY_REQUESTS:
+            errors[f"HTTP {status}"] = count
+        elif status >= 400:
+            others[f"HTTP {status}"] = count
+    return FailureCounts(sum(log.statuses.values()), errors, others)

@@ -2,10 +2,7 @@
 
 from stallscope.signals.series import NOTHING, Range
 from stallscope.timeline.assumptions import BATCH_COST_UNKNOWN, SEQUENCE_AS_TOKEN, Assumption
-from stallscope.timeline.counters.gaps import (
-    prompts_per_step,
-    streams_per_step,
-)
+from stallscope.timeline.counters.gaps import prompts_per_step, streams_per_step
 from stallscope.timeline.counters.phases import finished
 from stallscope.timeline.sources.counters import CounterTimeline
 from stallscope.timeline.state import QUEUES, State
@@ -32,10 +29,8 @@ def counter_savings(timeline: CounterTimeline, removed: frozenset[State]) -> Sav
         most_s = queue_s + preempted_s.high
     else:
         least_s, _, most_s = gaps.stalled_s if gaps else NOTHING
-        low, likely = (
-            max(speedup_from(total_s, least_s) / _MARGIN, 1),
-            speedup_from(total_s, lost_s),
-        )
+        low = max(speedup_from(total_s, least_s) / _MARGIN, 1)
+        likely = speedup_from(total_s, lost_s)
         # At best, nearly all the time before a first token went to those prefills as well.
         most_s = max(most_s, lost_s + timeline.first_token_s)
     speedups = low, likely, speedup_from(total_s, most_s) * _MARGIN
@@ -51,12 +46,5 @@ def _batch_growth(timeline: CounterTimeline) -> float | None:
     if not (gaps and gaps.normal_s and streams and tokens >= 1 and timeline.split.prefill_s):
         return None
     together = prompts_per_step(window, finished(window), tokens / finished(window))
-    return min(
-        SEQUENCE_AS_TOKEN.value
-        * timeline.split.prefill_s
-        / together
-        / tokens
-        * streams
-        / gaps.normal_s,
-        1,
-    )
+    sequence_s = SEQUENCE_AS_TOKEN.value * timeline.split.prefill_s / together / tokens
+    return min(sequence_s * streams / gaps.normal_s, 1)

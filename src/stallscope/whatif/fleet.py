@@ -80,13 +80,9 @@ class FleetReplay:
         like = [place if got[place] else int(got.argmax()) for place in used]
         shares = shares[used]
         if not (stage.closed_loop and self._shared and self._whole):
-            shifts = [
-                Shift(number, rate_factor=s / got[p]) for s, p in zip(shares, like, strict=True)
-            ]
-            return np.asarray(
-                shares
-                @ np.array([self._replica(p, plan, s) for p, s in zip(like, shifts, strict=True)])
-            )
+            shifts = [Shift(number, rate_factor=shares[n] / got[p]) for n, p in enumerate(like)]
+            each_s = [self._replica(p, plan, s) for p, s in zip(like, shifts, strict=True)]
+            return np.asarray(shares @ np.array(each_s))
         # Each stream is in one replica at a time, and stays longest in the slowest.
         held = self._in_flight(number)
         streams = held.sum() * shares if plan.even else held[used]
@@ -133,9 +129,8 @@ def _routing(timelines: Sequence[RequestTimeline | None], number: int) -> Routin
     requests, seconds = np.zeros((2, len(timelines)))
     for place, timeline in enumerate(timelines):
         if timeline:
-            own = timeline.requests.where(
-                timeline.requests.ok & (timeline.requests.stage == number)
-            )
+            every = timeline.requests
+            own = every.where(every.ok & (every.stage == number))
             requests[place], seconds[place] = len(own), (own.last_s - own.sent_s).sum()
     return Routing(requests, seconds)
 

@@ -75,11 +75,7 @@ class GaugeReplay:
         waited_s = np.sum([timeline.lost_s(state) for state in removed & QUEUES], axis=0)
         slopes = _MOST_BATCH_COST_ON_GPU if on_gpu else MOST_BATCH_COST, cost.value, 0.0
         if (timed := timeline.step_cost) and timed.step_s:
-            each = (
-                timed.with_slope(timed.slope_s + 2 * timed.slope_error_s),
-                timed,
-                timed.with_slope(timed.slope_s - 2 * timed.slope_error_s),
-            )
+            each = [timed.with_slope(timed.slope_s + n * timed.slope_error_s) for n in (2, 0, -2)]
             slopes = Range(*(one.slope_s / (one.base_s + one.slope_s) for one in each))
         redone_s = sum(float(timeline.lost_s(state).sum()) for state in removed - QUEUES)
         alone_s = Range(*(self._joining_s(waited_s, slope) + redone_s for slope in slopes))
@@ -88,12 +84,8 @@ class GaugeReplay:
         work_share = ratio(timeline.work_s.sum(), timeline.busy_s.sum())
         left = min(undisturbed.queue_left / max(float(work_share), 1e-9), 1.0)
         left_s = float(waited_s.sum()) * left + redone_s
-        return Savings(
-            alone_s,
-            alone_s.likely * left,
-            left_s,
-            assumed=tuple(filter(None, [timed.prior if timed else cost])),
-        )
+        prior = timed.prior if timed else cost
+        return Savings(alone_s, alone_s.likely * left, left_s, assumed=(prior,) if prior else ())
 
     def _joining_s(self, waited_s: Floats, slope: float) -> float:
         timeline = self._timeline

@@ -65,7 +65,7 @@ class Candidate:
     graph_fix: GraphFix | None = None
     savings: Savings | None = None
     # The loss is one rank's, of an engine that has several.
-    of_odd_rank: bool = False
+    on_straggler: bool = False
 
     @property
     def is_queue(self) -> bool:

@@ -88,10 +88,8 @@ class Cause:
         )
 
     def propose(self, found: Candidate, seen: LoadEvidence) -> Proposal:
-        knobs, settings = (
-            engine_named(seen.run.manifest.server.engine).knobs,
-            every_setting(seen.run),
-        )
+        knobs = engine_named(seen.run.manifest.server.engine).knobs
+        settings = every_setting(seen.run)
         if self.remedy:
             return self.remedy(seen, knobs, settings)
         changes = [

@@ -56,10 +56,8 @@ class RequestModel(Model):
         """It accounts for most of what the slowest requests take beyond the median."""
         if self.share(candidate, earlier) < LEAST_SHARE:
             return False
-        request_s, lost_s = (
-            self._timeline.request_s,
-            self._timeline.lost_to(candidate.scenario.removed),
-        )
+        request_s = self._timeline.request_s
+        lost_s = self._timeline.lost_to(candidate.scenario.removed)
         tail = np.argsort(request_s)[-math.ceil(_TAIL_SHARE * len(request_s)) :]
         tail_s, median_s = request_s[tail].mean(), np.median(request_s)
         owns_tail = lost_s[tail].mean() - np.median(lost_s) > (tail_s - median_s) / 2
@@ -83,19 +81,17 @@ class EngineAnalysis:
         neighbours = find_gpu_neighbours(run, *sent.answered_load().span_s)
         timeline, probed, self.steps_unused = load_timeline(run, sent, streams, metrics, neighbours)
         timeline, waste = waste_under_load(run, timeline, sent, metrics, probed)
-        self.startup = judge_startup(manifest.log, manifest.server)
+        workload = as_arrived(manifest.workload) if share_of else manifest.workload
         self.seen = LoadEvidence(
             timeline=timeline,
             advice=advice_for(manifest.server),
-            settings=slow_settings(self.startup),
+            settings=slow_settings(judge_startup(manifest.log, manifest.server)),
             run=run,
             metrics=metrics,
             gpu_neighbours=neighbours,
             probed=probed,
             waste=waste,
-            replay=RequestReplay(
-                timeline, as_arrived(manifest.workload) if share_of else manifest.workload
-            ),
+            replay=RequestReplay(timeline, workload),
             load=share_of or timeline.requests,
         )
         self.model, self.replay_error = RequestModel(self.seen), self.seen.replay.error

@@ -19,7 +19,6 @@ from stallscope.diagnosis.rank import rank, ruled_out_by_all
 from stallscope.diagnosis.results import Diagnosis, Finding
 from stallscope.diagnosis.verdict import Assessment, Speed
 from stallscope.run.reader import Run
-from stallscope.run.tables import Purpose
 from stallscope.signals.requests import Requests, prompt_sizes
 from stallscope.timeline.replicas.replicas import Fleet
 from stallscope.timeline.replicas.routing import Routing
@@ -49,21 +48,18 @@ class Deployment:
         self._run, self._fleet, self._engines, self._shared = run, fleet, engines, shared
         self._hosts = [host.name for host in run.manifest.hosts] or [""]
         self.focus: EngineAnalysis | None = None
+        self._slowness: dict[int, float | None] = {}
         if not engines:
             return
-        load = sent.where(sent.sent_for(Purpose.LOAD))
+        load = sent.load()
         ok, pinned = load.where(load.ok), bool(load.engine.any())
-        unplaced = ok.where(
-            ~np.isin(ok.id, np.concatenate([e.served.id for e in engines.values()]))
-        )
-        self._whole = all(r.whole for r in fleet.replicas) and len(
-            unplaced
-        ) <= _MOST_UNPLACED * len(ok)
-        self._slowness = {
-            place: None if np.isnan(own) else float(own)
-            for place, own in zip(
-                engines, step_slowness([e.seen.timeline for e in engines.values()]), strict=True
-            )
+        placed = np.concatenate([one.served.id for one in engines.values()])
+        unplaced = ok.where(~np.isin(ok.id, placed))
+        mostly_placed = len(unplaced) <= _MOST_UNPLACED * len(ok)
+        self._whole = mostly_placed and all(replica.whole for replica in fleet.replicas)
+        slowness = step_slowness([one.seen.timeline for one in engines.values()]).tolist()
+        self._slowness |= {
+            p: None if np.isnan(s) else s for p, s in zip(engines, slowness, strict=True)
         }
         self.budget = fleet_budget(engines.values(), unplaced)
         self.warnings: tuple[str, ...] = ()
@@ -89,15 +85,12 @@ class Deployment:
         causes = {
             p: tuple(f.cause for f in findings if p in self._model.found[f.cause]) for p in engines
         }
+        rows = list_replicas(fleet.replicas, engines, self._hosts, causes, self._slowness)
         result = msgspec.structs.replace(
             result,
             findings=findings,
             not_seen=tuple(sentences.not_seen(self._run.manifest, fleet, engines)),
-            replicas=tuple(
-                list_replicas(
-                    fleet.replicas, engines, self._hosts, causes, self._slowness if engines else {}
-                )
-            ),
+            replicas=tuple(rows),
         )
         if not self.focus:
             return result
@@ -120,9 +113,7 @@ class Deployment:
         replay = FleetReplay(
             timelines, self._run.manifest.workload, shared=self._shared, whole=self._whole
         )
-        self.replay_error = (
-            replay.outlook(Plan()).e2e_s / mean_request_s(list(engines.values())) - 1
-        )
+        self.replay_error = replay.outlook(Plan()).e2e_s / mean_request_s(engines.values()) - 1
         total_s = float((ok.last_s - ok.scheduled_s).sum())
         self._model = model = FleetModel(engines, replay, total_s, shared=self._shared)
         by_cause: dict[str, dict[int, Candidate]] = defaultdict(dict)
@@ -153,14 +144,10 @@ class Deployment:
         others = [rank.lost_share for rank in replica.ranks if rank is not replica.straggler]
         # What every rank loses is not the odd one's.
         odd_share = 2 * float(np.median(others)) if replica.straggler else np.inf
-        found = [
-            replace(
-                one.candidate,
-                of_odd_rank=bool(one.candidate.scenario.removed & OF_A_RANK)
-                and one.share >= odd_share,
-            )
-            for one in engine.ranking.ranked
-        ]
+        found = []
+        for one in engine.ranking.ranked:
+            own = one.share >= odd_share and bool(one.candidate.scenario.removed & OF_A_RANK)
+            found.append(replace(one.candidate, on_straggler=own))
         seen = ReplicaEvidence(
             replica,
             engine.seen.timeline,
@@ -195,7 +182,7 @@ class Deployment:
             finding,
             replica=replica.name,
             host=self._hosts[replica.shown.part.host] or None,
-            rank=replica.straggler.number if replica.straggler and found.of_odd_rank else None,
+            rank=replica.straggler.number if replica.straggler and found.on_straggler else None,
         )
 
     def _remedies(self, result: Diagnosis) -> tuple[Remedy, ...]:

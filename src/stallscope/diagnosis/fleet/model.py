@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from stallscope.causes.base.candidate import Candidate
@@ -39,8 +39,7 @@ class FleetModel(Model):
         self.found: dict[str, dict[int, Candidate]] = {}
 
     def join(self, found: Mapping[int, Candidate], *, routed: bool) -> Candidate:
-        """One cause as a candidate of the whole, in the words of the replica where it costs
-        most."""
+        """One cause as a candidate of the whole, worded by the replica where it costs most."""
         own = dict(sorted(found.items(), key=lambda item: -item[1].lost_s))
         worst, more = next(iter(own.values())), len(own) - 1
         self.found[worst.cause] = own
@@ -105,5 +104,5 @@ class FleetModel(Model):
         return Plan(dict(scenarios))
 
 
-def mean_request_s(engines: Sequence[EngineAnalysis]) -> float:
+def mean_request_s(engines: Collection[EngineAnalysis]) -> float:
     return sum(one.total_s for one in engines) / max(sum(len(one.served) for one in engines), 1)

@@ -75,7 +75,7 @@ class Analysis:
         return {
             place: EngineAnalysis(run, sent, streams, metrics, load)
             for place, (run, sent, streams, metrics) in enumerate(read)
-            if (sent.answered_load().ok).any()
+            if sent.answered_load().ok.any()
         }
 
     @property
@@ -86,7 +86,7 @@ class Analysis:
     def measure(self) -> Measurement:
         run, manifest = self._recorded, self._recorded.manifest
         stages = summarise_stages(run, self.sent, self.streams)
-        ok = self.sent.where(self.sent.sent_for(Purpose.LOAD) & self.sent.ok)
+        ok = self.sent.where(self._ok)
         cache = prefix_cache(manifest, ok, self.metrics)
         cut_short = manifest.ending is not Ending.COMPLETE or bool(run.damaged)
         return Measurement(
@@ -127,9 +127,7 @@ class Analysis:
             steps=sum(len(one.seen.run.tables[Step]) for one in engines) or len(run.tables[Step]),
             memory=memory_by_phase(run),
             host_memory=host_footprints(run),
-            startup=focus.startup
-            if focus
-            else judge_startup(run.manifest.log, run.manifest.server),
+            startup=judge_startup(run.manifest.log, run.manifest.server),
             not_seen=focus.not_seen if focus else not_seen(run, None, None),
         )
         if self._pooled:
@@ -176,14 +174,8 @@ class Analysis:
         speed = whole.speed
         if self._pooled:
             speed = Speed(Assessment.UNKNOWN, "several engines seem to answer behind this URL")
-        budget = add_budgets(*(one.budget for one in self.engines.values()))
-        return Timing(
-            f"{subject} take {duration(mean_s)}",
-            whole.ranking,
-            unexplained_losses(budget),
-            speed,
-            mean_s,
-        )
+        losses = unexplained_losses(add_budgets(*(one.budget for one in self.engines.values())))
+        return Timing(f"{subject} take {duration(mean_s)}", whole.ranking, losses, speed, mean_s)
 
     def _conclude(self, measured: Measurement, timing: Timing | str) -> tuple[Assessment, str]:
         gone = measured.ending is Ending.SERVER_GONE
@@ -199,7 +191,7 @@ class Analysis:
     def _error(self, any_ok: bool) -> str | None:
         if self.run.manifest.ending is Ending.SERVER_GONE:
             return "the server stopped answering during the run"
-        failures = Counter(self.sent.failure[self.sent.sent_for(Purpose.LOAD)])
+        failures = Counter(self.sent.load().failure)
         return None if any_ok or set(failures) <= {UNFINISHED} else "every request failed"
 
 
@@ -209,10 +201,7 @@ def _judge(
     if workload.slo is None:
         return None
     verdicts = [
-        (
-            None if stage.ramp_to_per_s else stage.rate_per_s,
-            bool(stage.goodput and stage.goodput.met),
-        )
-        for stage in stages
+        (None if one.ramp_to_per_s else one.rate_per_s, bool(one.goodput and one.goodput.met))
+        for one in stages
     ]
     return judge(workload.slo, verdicts, searched=workload.find_max_rate, whole=not cut_short)

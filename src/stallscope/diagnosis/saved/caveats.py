@@ -121,9 +121,7 @@ def _losses(timeline: CounterTimeline, total_s: float) -> Iterator[UnexplainedLo
             "passed before the engine queued the requests: in the API front end, or waiting for "
             "the step under way"
         )
-        yield from loss(
-            timeline.split.phases.get(Phase.OUTSIDE, 0), _MUCH_OUTSIDE, what, waited=False
-        )
+        yield from loss(split.phases.get(Phase.OUTSIDE, 0), _MUCH_OUTSIDE, what, waited=False)
 
 
 def not_seen(

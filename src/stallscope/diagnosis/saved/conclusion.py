@@ -6,7 +6,6 @@ They cannot check the engine's speed, so it is never `healthy`.
 from collections.abc import Sequence
 
 from stallscope.diagnosis.rank import Ranking
-from stallscope.diagnosis.saved.failures import log_failures, page_failures
 from stallscope.diagnosis.startup.results import Startup
 from stallscope.diagnosis.verdict import (
     SLOW_SHARE,
@@ -19,6 +18,7 @@ from stallscope.diagnosis.verdict import (
 from stallscope.engines.engine import Signal
 from stallscope.engines.labels import engine_title
 from stallscope.run.startup import LogFacts
+from stallscope.signals.failures import counted_failures, log_failures
 from stallscope.signals.pages.pairing import Span
 from stallscope.signals.pages.window import Window
 from stallscope.timeline.budget import Phase
@@ -35,7 +35,7 @@ def failures(window: Window | None, log: LogFacts | None) -> tuple[list[str], bo
     said, failing = [], bool(log and log.crashed)
     if failing:
         said.append("The log shows that the engine died of an error.")
-    paged = page_failures(window) if window else None
+    paged = counted_failures(window, finished(window)) if window else None
     if paged and paged.kinds:
         said.append(f"{say_failed(paged.kinds, paged.requests)}.")
         failing |= paged.failing
@@ -66,20 +66,18 @@ def of_requests(
 
 def of_no_request(window: Window) -> str:
     if window.span in (Span.SINCE_START, Span.SINCE_RESTART):
-        verdict = "The page times no finished request."
-    elif any(window.gains.values()):
-        verdict = "The pages time no request that finished between them. Save them further apart."
-    elif all(page.values.get(Signal.RUNNING) for page in window.pages):
-        verdict = (
+        return "The page times no finished request."
+    if any(window.gains.values()):
+        return "The pages time no request that finished between them. Save them further apart."
+    if all(page.values.get(Signal.RUNNING) for page in window.pages):
+        return (
             "No counter moved between the pages, though requests were running: they were saved at "
             "the same moment, or the engine is stuck."
         )
-    else:
-        verdict = (
-            "No counter moved between the pages: they are the same, or the server was idle. Give "
-            "one alone for the totals since the server started."
-        )
-    return verdict
+    return (
+        "No counter moved between the pages: they are the same, or the server was idle. Give "
+        "one alone for the totals since the server started."
+    )
 
 
 def of_log(log: LogFacts) -> Timing | str:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from stallscope.diagnosis.findings import Documented, GainSource, RuledOut
+from stallscope.diagnosis.findings import BaseFinding, RuledOut
 from stallscope.run.startup import Phase, Setting
 
 
@@ -11,19 +11,13 @@ class PhaseTime(msgspec.Struct, frozen=True):
     seconds: float
 
 
-class StartupFinding(Documented, frozen=True):
+class StartupFinding(BaseFinding, frozen=True, kw_only=True):
     """Shares are of the start's time. `predicted_s` is that time with this cause removed."""
 
-    lost_share: float
     lost_seconds: float
-    evidence: str
-    advice: str
     predicted_s: float
     predicted_s_low: float
     predicted_s_high: float
-    docs: str = ""
-    gain_source: GainSource = GainSource.MODELLED
-    assumptions: tuple[str, ...] = ()
 
 
 class Startup(msgspec.Struct, frozen=True, kw_only=True):

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from stallscope.diagnosis.findings import Documented, GainSource, Limit, RuledOut
+from stallscope.diagnosis.findings import Limit, RuledOut, SpeedupFinding
 from stallscope.diagnosis.verdict import Assessment
 from stallscope.timeline.trace.lines import (
     CriticalLine,
@@ -16,20 +16,8 @@ from stallscope.timeline.trace.lines import (
 )
 
 
-class TraceFinding(Documented, frozen=True):
+class TraceFinding(SpeedupFinding, frozen=True):
     """A speedup is the time of the steps now over that with the fix, both without the profiler."""
-
-    lost_share: float
-    evidence: str
-    advice: str
-    predicted_speedup: float
-    predicted_speedup_low: float
-    predicted_speedup_high: float
-    speedup_after_other_fixes: float
-    culprit: str | None = None
-    docs: str = ""
-    gain_source: GainSource = GainSource.MODELLED
-    assumptions: tuple[str, ...] = ()
 
 
 class WhatIf(msgspec.Struct, frozen=True):

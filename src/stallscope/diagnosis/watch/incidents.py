@@ -24,8 +24,7 @@ _UNEXPLAINED = Candidate(
 def find_incidents(
     timeline: GaugeTimeline, found: Sequence[Candidate], segment: int
 ) -> Iterator[Incident]:
-    """Where the engine lost half its time. Each slice of that goes to the cause that took most of
-    it.
+    """Where the engine lost half its time. Each slice goes to the cause that took most of it.
 
     An incident's seconds are its cause's own in those slices, so they are a part of the finding's.
     """
@@ -33,15 +32,9 @@ def find_incidents(
     named = {state for one in found for state in one.scenario.removed}
     states = [*(one.scenario.removed for one in found), frozenset(losses - named)]
     # A long prefill that holds nobody up is just work.
-    engine_s = np.array(
-        [
-            sum(
-                (timeline.seconds[s] * (timeline.lost_s(s) > 0) for s in own & losses),
-                0 * timeline.busy_s,
-            )
-            for own in states
-        ]
-    )
+    holding_s = {s: timeline.seconds[s] * (timeline.lost_s(s) > 0) for s in losses}
+    none_s = 0 * timeline.busy_s
+    engine_s = np.array([sum((holding_s[s] for s in own & losses), none_s) for own in states])
     stalled = engine_s.sum(axis=0) >= _STALLED_SHARE * np.diff(edges)
     for place, (one, own) in enumerate(zip((*found, _UNEXPLAINED), states, strict=True)):
         if not (slices := stalled & (engine_s.argmax(axis=0) == place)).any():

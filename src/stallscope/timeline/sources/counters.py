@@ -95,10 +95,8 @@ def _timeline(window: Window, engine: str | None) -> CounterTimeline | None:
     if (split := split_time(window)) is None:
         return None
     gaps = read_gaps(window, split.prefill_s, split.phases[Phase.DECODE])
-    budget, busy_s = (
-        add_lines(_entries(window, split, gaps)),
-        np.array([sum(split.phases.values())]),
-    )
+    budget = add_lines(_entries(window, split, gaps))
+    busy_s = np.array([sum(split.phases.values())])
     return CounterTimeline(
         edges=np.append(0, busy_s),
         busy_s=busy_s,
