@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from http import HTTPStatus
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from stallscope.signals.series import row_times_s
 
 # From this share of its requests on, a server is failing. Fewer are still reported first.
 FAILING_SHARE = 0.01
+_TOO_MANY_REQUESTS = 429
 ABORTED = "aborted"
 
 # Clients cancel and send bad requests to a healthy server too, so it takes more of those.
@@ -108,7 +108,7 @@ def log_failures(log: LogFacts) -> FailureCounts:
     """Aborts have no share to be judged by if the log has no line for each answer."""
     errors, others = {}, {ABORTED: log.aborted} if log.statuses else {}
     for status, count in log.statuses.items():
-        if status >= 500 or status == HTTPStatus.TOO_MANY_REQUESTS:
+        if status >= 500 or status == _TOO_MANY_REQUESTS:
             errors[f"HTTP {status}"] = count
         elif status >= 400:
             others[f"HTTP {status}"] = count
