@@ -34,7 +34,7 @@ def test_a_stored_search_gives_its_table_its_gains_and_its_page(runs):
     speedups = {size["tokens"]: size["low"] for size in result["sizes"]}
     assert speedups[1] > 1.5 and min(speedups.values()) > 1.1 and 32 in speedups
     assert (
-        table_of(Journal.of(runs / "whole"), family_named("matmul_ogs"))
+        table_of(Journal(runs / "whole"), family_named("matmul_ogs"))
         == read_table(runs / "whole").table
     )
     assert Path(result["variables"]["STALLSCOPE_TABLE"]).is_file()
@@ -45,7 +45,7 @@ def test_a_stored_search_gives_its_table_its_gains_and_its_page(runs):
 def test_each_dense_projection_joins_the_ranges_that_it_won(tmp_path):
     run = unpack("decode-h100", tmp_path) / "short"
     result = analyse(run, html=False)
-    assert table_of(Journal.of(run), family_named("matmul_ogs")) == result.table
+    assert table_of(Journal(run), family_named("matmul_ogs")) == result.table
     assert [len(matrices_in(span.config)) for span in result.table] == [3, 0, 0]
     assert [size.tokens for size in result.sizes] == [1, 2, 4, 8, 16, 32, 64]
     assert list(result.dense) == ["5120x2880", "2880x4096", "32x2880"]
@@ -67,7 +67,7 @@ def test_the_server_confirms_every_range_and_gains_at_every_load(runs):
 
 
 def test_the_shipped_fused_moe_is_left_alone_where_it_is_the_best(runs):
-    table = table_of(Journal.of(runs / "fused"), family_named("fused_moe"))
+    table = table_of(Journal(runs / "fused"), family_named("fused_moe"))
     assert [range_at(table, tokens).config for tokens in range(1, 65)] == [None] * 64
 
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,9 @@ from stallscope.tuning.search import Scope, Search
 from stallscope.tuning.supervisor import WorkerLost
 from stallscope.tuning.verdict import table_of
 from stallscope.tuning.worker import protocol as p
+from stallscope.workflows.tuning import searching
+from stallscope.workflows.tuning.subject import Subject
+from stallscope.workflows.tuning.workers import Workers
 
 SHAPE = Shape(32, 4, 2880, 2880, "mxfp4")
 OPENED = p.Opened(Target("matmul_ogs", "GPU", {}, SHAPE), Device("sm90", 232448, 0), (), 2)
@@ -65,10 +69,10 @@ class Formula:
 
 def tuned(worker, tokens=(2,), keep_layout=False, deadline=math.inf):
     scope = Scope(family_named("matmul_ogs"), OPENED, tokens, keep_layout)
-    measurer = worker if isinstance(worker, Pool) else Measurer(worker, Journal.of(Path()))
+    measurer = worker if isinstance(worker, Pool) else Measurer(worker, Journal(Path()))
     search = Search(scope, measurer, lambda *_: None)
     ended = search.run(deadline)
-    time_layers(scope, search, measurer, lambda *_: None, deadline)
+    time_layers(search, deadline)
     return table_of(measurer.journal, scope.family), measurer.journal, ended
 
 
@@ -171,7 +175,7 @@ def test_several_gpus_share_the_screening_and_one_times_the_layers():
     bests = {"up": near(block_n=128, block_k=256), "down": near(block_n=256, split_k=4)}
     workers = [Slower(lambda _, part: bests[part], *own) for own in ((1,), (0.7,), (1.4,), (1, 12))]
     losses = []
-    (only,), journal, ended = tuned(Pool(workers, Journal.of(Path()), losses.append))
+    (only,), journal, ended = tuned(Pool(workers, Journal(Path()), losses.append))
 
     assert ended and losses == ["it is gone"]
     assert [bests[part](DEFAULT | tile_for(part, only.config)) for part in bests] == [1, 1]
@@ -181,3 +185,15 @@ def test_several_gpus_share_the_screening_and_one_times_the_layers():
     screens = [sum(isinstance(r, p.Screen) for r in worker.asked) for worker in workers[:3]]
     assert min(screens) > max(screens) / 2
     assert all(isinstance(r, p.Screen | p.Compile) for worker in workers[1:] for r in worker.asked)
+
+
+def test_the_same_search_goes_on_in_its_run_until_it_is_complete(monkeypatch):
+    workers = Workers(OPENED, [Formula(lambda *_: near(block_n=128))])
+    monkeypatch.setattr(searching, "worker_here", lambda *_: nullcontext(workers))
+    subject, said = Subject(family_named("matmul_ogs"), SHAPE, (2,), ()), []
+    cut_short, resumed, new = (
+        searching.search(subject, searching.Options(budget_s, False, "", ()), None, said.append)[0]
+        for budget_s in (0, math.inf, 0)
+    )
+    assert cut_short == resumed != new
+    assert {f"Going on in {resumed}", "Timing whole layers: 0 of 1 done"} <= set(said)

@@ -1,8 +1,9 @@
 """What an experiment's trials say of its variants and its hypothesis."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
-import msgspec
+from msgspec.structs import replace
 
 from stallscope.comparison import agreement
 from stallscope.comparison.effects import find_effects
@@ -27,20 +28,17 @@ _PREDICTION_TOLERANCE = 1.1
 _MAX_NAMED = 4
 
 
+@dataclass(frozen=True)
 class ExperimentAnalysis:
-    """`samples` has each run by the directory that its trial names."""
+    """`sample` gives a run by the directory that its trial names."""
 
-    def __init__(
-        self,
-        manifest: ExperimentManifest,
-        trials: Sequence[Trial],
-        samples: Mapping[str, RunSample],
-    ) -> None:
-        self._manifest, self._trials, self._samples = manifest, trials, samples
-        self._criterion = criterion_of(manifest.metric, 100 * manifest.margin)
+    name: str
+    manifest: ExperimentManifest
+    trials: Sequence[Trial]
+    sample: Callable[[str], RunSample]
 
-    def judge(self, name: str) -> Experiment:
-        manifest = self._manifest
+    def judge(self) -> Experiment:
+        manifest = self.manifest
         variants = tuple(map(self._variant, manifest.variants))
         counted = [v.name for v in variants if v.status in (Status.RESULT, Status.BOUND)]
         effects = tuple(
@@ -68,14 +66,14 @@ class ExperimentAnalysis:
             if v.failure and v.failure.stops_experiment(v.name)
         )
         return Experiment(
-            run=name,
+            run=self.name,
             hypothesis=manifest.hypothesis,
             predicted_speedup=manifest.predicted_speedup,
             metric=manifest.metric,
             outcome=outcome,
             summary=" ".join(sentences),
             winner=winner.name if winner else None,
-            complete=manifest.is_done_by(self._trials),
+            complete=manifest.is_done_by(self.trials),
             error=next(fatal, None),
             variants=variants,
             effects=effects,
@@ -83,28 +81,32 @@ class ExperimentAnalysis:
         )
 
     def runs(self, variant: str, workload: str) -> list[RunSample]:
-        whole = (t for t in self._trials if t.variant == variant and not t.failure)
-        return [self._samples[t.runs[workload]] for t in whole if workload in t.runs]
+        whole = (t for t in self.trials if t.variant == variant and not t.failure)
+        return [self.sample(t.runs[workload]) for t in whole if workload in t.runs]
+
+    @property
+    def _criterion(self) -> Criterion:
+        return criterion_of(self.manifest.metric, 100 * self.manifest.margin)
 
     def _variant(self, spec: VariantSpec) -> VariantResult:
-        trials = [trial for trial in self._trials if trial.variant == spec.name]
+        trials = [trial for trial in self.trials if trial.variant == spec.name]
         failure = next((trial.failure for trial in trials if trial.failure), None)
         result = VariantResult(
             name=spec.name, status=Status.RESULT, reason=None, trials=len(trials), failure=failure
         )
-        own, base = (self.runs(name, self._manifest.workloads[0]) for name in (spec.name, BASELINE))
+        own, base = (self.runs(name, self.manifest.workloads[0]) for name in (spec.name, BASELINE))
         if failure:
             reason = f"{'out of memory' if failure.out_of_memory else 'failed'} in {failure.phase}"
-            return _with(result, Status.FAILED, f"{reason}: {failure.reason}")
+            return replace(result, status=Status.FAILED, reason=f"{reason}: {failure.reason}")
         if own:
-            runs = (self.runs(spec.name, name) for name in self._manifest.workloads)
-            result = msgspec.structs.replace(result, failures=failures_in(*runs))
+            runs = (self.runs(spec.name, name) for name in self.manifest.workloads)
+            result = replace(result, failures=failures_in(*runs))
         if not (own and base):
-            return _with(result, Status.NOT_RUN, None)
+            return replace(result, status=Status.NOT_RUN)
         if spec.name == BASELINE:
             return _failing(result) if result.failures and result.failures.failing else result
-        asked = [t.answers for t in self._trials if t.variant == BASELINE and t.answers]
-        result = msgspec.structs.replace(
+        asked = [t.answers for t in self.trials if t.variant == BASELINE and t.answers]
+        result = replace(
             result,
             checks=check_settings(spec, trials, own[0], base[0]),
             correctness=agreement.agreement(
@@ -112,7 +114,7 @@ class ExperimentAnalysis:
             ),
             comparisons={
                 name: compare_sides(a, b, self._criterion, intended_conditions(spec, b[0]))
-                for name in self._manifest.workloads
+                for name in self.manifest.workloads
                 if (a := self.runs(BASELINE, name)) and (b := self.runs(spec.name, name))
             },
         )
@@ -120,7 +122,7 @@ class ExperimentAnalysis:
 
     def _hypothesis(self, variants: Sequence[VariantResult]) -> tuple[str, str]:
         """It is about all the factors together, at the best of their levels."""
-        specs, predicted = self._manifest.variants, self._manifest.predicted_speedup
+        specs, predicted = self.manifest.variants, self.manifest.predicted_speedup
         every = max(len(spec.levels) for spec in specs)
         tested = [v for v, spec in zip(variants, specs, strict=True) if len(spec.levels) == every]
         if not (best := _fastest(tested)) or not (measured := best.measured):
@@ -154,33 +156,30 @@ def speedup_of(comparison: Comparison) -> Speedup | None:
     return Speedup(1 / found.ratio, found.high and 1 / found.high, found.low and 1 / found.low)
 
 
-def _with(result: VariantResult, status: Status, reason: str | None) -> VariantResult:
-    return msgspec.structs.replace(result, status=status, reason=reason)
-
-
 def _rated(result: VariantResult, spec: VariantSpec) -> VariantResult:
     if ignored := [check for check in result.checks if check.standing is Standing.IGNORED]:
         reason = f"{ignored[0].setting} did not take effect: {ignored[0].evidence}"
-        return _with(result, Status.NOT_APPLIED, reason)
+        return replace(result, status=Status.NOT_APPLIED, reason=reason)
     if result.correctness and result.correctness.status == agreement.WRONG and not spec.ablation:
-        return _with(result, Status.WRONG, f"its answers differ: {result.correctness.reason}")
+        reason = f"its answers differ: {result.correctness.reason}"
+        return replace(result, status=Status.WRONG, reason=reason)
     comparisons = list(result.comparisons.values())
     if any(each.failures[1].failing or each.fails_more for each in comparisons):
         return _failing(result)
+    result = replace(result, status=Status.BOUND if spec.ablation else Status.RESULT)
     if any(stage.withheld for each in comparisons for stage in each.stages):
         reason = "failed requests leave its speed against the baseline unknown"
-        result = msgspec.structs.replace(result, verdict=Verdict.INCONCLUSIVE)
-        return _with(result, Status.BOUND if spec.ablation else Status.RESULT, reason)
+        return replace(result, verdict=Verdict.INCONCLUSIVE, reason=reason)
     verdict = overall_verdict([comparison.verdict for comparison in comparisons])
     if verdict is Verdict.FASTER and any(comparison.regression for comparison in comparisons):
         verdict = Verdict.INCONCLUSIVE
-    result = msgspec.structs.replace(result, verdict=verdict, measured=speedup_of(comparisons[0]))
-    return _with(result, Status.BOUND, "it skips real work") if spec.ablation else result
+    result = replace(result, verdict=verdict, measured=speedup_of(comparisons[0]))
+    return replace(result, reason="it skips real work") if spec.ablation else result
 
 
 def _failing(result: VariantResult) -> VariantResult:
     reason = failed("its", result.failures) if result.failures else None
-    return _with(result, Status.FAILING, reason)
+    return replace(result, status=Status.FAILING, reason=reason)
 
 
 def _failures(variants: Sequence[VariantResult]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from typing import SupportsFloat
 
 import numpy as np
 
@@ -56,14 +57,13 @@ class Metric:
     more_is_better: bool = False
 
 
-def mean(values: Floats) -> float:
+def of_known(values: Floats, statistic: Callable[[Floats], SupportsFloat] = np.mean) -> float:
     known = values[values > 0]
-    return float(known.mean()) if len(known) else np.nan
+    return float(statistic(known)) if len(known) else np.nan
 
 
 def _p99(values: Floats) -> float:
-    known = values[values > 0]
-    return float(np.quantile(known, 1 - _TAIL)) if len(known) else np.nan
+    return of_known(values, lambda known: np.quantile(known, 1 - _TAIL))
 
 
 def _throughput(served: Served) -> float:
@@ -72,11 +72,11 @@ def _throughput(served: Served) -> float:
 
 
 METRICS = {
-    "ttft_ms": Metric(lambda served: mean(served.ttft_ms)),
-    "tpot_ms": Metric(lambda served: mean(served.tpot_ms)),
-    "e2e_ms": Metric(lambda served: mean(served.e2e_ms)),
+    "ttft_ms": Metric(lambda served: of_known(served.ttft_ms)),
+    "tpot_ms": Metric(lambda served: of_known(served.tpot_ms)),
+    "e2e_ms": Metric(lambda served: of_known(served.e2e_ms)),
     "output_tokens_per_s": Metric(_throughput, more_is_better=True),
-    "longest_gap_ms": Metric(lambda served: mean(served.longest_gap_ms)),
+    "longest_gap_ms": Metric(lambda served: of_known(served.longest_gap_ms)),
     "ttft_p99_ms": Metric(lambda served: _p99(served.ttft_ms), _TAIL),
     "tpot_p99_ms": Metric(lambda served: _p99(served.tpot_ms), _TAIL),
     "e2e_p99_ms": Metric(lambda served: _p99(served.e2e_ms), _TAIL),

@@ -7,7 +7,7 @@ from stallscope.comparison import sentences
 from stallscope.comparison.conditions import Difference, differences
 from stallscope.comparison.failures import fails_more, failures_in
 from stallscope.comparison.intervals import ASSUMED_SD, MIN_BLOCKS
-from stallscope.comparison.metrics import Criterion, mean
+from stallscope.comparison.metrics import Criterion, of_known
 from stallscope.comparison.results import BudgetMove, Comparison, Ratio, StageComparison, Verdict
 from stallscope.comparison.samples import RunSample, StageSample
 from stallscope.comparison.stages import CONFIDENCE, compare_stage, judge, matching_stages
@@ -99,7 +99,7 @@ def _unfairness(
             ("prompt_tokens", _SAME_PROMPTS, "prompts"),
         ):
             one, other = (
-                sum(mean(getattr(s.served, column)[:shared]) for s in side) / len(side)
+                sum(of_known(getattr(s.served, column)[:shared]) for s in side) / len(side)
                 for side in (a, b)
             )
             matters = what == "prompts" or criterion.metric in _WHOLE_REQUESTS

@@ -19,18 +19,14 @@ _MAX_BYTES = 256 * 2**20
 
 
 class Journal:
-    def __init__(self, file: Path) -> None:
+    def __init__(self, run: Path) -> None:
         self.sizes: dict[int, Size] = {}
         self.screenings: dict[tuple[int, str], dict[Key, Screening]] = {}
         self.layer_timings: Timings = {}
         self.dense: dict[str, Timings] = {}
-        self._file = file
+        self._file = file = run / JOURNAL_FILE
         for record in _records(file) if file.is_file() else ():
             self._keep(record)
-
-    @classmethod
-    def of(cls, run: Path) -> "Journal":
-        return cls(run / JOURNAL_FILE)
 
     def add(self, record: Record) -> None:
         self._keep(record)

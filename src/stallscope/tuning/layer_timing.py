@@ -3,16 +3,15 @@
 import math
 import statistics
 import time
-from dataclasses import dataclass
 
+from stallscope.comparison.experiment_results import Speedup
 from stallscope.comparison.intervals import t_quantile
 from stallscope.run.tuning import Config, LayerTiming
 from stallscope.tuning import dense
 from stallscope.tuning.configs import Key
 from stallscope.tuning.journal import Journal, Timings
-from stallscope.tuning.measuring import Measurer
 from stallscope.tuning.ranges import DEFAULT, changes, choose, penalty
-from stallscope.tuning.search import Progress, Scope, Search
+from stallscope.tuning.search import Search
 
 _CONFIDENCE = 0.99
 _BEST_TILES = 3
@@ -20,21 +19,14 @@ _BEST_TILES = 3
 _STEEP, _WIDE = 1.1, 1.15
 
 
-@dataclass(frozen=True)
-class Gain:
-    speedup: float
-    low: float
-    high: float
-
-
-def gain_of(timing: LayerTiming) -> Gain:
+def gain_of(timing: LayerTiming) -> Speedup:
     """Each round is paired with the default's, so a drift of the clock cancels."""
     logs = [
         math.log(theirs / ours) for ours, theirs in zip(timing.us, timing.default_us, strict=False)
     ]
     mean, error = statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs))
     half = t_quantile(len(logs) - 1, _CONFIDENCE) * error
-    return Gain(math.exp(mean), math.exp(mean - half), math.exp(mean + half))
+    return Speedup(math.exp(mean), math.exp(mean - half), math.exp(mean + half))
 
 
 def layer_times(measured: Timings, *, wins_only: bool) -> dict[int, dict[Key, float]]:
@@ -47,14 +39,14 @@ def layer_times(measured: Timings, *, wins_only: bool) -> dict[int, dict[Key, fl
             times[tokens] = {
                 key: default_us / gain.speedup
                 for key, gain in gains.items()
-                if key == DEFAULT or gain.low > 1 or not wins_only
+                if key == DEFAULT or (gain.low or 0) > 1 or not wins_only
             }
     return times
 
 
-def time_layers(
-    scope: Scope, search: Search, measurer: Measurer, progress: Progress, deadline: float
-) -> None:
+def time_layers(search: Search, deadline: float) -> None:
+    scope, measurer = search.scope, search.measurer
+
     def combined(tokens: int, rank: int) -> Config:
         each = (search.best(tokens, part)[: rank + 1] for part in scope.family.parts)
         return {knob: value for best in each if best for knob, value in best[-1].items()}
@@ -63,7 +55,7 @@ def time_layers(
         most = scope.family.most_tokens
         measurer.compare({n: [c for c in own if n <= (most(c) or n)] for n, own in entries.items()})
 
-    progress("Timing whole layers", 0, len(scope.tokens))
+    search.announce(f"Timing whole layers: 0 of {len(scope.tokens)} done")
     best = {n: [combined(n, rank) for rank in range(_BEST_TILES)] for n in scope.tokens}
     layer_kernels = scope.family.layer_kernels(scope.opened.target.shape, scope.opened.device)
     compare(
@@ -74,14 +66,15 @@ def time_layers(
     )
     compare(_neighbours_winners(measurer.journal))
     while time.monotonic() < deadline and (between := _around_cliffs(measurer.journal)):
-        progress("Around cliffs", 0, len(between))
+        search.announce(f"Around cliffs: 0 of {len(between)} done")
         measurer.describe(list(between))
         compare(between)
 
 
-def time_dense_projections(scope: Scope, measurer: Measurer, progress: Progress) -> None:
+def time_dense_projections(search: Search) -> None:
+    scope, measurer = search.scope, search.measurer
     if scope.dense and scope.family.tunes_dense(scope.opened.device):
-        progress("Timing dense projections", 0, 0)
+        search.announce("Timing dense projections")
         sizes = [tokens for tokens in scope.tokens if tokens <= dense.MOST_TOKENS]
         # One loss ends it, since each would cost a new worker.
         all(measurer.time_dense(matrix, tokens) for matrix in scope.dense for tokens in sizes)

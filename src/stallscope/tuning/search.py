@@ -13,14 +13,10 @@ from stallscope.run.tuning import Config
 from stallscope.tuning.configs import for_part, key_of, tile_for
 from stallscope.tuning.dense import Matrix
 from stallscope.tuning.families.family import Family
-from stallscope.tuning.journal import Journal
 from stallscope.tuning.measuring import Job, Measurer
 from stallscope.tuning.ranges import DEFAULT, TOLERANCE
 from stallscope.tuning.space import Space
 from stallscope.tuning.worker.protocol import Opened
-
-# With the count of those done in this round, and of all in it.
-Progress = Callable[[str, int, int], None]
 
 _JOBS_FOR_A_COMPILER = 12
 _RANDOM_STARTS, _FEWEST_STARTS = 32, 2
@@ -41,9 +37,9 @@ class Scope:
 
 
 class Search:
-    def __init__(self, scope: Scope, measurer: Measurer, progress: Progress) -> None:
-        self._scope, self._measurer, self._progress = scope, measurer, progress
-        self._journal: Journal = measurer.journal
+    def __init__(self, scope: Scope, measurer: Measurer, announce: Callable[[str], None]) -> None:
+        self.scope, self.measurer, self.announce = scope, measurer, announce
+        self._journal = measurer.journal
         shape, device = scope.opened.target.shape, scope.opened.device
         self._layout = scope.family.layout_knob(device)
         self._spaces = {
@@ -57,13 +53,13 @@ class Search:
 
     def run(self, deadline: float) -> bool:
         """Whether it came to its end before the deadline."""
-        self._measurer.describe(self._scope.tokens)
+        self.measurer.describe(self.scope.tokens)
         untimed = [cell for cell in self._spaces if DEFAULT not in self._journal.screened(*cell)]
         self._screen([(tokens, part, {}) for tokens, part in untimed], float("inf"))
-        if self._scope.keep_layout:
-            self._layouts = {part: {self._own_layout(part)} for part in self._scope.family.parts}
+        if self.scope.keep_layout:
+            self._layouts = {part: {self._own_layout(part)} for part in self.scope.family.parts}
         ended = self._climb(deadline)
-        self._layouts = {part: self._layouts_for(part) for part in self._scope.family.parts}
+        self._layouts = {part: self._layouts_for(part) for part in self.scope.family.parts}
         return self._climb(deadline) and ended
 
     def best(self, tokens: int, part: str) -> list[Config]:
@@ -77,13 +73,13 @@ class Search:
         return True
 
     def _screen(self, jobs: list[Job], deadline: float) -> bool:
-        most = _JOBS_FOR_A_COMPILER * self._scope.opened.compilers * self._measurer.devices
+        most = _JOBS_FOR_A_COMPILER * self.scope.opened.compilers * self.measurer.devices
         self._rounds += bool(jobs)
         for start in range(0, len(jobs), most):
             if time.monotonic() > deadline:
                 return False
-            self._progress(f"Round {self._rounds}", start, len(jobs))
-            if not self._measurer.screen(jobs[start : start + most], deadline):
+            self.announce(f"Round {self._rounds}: {start} of {len(jobs)} done")
+            if not self.measurer.screen(jobs[start : start + most], deadline):
                 return False
         return True
 
@@ -98,7 +94,7 @@ class Search:
         return list(filter(None, itertools.chain(*itertools.zip_longest(*each))))
 
     def _proposals(self, tokens: int, part: str) -> Iterator[Config]:
-        space, sizes = self._spaces[tokens, part], self._scope.tokens
+        space, sizes = self._spaces[tokens, part], self.scope.tokens
         place = sizes.index(tokens)
         for other in sizes[max(place - 1, 0) : place + 2]:
             for config in filter(None, self.best(other, part)[:1]):
@@ -120,13 +116,13 @@ class Search:
     def _layouts_for(self, part: str) -> set[object]:
         """The engine's own, and the one other that gains the layer most, if that is enough."""
         own, gains = self._own_layout(part), dict[object, list[float]]()
-        for tokens in self._scope.tokens:
+        for tokens in self.scope.tokens:
             best_us = {
                 self._layout_of(tokens, part, config): us
                 for us, config in reversed(self._ranked(tokens, part))
             }
             layer_us = sum(
-                us for p in self._scope.family.parts for us, _ in self._ranked(tokens, p)[:1]
+                us for p in self.scope.family.parts for us, _ in self._ranked(tokens, p)[:1]
             )
             for layout, us in best_us.items():
                 gains.setdefault(layout, []).append(max(best_us.get(own, us) - us, 0) / layer_us)
@@ -150,4 +146,4 @@ class Search:
         return self._tile(tokens, part, config).get(self._layout or "")
 
     def _own_layout(self, part: str) -> object:
-        return self._layout_of(self._scope.tokens[0], part, {})
+        return self._layout_of(self.scope.tokens[0], part, {})

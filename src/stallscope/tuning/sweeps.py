@@ -54,19 +54,13 @@ _WITH_UNIT = re.compile(rf"(.*?)({'|'.join(_UNITS_US)})?\Z", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Sweep:
-    times_us: Times
-    warnings: list[str]
-
-
-@dataclass(frozen=True)
 class _Row:
     line: int
     cells: dict[str, str]
 
 
-def read_sweep(file: Path, ignore: Sequence[str] = ()) -> Sweep:
-    """`ignore` names columns that are no knobs, besides those that are recognised as none."""
+def read_sweep(file: Path, ignore: Sequence[str] = ()) -> tuple[Times, list[str]]:
+    """Microseconds, and warnings. `ignore` names more columns that are no knobs."""
     if os.path.exists(file) and not file.is_file():  # noqa: PTH110
         raise InputError(f"{file} is not a regular file")
     if not read_input(file, MAX_BYTES):
@@ -79,7 +73,7 @@ def read_sweep(file: Path, ignore: Sequence[str] = ()) -> Sweep:
         raise InputError(f"{file}, line {bad.number}: {bad}") from bad
 
 
-def _read(file: Path, ignore: set[str]) -> Sweep:
+def _read(file: Path, ignore: set[str]) -> tuple[Times, list[str]]:
     header = find_header(file, {*_TOKENS, *_TIMES})
     names = header.names
     size, took = (next((n for n in known if n in names), None) for known in (_TOKENS, _TIMES))
@@ -115,7 +109,7 @@ def _read(file: Path, ignore: set[str]) -> Sweep:
     ignored = [name for name in others if name and name not in knobs]
     warnings = [f"{len(rows) - len(timed)} row(s) without a time were skipped."] * (rows != timed)
     warnings += [f"These columns are no knobs: {', '.join(ignored)[:200]}."] * bool(ignored)
-    return Sweep(times_us, warnings)
+    return times_us, warnings
 
 
 def _is_knob(name: str, rows: Sequence[_Row], sizes: int) -> bool:

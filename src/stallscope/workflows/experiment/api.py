@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from stallscope.comparison.experiment_results import DryRun, Experiment
@@ -10,13 +9,13 @@ from stallscope.errors import InputError
 from stallscope.experiments.estimates import dry_run as plan_only
 from stallscope.experiments.reading import read_plan
 from stallscope.load.options import PathLike
-from stallscope.run.experiment import ExperimentManifest, is_experiment, read_experiment
-from stallscope.run.writer import new_run_path
+from stallscope.run.experiment import is_experiment, read_experiment
 from stallscope.workflows.experiment.runner import (
     Announce,
     ExperimentRunner,
     RunCache,
     open_experiment,
+    unfinished_or_new,
 )
 from stallscope.workflows.experiment.trial import Client, check_variants
 from stallscope.workflows.pages import with_markdown_and_page
@@ -43,7 +42,7 @@ def experiment(
     trusted = os.fspath(ca_file) if ca_file else None
     client = Client(api_key, dict(headers or {}), trusted)
     manifest = checked.manifest()
-    directory = Path(out or _unfinished(manifest) or new_run_path())
+    directory = Path(out or unfinished_or_new(manifest, _is_done))
     check_variants(checked, client)
     doing = "Resuming in" if is_experiment(directory) else "Writing to"
     with open_experiment(directory, manifest):
@@ -61,16 +60,10 @@ def dry_run(plan: PathLike, *, launch: Sequence[str] | None = None) -> DryRun:
 def analyse_experiment(
     directory: Path, out: Path | None, html: bool = True, run_cache: RunCache | None = None
 ) -> Experiment:
-    result = (run_cache or RunCache()).judge(directory)
+    result = (run_cache or RunCache()).analysis(directory).judge()
     return with_markdown_and_page(result, out, html) if out else result
 
 
-def _unfinished(manifest: ExperimentManifest) -> Path | None:
-    """The newest of the same plan, where runs go by default."""
-    for directory in sorted(new_run_path().parent.glob("*"), reverse=True):
-        with suppress(InputError):
-            if is_experiment(directory):
-                stored, trials = read_experiment(directory)
-                if stored.digest == manifest.digest:
-                    return None if stored.is_done_by(trials) else directory
-    return None
+def _is_done(directory: Path) -> bool:
+    manifest, trials = read_experiment(directory)
+    return manifest.is_done_by(trials)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +10,8 @@ from pathlib import Path
 import msgspec
 
 from stallscope.comparison import selection
-from stallscope.comparison.experiment_results import Experiment, ProofStep, ProvedDiagnosis
+from stallscope.comparison.experiment import ExperimentAnalysis
+from stallscope.comparison.experiment_results import ProofStep, ProvedDiagnosis
 from stallscope.comparison.results import Verdict
 from stallscope.diagnosis.findings import Remedy
 from stallscope.diagnosis.load.analysis import Analysis
@@ -101,9 +102,9 @@ class Prover:
             level = Level("before", "before", command=first.setup.command)
             plan = best.setup.plan_for(Remedy("before", (), 1.0), self._latest())
             directory = self._directory / "before-and-after"
-            trials = self._run_experiment(replace(plan, factors=[[level]], repeats=2), directory)[1]
-            self._first = _with_runs(first, directory, trials, level.label)
-            self._best = _with_runs(best, directory, trials, BASELINE)
+            tried = self._run_experiment(replace(plan, factors=[[level]], repeats=2), directory)
+            self._first = _with_runs(first, directory, tried.trials, level.label)
+            self._best = _with_runs(best, directory, tried.trials, BASELINE)
 
     def _latest(self) -> Diagnosis:
         return self._run_cache.sample(self._best.runs[-1]).diagnosis
@@ -142,10 +143,11 @@ class Prover:
         self._tried |= {tuple(sorted(variant.command)) for variant in plan.variants()}
         directory = self._directory / f"{number}-{remedy.cause}"
         self._announce(f"Testing {remedy.cause}, predicted at {remedy.predicted_speedup:.2f}x")
-        result, trials = self._run_experiment(plan, directory)
+        tried = self._run_experiment(plan, directory)
+        result, trials = tried.judge(), tried.trials
         with suppress(*UNWRITABLE):
             write_plan(plan, directory / "plan.toml", best.setup.secrets)
-        chosen, reasons = selection.choose(result, self._cured(plan, directory, trials))
+        chosen, reasons = selection.choose(result, _cured(plan, tried))
         self._steps += [
             ProofStep(
                 cause=remedy.cause,
@@ -166,7 +168,7 @@ class Prover:
             fresh = CommandRuns(replace(best.setup, command=winner.command), (), (), 0.0)
             self._best = _with_runs(fresh, directory, trials, winner.spec.name)
 
-    def _run_experiment(self, plan: Plan, directory: Path) -> tuple[Experiment, list[Trial]]:
+    def _run_experiment(self, plan: Plan, directory: Path) -> ExperimentAnalysis:
         """The latest run of the best command so far is the baseline's first."""
         best, manifest = self._best, plan.manifest()
         runner = ExperimentRunner(plan, directory, self._client, self._announce)
@@ -177,28 +179,29 @@ class Prover:
             )
             write_trial(directory, manifest.variants[0], first)
             for rounds in runner.rounds():
-                cured = self._cured(plan, directory, runner.trials)
-                settled = selection.is_settled(self._run_cache.judge(directory), cured, rounds)
+                so_far = self._run_cache.analysis(directory)
+                settled = selection.is_settled(so_far.judge(), _cured(plan, so_far), rounds)
                 if settled or not self._has_time_for(len(manifest.variants)):
                     replace_file(
                         directory / MANIFEST_FILE, replace(plan, repeats=rounds).manifest()
                     )
                     break
-        return self._run_cache.judge(directory), runner.trials
+        return self._run_cache.analysis(directory)
 
-    def _cured(self, plan: Plan, directory: Path, trials: list[Trial]) -> set[str]:
-        cause, still_found = plan.factors[0][0].factor, set()
-        for trial in (trial for trial in trials if not trial.failure):
-            (sample,) = self._run_cache.runs_of(directory, trial).values()
-            if any(finding.cause == cause for finding in sample.diagnosis.findings):
-                still_found.add(trial.variant)
-        return (
-            {trial.variant for trial in trials} - still_found if BASELINE in still_found else set()
-        )
+
+def _cured(plan: Plan, tried: ExperimentAnalysis) -> set[str]:
+    cause, variants = plan.factors[0][0].factor, {trial.variant for trial in tried.trials}
+    still_found = {
+        variant
+        for variant in variants
+        for run in tried.runs(variant, WORKLOAD)
+        if any(finding.cause == cause for finding in run.diagnosis.findings)
+    }
+    return variants - still_found if BASELINE in still_found else set()
 
 
 def _with_runs(
-    runs_so_far: CommandRuns, directory: Path, trials: list[Trial], variant: str
+    runs_so_far: CommandRuns, directory: Path, trials: Sequence[Trial], variant: str
 ) -> CommandRuns:
     own = [trial for trial in trials if trial.variant == variant and not trial.failure]
     if not own:

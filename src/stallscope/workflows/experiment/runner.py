@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +11,6 @@ from statistics import fmean
 import msgspec
 
 from stallscope.comparison.experiment import ExperimentAnalysis
-from stallscope.comparison.experiment_results import Experiment
 from stallscope.comparison.samples import RunSample, sample_run
 from stallscope.errors import InputError, Interrupted
 from stallscope.experiments.plan import Plan, Variant
@@ -27,7 +26,9 @@ from stallscope.run.experiment import (
 )
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
-from stallscope.run.writer import check_unused
+from stallscope.run.stored import read_manifest
+from stallscope.run.tuning import TuningManifest
+from stallscope.run.writer import check_unused, new_run_path
 from stallscope.workflows.experiment.trial import Client, TrialRunner
 from stallscope.workflows.pages import run_name
 
@@ -44,31 +45,23 @@ class RunCache:
             lambda path: sample_run(read_run(path), run_name(path))
         )
 
-    def runs_of(self, directory: Path, trial: Trial) -> dict[str, RunSample]:
-        return {name: self.sample(normalised_path(directory, name)) for name in trial.runs.values()}
+    def analysis(self, directory: Path) -> ExperimentAnalysis:
+        def sample(name: str) -> RunSample:
+            return self.sample(normalised_path(directory, name))
 
-    def judge(self, directory: Path) -> Experiment:
-        manifest, trials = read_experiment(directory)
-        samples = {
-            name: sample
-            for trial in trials
-            if not trial.failure
-            for name, sample in self.runs_of(directory, trial).items()
-        }
-        return ExperimentAnalysis(manifest, trials, samples).judge(run_name(directory))
+        return ExperimentAnalysis(run_name(directory), *read_experiment(directory), sample)
 
 
 class ExperimentRunner:
     def __init__(self, plan: Plan, directory: Path, client: Client, announce: Announce) -> None:
         self._plan, self._directory = plan, directory
         self._client, self._announce = client, announce
-        self.trials: list[Trial] = []
+        self._trials: list[Trial] = []
 
     def rounds(self) -> Iterator[int]:
         """Yields the number of each round when it is complete. The baseline's failure ends it."""
-        self.trials = read_experiment(self._directory)[1]
-        for trial in [t for t in self.trials if t.variant == BASELINE and t.failure]:
-            self.trials.remove(trial)
+        stored = read_experiment(self._directory)[1]
+        self._trials = [t for t in stored if not (t.variant == BASELINE and t.failure)]
         for repeat, variants in self._plan.schedule():
             for variant in filter(lambda one: self._is_due(one, repeat), variants):
                 trial = self._try(variant, repeat)
@@ -77,14 +70,14 @@ class ExperimentRunner:
             yield repeat
 
     def _is_due(self, variant: Variant, repeat: int) -> bool:
-        own = [trial for trial in self.trials if trial.variant == variant.spec.name]
+        own = [trial for trial in self._trials if trial.variant == variant.spec.name]
         return not any(trial.failure or trial.repeat == repeat for trial in own)
 
     def _try(self, variant: Variant, repeat: int) -> Trial:
         spec, directory = variant.spec, self._directory
         self._announce(f"Round {repeat}: {spec.name}{self._time_left()}")
         trial_runner = TrialRunner(self._plan, variant, repeat, directory, self._client)
-        asked = sum(bool(trial.answers) for trial in self.trials if trial.variant == spec.name)
+        asked = sum(bool(trial.answers) for trial in self._trials if trial.variant == spec.name)
         try:
             self._move_aside([*trial_runner.files, trial_file(directory, spec, repeat)])
             trial = trial_runner.run(with_answers=asked < 1 + (spec.name == BASELINE))
@@ -92,16 +85,16 @@ class ExperimentRunner:
         except KeyboardInterrupt:
             self._move_aside(trial_runner.files)
             raise Interrupted(directory) from None
-        self.trials.append(trial)
+        self._trials.append(trial)
         if trial.failure:
             self._announce(f"It failed in {trial.failure.phase}: {trial.failure.reason}")
         return trial
 
     def _time_left(self) -> str:
-        if not (took_s := [trial.seconds for trial in self.trials if not trial.failure]):
+        if not (took_s := [trial.seconds for trial in self._trials if not trial.failure]):
             return ""
-        repeats, failed = self._plan.repeats, {t.variant for t in self.trials if t.failure}
-        done = sum(t.repeat <= repeats and t.variant not in failed for t in self.trials)
+        repeats, failed = self._plan.repeats, {t.variant for t in self._trials if t.failure}
+        done = sum(t.repeat <= repeats and t.variant not in failed for t in self._trials)
         due = repeats * (len(self._plan.variants()) - len(failed)) - done
         return f" (at most {due} trial(s) of about {fmean(took_s):.0f} s to go)"
 
@@ -112,6 +105,19 @@ class ExperimentRunner:
             aside = Path(tempfile.mkdtemp(dir=self._directory / _SET_ASIDE))
             for path in left:
                 path.rename(aside / "-".join(path.relative_to(self._directory).parts))
+
+
+def unfinished_or_new(
+    manifest: ExperimentManifest | TuningManifest, is_done: Callable[[Path], bool]
+) -> Path:
+    """Where runs go by default: the newest of the same plan or search, unless that is done."""
+    new = new_run_path()
+    for run in sorted(new.parent.glob("*"), reverse=True):
+        with suppress(InputError):
+            stored = read_manifest(run, type(manifest))
+            if (stored.command, stored.digest) == (manifest.command, manifest.digest):
+                return new if is_done(run) else run
+    return new
 
 
 @contextmanager

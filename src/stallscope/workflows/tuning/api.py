@@ -1,7 +1,6 @@
 """The Python API of `tune`."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from stallscope.run.inputs import read_input
 from stallscope.run.stored import command_of, read_manifest, reading
 from stallscope.run.tuning import TABLE_FILE, TUNE_COMMAND, Table, TuningManifest
 from stallscope.run.writer import check_unused, new_run_path
-from stallscope.tuning.engine import require_backend
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.results import Tuning, Validation
 from stallscope.tuning.sweeps import read_sweep
@@ -27,9 +25,6 @@ from stallscope.workflows.pages import run_name, with_markdown_and_page
 from stallscope.workflows.tuning.searching import Options, search
 from stallscope.workflows.tuning.subject import subject_of
 from stallscope.workflows.tuning.validating import Server, stored_validation, validate
-
-# As a flag of its own, or inside `--kernel-config`.
-_BACKEND = re.compile(r"""(?:--|[."'])moe[-_]backend["'\s:=]+([\w-]+)""")
 
 
 def tune(
@@ -63,19 +58,16 @@ def tune(
     check_cluster(ray, workers)
     if (url or backends) and not launch:
         raise InputError(f"--{'url' if url else 'backends'} needs a server's command after --")
-    server = _server(launch, url, repeats, ready_timeout, api_key, backends) if launch else None
+    client = Client(api_key, {}, None)
+    server = Server(launch, url, client, repeats, ready_timeout, backends) if launch else None
     ranks = (
         flag_value(launch or (), "--tensor-parallel-size")
         if tensor_parallel is None
         else tensor_parallel
     )
     subject, tell = subject_of(os.fspath(source), tokens, ranks), announce or (lambda line: None)
-
-    def progress(doing: str, done: int, total: int) -> None:
-        tell(f"{doing}: {done} of {total} done" if total else doing)
-
     options = Options(time_budget, keep_layout, os.fspath(python or ""), launch or (), ray, workers)
-    run, table = search(subject, options, Path(out) if out else None, progress)
+    run, table = search(subject, options, Path(out) if out else None, tell)
     if server and table.tuned:
         validate(table, server, run, tell, html)
     elif backends:
@@ -101,7 +93,7 @@ def validate_table(
     tried, run = read_table(Path(table), read_input), Path(out or new_run_path())
     if not tried.tuned:
         raise InputError(f"{table} changes no tile, so there is nothing to validate")
-    server = _server(launch, url, repeats, ready_timeout, api_key, backends)
+    server = Server(launch, url, Client(api_key, {}, None), repeats, ready_timeout, backends)
     manifest = TuningManifest(digest="", target=tried.target, ending=COMPLETE)
     if command_of(run) != TUNE_COMMAND or read_manifest(run, TuningManifest) != manifest:
         check_unused(run)
@@ -114,14 +106,13 @@ def tune_table(
     sweep: PathLike, *, ignore: Sequence[str] = (), out: PathLike | None = None, html: bool = True
 ) -> Tuning:
     """The fewest ranges of tokens for the times in a CSV file. It needs no GPU."""
-    read = read_sweep(Path(sweep), ignore)
-    result = judge_sweep(read.times_us, read.warnings)
+    result = judge_sweep(*read_sweep(Path(sweep), ignore))
     return with_markdown_and_page(result, Path(out), html) if out else result
 
 
 def analyse_tuning(run: Path, out: Path | None, html: bool = True) -> Tuning:
     with reading(run):
-        manifest, journal = read_manifest(run, TuningManifest), Journal.of(run)
+        manifest, journal = read_manifest(run, TuningManifest), Journal(run)
         stored = (run / TABLE_FILE).exists()
         table = read_table(run) if stored else Table(target=manifest.target, table=())
         result = judge_search(run_name(run), manifest, journal, table, _validation(run))
@@ -133,22 +124,6 @@ def analyse_tuning(run: Path, out: Path | None, html: bool = True) -> Tuning:
 def _validation(run: Path) -> Validation | None:
     stored = stored_validation(run)
     return msgspec.structs.replace(stored, run=run_name(run / stored.run)) if stored else None
-
-
-def _server(
-    launch: Sequence[str],
-    url: str | None,
-    repeats: int,
-    timeout_s: float | None,
-    key: str | None,
-    backends: Sequence[str],
-) -> Server:
-    for backend in _BACKEND.findall(" ".join(launch))[-1:]:
-        require_backend(backend)
-    url = url or f"http://127.0.0.1:{flag_value(launch, '--port') or 8000}"
-    server = Server(url, launch, Client(key, {}, None), repeats, timeout_s, backends)
-    server.check()
-    return server
 
 
 def _require_posix() -> None:

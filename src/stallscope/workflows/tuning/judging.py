@@ -2,7 +2,6 @@
 
 import bisect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -11,17 +10,16 @@ from msgspec.structs import replace
 
 from stallscope.comparison.experiment_results import Status, VariantResult
 from stallscope.comparison.intervals import contrast
-from stallscope.comparison.metrics import Metric, Served
+from stallscope.comparison.metrics import Metric, of_known
 from stallscope.comparison.samples import RunSample, StageSample
 from stallscope.comparison.sentences import failed
 from stallscope.comparison.stages import CONFIDENCE, judge, matching_stages, ratio_of
-from stallscope.run.experiment import read_experiment
 from stallscope.run.probe_tables import Setting
 from stallscope.run.tuning import Table
 from stallscope.tuning import messages
 from stallscope.tuning.cutting import MARGIN, cut_back, cuts_for, cuts_for_memory, withdrawn
 from stallscope.tuning.results import Backend, ServerLoad, Validation
-from stallscope.workflows.experiment.runner import RunCache, normalised_path
+from stallscope.workflows.experiment.runner import RunCache
 
 STREAMS, PREFILL = "streams", "prefill"
 _RAN = (Status.RESULT, Status.FAILING)
@@ -31,8 +29,8 @@ Sides = list[list[RunSample]]
 
 
 def judge_table(table: Table, directory: Path, run_cache: RunCache) -> Validation:
-    manifest, trials = read_experiment(directory)
-    experiment, said = run_cache.judge(directory), _Said.of(directory / manifest.variants[1].folder)
+    analysis = run_cache.analysis(directory)
+    experiment, said = analysis.judge(), _said_in(directory / analysis.manifest.variants[1].folder)
     baseline, tuned, *others = experiment.variants
     result = Validation(
         run=directory.name, correctness=tuned.correctness, failures=_failures(baseline, tuned)
@@ -49,14 +47,10 @@ def judge_table(table: Table, directory: Path, run_cache: RunCache) -> Validatio
         return replace(result, cuts=withdrawn(table.table, _trouble(tuned)))
 
     def runs(workload: str, *variants: VariantResult) -> Sides:
-        own = ([t for t in trials if t.variant == v.name] for v in variants)
-        return [
-            [run_cache.sample(normalised_path(directory, t.runs[workload])) for t in ts]
-            for ts in own
-        ]
+        return [analysis.runs(variant.name, workload) for variant in variants]
 
     def loads_of(*pair: VariantResult) -> tuple[ServerLoad, ...]:
-        return *_decodes(runs(STREAMS, *pair), said.graphs), _prefill(runs(PREFILL, *pair))
+        return *_decodes(runs(STREAMS, *pair), _graphs(said)), _prefill(runs(PREFILL, *pair))
 
     def backend(other: VariantResult) -> Backend:
         error = None if other.status is Status.RESULT else other.reason or other.status
@@ -77,7 +71,7 @@ def judge_table(table: Table, directory: Path, run_cache: RunCache) -> Validatio
         gpu_memory_bytes=tuned.comparisons[PREFILL].metrics.get("gpu_memory_bytes"),
         kv_tokens=kv_tokens,
         backends=tuple(map(backend, others)),
-        confirmed=tuple(said.after(messages.CONFIRMED)),
+        confirmed=tuple(_after(messages.CONFIRMED, said)),
         cuts=cuts,
         untested=tuple(
             str(one)
@@ -87,33 +81,28 @@ def judge_table(table: Table, directory: Path, run_cache: RunCache) -> Validatio
     )
 
 
-@dataclass(frozen=True)
-class _Said:
+def _said_in(folder: Path) -> list[str]:
     """The plugin's lines in a variant's logs."""
-
-    lines: list[str]
-
-    @classmethod
-    def of(cls, folder: Path) -> "_Said":
-        lines = []
-        for log in sorted(folder.glob("server-*.log")):
-            with log.open(encoding="utf-8", errors="replace") as stream:
-                parts = (line.rstrip().partition(messages.PREFIX) for line in stream)
-                lines += [prefix + rest for _, prefix, rest in parts if prefix]
-        return cls(list(dict.fromkeys(lines)))
-
-    def after(self, opening: str) -> list[str]:
-        return [line[len(opening) :].strip() for line in self.lines if line.startswith(opening)]
-
-    @property
-    def graphs(self) -> list[int]:
-        words = " ".join(self.after(messages.GRAPHS)).split()
-        return sorted(int(word) for word in words if word.isdecimal())
+    lines = []
+    for log in sorted(folder.glob("server-*.log")):
+        with log.open(encoding="utf-8", errors="replace") as stream:
+            parts = (line.rstrip().partition(messages.PREFIX) for line in stream)
+            lines += [prefix + rest for _, prefix, rest in parts if prefix]
+    return list(dict.fromkeys(lines))
 
 
-def _not_applied(tuned: VariantResult, said: _Said) -> str | None:
+def _after(opening: str, said: list[str]) -> list[str]:
+    return [line[len(opening) :].strip() for line in said if line.startswith(opening)]
+
+
+def _graphs(said: list[str]) -> list[int]:
+    words = " ".join(_after(messages.GRAPHS, said)).split()
+    return sorted(int(word) for word in words if word.isdecimal())
+
+
+def _not_applied(tuned: VariantResult, said: list[str]) -> str | None:
     bad = (messages.REFUSED, messages.NOT_FOLLOWED, messages.UNUSED)
-    if line := next((line for line in said.lines if line.startswith(bad)), None):
+    if line := next((line for line in said if line.startswith(bad)), None):
         return line.removeprefix(messages.PREFIX).strip()
     if tuned.status in (Status.NOT_APPLIED, Status.NOT_RUN):
         return (
@@ -159,13 +148,10 @@ def _load(
     label: str, tokens: int, figure: str, stage: Sequence[Sequence[StageSample]]
 ) -> ServerLoad:
     """By the median request, since one that waits for Triton's compiler would decide a mean."""
-
-    def median(served: Served) -> float:
-        values = getattr(served, figure)
-        return float(np.median(values[values > 0])) if (values > 0).any() else np.nan
-
-    found = contrast(stage, (-1, 1), Metric(median), CONFIDENCE)
-    ratio = ratio_of(found, geometric_mean(median(s.served) for s in stage[0])) if found else None
+    median = Metric(lambda served: of_known(getattr(served, figure), np.median))
+    found = contrast(stage, (-1, 1), median, CONFIDENCE)
+    before = (median.value(sample.served) for sample in stage[0])
+    ratio = ratio_of(found, geometric_mean(before)) if found else None
     return ServerLoad(label, tokens, figure, ratio, judge(figure, ratio, MARGIN))
 
 

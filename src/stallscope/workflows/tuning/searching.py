@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,13 +14,13 @@ from stallscope.run.documents import replace_file
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.stored import command_of, read_manifest
 from stallscope.run.tuning import TUNE_COMMAND, Table, TuningManifest
-from stallscope.run.writer import check_unused, new_run_path
+from stallscope.run.writer import check_unused
 from stallscope.tuning.journal import Journal
 from stallscope.tuning.layer_timing import time_dense_projections, time_layers
-from stallscope.tuning.search import Progress, Scope, Search
+from stallscope.tuning.search import Scope, Search
 from stallscope.tuning.verdict import COMPLETE, OUT_OF_TIME, table_of
 from stallscope.tuning.worker.protocol import Open
-from stallscope.workflows.experiment.runner import locked_directory
+from stallscope.workflows.experiment.runner import Announce, locked_directory, unfinished_or_new
 from stallscope.workflows.tuning.subject import Subject
 from stallscope.workflows.tuning.validating import store_table
 from stallscope.workflows.tuning.workers import Workers, worker_here
@@ -42,34 +42,32 @@ class Options:
 
 
 def search(
-    subject: Subject, options: Options, out: Path | None, progress: Progress
+    subject: Subject, options: Options, out: Path | None, announce: Announce
 ) -> tuple[Path, Table]:
     """The run, and the table as the search has it, whatever a server has cut from it."""
     started, family = time.monotonic(), subject.family
     if out and command_of(out) != TUNE_COMMAND:
         check_unused(out)
-    progress(f"Starting {family.name}, with {subject.shape}", 0, 0)
+    announce(f"Starting {family.name}, with {subject.shape}")
     with _workers(subject, options) as workers:
         opened = workers.opened
         asked = ascii((opened.target, opened.defaults, subject.tokens, options.keep_layout))
         digest = hashlib.sha256(asked.encode()).hexdigest()
         manifest = TuningManifest(digest=digest, target=opened.target, tokens=subject.tokens)
-        run = out or _unfinished(digest) or new_run_path()
+        run = out or unfinished_or_new(manifest, _is_done)
         if command_of(run) == TUNE_COMMAND:
             if (earlier := read_manifest(run, TuningManifest)).digest != digest:
                 raise InputError(f"{run} holds another search, or GPU; choose another --out")
             manifest = replace(manifest, seconds=earlier.seconds)
-            progress(f"Going on in {run}", 0, 0)
+            announce(f"Going on in {run}")
         scope = Scope(family, opened, subject.tokens, options.keep_layout, subject.dense)
         with locked_directory(run, manifest):
-            measurer, ending = workers.measurer(Journal.of(run)), None
+            measurer, ending = workers.measurer(Journal(run)), None
             try:
-                tiles = Search(scope, measurer, progress)
+                tiles = Search(scope, measurer, announce)
                 ended = tiles.run(started + _SEARCH_SHARE * options.budget_s)
-                time_layers(
-                    scope, tiles, measurer, progress, started + _CLIFF_SHARE * options.budget_s
-                )
-                time_dense_projections(scope, measurer, progress)
+                time_layers(tiles, started + _CLIFF_SHARE * options.budget_s)
+                time_dense_projections(tiles)
                 ending = COMPLETE if ended else OUT_OF_TIME
             except KeyboardInterrupt:
                 raise Interrupted(run) from None
@@ -92,12 +90,5 @@ def _workers(subject: Subject, options: Options) -> AbstractContextManager[Worke
     return workers_on(options.ray, options.workers, *how)
 
 
-def _unfinished(digest: str) -> Path | None:
-    """The newest of the same search, where runs go by default."""
-    for run in sorted(new_run_path().parent.glob("*"), reverse=True):
-        with suppress(InputError):
-            if command_of(run) == TUNE_COMMAND:
-                manifest = read_manifest(run, TuningManifest)
-                if manifest.digest == digest:
-                    return None if manifest.ending == COMPLETE else run
-    return None
+def _is_done(run: Path) -> bool:
+    return read_manifest(run, TuningManifest).ending == COMPLETE

@@ -39,7 +39,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class _Seen:
-    """In a run. `kernels` are those of the experts, if it recorded any."""
+    """In a model or a run. `kernels` are those of the experts, if a run recorded any."""
 
     model: ModelShape
     ranks: int
@@ -54,18 +54,10 @@ def subject_of(source: str, tokens: Sequence[int] | None, ranks: int | None) -> 
         0 < len(tokens) <= _MOST_SIZES and all(1 <= count <= _MOST_TOKENS for count in tokens)
     ):
         raise InputError(f"--tokens takes up to {_MOST_SIZES} sizes from 1 to {_MOST_TOKENS:,}")
-    ran: list[str] = []
-    if source and Path(source, MANIFEST_FILE).is_file():
-        seen = _seen_in(Path(source))
-        model, ran, ranks, tokens = (
-            seen.model,
-            seen.kernels,
-            ranks or seen.ranks,
-            tokens or seen.tokens,
-        )
-    else:
-        model = read_model(source, hub=True)
-    shape = _shape_of(model, ranks or 1)
+    is_run = source and Path(source, MANIFEST_FILE).is_file()
+    seen = _seen_in(Path(source)) if is_run else _Seen(read_model(source, hub=True), 1, [], [])
+    model, ran, ranks = seen.model, seen.kernels, ranks or seen.ranks or 1
+    shape = _shape_of(model, ranks)
     for family in FAMILIES:
         if shape.weights in family.weights:
             if ran and not any(family.name in name for name in ran):
@@ -73,8 +65,8 @@ def subject_of(source: str, tokens: Sequence[int] | None, ranks: int | None) -> 
                     f"the experts of this run ran in {label_of(ran[0])}, which is not known; "
                     f"{NAMES} are"
                 )
-            sizes = tuple(sorted(set(tokens or _USUAL_TOKENS)))
-            return Subject(family, shape, sizes, matrices_of(model, ranks or 1))
+            sizes = tuple(sorted(set(tokens or seen.tokens or _USUAL_TOKENS)))
+            return Subject(family, shape, sizes, matrices_of(model, ranks))
     raise InputError(
         f"its experts have {shape.weights} weights, whose kernel is not known; {NAMES} are, for "
         "16-bit weights, FP8 in blocks of 128, and the MXFP4 of gpt-oss"
@@ -112,11 +104,8 @@ def _seen_in(path: Path) -> _Seen:
         model, ranks, tokens = run.manifest.question.model, ranks_of(run), []
     elif command_of(path) in (None, "diagnose", "bench"):
         run = read_run(path)
-        model, ranks, tokens = (
-            run.manifest.model,
-            run.manifest.server.tensor_parallel,
-            _sizes_in(run),
-        )
+        model, ranks = run.manifest.model, run.manifest.server.tensor_parallel
+        tokens = _sizes_in(run)
     else:
         raise InputError(
             f"{path} is no run of diagnose or trace; to go on with a search, use --out"

@@ -21,6 +21,7 @@ from stallscope.run.stored import read_document
 from stallscope.run.tuning import Table
 from stallscope.tuning import messages
 from stallscope.tuning.cutting import MARGIN, cut_back
+from stallscope.tuning.engine import require_backend
 from stallscope.tuning.results import Validation
 from stallscope.tuning.tables import variables_for, write_table
 from stallscope.workflows.experiment.api import analyse_experiment
@@ -40,6 +41,8 @@ _STAGE_S = 1.5
 _LONG_PROMPT_TOKENS = 3000
 _MOST_REPEATS, _MOST_BACKENDS = 100, 16
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,40}|[A-Z][A-Z0-9_]{0,40}")
+# As a flag of its own, or inside `--kernel-config`.
+_BACKEND = re.compile(r"""(?:--|[."'])moe[-_]backend["'\s:=]+([\w-]+)""")
 # What `all` stands for. Those that cannot serve a model fail to start, and are listed so.
 _BACKENDS = (
     "marlin triton_unfused flashinfer_cutlass humming deep_gemm FLASH_ATTN FLASHINFER TRITON_ATTN"
@@ -48,26 +51,34 @@ _BACKENDS = (
 
 @dataclass(frozen=True)
 class Server:
-    url: str
+    """As the user gave it. It is checked at once, before a search takes minutes."""
+
     command: Sequence[str]
+    given_url: str | None
     client: Client
     repeats: int
     ready_timeout_s: float | None
-    backends: Sequence[str] = ()
+    backends: Sequence[str]
 
-    def check(self) -> None:
+    def __post_init__(self) -> None:
+        given_s, command = self.ready_timeout_s, self.command
+        for backend in _BACKEND.findall(" ".join(command))[-1:]:
+            require_backend(backend)
         check_count("repeats", self.repeats or 0, 2, _MOST_REPEATS)
         if len(self.backends) > _MOST_BACKENDS or not all(map(_NAME.fullmatch, self.backends)):
             raise InputError(
                 f"--backends takes all, or up to {_MOST_BACKENDS} of vLLM's names: of back ends "
                 "for experts in lower case, and for attention in upper case"
             )
-        given_s, command = self.ready_timeout_s, self.command
         check_launch(
             command if isinstance(command, str) else as_command(command),
             self.client.address(self.url),
             DEFAULT_READY_TIMEOUT_S if given_s is None else given_s,
         )
+
+    @property
+    def url(self) -> str:
+        return self.given_url or f"http://127.0.0.1:{flag_value(self.command, '--port') or 8000}"
 
 
 def validate(table: Table, server: Server, run: Path, announce: Announce, html: bool) -> None:
