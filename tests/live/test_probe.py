@@ -69,7 +69,7 @@ def test_the_probe_leaves_the_front_end_alone_and_records_behind_either(choice, 
 
 def test_a_torch_compilation_is_noted():
     script = (
-        "import torch, torch._dynamo; from stallscope.probe.stopper import TorchCompiles\n"
+        "import torch, torch._dynamo; from stallscope.probe.pauses import TorchCompiles\n"
         "part = TorchCompiles(); part.attach()\n"
         "twice = torch.compile(lambda x: 2 * x, backend='eager')\n"
         "twice(torch.ones(2)); twice(torch.ones(2)); part.detach()\n"
