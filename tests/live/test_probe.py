@@ -115,7 +115,10 @@ def test_a_neighbours_long_prompts(server):
     with other_client(server, input_tokens=600, pause_s=0.5):
         diagnosis = run(server, requests=2)
     assert causes(diagnosis)[0] == "prefill-interference"
-    assert "600 prompt tokens" in diagnosis.stalls[0].culprit
+    stall = next(stall for stall in diagnosis.stalls if stall.cause == "prefill-interference")
+    # The prompt is made without the model's tokenizer.
+    tokens = re.fullmatch(r"another client's request .* \((\d+) prompt tokens\)", stall.culprit)[1]
+    assert int(tokens) == pytest.approx(600, abs=5)
 
 
 def test_a_blocked_event_loop(server):
