@@ -21,12 +21,13 @@ def detect(seen: LiveEvidence) -> Candidate | None:
     run = seen.run
     if not (run.column(Gpu, "max_sm_clock_mhz") > 0).any():
         return None
-    held, share = throttled_share(run) > 0, seen.timeline.share(State.GPU_THROTTLED)
+    low_by = throttled_share(run)
+    held, share = low_by > 0, seen.timeline.share(State.GPU_THROTTLED)
     if not held.any():
         reason = "nothing but its default power limit lowered the GPU's clock"
         return Candidate(ruled_out_reason=reason)
     if not (seen.probed and seen.probed.device):
-        lowered = f"The GPU's clock was up to {throttled_share(run).max():.0%} low."
+        lowered = f"The GPU's clock was up to {low_by.max():.0%} low."
         return Candidate(warning=f"{lowered} The probe shows what that costs.")
     bits = int(np.bitwise_or.reduce(fixable_reasons(run)[held]))
     reasons = " and ".join(dict.fromkeys(n for bit, n in THROTTLE_REASONS.items() if bits & bit))

@@ -70,15 +70,15 @@ def detect(seen: LoadEvidence) -> Candidate:
 
 
 def detect_in_watch(seen: WatchEvidence) -> Candidate | None:
-    timeline, host = seen.timeline, seen.timeline.host
+    timeline = seen.timeline
     if not timeline.concurrency:
         return None
     told = seen.probed or seen.run.manifest.server.slots
     mean = ratio(timeline.waiting @ timeline.busy_s, timeline.busy_s.sum())
     advice = f"To start requests sooner, {seen.advice.more_slots}."
-    if not host:
+    if not timeline.host:
         advice += " But first watch on its host: an engine that is slowed there has a queue too."
-    elif not host.uses_accelerator:
+    elif timeline.on_cpu:
         advice += " A CPU gains little from larger batches: to finish them sooner, add a replica."
     return Candidate(
         f"The server runs {timeline.queues.slots} request(s) at a time "
@@ -137,7 +137,7 @@ def remedy(seen: LoadEvidence, knobs: Knobs, settings: Settings) -> Proposal:
 def _widen_for_batched_prefill(gain: Gain, timeline: RequestTimeline) -> Gain:
     """From outside, each prompt is charged what it took. A GPU prefills several together for
     less."""
-    if timeline.prefill_floor_s or (timeline.host and not timeline.host.uses_accelerator):
+    if timeline.prefill_floor_s or timeline.on_cpu:
         return gain
     prefill_share = float(timeline.prefill_s.sum() / timeline.busy_s.sum()) * gain.speedup
     return replace(gain, high=gain.high / (1 - min(prefill_share, 0.5)))

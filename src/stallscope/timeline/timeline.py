@@ -54,6 +54,15 @@ class Timeline(ABC):
     def span_s(self) -> tuple[float, float]:
         return float(self.edges[0]), float(self.edges[-1])
 
+    @property
+    def on_gpu(self) -> bool:
+        """Without the host, neither this nor `on_cpu` holds."""
+        return bool(self.host and self.host.uses_accelerator)
+
+    @property
+    def on_cpu(self) -> bool:
+        return bool(self.host and not self.host.uses_accelerator)
+
     def lost_to(self, states: Iterable[State]) -> Floats:
         return np.asarray(np.sum([self.lost_s(state) for state in sorted(states)], axis=0))
 

@@ -69,8 +69,7 @@ class GaugeReplay:
     def _of_queue(self, removed: frozenset[State]) -> Savings:
         """Those who waited would join the batch. Unless the probe timed larger ones, their cost is
         assumed."""
-        timeline, host = self._timeline, self._timeline.host
-        on_gpu = bool(host and host.uses_accelerator)
+        timeline, host, on_gpu = self._timeline, self._timeline.host, self._timeline.on_gpu
         cost = BATCH_COST_ON_GPU if on_gpu else BATCH_COST_ON_CPU if host else BATCH_COST_UNKNOWN
         waited_s = np.sum([timeline.lost_s(state) for state in removed & QUEUES], axis=0)
         slopes = _MOST_BATCH_COST_ON_GPU if on_gpu else MOST_BATCH_COST, cost.value, 0.0

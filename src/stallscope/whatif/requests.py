@@ -42,12 +42,12 @@ class RequestReplay:
 
     def gain(self, scenario: Scenario) -> Gain:
         """The interval moves the engine's speed and the cost of a batch by two standard errors."""
-        host, cost, speedup = self._timeline.host, self._timeline.step_cost, self.speedup(scenario)
+        cost, speedup = self._timeline.step_cost, self.speedup(scenario)
         spread = math.exp(math.hypot(_MODEL_ERROR, 2 * _drift(self._timeline), self.error))
         assumed = [cost.prior] if cost.prior and scenario.removed & _LARGER_BATCHES else []
         if cost.is_ceiling and State.LONG_PREFILL in scenario.removed:
             spread *= _CEILING_ERROR
-            assumed.append(cheapest_step_tokens(on_cpu=bool(host and not host.uses_accelerator)))
+            assumed.append(cheapest_step_tokens(on_cpu=self._timeline.on_cpu))
         varied = [
             [replace(scenario, slowdown=scenario.slowdown * f) for f in (spread, 1 / spread)],
             [replace(scenario, slope_errors=errors) for errors in (-2.0, 2.0)],

@@ -81,11 +81,12 @@ class EngineAnalysis:
         neighbours = find_gpu_neighbours(run, *sent.answered_load().span_s)
         timeline, probed, self.steps_unused = load_timeline(run, sent, streams, metrics, neighbours)
         timeline, waste = waste_under_load(run, timeline, sent, metrics, probed)
+        self.startup = judge_startup(manifest.log, manifest.server)
         workload = as_arrived(manifest.workload) if share_of else manifest.workload
         self.seen = LoadEvidence(
             timeline=timeline,
             advice=advice_for(manifest.server),
-            settings=slow_settings(judge_startup(manifest.log, manifest.server)),
+            settings=slow_settings(self.startup),
             run=run,
             metrics=metrics,
             gpu_neighbours=neighbours,

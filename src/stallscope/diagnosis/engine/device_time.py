@@ -42,8 +42,7 @@ def device_time(
 
     None for a GPU that was not timed. Without a GPU, the device is the CPU.
     """
-    accelerated = bool(timeline.host and timeline.host.uses_accelerator)
-    if not probed.steps.launches or (accelerated and not probed.device):
+    if not probed.steps.launches or (timeline.on_gpu and not probed.device):
         return None
 
     def sliced(amounts_s: Floats) -> Floats:

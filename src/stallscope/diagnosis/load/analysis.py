@@ -120,6 +120,7 @@ class Analysis:
             )
         focus = deployment.focus if deployment else next(iter(engines), None)
         run = focus.seen.run if focus else self.run
+        startup = focus.startup if focus else judge_startup(run.manifest.log, run.manifest.server)
         result = Diagnosis(
             **msgspec.structs.asdict(measured),
             **(focus.details() if focus else {}),
@@ -127,7 +128,7 @@ class Analysis:
             steps=sum(len(one.seen.run.tables[Step]) for one in engines) or len(run.tables[Step]),
             memory=memory_by_phase(run),
             host_memory=host_footprints(run),
-            startup=judge_startup(run.manifest.log, run.manifest.server),
+            startup=startup,
             not_seen=focus.not_seen if focus else not_seen(run, None, None),
         )
         if self._pooled:
