@@ -1,5 +1,6 @@
 """Which engine a request goes to, and whose counters a page holds. The mocks count tokens only."""
 
+import time
 from collections import Counter
 
 import pytest
@@ -40,6 +41,22 @@ def test_one_engine_is_not_taken_for_several(mock):
     result = diagnose(counting(mock).url, LOAD, html=False)
     assert not result.replicas and not warns(result, "engines")
     assert not any("X-Data-Parallel-Rank" in headers for headers in mock.headers)
+
+
+def test_a_stream_that_ends_long_after_its_last_text_is_not_missed_by_the_counter(mock):
+    ended = [0]
+
+    def script(number):
+        *text, last = mock.answer(4)
+        yield from text
+        time.sleep(1.2)
+        ended[0] += 4
+        yield last
+
+    counting(mock).script = script
+    mock.pages["/metrics"] = lambda: f"vllm:generation_tokens_total {ended[0]}\n".encode()
+    load = Load(requests=1, output_tokens=4, warmup=0)
+    assert not warns(diagnose(mock.url, load, html=False), "engines")
 
 
 def test_each_data_parallel_engine_is_warmed_up_and_gets_its_share(mock):

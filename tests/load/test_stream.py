@@ -49,6 +49,12 @@ def test_counts_do_not_depend_on_how_the_bytes_are_split(sizes, cuts, newline):
     assert answer.finished
 
 
+def test_last_tokens_without_text_come_with_the_total():
+    counted = [event("a", usage={"completion_tokens": total}) for total in (1, 2)]
+    _, chunks = parse(*counted, event("", "length"), usage(5), DONE)
+    assert [(chunk.time_ns, chunk.tokens) for chunk in chunks] == [(0, 1), (1, 1), (3, 3)]
+
+
 @pytest.mark.parametrize("name", CAPTURES)
 @given(st.data())
 def test_a_real_stream_reads_the_same_however_it_is_split(name, draws):

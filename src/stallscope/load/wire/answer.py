@@ -66,6 +66,9 @@ class Answer:
         for choice in choices or ():
             self._read_choice(choice, 0, time_ns)
         self._note_total(counted)
+        # SGLang sends nothing for a token without text, so last ones show only in the total.
+        if len(self._sequences) == 1 and (only := self._sequences.get(0)) and only.counted:
+            self._add(only, 0, counted - only.tokens, time_ns)
 
     def _read_choice(self, choice: Choice, counted: int, time_ns: int) -> None:
         index = choice.index or 0
@@ -97,6 +100,9 @@ class Answer:
             self._listed = True
         else:
             added = 1 if text or other else 0
+        self._add(sequence, index, added, time_ns)
+
+    def _add(self, sequence: _Sequence, index: int, added: int, time_ns: int) -> None:
         if added > 0:
             sequence.tokens += added
             self.tokens += added

@@ -8,11 +8,11 @@ import numpy as np
 from stallscope.engines.engine import Signal
 from stallscope.run.probe_tables import Step
 from stallscope.run.reader import Run
-from stallscope.run.tables import Metric, ThreadTime
+from stallscope.run.tables import Metric, Outcome, ThreadTime
 from stallscope.signals.chunks import Streams
 from stallscope.signals.metrics import Metrics
-from stallscope.signals.requests import Requests, ends_s
-from stallscope.signals.series import Floats, Level, Total, groups
+from stallscope.signals.requests import Requests
+from stallscope.signals.series import Floats, Level, Total, groups, row_times_s
 
 _COUNTED_SHARE = 0.9
 # The share of the streaming time that must have more streams than the engine has slots.
@@ -62,7 +62,11 @@ def counted_share(run: Run, sent: Requests, metrics: Metrics) -> float | None:
     # The last scrape follows the load. An earlier one may race with a request's end.
     due_s = np.append(counter.asked_s[0], counter.asked_s[:-1])
     due_s[-1] = counter.asked_s[-1]
-    ours = Level.of_events(ends_s(run, sent)[during], chunks).at(due_s)
+    # A request is counted when its stream ends, which may be some steps after its last text.
+    ended = run.column(Outcome, "request")
+    order = np.argsort(ended)
+    ended_s = row_times_s(run, Outcome, "end_ns")[order[ended[order].searchsorted(sent.id[during])]]
+    ours = Level.of_events(ended_s, chunks).at(due_s)
     return float((counter.increase() / ours.clip(min=1))[ours > 0].min()) if ours.any() else None
 
 
