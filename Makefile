@@ -7,7 +7,7 @@ UV := UV_FIND_LINKS="$(or $(UV_FIND_LINKS),$(PIP_FIND_LINKS))" $(BIN)/uv --quiet
 NOT_RUN := .venv/not-run.txt
 PYTEST = $(BIN)/pytest --not-run=$(NOT_RUN) $(TEST_FLAGS)
 
-.PHONY: demo docs test lint test-cluster test-vllm
+.PHONY: defaults demo docs test lint test-cluster test-vllm
 
 demo: .venv/.installed
 	$(BIN)/stallscope demo
@@ -23,6 +23,9 @@ test: .venv/.installed $(ENGINES)
 docs: .venv/.installed
 	$(BIN)/python tests/causes_page.py > docs/causes.md
 	$(BIN)/stallscope schema > docs/schema.json
+
+defaults: .venv/.installed $(ENGINES)
+	$(BIN)/python tests/engine_defaults.py
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -69,6 +69,9 @@ def slowed_from(run, from_ns, factor):
             if name in ("time_ns", "asked_ns", "scheduled_ns", "sent_ns", "end_ns"):
                 later = values + ((values - from_ns).clip(min=0) * (factor - 1)).astype(np.int64)
                 table = table.set_column(place, table.field(name), pa.array(later))
+        if "server_decode_ns" in table.column_names:
+            place, unknown = table.column_names.index("server_decode_ns"), [-1] * len(table)
+            table = table.set_column(place, table.field(place), pa.array(unknown))
         return table
 
     kept = {"requests", "chunks", "outcomes", "metrics", "processes", "thread_states"}

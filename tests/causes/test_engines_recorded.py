@@ -6,6 +6,7 @@ import pytest
 
 from stallscope import analyse
 from stallscope.diagnosis.load.analysis import Analysis
+from stallscope.run.experiment import Change
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Metric
 from support import causes, unpack, warns
@@ -22,11 +23,16 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "assessment", "found", "words"),
     [
-        ("h200-8b", "healthy", [], "which is normal: a decode step takes 4.75 ms, 1.5x its floor"),
+        (
+            "h200-8b",
+            "healthy",
+            [],
+            "which is normal: a decode step takes 4.66 ms, 1.0x the 4.88 ms",
+        ),
         ("h200-8b-long-prompts", "healthy", [], "which is normal"),
-        # These take 8.4 and 2.8 times as long as the two above, and no cause has a name for it.
-        ("h200-8b-cpu-offload", "slow", [], "a decode step takes 47.5 ms, 15.1x its floor"),
-        ("h200-8b-steps-of-64", "slow", [], "a prefill takes 1.08 s, 11.3x its floor"),
+        # These take 8.4 and 2.8 times as long as the two above.
+        ("h200-8b-cpu-offload", "slow", ["weights-on-host"], "within reach"),
+        ("h200-8b-steps-of-64", "slow", ["small-prefill-chunks"], "within reach"),
         ("h200-0.5b-eager", "slow", ["launch-bound"], "within reach"),
         ("sglang-healthy", "unknown", [], "whether that speed is normal is not known"),
         ("sglang-small-kv", "slow", ["kv-preemption"], "within reach"),
@@ -38,6 +44,27 @@ def test_the_assessment_and_its_words(runs, name, assessment, found, words):
     assert words in diagnosis.verdict
     assert diagnosis.replay_error == pytest.approx(REPLAY_MISSES.get(name, 0.015), abs=0.015)
     assert assessment != "slow" or diagnosis.limit is None
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "change"),
+    [
+        ("h200-8b-cpu-offload", "51 GB/s over PCIe", Change(drop=("--cpu-offload-gb",))),
+        ("h200-8b-steps-of-64", "A prefill takes", Change(("--max-num-batched-tokens", "2048"))),
+    ],
+)
+def test_a_run_from_before_options_were_recorded_gets_a_remedy(runs, name, words, change):
+    diagnosis = analyse(runs / name, html=False)
+    assert words in diagnosis.findings[0].evidence
+    assert [one.changes for one in diagnosis.remedies] == [(change,)]
+
+
+def test_a_steps_kernels_are_split_by_class(tmp_path):
+    terms = analyse(unpack("untuned-h200", tmp_path), html=False).step_costs
+    decode = {one.term: one for one in terms if one.phase == "decode"}
+    assert {"experts", "matmul", "elementwise"} <= decode.keys()
+    assert max(decode.values(), key=lambda one: one.ms).term == "experts"
+    assert 0 < decode["matmul"].floor_ms < decode["matmul"].ms < 2 * decode["matmul"].floor_ms
 
 
 def test_a_speed_that_could_not_be_checked_is_not_healthy(tmp_path):

@@ -112,7 +112,7 @@ def test_the_gains_and_replays_of_newer_engines(tmp_path):
         "h200-two-engines-paused": 87,
     }
     gains = {n: (first_gain(results[n]), mean_ms[n] / ms) for n, ms in control_ms.items()}
-    misses = {"h200-0.5b-eager": 0.486, "h200-8b-cpu-offload": None, "h200-8b-steps-of-64": None}
+    misses = {"h200-0.5b-eager": 0.486, "h200-8b-cpu-offload": 0.790}
     assert_gains(gains, within=0.2, misses=misses)
     off = {
         "h200-8b-steps-of-64": 0.0509,

@@ -9,6 +9,7 @@ import pytest
 from stallscope import Load
 from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.engines.address import parse_address
+from stallscope.engines.stages import Stage
 from stallscope.lab.faults import other_client
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.scoring.levels import at_each_level
@@ -70,6 +71,13 @@ def test_too_few_slots(server):
     for diagnosis in at_levels(diagnose(server.url, load, html=False).run).values():
         own = [cause for cause in causes(diagnosis) if cause != "cpu-contention"]
         assert (own[:1], diagnosis.assessment) == (["queueing"], "slow")
+
+
+def test_the_stacks_split_a_step(server):
+    result = diagnose(server.url, Load(requests=1, input_tokens=8, output_tokens=24), html=False)
+    decode = [one for one in result.step_costs if one.phase == "decode"]
+    assert decode[0].term == "matmul" and decode[0].floor_ms < decode[0].ms
+    assert {one.term for one in decode if one.ms > 0.1 * decode[0].ms} <= set(Stage)
 
 
 def test_another_clients_long_prompts(server):

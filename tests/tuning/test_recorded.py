@@ -96,7 +96,13 @@ def test_a_device_that_is_slow_at_everything_is_not_blamed_on_a_kernel(runs):
     assert not dataclasses.replace(seen, dense=slow).excess_s.any()
     unknown = replace(run.manifest, hardware=replace(run.manifest.hardware, gpus=("New GPU",)))
     diagnosis = Analysis(dataclasses.replace(run, manifest=unknown), "").diagnose()
-    assert not diagnosis.findings and any("experts' kernels" in line for line in diagnosis.not_seen)
+    assert any("experts' kernels" in line for line in diagnosis.not_seen)
+    # The bandwidth that NVML gives is enough to show which class of kernels is slow.
+    (finding,) = diagnosis.findings
+    assert finding.cause == "slow-kernel" and "`experts`" in finding.evidence
+    slow = replace(unknown.hardware, gpu_bytes_per_s=unknown.hardware.gpu_bytes_per_s / 4)
+    slow_run = dataclasses.replace(run, manifest=replace(unknown, hardware=slow))
+    assert not Analysis(slow_run, "").diagnose().findings
 
 
 def test_a_run_gives_its_shape_and_its_batch_sizes(runs):

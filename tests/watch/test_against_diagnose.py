@@ -45,6 +45,9 @@ def probed(tmp_path_factory):
     return runs
 
 
+WITH_LOAD = (Source.LOAD_AND_HOST, Source.LOAD_AND_PROBE)
+
+
 def watched(run):
     own, totals = run.manifest, WatchTotals()
     enter_segment(totals, run, own.started_ns)
@@ -71,7 +74,8 @@ def test_both_name_the_same_first_cause_where_both_can_see_it(probed):
     differing, agreeing = {}, set()
     for name, run in probed.items():
         analysis = Analysis(run, name)
-        found = causes(analysis.diagnose())[:1]
+        found = [one for one in causes(analysis.diagnose()) if CAUSES[one].needs not in WITH_LOAD]
+        found = found[:1]
         # A watch would also count the warm-up, in which kernels compile.
         from_s, until_s = analysis.sent.answered_load().span_s
         seen = causes(watched(segment(run, from_s, until_s - from_s) if not found else run))[:1]

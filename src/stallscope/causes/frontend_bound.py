@@ -3,12 +3,15 @@ and tokens wait in it, outside the engine.
 
 Requests or last tokens waited while the event loop was late or over 80% busy. A busy loop that
 delays nobody does not count. A watch has no client's times, so it takes the loop's lateness for the
-wait, and the gain is a floor.
+wait, and the gain is a floor. Under a load, sampled stacks name the function.
 """
+
+from dataclasses import replace
 
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import LiveEvidence
+from stallscope.causes.base.evidence import LiveEvidence, LoadEvidence
+from stallscope.engines.stages import Stage
 from stallscope.run.probe_tables import LoopTick
 from stallscope.timeline.state import State
 from stallscope.timeline.steps.pauses import frontend_pids
@@ -45,11 +48,29 @@ def detect(seen: LiveEvidence) -> Candidate | None:
     )
 
 
+def detect_under_load(seen: LoadEvidence) -> Candidate | None:
+    found, samples = detect(seen), seen.account.samples
+    if not (found and samples and seen.probed):
+        return found
+    stuck = seen.probed.frontend.working, seen.probed.frontend.blocked
+    terms = samples.by_term(~samples.in_engine & ~samples.in_pool, *stuck)
+    if not (code := next((one for one in terms if one.stage is not Stage.WAITING), None)):
+        return found
+    share = sum(code.seconds) / sum(sum(one.seconds) for one in terms)
+    whose = f"the package {code.package}" if code.package else f"the stage `{code.stage}`"
+    where = f"{share:.0%} of that was in {whose}, above all in {code.function}."
+    return replace(
+        found,
+        evidence=f"{found.evidence} {where}",
+        culprit=f"{code.function} in {found.culprit}",
+    )
+
+
 CAUSE = Cause(
     "frontend-bound",
     __doc__,
     Source.PROBE,
     tested_on="vLLM on a CPU and a GPU",
-    detectors=(detect,),
+    detectors=(detect, detect_under_load),
     states=(State.FRONTEND,),
 )

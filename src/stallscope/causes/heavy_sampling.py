@@ -2,9 +2,12 @@
 step with them waits for that work.
 
 Steps with a request that has more choices or options than the load's plainest take longer than
-steps without, and its tokens may saturate the API server. Options that the whole load uses do not
-count. In a watch, the plainest kind must make up a tenth of the requests. The prediction is for
-those requests leaving, or asking for no more than the others.
+steps without, and its tokens may saturate the API server. In a watch, the plainest kind must make
+up a tenth of the requests. The prediction is for those requests leaving, or asking for no more than
+the others.
+
+Fields that the whole load has are timed by [trials](method.md#trials) without them, from the URL
+alone. A costly sampler among the server's own flags shows as slow decode steps.
 
 Without the probe, a load finds it where `/metrics` shows other clients with short prompts and at
 least twice our `n`. The loss is then only the stalls at their starts, so the gain is a floor.
@@ -14,7 +17,9 @@ from dataclasses import replace
 
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import Evidence, LiveEvidence
+from stallscope.causes.base.evidence import Evidence, LiveEvidence, LoadEvidence
+from stallscope.causes.base.overheads import overhead, unless_tried
+from stallscope.engines.option_kinds import Kind
 from stallscope.signals.series import ratio
 from stallscope.timeline.state import State
 from stallscope.timeline.steps.culprits import name_costliest
@@ -23,6 +28,15 @@ from stallscope.timeline.traffic import heavy_choices
 
 _UNCOMPARED_ERROR = 1.25
 _UNSEEN_FACTOR = 2.5
+
+
+def detect_under_load(seen: LoadEvidence) -> Candidate | None:
+    advice = "Ask for it only in the requests that need it. The prediction is for none doing so."
+    whole = unless_tried(seen, overhead(seen, State.HEAVY_SAMPLING, advice), Kind.SAMPLING)
+    some = detect(seen)
+    if whole and some and whole.evidence and some.evidence:
+        return replace(some, evidence=f"{some.evidence} {whole.evidence}", changes=whole.changes)
+    return some if some and some.evidence else whole or some
 
 
 def detect(seen: LiveEvidence) -> Candidate | None:
@@ -90,7 +104,7 @@ CAUSE = Cause(
     "heavy-sampling",
     __doc__,
     Source.PROBE,
-    tested_on="vLLM on a GPU",
-    detectors=(detect,),
+    tested_on="llama.cpp, vLLM on a CPU and a GPU",
+    detectors=(detect, detect_under_load),
     states=(State.HEAVY_SAMPLING,),
 )

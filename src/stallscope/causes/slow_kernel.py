@@ -9,6 +9,9 @@ would; that time is **only scaled** from an H200 for other GPUs and for gpt-oss-
 dense layers are as slow does not count. Skewed routing, as with random weights, lowers the true
 floor and may hide it.
 
+It is also any class of kernels that holds most of the excess of [slow steps](method.md#step-costs),
+if no setting accounts for that. **That was not run on a slow server.**
+
 In a trace it is any kernel with a known floor that takes over twice what a tuned one would.
 """
 
@@ -18,7 +21,8 @@ import numpy as np
 
 from stallscope.causes.base.candidate import Candidate, GraphFix
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import LiveEvidence
+from stallscope.causes.base.evidence import LiveEvidence, LoadEvidence
+from stallscope.causes.base.overheads import overhead
 from stallscope.causes.base.trace_facts import FLOOR_SOURCES, how_often, longest_name
 from stallscope.timeline.assumptions import (
     DECODE_KERNEL_PEAK_SHARE,
@@ -37,6 +41,11 @@ from stallscope.whatif.graph.replay import Change
 
 # Tuning may stop short of a good kernel.
 _LEAST_REACHED = 0.5
+
+
+def detect_under_load(seen: LoadEvidence) -> Candidate | None:
+    advice = "Try another of the engine's back ends for that class; `--profile` shows its shapes."
+    return overhead(seen, State.SLOW_KERNEL, advice) or detect(seen)
 
 
 def detect(seen: LiveEvidence) -> Candidate | None:
@@ -137,6 +146,6 @@ CAUSE = Cause(
     __doc__,
     Source.PROBE,
     tested_on="vLLM on a GPU; PyTorch programs on an H200",
-    detectors=(detect, detect_in_trace),
+    detectors=(detect, detect_under_load, detect_in_trace),
     states=(State.SLOW_KERNEL,),
 )

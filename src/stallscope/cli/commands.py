@@ -83,8 +83,8 @@ def _for_api(options: dict[str, Any]) -> dict[str, Any]:
         given["api_key"] = _read_api_key(given.pop("api_key_env"))
     if "header" in given:
         given["headers"] = _parse_headers(given.pop("header"))
-    if "no_html" in given:
-        given["html"] = not given.pop("no_html")
+    for name in given.keys() & {"no_html", "no_trials"}:
+        given[name.removeprefix("no_")] = not given.pop(name)
     return given
 
 

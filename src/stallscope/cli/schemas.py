@@ -27,6 +27,7 @@ OUTPUTS: dict[str, tuple[type, ...]] = {
     "explain": (Diagnosis,),
     "export": (Export, NoRun),
     "lab run": (Scorecard, NoRun),
+    "lab random": (Scorecard, NoRun),
     "lab score": (Scorecard,),
     "report": (Diagnosis, ProvedDiagnosis, WatchDiagnosis, TraceDiagnosis, Experiment, Tuning),
     "roofline": (Roofline, Oversized),

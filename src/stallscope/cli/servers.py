@@ -26,6 +26,7 @@ _INSIDE, _PROVING = "Looking inside", "Proving the fix"
     _PID,
     o.inside("--log", Path, "FILE", "The server's log: its start-up and its settings."),
     o.READY_TIMEOUT,
+    switch("--no-trials", "Send no rounds that vary the requests after the load.", _INSIDE),
     switch("--deep", "Record CUDA calls, scheduler switches and stacks. Needs root.", _INSIDE),
     o.inside("--kernels", str, "after|stalls", _KERNELS, choices=("after", "stalls")),
     o.inside("--dcgm", str, "URL", "Read this DCGM exporter too."),

@@ -1,6 +1,9 @@
 """Which processor is saturated in an engine with nothing to fix."""
 
 from stallscope.diagnosis.findings import Limit
+from stallscope.timeline.state import State
+
+HOST_BOUND = State.HOST_WORK.value
 
 _SATURATED = 0.7
 
@@ -13,7 +16,7 @@ def saturated(on_cpu: float, on_gpu: float | None, *, accelerated: bool) -> Limi
         return None
     if on_gpu is not None:
         ran = f"the engine's thread ran {on_cpu:.0%} of the busy time"
-        return Limit("host-work", f"{ran}, kernels only {on_gpu:.0%}")
+        return Limit(HOST_BOUND, f"{ran}, kernels only {on_gpu:.0%}")
     return (
         None if accelerated else Limit("cpu", f"the engine computed {on_cpu:.0%} of the busy time")
     )

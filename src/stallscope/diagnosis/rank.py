@@ -46,12 +46,13 @@ class Ranked:
     def fields(self) -> dict[str, Any]:
         """Those that every kind of finding has."""
         assumed = dict.fromkeys((*self.candidate.assumed, *self.gain.assumed))
+        source = GainSource.ASSUMED if assumed else GainSource.MODELLED
         return {
             "cause": self.candidate.cause,
             "lost_share": self.share,
             "evidence": self.candidate.evidence,
             "advice": self.candidate.advice,
-            "gain_source": GainSource.ASSUMED if assumed else GainSource.MODELLED,
+            "gain_source": GainSource.MEASURED if self.candidate.measured_speedup else source,
             "assumptions": tuple(map(str, assumed)),
         }
 

@@ -4,6 +4,7 @@ import msgspec
 
 from stallscope.diagnosis.engine.device_time import DeviceSecond
 from stallscope.diagnosis.engine.stalls import Stall
+from stallscope.diagnosis.engine.step_costs import ChangedSetting, StepTerm
 from stallscope.diagnosis.findings import Limit, Remedy, RuledOut, SpeedupFinding
 from stallscope.diagnosis.rank import Ranking
 from stallscope.diagnosis.replicas import HostResult, ReplicaResult
@@ -27,7 +28,7 @@ class Finding(SpeedupFinding, frozen=True, kw_only=True):
 
     lost_seconds: float
     predicted_ttft_speedup: float
-    # Of the trial that tested its remedy, if `gain_source` is `measured`.
+    # Of a trial of its remedy, or without its request fields, if `gain_source` is `measured`.
     measured_speedup: float | None = None
     # On a cluster: where it costs most.
     replica: str | None = None
@@ -91,6 +92,8 @@ class Diagnosis(Measurement, frozen=True, kw_only=True):
     replay_error: float | None = None
     joint_speedup: float | None = None
     steps: int = 0
+    step_costs: tuple[StepTerm, ...] = ()
+    changed_settings: tuple[ChangedSetting, ...] = ()
     device_seconds: tuple[DeviceSecond, ...] = ()
     stalls: tuple[Stall, ...] = ()
     gpu: GpuUse | None = None
@@ -112,6 +115,7 @@ def findings_of(ranking: Ranking) -> tuple[Finding, ...]:
             **one.fields(),
             **one.speedups(),
             lost_seconds=one.candidate.lost_s,
+            measured_speedup=one.candidate.measured_speedup,
             predicted_ttft_speedup=one.gain.ttft_speedup,
         )
         for one in ranking.ranked

@@ -102,7 +102,6 @@ def conclude(
 
 def _of(timing: Timing) -> tuple[Assessment, str]:
     opening, speed, ranking = timing.opening, timing.speed, timing.ranking
-    too_slow = speed.assessment is Assessment.SLOW
     if ranking.ranked:
         first = ranking.ranked[0]
         verdict = (
@@ -118,9 +117,7 @@ def _of(timing: Timing) -> tuple[Assessment, str]:
             )
         elif len(ranking.ranked) > 1:
             verdict += f"; fixing every finding would gain {ranking.joint_speedup:.2f}x"
-        return Assessment.SLOW, f"{verdict}." + f" The engine is slow: {speed.reason}." * too_slow
-    if too_slow:
-        return Assessment.SLOW, f"{opening}, which is slow: {speed.reason}. No known cause fits."
+        return Assessment.SLOW, f"{verdict}."
     if timing.unexplained:
         slow = sum(loss.stalled_share for loss in timing.unexplained) >= SLOW_SHARE
         return (

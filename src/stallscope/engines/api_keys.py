@@ -6,6 +6,8 @@ from dataclasses import replace
 from urllib.parse import urlsplit
 
 from stallscope.engines.address import Address, KeySource, parse_address
+from stallscope.engines.credentials import SHORTEST_SECRET
+from stallscope.engines.secret_words import secrets_in_url
 from stallscope.errors import InputError
 
 _OPENAI = "https://api.openai.com"
@@ -39,3 +41,9 @@ def _origin(url: str) -> str | None:
         return parse_address(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}").origin
     except (ValueError, InputError):
         return None
+
+
+def secrets_of(address: Address) -> set[str]:
+    words = " ".join(address.extra_headers.values()).split()
+    long_words = {word for word in words if len(word) >= SHORTEST_SECRET}
+    return {address.api_key or "", *long_words, *secrets_in_url(address.full_url)} - {""}

@@ -5,12 +5,11 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from stallscope.engines.address import Address
 from stallscope.engines.flag_secrets import secrets_of_flags
-from stallscope.engines.secret_words import HIDDEN, NAME, SECRET_NAME, secrets_in_url
+from stallscope.engines.secret_words import HIDDEN, NAME, SECRET_NAME
 
 # A shorter value would match all over a text, so it counts only after a name such as `api_key`.
-_SHORTEST_SECRET = 6
+SHORTEST_SECRET = 6
 _SHORTEST_VARIABLE = 8
 _AFTER_SECRET_NAME = re.compile(
     rf"(?i)(?:{NAME}(?: \w+:|\W{{1,4}}\[[^]]*)?|Bearer|Basic|-hft)\W{{1,6}}$"
@@ -53,13 +52,7 @@ def known_secrets_in(command: Sequence[str], known: Collection[str]) -> set[str]
     """The `known` secrets in a command, and those that a shell expanded from variables."""
     values = [*known, *(value for name, value in os.environ.items() if SECRET_NAME.search(name))]
     line = "\0".join(command)
-    return {value for value in values if len(value) >= _SHORTEST_SECRET and value in line}
-
-
-def secrets_of(address: Address) -> set[str]:
-    words = " ".join(address.extra_headers.values()).split()
-    long_words = {word for word in words if len(word) >= _SHORTEST_SECRET}
-    return {address.api_key or "", *long_words, *secrets_in_url(address.full_url)} - {""}
+    return {value for value in values if len(value) >= SHORTEST_SECRET and value in line}
 
 
 def named_secrets(command: Sequence[str]) -> dict[str, str]:
@@ -68,13 +61,13 @@ def named_secrets(command: Sequence[str]) -> dict[str, str]:
     whole = secrets_in(command, os.environ)
     parts = {part for secret in whole for part in (secret, *re.split(r"[,&\n]", secret))}
     return {
-        part: holders.get(part, HIDDEN) if len(part) >= _SHORTEST_SECRET else HIDDEN
+        part: holders.get(part, HIDDEN) if len(part) >= SHORTEST_SECRET else HIDDEN
         for part in parts - {""}
     }
 
 
 def find_secret(secret: bytes, text: bytes | mmap.mmap) -> Iterator[int]:
-    if len(secret) >= _SHORTEST_SECRET:
+    if len(secret) >= SHORTEST_SECRET:
         yield from (found.start() for found in re.finditer(re.escape(secret), text))
         return
     for found in re.finditer(rb"(?<![\w.])%s(?!\w|[.-]\w)" % re.escape(secret), text):

@@ -24,6 +24,7 @@ _MAX_NAME = 1000
 class _Model(msgspec.Struct):
     id: str
     owned_by: str | None = None
+    parent: object = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,12 @@ class Discovery:
         release = tuple(map(int, numbers.groups())) if numbers else None
         since = self.engine.fields_since
         return tuple(field for field in since if release and (0, 1) < release < since[field])
+
+    def base_model(self) -> str | None:
+        """Of an adapter, if the server lists both."""
+        listed = listed_models(self.fetch("/v1/models"), _Model)
+        parents = [one.parent for one in listed if one.id == self.model]
+        return next((one.id for one in listed if one.id in parents and one.id != self.model), None)
 
     def count_engines(self) -> int:
         """The data-parallel engines that a header can choose among, or 0 for a single engine."""

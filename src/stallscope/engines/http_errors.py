@@ -6,7 +6,8 @@ import ssl
 import msgspec
 
 from stallscope.engines.address import Address, KeySource
-from stallscope.engines.credentials import hide, named_secrets, secrets_of
+from stallscope.engines.api_keys import secrets_of
+from stallscope.engines.credentials import hide, named_secrets
 from stallscope.engines.echoes import only_common_words, without_echo
 from stallscope.engines.replies import decoded
 from stallscope.engines.secret_words import HIDDEN

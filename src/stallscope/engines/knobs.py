@@ -25,6 +25,7 @@ class Feature(Enum):
     PREFIX_CACHING = auto()
     SPECULATION = auto()
     LOCKED_WEIGHTS = auto()
+    WEIGHTS_ON_DEVICE = auto()
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Environment variables that slow an engine when they are left on. No other is read."""
+"""Environment variables that slow an engine when they are left on."""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -66,6 +66,7 @@ KNOBS = Knobs(
         ),
     },
     switches=(
+        Switch(Feature.WEIGHTS_ON_DEVICE, Change(drop=("--cpu-offload-gb",))),
         Switch(Feature.CUDA_GRAPHS, Change(drop=("--enforce-eager",)), "enforce_eager"),
         Switch(
             Feature.ASYNC_SCHEDULING,

@@ -57,11 +57,14 @@ def apply_change(command: Sequence[str], change: Change) -> tuple[str, ...]:
     }
     words = [*wrapper, *(w for index, w in enumerate(words) if index not in indices), *change.flags]
     missing = dict(change.env)
+    words = [w for w in words if not (ENV_ASSIGNMENT.match(w) and w.split("=")[0] in change.unset)]
     for index, word in enumerate(words):
         if ENV_ASSIGNMENT.match(word) and (name := word.partition("=")[0]) in change.env:
             words[index] = f"{name}={change.env[name]}"
             missing.pop(name, None)
-    added = [f"{name}={value}" for name, value in missing.items()]
+    # The server inherits our own variables.
+    added = [word for name in change.unset if name in os.environ for word in ("-u", name)]
+    added += [f"{name}={value}" for name, value in missing.items()]
     return (*["env"] * bool(added), *added, *words)
 
 
@@ -154,4 +157,4 @@ def describe(change: Change) -> str:
     set_words = shell_line(
         [*(f"{name}={value}" for name, value in change.env.items()), *change.flags]
     )
-    return set_words or f"without {change.drop[0]}"
+    return set_words or f"without {(change.drop + change.unset)[0]}"

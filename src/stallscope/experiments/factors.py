@@ -40,6 +40,7 @@ class _Factor(msgspec.Struct):
     flags: Words = ""
     drop: Words = ""
     env: dict[str, Scalar] = {}
+    unset: Words = ""
     command: Words = ""
     url: Text | None = None
     apply: Text | None = None
@@ -101,12 +102,17 @@ def _with_value(table: Table, value: str) -> Table:
 
 def _level(factor: str, label: str, table: Table, command: Sequence[str]) -> Level:
     given = convert(table, _Factor)
-    if not table.keys() & {"flags", "drop", "env", "command", "url", "apply"}:
-        raise InputError("it changes nothing; give it flags, drop, env, command, url or apply")
+    if not table.keys() & {"flags", "drop", "env", "unset", "command", "url", "apply"}:
+        raise InputError(
+            "it changes nothing; give it flags, drop, env, unset, command, url or apply"
+        )
     if bool(given.apply) != bool(given.undo):
         raise InputError("apply and undo go together")
     change = Change(
-        read_words("flags", given.flags), read_words("drop", given.drop), read_variables(given.env)
+        read_words("flags", given.flags),
+        read_words("drop", given.drop),
+        read_variables(given.env),
+        read_words("unset", given.unset),
     )
     own = commands.as_command(read_words("command", given.command))
     if not command and (change != Change() or own or given.expect_log):
@@ -134,6 +140,8 @@ def _check_change(change: Change, command: Sequence[str]) -> None:
         raise InputError(f"flags must begin with a flag, not {change.flags[0]!r:.40}")
     if stray := [word for word in change.drop if not word.startswith("-")]:
         raise InputError(f"drop takes flags without their values, not {stray[0]!r:.40}")
+    if stray := [name for name in change.unset if not name.isidentifier()]:
+        raise InputError(f"unset takes the names of variables, not {stray[0]!r:.40}")
     if (change.flags or change.drop) and commands.is_shell_script(command):
         raise InputError("flags cannot reach a server inside `sh -c`; give its command directly")
     if (
@@ -158,6 +166,7 @@ def check_together(factors: list[list[Level]], command: Sequence[str]) -> None:
                 *flag_values(level.change.flags, knobs),
                 *(long_name(flag, knobs) for flag in level.change.drop),
                 *level.change.env,
+                *level.change.unset,
                 *["the command"] * bool(level.command),
                 *["the url"] * bool(level.url),
             )

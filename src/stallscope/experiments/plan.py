@@ -124,7 +124,7 @@ class Plan:
             levels={level.factor: level.label for level in levels},
             ablation=any(level.ablation for level in levels),
             flags=flags,
-            variables=tuple(change.env),
+            variables=(*change.env, *change.unset),
             intended=("server.url",) if url != self.url else (),
         )
         return Variant(spec, url, apply_change(command, change) if command else (), levels, change)

@@ -61,6 +61,7 @@ def write_plan(plan: Plan, file: Path, secrets: Collection[str] = ()) -> None:
 
 def _table(change: Change) -> dict[str, Any]:
     keys = {"flags": shell_line(change.flags), "drop": " ".join(change.drop), "env": change.env}
+    keys["unset"] = " ".join(change.unset)
     return {key: value for key, value in keys.items() if value}
 
 

@@ -1,6 +1,6 @@
-"""A small HTTP gateway with two common flaws: a pool of few connections, and a buffer.
+"""A small HTTP gateway with common flaws: a pool of few connections, a buffer, and slow chunks.
 
-python -m stallscope.lab.gateway PORT CONNECTIONS BUFFER_BYTES UPSTREAM_PORT...
+python -m stallscope.lab.gateway PORT CONNECTIONS BUFFER_BYTES CHUNK_MS UPSTREAM_PORT...
 
 Several upstream ports get the requests in turn.
 """
@@ -12,7 +12,9 @@ import sys
 from contextlib import AsyncExitStack, closing, suppress
 
 
-async def serve(port: int, connections: int, buffer_bytes: int, *upstream_ports: int) -> None:
+async def serve(
+    port: int, connections: int, buffer_bytes: int, chunk_ms: int, *upstream_ports: int
+) -> None:
     pool, in_turn = asyncio.Semaphore(connections), itertools.cycle(upstream_ports)
 
     async def forward(client: asyncio.StreamReader, reply: asyncio.StreamWriter) -> None:
@@ -29,7 +31,10 @@ async def serve(port: int, connections: int, buffer_bytes: int, *upstream_ports:
             reply.write(_closing(await answer.readuntil(b"\r\n\r\n")))
             held = b""
             while data := await answer.read(2**16):
-                held += data
+                for event in re.split(rb"(?<=\n\n)", data) if chunk_ms else ():
+                    await asyncio.sleep(chunk_ms / 1000 * (b"data:" in event))
+                    reply.write(event)
+                held += data * (not chunk_ms)
                 if len(held) > buffer_bytes:
                     reply.write(held)
                     held = b""

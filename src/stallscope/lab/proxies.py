@@ -56,9 +56,12 @@ def nginx_command(
 
 
 @contextmanager
-def gateway(*servers: LabServer, connections: int = 1000, buffer_bytes: int = 0) -> Iterator[str]:
+def gateway(
+    *servers: LabServer, connections: int = 1000, buffer_bytes: int = 0, chunk_ms: int = 0
+) -> Iterator[str]:
     port = free_port()
-    numbers = port, connections, buffer_bytes, *(parse_address(one.url).port for one in servers)
+    upstream = (parse_address(one.url).port for one in servers)
+    numbers = port, connections, buffer_bytes, chunk_ms, *upstream
     with _proxy([sys.executable, "-m", "stallscope.lab.gateway", *map(str, numbers)], port) as url:
         yield url
 

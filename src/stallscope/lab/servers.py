@@ -23,6 +23,8 @@ from stallscope.launch.plugin import Plugins, probe_environment
 SMALL_CPU_CACHE = ("--max-model-len=128", "--block-size=32", "--num-gpu-blocks-override=7")
 SMALL_SGLANG_CACHE = ("--context-length=128", "--max-total-tokens=224")
 
+SGLANG_FAULTS = {"sglang.srt.plugins": {"stallscope-lab": "stallscope.lab.sglang_faults:register"}}
+
 _START_TIMEOUT_S = 600
 
 # The development routes let the lab call its faults in a worker.
@@ -124,8 +126,8 @@ def sglang_cpu_server(
 ) -> Iterator[LabServer]:
     with temporary_folder() as scratch:
         command = sglang_cpu_command(executable, Path(scratch), *flags, slots=slots)
-        faults = {"sglang.srt.plugins": {"stallscope-lab": "stallscope.lab.sglang_faults:register"}}
-        with starting(command, cpus={spare_cpu()}, probed=probed, plugins=faults) as when_ready:
+        cpus = {spare_cpu()}
+        with starting(command, cpus=cpus, probed=probed, plugins=SGLANG_FAULTS) as when_ready:
             yield replace(when_ready(), calls_by_request=probed)
 
 
@@ -146,6 +148,7 @@ def starting(
     cpus: Collection[int] = (),
     probed: bool = False,
     plugins: Plugins | None = None,
+    timeout_s: float = _START_TIMEOUT_S,
 ) -> Iterator[Callable[[], LabServer]]:
     """Yields a function that waits for the server. Without `port`, the command is given one."""
     if port is None:
@@ -161,7 +164,7 @@ def starting(
         server = LabServer(f"http://127.0.0.1:{port}", process.pid, log)
 
         def when_ready() -> LabServer:
-            if not _becomes_ready(server, process):
+            if not _becomes_ready(server, process, timeout_s):
                 raise ServerError(f"the server did not start. Its log ends:\n{log_tail(log)}")
             return server
 
@@ -173,8 +176,8 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _becomes_ready(server: LabServer, process: subprocess.Popen[bytes]) -> bool:
-    deadline = time.monotonic() + _START_TIMEOUT_S
+def _becomes_ready(server: LabServer, process: subprocess.Popen[bytes], timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(OSError):
             if parse_address(server.url).get("/health", timeout_s=5).status == 200:

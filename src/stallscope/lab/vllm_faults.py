@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stallscope.lab.page_cache import ROW_BYTES, random_rows, transfer_rows
+from stallscope.lab.slow_functions import SlowFunctions
 
 BLOCK_HEADER = "X-Lab-Block-Ms"
 
@@ -17,7 +18,7 @@ _HEAP_OBJECTS = "2000000"
 _COLLECT_EVERY_S = 0.3
 
 
-class WorkerFaults:
+class WorkerFaults(SlowFunctions):
     """Mixed into vLLM's worker. Most run after the sampler, as a user's extension might."""
 
     model_runner: Any

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from stallscope.engines.address import Address, Reply
-from stallscope.engines.credentials import named_secrets, secrets_of
+from stallscope.engines.api_keys import secrets_of
+from stallscope.engines.credentials import named_secrets
 from stallscope.engines.discovery import is_warming_up
 from stallscope.errors import InputError, ServerError
 from stallscope.launch import reaper

@@ -14,13 +14,14 @@ from stallscope.load.options import MAX_IN_FLIGHT
 from stallscope.load.plan import Plan
 from stallscope.load.sender import LoadPhase, Sender
 from stallscope.load.tally import Tally
-from stallscope.load.traffic.conversation import Conversation, batch_probe
+from stallscope.load.traffic.conversation import Conversation, Variation, short_prompt
 from stallscope.load.traffic.schedule import (
     Scheduled,
     priming_schedule,
     stage_schedule,
     warm_up_schedule,
 )
+from stallscope.load.trials import Questions, Trials
 from stallscope.load.wire.client import Client, Post
 from stallscope.load.wire.pool import Pool
 from stallscope.run.clock import NS_PER_S, now_ns
@@ -139,7 +140,7 @@ class Driver:
         async def probe(engine: int | None) -> None:
             started_ns, phase = now_ns(), LoadPhase("probe", Purpose.BATCH_PROBE, engine=engine)
             for index, tokens in itertools.product(range(_PROBE_ROUNDS), _PROBE_PROMPT_TOKENS):
-                post = batch_probe(self._plan, self._engine, tokens, index)
+                post = short_prompt(self._plan, self._engine, f"probe/{index}", tokens)
                 failure = (await self._sender.send(post, phase, now_ns())).failure
                 budget_s = _PROBE_BUDGET_S * (1 if index >= _MIN_PROBE_ROUNDS else 4)
                 if now_ns() - started_ns > budget_s * NS_PER_S or (
@@ -148,6 +149,11 @@ class Driver:
                     return
 
         await self._on_each_engine(probe)
+
+    async def run_trials(self, questions: Questions) -> None:
+        trials = Trials(self._sender, self._engine, self._plan, self._emit, self.tally, questions)
+        with closing(self._pool):
+            await trials.run()
 
     async def _on_each_engine(self, work: Callable[[int | None], Awaitable[None]]) -> None:
         engines: Iterable[int | None] = range(self._plan.engines) or [None]
@@ -226,7 +232,8 @@ class Driver:
         return reply.failure is not None
 
     def _begin(self, scheduled: Scheduled, phase: LoadPhase) -> Conversation:
-        return Conversation(self._plan, self._engine, scheduled, phase.name, phase.max_tokens)
+        variation = Variation(phase.max_tokens)
+        return Conversation(self._plan, self._engine, scheduled, phase.name, variation)
 
     @asynccontextmanager
     async def _monitoring_client(self, number: int) -> AsyncIterator[None]:

@@ -24,6 +24,7 @@ class LoadPhase:
     end_ns: float = float("inf")
     max_tokens: int | None = None
     engine: int | None = None
+    trial: int = UNKNOWN
 
 
 class Sender:
@@ -56,7 +57,7 @@ class Sender:
             for field in refused:
                 self._emit(Refusal(request, field))
             _, reply = await self._send(without(sent, refused), phase, now_ns(), class_name, turn)
-        self._count(reply, phase.purpose)
+        self._count(reply, phase.purpose, now_ns() - due_ns)
         return reply
 
     async def _find_refused(self, post: Post) -> list[str]:
@@ -85,7 +86,7 @@ class Sender:
         label = "" if engine is None else str(engine)
         what = phase.stage, phase.purpose, due_ns, now_ns(), class_name, turn
         lengths = post.input_tokens, post.shared_tokens, post.output_tokens, post.choices
-        self._emit(Request(request, *what, *lengths, len(post.body), label))
+        self._emit(Request(request, *what, *lengths, len(post.body), label, phase.trial))
         self._count_in_flight(engine, 1)
         tally.overlapped |= self._in_flight > 1 and phase.engine is None
         named = {self._engine.request_id_header: name, self._engine.rank_header: label}
@@ -106,11 +107,12 @@ class Sender:
         if engine is not None:
             self._in_flight_by_engine[engine] += change
 
-    def _count(self, reply: Reply, purpose: Purpose) -> None:
+    def _count(self, reply: Reply, purpose: Purpose, took_ns: int) -> None:
         tally, failure = self._tally, reply.failure
         tally.drafted |= reply.drafted
         if purpose is Purpose.LOAD:
             tally.ok += failure is None
+            tally.request_ns += took_ns * (failure is None)
             tally.failed += failure is not None
         if failure and purpose in (Purpose.LOAD, Purpose.WARMUP):
             tally.first_failure = tally.first_failure or failure

@@ -23,6 +23,8 @@ class Tally:
     next_request: int = 0
     worker_lost: bool = False
     workers_ns: int = 0
+    # The time of the load's successful requests together.
+    request_ns: int = 0
 
     def gives_up(self, counted: bool) -> bool:
         """A stage with a fixed request count goes on through errors, but not through timeouts."""
@@ -35,6 +37,7 @@ class Tally:
         self.ok = sum(part.ok for part in parts)
         self.failed = sum(part.failed for part in parts)
         self.workers_ns = sum(part.workers_ns for part in parts)
+        self.request_ns = sum(part.request_ns for part in parts)
         self.first_failure = next(filter(None, (part.first_failure for part in parts)), None)
         self.server_gone = any(part.server_gone for part in parts)
         self.overlapped = len(workers) > 1 or any(part.overlapped for part in parts)

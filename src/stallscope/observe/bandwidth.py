@@ -20,10 +20,14 @@ _GPU_BYTES = 2**30
 _GPU_PASSES = 20
 
 
+def cpu_block_bytes(threads: int) -> int:
+    return max(threads * _BYTES_PER_THREAD, _MIN_CPU_BYTES)
+
+
 def measure_cpu() -> tuple[str, float]:
     """A label, and bytes per second using every CPU that this process may use."""
     threads = len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1
-    each_bytes = max(_BYTES_PER_THREAD, _MIN_CPU_BYTES // threads)
+    each_bytes = cpu_block_bytes(threads) // threads
     if threads * each_bytes > psutil.virtual_memory().available / 2:
         raise InputError("too little memory is free to measure it; give --bandwidth-gbs")
     with ThreadPoolExecutor(threads) as pool:

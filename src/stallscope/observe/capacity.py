@@ -18,6 +18,13 @@ def host_bytes() -> int:
     return min([int(psutil.virtual_memory().total), *limits])
 
 
+def free_bytes() -> int:
+    """What this process can take without pushing a cgroup of its own to the limit."""
+    rows = map(read_memory, cgroups_of(os.getpid()).memory)
+    left = [row.limit_bytes - row.used_bytes for row in rows if row and row.limit_bytes > 0]
+    return min([int(psutil.virtual_memory().available), *left])
+
+
 def gpu_bytes(name: str) -> int | None:
     """Of the first GPU of that name. One that shares the host's memory reports none."""
     with suppress(pynvml.NVMLError):

@@ -20,6 +20,7 @@ from stallscope.run.probe_tables import (
 from stallscope.run.spool import (
     LOCK_FILE,
     MAX_FRAME_BYTES,
+    MOST_STACKS_S,
     ProbeCommand,
     segment_numbers,
     segment_path,
@@ -92,14 +93,18 @@ def find_spools(pids: Iterable[int]) -> list[Spool]:
 class ProbeReader(Poller):
     every_s = 0.25
 
-    def __init__(self, spools: list[Spool]) -> None:
+    def __init__(self, spools: list[Spool], *, stacks: bool = False) -> None:
         super().__init__()
-        self._spools = spools
+        self._spools, self._stacks_s = spools, MOST_STACKS_S * stacks
         self._lock = threading.Lock()
 
     def open(self) -> bool:
-        self.order(ProbeCommand())
+        self.order(ProbeCommand(stacks_s=self._stacks_s))
         return True
+
+    def ask_for_kernels(self, when: str) -> None:
+        """Stacks are sampled only while the load runs, which it does not for a window `now`."""
+        self.order(ProbeCommand(kernels=when, stacks_s=self._stacks_s * (when != "now")))
 
     def order(self, order: ProbeCommand) -> None:
         """Returns once every process has flushed its rows so far and applied the order."""

@@ -24,9 +24,11 @@ class Change(msgspec.Struct, frozen=True):
     flags: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()
     env: dict[str, str] = {}
+    unset: tuple[str, ...] = ()
 
     def __add__(self, other: "Change") -> "Change":
-        return Change(self.flags + other.flags, self.drop + other.drop, self.env | other.env)
+        env, unset = self.env | other.env, self.unset + other.unset
+        return Change(self.flags + other.flags, self.drop + other.drop, env, unset)
 
 
 class VariantSpec(msgspec.Struct, frozen=True):

@@ -97,6 +97,22 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     request_tag: str = ""
 
 
+class Option(msgspec.Struct, frozen=True):
+    """A flag or a variable that is not at the engine's default. `name` is a flag's long name.
+
+    `value` is None if it may be a secret, a path or a prompt, and empty for a switch.
+    """
+
+    name: str
+    given_as: str
+    value: str | None = ""
+    default: str | None = None
+
+    def __str__(self) -> str:
+        joint = " " if self.given_as.startswith("-") else "="
+        return f"{self.given_as}{joint}{self.value}" if self.value else self.given_as
+
+
 class Server(msgspec.Struct, frozen=True):
     """`output_layer_share` is the part of the weights that only sampled tokens go through."""
 
@@ -116,6 +132,17 @@ class Server(msgspec.Struct, frozen=True):
     weight_bytes: Amount | None = None
     # Settings reported by the server's API, and slow environment variables of its process.
     in_effect: tuple[Setting, ...] = ()
+    # None if its command line was not seen.
+    options: tuple[Option, ...] | None = None
+
+
+class CpuPeaks(msgspec.Struct, frozen=True):
+    """What one of the engine's CPUs reads and multiplies in a second, and what all of them read."""
+
+    bytes_per_s: Positive
+    flops_per_s: Positive
+    total_bytes_per_s: Positive
+    cores: Count
 
 
 class Hardware(msgspec.Struct, frozen=True):
@@ -128,6 +155,8 @@ class Hardware(msgspec.Struct, frozen=True):
     gpus: tuple[str, ...] = ()
     # The peak bandwidth of the first GPU's memory.
     gpu_bytes_per_s: float | None = None
+    # Before and after the load, for an engine without an accelerator.
+    cpu_peaks: tuple[CpuPeaks, ...] = ()
 
 
 class Caches(msgspec.Struct, frozen=True):

@@ -165,6 +165,31 @@ class LoopTick(ProbeRow, frozen=True):
     run_ns: int
 
 
+class StackFrame(ProbeRow, frozen=True):
+    """A function as called from the frame `caller`, which has a lower number, or is -1.
+
+    With `of_platform`, its package is a plugin that brings the engine to some hardware.
+    """
+
+    table = "stack_frames"
+    frame: int
+    caller: int
+    module: str
+    function: str
+    of_platform: bool = False
+
+
+class StackSample(ProbeRow, frozen=True):
+    """The innermost frame of the process's loop, or of a job `in_pool`. It stands for the time
+    since `since_ns`."""
+
+    table = "stack_samples"
+    since_ns: int
+    time_ns: int
+    frame: int
+    in_pool: bool = False
+
+
 class MemoryPhase(StrEnum):
     LOAD = "load"
     KV_CACHE = "kv-cache"

@@ -19,6 +19,7 @@ PROBE_VARIABLE = "STALLSCOPE_PROBE"
 LOCK_FILE = "stallscope-probe.lock"
 COMMAND_FILE = "order.json"
 MAX_FRAME_BYTES = 64 * 2**20
+MOST_STACKS_S = 300.0
 
 _LENGTH = struct.Struct("<I")
 _SUFFIX = ".frames"
@@ -29,10 +30,14 @@ _DECODERS = {
 
 
 class ProbeCommand(msgspec.Struct, frozen=True):
-    """`kernels` asks for a kernel trace `now`, or for one at each of the next few `stalls`."""
+    """`kernels` asks for a kernel trace `now`, or for one at each of the next few `stalls`.
+
+    Stacks are sampled for `stacks_s`, so that a recorder that was killed leaves none running.
+    """
 
     recording: bool = True
     kernels: str = ""
+    stacks_s: float = 0.0
     token: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
 
 

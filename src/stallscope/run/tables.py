@@ -34,6 +34,7 @@ class Purpose(StrEnum):
     BATCH_PROBE = "batch-probe"
     KERNEL_WINDOW = "kernel-window"
     FIELD_CHECK = "field-check"
+    TRIAL = "trial"
 
 
 class Request(Row, frozen=True):
@@ -58,6 +59,26 @@ class Request(Row, frozen=True):
     choices: int = 1
     body_bytes: int = UNKNOWN
     engine: str = ""
+    trial: int = UNKNOWN
+
+
+class TrialKind(StrEnum):
+    # The load's own requests, with or without some of their fields.
+    FIELDS = "fields"
+    # Raw prompts of a few tokens: as many streams as the load had, or one.
+    SHORT_PROMPTS = "short-prompts"
+    ONE_STREAM = "one-stream"
+    # A chat of one word, whose other tokens are the template's.
+    TEMPLATE = "template"
+
+
+class TrialRound(Row, frozen=True):
+    """Requests that were sent together after the load. `without` lists the fields left out."""
+
+    table = "trials"
+    trial: int
+    kind: str
+    without: str = ""
 
 
 class Refusal(Row, frozen=True):

@@ -24,6 +24,7 @@ class Requests(Columns):
     purpose: NDArray[np.object_]
     class_name: NDArray[np.object_]
     turn: Ints
+    trial: Ints
     # The data-parallel engine that it was sent to, or "" if the server chose.
     engine: NDArray[np.object_]
     failure: NDArray[np.object_]
@@ -115,6 +116,7 @@ def read_requests(run: Run) -> tuple[Requests, Streams]:
         purpose=np.where(sent_again, Purpose.FIELD_CHECK.value, asked("purpose")),
         class_name=asked("class_name"),
         turn=asked("turn"),
+        trial=asked("trial"),
         engine=asked("engine"),
         failure=failure,
         scheduled_s=run_seconds(run, asked("scheduled_ns")),

@@ -92,6 +92,16 @@ PROFILER_WITH_STACKS = Assumption(
     3, "With Python stacks, the profiler makes dispatch take {} times as long", _A_GUESS
 )
 
+CPU_SCALING = Assumption(0.8, "N threads multiply N to the power {} times as fast as one", _A_GUESS)
+TEMPLATE_TOKENS = Assumption(
+    30, "A plain chat template adds {} tokens", "SmolLM2's and Qwen2.5's own templates"
+)
+LIKE_REFERENCE = Assumption(
+    1,
+    "Mended, the server's steps take {} times what those of a healthy reference would",
+    "the calibration file, scaled to this model, batch and device",
+)
+
 WEIGHT_LOAD_GBS = Assumption(1, "A local NVMe drive loads weights at {} GB/s", _A_GUESS)
 WARM_COMPILE = Assumption(
     0.2,

@@ -8,7 +8,7 @@ import msgspec
 
 from stallscope.signals.series import Floats, Total, ratio
 from stallscope.timeline.requests import RequestTimeline
-from stallscope.timeline.state import ENGINE_STATES, IN_FRONTEND, WORK, State
+from stallscope.timeline.state import ENGINE_STATES, WORK, State
 
 
 class Phase(StrEnum):
@@ -54,7 +54,7 @@ def _entries(timeline: RequestTimeline) -> Iterator[tuple[Phase, State, Floats]]
     yield Phase.CLIENT, State.UNSENT, (requests.sent_s - requests.scheduled_s)[ok]
     outside_s = admission.arrived_s - requests.sent_s + requests.last_s - times.left_s
     yield Phase.OUTSIDE, State.TRANSIT, outside_s[ok]
-    for state in IN_FRONTEND:
+    for state in sorted(times.frontend_s, key=list(State).index):
         held_s = timeline.in_frontend_s(state)
         yield Phase.OUTSIDE, state, held_s
         yield Phase.OUTSIDE, State.TRANSIT, -held_s

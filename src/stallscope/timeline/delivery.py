@@ -1,4 +1,4 @@
-"""Tokens that were generated one by one but delivered in a burst: the stream is buffered."""
+"""Tokens that reached the client otherwise than the engine made them: in a burst, or slower."""
 
 from dataclasses import replace
 
@@ -11,7 +11,13 @@ from stallscope.run.tables import ClientTime
 from stallscope.signals.chunks import Gaps, Streams
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, prompt_sizes
-from stallscope.signals.series import Floats, Intervals, Total, ratio, row_times_s
+from stallscope.signals.series import (
+    Floats,
+    Intervals,
+    Total,
+    ratio,
+    row_times_s,
+)
 from stallscope.timeline.stepcost import cheapest_step_tokens
 
 # Events belong to the first burst if they follow it within this time, and share of its TTFT.
@@ -20,6 +26,7 @@ _TOGETHER_SHARE = 0.01
 _LEAST_EVENTS = 3
 _LEAST_TOKENS = 8
 _NOTICEABLE_S = 0.02
+_LEAST_LAG_SHARE = 0.15
 
 
 def find_buffering(
@@ -38,6 +45,43 @@ def find_buffering(
     bursty &= client_lateness(run).between(requests.first_s - held_s, requests.first_s) < held_s / 2
     bursty &= held_s >= _NOTICEABLE_S
     return np.where(bursty & (bursty.mean() >= 0.5), held_s, 0.0)
+
+
+def find_lag(
+    run: Run, requests: Requests, chunks: Streams, metrics: Metrics, left_s: Floats | None = None
+) -> Floats:
+    """How much longer each stream took to arrive than to generate. Zero, unless most took longer.
+
+    `left_s` is when the engine was through with it, where that was recorded.
+    """
+    streamed_s = requests.last_s - requests.first_s
+    lag_s = streamed_s - requests.server_decode_s if left_s is None else requests.last_s - left_s
+    if np.isnan(lag_s).any():
+        # Other clients' gaps are in the sum, which errs towards no lag.
+        count, total_s = (
+            metrics.gained(f"{Signal.TOKEN_GAP_S}.{part}") for part in ("count", "sum")
+        )
+        whole = count >= 0.8 * (requests.chunks - requests.choices).sum() > 0
+        lag_s = streamed_s * (1 - ratio(total_s, streamed_s.sum())) * whole
+    lag_s = lag_s.clip(0, 0.999 * streamed_s) * (requests.choices == 1)
+    slow = (lag_s >= _NOTICEABLE_S) & (lag_s >= _LEAST_LAG_SHARE * streamed_s)
+    # A client that reads late lags too.
+    slow &= client_lateness(run).between(requests.first_s, requests.last_s) < lag_s / 2
+    if slow.mean() < 0.5:
+        return 0 * streamed_s
+    # A few long holds, as in a blocked API server, leave many gaps as the engine made them.
+    gaps = chunks.all_gaps(requests.id, requests.chunk_scale)
+    made_s = ratio((streamed_s - lag_s).sum(), requests.later_tokens.sum())
+    usual_s = np.quantile(ratio(gaps.length_s, gaps.tokens), 0.25)
+    return np.where(usual_s * (1 - _LEAST_LAG_SHARE / 2) >= made_s, lag_s, 0.0)
+
+
+def without_lag(requests: Requests, gaps: Gaps, lag_s: Floats) -> tuple[Requests, Gaps]:
+    """Of a stream that lagged, only the mean pace is known."""
+    last_s = requests.last_s - lag_s
+    even = Gaps(requests.first_s, last_s, requests.id, requests.later_tokens).where(lag_s > 0)
+    gaps = Gaps.concatenate([gaps.where(~np.isin(gaps.request, even.request)), even])
+    return replace(requests, last_s=last_s), gaps
 
 
 def as_generated(requests: Requests, chunks: Streams, buffered_s: Floats) -> tuple[Requests, Gaps]:

@@ -33,6 +33,17 @@ class State(StrEnum):
     GPU_THROTTLED = "gpu-throttled"
     SLOW_KERNEL = "slow-kernel"
     OBSERVER = "observer"
+    # What makes every step slower than it should be.
+    HOST_CODE = "host-code"
+    GRAMMAR = "grammar"
+    DEBUGGING = "debugging"
+    KV_TRANSFER = "kv-transfer"
+    MEDIA = "media"
+    HOST_WEIGHTS = "host-weights"
+    SMALL_CHUNKS = "small-chunks"
+    SLOW_BACKEND = "slow-backend"
+    TEMPLATE = "template"
+    SLOW_STEPS = "slow-steps"
     # Only a request is in these: the engine's ordinary work, as it is to that request.
     COMPUTING = "computing"
     HOST_WORK = "host-work"
@@ -45,6 +56,7 @@ class State(StrEnum):
     CAPPED = "capped"
     BUFFERED = "buffered"
     FRONTEND = "frontend"
+    DELIVERY = "delivery"
     # A job that wants no CPU or GPU.
     ASLEEP = "asleep"
 
@@ -52,6 +64,7 @@ class State(StrEnum):
 ENGINE_STATES = tuple(State)[: list(State).index(State.COMPUTING)]
 # The engine's ordinary work.
 WORK = (State.DECODE, State.PREFILL, State.LONG_PREFILL, State.OTHER_CLIENT_DECODE)
+STEP_OVERHEADS = ENGINE_STATES[ENGINE_STATES.index(State.HOST_CODE) :]
 # Losses that have no cause.
 UNATTRIBUTED = frozenset({State.OWN_THREADS, State.STOLEN, State.UNEXPLAINED, State.OBSERVER})
 # Waits that a slowed engine can bring about.
@@ -64,8 +77,6 @@ OF_A_RANK = frozenset(
         *(State.GPU_THROTTLED, State.GPU_SHARED),
     }
 )
-# What can keep a request or its last token in the API server.
-IN_FRONTEND = (State.FRONTEND, State.HEAVY_SAMPLING, State.GC, State.PAUSED, State.OTHER_PREFILL)
 
 # What the host's own counters show.
 HOST_LOSSES = (

@@ -9,7 +9,7 @@ from msgspec import structs
 from stallscope.run.manifest import Slo, Stage, Workload
 from stallscope.signals.series import Floats, Ints, ratio, slot_free_s
 from stallscope.timeline.requests import RequestTimeline
-from stallscope.timeline.state import HOST_LOSSES, State
+from stallscope.timeline.state import HOST_LOSSES, STEP_OVERHEADS, State
 from stallscope.timeline.stepcost import StepCost
 from stallscope.whatif.scenario import Scenario, Shift
 from stallscope.whatif.scheduler import Job, Pace, Scheduler, Setup
@@ -25,6 +25,7 @@ _STOPS = (
 _AVOIDABLE_WORK = (
     *(State.OTHER_CLIENT_PREFILL, State.RECOMPUTING, State.HEAVY_SAMPLING, State.SPECULATING),
     *(State.LAUNCHING, State.HOST_SYNC, State.REMOTE_MEMORY, State.MEMORY_BUS, State.SLOW_KERNEL),
+    *STEP_OVERHEADS,
 )
 
 

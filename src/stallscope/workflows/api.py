@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 
 from stallscope.engines.address import parse_address, parse_metrics_address
-from stallscope.engines.api_keys import server_address
-from stallscope.engines.credentials import secrets_of
+from stallscope.engines.api_keys import secrets_of, server_address
 from stallscope.load.options import Load, PathLike
 from stallscope.run.experiment import EXPERIMENT_COMMAND, PROOF_FILE
 from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
@@ -81,6 +80,7 @@ def diagnose(
     dcgm: str | None = None,
     profile: bool = False,
     profile_dir: PathLike | None = None,
+    trials: bool = True,
     prove: bool = False,
     time_budget: float | None = None,
     announce: Callable[[str], None] | None = None,
@@ -97,12 +97,16 @@ def diagnose(
     `pid` is the root of the server's process tree, if that is not what listens at `url`.
     `log` is that server's log, which shows its start-up and its settings.
     `launch` is a command that starts the server, which is stopped again afterwards.
+    With `trials`, up to 20 s of short rounds after the load time what its request fields cost.
     With `prove`, it goes on to test each fix, for `time_budget` seconds; `announce` gets the news.
     """
     address = server_address(url, api_key, headers, ca_file)
     exporter = parse_address(dcgm.strip().rstrip("/").removesuffix("/metrics")) if dcgm else None
     access = Access(
-        pid, launch, ready_timeout, deep, kernels, exporter, profile, _path(profile_dir), _path(log)
+        *(pid, launch, ready_timeout, deep, kernels, exporter, profile),
+        profile_dir=_path(profile_dir),
+        log=_path(log),
+        trials=trials,
     )
     direct = None if metrics is None else parse_metrics_address(metrics, address)
     load, proving = load or Load(), None

@@ -4,9 +4,11 @@ The sources of `--deep` are imported only for it, so that the first request leav
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from stallscope.engines.address import Address
 from stallscope.engines.engine import Engine
@@ -19,8 +21,7 @@ from stallscope.observe.listener import check_pid, command_line, find_server
 from stallscope.observe.poller import Poller
 from stallscope.observe.probe_reader import ProbeReader, find_spools
 from stallscope.observe.tree import ProcessTree
-from stallscope.run.manifest import MissingSignal
-from stallscope.run.spool import ProbeCommand
+from stallscope.run.manifest import CpuPeaks, MissingSignal
 from stallscope.run.tables import Emit
 
 _KERNEL_ORDERS = {"after": "now", "stalls": "stalls"}
@@ -39,6 +40,9 @@ class Access:
     log: Path | None = None
     # Ranks of the server on this host that are not below `pid`.
     ranks: tuple[int, ...] = ()
+    # A watch lasts too long for the probe's stacks.
+    stacks: bool = True
+    trials: bool = True
 
     def check(self, address: Address, *, on_cluster: bool = False) -> None:
         for flag, given in ("pid", self.pid), ("profile", self.profile), ("dcgm", self.dcgm):
@@ -82,16 +86,18 @@ class Instruments:
         self.root: int | None = None
         self.sampler: HostSampler | None = None
         self.arguments: tuple[str, ...] = ()
+        self.environment: dict[str, str] = {}
         self.engine_cpus: frozenset[int] = frozenset()
         self.missing: list[MissingSignal] = []
         self._kernels = access.kernels if access else None
         self._has_windows = engine.kernel_windows
         self._engine_pids: list[int] = []
+        self._on_cpu = False
         self._probes: ProbeReader | None = None
         self._pollers: list[Poller] = []
         if access:
-            self._find_host(find_server(address, access.pid), access.ranks, engine, workers_ns)
-            self._add_options(access)
+            self._find_host(find_server(address, access.pid), access, engine, workers_ns)
+            self._add_options(access, engine)
 
     @property
     def probed(self) -> bool:
@@ -111,17 +117,18 @@ class Instruments:
         for source in self._sources():
             source.start(emit)
 
-    def expect_experts(self) -> None:
-        """Records an MoE model's kernels by default, if we stop the server afterwards anyway."""
-        own = self.access and self.access.launch and not self.access.profile
-        if own and self.sampler and self.sampler.gpus:
-            self._kernels = self._kernels or "after"
+    def measure_cpus(self) -> tuple[CpuPeaks, ...]:
+        """One reading, for an engine without an accelerator."""
+        from stallscope.observe.cpu_peaks import measure_cpu_peaks
+
+        peaks = measure_cpu_peaks(self.engine_cpus) if self._on_cpu and self.engine_cpus else None
+        return (peaks,) if peaks else ()
 
     def ask_for_kernels(self, when: str) -> bool:
         """Orders a kernel window if one is wanted `when`. Returns whether it did."""
         if not (self._probes and self._has_windows and self._kernels == when):
             return False
-        self._probes.order(ProbeCommand(kernels=_KERNEL_ORDERS[when]))
+        self._probes.ask_for_kernels(_KERNEL_ORDERS[when])
         return True
 
     def stop(self) -> None:
@@ -138,24 +145,29 @@ class Instruments:
     def _find_host(
         self,
         root: int | MissingSignal,
-        ranks: tuple[int, ...],
+        access: Access,
         engine: Engine,
         workers_ns: Callable[[], int],
     ) -> None:
         if isinstance(root, MissingSignal):
             self.missing.append(root)
             return
-        self.root, tree = root, ProcessTree(root, engine.roles, ranks)
+        self.root, tree = root, ProcessTree(root, engine.roles, access.ranks)
         self.sampler = HostSampler(tree, workers_ns)
         self.missing += self.sampler.missing
-        self.arguments = tuple(command_line(root))
+        self.arguments, self._on_cpu = tuple(command_line(root)), not tree.devices
+        with suppress(psutil.Error, OSError):
+            self.environment = psutil.Process(root).environ()
         self.engine_cpus, self._engine_pids = frozenset(tree.engine_cpus()), tree.engine_pids()
         if spools := find_spools(tree.members):
-            self._probes = ProbeReader(spools)
+            self._probes = ProbeReader(spools, stacks=access.stacks)
             self._pollers.append(self._probes)
 
-    def _add_options(self, access: Access) -> None:
+    def _add_options(self, access: Access, engine: Engine) -> None:
         gpus = self.sampler.gpus if self.sampler else None
+        # A window leaves a server slower, which does not matter if we stop it afterwards.
+        if gpus and access.launch and not access.profile:
+            self._kernels = self._kernels or "after"
         if access.dcgm:
             self._pollers.append(Dcgm(access.dcgm, gpus.uuids() if gpus else {}))
         if access.kernels and not (self._probes and self._has_windows and gpus):
@@ -165,9 +177,12 @@ class Instruments:
             )
         if access.deep and self._engine_pids:
             from stallscope.observe.deep.calls import CudaCalls
+            from stallscope.observe.deep.sampled_stacks import SampledStacks
             from stallscope.observe.deep.switches import Switches
 
             self._pollers += [CudaCalls(self._engine_pids), Switches(self._engine_pids)]
+            if engine.plugin_group and not self._probes:
+                self._pollers.append(SampledStacks(self._engine_pids))
         elif access.deep:
             signal = "CUDA calls, scheduler switches and stacks"
             unlock = "run as root on the server's Linux host"

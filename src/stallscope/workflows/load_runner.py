@@ -1,5 +1,6 @@
 """Runs the phases of a load on a thread of their own, and keeps the run on disk meanwhile."""
 
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from typing import Any
@@ -45,6 +46,7 @@ class LoadRunner:
         self.tally = tally
         self._plan, self._writer, self._progress = plan, writer, progress
         self._begun = False
+        self.load_s = 0.0
         self._live_stats = progress if isinstance(progress, LiveStats) else None
         self._emit = self.with_live_stats(emit)
         if send_in_workers is None and plan.workload.workers > 1:
@@ -77,12 +79,14 @@ class LoadRunner:
         self._report()
         stages = self._search() if workload.find_max_rate else iter(workload.stages)
         total = "" if workload.find_max_rate else f" of {len(workload.stages)}"
+        started_s = time.monotonic()
         for number, stage in enumerate(stages):
             self.show_phase(f"Stage {number + 1}{total}", stage)
             if self._send_in_workers:
                 self.run(self._send_in_workers, self._assignment(number, stage), self.tally)
             else:
                 self.run(self.driver.run_stage, number, stage)
+        self.load_s = time.monotonic() - started_s
         self.show_phase("Taking the last readings")
         self.run(self.driver.check_server)
 

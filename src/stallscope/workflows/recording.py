@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,10 +18,11 @@ from stallscope.load.options import Load
 from stallscope.load.plan import Plan, plan_load
 from stallscope.load.tally import Tally
 from stallscope.load.traffic.caching import describe_isolation
+from stallscope.load.trials import Questions
 from stallscope.observe import conditions
 from stallscope.observe.affinity import away_from
 from stallscope.run.clock import map_wall_clock, now_ns
-from stallscope.run.manifest import Caches, Ending, Manifest, MissingSignal
+from stallscope.run.manifest import Caches, CpuPeaks, Ending, Manifest, MissingSignal
 from stallscope.run.writer import RunWriter, check_unused, new_run_path
 from stallscope.workflows import startup_facts
 from stallscope.workflows.instruments import Access, Instruments
@@ -93,12 +95,18 @@ def record(
 
             deployment = Deployment(actors, direct, found, access, observer)
             deployment.start_senders(address, plan)
-        manifest = replace(manifest, started_ns=now_ns())
+        # Without the model there is no floor for the peaks to give.
+        measure_cpus = instruments.measure_cpus if manifest.model else tuple
+        manifest = replace(_with_peaks(manifest, measure_cpus()), started_ns=now_ns())
         writer = RunWriter(path, manifest)
         emit, send = instruments.wrap_load_emit(writer.emit), actors.send if actors else None
         runner = LoadRunner(address, found.engine, plan, writer, tally, progress, emit, send)
         with away_from(instruments.engine_cpus):
-            _run(writer, runner, deployment or observer, diagnosing=access is not None)
+            questions = None
+            if access and access.trials:
+                shapes = bool(manifest.model) and not instruments.probed
+                questions = partial(Questions, base_model=found.base_model(), shapes=shapes)
+            _run(writer, runner, deployment or observer, access, questions, measure_cpus)
             if started.profile and tally.ok and not runner.stopped:
                 runner.show_phase("Profiling a few requests")
                 record_profile(path, address, found.engine, plan, manifest, instruments)
@@ -151,12 +159,18 @@ def _manifest(
     )
 
 
+def _with_peaks(manifest: Manifest, peaks: tuple[CpuPeaks, ...]) -> Manifest:
+    hardware = manifest.hardware
+    return replace(manifest, hardware=replace(hardware, cpu_peaks=hardware.cpu_peaks + peaks))
+
+
 def _run(
     writer: RunWriter,
     runner: LoadRunner,
     observer: "ServerObserver | Deployment",
-    *,
-    diagnosing: bool,
+    access: Access | None,
+    questions: Callable[[float], Questions] | None,
+    measure_cpus: Callable[[], tuple[CpuPeaks, ...]],
 ) -> None:
     ending, tally = Ending.RECORDER_GONE, runner.tally
     try:
@@ -165,8 +179,14 @@ def _run(
         observer.begin_load(runner.with_live_stats(writer.emit))
         runner.run_stages()
         batched = observer.end_load(not runner.stopped) or tally.overlapped or tally.drafted
-        if diagnosing and tally.ok and batched:
+        if tally.ok and not runner.stopped and (peaks := measure_cpus()):
+            writer.amend(hardware=_with_peaks(writer.manifest, peaks).hardware)
+        if access and tally.ok and batched:
             runner.run(runner.driver.probe_batch_cost)
+        # A server that fails requests is given no more of them.
+        if questions and tally.ok and not tally.failed:
+            runner.show_phase("Varying the requests")
+            runner.run(runner.driver.run_trials, questions(runner.load_s))
         # Last, since CUPTI may leave the engine slower than it found it.
         if tally.ok and observer.ask_for_kernels():
             runner.run(runner.driver.fill_kernel_window)

@@ -27,9 +27,10 @@ class ServerObserver:
     def describe(self, manifest: Manifest) -> Manifest:
         """Adds what the server's processes and their host show."""
         found, instruments, sampler = self._found, self.instruments, self.instruments.sampler
+        invocation = instruments.arguments, instruments.environment
         manifest = replace(
             manifest,
-            server=with_command_line(manifest.server, found.engine, instruments.arguments),
+            server=with_command_line(manifest.server, found.engine, *invocation),
             hardware=conditions.describe_hardware(sampler.gpus if sampler else None),
             caches=replace(manifest.caches, page=conditions.describe_page_cache(bool(sampler))),
             missing=tuple(instruments.missing),
@@ -40,8 +41,6 @@ class ServerObserver:
             from stallscope.workflows.served_model import with_served_model
 
             manifest = with_served_model(manifest, found, instruments.root)
-        if manifest.model and manifest.model.experts:
-            instruments.expect_experts()
         return manifest
 
     def start(self, writer: RunWriter) -> None:

@@ -20,9 +20,7 @@ _SIGNAL = "start-up phases"
 
 def with_settings(manifest: Manifest, found: Discovery, instruments: Instruments) -> Manifest:
     settings = list(found.engine.in_effect(instruments.arguments, found.model, found.fetch))
-    if instruments.root is not None:
-        with suppress(psutil.Error, OSError):
-            settings += slowing_variables(psutil.Process(instruments.root).environ())
+    settings += slowing_variables(instruments.environment)
     return replace(manifest, server=replace(manifest.server, in_effect=tuple(settings)))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from stallscope.run.experiment import Change as SettingChange
 from stallscope.run.startup import Setting
 from stallscope.timeline.assumptions import Assumption
 from stallscope.timeline.state import QUEUES
@@ -56,6 +57,10 @@ class Candidate:
     assumed: tuple[Assumption, ...] = ()
     # Those of the server's settings that can cause this loss.
     settings: tuple[Setting, ...] = ()
+    # Each undoes one suspected flag or variable, the likeliest first.
+    changes: tuple[SettingChange, ...] = ()
+    # What leaving it out of the requests gained, where that was tried.
+    measured_speedup: float | None = None
 
     # For a timeline, `Cause` fills these in from its states.
     cause: str = ""

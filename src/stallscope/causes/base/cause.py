@@ -26,6 +26,8 @@ class Source(StrEnum):
     METRICS = "a load or `/metrics`"
     HOST = "the host"
     PROBE = "the probe"
+    LOAD_AND_HOST = "a load and the host"
+    LOAD_AND_PROBE = "a load and the probe"
     REPLICAS = "several replicas"
     TRACE = "a trace"
     LOG = "a log of the start"
@@ -90,6 +92,8 @@ class Cause:
     def propose(self, found: Candidate, seen: LoadEvidence) -> Proposal:
         knobs = engine_named(seen.run.manifest.server.engine).knobs
         settings = every_setting(seen.run)
+        if found.changes:
+            return Proposal(found.changes)
         if self.remedy:
             return self.remedy(seen, knobs, settings)
         changes = [

@@ -10,6 +10,7 @@ from stallscope.run.startup import LogFacts, Setting
 from stallscope.signals.gpus import GpuNeighbours
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
+from stallscope.timeline.costs.account import Account
 from stallscope.timeline.gauges.timeline import GaugeTimeline
 from stallscope.timeline.replicas.replicas import Replica
 from stallscope.timeline.replicas.routing import Routing
@@ -74,6 +75,7 @@ class LoadEvidence(LiveEvidence):
     timeline: RequestTimeline
     replay: RequestReplay
     load: Requests
+    account: Account
 
     @property
     def requests(self) -> Requests:

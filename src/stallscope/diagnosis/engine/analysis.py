@@ -16,10 +16,11 @@ from stallscope.diagnosis.engine.floor import gpu_roofline
 from stallscope.diagnosis.engine.limit import find_limit
 from stallscope.diagnosis.engine.speed import check_speed
 from stallscope.diagnosis.engine.stalls import Stall, find_stalls
+from stallscope.diagnosis.engine.step_costs import changed_settings, step_terms
 from stallscope.diagnosis.findings import Remedy
 from stallscope.diagnosis.rank import Model, rank
 from stallscope.diagnosis.startup.analysis import judge_startup, slow_settings
-from stallscope.diagnosis.verdict import Assessment, unexplained_losses
+from stallscope.diagnosis.verdict import unexplained_losses
 from stallscope.engines.catalogue import advice_for
 from stallscope.run.reader import Run
 from stallscope.signals.chunks import Streams
@@ -30,6 +31,7 @@ from stallscope.signals.links import links_under_load
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.timeline.budget import request_budget
+from stallscope.timeline.costs.account import account_for_steps
 from stallscope.timeline.sources.load import load_timeline
 from stallscope.timeline.waste.find import waste_under_load
 from stallscope.whatif.fleet import as_arrived
@@ -81,6 +83,7 @@ class EngineAnalysis:
         neighbours = find_gpu_neighbours(run, *sent.answered_load().span_s)
         timeline, probed, self.steps_unused = load_timeline(run, sent, streams, metrics, neighbours)
         timeline, waste = waste_under_load(run, timeline, sent, metrics, probed)
+        timeline, account = account_for_steps(run, timeline, sent, probed, waste.reuse)
         self.startup = judge_startup(manifest.log, manifest.server)
         workload = as_arrived(manifest.workload) if share_of else manifest.workload
         self.seen = LoadEvidence(
@@ -94,11 +97,12 @@ class EngineAnalysis:
             waste=waste,
             replay=RequestReplay(timeline, workload),
             load=share_of or timeline.requests,
+            account=account,
         )
         self.model, self.replay_error = RequestModel(self.seen), self.seen.replay.error
         self.ranking = rank(detect_all(self.seen), self.model)
         self.budget, self.floor = request_budget(timeline), gpu_roofline(self.seen)
-        self.speed = check_speed(self.seen, self.floor)
+        self.speed = check_speed(self.seen)
 
     @cached_property
     def served(self) -> Requests:
@@ -132,11 +136,12 @@ class EngineAnalysis:
         """The fields of a diagnosis that are of one engine."""
         run, timeline, probed = self.seen.run, self.seen.timeline, self.seen.probed
         gpu = gpu_use(run, *timeline.span_s)
-        slow = self.speed.assessment is Assessment.SLOW
-        explained = self.ranking.ranked or slow or unexplained_losses(self.budget)
+        explained = self.ranking.ranked or unexplained_losses(self.budget)
         return {
             "limit": None if explained else find_limit(self.seen, gpu),
             "device_seconds": split_seconds(run, timeline, probed) if probed else (),
+            "step_costs": step_terms(self.seen.account),
+            "changed_settings": changed_settings(run),
             "stalls": self.stalls,
             "gpu": gpu,
             "gpu_links": links_under_load(run, *timeline.span_s),

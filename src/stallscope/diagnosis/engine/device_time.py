@@ -11,7 +11,7 @@ from stallscope.timeline.steps.device import utilisation
 from stallscope.timeline.steps.probed import ProbedSteps
 
 BUSY_PARTS = ("decode", "prefill", "sampling", "copies", "rank_wait", "other_processes")
-NO_REQUESTS, FRONTEND, HOST_WORK = "no-requests", "frontend", "host-work"
+NO_REQUESTS, FRONTEND, HOST_WORK = "no-requests", "frontend", State.HOST_WORK.value
 
 _LEAST_SHARE = 0.0005
 _NOT_IDLE = (State.GPU_SHARED, State.GPU_THROTTLED, State.SLOW_KERNEL)

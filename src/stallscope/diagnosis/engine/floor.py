@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.floors.cost import Cost, Step, distinct_experts, step_cost
-from stallscope.floors.devices import find_device
 from stallscope.floors.results import Peaks, PeakSource, Roofline, build_roofline
 from stallscope.run.model import ModelShape
+from stallscope.timeline.costs.expected import gpu_rates, usual_step
 
 
 @dataclass(frozen=True)
@@ -23,14 +21,11 @@ def gpu_roofline(seen: LoadEvidence) -> Roofline | None:
     """Of the usual decode step. None where the step beats it, which proves an assumption wrong."""
     manifest = seen.run.manifest
     model, hardware = manifest.model, manifest.hardware
-    device = find_device(hardware.gpus[0]) if hardware.gpus else None
-    bandwidth = hardware.gpu_bytes_per_s or (device and device.bytes_per_s)
-    # Other counts mean replicas or stages, between which the batch is dealt in some way.
-    if not (model and bandwidth and len(hardware.gpus) == manifest.server.tensor_parallel):
+    if not (model and (rates := gpu_rates(seen.run))):
         return None
-    flops = device.flops_for(model) if device else None
     source: PeakSource = "nvml" if hardware.gpu_bytes_per_s else "table"
-    peaks = Peaks(hardware.gpus[0], bandwidth / 1e9, source, flops and flops / 1e12)
+    tflops = rates.flops_per_s and rates.flops_per_s / 1e12
+    peaks = Peaks(hardware.gpus[0], rates.bytes_per_s / 1e9, source, tflops)
     step = _usual_step(seen)
     if not step_cost(model, step).traffic.total:
         return None
@@ -58,28 +53,17 @@ def gpu_floor(seen: LoadEvidence) -> StepFloor | None:
 
 
 def cpu_bandwidth(seen: LoadEvidence) -> str:
-    """A rate and no floor: measuring the host's memory would disturb the server."""
     if not (model := seen.run.manifest.model):
         return ""
     step = _usual_step(seen)
     cost = step_cost(model, step)
     gbs = cost.traffic.total / seen.timeline.step_cost.step_s / 1e9
-    return (
-        f". Estimated from the model's shape: {_bytes_read(model, step, cost)}, which is {gbs:.1f} "
-        "GB/s. `stallscope roofline MODEL --device cpu` measures what the memory allows"
-    )
+    read = _bytes_read(model, step, cost)
+    return f". Estimated from the model's shape: {read}, which is {gbs:.1f} GB/s"
 
 
 def _usual_step(seen: LoadEvidence) -> Step:
-    requests = seen.timeline.requests
-    decoded = np.nan_to_num(requests.tokens)
-    # A prompt of unknown length counts as empty, which can only lower the floor.
-    contexts = np.nan_to_num(requests.prompt_tokens) + decoded / np.maximum(requests.choices, 1) / 2
-    return Step(
-        sequences=seen.timeline.step_cost.batch,
-        context_tokens=float(contexts @ decoded / max(decoded.sum(), 1)),
-        tensor_parallel=seen.run.manifest.server.tensor_parallel,
-    )
+    return usual_step(seen.run, seen.timeline, seen.timeline.step_cost.batch)
 
 
 def _bytes_read(model: ModelShape, step: Step, cost: Cost) -> str:

@@ -75,8 +75,7 @@ class Deployment:
         speeds = [one.speed for one in self._engines.values()]
         if not self._whole:
             speeds.append(Speed(Assessment.UNKNOWN, "not every request was seen on a replica"))
-        worst_first = [Assessment.SLOW, Assessment.UNKNOWN, Assessment.HEALTHY]
-        return min(speeds, key=lambda speed: worst_first.index(speed.assessment))
+        return min(speeds, key=lambda speed: speed.assessment is Assessment.HEALTHY)
 
     def located(self, result: Diagnosis) -> Diagnosis:
         """With the replica, host and rank of each finding, and a row for each replica."""

@@ -4,6 +4,7 @@ import msgspec
 
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE
 from stallscope.diagnosis.findings import Limit
+from stallscope.diagnosis.limit import HOST_BOUND
 from stallscope.diagnosis.rank import Ranking, rank
 from stallscope.diagnosis.trace import caveats
 from stallscope.diagnosis.trace.difference import with_difference
@@ -110,7 +111,7 @@ def _timing(
         unexplained.append("much idle time of the GPU is unexplained.")
     elif not trace.on_gpu:
         unexplained.append("the trace has no GPU events.")
-    elif limit and limit.kind in ("host-work", "communication"):
+    elif limit and limit.kind in (HOST_BOUND, "communication"):
         unexplained.append(f"the GPU waits for {limit.kind}.")
     elif longest and longest.floor_us is None:
         share = longest.critical_us / 1e6 / trace.unprofiled_s

@@ -3,6 +3,7 @@
 import numpy as np
 
 from stallscope.diagnosis.findings import Limit
+from stallscope.diagnosis.limit import HOST_BOUND
 from stallscope.floors.cost import step_floor
 from stallscope.timeline.trace.floors import batch_cost, ranks_of
 from stallscope.timeline.trace.graph import PathPart
@@ -13,7 +14,7 @@ from stallscope.whatif.graph.replay import Change
 
 _PARTS = {
     "gpu": ("kernels and copies", (PathPart.KERNELS, PathPart.KERNEL_GAPS, PathPart.COPIES)),
-    "host-work": ("the host's work", (PathPart.LAUNCHING, PathPart.HOST_WORK, PathPart.INPUT)),
+    HOST_BOUND: ("the host's work", (PathPart.LAUNCHING, PathPart.HOST_WORK, PathPart.INPUT)),
     "communication": ("collectives and messages", (PathPart.COLLECTIVES,)),
 }
 # From this share of the kernels' time on, the floor is what bounds them.
@@ -27,7 +28,7 @@ def find_limit(trace: TraceAnalysis, fixed: Change) -> Limit | None:
     shares = {kind: seconds[list(states)].sum() for kind, (_, states) in _PARTS.items()}
     kind = max(shares, key=lambda kind: shares[kind])
     if shares[kind] <= seconds[PathPart.UNEXPLAINED] or (
-        kind == "host-work" and trace.unexplained_idle_share > _TOO_UNCLEAR
+        kind == HOST_BOUND and trace.unexplained_idle_share > _TOO_UNCLEAR
     ):
         return None
     evidence = f"{shares[kind] / seconds.sum():.0%} of the critical path is {_PARTS[kind][0]}"
@@ -35,11 +36,11 @@ def find_limit(trace: TraceAnalysis, fixed: Change) -> Limit | None:
     busy = (
         rank.streams.work_s[rank.steps.of_operation >= rank.first_step].sum() / trace.unprofiled_s
     )
-    if kind == "host-work" and busy >= _BUSY_SHARE and not fixed:
+    if kind == HOST_BOUND and busy >= _BUSY_SHARE and not fixed:
         kind = "gpu"
         evidence = f"it works {min(busy, 1):.0%} of the time, and the host only just keeps up"
     evidence = "with the findings fixed, " * bool(fixed) + evidence
-    if kind == "host-work" and not trace.on_gpu:
+    if kind == HOST_BOUND and not trace.on_gpu:
         return Limit("cpu", evidence)
     bound, floor = _by_model(trace) or _by_kernels(trace) or (None, "")
     return Limit(bound if bound and kind == "gpu" else kind, evidence + floor)

@@ -23,13 +23,11 @@ _MAX_SEEDS = 10_000
 
 def choose_cases(engine: str, seeds: str | None, only: Collection[str]) -> list[Case]:
     """Without `seeds`, one case of each kind."""
-    names: dict[str, EngineName] = {name: name for name in ENGINES}
-    if (name := names.get(engine.strip().lower())) is None:
-        raise InputError(f"--engine must be one of {', '.join(ENGINES)}, not {engine!r}")
+    name = engine_named(engine)
     known = sorted({PAIR, *(kind.name for kind in KINDS if name in kind.engines)})
     if unknown := sorted(set(only) - set(known)):
         raise InputError(f"{name} has no kind {unknown[0]!r}; there are {', '.join(known)}")
-    numbers = _parse_seeds(seeds) if seeds else range(len(kind_rotation(name)))
+    numbers = parse_seeds(seeds) if seeds else range(len(kind_rotation(name)))
     cases = [draw_case(name, seed) for seed in numbers]
     if not (chosen := [case for case in cases if not only or case.name in only]):
         raise InputError("none of those seeds draws such a case")
@@ -47,11 +45,9 @@ def run_lab(
     progress: Callable[[ScoredCase], None] = lambda case: None,
 ) -> Scorecard:
     """An interrupt ends it early, with the card of the cases that were done."""
-    if sys.platform != "linux":
-        raise InputError("the lab needs Linux")
-    check_unused(out)
+    check_start(out)
     engine = cases[0].engine
-    program = _find_program(engine, sglang if engine == SGLANG else vllm)
+    program = find_program(engine, sglang if engine == SGLANG else vllm)
     models = check_models(models) if engine == GPU else None
     _check_doctor(vllm_doctor)
     scored, skipped = [], []
@@ -89,7 +85,20 @@ def score_stored(directories: Sequence[Path], vllm_doctor: Path | None = None) -
     return build_scorecard([grade_case(directory, vllm_doctor) for directory in found])
 
 
-def _find_program(engine: EngineName, given: Path | None) -> Path:
+def engine_named(engine: str) -> EngineName:
+    names: dict[str, EngineName] = {name: name for name in ENGINES}
+    if (name := names.get(engine.strip().lower())) is None:
+        raise InputError(f"--engine must be one of {', '.join(ENGINES)}, not {engine!r}")
+    return name
+
+
+def check_start(out: Path) -> None:
+    if sys.platform != "linux":
+        raise InputError("the lab needs Linux")
+    check_unused(out)
+
+
+def find_program(engine: EngineName, given: Path | None) -> Path:
     title, name = ("SGLang", "sglang") if engine == SGLANG else ("vLLM", "vllm")
     program = given or Path(name if engine == GPU else f".venv-{name}/bin/{name}")
     if engine != LLAMA and not shutil.which(program):
@@ -103,7 +112,7 @@ def _check_doctor(vllm_doctor: Path | None) -> None:
         raise InputError(f"there is no program at {vllm_doctor}")
 
 
-def _parse_seeds(text: str) -> list[int]:
+def parse_seeds(text: str) -> list[int]:
     seeds: dict[int, None] = {}
     for part in text.split(","):
         if not (match := re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part)):

@@ -10,14 +10,23 @@ from stallscope.lab.scoring.truth import Truth
 
 NOTHING = "none"
 
+_LARGE = 2.0
+# This finding says that it does not know the cause.
+_NO_NAME = "slow-steps"
+
 
 class Answer(msgspec.Struct, frozen=True):
-    """`predicted_speedup` is for fixing the injected causes, if it found just as many of them."""
+    """`predicted_speedup` is for fixing the injected causes, if it found just as many of them.
+
+    In a drawn case it is the first finding's, which `names` its culprit and its remedy's settings.
+    """
 
     found: tuple[str, ...]
     predicted_speedup: float | None = None
     interval_holds: bool | None = None
     unexplained_share: float | None = None
+    assessment: str | None = None
+    names: tuple[str, ...] = ()
 
 
 class ScoredCase(msgspec.Struct, frozen=True):
@@ -51,6 +60,17 @@ class Score(msgspec.Struct, frozen=True):
     confusion: dict[str, dict[str, int]]
 
 
+class DrawnScore(msgspec.Struct, frozen=True):
+    """Of the slowdowns, but for `false_alarms` among the decoys. `large` ones are of 2x or more."""
+
+    named: Rate
+    misnamed: Rate
+    large_called_healthy: Rate
+    rest_called_healthy: Rate
+    false_alarms: Rate
+    median_prediction_error: float | None
+
+
 class Scorecard(msgspec.Struct, frozen=True):
     """`scores` has the levels of access and the peers. Faults that were `too_weak` are in none."""
 
@@ -59,24 +79,50 @@ class Scorecard(msgspec.Struct, frozen=True):
     median_control_ratio: float | None
     skipped: tuple[str, ...]
     cases: tuple[ScoredCase, ...]
+    drawn: dict[str, DrawnScore] = {}
 
 
 def build_scorecard(cases: Sequence[ScoredCase], skipped: Sequence[str] = ()) -> Scorecard:
     answered: dict[str, list[tuple[Truth, Answer]]] = defaultdict(list)
+    drawn: dict[str, list[tuple[Truth, Answer]]] = defaultdict(list)
     for case in cases:
         for name, answer in case.answers.items():
-            answered[name] += [(case.truth, answer)] * (not case.truth.too_weak)
+            own = drawn if case.truth.is_drawn else answered
+            own[name] += [(case.truth, answer)] * (not case.truth.too_weak)
     return Scorecard(
         scores={name: _score(pairs) for name, pairs in answered.items()},
         too_weak=sum(case.truth.too_weak for case in cases),
         median_control_ratio=_median([case.truth.control_ratio for case in cases]),
         skipped=tuple(skipped),
         cases=tuple(cases),
+        drawn={name: _score_drawn(pairs) for name, pairs in drawn.items()},
     )
 
 
 def is_right(truth: Truth, answer: Answer) -> bool:
+    if truth.culprits:
+        names = set(answer.names)
+        return bool(names.intersection(truth.culprits)) and names.isdisjoint(truth.bystanders)
     return answer.found[0] in truth.causes if answer.found else not truth.causes
+
+
+def _score_drawn(pairs: list[tuple[Truth, Answer]]) -> DrawnScore:
+    slow = [(truth, answer, truth.gain or 1.0) for truth, answer in pairs if truth.culprits]
+    errors = [
+        abs(a.predicted_speedup / g - 1)
+        for t, a, g in slow
+        if a.predicted_speedup and is_right(t, a)
+    ]
+    return DrawnScore(
+        named=_rate([is_right(t, a) for t, a, _ in slow]),
+        misnamed=_rate(
+            [bool(a.found) and a.found[0] != _NO_NAME and not is_right(t, a) for t, a, _ in slow]
+        ),
+        large_called_healthy=_rate([a.assessment == "healthy" for _, a, g in slow if g >= _LARGE]),
+        rest_called_healthy=_rate([a.assessment == "healthy" for _, a, g in slow if g < _LARGE]),
+        false_alarms=_rate([bool(a.found) for t, a in pairs if not t.culprits]),
+        median_prediction_error=_median(errors),
+    )
 
 
 def _score(pairs: list[tuple[Truth, Answer]]) -> Score:

@@ -1,5 +1,6 @@
 """Diagnoses a recording at each level of access, and only then reads the ground truth."""
 
+import re
 from pathlib import Path
 
 from stallscope.diagnosis.load.analysis import Analysis
@@ -21,6 +22,8 @@ def grade_case(directory: Path, doctor: Path | None = None) -> ScoredCase:
     diagnoses = {name: Analysis(seen, "").diagnose() for name, seen in at_each_level(run).items()}
     truth = read_document(directory / TRUTH_FILE, Truth, "run the case again")
     answers = {name: _answer(diagnosis, truth) for name, diagnosis in diagnoses.items()}
+    if truth.is_drawn:
+        return ScoredCase(truth, {name: _first_finding(one) for name, one in diagnoses.items()})
     answers[THRESHOLDS] = Answer(tuple(alerts(run)))
     if doctor and run.manifest.server.engine == "vllm" and page.is_file():
         shares = bool(run.column(Request, "shared_tokens").any() or len(run.tables[PromptMatch]))
@@ -28,6 +31,19 @@ def grade_case(directory: Path, doctor: Path | None = None) -> ScoredCase:
             tuple(run_vllm_doctor(doctor, page.read_bytes(), shares_text=shares))
         )
     return ScoredCase(truth, answers)
+
+
+def _first_finding(diagnosis: Diagnosis) -> Answer:
+    found, words, speedup = tuple(one.cause for one in diagnosis.findings), [], None
+    for first in diagnosis.findings[:1]:
+        changes = (c for one in diagnosis.remedies if one.cause == first.cause for c in one.changes)
+        words = [
+            first.culprit or "",
+            *(w for c in changes for w in (*c.flags, *c.drop, *c.env, *c.unset)),
+        ]
+        speedup = first.predicted_speedup
+    names = tuple(dict.fromkeys(re.findall(r"[\w-]+", " ".join(words))))
+    return Answer(found, speedup, assessment=diagnosis.assessment.value, names=names)
 
 
 def _answer(diagnosis: Diagnosis, truth: Truth) -> Answer:

@@ -6,11 +6,20 @@ import msgspec
 
 from stallscope.run.probe_tables import PROBE_TABLES, Step
 from stallscope.run.reader import Run
-from stallscope.run.tables import Chunk, ClientTime, Metric, Outcome, PromptMatch, Request, Row
+from stallscope.run.tables import (
+    Chunk,
+    ClientTime,
+    Metric,
+    Outcome,
+    PromptMatch,
+    Request,
+    Row,
+    TrialRound,
+)
 
 URL, HOST, LAUNCHED = "url", "host", "launched"
 
-_FROM_THE_URL = {Request, Chunk, Outcome, ClientTime, Metric, PromptMatch}
+_FROM_THE_URL = {Request, Chunk, Outcome, ClientTime, Metric, PromptMatch, TrialRound}
 # What the engines report over HTTP; the rest is read from their command lines.
 _SETTINGS_OVER_HTTP = {
     "block_size",
@@ -28,6 +37,8 @@ def at_each_level(run: Run) -> dict[str, Run]:
     server = run.manifest.server
     over_http = msgspec.structs.replace(
         server,
+        # SGLang reports its command line.
+        options=server.options if server.engine == "sglang" else None,
         # Only vLLM has no route that tells them.
         slots=None if server.engine == "vllm" else server.slots,
         settings={

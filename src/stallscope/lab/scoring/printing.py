@@ -18,6 +18,16 @@ _ROWS = {
 }
 
 
+_DRAWN_ROWS = {
+    "named": "The first finding names the culprit",
+    "misnamed": "It names another",
+    "large_called_healthy": "Called healthy, from 2x",
+    "rest_called_healthy": "Called healthy, below 2x",
+    "false_alarms": "False alarms on decoys",
+    "median_prediction_error": "Median prediction error",
+}
+
+
 def case_line(case: ScoredCase) -> str:
     truth, answer = case.truth, case.answers[LAUNCHED]
     mark = "weak" if truth.too_weak else "ok" if is_right(truth, answer) else "MISS"
@@ -25,6 +35,8 @@ def case_line(case: ScoredCase) -> str:
     line += f" -> {', '.join(answer.found) or 'no finding'}"
     if answer.predicted_speedup and truth.gain:
         line += f"; {answer.predicted_speedup:.2f}x predicted, {truth.gain:.2f}x measured"
+    elif truth.is_drawn:
+        line += f" ({answer.assessment}); {truth.gain:.2f}x measured"
     return line
 
 
@@ -35,6 +47,11 @@ def card_document(card: Scorecard) -> Document:
     ]
     levels = {name: score for name, score in card.scores.items() if name in _LEVELS}
     tables = [Table(("", *card.scores), rows), _confusion(levels)] if card.scores else []
+    drawn = [
+        (heading, *(_cell(getattr(score, name)) for score in card.drawn.values()))
+        for name, heading in _DRAWN_ROWS.items()
+    ]
+    tables += [Table(("Drawn at random", *card.drawn), drawn)] if card.drawn else []
     notes = [f"Skipped: {reason}" for reason in card.skipped]
     if card.too_weak:
         named = sum(bool(c.answers[LAUNCHED].found) for c in card.cases if c.truth.too_weak)

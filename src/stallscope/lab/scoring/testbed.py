@@ -83,12 +83,12 @@ class Testbed:
             self._kept[spec] = self._stack.enter_context(starting)
         if isinstance(kept := self._kept[spec], ServerError):
             raise kept
-        with _resumed(kept) if spec.engine != GPU else nullcontext():
+        with resumed(kept) if spec.engine != GPU else nullcontext():
             yield self._target(kept)
 
 
 @contextmanager
-def _resumed(server: LabServer) -> Iterator[None]:
+def resumed(server: LabServer) -> Iterator[None]:
     """Even an idle one takes 3% of the CPU, which the next needs."""
     os.killpg(server.pid, signal.SIGCONT)
     try:

@@ -68,7 +68,7 @@ def _diagnose(testbed: Testbed, setup: Setup, directory: Path) -> StageResult:
                 html=False,
                 progress=lambda *_: target.began.set(),
             )
-    return _whole_stage(result)
+    return whole_stage(result)
 
 
 @contextmanager
@@ -90,10 +90,10 @@ def _running(testbed: Testbed, setup: Setup) -> Iterator[tuple[Target, str, Load
 def _bench(testbed: Testbed, url: str, load: Load) -> StageResult:
     out = testbed.scratch / "control"
     shutil.rmtree(out, ignore_errors=True)
-    return _whole_stage(bench(url, load, out=out, html=False))
+    return whole_stage(bench(url, load, out=out, html=False))
 
 
-def _whole_stage(result: Measurement) -> StageResult:
+def whole_stage(result: Measurement) -> StageResult:
     if result.error or result.stages[0].requests.failed:
         raise ServerError(result.error or f"requests failed: {' '.join(result.warnings)}")
     return result.stages[0]

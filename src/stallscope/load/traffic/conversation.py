@@ -17,6 +17,7 @@ from stallscope.run.tables import UNKNOWN
 
 DEFAULT_OUTPUT_TOKENS = 32
 
+_LEAST_SCALED_TOKENS = 10
 _PATHS = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
 _STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 
@@ -27,10 +28,31 @@ class _Prompt(msgspec.Struct, frozen=True):
     shared_tokens: int
 
 
+class Variation(msgspec.Struct, frozen=True):
+    """How an unmeasured request differs from the load's.
+
+    `scale` shortens the output and a made-up prompt. `model` replaces an adapter.
+    """
+
+    max_tokens: int | None = None
+    scale: float = 1.0
+    without: frozenset[str] = frozenset()
+    model: str | None = None
+
+    def scaled(self, tokens: int) -> int:
+        return min(max(round(tokens * self.scale), _LEAST_SCALED_TOKENS), tokens)
+
+    def kept(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in fields.items() if name not in self.without}
+
+
+_AS_IN_LOAD = Variation()
+
+
 class Conversation:
     """Lengths depend only on the seed and the ordinal, so every stage gets the same ones.
 
-    `phase` names the stage or the warm-up. `max_tokens` caps the output length.
+    `phase` names the stage or the warm-up.
     """
 
     def __init__(
@@ -39,11 +61,11 @@ class Conversation:
         engine: Engine,
         scheduled: Scheduled,
         phase: str,
-        max_tokens: int | None = None,
+        variation: Variation = _AS_IN_LOAD,
     ) -> None:
         self._plan, self._engine, self._scheduled, self._phase = plan, engine, scheduled, phase
         self._source, self._entry = scheduled.source, scheduled.entry or Entry()
-        self._max_tokens = max_tokens
+        self._variation = variation
         self._spec = spec = scheduled.source.spec
         workload = plan.workload
         self._draws = random.Random(f"{workload.seed or 0}/{spec.name}/{scheduled.ordinal}")
@@ -87,7 +109,8 @@ class Conversation:
         follows = self._spec.prefix_tokens > 0 and not self._turn
         if entry.turns:
             return _Prompt(" " * follows + entry.turns[self._turn], UNKNOWN, 0)
-        tokens = left = entry.input_tokens or self._source.input_tokens.draw(self._draws)
+        drawn = entry.input_tokens or self._source.input_tokens.draw(self._draws)
+        tokens = left = self._variation.scaled(drawn)
         pieces: list[str] = []
         for block in entry.blocks:
             if size := min((dataset and dataset.block_tokens) or 0, left):
@@ -122,7 +145,7 @@ class Conversation:
 
     def _whole_body(self, given: dict[str, Any]) -> dict[str, Any]:
         model = self._spec.model or given.get("model") or self._plan.workload.model
-        body = {**given, "model": model, "stream": True}
+        body = {**self._variation.kept(given), "model": model, "stream": True}
         if asked_tokens(body) is None and (tokens := self._output_tokens()):
             body["max_tokens"] = tokens
         return body
@@ -131,7 +154,8 @@ class Conversation:
         self, body: dict[str, Any], isolation: Isolation, input_tokens: int, shared_tokens: int
     ) -> Post:
         ours: dict[str, Any] = {**_STREAMING, **self._engine.counting_fields, **isolation.fields}
-        extra = self._source.extra_body
+        variation = self._variation
+        extra = variation.kept(self._source.extra_body)
         if self._entry.body is None:
             ours |= self._engine.full_length_fields
             if extra.get("n") in (None, 1):  # Engines refuse several greedy choices.
@@ -140,10 +164,12 @@ class Conversation:
         if isinstance(options := body.get("stream_options"), dict):
             body["stream_options"] = ours["stream_options"] | options
         body = _with_extra(ours | body, extra)
-        if self._max_tokens:
-            tokens = min(asked_tokens(body) or self._max_tokens, self._max_tokens)
+        if variation.max_tokens:
+            tokens = variation.scaled(asked_tokens(body) or variation.max_tokens)
             body.pop("max_completion_tokens", None)
-            body["max_tokens"] = tokens
+            body["max_tokens"] = min(tokens, variation.max_tokens)
+        if variation.model:
+            body["model"] = variation.model
         return Post(
             _PATHS["chat" if "messages" in body else "completions"],
             msgspec.json.encode(
@@ -160,8 +186,10 @@ class Conversation:
         )
 
 
-def batch_probe(plan: Plan, engine: Engine, tokens: int, number: int) -> Post:
-    """A raw prompt of that many tokens that no cache holds, with one output token."""
+def short_prompt(
+    plan: Plan, engine: Engine, key: str, tokens: int, output_tokens: int = 1, *, chat: bool = False
+) -> Post:
+    """A prompt of that many tokens that no cache holds, without any field of the load's."""
     ours = {
         **_STREAMING,
         **engine.counting_fields,
@@ -169,16 +197,14 @@ def batch_probe(plan: Plan, engine: Engine, tokens: int, number: int) -> Post:
         **({engine.cache_switch_field: False} if engine.cache_switch_field else {}),
         "temperature": 0,
     }
-    body = ours | {
-        "model": plan.workload.model,
-        "prompt": plan.words.text(tokens, f"{plan.nonce}/probe/{number}/{tokens}"),
-        "max_tokens": 1,
-    }
+    text = plan.words.text(tokens, f"{plan.nonce}/{key}/{tokens}")
+    prompt = {"messages": [_message("user", text)]} if chat else {"prompt": text}
+    body = ours | {"model": plan.workload.model, **prompt, "max_tokens": output_tokens}
     return Post(
-        _PATHS["completions"],
+        _PATHS["chat" if chat else "completions"],
         msgspec.json.encode(body),
         tokens,
-        output_tokens=1,
+        output_tokens=output_tokens,
         optional=optional_fields(ours),
     )
 

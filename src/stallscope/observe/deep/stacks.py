@@ -29,6 +29,11 @@ _MAX_FRAMES = 64
 _MAX_STACKS = 200
 
 
+def find_py_spy() -> str | None:
+    places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    return shutil.which("py-spy", path=places)
+
+
 class StallDetector:
     """Passes the load's rows on to `emit`, and tracks how long no token has arrived."""
 
@@ -75,8 +80,7 @@ class Stacks(Poller):
     def __init__(self, pids: list[int], stall_detector: StallDetector) -> None:
         super().__init__()
         self._pids, self._stall_detector = pids, stall_detector
-        places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-        self._program = shutil.which("py-spy", path=places) or ""
+        self._program = find_py_spy() or ""
         self._taken = self._next_dump_ns = self._native_in_ns = 0
 
     def open(self) -> bool:

@@ -13,6 +13,7 @@ from stallscope.probe.pauses import TorchCompiles, TritonCompiles
 from stallscope.probe.sglang.frontend import Handovers
 from stallscope.probe.sglang.scheduler import Steps
 from stallscope.probe.sglang.worker import Executions
+from stallscope.probe.stacks import sample_this_thread
 
 _MANAGERS = "sglang.srt.managers"
 
@@ -41,6 +42,7 @@ def _probe_scheduler(scheduler: Any) -> None:
     add(Executions(scheduler, parallel.pp_rank * parallel.tp_size + parallel.tp_rank))
     add(TritonCompiles())
     add(TorchCompiles())
+    sample_this_thread()
     if getattr(scheduler, "rust_server", None):
         add(unavailable_loop_lag())
 
@@ -48,3 +50,4 @@ def _probe_scheduler(scheduler: Any) -> None:
 def _probe_front_end(manager: Any) -> None:
     flusher().add(LoopLag(asyncio.get_running_loop()))
     flusher().add(Handovers(manager))
+    sample_this_thread()

@@ -9,6 +9,7 @@ from stallscope.probe.collector import DataParallelRank
 from stallscope.probe.entry_hooks import EntryHook, install_entry_hooks
 from stallscope.probe.flusher import flusher
 from stallscope.probe.loop_lag import LoopLag, unavailable_loop_lag
+from stallscope.probe.stacks import sample_this_thread
 from stallscope.probe.vllm import variants
 from stallscope.probe.vllm.memory import MemoryUse
 from stallscope.probe.vllm.scheduler import Steps
@@ -33,6 +34,7 @@ def install() -> None:
 
 def _probe_engine(core: Any) -> None:
     flusher().add(Steps(core))
+    sample_this_thread()
     flusher().add(DataParallelRank(lambda: core.engine_index))
     if os.environ.get(variants.RUST_FRONT_END) == "1":
         flusher().add(unavailable_loop_lag())
@@ -40,6 +42,7 @@ def _probe_engine(core: Any) -> None:
 
 def _probe_loop(_: object) -> None:
     flusher().add(LoopLag(asyncio.get_running_loop()))
+    sample_this_thread()
 
 
 def _probe_start_up(wrapper: Any) -> None:
@@ -52,6 +55,7 @@ def _probe_start_up(wrapper: Any) -> None:
         result = warm_up(*args, **kwargs)
         worker.compile_or_warm_up_model = warm_up
         probe_worker(worker, memory)
+        sample_this_thread()
         return result
 
     worker.compile_or_warm_up_model = warm_up_and_probe

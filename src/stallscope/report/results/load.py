@@ -5,7 +5,16 @@ from dataclasses import replace
 from stallscope.diagnosis.overview.build import Overview
 from stallscope.diagnosis.results import Diagnosis, Measurement, Profile
 from stallscope.report.document import Detail, Document, InteractiveTimeline, Plots, Section, Text
-from stallscope.report.results import charts, engine, experiment, latency, replicas, trace, verdict
+from stallscope.report.results import (
+    charts,
+    engine,
+    experiment,
+    latency,
+    replicas,
+    step_costs,
+    trace,
+    verdict,
+)
 from stallscope.units import duration
 
 
@@ -29,7 +38,7 @@ def document(result: Measurement, overview: Overview | None = None) -> Document:
             warnings=result.warnings,
             run=result.run,
         )
-    body = [*over_time, *figures, *plots, *engine.sections(result)]
+    body = [*over_time, *figures, *plots, *step_costs.sections(result), *engine.sections(result)]
     shared = verdict.document(result, subject, "request time", body)
     profile = [_profile(result.profile)] if result.profile else []
     return replace(shared, body=[*shared.body, *profile], next_steps=experiment.next_steps(result))

@@ -14,7 +14,7 @@ from stallscope.signals.requests import Requests, prompt_sizes
 from stallscope.signals.series import Flags, Floats, Intervals, Total, ratio
 from stallscope.signals.slicer import Slicer
 from stallscope.timeline.admission import Admission, admit
-from stallscope.timeline.delivery import as_generated, find_buffering
+from stallscope.timeline.delivery import as_generated, find_buffering, find_lag, without_lag
 from stallscope.timeline.host import Host, explain_host
 from stallscope.timeline.preemption import split_off_preempted, waited_for_kv
 from stallscope.timeline.prefill import PrefillWindows, split_prefills
@@ -47,6 +47,9 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     requests = sent.answered_load()
     buffered_s = find_buffering(run, requests, chunks, metrics)
     requests, gaps = as_generated(requests, chunks, buffered_s)
+    delivered, lag_s = requests, find_lag(run, requests, chunks, metrics) * (not buffered_s.any())
+    if lag_s.any():
+        requests, gaps = without_lag(requests, gaps, lag_s)
     speculating = count_drafts(requests, metrics) is not None
     ran, preempted = split_off_preempted(by_step(gaps) if speculating else gaps, metrics)
     progress = track_progress(ran)
@@ -80,7 +83,7 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
     if host:
         lost_s = host.with_stalls(Slicer(edges, busy_s), work.unexplained_s)
     return RequestTimeline(
-        requests=requests,
+        requests=delivered,
         admission=admission,
         times=_request_times(
             requests, kv_ready_s, preempted, _paused_in_transit_s(requests, admission, paused)

@@ -5,19 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from stallscope.engines.annotations import Batch
-from stallscope.engines.vllm import padded_batch
 from stallscope.floors.devices import find_device
-from stallscope.run.probe_tables import Kernel, KernelWindow
 from stallscope.run.reader import Run
-from stallscope.signals.series import Flags, Floats, Intervals, groups, run_seconds
+from stallscope.signals.series import Flags, Floats
 from stallscope.timeline.assumptions import EXPERTS_START_US
 from stallscope.timeline.steps import decode_kernel
-from stallscope.timeline.steps.periods import Periods
-from stallscope.timeline.steps.steps import Steps
+from stallscope.timeline.steps.kernels import DecodeKernels
 from stallscope.timeline.trace.floors import SLOW, batch_cost, part_floor_s, tuned_kernel_s
-from stallscope.timeline.trace.names import Family, family_of
 
-_FEWEST_STEPS = 4
 # The decode kernel's speed was measured, so it needs less margin than a floor does.
 _SLOWER_THAN_REPLACEMENT = 1.3
 
@@ -77,53 +72,28 @@ class ExpertKernels:
         return np.where(self.alike & at_fault, excess_s, 0.0)
 
 
-def time_experts(
-    run: Run, steps: Steps, periods: Periods, decoding: Flags, clock_share: Floats
-) -> ExpertKernels | None:
-    """From the commonest batch in the last kernel window, at the full clock."""
-    manifest, windows = run.manifest, run.rows(KernelWindow)
+def time_experts(run: Run, kernels: DecodeKernels) -> ExpertKernels | None:
+    manifest, tokens = run.manifest, kernels.tokens
     model, gpus = manifest.model, manifest.hardware.gpus
     peaks = find_device(gpus[0]) if len(gpus) == manifest.server.tensor_parallel else None
-    if not (windows and peaks and model and model.experts):
+    if not (peaks and model and model.experts):
         return None
-    opened_s, closed_s = run_seconds(run, [windows[-1].start_ns, windows[-1].end_ns])
-    # The steps at its ends are recorded in part.
-    seen = np.flatnonzero((periods.start_s > opened_s) & (periods.end_s < closed_s))[1:-1]
-    sizes = np.array([padded_batch(tokens) for tokens in steps.tokens.tolist()]) * decoding
-    tokens = int(np.bincount(sizes[seen], minlength=1).argmax())
-    if not tokens or len(seen := seen[sizes[seen] == tokens]) < _FEWEST_STEPS:
-        return None
-    spans = Intervals.of_rows(run, Kernel)
-    own = np.isin(periods.at(spans.start_s), seen) & (run.column(Kernel, "pid") == windows[-1].pid)
-    took_s = spans.length_s[own] * clock_share[seen].mean()
-    by_name = groups(run.column(Kernel, "name")[own])
-    cost = batch_cost(model, Batch(0, tokens), len(gpus))
+    cost, classes = batch_cost(model, Batch(0, tokens), len(gpus)), kernels.by_class()
 
-    def group(family: Family, part: str) -> KernelGroup | None:
-        named = {n: took_s[rows] for n, rows in by_name.items() if family_of(n, False) is family}
-        each_s = {name: _undisturbed_s(times_s) / len(seen) for name, times_s in named.items()}
-        if not named:
+    def group(kind: str, part: str) -> KernelGroup | None:
+        if not (names := classes.get(kind)):
             return None
-        kernels = round(sum(map(len, named.values())) / len(seen))
+        count = round(sum(len(kernels.took_s[name]) for name in names) / kernels.steps)
         floor_s = part_floor_s(cost, part, model, peaks) / len(gpus)
-        return KernelGroup(
-            max(each_s, key=each_s.__getitem__), kernels, sum(each_s.values()), floor_s
-        )
+        return KernelGroup(kernels.longest(names), count, kernels.in_step_s(names), floor_s)
 
-    if not (experts := group(Family.EXPERTS, "experts")):
+    if not (experts := group("experts", "experts")):
         return None
-    names, replacement = [n for n in by_name if family_of(n, False) is Family.EXPERTS], None
+    names, replacement = classes["experts"], None
     # On several GPUs the experts may be spread in a way that the kernel does not take.
     if len(gpus) == 1 and decode_kernel.can_replace(names, model, peaks, tokens):
-        around = (took_s[rows] for n, rows in by_name.items() if decode_kernel.also_replaces(n))
-        replaced_s = experts.seconds + sum(map(_undisturbed_s, around)) / len(seen)
+        around_s = kernels.in_step_s(filter(decode_kernel.also_replaces, kernels.took_s))
+        replaced_s = experts.seconds + around_s
         if replaced_s > (expected_s := decode_kernel.expected_s(experts.floor_s, model, peaks)):
             replacement = Replacement(expected_s, replaced_s, decode_kernel.is_untuned(names))
-    return ExpertKernels(
-        tokens, sizes == tokens, experts, group(Family.MATMUL, "dense"), replacement
-    )
-
-
-def _undisturbed_s(times_s: Floats) -> float:
-    """A few kernels hold another process's whole time slice. Up and down may share a name."""
-    return float(np.minimum(times_s, np.quantile(times_s, 0.75)).sum())
+    return ExpertKernels(tokens, kernels.alike, experts, group("matmul", "dense"), replacement)

@@ -11,6 +11,7 @@ from stallscope.signals.series import Flags, Floats, Level, groups, row_times_s
 from stallscope.timeline.assumptions import BANDWIDTH_BOUND
 from stallscope.timeline.steps.device import DeviceWork
 from stallscope.timeline.steps.experts import ExpertKernels, time_experts
+from stallscope.timeline.steps.kernels import DecodeKernels, find_decode_kernels
 from stallscope.timeline.steps.periods import Periods
 from stallscope.timeline.steps.steps import Steps
 
@@ -25,6 +26,7 @@ class Slowdown:
 
     by_neighbours: Floats
     by_clock: Floats
+    kernels: DecodeKernels | None = None
     experts: ExpertKernels | None = None
 
 
@@ -44,10 +46,12 @@ def find_slowdown(
     dram = mean_counter(run, "dram_share", periods.start_s[0], periods.end_s[-1]) or 0.0
     busy = max(work.busy_s.sum() / max(periods.end_s[-1] - periods.start_s[0], 1e-9), 1e-9)
     headroom = max(1 - dram / busy / BANDWIDTH_BOUND.value, 0.0)
+    kernels = find_decode_kernels(run, steps, periods, decoding, 1 - slower)
     return Slowdown(
         np.where(shared, taken, 0.0),
         np.where(decoding, np.minimum(slower, headroom), slower),
-        time_experts(run, steps, periods, decoding, 1 - slower),
+        kernels,
+        time_experts(run, kernels) if kernels else None,
     )
 
 

@@ -108,6 +108,12 @@ def family_of(name: str, is_copy: bool) -> Family:
     return Family.OTHER
 
 
+def samples_tokens(name: str) -> bool:
+    return bool(
+        re.search("sampl|gumbel|argmax|top_?p|logprob|penalt|bitmask", label_of(name).lower())
+    )
+
+
 def call_of(name: str) -> Call:
     found = (kind for kind, pattern in _CALLS.items() if re.search(pattern, name[:_PREFIX_CHARS]))
     return next(found, Call.OTHER)

@@ -148,7 +148,8 @@ class TrialRunner:
     def _measure(self, name: str, load: Load) -> None:
         path, metrics = self._run_path(name), self._plan.metrics
         direct = parse_metrics_address(metrics, self._address) if metrics else None
-        access = Access(log=self._log.source if self._logged_phases() is not None else None)
+        log = self._log.source if self._logged_phases() is not None else None
+        access = Access(log=log, trials=False)
         recording = record(self._address, load, access, out=path, progress=None, metrics=direct)
         self._runs[name] = path.relative_to(self._directory).as_posix()
         if recording.write_error:
@@ -191,7 +192,7 @@ class TrialRunner:
             # A program that we do not know may spell its flags in other ways.
             known = is_engine and (bool(knobs.programs) or arrived or flag.startswith("--"))
             yield _setting_check(flag, arrived, known, "command line")
-        for name, value in variant.change.env.items():
+        for name, value in (dict.fromkeys(variant.change.unset) | variant.change.env).items():
             yield _setting_check(name, environment.get(name) == value, is_engine, "environment")
 
     def _own_checks(self) -> Iterator[Check]:

@@ -33,7 +33,7 @@ class Target:
         return self.root is not None and not _alive(self.root)
 
     def instruments(self) -> Instruments:
-        access = Access(pid=self.root.pid if self.root else None)
+        access = Access(pid=self.root.pid if self.root else None, stacks=False)
         return Instruments(self.direct or NOWHERE, self.engine, access, lambda: 0)
 
 

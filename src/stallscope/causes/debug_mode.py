@@ -1,0 +1,29 @@
+"""Tracing, verbose logging, extra checks or a profiler is left on, such as `VLLM_TRACE_FUNCTION` or
+`CUDA_LAUNCH_BLOCKING`.
+
+The probe's stacks show Python's logging and tracing. A switch that acts below Python is named if
+[the steps are slow](method.md#step-costs) and no other setting fits as well. A switch that costs no
+time is no finding.
+"""
+
+from stallscope.causes.base.candidate import Candidate
+from stallscope.causes.base.cause import Cause, Source
+from stallscope.causes.base.evidence import LoadEvidence
+from stallscope.causes.base.overheads import overhead
+from stallscope.timeline.state import State
+
+_ADVICE = "Turn it on only while you look for a fault."
+
+
+def detect(seen: LoadEvidence) -> Candidate | None:
+    return overhead(seen, State.DEBUGGING, _ADVICE)
+
+
+CAUSE = Cause(
+    "debug-mode",
+    __doc__,
+    Source.LOAD_AND_HOST,
+    tested_on="vLLM on a CPU",
+    detectors=(detect,),
+    states=(State.DEBUGGING,),
+)

@@ -1,0 +1,44 @@
+"""Steps take much longer than this model should take on this device, and nothing that was seen
+shows why.
+
+[Step costs](method.md#step-costs) has the limits. The finding lists the settings that may account
+for it, and the one step that would show more. Its gain is for steps as fast as the reference's.
+"""
+
+from stallscope.causes.base.candidate import Candidate
+from stallscope.causes.base.cause import Cause, Source
+from stallscope.causes.base.evidence import LoadEvidence
+from stallscope.causes.base.overheads import overhead
+from stallscope.timeline.state import State
+
+
+def detect(seen: LoadEvidence) -> Candidate | None:
+    found = overhead(seen, State.SLOW_STEPS, _next_step(seen))
+    if found or isinstance(seen.account.expectation, str) or seen.account.excess:
+        return found
+    judged = [one.slowness for one in seen.account.left if one.expected]
+    reason = f"steps take up to {max(judged, default=0):.1f}x what they should"
+    return Candidate(ruled_out_reason=reason) if judged else None
+
+
+def _next_step(seen: LoadEvidence) -> str:
+    excess, unlock = seen.account.excess, seen.advice.start_probe
+    if not seen.timeline.traffic.seen:
+        return f"Other clients may share the steps. To see them, {seen.advice.enable_metrics}."
+    if unlock and not (seen.probed or seen.account.samples):
+        return f"To see where a step's time goes, {unlock}; or add --deep, as root."
+    if seen.timeline.on_gpu and seen.probed and not seen.probed.slowdown.kernels:
+        return "To see which kernels take the time, add --kernels after."
+    if excess and any(one.option for one in excess.suspects):
+        return "--prove tries each of them."
+    return "To see which native code takes the time, run `perf top` on the engine's process."
+
+
+CAUSE = Cause(
+    "slow-steps",
+    __doc__,
+    Source.LOAD_AND_HOST,
+    tested_on="llama.cpp, vLLM and SGLang on a CPU",
+    detectors=(detect,),
+    states=(State.SLOW_STEPS,),
+)

@@ -1,0 +1,28 @@
+"""A step may hold so few tokens that a prompt takes many steps, each of which reads all weights and
+does the host's work again.
+
+[Prefills are slow](method.md#step-costs), and the limit is under half a prompt, and under 1,024
+tokens on a GPU or 64 on a CPU. Larger chunks make running streams wait longer for each.
+"""
+
+from stallscope.causes.base.candidate import Candidate
+from stallscope.causes.base.cause import Cause, Source
+from stallscope.causes.base.evidence import LoadEvidence
+from stallscope.causes.base.overheads import overhead
+from stallscope.timeline.state import State
+
+_ADVICE = "Running streams will then wait longer for each chunk."
+
+
+def detect(seen: LoadEvidence) -> Candidate | None:
+    return overhead(seen, State.SMALL_CHUNKS, _ADVICE)
+
+
+CAUSE = Cause(
+    "small-prefill-chunks",
+    __doc__,
+    Source.LOAD_AND_HOST,
+    tested_on="llama.cpp, vLLM on a CPU and a GPU",
+    detectors=(detect,),
+    states=(State.SMALL_CHUNKS,),
+)

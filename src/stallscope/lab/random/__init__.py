@@ -1,0 +1,1 @@
+"""The second lab, whose faults are drawn from each engine's own options."""

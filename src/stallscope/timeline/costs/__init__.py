@@ -1,0 +1,1 @@
+"""Sets a load's steps against what they should cost, and finds where any excess goes."""

@@ -1,0 +1,100 @@
+"""Books what makes every step of a load slow, the best evidence first: trials of the requests'
+fields, then sampled stacks, and then what is left beyond the expectation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stallscope.run.reader import Run
+from stallscope.signals.requests import Requests, prompt_sizes
+from stallscope.timeline.assumptions import LIKE_REFERENCE
+from stallscope.timeline.costs import code_losses, trials
+from stallscope.timeline.costs.booking import (
+    with_loss,
+)
+from stallscope.timeline.costs.code import Samples, read_samples
+from stallscope.timeline.costs.code_losses import CodeCost
+from stallscope.timeline.costs.excess import Excess, Seen, find_excess
+from stallscope.timeline.costs.expected import Expectation, find_expectation, usual_step
+from stallscope.timeline.costs.fields import field_state, with_fields
+from stallscope.timeline.costs.phases import PhaseCost, Shape, cost_phases, decode_steps
+from stallscope.timeline.costs.template import with_template
+from stallscope.timeline.costs.trials import FieldCost
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.state import State
+from stallscope.timeline.steps.probed import ProbedSteps
+from stallscope.timeline.waste.prefix_misses import PrefixReuse
+
+
+@dataclass(frozen=True)
+class Account:
+    """`phases` are the decode step and the prefill as they ran, and `left` without the losses that
+    trials and stacks timed. `expectation` may be the reason why there is none.
+    """
+
+    expectation: Expectation | str
+    phases: tuple[PhaseCost, PhaseCost]
+    left: tuple[PhaseCost, PhaseCost]
+    fields: FieldCost | None
+    code: Sequence[CodeCost]
+    template_tokens: float
+    excess: Excess | None
+    samples: Samples | None
+
+    @property
+    def field_state(self) -> State | None:
+        return field_state(self.fields) if self.fields and self.fields.is_costly else None
+
+
+def account_for_steps(
+    run: Run,
+    timeline: RequestTimeline,
+    sent: Requests,
+    probed: ProbedSteps | None,
+    reuse: PrefixReuse | None,
+) -> tuple[RequestTimeline, Account]:
+    requests, found = timeline.requests, find_expectation(run, timeline)
+    expectation = None if isinstance(found, str) else found
+    rounds, samples = trials.read_rounds(run, sent), read_samples(run)
+    timeline = first = code_losses.with_sleep_as_work(timeline, samples)
+    fields, code = trials.cost_fields(rounds, requests), code_losses.engine_code(first, samples)
+    if costly := fields if fields and fields.is_costly else None:
+        timeline = with_fields(timeline, costly, probed)
+    timeline, costs = code_losses.with_code(run, timeline, first, code, tried=bool(costly))
+    if samples and probed:
+        timeline, in_frontend = code_losses.with_frontend_code(timeline, samples)
+        costs += in_frontend
+
+    cached = reuse.cached if reuse else np.nan_to_num(requests.cached_tokens)
+    step = usual_step(run, first, decode_steps(first)[1])
+    shape = Shape(
+        step,
+        computed=prompt_sizes(requests) - cached,
+        has_media=_may_hold_media(run),
+        kernels=probed.slowdown.kernels if probed else None,
+        short_step_s=trials.short_step_s(rounds, step.sequences),
+    )
+    booked = {one.code.term for one in costs}.union(code_losses.OF_FIELDS if costly else ())
+    rest = [one for one in code if one.term not in booked]
+    left, excess = cost_phases(timeline, first, expectation, shape, rest), None
+    if expectation:
+        seen = Seen(left, rest, shape.kernels, fields, is_probed=probed is not None)
+        excess = find_excess(run, timeline, expectation, seen)
+    if excess:
+        timeline = with_loss(
+            timeline, excess.state, excess.shares, on_host=excess.on_host, assumed=LIKE_REFERENCE
+        )
+    template = trials.template_tokens(rounds, requests)
+    # Without a round for it, tools among the fields would pass for the template.
+    if rounds or not any(spec.sampling for spec in run.manifest.workload.classes):
+        timeline = with_template(timeline, template, shape.computed, expectation, step)
+    phases = cost_phases(first, first, expectation, shape, code)
+    longest = float(template.max())
+    return timeline, Account(found, phases, left, fields, costs, longest, excess, samples)
+
+
+def _may_hold_media(run: Run) -> bool:
+    """An encoder's work would count as prefill, and the model's shape leaves it out."""
+    model, classes = run.manifest.model, run.manifest.workload.classes
+    return bool(model and model.skipped_parameters and any(spec.dataset for spec in classes))

@@ -1,0 +1,140 @@
+"""Books the Python code that sampled stacks show to be needless, or far too slow."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stallscope.engines.stages import MODEL, Stage
+from stallscope.floors.calibration import reference_for
+from stallscope.run.reader import Run
+from stallscope.signals.series import Intervals, Total, ratio
+from stallscope.timeline.costs.booking import (
+    ByPhase,
+    stalls_as_work,
+    with_loss,
+    with_outside_loss,
+    work_s,
+)
+from stallscope.timeline.costs.code import CodeTime, Samples
+from stallscope.timeline.costs.phases import decode_steps
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.state import State
+
+# A healthy step has none of these.
+_NEEDLESS = {
+    Stage.FOREIGN: State.HOST_CODE,
+    Stage.DEBUGGING: State.DEBUGGING,
+    Stage.GRAMMAR: State.GRAMMAR,
+    Stage.KV_TRANSFER: State.KV_TRANSFER,
+    Stage.MEDIA: State.MEDIA,
+}
+# A request's fields act in these, so a trial of them has timed these already.
+OF_FIELDS = (Stage.GRAMMAR, Stage.SAMPLING, Stage.OUTPUTS, Stage.INPUTS)
+# Of the steps on a CPU: what a stage outside the model usually takes, and what is too much.
+_USUAL_STAGE_SHARE, _SLOW_STAGE_SHARE = 0.03, 0.15
+_LEAST_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class CodeCost:
+    """`share` is of the steps, or for the API server of the requests' way into the engine."""
+
+    state: State
+    code: CodeTime
+    share: float
+    in_frontend: bool = False
+
+
+def engine_code(timeline: RequestTimeline, samples: Samples | None) -> list[CodeTime]:
+    """By decode, prefill, I/O, and the time in which the engine slept for no known reason."""
+    if not samples:
+        return []
+    seconds = timeline.seconds
+    asleep_s = seconds[State.STORAGE] + seconds[State.PAGING], seconds[State.UNEXPLAINED]
+    measures = [Total.of_slices(timeline.edges, s) for s in (*work_s(timeline), *asleep_s)]
+    found = samples.by_term(samples.in_engine & ~samples.in_pool, *measures)
+    # The samples may end before a long load does.
+    working = Total.of_slices(timeline.edges, timeline.busy_s)
+    seen = float(ratio(working.at(samples.end_s.max()), working.values[-1])) or 1.0
+    return [replace(one, seconds=tuple(s / seen for s in one.seconds)) for one in found]
+
+
+def _in_io_s(timeline: RequestTimeline) -> float:
+    return float((timeline.seconds[State.STORAGE] + timeline.seconds[State.PAGING]).sum())
+
+
+def with_sleep_as_work(timeline: RequestTimeline, samples: Samples | None) -> RequestTimeline:
+    """Code that sleeps in a step has been booked as a stall without a reason."""
+    code = (one for one in engine_code(timeline, samples) if one.stage in _NEEDLESS)
+    asleep_s = sum(sum(one.seconds) for one in code) - _in_io_s(timeline)
+    if asleep_s < _LEAST_SHARE * timeline.busy_s.sum():
+        return timeline
+    return stalls_as_work(
+        timeline, float(ratio(asleep_s, timeline.seconds[State.UNEXPLAINED].sum()))
+    )
+
+
+def with_code(
+    run: Run,
+    timeline: RequestTimeline,
+    first: RequestTimeline,
+    code: Sequence[CodeTime],
+    *,
+    tried: bool,
+) -> tuple[RequestTimeline, list[CodeCost]]:
+    """Its waits for storage stay what they are."""
+    costs, whole_s, in_io_s = [], float(np.sum(work_s(first))), _in_io_s(first)
+    for one, state, needless_s in _needless(run, first, code, tried):
+        of_io_s = min(in_io_s, needless_s)
+        in_io_s, lost_s = in_io_s - of_io_s, needless_s - of_io_s
+        if lost_s < _LEAST_SHARE * whole_s:
+            continue
+        before_s = timeline.seconds[state].sum()
+        phases_s = lost_s * ratio(one.seconds[:2], sum(one.seconds[:2]))
+        shares = ByPhase(*ratio(phases_s, np.sum(work_s(timeline), axis=1)).tolist())
+        timeline = with_loss(timeline, state, shares, on_host=True)
+        booked = float(ratio(timeline.seconds[state].sum() - before_s, whole_s))
+        costs += [CodeCost(state, one, booked)] * (booked >= _LEAST_SHARE)
+    return timeline, costs
+
+
+def _needless(
+    run: Run, timeline: RequestTimeline, code: Sequence[CodeTime], tried: bool
+) -> Iterator[tuple[CodeTime, State, float]]:
+    usual_s, slow_s = np.sum(work_s(timeline)) * np.array([_USUAL_STAGE_SHARE, _SLOW_STAGE_SHARE])
+    if timeline.on_gpu and (reference := reference_for(run.manifest.server.engine, on_gpu=True)):
+        # One stage alone takes longer than all of the host's work should.
+        (steps, sequences), decode = decode_steps(timeline), reference.decode
+        slow_s = steps * (decode.host_ms + decode.sequence_ms * sequences) / 1000
+        slow_s += len(timeline.prefill_s) * reference.prefill.host_ms / 1000 / sequences
+        usual_s = slow_s / 4
+    # Without the device's own times, a host that works beside it would count as holding it up.
+    if timeline.on_gpu and not isinstance(timeline.host_work_share, np.ndarray):
+        return
+    # Other requests' sampling has a state of its own already.
+    beside_heavy = timeline.busy_share(State.HEAVY_SAMPLING) >= _LEAST_SHARE
+    for one in code:
+        if (tried or beside_heavy) and one.stage in OF_FIELDS:
+            continue
+        if state := _NEEDLESS.get(one.stage):
+            yield one, state, sum(one.seconds[:3])
+        elif one.stage not in (*MODEL, Stage.WAITING) and sum(one.seconds[:2]) > slow_s:
+            state = State.HEAVY_SAMPLING if one.stage is Stage.SAMPLING else State.HOST_CODE
+            yield one, state, sum(one.seconds[:2]) - usual_s
+
+
+def with_frontend_code(
+    timeline: RequestTimeline, samples: Samples
+) -> tuple[RequestTimeline, list[CodeCost]]:
+    """Foreign code that blocks the event loop stays with the front end, whose finding names it."""
+    inbound = Intervals(timeline.requests.sent_s, timeline.admission.arrived_s).covered()
+    costs, left = [], 1.0
+    for one in samples.by_term(~samples.in_engine, inbound):
+        share = min(float(ratio(one.seconds[0], inbound.values[-1])), left)
+        if (state := _NEEDLESS.get(one.stage)) and state is not State.HOST_CODE and share >= 0.2:
+            sources = State.TRANSIT, State.FRONTEND
+            timeline = with_outside_loss(timeline, state, sources, (share / left, 0.0))
+            costs.append(CodeCost(state, one, share, in_frontend=True))
+            left -= share
+    return timeline, costs

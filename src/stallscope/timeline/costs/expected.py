@@ -1,0 +1,151 @@
+"""What a run's decode step and its prefills should take, and take at the least."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from stallscope.floors.calibration import (
+    Factors,
+    Floors,
+    Rates,
+    Reference,
+    Terms,
+    expected_terms,
+    least_terms,
+    part_floors,
+    reference_for,
+)
+from stallscope.floors.cost import Step
+from stallscope.floors.devices import find_device
+from stallscope.run.model import ModelShape
+from stallscope.run.reader import Run
+from stallscope.signals.series import Floats
+from stallscope.signals.threads import read_threads
+from stallscope.timeline.assumptions import CPU_SCALING
+from stallscope.timeline.requests import RequestTimeline
+
+_PROMPT_QUANTILES = np.linspace(0.025, 0.975, 20)
+# The references' CPU engines are bound by arithmetic. One that is bound by memory gets this near.
+_NEAREST_TO_FLOOR = 1.5
+
+
+@dataclass(frozen=True)
+class Expected:
+    """Of a decode step, or of one prompt's prefill."""
+
+    floors: Floors
+    terms: Terms
+    on_gpu: bool
+
+    @property
+    def least(self) -> Terms:
+        return least_terms(self.floors)
+
+    @property
+    def floor_s(self) -> float:
+        return self.floors.total_s
+
+    @property
+    def is_host_bound(self) -> bool:
+        return self.on_gpu and self.terms.host > self.terms.device
+
+    @property
+    def seconds(self) -> float:
+        """A host works while its GPU does."""
+        return max(self.terms.device, self.terms.host) if self.on_gpu else sum(self.terms)
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """`threads` is how many CPUs an engine on a CPU kept busy, of its `cores`."""
+
+    reference: Reference
+    model: ModelShape
+    rates: Rates
+    tensor_parallel: int
+    threads: int = 0
+    cores: int = 0
+
+    def of_decode(self, step: Step) -> Expected:
+        return self._of(self.reference.decode, [step])
+
+    def of_prefill(self, tokens: Floats) -> Expected:
+        sizes = np.quantile(tokens.clip(min=1), _PROMPT_QUANTILES).tolist()
+        split = self.tensor_parallel
+        steps = [Step(sequences=0, prefill_tokens=n, tensor_parallel=split) for n in sizes]
+        return self._of(self.reference.prefill, steps)
+
+    def _of(self, factors: Factors, steps: list[Step]) -> Expected:
+        on_gpu, each = self.reference.on_gpu, []
+        every_floors = [part_floors(self.model, step, self.rates) for step in steps]
+        idle = 1.0 if on_gpu else self.threads ** (1 - CPU_SCALING.value)
+        for step, floors in zip(steps, every_floors, strict=True):
+            reached = floors._replace(
+                multiplying_s=floors.multiplying_s * idle, attention_s=floors.attention_s * idle
+            )
+            terms = expected_terms(
+                factors, reached, self.model.layers, step.sequences, on_gpu=on_gpu
+            )
+            short_s = 0.0 if on_gpu else _NEAREST_TO_FLOOR * floors.total_s - terms.device
+            each.append(terms._replace(matmul=terms.matmul + max(short_s, 0.0)))
+        floors_s, terms_s = (np.mean(rows, axis=0).tolist() for rows in (every_floors, each))
+        return Expected(Floors(*floors_s), Terms(*terms_s), on_gpu)
+
+
+def find_expectation(run: Run, timeline: RequestTimeline) -> Expectation | str:
+    """A string says why there is none."""
+    manifest, host = run.manifest, timeline.host
+    model, split = manifest.model, manifest.server.tensor_parallel
+    if not host:
+        return "the engine's host was not seen"
+    if not model:
+        return "the cost of this model's step is not known"
+    if (timeline.requests.choices > 1).any():
+        return "the work of several choices for a request is not known"
+    if not (reference := reference_for(manifest.server.engine, on_gpu=timeline.on_gpu)):
+        return "this engine has no reference on a CPU"
+    if timeline.on_gpu:
+        if not (rates := gpu_rates(run)):
+            return "the floor of this model's step on this device is not known"
+        together = Rates(rates.bytes_per_s * split, rates.flops_per_s and rates.flops_per_s * split)
+        return Expectation(reference, model, together, split)
+    if not (peaks := manifest.hardware.cpu_peaks):
+        return "the CPU's peaks were not measured"
+    threads = min(_busy_threads(run, timeline), len(host.cpus))
+    cores = min(threads, peaks[0].cores)
+    bytes_per_s = fmean(min(one.bytes_per_s * cores, one.total_bytes_per_s) for one in peaks)
+    rates = Rates(bytes_per_s, cores * fmean(one.flops_per_s for one in peaks))
+    return Expectation(reference, model, rates, split, cores, peaks[0].cores)
+
+
+def gpu_rates(run: Run) -> Rates | None:
+    """Of one GPU."""
+    manifest, hardware = run.manifest, run.manifest.hardware
+    device = find_device(hardware.gpus[0]) if hardware.gpus else None
+    bytes_per_s = hardware.gpu_bytes_per_s or (device and device.bytes_per_s)
+    # Other counts mean replicas or stages, between which the batch is dealt in some way.
+    if not (
+        manifest.model and bytes_per_s and len(hardware.gpus) == manifest.server.tensor_parallel
+    ):
+        return None
+    return Rates(bytes_per_s, device.flops_for(manifest.model) if device else None)
+
+
+def usual_step(run: Run, timeline: RequestTimeline, sequences: float) -> Step:
+    requests = timeline.requests
+    decoded = np.nan_to_num(requests.tokens)
+    # A prompt of unknown length counts as empty, which can only lower the floor.
+    contexts = np.nan_to_num(requests.prompt_tokens) + decoded / np.maximum(requests.choices, 1) / 2
+    return Step(
+        sequences=sequences,
+        context_tokens=float(contexts @ decoded / max(decoded.sum(), 1)),
+        tensor_parallel=run.manifest.server.tensor_parallel,
+    )
+
+
+def _busy_threads(run: Run, timeline: RequestTimeline) -> int:
+    assert timeline.host
+    span_s = timeline.edges[[0, -1]]
+    ran_s = sum(float(t.run_s.between(*span_s)) for t in read_threads(run) if t.in_engine)
+    return max(round(ran_s / max(float(timeline.host.run_s.sum()), 1e-9)), 1)

@@ -1,0 +1,149 @@
+"""The settings that can account for an excess in the steps, by how well each fits it."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from stallscope.engines.catalogue import engine_named
+from stallscope.engines.defaults import differing
+from stallscope.engines.fields import group_fields
+from stallscope.engines.option_kinds import Kind, kind_of, words_of
+from stallscope.run.manifest import Option
+from stallscope.run.reader import Run
+from stallscope.timeline.costs.expected import Expectation
+
+# A suspect with this score is likely enough for a smaller excess to count.
+LIKELY = 2.0
+
+_SCORES = {
+    **dict.fromkeys((Kind.OFFLOAD, Kind.KV_TRANSFER, Kind.GRAMMAR), 3.0),
+    **dict.fromkeys((Kind.DEBUG, Kind.SAMPLING, Kind.ATTENTION, Kind.MATMUL), 2.0),
+    **dict.fromkeys((Kind.OTHER, Kind.CHUNKS), 1.0),
+}
+_IN_DECODE = (Kind.SAMPLING, Kind.GRAMMAR)
+_ON_HOST = (*_IN_DECODE, Kind.DEBUG)
+_ON_DEVICE = (Kind.ATTENTION, Kind.MATMUL, Kind.OFFLOAD)
+# Those of the device's driver and libraries, whose cost no Python stack shows as debugging.
+_NATIVE = re.compile(r"CUDA|NCCL|NSYS|TRITON|GGML|(PY)?TORCH|PYTHON")
+# With fewer tokens in a step, reading the weights and the host's work outweigh a prefill's own.
+_FEW_TOKENS_ON_CPU, _FEW_TOKENS_ON_GPU = 64, 1024
+_TOO_COMMON = {"enable", "disable", "model", "config", "cache", "batch", "torch", "layer", "layers"}
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """`option` is None for one that no flag or variable undoes."""
+
+    label: str
+    kind: Kind
+    score: float
+    option: Option | None = None
+
+
+@dataclass(frozen=True)
+class Symptoms:
+    """Where an excess lies. What is None was not seen.
+
+    `cleared` are the kinds whose code the stacks would have shown, and `hot` the functions that
+    they did show. `attention` is that term's share of the excess.
+    """
+
+    decode: float
+    prefill: float
+    prompt_tokens: float
+    on_device: bool | None = None
+    attention: float | None = None
+    over_link: bool | None = None
+    cleared: Collection[Kind] = ()
+    hot: str = ""
+    fields_tried: bool = False
+
+
+def changed_in(run: Run) -> tuple[Option, ...]:
+    """A run from before all options were recorded has those of its settings."""
+    server = run.manifest.server
+    if server.options is not None:
+        return server.options
+    engine = engine_named(server.engine)
+    flags = {flag: name for flag, name in engine.flags.items() if flag.startswith("--")}
+    given = {flag: server.settings[name] for flag, name in flags.items() if name in server.settings}
+    given |= {one.name: "1" for one in server.in_effect if one.may_slow and one.name.isupper()}
+    return tuple(differing(engine, given))
+
+
+def rank_suspects(run: Run, expectation: Expectation, seen: Symptoms) -> list[Suspect]:
+    """The likeliest first. What the healthy reference has too cannot account for an excess."""
+    manifest = run.manifest
+    logged = (*(manifest.log.settings if manifest.log else ()), *manifest.server.in_effect)
+    slowing = {one.name for one in logged if one.may_slow}
+    found = [
+        Suspect(str(one), kind_of(one.name), _first_score(one, slowing, expectation, seen), one)
+        for one in changed_in(run)
+        if str(one) not in expectation.reference.options
+    ]
+    kinds = {one.kind for one in found}
+    for setting in logged:
+        kind = kind_of(setting.name)
+        # A variable is among the options already.
+        if setting.may_slow and kind in {*_ON_DEVICE} - kinds and not setting.name.isupper():
+            found.append(Suspect(f"{setting.name} {setting.in_effect}", kind, _SCORES[kind] + 0.5))
+    found += [*_weights(expectation), *([] if seen.fields_tried else _fields(run))]
+    if seen.over_link and not any(one.kind in (Kind.OFFLOAD, Kind.KV_TRANSFER) for one in found):
+        found.append(Suspect("weights in the host's memory", Kind.OFFLOAD, _SCORES[Kind.OFFLOAD]))
+    scored = (
+        Suspect(one.label, one.kind, one.score * _fit(one, expectation, seen), one.option)
+        for one in found
+    )
+    return sorted((one for one in scored if one.score > 0), key=lambda one: -one.score)
+
+
+def likeliest(suspects: Sequence[Suspect]) -> list[Suspect]:
+    return [one for one in suspects if one.score == suspects[0].score]
+
+
+def _first_score(
+    option: Option, slowing: Collection[str], expectation: Expectation, seen: Symptoms
+) -> float:
+    kind, value = kind_of(option.name), option.value or ""
+    if kind is Kind.CHUNKS and value.isdecimal():
+        few = _FEW_TOKENS_ON_GPU if expectation.reference.on_gpu else _FEW_TOKENS_ON_CPU
+        too_small = 0 < int(value) < min(few, seen.prompt_tokens / 2)
+        return 4.0 * too_small * (seen.prefill >= seen.decode / 2)
+    words = set(re.split(r"[\W_]+", f"{words_of(option.name)} {value}".lower())) - _TOO_COMMON
+    in_stacks = any(len(word) > 3 and word in seen.hot for word in words)
+    return _SCORES.get(kind, 0.0) + (option.name in slowing) + 1.5 * in_stacks
+
+
+def _fit(one: Suspect, expectation: Expectation, seen: Symptoms) -> float:
+    """Above 1 where the excess lies just where this kind acts, and below where it does not."""
+    kind, fit = one.kind, 1.0
+    if kind in seen.cleared and not _NATIVE.match(one.label):
+        return 0.0
+    if kind is Kind.OFFLOAD and not expectation.reference.on_gpu:
+        return 0.0
+    if kind in _IN_DECODE and seen.prefill > seen.decode:
+        fit *= 0.4
+    if seen.on_device is not None and kind in (_ON_HOST if seen.on_device else _ON_DEVICE):
+        fit *= 0.4
+    if seen.over_link and kind in (Kind.OFFLOAD, Kind.KV_TRANSFER):
+        fit *= 2
+    if seen.attention is not None and kind is Kind.ATTENTION:
+        # A prefill's attention was not timed apart.
+        fit *= 1.6 if seen.attention >= 0.5 else 1.0 if seen.prefill > seen.decode else 0.7
+    return fit
+
+
+def _weights(expectation: Expectation) -> Iterator[Suspect]:
+    dense, usual = expectation.model.dense, expectation.reference.weight_bits
+    bits = int(8 * dense.value_bytes / max(dense.parameters, 1) + 0.25)
+    if usual and bits != usual:
+        label = f"the model's {bits}-bit weights, where the reference has {usual}"
+        yield Suspect(label, Kind.MATMUL, _SCORES[Kind.MATMUL] + 0.5)
+
+
+def _fields(run: Run) -> Iterator[Suspect]:
+    names = {name for spec in run.manifest.workload.classes for name in spec.sampling}
+    for group in group_fields(names):
+        if (kind := kind_of(min(group))) in _IN_DECODE:
+            label = f"the request field {' and '.join(sorted(group))}"
+            yield Suspect(label, kind, _SCORES[kind] if kind is Kind.GRAMMAR else 1.0)
