@@ -4,6 +4,7 @@ python benchmarks/calibrate.py record OUT_DIR ENGINE [MODEL_DIR]   # llama.cpp, 
 python benchmarks/calibrate.py fit DIR...                          # any runs of healthy servers
 """
 
+import re
 import sys
 import tempfile
 from collections import defaultdict
@@ -27,7 +28,6 @@ from stallscope.timeline.costs.phases import decode_steps
 from stallscope.timeline.costs.suspects import changed_in
 
 ROOT = Path(__file__).parents[1]
-HEADER = "# Fitted by `benchmarks/calibrate.py`. `calibration.py` explains the keys.\n"
 # Streams, prompt tokens, output tokens.
 LOADS = [(1, 16, 32), (4, 16, 24), (1, 600, 24), (2, 100, 24), (4, 200, 24)]
 
@@ -58,17 +58,19 @@ def record(out, engine, model=None):
 
 
 def fit(*directories):
-    """Prints the file. Each factor is fitted without going below zero, to relative errors."""
+    """Prints their references. Each factor is fitted to relative errors, and is not negative."""
     found = defaultdict(list)
     for file in sorted(f for folder in directories for f in Path(folder).rglob("manifest.json")):
         seen = Analysis(read_run(file.parent), "").seen
         if seen and not isinstance(expectation := seen.account.expectation, str):
-            found[seen.run.manifest.server.engine, expectation.reference.on_gpu].append(seen)
+            on_gpu, manifest = expectation.reference.on_gpu, seen.run.manifest
+            maker = "" if on_gpu else re.match(r"\w+", manifest.hardware.cpu_model)[0]
+            found[manifest.server.engine, on_gpu, maker].append(seen)
     fitted = [_reference(*key, runs) for key, runs in found.items()]
-    print(f"{HEADER}\n{tomli_w.dumps({'reference': fitted})}", end="")
+    print(tomli_w.dumps({"reference": fitted}), end="")
 
 
-def _reference(engine, on_gpu, runs):
+def _reference(engine, on_gpu, cpu_maker, runs):
     hardware = [seen.run.manifest.hardware for seen in runs]
     devices = sorted({one.gpus[0] if on_gpu else one.cpu_model for one in hardware})
     sizes = sorted({round(seen.run.manifest.model.parameters / 1e9, 2) for seen in runs})
@@ -76,6 +78,7 @@ def _reference(engine, on_gpu, runs):
     reference = {
         "engine": engine,
         "on_gpu": on_gpu,
+        "cpu_maker": cpu_maker,
         "measured_on": f"{len(runs)} runs on {', '.join(devices)}, models of {sizes} billion",
         "options": sorted(options),
         "decode": _factors(runs, 0, on_gpu),
@@ -119,7 +122,7 @@ def _factors(runs, phase, on_gpu):
         [1.3, 2, 2, 0.01 if on_gpu else 0.5, 0.03, 25 if phase and on_gpu else 2, 0.05]
     )
     # The runs have few sequences and mostly short contexts, which alone would allow any factor.
-    least = [on_gpu, 1.2, 1, 0, 0, 0, 0]
+    least = [on_gpu, 1.2 if on_gpu else 0.6, 1, 0, 0, 0, 0]
     most = [np.inf, np.inf, 3 if on_gpu else np.inf, *[np.inf] * 4]
     values = least_squares(errors, start, bounds=(least, most), loss="soft_l1", f_scale=0.1).x
     values[[names.index("batching"), -1]] *= not phase

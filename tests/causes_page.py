@@ -11,9 +11,9 @@ INTRODUCTION = """\
 <!-- Generated from src/stallscope/causes by `make docs`. -->
 
 [Method](method.md#findings) says when a cause is a finding. "Needs" is the least that it can be
-found with. A load is what `diagnose` sends; `watch` finds every cause that needs `/metrics`, the
-host or the probe. `unexplained` is no cause: it is time that no recorded signal accounts for, and
-`stallscope doctor` shows how to see more.
+found with. A load is what `diagnose` sends; `watch` finds every cause that needs only
+`/metrics`, the host or the probe. `unexplained` is no cause: it is time that no recorded signal
+accounts for, and `stallscope doctor` shows how to see more.
 
 | Cause | Needs | Tested on |
 |---|---|---|"""

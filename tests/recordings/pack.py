@@ -10,6 +10,7 @@ Directories, cgroups and bystanders of the recording host get neutral names; eve
 recorded. What was injected goes into `truth.json`, which the analysis never sees.
 """
 
+import lzma
 import re
 import shutil
 import sys
@@ -35,6 +36,11 @@ from stallscope.tuning.messages import PREFIX
 
 HERE = Path(__file__).parent
 DIRECTORIES = re.compile(r"/(?:root|home|work|tmp)/(?:[\w.-]+/)*")
+# Most columns are 64-bit times and counters that grow slowly.
+FILTERS = [
+    {"id": lzma.FILTER_DELTA, "dist": 8},
+    {"id": lzma.FILTER_LZMA2, "lc": 1, "lp": 3, "pb": 3},
+]
 
 
 def anonymous(row, aliases):
@@ -70,7 +76,10 @@ def copy_run(source, target):
 
 
 def archive(directory, target):
-    with tarfile.open(target, "w:xz") as file:
+    with (
+        lzma.open(target, "w", filters=FILTERS) as packed,
+        tarfile.open(fileobj=packed, mode="w") as file,
+    ):
         for path in sorted(Path(directory).iterdir()):
             file.add(path, path.name, filter=without_owner)
 

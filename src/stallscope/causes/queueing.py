@@ -49,6 +49,7 @@ def detect(seen: LoadEvidence) -> Candidate:
     behind_others_s = timeline.behind_work_s(admission.own_slot_s, admission.slot_s).sum()
     behind_others_s += timeline.queued_behind_short_prompts_s.sum()
     mostly_others = behind_others_s > timeline.lost_s(State.WAITING).sum() / 2
+    mostly_others &= not timeline.traffic.alone
     working_s = timeline.behind_work_s(admission.arrived_s, timeline.times.left_s).sum()
 
     def share_left(others: Sequence[Candidate]) -> float:

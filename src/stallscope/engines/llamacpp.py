@@ -16,7 +16,9 @@ from stallscope.run.startup import Amount
 
 # With these flags, a step is not one forward pass of the model as its file describes it.
 _OTHER_STEPS = re.compile(r"--(spec-.*|.*-draft|override-kv)|-(md|hfd|hfrd)")
-_KV_BYTES = {"f16": 2, "bf16": 2, "f32": 4, **KV_BYTES}
+# Bytes in a block of 32 elements.
+_KV_BLOCKS = {"q4_1": 20, "iq4_nl": 18, "q5_0": 22, "q5_1": 24, "f16": 64, "bf16": 64, "f32": 128}
+_KV_BYTES = KV_BYTES | {kind: size / 32 for kind, size in _KV_BLOCKS.items()}
 
 
 class _Generation(msgspec.Struct):

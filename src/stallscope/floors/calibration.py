@@ -34,7 +34,10 @@ class Factors(msgspec.Struct, frozen=True):
 
 
 class Reference(msgspec.Struct, frozen=True):
-    """`options` and `weight_bits` are those of the servers that were measured."""
+    """`options`, `weight_bits` and `cpu_maker` are those of the servers that were measured.
+
+    PyTorch's matmuls come twice as near to their floor on one maker's CPUs as on another's.
+    """
 
     engine: str
     on_gpu: bool
@@ -43,6 +46,10 @@ class Reference(msgspec.Struct, frozen=True):
     prefill: Factors
     options: tuple[str, ...] = ()
     weight_bits: int | None = None
+    cpu_maker: str = ""
+
+    def fits(self, engine: str, cpu_model: str | None) -> bool:
+        return self.engine == engine and self.cpu_maker.lower() in (cpu_model or "").lower()
 
 
 class Floors(NamedTuple):
@@ -75,11 +82,12 @@ def references() -> list[Reference]:
     return msgspec.toml.decode(text, type=dict[str, list[Reference]])["reference"]
 
 
-def reference_for(engine: str, *, on_gpu: bool) -> Reference | None:
-    """On a GPU, another engine's shows what a good one reaches. On a CPU they differ too much."""
-    fitting = [one for one in references() if one.on_gpu == on_gpu]
-    own = (one for one in fitting if one.engine == engine)
-    return next(own, fitting[0] if on_gpu else None)
+def reference_for(engine: str, cpu_model: str | None, *, on_gpu: bool) -> Reference | None:
+    """The one that fits, or else the first. On a CPU, another engine's would differ too much."""
+    usable = [
+        one for one in references() if one.on_gpu == on_gpu and (on_gpu or one.engine == engine)
+    ]
+    return max(usable, key=lambda one: one.fits(engine, cpu_model), default=None)
 
 
 def part_floors(model: ModelShape, step: Step, rates: Rates) -> Floors:

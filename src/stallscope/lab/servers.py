@@ -176,11 +176,16 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def is_healthy(server: LabServer) -> bool:
+    with suppress(OSError):
+        return parse_address(server.url).get("/health", timeout_s=5).status == 200
+    return False
+
+
 def _becomes_ready(server: LabServer, process: subprocess.Popen[bytes], timeout_s: float) -> bool:
     deadline = time.monotonic() + timeout_s
     while process.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError):
-            if parse_address(server.url).get("/health", timeout_s=5).status == 200:
-                return True
+        if is_healthy(server):
+            return True
         time.sleep(0.1)
     return False

@@ -1,5 +1,6 @@
 """Samples every source on the server's host from one thread."""
 
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -27,6 +28,8 @@ class HostSampler(Poller):
         super().__init__()
         self._tree, self._threads = tree, Threads(tree)
         self._tick, self._due_s = 0, 0.0
+        self._caught_up = threading.Event()
+        self._caught_up.set()
         self.gpus: Gpus | None = None
         # Each with the ticks between two of its samples.
         self._sources: list[tuple[int, Callable[[Emit], None]]] = [
@@ -52,8 +55,17 @@ class HostSampler(Poller):
         super().start(emit)
 
     def poll(self, emit: Emit) -> None:
-        self._tick += 1
+        is_awaited = not self._caught_up.is_set()
+        self._tick = 0 if is_awaited else self._tick + 1
         self._sample(self._tick, emit)
+        if is_awaited:
+            self._caught_up.set()
+
+    def catch_up(self) -> None:
+        """Reads every counter, so that what runs next is in no interval that began before."""
+        if self._thread:
+            self._caught_up.clear()
+            self._caught_up.wait(self.join_s)
 
     def close(self, emit: Emit) -> None:
         self._threads.sweep(emit)

@@ -30,7 +30,7 @@ class OversubscribedPool:
     switches_per_s: float
     system_share: float
     spins: bool
-    wasted_share: float
+    wasted_share: Floats | float
 
 
 def find_oversubscribed_pool(
@@ -44,24 +44,25 @@ def find_oversubscribed_pool(
     if not cpus or len(pool) <= len(cpus):
         return None
 
-    def counted(*columns: str) -> float:
-        return float(slicer(thread_total(run, {thread.tid for thread in pool}, *columns)).sum())
+    def counted(*columns: str) -> Floats:
+        return slicer(thread_total(run, {thread.tid for thread in pool}, *columns))
 
     run_s = np.sum([slicer(thread.run_s) for thread in pool], axis=0)
-    switches, busy_s = counted("voluntary_switches", "involuntary_switches"), slicer.busy_s.sum()
-    system_s = min(counted("system_ns") / NS_PER_S, switches * _MOST_SWITCH_S)
-    system_share = float(ratio(system_s, run_s.sum()))
+    switched, busy_s = counted("voluntary_switches", "involuntary_switches"), slicer.busy_s.sum()
+    system_s = np.minimum(counted("system_ns") / NS_PER_S, switched * _MOST_SWITCH_S)
+    switches, system_share = switched.sum(), float(ratio(system_s.sum(), run_s.sum()))
     spins = bool(
         min(map(demand_s, pool)) >= _ALWAYS_READY * busy_s
         and 0 < switches < _SLICES_PER_S * run_s.sum()
     )
     spun = 1 - SPINNING.value * len(cpus) / len(pool)
-    wasted = spun if spins else SWITCH_COST.value * system_share
+    # An engine may use the pool for its prefills only.
+    wasted = spun if spins else slicer.share(system_s, run_s, SWITCH_COST.value)
     return OversubscribedPool(
         threads=len(pool),
         run_s=run_s / len(cpus),
         switches_per_s=float(ratio(switches, busy_s)),
         system_share=system_share,
         spins=spins,
-        wasted_share=min(wasted, _MOST_WASTE),
+        wasted_share=np.minimum(wasted, _MOST_WASTE),
     )

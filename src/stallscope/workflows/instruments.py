@@ -121,7 +121,11 @@ class Instruments:
         """One reading, for an engine without an accelerator."""
         from stallscope.observe.cpu_peaks import measure_cpu_peaks
 
-        peaks = measure_cpu_peaks(self.engine_cpus) if self._on_cpu and self.engine_cpus else None
+        if not (self.sampler and self._on_cpu and self.engine_cpus):
+            return ()
+        # Else the measurement would count as a neighbour in the load's last second.
+        self.sampler.catch_up()
+        peaks = measure_cpu_peaks(self.engine_cpus)
         return (peaks,) if peaks else ()
 
     def ask_for_kernels(self, when: str) -> bool:

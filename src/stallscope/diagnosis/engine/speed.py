@@ -3,7 +3,10 @@
 from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.causes.base.overheads import say_phase
 from stallscope.diagnosis.verdict import Assessment, Speed
+from stallscope.signals.requests import prompt_sizes
+from stallscope.timeline.costs.expected import Expectation
 from stallscope.timeline.costs.phases import PhaseCost
+from stallscope.timeline.costs.suspects import LIKELY, Symptoms, likeliest, rank_suspects
 
 # Times what is expected: over decode and prefill together, and for either.
 _NORMAL, _NORMAL_PHASE = 1.2, 1.35
@@ -12,6 +15,7 @@ _UNLIKE_REFERENCE, _NEAR_FLOOR = 0.6, 2.0
 _LEAST_JUDGED_SHARE = 0.8
 _MENTIONED_SHARE = 0.1
 _IDLE_CORES = 1.5
+_MOST_NAMED = 3
 
 
 def check_speed(seen: LoadEvidence) -> Speed:
@@ -29,9 +33,8 @@ def check_speed(seen: LoadEvidence) -> Speed:
     slowness = share / sum(cost.share / max(cost.slowness, 1) for cost in judged.values())
     slowest = max(cost.slowness for cost in judged.values() if cost.share >= _MENTIONED_SHARE)
     if slowness > _NORMAL or slowest > _NORMAL_PHASE:
-        return Speed(
-            Assessment.UNKNOWN, f"{figures}, which a slow or shared machine may account for"
-        )
+        reasons = " or ".join(("a slow or shared machine", *_likely_settings(seen, expectation)))
+        return Speed(Assessment.UNKNOWN, f"{figures}, which {reasons} may account for")
     if not seen.timeline.on_gpu and any(map(_is_unlike_reference, judged.values())):
         return Speed(Assessment.UNKNOWN, f"{figures}, so the reference does not fit this build")
     if (
@@ -46,6 +49,15 @@ def check_speed(seen: LoadEvidence) -> Speed:
     return Speed(Assessment.HEALTHY, figures)
 
 
+def _likely_settings(seen: LoadEvidence, expectation: Expectation) -> list[str]:
+    decode, prefill = (max(cost.slowness - 1, 0.0) for cost in seen.account.phases)
+    tokens = float(prompt_sizes(seen.timeline.requests).mean())
+    symptoms = Symptoms(decode, prefill, tokens, fields_tried=seen.account.fields is not None)
+    suspects = likeliest(rank_suspects(seen.run, expectation, symptoms))
+    return [one.label for one in suspects[:_MOST_NAMED] if one.score >= LIKELY]
+
+
 def _is_unlike_reference(cost: PhaseCost) -> bool:
-    far = cost.expected and cost.seconds > _NEAR_FLOOR * cost.expected.floor_s
+    """Below the floor, it multiplies with units that were not measured, such as AMX."""
+    far = cost.expected and not 1 <= cost.seconds / cost.expected.floor_s <= _NEAR_FLOOR
     return bool(far and cost.share >= _MENTIONED_SHARE and cost.slowness < _UNLIKE_REFERENCE)

@@ -14,6 +14,8 @@ from stallscope.lab.scoring.api import check_start, engine_named, find_program, 
 from stallscope.lab.scoring.card import Scorecard, ScoredCase, build_scorecard
 from stallscope.lab.scoring.grading import grade_case
 
+_REASON_LENGTH = 160
+
 
 def run_random_lab(
     engine: str,
@@ -38,7 +40,7 @@ def run_random_lab(
     check_start(out)
     program = find_program(name, sglang if name == SGLANG else vllm)
     program = fetch_llama_server() if name == LLAMA else program
-    scored, refused, skipped = [], 0, []
+    scored, skipped = [], []
     with ExitStack() as stack:
         cases = RandomCases(Bench(stack, name, program), name, program, decoys)
         for seed in numbers:
@@ -47,11 +49,10 @@ def run_random_lab(
                 if cases.run(seed, sorted(set(only)) or possible, directory):
                     scored.append(grade_case(directory))
                     progress(scored[-1])
-            except (ServerError, InputError, OSError):
-                refused += 1
+            except (ServerError, InputError, OSError) as error:
+                skipped.append(f"{directory.name}: {str(error).splitlines()[-1][:_REASON_LENGTH]}")
                 shutil.rmtree(directory, ignore_errors=True)
             except (KeyboardInterrupt, Interrupted):
                 skipped.append(f"{directory.name} and those after it: interrupted")
                 break
-    skipped += [f"{refused} draw(s) that the engine did not run"] * bool(refused)
     return build_scorecard(scored, skipped)

@@ -14,7 +14,7 @@ from stallscope.lab.processes import keeping_off_spare_cpu, spare_cpu
 from stallscope.lab.random.draws import Drawn
 from stallscope.lab.scoring.testbed import resumed
 from stallscope.lab.scoring.trial import whole_stage
-from stallscope.lab.servers import LabServer
+from stallscope.lab.servers import LabServer, is_healthy
 from stallscope.launch.cleanup import temporary_folder
 from stallscope.load.options import Load
 from stallscope.workflows.api import bench, diagnose
@@ -28,24 +28,31 @@ class Bench:
     def __init__(self, stack: ExitStack, engine: EngineName, program: Path) -> None:
         self._engine, self._program = engine, program
         self._scratch = Path(stack.enter_context(temporary_folder()))
-        self._plain = stack.enter_context(self._start(()))
-        with resumed(self._plain):
-            self.time(self._plain, Load(requests=2, concurrency=2, output_tokens=4))
+        self._kept = stack.enter_context(ExitStack())
+        self._plain = self._start_plain()
 
     @contextmanager
     def server(self, settings: Sequence[Drawn]) -> Iterator[LabServer]:
         if any(one.flags or one.variable for one in settings):
             with self._start(settings) as started:
                 yield started
-        else:
-            with resumed(self._plain):
+            return
+        # Some values of a request's field end the server.
+        with resumed(self._plain):
+            if is_healthy(self._plain):
                 yield self._plain
+                return
+        self._kept.close()
+        self._plain = self._start_plain()
+        with resumed(self._plain):
+            yield self._plain
 
     def time(self, server: LabServer, load: Load, settings: Sequence[Drawn] = ()) -> float:
-        """The mean time of a request."""
+        """The mean time of a request. Every server has answered one before."""
         shutil.rmtree(out := self._scratch / "run", ignore_errors=True)
         with keeping_off_spare_cpu():
-            result = bench(server.url, _with_fields(load, settings), out=out, html=False)
+            load = replace(_with_fields(load, settings), warmup=0)
+            result = bench(server.url, load, out=out, html=False)
         return whole_stage(result).e2e_ms.mean or 0.0
 
     def diagnose(
@@ -57,6 +64,12 @@ class Bench:
             known = log if "\n" in server.read_log().strip() else None
             result = diagnose(server.url, load, log=known, out=out, html=False)
         return whole_stage(result).e2e_ms.mean or 0.0
+
+    def _start_plain(self) -> LabServer:
+        server = self._kept.enter_context(self._start(()))
+        with resumed(server):
+            self.time(server, Load(requests=2, concurrency=2, output_tokens=4))
+        return server
 
     @contextmanager
     def _start(self, settings: Sequence[Drawn]) -> Iterator[LabServer]:

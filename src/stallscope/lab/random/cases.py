@@ -2,12 +2,13 @@
 
 import shutil
 import string
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from random import Random
-from statistics import fmean
+from statistics import fmean, median
 
 from stallscope.errors import ServerError
 from stallscope.lab.cases.setup import LLAMA, EngineName
@@ -25,6 +26,8 @@ SOURCES = ("option", "field", "function")
 _SLOWDOWN, _DECOY = 1.5, 1.05
 # The first timing is rough, so a little less is looked at again.
 _WORTH_A_LOOK = 1.4
+# A draw is first set beside the median of so many earlier runs of the plain server.
+_CONTROLS = 3
 # Streams, prompt tokens and output tokens. Each load is one round.
 _LOADS = ((1, 32, 24), (2, 64, 16), (1, 256, 12), (3, 16, 12))
 # So many are drawn together. Most do nothing, and a Python engine refuses more of them.
@@ -38,6 +41,7 @@ class RandomCases:
         self._bench, self._engine, self._program = bench, engine, program
         self._decoy_share = decoy_share
         self._counted: Load | None = None
+        self._controls_ms: dict[Load, list[float]] = defaultdict(list)
 
     def run(self, seed: int, sources: Sequence[str], directory: Path) -> Truth | None:
         """None if the draw is neither. Raises ServerError if the engine refuses it."""
@@ -47,7 +51,9 @@ class RandomCases:
         load = Load(
             concurrency=streams, requests=streams, input_tokens=prompt, output_tokens=output
         )
-        plain_ms = self._time((), load)
+        while len(self._controls_ms[load]) < _CONTROLS:
+            self._control(load)
+        plain_ms = median(self._controls_ms[load][-_CONTROLS:])
         if source == "function":
             settings, running = self._function(draws, load, plain_ms)
         else:
@@ -60,11 +66,11 @@ class RandomCases:
             if not (is_slow or (timed_ms[0] < _DECOY * plain_ms and is_kept)):
                 return None
             took_ms = self._bench.diagnose(server, load, settings, directory / RUN_DIRECTORY)
-            # A decoy is judged without the diagnosed run, or those on a slow machine would drop out.
+            # Judged by its diagnosed run, a decoy would drop out whenever the machine was slow.
             timed_ms.append(took_ms if is_slow else self._bench.time(server, load, settings))
-        controls_ms = plain_ms, self._time((), load)
+        controls_ms = plain_ms, self._control(load)
         gain = fmean(timed_ms) / fmean(controls_ms)
-        culprits = self._culprits(settings, load, gain, controls_ms[1]) if gain >= _SLOWDOWN else []
+        culprits = self._culprits(settings, load, gain, plain_ms) if gain >= _SLOWDOWN else []
         if not (culprits if is_slow else gain < _DECOY):
             shutil.rmtree(directory)
             return None
@@ -127,16 +133,23 @@ class RandomCases:
     def _culprits(
         self, settings: Sequence[Drawn], load: Load, gain: float, plain_ms: float
     ) -> Sequence[Drawn]:
-        """The one that alone brings half of the slowdown. Failing that, it takes several."""
+        """The one that alone brings half of the slowdown, twice. Failing that, it takes several."""
         if len(settings) == 1:
             return settings
+        half = (1 + gain) / 2
         for one in settings:
             with suppress(ServerError):
-                if self._time([one], load) / plain_ms >= (1 + gain) / 2:
+                if self._time([one], load) >= half * plain_ms and self._slows([one], load, half):
                     return [one]
-        return (
-            settings if self._time(settings, load) / self._time((), load) >= _WORTH_A_LOOK else []
-        )
+        return settings if self._slows(settings, load, _WORTH_A_LOOK) else []
+
+    def _slows(self, settings: Sequence[Drawn], load: Load, times: float) -> bool:
+        """Beside a new control, since a shared CPU changes its speed every few seconds."""
+        return self._time(settings, load) >= times * self._control(load)
+
+    def _control(self, load: Load) -> float:
+        self._controls_ms[load].append(self._time((), load))
+        return self._controls_ms[load][-1]
 
     def _time(self, settings: Sequence[Drawn], load: Load) -> float:
         with self._bench.server(settings) as server:

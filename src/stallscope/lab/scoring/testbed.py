@@ -90,7 +90,8 @@ class Testbed:
 @contextmanager
 def resumed(server: LabServer) -> Iterator[None]:
     """Even an idle one takes 3% of the CPU, which the next needs."""
-    os.killpg(server.pid, signal.SIGCONT)
+    with suppress(ProcessLookupError):
+        os.killpg(server.pid, signal.SIGCONT)
     try:
         yield
     finally:

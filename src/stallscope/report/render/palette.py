@@ -3,8 +3,6 @@
 import itertools
 from typing import NamedTuple
 
-from stallscope.timeline.state import State
-
 
 class Fill(NamedTuple):
     """`colour` is a variable of the style sheet."""
@@ -42,7 +40,7 @@ _FIXED = {
     Fill("sky"): ("prefill", "first token", "KV cache", "interval", "start-up"),
     Fill("blue", "dots"): ("others-decode",),
     Fill("sky", "grid"): ("sampling",),
-    Fill("pale"): (State.HOST_WORK.value, "reserved, not allocated"),
+    Fill("pale"): ("host-work", "reserved, not allocated"),
     Fill("pale", "level"): ("copies", "transit", "outside"),
     Fill("grey", "dots"): ("unexplained", "client", "unsent"),
     Fill("orange", "upright"): ("queue", "waiting", "in the run queue"),
@@ -69,7 +67,7 @@ class Palette:
     def fill(self, name: str) -> Fill:
         """`name` is `STATE` or `PHASE: STATE`. Queueing behind useful work is drawn as waiting."""
         phase, _, state = name.rpartition(": ")
-        queued = phase == "queue" and state in ("computing", State.HOST_WORK.value)
+        queued = phase == "queue" and state in ("computing", "host-work")
         if (key := phase if queued else _ALIKE.get(state, state)) not in self._fills:
             self._fills[key] = next(self._spare)
         return self.used.setdefault(name, self._fills[key])

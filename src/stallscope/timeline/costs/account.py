@@ -10,9 +10,7 @@ from stallscope.run.reader import Run
 from stallscope.signals.requests import Requests, prompt_sizes
 from stallscope.timeline.assumptions import LIKE_REFERENCE
 from stallscope.timeline.costs import code_losses, trials
-from stallscope.timeline.costs.booking import (
-    with_loss,
-)
+from stallscope.timeline.costs.booking import with_loss
 from stallscope.timeline.costs.code import Samples, read_samples
 from stallscope.timeline.costs.code_losses import CodeCost
 from stallscope.timeline.costs.excess import Excess, Seen, find_excess

@@ -103,7 +103,8 @@ def _needless(
     run: Run, timeline: RequestTimeline, code: Sequence[CodeTime], tried: bool
 ) -> Iterator[tuple[CodeTime, State, float]]:
     usual_s, slow_s = np.sum(work_s(timeline)) * np.array([_USUAL_STAGE_SHARE, _SLOW_STAGE_SHARE])
-    if timeline.on_gpu and (reference := reference_for(run.manifest.server.engine, on_gpu=True)):
+    reference = reference_for(run.manifest.server.engine, None, on_gpu=True)
+    if timeline.on_gpu and reference:
         # One stage alone takes longer than all of the host's work should.
         (steps, sequences), decode = decode_steps(timeline), reference.decode
         slow_s = steps * (decode.host_ms + decode.sequence_ms * sequences) / 1000

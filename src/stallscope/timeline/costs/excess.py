@@ -21,9 +21,9 @@ from stallscope.timeline.steps.kernels import DecodeKernels
 
 # Times what is expected. A healthy server on a shared machine was seen up to the first.
 _SLOW_WITH_SUSPECT, _SLOW_ALONE, _SLOW_BESIDE = 1.55, 1.9, 1.15
-# Those limits are wider for the host of a GPU, whose speed is not measured; for another engine than
-# the reference; and where other losses leave the steps with cold caches or an unknown batch.
-_FOR_HOST, _FOR_OTHER_ENGINE, _FOR_DISTURBED = 1.3, 1.5, 1.6
+# Those limits are wider for the host of a GPU, whose speed is not measured; for another engine or
+# CPU than the reference's; and where other losses leave cold caches or an unknown batch.
+_FOR_HOST, _FOR_OTHER_REFERENCE, _FOR_DISTURBED = 1.3, 1.5, 1.6
 _DISTURBED_SHARE = 0.1
 _LINK_BYTES_PER_S = 4e9
 _HOT_SHARE = 0.1
@@ -38,6 +38,7 @@ STATES = {
     Kind.SAMPLING: State.HEAVY_SAMPLING,
     Kind.ATTENTION: State.SLOW_BACKEND,
     Kind.MATMUL: State.SLOW_BACKEND,
+    Kind.CAPACITY: State.OVERSUBSCRIBED,
 }
 
 
@@ -81,8 +82,11 @@ def find_excess(
     named = [one for one in likeliest(suspects) if one.score >= LIKELY]
     limit = _SLOW_WITH_SUSPECT if named else _SLOW_ALONE
     limit *= _FOR_HOST if worst.expected.is_host_bound and not worst.on_device else 1
-    limit *= _FOR_OTHER_ENGINE if expectation.reference.engine != run.manifest.server.engine else 1
-    limit *= _FOR_DISTURBED if _is_disturbed(timeline, seen.fields) else 1
+    fits = expectation.reference.fits(run.manifest.server.engine, run.manifest.hardware.cpu_model)
+    limit *= 1 if fits else _FOR_OTHER_REFERENCE
+    # More of a loss that is certain needs no more room for doubt.
+    is_pool = [one.kind for one in named] == [Kind.CAPACITY]
+    limit *= _FOR_DISTURBED if _is_disturbed(timeline, seen.fields) and not is_pool else 1
     # Without the probe, what other clients ask of the same steps is not known.
     shared = timeline.traffic.seen and not (timeline.traffic.alone or seen.is_probed)
     if worst.slowness < limit or (shared and not named and timeline.others_in_batch >= 0.5):
@@ -123,6 +127,7 @@ def _symptoms(
         cleared=_IN_STACKS if code and not worst.on_device else (),
         hot=" ".join(one.function.lower() for one in hot),
         fields_tried=seen.fields is not None,
+        oversubscribed=timeline.busy_share(State.OVERSUBSCRIBED) >= _DISTURBED_SHARE,
     )
 
 

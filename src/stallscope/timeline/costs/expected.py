@@ -26,8 +26,8 @@ from stallscope.timeline.assumptions import CPU_SCALING
 from stallscope.timeline.requests import RequestTimeline
 
 _PROMPT_QUANTILES = np.linspace(0.025, 0.975, 20)
-# The references' CPU engines are bound by arithmetic. One that is bound by memory gets this near.
-_NEAREST_TO_FLOOR = 1.5
+# The references ran on one core. On many, an engine is bound by memory, and gets this near to that.
+_NEAREST_TO_FLOOR = 1.3
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Expectation:
             terms = expected_terms(
                 factors, reached, self.model.layers, step.sequences, on_gpu=on_gpu
             )
-            short_s = 0.0 if on_gpu else _NEAREST_TO_FLOOR * floors.total_s - terms.device
+            short_s = 0.0 if on_gpu else _NEAREST_TO_FLOOR * floors.reading_s - terms.device
             each.append(terms._replace(matmul=terms.matmul + max(short_s, 0.0)))
         floors_s, terms_s = (np.mean(rows, axis=0).tolist() for rows in (every_floors, each))
         return Expected(Floors(*floors_s), Terms(*terms_s), on_gpu)
@@ -103,7 +103,8 @@ def find_expectation(run: Run, timeline: RequestTimeline) -> Expectation | str:
         return "the cost of this model's step is not known"
     if (timeline.requests.choices > 1).any():
         return "the work of several choices for a request is not known"
-    if not (reference := reference_for(manifest.server.engine, on_gpu=timeline.on_gpu)):
+    engine, cpu_model = manifest.server.engine, manifest.hardware.cpu_model
+    if not (reference := reference_for(engine, cpu_model, on_gpu=timeline.on_gpu)):
         return "this engine has no reference on a CPU"
     if timeline.on_gpu:
         if not (rates := gpu_rates(run)):

@@ -6,11 +6,7 @@ from stallscope.engines.fields import ADAPTER, group_fields
 from stallscope.engines.option_kinds import Kind, kind_of
 from stallscope.signals.requests import prompt_sizes
 from stallscope.signals.series import ratio
-from stallscope.timeline.costs.booking import (
-    ByPhase,
-    with_loss,
-    with_outside_loss,
-)
+from stallscope.timeline.costs.booking import ByPhase, with_loss, with_outside_loss
 from stallscope.timeline.costs.trials import FieldCost
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State

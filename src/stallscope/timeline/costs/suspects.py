@@ -20,13 +20,15 @@ _SCORES = {
     **dict.fromkeys((Kind.DEBUG, Kind.SAMPLING, Kind.ATTENTION, Kind.MATMUL), 2.0),
     **dict.fromkeys((Kind.OTHER, Kind.CHUNKS), 1.0),
 }
+# Spinning looks like work, so only a part of it was booked.
+_SPINNING_SCORE = 3.5
 _IN_DECODE = (Kind.SAMPLING, Kind.GRAMMAR)
 _ON_HOST = (*_IN_DECODE, Kind.DEBUG)
 _ON_DEVICE = (Kind.ATTENTION, Kind.MATMUL, Kind.OFFLOAD)
 # Those of the device's driver and libraries, whose cost no Python stack shows as debugging.
 _NATIVE = re.compile(r"CUDA|NCCL|NSYS|TRITON|GGML|(PY)?TORCH|PYTHON")
 # With fewer tokens in a step, reading the weights and the host's work outweigh a prefill's own.
-_FEW_TOKENS_ON_CPU, _FEW_TOKENS_ON_GPU = 64, 1024
+_FEW_TOKENS_ON_CPU, _FEW_TOKENS_ON_GPU = 128, 1024
 _TOO_COMMON = {"enable", "disable", "model", "config", "cache", "batch", "torch", "layer", "layers"}
 
 
@@ -57,6 +59,7 @@ class Symptoms:
     cleared: Collection[Kind] = ()
     hot: str = ""
     fields_tried: bool = False
+    oversubscribed: bool = False
 
 
 def changed_in(run: Run) -> tuple[Option, ...]:
@@ -90,6 +93,8 @@ def rank_suspects(run: Run, expectation: Expectation, seen: Symptoms) -> list[Su
     found += [*_weights(expectation), *([] if seen.fields_tried else _fields(run))]
     if seen.over_link and not any(one.kind in (Kind.OFFLOAD, Kind.KV_TRANSFER) for one in found):
         found.append(Suspect("weights in the host's memory", Kind.OFFLOAD, _SCORES[Kind.OFFLOAD]))
+    if seen.oversubscribed:
+        found.append(Suspect("threads that spin", Kind.CAPACITY, _SPINNING_SCORE))
     scored = (
         Suspect(one.label, one.kind, one.score * _fit(one, expectation, seen), one.option)
         for one in found
@@ -107,8 +112,8 @@ def _first_score(
     kind, value = kind_of(option.name), option.value or ""
     if kind is Kind.CHUNKS and value.isdecimal():
         few = _FEW_TOKENS_ON_GPU if expectation.reference.on_gpu else _FEW_TOKENS_ON_CPU
-        too_small = 0 < int(value) < min(few, seen.prompt_tokens / 2)
-        return 4.0 * too_small * (seen.prefill >= seen.decode / 2)
+        fits = 0 < int(value) < seen.prompt_tokens / 2 and seen.prefill >= seen.decode / 2
+        return fits * (4.0 if int(value) < few else 1.5)
     words = set(re.split(r"[\W_]+", f"{words_of(option.name)} {value}".lower())) - _TOO_COMMON
     in_stacks = any(len(word) > 3 and word in seen.hot for word in words)
     return _SCORES.get(kind, 0.0) + (option.name in slowing) + 1.5 * in_stacks

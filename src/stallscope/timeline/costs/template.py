@@ -7,10 +7,7 @@ from stallscope.floors.cost import Step
 from stallscope.signals.requests import prompt_sizes
 from stallscope.signals.series import Floats, ratio
 from stallscope.timeline.assumptions import TEMPLATE_TOKENS
-from stallscope.timeline.costs.booking import (
-    ByPhase,
-    with_loss,
-)
+from stallscope.timeline.costs.booking import ByPhase, with_loss
 from stallscope.timeline.costs.expected import Expectation
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
