@@ -84,7 +84,7 @@ def _reference(engine, on_gpu, cpu_maker, runs):
         "decode": _factors(runs, 0, on_gpu),
         "prefill": _factors(runs, 1, on_gpu),
     }
-    return reference | ({"weight_bits": 8} if engine == "llama.cpp" else {})
+    return reference | ({"weight_bits": 8, "few_tokens": 64} if engine == "llama.cpp" else {})
 
 
 def _factors(runs, phase, on_gpu):

@@ -37,7 +37,8 @@ def run(server, options=None, **load):
 
 def test_the_choices_of_a_request_are_known_as_ours(server):
     diagnosis = run(server, extra_body={"n": 3, "temperature": 1.0})
-    assert set(causes(diagnosis)) <= {"cpu-contention"}
+    found = {(f.cause, f.culprit) for f in diagnosis.findings if f.cause != "cpu-contention"}
+    assert found <= {("heavy-sampling", "n"), ("heavy-sampling", "n, temperature")}
     assert not any("Other clients" in warning for warning in diagnosis.warnings)
 
 

@@ -1,6 +1,7 @@
 """The probe's sampler of stacks, py-spy's output, and whose code a stack is."""
 
 import json
+import subprocess
 import sys
 import time
 from collections import Counter
@@ -41,6 +42,33 @@ def test_it_ends_by_itself_if_the_recorder_is_gone():
     stacks._sampler.join(30)
     assert not stacks._sampler.is_alive()
     assert sys.getswitchinterval() == pytest.approx(usual_s, rel=0.01)
+
+
+COLLECTING = """
+import gc, random, threading, time
+from stallscope.probe import stacks
+from stallscope.run.spool import ProbeCommand
+
+def descend(depth):
+    return descend(depth - 1) if depth else [[]]
+
+stacks._MEAN_INTERVAL_S = 0.0002
+gc.set_threshold(3)
+main = threading.get_ident()
+gc.callbacks.append(lambda *_: threading.get_ident() == main or time.sleep(0))
+sampler, rows = stacks.Stacks(), 0
+sampler.apply_order(ProbeCommand(stacks_s=20))
+while rows < 3000 and sampler._sampler.is_alive():
+    descend(random.randrange(200))
+    rows += len(list(sampler.drain()))
+sampler.detach()
+print(rows >= 3000, gc.get_threshold()[0])
+"""
+
+
+def test_a_collection_that_lets_the_engine_run_does_not_crash_it():
+    done = subprocess.run([sys.executable, "-c", COLLECTING], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "True 3\n", "")
 
 
 STEP = "vllm.v1.engine.core:EngineCore.step"

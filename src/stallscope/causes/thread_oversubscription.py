@@ -2,7 +2,8 @@
 
 It is looked for in an engine that computes on the CPU. The wait itself is not the loss, since some
 thread computes meanwhile: the loss is estimated from their time in the kernel. A pool that never
-sleeps or yields spins away its time slices, and the gain given for it is a floor.
+sleeps or yields spins away its time slices. Under a load, what [the steps](method.md#step-costs)
+still take beyond their expectation counts too; without one, the gain is a floor.
 """
 
 from stallscope.causes.base.candidate import Candidate

@@ -37,6 +37,7 @@ class Reference(msgspec.Struct, frozen=True):
     """`options`, `weight_bits` and `cpu_maker` are those of the servers that were measured.
 
     PyTorch's matmuls come twice as near to their floor on one maker's CPUs as on another's.
+    A prefill of fewer than `few_tokens` may run in the slower kernels of a decode batch.
     """
 
     engine: str
@@ -47,6 +48,7 @@ class Reference(msgspec.Struct, frozen=True):
     options: tuple[str, ...] = ()
     weight_bits: int | None = None
     cpu_maker: str = ""
+    few_tokens: int = 0
 
     def fits(self, engine: str, cpu_model: str | None) -> bool:
         return self.engine == engine and self.cpu_maker.lower() in (cpu_model or "").lower()

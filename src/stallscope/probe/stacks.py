@@ -1,5 +1,6 @@
 """Samples the Python stack of a process's loop, for as long as a recorder asks."""
 
+import gc
 import itertools
 import os
 import random
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import entry_points
 from types import CodeType, FrameType
@@ -65,7 +67,8 @@ class Stacks(Collector):
                     # A fixed interval could keep meeting the same part of a step.
                     time.sleep(_MEAN_INTERVAL_S * draws.uniform(0.5, 1.5))
                     time_ns = time.monotonic_ns()
-                    self.buffer.extend(self._sample(since_ns, time_ns))
+                    with _without_collections():
+                        self.buffer.extend(self._sample(since_ns, time_ns))
                     since_ns = time_ns
         finally:
             sys.setswitchinterval(usual_s)
@@ -101,6 +104,20 @@ class Stacks(Collector):
         module = module.rpartition(os.sep)[2]
         of_platform = module.partition(".")[0] in _platform_packages()
         return StackFrame(self.pid, number, caller, module, function, of_platform)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Python 3.11 may collect while it makes an object for another thread's frame. If that thread
+    then runs and returns, the process crashes. `gc.disable` is left to the engine, which uses it.
+    """
+    usual = gc.get_threshold()[0]
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        if not gc.get_threshold()[0]:
+            gc.set_threshold(usual)
 
 
 @cache

@@ -33,7 +33,10 @@ def check_speed(seen: LoadEvidence) -> Speed:
     slowness = share / sum(cost.share / max(cost.slowness, 1) for cost in judged.values())
     slowest = max(cost.slowness for cost in judged.values() if cost.share >= _MENTIONED_SHARE)
     if slowness > _NORMAL or slowest > _NORMAL_PHASE:
-        reasons = " or ".join(("a slow or shared machine", *_likely_settings(seen, expectation)))
+        others = _likely_settings(seen, expectation)
+        if any(cost.slowness > max(cost.least_slowness, _NORMAL) for cost in judged.values()):
+            others.append("the kernels for so short a prefill")
+        reasons = " or ".join(("a slow or shared machine", *others))
         return Speed(Assessment.UNKNOWN, f"{figures}, which {reasons} may account for")
     if not seen.timeline.on_gpu and any(map(_is_unlike_reference, judged.values())):
         return Speed(Assessment.UNKNOWN, f"{figures}, so the reference does not fit this build")

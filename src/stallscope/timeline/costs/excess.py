@@ -73,8 +73,8 @@ def find_excess(
     run: Run, timeline: RequestTimeline, expectation: Expectation, seen: Seen
 ) -> Excess | None:
     decode, prefill = seen.phases
-    worst = max(seen.phases, key=lambda one: one.share * one.excess_share)
-    if not worst.expected or worst.slowness < _SLOW_WITH_SUSPECT:
+    worst = max(seen.phases, key=lambda one: one.share * (1 - 1 / max(one.least_slowness, 1)))
+    if not worst.expected or worst.least_slowness < _SLOW_WITH_SUSPECT:
         return None
     link = mean_counter(run, "pcie_received_bytes_per_s", *timeline.span_s) or 0.0
     symptoms = _symptoms(timeline, seen, worst, over_link=link >= _LINK_BYTES_PER_S)
@@ -89,7 +89,7 @@ def find_excess(
     limit *= _FOR_DISTURBED if _is_disturbed(timeline, seen.fields) and not is_pool else 1
     # Without the probe, what other clients ask of the same steps is not known.
     shared = timeline.traffic.seen and not (timeline.traffic.alone or seen.is_probed)
-    if worst.slowness < limit or (shared and not named and timeline.others_in_batch >= 0.5):
+    if worst.least_slowness < limit or (shared and not named and timeline.others_in_batch >= 0.5):
         return None
     term, kernel = worst.slowest_term(), None
     if seen.kernels and worst is decode and worst.on_device:
@@ -99,7 +99,9 @@ def find_excess(
     unnamed = State.SLOW_KERNEL if kernel else State.SLOW_STEPS
     return Excess(
         state=states.pop() if len(states) == 1 else unnamed,
-        shares=ByPhase(*(one.excess_share * (one.slowness >= _SLOW_BESIDE) for one in seen.phases)),
+        shares=ByPhase(
+            *(one.excess_share * (one.least_slowness >= _SLOW_BESIDE) for one in seen.phases)
+        ),
         decode=decode,
         prefill=prefill,
         suspects=suspects,

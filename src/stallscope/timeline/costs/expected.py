@@ -1,9 +1,10 @@
 """What a run's decode step and its prefills should take, and take at the least."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
+from msgspec import structs
 
 from stallscope.floors.calibration import (
     Factors,
@@ -32,11 +33,12 @@ _NEAREST_TO_FLOOR = 1.3
 
 @dataclass(frozen=True)
 class Expected:
-    """Of a decode step, or of one prompt's prefill."""
+    """Of a decode step, or of one prompt's prefill. Some builds take `allowance` times as long."""
 
     floors: Floors
     terms: Terms
     on_gpu: bool
+    allowance: float = 1.0
 
     @property
     def least(self) -> Terms:
@@ -70,11 +72,19 @@ class Expectation:
     def of_decode(self, step: Step) -> Expected:
         return self._of(self.reference.decode, [step])
 
-    def of_prefill(self, tokens: Floats) -> Expected:
+    def of_prefill(self, tokens: Floats, cached: float) -> Expected:
+        """Of prompts with so many `tokens` to compute, after those that are `cached`."""
         sizes = np.quantile(tokens.clip(min=1), _PROMPT_QUANTILES).tolist()
-        split = self.tensor_parallel
-        steps = [Step(sequences=0, prefill_tokens=n, tensor_parallel=split) for n in sizes]
-        return self._of(self.reference.prefill, steps)
+        base = Step(sequences=0, prefilled_tokens=cached, tensor_parallel=self.tensor_parallel)
+        steps = [structs.replace(base, prefill_tokens=size) for size in sizes]
+        usual, most_s = self._of(self.reference.prefill, steps), []
+        for size, step in zip(sizes, steps, strict=True):
+            most_s.append(self._of(self.reference.prefill, [step]).seconds)
+            if size < self.reference.few_tokens:
+                batch = Step(sequences=size, context_tokens=cached + size / 2)
+                most_s[-1] = max(most_s[-1], self.of_decode(batch).seconds)
+        is_short = sizes[0] < self.reference.few_tokens
+        return replace(usual, allowance=fmean(most_s) / usual.seconds) if is_short else usual
 
     def _of(self, factors: Factors, steps: list[Step]) -> Expected:
         on_gpu, each = self.reference.on_gpu, []

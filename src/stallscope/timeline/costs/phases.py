@@ -7,6 +7,7 @@ import numpy as np
 
 from stallscope.engines.stages import MODEL, Stage
 from stallscope.floors.cost import Step
+from stallscope.signals.requests import prompt_sizes
 from stallscope.signals.series import Floats, ratio
 from stallscope.timeline.costs.booking import work_s
 from stallscope.timeline.costs.code import CodeTime
@@ -50,6 +51,11 @@ class PhaseCost:
     @property
     def slowness(self) -> float:
         return float(ratio(self.seconds, self.expected.seconds)) if self.expected else 0.0
+
+    @property
+    def least_slowness(self) -> float:
+        """Beside the slowest healthy build."""
+        return self.slowness / self.expected.allowance if self.expected else 0.0
 
     @property
     def excess_share(self) -> float:
@@ -101,9 +107,12 @@ def cost_phases(
     prompt_s = max(first.prefill_s.sum(), first_s) / len(shape.computed)
     each_s = ratio(decode_s.sum(), steps), prompt_s * ratio(prefill_s.sum(), first_s)
     timed = steps >= _LEAST_STEPS and not timeline.step_cost.is_ceiling
+    cached = float((prompt_sizes(timeline.requests) - shape.computed).mean())
     expected = (
         expectation.of_decode(shape.step) if expectation and timed else None,
-        expectation.of_prefill(shape.computed) if expectation and not shape.has_media else None,
+        expectation.of_prefill(shape.computed, cached)
+        if expectation and not shape.has_media
+        else None,
     )
     found = []
     for phase, own_s in enumerate((decode_s, prefill_s)):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from stallscope.engines.catalogue import engine_named
-from stallscope.engines.defaults import differing
+from stallscope.engines.defaults import differing, same_value
 from stallscope.engines.fields import group_fields
 from stallscope.engines.option_kinds import Kind, kind_of, words_of
 from stallscope.run.manifest import Option
@@ -114,6 +114,9 @@ def _first_score(
         few = _FEW_TOKENS_ON_GPU if expectation.reference.on_gpu else _FEW_TOKENS_ON_CPU
         fits = 0 < int(value) < seen.prompt_tokens / 2 and seen.prefill >= seen.decode / 2
         return fits * (4.0 if int(value) < few else 1.5)
+    # Most likely the engine would have turned it on too.
+    if option.default == "auto" and same_value(value or "0", "1"):
+        return _SCORES[Kind.OTHER]
     words = set(re.split(r"[\W_]+", f"{words_of(option.name)} {value}".lower())) - _TOO_COMMON
     in_stacks = any(len(word) > 3 and word in seen.hot for word in words)
     return _SCORES.get(kind, 0.0) + (option.name in slowing) + 1.5 * in_stacks

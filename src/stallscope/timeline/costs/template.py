@@ -34,7 +34,7 @@ def with_template(
         context = max(step.context_tokens - tokens.mean() + TEMPLATE_TOKENS.value, 0.0)
         pairs = (
             map(expectation.of_decode, (structs.replace(step, context_tokens=context), step)),
-            map(expectation.of_prefill, (computed - needless, computed)),
+            (expectation.of_prefill(own, cached.mean()) for own in (computed - needless, computed)),
         )
         shares = ByPhase(*(1 - short.seconds / long.seconds for short, long in pairs))
     return with_loss(timeline, State.TEMPLATE, shares, assumed=TEMPLATE_TOKENS)
