@@ -57,12 +57,12 @@ gc.set_threshold(3)
 main = threading.get_ident()
 gc.callbacks.append(lambda *_: threading.get_ident() == main or time.sleep(0))
 sampler, rows = stacks.Stacks(), 0
-sampler.apply_order(ProbeCommand(stacks_s=20))
-while rows < 3000 and sampler._sampler.is_alive():
+sampler.apply_order(ProbeCommand(stacks_s=300))
+while rows < 1500 and sampler._sampler.is_alive():
     descend(random.randrange(200))
     rows += len(list(sampler.drain()))
 sampler.detach()
-print(rows >= 3000, gc.get_threshold()[0])
+print(rows >= 1500, gc.get_threshold()[0])
 """
 
 

@@ -98,7 +98,7 @@ TEMPLATE_TOKENS = Assumption(
 )
 LIKE_REFERENCE = Assumption(
     1,
-    "Mended, the server's steps take {} times what those of a healthy reference would",
+    "After the fix, steps take {}x the time of a healthy reference's",
     "the calibration file, scaled to this model, batch and device",
 )
 
