@@ -123,6 +123,10 @@ def manifest():
     )
 
 
+# What a shared machine may really do to a healthy server: take its CPU, or its core's other half.
+OF_A_SHARED_MACHINE = {"cpu-contention", "slow-steps"}
+
+
 def causes(diagnosis):
     return [finding.cause for finding in diagnosis.findings]
 

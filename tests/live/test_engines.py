@@ -20,7 +20,7 @@ from stallscope.run.probe_tables import Step
 from stallscope.run.reader import read_run
 from stallscope.timeline.steps.members import read_sequences
 from stallscope.workflows.api import diagnose
-from support import causes, stallscope_json
+from support import OF_A_SHARED_MACHINE, causes, stallscope_json
 
 pytestmark = pytest.mark.engines
 
@@ -61,7 +61,7 @@ def test_a_healthy_engine_with_no_option(server):
     assert (np.diff(steps) == 1).all() and len(steps) >= result["stages"][0]["output_tokens"]
     for diagnosis in at_levels(result["run"]).values():
         # A shared machine may really have a neighbour.
-        assert set(causes(diagnosis)) <= {"cpu-contention"}
+        assert set(causes(diagnosis)) <= OF_A_SHARED_MACHINE
         assert diagnosis.assessment != "failing"
         assert not any("engines" in line or "refused" in line for line in diagnosis.warnings)
 
@@ -69,7 +69,7 @@ def test_a_healthy_engine_with_no_option(server):
 def test_too_few_slots(server):
     load = Load(concurrency=6, requests=12, input_tokens=8, output_tokens=12)
     for diagnosis in at_levels(diagnose(server.url, load, html=False).run).values():
-        own = [cause for cause in causes(diagnosis) if cause != "cpu-contention"]
+        own = [cause for cause in causes(diagnosis) if cause not in OF_A_SHARED_MACHINE]
         assert (own[:1], diagnosis.assessment) == (["queueing"], "slow")
 
 

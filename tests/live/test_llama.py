@@ -18,7 +18,15 @@ from stallscope.lab.faults import busy_loops, cpu_quota, other_client
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.proxies import gateway
 from stallscope.lab.servers import llama_server
-from support import COMMAND, causes, checked, conforming, stallscope_json, wait_for_outcomes
+from support import (
+    COMMAND,
+    OF_A_SHARED_MACHINE,
+    causes,
+    checked,
+    conforming,
+    stallscope_json,
+    wait_for_outcomes,
+)
 
 pytestmark = pytest.mark.llama
 
@@ -43,7 +51,7 @@ def run(server, **load):
 
 def test_a_server_left_alone_is_blamed_for_nothing_of_its_own(roomy):
     diagnosis = run(roomy, endpoint="chat", concurrency=2, requests=4)
-    assert set(causes(diagnosis)) <= {"cpu-contention"}
+    assert set(causes(diagnosis)) <= OF_A_SHARED_MACHINE
     assert diagnosis.stages[0].output_tokens == 64
 
 

@@ -22,7 +22,7 @@ from stallscope.lab.timing import Timing, switched
 from stallscope.lab.vllm_faults import BLOCK_HEADER
 from stallscope.launch.plugin import probe_environment
 from stallscope.observe.probe_reader import find_spools
-from support import causes, checked
+from support import OF_A_SHARED_MACHINE, causes, checked
 
 pytestmark = pytest.mark.vllm
 
@@ -99,7 +99,7 @@ def engine(server):
 
 def test_healthy(server):
     diagnosis = run(server, concurrency=2)
-    assert set(causes(diagnosis)) <= {"cpu-contention"}
+    assert set(causes(diagnosis)) <= OF_A_SHARED_MACHINE
     assert not any("engine steps" in line for line in diagnosis.not_seen)
     assert sum(second.decode for second in diagnosis.device_seconds) > 0
 

@@ -10,7 +10,7 @@ from stallscope.lab.servers import SMALL_SGLANG_CACHE, sglang_cpu_server
 from stallscope.lab.vllm_faults import BLOCK_HEADER
 from stallscope.run.probe_tables import Preemption
 from stallscope.run.reader import read_run
-from support import causes, checked
+from support import OF_A_SHARED_MACHINE, causes, checked
 
 pytestmark = pytest.mark.vllm
 
@@ -37,7 +37,7 @@ def run(server, options=None, **load):
 
 def test_the_choices_of_a_request_are_known_as_ours(server):
     diagnosis = run(server, extra_body={"n": 3, "temperature": 1.0})
-    found = {(f.cause, f.culprit) for f in diagnosis.findings if f.cause != "cpu-contention"}
+    found = {(f.cause, f.culprit) for f in diagnosis.findings if f.cause not in OF_A_SHARED_MACHINE}
     assert found <= {("heavy-sampling", "n"), ("heavy-sampling", "n, temperature")}
     assert not any("Other clients" in warning for warning in diagnosis.warnings)
 

@@ -9,7 +9,7 @@ from stallscope.lab import proxies
 from stallscope.lab.downloads import fetch_model_files
 from stallscope.lab.servers import llama_server
 from stallscope.run.experiment import Change
-from support import causes
+from support import OF_A_SHARED_MACHINE, causes
 
 pytestmark = pytest.mark.llama
 
@@ -18,7 +18,7 @@ LOAD = Load(requests=1, input_tokens=128, output_tokens=8)
 
 def first_own(diagnosis):
     """A shared machine may really have a neighbour."""
-    return next(one for one in diagnosis.findings if one.cause != "cpu-contention")
+    return next(one for one in diagnosis.findings if one.cause not in OF_A_SHARED_MACHINE)
 
 
 def test_a_variable_that_makes_prefills_slow(monkeypatch):

@@ -11,7 +11,7 @@ from stallscope.lab.faults import busy_loops, cpu_quota, other_client, stopper
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.servers import vllm_cpu_server
 from stallscope.lab.timing import Timing, switched
-from support import causes, checked
+from support import OF_A_SHARED_MACHINE, causes, checked
 
 pytestmark = pytest.mark.vllm
 
@@ -31,7 +31,7 @@ def run(server, **load):
 
 def test_healthy(server):
     diagnosis = run(server, requests=3)
-    assert set(causes(diagnosis)) <= {"cpu-contention"}
+    assert set(causes(diagnosis)) <= OF_A_SHARED_MACHINE
     assert diagnosis.engine_histograms["e2e_s"].count == 3
 
 

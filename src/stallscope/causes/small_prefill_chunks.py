@@ -2,7 +2,7 @@
 does the host's work again.
 
 [Prefills are slow](method.md#step-costs), and the limit is under half a prompt, and under 1,024
-tokens on a GPU or 128 on a CPU. Larger chunks make running streams wait longer for each.
+tokens on a GPU or 256 on a CPU. Larger chunks make running streams wait longer for each.
 """
 
 from stallscope.causes.base.candidate import Candidate

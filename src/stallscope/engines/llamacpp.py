@@ -70,7 +70,8 @@ def _serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
         if name.startswith("LLAMA_ARG_")
     } | flag_values(invocation.arguments)
     kinds = [given.get(f"-ct{side}") or given.get(f"--cache-type-{side}", "f16") for side in "kv"]
-    if any(map(_OTHER_STEPS.fullmatch, given)) or not _KV_BYTES.keys() >= set(kinds):
+    in_use = (flag for flag, value in given.items() if value != "none")
+    if any(map(_OTHER_STEPS.fullmatch, in_use)) or not _KV_BYTES.keys() >= set(kinds):
         return None
     if not (weights := decoded(fetch("/props"), _Weights)):
         return None

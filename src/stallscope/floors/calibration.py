@@ -37,7 +37,8 @@ class Reference(msgspec.Struct, frozen=True):
     """`options`, `weight_bits` and `cpu_maker` are those of the servers that were measured.
 
     PyTorch's matmuls come twice as near to their floor on one maker's CPUs as on another's.
-    A prefill of fewer than `few_tokens` may run in the slower kernels of a decode batch.
+    A prefill of fewer than `few_tokens` may attend in the slower kernels of a decode batch, and one
+    of half as many multiply in them too.
     """
 
     engine: str

@@ -13,7 +13,14 @@ from stallscope.timeline.costs.booking import ByPhase, work_s
 from stallscope.timeline.costs.code import CodeTime
 from stallscope.timeline.costs.expected import Expectation
 from stallscope.timeline.costs.phases import PhaseCost
-from stallscope.timeline.costs.suspects import LIKELY, Suspect, Symptoms, likeliest, rank_suspects
+from stallscope.timeline.costs.suspects import (
+    LIKELY,
+    SPINNING,
+    Suspect,
+    Symptoms,
+    likeliest,
+    rank_suspects,
+)
 from stallscope.timeline.costs.trials import FieldCost
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import HOST_LOSSES, State
@@ -38,7 +45,6 @@ STATES = {
     Kind.SAMPLING: State.HEAVY_SAMPLING,
     Kind.ATTENTION: State.SLOW_BACKEND,
     Kind.MATMUL: State.SLOW_BACKEND,
-    Kind.CAPACITY: State.OVERSUBSCRIBED,
 }
 
 
@@ -85,7 +91,7 @@ def find_excess(
     fits = expectation.reference.fits(run.manifest.server.engine, run.manifest.hardware.cpu_model)
     limit *= 1 if fits else _FOR_OTHER_REFERENCE
     # More of a loss that is certain needs no more room for doubt.
-    is_pool = [one.kind for one in named] == [Kind.CAPACITY]
+    is_pool = named == [SPINNING]
     limit *= _FOR_DISTURBED if _is_disturbed(timeline, seen.fields) and not is_pool else 1
     # Without the probe, what other clients ask of the same steps is not known.
     shared = timeline.traffic.seen and not (timeline.traffic.alone or seen.is_probed)
@@ -95,7 +101,11 @@ def find_excess(
     if seen.kernels and worst is decode and worst.on_device:
         names = seen.kernels.by_class().get(term or "")
         kernel = seen.kernels.longest(names) if names else None
-    states = {STATES.get(one.kind, State.SLOW_STEPS) for one in named}
+    states = (
+        {State.OVERSUBSCRIBED}
+        if is_pool
+        else {STATES.get(one.kind, State.SLOW_STEPS) for one in named}
+    )
     unnamed = State.SLOW_KERNEL if kernel else State.SLOW_STEPS
     return Excess(
         state=states.pop() if len(states) == 1 else unnamed,

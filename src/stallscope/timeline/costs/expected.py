@@ -29,6 +29,8 @@ from stallscope.timeline.requests import RequestTimeline
 _PROMPT_QUANTILES = np.linspace(0.025, 0.975, 20)
 # The references ran on one core. On many, an engine is bound by memory, and gets this near to that.
 _NEAREST_TO_FLOOR = 1.3
+# On a shared core, a healthy prefill of 20 tokens took this many times a batch's expected time.
+_OVER_A_BATCH = 1.6
 
 
 @dataclass(frozen=True)
@@ -77,14 +79,19 @@ class Expectation:
         sizes = np.quantile(tokens.clip(min=1), _PROMPT_QUANTILES).tolist()
         base = Step(sequences=0, prefilled_tokens=cached, tensor_parallel=self.tensor_parallel)
         steps = [structs.replace(base, prefill_tokens=size) for size in sizes]
-        usual, most_s = self._of(self.reference.prefill, steps), []
-        for size, step in zip(sizes, steps, strict=True):
-            most_s.append(self._of(self.reference.prefill, [step]).seconds)
-            if size < self.reference.few_tokens:
-                batch = Step(sequences=size, context_tokens=cached + size / 2)
-                most_s[-1] = max(most_s[-1], self.of_decode(batch).seconds)
-        is_short = sizes[0] < self.reference.few_tokens
-        return replace(usual, allowance=fmean(most_s) / usual.seconds) if is_short else usual
+        usual = self._of(self.reference.prefill, steps)
+        return replace(usual, allowance=1 + fmean(map(self._as_batch_s, steps)) / usual.seconds)
+
+    def _as_batch_s(self, prefill: Step) -> float:
+        """What the kernels of a decode batch may add."""
+        tokens, few = prefill.prefill_tokens, self.reference.few_tokens
+        if tokens >= few:
+            return 0.0
+        step = Step(sequences=tokens, context_tokens=prefill.prefilled_tokens + tokens / 2)
+        batch, own = self.of_decode(step), self._of(self.reference.prefill, [prefill])
+        if tokens < few / 2:
+            return max(_OVER_A_BATCH * batch.seconds - own.seconds, 0.0)
+        return max(batch.terms.attention - own.terms.attention, 0.0)
 
     def _of(self, factors: Factors, steps: list[Step]) -> Expected:
         on_gpu, each = self.reference.on_gpu, []

@@ -9,6 +9,7 @@ from stallscope.engines.defaults import differing, same_value
 from stallscope.engines.fields import group_fields
 from stallscope.engines.option_kinds import Kind, kind_of, words_of
 from stallscope.run.manifest import Option
+from stallscope.run.model import ModelShape
 from stallscope.run.reader import Run
 from stallscope.timeline.costs.expected import Expectation
 
@@ -19,16 +20,19 @@ _SCORES = {
     **dict.fromkeys((Kind.OFFLOAD, Kind.KV_TRANSFER, Kind.GRAMMAR), 3.0),
     **dict.fromkeys((Kind.DEBUG, Kind.SAMPLING, Kind.ATTENTION, Kind.MATMUL), 2.0),
     **dict.fromkeys((Kind.OTHER, Kind.CHUNKS), 1.0),
+    Kind.CAPACITY: 0.5,
 }
-# Spinning looks like work, so only a part of it was booked.
-_SPINNING_SCORE = 3.5
 _IN_DECODE = (Kind.SAMPLING, Kind.GRAMMAR)
 _ON_HOST = (*_IN_DECODE, Kind.DEBUG)
 _ON_DEVICE = (Kind.ATTENTION, Kind.MATMUL, Kind.OFFLOAD)
 # Those of the device's driver and libraries, whose cost no Python stack shows as debugging.
 _NATIVE = re.compile(r"CUDA|NCCL|NSYS|TRITON|GGML|(PY)?TORCH|PYTHON")
 # With fewer tokens in a step, reading the weights and the host's work outweigh a prefill's own.
-_FEW_TOKENS_ON_CPU, _FEW_TOKENS_ON_GPU = 128, 1024
+# Each limit comes with the score of a step below it.
+_FEW_TOKENS_ON_CPU, _FEW_TOKENS_ON_GPU = ((64, 4.0), (256, 2.0)), ((1024, 4.0),)
+# No step of llama.cpp holds more tokens than this.
+_CONTEXT = "ctx-size"
+_NORMAL_EXCESS = 0.2
 _TOO_COMMON = {"enable", "disable", "model", "config", "cache", "batch", "torch", "layer", "layers"}
 
 
@@ -40,6 +44,10 @@ class Suspect:
     kind: Kind
     score: float
     option: Option | None = None
+
+
+# Spinning looks like work, so only a part of it was booked.
+SPINNING = Suspect("threads that spin", Kind.CAPACITY, 3.5)
 
 
 @dataclass(frozen=True)
@@ -80,9 +88,9 @@ def rank_suspects(run: Run, expectation: Expectation, seen: Symptoms) -> list[Su
     logged = (*(manifest.log.settings if manifest.log else ()), *manifest.server.in_effect)
     slowing = {one.name for one in logged if one.may_slow}
     found = [
-        Suspect(str(one), kind_of(one.name), _first_score(one, slowing, expectation, seen), one)
+        Suspect(str(one), _kind(one, seen), _first_score(one, slowing, expectation, seen), one)
         for one in changed_in(run)
-        if str(one) not in expectation.reference.options
+        if str(one) not in expectation.reference.options and _can_act(one, expectation.model)
     ]
     kinds = {one.kind for one in found}
     for setting in logged:
@@ -94,7 +102,7 @@ def rank_suspects(run: Run, expectation: Expectation, seen: Symptoms) -> list[Su
     if seen.over_link and not any(one.kind in (Kind.OFFLOAD, Kind.KV_TRANSFER) for one in found):
         found.append(Suspect("weights in the host's memory", Kind.OFFLOAD, _SCORES[Kind.OFFLOAD]))
     if seen.oversubscribed:
-        found.append(Suspect("threads that spin", Kind.CAPACITY, _SPINNING_SCORE))
+        found.append(SPINNING)
     scored = (
         Suspect(one.label, one.kind, one.score * _fit(one, expectation, seen), one.option)
         for one in found
@@ -106,14 +114,35 @@ def likeliest(suspects: Sequence[Suspect]) -> list[Suspect]:
     return [one for one in suspects if one.score == suspects[0].score]
 
 
+def _can_act(option: Option, model: ModelShape) -> bool:
+    """Not if it names a part that the model lacks."""
+    parts = {
+        "swa": any(group.window_tokens for group in model.attention),
+        "mla": any(group.latent_width for group in model.attention),
+        "moe": model.experts,
+        "mamba": model.state_bytes,
+    }
+    return all(parts.get(word, True) for word in words_of(option.name).split("-"))
+
+
+def _splits_prompts(option: Option, seen: Symptoms) -> bool:
+    value = option.value or ""
+    return value.isdecimal() and 0 < int(value) < seen.prompt_tokens / 2
+
+
+def _kind(option: Option, seen: Symptoms) -> Kind:
+    is_chunk = words_of(option.name) == _CONTEXT and _splits_prompts(option, seen)
+    return Kind.CHUNKS if is_chunk else kind_of(option.name)
+
+
 def _first_score(
     option: Option, slowing: Collection[str], expectation: Expectation, seen: Symptoms
 ) -> float:
-    kind, value = kind_of(option.name), option.value or ""
+    kind, value = _kind(option, seen), option.value or ""
     if kind is Kind.CHUNKS and value.isdecimal():
-        few = _FEW_TOKENS_ON_GPU if expectation.reference.on_gpu else _FEW_TOKENS_ON_CPU
-        fits = 0 < int(value) < seen.prompt_tokens / 2 and seen.prefill >= seen.decode / 2
-        return fits * (4.0 if int(value) < few else 1.5)
+        limits = _FEW_TOKENS_ON_GPU if expectation.reference.on_gpu else _FEW_TOKENS_ON_CPU
+        fits = _splits_prompts(option, seen) and seen.prefill >= seen.decode / 2
+        return fits * next((score for few, score in limits if int(value) < few), 1.5)
     # Most likely the engine would have turned it on too.
     if option.default == "auto" and same_value(value or "0", "1"):
         return _SCORES[Kind.OTHER]
@@ -130,6 +159,9 @@ def _fit(one: Suspect, expectation: Expectation, seen: Symptoms) -> float:
     if kind is Kind.OFFLOAD and not expectation.reference.on_gpu:
         return 0.0
     if kind in _IN_DECODE and seen.prefill > seen.decode:
+        fit *= 0.4
+    # What the host adds to every step shows most in the shortest.
+    if kind is Kind.DEBUG and seen.decode < _NORMAL_EXCESS:
         fit *= 0.4
     if seen.on_device is not None and kind in (_ON_HOST if seen.on_device else _ON_DEVICE):
         fit *= 0.4
