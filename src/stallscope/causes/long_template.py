@@ -33,7 +33,7 @@ CAUSE = Cause(
     "long-template",
     __doc__,
     Source.LOAD,
-    tested_on="llama.cpp, vLLM on a CPU",
+    tested_on="llama.cpp",
     detectors=(detect,),
     states=(State.TEMPLATE,),
 )
