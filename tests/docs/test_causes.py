@@ -15,6 +15,7 @@ from stallscope.diagnosis.results import Finding
 from stallscope.diagnosis.trace.results import TraceFinding
 from stallscope.report.render import terminal
 from stallscope.report.results.any_result import document_of
+from stallscope.timeline.state import State
 from support import unpack
 
 ROOT = Path(__file__).parents[2]
@@ -36,7 +37,9 @@ def test_an_id_is_spelled_in_its_own_file_and_at_most_as_a_state(cause):
         if re.search(rf"(?<![\w-]){cause}(?![\w-])", file.read_text(encoding="utf-8"))
     }
     outside_the_lab = {file for file in spelling if not file.startswith("lab/")}
-    assert outside_the_lab - {"timeline/state.py"} == {f"causes/{cause.replace('-', '_')}.py"}
+    # A renderer may not import the states, so the palette spells those that it colours.
+    as_a_state = {"timeline/state.py", "report/render/palette.py"} if cause in set(State) else set()
+    assert outside_the_lab - as_a_state == {f"causes/{cause.replace('-', '_')}.py"}
 
 
 def test_no_state_has_two_causes():
