@@ -16,7 +16,6 @@ class Stage(StrEnum):
     KV_TRANSFER = "kv-connector"
     MEDIA = "media"
     WAITING = "waiting"
-    ENCODER = "encoder"
     EXPERTS = "experts"
     MATMUL = "matmul"
     ATTENTION = "attention"
@@ -31,7 +30,7 @@ class Stage(StrEnum):
     FOREIGN = "foreign"
 
 
-MODEL = (Stage.ENCODER, Stage.EXPERTS, Stage.MATMUL, Stage.ATTENTION, Stage.ELEMENTWISE)
+MODEL = (Stage.EXPERTS, Stage.MATMUL, Stage.ATTENTION, Stage.ELEMENTWISE)
 
 
 class Owner(NamedTuple):

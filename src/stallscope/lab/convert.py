@@ -1,4 +1,4 @@
-"""Converts SmolLM2 (Llama layout, bf16 safetensors) to a GGUF file, of 8 bits by default."""
+"""Converts SmolLM2 (Llama layout, bf16 safetensors) to an 8-bit GGUF file."""
 
 import json
 from collections.abc import Iterator
@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def write_gguf(source: Path, target: Path, matrix_type: str = "Q8_0") -> None:
+def write_gguf(source: Path, target: Path) -> None:
     config = _json(source / "config.json")
     writer = gguf.GGUFWriter(target, "llama")
     _add_shape(writer, config)
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{matrix_type}"])
     _add_tokenizer(writer, source, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     rotated = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
@@ -26,7 +25,7 @@ def write_gguf(source: Path, target: Path, matrix_type: str = "Q8_0") -> None:
                 .swapaxes(1, 2)
                 .reshape(weights.shape)
             )
-        kind = gguf.GGMLQuantizationType[matrix_type if weights.ndim == 2 else "F32"]
+        kind = gguf.GGMLQuantizationType["Q8_0" if weights.ndim == 2 else "F32"]
         stored_name = names.get_name(name, (".weight",)) or name
         writer.add_tensor(stored_name, gguf.quants.quantize(weights, kind), raw_dtype=kind)
     writer.write_header_to_file()
@@ -37,6 +36,7 @@ def write_gguf(source: Path, target: Path, matrix_type: str = "Q8_0") -> None:
 
 def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_name("SmolLM2-135M-Instruct")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_block_count(config["num_hidden_layers"])

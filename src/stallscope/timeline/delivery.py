@@ -11,13 +11,7 @@ from stallscope.run.tables import ClientTime
 from stallscope.signals.chunks import Gaps, Streams
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, prompt_sizes
-from stallscope.signals.series import (
-    Floats,
-    Intervals,
-    Total,
-    ratio,
-    row_times_s,
-)
+from stallscope.signals.series import Floats, Intervals, Total, ratio, row_times_s
 from stallscope.timeline.stepcost import cheapest_step_tokens
 
 # Events belong to the first burst if they follow it within this time, and share of its TTFT.
@@ -80,8 +74,7 @@ def without_lag(requests: Requests, gaps: Gaps, lag_s: Floats) -> tuple[Requests
     """Of a stream that lagged, only the mean pace is known."""
     last_s = requests.last_s - lag_s
     even = Gaps(requests.first_s, last_s, requests.id, requests.later_tokens).where(lag_s > 0)
-    gaps = Gaps.concatenate([gaps.where(~np.isin(gaps.request, even.request)), even])
-    return replace(requests, last_s=last_s), gaps
+    return replace(requests, last_s=last_s), _replaced(gaps, even)
 
 
 def as_generated(requests: Requests, chunks: Streams, buffered_s: Floats) -> tuple[Requests, Gaps]:
@@ -92,8 +85,12 @@ def as_generated(requests: Requests, chunks: Streams, buffered_s: Floats) -> tup
     first_s = requests.first_s - buffered_s
     later = np.where(held, requests.tokens - 1, requests.later_tokens)
     even = Gaps(first_s, requests.last_s, requests.id, later).where(held)
-    gaps = Gaps.concatenate([gaps.where(~np.isin(gaps.request, even.request)), even])
-    return replace(requests, first_s=first_s, later_tokens=later), gaps
+    return replace(requests, first_s=first_s, later_tokens=later), _replaced(gaps, even)
+
+
+def _replaced(gaps: Gaps, others: Gaps) -> Gaps:
+    """The requests in `others` have only those."""
+    return Gaps.concatenate([gaps.where(~np.isin(gaps.request, others.request)), others])
 
 
 def client_lateness(run: Run) -> Total:

@@ -6,7 +6,7 @@ from stallscope.diagnosis.verdict import Assessment, Speed
 from stallscope.signals.requests import prompt_sizes
 from stallscope.timeline.costs.expected import Expectation
 from stallscope.timeline.costs.phases import PhaseCost
-from stallscope.timeline.costs.suspects import LIKELY, Symptoms, likeliest, rank_suspects
+from stallscope.timeline.costs.suspects import Symptoms, likeliest, rank_suspects
 
 # Times what is expected: over decode and prefill together, and for either.
 _NORMAL, _NORMAL_PHASE = 1.2, 1.35
@@ -57,7 +57,7 @@ def _likely_settings(seen: LoadEvidence, expectation: Expectation) -> list[str]:
     tokens = float(prompt_sizes(seen.timeline.requests).mean())
     symptoms = Symptoms(decode, prefill, tokens, fields_tried=seen.account.fields is not None)
     suspects = likeliest(rank_suspects(seen.run, expectation, symptoms))
-    return [one.label for one in suspects[:_MOST_NAMED] if one.score >= LIKELY]
+    return [one.label for one in suspects[:_MOST_NAMED]]
 
 
 def _is_unlike_reference(cost: PhaseCost) -> bool:

@@ -58,10 +58,10 @@ class Bench:
     def diagnose(
         self, server: LabServer, load: Load, settings: Sequence[Drawn], out: Path
     ) -> float:
-        (log := self._scratch / "server.log").write_text(server.read_log())
+        (log := self._scratch / "server.log").write_text(text := server.read_log())
         load = _with_fields(load, settings)
         with keeping_off_spare_cpu():
-            known = log if "\n" in server.read_log().strip() else None
+            known = log if "\n" in text.strip() else None
             result = diagnose(server.url, load, log=known, out=out, html=False)
         return whole_stage(result).e2e_ms.mean or 0.0
 

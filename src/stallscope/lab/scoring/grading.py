@@ -21,9 +21,9 @@ def grade_case(directory: Path, doctor: Path | None = None) -> ScoredCase:
     run, page = read_run(directory / RUN_DIRECTORY), directory / METRICS_FILE
     diagnoses = {name: Analysis(seen, "").diagnose() for name, seen in at_each_level(run).items()}
     truth = read_document(directory / TRUTH_FILE, Truth, "run the case again")
-    answers = {name: _answer(diagnosis, truth) for name, diagnosis in diagnoses.items()}
     if truth.is_drawn:
         return ScoredCase(truth, {name: _first_finding(one) for name, one in diagnoses.items()})
+    answers = {name: _answer(diagnosis, truth) for name, diagnosis in diagnoses.items()}
     answers[THRESHOLDS] = Answer(tuple(alerts(run)))
     if doctor and run.manifest.server.engine == "vllm" and page.is_file():
         shares = bool(run.column(Request, "shared_tokens").any() or len(run.tables[PromptMatch]))

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stallscope.engines.stages import Owner, Stage, owner_of
 from stallscope.run.probe_tables import StackFrame, StackSample
 from stallscope.run.reader import Run
-from stallscope.signals.series import Flags, Intervals, Ints, Total, groups, row_times_s
+from stallscope.signals.series import Flags, Floats, Intervals, Ints, Total, groups, row_times_s
 from stallscope.signals.threads import engine_processes
 from stallscope.timeline.steps.pauses import engine_pids
 
@@ -54,8 +53,8 @@ class Samples(Intervals):
                 found[one.term] = max(one, found.get(one.term, one), key=lambda t: sum(t.seconds))
         return sorted(found.values(), key=lambda one: -sum(one.seconds))
 
-    def _of_process(self, stacks: Ints, weights_s: NDArray[np.float64]) -> Iterator[CodeTime]:
-        terms: dict[tuple[Stage, str], list[tuple[str, NDArray[np.float64]]]] = defaultdict(list)
+    def _of_process(self, stacks: Ints, weights_s: Floats) -> Iterator[CodeTime]:
+        terms: dict[tuple[Stage, str], list[tuple[str, Floats]]] = defaultdict(list)
         for stack, rows in groups(stacks).items():
             if (owner := self.owners[stack]) and (seconds := weights_s[:, rows].sum(axis=1)).any():
                 terms[owner.stage, owner.package].append((owner.function, seconds))

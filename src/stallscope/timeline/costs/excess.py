@@ -13,14 +13,7 @@ from stallscope.timeline.costs.booking import ByPhase, work_s
 from stallscope.timeline.costs.code import CodeTime
 from stallscope.timeline.costs.expected import Expectation
 from stallscope.timeline.costs.phases import PhaseCost
-from stallscope.timeline.costs.suspects import (
-    LIKELY,
-    SPINNING,
-    Suspect,
-    Symptoms,
-    likeliest,
-    rank_suspects,
-)
+from stallscope.timeline.costs.suspects import SPINNING, Suspect, Symptoms, likeliest, rank_suspects
 from stallscope.timeline.costs.trials import FieldCost
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import HOST_LOSSES, State
@@ -85,7 +78,7 @@ def find_excess(
     link = mean_counter(run, "pcie_received_bytes_per_s", *timeline.span_s) or 0.0
     symptoms = _symptoms(timeline, seen, worst, over_link=link >= _LINK_BYTES_PER_S)
     suspects = rank_suspects(run, expectation, symptoms)
-    named = [one for one in likeliest(suspects) if one.score >= LIKELY]
+    named = likeliest(suspects)
     limit = _SLOW_WITH_SUSPECT if named else _SLOW_ALONE
     limit *= _FOR_HOST if worst.expected.is_host_bound and not worst.on_device else 1
     fits = expectation.reference.fits(run.manifest.server.engine, run.manifest.hardware.cpu_model)

@@ -14,7 +14,7 @@ from stallscope.run.reader import Run
 from stallscope.timeline.costs.expected import Expectation
 
 # A suspect with this score is likely enough for a smaller excess to count.
-LIKELY = 2.0
+_LIKELY = 2.0
 
 _SCORES = {
     **dict.fromkeys((Kind.OFFLOAD, Kind.KV_TRANSFER, Kind.GRAMMAR), 3.0),
@@ -111,7 +111,8 @@ def rank_suspects(run: Run, expectation: Expectation, seen: Symptoms) -> list[Su
 
 
 def likeliest(suspects: Sequence[Suspect]) -> list[Suspect]:
-    return [one for one in suspects if one.score == suspects[0].score]
+    """Those with the highest score, if that is likely enough to name them."""
+    return [one for one in suspects if one.score == suspects[0].score >= _LIKELY]
 
 
 def _can_act(option: Option, model: ModelShape) -> bool:

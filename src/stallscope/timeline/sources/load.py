@@ -33,11 +33,8 @@ def load_timeline(
         return with_estimates(timeline, run.manifest.server, neighbours), None, built
     timeline, probed = built
     held_s = find_buffering(run, timeline.requests, streams, metrics, timeline.times.first_s)
-    timeline, requests, times = (
-        replace(timeline, buffered_s=held_s),
-        timeline.requests,
-        timeline.times,
-    )
+    timeline = replace(timeline, buffered_s=held_s)
+    requests, times = timeline.requests, timeline.times
     left_s = times.left_s + sum(out_s for _, out_s in times.frontend_s.values())
     lags = not held_s.any() and find_lag(run, requests, streams, metrics, left_s).any()
     return _with_lag(timeline) if lags else timeline, probed, None
