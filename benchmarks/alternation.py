@@ -50,5 +50,6 @@ def _switch(on):
 
 
 def _writer_cpu_ns():
-    (thread,) = [thread for thread in threading.enumerate() if thread.name == "stallscope"]
-    return time.clock_gettime_ns(time.pthread_getcpuclockid(thread.ident))
+    """With that of the thread which samples stacks."""
+    threads = [thread for thread in threading.enumerate() if thread.name == "stallscope"]
+    return sum(time.clock_gettime_ns(time.pthread_getcpuclockid(one.ident)) for one in threads)

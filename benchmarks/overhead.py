@@ -5,7 +5,7 @@
 One stream runs throughout while the observer is switched on and off. Each block with it is
 compared with the mean of the blocks before and after; the interval is the 95% one of the mean.
 The probe is measured whole in blocks of half a second, and more finely as the sum of its hooks,
-in blocks of a few steps, and of all the CPU time of its writer.
+in blocks of a few steps, and of all the CPU time of its threads, which write and sample stacks.
 """
 
 import argparse
@@ -35,6 +35,7 @@ from stallscope.run.tables import Chunk
 
 _SETTLE_NS = 40_000_000
 _MIN_BLOCKS = 4
+_STACKS_S = 60
 _ONE_STREAM = Load(input_tokens=128, output_tokens=128, duration=3)
 _LONG_ANSWER = Load(input_tokens=128, output_tokens=4096, requests=1)
 
@@ -45,7 +46,7 @@ def probe_blocks(server):
 
     def switch(on):
         for spool in (frontend, engine):
-            spool.order(ProbeCommand(recording=on))
+            spool.order(ProbeCommand(recording=on, stacks_s=_STACKS_S))
         while not engine.answered():
             time.sleep(0.002)
         return now_ns()
@@ -60,7 +61,8 @@ def probe_blocks(server):
             yield start_ns + _SETTLE_NS, end_ns + (_SETTLE_NS if on else -_SETTLE_NS)
             on, start_ns = not on, end_ns
     finally:
-        switch(True)
+        for spool in (frontend, engine):
+            spool.order(ProbeCommand())
 
 
 def deep_blocks(server):
@@ -98,7 +100,12 @@ def by_parts(server, seconds, out):
         (out / f"{name}.json").write_bytes(reply := call_worker(server, "end_timing"))
         return json.loads(reply)["results"][0]
 
+    (spool,) = find_spools([engine_pid(server)])
+    spool.order(ProbeCommand(stacks_s=_STACKS_S))
+    while not spool.answered():
+        time.sleep(0.01)
     plain = timed("time_steps", "plain")
+    spool.order(ProbeCommand())
     writer = plain["writer_ns"] / plain["elapsed_ns"]
     blocks_ms, on, until = np.empty((0, BLOCK_STEPS)), [], time.monotonic() + seconds
     while time.monotonic() < until:
@@ -109,7 +116,7 @@ def by_parts(server, seconds, out):
     # The first step of a block holds the switch, and the second takes in the results of the first.
     without_ms, hooks, half_width = compare(blocks_ms[:, 2:].mean(axis=1), on)
     return (
-        f"TPOT {without_ms:.2f} ms, hooks {hooks:+.2%} and writer {writer:.2%}: "
+        f"TPOT {without_ms:.2f} ms, hooks {hooks:+.2%} and threads {writer:.2%}: "
         f"{_interval(hooks + writer, half_width)}, {len(on)} blocks"
     )
 
@@ -142,7 +149,7 @@ def interleaved(server, blocks, seconds, out):
 
 
 def kernel_windows(server, out):
-    """Three runs with a window after each, so that the later ones show what CUPTI leaves behind."""
+    """Three runs with a window after each, so the later ones show whether CUPTI left a cost."""
     for number in range(3):
         result = diagnose(
             server.url, _ONE_STREAM, out=out / str(number), html=False, kernels="after"
@@ -165,7 +172,6 @@ def main():
         "parts": lambda *run: [by_parts(*run)],
         "probe": lambda server, *run: [interleaved(server, probe_blocks(server), *run)],
         "deep": lambda server, *run: [interleaved(server, deep_blocks(server), *run)],
-        # Last, since CUPTI leaves the server slower.
         "kernels": lambda server, _, out: kernel_windows(server, out),
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

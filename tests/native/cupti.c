@@ -1,4 +1,4 @@
-/* Stands in for libcupti. The offsets are those of CUPTI 13's kernel and copy records. */
+/* Stands in for libcupti and libcuda. The offsets are those of CUPTI 13's kernel and copy records. */
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -9,11 +9,40 @@
 
 static void (*requested)(uint8_t **, size_t *, size_t *);
 static void (*completed)(void *, uint32_t, uint8_t *, size_t, size_t);
-int enabled;
+static void (*subscriber)(void *, int, int, const int *);
+static char name[] = "_Z4gemmPfi";
+int enabled, attached, version = 130001;
+
+int cuptiGetVersion(int *given) { *given = version; return 0; }
+
+int cuptiSubscribe(void **handle, void *callback, void *user) {
+    if (subscriber) return 39;
+    *handle = subscriber = callback;
+    return 0;
+}
+
+int cuptiEnableCallback(int on, void *handle, int domain, int function) {
+    return !(on && handle == subscriber && domain == 1 && function == 2);
+}
+
+int cuptiFinalize(void) {
+    attached = name[0] = 0;
+    subscriber = NULL;
+    return 0;
+}
+
+int cuCtxSynchronize(void) { return 0; }
+
+int cuDriverGetVersion(int *given) {
+    for (int site = 0; site < 2 && subscriber; site++) subscriber(NULL, 1, 2, &site);
+    return 0;
+}
 
 int cuptiActivityRegisterCallbacks(void *request, void *complete) {
     requested = request;
     completed = complete;
+    attached = 1;
+    name[0] = '_';
     return 0;
 }
 
@@ -42,7 +71,7 @@ int cuptiActivityFlushAll(uint32_t forced) {
     PUT(uint32_t, buffer, 40, 1);
     PUT(uint32_t, buffer, 48, 7);
     PUT(uint32_t, buffer, 92, 42);
-    PUT(const char *, buffer, 104, "_Z4gemmPfi");
+    PUT(const char *, buffer, 104, name);
     PUT(uint32_t, buffer + RECORD, 0, 1);
     PUT(uint8_t, buffer + RECORD, 4, 2);
     PUT(uint64_t, buffer + RECORD, 8, 4096);

@@ -254,7 +254,9 @@ def test_a_triton_compilation_is_noted_with_its_kernel(monkeypatch):
 def cupti(tmp_path, monkeypatch):
     path = str(build_library("cupti.c", tmp_path / "libcupti.so.13"))
     monkeypatch.setattr(kernel_windows, "find_library", lambda: path)
-    return ctypes.c_int.in_dll(ctypes.CDLL(path), "enabled")
+    monkeypatch.setattr("stallscope.probe.cupti._DRIVER", path)
+    library = ctypes.CDLL(path)
+    return Bag(**{n: ctypes.c_int.in_dll(library, n) for n in ("enabled", "attached", "version")})
 
 
 def test_a_window_gives_kernels_and_copies_on_the_hosts_clock(cupti):
@@ -262,9 +264,9 @@ def test_a_window_gives_kernels_and_copies_on_the_hosts_clock(cupti):
     collector, before_ns = kernel_windows.KernelWindows(lock), time.monotonic_ns()
     collector.apply_order(ProbeCommand(kernels="now"))
     collector.between_steps(has_work=True)
-    assert cupti.value == 1 << 10 | 1 << 1 and lock.locked()
+    assert cupti.enabled.value == 1 << 10 | 1 << 1 and lock.locked()
     wait_until(lambda: collector.between_steps(has_work=True) or not collector.armed)
-    assert cupti.value == 0 and not lock.locked()
+    assert cupti.enabled.value == cupti.attached.value == 0 and not lock.locked()
     rows = list(collector.drain())
     kernel, copy = of(Kernel, rows)
     assert (kernel.name, kernel.device, kernel.stream, kernel.correlation) == (
@@ -280,6 +282,13 @@ def test_a_window_gives_kernels_and_copies_on_the_hosts_clock(cupti):
     assert len(of(KernelWindow, rows)) == 1
 
 
+def test_no_window_opens_with_a_cupti_that_cannot_be_detached(cupti):
+    cupti.version.value, collector = 23, kernel_windows.KernelWindows(threading.Lock())
+    collector.apply_order(ProbeCommand(kernels="now"))
+    collector.between_steps(has_work=True)
+    assert collector.failed and not cupti.attached.value
+
+
 def test_a_window_opens_at_a_stall_but_not_after_idleness(cupti, monkeypatch):
     collector, clock = kernel_windows.KernelWindows(threading.Lock()), [10**10]
     monkeypatch.setattr(kernel_windows, "monotonic_ns", lambda: clock[0])
@@ -288,7 +297,7 @@ def test_a_window_opens_at_a_stall_but_not_after_idleness(cupti, monkeypatch):
     def after(ms, has_work=True):
         clock[0] += ms * 10**6
         collector.between_steps(has_work)
-        return bool(cupti.value)
+        return bool(cupti.enabled.value)
 
     assert [after(3), after(3), after(4), after(3, False), after(900), after(3)] == [False] * 6
     assert after(200)

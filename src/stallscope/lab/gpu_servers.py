@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -21,6 +21,7 @@ SMALL, LARGE = "qwen2.5-0.5b", "qwen3-8b"
 
 _CACHE_BYTES = {SMALL: 10**9, LARGE: 3 * 10**9}
 _CONTEXT_TOKENS = {SMALL: 32768, LARGE: 16384}
+# Triton compiles during inference, for each new kind of batch and request.
 _WARM_UPS = (
     Load(concurrency=(1, 2, 3, 8, 16, 32), requests=32, input_tokens="8-256", output_tokens=4),
     Load(requests=2, input_tokens=3000, output_tokens=4),
@@ -52,21 +53,25 @@ def vllm_gpu_command(executable: Path, model: Path, *flags: str, slots: int = 64
 def start_in_parallel(commands: Sequence[Sequence[str]]) -> Iterator[list[LabServer | ServerError]]:
     """Probed and warm servers. A start takes minutes, most of them on one CPU."""
     with ExitStack() as stack:
-        pool = stack.enter_context(ThreadPoolExecutor(len(commands)))
-        waits = [stack.enter_context(starting(command, probed=True)) for command in commands]
+        yield when_warm([stack.enter_context(starting(one, probed=True)) for one in commands])
 
-        def prepare(index: int) -> LabServer | ServerError:
-            try:
-                return _warmed(waits[index]())
-            except ServerError as error:
-                return error
 
-        servers = list(pool.map(prepare, range(len(commands))))
-        for server in servers:
-            if isinstance(server, LabServer):
-                # The engine's loop alone. An idle one sleeps, so they can share the CPU.
-                os.sched_setaffinity(engine_pid(server), {spare_cpu()})
-        yield servers
+def when_warm(waits: Sequence[Callable[[], LabServer]]) -> list[LabServer | ServerError]:
+    def prepare(when_ready: Callable[[], LabServer]) -> LabServer | ServerError:
+        try:
+            return warmed(when_ready(), _WARM_UPS)
+        except ServerError as error:
+            return error
+
+    # Without a `with`, which would wait for servers that an interrupt is about to end.
+    pool = ThreadPoolExecutor(max(len(waits), 1))
+    servers = list(pool.map(prepare, waits))
+    pool.shutdown()
+    for server in servers:
+        if isinstance(server, LabServer):
+            # The engine's loop alone. An idle one sleeps, so they can share the CPU.
+            os.sched_setaffinity(engine_pid(server), {spare_cpu()})
+    return servers
 
 
 def engine_pid(server: LabServer) -> int:
@@ -74,9 +79,8 @@ def engine_pid(server: LabServer) -> int:
     return next(engines, server.pid)
 
 
-def _warmed(server: LabServer) -> LabServer:
-    """Triton compiles during inference, for each new kind of batch and request."""
-    for load in _WARM_UPS:
+def warmed(server: LabServer, loads: Sequence[Load]) -> LabServer:
+    for load in loads:
         with tempfile.TemporaryDirectory() as out:
             if error := bench(server.url, load, out=out, html=False).error:
                 raise ServerError(f"{error}. The log ends:\n{log_tail(server.log)}")

@@ -1,12 +1,11 @@
 """Short windows in which every kernel and copy is recorded."""
 
 import threading
-from collections.abc import Iterator
 from time import monotonic_ns
 
 from stallscope.probe.collector import Collector
 from stallscope.probe.cupti import Cupti, find_library
-from stallscope.run.probe_tables import KernelWindow, Pause, PauseKind, ProbeRow
+from stallscope.run.probe_tables import KernelWindow, Pause, PauseKind
 from stallscope.run.spool import ProbeCommand
 
 _STEPS = 16
@@ -53,11 +52,6 @@ class KernelWindows(Collector):
             self._last_ns = monotonic_ns() if has_work else 0
         self.armed = not self.failed and bool(self._opened_ns or self._wanted)
 
-    def drain(self) -> Iterator[ProbeRow]:
-        yield from self.take()
-        if self._cupti and not self._opened_ns:
-            yield from self._cupti.records(self.pid)
-
     def _is_due(self, time_ns: int) -> bool:
         if self._trigger == "now" or not self._last_ns:
             return self._trigger == "now"
@@ -82,7 +76,7 @@ class KernelWindows(Collector):
     def _close(self, time_ns: int) -> None:
         assert self._cupti
         try:
-            self._cupti.stop()
+            self.buffer.extend(self._cupti.stop(self.pid))
         finally:
             opened_ns, self._opened_ns, self._closed_ns = self._opened_ns, 0, monotonic_ns()
             self._lock.release()

@@ -30,16 +30,17 @@ _ABOUT_SPEED = re.compile(
     r"schedul|prefill|decode|batch|chunk|poll|gc-|fp32|fp64|defrag|perf|cache-reuse|every-n|layout"
     r"|tokenizer|hidden-states|inference-mode"
 )
-# These cannot act on a dense text model on a CPU, or change what is asked of it.
+# These cannot act on a dense text model on one device, or change what is asked of it.
 _IRRELEVANT = re.compile(
-    r"rocm|aiter|amd|hip|gfx|xpu|tpu|npu|hpu|mlx|musa|ascend|cuda|gpu|nv|sm\d|trt|cutlass|cute|triton"
+    r"rocm|aiter|amd|hip|gfx|xpu|tpu|npu|hpu|mlx|musa|ascend|sm\d|trt|cutlass|cute|xla|dbo|all2all"
     r"|flashinfer|marlin|tilelang|deep|fp[48]|moe|expert|mla|dsa|nsa|mamba|ssm|gdn|kda|linear-attn"
     r"|dsv|glm|kimi|qwen|gemma|minimax|muse|inkling|spark|hrm|uocr|ocr|mhc|lora|mm-|-mm|image|video"
     r"|audio|media|vision|vit|asr|encoder|diffusion|dllm|embed|rerank|pool|draft|eagle|mtp|dflash"
     r"|yarn|rope|predict|max-(completion-|new-)?tokens|ignore-eos|stream|truncate|reasoning|beam"
-    r"|continue|generation-prompt|canary|allreduce|all-reduce|symm|humming|opt-"
-    r"|sparse|index|ngram|speculative"
+    r"|continue|generation-prompt|canary|allreduce|all-reduce|symm|humming|opt-|safetensors"
+    r"|sparse|index|ngram|speculative|max-(stop|num-bad|bad)|fuel|logo$|residual-sp|fla-|gemm-rs"
 )
+_ONLY_ON_GPU, _ONLY_ON_CPU = re.compile(r"cuda|gpu|nv|triton"), re.compile(r"^cpu-")
 _SMALL_WHOLE, _FRACTIONS = (0, 1, 2, 4, 16, 64), (0.05, 0.5, 0.9, 1.5)
 _SCHEMA = {
     "type": "object",
@@ -48,7 +49,7 @@ _SCHEMA = {
 }
 _TOOL = {"description": "Looks a record up in the catalogue by its name.", "parameters": _SCHEMA}
 # No value of these can be drawn from a type.
-_OBJECTS: dict[str, Any] = {
+OBJECTS: dict[str, Any] = {
     "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _SCHEMA}},
     "tools": [{"type": "function", "function": {"name": f"find_{n}", **_TOOL}} for n in range(4)],
     "logit_bias": {str(token): -1.0 for token in range(100, 400)},
@@ -70,15 +71,16 @@ class Drawn:
     label: str = ""
 
     def __str__(self) -> str:
-        shown = (n if n in _OBJECTS else f"{n}={value}" for n, value in self.fields)
+        shown = (n if n in OBJECTS else f"{n}={value}" for n, value in self.fields)
         return " ".join((*self.flags, self.variable, *shown, self.label)).strip()
 
 
-def drawable(options: Sequence[EngineOption]) -> list[EngineOption]:
+def drawable(options: Sequence[EngineOption], *, on_gpu: bool = False) -> list[EngineOption]:
     def may_draw(one: EngineOption) -> bool:
         words = " ".join(map(words_of, one.names))
         typed = one.is_switch or one.is_number or one.choices
-        excluded = _UNSAFE.search(words) or _IRRELEVANT.search(words)
+        elsewhere = _ONLY_ON_CPU if on_gpu else _ONLY_ON_GPU
+        excluded = any(pattern.search(words) for pattern in (_UNSAFE, _IRRELEVANT, elsewhere))
         kind = kind_of(one.names[0])
         about_speed = _ABOUT_SPEED.search(words) if kind is Kind.OTHER else kind is not Kind.INERT
         return bool(typed and about_speed and not excluded)
@@ -102,8 +104,8 @@ def draw_option(draws: Random, option: EngineOption) -> Drawn:
 
 def draw_field(draws: Random, option: EngineOption) -> Drawn:
     name = option.names[0]
-    if name in _OBJECTS:
-        return Drawn((name,), fields=((name, _OBJECTS[name]),))
+    if name in OBJECTS:
+        return Drawn((name,), fields=((name, OBJECTS[name]),))
     is_on = option.default is not None and same_value(option.default, "1")
     value = not is_on if option.is_switch else msgspec.json.decode(_other_value(draws, option))
     if name in ("logprobs", "top_logprobs"):
@@ -125,7 +127,7 @@ def list_fields(url: str) -> list[EngineOption]:
         for name, default in props["default_generation_settings"]["params"].items():
             types = {{bool: "boolean", int: "integer", float: "number"}.get(type(default))}
             found += _field(name, default, types) if "." not in name else ()
-    return [*drawable(found), *(EngineOption((name,)) for name in _OBJECTS)]
+    return [*drawable(found), *(EngineOption((name,)) for name in OBJECTS)]
 
 
 def _field(name: str, default: object, types: set[str | None]) -> Iterator[EngineOption]:

@@ -31,18 +31,24 @@ def _plain(value: object) -> str | None:
     return str(value) if type(value) in (bool, int, float, str) else None
 
 
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
 def _options(parser: argparse.ArgumentParser, variables: dict[str, object]) -> Iterator[Any]:
     for action in parser._actions:
         if action.option_strings and action.default != argparse.SUPPRESS:
             names = sorted(action.option_strings, key=lambda name: not name.startswith("--"))
             number = getattr(action.type, "__name__", "")
+            # Where any text is allowed too, vLLM lists the usual values in place of a name.
+            listed = action.metavar if isinstance(action.metavar, list) else ()
             yield {
                 "names": [name for name in names if name == names[0] or "--no-" not in name],
                 "negations": [name for name in names[1:] if "--no-" in name],
                 "default": _plain(action.default),
                 "is_switch": action.nargs == 0,
-                "is_number": "int" in number or "float" in number,
-                "choices": [text for text in map(_plain, action.choices or ()) if text],
+                "is_number": "int" in number or "float" in number or _is_count(action.default),
+                "choices": [text for text in map(_plain, action.choices or listed) if text],
             }
     for name, value in variables.items():
         if name not in os.environ:

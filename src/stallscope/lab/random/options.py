@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -37,7 +38,9 @@ def read_options(engine: str, program: Path) -> list[EngineOption]:
     if engine == "llama.cpp":
         return list(parse_help(_output([str(program), "--help"])))
     script = Path(__file__).with_name("list_options.py")
-    printed = _output([str(program.with_name("python")), "-I", str(script), engine])
+    # Not -I, since the engine may be on PYTHONPATH. -P keeps this folder's modules off the path.
+    python = shutil.which("python3", path=Path(shutil.which(program) or "").parent) or "python3"
+    printed = _output([python, "-P", str(script), engine])
     return msgspec.json.decode(printed.splitlines()[-1], type=list[EngineOption])
 
 
