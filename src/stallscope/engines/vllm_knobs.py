@@ -39,7 +39,7 @@ def _step_tokens(tokens: int, settings: Settings) -> Change:
 
 
 KNOBS = Knobs(
-    programs=("vllm", "vllm.entrypoints.openai.api_server"),
+    programs=("vllm", "vllm.entrypoints.cli.main", "vllm.entrypoints.openai.api_server"),
     long_names={
         "-tp": "--tensor-parallel-size",
         "-pp": "--pipeline-parallel-size",
