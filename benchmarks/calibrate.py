@@ -74,7 +74,8 @@ def _reference(engine, on_gpu, cpu_maker, runs):
     hardware = [seen.run.manifest.hardware for seen in runs]
     devices = sorted({one.gpus[0] if on_gpu else one.cpu_model for one in hardware})
     sizes = sorted({round(seen.run.manifest.model.parameters / 1e9, 2) for seen in runs})
-    options = set.intersection(*(set(map(str, changed_in(seen.run))) for seen in runs))
+    recorded = [seen.run for seen in runs if seen.run.manifest.server.options is not None]
+    options = set.intersection(*(set(map(str, changed_in(run))) for run in recorded))
     reference = {
         "engine": engine,
         "on_gpu": on_gpu,
@@ -88,7 +89,7 @@ def _reference(engine, on_gpu, cpu_maker, runs):
 
 
 def _factors(runs, phase, on_gpu):
-    names = Factors.__struct_fields__
+    names = Factors.__struct_fields__[:-1]
     costs = [(seen, seen.account.phases[phase]) for seen in runs]
     costs = [(seen, cost) for seen, cost in costs if cost.expected and cost.seconds]
 
@@ -126,15 +127,17 @@ def _factors(runs, phase, on_gpu):
     most = [np.inf, np.inf, 3 if on_gpu else np.inf, *[np.inf] * 4]
     values = least_squares(errors, start, bounds=(least, most), loss="soft_l1", f_scale=0.1).x
     values[[names.index("batching"), -1]] *= not phase
-    if phase and on_gpu:
-        # Hosts differ fourfold in this, and a short prompt's prefill is nothing else.
-        values[-2] = 1000 * np.quantile([seen.timeline.prefill_floor_s for seen in runs], 0.75)
     worst = np.exp(errors(values)[: -len(start)])
     print(
         f"{len(costs)} runs: expected over measured {worst.min():.2f} to {worst.max():.2f}",
         file=sys.stderr,
     )
-    return {name: float(f"{value:.3g}") for name, value in zip(names, values, strict=True)}
+    fitted = dict(zip(names, values, strict=True))
+    if phase and on_gpu:
+        # Hosts differ fourfold in this, and a short prompt's prefill is nothing else.
+        each_s = [seen.timeline.prefill_floor_s / seen.run.manifest.model.layers for seen in runs]
+        fitted |= {"host_ms": 0, "launch_ms": 1000 * np.median(each_s)}
+    return {name: float(f"{value:.3g}") for name, value in fitted.items()}
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ NEVER_MEASURED = {"far-away"}
 MISSED_GAINS = {"quota-rate": 0.774}
 MISSED_INTERVALS = {"weights"}
 MISSED_REPLAYS = {
-    "h200-paused": 0.0618,
+    "h200-paused": 0.0655,
     "quota-least-conn": 0.1515,
     "slower-format": 0.0325,
     "worker-killed": 0.0587,

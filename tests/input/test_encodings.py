@@ -129,7 +129,9 @@ def test_a_character_may_span_two_blocks(text, encoding, suffix, block_bytes):
         assert read_input(Path("file"), 2**20).decode() == text
 
 
-@pytest.mark.parametrize("content", [gzip.compress(b"ab\n")[:-8], "ab\nc".encode("utf-16")[:-1]])
+@pytest.mark.parametrize(
+    "content", [gzip.compress(b"ab\n", mtime=0)[:-8], "ab\nc".encode("utf-16")[:-1]]
+)
 def test_a_truncated_file_is_refused_unless_its_reader_is_tolerant(content):
     Path("a.txt").write_bytes(content)
     with pytest.raises(InputError, match=r"a\.txt is damaged"):

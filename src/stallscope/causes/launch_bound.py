@@ -15,11 +15,14 @@ import numpy as np
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate, GraphFix
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.evidence import LiveEvidence
+from stallscope.causes.base.overheads import with_options
 from stallscope.causes.base.trace_facts import profiler_cost
 from stallscope.engines.knobs import Feature
+from stallscope.engines.option_kinds import Kind
 from stallscope.run.probe_tables import Setting
 from stallscope.signals.series import Flags, Floats
 from stallscope.timeline.assumptions import GRAPH_LAUNCH_US
+from stallscope.timeline.costs.suspects import changed_of_kind
 from stallscope.timeline.sources.estimates import runs_eagerly
 from stallscope.timeline.state import State
 from stallscope.timeline.trace.assembly import Rank
@@ -48,14 +51,14 @@ def detect(seen: LiveEvidence) -> Candidate | None:
     launching_ms = (launches.host.launched_s - launches.host.forward_s)[starved].mean() * 1000
     kernels_ms = probed.device.forward_s[starved].mean() * 1000
     largest = probed.steps.tokens[probed.during & launches.full_graph].max(initial=0)
-    if probed.steps.settings.get(Setting.EAGER):
+    if is_eager := probed.steps.settings.get(Setting.EAGER):
         culprit, advice = seen.advice.eager_setting, f"Remove {seen.advice.eager_setting}"
     else:
         culprit = (
             f"batches of over {largest} tokens" if largest else "decoding without a full graph"
         )
         advice = f"Get these steps into a full CUDA graph: {seen.advice.more_graphs}"
-    return Candidate(
+    found = Candidate(
         f"{starved.sum() / decoding.sum():.0%} of the decode steps ran without a full "
         "CUDA graph. Launching the model's kernels one by one takes the host "
         f"{launching_ms:.1f} ms, and they keep the GPU busy for about {kernels_ms:.1f} ms.",
@@ -65,6 +68,7 @@ def detect(seen: LiveEvidence) -> Candidate | None:
         culprit=culprit,
         assumed=(GRAPH_LAUNCH_US,),
     )
+    return found if is_eager else with_options(found, changed_of_kind(seen.run, Kind.GRAPHS))
 
 
 def _without_device_times(seen: LiveEvidence) -> Candidate | None:

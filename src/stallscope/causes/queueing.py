@@ -6,10 +6,14 @@ prediction is for unlimited slots. On an engine that gains little from batching,
 on one core, it is near or below 1: the first token comes sooner, and the last does not. On a GPU
 without the probe it is too low, since the replay does not know that prefills in one batch cost
 less.
+
+Under a load, the probe also finds a scheduler that leaves requests waiting though it has room.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate
 from stallscope.causes.base.cause import Cause, Proposal, Source
@@ -21,11 +25,14 @@ from stallscope.causes.base.knob_values import (
     most_in_flight,
     propose,
 )
+from stallscope.causes.base.overheads import with_options
 from stallscope.engines.engine import Signal
 from stallscope.engines.knobs import Knobs, Settings
+from stallscope.engines.option_kinds import Kind
 from stallscope.signals.pages.window import shows_a_queue
 from stallscope.signals.series import ratio
 from stallscope.timeline.budget import Phase
+from stallscope.timeline.costs.suspects import changed_of_kind
 from stallscope.timeline.counters.phases import finished
 from stallscope.timeline.preemption import cache_ran_out
 from stallscope.timeline.requests import RequestTimeline
@@ -56,7 +63,7 @@ def detect(seen: LoadEvidence) -> Candidate:
         replayed = seen.without(others)
         return float(replayed.slot_wait_s / replayed.e2e_s + ratio(behind_others_s, working_s))
 
-    return Candidate(
+    found = Candidate(
         f"The server runs {admission.slots.count} request(s) at a time "
         f"({admission.slots.source}). Requests waited {waited_s.mean():.2f} s on average for a "
         f"slot, {waited_s.max():.2f} s at most"
@@ -68,6 +75,23 @@ def detect(seen: LoadEvidence) -> Candidate:
         uncertainty=lambda gain: _widen_for_batched_prefill(gain, timeline),
         share_left=share_left,
     )
+    if not _is_passed_over(timeline):
+        return found
+    evidence = (
+        f"Requests waited {duration(waited_s.mean())} on average, though the scheduler had a free "
+        "slot and room in the KV cache. It only decoded meanwhile."
+    )
+    advice = (
+        "A request also waits for its grammar to compile, for its KV cache to arrive, or for a "
+        "place for its LoRA adapter."
+    )
+    options = changed_of_kind(seen.run, Kind.SCHEDULING)
+    return with_options(replace(found, evidence=evidence, advice=advice), options)
+
+
+def _is_passed_over(timeline: RequestTimeline) -> bool:
+    waited_s = timeline.admission.slot_s - timeline.admission.past_cap_s
+    return bool(2 * np.sum(timeline.admission.passed_over_s) > waited_s.sum())
 
 
 def detect_in_watch(seen: WatchEvidence) -> Candidate | None:
@@ -126,7 +150,7 @@ def remedy(seen: LoadEvidence, knobs: Knobs, settings: Settings) -> Proposal:
     """The replay's best count, and enough for all, since a batch's cost is only estimated."""
     slots, no_queue = seen.timeline.admission.slots, Scenario(frozenset({State.WAITING}))
     counts = doubling(slots.count, most_in_flight(seen)) if slots else []
-    if not counts or cache_ran_out(seen.metrics):
+    if not counts or cache_ran_out(seen.metrics) or _is_passed_over(seen.timeline):
         return Proposal()
     played = ((n, seen.replay.replayed(replace(no_queue, slots=n))) for n in counts)
     enough = (n for n, one in played if one.slot_wait_s <= (AS_GOOD - 1) * one.e2e_s)

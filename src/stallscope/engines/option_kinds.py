@@ -12,7 +12,8 @@ class Kind(StrEnum):
     INERT = "nothing"
     DEBUG = "debugging"
     KV_TRANSFER = "kv-connector"
-    # Slots, cache sizes, threads, graphs and drafts. Their losses have causes of their own.
+    GRAPHS = "cuda-graphs"
+    # Slots, cache sizes, threads and drafts. Their losses have causes of their own.
     CAPACITY = "capacity"
     OFFLOAD = "offloading"
     MEDIA = "media"
@@ -22,6 +23,7 @@ class Kind(StrEnum):
     SAMPLING = "sampling"
     ATTENTION = "attention"
     MATMUL = "matmul"
+    SCHEDULING = "scheduling"
     OTHER = "any"
 
 
@@ -36,9 +38,10 @@ _WORDS = {
     r"|no-cuda-memory-caching|python(devmode|tracemalloc|asynciodebug|malloc)",
     Kind.KV_TRANSFER: r"kv-(transfer|offloading|events|connector)|disaggregation|hicache"
     r"|hierarchical|lmcache|nixl|mooncake",
+    Kind.GRAPHS: r"eager|(cuda-?)?graphs?|optimization-level|^o[0-3]?$",
     Kind.CAPACITY: r"spec\w*|draft|parallel|[tpd]p-size|num-seqs|running-requests|ctx|context"
     r"|model-len|total-tokens|memory-(utilization|bytes)|mem-fraction|blocks-override|cache-ram"
-    r"|prefix-caching|radix|cache-prompt|threads|eager|(cuda-?)?graphs?|async-scheduling|overlap"
+    r"|prefix-caching|radix|cache-prompt|threads|async-scheduling|overlap"
     r"|sleep|mlock|mmap|multiprocessing|numa|^device$|cpu-engine",
     Kind.OFFLOAD: r"offload\w*|cpu-moe|gpu-layers|override-tensor|weights-on-cpu",
     Kind.MEDIA: r"mm|mmproj|media|images?|videos?|audio|multimodal",
@@ -55,9 +58,11 @@ _WORDS = {
     Kind.MATMUL: r"quant\w*|dtype|backend|\w*gemm|repack|deterministic|invariant|model-impl|loras?"
     r"|adapter|blas|mkl|dnnl|onednn|aten|marlin|fp8|fp4|tf32|precision|kernels?|compil\w+"
     r"|custom-ops|optimization|torchdynamo",
+    Kind.SCHEDULING: r"schedul\w+|hold|delay\w*|batching|partial-prefills|admission|priority",
 }
 _PATTERNS = {kind: re.compile(rf"(?<![^-])({words})(?![^-])") for kind, words in _WORDS.items()}
 _PREFIX = re.compile(r"^(llama-arg|llama|vllm|sglang|sgl)-")
+_NATIVE = re.compile(r"CUDA|NCCL|NSYS|TRITON|GGML|(PY)?TORCH|PYTHON")
 
 
 def words_of(name: str) -> str:
@@ -68,3 +73,13 @@ def words_of(name: str) -> str:
 def kind_of(name: str) -> Kind:
     words = words_of(name)
     return next((kind for kind, own in _PATTERNS.items() if own.search(words)), Kind.OTHER)
+
+
+def can_move(name: str, value: str | None, kind: Kind) -> bool:
+    """The keys of a JSON value count as names."""
+    return kind in map(kind_of, (name, *re.findall(r"""["'](\w+)["'] *:""", value or "")))
+
+
+def is_native(name: str) -> bool:
+    """Of the device's driver or libraries, whose cost no Python stack shows under its own name."""
+    return bool(_NATIVE.match(name))

@@ -16,6 +16,7 @@ class Stage(StrEnum):
     KV_TRANSFER = "kv-connector"
     MEDIA = "media"
     WAITING = "waiting"
+    LAUNCHING = "launching"
     EXPERTS = "experts"
     MATMUL = "matmul"
     ATTENTION = "attention"
@@ -53,13 +54,15 @@ _STAGES = {
     r"|\.multimodal\.(proc|media|hasher|cache)"
     r"|(image|video)_(processing|transforms|utils)|feature_extraction",
     Stage.WAITING: r"^threading:.*wait$|^(selectors|asyncio\.runners)\b"
-    r"|shm_broadcast|[sS]ynchronize$|^zmq.*(poll|recv\w*)$|maybe_sleep",
+    r"|shm_broadcast|[sS]ynchronize$|^zmq.*(poll|recv\w*)$|maybe_sleep"
+    r"|:Async\w*Output\.get_output$",
+    Stage.LAUNCHING: r"^torch\.cuda\.graphs:",
     Stage.EXPERTS: r"fused_moe|\.moe\.",
     Stage.MATMUL: r"\.(linear|quantization|lora)\b|gemm"
     r"|:\w*LogitsProcessor\._(get_logits|apply_head|compute_lm_head)|:Conv1D",
     Stage.ATTENTION: r"\.attention\.(?!.*[bB]uild)|radix_attention",
     Stage.SAMPLING: r"\.(sample|sampler|sampling|logprobs?)\b|[:.](_?sample|sample_tokens)$",
-    Stage.ELEMENTWISE: r"\.(models|layers)\.|_model_forward$",
+    Stage.ELEMENTWISE: r"\.(models|layers|compilation|_inductor)\.|_model_forward$",
     Stage.TOKENISING: r"tokeniz(ation|ers)|^jinja2|\.renderers\.",
     Stage.OUTPUTS: r"update_from_output|process_batch_result|output_processor|detokeniz"
     r"|stream_output|bookkeeping|\.serving\b|\.metrics",

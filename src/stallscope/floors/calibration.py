@@ -21,7 +21,8 @@ class Factors(msgspec.Struct, frozen=True):
     """The first three multiply floors: of reading weights, of multiplying them, and of attention.
 
     A batch takes `batching` more readings, since another kernel then packs the weights first.
-    The host takes `host_ms` for a step, and `sequence_ms` more for each sequence in it.
+    The host takes `host_ms` for a step, and `sequence_ms` more for each sequence in it. Without
+    a graph, it launches a layer's kernels in `launch_ms`.
     """
 
     reading: float = 0.0
@@ -31,6 +32,7 @@ class Factors(msgspec.Struct, frozen=True):
     layer_ms: float = 0.0
     host_ms: float = 0.0
     sequence_ms: float = 0.0
+    launch_ms: float = 0.0
 
 
 class Reference(msgspec.Struct, frozen=True):
@@ -134,5 +136,5 @@ def expected_terms(
         weights_s * floors.experts,
         factors.attention * floors.attention_s,
         factors.layer_ms * layers / 1000,
-        (factors.host_ms + factors.sequence_ms * sequences) / 1000,
+        (factors.host_ms + factors.sequence_ms * sequences + factors.launch_ms * layers) / 1000,
     )

@@ -20,7 +20,10 @@ from stallscope.run.probe_tables import StackFrame, StackSample
 from stallscope.run.spool import ProbeCommand
 from stallscope.run.tables import UNKNOWN
 
-_MEAN_INTERVAL_S = 0.02
+# A sample holds the loop up for about 0.2 ms. A long load needs no more than some hundreds, so the
+# interval grows with the time so far.
+_FIRST_INTERVAL_S, _LAST_INTERVAL_S = 0.02, 0.25
+_SAMPLES_SO_FAR = 250
 # With Python's 5 ms, the sampler would get the GIL at the next call that releases it, and so see
 # PyTorch's calls in place of the plain Python before them.
 _SWITCH_INTERVAL_S = 100e-6
@@ -62,10 +65,12 @@ class Stacks(Collector):
         sys.setswitchinterval(min(usual_s, _SWITCH_INTERVAL_S))
         try:
             with self.guarded():
-                since_ns = time.monotonic_ns()
+                began_ns = since_ns = time.monotonic_ns()
                 while since_ns < self._until_ns and len(self._frames) < _MAX_FRAMES:
+                    grown_s = (since_ns - began_ns) / NS_PER_S / _SAMPLES_SO_FAR
+                    interval_s = min(max(grown_s, _FIRST_INTERVAL_S), _LAST_INTERVAL_S)
                     # A fixed interval could keep meeting the same part of a step.
-                    time.sleep(_MEAN_INTERVAL_S * draws.uniform(0.5, 1.5))
+                    time.sleep(interval_s * draws.uniform(0.5, 1.5))
                     time_ns = time.monotonic_ns()
                     with _without_collections():
                         self.buffer.extend(self._sample(since_ns, time_ns))

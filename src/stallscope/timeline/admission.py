@@ -32,7 +32,8 @@ class Admission:
     """For each request, in this order in time:
 
     It reaches the engine, or the `cap` on connections before it; it is past that; our own
-    earlier requests leave it a slot; other clients' requests do too; its prefill starts.
+    earlier requests leave it a slot; other clients' requests do too; its prefill starts. The
+    last `passed_over_s` before `slot_s`, the scheduler had room for it and did not take it.
     """
 
     slots: Slots | None
@@ -42,6 +43,7 @@ class Admission:
     own_slot_s: Floats
     slot_s: Floats
     started_s: Floats
+    passed_over_s: Floats | float = 0.0
 
 
 def admit(

@@ -169,7 +169,7 @@ class Instruments:
 
     def _add_options(self, access: Access, engine: Engine) -> None:
         gpus = self.sampler.gpus if self.sampler else None
-        # A window leaves a server slower, which does not matter if we stop it afterwards.
+        # A window holds steps up, which matters little on a server that has no other clients.
         if gpus and access.launch and not access.profile:
             self._kernels = self._kernels or "after"
         if access.dcgm:

@@ -187,7 +187,6 @@ def _run(
         if questions and tally.ok and not tally.failed:
             runner.show_phase("Varying the requests")
             runner.run(runner.driver.run_trials, questions(runner.load_s))
-        # Last, since CUPTI may leave the engine slower than it found it.
         if tally.ok and observer.ask_for_kernels():
             runner.run(runner.driver.fill_kernel_window)
         ending = Ending.SERVER_GONE if tally.server_gone else Ending.COMPLETE

@@ -1,12 +1,14 @@
 """Words the losses that make every step slow, for the cause that each was booked to."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.engines.fields import group_fields
-from stallscope.engines.option_kinds import Kind, kind_of
+from stallscope.engines.option_kinds import Kind, is_native, kind_of
 from stallscope.engines.stages import Stage
 from stallscope.run.experiment import Change
 from stallscope.run.manifest import Option
@@ -20,6 +22,7 @@ from stallscope.timeline.trace.names import label_of
 from stallscope.units import duration
 
 _MOST_TRIED = 3
+_MOST_SAMPLED = 0.95
 # The least that vLLM and SGLang choose by themselves.
 _USUAL_STEP_TOKENS = "2048"
 # How far healthy servers lie from the expectation.
@@ -44,18 +47,32 @@ def overhead(seen: LoadEvidence, state: State, advice: str) -> Candidate | None:
     if excess:
         sentences += _of_excess(excess)
         suspects = excess.named or excess.suspects[:_MOST_TRIED]
-        culprits += [*(one.label for one in suspects), *filter(None, [excess.kernel])]
+        culprits += [*(one.label for one in excess.named), *filter(None, [excess.kernel])]
         options += [one.option for one in suspects if one.option]
     changes = tuple(map(undo, dict.fromkeys(options)))[:_MOST_TRIED]
+    error = max([_EXPECTATION_ERROR if excess else 1, *(_sampling_error(seen, c) for c in code)])
     tried = " or ".join(map(_say, changes))
     return Candidate(
         " ".join(sentences),
         " ".join(filter(None, (tried and f"Restart it {tried}.", advice))),
         ruled_out_reason=f"it took {seen.timeline.share(state):.0%} of request time",
         culprit=", ".join(dict.fromkeys(culprits)) or None,
-        uncertainty=lambda gain: gain.widened(_EXPECTATION_ERROR if excess else 1),
+        uncertainty=lambda gain: gain.widened(error),
         changes=changes,
         measured_speedup=fields.speedup if fields and not (code or excess) else None,
+    )
+
+
+def with_options(found: Candidate, options: Sequence[Option]) -> Candidate:
+    """Blames the changed settings that can cause a loss which was timed in another way."""
+    if not (changes := tuple(map(undo, options[:_MOST_TRIED]))):
+        return found
+    return replace(
+        found,
+        evidence=f"{found.evidence} The server runs with {_listed(list(map(str, options)))}.",
+        advice=f"Restart it {' or '.join(map(_say, changes))}. {found.advice}",
+        culprit=", ".join((*map(str, options), *filter(None, [found.culprit]))),
+        changes=changes,
     )
 
 
@@ -89,6 +106,16 @@ def say_phase(name: str, cost: PhaseCost) -> str:
     )
 
 
+def _sampling_error(seen: LoadEvidence, cost: CodeCost) -> float:
+    """The factor by which two standard errors of its share of the samples move the gain."""
+    samples, (from_s, until_s) = seen.account.samples, seen.timeline.span_s
+    assert samples
+    own = samples.in_engine != cost.in_frontend
+    count = (own & (samples.end_s > from_s) & (samples.start_s < until_s)).sum()
+    share = min(cost.share, _MOST_SAMPLED)
+    return 1 + 2 * math.sqrt(share / (1 - share) / max(count, 1))
+
+
 def _say(change: Change) -> str:
     return (
         f"with {' '.join(change.flags)}"
@@ -103,6 +130,8 @@ def _options_behind(seen: LoadEvidence, cost: CodeCost) -> list[Option]:
     if code.stage is Stage.FOREIGN:
         return [one for one in changed if code.package in re.split(r"\W+", one.value or "")]
     own = [one for one in changed if STATES.get(kind_of(one.name)) is cost.state]
+    if cost.state is State.DEBUGGING and code.stage is not Stage.DEBUGGING:
+        return [one for one in own if is_native(one.name)]
     words = set(re.split(r"[\W_]+", code.function.lower())) - {"vllm", "sglang", ""}
     return [one for one in own if words & set(re.split(r"[\W_]+", one.name.lower()))] or own
 

@@ -5,8 +5,10 @@ from stallscope.causes.base.overheads import say_phase
 from stallscope.diagnosis.verdict import Assessment, Speed
 from stallscope.signals.requests import prompt_sizes
 from stallscope.timeline.costs.expected import Expectation
-from stallscope.timeline.costs.phases import PhaseCost
+from stallscope.timeline.costs.phases import PhaseCost, decode_steps
 from stallscope.timeline.costs.suspects import Symptoms, likeliest, rank_suspects
+from stallscope.timeline.requests import RequestTimeline
+from stallscope.timeline.state import State
 
 # Times what is expected: over decode and prefill together, and for either.
 _NORMAL, _NORMAL_PHASE = 1.2, 1.35
@@ -14,6 +16,7 @@ _NORMAL, _NORMAL_PHASE = 1.2, 1.35
 _UNLIKE_REFERENCE, _NEAR_FLOOR = 0.6, 2.0
 _LEAST_JUDGED_SHARE = 0.8
 _MENTIONED_SHARE = 0.1
+_LONG_WAIT_SHARE = 0.2
 _IDLE_CORES = 1.5
 _MOST_NAMED = 3
 
@@ -38,6 +41,9 @@ def check_speed(seen: LoadEvidence) -> Speed:
             others.append("the kernels for so short a prefill")
         reasons = " or ".join(("a slow or shared machine", *others))
         return Speed(Assessment.UNKNOWN, f"{figures}, which {reasons} may account for")
+    if (waited := _share_behind_decode(seen.timeline)) >= _LONG_WAIT_SHARE:
+        late = f"{waited:.0%} of request time passed in others' decode steps before a first token"
+        return Speed(Assessment.UNKNOWN, f"{figures}, but {late}")
     if not seen.timeline.on_gpu and any(map(_is_unlike_reference, judged.values())):
         return Speed(Assessment.UNKNOWN, f"{figures}, so the reference does not fit this build")
     if (
@@ -52,10 +58,16 @@ def check_speed(seen: LoadEvidence) -> Speed:
     return Speed(Assessment.HEALTHY, figures)
 
 
+def _share_behind_decode(timeline: RequestTimeline) -> float:
+    before = timeline.admission.arrived_s, timeline.times.first_s
+    return float(timeline.spent_s(State.DECODE, before).sum() / timeline.total_s)
+
+
 def _likely_settings(seen: LoadEvidence, expectation: Expectation) -> list[str]:
     decode, prefill = (max(cost.slowness - 1, 0.0) for cost in seen.account.phases)
     tokens = float(prompt_sizes(seen.timeline.requests).mean())
-    symptoms = Symptoms(decode, prefill, tokens, fields_tried=seen.account.fields is not None)
+    sequences, tried = decode_steps(seen.timeline)[1], seen.account.fields is not None
+    symptoms = Symptoms(decode, prefill, tokens, sequences, fields_tried=tried)
     suspects = likeliest(rank_suspects(seen.run, expectation, symptoms))
     return [one.label for one in suspects[:_MOST_NAMED]]
 

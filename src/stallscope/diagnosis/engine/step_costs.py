@@ -16,6 +16,7 @@ from stallscope.timeline.costs.suspects import changed_in
 _ON_DEVICE = Terms._fields[:-1]
 _ORDINARY_HOST = (
     "host",
+    Stage.LAUNCHING,
     Stage.SAMPLING,
     Stage.INPUTS,
     Stage.OUTPUTS,

@@ -34,7 +34,7 @@ _WORTH_A_LOOK = 1.4
 _CONTROLS = 3
 # Streams, prompt tokens, output tokens and rounds.
 _LOADS = ((1, 32, 24, 1), (2, 64, 16, 1), (1, 256, 12, 1), (3, 16, 12, 1))
-_GPU_LOADS = ((1, 128, 96, 2), (8, 256, 64, 2), (32, 128, 48, 2), (2, 3000, 32, 2))
+_GPU_LOADS = ((1, 128, 96, 2), (8, 256, 64, 2), (32, 128, 96, 2), (2, 3000, 32, 2))
 # A wave of servers with drawn options would not fit with the large one.
 _GPU_MODELS = (SMALL, SMALL, SMALL, LARGE)
 # So many are drawn together. Most do nothing, and a Python engine refuses more of them. On a GPU,

@@ -27,7 +27,7 @@ _UNSAFE = re.compile(
 )
 # Besides the kinds that are known to move a step, only options with these words are about speed.
 _ABOUT_SPEED = re.compile(
-    r"schedul|prefill|decode|batch|chunk|poll|gc-|fp32|fp64|defrag|perf|cache-reuse|every-n|layout"
+    r"prefill|decode|batch|chunk|poll|gc-|fp32|fp64|defrag|perf|cache-reuse|every-n|layout"
     r"|tokenizer|hidden-states|inference-mode"
 )
 # These cannot act on a dense text model on one device, or change what is asked of it.
@@ -39,6 +39,11 @@ _IRRELEVANT = re.compile(
     r"|yarn|rope|predict|max-(completion-|new-)?tokens|ignore-eos|stream|truncate|reasoning|beam"
     r"|continue|generation-prompt|canary|allreduce|all-reduce|symm|humming|opt-|safetensors"
     r"|sparse|index|ngram|speculative|max-(stop|num-bad|bad)|fuel|logo$|residual-sp|fla-|gemm-rs"
+    # These act only at the start, or only beside another option.
+    r"|compile-cache|standalone|aot|inspection|info-endpoint|tokenizer-(mode|init)|error-stack"
+    r"|hold-(ttft|max)|offload(ing)?-(disable|max|backend|num|prefetch)|simple-kv|threshold-adaptive"
+    r"|spec-(method|tokens)|kv-sharing|log-deltas|max-logprobs|cache-mb|sharded|parser-context"
+    r"|aggregate|linear-backend"
 )
 _ONLY_ON_GPU, _ONLY_ON_CPU = re.compile(r"cuda|gpu|nv|triton"), re.compile(r"^cpu-")
 _SMALL_WHOLE, _FRACTIONS = (0, 1, 2, 4, 16, 64), (0.05, 0.5, 0.9, 1.5)

@@ -8,7 +8,7 @@ import numpy as np
 
 from stallscope.run.reader import Run
 from stallscope.signals.requests import Requests, prompt_sizes
-from stallscope.timeline.assumptions import LIKE_REFERENCE
+from stallscope.timeline.assumptions import GRAPH_LAUNCH_US, LIKE_REFERENCE
 from stallscope.timeline.costs import code_losses, trials
 from stallscope.timeline.costs.booking import with_loss
 from stallscope.timeline.costs.code import Samples, read_samples
@@ -21,6 +21,7 @@ from stallscope.timeline.costs.template import with_template
 from stallscope.timeline.costs.trials import FieldCost
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
+from stallscope.timeline.steps.device import SLOW_LAUNCH_S
 from stallscope.timeline.steps.probed import ProbedSteps
 from stallscope.timeline.waste.prefix_misses import PrefixReuse
 
@@ -56,23 +57,15 @@ def account_for_steps(
     expectation = None if isinstance(found, str) else found
     rounds, samples = trials.read_rounds(run, sent), read_samples(run)
     timeline = first = code_losses.with_sleep_as_work(timeline, samples)
+    shape = _shape(run, first, probed, reuse, rounds)
     fields, code = trials.cost_fields(rounds, requests), code_losses.engine_code(first, samples)
     if costly := fields if fields and fields.is_costly else None:
         timeline = with_fields(timeline, costly, probed)
-    timeline, costs = code_losses.with_code(run, timeline, first, code, tried=bool(costly))
+    timeline, costs = code_losses.with_code(run, timeline, first, code, shape, tried=bool(costly))
     if samples and probed:
         timeline, in_frontend = code_losses.with_frontend_code(timeline, samples)
         costs += in_frontend
 
-    cached = reuse.cached if reuse else np.nan_to_num(requests.cached_tokens)
-    step = usual_step(run, first, decode_steps(first)[1])
-    shape = Shape(
-        step,
-        computed=prompt_sizes(requests) - cached,
-        has_media=_may_hold_media(run),
-        kernels=probed.slowdown.kernels if probed else None,
-        short_step_s=trials.short_step_s(rounds, step.sequences),
-    )
     booked = {one.code.term for one in costs}.union(code_losses.OF_FIELDS if costly else ())
     rest = [one for one in code if one.term not in booked]
     left, excess = cost_phases(timeline, first, expectation, shape, rest), None
@@ -86,10 +79,39 @@ def account_for_steps(
     template = trials.template_tokens(rounds, requests)
     # Without a round for it, tools among the fields would pass for the template.
     if rounds or not any(spec.sampling for spec in run.manifest.workload.classes):
-        timeline = with_template(timeline, template, shape.computed, expectation, step)
+        timeline = with_template(timeline, template, shape.computed, expectation, shape.step)
     phases = cost_phases(first, first, expectation, shape, code)
     longest = float(template.max())
     return timeline, Account(found, phases, left, fields, costs, longest, excess, samples)
+
+
+def _shape(
+    run: Run,
+    timeline: RequestTimeline,
+    probed: ProbedSteps | None,
+    reuse: PrefixReuse | None,
+    rounds: Sequence[trials.Round],
+) -> Shape:
+    requests, step = timeline.requests, usual_step(run, timeline, decode_steps(timeline)[1])
+    cached = reuse.cached if reuse else np.nan_to_num(requests.cached_tokens)
+    prefilling = probed.during & (probed.batches.our_tokens > 0) if probed else None
+    return Shape(
+        step,
+        computed=prompt_sizes(requests) - cached,
+        has_media=_may_hold_media(run),
+        kernels=probed.slowdown.kernels if probed else None,
+        short_step_s=trials.short_step_s(rounds, step.sequences),
+        prefill_steps=None if prefilling is None else int(prefilling.sum()),
+        slow_launches_s=_slow_launches_s(probed) if probed else 0.0,
+    )
+
+
+def _slow_launches_s(probed: ProbedSteps) -> float:
+    if not (launches := probed.steps.launches):
+        return 0.0
+    took_s = launches.host.launched_s - launches.host.forward_s
+    slow = probed.during & launches.full_graph & (took_s > SLOW_LAUNCH_S)
+    return float((took_s - GRAPH_LAUNCH_US.value / 1e6)[slow].sum())
 
 
 def _may_hold_media(run: Run) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from stallscope.engines.option_kinds import Kind, is_native
 from stallscope.engines.stages import MODEL, Stage
 from stallscope.floors.calibration import reference_for
 from stallscope.run.reader import Run
@@ -17,7 +18,8 @@ from stallscope.timeline.costs.booking import (
     work_s,
 )
 from stallscope.timeline.costs.code import CodeTime, Samples
-from stallscope.timeline.costs.phases import decode_steps
+from stallscope.timeline.costs.phases import Shape, decode_steps
+from stallscope.timeline.costs.suspects import changed_of_kind
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
 
@@ -34,6 +36,10 @@ OF_FIELDS = (Stage.GRAMMAR, Stage.SAMPLING, Stage.OUTPUTS, Stage.INPUTS)
 # Of the steps on a CPU: what a stage outside the model usually takes, and what is too much.
 _USUAL_STAGE_SHARE, _SLOW_STAGE_SHARE = 0.03, 0.15
 _LEAST_SHARE = 0.02
+# Outside the model, a prefill takes a GPU's host up to this many times what a decode step does.
+_PREFILL_HOST = 4
+# Launches are timed. Samples only show that it was not other code around them.
+_SAMPLING_ERROR = 1.5
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,11 @@ def engine_code(timeline: RequestTimeline, samples: Samples | None) -> list[Code
         return []
     seconds = timeline.seconds
     asleep_s = seconds[State.STORAGE] + seconds[State.PAGING], seconds[State.UNEXPLAINED]
-    measures = [Total.of_slices(timeline.edges, s) for s in (*work_s(timeline), *asleep_s)]
+    # While a GPU is the slower one, its host waits or spins, in whatever call it has got to.
+    exposed = timeline.host_work_share
+    counts = exposed > _LEAST_SHARE if isinstance(exposed, np.ndarray) else True
+    working_s = (s * counts for s in work_s(timeline))
+    measures = [Total.of_slices(timeline.edges, s) for s in (*working_s, *asleep_s)]
     found = samples.by_term(samples.in_engine & ~samples.in_pool, *measures)
     # The samples may end before a long load does.
     working = Total.of_slices(timeline.edges, timeline.busy_s)
@@ -80,12 +90,13 @@ def with_code(
     timeline: RequestTimeline,
     first: RequestTimeline,
     code: Sequence[CodeTime],
+    shape: Shape,
     *,
     tried: bool,
 ) -> tuple[RequestTimeline, list[CodeCost]]:
     """Its waits for storage stay what they are."""
     costs, whole_s, in_io_s = [], float(np.sum(work_s(first))), _in_io_s(first)
-    for one, state, needless_s in _needless(run, first, code, tried):
+    for one, state, needless_s in _needless(run, first, code, shape, tried):
         of_io_s = min(in_io_s, needless_s)
         in_io_s, lost_s = in_io_s - of_io_s, needless_s - of_io_s
         if lost_s < _LEAST_SHARE * whole_s:
@@ -100,7 +111,7 @@ def with_code(
 
 
 def _needless(
-    run: Run, timeline: RequestTimeline, code: Sequence[CodeTime], tried: bool
+    run: Run, timeline: RequestTimeline, code: Sequence[CodeTime], shape: Shape, tried: bool
 ) -> Iterator[tuple[CodeTime, State, float]]:
     usual_s, slow_s = np.sum(work_s(timeline)) * np.array([_USUAL_STAGE_SHARE, _SLOW_STAGE_SHARE])
     reference = reference_for(run.manifest.server.engine, None, on_gpu=True)
@@ -108,20 +119,24 @@ def _needless(
         # One stage alone takes longer than all of the host's work should.
         (steps, sequences), decode = decode_steps(timeline), reference.decode
         slow_s = steps * (decode.host_ms + decode.sequence_ms * sequences) / 1000
-        slow_s += len(timeline.prefill_s) * reference.prefill.host_ms / 1000 / sequences
-        usual_s = slow_s / 4
+        slow_s += (shape.prefill_steps or 0) * _PREFILL_HOST * decode.host_ms / 1000
+        usual_s = slow_s / 2
     # Without the device's own times, a host that works beside it would count as holding it up.
     if timeline.on_gpu and not isinstance(timeline.host_work_share, np.ndarray):
         return
     # Other requests' sampling has a state of its own already.
     beside_heavy = timeline.busy_share(State.HEAVY_SAMPLING) >= _LEAST_SHARE
+    debugging = (one for one in changed_of_kind(run, Kind.DEBUG) if is_native(one.name))
+    slow_code = State.DEBUGGING if any(debugging) else State.HOST_CODE
     for one in code:
         if (tried or beside_heavy) and one.stage in OF_FIELDS:
             continue
         if state := _NEEDLESS.get(one.stage):
             yield one, state, sum(one.seconds[:3])
+        elif one.stage is Stage.LAUNCHING:
+            yield one, slow_code, min(one.seconds[0] * _SAMPLING_ERROR, shape.slow_launches_s)
         elif one.stage not in (*MODEL, Stage.WAITING) and sum(one.seconds[:2]) > slow_s:
-            state = State.HEAVY_SAMPLING if one.stage is Stage.SAMPLING else State.HOST_CODE
+            state = State.HEAVY_SAMPLING if one.stage is Stage.SAMPLING else slow_code
             yield one, state, sum(one.seconds[:2]) - usual_s
 
 

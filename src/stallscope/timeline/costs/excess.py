@@ -12,7 +12,7 @@ from stallscope.signals.gpus import mean_counter
 from stallscope.timeline.costs.booking import ByPhase, work_s
 from stallscope.timeline.costs.code import CodeTime
 from stallscope.timeline.costs.expected import Expectation
-from stallscope.timeline.costs.phases import PhaseCost
+from stallscope.timeline.costs.phases import PhaseCost, decode_steps
 from stallscope.timeline.costs.suspects import SPINNING, Suspect, Symptoms, likeliest, rank_suspects
 from stallscope.timeline.costs.trials import FieldCost
 from stallscope.timeline.requests import RequestTimeline
@@ -100,8 +100,9 @@ def find_excess(
         else {STATES.get(one.kind, State.SLOW_STEPS) for one in named}
     )
     unnamed = State.SLOW_KERNEL if kernel else State.SLOW_STEPS
+    state = states.pop() if len(states) == 1 else unnamed
     return Excess(
-        state=states.pop() if len(states) == 1 else unnamed,
+        state=state,
         shares=ByPhase(
             *(one.excess_share * (one.least_slowness >= _SLOW_BESIDE) for one in seen.phases)
         ),
@@ -109,7 +110,8 @@ def find_excess(
         prefill=prefill,
         suspects=suspects,
         named=named,
-        on_host=worst.on_device is False,
+        # Fewer steps spare both the host and the device.
+        on_host=worst.on_device is False and state is not State.SMALL_CHUNKS,
         term=term,
         kernel=kernel,
         link_bytes_per_s=link if symptoms.over_link else None,
@@ -126,6 +128,7 @@ def _symptoms(
         decode=max(decode.slowness - 1, 0.0),
         prefill=max(prefill.slowness - 1, 0.0),
         prompt_tokens=float(np.nan_to_num(timeline.requests.prompt_tokens).mean()),
+        sequences=decode_steps(timeline)[1],
         on_device=worst.on_device,
         attention=(worst if "attention" in worst.terms_s else decode).excess_in("attention"),
         over_link=over_link,

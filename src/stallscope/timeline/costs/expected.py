@@ -74,12 +74,18 @@ class Expectation:
     def of_decode(self, step: Step) -> Expected:
         return self._of(self.reference.decode, [step])
 
-    def of_prefill(self, tokens: Floats, cached: float) -> Expected:
-        """Of prompts with so many `tokens` to compute, after those that are `cached`."""
+    def of_prefill(self, tokens: Floats, cached: float, launches: int | None = None) -> Expected:
+        """Of prompts with so many `tokens` to compute, after those that are `cached`.
+
+        Prompts that were prefilled together share what the host takes for one of the `launches`.
+        """
         sizes = np.quantile(tokens.clip(min=1), _PROMPT_QUANTILES).tolist()
         base = Step(sequences=0, prefilled_tokens=cached, tensor_parallel=self.tensor_parallel)
         steps = [structs.replace(base, prefill_tokens=size) for size in sizes]
         usual = self._of(self.reference.prefill, steps)
+        if launches and usual.on_gpu:
+            host_s = usual.terms.host * min(launches / len(tokens), 1)
+            usual = replace(usual, terms=usual.terms._replace(host=host_s))
         return replace(usual, allowance=1 + fmean(map(self._as_batch_s, steps)) / usual.seconds)
 
     def _as_batch_s(self, prefill: Step) -> float:

@@ -12,6 +12,8 @@ from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
 from stallscope.timeline.steps.probed import ProbedSteps
 
+_BUSIER = 1.2
+
 
 def field_state(cost: FieldCost) -> State:
     if cost.fields == (ADAPTER,):
@@ -24,15 +26,18 @@ def with_fields(
     timeline: RequestTimeline, cost: FieldCost, probed: ProbedSteps | None
 ) -> RequestTimeline:
     """The client timed the rounds, so part of their difference may lie outside the engine."""
-    state, outside = field_state(cost), [State.DELIVERY]
+    state = field_state(cost)
+    before_s = timeline.lost_s(state).sum()
+    timeline = with_outside_loss(timeline, state, [State.DELIVERY], (1.0, 1.0))
     if probed:
         spans = cost.spans(0), cost.spans(1)
         with_s, without_s = (
             probed.frontend.stuck_s(one.start_s, one.end_s).mean() for one in spans
         )
-        outside += [State.FRONTEND, State.GC] * bool(with_s > 2 * without_s)
-    before_s = timeline.lost_s(state).sum()
-    timeline = with_outside_loss(timeline, state, outside, (1.0, 1.0))
+        # A backlog of tokens forms only near saturation, so a little less work ends it.
+        share = 2 * (float(ratio(with_s - without_s, with_s)))
+        shares = share, float(with_s > _BUSIER * without_s)
+        timeline = with_outside_loss(timeline, state, [State.FRONTEND, State.GC], shares)
     outside_s = timeline.lost_s(state).sum() - before_s
     step_s, bare_step_s = cost.mean("step_s")
     decode_s = timeline.spent_s(State.DECODE).sum()

@@ -1,5 +1,6 @@
 """The run's usual decode step and mean prefill, each split into its terms."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,7 +26,8 @@ _LEAST_CONTEXT_SHARE = 0.15
 class Shape:
     """The load's work: its usual `step`, and the tokens that each prefill `computed`.
 
-    `short_step_s` is that step with next to no context, if a trial timed it.
+    `short_step_s` is that step with next to no context, if a trial timed it. The probe counts the
+    `prefill_steps`, and adds up what the launches of full graphs took too long.
     """
 
     step: Step
@@ -33,6 +35,8 @@ class Shape:
     has_media: bool
     kernels: DecodeKernels | None
     short_step_s: float | None
+    prefill_steps: int | None
+    slow_launches_s: float
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,7 @@ def cost_phases(
     cached = float((prompt_sizes(timeline.requests) - shape.computed).mean())
     expected = (
         expectation.of_decode(shape.step) if expectation and timed else None,
-        expectation.of_prefill(shape.computed, cached)
+        expectation.of_prefill(shape.computed, cached, shape.prefill_steps)
         if expectation and not shape.has_media
         else None,
     )
@@ -119,7 +123,7 @@ def cost_phases(
         seconds, device_s = float(each_s[phase]), None
         if isinstance(timeline.host_work_share, np.ndarray):
             device_s = seconds * (1 - float(ratio(timeline.host_work_share @ own_s, own_s.sum())))
-        by_code = {one.term: one.seconds[phase] for one in code if _is_term(one, device_s)}
+        by_code = _by_term(code, phase, on_gpu=device_s is not None)
         if device_s is not None:
             terms_s = _beside_gpu(seconds, device_s, by_code, None if phase else shape.kernels)
         elif by_code and not timeline.on_gpu:
@@ -136,7 +140,7 @@ def _beside_gpu(
 ) -> dict[str, float]:
     """The device's time by class of kernel, and the time for which it waited by stage."""
     by_class = (
-        {n: kernels.in_step_s(own) for n, own in kernels.by_class().items()} if kernels else {}
+        {n: kernels.as_ran_s(own) for n, own in kernels.by_class().items()} if kernels else {}
     )
     terms_s = _scaled(by_class, device_s, "device")
     for term, host_s in _scaled(by_code, seconds - device_s, "host").items():
@@ -151,9 +155,13 @@ def _by_context(seconds: float, short_s: float | None) -> dict[str, float]:
     return {"step": seconds - attention_s, "attention": attention_s}
 
 
-def _is_term(one: CodeTime, device_s: float | None) -> bool:
+def _by_term(code: Sequence[CodeTime], phase: int, *, on_gpu: bool) -> dict[str, float]:
     """While a GPU waits, the model's Python only launches kernels, which is no class of them."""
-    return one.stage is not Stage.WAITING and (device_s is None or one.stage not in MODEL)
+    terms_s: dict[str, float] = defaultdict(float)
+    for one in (one for one in code if one.stage is not Stage.WAITING):
+        launches = on_gpu and one.stage in MODEL
+        terms_s[Stage.LAUNCHING.value if launches else one.term] += one.seconds[phase]
+    return terms_s
 
 
 def _scaled(parts: dict[str, float], whole_s: float, otherwise: str) -> dict[str, float]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.defaults import differing, same_value
 from stallscope.engines.fields import group_fields
-from stallscope.engines.option_kinds import Kind, kind_of, words_of
+from stallscope.engines.option_kinds import Kind, can_move, is_native, kind_of, words_of
 from stallscope.run.manifest import Option
 from stallscope.run.model import ModelShape
 from stallscope.run.reader import Run
@@ -18,15 +18,12 @@ _LIKELY = 2.0
 
 _SCORES = {
     **dict.fromkeys((Kind.OFFLOAD, Kind.KV_TRANSFER, Kind.GRAMMAR), 3.0),
-    **dict.fromkeys((Kind.DEBUG, Kind.SAMPLING, Kind.ATTENTION, Kind.MATMUL), 2.0),
-    **dict.fromkeys((Kind.OTHER, Kind.CHUNKS), 1.0),
-    Kind.CAPACITY: 0.5,
+    **dict.fromkeys((Kind.DEBUG, Kind.SAMPLING, Kind.ATTENTION, Kind.MATMUL, Kind.GRAPHS), 2.0),
+    **dict.fromkeys((Kind.OTHER, Kind.CHUNKS, Kind.SCHEDULING), 1.0),
 }
 _IN_DECODE = (Kind.SAMPLING, Kind.GRAMMAR)
 _ON_HOST = (*_IN_DECODE, Kind.DEBUG)
 _ON_DEVICE = (Kind.ATTENTION, Kind.MATMUL, Kind.OFFLOAD)
-# Those of the device's driver and libraries, whose cost no Python stack shows as debugging.
-_NATIVE = re.compile(r"CUDA|NCCL|NSYS|TRITON|GGML|(PY)?TORCH|PYTHON")
 # With fewer tokens in a step, reading the weights and the host's work outweigh a prefill's own.
 # Each limit comes with the score of a step below it.
 _FEW_TOKENS_ON_CPU, _FEW_TOKENS_ON_GPU = ((64, 4.0), (256, 2.0)), ((1024, 4.0),)
@@ -61,6 +58,7 @@ class Symptoms:
     decode: float
     prefill: float
     prompt_tokens: float
+    sequences: float
     on_device: bool | None = None
     attention: float | None = None
     over_link: bool | None = None
@@ -80,6 +78,10 @@ def changed_in(run: Run) -> tuple[Option, ...]:
     given = {flag: server.settings[name] for flag, name in flags.items() if name in server.settings}
     given |= {one.name: "1" for one in server.in_effect if one.may_slow and one.name.isupper()}
     return tuple(differing(engine, given))
+
+
+def changed_of_kind(run: Run, kind: Kind) -> list[Option]:
+    return [one for one in changed_in(run) if can_move(one.name, one.value, kind)]
 
 
 def rank_suspects(run: Run, expectation: Expectation, seen: Symptoms) -> list[Suspect]:
@@ -133,6 +135,8 @@ def _splits_prompts(option: Option, seen: Symptoms) -> bool:
 
 def _kind(option: Option, seen: Symptoms) -> Kind:
     is_chunk = words_of(option.name) == _CONTEXT and _splits_prompts(option, seen)
+    if can_move(option.name, option.value, Kind.GRAPHS):
+        return Kind.GRAPHS
     return Kind.CHUNKS if is_chunk else kind_of(option.name)
 
 
@@ -155,11 +159,14 @@ def _first_score(
 def _fit(one: Suspect, expectation: Expectation, seen: Symptoms) -> float:
     """Above 1 where the excess lies just where this kind acts, and below where it does not."""
     kind, fit = one.kind, 1.0
-    if kind in seen.cleared and not _NATIVE.match(one.label):
+    if kind in seen.cleared and not is_native(one.label):
         return 0.0
-    if kind is Kind.OFFLOAD and not expectation.reference.on_gpu:
+    if kind in (Kind.OFFLOAD, Kind.GRAPHS) and not expectation.reference.on_gpu:
         return 0.0
-    if kind in _IN_DECODE and seen.prefill > seen.decode:
+    # Where the device was timed, launching kernel by kernel is booked already.
+    if kind is Kind.GRAPHS and (seen.on_device is not None or _has_graphs(one, seen)):
+        return 0.0
+    if kind in (*_IN_DECODE, Kind.GRAPHS) and seen.prefill > seen.decode:
         fit *= 0.4
     # What the host adds to every step shows most in the shortest.
     if kind is Kind.DEBUG and seen.decode < _NORMAL_EXCESS:
@@ -172,6 +179,12 @@ def _fit(one: Suspect, expectation: Expectation, seen: Symptoms) -> float:
         # A prefill's attention was not timed apart.
         fit *= 1.6 if seen.attention >= 0.5 else 1.0 if seen.prefill > seen.decode else 0.7
     return fit
+
+
+def _has_graphs(one: Suspect, seen: Symptoms) -> bool:
+    """A limit on the size of graphs does nothing to a batch below it."""
+    value = (one.option and "size" in one.label and one.option.value) or ""
+    return value.isdecimal() and int(value) >= seen.sequences
 
 
 def _weights(expectation: Expectation) -> Iterator[Suspect]:

@@ -20,6 +20,8 @@ from stallscope.timeline.steps.steps import Steps, previous
 _LATENCY_S = 50e-6
 # With a backlog of this share of the launching time at its end, a forward pass was not starved.
 _AHEAD_SHARE = 0.1
+# A graph's launch takes well under this, unless it blocks or other code runs around it.
+SLOW_LAUNCH_S = 300e-6
 _QUICK = 0.1
 _QUEUED_SHARE = 0.75
 # The output layer and the sampler, against the rest of a decode step.
@@ -62,9 +64,10 @@ def measure_device_work(
     # On a shared GPU the first event also waits for the other process's time slice to end.
     least_s = np.maximum(_quickest(gap_s[queued]), (device.forward_s - host.forward_s) * shared)
     inputs_s = np.where(queued, gap_s, np.minimum(gap_s, least_s))
-    host_ahead = launches.timed & (device.end_s - host.end_s > slack_s)
+    sampler_s = host.end_s - host.launched_s
+    host_ahead = launches.timed & (device.end_s - host.end_s > slack_s + _AHEAD_SHARE * sampler_s)
     # Most of the sampling was in the queue by the time that the device got to it.
-    mostly_queued = backlog_s > _QUEUED_SHARE * (host.end_s - host.launched_s)
+    mostly_queued = backlog_s > _QUEUED_SHARE * sampler_s
     nearly_ahead = host_ahead | launches.timed & mostly_queued
     unknown = np.zeros(len(steps), bool)
     for kind in (heavy, ~heavy):
@@ -72,17 +75,23 @@ def measure_device_work(
         usual_s = _quickest(sampling_s[kind & nearly_ahead], otherwise=np.inf)
         sampling_s = np.where(kind & ~host_ahead, np.minimum(sampling_s, usual_s), sampling_s)
 
+    # The device may have idled for all of a slow launch, and worked for its backlog alone.
+    held_up = launches.full_graph & (launching_s > SLOW_LAUNCH_S)
+    held_up &= device.forward_s + slack_s < host.launched_s
+    guessed = np.array([starved | held_up, unknown])
     step_tokens = cheapest_step_tokens(on_cpu=False).value
-    weights = np.array([(step_tokens + tokens) * starved, step_tokens * _SAMPLING_SHARE * unknown])
-    known_s = inputs_s + sampling_s * ~unknown + forward_s * ~starved
+    weights = guessed * [step_tokens + tokens, np.full(len(steps), step_tokens * _SAMPLING_SHARE)]
+    spans_s = np.array([forward_s, sampling_s])
+    known_s = inputs_s + (spans_s * ~guessed).sum(axis=0)
     estimates_s = weights * _left_per_weight_s(run, periods, known_s, weights.sum(axis=0), shared)
     # No pass is quicker than one that only decodes.
-    least_s = _quickest(forward_s[~starved]) * np.array([[1], [_SAMPLING_SHARE]])
+    least_s = _quickest(forward_s[~guessed[0]]) * np.array([[1], [_SAMPLING_SHARE]])
+    estimates_s[0] = np.maximum(estimates_s[0], backlog_s * held_up)
     forward_s, sampling_s = np.where(
-        [starved, unknown],
-        np.minimum(np.maximum(estimates_s, least_s), [forward_s, sampling_s]),
-        [forward_s, sampling_s],
+        guessed, np.minimum(np.maximum(estimates_s, least_s), spans_s), spans_s
     )
+    # NVML's count is coarse, and a plain sampler never outlasts the model.
+    sampling_s = np.where(unknown & ~heavy, np.minimum(sampling_s, forward_s), sampling_s)
     fits = np.minimum(ratio(periods.length_s, inputs_s + forward_s + sampling_s), 1)
     return DeviceWork(inputs_s * fits, forward_s * fits, sampling_s * fits, starved, host_ahead)
 

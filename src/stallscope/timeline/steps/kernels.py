@@ -39,6 +39,10 @@ class DecodeKernels:
     def in_step_s(self, names: Iterable[str]) -> float:
         return sum(_undisturbed_s(self.took_s[name]) for name in names) / self.steps
 
+    def as_ran_s(self, names: Iterable[str]) -> float:
+        """Also with the few layers that are slow, as those with weights in the host's memory."""
+        return sum(float(self.took_s[name].sum()) for name in names) / self.steps
+
     def longest(self, names: Iterable[str]) -> str:
         return max(names, key=lambda name: self.in_step_s([name]))
 

@@ -16,6 +16,8 @@ from stallscope.timeline.steps.steps import Steps
 
 # A speculative step can yield several tokens, and its span counts the drafted ones too.
 _MIN_RECORDED_SHARE = 0.9
+# Steps overlap, so a slot that is freed may be given out only two steps later.
+_STEPS_TO_ADMIT = 4
 
 
 def covers_all_requests(members: Members, requests: Requests) -> bool:
@@ -68,6 +70,9 @@ def time_requests(
     slots = steps.settings.get(Setting.SLOTS, 0)
     free_s = slot_free_s(first_s, left_s, slots)
     own_slot_s = np.clip(free_s, past_cap_s, slot_s)
+    passed_over = _passing_over(steps, members, no_slot | no_kv)
+    taken_s = np.clip(_last_of(passed_over, periods, *waited), slot_s, started_s)
+    passed_over_s, slot_s = taken_s - slot_s, taken_s
     decodes = members.reduce(np.add, spans.steps * ~spans.prefill, 0)
     mixed = bool(steps.settings.get(Setting.MIXED_STEPS, 1))
     # The steps so far in which a sequence could decode.
@@ -87,7 +92,8 @@ def time_requests(
         frontend_s={kind: (inbound[kind], outbound.get(kind, 0 * left_s)) for kind in inbound},
     )
     limit = Slots(slots, "its setting") if slots > 0 else None
-    return Admission(limit, cap, arrived_s, past_cap_s, own_slot_s, slot_s, started_s), times
+    times_s = arrived_s, past_cap_s, own_slot_s, slot_s, started_s, passed_over_s
+    return Admission(limit, cap, *times_s), times
 
 
 def _arrivals_s(requests: Requests, received_s: Floats, paused: Total) -> Floats:
@@ -110,6 +116,13 @@ def blocked_steps(steps: Steps, members: Members) -> tuple[Flags, Flags]:
     tight = steps.lacked_kv | (steps.kv_usage + needed >= KV_FULL)
     # A sequence that was preempted is first in the queue, and needs more than its prompt.
     return no_slot, waiting & ~no_slot & had_budget & (tight | bool(len(members.preemptions[0])))
+
+
+def _passing_over(steps: Steps, members: Members, blocked: Flags) -> Flags:
+    """The steps that only decoded, though requests had waited for some steps and there was room."""
+    idle = (steps.waiting > 0) & ~blocked & (members.per_step(members.spans.prefill) == 0)
+    idle &= steps.tokens < steps.settings.get(Setting.STEP_TOKENS, np.inf)
+    return np.asarray(np.convolve(idle, np.ones(_STEPS_TO_ADMIT))[: len(idle)] == _STEPS_TO_ADMIT)
 
 
 def _last_of(chosen: Flags, periods: Periods, first: Ints, end: Ints) -> Floats:
