@@ -5,7 +5,7 @@
 One stream runs throughout while the observer is switched on and off. Each block with it is
 compared with the mean of the blocks before and after; the interval is the 95% one of the mean.
 The probe is measured whole in blocks of half a second, and more finely as the sum of its hooks,
-in blocks of a few steps, and of all the CPU time of its threads, which write and sample stacks.
+in blocks of a few steps, and of all the CPU time of its writer. The stack sampler's is given apart.
 """
 
 import argparse
@@ -100,13 +100,15 @@ def by_parts(server, seconds, out):
         (out / f"{name}.json").write_bytes(reply := call_worker(server, "end_timing"))
         return json.loads(reply)["results"][0]
 
-    (spool,) = find_spools([engine_pid(server)])
-    spool.order(ProbeCommand(stacks_s=_STACKS_S))
-    while not spool.answered():
-        time.sleep(0.01)
-    plain = timed("time_steps", "plain")
-    spool.order(ProbeCommand())
-    writer = plain["writer_ns"] / plain["elapsed_ns"]
+    def threads(stacks_s):
+        (spool,) = find_spools([engine_pid(server)])
+        spool.order(ProbeCommand(stacks_s=stacks_s))
+        while not spool.answered():
+            time.sleep(0.01)
+        plain = timed("time_steps", f"plain-{stacks_s}")
+        return plain["writer_ns"] / plain["elapsed_ns"]
+
+    with_stacks, writer = threads(_STACKS_S), threads(0)
     blocks_ms, on, until = np.empty((0, BLOCK_STEPS)), [], time.monotonic() + seconds
     while time.monotonic() < until:
         steps_ms = np.diff(timed("alternate_probe", str(len(on)))["stamps_ns"]) / 1e6
@@ -116,8 +118,9 @@ def by_parts(server, seconds, out):
     # The first step of a block holds the switch, and the second takes in the results of the first.
     without_ms, hooks, half_width = compare(blocks_ms[:, 2:].mean(axis=1), on)
     return (
-        f"TPOT {without_ms:.2f} ms, hooks {hooks:+.2%} and threads {writer:.2%}: "
-        f"{_interval(hooks + writer, half_width)}, {len(on)} blocks"
+        f"TPOT {without_ms:.2f} ms, hooks {hooks:+.2%} and writer {writer:.2%}: "
+        f"{_interval(hooks + writer, half_width)}, {len(on)} blocks; "
+        f"stacks add {with_stacks - writer:.2%} during one answer"
     )
 
 

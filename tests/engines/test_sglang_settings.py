@@ -103,7 +103,7 @@ def test_smaller_steps_are_whole_pages_and_mixed():
         ),
         ({"speculative_algorithm": "NGRAM"}, None),
         ({"dp_size": 2}, None),
-        ({"kv_cache_dtype": "nvfp4"}, None),
+        ({"kv_cache_dtype": "packed"}, None),
     ],
 )
 def test_the_roofline_gets_only_steps_whose_bytes_are_known(changes, serving):

@@ -33,13 +33,16 @@ def served_with(
 ) -> ServedModel | None:
     """From the options that vLLM and SGLang share. None if a value is not understood."""
     kv = re.sub(r"^fp8_e\dm\d$", "fp8", "bfloat16" if kv == "bf16" else kv)
-    if not (model and kv in ("auto", *KV_BYTES) and re.fullmatch(r"[1-9]\d{0,3}", tensor)):
+    # A quantised type has its bits in its name, as int4 or k8v4 do. The fewest keep a floor true.
+    bits = min(map(int, re.findall(r"(?<!\d)[2-8](?!\d)", kv)), default=0)
+    kv_bytes = KV_BYTES.get(kv, bits / 8)
+    if not (model and (kv_bytes or kv == "auto") and re.fullmatch(r"[1-9]\d{0,3}", tensor)):
         return None
     return ServedModel(
         model=model,
         # By default they cast float32 weights to 16 bits.
         float_bytes=4 if dtype in ("float", "float32") else 2,
-        kv_element_bytes=KV_BYTES.get(kv),
+        kv_element_bytes=kv_bytes or None,
         quantised=quantisation != "None",
         to_fp8=quantisation.startswith("fp8"),
         tensor_parallel=int(tensor),
