@@ -61,7 +61,9 @@ def detect(seen: LoadEvidence) -> Candidate:
 
     def share_left(others: Sequence[Candidate]) -> float:
         replayed = seen.without(others)
-        return float(replayed.slot_wait_s / replayed.e2e_s + ratio(behind_others_s, working_s))
+        sampling = any(State.HEAVY_SAMPLING in one.scenario.removed for one in others)
+        behind_s = behind_others_s * (not (sampling and timeline.others_are_choices))
+        return float(replayed.slot_wait_s / replayed.e2e_s + ratio(behind_s, working_s))
 
     found = Candidate(
         f"The server runs {admission.slots.count} request(s) at a time "

@@ -48,7 +48,7 @@ _WORDS = {
     Kind.GRAMMAR: r"x?grammar|schema|structured|guided|constrained|response-format|regex|ebnf"
     r"|tools?",
     Kind.TEMPLATE: r"template|jinja",
-    Kind.CHUNKS: r"batched-tokens|scheduled-tokens|u?batch(-size)?$|chunked-prefill"
+    Kind.CHUNKS: r"batched-tokens|scheduled-tokens|^u?batch(-size)?$|chunked-prefill"
     r"|prefill-tokens?",
     Kind.SAMPLING: r"sampl\w+|top|min-p|penalty|dry|mirostat|xtc|typical|dynatemp|temp(erature)?"
     r"|logprobs|probs|logits?|repeat|adaptive|bad-words|token-ids|best-of|^n$|echo|stop|min-keep"

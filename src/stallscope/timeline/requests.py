@@ -94,6 +94,11 @@ class RequestTimeline(Timeline):
     def span_s(self) -> tuple[float, float]:
         return self.requests.span_s
 
+    @property
+    def others_are_choices(self) -> bool:
+        """Whether what holds slots besides our requests is only their further choices."""
+        return bool(self.traffic.alone and (self.requests.choices > 1).any())
+
     def lost_s(self, state: State) -> Floats:
         requests, admission, times = self.requests, self.admission, self.times
         match state:

@@ -181,6 +181,7 @@ def _jobs(
     late_s = (requests.sent_s[members] - np.maximum(scheduled_s, may_send_s)).clip(0, transit_s)
     free_client = State.UNSENT in removed
     behind_others = State.WAITING not in removed and not _others_moved(timeline, removed)
+    behind_others &= not (State.HEAVY_SAMPLING in removed and timeline.others_are_choices)
     had_slot_s = admission.own_slot_s if behind_others else admission.slot_s
     if admission.slots and State.WAITING not in removed:
         # In the replay a preempted request keeps its slot, and the wait for that is played.
@@ -195,6 +196,8 @@ def _jobs(
             np.maximum(admission.slot_s, had_slot_s), times.kv_ready_s
         )
         preempted_steps *= 0
+    if State.SMALL_CHUNKS in removed:
+        steps_before_first -= steps.between(admission.started_s, times.first_s)
     all_steps = times.decode_steps + preempted_steps
     columns = (
         scheduled_s,

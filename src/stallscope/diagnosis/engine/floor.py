@@ -21,7 +21,7 @@ def gpu_roofline(seen: LoadEvidence) -> Roofline | None:
     """Of the usual decode step. None where the step beats it, which proves an assumption wrong."""
     manifest = seen.run.manifest
     model, hardware = manifest.model, manifest.hardware
-    if not (model and (rates := gpu_rates(seen.run))):
+    if not (model and (rates := gpu_rates(seen.run, model))):
         return None
     source: PeakSource = "nvml" if hardware.gpu_bytes_per_s else "table"
     tflops = rates.flops_per_s and rates.flops_per_s / 1e12

@@ -10,7 +10,8 @@ from stallscope.timeline.costs.suspects import Symptoms, likeliest, rank_suspect
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
 
-# Times what is expected: over decode and prefill together, and for either.
+# Times what is expected: over decode and prefill together, and for either unless a setting is
+# likely to slow it.
 _NORMAL, _NORMAL_PHASE = 1.2, 1.35
 # An engine that is this much quicker than its reference has other kernels, and may itself be slow.
 _UNLIKE_REFERENCE, _NEAR_FLOOR = 0.6, 2.0
@@ -35,8 +36,8 @@ def check_speed(seen: LoadEvidence) -> Speed:
     # A phase that is quicker than expected does not make up for a slow one.
     slowness = share / sum(cost.share / max(cost.slowness, 1) for cost in judged.values())
     slowest = max(cost.slowness for cost in judged.values() if cost.share >= _MENTIONED_SHARE)
-    if slowness > _NORMAL or slowest > _NORMAL_PHASE:
-        others = _likely_settings(seen, expectation)
+    others = _likely_settings(seen, expectation)
+    if slowness > _NORMAL or slowest > (_NORMAL if others else _NORMAL_PHASE):
         if any(cost.slowness > max(cost.least_slowness, _NORMAL) for cost in judged.values()):
             others.append("the kernels for so short a prefill")
         reasons = " or ".join(("a slow or shared machine", *others))

@@ -1,5 +1,6 @@
 """`lab random`."""
 
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -59,8 +60,7 @@ def run_random_lab(
                         scored.append(grade_case(directory))
                         progress(scored[-1])
                 except (ServerError, InputError, OSError) as error:
-                    reason = str(error).splitlines()[-1][:_REASON_LENGTH]
-                    skipped.append(f"{directory.name}: {reason}")
+                    skipped.append(f"{directory.name}: {_reason(error)}")
                     shutil.rmtree(directory, ignore_errors=True)
         except (KeyboardInterrupt, Interrupted):
             skipped.append("the remaining seeds: interrupted")
@@ -83,3 +83,10 @@ def _with_servers(draws: Sequence[Draw], servers: Servers, engine: EngineName) -
             with servers.together(sorted(starts)):
                 yield from wave
             wave, starts = [], {one for one in starts if one.is_plain}
+
+
+def _reason(error: Exception) -> str:
+    """The last line that names an error, since a server's log may go on after that."""
+    lines = str(error).splitlines()
+    named = [line for line in lines if re.search(r"(?i)error[:,]", line)]
+    return (named or lines)[-1].strip()[:_REASON_LENGTH]

@@ -165,7 +165,8 @@ class RandomCases:
             every = list_fields(server.url)
         drawn = [draw_field(draw.draws, one) for one in draw.draws.sample(every, _TOGETHER)]
         taken: list[Drawn] = []
-        for one in drawn:
+        # Two fields may be drawn as the same pair.
+        for one in {one.names: one for one in drawn}.values():
             with suppress(ServerError):
                 self._time((*taken, one), Work(draw.works[0].model, 1, 1, 1))
                 taken.append(one)

@@ -94,16 +94,21 @@ def _shape(
 ) -> Shape:
     requests, step = timeline.requests, usual_step(run, timeline, decode_steps(timeline)[1])
     cached = reuse.cached if reuse else np.nan_to_num(requests.cached_tokens)
-    prefilling = probed.during & (probed.batches.our_tokens > 0) if probed else None
     return Shape(
         step,
         computed=prompt_sizes(requests) - cached,
         has_media=_may_hold_media(run),
         kernels=probed.slowdown.kernels if probed else None,
         short_step_s=trials.short_step_s(rounds, step.sequences),
-        prefill_steps=None if prefilling is None else int(prefilling.sum()),
+        prefill_steps=int((probed.during & (probed.batches.our_tokens > 0)).sum()) if probed else 0,
+        host_s=_host_s(probed) if probed and probed.device else None,
         slow_launches_s=_slow_launches_s(probed) if probed else 0.0,
     )
+
+
+def _host_s(probed: ProbedSteps) -> float | None:
+    each_s = probed.losses.host_s[probed.during & probed.batches.decoding]
+    return float(each_s.mean()) if len(each_s) else None
 
 
 def _slow_launches_s(probed: ProbedSteps) -> float:

@@ -119,7 +119,7 @@ def _needless(
         # One stage alone takes longer than all of the host's work should.
         (steps, sequences), decode = decode_steps(timeline), reference.decode
         slow_s = steps * (decode.host_ms + decode.sequence_ms * sequences) / 1000
-        slow_s += (shape.prefill_steps or 0) * _PREFILL_HOST * decode.host_ms / 1000
+        slow_s += shape.prefill_steps * _PREFILL_HOST * decode.host_ms / 1000
         usual_s = slow_s / 2
     # Without the device's own times, a host that works beside it would count as holding it up.
     if timeline.on_gpu and not isinstance(timeline.host_work_share, np.ndarray):

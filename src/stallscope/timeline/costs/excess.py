@@ -133,7 +133,7 @@ def _symptoms(
         attention=(worst if "attention" in worst.terms_s else decode).excess_in("attention"),
         over_link=over_link,
         cleared=_IN_STACKS if code and not worst.on_device else (),
-        hot=" ".join(one.function.lower() for one in hot),
+        hot=" ".join(one.function.lower() for one in hot if not worst.on_device),
         fields_tried=seen.fields is not None,
         oversubscribed=timeline.busy_share(State.OVERSUBSCRIBED) >= _DISTURBED_SHARE,
     )

@@ -17,7 +17,7 @@ from stallscope.floors.calibration import (
     part_floors,
     reference_for,
 )
-from stallscope.floors.cost import Step
+from stallscope.floors.cost import Step, cast
 from stallscope.floors.devices import find_device
 from stallscope.run.model import ModelShape
 from stallscope.run.reader import Run
@@ -59,6 +59,9 @@ class Expected:
         """A host works while its GPU does."""
         return max(self.terms.device, self.terms.host) if self.on_gpu else sum(self.terms)
 
+    def with_host(self, host_s: float) -> "Expected":
+        return replace(self, terms=self.terms._replace(host=host_s))
+
 
 @dataclass(frozen=True)
 class Expectation:
@@ -71,21 +74,23 @@ class Expectation:
     threads: int = 0
     cores: int = 0
 
-    def of_decode(self, step: Step) -> Expected:
-        return self._of(self.reference.decode, [step])
+    def of_decode(self, step: Step, host_s: float | None = None) -> Expected:
+        """A host that was timed as quicker than the reference's hides less of the device's time."""
+        usual = self._of(self.reference.decode, [step])
+        return usual.with_host(min(usual.terms.host, host_s)) if host_s else usual
 
-    def of_prefill(self, tokens: Floats, cached: float, launches: int | None = None) -> Expected:
+    def of_prefill(self, tokens: Floats, cached: float, ready_s: Floats | None = None) -> Expected:
         """Of prompts with so many `tokens` to compute, after those that are `cached`.
 
-        Prompts that were prefilled together share what the host takes for one of the `launches`.
+        On a GPU, those that are ready when a step is launched share what that takes the host.
         """
         sizes = np.quantile(tokens.clip(min=1), _PROMPT_QUANTILES).tolist()
         base = Step(sequences=0, prefilled_tokens=cached, tensor_parallel=self.tensor_parallel)
         steps = [structs.replace(base, prefill_tokens=size) for size in sizes]
         usual = self._of(self.reference.prefill, steps)
-        if launches and usual.on_gpu:
-            host_s = usual.terms.host * min(launches / len(tokens), 1)
-            usual = replace(usual, terms=usual.terms._replace(host=host_s))
+        if ready_s is not None and usual.on_gpu:
+            launches = _count_launches(ready_s, usual.terms.host)
+            usual = usual.with_host(usual.terms.host * launches / len(ready_s))
         return replace(usual, allowance=1 + fmean(map(self._as_batch_s, steps)) / usual.seconds)
 
     def _as_batch_s(self, prefill: Step) -> float:
@@ -116,6 +121,15 @@ class Expectation:
         return Expected(Floors(*floors_s), Terms(*terms_s), on_gpu)
 
 
+def _count_launches(ready_s: Floats, launch_s: float) -> int:
+    """Of a scheduler that takes every prompt that is ready, once it has launched the last step."""
+    count, began_s = 0, -np.inf
+    for time_s in np.sort(ready_s).tolist():
+        if time_s > began_s:
+            count, began_s = count + 1, max(time_s, began_s + launch_s)
+    return count
+
+
 def find_expectation(run: Run, timeline: RequestTimeline) -> Expectation | str:
     """A string says why there is none."""
     manifest, host = run.manifest, timeline.host
@@ -130,7 +144,9 @@ def find_expectation(run: Run, timeline: RequestTimeline) -> Expectation | str:
     if not (reference := reference_for(engine, cpu_model, on_gpu=timeline.on_gpu)):
         return "this engine has no reference on a CPU"
     if timeline.on_gpu:
-        if not (rates := gpu_rates(run)):
+        # No GPU server needs 32 bits, so their cost is an excess too.
+        model = cast(model, 2) if model.dense.value_bytes > 3 * model.dense.parameters else model
+        if not (rates := gpu_rates(run, model)):
             return "the floor of this model's step on this device is not known"
         together = Rates(rates.bytes_per_s * split, rates.flops_per_s and rates.flops_per_s * split)
         return Expectation(reference, model, together, split)
@@ -143,17 +159,15 @@ def find_expectation(run: Run, timeline: RequestTimeline) -> Expectation | str:
     return Expectation(reference, model, rates, split, cores, peaks[0].cores)
 
 
-def gpu_rates(run: Run) -> Rates | None:
+def gpu_rates(run: Run, model: ModelShape) -> Rates | None:
     """Of one GPU."""
     manifest, hardware = run.manifest, run.manifest.hardware
     device = find_device(hardware.gpus[0]) if hardware.gpus else None
     bytes_per_s = hardware.gpu_bytes_per_s or (device and device.bytes_per_s)
     # Other counts mean replicas or stages, between which the batch is dealt in some way.
-    if not (
-        manifest.model and bytes_per_s and len(hardware.gpus) == manifest.server.tensor_parallel
-    ):
+    if not (bytes_per_s and len(hardware.gpus) == manifest.server.tensor_parallel):
         return None
-    return Rates(bytes_per_s, device.flops_for(manifest.model) if device else None)
+    return Rates(bytes_per_s, device.flops_for(model) if device else None)
 
 
 def usual_step(run: Run, timeline: RequestTimeline, sequences: float) -> Step:

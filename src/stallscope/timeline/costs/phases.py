@@ -26,8 +26,9 @@ _LEAST_CONTEXT_SHARE = 0.15
 class Shape:
     """The load's work: its usual `step`, and the tokens that each prefill `computed`.
 
-    `short_step_s` is that step with next to no context, if a trial timed it. The probe counts the
-    `prefill_steps`, and adds up what the launches of full graphs took too long.
+    `short_step_s` is that step with next to no context, if a trial timed it. The probe counts
+    the `prefill_steps`, times a GPU's host in the usual decode step, and adds up what the launches
+    of full graphs took too long.
     """
 
     step: Step
@@ -35,7 +36,8 @@ class Shape:
     has_media: bool
     kernels: DecodeKernels | None
     short_step_s: float | None
-    prefill_steps: int | None
+    prefill_steps: int
+    host_s: float | None
     slow_launches_s: float
 
 
@@ -113,8 +115,8 @@ def cost_phases(
     timed = steps >= _LEAST_STEPS and not timeline.step_cost.is_ceiling
     cached = float((prompt_sizes(timeline.requests) - shape.computed).mean())
     expected = (
-        expectation.of_decode(shape.step) if expectation and timed else None,
-        expectation.of_prefill(shape.computed, cached, shape.prefill_steps)
+        expectation.of_decode(shape.step, shape.host_s) if expectation and timed else None,
+        expectation.of_prefill(shape.computed, cached, timeline.admission.slot_s)
         if expectation and not shape.has_media
         else None,
     )

@@ -30,7 +30,10 @@ _FEW_TOKENS_ON_CPU, _FEW_TOKENS_ON_GPU = ((64, 4.0), (256, 2.0)), ((1024, 4.0),)
 # No step of llama.cpp holds more tokens than this.
 _CONTEXT = "ctx-size"
 _NORMAL_EXCESS = 0.2
-_TOO_COMMON = {"enable", "disable", "model", "config", "cache", "batch", "torch", "layer", "layers"}
+_TOO_COMMON = {
+    *("enable", "disable", "model", "config", "cache", "batch", "torch", "layer", "layers"),
+    *("vllm", "sglang", "worker", "engine"),
+}
 
 
 @dataclass(frozen=True)
