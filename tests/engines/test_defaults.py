@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.defaults import changed_options, defaults_of
-from stallscope.engines.option_kinds import Kind, kind_of
+from stallscope.engines.option_kinds import Kind, can_move, kind_of
 from stallscope.experiments.commands import apply_change
 from stallscope.lab.random.draws import drawable
 from stallscope.lab.random.options import EngineOption, parse_help
@@ -99,3 +99,22 @@ def test_a_variable_is_unset_wherever_it_came_from(monkeypatch):
 @pytest.mark.llama
 def test_the_stored_defaults_are_llama_cpps_own():
     assert stated_by("llama.cpp") == defaults_of("llama.cpp")
+
+
+def test_an_engine_that_is_started_as_a_module_has_its_options_read():
+    command = ["python3", "-m", "vllm.entrypoints.cli.main", "serve", "m", "--enforce-eager"]
+    assert list(map(str, changed_options(engine_named("vllm"), command, {}))) == ["--enforce-eager"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "kind", "moves"),
+    [
+        ("--batch-size", "2", Kind.CHUNKS, True),
+        ("--poll-batch", "1", Kind.CHUNKS, False),
+        ("-O0", "", Kind.GRAPHS, True),
+        ("--compilation-config", '{"cudagraph_mode": "NONE"}', Kind.GRAPHS, True),
+        ("--compilation-config", '{"custom_ops": ["none"]}', Kind.GRAPHS, False),
+    ],
+)
+def test_an_option_can_move_what_its_name_or_its_keys_say(name, value, kind, moves):
+    assert can_move(name, value, kind) is moves

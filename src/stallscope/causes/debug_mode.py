@@ -2,6 +2,7 @@
 `CUDA_LAUNCH_BLOCKING`.
 
 The probe's stacks show Python's logging and tracing. A switch that acts below Python is named if
+the launch of a graph or one of the engine's stages takes too long, or if
 [the steps are slow](method.md#step-costs) and no other setting fits as well. A switch that costs no
 time is no finding.
 """
@@ -23,7 +24,7 @@ CAUSE = Cause(
     "debug-mode",
     __doc__,
     Source.LOAD_AND_HOST,
-    tested_on="vLLM on a CPU",
+    tested_on="vLLM on a CPU and a GPU",
     detectors=(detect,),
     states=(State.DEBUGGING,),
 )

@@ -27,7 +27,7 @@ CAUSE = Cause(
     "host-work",
     __doc__,
     Source.LOAD_AND_PROBE,
-    tested_on="vLLM and SGLang on a CPU",
+    tested_on="vLLM on a CPU and a GPU, SGLang on a CPU",
     detectors=(detect,),
     states=(State.HOST_CODE,),
 )

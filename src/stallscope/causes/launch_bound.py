@@ -4,7 +4,8 @@ launches a whole step at once.
 The signal is decode steps without a full graph, whose kernels ran as fast as they were launched.
 Prefill steps do not count, since any server launches them kernel by kernel. A host-bound engine
 that has graphs is a limit, not a finding. Without the probe it is found where the server runs in
-eager mode and the engine's thread runs 70% of the time.
+eager mode and the engine's thread runs 70% of the time. It names the changed settings that can take
+a graph away.
 
 In a trace it is also the host's work around a graph of under 3 ms. The profiler slows the host, so
 there it must take 25% of the time.

@@ -7,7 +7,7 @@ on one core, it is near or below 1: the first token comes sooner, and the last d
 without the probe it is too low, since the replay does not know that prefills in one batch cost
 less.
 
-Under a load, the probe also finds a scheduler that leaves requests waiting though it has room.
+The probe also finds a scheduler that leaves requests waiting though it has room.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ import numpy as np
 
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate
 from stallscope.causes.base.cause import Cause, Proposal, Source
-from stallscope.causes.base.evidence import LoadEvidence, SavedEvidence, WatchEvidence
+from stallscope.causes.base.evidence import LiveEvidence, LoadEvidence, SavedEvidence, WatchEvidence
 from stallscope.causes.base.knob_values import (
     AS_GOOD,
     best_slot_count,
@@ -37,6 +37,7 @@ from stallscope.timeline.counters.phases import finished
 from stallscope.timeline.preemption import cache_ran_out
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
+from stallscope.timeline.steps.request_times import blocked_steps, passing_over
 from stallscope.units import duration
 from stallscope.whatif.gains import Gain
 from stallscope.whatif.scenario import Scenario
@@ -77,11 +78,14 @@ def detect(seen: LoadEvidence) -> Candidate:
         uncertainty=lambda gain: _widen_for_batched_prefill(gain, timeline),
         share_left=share_left,
     )
-    if not _is_passed_over(timeline):
-        return found
+    waited = f"Requests waited {duration(waited_s.mean())} on average"
+    return _passed_over(seen, found, waited) if _is_passed_over(timeline) else found
+
+
+def _passed_over(seen: LiveEvidence, found: Candidate, waited: str) -> Candidate:
     evidence = (
-        f"Requests waited {duration(waited_s.mean())} on average, though the scheduler had a free "
-        "slot and room in the KV cache. It only decoded meanwhile."
+        f"{waited}, though the scheduler had a free slot and room in the KV cache. It only decoded "
+        "meanwhile."
     )
     advice = (
         "A request also waits for its grammar to compile, for its KV cache to arrive, or for a "
@@ -107,13 +111,18 @@ def detect_in_watch(seen: WatchEvidence) -> Candidate | None:
         advice += " But first watch on its host: an engine that is slowed there has a queue too."
     elif timeline.on_cpu:
         advice += " A CPU gains little from larger batches: to finish them sooner, add a replica."
-    return Candidate(
+    found = Candidate(
         f"The server runs {timeline.queues.slots} request(s) at a time "
         f"({'its own setting' if told else 'the most that was seen'}). While it was busy, "
         f"{mean:.1f} more waited on average, and {timeline.waiting.max():.0f} at most.",
         advice,
         f"waiting for a slot took {timeline.share(State.WAITING):.0%} of request time",
     )
+    if probed := seen.probed:
+        records = probed.steps, probed.members
+        if passing_over(*records).sum() > blocked_steps(*records)[0].sum():
+            return _passed_over(seen, found, f"{mean:.1f} requests waited on average")
+    return found
 
 
 def detect_in_pages(seen: SavedEvidence) -> Candidate | None:

@@ -31,7 +31,7 @@ CAUSE = Cause(
     "slow-backend",
     __doc__,
     Source.LOAD_AND_HOST,
-    tested_on="llama.cpp, vLLM on a CPU",
+    tested_on="llama.cpp, vLLM on a CPU and a GPU",
     detectors=(detect,),
     states=(State.SLOW_BACKEND,),
 )

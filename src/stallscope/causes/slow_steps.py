@@ -38,7 +38,7 @@ CAUSE = Cause(
     "slow-steps",
     __doc__,
     Source.LOAD_AND_HOST,
-    tested_on="llama.cpp, vLLM and SGLang on a CPU",
+    tested_on="llama.cpp, vLLM and SGLang on a CPU; vLLM on a GPU",
     detectors=(detect,),
     states=(State.SLOW_STEPS,),
 )

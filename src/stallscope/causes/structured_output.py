@@ -26,7 +26,7 @@ CAUSE = Cause(
     "structured-output",
     __doc__,
     Source.LOAD,
-    tested_on="llama.cpp and vLLM on a CPU, where it cost too little for a finding",
+    tested_on="vLLM on a GPU",
     detectors=(detect,),
     states=(State.GRAMMAR,),
 )

@@ -21,7 +21,9 @@ class _HangupSafeFile(io.FileIO):
             return super().write(data)
         except OSError as error:
             # A terminal fails before its signal arrives, and `tee` ends with the terminal.
-            if self.hung_up or (self._terminal and error.errno == errno.EIO):
+            # A reader such as `head` that has seen enough must not change the exit status.
+            closed = errno.EIO if self._terminal else errno.EPIPE
+            if self.hung_up or error.errno == closed:
                 return len(data)
             raise
 

@@ -20,7 +20,7 @@ from stallscope.timeline.sources.probe import StepSlices, slice_steps, time_step
 from stallscope.timeline.state import State
 from stallscope.timeline.stepcost import StepCost
 from stallscope.timeline.steps.probed import ProbedSteps, Records, read_records
-from stallscope.timeline.steps.request_times import blocked_steps, preempted_intervals
+from stallscope.timeline.steps.request_times import blocked_steps, passing_over, preempted_intervals
 
 # With more of the requests than this, long prompts are the traffic and not a part of it.
 _MOST_LONG_SHARE = 0.75
@@ -46,8 +46,10 @@ def sequence_timeline(
     probed, host = time_steps(run, records, slices, neighbours, None)
     seconds, host = slice_steps(slices, probed, host)
     slots = steps.settings.get(Setting.SLOTS) or run.manifest.server.slots
+    full, lacking = blocked_steps(steps, members)
     no_slot, no_room = (
-        slices.of(records.periods.length_s * blocked) for blocked in blocked_steps(steps, members)
+        slices.of(records.periods.length_s * blocked)
+        for blocked in (full | passing_over(steps, members), lacking)
     )
     frontend_s = frontend_waits_s(run, probed.frontend, present, edges)
     timeline = GaugeTimeline(

@@ -70,7 +70,7 @@ def time_requests(
     slots = steps.settings.get(Setting.SLOTS, 0)
     free_s = slot_free_s(first_s, left_s, slots)
     own_slot_s = np.clip(free_s, past_cap_s, slot_s)
-    passed_over = _passing_over(steps, members, no_slot | no_kv)
+    passed_over = passing_over(steps, members)
     taken_s = np.clip(_last_of(passed_over, periods, *waited), slot_s, started_s)
     passed_over_s, slot_s = taken_s - slot_s, taken_s
     decodes = members.reduce(np.add, spans.steps * ~spans.prefill, 0)
@@ -118,8 +118,9 @@ def blocked_steps(steps: Steps, members: Members) -> tuple[Flags, Flags]:
     return no_slot, waiting & ~no_slot & had_budget & (tight | bool(len(members.preemptions[0])))
 
 
-def _passing_over(steps: Steps, members: Members, blocked: Flags) -> Flags:
+def passing_over(steps: Steps, members: Members) -> Flags:
     """The steps that only decoded, though requests had waited for some steps and there was room."""
+    blocked = np.logical_or(*blocked_steps(steps, members))
     idle = (steps.waiting > 0) & ~blocked & (members.per_step(members.spans.prefill) == 0)
     idle &= steps.tokens < steps.settings.get(Setting.STEP_TOKENS, np.inf)
     return np.asarray(np.convolve(idle, np.ones(_STEPS_TO_ADMIT))[: len(idle)] == _STEPS_TO_ADMIT)
