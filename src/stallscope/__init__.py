@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stallscope.comparison.experiment_results import Experiment
+    from stallscope.comparison.regression_results import Bisection, Gate
     from stallscope.comparison.results import Comparison
     from stallscope.diagnosis.results import Diagnosis, Finding, Measurement
     from stallscope.diagnosis.storage import Storage
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from stallscope.workflows.experiment.api import dry_run, experiment
     from stallscope.workflows.explaining import explain
     from stallscope.workflows.exporting import Export, export, tables
+    from stallscope.workflows.regression.bisect_api import bisect
+    from stallscope.workflows.regression.gating import gate
     from stallscope.workflows.roofline import roofline
     from stallscope.workflows.storage import storage
     from stallscope.workflows.tracing import trace
@@ -30,11 +33,13 @@ if TYPE_CHECKING:
     from stallscope.workflows.watch.api import watch
 
 __all__ = [
+    "Bisection",
     "Comparison",
     "Diagnosis",
     "Experiment",
     "Export",
     "Finding",
+    "Gate",
     "InputError",
     "Interrupted",
     "Load",
@@ -48,12 +53,14 @@ __all__ = [
     "Tuning",
     "analyse",
     "bench",
+    "bisect",
     "compare",
     "diagnose",
     "dry_run",
     "experiment",
     "explain",
     "export",
+    "gate",
     "roofline",
     "storage",
     "tables",
@@ -70,6 +77,7 @@ _HOMES = {
     "diagnosis.storage": ("Storage",),
     "diagnosis.trace.results": ("TraceDiagnosis",),
     "comparison.experiment_results": ("Experiment",),
+    "comparison.regression_results": ("Bisection", "Gate"),
     "comparison.results": ("Comparison",),
     "errors": ("InputError", "Interrupted", "ServerError", "StallscopeError"),
     "load.options": ("Load",),
@@ -80,6 +88,8 @@ _HOMES = {
     "workflows.experiment.api": ("dry_run", "experiment"),
     "workflows.explaining": ("explain",),
     "workflows.exporting": ("Export", "export", "tables"),
+    "workflows.regression.bisect_api": ("bisect",),
+    "workflows.regression.gating": ("gate",),
     "workflows.roofline": ("roofline",),
     "workflows.storage": ("storage",),
     "workflows.tracing": ("trace",),

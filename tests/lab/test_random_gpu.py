@@ -56,7 +56,9 @@ def test_no_slowdown_is_healthy_at_any_level_and_the_gains_are_near(stored):
 
 
 def test_a_missing_graph_has_a_remedy_with_its_flag(stored):
-    (remedy,) = (r for r in diagnosed(stored, "vllm-gpu-7068").remedies if r.cause == "launch-bound")
+    (remedy,) = (
+        r for r in diagnosed(stored, "vllm-gpu-7068").remedies if r.cause == "launch-bound"
+    )
     assert [change.drop for change in remedy.changes] == [("--max-cudagraph-capture-size",)]
 
 

@@ -10,7 +10,7 @@ import gguf
 import pytest
 import tomli_w
 
-from stallscope import Load, analyse, diagnose, experiment
+from stallscope import Load, analyse, bisect, diagnose, experiment
 from stallscope.lab.downloads import fetch_gguf, fetch_llama_server
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.servers import free_port
@@ -53,3 +53,13 @@ def test_too_many_threads_are_found_fixed_and_proved():
     assert proof.command.endswith("--threads 1")
     assert analyse("run").proof == proof
     assert "The command to use" in Path("run/report.html").read_text()
+
+
+def test_bisect_finds_too_many_threads_among_harmless_flags():
+    url, command = server("-c", 512, "-np", 1, "-t", 1)
+    good = ["taskset", "-c", str(spare_cpu()), *command]
+    bad = ["LLAMA_LOG_PREFIX=1", *good[:-1], "64", "--top-k", "7", "--no-mmap"]
+    load = Load(requests=3, warmup=0, input_tokens=2, output_tokens=3, endpoint="completions")
+    result = bisect(url, load, good=good, bad=bad, html=False)
+    assert result.culprits[0].change == "-t 64"
+    assert "-t 1" in result.mended and "-t 64" not in result.mended

@@ -91,7 +91,8 @@ def _for_api(options: dict[str, Any]) -> dict[str, Any]:
 def _check_after_dashes(command: list[str]) -> None:
     """A stray word, as in `--concurrency 1 4`, must not be run as a program."""
     if sys.argv[-len(command) - 1 :] != ["--", *command]:
-        raise InputError(f"unexpected argument {command[0]!r}; a server's command goes after the URL and --")
+        where = "a server's command goes after --, and its URL before"
+        raise InputError(f"unexpected argument {command[0]!r}; {where}")
 
 
 def _read_api_key(variable: str) -> str:

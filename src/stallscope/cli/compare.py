@@ -11,19 +11,18 @@ from stallscope.errors import InputError
 
 _GATES = ("slower", "inconclusive")
 _FAIL_ON = "Exit 1 if B fails requests or is slower at any load; or also if not ruled out."
-_MARKDOWN = switch("--markdown", "Print Markdown, for a pull request.")
 
 
 @takes(
     argument("a", Path, "A", "A run, or a directory of runs: the baseline."),
     argument("b", Path, "B", "The same, with the change."),
-    option("--metric", str, "NAME", "What the verdict is about.", default="e2e_ms"),
+    o.METRIC,
     option("--margin", float, "PERCENT", "A difference within this is `same`.", default=2.0),
     option(
         "--intended", list[str], "NAME", "A condition that was meant to differ. May be repeated."
     ),
     option("--fail-on", str, "|".join(_GATES), _FAIL_ON, choices=_GATES),
-    _MARKDOWN,
+    o.MARKDOWN,
     o.JSON,
     o.DOCUMENTS_OUT,
     o.NO_HTML,
@@ -48,7 +47,7 @@ def compare(json: bool, markdown: bool, fail_on: str | None = None, **given: Any
     o.launch("In place of the plan's."),
     switch("--dry-run", "Check the plan, and show its schedule and length."),
     *o.CREDENTIALS,
-    _MARKDOWN,
+    o.MARKDOWN,
     o.JSON,
     o.out("A new directory, or this plan's, to resume it."),
     o.NO_HTML,

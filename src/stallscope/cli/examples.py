@@ -46,6 +46,14 @@ EXAMPLES = {
         "stallscope compare before/ after/",
         "stallscope compare before/ after/ --fail-on slower --markdown",
     ),
+    "bisect": (
+        f"stallscope bisect {_URL} --good 'vllm serve M' --bad 'vllm serve M -O0 --dtype half'",
+        f"stallscope bisect {_URL} --over 0.26,0.30,0.36 --bad 'env-{{}}/bin/vllm serve M'",
+    ),
+    "gate": (
+        f"stallscope gate {_URL} http://127.0.0.1:8001",
+        f"stallscope gate {_URL} http://127.0.0.1:8001 --start-b 'vllm serve M --port 8001'",
+    ),
     "experiment": (
         "stallscope experiment plan.toml --dry-run",
         "stallscope experiment plan.toml --out trials/",

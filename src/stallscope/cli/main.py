@@ -12,6 +12,7 @@ from stallscope.cli.compare import compare, experiment
 from stallscope.cli.files import explain, roofline, storage, trace
 from stallscope.cli.help_format import App
 from stallscope.cli.lab import demo, lab
+from stallscope.cli.regression import bisect, gate
 from stallscope.cli.runs import export, report, schema
 from stallscope.cli.servers import bench, diagnose, doctor, watch
 from stallscope.cli.signals import end_cleanly_on_signals
@@ -20,6 +21,7 @@ from stallscope.cli.tune import tune
 app = App()
 for command in (
     *(diagnose, bench, watch, doctor, explain, report, export, compare, experiment),
+    *(bisect, gate),
     *(trace, roofline, storage, schema, demo),
 ):
     app.command()(command)

@@ -29,6 +29,8 @@ READY_TIMEOUT = inside(
 )
 RAY = option("--ray", str, "ADDRESS|local", "Spread the work over this Ray cluster.")
 JSON = switch("--json", "Print one JSON document and nothing else.")
+MARKDOWN = switch("--markdown", "Print Markdown, for a pull request.")
+METRIC = option("--metric", str, "NAME", "What the verdict is about.", default="e2e_ms")
 OUT = out("A new or empty directory.")
 DOCUMENTS_OUT = option("--out", Path, "DIR", "Write report.md and report.html there.")
 NO_HTML = switch("--no-html", "Do not write report.html.")

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 GATE_FAILED = 1
 BAD_INPUT = 2
 SERVER_FAILED = 3
+# What `git bisect run` takes for a commit that cannot be tested.
+UNTESTABLE = 125
 INTERRUPTED = 130
 
 _NOT_ASCII = re.compile(r"[^\x00-~]+")

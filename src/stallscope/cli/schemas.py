@@ -2,6 +2,7 @@
 
 from stallscope.cli.json_output import NoRun
 from stallscope.comparison.experiment_results import DryRun, Experiment, ProvedDiagnosis
+from stallscope.comparison.regression_results import Bisection, Gate
 from stallscope.comparison.results import Comparison
 from stallscope.diagnosis.results import Diagnosis, Measurement
 from stallscope.diagnosis.storage import Storage
@@ -18,6 +19,7 @@ from stallscope.workflows.exporting import Export
 
 OUTPUTS: dict[str, tuple[type, ...]] = {
     "bench": (Measurement, NoRun),
+    "bisect": (Bisection, NoRun),
     "compare": (Comparison,),
     # Interrupted, it prints the diagnosis that it was at.
     "demo": (DemoResult, Diagnosis, NoRun),
@@ -26,6 +28,7 @@ OUTPUTS: dict[str, tuple[type, ...]] = {
     "experiment": (Experiment, DryRun, NoRun),
     "explain": (Diagnosis,),
     "export": (Export, NoRun),
+    "gate": (Gate, NoRun),
     "lab run": (Scorecard, NoRun),
     "lab random": (Scorecard, NoRun),
     "lab score": (Scorecard,),

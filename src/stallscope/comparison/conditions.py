@@ -6,10 +6,12 @@ from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 
+from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.diagnosis.results import Diagnosis
 from stallscope.run.manifest import Workload
 from stallscope.run.probe_tables import KernelWindow, Pause, PauseKind
 from stallscope.run.reader import Run
+from stallscope.run.tables import TrialRound
 from stallscope.signals.settings import every_setting
 from stallscope.timeline.state import State
 
@@ -18,11 +20,17 @@ Conditions = dict[str, str | float]
 LOAD = "load."
 OUTPUT_LENGTH, PROMPT_LENGTH = "real.output_tokens", "real.prompt_tokens"
 
-_UNSET = "-"
+TEMPLATE_LENGTH, WEIGHT_BITS = "server.template_tokens", "server.weight_bits"
+GRAPH_SHARE = "kernel.full_graph_share"
+UNSET = "-"
+
+_NAMED_KERNELS = ("attention", "experts")
 # How far a measured condition may differ: by a share of itself, or by an amount.
 _TOLERANCES = {
     OUTPUT_LENGTH: (0.02, 0.0),
     PROMPT_LENGTH: (0.05, 1.0),
+    TEMPLATE_LENGTH: (0.05, 1.0),
+    GRAPH_SHARE: (0.0, 0.1),
     "real.failed_share": (0.0, 0.0),
     "cache.prefix_hit_share": (0.0, 0.1),
     "cache.page_gib": (0.5, 0.0),
@@ -39,10 +47,15 @@ class Difference(msgspec.Struct, frozen=True):
     intended: bool
 
 
-def conditions_of(run: Run, diagnosis: Diagnosis) -> Conditions:
+def conditions_of(run: Run, diagnosis: Diagnosis, seen: LoadEvidence | None) -> Conditions:
     every = (*_load(run.manifest.workload), *_real(diagnosis), *_server(run))
-    every += (*_caches(run, diagnosis), *_observers(run, diagnosis))
+    every += (*_caches(run, diagnosis), *_observers(run, diagnosis), *_in_use(seen))
     return {name: value for name, value in every if value is not None}
+
+
+def option_name(name: str) -> str:
+    """The condition that a flag's long name, or a variable, goes by."""
+    return f"setting.{name.lstrip('-').replace('-', '_')}"
 
 
 def differences(
@@ -50,7 +63,7 @@ def differences(
 ) -> tuple[Difference, ...]:
     found = []
     for name in dict.fromkeys(name for conditions in (*a, *b) for name in conditions):
-        sides = [[conditions.get(name, _UNSET) for conditions in side] for side in (a, b)]
+        sides = [[conditions.get(name, UNSET) for conditions in side] for side in (a, b)]
         if texts := (_measured(name, sides) if name in _TOLERANCES else _stated(sides)):
             found.append(Difference(name, *texts, intended=is_among(name, intended)))
     return tuple(found)
@@ -87,7 +100,9 @@ def _load(workload: Workload) -> _Named:
     for spec in workload.classes:
         prefix = f"{LOAD}{spec.name}." if spec.name else LOAD
         fields = msgspec.structs.asdict(spec) | {"name": None, "requests": None}
-        fields["sampling"] = ", ".join(f"{k}={v}" for k, v in sorted(spec.sampling.items())) or None
+        # The value of a field that may hold text is not stored.
+        given = (k if v is None else f"{k}={v}" for k, v in sorted(spec.sampling.items()))
+        fields["sampling"] = ", ".join(given) or None
         fields["dataset"] = spec.dataset and f"{spec.dataset.name} ({spec.dataset.crc32:08x})"
         yield from ((prefix + name, _text(value)) for name, value in fields.items())
 
@@ -109,10 +124,28 @@ def _server(run: Run) -> _Named:
     yield "server.url", server.url
     yield "server.model", manifest.workload.model
     yield "server.weight_bytes", server.weight_bytes and f"{server.weight_bytes:.0f}"
+    yield from ((f"version.{name}", version) for name, version in server.libraries.items())
+    if dense := manifest.model and manifest.model.dense:
+        yield WEIGHT_BITS, f"{8 * dense.value_bytes / max(dense.parameters, 1):.1f}"
+    for one in server.options or ():
+        yield option_name(one.name), "set" if one.value is None else one.value or "on"
     yield from ((f"setting.{name}", value) for name, value in every_setting(run).items())
     for name in ("system", "cpu_model", "cpus", "gpus"):
         value = getattr(manifest.hardware, name)
         yield f"host.{name}", (", ".join(value) or None) if name == "gpus" else str(value)
+
+
+def _in_use(seen: LoadEvidence | None) -> _Named:
+    """What the steps and the trials showed of the server."""
+    if not seen:
+        return
+    yield TEMPLATE_LENGTH, seen.account.template_tokens if seen.run.tables[TrialRound] else None
+    if (probed := seen.probed) and probed.device and (launches := probed.steps.launches):
+        in_graph = launches.full_graph[probed.during & probed.batches.decoding]
+        yield GRAPH_SHARE, float(in_graph.mean()) if len(in_graph) else None
+    if kernels := probed and probed.slowdown.kernels:
+        for kind, names in kernels.by_class().items():
+            yield f"kernel.{kind}", kernels.longest(names) if kind in _NAMED_KERNELS else None
 
 
 def _caches(run: Run, diagnosis: Diagnosis) -> _Named:

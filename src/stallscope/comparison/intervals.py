@@ -31,6 +31,8 @@ _TREND_SAFETY_FACTOR = 1.5
 _CONFOUNDED = 0.5
 # A trend is fitted to the runs if there are this many beyond one for each group.
 _SPARE_FOR_TREND = 4
+# The bounds for any look are tightest after about eight times so many values.
+_PRIOR_VALUES = 3
 
 
 @dataclass(frozen=True)
@@ -199,3 +201,18 @@ def _over_runs(
     error = max(run_sd * float(np.linalg.norm(weights @ inverse)), _MIN_ERROR)
     centre, half = float(weights @ inverse @ values), t_quantile(freedom, confidence) * error
     return centre - half, centre + half, run_sd
+
+
+def at_any_look(values: Sequence[float], confidence: float) -> Estimate:
+    """The mean, with bounds that hold after every further value at once.
+
+    It is the confidence sequence of the t-test with a normal prior on the effect's size, which
+    needs no known variance (Lai, 1976).
+    """
+    count, mean = len(values), float(np.mean(values))
+    spread = count + _PRIOR_VALUES
+    limit = spread * (1 - ((1 - confidence) ** 2 * _PRIOR_VALUES / spread) ** (1 / count))
+    if limit >= count:
+        return Estimate(mean)
+    half = max(float(np.std(values)) * math.sqrt(limit / (count - limit)), _MIN_ERROR)
+    return Estimate(mean, mean - half, mean + half)

@@ -6,6 +6,7 @@ import msgspec
 
 from stallscope.comparison.conditions import Difference
 from stallscope.comparison.failures import SideFailures
+from stallscope.timeline.budget import Phase
 
 
 class Verdict(StrEnum):
@@ -54,11 +55,28 @@ class BudgetMove(msgspec.Struct, frozen=True):
     b_ms: float
 
 
+class Explained(msgspec.Struct, frozen=True):
+    """A term of the mean request, with its `share` of the change from A to B.
+
+    A term of a step has a `phase`, and is priced at A's number of steps. One that `is_more_work`
+    has what B's further or larger steps take. `difference` is a name among `differences`.
+    """
+
+    term: str
+    phase: Phase | None
+    is_more_work: bool
+    a_ms: float
+    b_ms: float
+    share: float
+    cause: str | None
+    difference: str | None
+
+
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     """`metrics` are geometric means over the stages.
 
     `regression`: at some load B is slower, or more of its requests fail.
-    `failures` are A's and B's.
+    `failures` are A's and B's. `unexplained_share` is what `explanation` leaves of the change.
     """
 
     verdict: Verdict
@@ -74,5 +92,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     metrics: dict[str, Ratio]
     stages: tuple[StageComparison, ...]
     budget: tuple[BudgetMove, ...]
+    explanation: tuple[Explained, ...] = ()
+    unexplained_share: float = 1.0
     differences: tuple[Difference, ...]
     warnings: tuple[str, ...]

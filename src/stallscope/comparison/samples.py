@@ -7,6 +7,7 @@ import numpy as np
 from stallscope.comparison.conditions import Conditions, conditions_of
 from stallscope.comparison.intervals import Observation
 from stallscope.comparison.metrics import Served
+from stallscope.comparison.parts import Parts, parts_of
 from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.results import Diagnosis
 from stallscope.engines.engine import Signal
@@ -52,6 +53,7 @@ class RunSample:
     stages: tuple[StageSample, ...]
     conditions: Conditions
     reported: dict[str, str]
+    parts: Parts
 
 
 def sample_run(run: Run, name: str) -> RunSample:
@@ -83,9 +85,8 @@ def sample_run(run: Run, name: str) -> RunSample:
                 memory=_memory(run, ok, metrics, diagnosis) if len(ok) else {},
             )
         )
-    return RunSample(
-        diagnosis, tuple(stages), conditions_of(run, diagnosis), reported_settings(run)
-    )
+    conditions, parts = conditions_of(run, diagnosis, analysis.seen), parts_of(analysis, diagnosis)
+    return RunSample(diagnosis, tuple(stages), conditions, reported_settings(run), parts)
 
 
 def _memory(run: Run, ok: Requests, metrics: Metrics, diagnosis: Diagnosis) -> dict[str, float]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from stallscope.comparison.conditions import option_name
 from stallscope.comparison.samples import RunSample
 from stallscope.engines.catalogue import engine_named
+from stallscope.engines.defaults import defaults_of
 from stallscope.run.experiment import Check, Standing, Trial, VariantSpec
 
 # These are reported in the unit of their flags.
@@ -41,4 +43,6 @@ def intended_conditions(spec: VariantSpec, own: RunSample) -> list[str]:
     engine = engine_named(own.diagnosis.engine)
     names = [engine.knobs.shown_by.get(flag) for flag in spec.flags]
     names += [engine.flags.get(flag) for flag in spec.flags]
-    return [*spec.intended, *spec.variables, *(f"setting.{name}" for name in names if name)]
+    long_names = defaults_of(engine.name).names
+    options = [option_name(long_names.get(one, one)) for one in (*spec.flags, *spec.variables)]
+    return [*spec.intended, *spec.variables, *options, *(f"setting.{n}" for n in names if n)]

@@ -5,6 +5,7 @@ from statistics import geometric_mean
 
 from stallscope.comparison import sentences
 from stallscope.comparison.conditions import Difference, differences
+from stallscope.comparison.explanation import build
 from stallscope.comparison.failures import fails_more, failures_in
 from stallscope.comparison.intervals import ASSUMED_SD, MIN_BLOCKS
 from stallscope.comparison.metrics import Criterion, of_known
@@ -18,6 +19,7 @@ Side = Sequence[RunSample]
 _SAME_ANSWERS, _SAME_PROMPTS = 1.05, 1.25
 _WHOLE_REQUESTS = ("e2e_ms", "e2e_p99_ms")
 _MIN_BUDGET_SHARE = 0.001
+_CHANGED = {Verdict.FASTER, Verdict.SLOWER}
 
 
 def compare_sides(a: Side, b: Side, criterion: Criterion, intended: Collection[str]) -> Comparison:
@@ -44,9 +46,13 @@ def compare_sides(a: Side, b: Side, criterion: Criterion, intended: Collection[s
         unfair := next(_unfairness(matched, differing, criterion), None)
     ):
         verdict, summary, needed = Verdict.INCONCLUSIVE, f"{unfair} {summary}", None
+    # A change that may be noise has no explanation.
+    changed = judge("e2e_ms", metrics.get("e2e_ms"), criterion.margin) in _CHANGED
+    explanation = build.explain(a, b, differing) if changed and not survivor_biased else ()
+    why = build.sentence(explanation, differing) if criterion.metric == "e2e_ms" else ""
     return Comparison(
         verdict=verdict,
-        summary=f"{sentences.failures(*failures, stages)} {summary}".lstrip(),
+        summary=f"{sentences.failures(*failures, stages)} {summary} {why}".strip(),
         failures=failures,
         metric=criterion.metric,
         margin=criterion.margin,
@@ -58,6 +64,8 @@ def compare_sides(a: Side, b: Side, criterion: Criterion, intended: Collection[s
         metrics=metrics,
         stages=stages,
         budget=_budget_moves(a, b),
+        explanation=explanation,
+        unexplained_share=1 - sum(term.share for term in explanation),
         differences=differing,
         warnings=tuple(_warnings(a, b, stages, differing, criterion)),
     )
@@ -65,7 +73,7 @@ def compare_sides(a: Side, b: Side, criterion: Criterion, intended: Collection[s
 
 def overall_verdict(verdicts: Sequence[Verdict]) -> Verdict:
     seen = set(verdicts)
-    if len(changed := seen & {Verdict.FASTER, Verdict.SLOWER}) == 1:
+    if len(changed := seen & _CHANGED) == 1:
         return changed.pop()
     return Verdict.SAME if seen == {Verdict.SAME} else Verdict.INCONCLUSIVE
 

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
 from pathlib import PurePath
 
 from stallscope.engines.catalogue import WITH_METRICS
@@ -53,7 +54,11 @@ def apply_change(command: Sequence[str], change: Change) -> tuple[str, ...]:
         index
         for name, _, span in parse_flags(words, knobs)
         if name in gone or name.partition(".")[0] in gone
-        for index in span
+        # With the further numbers of a flag that takes a list.
+        for index in (
+            *span,
+            *takewhile(lambda n: words[n].isdecimal(), range(span.stop, len(words))),
+        )
     }
     words = [*wrapper, *(w for index, w in enumerate(words) if index not in indices), *change.flags]
     missing = dict(change.env)

@@ -28,6 +28,12 @@ def waterfall(name: str, amounts: Sequence[float]) -> list[Bar]:
     return [Bar([part]) for part in _end_to_end(((name, a) for a in amounts), sum(amounts) or 1)]
 
 
+def spans(each: Sequence[tuple[str, float, float]]) -> list[Bar]:
+    """Each has a name and two ends, in either order. The farthest end fills the width."""
+    width = max(end for _, *ends in each for end in ends) or 1
+    return [Bar([(name, max(min(a, b), 0) / width, max(a, b, 0) / width)]) for name, a, b in each]
+
+
 def changes(amounts: Sequence[tuple[str, float]]) -> list[Bar]:
     """To the left or right of a line at zero."""
     width = 2 * max(abs(amount) for _, amount in amounts) or 1

@@ -15,6 +15,7 @@ from stallscope.run.stored import command_of, read_document, read_manifest, read
 EXPERIMENT_COMMAND = "experiment"
 BASELINE = "baseline"
 # In the run of `diagnose --prove`.
+BISECT_COMMAND, BISECT_FILE = "bisect", "bisect.json"
 PROOF_FILE = "proof.json"
 
 
@@ -45,6 +46,14 @@ class VariantSpec(msgspec.Struct, frozen=True):
     variables: tuple[str, ...]
     # Other conditions that the variant is meant to change.
     intended: tuple[str, ...]
+
+
+class BisectManifest(msgspec.Struct, frozen=True, kw_only=True):
+    """`digest` identifies the commands and the load."""
+
+    format_version: int = FORMAT_VERSION
+    command: str = BISECT_COMMAND
+    digest: str
 
 
 class ExperimentManifest(msgspec.Struct, frozen=True, kw_only=True):

@@ -134,6 +134,8 @@ class Server(msgspec.Struct, frozen=True):
     in_effect: tuple[Setting, ...] = ()
     # None if its command line was not seen.
     options: tuple[Option, ...] | None = None
+    # The versions of its libraries and of the GPU's driver.
+    libraries: dict[str, str] = {}
 
 
 class CpuPeaks(msgspec.Struct, frozen=True):

@@ -13,8 +13,9 @@ import msgspec
 
 from stallscope.engines.address import parse_address, parse_metrics_address
 from stallscope.engines.api_keys import secrets_of, server_address
+from stallscope.errors import InputError
 from stallscope.load.options import Load, PathLike
-from stallscope.run.experiment import EXPERIMENT_COMMAND, PROOF_FILE
+from stallscope.run.experiment import BISECT_COMMAND, EXPERIMENT_COMMAND, PROOF_FILE
 from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
 from stallscope.run.reader import read_run
 from stallscope.run.saved import EXPLAIN_COMMAND
@@ -146,6 +147,8 @@ def analyse(
         from stallscope.workflows.experiment.api import analyse_experiment
 
         return analyse_experiment(path, page_directory)
+    if command == BISECT_COMMAND:
+        raise InputError(f"{path} has its page from `bisect`; name one of the runs in its folders")
     if command == TUNE_COMMAND:
         from stallscope.workflows.tuning.api import analyse_tuning
 

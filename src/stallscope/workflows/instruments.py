@@ -91,7 +91,7 @@ class Instruments:
         self.missing: list[MissingSignal] = []
         self._kernels = access.kernels if access else None
         self._has_windows = engine.kernel_windows
-        self._engine_pids: list[int] = []
+        self.engine_pids: list[int] = []
         self._on_cpu = False
         self._probes: ProbeReader | None = None
         self._pollers: list[Poller] = []
@@ -105,12 +105,12 @@ class Instruments:
 
     def wrap_load_emit(self, emit: Emit) -> Emit:
         """Where the load's rows go: stacks are taken when its tokens stop."""
-        if not (self.access and self.access.deep and self._engine_pids):
+        if not (self.access and self.access.deep and self.engine_pids):
             return emit
         from stallscope.observe.deep.stacks import Stacks, StallDetector
 
         stall_detector = StallDetector(emit)
-        self._pollers.append(Stacks(self._engine_pids, stall_detector))
+        self._pollers.append(Stacks(self.engine_pids, stall_detector))
         return stall_detector.emit
 
     def start(self, emit: Emit) -> None:
@@ -162,7 +162,7 @@ class Instruments:
         self.arguments, self._on_cpu = tuple(command_line(root)), not tree.devices
         with suppress(psutil.Error, OSError):
             self.environment = psutil.Process(root).environ()
-        self.engine_cpus, self._engine_pids = frozenset(tree.engine_cpus()), tree.engine_pids()
+        self.engine_cpus, self.engine_pids = frozenset(tree.engine_cpus()), tree.engine_pids()
         if spools := find_spools(tree.members):
             self._probes = ProbeReader(spools, stacks=access.stacks)
             self._pollers.append(self._probes)
@@ -179,14 +179,14 @@ class Instruments:
             self.missing.append(
                 MissingSignal("kernels", "they need vLLM's probe and a GPU", unlock)
             )
-        if access.deep and self._engine_pids:
+        if access.deep and self.engine_pids:
             from stallscope.observe.deep.calls import CudaCalls
             from stallscope.observe.deep.sampled_stacks import SampledStacks
             from stallscope.observe.deep.switches import Switches
 
-            self._pollers += [CudaCalls(self._engine_pids), Switches(self._engine_pids)]
+            self._pollers += [CudaCalls(self.engine_pids), Switches(self.engine_pids)]
             if engine.plugin_group and not self._probes:
-                self._pollers.append(SampledStacks(self._engine_pids))
+                self._pollers.append(SampledStacks(self.engine_pids))
         elif access.deep:
             signal = "CUDA calls, scheduler switches and stacks"
             unlock = "run as root on the server's Linux host"

@@ -11,6 +11,7 @@ from stallscope.engines.discovery import Discovery
 from stallscope.engines.logs.reading import LOGGING_ENGINES, read_log
 from stallscope.engines.variables import slowing_variables
 from stallscope.errors import InputError
+from stallscope.observe.packages import loaded_versions
 from stallscope.run.manifest import Manifest, MissingSignal
 from stallscope.run.startup import LogFacts
 from stallscope.workflows.instruments import Instruments
@@ -21,7 +22,9 @@ _SIGNAL = "start-up phases"
 def with_settings(manifest: Manifest, found: Discovery, instruments: Instruments) -> Manifest:
     settings = list(found.engine.in_effect(instruments.arguments, found.model, found.fetch))
     settings += slowing_variables(instruments.environment)
-    return replace(manifest, server=replace(manifest.server, in_effect=tuple(settings)))
+    libraries = loaded_versions(instruments.engine_pids[:1])
+    server = replace(manifest.server, in_effect=tuple(settings), libraries=libraries)
+    return replace(manifest, server=server)
 
 
 def with_given_log(manifest: Manifest, log: LogFacts | None) -> Manifest:

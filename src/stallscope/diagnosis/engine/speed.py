@@ -68,7 +68,9 @@ def _likely_settings(seen: LoadEvidence, expectation: Expectation) -> list[str]:
     decode, prefill = (max(cost.slowness - 1, 0.0) for cost in seen.account.phases)
     tokens = float(prompt_sizes(seen.timeline.requests).mean())
     sequences, tried = decode_steps(seen.timeline)[1], seen.account.fields is not None
-    symptoms = Symptoms(decode, prefill, tokens, sequences, fields_tried=tried)
+    symptoms = Symptoms(
+        decode, prefill, tokens, sequences, seen.timeline.on_gpu, fields_tried=tried
+    )
     suspects = likeliest(rank_suspects(seen.run, expectation, symptoms))
     return [one.label for one in suspects[:_MOST_NAMED]]
 

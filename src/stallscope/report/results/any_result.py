@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from stallscope.comparison.experiment_results import DryRun, Experiment
+from stallscope.comparison.regression_results import Bisection, Gate
 from stallscope.comparison.results import Comparison
 from stallscope.diagnosis.overview.build import Overview
 from stallscope.diagnosis.results import Measurement
@@ -15,6 +16,7 @@ from stallscope.report.results import (
     comparison,
     experiment,
     load,
+    regression,
     roofline,
     storage,
     trace,
@@ -24,7 +26,16 @@ from stallscope.report.results import (
 from stallscope.tuning.results import Tuning
 
 Result = (
-    Measurement | TraceDiagnosis | Comparison | Experiment | Tuning | Roofline | Oversized | Storage
+    Measurement
+    | TraceDiagnosis
+    | Comparison
+    | Experiment
+    | Tuning
+    | Roofline
+    | Oversized
+    | Storage
+    | Bisection
+    | Gate
 )
 
 
@@ -46,6 +57,10 @@ def _build(result: Result | DryRun, overview: Overview | None) -> Document:
             return trace.document(result)
         case Comparison():
             return comparison.document(result)
+        case Bisection():
+            return regression.bisect_document(result)
+        case Gate():
+            return regression.gate_document(result)
         case Experiment():
             return experiment.document(result)
         case DryRun():

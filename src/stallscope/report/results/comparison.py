@@ -1,13 +1,16 @@
 """The document of `compare`, whose sections an experiment and a proof show too."""
 
 import math
+from itertools import accumulate, pairwise
 
+from stallscope.comparison.explanation.build import name_of
 from stallscope.comparison.results import Comparison, Ratio, StageComparison
 from stallscope.comparison.sentences import percent
-from stallscope.report.bars import changes, intervals
-from stallscope.report.document import Document, Section, Table, Text
+from stallscope.report.bars import changes, intervals, spans
+from stallscope.report.document import Detail, Document, Section, Table, Text
 from stallscope.report.results.latency import number
 from stallscope.signals.spread import LEAST_SAMPLES
+from stallscope.timeline.state import State
 
 _NAMES = {
     "ttft_ms": "TTFT, ms",
@@ -39,6 +42,7 @@ def document(comparison: Comparison) -> Document:
 def sections(comparison: Comparison, names: tuple[str, str], title: str = "") -> list[Section]:
     runs = len(comparison.a), len(comparison.b)
     every = [_stage(stage, names, title, runs) for stage in comparison.stages]
+    every += [_waterfall(comparison, names, title)] if comparison.explanation else []
     if moves := comparison.budget[:_MAX_MOVES]:
         rows = [
             (f"{m.phase} {m.state}", number(m.a_ms), number(m.b_ms), f"{m.b_ms - m.a_ms:+.1f}")
@@ -46,12 +50,45 @@ def sections(comparison: Comparison, names: tuple[str, str], title: str = "") ->
         ]
         bars = changes([(move.state, move.b_ms - move.a_ms) for move in moves])
         table = Table(("Milliseconds of a request", *names, "Change"), rows, bars)
-        every.append(Section(f"{title}How the budget moved", [table]))
+        detail = Detail.FULL if comparison.explanation else Detail.BRIEF
+        every.append(Section(f"{title}How the budget moved", [table], detail=detail))
     if comparison.differences:
         differing = [(d.name, d.a, d.b, "intended" * d.intended) for d in comparison.differences]
         table = Table(("Condition", *names, ""), sorted(differing, key=lambda row: row[-1]))
         every.append(Section(f"{title}What differs", [table]))
     return every
+
+
+def _waterfall(comparison: Comparison, names: tuple[str, str], title: str) -> Section:
+    """From A's mean request to B's."""
+    terms = comparison.explanation
+    change_ms = (terms[0].b_ms - terms[0].a_ms) / terms[0].share
+    a_ms = sum(move.a_ms for move in comparison.budget)
+    shares = [*(term.share for term in terms), comparison.unexplained_share]
+    ends_ms = list(accumulate((share * change_ms for share in shares), initial=a_ms))
+    labels = [
+        *((name_of(t), t.difference or "", t.cause or "") for t in terms),
+        ("the rest", "", ""),
+    ]
+    rows = [
+        (names[0], "", "", number(a_ms), ""),
+        *(
+            (*label, f"{s * change_ms:+,.1f}", f"{s:.0%}")
+            for label, s in zip(labels, shares, strict=True)
+        ),
+        (names[1], "", "", number(ends_ms[-1]), ""),
+    ]
+    whole, moved = State.COMPUTING.value, State.SLOW_STEPS.value
+    steps = [(moved, *span) for span in pairwise(ends_ms)]
+    table = Table(
+        ("Term", "Difference", "Cause", "ms", "Share"),
+        rows,
+        spans([(whole, 0.0, a_ms), *steps, (whole, 0.0, ends_ms[-1])]),
+        bar_legend=False,
+        text_columns=3,
+        brief_rows=[*range(min(len(terms), _MAX_MOVES) + 1), len(rows) - 2, len(rows) - 1],
+    )
+    return Section(f"{title}Where the change is", [table])
 
 
 def _stage(

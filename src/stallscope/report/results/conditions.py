@@ -26,6 +26,7 @@ def _of_a_load(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "Server", " ".join(filter(None, (server.engine, server.version)))
     if server.ready_after_s:
         yield "Started", f"by stallscope, and ready after {server.ready_after_s:.1f} s"
+    yield "Libraries", _pairs(server.libraries)
     yield "Model", workload.model
     yield "Settings", _pairs(server.settings)
     memory = f"{hardware.memory_bytes / 2**30:.0f} GiB"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stallscope.diagnosis.engine.step_costs import ChangedSetting, StepTerm
 from stallscope.diagnosis.results import Diagnosis
-from stallscope.report.bars import Bar
+from stallscope.report import bars
 from stallscope.report.document import Detail, Section, Table
 from stallscope.timeline.budget import Phase
 from stallscope.timeline.state import State
@@ -36,8 +36,6 @@ def _waterfall(title: str, terms: Sequence[StepTerm]) -> Section:
         start = spans[-1][2]
         spans.append((State.SLOW_STEPS.value, start, start + one.ms - (one.expected_ms or 0.0)))
     spans.append((State.COMPUTING.value, 0.0, total))
-    width = max(end for *_, end in spans)
-    bars = [Bar([(name, max(min(a, b), 0) / width, max(a, b, 0) / width)]) for name, a, b in spans]
     each = [
         (one.term, *(f"{ms or 0:,.2f}" for ms in (one.floor_ms, one.expected_ms, one.ms)))
         for one in terms
@@ -52,7 +50,7 @@ def _waterfall(title: str, terms: Sequence[StepTerm]) -> Section:
     table = Table(
         ("Term", "Floor", "Expected", "Measured"),
         rows,
-        bars,
+        bars.spans(spans),
         bar_legend=False,
         bar_characters=_BAR_CHARACTERS,
         brief_rows=[0, 1, *large, len(rows) - 1],

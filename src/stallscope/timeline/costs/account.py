@@ -29,7 +29,8 @@ from stallscope.timeline.waste.prefix_misses import PrefixReuse
 @dataclass(frozen=True)
 class Account:
     """`phases` are the decode step and the prefill as they ran, and `left` without the losses that
-    trials and stacks timed. `expectation` may be the reason why there is none.
+    trials and stacks timed. `expectation` may be the reason why there is none. `before` is the
+    timeline before any of this was booked.
     """
 
     expectation: Expectation | str
@@ -40,6 +41,7 @@ class Account:
     template_tokens: float
     excess: Excess | None
     samples: Samples | None
+    before: RequestTimeline
 
     @property
     def field_state(self) -> State | None:
@@ -82,7 +84,7 @@ def account_for_steps(
         timeline = with_template(timeline, template, shape.computed, expectation, shape.step)
     phases = cost_phases(first, first, expectation, shape, code)
     longest = float(template.max())
-    return timeline, Account(found, phases, left, fields, costs, longest, excess, samples)
+    return timeline, Account(found, phases, left, fields, costs, longest, excess, samples, first)
 
 
 def _shape(

@@ -27,7 +27,7 @@ _FOR_HOST, _FOR_OTHER_REFERENCE, _FOR_DISTURBED = 1.3, 1.5, 1.6
 _DISTURBED_SHARE = 0.1
 _LINK_BYTES_PER_S = 4e9
 _HOT_SHARE = 0.1
-_IN_STACKS = (Kind.DEBUG, Kind.GRAMMAR, Kind.KV_TRANSFER, Kind.SAMPLING)
+IN_STACKS = (Kind.DEBUG, Kind.GRAMMAR, Kind.KV_TRANSFER, Kind.SAMPLING)
 
 STATES = {
     Kind.DEBUG: State.DEBUGGING,
@@ -129,10 +129,11 @@ def _symptoms(
         prefill=max(prefill.slowness - 1, 0.0),
         prompt_tokens=float(np.nan_to_num(timeline.requests.prompt_tokens).mean()),
         sequences=decode_steps(timeline)[1],
+        on_gpu=timeline.on_gpu,
         on_device=worst.on_device,
         attention=(worst if "attention" in worst.terms_s else decode).excess_in("attention"),
         over_link=over_link,
-        cleared=_IN_STACKS if code and not worst.on_device else (),
+        cleared=IN_STACKS if code and not worst.on_device else (),
         hot=" ".join(one.function.lower() for one in hot if not worst.on_device),
         fields_tried=seen.fields is not None,
         oversubscribed=timeline.busy_share(State.OVERSUBSCRIBED) >= _DISTURBED_SHARE,

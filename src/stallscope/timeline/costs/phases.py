@@ -145,7 +145,13 @@ def _beside_gpu(
         {n: kernels.as_ran_s(own) for n, own in kernels.by_class().items()} if kernels else {}
     )
     terms_s = _scaled(by_class, device_s, "device")
-    for term, host_s in _scaled(by_code, seconds - device_s, "host").items():
+    # The engine's ordinary work overlaps the device's, so what it waited for is foreign code first.
+    own = {term: s for term, s in by_code.items() if term in tuple(Stage)}
+    foreign = {term: s for term, s in by_code.items() if s and term not in own}
+    share = float(ratio(sum(foreign.values()), sum(by_code.values())))
+    foreign_s = min(share * seconds, seconds - device_s)
+    waited_s = _scaled(own, seconds - device_s - foreign_s, "host")
+    for term, host_s in (_scaled(foreign, foreign_s, "host") | waited_s).items():
         terms_s[term] = terms_s.get(term, 0.0) + host_s
     return terms_s
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.defaults import differing, same_value
@@ -62,6 +62,7 @@ class Symptoms:
     prefill: float
     prompt_tokens: float
     sequences: float
+    on_gpu: bool
     on_device: bool | None = None
     attention: float | None = None
     over_link: bool | None = None
@@ -92,11 +93,8 @@ def rank_suspects(run: Run, expectation: Expectation, seen: Symptoms) -> list[Su
     manifest = run.manifest
     logged = (*(manifest.log.settings if manifest.log else ()), *manifest.server.in_effect)
     slowing = {one.name for one in logged if one.may_slow}
-    found = [
-        Suspect(str(one), _kind(one, seen), _first_score(one, slowing, expectation, seen), one)
-        for one in changed_in(run)
-        if str(one) not in expectation.reference.options and _can_act(one, expectation.model)
-    ]
+    own = [one for one in changed_in(run) if str(one) not in expectation.reference.options]
+    found = _of_options(own, slowing, expectation.model, seen)
     kinds = {one.kind for one in found}
     for setting in logged:
         kind = kind_of(setting.name)
@@ -108,10 +106,28 @@ def rank_suspects(run: Run, expectation: Expectation, seen: Symptoms) -> list[Su
         found.append(Suspect("weights in the host's memory", Kind.OFFLOAD, _SCORES[Kind.OFFLOAD]))
     if seen.oversubscribed:
         found.append(SPINNING)
-    scored = (
-        Suspect(one.label, one.kind, one.score * _fit(one, expectation, seen), one.option)
-        for one in found
-    )
+    return _ranked(found, seen)
+
+
+def rank_options(
+    options: Sequence[Option], model: ModelShape | None, seen: Symptoms
+) -> list[Suspect]:
+    """Where another server is the reference, these are all in which the two differ."""
+    return _ranked(_of_options(options, (), model, seen), seen)
+
+
+def _of_options(
+    options: Sequence[Option], slowing: Collection[str], model: ModelShape | None, seen: Symptoms
+) -> list[Suspect]:
+    return [
+        Suspect(str(one), _kind(one, seen), _first_score(one, slowing, seen), one)
+        for one in options
+        if not model or _can_act(one, model)
+    ]
+
+
+def _ranked(found: Sequence[Suspect], seen: Symptoms) -> list[Suspect]:
+    scored = (replace(one, score=one.score * _fit(one, seen)) for one in found)
     return sorted((one for one in scored if one.score > 0), key=lambda one: -one.score)
 
 
@@ -143,12 +159,10 @@ def _kind(option: Option, seen: Symptoms) -> Kind:
     return Kind.CHUNKS if is_chunk else kind_of(option.name)
 
 
-def _first_score(
-    option: Option, slowing: Collection[str], expectation: Expectation, seen: Symptoms
-) -> float:
+def _first_score(option: Option, slowing: Collection[str], seen: Symptoms) -> float:
     kind, value = _kind(option, seen), option.value or ""
     if kind is Kind.CHUNKS and value.isdecimal():
-        limits = _FEW_TOKENS_ON_GPU if expectation.reference.on_gpu else _FEW_TOKENS_ON_CPU
+        limits = _FEW_TOKENS_ON_GPU if seen.on_gpu else _FEW_TOKENS_ON_CPU
         fits = _splits_prompts(option, seen) and seen.prefill >= seen.decode / 2
         return fits * next((score for few, score in limits if int(value) < few), 1.5)
     # Most likely the engine would have turned it on too.
@@ -159,12 +173,12 @@ def _first_score(
     return _SCORES.get(kind, 0.0) + (option.name in slowing) + 1.5 * in_stacks
 
 
-def _fit(one: Suspect, expectation: Expectation, seen: Symptoms) -> float:
+def _fit(one: Suspect, seen: Symptoms) -> float:
     """Above 1 where the excess lies just where this kind acts, and below where it does not."""
     kind, fit = one.kind, 1.0
     if kind in seen.cleared and not is_native(one.label):
         return 0.0
-    if kind in (Kind.OFFLOAD, Kind.GRAPHS) and not expectation.reference.on_gpu:
+    if kind in (Kind.OFFLOAD, Kind.GRAPHS) and not seen.on_gpu:
         return 0.0
     # Where the device was timed, launching kernel by kernel is booked already.
     if kind is Kind.GRAPHS and (seen.on_device is not None or _has_graphs(one, seen)):

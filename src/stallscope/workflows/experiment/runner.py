@@ -17,6 +17,7 @@ from stallscope.experiments.plan import Plan, Variant
 from stallscope.run.documents import replace_file
 from stallscope.run.experiment import (
     BASELINE,
+    BisectManifest,
     ExperimentManifest,
     Trial,
     is_experiment,
@@ -108,7 +109,7 @@ class ExperimentRunner:
 
 
 def unfinished_or_new(
-    manifest: ExperimentManifest | TuningManifest, is_done: Callable[[Path], bool]
+    manifest: ExperimentManifest | TuningManifest | BisectManifest, is_done: Callable[[Path], bool]
 ) -> Path:
     """Where runs go by default: the newest of the same plan or search, unless that is done."""
     new = new_run_path()

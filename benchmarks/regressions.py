@@ -1,0 +1,103 @@
+"""Scores `compare`'s explanation, `bisect` and `gate` on real llama.cpp.
+
+python benchmarks/regressions.py explain OUT_DIR CASES_DIR [PAIRS]   # of `lab random --only option`
+python benchmarks/regressions.py bisect OUT_DIR CASES_DIR [SEARCHES]
+python benchmarks/regressions.py gate [TRIES]
+
+A bad command has one slowdown of those cases, and harmless settings from decoys of the same load.
+"""
+
+import itertools
+import sys
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+from stallscope import Load, ServerError, bisect, compare, diagnose, gate
+from stallscope.comparison.conditions import option_name
+from stallscope.experiments.edits import applied
+from stallscope.lab import servers
+from stallscope.lab.downloads import fetch_llama_server
+from stallscope.lab.faults import cpu_quota
+from stallscope.lab.processes import keeping_off_spare_cpu, spare_cpu
+from stallscope.lab.random.cases import RandomCases
+from stallscope.lab.scoring.truth import TRUTH_FILE, Truth
+from stallscope.run.experiment import Change
+from stallscope.run.stored import read_document
+
+PORT = servers.free_port()
+URL = f"127.0.0.1:{PORT}"
+GOOD = ("taskset", "-c", str(spare_cpu()), *servers.llama_command("--port", str(PORT)))
+
+
+def bad_commands(folder, harmless_count):
+    """Endlessly: a load, the culprit, and the command."""
+    cases = RandomCases(None, None, "llama.cpp", fetch_llama_server(), 0)
+    truths = [
+        read_document(file, Truth, "") for file in sorted(Path(folder).glob(f"*/{TRUTH_FILE}"))
+    ]
+    drawn = [(truth, cases.draw(truth.seed, ["option"])) for truth in truths]
+    slow = [
+        (draw.works[0], found[0])
+        for truth, draw in drawn
+        if len(found := [one for one in draw.options if one.names[0] in truth.culprits]) == 1
+    ]
+    culprits = {one.names[0] for _, one in slow}
+    for number, (work, culprit) in enumerate(itertools.cycle(slow)):
+        decoys = (draw for truth, draw in drawn if not truth.culprits)
+        pool = {one.names[0]: one for draw in decoys for one in draw.options}
+        harmless = [one for name, one in sorted(pool.items()) if name not in culprits]
+        settings = [*Random(number).sample(harmless, harmless_count), culprit]
+        Random(number).shuffle(settings)
+        yield work.load, culprit, applied(GOOD, map(_as_change, settings))
+
+
+def _as_change(drawn):
+    """A flag of the good command would override a variable."""
+    if not drawn.variable:
+        return Change(drawn.flags)
+    return Change(drop=drawn.names[:1], env=dict([drawn.variable.split("=")]))
+
+
+def explain(out, folder, pairs=30):
+    for number, (load, culprit, bad) in zip(
+        range(int(pairs)), bad_commands(folder, 5), strict=False
+    ):
+        sides = [Path(out, f"{number}-{side}") for side in "ab"]
+        try:
+            for command, side in zip((GOOD, bad), sides, strict=True):
+                diagnose(URL, replace(load, warmup=0), launch=command, out=side, html=False)
+        except ServerError as error:
+            print(number, "skipped:", error)
+            continue
+        result = compare(*sides)
+        named = result.explanation[0].difference if result.explanation else None
+        right = named in map(option_name, culprit.names)
+        outcome = "right" if right else "WRONG" if named else "unnamed"
+        print(number, outcome, culprit, f"rest {result.unexplained_share:.0%}:", result.summary)
+
+
+def search(out, folder, searches=5):
+    commands = zip(range(int(searches)), bad_commands(folder, 11), strict=False)
+    for number, (load, culprit, bad) in commands:
+        result = bisect(URL, load, good=GOOD, bad=bad, out=Path(out, str(number)), html=False)
+        counts = f"{len(result.differences)} differences, {result.starts} starts"
+        print(number, culprit, counts, result.summary)
+
+
+def gates(tries=20):
+    """The planted slowdown is a quota that takes a tenth longer for the same work."""
+    load = Load(input_tokens=4, output_tokens=12, endpoint="completions")
+    with servers.llama_server() as a, servers.llama_server() as b:
+        for _, planted in itertools.product(range(int(tries)), (True, False)):
+            with cpu_quota(b, 1 / 1.1) if planted else nullcontext():
+                result = gate(a.url, b.url, load)
+            took = f"{result.pairs} pairs, {result.seconds:.0f} s"
+            print("planted" if planted else "same", result.verdict, took, result.summary)
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(line_buffering=True)
+    with keeping_off_spare_cpu():
+        {"explain": explain, "bisect": search, "gate": gates}[sys.argv[1]](*sys.argv[2:])
