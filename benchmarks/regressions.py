@@ -1,10 +1,10 @@
 """Scores `compare`'s explanation, `bisect` and `gate` on real llama.cpp.
 
-python benchmarks/regressions.py explain OUT_DIR CASES_DIR [PAIRS]   # of `lab random --only option`
-python benchmarks/regressions.py bisect OUT_DIR CASES_DIR [SEARCHES]
+python benchmarks/regressions.py explain OUT_DIR CASES_DIR [SEEDS]   # of `lab random --only option`
+python benchmarks/regressions.py bisect OUT_DIR CASES_DIR [SEEDS]
 python benchmarks/regressions.py gate [TRIES]
 
-A bad command has one slowdown of those cases, and harmless settings from decoys of the same load.
+A bad command has one slowdown of those cases, and harmless settings from its decoys.
 """
 
 import itertools
@@ -22,6 +22,7 @@ from stallscope.lab.downloads import fetch_llama_server
 from stallscope.lab.faults import cpu_quota
 from stallscope.lab.processes import keeping_off_spare_cpu, spare_cpu
 from stallscope.lab.random.cases import RandomCases
+from stallscope.lab.scoring.api import parse_seeds
 from stallscope.lab.scoring.truth import TRUTH_FILE, Truth
 from stallscope.run.experiment import Change
 from stallscope.run.stored import read_document
@@ -31,8 +32,8 @@ URL = f"127.0.0.1:{PORT}"
 GOOD = ("taskset", "-c", str(spare_cpu()), *servers.llama_command("--port", str(PORT)))
 
 
-def bad_commands(folder, harmless_count):
-    """Endlessly: a load, the culprit, and the command."""
+def bad_commands(folder, seeds, harmless_count):
+    """For each seed: a load, the culprit, and the command."""
     cases = RandomCases(None, None, "llama.cpp", fetch_llama_server(), 0)
     truths = [
         read_document(file, Truth, "") for file in sorted(Path(folder).glob(f"*/{TRUTH_FILE}"))
@@ -44,13 +45,14 @@ def bad_commands(folder, harmless_count):
         if len(found := [one for one in draw.options if one.names[0] in truth.culprits]) == 1
     ]
     culprits = {one.names[0] for _, one in slow}
-    for number, (work, culprit) in enumerate(itertools.cycle(slow)):
+    for number in parse_seeds(seeds):
+        work, culprit = slow[number % len(slow)]
         decoys = (draw for truth, draw in drawn if not truth.culprits)
         pool = {one.names[0]: one for draw in decoys for one in draw.options}
         harmless = [one for name, one in sorted(pool.items()) if name not in culprits]
         settings = [*Random(number).sample(harmless, harmless_count), culprit]
         Random(number).shuffle(settings)
-        yield work.load, culprit, applied(GOOD, map(_as_change, settings))
+        yield number, work.load, culprit, applied(GOOD, map(_as_change, settings))
 
 
 def _as_change(drawn):
@@ -60,10 +62,8 @@ def _as_change(drawn):
     return Change(drop=drawn.names[:1], env=dict([drawn.variable.split("=")]))
 
 
-def explain(out, folder, pairs=30):
-    for number, (load, culprit, bad) in zip(
-        range(int(pairs)), bad_commands(folder, 5), strict=False
-    ):
+def explain(out, folder, seeds="0-29"):
+    for number, load, culprit, bad in bad_commands(folder, seeds, 5):
         sides = [Path(out, f"{number}-{side}") for side in "ab"]
         try:
             for command, side in zip((GOOD, bad), sides, strict=True):
@@ -78,9 +78,8 @@ def explain(out, folder, pairs=30):
         print(number, outcome, culprit, f"rest {result.unexplained_share:.0%}:", result.summary)
 
 
-def search(out, folder, searches=5):
-    commands = zip(range(int(searches)), bad_commands(folder, 11), strict=False)
-    for number, (load, culprit, bad) in commands:
+def search(out, folder, seeds="0-4"):
+    for number, load, culprit, bad in bad_commands(folder, seeds, 11):
         result = bisect(URL, load, good=GOOD, bad=bad, out=Path(out, str(number)), html=False)
         counts = f"{len(result.differences)} differences, {result.starts} starts"
         print(number, culprit, counts, result.summary)

@@ -30,6 +30,7 @@ _TOLERANCES = {
     OUTPUT_LENGTH: (0.02, 0.0),
     PROMPT_LENGTH: (0.05, 1.0),
     TEMPLATE_LENGTH: (0.05, 1.0),
+    WEIGHT_BITS: (0.01, 0.0),
     GRAPH_SHARE: (0.0, 0.1),
     "real.failed_share": (0.0, 0.0),
     "cache.prefix_hit_share": (0.0, 0.1),
@@ -126,7 +127,7 @@ def _server(run: Run) -> _Named:
     yield "server.weight_bytes", server.weight_bytes and f"{server.weight_bytes:.0f}"
     yield from ((f"version.{name}", version) for name, version in server.libraries.items())
     if dense := manifest.model and manifest.model.dense:
-        yield WEIGHT_BITS, f"{8 * dense.value_bytes / max(dense.parameters, 1):.1f}"
+        yield WEIGHT_BITS, 8 * dense.value_bytes / max(dense.parameters, 1)
     for one in server.options or ():
         yield option_name(one.name), "set" if one.value is None else one.value or "on"
     yield from ((f"setting.{name}", value) for name, value in every_setting(run).items())

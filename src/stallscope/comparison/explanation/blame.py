@@ -10,6 +10,7 @@ from stallscope.comparison.conditions import (
     OUTPUT_LENGTH,
     PROMPT_LENGTH,
     TEMPLATE_LENGTH,
+    UNSET,
     WEIGHT_BITS,
     Difference,
     option_name,
@@ -89,7 +90,9 @@ class Blame:
     def scores(self) -> dict[str, float]:
         """How well each difference fits the slower steps."""
         ranked = rank_options(list(self._options), self.slow.manifest.model, self._symptoms)
-        scores = {name: score for name, score in _GENERAL.items() if name in self._names}
+        # What one side did not record is not known to differ.
+        known = {one.name for one in self.differences if UNSET not in (one.a, one.b)}
+        scores = {name: score for name, score in _GENERAL.items() if name in known}
         for one in ranked:
             assert one.option
             scores.setdefault(self._options[one.option], one.score)
