@@ -72,9 +72,7 @@ def test_the_defaults_keep_what_a_server_needs():
     bad = words(
         "env VLLM_TRACE_FUNCTION=1 vllm serve m --port 1 --max-model-len 99 --max-num-seqs 2"
     )
-    assert with_defaults(bad, keep_sizes=False) == words(
-        "env vllm serve m --port 1 --max-model-len 99"
-    )
+    assert with_defaults(bad, keep_sizes=False) == words("vllm serve m --port 1 --max-model-len 99")
     assert with_defaults(bad, keep_sizes=True)[-2:] == ("--max-num-seqs", "2")
 
 

@@ -66,7 +66,8 @@ def applied(command: Command, changes: Iterable[Change]) -> Command:
     edited = apply_change(command, sum(changes, Change()))
     # An added variable brings an `env` of its own.
     opening = list(takewhile(_is_env, edited))
-    return (*["env"] * bool(opening), *(w for w in opening if w != "env"), *edited[len(opening) :])
+    variables, rest = [word for word in opening if word != "env"], edited[len(opening) :]
+    return (*["env"] * bool(variables or rest[0].startswith("-")), *variables, *rest)
 
 
 def with_defaults(bad: Command, *, keep_sizes: bool) -> Command:
