@@ -122,7 +122,8 @@ class Starter:
         if recording.write_error:
             raise InputError(f"cannot write to {path}: {recording.write_error}")
         if recording.failure:
-            raise ServerError(f"its requests fail: {recording.failure}")
+            # Without the server's own words, which may quote a prompt: this is stored.
+            raise ServerError("its requests fail; `diagnose` with that command shows how")
         if not _is_whole(path):
             raise ServerError("it did not last through the load")
 
