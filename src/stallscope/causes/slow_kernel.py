@@ -10,7 +10,7 @@ dense layers are as slow does not count. Skewed routing, as with random weights,
 floor and may hide it.
 
 It is also any class of kernels that holds most of the excess of [slow steps](method.md#step-costs),
-if no setting accounts for that.
+if no setting accounts for that. **That was not run on a server with a known slow kernel.**
 
 In a trace it is any kernel with a known floor that takes over twice what a tuned one would.
 """

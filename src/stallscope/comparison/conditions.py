@@ -127,7 +127,7 @@ def _server(run: Run) -> _Named:
     yield "server.weight_bytes", server.weight_bytes and f"{server.weight_bytes:.0f}"
     yield from ((f"version.{name}", version) for name, version in server.libraries.items())
     if dense := manifest.model and manifest.model.dense:
-        yield WEIGHT_BITS, 8 * dense.value_bytes / max(dense.parameters, 1)
+        yield WEIGHT_BITS, dense.bits_per_parameter
     for one in server.options or ():
         yield option_name(one.name), "set" if one.value is None else one.value or "on"
     yield from ((f"setting.{name}", value) for name, value in every_setting(run).items())

@@ -16,7 +16,7 @@ from stallscope.comparison.stages import CONFIDENCE, compare_stage, judge, match
 Side = Sequence[RunSample]
 
 # Answers and prompts may be this much longer on one side and still be the same work.
-_SAME_ANSWERS, _SAME_PROMPTS = 1.05, 1.25
+SAME_ANSWERS, _SAME_PROMPTS = 1.05, 1.25
 _WHOLE_REQUESTS = ("e2e_ms", "e2e_p99_ms")
 _MIN_BUDGET_SHARE = 0.001
 _CHANGED = {Verdict.FASTER, Verdict.SLOWER}
@@ -103,7 +103,7 @@ def _unfairness(
         if not (shared := min(len(sample.served) for sample in (*a, *b))):
             continue
         for column, limit, what in (
-            ("tokens", _SAME_ANSWERS, "answers"),
+            ("tokens", SAME_ANSWERS, "answers"),
             ("prompt_tokens", _SAME_PROMPTS, "prompts"),
         ):
             one, other = (

@@ -13,6 +13,7 @@ from stallscope.errors import InputError
 from stallscope.experiments.commands import (
     apply_change,
     assignments_in,
+    describe,
     is_shell_script,
     knobs_of,
     shell_line,
@@ -37,8 +38,7 @@ class Edit:
     undo: Change
 
     def __str__(self) -> str:
-        given = [*(f"{name}={value}" for name, value in self.apply.env.items()), *self.apply.flags]
-        return shell_line(given) or f"without {(self.apply.drop + self.apply.unset)[0]}"
+        return describe(self.apply)
 
 
 def edits_between(good: Command, bad: Command) -> list[Edit]:

@@ -14,8 +14,8 @@ from stallscope.run.stored import command_of, read_document, read_manifest, read
 
 EXPERIMENT_COMMAND = "experiment"
 BASELINE = "baseline"
-# In the run of `diagnose --prove`.
 BISECT_COMMAND, BISECT_FILE = "bisect", "bisect.json"
+# In the run of `diagnose --prove`.
 PROOF_FILE = "proof.json"
 
 

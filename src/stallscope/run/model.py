@@ -31,6 +31,10 @@ class Weights(msgspec.Struct, frozen=True):
     def value_bytes(self) -> int:
         return self.plain_bytes + self.packed_bytes
 
+    @property
+    def bits_per_parameter(self) -> float:
+        return 8 * self.value_bytes / max(self.parameters, 1)
+
     def __add__(self, other: "Weights") -> "Weights":
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
         return Weights(*map(sum, pairs))

@@ -43,7 +43,7 @@ def overhead(seen: LoadEvidence, state: State, advice: str) -> Candidate | None:
     sentences = [_of_fields(fields)] if fields else []
     sentences += map(_of_code, code)
     if options:
-        sentences.append(f"The server runs with {_listed(list(map(str, options)))}.")
+        sentences.append(f"The server runs with {in_a_list(list(map(str, options)))}.")
     if excess:
         sentences += _of_excess(excess)
         suspects = excess.named or excess.suspects[:_MOST_TRIED]
@@ -69,7 +69,7 @@ def with_options(found: Candidate, options: Sequence[Option]) -> Candidate:
         return found
     return replace(
         found,
-        evidence=f"{found.evidence} The server runs with {_listed(list(map(str, options)))}.",
+        evidence=f"{found.evidence} The server runs with {in_a_list(list(map(str, options)))}.",
         advice=f"Restart it {' or '.join(map(_say, changes))}. {found.advice}",
         culprit=", ".join((*map(str, options), *filter(None, [found.culprit]))),
         changes=changes,
@@ -82,7 +82,7 @@ def unless_tried(seen: LoadEvidence, found: Candidate | None, kind: Kind) -> Can
     tried = [field for field in cost.fields if kind_of(field) is kind] if cost else []
     if found or not cost or not tried or cost.is_costly:
         return found
-    reason = f"trials without {_listed(tried)} were {cost.speedup:.2f}x as fast"
+    reason = f"trials without {in_a_list(tried)} were {cost.speedup:.2f}x as fast"
     return Candidate(ruled_out_reason=reason)
 
 
@@ -140,7 +140,7 @@ def _of_fields(cost: FieldCost) -> str:
     (step_s, bare_step_s), (first_s, bare_first_s) = cost.mean("step_s"), cost.mean("prefill_s")
     several = " The trials did not tell these apart." * (len(group_fields(cost.fields)) > 1)
     return (
-        f"In trials, requests without {_listed(cost.fields)} were {cost.speedup:.2f}x as fast. A "
+        f"In trials, requests without {in_a_list(cost.fields)} were {cost.speedup:.2f}x as fast. A "
         f"token took {duration(bare_step_s)} in place of {duration(step_s)}, and the first one "
         f"{duration(bare_first_s)} in place of {duration(first_s)}.{several}"
     )
@@ -175,9 +175,9 @@ def _of_excess(excess: Excess) -> Iterator[str]:
     if len(excess.named) == 1:
         yield f"The likeliest reason is {excess.named[0].label}."
     elif suspects := excess.named or excess.suspects[:_MOST_TRIED]:
-        labels = _listed([one.label for one in suspects], "or")
+        labels = in_a_list([one.label for one in suspects], "or")
         yield f"What was seen fits {labels}, none for certain."
 
 
-def _listed(names: Sequence[str], joint: str = "and") -> str:
+def in_a_list(names: Sequence[str], joint: str = "and") -> str:
     return f" {joint} ".join(filter(None, (", ".join(names[:-1]), names[-1])))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from stallscope.causes.base.overheads import in_a_list
 from stallscope.comparison.conditions import UNSET, Difference
 from stallscope.comparison.explanation import moves
 from stallscope.comparison.explanation.blame import Blame
@@ -62,8 +63,7 @@ def sentence(terms: Sequence[Explained], differences: Sequence[Difference]) -> s
     alike = [term for term in terms if term.difference == first.difference and term.share > 0]
     told = alike[:_MOST_SAID] if first.difference else [first]
     share, names = sum(term.share for term in told), list(map(name_of, told))
-    listed = " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
-    opening = f"{'All' if share >= 1 else f'{share:.0%}'} of the change is in {listed}"
+    opening = f"{'All' if share >= 1 else f'{share:.0%}'} of the change is in {in_a_list(names)}"
     if not (why := next((d for d in differences if d.name == first.difference), None)):
         found = f", which is {first.cause}" if first.cause else ""
         return f"{opening}{found}; no one difference accounts for that."

@@ -206,7 +206,7 @@ def _has_graphs(one: Suspect, seen: Symptoms) -> bool:
 
 def _weights(expectation: Expectation) -> Iterator[Suspect]:
     dense, usual = expectation.model.dense, expectation.reference.weight_bits
-    bits = int(8 * dense.value_bytes / max(dense.parameters, 1) + 0.25)
+    bits = int(dense.bits_per_parameter + 0.25)
     if usual and bits != usual:
         label = f"the model's {bits}-bit weights, where the reference has {usual}"
         yield Suspect(label, Kind.MATMUL, _SCORES[Kind.MATMUL] + 0.5)

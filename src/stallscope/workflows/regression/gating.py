@@ -15,6 +15,7 @@ from stallscope.comparison.metrics import METRICS, Served, criterion_of
 from stallscope.comparison.regression_results import Gate, GateVerdict
 from stallscope.comparison.results import Ratio
 from stallscope.comparison.stages import CONFIDENCE, ratio_of
+from stallscope.comparison.verdict import SAME_ANSWERS
 from stallscope.engines.address import Address
 from stallscope.engines.api_keys import server_address
 from stallscope.errors import InputError, ServerError
@@ -32,7 +33,6 @@ from stallscope.workflows.regression.bisect_api import GivenCommand, read_comman
 
 _OUTPUT_TOKENS = 16
 _BLOCK_S = 2.0
-_SAME_ANSWERS = 1.05
 
 
 class _NoStart(ServerError):
@@ -200,7 +200,7 @@ class _Gating:
         change = f"{self.metric} {sentences.change(self._ratio(found))}"
         low, high = sorted(sign * (x or 0.0) for x in (found.low, found.high))
         percent = f"{self.detect:.0%}"
-        if max(one.tokens, other.tokens) > _SAME_ANSWERS * min(one.tokens, other.tokens):
+        if max(one.tokens, other.tokens) > SAME_ANSWERS * min(one.tokens, other.tokens):
             unfair = "The answers differ in length, so this is no fair comparison."
             return self._ended("inconclusive", unfair, found)
         if found.low is not None and low > 0 and sign * found.value > edge / 2:

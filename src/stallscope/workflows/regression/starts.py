@@ -27,7 +27,7 @@ from stallscope.workflows.instruments import Access
 from stallscope.workflows.pages import run_name
 from stallscope.workflows.recording import record
 
-MOST_STARTS = 4
+_MOST_STARTS = 4
 
 _ERROR_FILE = "error.txt"
 
@@ -58,13 +58,13 @@ class Starter:
 
     def of(self, command: Command, label: Sequence[str]) -> Starts:
         """With one start at least."""
-        starts = self.known.setdefault(folder_of(command), Starts(command, tuple(label)))
+        starts = self.known.setdefault(_folder_of(command), Starts(command, tuple(label)))
         if not starts.count:
             self.again(starts)
         return starts
 
     def again(self, starts: Starts) -> None:
-        folder = self.directory / folder_of(starts.command)
+        folder = self.directory / _folder_of(starts.command)
         path, error_file = folder / str(len(starts.runs) + 1), folder / _ERROR_FILE
         if not _is_whole(path) and not error_file.exists():
             number = sum(one.count for one in self.known.values()) + 1
@@ -83,7 +83,7 @@ class Starter:
 
     def forget_error(self, starts: Starts) -> None:
         """So that it is tried again once its reason is mended."""
-        (self.directory / folder_of(starts.command) / _ERROR_FILE).unlink(missing_ok=True)
+        (self.directory / _folder_of(starts.command) / _ERROR_FILE).unlink(missing_ok=True)
 
     def settle(
         self, every: Sequence[Starts], weights: Sequence[float], confidence: float
@@ -91,7 +91,7 @@ class Starter:
         """Starts them again, those with the fewest first, until the contrast's sign is clear."""
         while True:
             found = self.estimate(every, weights, confidence)
-            due = [one for one in every if one.count < MOST_STARTS and not one.error]
+            due = [one for one in every if one.count < _MOST_STARTS and not one.error]
             if not due or (found.low or 0) > 0 or (found.high or 0) < 0:
                 return found
             heavier = {id(one): abs(weight) for one, weight in zip(every, weights, strict=True)}
@@ -128,7 +128,7 @@ class Starter:
             raise ServerError("it did not last through the load")
 
 
-def folder_of(command: Sequence[str]) -> str:
+def _folder_of(command: Sequence[str]) -> str:
     """The same for any order of the flags."""
     words = without_secrets(command)
     pairs = zip(words, (*words[1:], ""), strict=True)
