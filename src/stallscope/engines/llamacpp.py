@@ -14,8 +14,10 @@ from stallscope.run.manifest import Count, Server
 from stallscope.run.model import KV_BYTES
 from stallscope.run.startup import Amount
 
-# With these flags, a step is not one forward pass of the model as its file describes it.
-_OTHER_STEPS = re.compile(r"--(spec-.*|.*-draft|override-kv)|-(md|hfd|hfrd)")
+# With these flags, a prefill is not one forward pass of the model as its file describes it.
+_OTHER_STEPS = re.compile(
+    r"--(spec-draft-(model|hf)|(model|hf-repo)-draft|fim-.*-spec|override-kv)|-(md|hfd|hfrd)"
+)
 # Bytes in a block of 32 elements.
 _KV_BLOCKS = {"q4_1": 20, "iq4_nl": 18, "q5_0": 22, "q5_1": 24, "f16": 64, "bf16": 64, "f32": 128}
 _KV_BYTES = KV_BYTES | {kind: size / 32 for kind, size in _KV_BLOCKS.items()}
@@ -70,13 +72,15 @@ def _serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
         if name.startswith("LLAMA_ARG_")
     } | flag_values(invocation.arguments)
     kinds = [given.get(f"-ct{side}") or given.get(f"--cache-type-{side}", "f16") for side in "kv"]
-    in_use = (flag for flag, value in given.items() if value != "none")
+    in_use = {flag for flag, value in given.items() if value != "none"}
     if any(map(_OTHER_STEPS.fullmatch, in_use)) or not _KV_BYTES.keys() >= set(kinds):
         return None
     if not (weights := decoded(fetch("/props"), _Weights)):
         return None
     return ServedModel(
-        weights.model_path, kv_element_bytes=sum(_KV_BYTES[kind] for kind in kinds) / 2
+        weights.model_path,
+        kv_element_bytes=sum(_KV_BYTES[kind] for kind in kinds) / 2,
+        speculates=bool(in_use & {"--spec-type", "--spec-default"}),
     )
 
 

@@ -26,10 +26,18 @@ class ServedModel:
     quantised: bool = False
     to_fp8: bool = False
     tensor_parallel: int = 1
+    # It drafts tokens without a second model, so only its prefills are plain forward passes.
+    speculates: bool = False
 
 
 def served_with(
-    model: str | None, *, dtype: str | None, kv: str, quantisation: str, tensor: str
+    model: str | None,
+    *,
+    dtype: str | None,
+    kv: str,
+    quantisation: str,
+    tensor: str,
+    speculates: bool,
 ) -> ServedModel | None:
     """From the options that vLLM and SGLang share. None if a value is not understood."""
     kv = re.sub(r"^fp8_e\dm\d$", "fp8", "bfloat16" if kv == "bf16" else kv)
@@ -46,4 +54,5 @@ def served_with(
         quantised=quantisation != "None",
         to_fp8=quantisation.startswith("fp8"),
         tensor_parallel=int(tensor),
+        speculates=speculates,
     )

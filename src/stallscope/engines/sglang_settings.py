@@ -29,7 +29,8 @@ _SWITCHES = (
 )
 # With any other value, a step is not one forward pass of the named model.
 _PLAIN_STEPS = {
-    **dict.fromkeys(("speculative_algorithm", "dllm_algorithm", "revision", "download_dir"), ""),
+    **dict.fromkeys(("speculative_draft_model_path", "dllm_algorithm"), ""),
+    **dict.fromkeys(("revision", "download_dir"), ""),
     **dict.fromkeys(("pp_size", "dp_size", "attn_dp_size", "attn_cp_size", "dcp_size"), "1"),
     "json_model_override_args": "{}",
     "cpu_offload_gb": "0",
@@ -105,6 +106,7 @@ def serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
         kv=given.get("kv_cache_dtype", "auto"),
         quantisation=given.get("quantization", "None"),
         tensor=given.get("tp_size", "1"),
+        speculates="speculative_algorithm" in given,
     )
 
 

@@ -28,9 +28,10 @@ _CACHE_SETTINGS = {
 _MAX_VALUE = 100
 # With these flags, a step is not one forward pass of the model that the server names.
 _OTHER_STEPS = re.compile(
-    r"--(spec-|specul|hf-over|hf-config|quantization-c|diffusion).*|-dc(\..*)?"
+    r"--(hf-over|hf-config|quantization-c|diffusion).*|-dc(\..*)?"
     r"|--(config|revision|download-dir)"
 )
+_SPECULATION = re.compile(r"--spec(-|ul).*|-sc(\..*)?")
 # A long flag may be abbreviated.
 _OTHER_SPLITS = re.compile(r"--(pipeline|data|(decode|prefill)-context)-parallel(-size)?|-[dp]cp")
 _RAISE_EITHER = "raise --gpu-memory-utilization or --kv-cache-memory-bytes"
@@ -48,6 +49,10 @@ def _serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
             return None
         if flag.startswith("--tensor-p"):
             tensor = value
+    drafting = [f"{flag} {value}" for flag, value in flags.items() if _SPECULATION.fullmatch(flag)]
+    # A second model prefills every prompt too.
+    if any("model" in one for one in drafting):
+        return None
     return served_with(
         # Adapters are listed after the model.
         next((model.root for model in listed_models(fetch("/v1/models"), _Model)), None),
@@ -55,6 +60,7 @@ def _serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
         kv=flags.get("--kv-cache-dtype", "auto"),
         quantisation=flags.get("--quantization", "None"),
         tensor=tensor,
+        speculates=bool(drafting),
     )
 
 

@@ -125,8 +125,9 @@ class Server(msgspec.Struct, frozen=True):
     settings: dict[str, str] = {}
     # How long it took to answer, if stallscope started it.
     ready_after_s: float | None = None
-    # Known only if the manifest has a `model`.
+    # These two are known only if the manifest has a `model`.
     tensor_parallel: Count = 1
+    speculates: bool = False
     # The engine's own URL, if `url` is that of a proxy.
     metrics_url: str | None = None
     weight_bytes: Amount | None = None
@@ -159,6 +160,8 @@ class Hardware(msgspec.Struct, frozen=True):
     gpu_bytes_per_s: float | None = None
     # Before and after the load, for an engine without an accelerator.
     cpu_peaks: tuple[CpuPeaks, ...] = ()
+    # Likewise for one with an accelerator: what a fixed piece of host work took on its CPUs.
+    host_work_us: tuple[Positive, ...] = ()
 
 
 class Caches(msgspec.Struct, frozen=True):
@@ -242,3 +245,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     parts: tuple[Part, ...] = ()
     ending: Ending = Ending.RECORDER_GONE
     tables: dict[str, FileChecksum] = {}
+
+    @property
+    def decoding_model(self) -> ModelShape | None:
+        """The model, if a decode step is one forward pass of it with a token for each sequence."""
+        return None if self.server.speculates else self.model

@@ -59,7 +59,9 @@ def _described(manifest: Manifest, found: Discovery, pid: int) -> Manifest:
     return replace(
         manifest,
         model=as_served(read_model(str(path), hub=False), serving),
-        server=replace(manifest.server, tensor_parallel=serving.tensor_parallel),
+        server=replace(
+            manifest.server, tensor_parallel=serving.tensor_parallel, speculates=serving.speculates
+        ),
     )
 
 

@@ -63,7 +63,8 @@ def not_seen(run: Run, seen: LoadEvidence | None, steps_unused: str | None) -> t
     elif not len(run.tables[Step]):
         unlock = engine_named(run.manifest.server.engine).advice.start_probe
         lines.append(f"engine steps ({inferred}; {unlock or 'this engine has no probe'})")
-    model, timed = run.manifest.model, seen and seen.probed and seen.probed.slowdown.experts
+    model = run.manifest.decoding_model
+    timed = seen and seen.probed and seen.probed.slowdown.experts
     if model and model.experts and run.manifest.hardware.gpus and not timed:
         unlock = "with the probe, add --kernels after"
         lines.append(f"the experts' kernels (no window of them could be judged; {unlock})")

@@ -20,7 +20,7 @@ class StepFloor:
 def gpu_roofline(seen: LoadEvidence) -> Roofline | None:
     """Of the usual decode step. None where the step beats it, which proves an assumption wrong."""
     manifest = seen.run.manifest
-    model, hardware = manifest.model, manifest.hardware
+    model, hardware = manifest.decoding_model, manifest.hardware
     if not (model and (rates := gpu_rates(seen.run, model))):
         return None
     source: PeakSource = "nvml" if hardware.gpu_bytes_per_s else "table"
@@ -53,7 +53,7 @@ def gpu_floor(seen: LoadEvidence) -> StepFloor | None:
 
 
 def cpu_bandwidth(seen: LoadEvidence) -> str:
-    if not (model := seen.run.manifest.model):
+    if not (model := seen.run.manifest.decoding_model):
         return ""
     step = _usual_step(seen)
     cost = step_cost(model, step)

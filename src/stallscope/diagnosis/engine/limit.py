@@ -31,7 +31,7 @@ def find_limit(seen: LoadEvidence, gpu: GpuUse | None) -> Limit | None:
 
 
 def _on_gpu(seen: LoadEvidence, gpu: GpuUse | None, evidence: str) -> Limit:
-    floor = gpu_floor(seen) if seen.run.manifest.model else _weights_floor(seen)
+    floor = gpu_floor(seen) if seen.run.manifest.decoding_model else _weights_floor(seen)
     estimate = floor.evidence if floor else ""
     if gpu and gpu.utilization and gpu.dram_share is not None:
         dram, tensor = gpu.dram_share / gpu.utilization, (gpu.tensor_share or 0) / gpu.utilization

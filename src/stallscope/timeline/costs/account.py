@@ -100,6 +100,7 @@ def _shape(
         step,
         computed=prompt_sizes(requests) - cached,
         has_media=_may_hold_media(run),
+        has_drafts=run.manifest.server.speculates,
         kernels=probed.slowdown.kernels if probed else None,
         short_step_s=trials.short_step_s(rounds, step.sequences),
         prefill_steps=int((probed.during & (probed.batches.our_tokens > 0)).sum()) if probed else 0,

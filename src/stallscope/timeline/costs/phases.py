@@ -34,6 +34,7 @@ class Shape:
     step: Step
     computed: Floats
     has_media: bool
+    has_drafts: bool
     kernels: DecodeKernels | None
     short_step_s: float | None
     prefill_steps: int
@@ -112,7 +113,7 @@ def cost_phases(
     first_s = work_s(first)[1].sum()
     prompt_s = max(first.prefill_s.sum(), first_s) / len(shape.computed)
     each_s = ratio(decode_s.sum(), steps), prompt_s * ratio(prefill_s.sum(), first_s)
-    timed = steps >= _LEAST_STEPS and not timeline.step_cost.is_ceiling
+    timed = steps >= _LEAST_STEPS and not (timeline.step_cost.is_ceiling or shape.has_drafts)
     cached = float((prompt_sizes(timeline.requests) - shape.computed).mean())
     expected = (
         expectation.of_decode(shape.step, shape.host_s) if expectation and timed else None,

@@ -74,7 +74,7 @@ class ExpertKernels:
 
 def time_experts(run: Run, kernels: DecodeKernels) -> ExpertKernels | None:
     manifest, tokens = run.manifest, kernels.tokens
-    model, gpus = manifest.model, manifest.hardware.gpus
+    model, gpus = manifest.decoding_model, manifest.hardware.gpus
     peaks = find_device(gpus[0]) if len(gpus) == manifest.server.tensor_parallel else None
     if not (peaks and model and model.experts):
         return None
