@@ -34,13 +34,18 @@ class Factors(msgspec.Struct, frozen=True):
     sequence_ms: float = 0.0
     launch_ms: float = 0.0
 
+    def on_host(self, slowness: float) -> "Factors":
+        names = "host_ms", "sequence_ms", "launch_ms"
+        return msgspec.structs.replace(self, **{n: getattr(self, n) * slowness for n in names})
+
 
 class Reference(msgspec.Struct, frozen=True):
     """`options`, `weight_bits` and `cpu_maker` are those of the servers that were measured.
 
     PyTorch's matmuls come twice as near to their floor on one maker's CPUs as on another's.
     A prefill of fewer than `few_tokens` may attend in the slower kernels of a decode batch, and one
-    of half as many multiply in them too.
+    of half as many multiply in them too. The host's times are those of one that takes
+    `host_work_us` for a fixed piece of work.
     """
 
     engine: str
@@ -52,6 +57,7 @@ class Reference(msgspec.Struct, frozen=True):
     weight_bits: int | None = None
     cpu_maker: str = ""
     few_tokens: int = 0
+    host_work_us: float | None = None
 
     def fits(self, engine: str, cpu_model: str | None) -> bool:
         return self.engine == engine and self.cpu_maker.lower() in (cpu_model or "").lower()

@@ -6,19 +6,17 @@ It runs in a process of its own, since NumPy's BLAS takes its number of threads 
 import os
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Collection
-from statistics import median
+from collections.abc import Collection
 
 import msgspec
 import numpy as np
 
 from stallscope.observe import bandwidth, capacity, files
+from stallscope.observe.host_speed import cpu_time_s
 from stallscope.run.manifest import CpuPeaks
 
 _ONE_THREAD = ("OMP", "OPENBLAS", "MKL")
 _TIMEOUT_S = 10.0
-_MEASURE_S = 0.1
 _MATRIX_WIDTH = 512
 
 
@@ -45,21 +43,11 @@ def _measure(cpus: list[int]) -> CpuPeaks:
     together = bandwidth.measure_cpu()[1] if len(cpus) > 1 else 0.0
     block = np.ones(bandwidth.cpu_block_bytes(1) // 4, np.int32)
     matrix, product = np.ones((2, _MATRIX_WIDTH, _MATRIX_WIDTH), np.float32)
-    bytes_per_s = block.nbytes / _cpu_time_s(block.max)
-    flops_per_s = 2 * _MATRIX_WIDTH**3 / _cpu_time_s(lambda: np.matmul(matrix, matrix, out=product))
+    bytes_per_s = block.nbytes / cpu_time_s(block.max)
+    flops_per_s = 2 * _MATRIX_WIDTH**3 / cpu_time_s(lambda: np.matmul(matrix, matrix, out=product))
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {files.read(siblings.format(cpu)) or cpu for cpu in cpus}
     return CpuPeaks(bytes_per_s, flops_per_s, max(together, bytes_per_s), len(cores))
-
-
-def _cpu_time_s(work: Callable[[], object]) -> float:
-    """On the thread's own clock, which stands still while another process has the CPU."""
-    took_s: list[float] = []
-    while len(took_s) < 3 or sum(took_s) < _MEASURE_S:
-        start_s = time.thread_time()
-        work()
-        took_s.append(time.thread_time() - start_s)
-    return median(took_s)
 
 
 if __name__ == "__main__":

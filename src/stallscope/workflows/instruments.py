@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from stallscope.engines.address import Address
 from stallscope.engines.engine import Engine
@@ -21,7 +22,7 @@ from stallscope.observe.listener import check_pid, command_line, find_server
 from stallscope.observe.poller import Poller
 from stallscope.observe.probe_reader import ProbeReader, find_spools
 from stallscope.observe.tree import ProcessTree
-from stallscope.run.manifest import CpuPeaks, MissingSignal
+from stallscope.run.manifest import Hardware, MissingSignal
 from stallscope.run.tables import Emit
 
 _KERNEL_ORDERS = {"after": "now", "stalls": "stalls"}
@@ -117,16 +118,20 @@ class Instruments:
         for source in self._sources():
             source.start(emit)
 
-    def measure_cpus(self) -> tuple[CpuPeaks, ...]:
-        """One reading, for an engine without an accelerator."""
+    def with_cpus_measured(self, hardware: Hardware) -> Hardware:
+        """Adds one reading of the engine's CPUs."""
         from stallscope.observe.cpu_peaks import measure_cpu_peaks
+        from stallscope.observe.host_speed import measure_host_work_us
 
-        if not (self.sampler and self._on_cpu and self.engine_cpus):
-            return ()
+        if not (self.sampler and self.engine_cpus):
+            return hardware
         # Else the measurement would count as a neighbour in the load's last second.
         self.sampler.catch_up()
+        if not self._on_cpu:
+            took_us = measure_host_work_us(self.engine_cpus)
+            return replace(hardware, host_work_us=(*hardware.host_work_us, took_us))
         peaks = measure_cpu_peaks(self.engine_cpus)
-        return (peaks,) if peaks else ()
+        return replace(hardware, cpu_peaks=(*hardware.cpu_peaks, peaks)) if peaks else hardware
 
     def ask_for_kernels(self, when: str) -> bool:
         """Orders a kernel window if one is wanted `when`. Returns whether it did."""

@@ -22,7 +22,7 @@ from stallscope.load.trials import Questions
 from stallscope.observe import conditions
 from stallscope.observe.affinity import away_from
 from stallscope.run.clock import map_wall_clock, now_ns
-from stallscope.run.manifest import Caches, CpuPeaks, Ending, Manifest, MissingSignal
+from stallscope.run.manifest import Caches, Ending, Hardware, Manifest, MissingSignal
 from stallscope.run.writer import RunWriter, check_unused, new_run_path
 from stallscope.workflows import startup_facts
 from stallscope.workflows.instruments import Access, Instruments
@@ -96,8 +96,9 @@ def record(
             deployment = Deployment(actors, direct, found, access, observer)
             deployment.start_senders(address, plan)
         # Without the model there is no floor for the peaks to give.
-        measure_cpus = instruments.measure_cpus if manifest.model else tuple
-        manifest = replace(_with_peaks(manifest, measure_cpus()), started_ns=now_ns())
+        measured = instruments.with_cpus_measured if manifest.model else None
+        hardware = measured(manifest.hardware) if measured else manifest.hardware
+        manifest = replace(manifest, hardware=hardware, started_ns=now_ns())
         writer = RunWriter(path, manifest)
         emit, send = instruments.wrap_load_emit(writer.emit), actors.send if actors else None
         runner = LoadRunner(address, found.engine, plan, writer, tally, progress, emit, send)
@@ -106,7 +107,7 @@ def record(
             if access and access.trials:
                 shapes = bool(manifest.model) and not instruments.probed
                 questions = partial(Questions, base_model=found.base_model(), shapes=shapes)
-            _run(writer, runner, deployment or observer, access, questions, measure_cpus)
+            _run(writer, runner, deployment or observer, access, questions, measured)
             if started.profile and tally.ok and not runner.stopped:
                 runner.show_phase("Profiling a few requests")
                 record_profile(path, address, found.engine, plan, manifest, instruments)
@@ -159,18 +160,13 @@ def _manifest(
     )
 
 
-def _with_peaks(manifest: Manifest, peaks: tuple[CpuPeaks, ...]) -> Manifest:
-    hardware = manifest.hardware
-    return replace(manifest, hardware=replace(hardware, cpu_peaks=hardware.cpu_peaks + peaks))
-
-
 def _run(
     writer: RunWriter,
     runner: LoadRunner,
     observer: "ServerObserver | Deployment",
     access: Access | None,
     questions: Callable[[float], Questions] | None,
-    measure_cpus: Callable[[], tuple[CpuPeaks, ...]],
+    measured: Callable[[Hardware], Hardware] | None,
 ) -> None:
     ending, tally = Ending.RECORDER_GONE, runner.tally
     try:
@@ -179,8 +175,8 @@ def _run(
         observer.begin_load(runner.with_live_stats(writer.emit))
         runner.run_stages()
         batched = observer.end_load(not runner.stopped) or tally.overlapped or tally.drafted
-        if tally.ok and not runner.stopped and (peaks := measure_cpus()):
-            writer.amend(hardware=_with_peaks(writer.manifest, peaks).hardware)
+        if tally.ok and not runner.stopped and measured:
+            writer.amend(hardware=measured(writer.manifest.hardware))
         if access and tally.ok and batched:
             runner.run(runner.driver.probe_batch_cost)
         # A server that fails requests is given no more of them.

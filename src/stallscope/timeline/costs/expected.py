@@ -65,7 +65,10 @@ class Expected:
 
 @dataclass(frozen=True)
 class Expectation:
-    """`threads` is how many CPUs an engine on a CPU kept busy, of its `cores`."""
+    """`threads` is how many CPUs an engine on a CPU kept busy, of its `cores`.
+
+    A GPU's host takes `host_slowness` times as long as the reference's, if that was measured.
+    """
 
     reference: Reference
     model: ModelShape
@@ -73,6 +76,7 @@ class Expectation:
     tensor_parallel: int
     threads: int = 0
     cores: int = 0
+    host_slowness: float | None = None
 
     def of_decode(self, step: Step, host_s: float | None = None) -> Expected:
         """A host that was timed as quicker than the reference's hides less of the device's time."""
@@ -106,6 +110,7 @@ class Expectation:
 
     def _of(self, factors: Factors, steps: list[Step]) -> Expected:
         on_gpu, each = self.reference.on_gpu, []
+        factors = factors.on_host(self.host_slowness or 1.0)
         every_floors = [part_floors(self.model, step, self.rates) for step in steps]
         idle = 1.0 if on_gpu else self.threads ** (1 - CPU_SCALING.value)
         for step, floors in zip(steps, every_floors, strict=True):
@@ -149,7 +154,9 @@ def find_expectation(run: Run, timeline: RequestTimeline) -> Expectation | str:
         if not (rates := gpu_rates(run, model)):
             return "the floor of this model's step on this device is not known"
         together = Rates(rates.bytes_per_s * split, rates.flops_per_s and rates.flops_per_s * split)
-        return Expectation(reference, model, together, split)
+        own_us, usual_us = manifest.hardware.host_work_us, reference.host_work_us
+        slowness = fmean(own_us) / usual_us if own_us and usual_us else None
+        return Expectation(reference, model, together, split, host_slowness=slowness)
     if not (peaks := manifest.hardware.cpu_peaks):
         return "the CPU's peaks were not measured"
     threads = min(_busy_threads(run, timeline), len(host.cpus))
