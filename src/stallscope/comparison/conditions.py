@@ -19,6 +19,7 @@ Conditions = dict[str, str | float]
 
 LOAD = "load."
 OUTPUT_LENGTH, PROMPT_LENGTH = "real.output_tokens", "real.prompt_tokens"
+IN_FLIGHT, BATCH, PROMPT_RATIO = "real.in_flight", "real.batch", "real.prompt_per_output_token"
 
 TEMPLATE_LENGTH, WEIGHT_BITS = "server.template_tokens", "server.weight_bits"
 GRAPH_SHARE = "kernel.full_graph_share"
@@ -29,6 +30,7 @@ _NAMED_KERNELS = ("attention", "experts")
 _TOLERANCES = {
     OUTPUT_LENGTH: (0.02, 0.0),
     PROMPT_LENGTH: (0.05, 1.0),
+    **dict.fromkeys((IN_FLIGHT, BATCH, PROMPT_RATIO), (0.05, 0.0)),
     TEMPLATE_LENGTH: (0.05, 1.0),
     WEIGHT_BITS: (0.01, 0.0),
     GRAPH_SHARE: (0.0, 0.1),

@@ -10,7 +10,8 @@ import numpy as np
 
 from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.results import Diagnosis
-from stallscope.run.manifest import Manifest
+from stallscope.run.manifest import Server
+from stallscope.run.model import ModelShape
 from stallscope.signals.requests import prompt_sizes
 from stallscope.signals.series import ratio
 from stallscope.timeline.costs.booking import PREFILLS
@@ -40,23 +41,34 @@ class Work:
 
 
 @dataclass(frozen=True)
+class Setup:
+    """What may be blamed. `fields` are those of the requests, with their values."""
+
+    server: Server
+    model: ModelShape | None = None
+    fields: frozenset[tuple[str, float | bool | None]] = frozenset()
+
+
+@dataclass(frozen=True)
 class Parts:
     """`work` is decode and prefill. With several engines there is none, and `states_ms` has all."""
 
     request_ms: float
     states_ms: dict[State, float]
     work: tuple[Work, ...]
-    manifest: Manifest
+    setup: Setup
     on_gpu: bool = False
     has_stacks: bool = False
 
 
 def parts_of(analysis: Analysis, diagnosis: Diagnosis) -> Parts:
     manifest, seen = analysis.run.manifest, analysis.seen
+    fields = (item for spec in manifest.workload.classes for item in spec.sampling.items())
+    setup = Setup(manifest.server, manifest.model, frozenset(fields))
     each_ms = 1000 / max(sum(stage.requests.ok for stage in diagnosis.stages), 1)
     if not seen:
         states_ms = add([{line.state: line.seconds * each_ms} for line in diagnosis.budget])
-        return Parts(sum(states_ms.values()), states_ms, (), manifest)
+        return Parts(sum(states_ms.values()), states_ms, (), setup)
     timeline, (decode, prefill) = seen.account.before, seen.account.phases
     requests, admission, times = timeline.requests, timeline.admission, timeline.times
     states_s = {s: timeline.spent_s(s).sum() for s in ENGINE_STATES if s not in _OWN_WORK}
@@ -70,7 +82,7 @@ def parts_of(analysis: Analysis, diagnosis: Diagnosis) -> Parts:
     )
     states_ms = {state: s * each_ms for state, s in add([states_s, outside_s]).items()}
     sampled = seen.account.samples is not None
-    return Parts(timeline.total_s * each_ms, states_ms, work, manifest, timeline.on_gpu, sampled)
+    return Parts(timeline.total_s * each_ms, states_ms, work, setup, timeline.on_gpu, sampled)
 
 
 def mean_parts(each: Sequence[Parts]) -> Parts:

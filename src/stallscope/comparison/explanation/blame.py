@@ -7,8 +7,11 @@ from functools import cached_property
 
 from stallscope.causes.base.registry import CAUSES, cause_of
 from stallscope.comparison.conditions import (
+    BATCH,
+    IN_FLIGHT,
     OUTPUT_LENGTH,
     PROMPT_LENGTH,
+    PROMPT_RATIO,
     TEMPLATE_LENGTH,
     UNSET,
     WEIGHT_BITS,
@@ -40,11 +43,11 @@ _LOAD = ("load.concurrency", "load.rate_per_s")
 _SLOTS = ("setting.slots", "setting.parallel", "setting.max_num_seqs")
 # The first that differs counts.
 _BY_AMOUNT = {
-    moves.QUEUE: (*_LOAD, *_SLOTS),
-    moves.BATCH: (*_LOAD, *_SLOTS),
-    moves.PREFILLS: (*_LOAD, *_SLOTS),
+    moves.QUEUE: (*_LOAD, *_SLOTS, IN_FLIGHT),
+    moves.BATCH: (*_LOAD, *_SLOTS, BATCH),
+    moves.PREFILLS: (*_LOAD, *_SLOTS, BATCH),
     moves.OUTPUT_TOKENS: (OUTPUT_LENGTH,),
-    moves.PROMPT_TOKENS: (TEMPLATE_LENGTH, PROMPT_LENGTH),
+    moves.PROMPT_TOKENS: (TEMPLATE_LENGTH, PROMPT_LENGTH, PROMPT_RATIO),
 }
 _THREADS = re.compile(r"(^|-)threads($|-batch)")
 _OF_THREADS = (State.OVERSUBSCRIBED, State.OWN_THREADS)
@@ -89,7 +92,7 @@ class Blame:
     @cached_property
     def scores(self) -> dict[str, float]:
         """How well each difference fits the slower steps."""
-        ranked = rank_options(list(self._options), self.slow.manifest.model, self._symptoms)
+        ranked = rank_options(list(self._options), self.slow.setup.model, self._symptoms)
         # What one side did not record is not known to differ.
         known = {one.name for one in self.differences if UNSET not in (one.a, one.b)}
         scores = {name: score for name, score in _GENERAL.items() if name in known}
@@ -99,7 +102,7 @@ class Blame:
         return scores
 
     def _of_step(self, term: str, phase: Phase) -> tuple[str | None, str | None]:
-        if term not in (moves.WHOLE, *moves.ON_DEVICE, *Stage, "host"):
+        if term not in (moves.WHOLE, moves.FIRST_TOKEN, *moves.ON_DEVICE, *Stage, "host"):
             return cause_of(State.HOST_CODE), self._naming(term)
         for cause in self._in_steps:
             if named := _only(self._named_by(cause)):
@@ -140,7 +143,7 @@ class Blame:
     def _options(self) -> dict[Option, str]:
         """As the slow side has them, with the name of each one's difference."""
         fast, slow = (
-            {one.name: one for one in side.manifest.server.options or ()}
+            {one.name: one for one in side.setup.server.options or ()}
             for side in (self.fast, self.slow)
         )
         back = {name: Option(name, o.given_as, o.default or "") for name, o in fast.items()}
@@ -149,13 +152,8 @@ class Blame:
             for name, one in (back | slow).items()
             if option_name(name) in self._names
         }
-        before, after = (
-            {item for spec in side.manifest.workload.classes for item in spec.sampling.items()}
-            for side in (self.fast, self.slow)
-        )
-        return options | {
-            Option(name, name): _FIELDS for name, _ in sorted(after - before, key=str)
-        }
+        added = sorted(self.slow.setup.fields - self.fast.setup.fields, key=str)
+        return options | {Option(name, name): _FIELDS for name, _ in added}
 
     @cached_property
     def _of_threads(self) -> list[str]:
@@ -172,7 +170,7 @@ class Blame:
         for remedy in () if cause in self._in_steps else self.found.remedies:
             for change in remedy.changes if remedy.cause == cause else ():
                 words += [*change.flags, *change.drop, *change.env, *change.unset]
-        long_names = defaults_of(self.slow.manifest.server.engine).names
+        long_names = defaults_of(self.slow.setup.server.engine).names
         said = {long_names.get(word, word) for word in re.findall(r"[\w.-]+", " ".join(words))}
         return sorted({n for one, n in self._options.items() if {one.name, one.given_as} & said})
 
@@ -192,7 +190,7 @@ class Blame:
             own_ms = sum(move.change_ms for move in steps if move.term in wanted)
             return own_ms / max(sum(move.change_ms for move in steps), 1e-9)
 
-        timed = self.slow.on_gpu and moves.WHOLE not in terms
+        timed = self.slow.on_gpu and terms.isdisjoint((moves.WHOLE, moves.FIRST_TOKEN))
         return Symptoms(
             *(decode, prefill, pairs[1][1].size, pairs[0][1].size, self.slow.on_gpu),
             on_device=share(moves.ON_DEVICE) > 0.5 if timed else None,

@@ -12,6 +12,8 @@ from stallscope.timeline.budget import Phase
 from stallscope.timeline.state import State
 
 WHOLE, DEVICE = "step", "device"
+# A queue and a prefill that nothing tells apart.
+FIRST_TOKEN = "first-token"
 # There is more work, which costs what it did.
 QUEUE, OUTPUT_TOKENS, PROMPT_TOKENS, BATCH, PREFILLS = MORE_WORK = (
     "queue",
@@ -84,4 +86,4 @@ def _alike(own: dict[str, float], other: dict[str, float]) -> dict[str, float]:
 def _without_work(parts: Parts) -> Parts:
     work_ms = sum((one.queued + one.running) * one.each_ms for one in parts.work)
     states_ms = add([parts.states_ms, {State.COMPUTING: work_ms}])
-    return Parts(parts.request_ms, states_ms, (), parts.manifest)
+    return Parts(parts.request_ms, states_ms, (), parts.setup)
