@@ -16,6 +16,8 @@ from fake_vllm import batch
 from stallscope.probe import cuda_events, executions, kernel_windows
 from stallscope.probe.batch_encoder import BatchEncoder
 from stallscope.probe.collector import MAX_BUFFERED
+from stallscope.probe.cpu_times import CpuTimes
+from stallscope.probe.device_timer import StepTimes
 from stallscope.probe.pauses import GcPauses, TritonCompiles
 from stallscope.probe.vllm import worker as worker_module
 from stallscope.probe.vllm.scheduler import Steps
@@ -189,6 +191,27 @@ def test_a_steps_cpu_time_leaves_out_its_sleep_and_the_pause_before_it(rank):
     rows = list(collector.drain())
     assert len(rows) == 4
     assert all(0 <= row.run_ns < 10_000_000 < row.end_ns - row.start_ns for row in rows)
+
+
+def test_cpu_time_is_read_seldom_only_while_the_thread_keeps_its_cpu():
+    times, clock = CpuTimes(), Bag(now=10**9, cpu=1)
+
+    def run(*lost_us):
+        steps = []
+        for number, lost in enumerate(lost_us):
+            step, took = StepTimes(number, clock.now), (1000 + lost) * 1000
+            step.cpu_start_ns = clock.cpu * (clock.cpu == 1)
+            step.end_ns, clock.now, clock.cpu = *[clock.now + took] * 2, clock.cpu + 10**6
+            step.cpu_end_ns = clock.cpu * (took > times.quick_ns or number % 32 == 31)
+            steps.append(step)
+        times.fill_in(steps)
+        return sum(bool(step.cpu_end_ns) for step in steps), [s.run_ns // 1000 for s in steps]
+
+    assert run(*[20] * 64) == (64, [1000] * 64)
+    readings, ran_us = run(*[20] * 50, 5000, *[20] * 13)
+    assert (readings, set(ran_us)) == (3, {1020})
+    assert run(*[200] * 64)[0] == 2
+    assert run(*[200] * 64) == (64, [1000] * 64)
 
 
 def test_events_are_never_waited_for(rank):

@@ -41,6 +41,7 @@ class StepTimes(msgspec.Struct, gc=False):
     cpu_end_ns: int = 0
     events: Events = ()
     recorded: int = 0
+    run_ns: int = 0
 
     def row(self, pid: int, rank: int, device_ns: tuple[int, ...]) -> Execution:
         return Execution(
@@ -53,7 +54,7 @@ class StepTimes(msgspec.Struct, gc=False):
             self.launched_ns,
             self.sample_ns,
             self.end_ns,
-            max(self.cpu_end_ns - self.cpu_start_ns, 0),
+            self.run_ns,
             *device_ns,
         )
 

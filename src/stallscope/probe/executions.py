@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from time import monotonic_ns
 
 from stallscope.probe.collector import Collector
+from stallscope.probe.cpu_times import CpuTimes
 from stallscope.probe.device_timer import DeviceTimer, StepTimes
 from stallscope.run.probe_tables import ProbeRow
 
@@ -24,7 +25,8 @@ class ExecutedSteps(Collector):
         super().__init__()
         self._timer: DeviceTimer | None = None
         self._current: StepTimes | None = None
-        self._rank = self._off_cpu_ns = self._steps_without_forward = 0
+        self._cpu_times = CpuTimes()
+        self._rank = self._steps_without_forward = 0
 
     def drain(self) -> Iterator[ProbeRow]:
         steps, rank = self.take(), self._rank
@@ -32,9 +34,7 @@ class ExecutedSteps(Collector):
             self._steps_without_forward = 0
         elif self._steps_without_forward >= _MAX_STEPS_WITHOUT_FORWARD:
             raise TypeError("this model runner starts its model in an unknown way")
-        for step in steps:
-            step.cpu_start_ns = step.cpu_start_ns or step.start_ns - self._off_cpu_ns
-            self._off_cpu_ns = step.end_ns - step.cpu_end_ns
+        self._cpu_times.fill_in(steps)
         for step, device_ns in self._timer.read(steps) if self._timer else ((s, ()) for s in steps):
             yield step.row(self.pid, rank, device_ns)
 

@@ -75,7 +75,9 @@ class Steps(ScheduledSteps):
             start_ns = monotonic_ns()
             batch = original(*args, **kwargs)
             try:
-                tokens, waiting = batch.num_scheduled_tokens, scheduler.get_request_counts()[1]
+                tokens = batch.num_scheduled_tokens
+                has_all = len(tokens) == len(scheduler.requests)
+                waiting = 0 if has_all else scheduler.get_request_counts()[1]
                 # Most steps repeat the last. Keeping their batches would cost cache misses.
                 if tokens == decoding and not (waiting or batch.preempted_req_ids):
                     batch.stallscope_step = number = next(numbers)

@@ -5,6 +5,7 @@ from time import monotonic_ns, thread_time_ns
 from typing import Any
 
 from stallscope.probe.collector import Hook
+from stallscope.probe.cpu_times import SHORT_PAUSE_NS
 from stallscope.probe.cuda_events import DeviceClock
 from stallscope.probe.device_timer import DeviceTimer, StepTimes
 from stallscope.probe.executions import ExecutedSteps
@@ -15,10 +16,6 @@ from stallscope.probe.vllm import variants
 from stallscope.probe.vllm.memory import MemoryUse
 from stallscope.probe.vllm.scheduler import STEP_ATTRIBUTE
 from stallscope.run.probe_tables import Graph
-
-# Reading a thread's CPU time is a system call. A step that follows another this closely reuses
-# that one's reading, as if the thread had run in between.
-_SHORT_PAUSE_NS = 700_000
 
 _FULL = Graph.FULL.value
 _GRAPHS = {"FULL": _FULL, "PIECEWISE": Graph.PIECEWISE.value}
@@ -34,7 +31,7 @@ class Executions(ExecutedSteps):
         super().__init__()
         self._worker, self._memory = worker, memory
         self._windows: KernelWindows | None = None
-        self._cpu_time_valid_until_ns = 0
+        self._last_end_ns = 0
 
     def attach(self) -> None:
         worker, runner = self._worker, self._worker.model_runner
@@ -42,7 +39,7 @@ class Executions(ExecutedSteps):
             clock = DeviceClock(sys.modules["torch"].cuda.current_stream().cuda_stream)
             self._timer, self._windows = DeviceTimer(clock), KernelWindows(clock.lock)
             flusher().add(self._windows)
-        self._rank, self._current, self._cpu_time_valid_until_ns = worker.rank, None, 0
+        self._rank, self._current, self._last_end_ns = worker.rank, None, 0
         if hasattr(runner, variants.MODEL_FORWARD):
             self.hook(runner, variants.MODEL_FORWARD, self._wrap_model_forward)
         else:
@@ -79,8 +76,8 @@ class Executions(ExecutedSteps):
             if number is None:
                 self._current = None
                 return original(*args, **kwargs)
-            self._current = step = StepTimes(number, monotonic_ns())
-            if step.start_ns > self._cpu_time_valid_until_ns:
+            self._current = step = StepTimes(number, start_ns := monotonic_ns())
+            if start_ns - self._last_end_ns > SHORT_PAUSE_NS:
                 step.cpu_start_ns = thread_time_ns()
             result = original(*args, **kwargs)
             if not step.forward_ns:
@@ -134,7 +131,7 @@ class Executions(ExecutedSteps):
         return model_forward
 
     def _wrap_sample(self, original: Hook) -> Hook:
-        note = self.buffer.append
+        note, cpu_times, on_gpu = self.buffer.append, self._cpu_times, bool(self._timer)
 
         def sample_tokens(*args: Any, **kwargs: Any) -> Any:
             sample_ns = monotonic_ns()
@@ -145,10 +142,9 @@ class Executions(ExecutedSteps):
                 step.end_ns = end_ns = monotonic_ns()
                 if step.events:
                     self._record(step)
-                step.cpu_end_ns, self._cpu_time_valid_until_ns = (
-                    thread_time_ns(),
-                    end_ns + _SHORT_PAUSE_NS,
-                )
+                if step.events or not on_gpu or end_ns - self._last_end_ns > cpu_times.quick_ns:
+                    step.cpu_end_ns = thread_time_ns()
+                self._last_end_ns = end_ns
                 note(step)
             return result
 
