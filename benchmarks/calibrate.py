@@ -58,7 +58,10 @@ def record(out, engine, model=None):
 
 
 def fit(*directories):
-    """Prints their references. Each factor is fitted to relative errors, and is not negative."""
+    """Prints their references. Each factor is fitted to relative errors, and is not negative.
+
+    A GPU's host is fitted to the runs that measured its speed, and scaled to `host_work_us`.
+    """
     found = defaultdict(list)
     for file in sorted(f for folder in directories for f in Path(folder).rglob("manifest.json")):
         seen = Analysis(read_run(file.parent), "").seen
@@ -85,6 +88,8 @@ def _reference(engine, on_gpu, cpu_maker, runs):
         "decode": _factors(runs, 0, on_gpu),
         "prefill": _factors(runs, 1, on_gpu),
     }
+    if on_gpu:
+        reference["host_work_us"] = runs[0].account.expectation.reference.host_work_us
     return reference | ({"weight_bits": 8, "few_tokens": 64} if engine == "llama.cpp" else {})
 
 
@@ -98,12 +103,14 @@ def _factors(runs, phase, on_gpu):
         for seen, cost in costs:
             sequences = 0 if phase else decode_steps(seen.timeline)[1]
             layers = seen.run.manifest.model.layers
-            terms = expected_terms(factors, cost.expected.floors, layers, sequences, on_gpu=on_gpu)
+            slowness = seen.account.expectation.host_slowness
+            own = factors.on_host(slowness or 1)
+            terms = expected_terms(own, cost.expected.floors, layers, sequences, on_gpu=on_gpu)
             if cost.device_s is not None and not phase:
                 during = seen.probed.during & seen.probed.batches.decoding
                 host_s = float(np.median(seen.probed.losses.host_s[during]))
-                each += [terms.device / cost.device_s] + [terms.host / host_s] * (
-                    host_s > cost.device_s
+                each += [terms.device / cost.device_s] + [terms.host / host_s] * bool(
+                    slowness and host_s > cost.device_s
                 )
             elif cost.device_s is not None and seen.timeline.prefill_floor_s > cost.seconds:
                 each.append(terms.host / seen.timeline.prefill_floor_s)
@@ -134,8 +141,12 @@ def _factors(runs, phase, on_gpu):
     )
     fitted = dict(zip(names, values, strict=True))
     if phase and on_gpu:
-        # Hosts differ fourfold in this, and a short prompt's prefill is nothing else.
-        each_s = [seen.timeline.prefill_floor_s / seen.run.manifest.model.layers for seen in runs]
+        # A short prompt's prefill is nothing else.
+        each_s = [
+            seen.timeline.prefill_floor_s / seen.run.manifest.model.layers / slowness
+            for seen in runs
+            if (slowness := seen.account.expectation.host_slowness)
+        ]
         fitted |= {"host_ms": 0, "launch_ms": 1000 * np.median(each_s)}
     return {name: float(f"{value:.3g}") for name, value in fitted.items()}
 

@@ -27,7 +27,7 @@ def runs(tmp_path_factory):
             "h200-8b",
             "healthy",
             [],
-            "which is normal: a decode step takes 4.66 ms, 1.0x the 4.88 ms",
+            "which is normal: a decode step takes 4.66 ms, 1.0x the 4.86 ms",
         ),
         ("h200-8b-long-prompts", "healthy", [], "which is normal"),
         # These take 8.4 and 2.8 times as long as the two above.

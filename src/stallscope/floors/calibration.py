@@ -2,11 +2,13 @@
 
 from functools import cache
 from importlib import resources
+from statistics import fmean
 from typing import NamedTuple
 
 import msgspec
 
 from stallscope.floors.cost import Step, step_cost
+from stallscope.run.manifest import Hardware
 from stallscope.run.model import ModelShape
 
 
@@ -61,6 +63,11 @@ class Reference(msgspec.Struct, frozen=True):
 
     def fits(self, engine: str, cpu_model: str | None) -> bool:
         return self.engine == engine and self.cpu_maker.lower() in (cpu_model or "").lower()
+
+    def slowness_of(self, host: Hardware) -> float | None:
+        """Of a GPU's host beside this one's, if both were measured."""
+        own_us, usual_us = host.host_work_us, self.host_work_us
+        return fmean(own_us) / usual_us if own_us and usual_us else None
 
 
 class Floors(NamedTuple):

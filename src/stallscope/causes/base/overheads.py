@@ -37,7 +37,7 @@ def overhead(seen: LoadEvidence, state: State, advice: str) -> Candidate | None:
     excess = account.excess if account.excess and account.excess.state is state else None
     if not (fields or code or excess):
         return None
-    options = [option for one in code for option in _options_behind(seen, one)]
+    options = list(dict.fromkeys(o for one in code for o in _options_behind(seen, one)))
     culprits = [", ".join(fields.fields)] if fields else []
     culprits += [*map(str, options), *(one.code.function for one in code)]
     sentences = [_of_fields(fields)] if fields else []

@@ -61,6 +61,9 @@ def account_for_steps(
     timeline = first = code_losses.with_sleep_as_work(timeline, samples)
     shape = _shape(run, first, probed, reuse, rounds)
     fields, code = trials.cost_fields(rounds, requests), code_losses.engine_code(first, samples)
+    if samples and expectation and expectation.host_slowness:
+        decode = cost_phases(first, first, expectation, shape, code)[0]
+        code = code_losses.with_step_time(code, first, samples, decode)
     if costly := fields if fields and fields.is_costly else None:
         timeline = with_fields(timeline, costly, probed)
     timeline, costs = code_losses.with_code(run, timeline, first, code, shape, tried=bool(costly))

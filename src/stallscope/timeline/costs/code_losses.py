@@ -1,5 +1,6 @@
 """Books the Python code that sampled stacks show to be needless, or far too slow."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,7 +19,7 @@ from stallscope.timeline.costs.booking import (
     work_s,
 )
 from stallscope.timeline.costs.code import CodeTime, Samples
-from stallscope.timeline.costs.phases import Shape, decode_steps
+from stallscope.timeline.costs.phases import PhaseCost, Shape, decode_steps
 from stallscope.timeline.costs.suspects import changed_of_kind
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
@@ -40,6 +41,10 @@ _LEAST_SHARE = 0.02
 _PREFILL_HOST = 4
 # Launches are timed. Samples only show that it was not other code around them.
 _SAMPLING_ERROR = 1.5
+# Errors, as shares: of a measured host's expectation, and of samples, which miss short calls since
+# the sampler gets the GIL at the next call that releases it.
+_HOST_ERROR, _SAMPLING_BIAS = 0.15, 0.05
+_MOST_ERRORS = 2.5
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,31 @@ def with_sleep_as_work(timeline: RequestTimeline, samples: Samples | None) -> Re
     )
 
 
+def with_step_time(
+    code: Sequence[CodeTime], timeline: RequestTimeline, samples: Samples, decode: PhaseCost
+) -> list[CodeTime]:
+    """A step's excess is a second measure of the foreign code that holds it up.
+
+    A short load has few samples, so the two are weighted by their errors.
+    """
+    foreign = [one for one in code if one.stage is Stage.FOREIGN]
+    if not (foreign and decode.expected and decode.on_device is False):
+        return list(code)
+    decode_s = work_s(timeline)[0]
+    whole_s, decoding = float(decode_s.sum()), Total.of_slices(timeline.edges, decode_s)
+    count = np.count_nonzero(samples.where(samples.in_engine & ~samples.in_pool).of(decoding))
+    sampled = float(ratio(sum(one.seconds[0] for one in code if one.stage in _NEEDLESS), whole_s))
+    error = math.hypot(math.sqrt(max(sampled * (1 - sampled), 0) / max(count, 1)), _SAMPLING_BIAS)
+    if foreign[0].seconds[0] < _MOST_ERRORS * error * whole_s:
+        return list(code)
+    weight = error**2 / (error**2 + (_HOST_ERROR * (1 - decode.excess_share)) ** 2)
+    more = (
+        weight * float(np.clip((decode.excess_share - sampled) / error, -1, _MOST_ERRORS)) * error
+    )
+    seconds = foreign[0].seconds[0] + more * whole_s, *foreign[0].seconds[1:]
+    return [replace(one, seconds=seconds) if one is foreign[0] else one for one in code]
+
+
 def with_code(
     run: Run,
     timeline: RequestTimeline,
@@ -117,7 +147,8 @@ def _needless(
     reference = reference_for(run.manifest.server.engine, None, on_gpu=True)
     if timeline.on_gpu and reference:
         # One stage alone takes longer than all of the host's work should.
-        (steps, sequences), decode = decode_steps(timeline), reference.decode
+        steps, sequences = decode_steps(timeline)
+        decode = reference.decode.on_host(reference.slowness_of(run.manifest.hardware) or 1.0)
         slow_s = steps * (decode.host_ms + decode.sequence_ms * sequences) / 1000
         slow_s += shape.prefill_steps * _PREFILL_HOST * decode.host_ms / 1000
         usual_s = slow_s / 2

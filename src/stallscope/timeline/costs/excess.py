@@ -21,7 +21,7 @@ from stallscope.timeline.steps.kernels import DecodeKernels
 
 # Times what is expected. A healthy server on a shared machine was seen up to the first.
 _SLOW_WITH_SUSPECT, _SLOW_ALONE, _SLOW_BESIDE = 1.55, 1.9, 1.15
-# Those limits are wider for the host of a GPU, whose speed is not measured; for another engine or
+# Those limits are wider for the host of a GPU, whose speed may change; for another engine or
 # CPU than the reference's; and where other losses leave cold caches or an unknown batch.
 _FOR_HOST, _FOR_OTHER_REFERENCE, _FOR_DISTURBED = 1.3, 1.5, 1.6
 _DISTURBED_SHARE = 0.1
@@ -79,13 +79,20 @@ def find_excess(
     symptoms = _symptoms(timeline, seen, worst, over_link=link >= _LINK_BYTES_PER_S)
     suspects = rank_suspects(run, expectation, symptoms)
     named = likeliest(suspects)
+    is_pool = named == [SPINNING]
+    states = (
+        {State.OVERSUBSCRIBED}
+        if is_pool
+        else {STATES.get(one.kind, State.SLOW_STEPS) for one in named}
+    )
     limit = _SLOW_WITH_SUSPECT if named else _SLOW_ALONE
-    limit *= _FOR_HOST if worst.expected.is_host_bound and not worst.on_device else 1
     fits = expectation.reference.fits(run.manifest.server.engine, run.manifest.hardware.cpu_model)
     limit *= 1 if fits else _FOR_OTHER_REFERENCE
     # More of a loss that is certain needs no more room for doubt.
-    is_pool = named == [SPINNING]
-    limit *= _FOR_DISTURBED if _is_disturbed(timeline, seen.fields) and not is_pool else 1
+    debugs = states == {State.DEBUGGING} and expectation.host_slowness
+    if not (is_pool or (debugs and timeline.busy_share(State.DEBUGGING) >= _DISTURBED_SHARE)):
+        limit *= _FOR_HOST if worst.expected.is_host_bound and not worst.on_device else 1
+        limit *= _FOR_DISTURBED if _is_disturbed(timeline, seen.fields) else 1
     # Without the probe, what other clients ask of the same steps is not known.
     shared = timeline.traffic.seen and not (timeline.traffic.alone or seen.is_probed)
     if worst.least_slowness < limit or (shared and not named and timeline.others_in_batch >= 0.5):
@@ -94,11 +101,6 @@ def find_excess(
     if seen.kernels and worst is decode and worst.on_device:
         names = seen.kernels.by_class().get(term or "")
         kernel = seen.kernels.longest(names) if names else None
-    states = (
-        {State.OVERSUBSCRIBED}
-        if is_pool
-        else {STATES.get(one.kind, State.SLOW_STEPS) for one in named}
-    )
     unnamed = State.SLOW_KERNEL if kernel else State.SLOW_STEPS
     state = states.pop() if len(states) == 1 else unnamed
     return Excess(

@@ -154,8 +154,7 @@ def find_expectation(run: Run, timeline: RequestTimeline) -> Expectation | str:
         if not (rates := gpu_rates(run, model)):
             return "the floor of this model's step on this device is not known"
         together = Rates(rates.bytes_per_s * split, rates.flops_per_s and rates.flops_per_s * split)
-        own_us, usual_us = manifest.hardware.host_work_us, reference.host_work_us
-        slowness = fmean(own_us) / usual_us if own_us and usual_us else None
+        slowness = reference.slowness_of(manifest.hardware)
         return Expectation(reference, model, together, split, host_slowness=slowness)
     if not (peaks := manifest.hardware.cpu_peaks):
         return "the CPU's peaks were not measured"
