@@ -9,14 +9,20 @@ from stallscope.cli import output
 from stallscope.cli.commands import argument, option, switch, takes
 from stallscope.errors import InputError
 
+_SIDE = (
+    "The baseline: a run, a log, /metrics pages, a trace, or a result or table of `vllm bench "
+    "serve`. Give several as a folder or with commas, and - for standard input."
+)
 _GATES = ("slower", "inconclusive")
 _FAIL_ON = "Exit 1 if B fails requests or is slower at any load; or also if not ruled out."
 
 
 @takes(
-    argument("a", Path, "A", "A run, or a directory of runs: the baseline."),
+    argument("a", Path, "A", _SIDE),
     argument("b", Path, "B", "The same, with the change."),
-    o.METRIC,
+    option("--a-window", str, "FROM..TO", "Of a watch, such as 10m..1h, -5m.. or ISO times."),
+    option("--b-window", str, "FROM..TO", "The same for B, which may be the same watch."),
+    option("--metric", str, "NAME", "What the verdict is about.", "e2e_ms, if both have it"),
     option("--margin", float, "PERCENT", "A difference within this is `same`.", default=2.0),
     option(
         "--intended", list[str], "NAME", "A condition that was meant to differ. May be repeated."

@@ -45,6 +45,8 @@ EXAMPLES = {
     "compare": (
         "stallscope compare before/ after/",
         "stallscope compare before/ after/ --fail-on slower --markdown",
+        "stallscope compare old.json,old.log new.json,new.log",
+        "stallscope compare RUN RUN --a-window ..1h --b-window -10m..",
     ),
     "bisect": (
         f"stallscope bisect {_URL} --good 'vllm serve M' --bad 'vllm serve M -O0 --dtype half'",

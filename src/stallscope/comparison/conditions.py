@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import msgspec
 
 from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.diagnosis.results import Diagnosis
-from stallscope.run.manifest import Workload
+from stallscope.run.manifest import Server, Workload
 from stallscope.run.probe_tables import KernelWindow, Pause, PauseKind
 from stallscope.run.reader import Run
 from stallscope.run.tables import TrialRound
@@ -20,17 +20,18 @@ Conditions = dict[str, str | float]
 LOAD = "load."
 OUTPUT_LENGTH, PROMPT_LENGTH = "real.output_tokens", "real.prompt_tokens"
 IN_FLIGHT, BATCH, PROMPT_RATIO = "real.in_flight", "real.batch", "real.prompt_per_output_token"
+UNCACHED = "real.uncached_prompt_tokens"
 
 TEMPLATE_LENGTH, WEIGHT_BITS = "server.template_tokens", "server.weight_bits"
 GRAPH_SHARE = "kernel.full_graph_share"
 UNSET = "-"
 
-_NAMED_KERNELS = ("attention", "experts")
+NAMED_KERNELS = ("attention", "experts")
 # How far a measured condition may differ: by a share of itself, or by an amount.
 _TOLERANCES = {
     OUTPUT_LENGTH: (0.02, 0.0),
     PROMPT_LENGTH: (0.05, 1.0),
-    **dict.fromkeys((IN_FLIGHT, BATCH, PROMPT_RATIO), (0.05, 0.0)),
+    **dict.fromkeys((IN_FLIGHT, BATCH, PROMPT_RATIO, UNCACHED), (0.05, 0.0)),
     TEMPLATE_LENGTH: (0.05, 1.0),
     WEIGHT_BITS: (0.01, 0.0),
     GRAPH_SHARE: (0.0, 0.1),
@@ -54,6 +55,13 @@ def conditions_of(run: Run, diagnosis: Diagnosis, seen: LoadEvidence | None) -> 
     every = (*_load(run.manifest.workload), *_real(diagnosis), *_server(run))
     every += (*_caches(run, diagnosis), *_observers(run, diagnosis), *_in_use(seen))
     return {name: value for name, value in every if value is not None}
+
+
+def stated_conditions(server: Server, settings: Mapping[str, str]) -> Conditions:
+    """Of a server that was not sent a load. A version that is not known is not taken to differ."""
+    stated = {"server.engine": server.engine, "server.model": ", ".join(server.models)}
+    stated["version.engine"] = f"{server.engine} {server.version}" if server.version else ""
+    return {name: value for name, value in (*stated.items(), *_settings(server, settings)) if value}
 
 
 def option_name(name: str) -> str:
@@ -130,12 +138,16 @@ def _server(run: Run) -> _Named:
     yield from ((f"version.{name}", version) for name, version in server.libraries.items())
     if dense := manifest.model and manifest.model.dense:
         yield WEIGHT_BITS, dense.bits_per_parameter
-    for one in server.options or ():
-        yield option_name(one.name), "set" if one.value is None else one.value or "on"
-    yield from ((f"setting.{name}", value) for name, value in every_setting(run).items())
+    yield from _settings(server, every_setting(run))
     for name in ("system", "cpu_model", "cpus", "gpus"):
         value = getattr(manifest.hardware, name)
         yield f"host.{name}", (", ".join(value) or None) if name == "gpus" else str(value)
+
+
+def _settings(server: Server, settings: Mapping[str, str]) -> _Named:
+    for one in server.options or ():
+        yield option_name(one.name), "set" if one.value is None else one.value or "on"
+    yield from ((f"setting.{name}", value) for name, value in settings.items())
 
 
 def _in_use(seen: LoadEvidence | None) -> _Named:
@@ -148,7 +160,7 @@ def _in_use(seen: LoadEvidence | None) -> _Named:
         yield GRAPH_SHARE, float(in_graph.mean()) if len(in_graph) else None
     if kernels := probed and probed.slowdown.kernels:
         for kind, names in kernels.by_class().items():
-            yield f"kernel.{kind}", kernels.longest(names) if kind in _NAMED_KERNELS else None
+            yield f"kernel.{kind}", kernels.longest(names) if kind in NAMED_KERNELS else None
 
 
 def _caches(run: Run, diagnosis: Diagnosis) -> _Named:

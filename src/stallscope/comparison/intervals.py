@@ -109,6 +109,15 @@ def between_runs(a: Sequence[float], b: Sequence[float], confidence: float) -> E
     return Estimate(value, value - half, value + half, run_sd)
 
 
+def noise_of_blocks(blocks: Floats, tpot_blocks: Floats) -> float:
+    """What the figure of one stretch of real traffic varies by.
+
+    Its blocks differ in their load too, so no more than the usual drift is put down to the machine.
+    """
+    drift_sd = min(_BETWEEN_RUN_FACTOR * float(tpot_blocks.std(ddof=1)), ASSUMED_SD)
+    return math.hypot(float(blocks.std(ddof=1)) / math.sqrt(len(blocks)), drift_sd)
+
+
 def runs_for(half_width: float, run_sd: float, confidence: float) -> int:
     """On each side, for an interval that narrow."""
     runs = max(math.floor(2 * (t_quantile(10**6, confidence) * run_sd / half_width) ** 2), 2)

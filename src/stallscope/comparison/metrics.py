@@ -1,6 +1,6 @@
 """The figures that are compared, each as a function of some of a stage's requests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import SupportsFloat
 
@@ -11,6 +11,12 @@ from stallscope.signals.requests import Requests
 from stallscope.signals.series import Floats, ratio
 
 _TAIL = 0.01
+# Figures of inputs that do not count requests. The second leaves out the queue.
+E2E_PER_TOKEN, RUNNING_PER_TOKEN, STEP = OF_SUMMARIES = (
+    "e2e_ms_per_token",
+    "running_ms_per_token",
+    "step_ms",
+)
 
 
 @dataclass(frozen=True)
@@ -91,10 +97,11 @@ class Criterion:
     margin: float = 0.02
 
 
-def criterion_of(metric: str, margin_percent: float) -> Criterion:
+def criterion_of(metric: str, margin_percent: float, further: Sequence[str] = ()) -> Criterion:
+    names = [*METRICS, *further]
     name = str(metric).strip().lower().replace("-", "_")
-    if not (known := [known for known in (name, f"{name}_ms") if known in METRICS]):
-        raise InputError(f"the metric must be one of {', '.join(METRICS)}; not {metric!r:.60}")
+    if not (known := [known for known in (name, f"{name}_ms") if known in names]):
+        raise InputError(f"the metric must be one of {', '.join(names)}; not {metric!r:.60}")
     if not 0 < margin_percent <= 100:
         raise InputError(f"the margin must be a percentage above 0, not {margin_percent!r}")
     return Criterion(known[0], margin_percent / 100)

@@ -10,7 +10,7 @@ import numpy as np
 
 from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.results import Diagnosis
-from stallscope.run.manifest import Server
+from stallscope.run.manifest import Option, Server
 from stallscope.run.model import ModelShape
 from stallscope.signals.requests import prompt_sizes
 from stallscope.signals.series import ratio
@@ -42,11 +42,15 @@ class Work:
 
 @dataclass(frozen=True)
 class Setup:
-    """What may be blamed. `fields` are those of the requests, with their values."""
+    """What may be blamed. `fields` are those of the requests, with their values.
+
+    `resolved` is what the engine's log says it chose.
+    """
 
     server: Server
     model: ModelShape | None = None
     fields: frozenset[tuple[str, float | bool | None]] = frozenset()
+    resolved: tuple[Option, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
 
     `regression`: at some load B is slower, or more of its requests fail.
     `failures` are A's and B's. `unexplained_share` is what `explanation` leaves of the change.
+    That and `budget` are of `explained_metric`. `not_compared` are metrics that a side lacks.
     """
 
     verdict: Verdict
@@ -94,5 +95,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     budget: tuple[BudgetMove, ...]
     explanation: tuple[Explained, ...] = ()
     unexplained_share: float = 1.0
+    explained_metric: str = "e2e_ms"
+    not_compared: tuple[str, ...] = ()
     differences: tuple[Difference, ...]
     warnings: tuple[str, ...]

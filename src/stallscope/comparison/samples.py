@@ -1,25 +1,28 @@
 """What a comparison keeps of a run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
 from stallscope.comparison.conditions import Conditions, conditions_of
 from stallscope.comparison.intervals import Observation
 from stallscope.comparison.metrics import Served
-from stallscope.comparison.parts import Parts, parts_of
+from stallscope.comparison.parts import Parts, Setup, parts_of
+from stallscope.comparison.summary import Summary
 from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.results import Diagnosis
 from stallscope.engines.engine import Signal
 from stallscope.run.clock import NS_PER_S
-from stallscope.run.manifest import Ending, Stage
+from stallscope.run.manifest import Ending, Server, Stage
 from stallscope.run.reader import Run
 from stallscope.run.tables import Gpu
+from stallscope.signals.cache import counted_cache
 from stallscope.signals.failures import find_failures
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import run_seconds
 from stallscope.signals.settings import reported_settings
+from stallscope.timeline.replicas.data_parallel import EngineTotals
 
 MEMORY = ("gpu_memory_bytes", "host_memory_bytes", "kv_usage")
 
@@ -29,6 +32,7 @@ class StageSample(Observation):
     """`memory` has those of `MEMORY` that were read. `within_slo` is None without an SLO.
 
     `failed_s` is what all its failed requests waited. `served` may hold fewer than are `ok`.
+    Unless both sides are loads of ours, the figures are those of the `summary`.
     """
 
     stage: Stage
@@ -40,6 +44,7 @@ class StageSample(Observation):
     server_gone: bool
     within_slo: float | None
     memory: dict[str, float]
+    summary: Summary | None = None
 
     @property
     def level(self) -> tuple[float | None, ...]:
@@ -87,6 +92,55 @@ def sample_run(run: Run, name: str) -> RunSample:
         )
     conditions, parts = conditions_of(run, diagnosis, analysis.seen), parts_of(analysis, diagnosis)
     return RunSample(diagnosis, tuple(stages), conditions, reported_settings(run), parts)
+
+
+def summary_stage(summary: Summary, stage: Stage, failures: dict[str, int]) -> StageSample:
+    return StageSample(
+        served=Served(*(np.zeros(0) for _ in fields(Served))),
+        at_s=0.0,
+        width=1,
+        stage=stage,
+        ok=summary.requests,
+        failed=sum(failures.values()),
+        unfinished=0,
+        failure_kinds={kind: count for kind, count in failures.items() if count},
+        failed_s=0.0,
+        server_gone=False,
+        within_slo=None,
+        memory={},
+        summary=summary,
+    )
+
+
+def sample_summary(
+    found: Diagnosis,
+    stage: StageSample,
+    conditions: Conditions,
+    setup: Setup | None = None,
+    on_gpu: bool = False,
+) -> RunSample:
+    parts = Parts(0.0, {}, (), setup or Setup(Server("", found.engine)), on_gpu)
+    return RunSample(found, (stage,), conditions, {}, parts)
+
+
+def undiagnosed(name: str, warnings: tuple[str, ...] = ()) -> Diagnosis:
+    """For an input that says nothing of a server's requests, or of where their time went."""
+    return Diagnosis(
+        run=name,
+        url="",
+        engine="other",
+        model="",
+        ending=Ending.COMPLETE,
+        cut_short=False,
+        error=None,
+        stages=(),
+        slo=None,
+        prefix_cache=counted_cache("unknown", EngineTotals()),
+        timestamps="",
+        engine_histograms={},
+        warnings=warnings,
+        verdict="",
+    )
 
 
 def _memory(run: Run, ok: Requests, metrics: Metrics, diagnosis: Diagnosis) -> dict[str, float]:

@@ -6,6 +6,7 @@ from stallscope.comparison.experiment_results import Speedup
 from stallscope.comparison.failures import SideFailures
 from stallscope.comparison.metrics import Criterion
 from stallscope.comparison.results import Ratio, StageComparison, Verdict
+from stallscope.comparison.summary import REPEATS
 
 _HOPELESS_RUNS = 100
 SURVIVORS = "There is no verdict on speed, since the figures leave those requests out."
@@ -42,9 +43,19 @@ def summary(
         return f"B is {verdict} {faster or slower}; the other loads show no clear change."
     needed = max(stage.runs_needed or 0 for stage in stages)
     remedy = f"About {needed} runs a side, in turns, would settle it."
+    if not needed:
+        remedy = f"{REPEATS} runs a side, in turns, would measure the noise."
     if needed > _HOPELESS_RUNS:
         remedy += " A wider margin, longer runs or a quieter machine need fewer."
     return f"Inconclusive: {overall}, neither a clear change nor within {margin}. {remedy}"
+
+
+def unfair(metric: str, stage: StageComparison, why: str, among_others: bool) -> str:
+    where = f" at {stage.load}" * among_others
+    return (
+        f"Inconclusive{where}: {metric} {change(stage.metrics[metric])}, but {why}. "
+        "If the demand was the same, say so with `--intended load`."
+    )
 
 
 def percent(share: float) -> str:

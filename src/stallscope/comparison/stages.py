@@ -12,6 +12,7 @@ from stallscope.comparison.intervals import Estimate, are_paired, between_runs, 
 from stallscope.comparison.metrics import METRICS, Criterion
 from stallscope.comparison.results import Ratio, StageComparison, Verdict
 from stallscope.comparison.samples import MEMORY, RunSample, StageSample
+from stallscope.comparison.summary import Summary, contrast_means
 from stallscope.errors import InputError
 from stallscope.run.manifest import Stage
 
@@ -25,6 +26,8 @@ Side = Sequence[StageSample]
 def matching_stages(sides: Sequence[Sequence[RunSample]]) -> list[list[list[StageSample]]]:
     """For each load that every run has, each side's samples. Failing that, they go by position."""
     runs = [run for side in sides for run in side]
+    if runs[0].stages[0].summary:
+        return _matching_summaries(sides)
     by_level = [{s.level: s for s in run.stages} for run in runs]
     shared = [level for level in by_level[0] if all(level in other for other in by_level)]
     if shared:
@@ -40,16 +43,56 @@ def matching_stages(sides: Sequence[Sequence[RunSample]]) -> list[list[list[Stag
     return matched
 
 
+def _matching_summaries(sides: Sequence[Sequence[RunSample]]) -> list[list[list[StageSample]]]:
+    """Each run has one stage. A side's runs at one load are repeats."""
+    by_load: list[dict[object, list[StageSample]]] = [{} for _ in sides]
+    for loads, side in zip(by_load, sides, strict=True):
+        for stage in (run.stages[0] for run in side):
+            loads.setdefault((stage.level, summaries([stage])[0].label), []).append(stage)
+    if shared := [load for load in by_load[0] if all(load in other for other in by_load)]:
+        return [[loads[load] for loads in by_load] for load in shared]
+    if any(len(loads) > 1 for loads in by_load):
+        a, b = (", ".join(stage_label(own[0]) for own in loads.values()) for loads in by_load)
+        raise InputError(f"the sides have no load in common: A has {a:.200}, and B has {b:.200}")
+    return [[own for loads in by_load for own in loads.values()]]
+
+
+def summaries(side: Side) -> list[Summary]:
+    return [sample.summary for sample in side if sample.summary]
+
+
+def has_requests(a: Side, b: Side) -> bool:
+    """Whether each request's own times are known, and were taken in the same way.
+
+    Another tool's repeats have no clock to fit a trend to, so their means are used.
+    """
+    sources = {one.source for one in summaries([*a, *b])}
+    single = len(sources) == len(a) == len(b) == 1
+    return not sources or (single and all(len(sample.served) for sample in (*a, *b)))
+
+
+def _estimates(a: Side, b: Side, confidence: float) -> dict[str, tuple[Estimate, float]]:
+    """Each with A's value."""
+    one, other = summaries(a), summaries(b)
+    if has_requests(a, b):
+        return {
+            name: (estimate, geometric_mean(metric.value(s.served) for s in a))
+            for name, metric in METRICS.items()
+            if (estimate := contrast([a, b], (-1, 1), metric, confidence))
+        }
+    return {
+        name: (
+            contrast_means(one, other, name, confidence),
+            geometric_mean(s.figures[name] for s in one),
+        )
+        for name in one[0].figures
+        if all(name in summary.figures for summary in (*one, *other))
+    }
+
+
 def compare_stage(a: Side, b: Side, criterion: Criterion, confidence: float) -> StageComparison:
-    estimates = {
-        name: estimate
-        for name, metric in METRICS.items()
-        if (estimate := contrast([a, b], (-1, 1), metric, confidence))
-    }
-    metrics = {
-        name: ratio_of(estimate, geometric_mean(METRICS[name].value(s.served) for s in a))
-        for name, estimate in estimates.items()
-    }
+    estimates = _estimates(a, b, confidence)
+    metrics = {name: ratio_of(*own) for name, own in estimates.items()}
     for name in MEMORY:
         if all(name in sample.memory for sample in (*a, *b)):
             sizes = [[sample.memory[name] for sample in side] for side in (a, b)]
@@ -59,11 +102,16 @@ def compare_stage(a: Side, b: Side, criterion: Criterion, confidence: float) -> 
     verdict, needed = judge(criterion.metric, timed, criterion.margin), None
     if withheld := _is_survivor_biased(a, b, (one, other), timed, criterion):
         verdict = Verdict.INCONCLUSIVE
-    elif verdict is Verdict.INCONCLUSIVE and (unclear := estimates.get(criterion.metric)):
+    elif (
+        verdict is Verdict.INCONCLUSIVE
+        and timed
+        and estimates[criterion.metric][0].run_sd is not None
+    ):
+        unclear = estimates[criterion.metric][0]
         needed = _runs_needed(unclear, criterion.margin, confidence, min(len(a), len(b)))
     shares = [[s.within_slo for s in side if s.within_slo is not None] for side in (a, b)]
     return StageComparison(
-        load=" against ".join(dict.fromkeys(load_label(side[0].stage) for side in (a, b))),
+        load=" against ".join(dict.fromkeys(stage_label(side[0]) for side in (a, b))),
         concurrency=a[0].stage.concurrency,
         rate_per_s=a[0].stage.rate_per_s,
         verdict=verdict,
@@ -87,7 +135,11 @@ def judge(metric: str, ratio: Ratio | None, margin: float) -> Verdict:
     less = ratio.high < 1 and ratio.ratio < 1 / (1 + margin)
     if not (more or less):
         return Verdict.INCONCLUSIVE
-    return Verdict.FASTER if more == METRICS[metric].more_is_better else Verdict.SLOWER
+    return (
+        Verdict.FASTER
+        if more == (metric in METRICS and METRICS[metric].more_is_better)
+        else Verdict.SLOWER
+    )
 
 
 def ratio_of(estimate: Estimate, a: float) -> Ratio:
@@ -139,5 +191,12 @@ def load_label(stage: Stage) -> str:
     return f"{stage.rate_per_s:g}/s" if stage.rate_per_s else "the trace's pace"
 
 
+def stage_label(sample: StageSample) -> str:
+    if not sample.summary:
+        return load_label(sample.stage)
+    told = load_label(sample.stage) if any(sample.level) else ""
+    return ", ".join(filter(None, (told, sample.summary.label))) or "their own traffic"
+
+
 def _served(side: Side) -> int:
-    return sum(len(sample.served) for sample in side)
+    return sum(s.summary.requests if s.summary else len(s.served) for s in side)

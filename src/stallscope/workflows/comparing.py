@@ -2,63 +2,77 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from stallscope.comparison.metrics import criterion_of
+from msgspec.structs import replace
+
+from stallscope.comparison.common import Common
+from stallscope.comparison.metrics import OF_SUMMARIES, Criterion, criterion_of
 from stallscope.comparison.results import Comparison
-from stallscope.comparison.samples import RunSample, sample_run
+from stallscope.comparison.samples import RunSample
 from stallscope.comparison.verdict import compare_sides
 from stallscope.errors import InputError
 from stallscope.load.options import PathLike, paths_of
-from stallscope.run.experiment import EXPERIMENT_COMMAND
-from stallscope.run.manifest import MANIFEST_FILE
-from stallscope.run.reader import read_run
-from stallscope.run.stored import command_of
-from stallscope.workflows.pages import run_name, with_markdown_and_page
+from stallscope.signals.pages.pairing import Span, have_start_times, pair
+from stallscope.workflows.pages import with_markdown_and_page
+from stallscope.workflows.sides import STDIN, Files, Side
 
-_MAX_RUNS = 1000
-_WITH_LOAD = ("bench", "diagnose", None)
-
-Side = PathLike | Sequence[PathLike]
+_LATER_PAGE = "The pages are of one start of a server, so B is what it served after A was saved."
 
 
 def compare(
-    a: Side,
-    b: Side,
+    a: PathLike | Sequence[PathLike],
+    b: PathLike | Sequence[PathLike],
     *,
-    metric: str = "e2e_ms",
+    a_window: str | None = None,
+    b_window: str | None = None,
+    metric: str | None = None,
     margin: float = 2.0,
     intended: Collection[str] = (),
     out: PathLike | None = None,
     html: bool = True,
 ) -> Comparison:
-    """Say whether B is faster than A. Each is a run, a directory of runs, or a list of those.
+    """Say whether B is faster than A. Each is a run, a file, a folder, or a list of those.
 
-    `margin` is in percent. `intended` names the conditions that were meant to differ.
+    A window is `FROM..TO` of a watch. `margin` is in percent. `intended` names the conditions that
+    were meant to differ.
     """
-    criterion = criterion_of(metric, margin)
-    one, other = (list(map(_sample, _runs_in(side))) for side in (a, b))
+    criterion = criterion_of(metric or Criterion.metric, margin, OF_SUMMARIES)
+    one, other, notes = _read((paths_of(a), paths_of(b)), (a_window, b_window))
     names = [intended] if isinstance(intended, str) else intended
-    result = compare_sides(one, other, criterion, names)
+    if any(run.stages[0].summary for run in (*one, *other)):
+        both = Common(one, other, metric and criterion.metric)
+        result = compare_sides(both.a, both.b, Criterion(both.metric, criterion.margin), names)
+        warnings = (*notes, *result.warnings, *both.warnings())
+        result = replace(result, not_compared=both.not_compared, warnings=warnings)
+    else:
+        result = compare_sides(one, other, criterion, names)
     return with_markdown_and_page(result, Path(out), html) if out else result
 
 
-def _runs_in(side: Side) -> list[Path]:
-    runs: dict[Path, Path] = {}
-    for path in paths_of(side):
-        files = [path / MANIFEST_FILE] if (path / MANIFEST_FILE).exists() else []
-        files = files or sorted(path.glob(f"*/{MANIFEST_FILE}"))
-        files = files or sorted(path.glob(f"*/*/{MANIFEST_FILE}"))
-        runs |= {run.resolve(): run for run in [file.parent for file in files] or [path]}
-    if not 0 < len(runs) <= _MAX_RUNS:
-        raise InputError(f"a side must have 1 to {_MAX_RUNS:,} runs, not {len(runs):,}")
-    return list(runs.values())
+def _read(
+    paths: Sequence[Sequence[Path]], windows: Sequence[str | None]
+) -> tuple[list[RunSample], list[RunSample], list[str]]:
+    if all(STDIN in own for own in paths):
+        raise InputError("only one side can be read from standard input")
+    try:
+        with TemporaryDirectory() as scratch:
+            a, b = (Side(*own, Path(scratch)) for own in zip(paths, windows, strict=True))
+            if follows := _is_later_page(a.files, b.files):
+                b.files.pages[:0] = a.files.pages
+            return a.samples(), b.samples(), [_LATER_PAGE] * follows
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or 'a side'}: {error.strerror}") from error
 
 
-def _sample(path: Path) -> RunSample:
-    if (command := command_of(path)) not in _WITH_LOAD:
-        hint = "name a variant's folder in it" if command == EXPERIMENT_COMMAND else "use `bench`"
-        raise InputError(f"{path} comes from {command!r:.30} and has no load of its own; {hint}")
-    sample = sample_run(read_run(path), run_name(path))
-    if not any(stage.ok or stage.failed for stage in sample.stages):
-        raise InputError(f"no request ended in {path}, so it cannot be compared")
-    return sample
+def _is_later_page(a: Files, b: Files) -> bool:
+    """Its totals hold all of A's."""
+    if (len(a.pages), len(b.pages)) != (1, 1) or not have_start_times(*a.pages, *b.pages):
+        return False
+    (first,), (second,) = a.pages, b.pages
+    alike = (first.engine, first.models) == (second.engine, second.models)
+    return (
+        alike
+        and first.values != second.values
+        and pair(first, second) == (Span.BETWEEN, (first, second))
+    )

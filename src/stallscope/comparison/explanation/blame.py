@@ -13,6 +13,7 @@ from stallscope.comparison.conditions import (
     PROMPT_LENGTH,
     PROMPT_RATIO,
     TEMPLATE_LENGTH,
+    UNCACHED,
     UNSET,
     WEIGHT_BITS,
     Difference,
@@ -47,7 +48,7 @@ _BY_AMOUNT = {
     moves.BATCH: (*_LOAD, *_SLOTS, BATCH),
     moves.PREFILLS: (*_LOAD, *_SLOTS, BATCH),
     moves.OUTPUT_TOKENS: (OUTPUT_LENGTH,),
-    moves.PROMPT_TOKENS: (TEMPLATE_LENGTH, PROMPT_LENGTH, PROMPT_RATIO),
+    moves.PROMPT_TOKENS: (TEMPLATE_LENGTH, PROMPT_LENGTH, PROMPT_RATIO, UNCACHED),
 }
 _THREADS = re.compile(r"(^|-)threads($|-batch)")
 _OF_THREADS = (State.OVERSUBSCRIBED, State.OWN_THREADS)

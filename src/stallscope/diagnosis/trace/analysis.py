@@ -12,6 +12,7 @@ from stallscope.diagnosis.trace.kernels import KernelTotals, fold_layers, gpu_bu
 from stallscope.diagnosis.trace.limit import find_limit
 from stallscope.diagnosis.trace.model import GraphModel
 from stallscope.diagnosis.trace.results import TraceDiagnosis
+from stallscope.diagnosis.trace.steps import mean_steps
 from stallscope.diagnosis.trace.summary import summarise_ranks, summarise_steps
 from stallscope.diagnosis.trace.what_ifs import replay_what_ifs
 from stallscope.diagnosis.verdict import Assessment, Speed, Timing, UnexplainedLoss, conclude
@@ -50,6 +51,7 @@ class DiagnosedTrace:
         )
         if trace:
             self.result = _diagnosed(self.result, trace, totals)
+        self.mean_steps = list(mean_steps(trace)) if trace else []
         steps = sum(len(rank.steps) for rank in trace.ranks) if trace else 1
         self._kernel_us = dict(zip(totals.names, (totals.total_us / steps).tolist(), strict=True))
 

@@ -21,6 +21,9 @@ _NAMES = {
     "ttft_p99_ms": "TTFT p99, ms",
     "tpot_p99_ms": "TPOT p99, ms",
     "e2e_p99_ms": "Request p99, ms",
+    "e2e_ms_per_token": "Request, ms a token",
+    "running_ms_per_token": "Without the queue, ms a token",
+    "step_ms": "Step, ms",
     "gpu_memory_bytes": "GPU memory, MiB",
     "host_memory_bytes": "Host memory, MiB",
     "kv_usage": "KV cache used, %",
@@ -49,7 +52,8 @@ def sections(comparison: Comparison, names: tuple[str, str], title: str = "") ->
             for m in moves
         ]
         bars = changes([(move.state, move.b_ms - move.a_ms) for move in moves])
-        table = Table(("Milliseconds of a request", *names, "Change"), rows, bars)
+        unit = {"e2e_ms": "request", "step_ms": "step"}.get(comparison.explained_metric, "token")
+        table = Table((f"Milliseconds of a {unit}", *names, "Change"), rows, bars)
         detail = Detail.FULL if comparison.explanation else Detail.BRIEF
         every.append(Section(f"{title}How the budget moved", [table], detail=detail))
     if comparison.differences:
@@ -102,7 +106,7 @@ def _stage(
     note = f"The figures are only of those that succeeded: {note}" if failed else note
     note += f", in {runs[0]} and {runs[1]} runs." if max(runs) > 1 else "."
     per_run = min(count / each for count, each in zip(stage.requests, runs, strict=True))
-    if per_run < _ENOUGH_FOR_P99:
+    if per_run < _ENOUGH_FOR_P99 and any("p99" in name for name in stage.metrics):
         note += " With so few, a p99 is little more than a run's largest value."
     ratios = [(each.ratio, each.low, each.high) for each in stage.metrics.values()]
     bars = intervals([*[None] * len(failed), *ratios])
@@ -110,7 +114,7 @@ def _stage(
     verdict = (
         f"{stage.verdict}, since not all requests succeeded" if stage.withheld else stage.verdict
     )
-    return Section(f"{title}At {stage.load}: {verdict}", [table, Text(note)])
+    return Section(f"{title}At {stage.load}: {verdict}", [table, Text(note * any(stage.requests))])
 
 
 def _row(name: str, ratio: Ratio) -> tuple[str, ...]:

@@ -58,13 +58,17 @@ def analyse_watch(path: Path, page_directory: Path | None, *, anew: bool = True)
     """
     with reading(path):
         alone = command_of(path) == SEGMENT_COMMAND
-        manifest, totals = _read_segment(path) if alone else _read_watch(path, anew)
+        manifest, totals = read_totals(path, anew=anew)
         kept = {n: run_name(path / segment_name(n)) for n in stored_segments(path)}
     name = run_name(path)
     result = judge_watch(manifest, totals, name, {totals.last_segment: name} if alone else kept)
     if page_directory is None:
         return result
     return with_page(result, page_directory)
+
+
+def read_totals(path: Path, *, anew: bool) -> tuple[WatchManifest, WatchTotals]:
+    return _read_segment(path) if command_of(path) == SEGMENT_COMMAND else _read_watch(path, anew)
 
 
 def _read_watch(path: Path, anew: bool) -> tuple[WatchManifest, WatchTotals]:
