@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from stallscope import Load, diagnose
+from stallscope import Load, compare, diagnose
 from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.report.render import html
 from stallscope.report.results.load import document
@@ -122,3 +122,15 @@ def test_a_sweep_has_its_curves_and_nothing_that_it_has_no_data_for(mock, visit)
     assert {"Latency against throughput", "Distributions"} <= headings
     assert not headings & {"Roofline", "Memory, MiB"}
     assert page.locator("figure").first.locator("svg[role] .mark").count() == 4
+
+
+@pytest.mark.parametrize("plugin_is_in", ["b", "a"])
+def test_the_flame_graph_shows_the_code_that_came_or_went(visit, plugin_is_in):
+    pair = [unpack("lab-random-gpu", Path()) / name / "run" for name in ("vllm-gpu-7020", "d-0")]
+    result = compare(*(pair if plugin_is_in == "b" else pair[::-1]), out="page")
+    graph = visit(Path("page/report.html")).locator(".flames").nth(int(plugin_is_in == "a"))
+    frame, term = graph.locator("[title*=rwzalzx]").first, result.explanation[0]
+    change_ms = float(frame.inner_text().split()[0].replace(",", ""))
+    assert change_ms == pytest.approx(term.b_ms - term.a_ms, rel=0.25)
+    assert frame.get_attribute("class") == ("by3" if plugin_is_in == "b" else "by-3")
+    assert frame.bounding_box()["width"] > graph.bounding_box()["width"] / 3

@@ -1,6 +1,6 @@
 """What a comparison keeps of a run."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from stallscope.comparison.conditions import Conditions, conditions_of
 from stallscope.comparison.intervals import Observation
 from stallscope.comparison.metrics import Served
 from stallscope.comparison.parts import Parts, Setup, parts_of
+from stallscope.comparison.stacks import Stacks, stacks_of
 from stallscope.comparison.summary import Summary
 from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.results import Diagnosis
@@ -59,6 +60,7 @@ class RunSample:
     conditions: Conditions
     reported: dict[str, str]
     parts: Parts
+    stacks: Stacks = field(default_factory=dict)
 
 
 def sample_run(run: Run, name: str) -> RunSample:
@@ -91,7 +93,8 @@ def sample_run(run: Run, name: str) -> RunSample:
             )
         )
     conditions, parts = conditions_of(run, diagnosis, analysis.seen), parts_of(analysis, diagnosis)
-    return RunSample(diagnosis, tuple(stages), conditions, reported_settings(run), parts)
+    reported, stacks = reported_settings(run), stacks_of(analysis)
+    return RunSample(diagnosis, tuple(stages), conditions, reported, parts, stacks)
 
 
 def summary_stage(summary: Summary, stage: Stage, failures: dict[str, int]) -> StageSample:

@@ -11,6 +11,7 @@ from stallscope.report.bars import Bar, as_text
 
 if TYPE_CHECKING:
     from stallscope.diagnosis.overview.build import TimelineView
+    from stallscope.report.flames import Flames
     from stallscope.report.plots import Plot
 
 _Row = TypeVar("_Row")
@@ -163,6 +164,11 @@ class StackedBar(Chart):
 @dataclass(frozen=True)
 class Plots(Chart):
     items: Sequence[Plot]
+
+
+@dataclass(frozen=True)
+class FlameGraph(Chart):
+    flames: Flames
 
 
 @dataclass(frozen=True)

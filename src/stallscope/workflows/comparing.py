@@ -13,6 +13,7 @@ from stallscope.comparison.samples import RunSample
 from stallscope.comparison.verdict import compare_sides
 from stallscope.errors import InputError
 from stallscope.load.options import PathLike, paths_of
+from stallscope.report.results.comparison import flame_graph
 from stallscope.signals.pages.pairing import Span, have_start_times, pair
 from stallscope.workflows.pages import with_markdown_and_page
 from stallscope.workflows.sides import STDIN, Files, Side
@@ -47,7 +48,10 @@ def compare(
         result = replace(result, not_compared=both.not_compared, warnings=warnings)
     else:
         result = compare_sides(one, other, criterion, names)
-    return with_markdown_and_page(result, Path(out), html) if out else result
+    if not out:
+        return result
+    flames = flame_graph([run.stacks for run in one], [run.stacks for run in other])
+    return with_markdown_and_page(result, Path(out), html, flames)
 
 
 def _read(

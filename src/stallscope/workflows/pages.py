@@ -15,6 +15,7 @@ from stallscope.run.stored import command_of
 
 if TYPE_CHECKING:
     from stallscope.diagnosis.overview.build import Overview
+    from stallscope.report.document import Section
     from stallscope.report.results import any_result
     from stallscope.run.manifest import Manifest
     from stallscope.run.saved import SavedManifest
@@ -47,12 +48,14 @@ def with_page(
     return _with_files(result, {PAGE_FILE: text}, directory)
 
 
-def with_markdown_and_page(result: Result, directory: Path, html: bool) -> Result:
+def with_markdown_and_page(
+    result: Result, directory: Path, html: bool, last: "Section | None" = None
+) -> Result:
     from stallscope.report.render.html import page
     from stallscope.report.render.markdown import markdown
     from stallscope.report.results.any_result import document_of
 
-    document = document_of(result)
+    document = document_of(result, last)
     texts = {_MARKDOWN_FILE: markdown(document)} | ({PAGE_FILE: page(document)} if html else {})
     return _with_files(result, texts, directory)
 

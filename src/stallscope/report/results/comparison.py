@@ -1,13 +1,16 @@
 """The document of `compare`, whose sections an experiment and a proof show too."""
 
 import math
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from stallscope.comparison.explanation.build import name_of
 from stallscope.comparison.results import Comparison, Ratio, StageComparison
 from stallscope.comparison.sentences import percent
+from stallscope.comparison.stacks import Stacks
 from stallscope.report.bars import changes, intervals, spans
-from stallscope.report.document import Detail, Document, Section, Table, Text
+from stallscope.report.document import Detail, Document, FlameGraph, Section, Table, Text
+from stallscope.report.flames import Flames
 from stallscope.report.results.latency import number
 from stallscope.signals.spread import LEAST_SAMPLES
 from stallscope.timeline.state import State
@@ -40,6 +43,11 @@ def document(comparison: Comparison) -> Document:
     ]
     every = [*sections(comparison, ("A", "B")), Section("Runs", list(map(Text, sides)))]
     return Document(headline=comparison.summary, body=every, warnings=comparison.warnings)
+
+
+def flame_graph(a: Sequence[Stacks], b: Sequence[Stacks]) -> Section | None:
+    """If every run has stacks. They are no part of the result, so only the page shows them."""
+    return Section("Python stacks", [FlameGraph(Flames(a, b))]) if all((*a, *b)) else None
 
 
 def sections(comparison: Comparison, names: tuple[str, str], title: str = "") -> list[Section]:
