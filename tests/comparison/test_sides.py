@@ -243,3 +243,22 @@ def test_a_nested_argument_hides_no_other(tmp_path_factory, nested):
     file.write_text(log(arguments=f"'a_config': Config(mode=<Mode.A: 1>, b={nested}), "))
     options = {one.name: one.value for one in read_stated(file, "vllm").options}
     assert options.keys() == {"--a-config", "--max-num-seqs"} and options["--max-num-seqs"] == "64"
+
+
+figures = st.sampled_from([0, 1, 2, 1e-300, 0.3, 40, 1e15, None, "inf"])
+RESULT_KEYS = (
+    *("failed", "total_input_tokens", "total_output_tokens", "request_rate", "max_concurrency"),
+    *("mean_ttft_ms", "mean_tpot_ms", "mean_e2el_ms", "completed", "duration", "burstiness"),
+)
+
+
+@given(st.dictionaries(st.sampled_from(RESULT_KEYS), figures, max_size=4))
+def test_any_figures_give_a_page_or_a_clear_error(tmp_path_factory, changes):
+    folder, usual = tmp_path_factory.mktemp("results"), dict.fromkeys(RESULT_KEYS, 8)
+    for name, keys in (("a", {}), ("b", changes)):
+        (folder / name).write_text(json.dumps(usual | {"failed": 0} | keys))
+    try:
+        result = compare(folder / "a", folder / "b", out=folder / "page")
+    except InputError:
+        return
+    assert all(0 < one.low < one.high for one in result.metrics.values())

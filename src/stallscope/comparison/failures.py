@@ -9,7 +9,7 @@ import numpy as np
 from stallscope.comparison.samples import RunSample, StageSample
 from stallscope.signals.failures import FAILING_SHARE
 
-_SIGNIFICANCE = 0.05
+_SIGNIFICANCE, _MOST_COUNTED = 0.05, 10**7
 # A healthy server drops a request now and then, so a single one counts only among few.
 _STRAY_SHARE = 0.05
 # Any run that is cut short leaves some requests open. Past this share, the slow ones are missing.
@@ -76,7 +76,9 @@ def fails_more(one: SideFailures, than: SideFailures) -> bool:
         return False
     from scipy.stats import fisher_exact
 
-    table = np.array([[side.failed, side.sent - side.failed] for side in (than, one)])
+    table = np.array([[side.failed, side.sent - side.failed] for side in (than, one)], float)
+    # A file can state any count, and the test takes time in proportion.
+    table = table // (1 + (than.sent + one.sent) // _MOST_COUNTED)
     return one.failed == one.sent or bool(
         fisher_exact(table, alternative="less").pvalue < _SIGNIFICANCE
     )

@@ -49,6 +49,8 @@ class Summary:
     figures: dict[str, float]
     traffic: Traffic
     requests: int = 0
+    # Where they are not counted.
+    least_requests: float = 0
     sd: dict[str, float] = field(default_factory=dict)
     lines: Lines = field(default_factory=dict)
     at_client: bool = False
@@ -60,7 +62,8 @@ class Summary:
         if name in self.sd:
             return self.sd[name]
         one_sd = _TTFT_SD if name.startswith("ttft") else _REQUEST_SD
-        sampling_sd = one_sd / math.sqrt(self.requests) if self.requests else 0.0
+        count = self.requests or self.least_requests
+        sampling_sd = one_sd / math.sqrt(count) if count else 0.0
         return math.hypot(ASSUMED_SD, sampling_sd) * (2 if "p99" in name else 1)
 
 

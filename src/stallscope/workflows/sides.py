@@ -1,9 +1,8 @@
 """Finds out what a side of a comparison is, and reads it."""
 
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -118,7 +117,7 @@ class Side:
             raise InputError(f"{path} does not exist; {_WANTED}")
         if path != STDIN and path.is_file():
             return path
-        with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as stream:
+        with open(0 if path == STDIN else path, "rb", closefd=path != STDIN) as stream:
             if len(content := stream.read(_MAX_PIPED_BYTES + 1)) > _MAX_PIPED_BYTES:
                 raise InputError(f"{path} is over the limit of 64 MiB for a pipe; give a file")
         (copy := Path(mkdtemp(dir=self._scratch), "piped")).write_bytes(content)
@@ -127,7 +126,9 @@ class Side:
     def _of_files(self) -> Iterable[RunSample]:
         """A log beside a benchmark's result gives the conditions."""
         files, saved = self.files, []
-        if files.traces and not files.results:
+        if files.traces and (files.results or files.pages):
+            raise InputError(f"{self._name} mixes traces with results or pages; give one kind")
+        if files.traces:
             from stallscope.traces.importing import import_traces
 
             import_traces(files.traces, run := Path(mkdtemp(dir=self._scratch)))

@@ -28,7 +28,7 @@ from stallscope.signals.series import Intervals
 from stallscope.timeline.budget import Phase
 from stallscope.timeline.state import HOST_LOSSES, UNATTRIBUTED, State
 
-_ENOUGH_REPORTS = 5
+_ENOUGH_REPORTS, _NO_QUEUE = 5, 1.05
 _FINISHED = f"{Signal.E2E_S}.count"
 
 
@@ -42,17 +42,19 @@ def sample_watch(
     """`blocks` are what the counters gained in equal parts of the time."""
     summary, running_s = _counted(totals, diagnosis), sum(totals.running.values())
     lost_s = sum(totals.running.get(s, 0.0) for s in HOST_LOSSES if s not in UNATTRIBUTED)
-    figures, traffic = summary.figures, summary.traffic
+    figures, traffic, sd = summary.figures, summary.traffic, _noise(blocks)
     if running_s and totals.busy_s and not totals.ungauged:
         held = (totals.total_s / totals.busy_s, running_s / totals.busy_s)
         lost_share = lost_s / running_s if totals.saw_host else None
         traffic = replace(traffic, in_flight=held[0], batch=held[1], lost_share=lost_share)
         if running_ms := figures.get(RUNNING_PER_TOKEN):
             figures = {E2E_PER_TOKEN: running_ms * totals.total_s / running_s} | figures
+        if RUNNING_PER_TOKEN in sd and totals.total_s < _NO_QUEUE * running_s:
+            sd = {E2E_PER_TOKEN: sd[RUNNING_PER_TOKEN]} | sd
     source = "a watch" if totals.saw_host else "a watch without its host"
-    summary = replace(summary, source=source, figures=figures, traffic=traffic, sd=_noise(blocks))
-    # The gauges miss requests that end together, so their count serves for no mean.
-    summary = replace(summary, requests=summary.requests or as_count(totals.finished))
+    summary = replace(summary, source=source, figures=figures, traffic=traffic, sd=sd)
+    # The gauges miss requests that end together.
+    summary = replace(summary, least_requests=totals.finished)
     gone = diagnosis.ending is Ending.SERVER_GONE
     stage = _stage(summary, counted_failures(totals, summary.requests), gone)
     return sample_summary(diagnosis, stage, conditions, setup, on_gpu=totals.accelerated)

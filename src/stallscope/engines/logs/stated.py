@@ -27,7 +27,7 @@ _TIMED = pattern(r"(?:slot print_timing: .{1,50}?)?(prompt )?eval time = +<N> ms
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|[][(){},]""")
 _ARGUMENT = re.compile(r"\s*'?([a-z]\w{0,78})(?:': |=)(.*)")
 _ENUM = re.compile(r"<\w+\.(\w+): .*>")
-_MAX_OPTIONS = 200
+_MAX_OPTIONS = 1000
 
 
 @dataclass
@@ -44,7 +44,8 @@ def read_stated(path: Path, engine: str) -> Stated:
     stated, clock, prefill_s = Stated(), Start(), 0.0
     for text in lines_of(path):
         if found := _ARGUMENTS.search(text):
-            stated.options = tuple(_options(text[found.end() :], engine))[:_MAX_OPTIONS]
+            options = _options(text[found.end() :], engine, lists_all="non-default" not in found[0])
+            stated.options = tuple(options)[:_MAX_OPTIONS]
         elif found := _VERSION.search(text):
             stated.version = found[1] or f"b{found[2]}-{found[3]}"
         if found := _MODEL.search(text):
@@ -66,9 +67,11 @@ def model_name(given: str) -> str | None:
     return name if re.fullmatch(r"[\w.:+-]{1,100}", name) and not looks_random(name) else None
 
 
-def _options(text: str, engine: str) -> Iterator[Option]:
+def _options(text: str, engine: str, *, lists_all: bool) -> Iterator[Option]:
+    """Among all of an engine's arguments, a switch that is off was not given."""
+    unset = ("None", "", "[]", "{}", *["False"] * lists_all)
     for found in filter(None, map(_ARGUMENT.fullmatch, _outermost(text))):
-        if (value := _ENUM.sub(r"\1", found[2]).strip("'\"")) not in ("None", "", "[]", "{}"):
+        if (value := _ENUM.sub(r"\1", found[2]).strip("'\"")) not in unset:
             given = {f"--{found[1]}": {"True": "", "False": "off"}.get(value, value)}
             yield from differing(engine_named(engine), given, secrets_in([value], {}))
 
