@@ -3,6 +3,7 @@
 python benchmarks/regressions.py explain OUT_DIR CASES_DIR [SEEDS]   # of `lab random --only option`
 python benchmarks/regressions.py bisect OUT_DIR CASES_DIR [SEEDS]
 python benchmarks/regressions.py gate [TRIES]
+python benchmarks/regressions.py versions OUT_DIR PROGRAM_A PROGRAM_B [RUNS]   # or two of vLLM
 
 A bad command has one slowdown of those cases, and harmless settings from its decoys.
 """
@@ -85,12 +86,26 @@ def search(out, folder, seeds="0-4"):
         print(number, culprit, counts, result.summary)
 
 
+def versions(out, one, other, runs=4):
+    """In the order AB BA."""
+    load = Load(concurrency=2, requests=4, input_tokens=100, output_tokens=24)
+    for number in range(int(runs)):
+        for side, program in [("a", one), ("b", other)][:: -1 if number % 2 else 1]:
+            command = [program, *servers.llama_command()[1:]]
+            if Path(program).name == "vllm":
+                command = servers.vllm_cpu_command(Path(program))
+            command = [*GOOD[:3], *command, "--host", "127.0.0.1", "--port", str(PORT)]
+            diagnose(URL, load, launch=command, out=Path(out, side, str(number)), html=False)
+    result = compare(Path(out, "a"), Path(out, "b"))
+    print(f"rest {result.unexplained_share:.0%}:", result.summary, *result.explanation, sep="\n")
+
+
 def gates(tries=20):
-    """The planted slowdown is a quota that takes a tenth longer for the same work."""
+    """A server idles between requests, so this quota makes them about a tenth longer."""
     load = Load(input_tokens=4, output_tokens=12, endpoint="completions")
     with servers.llama_server() as a, servers.llama_server() as b:
         for _, planted in itertools.product(range(int(tries)), (True, False)):
-            with cpu_quota(b, 1 / 1.1) if planted else nullcontext():
+            with cpu_quota(b, 1 / 1.125) if planted else nullcontext():
                 result = gate(a.url, b.url, load)
             took = f"{result.pairs} pairs, {result.seconds:.0f} s"
             print("planted" if planted else "same", result.verdict, took, result.summary)
@@ -98,5 +113,6 @@ def gates(tries=20):
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
+    measures = {"explain": explain, "bisect": search, "versions": versions, "gate": gates}
     with keeping_off_spare_cpu():
-        {"explain": explain, "bisect": search, "gate": gates}[sys.argv[1]](*sys.argv[2:])
+        measures[sys.argv[1]](*sys.argv[2:])

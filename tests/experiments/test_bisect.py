@@ -94,12 +94,20 @@ def test_the_culprit_is_found_and_a_second_search_starts_nothing(server):
     result = stallscope_json(*arguments)
     assert [one["change"] for one in result["culprits"]] == ["--host-ms 200"]
     assert result["mended"].endswith("--bias 1 --host-ms 30")
+    assert result["answers"]["status"] == "passed"
     assert not any(b"hunter2" in f.read_bytes() for f in Path("out").rglob("*") if f.is_file())
     started = Path("pids").read_text()
     assert stallscope_json(*arguments)["culprits"] == result["culprits"]
     assert Path("pids").read_text() == started
     with pytest.raises(InputError, match="other commands"):
         bisect(url, LOAD, good=good, bad=f"{program} --host-ms 99", out="out")
+
+
+def test_a_mended_command_that_answers_differently_is_said_to(server):
+    url, program = server
+    bad = f"{program} --host-ms {{}} --bias {{}}"
+    result = bisect(url, LOAD, bad=bad, over=["30", "200"], html=False)
+    assert result.answers.status == "wrong" and "answers differently" in result.summary
 
 
 def test_a_value_that_does_not_start_stays_a_suspect(server):

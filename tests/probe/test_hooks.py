@@ -277,7 +277,7 @@ def test_a_triton_compilation_is_noted_with_its_kernel(monkeypatch):
 def cupti(tmp_path, monkeypatch):
     path = str(build_library("cupti.c", tmp_path / "libcupti.so.13"))
     monkeypatch.setattr(kernel_windows, "find_library", lambda: path)
-    monkeypatch.setattr("stallscope.probe.cupti._DRIVER", path)
+    monkeypatch.setattr(cuda_events, "DRIVER", path)
     library = ctypes.CDLL(path)
     return Bag(**{n: ctypes.c_int.in_dll(library, n) for n in ("enabled", "attached", "version")})
 
@@ -303,6 +303,17 @@ def test_a_window_gives_kernels_and_copies_on_the_hosts_clock(cupti):
     )
     assert before_ns < kernel.end_ns < time.monotonic_ns()
     assert len(of(KernelWindow, rows)) == 1
+
+
+def test_a_window_with_more_rows_than_the_buffer_is_kept_whole(cupti, monkeypatch):
+    many = [Kernel(1, "gemm", 0, 0, 0, 1, 2)] * (2 * MAX_BUFFERED)
+    stop = kernel_windows.Cupti.stop
+    monkeypatch.setattr(kernel_windows.Cupti, "stop", lambda *given: stop(*given) and many)
+    collector = kernel_windows.KernelWindows(threading.Lock())
+    collector.apply_order(ProbeCommand(kernels="now"))
+    for has_work in (True, False):
+        collector.between_steps(has_work)
+    assert of(Kernel, collector.drain()) == many and not collector.notices
 
 
 def test_no_window_opens_with_a_cupti_that_cannot_be_detached(cupti):

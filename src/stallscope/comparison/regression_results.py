@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from stallscope.comparison.agreement import Agreement
 from stallscope.comparison.results import Explained, Ratio
 
 GateVerdict = Literal["pass", "slower", "failing", "inconclusive", "no-start"]
@@ -32,7 +33,10 @@ class Tried(msgspec.Struct, frozen=True):
 
 
 class Bisection(msgspec.Struct, frozen=True, kw_only=True):
-    """`mended` is the bad command without the culprits, and `left` its ratio over the good one."""
+    """`mended` is the bad command without the culprits, and `left` its ratio over the good one.
+
+    `answers` sets its logprobs beside the bad command's.
+    """
 
     run: str
     ending: Literal["found", "not-slower", "interrupted"]
@@ -42,6 +46,7 @@ class Bisection(msgspec.Struct, frozen=True, kw_only=True):
     culprits: tuple[Culprit, ...]
     mended: str | None
     left: Ratio | None
+    answers: Agreement | None = None
     differences: tuple[str, ...]
     starts: int
     tried: tuple[Tried, ...]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from stallscope.engines.knobs import Knobs
 
@@ -11,7 +12,10 @@ _BOOLEAN_PREFIXES = ("--no-", "--enable-", "--disable-")
 
 
 def parse_flags(words: Sequence[str], knobs: Knobs) -> Iterator[tuple[str, str | None, range]]:
-    """Each flag's long name, its value, and the indices of its words."""
+    """Each flag's long name, its first value, and the indices of its words.
+
+    Numbers after the value belong to the flag, which then takes a list.
+    """
     for index, word in enumerate(words):
         if _FLAG.match(word):
             name, joined, value = word.partition("=")
@@ -20,7 +24,8 @@ def parse_flags(words: Sequence[str], knobs: Knobs) -> Iterator[tuple[str, str |
             if joined or boolean or not following or _FLAG.match(following[0]):
                 yield name, value if joined else None, range(index, index + 1)
             else:
-                yield name, following[0], range(index, index + 2)
+                further = sum(1 for _ in takewhile(str.isdecimal, words[index + 2 :]))
+                yield name, following[0], range(index, index + 2 + further)
 
 
 def flag_values(words: Sequence[str], knobs: Knobs | None = None) -> dict[str, str]:

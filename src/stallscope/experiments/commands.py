@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from itertools import takewhile
 from pathlib import PurePath
 
 from stallscope.engines.catalogue import WITH_METRICS
@@ -12,12 +11,14 @@ from stallscope.engines.credentials import known_secrets_in, secrets_in
 from stallscope.engines.flags import ENV_ASSIGNMENT, flag_values, long_name, parse_flags
 from stallscope.engines.knobs import Knobs
 from stallscope.engines.secret_words import secrets_in_url
-from stallscope.errors import InputError
+from stallscope.errors import InputError, errors_at
 from stallscope.run.experiment import Change
 
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
 _MIN_UNIQUE_CHARS = 8
 _SHELLS = ("sh", "bash", "dash", "zsh")
+
+GivenCommand = str | Sequence[str]
 
 
 def knobs_of(command: Sequence[str]) -> tuple[Knobs, int]:
@@ -54,11 +55,7 @@ def apply_change(command: Sequence[str], change: Change) -> tuple[str, ...]:
         index
         for name, _, span in parse_flags(words, knobs)
         if name in gone or name.partition(".")[0] in gone
-        # With the further numbers of a flag that takes a list.
-        for index in (
-            *span,
-            *takewhile(lambda n: words[n].isdecimal(), range(span.stop, len(words))),
-        )
+        for index in span
     }
     words = [*wrapper, *(w for index, w in enumerate(words) if index not in indices), *change.flags]
     missing = dict(change.env)
@@ -91,7 +88,7 @@ def program_of(command: Sequence[str]) -> str:
     return command[0]
 
 
-def split_command(given: str | Sequence[str], environment: Mapping[str, str]) -> tuple[str, ...]:
+def split_command(given: GivenCommand, environment: Mapping[str, str]) -> tuple[str, ...]:
     """Split as a shell would, with `${NAME}` filled in. No shell runs it."""
     if isinstance(given, str):
         try:
@@ -108,6 +105,13 @@ def split_command(given: str | Sequence[str], environment: Mapping[str, str]) ->
 
 def as_command(words: Sequence[str]) -> tuple[str, ...]:
     return ("env", *words) if words and ENV_ASSIGNMENT.match(words[0]) else tuple(words)
+
+
+def read_command(flag: str, given: GivenCommand) -> tuple[str, ...]:
+    with errors_at(flag):
+        if not (command := as_command(split_command(given, os.environ))):
+            raise InputError("the command is empty")
+    return command
 
 
 def expand_variables(text: str, environment: Mapping[str, str]) -> str:

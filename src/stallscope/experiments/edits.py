@@ -100,10 +100,9 @@ def _settings(command: Command) -> tuple[list[str], dict[str, Change]]:
         settings[name] = Change(env={name: value})
     taken = set[int]()
     for name, _, span in parse_flags(own, knobs):
-        # A flag may take several values, or be given several times.
-        end = next((n for n in range(span.stop, len(own)) if not own[n].isdecimal()), len(own))
-        taken |= {*range(span.start, end)}
-        settings[name] = settings.get(name, Change()) + Change(own[span.start : end])
+        taken.update(span)
+        # A flag may be given several times.
+        settings[name] = settings.get(name, Change()) + Change(own[span.start : span.stop])
     rest = [word for n, word in enumerate(command) if n - program not in taken]
     return [w for n, w in enumerate(rest) if not (n < len(opening) and _is_env(w))], settings
 

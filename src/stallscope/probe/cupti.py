@@ -10,12 +10,12 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import Any
 
+from stallscope.probe import cuda_events
 from stallscope.run.probe_tables import Kernel
 
 # Never GRAPH_TRACE: enabled after the graphs were built, it crashes the server in cuGraphLaunch.
 _MEMCPY, _CONCURRENT_KERNEL = 1, 10
 _FORCED = 1
-_DRIVER = "libcuda.so.1"
 _BUFFER_BYTES = 8 * 2**20
 _MAX_BUFFERS = 4
 # The leading fields of CUpti_ActivityKernel9 and 10, and of CUpti_ActivityMemcpy5 and 6:
@@ -51,7 +51,7 @@ class Cupti:
     """Start and stop it from the engine's own thread, between two steps, and never free it."""
 
     def __init__(self, library: str) -> None:
-        self._library, self._driver = ctypes.CDLL(library), ctypes.CDLL(_DRIVER)
+        self._library, self._driver = ctypes.CDLL(library), ctypes.CDLL(cuda_events.DRIVER)
         # With the GIL held, no thread can wait for CUPTI while it keeps the GIL from us.
         self._finalize = ctypes.PyDLL(library).cuptiFinalize
         self._buffers: dict[int, ctypes.Array[ctypes.c_uint64]] = {}

@@ -1,11 +1,13 @@
 """Short windows in which every kernel and copy is recorded."""
 
 import threading
+from collections import deque
+from collections.abc import Iterator
 from time import monotonic_ns
 
 from stallscope.probe.collector import Collector
 from stallscope.probe.cupti import Cupti, find_library
-from stallscope.run.probe_tables import KernelWindow, Pause, PauseKind
+from stallscope.run.probe_tables import Kernel, KernelWindow, Pause, PauseKind, ProbeRow
 from stallscope.run.spool import ProbeCommand
 
 _STEPS = 16
@@ -30,6 +32,8 @@ class KernelWindows(Collector):
         self.armed = False
         self._lock = lock
         self._cupti: Cupti | None = None
+        # A deep model's window has more rows than the buffer holds.
+        self._kernels: deque[list[Kernel]] = deque(maxlen=_WINDOWS_AT_STALLS)
         self._trigger, self._wanted = "", 0
         self._opened_ns = self._closed_ns = self._steps = 0
         self._last_ns, self._usual_ns = 0, 0.0
@@ -38,6 +42,12 @@ class KernelWindows(Collector):
         self._wanted = {"now": 1, "stalls": _WINDOWS_AT_STALLS}.get(order.kernels, 0)
         if self._wanted:
             self._trigger, self._last_ns, self.armed = order.kernels, 0, True
+
+    def drain(self) -> Iterator[ProbeRow]:
+        rows = self.take()
+        while self._kernels:
+            yield from self._kernels.popleft()
+        yield from rows
 
     def between_steps(self, has_work: bool) -> None:
         """In the engine's thread. An engine that runs out of work takes one more, empty, step."""
@@ -76,7 +86,7 @@ class KernelWindows(Collector):
     def _close(self, time_ns: int) -> None:
         assert self._cupti
         try:
-            self.buffer.extend(self._cupti.stop(self.pid))
+            self._kernels.append(self._cupti.stop(self.pid))
         finally:
             opened_ns, self._opened_ns, self._closed_ns = self._opened_ns, 0, monotonic_ns()
             self._lock.release()

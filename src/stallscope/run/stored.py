@@ -24,6 +24,7 @@ _NUMBERS = (pa.int16(), pa.int32(), pa.int64(), pa.float64())
 
 R = TypeVar("R", bound=Row)
 M = TypeVar("M", bound=msgspec.Struct)
+_Document = TypeVar("_Document")
 
 
 class Tables:
@@ -95,7 +96,7 @@ def command_of(path: Path) -> str | None:
         return None
 
 
-def read_document(file: Path, kind: type[M], remedy: str) -> M:
+def read_document(file: Path, kind: type[_Document], remedy: str) -> _Document:
     """A small JSON file beside a manifest. `remedy` says what to do if it is damaged."""
     try:
         return msgspec.json.decode(read_input(file, MAX_MANIFEST_BYTES), type=kind)

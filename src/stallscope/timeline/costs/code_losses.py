@@ -100,19 +100,17 @@ def with_step_time(
     foreign = [one for one in code if one.stage is Stage.FOREIGN]
     if not (foreign and decode.expected and decode.on_device is False):
         return list(code)
-    decode_s = work_s(timeline)[0]
+    decode_s, first = work_s(timeline)[0], foreign[0]
     whole_s, decoding = float(decode_s.sum()), Total.of_slices(timeline.edges, decode_s)
-    count = np.count_nonzero(samples.where(samples.in_engine & ~samples.in_pool).of(decoding))
+    count = int(np.count_nonzero(samples.where(samples.in_engine & ~samples.in_pool).of(decoding)))
     sampled = float(ratio(sum(one.seconds[0] for one in code if one.stage in _NEEDLESS), whole_s))
-    error = math.hypot(math.sqrt(max(sampled * (1 - sampled), 0) / max(count, 1)), _SAMPLING_BIAS)
-    if foreign[0].seconds[0] < _MOST_ERRORS * error * whole_s:
+    variance = max(sampled * (1 - sampled), 0.0) / max(count, 1) + _SAMPLING_BIAS**2
+    if first.seconds[0] < _MOST_ERRORS * (error := math.sqrt(variance)) * whole_s:
         return list(code)
-    weight = error**2 / (error**2 + (_HOST_ERROR * (1 - decode.excess_share)) ** 2)
-    more = (
-        weight * float(np.clip((decode.excess_share - sampled) / error, -1, _MOST_ERRORS)) * error
-    )
-    seconds = foreign[0].seconds[0] + more * whole_s, *foreign[0].seconds[1:]
-    return [replace(one, seconds=seconds) if one is foreign[0] else one for one in code]
+    weight = variance / (variance + (_HOST_ERROR * (1 - decode.excess_share)) ** 2)
+    more = weight * min(max(decode.excess_share - sampled, -error), _MOST_ERRORS * error)
+    seconds = first.seconds[0] + more * whole_s, *first.seconds[1:]
+    return [replace(one, seconds=seconds) if one is first else one for one in code]
 
 
 def with_code(

@@ -1,17 +1,17 @@
 """The Python API of `bisect`."""
 
 import hashlib
-import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from stallscope.comparison.agreement import WRONG
 from stallscope.comparison.metrics import criterion_of
 from stallscope.comparison.regression_results import Bisection, Culprit, Tried
 from stallscope.comparison.results import Ratio
 from stallscope.engines.api_keys import server_address
-from stallscope.errors import InputError, errors_at
-from stallscope.experiments.commands import as_command, shell_line, split_command, without_secrets
+from stallscope.errors import InputError
+from stallscope.experiments.commands import GivenCommand, read_command, shell_line, without_secrets
 from stallscope.experiments.edits import Command, edits_between, with_defaults
 from stallscope.load.options import Load, PathLike
 from stallscope.run.documents import replace_file
@@ -24,8 +24,6 @@ from stallscope.workflows.regression.bisecting import Bisecting
 from stallscope.workflows.regression.starts import Starter
 
 _PLACE = "{}"
-
-GivenCommand = str | Sequence[str]
 
 
 def bisect(
@@ -80,13 +78,6 @@ def bisect(
     return with_markdown_and_page(result, directory, html)
 
 
-def read_command(flag: str, given: GivenCommand) -> Command:
-    with errors_at(flag):
-        if not (command := as_command(split_command(given, os.environ))):
-            raise InputError("the command is empty")
-    return command
-
-
 def _check_values(over: Sequence[str], bad: Command, good: Command | None) -> tuple[str, ...]:
     values = tuple(value.strip() for value in ([over] if isinstance(over, str) else over))
     if values and (good or not any(_PLACE in word for word in bad)):
@@ -132,6 +123,7 @@ def _result(search: Bisecting, differences: tuple[str, ...], *, finished: bool) 
         culprits=tuple(search.culprits),
         mended=shell_line(search.mended) if search.mended else None,
         left=search.left,
+        answers=search.answers,
         differences=differences,
         starts=sum(one.count for one in every),
         tried=tried,
@@ -153,6 +145,8 @@ def _summary(search: Bisecting, *, finished: bool, is_slower: bool) -> str:
         for one in search.culprits
     )
     left = f" Mended, it is at {_times(search.left)}." if search.left else ""
+    if search.answers and search.answers.status == WRONG:
+        left += " But it then answers differently, so check that before you use it."
     opening = f"The bad command is {_times(search.slowdown)} as slow."
     return f"{opening} {found or 'No cause was found'}.{left}"
 

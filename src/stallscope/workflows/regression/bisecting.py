@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
+from stallscope.comparison.agreement import Agreement, agreement
 from stallscope.comparison.conditions import differences, option_name
 from stallscope.comparison.explanation.build import blame_for, explain
-from stallscope.comparison.intervals import Estimate
 from stallscope.comparison.regression_results import Culprit
 from stallscope.comparison.results import Explained, Ratio
-from stallscope.comparison.stages import CONFIDENCE
+from stallscope.comparison.stages import CONFIDENCE, ratio_of
 from stallscope.errors import ServerError
 from stallscope.experiments.edits import Command, Edit, applied, long_name_of
 from stallscope.experiments.search import first_slow, smallest_slow_set
@@ -32,7 +34,9 @@ class Bisecting:
     culprits: list[Culprit] = field(default_factory=list)
     mended: Command | None = None
     left: Ratio | None = None
+    answers: Agreement | None = None
     warnings: list[str] = field(default_factory=list)
+    _scores: dict[str, float] = field(default_factory=dict)
 
     def among_edits(self, good_command: Command, bad_command: Command, edits: list[Edit]) -> None:
         def starts_with(chosen: Sequence[Edit]) -> Starts:
@@ -44,10 +48,10 @@ class Bisecting:
             return self._is_slow(starts_with(chosen), good, than)
 
         good = self._must_start(starts_with(()), "good")
-        slow = self._must_start(starts_with(edits), "bad")
+        slow = bad = self._must_start(starts_with(edits), "bad")
         if not (whole := self._compare_ends(good, slow)):
             return
-        left, suspects = self._by_suspicion(edits, good, slow)
+        left, suspects = self._by_suspicion(edits, bad.runs[0].diagnosis.engine)
         while left:
             found = smallest_slow_set(left, partial(is_slow, than=slow), suspects)
             self._note([*map(str, found)], [one.name for one in found], good, starts_with(found))
@@ -56,6 +60,7 @@ class Bisecting:
             if (slow := starts_with(left)).error:
                 self.warnings.append(f"The mended command did not work: {slow.error}")
                 return
+            self.answers = agreement([bad.answers], slow.answers)
             if not left or not self._is_still_slow(good, slow, whole):
                 return
 
@@ -70,7 +75,10 @@ class Bisecting:
         fast, slow = first_slow(len(values), lambda n: self._is_slow(starts_at(n), good, bad))
         suspects = values[fast + 1 : slow + 1]
         self._note([" or ".join(suspects)], suspects, starts_at(fast), starts_at(slow))
-        self.mended = commands[fast]
+        self.mended, self.answers = (
+            commands[fast],
+            agreement([bad.answers], starts_at(fast).answers),
+        )
         if fast:
             self.left = self._ratio(good, starts_at(fast))
         if skipped := suspects[:-1]:
@@ -93,18 +101,18 @@ class Bisecting:
         return found.value
 
     def _explain(self, good: Starts, bad: Starts) -> None:
-        a, b = good.runs[:1], bad.runs[:1]
-        self.explanation = explain(a, b, differences([a[0].conditions], [b[0].conditions], ()))
+        a, b = good.runs, bad.runs
+        differing = differences([run.conditions for run in a], [run.conditions for run in b], ())
+        self.explanation = explain(a, b, differing)
+        self._scores = blame_for(a, b, differing).scores
 
-    def _by_suspicion(self, edits: list[Edit], good: Starts, bad: Starts) -> tuple[list[Edit], int]:
+    def _by_suspicion(self, edits: list[Edit], engine: str) -> tuple[list[Edit], int]:
         """And how many of the first are named by the explanation, or are likeliest without it."""
-        a, b = good.runs[0], bad.runs[0]
-        scores = blame_for([a], [b], differences([a.conditions], [b.conditions], ())).scores
         named = next((term.difference for term in self.explanation if term.difference), None)
 
         def score(edit: Edit) -> float:
-            name = option_name(long_name_of(edit, b.diagnosis.engine))
-            return math.inf if name == named else scores.get(name, 0.0)
+            name = option_name(long_name_of(edit, engine))
+            return math.inf if name == named else self._scores.get(name, 0.0)
 
         ordered = sorted(edits, key=score, reverse=True)
         most = score(ordered[0])
@@ -132,14 +140,11 @@ class Bisecting:
             self.warnings.append(f"{' and '.join(said)} did not start alone: {slow.error}")
             return
         found = self.starter.settle((good, slow), (-1, 1), CONFIDENCE)
-        ratio, low, high = _as_ratios(found)
-        self.culprits.append(Culprit(" and ".join(said), tuple(names), ratio, low, high))
+        alone = ratio_of(found, 1.0)
+        assert alone.low and alone.high
+        change = " and ".join(said)
+        self.culprits.append(Culprit(change, tuple(names), alone.ratio, alone.low, alone.high))
 
     def _ratio(self, a: Starts, b: Starts) -> Ratio:
         found = self.starter.estimate((a, b), (-1, 1), CONFIDENCE)
-        return Ratio(*_as_ratios(found), self.starter.figure(a), self.starter.figure(b))
-
-
-def _as_ratios(found: Estimate) -> tuple[float, float, float]:
-    assert found.low is not None and found.high is not None
-    return math.exp(found.value), math.exp(found.low), math.exp(found.high)
+        return replace(ratio_of(found, self.starter.figure(a)), b=self.starter.figure(b))

@@ -19,7 +19,7 @@ from stallscope.comparison.verdict import SAME_ANSWERS
 from stallscope.engines.address import Address
 from stallscope.engines.api_keys import server_address
 from stallscope.errors import InputError, ServerError
-from stallscope.experiments.commands import program_of
+from stallscope.experiments.commands import GivenCommand, program_of, read_command
 from stallscope.experiments.edits import Command
 from stallscope.launch.cleanup import temporary_folder
 from stallscope.launch.log import private_log
@@ -29,7 +29,6 @@ from stallscope.run.reader import read_run
 from stallscope.signals.requests import read_requests
 from stallscope.workflows.pages import with_markdown_and_page
 from stallscope.workflows.recording import record
-from stallscope.workflows.regression.bisect_api import GivenCommand, read_command
 
 _OUTPUT_TOKENS = 16
 _BLOCK_S = 2.0

@@ -20,16 +20,19 @@ from stallscope.errors import InputError, ServerError
 from stallscope.experiments.commands import without_secrets
 from stallscope.experiments.edits import Command
 from stallscope.load.options import Load
+from stallscope.run.documents import replace_file
+from stallscope.run.experiment import Answer
 from stallscope.run.manifest import Ending, Manifest
 from stallscope.run.reader import read_run
-from stallscope.run.stored import command_of, read_manifest
+from stallscope.run.stored import command_of, read_document, read_manifest
+from stallscope.workflows.experiment.trial import ask
 from stallscope.workflows.instruments import Access
 from stallscope.workflows.pages import run_name
 from stallscope.workflows.recording import record
 
 _MOST_STARTS = 4
 
-_ERROR_FILE = "error.txt"
+_ERROR_FILE, _ANSWERS_FILE = "error.txt", "answers.json"
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Starts:
     label: tuple[str, ...]
     runs: list[RunSample] = field(default_factory=list)
     error: str | None = None
+    answers: tuple[Answer, ...] = ()
 
     @property
     def count(self) -> int:
@@ -78,6 +82,8 @@ class Starter:
                 error_file.write_text(str(error))
         if _is_whole(path):
             starts.runs.append(sample_run(read_run(path), run_name(path)))
+            if (file := folder / _ANSWERS_FILE).exists():
+                starts.answers = read_document(file, tuple[Answer, ...], "remove it")
         else:
             starts.error = error_file.read_text()
 
@@ -118,7 +124,14 @@ class Starter:
         # Only the two ends are explained, and trials take up to 20 s.
         trials = sum(one.count for one in self.known.values()) < 2
         access = Access(launch=command, ready_timeout_s=self.ready_timeout_s, trials=trials)
-        recording = record(self.address, self.load, access, out=path, progress=None)
+
+        def note_answers() -> None:
+            if not (file := path.with_name(_ANSWERS_FILE)).exists():
+                replace_file(file, ask(self.address, self.load))
+
+        recording = record(
+            self.address, self.load, access, out=path, progress=None, afterwards=note_answers
+        )
         if recording.write_error:
             raise InputError(f"cannot write to {path}: {recording.write_error}")
         if recording.failure:
