@@ -3,7 +3,7 @@
 python benchmarks/regressions.py explain OUT_DIR CASES_DIR [SEEDS]   # of `lab random --only option`
 python benchmarks/regressions.py bisect OUT_DIR CASES_DIR [SEEDS]
 python benchmarks/regressions.py gate [TRIES]
-python benchmarks/regressions.py versions OUT_DIR PROGRAM_A PROGRAM_B [RUNS]   # or two of vLLM
+python benchmarks/regressions.py versions OUT_DIR PROGRAM_A PROGRAM_B [FLAG...]   # also of vLLM
 
 A bad command has one slowdown of those cases, and harmless settings from its decoys.
 """
@@ -86,15 +86,15 @@ def search(out, folder, seeds="0-4"):
         print(number, culprit, counts, result.summary)
 
 
-def versions(out, one, other, runs=4):
+def versions(out, one, other, *flags):
     """In the order AB BA."""
     load = Load(concurrency=2, requests=4, input_tokens=100, output_tokens=24)
-    for number in range(int(runs)):
+    for number in range(4):
         for side, program in [("a", one), ("b", other)][:: -1 if number % 2 else 1]:
             command = [program, *servers.llama_command()[1:]]
             if Path(program).name == "vllm":
                 command = servers.vllm_cpu_command(Path(program))
-            command = [*GOOD[:3], *command, "--host", "127.0.0.1", "--port", str(PORT)]
+            command = [*GOOD[:3], *command, *flags, "--host", "127.0.0.1", "--port", str(PORT)]
             diagnose(URL, load, launch=command, out=Path(out, side, str(number)), html=False)
     result = compare(Path(out, "a"), Path(out, "b"))
     print(f"rest {result.unexplained_share:.0%}:", result.summary, *result.explanation, sep="\n")

@@ -9,8 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stallscope import InputError, diagnose
+from stallscope import InputError, Load, diagnose
 from stallscope.lab.servers import free_port
+from stallscope.launch import server as launch_module
 from stallscope.launch.log import first_error, log_tail
 from support import COMMAND, stallscope, wait_for_outcomes, wait_until
 
@@ -126,3 +127,12 @@ def test_the_first_error_outlives_the_noise_of_a_shutdown():
     assert first_error(Path("log")) == "ValueError: too small"
     with Path("log").open("rb") as log:
         assert log_tail(log).startswith("ValueError: too small\n...\nRuntimeError")
+
+
+def test_a_port_that_closed_connections_hold_is_waited_for(port, monkeypatch):
+    held = iter([True, True, False])
+    monkeypatch.setattr(launch_module, "_has_closed_connections", lambda _: next(held))
+    once = "os.path.exists('tried') or (open('tried', 'x'), sys.exit('Address already in use'))"
+    command = [sys.executable, "-c", f"import os, sys; {once}\n{SERVER}", str(port), "0"]
+    result = diagnose(f"127.0.0.1:{port}", Load(requests=1), launch=command, html=False)
+    assert result.stages[0].requests.ok == 1 and not list(held)

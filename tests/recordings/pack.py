@@ -27,6 +27,7 @@ from stallscope.run.documents import replace_file
 from stallscope.run.experiment import PROOF_FILE
 from stallscope.run.manifest import MANIFEST_FILE, Manifest
 from stallscope.run.memory_tables import MappedFile
+from stallscope.run.probe_tables import Execution
 from stallscope.run.reader import read_tables
 from stallscope.run.stored import command_of, read_manifest
 from stallscope.run.tables import Neighbour
@@ -64,10 +65,10 @@ def without_owner(member):
     return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
-def copy_run(source, target):
+def copy_run(source, target, without=()):
     run, aliases = read_tables(source), {}
     writer = RunWriter(target, without_directories(run.manifest, Manifest))
-    for row_type in TABLES:
+    for row_type in (one for one in TABLES if one not in without):
         for row in run.rows(row_type):
             writer.emit(anonymous(row, aliases))
     writer.close(run.manifest.ending)
@@ -100,12 +101,12 @@ def pack_runs(name, *runs):
         archive(scratch, HERE / f"{name}.tar.xz")
 
 
-def copy_tree(source, folder):
+def copy_tree(source, folder, without=()):
     """Without the logs and plans, which hold the server's command."""
     for file in sorted(Path(source).rglob("*.json*"), key=lambda file: len(file.parts)):
         target = folder / file.relative_to(source)
         if file.name == MANIFEST_FILE and command_of(file.parent) == "diagnose":
-            copy_run(file.parent, target.parent)
+            copy_run(file.parent, target.parent, without)
         elif file.name != PROOF_FILE:
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, target)
@@ -118,10 +119,11 @@ def pack_proof(run):
 
 
 def pack_tuning(*runs):
-    """Of a validation's logs, only the plugin's lines."""
+    """Of a validation's logs, only the plugin's lines. Its ranks' steps are not judged."""
     with tempfile.TemporaryDirectory() as scratch:
         for run in map(Path, runs):
-            copy_tree(run, Path(scratch, run.name))
+            without = [Execution] * any(run.glob("validation-*"))
+            copy_tree(run, Path(scratch, run.name), without)
             for log in run.glob("validation-*/*/server-*.log"):
                 lines = re.findall(f"{PREFIX}.*\n", log.read_text(errors="replace"))
                 Path(scratch, run.name, log.relative_to(run)).write_text("".join(lines))

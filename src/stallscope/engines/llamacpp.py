@@ -93,6 +93,7 @@ _FLAGS |= {other: _FLAGS[flag] for other, flag in KNOBS.long_names.items() if fl
 
 ENGINE = Engine(
     name="llama.cpp",
+    ready_path="/health",
     owner="llamacpp",
     port=8080,
     advice=Advice(
