@@ -3,14 +3,14 @@
 python benchmarks/regressions.py explain OUT_DIR CASES_DIR [SEEDS]   # of `lab random --only option`
 python benchmarks/regressions.py bisect OUT_DIR CASES_DIR [SEEDS]
 python benchmarks/regressions.py gate [TRIES]
-python benchmarks/regressions.py versions OUT_DIR PROGRAM_A PROGRAM_B [FLAG...]   # also of vLLM
+python benchmarks/regressions.py versions OUT_DIR PROGRAM_A PROGRAM_B   # also of vLLM
 
 A bad command has one slowdown of those cases, and harmless settings from its decoys.
 """
 
 import itertools
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -86,16 +86,24 @@ def search(out, folder, seeds="0-4"):
         print(number, culprit, counts, result.summary)
 
 
-def versions(out, one, other, *flags):
-    """In the order AB BA."""
+def versions(out, *programs):
+    """Both run throughout, and are loaded in the order AB BA.
+
+    Two releases of vLLM spend the same time in PyTorch, so its model is cut to two layers.
+    """
+    commands = [[program, *servers.llama_command()[1:]] for program in programs]
     load = Load(concurrency=2, requests=4, input_tokens=100, output_tokens=24)
-    for number in range(4):
-        for side, program in [("a", one), ("b", other)][:: -1 if number % 2 else 1]:
-            command = [program, *servers.llama_command()[1:]]
-            if Path(program).name == "vllm":
-                command = servers.vllm_cpu_command(Path(program))
-            command = [*GOOD[:3], *command, *flags, "--host", "127.0.0.1", "--port", str(PORT)]
-            diagnose(URL, load, launch=command, out=Path(out, side, str(number)), html=False)
+    if is_vllm := Path(programs[0]).name == "vllm":
+        cut = "--load-format", "dummy", "--hf-overrides", '{"num_hidden_layers":2}'
+        commands = [servers.vllm_cpu_command(Path(one), *cut, slots=32) for one in programs]
+        load = Load(concurrency=32, requests=64, input_tokens=4, output_tokens=16)
+    with ExitStack() as stack:
+        started = (servers.serve(one, cpus={spare_cpu()}, probed=is_vllm) for one in commands)
+        sides = list(zip("ab", map(stack.enter_context, started), strict=True))
+        for number in range(8):
+            for side, server in sides[:: -1 if number % 2 else 1]:
+                run = Path(out, side, str(number))
+                diagnose(server.url, replace(load, endpoint="completions"), out=run, html=False)
     result = compare(Path(out, "a"), Path(out, "b"))
     print(f"rest {result.unexplained_share:.0%}:", result.summary, *result.explanation, sep="\n")
 
