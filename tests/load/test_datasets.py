@@ -167,6 +167,10 @@ def test_a_whole_body_is_sent_as_it_is(mock):
     send(mock, "a.jsonl", lines(body))
     ours = {"model": "mock", "stream": True, "stream_options": {"include_usage": True}}
     assert mock.bodies == [body | ours]
+    assert read_dataset(Path("a.jsonl"), None, None).file.has_media
+    del body["messages"][0]["content"][1]
+    Path("b.jsonl").write_text(lines(body))
+    assert read_dataset(Path("b.jsonl"), None, None).file.has_media is False
 
 
 def test_a_recorded_conversation_gives_its_turns_and_the_lengths_of_its_answers(mock):

@@ -25,7 +25,7 @@ CAUSE = Cause(
     "media-preprocessing",
     __doc__,
     Source.LOAD_AND_PROBE,
-    tested_on="vLLM on a CPU",
+    tested_on="vLLM on a CPU, with SmolVLM cut to a few layers",
     detectors=(detect,),
     states=(State.MEDIA,),
 )

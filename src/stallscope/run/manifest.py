@@ -49,6 +49,8 @@ class DatasetFile(msgspec.Struct, frozen=True):
     first_skipped: str = ""
     # Columns of text that may be part of a prompt, and were not sent.
     unsent: tuple[str, ...] = ()
+    # Whether a request holds an image, audio or video. None if that was not recorded.
+    has_media: bool | None = None
 
 
 class RequestClass(msgspec.Struct, frozen=True):

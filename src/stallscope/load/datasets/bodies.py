@@ -41,6 +41,12 @@ def asked_tokens(body: Mapping[str, Any]) -> int | None:
     return next((body[name] for name in _LENGTH_FIELDS if (body.get(name) or 0) > 0), None)
 
 
+def has_media(body: Mapping[str, Any]) -> bool:
+    contents = (message.get("content") for message in body.get("messages", ()))
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return any(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts)
+
+
 def with_prompt_prefix(body: dict[str, Any], text: str) -> dict[str, Any]:
     """Puts `text` before the prompt. A prompt of token ids stays as it is."""
     if "messages" not in body:

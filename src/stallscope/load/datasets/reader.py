@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from stallscope.errors import InputError, errors_at
 from stallscope.load.datasets import delimited, files
+from stallscope.load.datasets.bodies import has_media
 from stallscope.load.datasets.columns import named_columns, plain_name
 from stallscope.load.datasets.downloads import failed_download
 from stallscope.load.datasets.entries import Entry, cells_of, read_entry
@@ -80,7 +81,9 @@ def read_dataset(
         for number, entry in enumerate(entries):
             entries[number] = replace(entry, time_s=_by_time(entry) * unit_s)
     name = os.fsencode(file.name).decode(errors="replace")
-    stored = DatasetFile(name, crc32, reading.rows, reading.skipped, reading.first_skipped, unsent)
+    media = any(has_media(entry.body) for entry in entries if entry.body)
+    counts = reading.rows, reading.skipped, reading.first_skipped
+    stored = DatasetFile(name, crc32, *counts, unsent, media)
     return Dataset(stored, entries, _block_tokens(entries))
 
 

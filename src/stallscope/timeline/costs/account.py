@@ -128,4 +128,5 @@ def _slow_launches_s(probed: ProbedSteps) -> float:
 def _may_hold_media(run: Run) -> bool:
     """An encoder's work would count as prefill, and the model's shape leaves it out."""
     model, classes = run.manifest.model, run.manifest.workload.classes
-    return bool(model and model.skipped_parameters and any(spec.dataset for spec in classes))
+    stated = [spec.dataset.has_media for spec in classes if spec.dataset]
+    return any(stated) or bool(None in stated and model and model.skipped_parameters)
