@@ -127,4 +127,5 @@ CAUSE = Cause(
     states=(State.HOST_SYNC,),
     settings=("async_scheduling", "CUDA_LAUNCH_BLOCKING"),
     feature=Feature.ASYNC_SCHEDULING,
+    trace_terms=(State.HOST_WORK.value,),
 )

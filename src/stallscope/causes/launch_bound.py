@@ -176,4 +176,5 @@ CAUSE = Cause(
         "VLLM_TRACE_FUNCTION",
     ),
     feature=Feature.CUDA_GRAPHS,
+    trace_terms=(State.LAUNCHING.value, State.HOST_WORK.value),
 )

@@ -130,4 +130,5 @@ CAUSE = Cause(
     Source.REPLICAS,
     tested_on="vLLM on CPUs; PyTorch programs on an H200",
     detectors=(detect, detect_in_trace),
+    trace_terms=("communication",),
 )

@@ -148,4 +148,5 @@ CAUSE = Cause(
     tested_on="vLLM on a GPU; PyTorch programs on an H200",
     detectors=(detect, detect_under_load, detect_in_trace),
     states=(State.SLOW_KERNEL,),
+    trace_terms=("matmul", "experts"),
 )

@@ -112,4 +112,5 @@ CAUSE = Cause(
     Source.REPLICAS,
     tested_on="llama.cpp behind nginx; PyTorch programs on an H200",
     detectors=(detect, detect_in_trace),
+    trace_terms=("communication",),
 )

@@ -82,4 +82,5 @@ CAUSE = Cause(
     Source.TRACE,
     tested_on="PyTorch programs on an H200",
     detectors=(detect_in_trace,),
+    trace_terms=("copies",),
 )

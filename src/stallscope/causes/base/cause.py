@@ -51,7 +51,7 @@ class Cause:
     evidence most closely is called, and returns None if the cause cannot be looked for.
 
     `settings` can bring it about. Its remedy undoes those and the engine's switches for `feature`,
-    unless it has a `remedy` of its own.
+    unless it has a `remedy` of its own. `trace_terms` are the parts of a traced step that it moves.
     """
 
     id: str
@@ -62,6 +62,7 @@ class Cause:
     detectors: tuple[Callable[[Any], Candidate | None], ...]
     states: tuple[State, ...] = ()
     settings: tuple[str, ...] = ()
+    trace_terms: tuple[str, ...] = ()
     feature: Feature | None = None
     remedy: Callable[[LoadEvidence, Knobs, Settings], Proposal] | None = None
 

@@ -31,7 +31,7 @@ _PHASES: dict[str, tuple[str, ...]] = {
     STEP: (Phase.PREFILL, Phase.DECODE, "step"),
 }
 _ORDINARY = (State.COMPUTING, State.WAITING, moves.FIRST_TOKEN)
-_ON_HOST = ("launching", "host-work", "kernel-gaps")
+_ON_HOST = (State.LAUNCHING, State.HOST_WORK, "kernel-gaps")
 
 
 class Summarised:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from stallscope.causes.base.registry import CAUSES
 from stallscope.comparison.conditions import GRAPH_SHARE, NAMED_KERNELS, Conditions
 from stallscope.comparison.metrics import STEP
 from stallscope.comparison.samples import RunSample, sample_summary, summary_stage, undiagnosed
@@ -16,21 +17,12 @@ from stallscope.timeline.trace.names import label_of
 SOURCE = "a trace"
 # What one step is taken to vary by, and the error of what was taken out as the profiler's cost.
 _STEP_SD, _PROFILER_SD = 0.1, 0.25
-_TERMS = {
-    "launch-bound": ("launching", "host-work"),
-    "host-sync": ("host-work",),
-    "input-stall": ("input",),
-    "small-kernels": ("kernel-gaps",),
-    "transfer-bound": ("copies",),
-    "slow-kernel": ("matmul", "experts"),
-    **dict.fromkeys(("rank-straggler", "slow-link"), ("communication",)),
-}
 
 
 def sample_trace(trace: DiagnosedTrace) -> Iterator[RunSample]:
     result = trace.result
     removed = abs(math.log(quotient(result.traced_step_ms, result.step_ms) or 1))
-    causes = {term: f.cause for f in result.findings[::-1] for term in _TERMS.get(f.cause, ())}
+    causes = {term: f.cause for f in result.findings[::-1] for term in CAUSES[f.cause].trace_terms}
     for step in trace.mean_steps:
         step_ms = sum(step.terms_ms.values())
         # To a stream that runs alone, a step is the time of a token.
