@@ -7,11 +7,11 @@ import numpy as np
 from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.run.probe_tables import StackFrame, StackSample
 from stallscope.signals.series import Intervals, groups
+from stallscope.timeline.costs.code import stack_from
 
 # Milliseconds by stack, which has a kind of process first and the innermost function last.
 Stacks = dict[tuple[str, ...], float]
 
-_MAX_DEPTH = 256
 # An event loop with nothing to do is here for as long as the engine takes.
 _IDLE = ("(asyncio.runners)", "(selectors)", "(uvloop)")
 
@@ -31,10 +31,8 @@ def stacks_of(analysis: Analysis) -> Stacks:
     for kind, rows in groups(kinds).items():
         processes = len(np.unique(samples.pid[rows]))
         for places in groups(samples.stack[rows]).values():
-            own, called = rows[places], list[str]()
-            pid, number = samples.pid[own[0]], numbers[own[0]]
-            while (frame := frames.get((pid, number))) and len(called) < _MAX_DEPTH:
-                called.append(f"{frame.function} ({frame.module})")
-                number = frame.caller
+            own = rows[places]
+            stack = stack_from(frames, samples.pid[own[0]], numbers[own[0]])
+            called = [f"{frame.function} ({frame.module})" for frame in stack]
             stacks[str(kind), *called[::-1]] += float(each_ms[own].sum()) / processes
     return {stack: ms for stack, ms in stacks.items() if ms > 0 and not stack[-1].endswith(_IDLE)}

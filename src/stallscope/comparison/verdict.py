@@ -104,7 +104,7 @@ def _names(side: Side) -> tuple[str, ...]:
     return tuple(dict.fromkeys(run.diagnosis.run for run in side))
 
 
-def _differences(a: Side, b: Side, intended: Collection[str]) -> tuple[Difference, ...]:
+def differences_between(a: Side, b: Side, intended: Collection[str]) -> tuple[Difference, ...]:
     return differences([run.conditions for run in a], [run.conditions for run in b], intended)
 
 
@@ -115,7 +115,7 @@ def _of_loads(
     criterion: Criterion,
     intended: Collection[str],
 ) -> _Account:
-    differing, (a, b) = _differences(*sides, intended), sides
+    differing, (a, b) = differences_between(*sides, intended), sides
     # A change that may be noise has no explanation.
     changed = judge("e2e_ms", _over_stages(stages).get("e2e_ms"), criterion.margin) in _CHANGED
     terms = build.explain(a, b, differing) if changed else ()
@@ -133,7 +133,7 @@ def _of_summaries(
 ) -> _Account:
     """Of several loads, the one with the clearest change is explained."""
     meant = any(is_among(group, intended) for group in ("load", "real"))
-    meant = meant or _is_other_work_meant(_differences(*sides, intended))
+    meant = meant or _is_other_work_meant(differences_between(*sides, intended))
     judged = [
         (stage, "") if meant else beyond_traffic(stage, a, b, criterion)
         for stage, (a, b) in zip(stages, matched, strict=True)
@@ -143,7 +143,7 @@ def _of_summaries(
     stage, pair = max(zip(stages, matched, strict=True), key=lambda s: _clarity(s[0], criterion))
     own = {id(sample) for side in pair for sample in side}
     a, b = ([run for run in side if id(run.stages[0]) in own] for side in sides)
-    both, differing = Summarised(a, b, criterion.metric), _differences(a, b, intended)
+    both, differing = Summarised(a, b, criterion.metric), differences_between(a, b, intended)
     changed = judge(both.metric, stage.metrics.get(both.metric), criterion.margin) in _CHANGED
     terms = both.explain(differing) if changed else ()
     # A verdict that stands beyond the traffic is not put down to it.

@@ -56,10 +56,17 @@ def measure_gpu() -> tuple[str, float]:
         raise InputError(f"cannot measure the GPU, which needs 1 GiB free: {reason}") from error
 
 
-def _best_time_s(read: Callable[[], object]) -> float:
+def repeated_times_s(
+    work: Callable[[], object], clock: Callable[[], float], least_s: float
+) -> list[float]:
+    """Of three runs or more, which take `least_s` together."""
     took_s: list[float] = []
-    while len(took_s) < 3 or sum(took_s) < _MEASURE_S:
-        start_s = time.perf_counter()
-        read()
-        took_s.append(time.perf_counter() - start_s)
-    return min(took_s)
+    while len(took_s) < 3 or sum(took_s) < least_s:
+        start_s = clock()
+        work()
+        took_s.append(clock() - start_s)
+    return took_s
+
+
+def _best_time_s(read: Callable[[], object]) -> float:
+    return min(repeated_times_s(read, time.perf_counter, _MEASURE_S))

@@ -10,6 +10,7 @@ from statistics import median
 import numpy as np
 
 from stallscope.observe.affinity import running_on
+from stallscope.observe.bandwidth import repeated_times_s
 
 _MEASURE_S = 0.1
 _ROUNDS = 10
@@ -30,9 +31,4 @@ def measure_host_work_us(cpus: Collection[int]) -> float:
 
 def cpu_time_s(work: Callable[[], object]) -> float:
     """On the thread's own clock, which stands still while another process has the CPU."""
-    took_s: list[float] = []
-    while len(took_s) < 3 or sum(took_s) < _MEASURE_S:
-        start_s = time.thread_time()
-        work()
-        took_s.append(time.thread_time() - start_s)
-    return median(took_s)
+    return median(repeated_times_s(work, time.thread_time, _MEASURE_S))

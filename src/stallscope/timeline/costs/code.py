@@ -1,7 +1,7 @@
 """Whose Python code the server's time went to, from the sampled stacks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,6 +66,17 @@ class Samples(Intervals):
             yield CodeTime(stage, package, function, own_s / total_s.sum(), tuple(total_s.tolist()))
 
 
+def stack_from(
+    frames: Mapping[tuple[int, int], StackFrame], pid: int, number: int
+) -> list[StackFrame]:
+    """That frame and its callers, the innermost first. `frames` are by process and number."""
+    called: list[StackFrame] = []
+    while (frame := frames.get((pid, number))) and len(called) < _MAX_DEPTH:
+        called.append(frame)
+        number = frame.caller
+    return called
+
+
 def read_samples(run: Run) -> Samples | None:
     if not len(run.tables[StackSample]):
         return None
@@ -75,10 +86,7 @@ def read_samples(run: Run) -> Samples | None:
     distinct, stack = np.unique(keys, axis=0, return_inverse=True)
 
     def owner(pid: int, number: int) -> Owner | None:
-        called: list[StackFrame] = []
-        while (frame := frames.get((pid, number))) and len(called) < _MAX_DEPTH:
-            called.append(frame)
-            number = frame.caller
+        called = stack_from(frames, pid, number)
         return owner_of(called) if called else None
 
     working = {*engine_pids(run)} or {process.pid for process in engine_processes(run)}

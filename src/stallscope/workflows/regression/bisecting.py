@@ -8,11 +8,12 @@ from functools import partial
 from msgspec.structs import replace
 
 from stallscope.comparison.agreement import Agreement, agreement
-from stallscope.comparison.conditions import differences, option_name
+from stallscope.comparison.conditions import option_name
 from stallscope.comparison.explanation.build import blame_for, explain
 from stallscope.comparison.regression_results import Culprit
 from stallscope.comparison.results import Explained, Ratio
 from stallscope.comparison.stages import CONFIDENCE, ratio_of
+from stallscope.comparison.verdict import differences_between
 from stallscope.errors import ServerError
 from stallscope.experiments.edits import Command, Edit, applied, long_name_of
 from stallscope.experiments.search import first_slow, smallest_slow_set
@@ -75,10 +76,8 @@ class Bisecting:
         fast, slow = first_slow(len(values), lambda n: self._is_slow(starts_at(n), good, bad))
         suspects = values[fast + 1 : slow + 1]
         self._note([" or ".join(suspects)], suspects, starts_at(fast), starts_at(slow))
-        self.mended, self.answers = (
-            commands[fast],
-            agreement([bad.answers], starts_at(fast).answers),
-        )
+        self.mended = commands[fast]
+        self.answers = agreement([bad.answers], starts_at(fast).answers)
         if fast:
             self.left = self._ratio(good, starts_at(fast))
         if skipped := suspects[:-1]:
@@ -102,7 +101,7 @@ class Bisecting:
 
     def _explain(self, good: Starts, bad: Starts) -> None:
         a, b = good.runs, bad.runs
-        differing = differences([run.conditions for run in a], [run.conditions for run in b], ())
+        differing = differences_between(a, b, ())
         self.explanation = explain(a, b, differing)
         self._scores = blame_for(a, b, differing).scores
 
