@@ -27,10 +27,10 @@ from stallscope.run.documents import replace_file
 from stallscope.run.experiment import PROOF_FILE
 from stallscope.run.manifest import MANIFEST_FILE, Manifest
 from stallscope.run.memory_tables import MappedFile
-from stallscope.run.probe_tables import Execution
+from stallscope.run.probe_tables import Execution, LoopTick, Sequence, Step
 from stallscope.run.reader import read_tables
 from stallscope.run.stored import command_of, read_manifest
-from stallscope.run.tables import Neighbour
+from stallscope.run.tables import Neighbour, ThreadState, ThreadTime
 from stallscope.run.watch import WatchManifest, segment_name, stored_segments
 from stallscope.run.writer import RunWriter
 from stallscope.tuning.messages import PREFIX
@@ -119,10 +119,11 @@ def pack_proof(run):
 
 
 def pack_tuning(*runs):
-    """Of a validation's logs, only the plugin's lines. Its ranks' steps are not judged."""
+    """Of a validation's logs, only the plugin's lines. Its steps and threads are not judged."""
+    unjudged = [Execution, LoopTick, Sequence, Step, ThreadState, ThreadTime]
     with tempfile.TemporaryDirectory() as scratch:
         for run in map(Path, runs):
-            without = [Execution] * any(run.glob("validation-*"))
+            without = unjudged * any(run.glob("validation-*"))
             copy_tree(run, Path(scratch, run.name), without)
             for log in run.glob("validation-*/*/server-*.log"):
                 lines = re.findall(f"{PREFIX}.*\n", log.read_text(errors="replace"))
