@@ -12,6 +12,12 @@ from stallscope.cli.load_options import LOAD, pop_load
 _SERVER = "The server, such as http://127.0.0.1:8000."
 _URL = argument("url", str, "URL", _SERVER)
 _METRICS = option("--metrics", str, "URL", "The engine's own /metrics, if a proxy sits at URL.")
+_ENGINES = (
+    option(
+        "--metrics", list[str], "URL", "The engine behind a proxy at URL. Repeat it for replicas."
+    ),
+    option("--replicas", str, "FILE|dns:NAME:PORT|router", "Find the replicas behind URL there."),
+)
 _PID = option("--pid", int, "PID", "The server's process, if something else listens at URL.")
 _KERNELS = "Have the probe record kernels for a few steps: after the load, or at stalls."
 _INSIDE, _PROVING = "Looking inside", "Proving the fix"
@@ -22,7 +28,7 @@ _INSIDE, _PROVING = "Looking inside", "Proving the fix"
     *LOAD,
     o.launch("Start this server, with the probe in vLLM or SGLang, and stop it afterwards."),
     *o.CREDENTIALS,
-    _METRICS,
+    *_ENGINES,
     _PID,
     o.inside("--log", Path, "FILE", "The server's log: its start-up and its settings."),
     o.READY_TIMEOUT,
@@ -53,7 +59,7 @@ def diagnose(json: bool, **given: Any) -> None:
     output.finish_recording(result, json)
 
 
-@takes(_URL, *LOAD, *o.CREDENTIALS, _METRICS, *o.NEW_RUN)
+@takes(_URL, *LOAD, *o.CREDENTIALS, *_ENGINES, *o.NEW_RUN)
 def bench(json: bool, **given: Any) -> None:
     """Load a server and measure its latency and throughput."""
     from stallscope.cli.live import live_view
@@ -69,7 +75,7 @@ def bench(json: bool, **given: Any) -> None:
     argument("url", str | None, "URL", f"{_SERVER} Leave it out to watch the job --pid."),
     option("--duration", float, "S", "How long to watch.", "until Ctrl-C"),
     option("--pid", int, "PID", "A job, or the server if a proxy listens at URL."),
-    _METRICS,
+    *_ENGINES,
     option("--max-disk-mb", float, "N", "The most that the run may take on disk.", default=500),
     option(
         "--prometheus", str, "[HOST:]PORT", "Serve lost seconds at /metrics; HOST is 127.0.0.1."

@@ -1,6 +1,8 @@
-"""What a result says of a cluster. The field names are the keys of `--json`."""
+"""What a result says of replicas and hosts. The field names are the keys of `--json`."""
 
 import msgspec
+
+from stallscope.run.manifest import ServingRole
 
 
 class HostResult(msgspec.Struct, frozen=True):
@@ -32,7 +34,9 @@ class RankResult(msgspec.Struct, frozen=True):
 class ReplicaResult(msgspec.Struct, frozen=True):
     """`step_slowness` is its steps' time over the usual replica's, net of its `causes`.
 
-    The last three figures are from its own metrics: peaks, and a count over the run.
+    `kv_usage` and `waiting` are peaks of its own metrics. `differences` are its settings that most
+    replicas do not share. A prefill or decode server has its `role`, and the mean time of a request
+    between the two. `lost` says why it could not be read.
     """
 
     name: str
@@ -49,3 +53,7 @@ class ReplicaResult(msgspec.Struct, frozen=True):
     kv_usage: float | None = None
     waiting: int | None = None
     preemptions: int | None = None
+    differences: tuple[str, ...] = ()
+    role: ServingRole | None = None
+    kv_transfer_ms: float | None = None
+    lost: str | None = None

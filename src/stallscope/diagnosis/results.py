@@ -30,7 +30,7 @@ class Finding(SpeedupFinding, frozen=True, kw_only=True):
     predicted_ttft_speedup: float
     # Of a trial of its remedy, or without its request fields, if `gain_source` is `measured`.
     measured_speedup: float | None = None
-    # On a cluster: where it costs most.
+    # Of several replicas: where it costs most.
     replica: str | None = None
     host: str | None = None
     rank: int | None = None

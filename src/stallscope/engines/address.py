@@ -2,10 +2,11 @@
 
 import http.client
 import re
+import socket
 import ssl
 import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -51,6 +52,8 @@ class Address:
     extra_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     ca_file: str | None = None
     key_source: KeySource = KeySource.NAMED
+    # For single requests: the one of the host's addresses to connect to.
+    ip: str = ""
 
     @property
     def authority(self) -> str:
@@ -99,6 +102,12 @@ class Address:
         headers |= {"Content-Type": "application/json"} if json else {}
         try:
             with closing(connection):
+                if self.ip:
+                    connection.sock = socket.create_connection((self.ip, self.port), timeout_s)
+                    if self.tls:
+                        connection.sock = self.tls.wrap_socket(
+                            connection.sock, server_hostname=self.host
+                        )
                 connection.request(method, self.prefix + path, json, headers)
                 with connection.getresponse() as response:
                     return Reply(response.status, _read_body(response, deadline))
@@ -159,9 +168,9 @@ def parse_address(
     )
 
 
-def parse_metrics_address(url: str, front: Address) -> Address:
+def parse_metrics_address(url: str, front: Address, option: str | None = "--metrics") -> Address:
     """The engine behind the proxy at `front`. Secrets go to no other host, nor unencrypted."""
-    with errors_at("--metrics"):
+    with errors_at(option) if option else nullcontext():
         engine = parse_address(url.strip().rstrip("/").removesuffix("/metrics"))
     engine = replace(engine, ca_file=front.ca_file)
     exposed = front.secure and not engine.secure and not _LOOPBACK.fullmatch(engine.host)

@@ -8,6 +8,8 @@ from stallscope.run.manifest import Server
 
 WITH_METRICS = (vllm.ENGINE, llamacpp.ENGINE, sglang.ENGINE)
 _EVERY = (*WITH_METRICS, ollama.ENGINE)
+# What a server is called that answers for engines behind it.
+PRODUCTION_STACK, WORKER_GATEWAY = ROUTERS = ("production-stack", "model-gateway")
 
 OTHER = Engine(
     name="other",

@@ -1,6 +1,7 @@
 """Identifies a server's engine, models and settings before any load is sent."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -8,13 +9,15 @@ from functools import cache
 import msgspec
 
 from stallscope.engines.address import Address, Reply
-from stallscope.engines.catalogue import recognise
+from stallscope.engines.catalogue import ROUTERS, recognise
 from stallscope.engines.engine import Engine, Fetch
 from stallscope.engines.http_errors import explain_connection, explain_status
-from stallscope.engines.prometheus import SignalReader, engines_in
+from stallscope.engines.prometheus import SignalReader, engines_in, samples_of
 from stallscope.engines.replies import listed_models
+from stallscope.engines.routers import router_at, serving_role, through_router
+from stallscope.engines.serving import Invocation
 from stallscope.errors import ServerError
-from stallscope.run.manifest import Server
+from stallscope.run.manifest import Server, ServingRole
 
 _TIMEOUT_S = 20.0
 _MAX_MODELS = 100
@@ -48,6 +51,18 @@ class Discovery:
         parents = [one.parent for one in listed if one.id == self.model]
         return next((one.id for one in listed if one.id in parents and one.id != self.model), None)
 
+    def role(self) -> ServingRole:
+        """SGLang labels its series with it."""
+        return serving_role(self.label("engine_type") or "")
+
+    def label(self, name: str) -> str | None:
+        """Of the engine's first gauge."""
+        gauges = [series.names[0] for series in self.engine.metrics.series[:1]]
+        samples = samples_of(self.fetch("/metrics") or b"", gauges) if gauges else ()
+        return next(
+            (one.labels[name][:_MAX_NAME] for one, _ in samples if name in one.labels), None
+        )
+
     def count_engines(self) -> int:
         """The data-parallel engines that a header can choose among, or 0 for a single engine."""
         if not self.engine.rank_header:
@@ -78,28 +93,71 @@ def discover(
     # A gateway may list models under its own names.
     own_listing = _listing_behind(metrics, timeout_s) if metrics else None
     listing = own_listing or listing
+    fetch = page_reader([metrics, address] if metrics else [address], timeout_s, listing)
+    engine, name = _identify(metrics or address, listing, fetch)
+    server = Server(
+        address.url,
+        name,
+        models=tuple(listed.id for listed in models),
+        metrics_url=metrics.url if metrics else None,
+    )
+    return Discovery(engine, engine.describe(server, fetch), model or models[0].id, fetch)
+
+
+def discover_replica(address: Address, timeout_s: float) -> Discovery:
+    """Its /metrics may be all that it shows without a key. An error has none of its words."""
+    timeout_s = min(timeout_s, _TIMEOUT_S)
+    try:
+        listing = address.get("/v1/models", timeout_s)
+    except OSError as error:
+        raise ServerError(explain_connection(address, error)) from error
+    fetch = page_reader([address], timeout_s, listing)
+    engine, name = _identify(address, listing, fetch)
+    if name in ROUTERS:
+        raise ServerError(f"it is a router ({name}), not an engine")
+    models = tuple(listed.id for listed in _listed_models(listing))
+    if not (models or fetch("/metrics")):
+        raise ServerError(f"it serves no /metrics, and /v1/models answers HTTP {listing.status}")
+    found = Discovery(engine, engine.describe(Server(address.url, name), fetch), "", fetch)
+    models = models or tuple(filter(None, [found.label("model_name")]))
+    served = engine.serving(Invocation((), {}), fetch)
+    checkpoint = _checkpoint(served.model) if served else None
+    server = msgspec.structs.replace(found.server, models=models, checkpoint=checkpoint)
+    return Discovery(engine, server, next(iter(models), ""), fetch)
+
+
+def page_reader(
+    sources: Sequence[Address], timeout_s: float, listing: Reply | None = None
+) -> Fetch:
+    """Each page is that of the first source that has it, and is asked for once."""
 
     @cache
     def fetch(path: str) -> bytes | None:
-        for source in filter(None, (metrics, address)):
+        for source in sources:
             with suppress(OSError):
-                reply = listing if path == "/v1/models" else source.get(path, timeout_s)
-                if reply.status == 200:
+                known = listing if path == "/v1/models" else None
+                if (reply := known or source.get(path, timeout_s)).status == 200:
                     return reply.body
         return None
 
+    return fetch
+
+
+def _identify(address: Address, listing: Reply, fetch: Fetch) -> tuple[Engine, str]:
+    """The engine that takes the requests, and the name of the program that answers."""
     # The page is asked for only if needed: a busy server may take a whole prefill to answer.
     owners = {listed.owned_by for listed in _listed_models(listing)}
     engine = recognise(owners, b"")
     if engine.owner is None:
         engine = recognise(owners, fetch("/metrics") or b"")
-    server = Server(
-        address.url,
-        engine.name,
-        models=tuple(listed.id for listed in models),
-        metrics_url=metrics.url if metrics else None,
-    )
-    return Discovery(engine, engine.describe(server, fetch), model or models[0].id, fetch)
+    router = router_at(address, fetch, engine)
+    return (through_router(engine), router[0]) if router else (engine, engine.name)
+
+
+def _checkpoint(path: str) -> str:
+    """The same for a hub name, its snapshot in the hub's cache, and a copy in any folder."""
+    cached = re.search(r"models--[^/]*--([^/]+)/snapshots/[^/]+/?$", path[-_MAX_NAME:])
+    return cached[1] if cached else re.split(r"[/\\]", path[-_MAX_NAME:].rstrip("/"))[-1]
 
 
 def is_warming_up(address: Address, listing: Reply) -> bool:

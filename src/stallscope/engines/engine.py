@@ -45,6 +45,8 @@ class Signal(StrEnum):
     TTFT_S = "ttft_s"
     TOKEN_GAP_S = "token_gap_s"
     E2E_S = "e2e_s"
+    # Moving a request's KV cache from a prefill server to a decode server.
+    KV_TRANSFER_S = "kv_transfer_s"
     # Decode steps, and the sum of their batch sizes.
     DECODE_STEPS = "decode_steps"
     DECODED_SEQUENCES = "decoded_sequences"

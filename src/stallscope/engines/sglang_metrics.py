@@ -6,6 +6,7 @@ from stallscope.engines.engine import MetricNames, Series, Signal
 _PREFILLED = "sglang:prefill_effective_tokens_total"
 _LIVE_TOKENS = "sglang:realtime_tokens_total"
 _PASSES = "sglang:cuda_graph_passes_total"
+_STAGES = "sglang:per_stage_req_latency_seconds"
 _ANSWERS = "sglang:http_responses_total"
 _FOR_TEXT = r".*/(generate|completions|responses|messages)"
 _OTHER_QUEUES = (
@@ -43,6 +44,7 @@ METRICS = MetricNames(
         Series(Signal.TOKEN_GAP_S, "sglang:inter_token_latency_seconds"),
         Series(Signal.TOKEN_GAP_S, "sglang:time_per_output_token_seconds"),
         Series(Signal.E2E_S, "sglang:e2e_request_latency_seconds"),
+        Series(Signal.KV_TRANSFER_S, _STAGES, stage="prefill_transfer_kv_cache"),
         Series(Signal.ANSWERS, _ANSWERS, endpoint=_FOR_TEXT),
         Series(Signal.FAILED_ANSWERS, _ANSWERS, endpoint=_FOR_TEXT, status_code="429|5.."),
         Series(Signal.REFUSED_ANSWERS, _ANSWERS, endpoint=_FOR_TEXT, status_code="4(?!29).."),

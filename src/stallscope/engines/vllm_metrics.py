@@ -31,6 +31,8 @@ METRICS = MetricNames(
         Series(Signal.TOKEN_GAP_S, "vllm:inter_token_latency_seconds"),
         Series(Signal.TOKEN_GAP_S, "vllm:time_per_output_token_seconds"),
         Series(Signal.E2E_S, "vllm:e2e_request_latency_seconds"),
+        Series(Signal.KV_TRANSFER_S, "vllm:nixl_xfer_time_seconds"),
+        Series(Signal.KV_TRANSFER_S, "vllm:mooncake_xfer_time_seconds"),
         Series(Signal.ANSWERS, "http_requests_total", handler=_FOR_TEXT),
         Series(Signal.FAILED_ANSWERS, "http_requests_total", handler=_FOR_TEXT, status="5.."),
         Series(Signal.REFUSED_ANSWERS, "http_requests_total", handler=_FOR_TEXT, status="4.."),

@@ -42,6 +42,22 @@ def nginx(server: LabServer, directives: str = "") -> Iterator[str]:
 
 
 @contextmanager
+def balancer(*servers: LabServer, policy: str = "", weights: Sequence[int] = ()) -> Iterator[str]:
+    """nginx before replicas. `policy` is a directive such as `least_conn;`."""
+    port = free_port()
+    members = (
+        f"server {parse_address(one.url).authority} weight={weight};"
+        for one, weight in zip(servers, weights or [1] * len(servers), strict=True)
+    )
+    upstream = f"upstream replicas {{ {policy} {' '.join(members)} }}"
+    with (
+        nginx_command(f"127.0.0.1:{port}", "http://replicas", "", upstream) as command,
+        _proxy(command, port) as url,
+    ):
+        yield url
+
+
+@contextmanager
 def nginx_command(
     listen: str, url: str, directives: str, upstream: str = ""
 ) -> Iterator[list[str]]:

@@ -46,6 +46,9 @@ class Plan:
     def for_engines(self, engines: int, *, pinned: bool) -> "Plan":
         return replace(self, engines=engines, pinned=pinned and engines > 0)
 
+    def warming(self, replicas: int) -> "Plan":
+        return replace(self, workload=msgspec.structs.replace(self.workload, warmup=replicas))
+
     def for_server(self, model: str, ignored_fields: tuple[str, ...]) -> "Plan":
         workload = msgspec.structs.replace(self.workload, model=model)
         return replace(self, workload=workload, ignored_fields=ignored_fields)

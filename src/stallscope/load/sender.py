@@ -86,7 +86,8 @@ class Sender:
         label = "" if engine is None else str(engine)
         what = phase.stage, phase.purpose, due_ns, now_ns(), class_name, turn
         lengths = post.input_tokens, post.shared_tokens, post.output_tokens, post.choices
-        self._emit(Request(request, *what, *lengths, len(post.body), label, phase.trial))
+        sent_as = len(post.body), label, phase.trial, post.conversation
+        self._emit(Request(request, *what, *lengths, *sent_as))
         self._count_in_flight(engine, 1)
         tally.overlapped |= self._in_flight > 1 and phase.engine is None
         named = {self._engine.request_id_header: name, self._engine.rank_header: label}

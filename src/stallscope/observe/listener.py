@@ -29,7 +29,7 @@ def find_server(address: Address, pid: int | None) -> int | MissingSignal:
         )
     if pid is not None:
         return pid
-    targets = _local_addresses(address.host)
+    targets = _local_addresses(address.ip or address.host)
     if not targets:
         return MissingSignal(HOST_SIGNALS, "the server is on another host", "run stallscope there")
     listening = [
@@ -47,6 +47,20 @@ def find_server(address: Address, pid: int | None) -> int | MissingSignal:
         f"no process that this user can see listens on port {address.port}",
         "pass the server's --pid, or run as its user",
     )
+
+
+def listening_endpoint(address: Address) -> tuple[str, int] | None:
+    """What a server on this host is bound to, whoever owns it. None if it is under a path."""
+    here = psutil.LINUX and not address.prefix
+    if not (targets := _local_addresses(address.ip or address.host) if here else set()):
+        return None
+    bound = {
+        s.laddr[0]
+        for s in psutil.net_connections("tcp")
+        if s.status == psutil.CONN_LISTEN and s.laddr and s.laddr[1] == address.port
+    }
+    host = min(bound & targets or bound & {"0.0.0.0", "::"}, default=None)
+    return (host, address.port) if host else None
 
 
 def command_line(pid: int) -> list[str]:

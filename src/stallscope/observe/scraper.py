@@ -10,6 +10,7 @@ from stallscope.run.clock import now_ns
 from stallscope.run.tables import Emit, Metric
 
 METRICS_SIGNAL = "engine metrics"
+GONE_AFTER_S = 2.0
 
 # Each scrape costs the server some milliseconds in the loop that also streams tokens.
 _INTERVAL_S = 0.5
@@ -29,6 +30,8 @@ class Scraper(Poller):
         self._reader = SignalReader(engine.metrics)
         self._lingers, self._polls = False, 0
         self.saw_several = self.saw_drafts = False
+        # Some seconds passed in which it refused every scrape.
+        self.was_refused = False
         self._latest: dict[str, float] = {}
         self._seen: set[tuple[str, str]] = set()
         self._earlier: dict[str, tuple[int, int] | None] = {}
@@ -125,3 +128,4 @@ class Scraper(Poller):
 
     def _note_refusal(self, refused: bool) -> None:
         self._refused_since_s = (self._refused_since_s or time.monotonic()) if refused else None
+        self.was_refused |= self.refused_for_s() > GONE_AFTER_S

@@ -49,6 +49,9 @@ class ClockMap:
         return table
 
 
+SAME_CLOCK = ClockMap(0, 0, 0.0, 0)
+
+
 def fit_clock(asked_ns: Times, time_ns: Times, shown_ns: Times) -> ClockMap:
     """Fits a line to round trips, each of which bounds the offset from both sides.
 

@@ -20,6 +20,8 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 Endpoint = Literal["chat", "completions"]
 Arrival = Literal["poisson", "constant", "bursty"]
 CacheMode = Literal["auto", "cold", "warm"]
+# Empty for a server that does both.
+ServingRole = Literal["", "prefill", "decode"]
 SloMetric = Literal["ttft", "first_answer", "tpot", "e2e", "chunk_gap"]
 
 
@@ -139,6 +141,8 @@ class Server(msgspec.Struct, frozen=True):
     options: tuple[Option, ...] | None = None
     # The versions of its libraries and of the GPU's driver.
     libraries: dict[str, str] = {}
+    # Of a replica: the last part of the path or hub name of its weights.
+    checkpoint: str | None = None
 
 
 class CpuPeaks(msgspec.Struct, frozen=True):
@@ -212,6 +216,7 @@ class Part(msgspec.Struct, frozen=True):
     """A nested run of one replica or load worker, on the clock of host number `host`.
 
     One that is `lost` ends at `heard_ns`. `left_in` is a folder on that host that may hold more.
+    In a run without `hosts`, parts are on the run's own clock, and a lost one was never recorded.
     """
 
     host: Annotated[int, msgspec.Meta(ge=0)]
@@ -222,6 +227,9 @@ class Part(msgspec.Struct, frozen=True):
     lost: str = ""
     heard_ns: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
     left_in: str = ""
+    # The capacity that the user says it has, beside the other replicas'.
+    weight: Annotated[float, msgspec.Meta(ge=1e-6, le=1e7)] = 1.0
+    role: ServingRole = ""
 
 
 def part_folder(number: int) -> str:

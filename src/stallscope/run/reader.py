@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from stallscope.errors import InputError
 from stallscope.run.catalogue import CLIENT_TABLES, TABLES
-from stallscope.run.clock_map import ClockMap, fit_clock
+from stallscope.run.clock_map import SAME_CLOCK, ClockMap, fit_clock
 from stallscope.run.fleet_tables import ClockReading
 from stallscope.run.manifest import Ending, Manifest, Part, part_folder
 from stallscope.run.schema import empty_table, record_batch
@@ -67,13 +67,14 @@ def _join(file: Path, batches: Iterable[pa.RecordBatch], row_type: type[Row]) ->
 
 
 def _with_parts(run: Run, path: Path) -> Run:
-    if any(part.host >= len(run.manifest.hosts) for part in run.manifest.parts):
+    hosts = run.manifest.hosts
+    if any(part.host >= (len(hosts) or bool(part.replica)) for part in run.manifest.parts):
         raise InputError(f"the manifest of {path} has a part on a host that it does not list")
     clocks, damaged, engines = _fit_clocks(run), list(run.damaged), []
     parts = list(run.manifest.parts)
     of_client = {row_type: [run.tables[row_type]] for row_type in CLIENT_TABLES}
     for number, part in enumerate(run.manifest.parts):
-        folder, clock = part_folder(number), clocks[part.host]
+        folder, clock = part_folder(number), clocks[part.host] if hosts else SAME_CLOCK
         try:
             own = read_tables(path / folder)
         except InputError:

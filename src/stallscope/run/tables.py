@@ -42,7 +42,7 @@ class Request(Row, frozen=True):
 
     The lengths are those requested, with `output_tokens` for each of the `choices`. `shared_tokens`
     of the prompt are meant to be in earlier prompts too. `engine` is the data-parallel engine that
-    it was sent to, unless the server chose.
+    it was sent to, unless the server chose. The turns of a class's `conversation` share its number.
     """
 
     table = "requests"
@@ -60,6 +60,7 @@ class Request(Row, frozen=True):
     body_bytes: int = UNKNOWN
     engine: str = ""
     trial: int = UNKNOWN
+    conversation: int = UNKNOWN
 
 
 class TrialKind(StrEnum):

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from stallscope.engines.address import parse_address, parse_metrics_address
+from stallscope.engines.address import parse_address
 from stallscope.engines.api_keys import secrets_of, server_address
+from stallscope.engines.replica_list import MetricsUrls, ReplicaList, ReplicaSource
 from stallscope.errors import InputError
 from stallscope.load.options import Load, PathLike
 from stallscope.run.experiment import BISECT_COMMAND, EXPERIMENT_COMMAND, PROOF_FILE
@@ -44,7 +45,8 @@ def bench(
     url: str,
     load: Load | None = None,
     *,
-    metrics: str | None = None,
+    metrics: MetricsUrls = None,
+    replicas: ReplicaSource = None,
     out: PathLike | None = None,
     html: bool = True,
     api_key: str | None = None,
@@ -56,12 +58,19 @@ def bench(
 
     Without `api_key`, the key is that in STALLSCOPE_API_KEY. Failing that, the server of
     OPENAI_BASE_URL, or else OpenAI's own, gets OPENAI_API_KEY.
-    `metrics` is the URL of the engine's own /metrics, if a proxy sits at `url`.
+    `metrics` is the URL of the engine's own /metrics, if a proxy sits at `url`, or a list with that
+    of each replica. `replicas` finds them instead: a file, `dns:NAME:PORT` or `router`.
     """
     address = server_address(url, api_key, headers, ca_file)
-    direct = None if metrics is None else parse_metrics_address(metrics, address)
+    listed = ReplicaList(address, metrics, replicas)
     recording = record(
-        address, load or Load(), None, out=_path(out), progress=progress, metrics=direct
+        address,
+        load or Load(),
+        None,
+        out=_path(out),
+        progress=progress,
+        metrics=listed.only,
+        replicas=listed if listed.several else None,
     )
     analysis, manifest = _examine(recording.path)
     result = _with_recording(analysis.measure(), recording, manifest)
@@ -85,7 +94,8 @@ def diagnose(
     prove: bool = False,
     time_budget: float | None = None,
     announce: Callable[[str], None] | None = None,
-    metrics: str | None = None,
+    metrics: MetricsUrls = None,
+    replicas: ReplicaSource = None,
     out: PathLike | None = None,
     html: bool = True,
     api_key: str | None = None,
@@ -109,9 +119,11 @@ def diagnose(
         log=_path(log),
         trials=trials,
     )
-    direct = None if metrics is None else parse_metrics_address(metrics, address)
+    listed = ReplicaList(address, metrics, replicas)
     load, proving = load or Load(), None
     if prove or time_budget is not None:
+        if listed.several:
+            raise InputError("--prove restarts one server; leave it or the other replicas out")
         from stallscope.workflows.experiment.first_trial import FirstTrial
 
         proving = FirstTrial(address, load, access, prove, time_budget, announce)
@@ -122,7 +134,8 @@ def diagnose(
         access,
         out=_path(out),
         progress=progress,
-        metrics=direct,
+        metrics=listed.only,
+        replicas=listed if listed.several else None,
         afterwards=proving.ask_for_answers if proving else None,
     )
     analysis, manifest = _examine(recording.path)
@@ -131,7 +144,8 @@ def diagnose(
         from stallscope.workflows.experiment.remedy_plans import DiagnosedSetup, with_plans
 
         command, secrets = tuple(launch or ()), frozenset(secrets_of(address))
-        setup = DiagnosedSetup(address.full_url, command, load, metrics, ready_timeout, secrets)
+        direct = listed.only.full_url if listed.only else None
+        setup = DiagnosedSetup(address.full_url, command, load, direct, ready_timeout, secrets)
         result = with_plans(result, setup, recording.path)
         result = proving.prove(result, setup, recording.path) if proving else result
     return _with_page(result, analysis, recording.path) if html else result

@@ -95,9 +95,9 @@ class _Load(Exportable):
         tables["requests"] = request_table(run, analysis.sent, seen.timeline if seen else None)
         if seen and seen.probed:
             tables["steps"] = step_table(seen.timeline, seen.probed)
-        hosts = run.manifest.hosts
+        hosts = [host.name for host in run.manifest.hosts] or [""]
         of_engines = stacked(
-            ({"host": hosts[e.part.host].name, "replica": e.part.replica}, raw_tables(e.run))
+            ({"host": hosts[e.part.host], "replica": e.part.replica}, raw_tables(e.run))
             for e in run.engines
         )
         return tables | of_engines | raw_tables(run)

@@ -18,7 +18,7 @@ from stallscope.launch.log import PrivateLog
 from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch, launched
 from stallscope.observe.dcgm import Dcgm
 from stallscope.observe.host import HostSampler
-from stallscope.observe.listener import check_pid, command_line, find_server
+from stallscope.observe.listener import HOST_SIGNALS, check_pid, command_line, find_server
 from stallscope.observe.poller import Poller
 from stallscope.observe.probe_reader import ProbeReader, find_spools
 from stallscope.observe.tree import ProcessTree
@@ -26,6 +26,7 @@ from stallscope.run.manifest import Hardware, MissingSignal
 from stallscope.run.tables import Emit
 
 _KERNEL_ORDERS = {"after": "now", "stalls": "stalls"}
+_PROXIED = MissingSignal(HOST_SIGNALS, "it is reached through a proxy", "name its own port")
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,13 @@ class Access:
     # A watch lasts too long for the probe's stacks.
     stacks: bool = True
     trials: bool = True
+    # What listens at the address is known not to be the engine.
+    proxied: bool = False
 
-    def check(self, address: Address, *, on_cluster: bool = False) -> None:
+    def check(self, address: Address, *, on_cluster: bool = False, several: bool = False) -> None:
+        for flag in ("pid", "profile", "dcgm", "log"):
+            if several and getattr(self, flag):
+                raise InputError(f"--{flag} is for one server; leave it or the other replicas out")
         for flag, given in ("pid", self.pid), ("profile", self.profile), ("dcgm", self.dcgm):
             if given and on_cluster:
                 raise InputError(f"--{flag} is for the server of one host; leave it or --ray out")
@@ -97,7 +103,8 @@ class Instruments:
         self._probes: ProbeReader | None = None
         self._pollers: list[Poller] = []
         if access:
-            self._find_host(find_server(address, access.pid), access, engine, workers_ns)
+            root = _PROXIED if access.proxied else find_server(address, access.pid)
+            self._find_host(root, access, engine, workers_ns)
             self._add_options(access, engine)
 
     @property

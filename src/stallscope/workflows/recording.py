@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from stallscope.engines.address import Address
 from stallscope.engines.discovery import Discovery, discover
 from stallscope.engines.logs.reading import read_log
-from stallscope.errors import Interrupted
+from stallscope.engines.replica_list import ReplicaList
+from stallscope.errors import InputError, Interrupted
 from stallscope.launch.log import private_log
 from stallscope.load.options import Load
 from stallscope.load.plan import Plan, plan_load
@@ -28,6 +29,7 @@ from stallscope.workflows import startup_facts
 from stallscope.workflows.instruments import Access, Instruments
 from stallscope.workflows.load_runner import LoadRunner, Progress
 from stallscope.workflows.profiling import record_profile, with_profiler
+from stallscope.workflows.replicas import ReplicaObservers, behind, contact_all
 from stallscope.workflows.server_observer import ServerObserver
 
 if TYPE_CHECKING:
@@ -57,16 +59,20 @@ def record(
     out: Path | None,
     progress: Progress | None,
     metrics: Address | None = None,
+    replicas: ReplicaList | None = None,
     afterwards: Callable[[], None] | None = None,
 ) -> Recording:
     """Without `access`, as for `bench`, only the client and the engine's metrics are recorded.
 
+    `metrics` is the one engine behind a proxy, and `replicas` are several.
     `afterwards` is called after a load that worked, while a launched server still runs.
     """
     path = out or new_run_path()
     check_unused(path)
+    if replicas and load.ray is not None:
+        raise InputError("--ray finds the replicas itself; leave it or their list out")
     if access:
-        access.check(address, on_cluster=load.ray is not None)
+        access.check(address, on_cluster=load.ray is not None, several=replicas is not None)
     log = read_log(access.log) if access and access.log else None
     plan, tally = plan_load(load, default_warmup=int(access is not None)), Tally()
     with (
@@ -76,14 +82,23 @@ def record(
         started.serving(address, output) as ready_after_s,
     ):
         found = discover(address, plan.named_model, load.timeout, metrics)
+        several = None
+        if replicas:
+            contacted = contact_all(replicas.read(), load.timeout)
+            found = behind(found, contacted)
+            several = ReplicaObservers(contacted, access, lambda: tally.workers_ns)
+            if access and load.warmup is None:
+                plan = plan.warming(len(contacted))
         plan = plan.for_server(found.model, found.ignored_fields())
-        direct, here = metrics or address, None if actors else access
+        direct, here = metrics or address, None if actors or several else access
         instruments = Instruments(direct, found.engine, here, lambda: tally.workers_ns)
-        if access and not actors and not _names_rank(address, found):
+        if here and not _names_rank(address, found):
             plan = plan.for_engines(found.count_engines(), pinned=not instruments.probed)
         observer = ServerObserver(direct, found, instruments)
         manifest = observer.describe(_manifest(found, plan, access, ready_after_s))
-        if access:
+        if several:
+            manifest = replace(manifest, parts=several.parts)
+        elif access:
             manifest = (
                 startup_facts.with_launched_log(manifest, output.source, instruments.root)
                 if access.launch
@@ -102,12 +117,12 @@ def record(
         writer = RunWriter(path, manifest)
         emit, send = instruments.wrap_load_emit(writer.emit), actors.send if actors else None
         runner = LoadRunner(address, found.engine, plan, writer, tally, progress, emit, send)
-        with away_from(instruments.engine_cpus):
+        with away_from((several or instruments).engine_cpus):
             questions = None
             if access and access.trials:
                 shapes = bool(manifest.model) and not instruments.probed
                 questions = partial(Questions, base_model=found.base_model(), shapes=shapes)
-            _run(writer, runner, deployment or observer, access, questions, measured)
+            _run(writer, runner, deployment or several or observer, access, questions, measured)
             if started.profile and tally.ok and not runner.stopped:
                 runner.show_phase("Profiling a few requests")
                 record_profile(path, address, found.engine, plan, manifest, instruments)
@@ -163,7 +178,7 @@ def _manifest(
 def _run(
     writer: RunWriter,
     runner: LoadRunner,
-    observer: "ServerObserver | Deployment",
+    observer: "ServerObserver | ReplicaObservers | Deployment",
     access: Access | None,
     questions: Callable[[float], Questions] | None,
     measured: Callable[[Hardware], Hardware] | None,

@@ -21,12 +21,16 @@ class ServerObserver:
     """
 
     def __init__(self, address: Address, found: Discovery, instruments: Instruments) -> None:
-        self.instruments, self._found = instruments, found
+        self.address, self.found, self.instruments = address, found, instruments
         self._scraper = Scraper(address, found.engine)
+
+    @property
+    def went_away(self) -> bool:
+        return self._scraper.was_refused
 
     def describe(self, manifest: Manifest) -> Manifest:
         """Adds what the server's processes and their host show."""
-        found, instruments, sampler = self._found, self.instruments, self.instruments.sampler
+        found, instruments, sampler = self.found, self.instruments, self.instruments.sampler
         invocation = instruments.arguments, instruments.environment
         manifest = replace(
             manifest,

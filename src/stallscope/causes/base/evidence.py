@@ -12,6 +12,7 @@ from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.timeline.costs.account import Account
 from stallscope.timeline.gauges.timeline import GaugeTimeline
+from stallscope.timeline.replicas.affinity import Affinity
 from stallscope.timeline.replicas.replicas import Replica
 from stallscope.timeline.replicas.routing import Routing
 from stallscope.timeline.requests import RequestTimeline
@@ -94,9 +95,32 @@ class ReplicaEvidence:
     replica: Replica
     timeline: RequestTimeline
     found: Sequence[Candidate]
-    step_slowness: float | None
-    usual_prompt_tokens: float
     usual_round_trip_s: float
+
+
+@dataclass(frozen=True)
+class SpeedEvidence:
+    """Its steps take `slowness` times the usual replica's, net of the `known_s` of its `total_s`.
+
+    Its weight allows for `allowance` times. Its host took `on_host_s`.
+    """
+
+    slowness: float
+    allowance: float
+    total_s: float
+    on_host_s: float
+    known_s: float
+    saw_host: bool
+    saw_metrics: bool = True
+
+
+@dataclass(frozen=True)
+class AffinityEvidence:
+    """The prefill of what a cache missed took `lost_s` of the load's `total_s`."""
+
+    affinity: Affinity
+    lost_s: float
+    total_s: float
 
 
 @dataclass(frozen=True)

@@ -8,28 +8,38 @@ import msgspec
 import numpy as np
 
 from stallscope.causes.base.candidate import Candidate
-from stallscope.causes.base.evidence import ReplicaEvidence, RouterEvidence
+from stallscope.causes.base.evidence import (
+    AffinityEvidence,
+    ReplicaEvidence,
+    RouterEvidence,
+    SpeedEvidence,
+)
 from stallscope.causes.base.registry import CAUSES, detect_all
 from stallscope.diagnosis.engine.analysis import EngineAnalysis
 from stallscope.diagnosis.findings import Remedy, RuledOut
 from stallscope.diagnosis.fleet import sentences
 from stallscope.diagnosis.fleet.model import FleetModel, mean_request_s
-from stallscope.diagnosis.fleet.totals import fleet_budget, list_replicas
+from stallscope.diagnosis.fleet.remarks import with_remarks
+from stallscope.diagnosis.fleet.totals import fleet_budget, list_replicas, list_unread
 from stallscope.diagnosis.rank import rank, ruled_out_by_all
 from stallscope.diagnosis.results import Diagnosis, Finding
 from stallscope.diagnosis.verdict import Assessment, Speed
 from stallscope.run.reader import Run
-from stallscope.signals.requests import Requests, prompt_sizes
+from stallscope.signals.requests import Requests, ends_s, prompt_sizes
+from stallscope.timeline.replicas.affinity import placed_affinity
+from stallscope.timeline.replicas.differences import find_differences
 from stallscope.timeline.replicas.replicas import Fleet
-from stallscope.timeline.replicas.routing import Routing
-from stallscope.timeline.replicas.speeds import step_slowness
-from stallscope.timeline.state import OF_A_RANK
+from stallscope.timeline.replicas.routing import Routing, blind_share
+from stallscope.timeline.replicas.speeds import among_peers, step_slowness
+from stallscope.timeline.state import OF_A_RANK, State
 from stallscope.units import duration
 from stallscope.whatif.fleet import FleetReplay, Plan
 from stallscope.whatif.scenario import Scenario
 
 # With more of the requests in no known place, nothing is said of the router.
-_MOST_UNPLACED = 0.1
+MOST_UNPLACED = 0.1
+# Longer contexts make longer steps.
+_LIKE_PROMPTS = 1.5
 
 
 class Deployment:
@@ -49,15 +59,22 @@ class Deployment:
         self._hosts = [host.name for host in run.manifest.hosts] or [""]
         self.focus: EngineAnalysis | None = None
         self._slowness: dict[int, float | None] = {}
+        self._sent, self._recorded_apart = sent, bool(run.manifest.parts)
+        servers = {one.part.replica: one.run.manifest.server for one in reversed(run.engines)}
+        servers = dict(reversed(servers.items())) if self._recorded_apart else {}
+        self._differences = find_differences(servers, run.manifest.server)
         if not engines:
             return
         load = sent.load()
         ok, pinned = load.where(load.ok), bool(load.engine.any())
         placed = np.concatenate([one.served.id for one in engines.values()])
         unplaced = ok.where(~np.isin(ok.id, placed))
-        mostly_placed = len(unplaced) <= _MOST_UNPLACED * len(ok)
+        mostly_placed = len(unplaced) <= MOST_UNPLACED * len(ok)
         self._whole = mostly_placed and all(replica.whole for replica in fleet.replicas)
-        slowness = step_slowness([one.seen.timeline for one in engines.values()]).tolist()
+        other = {name for name, own in self._differences.items() if own.model or own.kind}
+        timelines = [one.seen.timeline for one in engines.values()]
+        odd = [fleet.replicas[place].name in other for place in engines]
+        slowness = among_peers(step_slowness, timelines, odd).tolist()
         self._slowness |= {
             p: None if np.isnan(s) else s for p, s in zip(engines, slowness, strict=True)
         }
@@ -89,12 +106,12 @@ class Deployment:
             result,
             findings=findings,
             not_seen=tuple(sentences.not_seen(self._run.manifest, fleet, engines)),
-            replicas=tuple(rows),
+            replicas=(*rows, *list_unread(self._run.manifest)),
         )
         if not self.focus:
-            return result
+            return with_remarks(result, self._differences)
         whereabouts = sentences.whereabouts(fleet, engines, next(iter(findings), None))
-        return msgspec.structs.replace(
+        result = msgspec.structs.replace(
             result,
             verdict=" ".join([result.verdict, *whereabouts]),
             remedies=self._remedies(result),
@@ -102,13 +119,17 @@ class Deployment:
             limit=None if findings or not self._whole else result.limit,
             detailed_replica=self._focused.name,
         )
+        return with_remarks(result, self._differences)
 
     def _rank(self, ok: Requests, *, routed: bool) -> None:
         engines, places = self._engines, range(len(self._fleet.replicas))
         timelines = [engines[p].seen.timeline if p in engines else None for p in places]
-        routing = Routing(
-            *np.array([(len(t.request_s), t.total_s) if t else (0, 0) for t in timelines], float).T
-        )
+        got = np.array([(len(t.request_s), t.total_s) if t else (0, 0) for t in timelines], float)
+        weights = np.array([replica.parts[0].part.weight for replica in self._fleet.replicas])
+        rows = np.isin(self._sent.id, ok.id) & (self._fleet.placement.replica >= 0)
+        times_s = self._sent.sent_s[rows], ends_s(self._run, self._sent)[rows]
+        blind = blind_share(self._fleet.placement.replica[rows], *times_s)
+        self._routing = routing = Routing(got[:, 0], got[:, 1], weights, blind)
         replay = FleetReplay(
             timelines, self._run.manifest.workload, shared=self._shared, whole=self._whole
         )
@@ -119,6 +140,10 @@ class Deployment:
         for place in engines:
             for found in self._resolved(place, self._of_replica(place)):
                 by_cause[found.cause][place] = found
+        if routed and (moved := self._moved_conversations(total_s)):
+            for cause in [c for c in by_cause if State.PREFIX_MISS in CAUSES[c].states]:
+                del by_cause[cause]
+            by_cause[next(iter(moved.values())).cause] = moved
         candidates = [model.join(own, routed=routed) for own in by_cause.values()]
         if routed:
             even = Plan({0: Scenario(even_routing=True)})
@@ -151,13 +176,47 @@ class Deployment:
             replica,
             engine.seen.timeline,
             found,
-            self._slowness[place],
-            _usual(float(prompt_sizes(one.seen.requests).mean()) for one in every.values()),
             _usual(self._fleet.replicas[p].round_trip_s for p in every),
         )
         for cause in CAUSES.values():
             found += filter(None, [cause.detect(seen)])
+        for slow in self._if_slow(place, found):
+            self.warnings += (f"{replica.name}: {slow.warning}",) * bool(slow.warning)
+            found += [slow] * bool(slow.lost_s)
         return found
+
+    def _if_slow(self, place: int, found: Sequence[Candidate]) -> list[Candidate]:
+        prompts = {p: prompt_sizes(one.seen.requests).mean() for p, one in self._engines.items()}
+        slowness, timeline = self._slowness[place], self._engines[place].seen.timeline
+        own = self._differences.get(self._fleet.replicas[place].name)
+        longer = prompts[place] > _LIKE_PROMPTS * _usual(prompts.values())
+        if slowness is None or longer or (own and own.kind):
+            return []
+        of_host = (one for one in found if one.on_straggler or one.scenario.removed & OF_A_RANK)
+        seen = SpeedEvidence(
+            slowness=slowness,
+            allowance=self._routing.allowance(place),
+            total_s=timeline.total_s,
+            on_host_s=sum(one.lost_s for one in of_host),
+            known_s=sum(one.lost_s for one in found if State.WAITING not in one.scenario.removed),
+            saw_host=bool(timeline.host),
+            saw_metrics=bool(timeline.traffic.seen),
+        )
+        return detect_all(seen)
+
+    def _moved_conversations(self, total_s: float) -> dict[int, Candidate]:
+        """By place, if the router is why the prefix caches missed."""
+        every, placed = self._engines, self._fleet.placement.replica
+        reuses = [one.seen.waste.reuse for one in every.values() if one.seen.waste.reuse]
+        runs = [one.seen.run for one in every.values()]
+        if not (affinity := placed_affinity(self._run, self._sent, placed, reuses, runs)):
+            return {}
+        return {
+            place: found
+            for place, one in every.items()
+            if (lost_s := float(one.seen.timeline.lost_s(State.PREFIX_MISS).sum()))
+            for found in detect_all(AffinityEvidence(affinity, lost_s, total_s))
+        }
 
     def _resolved(self, place: int, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
         """An error in a clock moves each end of a request's time in the engine by as much."""
@@ -185,16 +244,16 @@ class Deployment:
         )
 
     def _remedies(self, result: Diagnosis) -> tuple[Remedy, ...]:
-        """Data-parallel engines have one command, and a cluster's replicas each their own."""
+        """Data-parallel engines have one command, and other replicas each their own."""
         if not self._shared:
             return result.remedies
-        gains = {f.cause: f.predicted_speedup for f in result.findings if not f.host}
+        gains = {f.cause: f.predicted_speedup for f in result.findings}
         return tuple(
             msgspec.structs.replace(one, predicted_speedup=gains[one.cause])
             if one.metric == "e2e_ms"
             else one
             for one in result.remedies
-            if one.cause in gains
+            if one.cause in gains and not self._recorded_apart
         )
 
     def _ruled_out_on_each(self, result: Diagnosis, focus: EngineAnalysis) -> Iterator[RuledOut]:

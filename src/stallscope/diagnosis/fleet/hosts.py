@@ -17,7 +17,7 @@ _NOTABLE_ERROR_MS = 10.0
 
 def describe_hosts(run: Run) -> tuple[HostResult, ...]:
     parts: list[list[Part]] = [[] for _ in run.manifest.hosts]
-    for part in run.manifest.parts:
+    for part in run.manifest.parts if parts else ():
         parts[part.host].append(part)
     return tuple(
         HostResult(
@@ -36,6 +36,8 @@ def describe_hosts(run: Run) -> tuple[HostResult, ...]:
 
 def cluster_warnings(run: Run, sent: Requests) -> Iterator[str]:
     manifest = run.manifest
+    if not manifest.hosts:
+        return
     for number, part in enumerate(manifest.parts):
         if part.lost:
             yield _lost(run, number, part)

@@ -51,7 +51,7 @@ class FleetModel(Model):
 
         return replace(
             worst,
-            evidence=worst.evidence + f" {more} more replica(s) have it too." * bool(more),
+            evidence=worst.evidence + f" It costs time on {more + 1} replicas." * bool(more),
             ruled_out_reason=f"it took {lost_s / self.total_s:.0%} of request time, and made no "
             "replica slower than the rest",
             warning=None,

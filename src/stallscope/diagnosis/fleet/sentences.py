@@ -58,7 +58,7 @@ def not_seen(
     manifest: Manifest, fleet: Fleet, engines: Mapping[int, EngineAnalysis]
 ) -> Iterator[str]:
     for part in manifest.parts:
-        if part.lost:
+        if part.lost and manifest.hosts:
             who = f"the replica {part.replica}" if part.replica else f"worker {part.worker}"
             host = manifest.hosts[part.host].name
             yield f"{who} on {host}, once it was lost ({part.lost}; see the warnings)"

@@ -7,6 +7,7 @@ from stallscope.diagnosis.engine.analysis import EngineAnalysis
 from stallscope.diagnosis.replicas import RankResult, ReplicaResult
 from stallscope.engines.engine import Signal
 from stallscope.engines.labels import engine_title
+from stallscope.run.manifest import Manifest
 from stallscope.signals.counters import as_count
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
@@ -57,6 +58,14 @@ def list_replicas(
             ),
             **_queue_figures(add_up(Metrics(replica.run))),
         )
+
+
+def list_unread(manifest: Manifest) -> Iterator[ReplicaResult]:
+    """Those that were named, and did not answer at the start."""
+    for part in () if manifest.hosts else manifest.parts:
+        if part.lost:
+            unknown = None, None, None, None
+            yield ReplicaResult(part.replica, "", 0, 0.0, 0.0, *unknown, (), (), lost=part.lost)
 
 
 def list_engines(

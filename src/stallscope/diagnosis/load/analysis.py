@@ -11,12 +11,14 @@ from stallscope.diagnosis.engine.analysis import EngineAnalysis
 from stallscope.diagnosis.engine.caveats import not_seen, replay_warnings
 from stallscope.diagnosis.engine.untested import untested_settings
 from stallscope.diagnosis.findings import Remedy
-from stallscope.diagnosis.fleet.deployment import Deployment
+from stallscope.diagnosis.fleet.deployment import MOST_UNPLACED, Deployment
 from stallscope.diagnosis.fleet.hosts import cluster_warnings, describe_hosts
 from stallscope.diagnosis.fleet.pooled import separate_engines
 from stallscope.diagnosis.fleet.totals import list_engines
+from stallscope.diagnosis.load.counted import CountedReplicas
 from stallscope.diagnosis.load.validity import load_warnings
 from stallscope.diagnosis.overview.build import Overview, build_overview
+from stallscope.diagnosis.rank import Ranking
 from stallscope.diagnosis.results import Diagnosis, Measurement, findings_of
 from stallscope.diagnosis.startup.analysis import judge_startup
 from stallscope.diagnosis.verdict import (
@@ -40,6 +42,8 @@ from stallscope.signals.memory import host_footprints
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import UNFINISHED, read_requests
 from stallscope.timeline.budget import add_budgets, share_in
+from stallscope.timeline.replicas.balance import find_roles
+from stallscope.timeline.replicas.counted import count_windows
 from stallscope.timeline.replicas.placing import UNPLACED
 from stallscope.timeline.replicas.replicas import split_replicas
 from stallscope.timeline.state import State
@@ -59,11 +63,24 @@ class Analysis:
         self.run = run = self._recorded
         self.fleet = split_replicas(run, self.sent, self.streams) if run.engines else None
         self._ok = self.sent.sent_for(Purpose.LOAD) & self.sent.ok
-        self._shared = False
+        self._shared, self._counted = False, self._count_replicas()
+        if self._counted:
+            self.fleet = None
         if fleet := self.fleet:
             self._shared = len(fleet.replicas) > 1 or UNPLACED in fleet.placement.replica[self._ok]
             self.run = run if self._shared else fleet.replicas[0].run
         self.metrics, self.failures = Metrics(self.run), find_failures(run, self.sent)
+
+    def _count_replicas(self) -> CountedReplicas | None:
+        """For named replicas, unless each request is known to have been served by one of them."""
+        run = self._recorded
+        if not self.fleet or run.manifest.hosts or not run.manifest.parts:
+            return None
+        unplaced = (self.fleet.placement.replica[self._ok] == UNPLACED).sum()
+        counted = {one.part.replica: count_windows(Metrics(one.run)) for one in run.engines}
+        roles = any(one.part.role for one in run.engines) or find_roles(counted)
+        placed = unplaced <= MOST_UNPLACED * self._ok.sum()
+        return None if placed and not roles else CountedReplicas(run, self.sent)
 
     @cached_property
     def engines(self) -> dict[int, EngineAnalysis]:
@@ -140,13 +157,16 @@ class Analysis:
         )
         if focus:
             whole = deployment or focus
-            result, timing = self._with_findings(result, whole, focus), self._timing(whole)
+            ranking = self._counted.ranking(focus) if self._counted else whole.ranking
+            result = self._with_findings(result, whole, focus, ranking)
+            timing = self._timing(whole, ranking)
         assessment, verdict = self._conclude(measured, timing)
         result = replace(result, assessment=assessment, verdict=verdict)
-        return deployment.located(result) if deployment else result
+        several = deployment or self._counted
+        return several.located(result) if several else result
 
     def untested_settings(self) -> list[Remedy]:
-        return list(untested_settings(self.seen)) if self.seen else []
+        return list(untested_settings(self.seen)) if self.seen and not self._counted else []
 
     def overview(self) -> Overview | None:
         """Has the engine's timeline only after `diagnose`, since `bench` analyses nothing."""
@@ -154,29 +174,35 @@ class Analysis:
         return build_overview(self.run, self.sent, self.streams, self.metrics, engine)
 
     def _with_findings(
-        self, result: Diagnosis, whole: EngineAnalysis | Deployment, focus: EngineAnalysis
+        self,
+        result: Diagnosis,
+        whole: EngineAnalysis | Deployment,
+        focus: EngineAnalysis,
+        ranking: Ranking,
     ) -> Diagnosis:
-        error = whole.replay_error
+        error, warnings = whole.replay_error, (ranking if self._counted else whole).warnings
         return replace(
             result,
-            warnings=(*result.warnings, *replay_warnings(error), *whole.warnings),
+            warnings=(*result.warnings, *replay_warnings(error), *warnings),
             budget=whole.budget,
-            findings=findings_of(whole.ranking),
+            findings=findings_of(ranking),
             remedies=tuple(focus.remedies()),
-            ruled_out=whole.ranking.ruled_out,
+            ruled_out=ranking.ruled_out,
             unexplained_share=share_in(whole.budget, State.UNEXPLAINED),
             replay_error=abs(error),
-            joint_speedup=whole.ranking.joint_speedup,
+            joint_speedup=ranking.joint_speedup,
         )
 
-    def _timing(self, whole: EngineAnalysis | Deployment) -> Timing:
+    def _timing(self, whole: EngineAnalysis | Deployment, ranking: Ranking) -> Timing:
         mean_s = float((self.sent.last_s - self.sent.scheduled_s)[self._ok].mean())
         subject = "Those that succeeded" if self.failures.count else "Requests"
         speed = whole.speed
-        if self._pooled:
+        if self._pooled or self._counted:
             speed = Speed(Assessment.UNKNOWN, "several engines seem to answer behind this URL")
         losses = unexplained_losses(add_budgets(*(one.budget for one in self.engines.values())))
-        return Timing(f"{subject} take {duration(mean_s)}", whole.ranking, losses, speed, mean_s)
+        # The client takes one engine's steps for stalls of another.
+        losses *= not self._counted
+        return Timing(f"{subject} take {duration(mean_s)}", ranking, losses, speed, mean_s)
 
     def _conclude(self, measured: Measurement, timing: Timing | str) -> tuple[Assessment, str]:
         gone = measured.ending is Ending.SERVER_GONE

@@ -20,7 +20,7 @@ from stallscope.diagnosis.verdict import (
     say_failed,
     unexplained_losses,
 )
-from stallscope.diagnosis.watch import caveats
+from stallscope.diagnosis.watch import caveats, replicas
 from stallscope.diagnosis.watch.model import WatchModel
 from stallscope.diagnosis.watch.results import Coverage, Incident, WatchDiagnosis
 from stallscope.diagnosis.watch.totals import WatchTotals
@@ -46,7 +46,7 @@ def judge_watch(
     manifest: WatchManifest, totals: WatchTotals, name: str, kept: Mapping[int, str]
 ) -> WatchDiagnosis:
     """`kept` has the name of each segment that is still on disk."""
-    server = manifest.server
+    server, totals = manifest.server, replicas.closed(totals)
     basis = totals.basis or (Basis.REQUESTS if server.url else Basis.JOB)
     coverage = _coverage(manifest, totals, len(kept))
     warnings = tuple(caveats.warnings(manifest, totals, coverage))
@@ -69,7 +69,7 @@ def judge_watch(
     failures, failing = _failures(manifest, totals, finished)
     timing = _timing(totals, basis, ranking, losses) if judged else _not_judged(totals, basis)
     assessment, verdict = conclude(timing, failures, failing=failing)
-    return WatchDiagnosis(
+    result = WatchDiagnosis(
         run=name,
         url=server.url,
         engine=server.engine,
@@ -101,6 +101,7 @@ def judge_watch(
         incidents=incidents,
         history=totals.history,
     )
+    return replicas.located(result, totals) if totals.replicas else result
 
 
 def _failures(
@@ -110,10 +111,11 @@ def _failures(
     gone = manifest.ending is Ending.SERVER_GONE
     sentences = ["The server stopped answering."] * gone
     sentences += [f"The server went away {totals.restarts} time(s)."] * bool(totals.restarts)
+    sentences += (outages := list(replicas.outages(totals)))
     counted = counted_failures(totals, finished)
     if counted.kinds:
         sentences.append(f"{say_failed(counted.kinds, counted.requests)}.")
-    return sentences, counted.failing or gone or bool(totals.restarts)
+    return sentences, counted.failing or gone or bool(totals.restarts or outages)
 
 
 def _coverage(manifest: WatchManifest, totals: WatchTotals, kept: int) -> Coverage:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE
 from stallscope.causes.base.cause import Source
+from stallscope.causes.base.evidence import AffinityEvidence
 from stallscope.causes.base.registry import CAUSES
 from stallscope.diagnosis.rank import Ranking
 from stallscope.diagnosis.watch.results import Coverage
@@ -75,7 +76,7 @@ def warnings(manifest: WatchManifest, totals: WatchTotals, coverage: Coverage) -
     if has_mixed_replicas(totals):
         yield (
             f"The counters fell {totals.resets} times, so /metrics seems to answer for several "
-            "replicas in turn, and nothing is drawn from it. Name one replica with --metrics."
+            "replicas in turn, and nothing is drawn from it. Name each replica with --metrics."
         )
     elif totals.resets:
         yield f"The counters were reset {totals.resets} time(s), and were counted on from zero."
@@ -109,5 +110,9 @@ def not_seen(manifest: WatchManifest, totals: WatchTotals, basis: Basis) -> Iter
             "engine steps (counted twice a second at best, so shorter stalls pass as work; "
             f"{unlock or 'this engine has no probe'})"
         )
-    unseen = ", ".join(cause.id for cause in CAUSES.values() if cause.needs is Source.LOAD)
+    unseen = ", ".join(
+        cause.id
+        for cause in CAUSES.values()
+        if cause.needs is Source.LOAD or (totals.replicas and cause.looks_at(AffinityEvidence))
+    )
     yield f"causes that take a load to find ({unseen}; run diagnose)"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from stallscope.causes.base.cause import Source
-from stallscope.causes.base.evidence import WatchEvidence
+from stallscope.causes.base.evidence import RouterEvidence, SpeedEvidence, WatchEvidence
 from stallscope.causes.base.registry import CAUSES
 from stallscope.diagnosis.watch.caveats import has_mixed_replicas
 from stallscope.diagnosis.watch.totals import WatchTotals
@@ -15,7 +15,8 @@ from stallscope.timeline.state import ENGINE_STATES, HOST_LOSSES, State
 _CAUSES = [
     cause
     for cause in CAUSES.values()
-    if cause.looks_at(WatchEvidence) and cause.needs is not Source.LOAD
+    if any(map(cause.looks_at, (WatchEvidence, SpeedEvidence, RouterEvidence)))
+    and cause.needs is not Source.LOAD
 ]
 _LOSSES = (s for c in _CAUSES for s in c.states if s in ENGINE_STATES or s is State.FRONTEND)
 _STATES = dict.fromkeys(

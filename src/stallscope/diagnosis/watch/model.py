@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from stallscope.causes.base.candidate import LEAST_SHARE, Candidate
 from stallscope.diagnosis.accounts import Account, SumsModel
+from stallscope.diagnosis.watch.replicas import slows_a_replica
 from stallscope.diagnosis.watch.totals import WatchTotals
 from stallscope.timeline.gauges.timeline import Basis
 from stallscope.whatif.gains import speedup_from
@@ -22,7 +23,9 @@ class WatchModel(SumsModel):
         super().__init__(totals.total_s, totals.undisturbed_s + last_s)
 
     def matters_anyway(self, candidate: Candidate, earlier: Sequence[Candidate]) -> bool:
-        """Most of it was lost in stalls."""
+        """It is why one replica is slow, or most of it was lost in stalls."""
+        if slows_a_replica(self._totals, candidate.cause):
+            return True
         stalled_s = self._totals.accounts[candidate.cause].stalled_s
         return self.share(candidate, earlier) >= LEAST_SHARE and stalled_s > candidate.lost_s / 2
 

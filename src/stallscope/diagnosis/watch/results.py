@@ -21,6 +21,7 @@ class Incident(msgspec.Struct, frozen=True):
     segment: int
     time: str = ""
     detail: str | None = None
+    replica: str | None = None
 
 
 class Coverage(msgspec.Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Adds one segment to a watch's totals. After that, the segment itself may be deleted."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -11,6 +12,7 @@ from stallscope.causes.base.registry import CAUSES, detect_all
 from stallscope.diagnosis.accounts import Account
 from stallscope.diagnosis.startup.analysis import judge_startup, slow_settings
 from stallscope.diagnosis.watch.incidents import find_incidents, note_incident
+from stallscope.diagnosis.watch.replicas import enter_counts, enter_replicas, replica_runs
 from stallscope.diagnosis.watch.results import Incident
 from stallscope.diagnosis.watch.totals import MAX_NAMES, SEVERAL_RESETS, WatchTotals, add_to
 from stallscope.engines.catalogue import advice_for
@@ -50,45 +52,79 @@ _ENGINE_LOSSES = frozenset(
 def enter_segment(totals: WatchTotals, run: Run, watch_started_ns: int) -> float:
     """Returns what its stalls cost, in request-seconds.
 
-    Each data-parallel engine is entered on its own. Their requests' seconds add up, and their
-    own seconds are averaged.
+    Each replica and data-parallel engine is entered on its own. Their requests' seconds add up,
+    and their own seconds are averaged.
     """
-    metrics = Metrics(run)
-    totals.resets += (changes := metrics.server_changes())
-    if changes >= SEVERAL_RESETS:
-        run = as_seen_by_client(run)
-        metrics = Metrics(run)
+    at_s = max((run.manifest.started_ns - watch_started_ns) / NS_PER_S, 0.0)
+    several = bool(run.manifest.parts)
+    servers = replica_runs(run) if several else {"": run}
+    if several:
+        enter_replicas(totals, run, at_s)
+    metrics: dict[str, Metrics] = {}
+    for name, own in servers.items():
+        metrics[name] = Metrics(own)
+        changes = metrics[name].server_changes()
+        totals.resets += changes * (not several)
+        if changes >= SEVERAL_RESETS:
+            servers[name] = as_seen_by_client(own)
+            metrics[name] = Metrics(servers[name])
+    length_s = max(float(segment_edges(own)[-1]) for own in servers.values() or [run])
+    _enter_coverage(totals, run, at_s, length_s, seen=bool(servers))
+    backlogs, totals.backlogs, weight = totals.backlogs, {}, 1 / max(len(servers), 1)
+    entered = [
+        _enter_server(totals, _Server(name, own, metrics[name], weight), backlogs, at_s)
+        for name, own in servers.items()
+    ]
+    incidents = [incident for found, _ in entered for incident in found]
+    for incident in sorted(incidents, key=lambda incident: incident.start_s):
+        note_incident(totals, msgspec.structs.replace(incident, start_s=at_s + incident.start_s))
+    silent_s = max((seconds for _, seconds in entered), default=0.0)
+    totals.silent_s += silent_s
+    if several:
+        enter_counts(totals, run, metrics)
+    # What led up to a server's death is worth as much as a stall of all that time.
+    dying_s = length_s * any(one.manifest.ending is Ending.SERVER_GONE for one in servers.values())
+    return sum(incident.lost_seconds for incident in incidents) + silent_s + dying_s
+
+
+class _Server(NamedTuple):
+    """`name` is empty for the only one. `weight` is its share in means over the replicas."""
+
+    name: str
+    run: Run
+    metrics: Metrics
+    weight: float
+
+
+def _enter_server(
+    totals: WatchTotals, server: _Server, backlogs: dict[str, int], at_s: float
+) -> tuple[list[Incident], float]:
+    """Returns its stalls, and for how long it was silent."""
+    name, run, metrics, weight = server
     engines = engine_runs(run, metrics)
     every = {label: _evidence(totals, own, Metrics(own)) for label, own in engines.items()}
     every = every or {"": _evidence(totals, run, metrics)}
-    at_s = max((run.manifest.started_ns - watch_started_ns) / NS_PER_S, 0.0)
     timelines = [seen.timeline for seen in every.values()]
-    _enter_coverage(totals, run, metrics, timelines, at_s)
+    _enter_signals(totals, run, metrics, timelines)
     totals.ungauged += timelines[0].basis is Basis.BUSY
     if totals.basis is not Basis.REQUESTS:
         totals.basis = timelines[0].basis
     incidents: list[Incident] = []
-    backlogs, totals.backlogs = totals.backlogs, {}
     for label, seen in every.items():
         found = detect_all(seen)
-        if label:
-            on = f"On {engine_title(label)}: "
-            found = [replace(one, evidence=on + one.evidence) for one in found]
-        if label and (label in totals.engines or len(totals.engines) < MOST_ENGINES):
+        if who := " of ".join(filter(None, (label and engine_title(label), name))):
+            found = [replace(one, evidence=f"On {who}: {one.evidence}") for one in found]
+        if label and not name and (label in totals.engines or len(totals.engines) < MOST_ENGINES):
             totals.engines[label] = totals.engines.get(label, EngineTotals()) + add_up(seen.metrics)
-        incidents += find_incidents(seen.timeline, found, totals.last_segment)
-        replay = GaugeReplay(seen.timeline, _ENGINE_LOSSES, label, backlogs)
-        _enter_accounts(totals, seen.timeline, replay, found, at_s)
-        _enter_budget(totals, seen, at_s, 1 / len(every))
-        _enter_engine(totals, seen, 1 / len(every))
-    for incident in sorted(incidents, key=lambda incident: incident.start_s):
-        note_incident(totals, msgspec.structs.replace(incident, start_s=at_s + incident.start_s))
+        for incident in find_incidents(seen.timeline, found, totals.last_segment):
+            incidents.append(msgspec.structs.replace(incident, replica=name or None))
+        replay = GaugeReplay(seen.timeline, _ENGINE_LOSSES, name + label, backlogs)
+        _enter_accounts(totals, seen.timeline, replay, found, at_s, name)
+        _enter_budget(totals, seen, at_s, weight / len(every))
+        _enter_engine(totals, seen, weight / len(every))
     edges, busy_s = timelines[0].edges, np.max([one.busy_s for one in timelines], axis=0)
-    silent_s = float((np.diff(edges) - busy_s).clip(min=0)[silent_slices(metrics, edges)].sum())
-    totals.silent_s += silent_s
-    # What led up to a server's death is worth as much as a stall of all that time.
-    dying_s = float(edges[-1]) * totals.gone
-    return sum(incident.lost_seconds for incident in incidents) + silent_s + dying_s
+    silent_s = (np.diff(edges) - busy_s).clip(min=0)[silent_slices(metrics, edges)].sum()
+    return incidents, float(silent_s)
 
 
 def _evidence(totals: WatchTotals, run: Run, metrics: Metrics) -> WatchEvidence:
@@ -109,6 +145,7 @@ def _enter_accounts(
     replay: GaugeReplay,
     found: list[Candidate],
     at_s: float,
+    replica: str,
 ) -> None:
     totals.undisturbed_s += replay.undisturbed_s
     near_s = around(timeline.edges, timeline.request_s, _ACTIVE_REACH_S)
@@ -117,35 +154,52 @@ def _enter_accounts(
         if not one.lost_s > 0:
             account.add(one, Savings(NOTHING), at_s)
             continue
-        account.add(one, replay.savings(one.scenario.removed, one.uncertainty), at_s)
+        account.add(one, savings := replay.savings(one.scenario.removed, one.uncertainty), at_s)
+        if period := totals.period.get(replica):
+            add_to(totals.replicas[replica].lost_s, one.cause, one.lost_s)
+            add_to(period.queue_left_s, one.cause, savings.queue_left_s)
+            period.explained_s += one.lost_s * bool(one.scenario.removed & _ENGINE_LOSSES)
         # A cause is active where it takes a noticeable share of the seconds around.
         lost_s = timeline.lost_to(one.scenario.removed).clip(min=0)
         active = around(timeline.edges, lost_s, _ACTIVE_REACH_S) > NOTICEABLE_SHARE * near_s
         account.active_s += float(timeline.request_s[active].sum())
         account.active_lost_s += float(lost_s[active].sum())
+    if timeline.host and replica in totals.period:
+        totals.period[replica].saw_host = True
     totals.backlogs |= replay.backlogs
 
 
 def _enter_coverage(
-    totals: WatchTotals, run: Run, metrics: Metrics, timelines: list[GaugeTimeline], at_s: float
+    totals: WatchTotals, run: Run, at_s: float, length_s: float, *, seen: bool
 ) -> None:
-    timeline = timelines[0]
     if totals.gone:
         totals.restarts += 1
         totals.unreachable_s += max(at_s - totals.until_s, 0.0)
         totals.backlogs = {}
     totals.gone = run.manifest.ending is Ending.SERVER_GONE
-    totals.saw_host |= bool(len(run.tables[Process]))
     totals.segments += 1
     totals.damaged += bool(run.damaged)
-    totals.watched_s += float(timeline.edges[-1])
-    totals.until_s = at_s + float(timeline.edges[-1])
+    totals.watched_s += length_s * seen
+    totals.unreachable_s += length_s * (not seen)
+    totals.until_s = at_s + length_s
+    if run.manifest.parts:
+        _enter_missing(totals, run)
+
+
+def _enter_signals(
+    totals: WatchTotals, run: Run, metrics: Metrics, timelines: list[GaugeTimeline]
+) -> None:
+    totals.saw_host |= bool(len(run.tables[Process]))
     totals.steps += len(run.tables[Step])
     totals.finished += sum(
         float(np.ptp(s.concurrency.gauges.left)) for s in timelines if s.concurrency
     )
     for name, gain in metrics.gains.items():
         add_to(totals.gains, name, gain)
+    _enter_missing(totals, run)
+
+
+def _enter_missing(totals: WatchTotals, run: Run) -> None:
     notices = (
         MissingSignal(f"the probe's {notice.part}", notice.reason, "see the server's log")
         for notice in run.rows(ProbeNotice)

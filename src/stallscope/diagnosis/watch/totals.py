@@ -7,9 +7,12 @@ import msgspec
 from stallscope.diagnosis.accounts import Account, Amount
 from stallscope.diagnosis.watch.history import History
 from stallscope.diagnosis.watch.results import Incident
+from stallscope.run.manifest import ServingRole
 from stallscope.signals.counters import Counters
 from stallscope.timeline.gauges.timeline import Basis
+from stallscope.timeline.replicas.counted import Counted
 from stallscope.timeline.replicas.data_parallel import EngineTotals
+from stallscope.timeline.replicas.differences import Difference
 from stallscope.timeline.state import State
 
 Number = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -19,6 +22,38 @@ MAX_INCIDENTS = 50
 MAX_NAMES = 1000
 # A restart ends a segment, so this many in one mean that its pages are of several servers.
 SEVERAL_RESETS = 2
+
+
+class WatchedReplica(msgspec.Struct):
+    """`lost` says why it cannot be read now, and it is `down` if it could be before.
+
+    `slowness_s` is its steps' slowness, weighted by the `judged_s` of its requests.
+    """
+
+    listed: bool = True
+    lost: str = ""
+    down: bool = False
+    outages: Number = 0
+    weight: float = 1.0
+    role: ServingRole = ""
+    difference: Difference = msgspec.field(default_factory=Difference)
+    totals: EngineTotals = msgspec.field(default_factory=EngineTotals)
+    counted: Counted = msgspec.field(default_factory=Counted)
+    # By cause.
+    lost_s: dict[str, Amount] = {}
+    slowness_s: Amount = 0.0
+    judged_s: Amount = 0.0
+
+
+class Period(msgspec.Struct):
+    """One replica's sums since the replicas were last compared."""
+
+    counted: Counted = msgspec.field(default_factory=Counted)
+    odd: bool = False
+    saw_host: bool = False
+    # Lost to stops and slowdowns that have a cause.
+    explained_s: Amount = 0.0
+    queue_left_s: dict[str, Amount] = {}
 
 
 class WatchTotals(Counters, msgspec.Struct):
@@ -64,6 +99,11 @@ class WatchTotals(Counters, msgspec.Struct):
     gains: dict[str, Amount] = {}
     # Of a server with several data-parallel engines.
     engines: dict[str, EngineTotals] = {}
+    # Of several named replicas, with each cause's last warning about them.
+    replicas: dict[str, WatchedReplica] = {}
+    period: dict[str, Period] = {}
+    period_at_s: Amount = 0.0
+    notes: dict[str, str] = {}
     incident_count: Number = 0
     incidents: list[Incident] = []
     not_seen: dict[str, str] = {}

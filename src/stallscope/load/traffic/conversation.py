@@ -183,6 +183,7 @@ class Conversation:
             optional=optional_fields(unasked),
             isolated_by=next(iter(isolation.fields)) if isolation.salt else "",
             salt=isolation.salt,
+            conversation=self._scheduled.ordinal,
         )
 
 

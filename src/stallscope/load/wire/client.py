@@ -39,6 +39,7 @@ class Post(msgspec.Struct, frozen=True):
     optional: tuple[str, ...] = ()
     isolated_by: str = ""
     salt: str = ""
+    conversation: int = UNKNOWN
 
     def with_id(self, field: str, name: str) -> "Post":
         """Adds a request id as the first field, so that a body's own id wins.

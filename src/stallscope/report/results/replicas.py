@@ -1,5 +1,6 @@
 """The replicas, ranks and hosts of a run of several engines, the worst first."""
 
+import itertools
 from collections.abc import Sequence
 
 from stallscope.diagnosis.replicas import HostResult, ReplicaResult
@@ -21,23 +22,31 @@ def sections(result: Measurement) -> list[Section]:
 def _replicas(replicas: Sequence[ReplicaResult], detailed: str | None) -> list[Section]:
     rows = [
         (
-            replica.name,
+            f"{replica.name} ({replica.role})" if replica.role else replica.name,
             str(replica.requests),
             f"{replica.time_share:.0%}",
             *map(number, (replica.ttft_ms, replica.tpot_ms, replica.e2e_ms)),
             "-" if replica.step_slowness is None else f"{replica.step_slowness:.1f}x",
             "-" if replica.kv_usage is None else f"{replica.kv_usage:.0%}",
-            ", ".join(replica.causes) or "-",
+            ", ".join(replica.causes) or ("not read" if replica.lost else "-"),
         )
         for replica in sorted(replicas, key=lambda r: (not r.causes, -(r.e2e_ms or 0)))
     ]
     headings = ("Replica", "OK", "Time", "TTFT", "TPOT", "E2E", "Step", "KV", "Causes")
     legend = (
-        "Step is its step time over the typical replica's at the same batch size, without what "
-        "its causes cost. KV is its peak KV cache usage."
+        "Step is its step time over the typical replica's for the same work; "
+        "where each request's replica is known, "
+        "without what its causes cost. KV is its peak KV cache usage."
     )
     details = f"The engine's details below are those of {detailed}." if detailed else ""
-    return _section("Replicas", headings, rows, legend, details)
+    differences = (f"{r.name} has {', '.join(r.differences)}." for r in replicas if r.differences)
+    between = (
+        f"On {r.name}, a request takes {r.kv_transfer_ms:,.1f} ms between prefill and decode."
+        for r in replicas
+        if r.kv_transfer_ms is not None
+    )
+    notes = itertools.islice(itertools.chain(between, differences), len(_BRIEF_ROWS))
+    return _section("Replicas", headings, rows, legend, *notes, details)
 
 
 def _ranks(replicas: Sequence[ReplicaResult]) -> list[Section]:

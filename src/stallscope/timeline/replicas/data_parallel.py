@@ -9,7 +9,7 @@ import pyarrow as pa
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.engine import Signal
 from stallscope.engines.labels import engine_title, in_engine_order
-from stallscope.run.clock_map import ClockMap
+from stallscope.run.clock_map import SAME_CLOCK
 from stallscope.run.manifest import Part
 from stallscope.run.probe_tables import PROBE_TABLES, EngineMember, Step
 from stallscope.run.reader import EnginePart, Run
@@ -31,7 +31,6 @@ from stallscope.timeline.replicas.gateway import counts_all
 from stallscope.timeline.replicas.ranks import processes_as
 from stallscope.timeline.thread_states import paused_rows
 
-_SAME_CLOCK = ClockMap(0, 0, 0.0, 0)
 _KEPT = ("_s.sum", "_s.count", Signal.PREEMPTIONS)
 
 
@@ -81,7 +80,7 @@ def as_replicas(run: Run, sent: Requests, engines: dict[str, Run]) -> Run | None
             if len(share.answered_load())
         )
     parts = (
-        EnginePart(Part(0, engine_title(label)), own, _SAME_CLOCK, label)
+        EnginePart(Part(0, engine_title(label)), own, SAME_CLOCK, label)
         for label, own in engines.items()
     )
     return replace(run, engines=tuple(parts)) if placed else None

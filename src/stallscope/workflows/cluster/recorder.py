@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stallscope.engines.address import NOWHERE, Address
 from stallscope.engines.catalogue import engine_named
-from stallscope.engines.discovery import Discovery, discover
+from stallscope.engines.discovery import Discovery, discover, discover_replica
 from stallscope.errors import ServerError
 from stallscope.fleet.recording_actor import RecordingActor
 from stallscope.observe.affinity import away_from
@@ -19,12 +19,11 @@ from stallscope.observe.engine_processes import (
     namespace_id,
 )
 from stallscope.observe.exchanges import Exchanges
-from stallscope.observe.listener import command_line, find_server
+from stallscope.observe.listener import find_server
 from stallscope.observe.own_processes import OwnProcesses
-from stallscope.run.fleet_tables import ENDED_SIGNAL
 from stallscope.run.manifest import Manifest, MissingSignal, Server
-from stallscope.run.writer import RunWriter
 from stallscope.workflows.instruments import Access, Instruments
+from stallscope.workflows.replicas import RecordedPart
 from stallscope.workflows.server_observer import ServerObserver
 
 _TIMEOUT_S = 10.0
@@ -53,27 +52,10 @@ class RecordingTask:
     driver: int | None
 
 
-@dataclass(frozen=True)
-class _RecordedPart:
-    observer: ServerObserver
-    writer: RunWriter
-    exchanges: Exchanges | None
-    roots: list[int]
-
-    def stop(self) -> tuple[MissingSignal, ...]:
-        missing = list(self.observer.stop())
-        if self.exchanges:
-            self.exchanges.stop()
-            missing += self.exchanges.missing
-        if not all(map(command_line, self.roots)):
-            missing.append(MissingSignal(ENDED_SIGNAL, "the engine's process ended", "see its log"))
-        return tuple(missing)
-
-
 class Recorder(RecordingActor):
     def __init__(self) -> None:
         super().__init__()
-        self._recorded: dict[int, _RecordedPart] = {}
+        self._recorded: dict[int, RecordedPart] = {}
         self._found: dict[int, Discovery] = {}
         self._engine_cpus: frozenset[int] = frozenset()
 
@@ -90,7 +72,7 @@ class Recorder(RecordingActor):
         for tree in servers:
             with suppress(ServerError):
                 if tree.listens:
-                    self._found[tree.root] = discover(_local(tree.listens), None, _TIMEOUT_S)
+                    self._found[tree.root] = discover_replica(_local(tree.listens), _TIMEOUT_S)
         return {root: found.server.models for root, found in self._found.items()}
 
     def add_replica(
@@ -111,16 +93,14 @@ class Recorder(RecordingActor):
         own = observer.describe(replace(manifest, server=found.server, log=None))
         exchanges = Exchanges(*first.listens) if first.listens and not task.given else None
         writer = self._open_part(task.part, own)
-        self._recorded[task.part] = _RecordedPart(observer, writer, exchanges, [first.root, *ranks])
+        self._recorded[task.part] = RecordedPart(observer, writer, exchanges, [first.root, *ranks])
         self._engine_cpus |= instruments.engine_cpus
         return self._engine_cpus
 
     def start(self) -> None:
         with away_from(self._engine_cpus):
             for recorded in self._recorded.values():
-                recorded.observer.start(recorded.writer)
-                if recorded.exchanges:
-                    recorded.exchanges.start(recorded.writer.emit)
+                recorded.start()
 
     def begin_load(self) -> None:
         with away_from(self._engine_cpus):

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from stallscope.engines.address import Address, parse_metrics_address
+from stallscope.engines.address import Address
 from stallscope.engines.api_keys import server_address
+from stallscope.engines.replica_list import MetricsUrls, ReplicaList, ReplicaSource
 from stallscope.errors import InputError, Interrupted, ServerError
 from stallscope.load.options import PathLike
 from stallscope.observe.conditions import VERSIONS
@@ -23,6 +24,7 @@ from stallscope.run.manifest import MANIFEST_FILE, Ending
 from stallscope.run.watch import SEGMENTS_DIRECTORY, WatchManifest
 from stallscope.run.writer import check_unused, new_run_path
 from stallscope.workflows.watch.recorder import Limits, Recorder
+from stallscope.workflows.watch.replicas import ReplicaFinder, ReplicaRecorder
 from stallscope.workflows.watch.status import Status
 from stallscope.workflows.watch.target import Target, TargetFinder
 
@@ -43,7 +45,8 @@ def watch(
     *,
     duration: float | None = None,
     pid: int | None = None,
-    metrics: str | None = None,
+    metrics: MetricsUrls = None,
+    replicas: ReplicaSource = None,
     max_disk_mb: float = DEFAULT_DISK_MB,
     out: PathLike | None = None,
     html: bool = True,
@@ -56,7 +59,8 @@ def watch(
     """Explain the traffic that the server at `url` already has, or the job `pid`. Sends no load.
 
     Without `duration` it returns at Ctrl-C, or when the job ends.
-    `metrics` is the engine's own URL, if a proxy sits at `url`.
+    `metrics` is the engine's own URL, if a proxy sits at `url`, or a list with that of each
+    replica. `replicas` finds them instead, and follows them: a file, `dns:NAME:PORT` or `router`.
     `prometheus` is the port on loopback, or the `HOST:PORT`, at which the figures are served.
     `progress` gets a line of status and the budget so far, about once a second.
     """
@@ -65,10 +69,14 @@ def watch(
     if not _DISK_MB[0] <= max_disk_mb <= _DISK_MB[1]:
         raise InputError("--max-disk-mb must be from {} to {:,}".format(*_DISK_MB))
     address = None if url is None else server_address(url, api_key, headers, ca_file)
-    if address is None and metrics is not None:
-        raise InputError("--metrics needs the server's URL too")
-    direct = parse_metrics_address(metrics, address) if address and metrics is not None else None
-    finder = TargetFinder(address, direct, pid)
+    if address is None and (metrics or replicas):
+        raise InputError(f"--{'metrics' if metrics else 'replicas'} needs the server's URL too")
+    listed = address and ReplicaList(address, metrics, replicas)
+    finder = (
+        ReplicaFinder(listed, pid)
+        if listed and listed.several
+        else TargetFinder(address, listed.only if listed else None, pid)
+    )
     path = new_run_path() if out is None else Path(out)
     status = Status()
     report = (lambda: progress(status.line(duration), status.budget)) if progress else None
@@ -142,7 +150,8 @@ def record_watch(
     except OSError as error:
         raise InputError(f"cannot write a run to {path}: {error.strerror}") from error
 
-    recorder = Recorder(path, finder, limits, status, report is not None)
+    kind = ReplicaRecorder if isinstance(finder, ReplicaFinder) else Recorder
+    recorder = kind(path, finder, limits, status, report is not None)
     ending = _until_ended(recorder, target, report)
     with suppress(OSError):
         final = msgspec.structs.replace(manifest, ending=ending, ended_ns=recorder.ended_ns)

@@ -4,13 +4,15 @@ import math
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stallscope.errors import InputError, ServerError
-from stallscope.observe.scraper import Scraper
+from stallscope.observe.scraper import GONE_AFTER_S, Scraper
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.clock import NS_PER_S, now_ns
 from stallscope.run.manifest import Ending
@@ -26,7 +28,6 @@ _TICK_S = 0.25
 _FLUSH_EVERY_S = 1.0
 _RETRY_S = 1.0
 _RETRY_TIMEOUT_S = 5.0
-_GONE_AFTER_S = 2.0
 # A remainder of less than this share of a segment is added to the last one.
 _MAX_LAST_SEGMENT = 1.25
 # Until the first segment closes, it is previewed after this long, and then at doubling times.
@@ -72,7 +73,7 @@ class Recorder:
 
     def _record_until_exit(self, target: Target) -> Ending:
         """Until the watch ends or this process of the server does."""
-        self._avoid_engine_cpus(target)
+        self._avoid_engine_cpus([target])
         relay = MetricsRelay()
         scraper: Scraper | None = None
         segment: Segment | None = None
@@ -95,7 +96,7 @@ class Recorder:
                 relay.switch_to(segment.writer.emit)
                 if previous:
                     self._close(previous, segment.started_ns, Ending.COMPLETE)
-                ending = self._fill(segment, target, scraper)
+                ending = self._fill(segment, partial(_ending_of, target, scraper))
         finally:
             self.ended_ns = now_ns()
             if ending is Ending.SERVER_GONE:
@@ -106,7 +107,7 @@ class Recorder:
                 self._close(segment, self.ended_ns, ending or Ending.WRITE_FAILED)
         return Ending.WRITE_FAILED if segment and segment.writer.error else ending
 
-    def _fill(self, segment: Segment, target: Target, scraper: Scraper | None) -> Ending | None:
+    def _fill(self, segment: Segment, ended: Callable[[], Ending | None]) -> Ending | None:
         """None if another segment is to follow."""
         limits, flushed_s = self._limits, time.monotonic()
         if limits.duration_s and self._number == 1:
@@ -115,8 +116,8 @@ class Recorder:
         if self._deadline_ns < segment.started_ns + _MAX_LAST_SEGMENT * limits.segment_s * NS_PER_S:
             due_ns = math.inf
         while not self._is_over_after(_TICK_S):
-            if target.has_exited() or (scraper and scraper.refused_for_s() > _GONE_AFTER_S):
-                return Ending.SERVER_GONE if target.direct else Ending.COMPLETE
+            if ending := ended():
+                return ending
             if now_ns() >= due_ns:
                 return None
             if time.monotonic() - flushed_s >= _FLUSH_EVERY_S:
@@ -160,9 +161,16 @@ class Recorder:
         left_s = (self._deadline_ns - now_ns()) / NS_PER_S
         return self.stopping.wait(max(min(wait_s, left_s), 0)) or left_s <= wait_s
 
-    def _avoid_engine_cpus(self, target: Target) -> None:
+    def _avoid_engine_cpus(self, targets: list[Target]) -> None:
         """This thread, and those that it starts, leave a pinned engine its CPUs."""
-        if target.root and self._allowed_cpus:
-            taken = ProcessTree(target.root.pid, target.engine.roles).engine_cpus()
+        trees = [ProcessTree(one.root.pid, one.engine.roles) for one in targets if one.root]
+        if trees and self._allowed_cpus:
+            taken = {cpu for tree in trees for cpu in tree.engine_cpus()}
             with suppress(OSError):
                 os.sched_setaffinity(0, self._allowed_cpus - taken or self._allowed_cpus)
+
+
+def _ending_of(target: Target, scraper: Scraper | None) -> Ending | None:
+    if target.has_exited() or (scraper and scraper.refused_for_s() > GONE_AFTER_S):
+        return Ending.SERVER_GONE if target.direct else Ending.COMPLETE
+    return None

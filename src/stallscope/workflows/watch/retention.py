@@ -50,5 +50,6 @@ def disk_bytes(directory: Path) -> int:
     blocks = 1
     with suppress(OSError), os.scandir(directory) as entries:
         for entry in entries:
-            blocks += -(-entry.stat().st_size // _BLOCK_BYTES)
+            size_bytes = disk_bytes(Path(entry)) if entry.is_dir() else entry.stat().st_size
+            blocks += -(-size_bytes // _BLOCK_BYTES)
     return blocks * _BLOCK_BYTES

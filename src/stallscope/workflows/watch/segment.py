@@ -4,13 +4,14 @@ Each has samplers of its own, so that it stands alone and nothing in them can gr
 """
 
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
 from stallscope.observe import conditions
 from stallscope.run.clock import NS_PER_S, map_wall_clock, now_ns
-from stallscope.run.manifest import Caches, Ending, Manifest, MissingSignal, Stage, Workload
+from stallscope.run.manifest import Caches, Ending, Manifest, MissingSignal, Part, Stage, Workload
 from stallscope.run.row_buffer import RowBuffer
 from stallscope.run.tables import Emit, Metric, Row
 from stallscope.run.watch import SEGMENT_COMMAND, segment_name
@@ -42,13 +43,25 @@ class MetricsRelay:
 
 
 class Segment:
-    """It begins once every counter has a reading, and the one before it ends at that moment."""
+    """It begins once every counter has a reading, and the one before it ends at that moment.
+
+    Of several replicas, each is a segment in a `folder` of the one that lists their `parts`.
+    """
 
     def __init__(
-        self, watch: Path, number: int, target: Target, missing: tuple[MissingSignal, ...]
+        self,
+        watch: Path,
+        number: int,
+        target: Target,
+        missing: tuple[MissingSignal, ...],
+        *,
+        folder: str = "",
+        parts: tuple[Part, ...] = (),
     ) -> None:
         self.number = number
-        self._instruments = instruments = target.instruments()
+        # Each with whether its replica has gone.
+        self.members: list[tuple[Segment, Callable[[], bool]]] = []
+        self._instruments = instruments = target.instruments(on_host=not parts)
         self._workload = Workload(
             model=next(iter(target.server.models), ""),
             arrival="poisson",
@@ -72,9 +85,10 @@ class Segment:
             ),
             caches=Caches(_UNTOUCHED, _UNTOUCHED, _UNTOUCHED),
             missing=(*instruments.missing, *missing),
+            parts=parts,
         )
         try:
-            self.writer = RunWriter(watch / segment_name(number), manifest)
+            self.writer = RunWriter(watch / segment_name(number) / folder, manifest)
         except BaseException:
             instruments.stop()
             raise
@@ -84,10 +98,16 @@ class Segment:
             for row in rows:
                 self.writer.emit(row)
         self.writer.flush()
+        for member, _ in self.members:
+            member.flush()
+            self.writer.error = self.writer.error or member.writer.error
 
     def close(self, ended_ns: int, ending: Ending) -> None:
         stage = Stage(concurrency=None, duration_s=(ended_ns - self.started_ns) / NS_PER_S)
         try:
+            while self.members:
+                member, is_gone = self.members.pop()
+                member.close(ended_ns, Ending.SERVER_GONE if is_gone() else Ending.COMPLETE)
             self._instruments.stop()
             self.flush()
             self.writer.amend(workload=msgspec.structs.replace(self._workload, stages=(stage,)))

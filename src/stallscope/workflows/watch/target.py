@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import psutil
 
 from stallscope.engines.address import NOWHERE, Address
-from stallscope.engines.catalogue import OTHER, WITH_METRICS
-from stallscope.engines.discovery import discover
+from stallscope.engines.catalogue import OTHER, ROUTERS, WITH_METRICS
+from stallscope.engines.discovery import Discovery, discover
 from stallscope.engines.engine import Engine
+from stallscope.engines.routers import NAME_THE_REPLICAS
 from stallscope.engines.settings import with_command_line
 from stallscope.errors import InputError, ServerError
 from stallscope.observe.listener import check_pid, command_line, find_server
@@ -28,13 +29,19 @@ class Target:
     engine: Engine
     server: Server
     root: psutil.Process | None
+    # What listens at `direct` is known not to be the engine.
+    proxied: bool = False
 
     def has_exited(self) -> bool:
         return self.root is not None and not _alive(self.root)
 
-    def instruments(self) -> Instruments:
-        access = Access(pid=self.root.pid if self.root else None, stacks=False)
-        return Instruments(self.direct or NOWHERE, self.engine, access, lambda: 0)
+    def instruments(self, *, on_host: bool = True) -> Instruments:
+        access = Access(
+            pid=self.root.pid if self.root else None, stacks=False, proxied=self.proxied
+        )
+        return Instruments(
+            self.direct or NOWHERE, self.engine, access if on_host else None, lambda: 0
+        )
 
 
 class TargetFinder:
@@ -59,15 +66,13 @@ class TargetFinder:
             found = discover(self._address, None, timeout_s, self._metrics)
         except ServerError as error:
             raise ServerError(str(error).removesuffix(_NOT_FOR_A_WATCH)) from error
+        if found.server.engine in ROUTERS and not self._named:
+            raise InputError(f"this is a router ({found.server.engine}); {NAME_THE_REPLICAS}")
         direct = self._metrics or self._address
         if self._named and not _alive(self._named):
             self._named = self._successor() or self._named
         named = self._named.pid if self._named and _alive(self._named) else None
-        pid = find_server(direct, named)
-        root = None if isinstance(pid, MissingSignal) else _process(pid)
-        arguments = command_line(root.pid) if root else []
-        server = with_command_line(found.server, found.engine, arguments)
-        return Target(direct, found.engine, server, root)
+        return target_at(direct, found, named)
 
     def _job_name(self) -> tuple[str, ...]:
         with suppress(psutil.Error):
@@ -88,6 +93,14 @@ class TargetFinder:
             ]
             return roots[0] if len(roots) == 1 else None
         return None
+
+
+def target_at(direct: Address, found: Discovery, named: int | None = None) -> Target:
+    pid = find_server(direct, named)
+    root = None if isinstance(pid, MissingSignal) else _process(pid)
+    arguments = command_line(root.pid) if root else []
+    server = with_command_line(found.server, found.engine, arguments)
+    return Target(direct, found.engine, server, root)
 
 
 def _process(pid: int | None) -> psutil.Process | None:
