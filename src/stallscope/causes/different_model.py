@@ -2,8 +2,8 @@
 
 The name, the last part of the weights' path and, on llama.cpp, their size are compared. Other
 weights under the same name and path are missed. This is the one finding that needs no seconds
-lost; what the other model costs is that of `slow-replica`. A second model that the URL itself lists
-is taken as meant.
+lost; if the other model is slower, that is a finding of its own. A second model that the URL itself
+lists is taken as meant.
 """
 
 from stallscope.causes.base.candidate import Candidate

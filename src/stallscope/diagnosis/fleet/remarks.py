@@ -20,12 +20,13 @@ _MOST_NAMED = 5
 
 
 def with_remarks(result: _Result, differences: Mapping[str, Difference]) -> _Result:
+    """`differences` is empty for the engines of one server."""
     rows = result.replicas
     findings = [_with_difference(one, rows, differences) for one in result.findings]
     said = {new.replica for new, old in zip(findings, result.findings, strict=True) if new != old}
     odd = [name for name, own in differences.items() if own.model]
     other_model = [_without_loss(odd, differences[odd[0]])] if odd else []
-    slow = [row.name for row in rows if _slowed_alone(row, rows)]
+    slow = [row.name for row in rows if differences and _slowed_alone(row, rows)]
 
     def described(row: ReplicaResult) -> ReplicaResult:
         causes = [*row.causes, *[_SLOW] * (row.name in slow)]

@@ -28,6 +28,7 @@ _TICK_S = 0.25
 _FLUSH_EVERY_S = 1.0
 _RETRY_S = 1.0
 _RETRY_TIMEOUT_S = 5.0
+_GONE_AFTER_S = GONE_AFTER_S
 # A remainder of less than this share of a segment is added to the last one.
 _MAX_LAST_SEGMENT = 1.25
 # Until the first segment closes, it is previewed after this long, and then at doubling times.
@@ -171,6 +172,6 @@ class Recorder:
 
 
 def _ending_of(target: Target, scraper: Scraper | None) -> Ending | None:
-    if target.has_exited() or (scraper and scraper.refused_for_s() > GONE_AFTER_S):
+    if target.has_exited() or (scraper and scraper.refused_for_s() > _GONE_AFTER_S):
         return Ending.SERVER_GONE if target.direct else Ending.COMPLETE
     return None
