@@ -14,6 +14,7 @@ from jsonschema import Draft202012Validator
 from needs import PUBLIC_TRACES, require
 from stallscope import InputError, Load, bench
 from stallscope.cli.schemas import OUTPUTS, schema_of
+from stallscope.engines.pasted import Pasted
 from stallscope.run.clock import WallClock
 from stallscope.run.manifest import Caches, Hardware, Manifest, Server, Stage, Workload
 from stallscope.run.reader import read_run
@@ -153,3 +154,8 @@ def wait_until(condition, patience_s=30):
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.02)
     return value
+
+
+def read_pasted(path):
+    (pasted := Pasted()).add(path, str(path))
+    return pasted

@@ -18,3 +18,8 @@ def long_duration(seconds: float) -> str:
         if seconds >= 2 * unit_s:
             return f"{seconds / unit_s:.1f} {name}"
     return f"{seconds:.1f} s" if seconds >= 1 else duration(seconds)
+
+
+def counted(count: float, noun: str) -> str:
+    """Such as `1 request` or `1,200 requests`."""
+    return f"{count:,.0f} {noun}{'s' * (round(count) != 1)}"

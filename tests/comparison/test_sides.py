@@ -9,10 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope import InputError, compare, explain, export
-from stallscope.engines.benchmark_results import read_printed
-from stallscope.engines.logs.stated import read_stated
 from stallscope.workflows.watch.window import parse_window, sample_window
-from support import COMMAND, sample, stallscope, stallscope_json, unpack, warns
+from support import COMMAND, read_pasted, sample, stallscope, stallscope_json, unpack, warns
 
 pytestmark = pytest.mark.xdist_group("sides")
 
@@ -233,7 +231,9 @@ def test_a_table_is_read_however_it_was_pasted(tmp_path_factory, times, prefix, 
     lines = "".join(map(table, times)).splitlines()
     file = tmp_path_factory.getbasetemp() / "pasted"
     file.write_bytes("".join(prefix + line + end for line in lines).encode(encoding))
-    found = [(one.latency_ms["mean_tpot"], one.max_concurrency) for one in read_printed(file)]
+    found = [
+        (one.latency_ms["mean_tpot"], one.max_concurrency) for _, one in read_pasted(file).results
+    ]
     assert found == [(tpot, 8) for tpot in times]
 
 
@@ -241,7 +241,7 @@ def test_a_table_is_read_however_it_was_pasted(tmp_path_factory, times, prefix, 
 def test_a_nested_argument_hides_no_other(tmp_path_factory, nested):
     file = tmp_path_factory.getbasetemp() / "log"
     file.write_text(log(arguments=f"'a_config': Config(mode=<Mode.A: 1>, b={nested}), "))
-    options = {one.name: one.value for one in read_stated(file, "vllm").options}
+    options = {one.name: one.value for one in read_pasted(file).logs()[0].stated.options}
     assert options.keys() == {"--a-config", "--max-num-seqs"} and options["--max-num-seqs"] == "64"
 
 

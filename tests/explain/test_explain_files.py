@@ -3,15 +3,14 @@
 import gzip
 import os
 import re
-from itertools import count, permutations
+from itertools import permutations
 from pathlib import Path
 
 import msgspec
 import pytest
 from rich.console import Console
 
-from stallscope import InputError, analyse, explain
-from stallscope.engines.saved import MAX_PAGE_BYTES
+from stallscope import InputError, analyse
 from stallscope.report.render import terminal
 from stallscope.report.results.any_result import document_of
 from support import causes, sample, stallscope, stallscope_json, warns
@@ -27,23 +26,6 @@ def pair(name, later="after"):
 
 def text_of(path):
     return gzip.decompress(path.read_bytes()).decode()
-
-
-@pytest.fixture
-def explained():
-    """Takes paths, or what a file is to hold."""
-    numbers = count()
-
-    def saved(content):
-        path = Path(f"file{next(numbers)}")
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    def run(*files, html=False):
-        paths = [file if isinstance(file, Path) else saved(file) for file in files]
-        return explain(paths, out=f"run{next(numbers)}", html=html)
-
-    return run
 
 
 def unnamed(result):
@@ -178,7 +160,7 @@ def test_a_page_that_is_cut_short_is_not_read_as_zeros(explained, which):
 def test_a_log_alone_gives_the_start_and_the_times_that_it_states(explained):
     result = explained(LOG, html=True)
     decode_ms = re.findall(r"^ +eval time = +(\S+) ms", text_of(LOG), re.M)
-    assert result.verdict.startswith("The log's 13 request(s)")
+    assert result.verdict.startswith("The log's 13 requests")
     assert result.budget[1].seconds == pytest.approx(sum(map(float, decode_ms)) / 1000)
     assert result.startup.total_s == pytest.approx(0.32, abs=0.01)
     assert "Start-up took 0.3 s" in shown(result)
@@ -187,8 +169,7 @@ def test_a_log_alone_gives_the_start_and_the_times_that_it_states(explained):
 
 def test_what_a_log_shows_without_its_cost_is_no_finding(explained):
     result = explained(sample("vllm-0.26.0-gpu/small-kv.log"))
-    assert warns(result, "were waiting")
-    assert warns(result, "kernel compile(s) after the start")
+    assert warns(result, "after the start")
     assert not result.findings
     assert result.verdict.endswith("went to cold-compile.")
 
@@ -199,15 +180,12 @@ def _refused():
     yield "engines", [page, pair("llama-healthy")[1]], "different servers"
     yield "models", [page, text.replace('name="m"', 'name="other"')], "different servers"
     yield "other-log", [page, LOG], "different servers"
-    yield "three-pages", [page] * 3, r"3 page\(s\)"
-    yield "two-logs", [LOG] * 2, r"2 log\(s\)"
-    yield "appended", [text + text], "more than one page"
     yield "exporter", ["# TYPE node_load1 gauge\nnode_load1 1\n"], "without the series of"
     yield "empty", [""], "is empty"
     yield "cut-gzip", [page.read_bytes()[:500]], "not a whole /metrics page"
     yield "missing", [Path("absent")], "No such file"
     yield "directory", [PAGES], "not a regular file"
-    yield "huge", [gzip.compress(text.encode() + b" " * MAX_PAGE_BYTES, 1)], "over the limit"
+    yield "huge", ["".join(f'vllm:a{{b="{n}"}} 1\n' for n in range(50_001))], "over the limit"
 
 
 @pytest.mark.parametrize(("files", "message"), [pytest.param(f, m, id=i) for i, f, m in _refused()])
@@ -310,7 +288,7 @@ def test_many_aborted_requests_are_said_first(explained):
             "The log shows that the engine died of an error. In the log, 4 of",
         ),
         ("sglang-small-kv", "slow", "In the log, 1 of 19 requests failed"),
-        ("vllm-0.36-gpu", "unknown", "A log alone"),
+        ("vllm-0.36-gpu", "unknown", "The log times no request"),
     ],
 )
 def test_a_log_is_assessed(explained, name, assessment, opening):

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from stallscope import InputError, tune_table
 from stallscope.engines.logs.reading import read_log
-from stallscope.engines.saved import read_page
 from stallscope.load.datasets.files import json_rows
 from stallscope.load.datasets.reader import read_dataset
 from stallscope.load.toml import read_toml
@@ -25,6 +24,7 @@ from stallscope.run.stored import read_manifest
 from stallscope.run.trace_reader import read_trace_run
 from stallscope.traces.importing import import_traces
 from stallscope.tuning.tables import read_table
+from support import read_pasted
 
 TESTS = Path(__file__).parents[1]
 ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be"]
@@ -62,7 +62,7 @@ def tokenizer(file):
 
 
 def page(file):
-    return msgspec.structs.replace(read_page(file), file="", saved_s=None)
+    return msgspec.structs.replace(read_pasted(file).pages[0], file="", saved_s=None)
 
 
 READERS = {

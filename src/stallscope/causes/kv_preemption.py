@@ -13,8 +13,15 @@ import numpy as np
 
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate
 from stallscope.causes.base.cause import Cause, Proposal, Source
-from stallscope.causes.base.evidence import Evidence, LiveEvidence, LoadEvidence, SavedEvidence
+from stallscope.causes.base.evidence import (
+    Evidence,
+    LiveEvidence,
+    LoadEvidence,
+    LogEvidence,
+    SavedEvidence,
+)
 from stallscope.causes.base.knob_values import best_slot_count, doubling, most_in_flight, propose
+from stallscope.causes.base.logged import BEHIND_SLOW_STEPS, is_slowed
 from stallscope.engines.engine import Signal
 from stallscope.engines.knobs import Knobs, Settings
 from stallscope.run.probe_tables import Setting
@@ -25,7 +32,7 @@ from stallscope.timeline.counters.phases import finished
 from stallscope.timeline.preemption import cache_ran_out
 from stallscope.timeline.state import State
 from stallscope.timeline.steps.members import NOBODY
-from stallscope.units import duration
+from stallscope.units import counted, duration
 from stallscope.whatif.scenario import Scenario
 
 _STATES = (State.PREEMPTED, State.RECOMPUTING)
@@ -92,6 +99,36 @@ def detect_in_pages(seen: SavedEvidence) -> Candidate | None:
     return Candidate(evidence, _advice(seen), "no request was preempted" if clear else None)
 
 
+def detect_in_log(seen: LogEvidence) -> Candidate | None:
+    timeline, work = seen.timeline, seen.timeline.work
+    if not (stalls := timeline.stalls):
+        return None
+    usage, share = work.columns["kv_usage"].max(), timeline.share(*_STATES)
+    if not share:
+        clear = not stalls.full.any() and work.busy.any()
+        return Candidate(
+            ruled_out_reason=f"the KV cache was {usage:.0%} full at most" * bool(clear)
+        )
+    if is_slowed(timeline) and timeline.share(State.RECOMPUTING) < NOTICEABLE_SHARE:
+        return Candidate(undecided=BEHIND_SLOW_STEPS)
+    evidence = f"The KV cache was up to {usage:.0%} full"
+    if count := stalls.preempted.sum():
+        evidence += f", and the log shows at least {counted(count, 'preemption')}"
+    evidence += "."
+    if (rows := stalls.thrashing).any():
+        rate, better = (
+            np.median((work.batch / s)[rows]) for s in (work.most_token_s + 1e-9, stalls.better_s)
+        )
+        evidence += (
+            f" While preempted requests were recomputed, output was {rate:,.0f} tokens/s in place "
+            f"of about {better:,.0f}."
+        )
+    if timeline.share(State.PREEMPTED) >= 0.01:
+        evidence += f" Up to {work.columns['waiting'].max():,.0f} waited for room."
+    reason = f"a full KV cache cost {share:.0%} of request time"
+    return Candidate(evidence, _advice(seen), reason, assumed=stalls.assumed)
+
+
 def remedy(seen: LoadEvidence, knobs: Knobs, settings: Settings) -> Proposal:
     """Tokens for as many of the larger requests as gain from running together."""
     blocks = number_in(settings, "num_gpu_blocks") * number_in(settings, "block_size")
@@ -137,7 +174,7 @@ CAUSE = Cause(
     __doc__,
     Source.METRICS,
     tested_on="vLLM on a CPU and a GPU, SGLang on a CPU",
-    detectors=(detect, detect_under_load, detect_in_pages),
+    detectors=(detect, detect_under_load, detect_in_pages, detect_in_log),
     states=_STATES,
     remedy=remedy,
 )

@@ -15,7 +15,8 @@ import numpy as np
 
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate, GraphFix
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import LiveEvidence
+from stallscope.causes.base.evidence import LiveEvidence, LogEvidence
+from stallscope.causes.base.logged import slowed
 from stallscope.causes.base.overheads import with_options
 from stallscope.causes.base.trace_facts import profiler_cost
 from stallscope.engines.knobs import Feature
@@ -160,12 +161,20 @@ def _device_s(rank: Rank, counted: Flags) -> float:
     return float(rank.streams.work_s[np.append(counted, False)[rank.steps.of_operation]].sum())
 
 
+def detect_in_log(seen: LogEvidence) -> Candidate | None:
+    own, eager = seen.timeline.deployment, seen.advice.eager_setting
+    if not own.without_graphs or own.platform in (None, "cpu"):
+        return None
+    advice = f"Remove {eager} if it is set, or else {seen.advice.more_graphs}."
+    return slowed(seen, State.LAUNCHING, "Decode steps run without a CUDA graph.", advice)
+
+
 CAUSE = Cause(
     "launch-bound",
     __doc__,
     Source.PROBE,
     tested_on="vLLM on a GPU; PyTorch programs on an H200",
-    detectors=(detect, detect_in_trace),
+    detectors=(detect, detect_in_trace, detect_in_log),
     states=(State.LAUNCHING,),
     settings=(
         "cuda_graphs",

@@ -19,6 +19,7 @@ from stallscope.causes.base.evidence import (
     Evidence,
     LiveEvidence,
     LoadEvidence,
+    LogEvidence,
     SavedEvidence,
     WatchEvidence,
 )
@@ -78,6 +79,18 @@ def detect_in_pages(seen: SavedEvidence) -> Candidate | None:
         f"normal {duration(gaps.normal_s)}. The prefill of {gaps.prompts.count:,.0f} long "
         f"prompt(s) of about {gaps.prompts.mean_tokens:,.0f} tokens can account for them. The "
         "prediction counts those requests too; the others gain more.",
+        _advice(seen, moved=True),
+    )
+
+
+def detect_in_log(seen: LogEvidence) -> Candidate | None:
+    work, stalls = seen.timeline.work, seen.timeline.stalls
+    if not (stalls and (rows := stalls.prefilling).any()):
+        return None
+    slow, usual = (duration(float(np.median(s[rows]))) for s in (work.token_s, stalls.better_s))
+    return Candidate(
+        f"For {duration(work.seconds[rows].sum())} the engine mostly prefilled, and a token of "
+        f"the other requests took {slow}, against {usual} at other times.",
         _advice(seen, moved=True),
     )
 
@@ -145,7 +158,7 @@ CAUSE = Cause(
     __doc__,
     Source.METRICS,
     tested_on="llama.cpp, vLLM on a CPU and a GPU",
-    detectors=(detect, detect_in_watch, detect_in_pages),
+    detectors=(detect, detect_in_watch, detect_in_pages, detect_in_log),
     states=(State.LONG_PREFILL, State.OTHER_CLIENT_PREFILL, State.OTHER_PREFILL),
     remedy=remedy,
 )

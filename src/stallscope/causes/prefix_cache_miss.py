@@ -10,6 +10,8 @@ lengths are stored; a trace's `hash_ids` are not judged.
 The prediction takes prefill to shrink with its tokens. That is too high for llama.cpp on a CPU with
 flash attention, where 29 tokens behind a cached prefix took as long as all 233. The interval allows
 for it.
+
+In llama.cpp's log, it is a prompt of which 256 tokens or more matched its slot and were not reused.
 """
 
 from dataclasses import replace
@@ -18,12 +20,13 @@ import numpy as np
 
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import LoadEvidence
+from stallscope.causes.base.evidence import LoadEvidence, LogEvidence
 from stallscope.engines.knobs import Feature
 from stallscope.run.tables import PromptMatch
 from stallscope.signals.series import ratio
 from stallscope.timeline.state import State
 from stallscope.timeline.waste.prefix_misses import PrefixReuse
+from stallscope.units import counted
 from stallscope.whatif.gains import Gain
 
 
@@ -87,12 +90,33 @@ def _cache_misses(seen: LoadEvidence, reuse: PrefixReuse) -> tuple[str, str, Non
     return evidence, f"{advice} With several replicas, send a prefix to the same one.", None
 
 
+def detect_in_log(seen: LogEvidence) -> Candidate | None:
+    timeline, own = seen.timeline, seen.timeline.work.columns
+    if not (hurt := timeline.lost_s(State.PREFIX_MISS) > 0).any():
+        return None
+    again = own["reread_tokens"][hurt]
+    evidence = (
+        f"{hurt.sum():,} of {counted(len(hurt), 'prompt')} began with {again.mean():,.0f} tokens "
+        f"that the slot already held, {ratio(again.sum(), own['prompt_tokens'][hurt].sum()):.0%} "
+        "of their length, and those were prefilled again."
+    )
+    advice = f"To reuse them, {seen.advice.enable_prefix_cache}."
+    if timeline.deployment.no_rollback:
+        evidence += " The model's sliding window or recurrent state cannot be rolled back."
+        advice = (
+            "For a sliding window, add --swa-full. For a recurrent model, keep more checkpoints "
+            "(--ctx-checkpoints), and have the client send the earlier turns back unchanged."
+        )
+    share = timeline.share(State.PREFIX_MISS)
+    return Candidate(evidence, advice, f"prefill of shared tokens took {share:.0%} of request time")
+
+
 CAUSE = Cause(
     "prefix-cache-miss",
     __doc__,
     Source.LOAD,
     tested_on="llama.cpp, vLLM on a CPU and a GPU",
-    detectors=(detect,),
+    detectors=(detect, detect_in_log),
     states=(State.PREFIX_MISS,),
     settings=("prefix_caching",),
     feature=Feature.PREFIX_CACHING,

@@ -17,7 +17,13 @@ import numpy as np
 
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate
 from stallscope.causes.base.cause import Cause, Proposal, Source
-from stallscope.causes.base.evidence import LiveEvidence, LoadEvidence, SavedEvidence, WatchEvidence
+from stallscope.causes.base.evidence import (
+    LiveEvidence,
+    LoadEvidence,
+    LogEvidence,
+    SavedEvidence,
+    WatchEvidence,
+)
 from stallscope.causes.base.knob_values import (
     AS_GOOD,
     best_slot_count,
@@ -25,6 +31,7 @@ from stallscope.causes.base.knob_values import (
     most_in_flight,
     propose,
 )
+from stallscope.causes.base.logged import BEHIND_SLOW_STEPS, is_slowed
 from stallscope.causes.base.overheads import with_options
 from stallscope.engines.engine import Signal
 from stallscope.engines.knobs import Knobs, Settings
@@ -34,11 +41,12 @@ from stallscope.signals.series import ratio
 from stallscope.timeline.budget import Phase
 from stallscope.timeline.costs.suspects import changed_of_kind
 from stallscope.timeline.counters.phases import finished
+from stallscope.timeline.logged.work import Kind as WorkKind
 from stallscope.timeline.preemption import cache_ran_out
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
 from stallscope.timeline.steps.request_times import blocked_steps, passing_over
-from stallscope.units import duration
+from stallscope.units import counted, duration
 from stallscope.whatif.gains import Gain
 from stallscope.whatif.scenario import Scenario
 
@@ -46,6 +54,11 @@ from stallscope.whatif.scenario import Scenario
 _POOR_BATCHING = 0.5
 # A queue that is not this many times as long as the engine's stalls may be their symptom.
 _BEYOND_STALLS = 2
+_BEHIND_PREFILLS = (
+    "Prefill took longer than decode, so more slots may not help. Add a replica, or shorten the "
+    "prompts or let them share a prefix."
+)
+_IF_ROOM = "If the KV cache has room under load, {}. Else enlarge the cache, or add a replica."
 
 
 def detect(seen: LoadEvidence) -> Candidate:
@@ -137,13 +150,8 @@ def detect_in_pages(seen: SavedEvidence) -> Candidate | None:
     )
     if not timeline.kv_share and (count := window.gained(Signal.PREEMPTIONS)):
         evidence += f" It also preempted {count:,.0f} request(s), so the KV cache may be the limit."
-    advice = (
-        "Prefill took longer than decode, so more slots may not help. Add a replica, or shorten "
-        "the prompts or let them share a prefix."
-        if split.prefill_s > split.phases[Phase.DECODE]
-        else f"If the KV cache has room under load, {seen.advice.more_slots}. Else enlarge the "
-        "cache, or add a replica."
-    )
+    mostly_prefill = split.prefill_s > split.phases[Phase.DECODE]
+    advice = _BEHIND_PREFILLS if mostly_prefill else _IF_ROOM.format(seen.advice.more_slots)
     if share >= NOTICEABLE_SHARE and timeline.queue_s < _BEYOND_STALLS * timeline.stalled_s:
         return Candidate(
             undecided=f"the queue took {share:.0%} of request time{timeline.on_engine}, but may be "
@@ -155,6 +163,47 @@ def detect_in_pages(seen: SavedEvidence) -> Candidate | None:
     return Candidate(
         evidence, advice, f"the queue took {queued:.0%} of request time" if short else None
     )
+
+
+def detect_in_log(seen: LogEvidence) -> Candidate | None:
+    timeline, queue, own = seen.timeline, seen.timeline.queue, seen.timeline.deployment
+    share, waiting = timeline.share(State.WAITING), timeline.work.columns.get("waiting")
+    if is_slowed(timeline) and (timeline.work.queue_s.any() or share):
+        return Candidate(undecided=BEHIND_SLOW_STEPS)
+    if timeline.work.kind is WorkKind.PAGES:
+        return None
+    if share < NOTICEABLE_SHARE:
+        clear = waiting is not None and timeline.first_token_s < NOTICEABLE_SHARE * timeline.total_s
+        clear &= bool(timeline.work.busy.any())
+        return Candidate(ruled_out_reason=f"the queue took {share:.0%} of request time" * clear)
+    if not queue.lasting:
+        return Candidate(undecided="requests wait in too few reports to tell a queue from a burst")
+    advice = f"To start requests sooner, {seen.advice.more_slots}."
+    if result := timeline.benchmark:
+        sent = "sent at once" if result.all_at_once else "answered"
+        evidence = (
+            f"Of {counted(result.requests, 'request')} that were {sent}, only about "
+            f"{queue.running:,.0f} decoded at a time, so {duration(result.ttft_s)} to the first "
+            "token is mostly a wait."
+        )
+        advice = _IF_ROOM.format(seen.advice.more_slots)
+    elif waiting is None:
+        waited = duration(timeline.work.columns["waited_s"].mean())
+        slots = counted(own.slots or queue.running, "slot")
+        evidence = f"The server has {slots}, and requests waited {waited} on average for one."
+    else:
+        evidence = (
+            f"The engine ran {counted(queue.running, 'request')} while up to {waiting.max():,.0f} "
+            f"waited, with the KV cache {queue.kv_usage:.0%} full."
+        )
+    if own.slots_by_state:
+        evidence += " The cache of the model's recurrent states sets that limit."
+        advice = f"To start requests sooner, {seen.advice.more_states}."
+    elif queue.behind_prefills:
+        advice = _BEHIND_PREFILLS
+    if not (timeline.pace and timeline.pace.is_normal):
+        evidence += " Whether the engine worked at full speed meanwhile is not known."
+    return Candidate(evidence, advice)
 
 
 def remedy(seen: LoadEvidence, knobs: Knobs, settings: Settings) -> Proposal:
@@ -197,7 +246,7 @@ CAUSE = Cause(
     __doc__,
     Source.METRICS,
     tested_on="llama.cpp, vLLM on a CPU and a GPU",
-    detectors=(detect, detect_in_watch, detect_in_pages),
+    detectors=(detect, detect_in_watch, detect_in_pages, detect_in_log),
     states=(State.WAITING,),
     remedy=remedy,
 )

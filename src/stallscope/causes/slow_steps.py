@@ -5,9 +5,12 @@ shows why.
 for it, and the one step that would show more. Its gain is for steps as fast as the reference's.
 """
 
+from dataclasses import replace
+
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import LoadEvidence
+from stallscope.causes.base.evidence import LoadEvidence, LogEvidence
+from stallscope.causes.base.logged import slowed
 from stallscope.causes.base.overheads import overhead
 from stallscope.timeline.state import State
 
@@ -34,11 +37,21 @@ def _next_step(seen: LoadEvidence) -> str:
     return "To see which native code takes the time, run `perf top` on the engine's process."
 
 
+def detect_in_log(seen: LogEvidence) -> Candidate:
+    advice = (
+        "The log does not show why. To see a CPU quota, a busy neighbour or a throttled GPU, run "
+        "`stallscope diagnose URL` on the server's host."
+    )
+    listed = ", ".join(f"{one.name} {one.in_effect}" for one in seen.settings)
+    fact = listed and f"These settings may have a part in it: {listed}."
+    return replace(slowed(seen, State.SLOW_STEPS, fact, advice), warning=None)
+
+
 CAUSE = Cause(
     "slow-steps",
     __doc__,
     Source.LOAD_AND_HOST,
     tested_on="llama.cpp, vLLM and SGLang on a CPU; vLLM on a GPU",
-    detectors=(detect,),
+    detectors=(detect, detect_in_log),
     states=(State.SLOW_STEPS,),
 )

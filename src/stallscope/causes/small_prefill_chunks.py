@@ -7,9 +7,11 @@ tokens on a GPU or 256 on a CPU. Larger chunks make running streams wait longer 
 
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import LoadEvidence
+from stallscope.causes.base.evidence import LoadEvidence, LogEvidence
+from stallscope.causes.base.logged import slowed
 from stallscope.causes.base.overheads import overhead
 from stallscope.timeline.state import State
+from stallscope.units import counted
 
 _ADVICE = "Running streams will then wait longer for each chunk."
 
@@ -18,11 +20,20 @@ def detect(seen: LoadEvidence) -> Candidate | None:
     return overhead(seen, State.SMALL_CHUNKS, _ADVICE)
 
 
+def detect_in_log(seen: LogEvidence) -> Candidate | None:
+    if not (found := seen.timeline.slowness) or found.state is not State.SMALL_CHUNKS:
+        return None
+    fact = f"A step holds at most {counted(seen.timeline.deployment.step_tokens or 0, 'token')}."
+    return slowed(
+        seen, State.SMALL_CHUNKS, fact, f"Raise --batch-size and --ubatch-size. {_ADVICE}"
+    )
+
+
 CAUSE = Cause(
     "small-prefill-chunks",
     __doc__,
     Source.LOAD_AND_HOST,
     tested_on="llama.cpp, vLLM on a CPU and a GPU",
-    detectors=(detect,),
+    detectors=(detect, detect_in_log),
     states=(State.SMALL_CHUNKS,),
 )

@@ -10,7 +10,8 @@ engine.
 
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import LiveEvidence
+from stallscope.causes.base.evidence import LiveEvidence, LogEvidence
+from stallscope.causes.base.logged import slowed
 from stallscope.engines.knobs import Feature
 from stallscope.timeline.state import State
 from stallscope.units import duration
@@ -42,12 +43,20 @@ def detect(seen: LiveEvidence) -> Candidate | None:
     )
 
 
+def detect_in_log(seen: LogEvidence) -> Candidate | None:
+    if not (found := seen.timeline.slowness) or found.state is not State.SPECULATING:
+        return None
+    fact = f"Only {seen.timeline.deployment.accepted_share:.0%} of the drafts are accepted."
+    advice = f"For prompts like these, {seen.advice.less_speculation}."
+    return slowed(seen, State.SPECULATING, fact, advice)
+
+
 CAUSE = Cause(
     "speculation-loss",
     __doc__,
     Source.METRICS,
     tested_on="llama.cpp, vLLM on a GPU",
-    detectors=(detect,),
+    detectors=(detect, detect_in_log),
     states=(State.SPECULATING,),
     feature=Feature.SPECULATION,
 )

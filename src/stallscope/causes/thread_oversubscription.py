@@ -8,11 +8,13 @@ still take beyond their expectation counts too; without one, the gain is a floor
 
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Proposal, Source
-from stallscope.causes.base.evidence import LiveEvidence, LoadEvidence
+from stallscope.causes.base.evidence import LiveEvidence, LoadEvidence, LogEvidence
 from stallscope.causes.base.knob_values import propose, thread_counts
+from stallscope.causes.base.logged import slowed
 from stallscope.engines.knobs import Knobs, Settings
 from stallscope.timeline.assumptions import SPINNING, SWITCH_COST
 from stallscope.timeline.state import State
+from stallscope.units import counted
 
 
 def detect(seen: LiveEvidence) -> Candidate | None:
@@ -39,6 +41,21 @@ def detect(seen: LiveEvidence) -> Candidate | None:
     )
 
 
+def detect_in_log(seen: LogEvidence) -> Candidate | None:
+    own = seen.timeline.deployment
+    threads = max(own.threads or 0, own.prefill_threads or 0)
+    if own.platform not in (None, "cpu") or not own.cpus or threads <= own.cpus:
+        return None
+    name = "n_threads" if threads == own.threads else "n_threads_batch"
+    return slowed(
+        seen,
+        State.OVERSUBSCRIBED,
+        f"It runs {threads} threads ({name}) on a host with {counted(own.cpus, 'CPU')}.",
+        f"Run at most one thread for each core: {seen.advice.fewer_threads}.",
+        f"{'--threads' if threads == own.threads else '--threads-batch'} {threads}",
+    )
+
+
 def remedy(seen: LoadEvidence, knobs: Knobs, settings: Settings) -> Proposal:
     counts = thread_counts(len(seen.timeline.host.cpus)) if seen.timeline.host else []
     return Proposal(propose(knobs.threads, [(count, 1.0) for count in counts], settings).changes)
@@ -49,7 +66,7 @@ CAUSE = Cause(
     __doc__,
     Source.HOST,
     tested_on="llama.cpp",
-    detectors=(detect,),
+    detectors=(detect, detect_in_log),
     states=(State.OVERSUBSCRIBED,),
     remedy=remedy,
 )

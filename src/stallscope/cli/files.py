@@ -1,5 +1,6 @@
 """The commands that read a user's files: `explain`, `trace`, `roofline` and `storage`."""
 
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,10 @@ from stallscope.cli import output
 from stallscope.cli.commands import argument, option, takes
 
 _ROOFLINE_FILE, _STORAGE_FILE = "roofline.json", "storage.json"
-_SAVED = "One or two saved /metrics pages, the server's log, or both. They may be gzipped."
+_SAVED = (
+    "Logs, saved /metrics pages and benchmark results, also gzipped or pasted into one text. "
+    "With - or none, standard input."
+)
 _TRACES = (
     "PyTorch profiler JSON, Nsight Systems SQLite or Nsight Compute CSV, or a folder of ranks."
 )
@@ -26,10 +30,17 @@ _peak = partial(option, panel="Device")
 _step = partial(option, panel="Step")
 
 
-@takes(argument("files", list[Path], "FILE...", _SAVED, readable=False), *o.NEW_RUN)
-def explain(json: bool, **given: Any) -> None:
-    """Diagnose a server from its log and saved /metrics pages, without the server."""
-    output.print_result(stallscope.explain(**given), json)
+@takes(
+    argument("files", list[Path] | None, "[FILE]...", _SAVED, readable=False),
+    _peak("--device", str, "NAME", "The GPU, if the logs do not name it."),
+    _peak("--bandwidth-gbs", float, "X", "Its memory bandwidth, in GB/s."),
+    *o.NEW_RUN,
+)
+def explain(json: bool, files: list[Path] | None = None, **given: Any) -> None:
+    """Diagnose servers from their logs and saved /metrics pages, without the servers."""
+    if not files and os.isatty(0):
+        raise stallscope.InputError("give a log or a saved /metrics page, or pipe one in")
+    output.print_result(stallscope.explain(files or ["-"], **given), json)
 
 
 @takes(

@@ -10,10 +10,10 @@ from typing import Annotated
 
 import msgspec
 
-from stallscope.engines.logs.lines import lines_of
 from stallscope.errors import InputError
 from stallscope.run.inputs import open_input
 from stallscope.run.quantities import parse_number
+from stallscope.run.served import Benchmark
 
 MAX_RESULT_BYTES, MAX_RESULTS = 2**28, 1000
 RESULT_JSON = re.compile(rb'\A[\s[]*{.*"(?:completed|num_prompts|request_rate)"\s*:', re.DOTALL)
@@ -75,16 +75,64 @@ def read_saved(path: Path) -> list[BenchmarkResult]:
     with open_input(path, MAX_RESULT_BYTES, if_large="save it without --save-detailed") as file:
         text = file.read_all().decode(errors="replace")
     try:
-        return _results(_documents(text), path)
+        return _results(_documents(text), str(path))
     except InputError:
         raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}); save or copy it again") from error
 
 
-def read_printed(path: Path) -> list[BenchmarkResult]:
-    """Every table among the file's other lines."""
-    return _results(_tables(path), path)
+class TableLines:
+    """Takes the tables among a file's other lines."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._tables: list[dict[str, float | None]] = []
+        self._table: dict[str, float | None] = {}
+
+    def read(self, text: str) -> bool:
+        for label, value in (rows := _ROW.findall(text)):
+            key, table = _LABELS.get(label.lower()), self._table
+            # The load is printed before a table's title too, and so after the table before it.
+            if key is None or key == "completed" or (key in _OF_LOAD and "duration" in table):
+                self._end_table()
+            if key in _OF_LOAD or key == "completed" or (key and "completed" in self._table):
+                self._table[key] = _number(value, label, self._name)
+        return bool(rows)
+
+    def close(self) -> list[BenchmarkResult]:
+        self._end_table()
+        return _results(iter(self._tables), self._name)
+
+    def _end_table(self) -> None:
+        if "completed" in self._table:
+            if len(self._tables) <= MAX_RESULTS:
+                self._tables.append(_closed(self._table))
+            self._table = {}
+
+
+def mean_times_ms(result: BenchmarkResult) -> tuple[float | None, float | None, float | None]:
+    """TTFT, TPOT and the whole request. vLLM prints no whole, and older SGLang no TPOT."""
+    ttft, tpot, e2e = (result.latency_ms.get(f"mean_{name}") for name in ("ttft", "tpot", "e2e"))
+    if ttft and (steps := result.total_output_tokens / max(round(result.completed), 1) - 1) > 0:
+        e2e = e2e or (tpot and ttft + tpot * steps)
+        tpot = tpot or (e2e and (e2e - ttft) / steps)
+    return ttft, tpot, e2e
+
+
+def figures_of(result: BenchmarkResult, file: str) -> Benchmark:
+    (ttft, _, e2e), count = mean_times_ms(result), max(result.completed, 1)
+    return Benchmark(
+        file=file,
+        requests=result.completed,
+        failed=result.failed or max((result.num_prompts or 0) - result.completed, 0),
+        duration_s=result.duration,
+        prompt_tokens=result.total_input_tokens / count,
+        output_tokens=result.total_output_tokens / count,
+        ttft_s=(ttft or 0) / 1000,
+        decode_s=max((e2e or 0) - ttft, 0) / 1000 if ttft else 0,
+        all_at_once=result.request_rate == math.inf and not result.max_concurrency,
+    )
 
 
 def _documents(text: str) -> Iterator[object]:
@@ -95,43 +143,27 @@ def _documents(text: str) -> Iterator[object]:
         yield from document if isinstance(document, list) else [document]
 
 
-def _tables(path: Path) -> Iterator[dict[str, float | None]]:
-    table: dict[str, float | None] = {}
-    for line in lines_of(path):
-        for label, value in _ROW.findall(line):
-            key = _LABELS.get(label.lower())
-            # The load is printed before a table's title too, and so after the table before it.
-            ends = key is None or key == "completed" or (key in _OF_LOAD and "duration" in table)
-            if ends and "completed" in table:
-                yield _closed(table)
-                table = {}
-            if key in _OF_LOAD or key == "completed" or (key and "completed" in table):
-                table[key] = _number(value, label, path)
-    if "completed" in table:
-        yield _closed(table)
-
-
 def _closed(table: dict[str, float | None]) -> dict[str, float | None]:
     """The releases that print a peak print the rate too, unless there is no limit to it."""
     return {"request_rate": math.inf} | table if "peak" in table else table
 
 
-def _number(text: str, label: str, path: Path) -> float | None:
+def _number(text: str, label: str, file: str) -> float | None:
     if (word := text.lower().rstrip(",")) in _NO_NUMBER:
         return _NO_NUMBER[word]
     if not (number := parse_number(word)):
-        raise InputError(f"{path} has no number after {label!r}; paste the table as it was printed")
+        raise InputError(f"{file} has no number after {label!r}; paste the table as it was printed")
     return number.get(".", number.get(","))
 
 
-def _results(documents: Iterator[object], path: Path) -> list[BenchmarkResult]:
-    results = [_result(one, path) for one in islice(documents, MAX_RESULTS + 1)]
+def _results(documents: Iterator[object], file: str) -> list[BenchmarkResult]:
+    results = [_result(one, file) for one in islice(documents, MAX_RESULTS + 1)]
     if len(results) > MAX_RESULTS:
-        raise InputError(f"{path} is over the limit of {MAX_RESULTS:,} results")
+        raise InputError(f"{file} is over the limit of {MAX_RESULTS:,} results")
     return results
 
 
-def _result(document: object, path: Path) -> BenchmarkResult:
+def _result(document: object, file: str) -> BenchmarkResult:
     if isinstance(document, dict):
         named = ((_LATENCY.fullmatch(key), value) for key, value in document.items())
         known = {f"{n[1]}_{n[2]}": ms for n, ms in named if n and ms and ms == ms}
@@ -140,4 +172,4 @@ def _result(document: object, path: Path) -> BenchmarkResult:
     try:
         return msgspec.convert(document, BenchmarkResult, strict=False)
     except (msgspec.ValidationError, OverflowError) as error:
-        raise InputError(f"{path} is no whole result of a serving benchmark: {error}") from error
+        raise InputError(f"{file} is no whole result of a serving benchmark: {error}") from error

@@ -109,6 +109,8 @@ class Advice:
     larger_prefix_cache: str = "enlarge the KV cache"
     less_speculation: str = "draft fewer tokens, or turn speculation off"
     more_connections: str = ""
+    more_states: str = "enlarge that cache"
+    all_on_gpu: str = ""
     bind_memory: str = "start it under numactl --cpunodebind=N --membind=N"
     faster_load: str = ""
     enable_compile_cache: str = ""

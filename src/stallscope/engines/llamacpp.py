@@ -101,6 +101,7 @@ ENGINE = Engine(
         more_slots="raise --parallel (-np), and --ctx-size with it, since the slots share it",
         smaller_prefill_steps="lower --batch-size (-b)",
         fewer_threads="lower --threads (-t) and --threads-batch (-tb)",
+        all_on_gpu="Raise --gpu-layers (-ngl), and lower --ctx-size if they do not fit.",
         keep_resident="start llama-server with --mlock or --no-mmap",
         enable_prefix_cache="send cache_prompt true, and drop --no-cache-prompt",
         larger_prefix_cache="raise --cache-ram, or --parallel to a slot for each prefix",

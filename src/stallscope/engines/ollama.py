@@ -44,6 +44,7 @@ ENGINE = Engine(
         more_slots="raise OLLAMA_NUM_PARALLEL",
         smaller_prefill_steps="lower the model's num_batch",
         fewer_threads="lower the model's num_thread",
+        all_on_gpu="Lower num_ctx or OLLAMA_NUM_PARALLEL, or set OLLAMA_KV_CACHE_TYPE=q8_0.",
         keep_resident="set the model's use_mmap to false",
     ),
     describe=_describe,

@@ -23,6 +23,7 @@ ENGINE = Engine(
     advice=Advice(
         enable_metrics="start SGLang with --enable-metrics",
         more_slots="raise --max-running-requests",
+        more_states="raise --max-mamba-cache-size or --mamba-full-memory-ratio",
         smaller_prefill_steps="lower --chunked-prefill-size, and add --enable-mixed-chunk",
         more_kv="raise --mem-fraction-static (and --max-total-tokens, if it is set), use "
         "--kv-cache-dtype fp8_e4m3, or add a replica",

@@ -125,12 +125,12 @@ _TABLE: tuple[tuple[str, int, float, tuple[float, ...], float | None, float | No
 
 def find_device(name: str) -> DevicePeaks | None:
     """Every word counts: a laptop's chip or a MIG slice is not the card that it is named after."""
-    return _BY_WORDS.get(_words(name))
+    return _BY_WORDS.get(name_words(name))
 
 
 def similar_devices(name: str) -> list[str]:
     """The devices whose names have all the words of `name`."""
-    given = _words(name)
+    given = name_words(name)
     return list(dict.fromkeys(peaks.name for words, peaks in _BY_WORDS.items() if given <= words))
 
 
@@ -141,7 +141,14 @@ def devices_with(memory_bytes: float) -> list[str]:
     return [name for size, name in sorted(fastest.items()) if size >= memory_bytes]
 
 
-def _words(name: str) -> frozenset[str]:
+def least_bandwidth_with(memory_bytes: float) -> float | None:
+    """Of the devices that report so much memory. The table lacks too many of the smaller ones."""
+    sized = (d for d in _BY_WORDS.values() if 0.88 <= memory_bytes / (d.memory_bytes or 1) <= 1)
+    large = (d.bytes_per_s for d in sized if (d.memory_bytes or 0) >= 80 * 2**30)
+    return min(large, default=None)
+
+
+def name_words(name: str) -> frozenset[str]:
     return frozenset(re.findall(r"[^\W_]+", name.lower())) - _FILLERS
 
 
@@ -167,4 +174,4 @@ def _peaks(
     )
 
 
-_BY_WORDS = {_words(name): _peaks(*row) for row in _TABLE for name in row[0].split("|")}
+_BY_WORDS = {name_words(name): _peaks(*row) for row in _TABLE for name in row[0].split("|")}

@@ -102,6 +102,30 @@ LIKE_REFERENCE = Assumption(
     "the calibration file, scaled to this model, batch and device",
 )
 
+BANDWIDTH_REACHED = Assumption(
+    0.75,
+    "A healthy decode step reads at {} of the memory bandwidth",
+    "0.85 on an H100, less a margin",
+)
+STEP_OVERHEAD_MS = Assumption(
+    4, "A step takes {} ms beside its reading", "about 2 ms on an H100, doubled"
+)
+SLOWEST_GPU_GBS = Assumption(256, "A server's GPU reads {} GB/s or more", "GB10, L4 and T4 do")
+SLOWEST_IGPU_GBS = Assumption(60, "Even an integrated GPU reads {} GB/s", _A_GUESS)
+SLOWEST_CPU_GBS = Assumption(
+    4, "Even one CPU core reads {} GB/s of weights", "llama.cpp on one core"
+)
+USUAL_GPU_GBS = Assumption(450, "The GPU reads {} GB/s", "a mid-range card's")
+HOST_GBS = Assumption(50, "Weights on the host are read at {} GB/s", "two channels of DDR4-3200")
+LONGEST_STEP_S = Assumption(
+    0.65, "No healthy decode step on a GPU takes over {} s", "a GB10 that reads all its memory"
+)
+USUAL_STEP_S = Assumption(0.15, "Without preemptions, a step takes {} s at most", _A_GUESS)
+KV_TOKEN_KB = Assumption(160, "A token takes {} kB of KV cache", "a usual model of 8 to 14 billion")
+PROMPT_TOKEN_COST = Assumption(
+    0.25, "A prompt's token costs at most {} of a decoded one", "llama.cpp on one core"
+)
+
 WEIGHT_LOAD_GBS = Assumption(1, "A local NVMe drive loads weights at {} GB/s", _A_GUESS)
 WARM_COMPILE = Assumption(
     0.2,

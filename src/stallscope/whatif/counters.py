@@ -25,7 +25,7 @@ def counter_savings(timeline: CounterTimeline, removed: frozenset[State]) -> Sav
             growth, assumed = BATCH_COST_UNKNOWN.value, (BATCH_COST_UNKNOWN,)
         # Those who waited would join the batch, which slows each step.
         fuller = speedup_from(total_s, lost_s)
-        low, likely = (fuller / (1 + share * (fuller - 1)) for share in (MOST_BATCH_COST, growth))
+        low, likely = (with_larger_batch(fuller, share) for share in (MOST_BATCH_COST, growth))
         most_s = queue_s + preempted_s.high
     else:
         least_s, _, most_s = gaps.stalled_s if gaps else NOTHING
@@ -36,6 +36,11 @@ def counter_savings(timeline: CounterTimeline, removed: frozenset[State]) -> Sav
     speedups = low, likely, speedup_from(total_s, most_s) * _MARGIN
     alone_s = Range(*(saved_s(total_s, speedup) for speedup in speedups))
     return Savings(alone_s, alone_s.likely, lost_s, first_token_s=queue_s, assumed=assumed)
+
+
+def with_larger_batch(fuller: float, share: float) -> float:
+    """The speedup from a batch so many times as large, if that share of a step grows with it."""
+    return fuller / (1 + share * (fuller - 1))
 
 
 def _batch_growth(timeline: CounterTimeline) -> float | None:

@@ -16,7 +16,8 @@ from stallscope.load.options import PathLike, paths_of
 from stallscope.report.results.comparison import flame_graph
 from stallscope.signals.pages.pairing import Span, have_start_times, pair
 from stallscope.workflows.pages import with_markdown_and_page
-from stallscope.workflows.sides import STDIN, Files, Side
+from stallscope.workflows.piped import STDIN
+from stallscope.workflows.sides import Files, Side
 
 _LATER_PAGE = "The pages are of one start of a server, so B is what it served after A was saved."
 

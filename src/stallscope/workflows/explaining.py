@@ -1,33 +1,52 @@
-"""The Python API for a log and /metrics pages that were saved earlier."""
+"""The Python API for logs, /metrics pages and benchmark results that were saved earlier."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stallscope.diagnosis.results import Diagnosis
 from stallscope.diagnosis.saved.analysis import judge_saved
-from stallscope.engines.logs.reading import read_log
-from stallscope.engines.saved import read_page
+from stallscope.engines.benchmark_results import figures_of
+from stallscope.engines.logs.reading import NO_KNOWN_LINE
+from stallscope.engines.pasted import Pasted
+from stallscope.engines.saved import MAX_PAGES
 from stallscope.errors import InputError
+from stallscope.floors.bandwidths import bandwidth_of
+from stallscope.launch.cleanup import temporary_folder
 from stallscope.load.options import PathLike, paths_of
 from stallscope.run.saved import SavedManifest, write_saved
+from stallscope.run.served import Log
 from stallscope.run.stored import read_manifest
 from stallscope.run.writer import check_unused, new_run_path
 from stallscope.version import __version__
 from stallscope.workflows.pages import run_name, with_page
+from stallscope.workflows.peaks import named_device
+from stallscope.workflows.piped import STDIN, as_file
 
-_WANTED = "give one or two saved /metrics pages, a server's log, or both"
+_WANTED = "give servers' logs, saved /metrics pages or benchmark results"
 
 
 def explain(
-    files: PathLike | Sequence[PathLike], *, out: PathLike | None = None, html: bool = True
+    files: PathLike | Sequence[PathLike],
+    *,
+    device: str | None = None,
+    bandwidth_gbs: float | None = None,
+    out: PathLike | None = None,
+    html: bool = True,
 ) -> Diagnosis:
-    """Diagnose a server from its log, one or two saved /metrics pages, or both, in any order.
+    """Diagnose servers from their logs, saved /metrics pages and benchmark results, in any order.
 
+    `-` is standard input. `device` or `bandwidth_gbs` describes a GPU that the logs do not name.
     The numbers that were read are kept as a run in the directory `out`.
     """
     path = new_run_path() if out is None else Path(out)
     check_unused(path)
+    given = _device(device, bandwidth_gbs)
     manifest = _read(paths_of(files))
+    if given:
+        manifest = replace(manifest, logs=tuple(_on_gpu(log, given) for log in manifest.logs))
     # Files that do not belong together are refused here, and leave no run behind.
     result = judge_saved(manifest, run_name(path))
     write_saved(path, manifest)
@@ -40,21 +59,44 @@ def analyse_explained(path: Path, page_directory: Path | None) -> Diagnosis:
     return with_page(result, page_directory, manifest) if page_directory else result
 
 
+def _device(name: str | None, bandwidth_gbs: float | None) -> dict[str, object]:
+    """As fields of a `Deployment`."""
+    fields: dict[str, object] = {}
+    if bandwidth_gbs is not None:
+        if not (math.isfinite(bandwidth_gbs) and 1 <= bandwidth_gbs <= 1e6):
+            raise InputError("--bandwidth-gbs must be from 1 to 1,000,000")
+        fields["device_bytes_per_s"] = bandwidth_gbs * 1e9
+    if name is not None:
+        whole = name if fields or bandwidth_of(name) else named_device(name).name
+        fields["devices"] = (whole[:60],)
+    return fields
+
+
+def _on_gpu(log: Log, fields: dict[str, object]) -> Log:
+    own = log.deployment
+    return replace(log, deployment=replace(own, platform=own.platform or "gpu", **fields))
+
+
 def _read(paths: list[Path]) -> SavedManifest:
-    if not 1 <= len(paths) <= 3:
-        raise InputError(f"{len(paths)} files were given; {_WANTED}")
-    pages, logs = [], []
-    for path in paths:
-        if page := read_page(path):
-            pages.append(page)
-            continue
-        try:
-            logs.append((run_name(path), read_log(path)))
-        except InputError as error:
-            raise InputError(f"{error}. It is not a whole /metrics page either") from error
-    if len(pages) > 2 or len(logs) > 1:
-        raise InputError(f"the files are {len(pages)} page(s) and {len(logs)} log(s); {_WANTED}")
-    log_file, log = logs[0] if logs else (None, None)
+    if not 1 <= len(paths) <= MAX_PAGES:
+        raise InputError(f"{len(paths):,} files were given; {_WANTED}, at most {MAX_PAGES:,}")
+    pasted = Pasted()
+    with temporary_folder() as scratch:
+        for path in paths:
+            name = "standard input" if path == STDIN else run_name(path)
+            if path != STDIN and path.is_dir():
+                raise InputError(f"{name} is not a regular file; {_WANTED}")
+            if not pasted.add(file := as_file(path, Path(scratch)), name):
+                if not file.stat().st_size:
+                    raise InputError(f"{name} is empty; {_WANTED}")
+                raise InputError(
+                    f"{name} has {NO_KNOWN_LINE} at level INFO, and no benchmark table. It is not "
+                    "a whole /metrics page either"
+                )
+        logs = tuple(pasted.logs())
     return SavedManifest(
-        versions={"stallscope": __version__}, pages=tuple(pages), log_file=log_file, log=log
+        versions={"stallscope": __version__},
+        pages=tuple(pasted.pages),
+        logs=logs,
+        benchmarks=tuple(figures_of(one, name) for name, one in pasted.results),
     )

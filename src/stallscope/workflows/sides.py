@@ -11,25 +11,21 @@ from tempfile import mkdtemp
 from stallscope.comparison.samples import RunSample, sample_run
 from stallscope.comparison.sources.benchmarks import sample_benchmarks
 from stallscope.comparison.sources.counters import sample_saved
-from stallscope.engines import benchmark_results as benchmarks
-from stallscope.engines.logs.reading import read_log
-from stallscope.engines.logs.stated import Stated, read_stated
-from stallscope.engines.saved import read_page
+from stallscope.engines.pasted import Pasted
 from stallscope.errors import InputError
 from stallscope.run.inputs import open_input
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
-from stallscope.run.saved import EXPLAIN_COMMAND, Page, SavedManifest
-from stallscope.run.startup import LogFacts
+from stallscope.run.saved import EXPLAIN_COMMAND, SavedManifest
 from stallscope.run.stored import command_of, read_manifest
 from stallscope.run.trace_reader import read_trace_run
 from stallscope.run.trace_tables import TRACE_COMMAND
 from stallscope.run.watch import SEGMENT_COMMAND, WATCH_COMMAND
 from stallscope.traces.limits import MAX_DECOMPRESSED_BYTES
 from stallscope.workflows.pages import run_name
+from stallscope.workflows.piped import STDIN, as_file
 
-STDIN = Path("-")
-_MAX_RUNS, _MAX_PIPED_BYTES = 1000, 2**26
+_MAX_RUNS = 1000
 _WATCHES = (WATCH_COMMAND, SEGMENT_COMMAND)
 # The trace readers also say what to do with a binary file that they cannot take.
 _TRACE = re.compile(
@@ -45,32 +41,20 @@ class _UnknownError(InputError):
 
 
 @dataclass
-class Files:
+class Files(Pasted):
     """The files of one side, by kind."""
 
-    results: list[tuple[str, benchmarks.BenchmarkResult]] = field(default_factory=list)
-    pages: list[Page] = field(default_factory=list)
-    logs: list[tuple[Path, LogFacts]] = field(default_factory=list)
     traces: list[Path] = field(default_factory=list)
 
-    def add(self, path: Path, name: str) -> None:
+    def take(self, path: Path, name: str) -> None:
         with open_input(path, MAX_DECOMPRESSED_BYTES, tolerant=True) as file:
             start = file.utf8().peek()
         if _TRACE.search(start):
             self.traces.append(path)
-        elif benchmarks.RESULT_JSON.search(start):
-            self.results += [(name, one) for one in benchmarks.read_saved(path)]
         elif not start.strip():
             raise _UnknownError(f"{name} is empty")
-        elif page := read_page(path):
-            self.pages.append(page)
-        else:
-            tables, logs = benchmarks.read_printed(path), len(self.logs)
-            self.results += [(name, one) for one in tables]
-            with suppress(InputError):
-                self.logs.append((path, read_log(path)))
-            if not tables and len(self.logs) == logs:
-                raise _UnknownError(f"{name} is nothing that can be compared; {_WANTED}")
+        elif not self.add(path, name):
+            raise _UnknownError(f"{name} is nothing that can be compared; {_WANTED}")
 
 
 class Side:
@@ -86,7 +70,7 @@ class Side:
                 if not found:
                     self._add_folder(path)
             else:
-                self.files.add(self._as_file(path), run_name(path))
+                self.files.take(self._as_file(path), run_name(path))
         self._runs = list(runs.values())
         if (count := len(self._runs) + len(self.files.results)) > _MAX_RUNS or not paths:
             raise InputError(f"a side must have 1 to {_MAX_RUNS:,} runs, not {count:,}")
@@ -109,19 +93,12 @@ class Side:
         # Of two pages, the earlier comes first.
         for file in sorted(found, key=lambda one: one.stat().st_mtime):
             with suppress(_UnknownError):
-                self.files.add(file, run_name(file))
+                self.files.take(file, run_name(file))
 
     def _as_file(self, path: Path) -> Path:
-        """Every reader opens its file anew, which a pipe does not allow."""
         if path != STDIN and not path.exists():
             raise InputError(f"{path} does not exist; {_WANTED}")
-        if path != STDIN and path.is_file():
-            return path
-        with open(0 if path == STDIN else path, "rb", closefd=path != STDIN) as stream:
-            if len(content := stream.read(_MAX_PIPED_BYTES + 1)) > _MAX_PIPED_BYTES:
-                raise InputError(f"{path} is over the limit of 64 MiB for a pipe; give a file")
-        (copy := Path(mkdtemp(dir=self._scratch), "piped")).write_bytes(content)
-        return copy
+        return as_file(path, self._scratch)
 
     def _of_files(self) -> Iterable[RunSample]:
         """A log beside a benchmark's result gives the conditions."""
@@ -133,13 +110,9 @@ class Side:
 
             import_traces(files.traces, run := Path(mkdtemp(dir=self._scratch)))
             return _of_trace(run, self._name)
-        if len(files.pages) > 2 or len(files.logs) > 1:
-            raise InputError(f"{self._name} has over two pages or one log; name those to read")
-        if files.pages or files.logs:
-            path, log = files.logs[0] if files.logs else (None, None)
-            stated = read_stated(path, log.engine) if path and log else Stated()
-            manifest = SavedManifest(pages=tuple(files.pages), log=log)
-            saved.append(sample_saved(manifest, self._name, stated))
+        if (logs := files.logs()) or files.pages:
+            manifest = SavedManifest(pages=tuple(files.pages), logs=tuple(logs))
+            saved.append(sample_saved(manifest, self._name))
         measured = list(sample_benchmarks(files.results))
         if not (saved and measured):
             return saved or measured
@@ -156,7 +129,7 @@ class Side:
 
             return [sample_window(path, self._window)]
         if command == EXPLAIN_COMMAND:
-            return [sample_saved(read_manifest(path, SavedManifest), name, Stated())]
+            return [sample_saved(read_manifest(path, SavedManifest), name)]
         if command == TRACE_COMMAND:
             return _of_trace(path, name)
         if command not in ("bench", "diagnose", None):

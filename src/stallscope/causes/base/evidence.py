@@ -17,6 +17,7 @@ from stallscope.timeline.replicas.replicas import Replica
 from stallscope.timeline.replicas.routing import Routing
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.sources.counters import CounterTimeline
+from stallscope.timeline.sources.logs import LogTimeline
 from stallscope.timeline.state import UNATTRIBUTED, State
 from stallscope.timeline.steps.probed import ProbedSteps
 from stallscope.timeline.thread_states import thread_total
@@ -39,6 +40,13 @@ class Evidence:
 @dataclass(frozen=True)
 class SavedEvidence(Evidence):
     timeline: CounterTimeline
+
+
+@dataclass(frozen=True)
+class LogEvidence(Evidence):
+    """Of a log, or of a benchmark's result."""
+
+    timeline: LogTimeline
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from stallscope.comparison.samples import (
     undiagnosed,
 )
 from stallscope.comparison.summary import Summary, Traffic, known, quotient
-from stallscope.engines.benchmark_results import BenchmarkResult
+from stallscope.engines.benchmark_results import BenchmarkResult, mean_times_ms
 from stallscope.engines.logs.stated import model_name
 from stallscope.run.manifest import Stage
 from stallscope.signals.series import Floats, ratio
@@ -63,11 +63,7 @@ def _stage(result: BenchmarkResult) -> StageSample:
     failed = round(result.failed or max((result.num_prompts or ok) - ok, 0))
     level = _level(result, ok + failed)
     lengths = quotient(result.total_input_tokens, ok), quotient(result.total_output_tokens, ok)
-    ttft, tpot, e2e = (ms.get(f"mean_{name}") for name in ("ttft", "tpot", "e2e"))
-    # By default, vLLM prints no time of the whole request, and older SGLang none for a token.
-    if ttft and (steps := (lengths[1] or 1) - 1) > 0:
-        e2e = e2e or (tpot and ttft + tpot * steps)
-        tpot = tpot or (e2e and (e2e - ttft) / steps)
+    ttft, tpot, e2e = mean_times_ms(result)
     figures = {
         "ttft_ms": ttft,
         "tpot_ms": tpot,

@@ -14,16 +14,17 @@ from stallscope.comparison.samples import RunSample, StageSample, sample_summary
 from stallscope.comparison.summary import LEAST_SD, Lines, Summary, Traffic, known, quotient
 from stallscope.diagnosis.results import Diagnosis
 from stallscope.diagnosis.saved.analysis import judge_saved
+from stallscope.diagnosis.saved.servers import servers_in
 from stallscope.diagnosis.watch.totals import WatchTotals
 from stallscope.engines.engine import Signal
-from stallscope.engines.logs.stated import Stated
+from stallscope.errors import InputError
 from stallscope.run.manifest import Ending, Option, Server, Stage
 from stallscope.run.saved import SavedManifest
-from stallscope.run.startup import LogFacts
+from stallscope.run.served import Log, Stated
 from stallscope.signals.counters import Counters, as_count
 from stallscope.signals.engine_latency import phase_seconds
 from stallscope.signals.failures import FailureCounts, counted_failures, log_failures
-from stallscope.signals.pages.window import Window, open_window
+from stallscope.signals.pages.window import Window
 from stallscope.signals.series import Intervals
 from stallscope.timeline.budget import Phase
 from stallscope.timeline.state import HOST_LOSSES, UNATTRIBUTED, State
@@ -60,17 +61,25 @@ def sample_watch(
     return sample_summary(diagnosis, stage, conditions, setup, on_gpu=totals.accelerated)
 
 
-def sample_saved(manifest: SavedManifest, name: str, stated: Stated) -> RunSample:
+def sample_saved(manifest: SavedManifest, name: str) -> RunSample:
     """The pages give the figures, if they have any."""
-    diagnosis, log = judge_saved(manifest, name), manifest.log
-    window = open_window(manifest.pages) if manifest.pages else None
+    only, *others = servers_in(manifest)
+    if others:
+        raise InputError(f"{name} is of {len(others) + 1} servers; give the files of one")
+    if not (only.window or only.log):
+        raise InputError(f"{name} has only a benchmark's sums; give the benchmark's own file")
+    window, whole = only.window, only.log
+    log, stated = (whole.facts, whole.stated) if whole else (None, Stated())
+    # The budget must be of the same requests as the figures.
+    own = SavedManifest(pages=manifest.pages) if window else SavedManifest(logs=manifest.every_log)
+    diagnosis = judge_saved(own, name)
     summary = _counted(window, diagnosis) if window else None
     if window and summary and (summary.figures or not log):
         failures = counted_failures(window, summary.requests)
         summary = replace(summary, traffic=_with_batch(summary, window))
     else:
-        assert log
-        summary, failures = _logged(log, stated, diagnosis), log_failures(log)
+        assert whole
+        summary, failures = _logged(whole), log_failures(whole.facts)
     settings = {one.name: one.in_effect for one in log.settings} if log else {}
     in_effect = tuple(Option(name, name, value) for name, value in settings.items())
     models = tuple(filter(None, [stated.model or diagnosis.model]))
@@ -144,16 +153,22 @@ def _with_batch(summary: Summary, window: Window) -> Traffic:
     return replace(summary.traffic, in_flight=quotient(batch, 1 - queued), batch=batch)
 
 
-def _logged(log: LogFacts, stated: Stated, diagnosis: Diagnosis) -> Summary:
+def _logged(whole: Log) -> Summary:
+    log = whole.facts
     if timed := log.timings:
-        tokens, spans = timed.output_tokens, Intervals(*np.reshape(stated.requests_s, (-1, 2)).T)
+        ended = [
+            (r.end_s - r.prefill_s - r.decode_s, r.end_s) for r in whole.requests.rows if r.end_s
+        ]
+        tokens, spans = timed.output_tokens, Intervals(*np.reshape(ended, (-1, 2)).T)
         busy_s = float(spans.covered().values[-1]) if len(spans) else 0.0
         prompt, output = (quotient(n, timed.requests) for n in (timed.prompt_tokens, tokens))
         batch = quotient(float(spans.length_s.sum()), busy_s)
         times_s = {"tpot_ms": timed.decode_s, RUNNING_PER_TOKEN: timed.prefill_s + timed.decode_s}
         figures = known({name: quotient(1000 * s, tokens) for name, s in times_s.items()}, None)
         traffic = Traffic(prompt, output, quotient(prompt, output), batch=batch)
-        return Summary("a log", figures, traffic, timed.requests, lines=_lines(diagnosis))
+        phases = {Phase.PREFILL: timed.prefill_s, Phase.DECODE: timed.decode_s}
+        lines = {(phase.value, State.COMPUTING.value): s for phase, s in phases.items() if s}
+        return Summary("a log", figures, traffic, timed.requests, lines=lines)
     reports = max(log.every_reports().values(), key=lambda one: one.busy, default=None)
     if not reports or reports.busy < _ENOUGH_REPORTS:
         return Summary("a log", {}, Traffic())

@@ -2,23 +2,48 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE
+from stallscope.diagnosis.saved.parts import Part
+from stallscope.diagnosis.saved.servers import SavedServer
 from stallscope.diagnosis.verdict import UnexplainedLoss
 from stallscope.engines.engine import Signal
-from stallscope.run.startup import LogFacts
 from stallscope.signals.pages.pairing import Span, have_start_times
 from stallscope.signals.pages.window import Window, shows_a_queue
 from stallscope.timeline.budget import Phase
 from stallscope.timeline.counters.phases import finished
 from stallscope.timeline.sources.counters import CounterTimeline
-from stallscope.units import duration
+from stallscope.timeline.sources.logs import LogTimeline
+from stallscope.timeline.state import State
+from stallscope.units import counted, duration
 
 _WATCH = "run `stallscope watch URL` on the server's host"
 _DEFERRED = "for a KV transfer, a grammar or a LoRA adapter, not for a slot"
 _MANY_OPEN = 0.25
-_OFTEN = 0.1
 # Time outside includes the wait for the step under way, which a healthy server has too.
 _MUCH_OUTSIDE = 0.25
+
+
+def warnings_of(server: SavedServer) -> Iterator[str]:
+    if server.window:
+        yield from window_warnings(server.window)
+    if not (log := server.log):
+        return
+    if log.facts.every_reports() and not log.reports:
+        yield "This run has only the sums of its log's reports; explain the log again for findings."
+    if log.facts.preemptions and not log.reports:
+        yield f"The log shows {counted(log.facts.preemptions, 'preemption')} for lack of KV cache."
+    if compiles := log.facts.compiles_while_serving:
+        yield (
+            f"The log shows {counted(compiles, 'kernel compile')} after the start, but not what "
+            "that cost."
+        )
+    if log.deployment.host_share and not (log.requests.rows or log.reports):
+        yield (
+            f"{log.deployment.host_share:.0%} of the weights are not on the GPU, but the log times "
+            "no request. Add the lines of a slow one."
+        )
 
 
 def window_warnings(window: Window) -> Iterator[str]:
@@ -46,7 +71,10 @@ def window_warnings(window: Window) -> Iterator[str]:
     if len(last.models) > 1:
         yield "The page has several models, and their figures were added up."
     running, waiting = window.levels(Signal.RUNNING), window.levels(Signal.WAITING)
-    if (open_requests := sum(running + waiting)) > _MANY_OPEN * finished(window) > 0:
+    # Those on the pages between ended within the window.
+    pages = len(running) / max(len(window.engines), 1)
+    open_requests = sum(running + waiting) * min(2 / pages, 1)
+    if open_requests > _MANY_OPEN * finished(window) > 0:
         yield (
             f"{open_requests:,.0f} request(s) were under way when a page was saved, and only "
             f"{finished(window):,.0f} finished, so the figures are rough. Save them further apart."
@@ -62,35 +90,29 @@ def window_warnings(window: Window) -> Iterator[str]:
         yield f"{seen} The figures do not hold their wait yet; save another page later."
 
 
-def log_warnings(log: LogFacts) -> Iterator[str]:
-    """Signs of trouble with no time attached, which are therefore no findings."""
-    for engine, reports in log.every_reports().items():
-        of = f" of engine {engine}" if engine else ""
-        if reports.queued >= max(_OFTEN * reports.busy, 1):
-            yield (
-                f"In {reports.queued:,} of the log's {reports.busy:,} reports{of} under load, up "
-                f"to {reports.waiting.max:,.0f} request(s) were waiting; in "
-                f"{reports.queued_on_full_kv:,} of those the KV cache was 90% full or more."
-            )
-        if reports.deferred.mean >= max(_OFTEN * reports.running.mean, 1e-9):
-            yield (
-                f"In the log's reports{of}, up to {reports.deferred.max:,.0f} request(s) were "
-                f"waiting {_DEFERRED}."
-            )
-    if log.preemptions:
-        yield f"The log shows {log.preemptions:,} preemption(s) for lack of KV cache."
-    if log.compiles_while_serving:
-        yield (
-            f"The log shows {log.compiles_while_serving:,} kernel compile(s) after the start, but "
-            "not what they cost."
-        )
-
-
-def unexplained_losses(timelines: Sequence[CounterTimeline]) -> list[UnexplainedLoss]:
+def unexplained_losses(parts: Sequence[Part]) -> list[UnexplainedLoss]:
     """The largest first."""
-    total_s = sum(timeline.total_s for timeline in timelines)
-    losses = [loss for timeline in timelines for loss in _losses(timeline, total_s)]
+    total_s, losses = sum(part.timeline.total_s for part in parts), list[UnexplainedLoss]()
+    for part in parts:
+        if isinstance(part.timeline, CounterTimeline):
+            losses += _losses(part.timeline, total_s)
+        else:
+            losses += _logged_losses(part.timeline, part.title, total_s)
     return sorted(losses, key=lambda loss: -loss.share)
+
+
+def _logged_losses(
+    timeline: LogTimeline, title: str | None, total_s: float
+) -> Iterator[UnexplainedLoss]:
+    stuck = timeline.ledger.lines.get((Phase.RUNNING, State.UNEXPLAINED), 0)
+    lost_s = float(timeline.lost_s(State.UNEXPLAINED).sum())
+    if lost_s >= NOTICEABLE_SHARE * timeline.total_s:
+        what = f"was a wait with slots and KV cache free, as one {_DEFERRED}"
+        if np.any(stuck):
+            what = "passed while requests were running and the engine made no token"
+        share, on = lost_s / total_s, f" on {title}" if title else ""
+        sentence = f"{lost_s / timeline.total_s:.0%} of request time{on} {what}."
+        yield UnexplainedLoss(sentence, share, share)
 
 
 def _losses(timeline: CounterTimeline, total_s: float) -> Iterator[UnexplainedLoss]:
@@ -124,17 +146,17 @@ def _losses(timeline: CounterTimeline, total_s: float) -> Iterator[UnexplainedLo
         yield from loss(split.phases.get(Phase.OUTSIDE, 0), _MUCH_OUTSIDE, what, waited=False)
 
 
-def not_seen(
-    window: Window | None, log: LogFacts | None, timelines: Sequence[CounterTimeline]
-) -> Iterator[str]:
-    if not window:
-        yield "queue and stalls: a log does not time them; add two saved /metrics pages"
-    elif len(window.pages) > 1 and not have_start_times(*window.pages):
+def not_seen(servers: Sequence[SavedServer], parts: Sequence[Part]) -> Iterator[str]:
+    windows, logs = [s.window for s in servers if s.window], [s.log for s in servers if s.log]
+    timelines = [part.timeline for part in parts if isinstance(part.timeline, CounterTimeline)]
+    if not windows:
+        yield "short waits and stalls: only /metrics pages time each of them; add two saved pages"
+    if any(len(one.pages) > 1 and not have_start_times(*one.pages) for one in windows):
         yield (
             "restarts: the pages do not say when their server started, so a restart or another "
             "replica shows only if a counter fell; save both from one server, past any gateway"
         )
-    if log and log.reports_disabled and not window:
+    if any(log.facts.reports_disabled for log in logs) and not windows:
         yield "running and waiting requests: with several API servers the engine logs no reports"
     if any(Phase.QUEUE not in timeline.split.phases for timeline in timelines):
         yield f"queue: the pages do not time it, so the budget leaves it out; {_WATCH}"
@@ -149,8 +171,8 @@ def not_seen(
         )
     yield (
         "host and GPU: what slows every step alike, such as a CPU quota, a busy neighbour or heavy "
-        f"sampling, counts as computing; {_WATCH}"
+        f"sampling, is not named, and unless it is large counts as computing; {_WATCH}"
     )
     yield "client, network and proxy: the engine does not time them; run `stallscope diagnose URL`"
-    if log is None:
+    if not logs:
         yield "start-up and settings: no log was given; add the server's log"

@@ -30,9 +30,13 @@ def open_log(path: Path) -> AbstractContextManager[InputFile]:
 
 
 def lines_of(path: Path) -> Iterator[str]:
-    """Drops colours and empty lines, and truncates very long lines."""
     with open_log(path) as file:
-        yield from map(_plain, _beginnings(file.text(), path))
+        yield from lines_in(file)
+
+
+def lines_in(file: InputFile) -> Iterator[str]:
+    """Drops colours and empty lines, and truncates very long lines."""
+    return map(_plain, _beginnings(file.text(), file.path))
 
 
 def _beginnings(text: io.TextIOBase, path: Path) -> Iterator[str]:

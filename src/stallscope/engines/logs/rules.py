@@ -31,7 +31,8 @@ class Rule:
     """`begins` says, from the state so far, whether the message is the first of a new start-up.
 
     A message that `may_begin` belongs to a new start-up only if that one's first message follows
-    it. A message that other programs write too is not `distinctive`.
+    it. A message that other programs write too is not `distinctive`. One that is not `timed`
+    says nothing of when the start-up began.
     """
 
     message: re.Pattern[str]
@@ -39,15 +40,22 @@ class Rule:
     begins: Callable[[Start], bool] | None
     may_begin: bool
     distinctive: bool
+    timed: bool = True
 
 
 @dataclass(frozen=True)
 class LogFormat:
-    """`split` gives None for a line that is not the engine's. `finish` computes the phases."""
+    """`split` gives None for a line that is not the engine's. `finish` computes the phases.
+
+    `headless` finds the messages that are told even behind another logger's format, or none. A
+    format that `holds` another has that one's lines among its own.
+    """
 
     engine: str
     split: Callable[[str], Line | None]
     finish: Callable[[Start], None]
+    headless: re.Pattern[str] | None = None
+    holds: str | None = None
     rules: list[Rule] = field(default_factory=list)
 
     def on(
@@ -56,16 +64,21 @@ class LogFormat:
         begins: Callable[[Start], bool] | None = None,
         may_begin: bool = False,
         distinctive: bool = True,
+        timed: bool = True,
     ) -> Callable[[Handler], Handler]:
         """Only the start of a message counts, so that a logged prompt is not taken for one."""
 
         def register(handle: Handler) -> Handler:
             self.rules.extend(
-                Rule(pattern(w), handle, begins, may_begin, distinctive) for w in wordings
+                Rule(pattern(w), handle, begins, may_begin, distinctive, timed) for w in wordings
             )
             return handle
 
         return register
+
+    def states(self, *wordings: str) -> Callable[[Handler], Handler]:
+        """For a message that only describes the server."""
+        return self.on(*wordings, distinctive=False, timed=False)
 
     def marks(self, message: str, name: str, *, distinctive: bool = True) -> None:
         self.on(message, distinctive=distinctive)(lambda start, found: start.mark(name))
@@ -91,9 +104,14 @@ class LogFormat:
         self.on(*crashed)(lambda start, found: start.end(crashed=True))
 
 
+def note_count(start: Start, name: str, digits: str) -> None:
+    if digits.isdecimal() and 0 < int(digits) < 2**31:
+        start.deployed[name] = int(digits)
+
+
 def has_begun(start: Start) -> bool:
     return start.opened or has_served(start) or "crashed" in start.facts
 
 
 def has_served(start: Start) -> bool:
-    return start.answering or start.tally.has_served
+    return start.answering or start.tally.has_served or start.slots.has_timed

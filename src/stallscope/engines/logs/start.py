@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from stallscope.engines.logs.slots import Slots
 from stallscope.engines.logs.tally import Tally
 from stallscope.run.startup import LogFacts, Phase, Setting
 
@@ -18,7 +19,8 @@ class Line(NamedTuple):
     """`stamp_s` is the time of day, or with `since_launch` the process's age.
 
     Dates are not used, since some engines leave out the year. `engine` is the number of the
-    data-parallel engine that the writing process belongs to, if the line says.
+    data-parallel engine that the writing process belongs to, and `origin` the source file that
+    wrote it, if the line says.
     """
 
     message: str
@@ -26,6 +28,7 @@ class Line(NamedTuple):
     since_launch: bool = False
     writer: str = ""
     engine: str = ""
+    origin: str = ""
 
 
 @dataclass
@@ -42,7 +45,13 @@ class Start:
     settings: dict[str, Setting] = field(default_factory=dict)
     # Fields of LogFacts.
     facts: dict[str, Any] = field(default_factory=dict)
+    # Fields of Deployment, and what a format keeps from one line to a later one.
+    deployed: dict[str, Any] = field(default_factory=dict)
+    noted: dict[str, Any] = field(default_factory=dict)
+    # What holds for every start in the log, such as its devices. The starts share it.
+    machine: dict[str, Any] = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
+    slots: Slots = field(default_factory=Slots)
     _stamp_s: float = 0.0
     _since_launch: bool = False
     _amounts: set[tuple[str, str, str, float]] = field(default_factory=set)
@@ -102,6 +111,13 @@ class Start:
         if len(self._reporting_ranks) < _MAX_DURATIONS:
             self._reporting_ranks.setdefault(key, writer)
         return self._reporting_ranks.get(key) == writer
+
+    def since(self, subject: str) -> float | None:
+        """Seconds since it was last asked about that subject, if both lines have times."""
+        last_s = self.noted.get(subject)
+        if len(self.noted) < _MAX_DURATIONS:
+            self.noted[subject] = self.now_s
+        return None if last_s is None or self.now_s is None else max(self.now_s - last_s, 0)
 
     def phase(self, phase: Phase, seconds: float | None) -> None:
         if seconds is not None:

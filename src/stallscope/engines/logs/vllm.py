@@ -5,10 +5,20 @@ read, of 0.8, 0.10, 0.12, 0.18, 0.26, 0.30 and 0.36; a pattern that names none i
 """
 
 from stallscope.engines.attention import OTHER, attention_backend
-from stallscope.engines.logs.rules import GIB, Found, LogFormat, has_begun, has_served, pattern
+from stallscope.engines.logs import kernels
+from stallscope.engines.logs.deployment import note_device, note_experts
+from stallscope.engines.logs.rules import (
+    GIB,
+    Found,
+    LogFormat,
+    has_begun,
+    has_served,
+    note_count,
+    pattern,
+)
 from stallscope.engines.logs.start import Start
-from stallscope.engines.logs.tally import Report
 from stallscope.engines.logs.vllm_lines import split
+from stallscope.run.served import Report
 from stallscope.run.startup import Phase
 
 _MODES = "(NONE|PIECEWISE|FULL_DECODE_ONLY|FULL_AND_PIECEWISE|FULL)"
@@ -42,10 +52,17 @@ _ATTENTION_NAMES = {
 # A table. The JSON formatter keeps it in one message.
 _ATTENTION_ROW = pattern(r" {1,9}attention +\| +\d+ \| (\w{1,40})")
 # The rest of a report. The device's name is GPU until 0.26, and V0 adds the swap space after it.
-_KV = pattern(r" KV cache us(?:age|ed): <N>%")
+_KV = pattern(r"(\w{0,9}) KV cache us(?:age|ed): <N>%")
 _DEFERRED = pattern(r"Deferred: <I>")  # from 0.26
+_SWAPPED = pattern(r"Swapped: <I>")
 _PREEMPTIONS = pattern(r"Preemptions: <I>")  # from 0.12
 _HITS = pattern(r", Prefix cache hit rate: <N>%")
+_MODEL = pattern(r"(?:with config: model=|'model': |[( ]model=)'([^']{1,999})'")
+_VERSION = pattern(r"\(v(\d[\w.+]{0,40})\)")
+_PLATFORM = pattern(r"(?:detected platform |device_config=|^)(cuda|rocm|xpu|cpu)\b")
+_SLOTS = pattern(r"\bmax_num_seqs(?:': |=)<I>")
+_OFFLOADED = pattern(r"\bcpu_offload_gb(?:': |=)<N>")
+_QUANTISATION = pattern(r" quantization=(\w{1,40})")
 _NETWORK_FILESYSTEM = pattern(r"NFS|LUSTRE|CIFS|SMB|CEPH|GPFS|BEEGFS|WEKA|9P|FUSE\.")
 
 
@@ -66,9 +83,19 @@ def _finish(start: Start) -> None:
     start.facts.update(
         weight_bytes=weight_bytes, weight_read_s=read_s, tracing_s=start.most("tracing")
     )
+    if rank_gib := start.noted.get("held_gib"):
+        start.deployed["weight_bytes"] = rank_gib * start.noted.get("stages", 1) * GIB
+    kernels.finish(start)
 
 
-LOG = LogFormat("vllm", split, _finish)
+LOG = LogFormat("vllm", split, _finish, pattern(r"(?:Engine \d+: )?Avg prompt t(?:hrough)?put: "))
+kernels.add_rules(LOG)
+
+
+def _note_platform(start: Start, text: str) -> None:
+    """ROCm calls its device `cuda` too."""
+    if (found := _PLATFORM.search(text)) and start.machine.get("platform") != "rocm":
+        start.machine["platform"] = found[1]
 
 
 @LOG.on(
@@ -79,6 +106,7 @@ LOG = LogFormat("vllm", split, _finish)
 )
 def _importing(start: Start, found: Found) -> None:
     """These come before the arguments, and again from each process that is spawned."""
+    _note_platform(start, found.string)
 
 
 @LOG.on(
@@ -88,6 +116,13 @@ def _importing(start: Start, found: Found) -> None:
 )
 def _arguments(start: Start, found: Found) -> None:
     start.opened, text = True, found.string
+    start.noted["arguments"] = text
+    if model := _MODEL.search(text):
+        start.noted["model"] = model[1]
+    if slots := _SLOTS.search(text):
+        note_count(start, "slots", slots[1])
+    if offloaded := _OFFLOADED.search(text):
+        start.noted["offloaded_gib"] = float(offloaded[1])
     if asked := ("none" if _NO_COMPILE.search(text) else _graph_mode(text)):
         start.asked["cuda_graphs"] = asked
     if backend := _BACKEND.search(text):
@@ -105,6 +140,15 @@ def _configuration(start: Start, found: Found) -> None:
     start.mark("engine")
     if ranks := _RANKS.search(text):
         start.add("ranks", int(ranks[1]) * int(ranks[2]))
+        note_count(start, "tensor_parallel", ranks[1])
+        start.noted["stages"] = int(ranks[2]) or 1
+    _note_platform(start, text)
+    if version := _VERSION.search(text, 0, 99):
+        start.machine["version"] = version[1]
+    for name, named in (("model", _MODEL), ("quantisation", _QUANTISATION)):
+        if value := named.search(text):
+            start.noted[name] = value[1]
+    start.noted["eager"] = "enforce_eager=True" in text
     if "load_format=dummy" in text or "load_format=LoadFormat.DUMMY" in text:
         start.facts["weight_source"] = "random"
     if "enable_prefix_caching=" in text:
@@ -157,6 +201,7 @@ def _eager(start: Start, found: Found) -> None:
 @LOG.on(r"Graph capturing finished in <N> secs")
 def _captured(start: Start, found: Found) -> None:
     start.add("capture", float(found[1]))
+    start.machine.setdefault("platform", "gpu")
     # Early releases do not print the mode.
     if "cuda_graphs" not in start.settings and float(found[1]):
         start.uses("cuda_graphs", "on")
@@ -206,6 +251,7 @@ def _backend(name: str) -> str:
 
 def _set_attention_backend(start: Start, backend: str) -> None:
     asked = start.asked.get("attention_backend", backend)
+    _note_platform(start, start.line.origin.rpartition("/")[2])
     differs = OTHER not in (asked, backend) and not asked.startswith(backend)
     start.uses("attention_backend", backend, fell_back=differs)
 
@@ -213,7 +259,7 @@ def _set_attention_backend(start: Start, backend: str) -> None:
 @LOG.on(r"Total CPU offloaded parameters: <N>")  # from 0.18
 def _offloaded(start: Start, found: Found) -> None:
     if gib := float(found[1]):
-        start.uses("weights_on_cpu", f"{gib:g} GiB", slow=True)
+        start.noted["offloaded_gib"] = gib
 
 
 @LOG.on(r"(VLLM_TRACE_FUNCTION|TORCH_COMPILE_DISABLE) is (?:enabled|set)")
@@ -232,8 +278,16 @@ def _files(start: Start, found: Found) -> None:
 
 @LOG.on(r"Model loading took <N> Gi?B (?:memory )?and <N> seconds")
 def _loaded(start: Start, found: Found) -> None:
+    _held(start, found)
     start.add("held", float(found[1]))
     start.add("load", float(found[2]))
+
+
+@LOG.states(r"(?:Loading model weights|Model loading) took <N> Gi?B")  # to 0.7
+def _held(start: Start, found: Found) -> None:
+    """A server on a CPU says so in the lines around this one."""
+    start.machine.setdefault("platform", "gpu")
+    start.noted["held_gib"] = max(start.noted.get("held_gib", 0), float(found[1]))
 
 
 @LOG.on(
@@ -262,7 +316,7 @@ def _initialised(start: Start, found: Found) -> None:
 # The groups are the engine, its rates of prompt and output tokens, and its running and waiting.
 @LOG.on(
     r"(?:Engine <I>: |\d+ Engines Aggregated: )?Avg prompt throughput: <N> tokens/s, "
-    r"Avg generation throughput: <N> tokens/s, Running: <I> reqs, "
+    r"Avg generation throughput: <N> tokens/s, (?:.{1,80}?, )??Running: <I> reqs, "
     r"(?:Waiting|Swapped: \d+ reqs, Pending): <I> reqs",  # Swapped: the V0 engine, to 0.10
     r"()Avg prompt tput: <N> toks/s, Avg generation tput: <N> toks/s, Reqs Running: <I>, "
     r"Waiting: <I>",  # the Rust front end
@@ -270,20 +324,26 @@ def _initialised(start: Start, found: Found) -> None:
 def _report(start: Start, found: Found) -> None:
     text, tally = found.string, start.tally
     engine = str(int(found[1])) if found[1] else ""
+    if preemptions := _PREEMPTIONS.search(text):
+        tally.preempted(engine, int(preemptions[1]))
     if kv := _KV.search(text):
         # The line's Waiting count includes the deferred requests.
         deferred = int(some[1]) if (some := _DEFERRED.search(text)) else 0
+        swapped = int(some[1]) if (some := _SWAPPED.search(text)) else 0
         report = Report(
             running=int(found[4]),
-            waiting=max(int(found[5]) - deferred, 0),
+            waiting=max(int(found[5]) - deferred, 0) + swapped,
             deferred=deferred,
-            kv_usage=float(kv[1]) / 100,
+            kv_usage=round(float(kv[2]) / 100, 6),
             output_tokens_per_s=float(found[3]),
             prompt_tokens_per_s=float(found[2]),
+            seconds=start.since(f"report {engine}") or 0,
+            preemptions=swapped,
         )
+        tally.by_clock = True
         tally.report(engine, report)
-    if preemptions := _PREEMPTIONS.search(text):
-        tally.preemptions += int(preemptions[1])
+        if kv[1] != "GPU":
+            _note_platform(start, kv[1].lower())
     if hits := _HITS.search(text):
         tally.prefix_hit_share = float(hits[1]) / 100
 
@@ -291,7 +351,7 @@ def _report(start: Start, found: Found) -> None:
 # V0 logs every fiftieth.
 @LOG.on(r"Sequence group .{1,400}total_num_cumulative_preemption=<I>")  # to 0.10
 def _preempted(start: Start, found: Found) -> None:
-    start.tally.preemptions = max(start.tally.preemptions, int(found[1]))
+    start.tally.preempted("", max(int(found[1]) - start.tally.preemptions, 0))
 
 
 @LOG.on(r"[\w ]{1,30} JIT compilation during inference")  # from 0.26
@@ -306,6 +366,40 @@ def _late_compile(start: Start, found: Found) -> None:
 )
 def _aborted(start: Start, found: Found) -> None:
     start.tally.aborted += 1
+
+
+@LOG.states(r"vLLM API server version (\d[\w.+]{0,40})", r".{0,40}█ +version (\d[\w.+]{0,40})")
+def _version(start: Start, found: Found) -> None:
+    start.machine["version"] = found[1]
+
+
+@LOG.states(r"\w{3} KV cache size: ([\d,]{1,15}) tokens")
+def _cache_tokens(start: Start, found: Found) -> None:
+    note_count(start, "kv_tokens", found[1].replace(",", ""))
+
+
+@LOG.states(r"Available KV cache memory: <N> GiB")
+def _cache_bytes(start: Start, found: Found) -> None:
+    start.deployed["kv_bytes"] = float(found[1]) * GIB
+
+
+@LOG.states(
+    r"Free memory on device \([\d.]{1,9}/<N> GiB",
+    r".{0,99}total_gpu_memory(?:=| \()<N>GiB",  # the V0 engine
+)
+def _device_memory(start: Start, found: Found) -> None:
+    start.deployed["device_memory_bytes"] = float(found[1]) * GIB
+
+
+@LOG.states(r"SpecDecoding metrics: .{0,200}?Accepted: <I> tokens, Drafted: <I> tokens")
+def _drafts(start: Start, found: Found) -> None:
+    start.tally.tokens.update(accepted=int(found[1]), drafted=int(found[2]))
+
+
+@LOG.states(r"Resolved architecture: (\w{1,80})", r"(?:Using|Falling|\[)(.{0,400})")
+def _model_and_kernels(start: Start, found: Found) -> None:
+    note_experts(start, found[1])
+    note_device(start, found.string)
 
 
 # From 0.12.

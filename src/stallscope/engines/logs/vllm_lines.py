@@ -6,8 +6,10 @@ from stallscope.engines.logs.rules import PREFIX_CHARS, TIME_OF_DAY, pattern, se
 from stallscope.engines.logs.start import Line
 from stallscope.engines.replies import decoded
 
+# Markdown turns the underscores of `__init__.py` into stars.
 _HEAD = pattern(
-    rf"(?:INFO|WARN(?:ING)?|ERROR|CRITICAL|DEBUG) \d\d-\d\d {TIME_OF_DAY} \[?[\w./-]{{1,99}}:\d+\] "
+    rf"(?:INFO|WARN(?:ING)?|ERROR|CRITICAL|DEBUG) +(?:(?:\d{{4}}-)?\d\d-\d\d {TIME_OF_DAY} \[?|\[)"
+    r"(?P<origin>[\w./*-]{1,99}):\d+\] "
 )
 _TIME = pattern(TIME_OF_DAY)
 _PID = pattern(r"pid=\d{1,9}")
@@ -28,7 +30,8 @@ def split(text: str) -> Line | None:
         return line
     if not (head := _HEAD.search(text, 0, PREFIX_CHARS)):
         return None
-    return _line(text[head.end() :], seconds_of_day(head), text[: head.start()])
+    stamp_s = seconds_of_day(head) if head["h"] else None
+    return _line(text[head.end() :], stamp_s, text[: head.start()], head["origin"])
 
 
 def _of_record(text: str) -> Line | None:
@@ -39,11 +42,12 @@ def _of_record(text: str) -> Line | None:
     return _line(record.message, seconds_of_day(stamp) if stamp else None, process)
 
 
-def _line(message: str, stamp_s: float | None, process: str) -> Line:
+def _line(message: str, stamp_s: float | None, process: str, origin: str = "") -> Line:
     tag, engine = _TAG.match(message), _ENGINE.search(process)
     return Line(
         message[tag.end() :] if tag else message,
         stamp_s,
         writer="".join(_PID.findall(process)),
         engine=engine[1] if engine else "",
+        origin=origin,
     )

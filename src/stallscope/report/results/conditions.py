@@ -13,8 +13,7 @@ def section(manifest: Manifest | SavedManifest | None, versions: Mapping[str, st
     if isinstance(manifest, Manifest):
         facts += _of_a_load(manifest)
     elif manifest:
-        files = (*(page.file for page in manifest.pages), manifest.log_file)
-        facts.append(("Files", ", ".join(filter(None, files))))
+        facts.append(("Files", ", ".join(manifest.files)))
     facts.append(("Recorded with", _pairs(versions)))
     facts.append(("Analysed with", f"stallscope {__version__}"))
     known = [(name, text) for name, text in facts if text]

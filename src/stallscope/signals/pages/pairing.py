@@ -37,7 +37,7 @@ def pair(first: Page, second: Page) -> tuple[Span, tuple[Page, ...]]:
     other_marks = any(second.marks.get(name, mark) != mark for name, mark in first.marks.items())
     if (fell and rose) or other_marks:
         return Span.SINCE_RESTART, (first if _saved_after(first, second) else second,)
-    if not (fell or (not rose and _size(second) < _size(first))):
+    if not (fell or (not rose and size(second) < size(first))):
         later, earlier = second, first
     else:
         later, earlier = first, second
@@ -75,7 +75,7 @@ def _saved_after(page: Page, other: Page) -> bool:
     return page.saved_s - other.saved_s > _COPIED_TOGETHER_S
 
 
-def _size(page: Page) -> float:
+def size(page: Page) -> float:
     return sum(counters(page.values).values())
 
 

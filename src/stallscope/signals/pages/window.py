@@ -1,4 +1,4 @@
-"""From one or two pages to what the counters gained."""
+"""From the pages of one server to what the counters gained."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from stallscope.engines.engine import Signal
 from stallscope.run.saved import Page
 from stallscope.signals.counters import Counters
-from stallscope.signals.pages.pairing import Span, counters, pair
+from stallscope.signals.pages.pairing import Span, counters, pair, size
 
 # An engine lists these only from their first event on.
 _LAZY = {
@@ -42,16 +42,23 @@ class Window(Counters):
 
 
 def open_window(given: Sequence[Page]) -> Window:
+    """More than two pages must be of one run. Those between give only their gauges."""
+    between: list[Page] = []
+    if len(given) > 2:
+        first, *between, last = sorted(given, key=size)
+        given = first, last
     span, pages = pair(*given) if len(given) > 1 else (Span.SINCE_START, tuple(given))
     engines = {}
     for name in pages[-1].engines:
         if all(name in page.engines for page in pages):
             own = tuple(page.engines[name] for page in pages)
-            engines[name] = Window(span, pages, _gains(own)[0], own)
+            more = (page.engines[name] for page in between if name in page.engines)
+            engines[name] = Window(span, pages, _gains(own)[0], (*own, *more))
     whole = tuple(page.values for page in pages)
     gains, dropped = _gains(whole)
     moments = tuple(values for engine in engines.values() for values in engine.moments)
-    return Window(span, pages, gains, moments or whole, dropped, engines)
+    moments = moments or (*whole, *(page.values for page in between))
+    return Window(span, pages, gains, moments, dropped, engines)
 
 
 def _gains(pages: Sequence[Mapping[str, float]]) -> tuple[dict[str, float], tuple[str, ...]]:

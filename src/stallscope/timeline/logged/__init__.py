@@ -1,0 +1,1 @@
+"""Request time by state, from the lines of a log or the means of a benchmark."""
