@@ -3,7 +3,8 @@
 Usage, in vLLM's Python on a Hopper GPU: decode.py STEP...
 
     check     every variant at every batch size, on awkward weights and routing, in several shapes
-    time      gpt-oss-20b's layer; `time:128:1472` is for those experts and that inner width
+    time      gpt-oss-20b's layer; `time:128:1472` is for those experts and that inner width,
+              and `time:32:2880:marlin` adds Marlin
     dense     the dense kernel at every batch size, in both models' shapes on 1 to 8 GPUs
     reload    graphs of the kernel and of a second layout, after their weights have been replaced
     sanitize  a few launches on small weights, to be run under compute-sanitizer
@@ -13,6 +14,7 @@ import gc
 import itertools
 import statistics
 import sys
+from functools import partial
 from unittest.mock import MagicMock, patch
 
 import torch
@@ -29,6 +31,7 @@ from stallscope.tuning.families.ogs import layer as ogs
 from stallscope.tuning.families.ogs.layouts import Copies
 from stallscope.tuning.layer_timing import gain_of
 from stallscope.tuning.reloads import Reloads
+from stallscope.tuning.worker.graphs import alternate
 from stallscope.tuning.worker.inputs import TIMES_DEFAULT, Batch, distance, reference
 from stallscope.tuning.worker.opening import open_bench
 from stallscope.tuning.worker.protocol import Compare, Compile, Open
@@ -176,7 +179,20 @@ def sanitize():
                 print(distance(layer.run(batch.x, batch.logits, config), reference(layer, batch)))
 
 
-def time(experts=32, inner=2880):
+def time_marlin(bench, marlins, tokens):
+    """Its rounds and the default's, on the batches of `Compare`."""
+    from marlin_layer import padded
+
+    batches, width = bench._batches(2, tokens), next(iter(marlins.values())).hidden
+    calls = [partial(marlins[layer], padded(b.x, width), b.logits) for layer, b in batches]
+    with torch.device("cuda"):
+        expected = reference(*batches[0])
+    assert distance(calls[0]()[:, : expected.shape[1]], expected) < 0.02
+    defaults = [partial(bench._run, *one, {}) for one in batches]
+    return alternate([bench._graphs.capture(own) for own in (calls, defaults)])
+
+
+def time(experts=32, inner=2880, *others):
     shape = Shape(int(experts), 4, 2880, int(inner), "mxfp4")
     bench, opened = open_bench(Open("matmul_ogs", shape))
     sizes, configs = (1, 2, 4, 8, 16, 32), list(knobs.variants(shape, SHARED_BYTES))
@@ -185,16 +201,28 @@ def time(experts=32, inner=2880):
     for tokens in sizes:
         default_us, *rounds = bench.answer(Compare(tokens, [{}, *configs]))
         us, config = min(zip(rounds, configs, strict=True), key=lambda one: sum(one[0]))
-        gain = gain_of(LayerTiming(tokens, config, tuple(us), tuple(default_us)))
         # Of the very batches that were timed.
         read = statistics.fmean(len(b.chosen.unique()) for _, b in bench._batches(2, tokens))
         floor_us = 1e6 * 3 * read * bench._matrix_bytes / bench._bytes_per_s
         print(
-            f"{tokens:2} tokens: {statistics.median(default_us):6.1f} to "
-            f"{statistics.median(us):6.1f} us, {gain.speedup:.2f}x ({gain.low:.2f} to "
-            f"{gain.high:.2f}), {floor_us / statistics.median(us):.0%} of a copy's bandwidth, "
-            f"with {spelled(config)}; all: {[round(statistics.median(one), 1) for one in rounds]}"
+            f"{gain_line(tokens, us, default_us)}, {floor_us / statistics.median(us):.0%} of a "
+            f"copy's bandwidth, with {spelled(config)}; "
+            f"all: {[round(statistics.median(one), 1) for one in rounds]}"
         )
+    if "marlin" in others:
+        from marlin_layer import MarlinLayer
+
+        marlins = {layer: MarlinLayer(layer) for layer in bench._layers}
+        for tokens in sizes:
+            print(f"{gain_line(tokens, *time_marlin(bench, marlins, tokens))}, with Marlin")
+
+
+def gain_line(tokens, us, default_us):
+    gain = gain_of(LayerTiming(tokens, {}, tuple(us), tuple(default_us)))
+    return (
+        f"{tokens:2} tokens: {statistics.median(default_us):6.1f} to {statistics.median(us):6.1f} "
+        f"us, {gain.speedup:.2f}x ({gain.low:.2f} to {gain.high:.2f})"
+    )
 
 
 if __name__ == "__main__":

@@ -49,7 +49,9 @@ def _load_spread_weights(loader, model, config):
     for name, parameter in model.named_parameters():
         values = parameter.data
         if values.dtype == torch.uint8:
-            values.random_(*(_SCALES if "scale" in name else (0, 256)), generator=draws)
+            own = _without_padding(name, values.zero_(), config.hf_config)
+            limits = _SCALES if "scale" in name else (0, 256)
+            own.copy_(own.new_empty(own.shape).random_(*limits, generator=draws))
         elif "norm" in name:
             values.fill_(1)
         elif "embed" in name:
@@ -59,6 +61,13 @@ def _load_spread_weights(loader, model, config):
         else:
             size = _LOGIT_SD if "lm_head" in name else 1
             values.normal_(0, size / values.shape[-1] ** 0.5, generator=draws)
+
+
+def _without_padding(name, values, config):
+    """Back ends pad the experts differently, and must all draw the same weights."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    rows, depth = (2 * inner, hidden) if "w13" in name else (hidden, inner)
+    return values[:, :rows, : depth // (32 if "scale" in name else 2)]
 
 
 def _force_tile(tile):
