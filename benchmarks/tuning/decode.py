@@ -174,7 +174,7 @@ def sanitize():
         for shape in (Shape(8, 4, 2880, 2880, "mxfp4"), Shape(40, 4, 2880, 384, "mxfp4")):
             layer = layer_of(shape, WEIGHTS["usual"][0])
             configs = knobs.variants(shape, SHARED_BYTES)
-            for config, tokens in zip(configs, (1, 5, 32, 9), strict=True):
+            for config, tokens in zip(configs, itertools.cycle((1, 5, 32, 9, 8))):
                 batch = batch_of(shape, tokens, "skewed")
                 print(distance(layer.run(batch.x, batch.logits, config), reference(layer, batch)))
 

@@ -103,7 +103,7 @@ def test_the_decode_kernel_wins_only_by_measurement_and_never_past_its_largest_b
     worker = WithKernel(lambda *_: near(block_k=256), noise=0.0001)
     table, *_ = tuned(worker, tokens=(1, 2, 32, 64))
     found = [(one.min_tokens, one.max_tokens, one.config.get("decode.stages")) for one in table]
-    assert found == [(1, 1, None), (2, 32, 4), (33, 64, None)]
+    assert found == [(1, 1, None), (2, 32, 3), (33, 64, None)]
 
 
 def test_a_win_inside_the_noise_is_no_win():

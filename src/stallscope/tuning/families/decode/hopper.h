@@ -74,7 +74,7 @@ __device__ inline u32 to_pair(float low, float high) {
   return pair;
 }
 
-// These two pass words between blocks that are running.
+// These pass words between blocks that are running.
 __device__ inline void publish(u32* to, u32 word) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
 }
@@ -85,15 +85,20 @@ __device__ inline uint2 peek(const u32* from) {
   return words;
 }
 
-// All blocks together add 2^31, so the last one flips the top bit, and nothing needs a reset.
+__device__ inline void peek_four(const u32* from, u32* words) {
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from) : "memory");
+}
+
+// As `__syncthreads`, for a block's first threads.
+template <int THREADS>
+__device__ inline void sync_threads() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
+// By one thread of each. Together they add 2^31, so the last one flips the top bit, and nothing needs a reset.
 __device__ inline void wait_for_all_blocks(u32* counter) {
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    u32 before, now;
-    const u32 share = blockIdx.x ? 1 : 0x80000000 - (gridDim.x - 1);
-    asm volatile("atom.add.release.gpu.global.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(share) : "memory");
-    do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
-    while (int(before ^ now) >= 0);
-  }
-  __syncthreads();
+  u32 before, now;
+  const u32 share = blockIdx.x ? 1 : 0x80000000 - (gridDim.x - 1);
+  asm volatile("atom.add.release.gpu.global.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(share) : "memory");
+  do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+  while (int(before ^ now) >= 0);
 }

@@ -17,7 +17,7 @@ NAME = "matmul_ogs_stallscope_decode"
 # The values, scales and bias of `up`, and then of `down`.
 Weights = dict[str, tuple[Any, Any, Tensor]]
 
-_EPILOGUE_WARPS = 4
+_MOST_EPILOGUE_WARPS = 4
 # Of a bulk copy.
 _ALIGNMENT = 16
 
@@ -69,15 +69,17 @@ class Kernel:
     def __init__(self, shape: Shape, warps: int, stages: int) -> None:
         self._shape, self._scratch = shape, _scratch_for(shape)
         sms = torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+        epilogue_warps = min(_MOST_EPILOGUE_WARPS, stages)
         constants = {
             "warps": warps,
-            "epilogue_warps": _EPILOGUE_WARPS,
+            "epilogue_warps": epilogue_warps,
             "stages": stages,
             "blocks": sms,
         }
         constants |= {n: getattr(shape, n) for n in ("experts", "per_token", "hidden", "inner")}
         source = source_for(constants, "routing.h", "layer.cu")
-        sizes = sms, warps + _EPILOGUE_WARPS, ring_bytes(shape, stages)
+        # One more warp clears the scratch memory.
+        sizes = sms, warps + epilogue_warps + 1, ring_bytes(shape, stages)
         self._function = Function(NAME, source, *sizes, cooperative=True)
 
     def __call__(

@@ -6,7 +6,7 @@ from stallscope.run.tuning import Config, Shape
 from stallscope.tuning.configs import for_part
 
 PART = "decode"
-KNOBS = {"warps": (12, 15), "stages": (4, 6)}
+KNOBS = {"warps": (12, 15), "stages": (3, 4, 6)}
 # The routing has a bit for each.
 MOST_TOKENS = 32
 

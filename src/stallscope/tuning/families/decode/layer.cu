@@ -4,7 +4,8 @@
 //
 // The tiles of all items are dealt out evenly, and flow through a ring in shared memory. WARPS warps
 // each multiply some chunks of a tile. An epilogue warp adds up their sums, and refills the stage.
-// The ring runs on from the up projection into the down, so memory works while the blocks meet.
+// The ring runs on from the up projection into the down, with no barrier between them: blocks pass
+// their results through scratch memory, inverted, so that zero means that a word has not come.
 
 struct Matrix {
   const u8 *values, *scales;
@@ -14,15 +15,17 @@ struct Matrix {
 
 struct Arguments {
   Matrix up, down;
-  const u16 *x, *logits;
+  const u32* x;
+  const u16* logits;
   const u8* padding;  // may be null
   u32* out;
-  u16* inner;    // [pair][INNER]
-  u32* results;  // [pair][HIDDEN], all zero between launches
+  u32* inner;    // [pair][INNER / 2]
+  u32* results;  // [pair][HIDDEN]
   u32* counter;
   int tokens;
 };
 
+// Without the warp that clears the scratch memory.
 constexpr int THREADS = 32 * (WARPS + EPILOGUE_WARPS);
 constexpr int DEEPEST = HIDDEN > INNER ? HIDDEN : INNER;
 constexpr float ALPHA = 1.702f, LIMIT = 7.f;
@@ -30,6 +33,7 @@ constexpr float ALPHA = 1.702f, LIMIT = 7.f;
 constexpr u32 INPUT_FACTOR = 0x5F805F80;
 constexpr float RESULT_FACTOR = 0x1p62f;
 
+static_assert(EPILOGUE_WARPS > 0, "the ring would never be refilled");
 static_assert(STAGES >= EPILOGUE_WARPS, "an epilogue warp could take an earlier round of a stage for its own");
 static_assert(HIDDEN % CHUNK == 0 && INNER % CHUNK == 0, "tiles are whole");
 
@@ -41,6 +45,10 @@ struct alignas(128) Stage {
 
 extern __shared__ Stage ring[];
 __shared__ Routing routing;
+__shared__ Barrier cleared;
+
+// Where a pair's row of `inner` has one of a tile's four words, so that a reader's words are adjacent.
+__device__ inline int inner_word(int tile, int word) { return tile / 8 * 32 + word * 8 + tile % 8; }
 
 // This block's tiles of one projection. Its turns in the ring count on from `first_turn`.
 template <bool UP>
@@ -102,24 +110,63 @@ __device__ inline void add_chunk(float4& total, uint4 values, u32 scales, const 
   }
 }
 
-// A warp keeps its chunks of an item's inputs in registers, and leaves its sums where its first chunk was.
+// A warp's chunks of an item's inputs, which it keeps in registers. A lane has words of one column.
 template <bool UP>
-__device__ inline void multiply(const Share<UP>& share, const u16* rows, int warp, int lane) {
-  constexpr int DEPTH = Share<UP>::DEPTH, CHUNKS = Share<UP>::CHUNKS, EACH = Share<UP>::EACH;
-  const auto has = [&](int i) { return (i + 1) * WARPS <= CHUNKS || warp + i * WARPS < CHUNKS; };
+struct Inputs {
+  static constexpr int EACH = Share<UP>::EACH;
+  u32 words[EACH][8];
+  int warp, lane;
+
+  __device__ Inputs(int warp, int lane) : warp(warp), lane(lane) {}
+  __device__ bool has(int i) const { return (i + 1) * WARPS <= Share<UP>::CHUNKS || warp + i * WARPS < Share<UP>::CHUNKS; }
+
+  // A negative row gives zeros.
+  __device__ void load(const u32* rows, int row) {
+    const u32* from = rows + row * (Share<UP>::DEPTH / 2) + warp * CHUNK / 2 + lane % 4;
+#pragma unroll
+    for (int i = 0; i < EACH; i++)
+#pragma unroll
+      for (int k = 0; k < 8; k++) words[i][k] = has(i) && row >= 0 ? from[i * WARPS * CHUNK / 2 + 4 * k] : 0;
+  }
+
+  __device__ void wait_for(const u32* inner, int pair) {
+    const u32* from = inner + pair * (INNER / 2) + inner_word(warp * 8, lane % 4);
+    u32 least;
+    do {
+#pragma unroll
+      for (int i = 0; i < EACH; i++)
+#pragma unroll
+        for (int k = 0; k < 8; k += 4)
+          if (has(i) && pair >= 0) peek_four(from + i * WARPS * CHUNK / 2 + k, words[i] + k);
+          else words[i][k] = words[i][k + 1] = words[i][k + 2] = words[i][k + 3] = ~0u;
+      least = ~0u;
+      change([&](u32 word) { return least = min(least, word), ~word; });
+    } while (__any_sync(ALL_LANES, !least));
+  }
+
+  template <class Function>
+  __device__ void change(Function changed) {
+#pragma unroll
+    for (int i = 0; i < EACH; i++)
+#pragma unroll
+      for (int k = 0; k < 8; k++) words[i][k] = changed(words[i][k]);
+  }
+};
+
+// A warp leaves its sums where its first chunk was.
+template <bool UP>
+__device__ inline void multiply(const Arguments& a, const Share<UP>& share, Inputs<UP> inputs) {
+  constexpr int DEPTH = Share<UP>::DEPTH, EACH = Share<UP>::EACH;
+  const int warp = inputs.warp, lane = inputs.lane;
   const u32 values = kept(value_offset(DEPTH, warp, lane)), scales = kept(scale_offset(warp, lane));
   u32 place = share.stage(0) * sizeof(Stage), parity = share.parity(0);
 #pragma unroll 1
   for (u32 n = 0; n < share.count;) {
     const int item = share.item(n), pair = routing.pairs[item * COLUMNS + lane / 4];
-    const u32 source = UP ? u32(pair) / PER_TOKEN : pair;
-    const u32* row = (const u32*)(rows + source * DEPTH + warp * CHUNK) + lane % 4;
-    u32 inputs[EACH][8];
-#pragma unroll
-    for (int i = 0; i < EACH; i++)
-#pragma unroll
-      for (int k = 0; k < 8; k++)
-        inputs[i][k] = multiply_pairs(has(i) && pair >= 0 ? row[i * WARPS * CHUNK / 2 + 4 * k] : 0, INPUT_FACTOR);
+    const bool loaded = UP && is_small(a.tokens);
+    if constexpr (!UP) inputs.wait_for(a.inner, pair);
+    else if (!loaded) inputs.load(a.x, pair < 0 ? pair : pair / PER_TOKEN);
+    if (!loaded || n == 0) inputs.change([](u32 word) { return multiply_pairs(word, INPUT_FACTOR); });
     const u32 end = kept(min(share.count, (item + 1) * Share<UP>::TILES - share.first));
 #pragma unroll 1
     for (; n < end; n++) {
@@ -128,10 +175,10 @@ __device__ inline void multiply(const Share<UP>& share, const u16* rows, int war
       stage.landed.wait(parity);
 #pragma unroll
       for (int i = 0; i < EACH; i++)
-        if (has(i))
+        if (inputs.has(i))
           add_chunk(total, *(uint4*)(stage.values + values + value_offset(DEPTH, i * WARPS, 0)),
-                    *(u32*)(stage.scales + scales + scale_offset(i * WARPS, 0)), inputs[i]);
-      if (has(0)) *(float4*)(stage.values + values) = total;
+                    *(u32*)(stage.scales + scales + scale_offset(i * WARPS, 0)), inputs.words[i]);
+      if (inputs.has(0)) *(float4*)(stage.values + values) = total;
       stage.multiplied.arrive();
       if ((place += sizeof(Stage)) == STAGES * sizeof(Stage)) place = 0, parity ^= 1;
     }
@@ -143,16 +190,16 @@ __device__ inline float swiglu(float gate, float linear) {
   return __fdividef(gate, 1.f + __expf(-ALPHA * gate)) * (fminf(fmaxf(linear, -LIMIT), LIMIT) + 1.f);
 }
 
-// A result is stored inverted, so that zero can mean that it has not come. No sum has all bits set.
+// Only a NaN has all bits set. `to_pair` gives none such.
 __device__ inline u32 encoded(float result) { return max(~__float_as_uint(result), 1u); }
 
-// A lane has rows `lane / 4` and eight below it, for two columns.
+// The epilogue warps take the ring's turns in order. A lane has rows `lane / 4` and eight below it, for two columns.
 template <bool UP>
-__device__ inline void epilogue(const Arguments& a, const Work& work, const Share<UP>& share, int first, int lane) {
+__device__ inline void epilogue(const Arguments& a, const Work& work, const Share<UP>& share, int own, int lane) {
   constexpr int DEPTH = Share<UP>::DEPTH, SUMS = Share<UP>::CHUNKS < WARPS ? Share<UP>::CHUNKS : WARPS;
   const int row = lane / 4;
 #pragma unroll 1
-  for (u32 n = first; n < share.count; n += EPILOGUE_WARPS) {
+  for (u32 n = (own + EPILOGUE_WARPS - share.first_turn % EPILOGUE_WARPS) % EPILOGUE_WARPS; n < share.count; n += EPILOGUE_WARPS) {
     Stage& stage = ring[share.stage(n)];
     const int tile = share.tile(n);
     float upper[2] = {}, lower[2] = {};
@@ -167,6 +214,7 @@ __device__ inline void epilogue(const Arguments& a, const Work& work, const Shar
     fence_copies();
     __syncwarp();
     if (lane == 0) work.fetch(a, share.first_turn + n + STAGES);
+    if (UP) cleared.wait(0);
 #pragma unroll
     for (int column = 0; column < 2; column++) {
       const int pair = routing.pairs[share.item(n) * COLUMNS + lane % 4 * 2 + column];
@@ -175,7 +223,8 @@ __device__ inline void epilogue(const Arguments& a, const Work& work, const Shar
         // Even rows are gates, and odd rows their linear halves.
         const float other = __shfl_xor_sync(ALL_LANES, row % 2 ? high : low, 4);
         const float value = swiglu(row % 2 ? other : high, row % 2 ? low : other);
-        if (pair >= 0) a.inner[pair * INNER + tile * 8 + row % 2 * 4 + row / 2] = to_pair(value, 0);
+        const u32 word = to_pair(value, __shfl_xor_sync(ALL_LANES, value, 8));
+        if (pair >= 0 && row % 4 < 2) publish(a.inner + pair * (INNER / 2) + inner_word(tile, row % 2 * 2 + row / 4), ~word);
       } else if (pair >= 0) {
         u32* to = a.results + pair * HIDDEN + tile * TILE_ROWS + row;
         publish(to, encoded(high)), publish(to + 8, encoded(low));
@@ -184,12 +233,12 @@ __device__ inline void epilogue(const Arguments& a, const Work& work, const Shar
   }
 }
 
-// Each result has one reader, which waits for it and clears it. The order of the sum is fixed.
+// Each result has one reader, which waits for it. The order of the sum is fixed.
 __device__ inline void sum_experts(const Arguments& a, int warp, int lane) {
 #pragma unroll 1
   for (int i = (warp * BLOCKS + blockIdx.x) * 32 + lane; i < a.tokens * HIDDEN / 2; i += BLOCKS * THREADS) {
     const int pair = i / (HIDDEN / 2) * PER_TOKEN;
-    u32* from = a.results + pair * HIDDEN + i % (HIDDEN / 2) * 2;
+    const u32* from = a.results + pair * HIDDEN + i % (HIDDEN / 2) * 2;
     float even = 0, odd = 0;
     if (routing.choice[pair] >= 0) {
       uint2 words[PER_TOKEN];
@@ -204,32 +253,63 @@ __device__ inline void sum_experts(const Arguments& a, int warp, int lane) {
       for (int rank = 0; rank < PER_TOKEN; rank++) {
         even += routing.gate[pair + rank] * __uint_as_float(~words[rank].x);
         odd += routing.gate[pair + rank] * __uint_as_float(~words[rank].y);
-        *(uint2*)(from + rank * HIDDEN) = {};
       }
     }
     a.out[i] = to_pair(even, odd);
   }
 }
 
-// Blocks wait for each other, so the launch must be cooperative.
-extern "C" __global__ __launch_bounds__(THREADS, 1) void matmul_ogs_stallscope_decode(const __grid_constant__ Arguments a) {
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  if (warp == WARPS && lane < STAGES) {
-    ring[lane].landed.init(1), ring[lane].multiplied.init(32 * WARPS);
-    fence_copies();
-  }
-  wait_for_previous_kernel();
-  if (const int first = threadIdx.x * 16; first < a.tokens * EXPERTS) prefetch(a.logits + first);
-  route<THREADS>(routing, a.tokens, a.logits, a.padding);
+__device__ inline void fill_ring(const Arguments& a, int warp, int lane) {
   const Work work;
   if (warp == WARPS && lane == 0)
 #pragma unroll 1
     for (int turn = 0; turn < STAGES; turn++) work.fetch(a, turn);
   __syncwarp();
-  if (warp < WARPS) multiply(work.up, a.x, warp, lane);
+}
+
+// By a warp of its own, while the others route and wait for their first tile.
+__device__ inline void clear_scratch(const Arguments& a, int lane) {
+  const auto clear = [&](u32* words, int count) {
+#pragma unroll 1
+    for (int i = blockIdx.x * 32 + lane; i < count / 4; i += BLOCKS * 32) ((uint4*)words)[i] = {};
+  };
+  clear(a.inner, a.tokens * PER_TOKEN * INNER / 2), clear(a.results, a.tokens * PER_TOKEN * HIDDEN);
+  __syncwarp();
+  if (lane == 0) wait_for_all_blocks(a.counter), cleared.arrive();
+}
+
+// Blocks wait for each other, so the launch must be cooperative.
+extern "C" __global__ __launch_bounds__(THREADS + 32, 1) void matmul_ogs_stallscope_decode(const __grid_constant__ Arguments a) {
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  if (warp == WARPS && lane < STAGES) {
+    ring[lane].landed.init(1), ring[lane].multiplied.init(32 * WARPS);
+    if (lane == 0) cleared.init(1);
+    fence_copies();
+  }
+  if (threadIdx.x < THREADS) reset<THREADS>(routing, a.tokens);
+  __syncthreads();
+  wait_for_previous_kernel();
+  if (warp == THREADS / 32) return clear_scratch(a, lane);
+
+  if (const int first = threadIdx.x * 16; first < a.tokens * EXPERTS) prefetch(a.logits + first);
+  // A load that follows the first tiles' copies would wait until they have all landed.
+  Inputs<true> x(warp, lane);
+  if (warp < WARPS && is_small(a.tokens)) x.load(a.x, lane / 4 < a.tokens ? lane / 4 : -1);
+#pragma unroll 1
+  for (int token = THREADS / 32 - 1 - warp; token < a.tokens; token += THREADS / 32)
+    choose(routing, token, a.logits, a.padding, lane);
+  sync_threads<THREADS>();
+  if (warp == WARPS) list_items(routing, lane);
+  sync_threads<THREADS>();
+  list_pairs<THREADS>(routing, a.tokens);
+  sync_threads<THREADS>();
+  fill_ring(a, warp, lane);
+
+  const Work work;
+  if (warp < WARPS) multiply(a, work.up, x);
   else epilogue(a, work, work.up, warp - WARPS, lane);
-  wait_for_all_blocks(a.counter);
-  if (warp < WARPS) multiply(work.down, a.inner, warp, lane);
+  cleared.wait(0);
+  if (warp < WARPS) multiply(a, work.down, Inputs<false>(warp, lane));
   else epilogue(a, work, work.down, warp - WARPS, lane);
   sum_experts(a, warp, lane);
 }

@@ -12,7 +12,7 @@ struct Routing {
   u32 tokens_of[EXPERTS];    // a bit for each
   short first_item[EXPERTS];
   short expert[MOST_PAIRS];          // of an item
-  short pairs[MOST_PAIRS * COLUMNS];  // of an item, then -1
+  short pairs[MOST_PAIRS * COLUMNS];  // of an item, or -1
   int items;
 };
 
@@ -78,23 +78,22 @@ __device__ inline void list_items(Routing& r, int lane) {
 }
 
 template <int THREADS>
-__device__ inline void route(Routing& r, int tokens, const u16* logits, const u8* padding) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, pairs = tokens * PER_TOKEN;
+__device__ inline void reset(Routing& r, int tokens) {
 #pragma unroll 1
   for (int i = threadIdx.x; i < EXPERTS; i += THREADS) r.tokens_of[i] = 0;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < pairs * COLUMNS; i += THREADS) r.pairs[i] = -1;
-  __syncthreads();
+  for (int i = threadIdx.x; i < tokens * PER_TOKEN * COLUMNS; i += THREADS) r.pairs[i] = -1;
+}
+
+// In a small batch a token has the same column in every item, so its inputs need not wait for the routing.
+__device__ inline bool is_small(int tokens) { return tokens <= COLUMNS; }
+
+template <int THREADS>
+__device__ inline void list_pairs(Routing& r, int tokens) {
 #pragma unroll 1
-  for (int token = warp; token < tokens; token += THREADS / 32) choose(r, token, logits, padding, lane);
-  __syncthreads();
-  if (warp == 0) list_items(r, lane);
-  __syncthreads();
-#pragma unroll 1
-  for (int pair = threadIdx.x; pair < pairs; pair += THREADS)
-    if (const int expert = r.choice[pair]; expert >= 0) {
-      const int place = __popc(r.tokens_of[expert] & ((1u << pair / PER_TOKEN) - 1));
+  for (int pair = threadIdx.x; pair < tokens * PER_TOKEN; pair += THREADS)
+    if (const int expert = r.choice[pair], token = pair / PER_TOKEN; expert >= 0) {
+      const int place = is_small(tokens) ? token : __popc(r.tokens_of[expert] & ((1u << token) - 1));
       r.pairs[r.first_item[expert] * COLUMNS + place] = pair;
     }
-  __syncthreads();
 }
