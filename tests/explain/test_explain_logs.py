@@ -164,6 +164,7 @@ THRASHING = [(25, 12 - n % 2, n % 2, 97.0) for n in range(8)]
 # Each has a log with the cause, and one that looks like it and has no finding.
 PAIRS = {
     "slow-backend": [
+        [vllm(*[(rate, 1, 0, 0.1, 30)] * 6, start=[AWQ, *start(5)]) for rate in (15, 110)],
         [vllm(*[(rate, 1)] * 4, start=[AWQ, *start(18)]) for rate in (6, 45)],
         [vllm(*[(rate, 1)] * 4, start=[*start(model="a-14b-awq")[:2], AWQ]) for rate in (7, 70)],
         [
@@ -184,6 +185,10 @@ PAIRS = {
         [task(20, 9000, before=SIMILAR.format(share)) for share in (0.9, 0.02)],
     ],
     "kv-preemption": [
+        [
+            vllm(*[(300, 9, 0, 99)] * 3, *[(r, 9, 0, 99 - 4 * (n % 2)) for n in range(6)])
+            for r in (30, 280)
+        ],
         [vllm(*THRASHING), vllm(*((600, *one[1:]) for one in THRASHING))],
         [vllm(*[(900, 18, waiting, 96.0)] * 4) for waiting in (40, 0)],
         [sglang(*[(400, 6, waiting, 0.7)] * 5, limit=64) for waiting in (9, 0)],

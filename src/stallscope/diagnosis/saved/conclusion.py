@@ -89,11 +89,13 @@ def _speed(part: Part) -> Speed:
         return Speed(Assessment.UNKNOWN, f"{source_of(part)} times no steady decoding")
     batch = f" in a batch of {pace.batch:,.0f}" * (pace.batch >= 2)
     took = f"a token takes {duration(pace.token_s)}{batch}"
-    if not (expected and own.weight_bytes) or own.weights_estimated:
-        wanted = "the model's size and the device; add the log's start"
-        return Speed(Assessment.UNKNOWN, f"{took}, but no line gives {wanted}")
     if own.platform == "cpu":
         return Speed(Assessment.UNKNOWN, f"{took}, but no log says how fast its CPU is")
+    if not (expected and own.weight_bytes) or own.weights_estimated:
+        wanted = "the device" if own.weight_bytes and not expected else "the weights' size"
+        return Speed(
+            Assessment.UNKNOWN, f"{took}, but no line gives {wanted}, as a full start does"
+        )
     weights, bytes_per_s = size(own.weight_bytes), own.weight_bytes / pace.token_s
     read = f"{took}, which reads its {weights} of weights at {bytes_per_s / 1e9:,.0f} GB/s"
     if own.has_experts is not False or own.accepted_share is not None:

@@ -149,7 +149,9 @@ def _answered(start: Start, found: Found) -> None:
     if 100 <= (status := int(found[1])) < 600:
         start.tally.statuses[status] += 1
     load_s = start.noted.pop("unpaid_s", 0)
-    if status != 200 or (seconds := _seconds(found[2]) - load_s) <= _ONLY_LOAD_S * bool(load_s):
+    # A client that gives up on a model that is loaded gets a 500, and has waited all the same.
+    served = status == 200 or (status == 500 and start.answering)
+    if not served or (seconds := _seconds(found[2]) - load_s) <= _ONLY_LOAD_S * bool(load_s):
         return
     waited_s = _waited_s(start, seconds)
     start.tally.request(

@@ -40,7 +40,7 @@ _TOKENS, _ACCEPTED = pattern(r"#(?:full )?token: <I>"), pattern(r", accept len: 
 _GRAPH, _STATES = pattern(r"(cuda|cpu) graph: (True|False)"), pattern(r"mamba usage: <N>")
 _MODEL = pattern(r"model_path'?[:=] ?'([^']{1,999})'")
 # Decode steps from one report to the next, by default.
-_REPORT_STEPS = 40
+_REPORT_STEPS, _LONGEST_GAP_S = 40, 60
 # Each request needs several states, so their pool is full well below 1.
 _FULL_STATES = 0.6
 
@@ -190,13 +190,17 @@ def _timed(start: Start, report: Report, text: str) -> Report:
     made = noted.get("steps", _REPORT_STEPS) * report.running * each
     seconds = made / max(report.output_tokens_per_s, 0.005)
     gap_s, idle = start.since(f"report {engine}"), noted.pop(f"idle {engine}", False)
-    if gap_s is not None or idle:
+    if gap_s is not None and not idle and 2 * seconds + 2 < gap_s <= _LONGEST_GAP_S:
+        seconds = gap_s
+    elif idle or start.now_s is not None:
+        # A first line's rate may be over any time since the start.
         seconds = min(seconds, (gap_s or 0) + 1)
-    elif start.now_s is not None:
-        # The first line's rate may be over any time since the start.
-        seconds = min(seconds, 1)
     prompts = noted.pop(f"prompts {engine}", 0) / max(seconds, 1e-3)
     follows = not idle and (gap_s or 0) <= 2 * seconds + 2
+    # Where the prefills were filtered out, only the cache shows that the requests are new ones.
+    held, noted[f"held {engine}"] = noted.get(f"held {engine}"), report.kv_tokens
+    if held and report.kv_tokens and not tokens["new"] and report.running == 1 > report.waiting:
+        follows &= 0 <= report.kv_tokens - held <= 1.1 * made
     return replace(
         report, seconds=round(seconds, 4), prompt_tokens_per_s=round(prompts, 1), follows=follows
     )

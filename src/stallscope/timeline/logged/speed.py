@@ -18,12 +18,12 @@ from stallscope.timeline.state import State
 # So many times the expectation is slow: with a setting that can be why, and without one. Where
 # the device is not known, the expectation is that of the slowest already.
 _SUSPECT, _DECLARED = 1.5, 1.15
-_ON_KNOWN_DEVICE, _ON_ANY_DEVICE = 2.5, 2.0
+_ON_KNOWN_DEVICE, _ON_ANY_DEVICE = 2.5, 1.6
 _BESIDE_PEERS, _BESIDE_ITSELF, _WITH_DRAFTS = 1.5, 3.0, 5.0
 _NORMAL = 1.5
 # A slow host adds this much to a step. Launching its kernels one by one adds no more than that.
 _LEAST_EXCESS_S, _MOST_LAUNCH_S = 0.015, 0.12
-_FEW_ACCEPTED = 0.25
+_FEW_ACCEPTED, _FEW_LAYERS = 0.25, 0.05
 # Whatever runs on the CPU, answers that come sooner than this are not held up by it.
 _QUICK_TOKEN_S, _QUICK_REQUEST_S = 0.04, 5.0
 # Of a prompt: its least tokens, and their least cost in decoded ones.
@@ -163,10 +163,10 @@ class SpeedCheck:
     def _by_layers(self, ledger: Ledger) -> Slowness | None:
         """Where the log cannot show what a token should take, or times only whole requests."""
         work, own, pace = self.work, self.deployment, self.pace
-        if not own.host_share or own.host_share_unsure:
+        if own.host_share < _FEW_LAYERS or own.host_share_unsure:
             return None
         known = bandwidth_named(own)
-        gpu = known[0] if known else USUAL_GPU_GBS.value * 1e9
+        gpu = known[1] if known else USUAL_GPU_GBS.value * 1e9
         times = 1 + own.host_share * max(gpu / (HOST_GBS.value * 1e9) - 1, 0)
         if pace:
             is_quick = pace.token_s < _QUICK_TOKEN_S or bool(known and own.weight_bytes)

@@ -15,6 +15,7 @@ from stallscope.timeline.preemption import KV_FULL
 from stallscope.timeline.state import State
 
 _THRASHING, _INTERFERING = 2.0, 3.0
+_NEARLY_FULL, _FREED = 0.8, 0.02
 # Prompts that can hold the other streams up: their tokens, and those for each one of output.
 _LONG_PROMPTS, _MOSTLY_PROMPTS = 2048, 10
 
@@ -38,13 +39,16 @@ def book_stalls(
     own = work.columns
     running, waiting, kv = own["running"], own["waiting"], own["kv_usage"]
     follows = own["follows"] > 0
-    # Most releases log no preemption, but a request that leaves the batch for the queue shows one.
-    was_full = np.maximum(kv, np.where(follows, before(kv), 0)) >= KV_FULL
-    moved = follows & was_full & (running < before(running)) & (waiting > before(waiting))
-    preempted = np.maximum(own["preemptions"], moved)
-    full = was_full | (preempted > 0)
+    highest = np.maximum(kv, np.where(follows, before(kv), 0))
+    # Most releases log no preemption. It shows as a request that leaves the batch for the queue,
+    # or as cache that is freed though no request ended or began.
+    moved = (running < before(running)) & (waiting > before(waiting))
+    freed = (running >= before(running)) & (kv <= before(kv) - _FREED) & (work.prompts == 0)
+    shown = (moved & (highest >= _NEARLY_FULL)) | (freed & (highest >= KV_FULL))
+    preempted = np.maximum(own["preemptions"], follows & shown)
+    full = (highest >= KV_FULL) | (preempted > 0)
     thrashing = np.zeros_like(full)
-    for run in runs_of(full):
+    for run in runs_of(full | (waiting > 0)):
         thrashing[run] = preempted[run].any()
     better_s = by_reference(work, work, work.plain, 1 / 16, with_prompts=False)
     usual_s, assumed = _without_preemptions(work, deployment, expected, preempted)
@@ -53,6 +57,10 @@ def book_stalls(
         assumed = ()
     better_s = np.where(thrashing, np.minimum(better_s, usual_s), better_s)
     prefilling = _held_by_prompts(work, work.token_s >= _INTERFERING * better_s) & ~thrashing
+    halved = work.busy & (work.token_s >= _THRASHING * better_s)
+    thrashing |= (
+        halved & full & (waiting > 0) & (work.prompts == 0) & ~prefilling & (work.tokens > 0)
+    )
     slow = thrashing | prefilling
     lost_s = (
         slow * work.running_s * (1 - np.where(slow, better_s, 0) / np.maximum(work.token_s, 1e-9))

@@ -15,8 +15,9 @@ from stallscope.timeline.counters.gaps import streams_per_step
 _USUAL_KV_TOKENS, _SMALL_KV_TOKENS = 250_000, 20_000
 # A cache that grows by this much more than the output explains is taking a prompt.
 _MUCH_GROWTH, _LEAST_GROWTH = 4, 0.005
-# With this many requests at both ends, an engine was hardly idle in between.
-_NEVER_IDLE = 4
+# With this many requests at both ends, an engine was hardly idle in between. Nor was one that had
+# some in nearly all of so many reports.
+_NEVER_IDLE, _MANY_REPORTS, _NEARLY_ALL = 4, 5, 0.9
 _ENOUGH_TOKENS = 8
 
 
@@ -91,6 +92,8 @@ def of_reports(series: Series[Report], deployment: Deployment) -> Work:
     unlisted = (prompts == 0) & (growth >= _LEAST_GROWTH) & (grown > _MUCH_GROWTH * tokens)
     busy = follows & (fewest > 0)
     loaded = (fewest >= _NEVER_IDLE) | (np.minimum(own["waiting"], before(own["waiting"])) > 0)
+    if len(active := running[tokens > 0]) >= _MANY_REPORTS:
+        loaded |= (active > 0).mean() >= _NEARLY_ALL
     alone = (prompts == 0) & ~unlisted & (running <= earlier)
     measured = busy & (tokens > 0) & (alone | (loaded & ~unlisted))
     nothing = np.zeros_like(seconds)
