@@ -1,5 +1,5 @@
 """Findings from pasted text. The files in `pasted` and the lines here are made up, in the engines'
-formats; those in `lab` are real."""
+formats."""
 
 import gzip
 import json
@@ -207,7 +207,8 @@ PAIRS = {
         [vllm(*[(rate, 4, waiting)] * 4) for rate, waiting in ((1, 30), (100, 0))],
     ],
     "prefill-interference": [
-        [vllm(*[(400, 8)] * 4, *[(rate, 8, 0, 5.0, 9000.0)] * 3) for rate in (20, 250)]
+        [vllm(*[(rate, 20, 0, 25.0, 1000.0)] * 3) for rate in (0, 200)],
+        [vllm(*[(400, 8)] * 4, *[(rate, 8, 0, 5.0, 9000.0)] * 3) for rate in (20, 250)],
     ],
     "launch-bound": [
         [vllm(*[(45, 1, 0, 0.1)] * 4, start=start(gib, eager=True)) for gib in (1, 15)]
@@ -283,6 +284,8 @@ def test_one_paste_may_hold_a_log_two_pages_and_a_table(explained):
 
 
 def test_an_engine_that_makes_no_token_is_slow_without_a_cause(explained):
+    result = explained(vllm(*[(0, 0, 20)] * 5))
+    assert (result.assessment, causes(result)) == ("slow", [])
     result = explained(vllm((300, 8), *[(0, 8)] * 5))
     assert (result.assessment, causes(result)) == ("slow", []) and "no token" in result.verdict
 
@@ -392,6 +395,7 @@ def test_a_run_that_has_only_a_log_s_sums_still_opens(explained):
 def test_real_logs_give_their_fault_or_nothing(explained):
     small_kv = HERE.parent / "startup" / "logs" / "sglang-small-kv.txt.gz"
     assert causes(explained(small_kv)) == ["kv-preemption"]
+    assert causes(explained(HERE / "pages" / "llama-one-slot-chat.log.gz")) == ["queueing"]
     for name in (
         "llama.cpp-9222/server.log",
         "vllm-0.26.0-gpu/moe.log",

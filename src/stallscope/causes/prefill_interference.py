@@ -27,6 +27,7 @@ from stallscope.causes.base.knob_values import propose
 from stallscope.engines.knobs import Knobs, Settings
 from stallscope.signals.requests import prompt_sizes
 from stallscope.signals.series import ratio
+from stallscope.timeline.assumptions import LONGEST_STEP_S
 from stallscope.timeline.counters.phases import finished
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
@@ -87,11 +88,13 @@ def detect_in_log(seen: LogEvidence) -> Candidate | None:
     work, stalls = seen.timeline.work, seen.timeline.stalls
     if not (stalls and (rows := stalls.prefilling).any()):
         return None
-    slow, usual = (duration(float(np.median(s[rows]))) for s in (work.token_s, stalls.better_s))
+    usual_s = float(np.median(stalls.better_s[rows]))
+    rate = ratio(work.tokens[rows].sum(), work.running_s[rows].sum())
     return Candidate(
-        f"For {duration(work.seconds[rows].sum())} the engine mostly prefilled, and a token of "
-        f"the other requests took {slow}, against {usual} at other times.",
+        f"For {duration(work.seconds[rows].sum())} the engine mostly prefilled. A running request "
+        f"got {rate:.2g} tokens/s meanwhile, where decoding alone gives {1 / usual_s:,.1f}.",
         _advice(seen, moved=True),
+        assumed=(LONGEST_STEP_S,) * (usual_s == LONGEST_STEP_S.value),
     )
 
 

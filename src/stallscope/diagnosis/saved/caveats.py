@@ -8,6 +8,7 @@ from stallscope.causes.base.candidate import NOTICEABLE_SHARE
 from stallscope.diagnosis.saved.parts import Part
 from stallscope.diagnosis.saved.servers import SavedServer
 from stallscope.diagnosis.verdict import UnexplainedLoss
+from stallscope.engines.catalogue import engine_named
 from stallscope.engines.engine import Signal
 from stallscope.signals.pages.pairing import Span, have_start_times
 from stallscope.signals.pages.window import Window, shows_a_queue
@@ -149,7 +150,7 @@ def _losses(timeline: CounterTimeline, total_s: float) -> Iterator[UnexplainedLo
 def not_seen(servers: Sequence[SavedServer], parts: Sequence[Part]) -> Iterator[str]:
     windows, logs = [s.window for s in servers if s.window], [s.log for s in servers if s.log]
     timelines = [part.timeline for part in parts if isinstance(part.timeline, CounterTimeline)]
-    if not windows:
+    if not windows and any(engine_named(one.engine).metrics for one in servers):
         yield "short waits and stalls: only /metrics pages time each of them; add two saved pages"
     if any(len(one.pages) > 1 and not have_start_times(*one.pages) for one in windows):
         yield (

@@ -57,7 +57,9 @@ def finish(start: Start) -> None:
         # The last layer is the output's, and the first tokens' embedding is always on the host.
         deployed["host_share"] = max(1 - on_gpu / layers, 0)
         if on_gpu >= layers - 1 and whole and on_host > _MOST_EMBEDDING * whole:
-            deployed |= {"host_share": on_host / whole, "host_share_unsure": True}
+            # A mapped buffer may span the whole file.
+            unsure = on_gpu >= layers or "unmapped" not in start.noted
+            deployed |= {"host_share": on_host / whole, "host_share_unsure": unsure}
     elif "cuda" in start.settings and "platform" not in deployed:
         deployed |= {"platform": "gpu", "host_share": 1.0}
 
@@ -103,7 +105,7 @@ def _size(start: Start, found: Found) -> None:
     start.deployed["weight_bytes"] = start.facts["weight_bytes"]
 
 
-@LOG.on(r"(?:llm_)?load_tensors: offloaded <I>/<I> layers to GPU", distinctive=False)
+@LOG.on(r"(?:llm_)?load_tensors: offloaded <I>/<I> layers to GPU")
 def _layers(start: Start, found: Found) -> None:
     note_layers(start, int(found[1]), int(found[2]))
 

@@ -53,7 +53,9 @@ def _split(text: str) -> Line | None:
 def _finish(start: Start) -> None:
     llamacpp.finish(start)
     start.phases_s.clear()
-    start.phase(Phase.WEIGHT_LOAD, start.noted.get("load_s"))
+    if load_s := start.noted.get("load_s"):
+        start.phases_s |= {Phase.WEIGHT_LOAD: load_s, Phase.OTHER: 0.0}
+        start.marks_s["answering"] = load_s
     # The answers' clock does not time the load.
     start.now_s = None
     if weight_bytes := start.noted.get("estimated_bytes"):
@@ -122,6 +124,7 @@ def _layers(start: Start, found: Found) -> None:
 def _weights(start: Start, found: Found) -> None:
     """They are logged again for each attempt to fit them."""
     start.noted.get("buffers", {}).pop(found[1], None)
+    start.noted["unmapped"] = True
     llamacpp.note_buffer(start, found)
 
 

@@ -19,7 +19,7 @@ _MESSAGE = re.compile(
             "prompt": r"new prompt, .{0,80}(?:task\.n_tokens|n_prompt_tokens) = <N>",
             "matched": r"n_past = <N>, (?:slot\.prompt\.|cache_)tokens\.size",
             "prefilling": r"prompt processing, n_tokens = +<N>, progress = <N>, t = +<N> s",
-            "decoding": r"n_decoded = +<N>, tg = +<N> t/s",
+            "decoding": r"n_(?:decoded|gen) = +<N>, tg = +<N> t/s",
         }.items()
     ),
     re.ASCII,

@@ -50,7 +50,8 @@ def book_reported(work: Work, ledger: Ledger, deployment: Deployment, stalls: St
     )
     by_slots = at_limit & (stalls.preempted == 0) & bool(slots)
     for_room = ((stalls.full | no_room) & ~by_slots) | reserved
-    unexplained = with_slots & ~for_room & bool(slots)
+    at_rest = (running == 0) & (work.tokens + work.prompts == 0)
+    unexplained = ((with_slots & bool(slots)) | at_rest) & ~for_room
     for run in runs_of(queued):
         for flags in (for_room, unexplained):
             flags[run] |= np.average(flags[run], weights=work.queue_s[run] + 1e-9) >= 0.5

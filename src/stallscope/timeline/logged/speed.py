@@ -166,7 +166,7 @@ class SpeedCheck:
         if own.host_share < _FEW_LAYERS or own.host_share_unsure:
             return None
         known = bandwidth_named(own)
-        gpu = known[1] if known else USUAL_GPU_GBS.value * 1e9
+        gpu = sum(known) / 2 if known else USUAL_GPU_GBS.value * 1e9
         times = 1 + own.host_share * max(gpu / (HOST_GBS.value * 1e9) - 1, 0)
         if pace:
             is_quick = pace.token_s < _QUICK_TOKEN_S or bool(known and own.weight_bytes)

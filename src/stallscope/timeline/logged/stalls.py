@@ -6,7 +6,7 @@ import numpy as np
 
 from stallscope.run.served import Deployment
 from stallscope.signals.series import Flags, Floats
-from stallscope.timeline.assumptions import USUAL_STEP_S, Assumption
+from stallscope.timeline.assumptions import LONGEST_STEP_S, USUAL_STEP_S, Assumption
 from stallscope.timeline.budget import Phase
 from stallscope.timeline.logged.expectation import Expected, by_reference
 from stallscope.timeline.logged.ledger import Ledger
@@ -56,7 +56,11 @@ def book_stalls(
     if not (usual_s < better_s)[thrashing].any():
         assumed = ()
     better_s = np.where(thrashing, np.minimum(better_s, usual_s), better_s)
-    prefilling = _held_by_prompts(work, work.token_s >= _INTERFERING * better_s) & ~thrashing
+    at_most_s = (
+        better_s if deployment.platform == "cpu" else np.minimum(better_s, LONGEST_STEP_S.value)
+    )
+    prefilling = _held_by_prompts(work, work.token_s >= _INTERFERING * at_most_s) & ~thrashing
+    better_s = np.where(prefilling, at_most_s, better_s)
     halved = work.busy & (work.token_s >= _THRASHING * better_s)
     thrashing |= (
         halved & full & (waiting > 0) & (work.prompts == 0) & ~prefilling & (work.tokens > 0)

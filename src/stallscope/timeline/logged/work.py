@@ -14,7 +14,7 @@ from stallscope.timeline.counters.gaps import streams_per_step
 # For a cache whose size is not logged: a usual one, and one that hardly any is smaller than.
 _USUAL_KV_TOKENS, _SMALL_KV_TOKENS = 250_000, 20_000
 # A cache that grows by this much more than the output explains is taking a prompt.
-_MUCH_GROWTH, _LEAST_GROWTH = 4, 0.005
+_MUCH_GROWTH, _LEAST_GROWTH = 4, 0.002
 # With this many requests at both ends, an engine was hardly idle in between. Nor was one that had
 # some in nearly all of so many reports.
 _NEVER_IDLE, _MANY_REPORTS, _NEARLY_ALL = 4, 5, 0.9
