@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from stallscope.causes import slow_replica
 from stallscope.causes.base.evidence import LogEvidence, SavedEvidence
@@ -74,9 +75,8 @@ def rank_server(
         if log and (work := of_pages(own.window, *phases)).measured.any():
             timed.append(logged(log_timeline(work, log), own.engine))
     works = work_of(log) if log else {}
-    peers = [
-        w for one in others if one.log and one.is_like(server) for w in work_of(one.log).values()
-    ]
+    alike = islice((one.log for one in others if one.log and one.is_like(server)), _MOST_PEERS)
+    peers = [work for one in alike for work in work_of(one).values()]
     lines = []
     for label in in_engine_order(works):
         siblings = [*(work for other, work in works.items() if other != label), *peers]
