@@ -32,6 +32,7 @@ from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.timeline.budget import request_budget
 from stallscope.timeline.costs.account import account_for_steps
+from stallscope.timeline.replicas.affinity import Affinity
 from stallscope.timeline.sources.load import load_timeline
 from stallscope.timeline.waste.find import waste_under_load
 from stallscope.whatif.fleet import as_arrived
@@ -78,11 +79,13 @@ class EngineAnalysis:
         streams: Streams,
         metrics: Metrics,
         share_of: Requests | None,
+        affinity: Affinity | None = None,
     ) -> None:
         manifest = run.manifest
         neighbours = find_gpu_neighbours(run, *sent.answered_load().span_s)
         timeline, probed, self.steps_unused = load_timeline(run, sent, streams, metrics, neighbours)
-        timeline, waste = waste_under_load(run, timeline, sent, metrics, probed)
+        known_reuse = affinity.in_place_of if affinity else None
+        timeline, waste = waste_under_load(run, timeline, sent, metrics, probed, known_reuse)
         timeline, account = account_for_steps(run, timeline, sent, probed, waste.reuse)
         self.startup = judge_startup(manifest.log, manifest.server)
         workload = as_arrived(manifest.workload) if share_of else manifest.workload

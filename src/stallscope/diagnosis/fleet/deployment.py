@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -26,7 +27,9 @@ from stallscope.diagnosis.results import Diagnosis, Finding
 from stallscope.diagnosis.verdict import Assessment, Speed
 from stallscope.run.reader import Run
 from stallscope.signals.requests import Requests, ends_s, prompt_sizes
-from stallscope.timeline.replicas.affinity import placed_affinity
+from stallscope.timeline.replicas.affinity import Affinity
+from stallscope.timeline.replicas.balance import batch_elasticity
+from stallscope.timeline.replicas.counted import count_windows
 from stallscope.timeline.replicas.differences import find_differences
 from stallscope.timeline.replicas.replicas import Fleet
 from stallscope.timeline.replicas.routing import Routing, blind_share
@@ -54,7 +57,9 @@ class Deployment:
         engines: Mapping[int, EngineAnalysis],
         sent: Requests,
         shared: bool,
+        affinity: Affinity | None,
     ) -> None:
+        self._affinity = affinity
         self._run, self._fleet, self._engines, self._shared = run, fleet, engines, shared
         self._hosts = [host.name for host in run.manifest.hosts] or [""]
         self.focus: EngineAnalysis | None = None
@@ -74,7 +79,10 @@ class Deployment:
         other = {name for name, own in self._differences.items() if own.model or own.kind}
         timelines = [one.seen.timeline for one in engines.values()]
         odd = [fleet.replicas[place].name in other for place in engines]
-        slowness = among_peers(step_slowness, timelines, odd).tolist()
+        elasticity = batch_elasticity([count_windows(e.seen.metrics) for e in engines.values()])
+        slowness = among_peers(
+            partial(step_slowness, elasticity=elasticity), timelines, odd
+        ).tolist()
         self._slowness |= {
             p: None if np.isnan(s) else s for p, s in zip(engines, slowness, strict=True)
         }
@@ -140,7 +148,7 @@ class Deployment:
         for place in engines:
             for found in self._resolved(place, self._of_replica(place)):
                 by_cause[found.cause][place] = found
-        if routed and (moved := self._moved_conversations(total_s)):
+        if moved := self._moved_conversations(total_s):
             for cause in [c for c in by_cause if State.PREFIX_MISS in CAUSES[c].states]:
                 del by_cause[cause]
             by_cause[next(iter(moved.values())).cause] = moved
@@ -206,14 +214,11 @@ class Deployment:
 
     def _moved_conversations(self, total_s: float) -> dict[int, Candidate]:
         """By place, if the router is why the prefix caches missed."""
-        every, placed = self._engines, self._fleet.placement.replica
-        reuses = [one.seen.waste.reuse for one in every.values() if one.seen.waste.reuse]
-        runs = [one.seen.run for one in every.values()]
-        if not (affinity := placed_affinity(self._run, self._sent, placed, reuses, runs)):
+        if not (affinity := self._affinity):
             return {}
         return {
             place: found
-            for place, one in every.items()
+            for place, one in self._engines.items()
             if (lost_s := float(one.seen.timeline.lost_s(State.PREFIX_MISS).sum()))
             for found in detect_all(AffinityEvidence(affinity, lost_s, total_s))
         }

@@ -36,7 +36,10 @@ def with_remarks(result: _Result, differences: Mapping[str, Difference]) -> _Res
 
     lost = [row.name for row in rows if row.lost]
     verdict = [f"{listed(odd)} serves a different model than the rest."] * bool(odd)
-    verdict += [result.verdict, *[f"By its own cause, {listed(slow)} is a {_SLOW}."] * bool(slow)]
+    verdict += [
+        result.verdict,
+        *[f"Found on {listed(slow)}: {_SLOW}, with its own cause."] * bool(slow),
+    ]
     verdict += [*[f"Not read: {listed(lost)}."] * bool(lost), *_roles(rows)]
     doubtful = result.assessment is Assessment.HEALTHY and (odd or lost)
     return replace(
@@ -71,7 +74,9 @@ def _with_difference(
     if finding.culprit or not (finding.replica and _is_rare(finding.cause, rows)):
         return finding
     if own.model and finding.cause == _SLOW:
-        return replace(finding, culprit="its model")
+        return replace(
+            finding, evidence=f"{finding.evidence} It serves another model.", culprit="its model"
+        )
     if own.settings:
         evidence = f"{finding.evidence} It differs from the others in {listed(own.settings)}."
         culprit = listed(own.settings) if finding.cause == _SLOW else None

@@ -42,6 +42,7 @@ from stallscope.signals.memory import host_footprints
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import UNFINISHED, read_requests
 from stallscope.timeline.budget import add_budgets, share_in
+from stallscope.timeline.replicas.affinity import Affinity, find_affinity
 from stallscope.timeline.replicas.balance import find_roles
 from stallscope.timeline.replicas.counted import count_windows
 from stallscope.timeline.replicas.placing import UNPLACED
@@ -83,6 +84,17 @@ class Analysis:
         return None if placed and not roles else CountedReplicas(run, self.sent)
 
     @cached_property
+    def _affinity(self) -> Affinity | None:
+        run, fleet = self._recorded, self.fleet
+        if fleet and UNPLACED not in fleet.placement.replica[self._ok]:
+            replicas = [one.run for one in fleet.replicas]
+            return find_affinity(run, self.sent, fleet.placement.replica, replicas)
+        if (counted := self._counted) and counted.has_roles:
+            return None
+        replicas = [one.run for one in (fleet.replicas if fleet else run.engines)]
+        return find_affinity(run, self.sent, None, replicas)
+
+    @cached_property
     def engines(self) -> dict[int, EngineAnalysis]:
         """Those on which some of the load succeeded, by their place among the replicas."""
         read = [(self.run, self.sent, self.streams, self.metrics)]
@@ -90,7 +102,7 @@ class Analysis:
             read = [(r.run, *read_requests(r.run), Metrics(r.run)) for r in self.fleet.replicas]
         load = self.sent.answered_load() if self._shared else None
         return {
-            place: EngineAnalysis(run, sent, streams, metrics, load)
+            place: EngineAnalysis(run, sent, streams, metrics, load, self._affinity)
             for place, (run, sent, streams, metrics) in enumerate(read)
             if sent.answered_load().ok.any()
         }
@@ -133,7 +145,7 @@ class Analysis:
         deployment = None
         if self.fleet:
             deployment = Deployment(
-                self._recorded, self.fleet, self.engines, self.sent, self._shared
+                self._recorded, self.fleet, self.engines, self.sent, self._shared, self._affinity
             )
         focus = deployment.focus if deployment else next(iter(engines), None)
         run = focus.seen.run if focus else self.run
@@ -157,7 +169,9 @@ class Analysis:
         )
         if focus:
             whole = deployment or focus
-            ranking = self._counted.ranking(focus) if self._counted else whole.ranking
+            ranking = (
+                self._counted.ranking(focus, self._affinity) if self._counted else whole.ranking
+            )
             result = self._with_findings(result, whole, focus, ranking)
             timing = self._timing(whole, ranking)
         assessment, verdict = self._conclude(measured, timing)
@@ -197,10 +211,12 @@ class Analysis:
         mean_s = float((self.sent.last_s - self.sent.scheduled_s)[self._ok].mean())
         subject = "Those that succeeded" if self.failures.count else "Requests"
         speed = whole.speed
-        if self._pooled or self._counted:
+        if self._counted:
+            speed = Speed(Assessment.UNKNOWN, "the replicas were only compared with each other")
+        if self._pooled:
             speed = Speed(Assessment.UNKNOWN, "several engines seem to answer behind this URL")
         losses = unexplained_losses(add_budgets(*(one.budget for one in self.engines.values())))
-        # The client takes one engine's steps for stalls of another.
+        # To the client, the steps of several engines look like stalls of one.
         losses *= not self._counted
         return Timing(f"{subject} take {duration(mean_s)}", ranking, losses, speed, mean_s)
 

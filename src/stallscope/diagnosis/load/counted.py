@@ -27,7 +27,7 @@ from stallscope.run.tables import Metric
 from stallscope.run.watch import SEGMENT_COMMAND
 from stallscope.signals.requests import Requests
 from stallscope.timeline.gauges.timeline import Basis
-from stallscope.timeline.replicas.affinity import counted_affinity
+from stallscope.timeline.replicas.affinity import Affinity
 from stallscope.timeline.state import ENGINE_STATES, QUEUES, State
 
 _UNPLACED = (
@@ -40,17 +40,22 @@ _OF_STEPS = frozenset(ENGINE_STATES) - {State.PREFIX_MISS, State.TEMPLATE} | QUE
 
 class CountedReplicas:
     def __init__(self, run: Run, sent: Requests) -> None:
-        self._run, self._sent, totals = run, sent, WatchTotals()
-        segment = _as_segment(run)
+        totals, segment = WatchTotals(), _as_segment(run)
         enter_segment(totals, segment, segment.manifest.started_ns)
+        # An engine that counts no requests was seen to end only some of ours.
+        for every in (totals.replicas.values(), totals.period.values()):
+            tokens = sum(one.counted.output_tokens for one in every)
+            for own in (one.counted for one in every if tokens):
+                ours = sent.answered_load().ok.sum() * own.output_tokens / tokens
+                own.seen_leaving = max(own.seen_leaving, float(ours))
         self.totals = replicas.closed(totals)
 
     @property
     def has_roles(self) -> bool:
         return any(one.role for one in self.totals.replicas.values())
 
-    def ranking(self, client: EngineAnalysis) -> Ranking:
-        outside, inside = self._of_client(client), Ranking()
+    def ranking(self, client: EngineAnalysis, affinity: Affinity | None) -> Ranking:
+        outside, inside = _of_client(client, affinity), Ranking()
         if self.totals.total_s > 0:
             model = WatchModel(self.totals, Basis.REQUESTS, lambda at_s: "")
             inside = rank(model.candidates, model)
@@ -73,19 +78,18 @@ class CountedReplicas:
         )
         return replicas.located(result, self.totals)
 
-    def _of_client(self, client: EngineAnalysis) -> Ranking:
-        seen, runs = client.seen, [one.run for one in self._run.engines]
-        found = [
-            one
-            for one in detect_all(seen)
-            if CAUSES[one.cause].needs is Source.LOAD and not one.scenario.removed & _OF_STEPS
-        ]
-        reuse = None if self.has_roles else seen.waste.reuse
-        if reuse and (affinity := counted_affinity(self._run, self._sent, reuse, runs)):
-            lost_s = float(seen.timeline.lost_s(State.PREFIX_MISS).sum())
-            found = [one for one in found if State.PREFIX_MISS not in one.scenario.removed]
-            found += detect_all(AffinityEvidence(affinity, lost_s, client.total_s))
-        return rank(found, client.model)
+
+def _of_client(client: EngineAnalysis, affinity: Affinity | None) -> Ranking:
+    found = [
+        one
+        for one in detect_all(client.seen)
+        if CAUSES[one.cause].needs is Source.LOAD and not one.scenario.removed & _OF_STEPS
+    ]
+    if affinity:
+        lost_s = float(client.seen.timeline.lost_s(State.PREFIX_MISS).sum())
+        found = [one for one in found if State.PREFIX_MISS not in one.scenario.removed]
+        found += detect_all(AffinityEvidence(affinity, lost_s, client.total_s))
+    return rank(found, client.model)
 
 
 def _as_segment(run: Run) -> Run:

@@ -75,7 +75,9 @@ def enter_replicas(totals: WatchTotals, run: Run, at_s: float) -> None:
 def enter_counts(totals: WatchTotals, run: Run, metrics: Mapping[str, Metrics]) -> None:
     for name, own in metrics.items():
         replica, counted = totals.replicas[name], count_windows(own)
-        replica.outages += own.server_changes() > 0
+        restarted = own.server_changes() > 0
+        replica.outages += restarted and not replica.down
+        totals.period[name].whole &= not (restarted or replica.down)
         replica.totals, replica.counted = replica.totals + add_up(own), replica.counted + counted
         totals.period[name].counted += counted
     for name, role in find_roles({n: one.counted for n, one in totals.period.items()}).items():
@@ -97,8 +99,12 @@ def enter_counts(totals: WatchTotals, run: Run, metrics: Mapping[str, Metrics]) 
 
 def close_period(totals: WatchTotals) -> None:
     period, totals.period = totals.period, {}
-    # Without metrics it would seem to get no requests.
-    period = {n: one for n, one in period.items() if one.counted.period_s and n in totals.replicas}
+    # While it was away, or without metrics, it would seem to get no requests.
+    period = {
+        n: one
+        for n, one in period.items()
+        if one.whole and one.counted.period_s and n in totals.replicas
+    }
     every = {name: totals.replicas[name] for name in period}
     explained_s = {name: one.explained_s for name, one in period.items() if one.saw_host}
     for pool in judge_replicas(

@@ -49,6 +49,7 @@ class Period(msgspec.Struct):
     """One replica's sums since the replicas were last compared."""
 
     counted: Counted = msgspec.field(default_factory=Counted)
+    whole: bool = True
     odd: bool = False
     saw_host: bool = False
     # Lost to stops and slowdowns that have a cause.

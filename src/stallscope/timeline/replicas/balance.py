@@ -14,7 +14,9 @@ from stallscope.timeline.replicas.counted import Counted
 from stallscope.timeline.replicas.routing import Routing
 from stallscope.timeline.replicas.speeds import Steps, among_peers, compare_steps, steps_by_size
 
-_LEAST_STEPS, _LEAST_REQUESTS, _LEAST_WINDOWS = 60, 5, 12
+_LEAST_STEPS, _LEAST_REQUESTS, _LEAST_WINDOWS = 30, 5, 12
+# Means of few requests are this far off, over the root of their number, and more with prefills.
+_SCATTER = 0.25
 # Steps without a prefill stand for all, if they are this share of them.
 _PLAIN_SHARE = 0.15
 _ELASTICITY_MARGIN = 0.1
@@ -87,7 +89,7 @@ def _requests(every: Sequence[Counted]) -> Floats:
 
 
 def _slowness(every: Sequence[Counted]) -> Floats:
-    elasticity, context = _elasticity(every), _context(every)
+    elasticity, context = batch_elasticity(every), _context(every)
     plain = compare_steps([_plain_steps(one) for one in every], elasticity)
     plain /= np.maximum(context / np.quantile(context, 0.5, method="lower"), 1)
     return np.where(np.isnan(plain), _by_means(every, elasticity, context), plain)
@@ -114,8 +116,13 @@ def _by_means(every: Sequence[Counted], elasticity: float, context: Floats) -> F
         return np.asarray(ratio(work[:, None], work[known]).clip(min=1))
 
     share = ratio(np.array(list(map(_prefill_s, every))), steps * gap_s).clip(0, 1)[known]
+    counts = _counts(every).clip(min=1)
+    chance = 1 + (_SCATTER + share) / np.sqrt(np.minimum(counts[:, None], counts[known]))
     growth = (1 - share) * more(batch) ** elasticity + share * more(ratio(prefilled, steps))
-    usual_s = np.quantile(gap_s[known] * growth * more(context), 0.5, axis=1, method="lower")
+    # Against itself, a replica is no slower.
+    chance[np.flatnonzero(known), np.arange(known.sum())] = 1
+    most_s = gap_s[known] * growth * more(context) * chance
+    usual_s = np.quantile(most_s, 0.5, axis=1, method="lower")
     return np.where(known, ratio(gap_s, usual_s), np.nan)
 
 
@@ -132,13 +139,16 @@ def _prefill_s(own: Counted) -> float:
 def _context(every: Sequence[Counted]) -> Floats:
     """In proportion to the most that a sequence can cost a step."""
     tokens = np.array([one.prompt_tokens + one.output_tokens / 2 for one in every])
-    counts = np.array([one.requests or one.seen_leaving for one in every])
-    if not counts.any():
-        counts = np.array([one.output_tokens / _TOKENS_OF_A_REQUEST for one in every])
-    return np.asarray(_WEIGHTS_AS_TOKENS + ratio(tokens, counts))
+    return np.asarray(_WEIGHTS_AS_TOKENS + ratio(tokens, _counts(every)))
 
 
-def _elasticity(every: Sequence[Counted]) -> float:
+def _counts(every: Sequence[Counted]) -> Floats:
+    counts = np.array([one.requests or one.seen_leaving for one in every], float)
+    tokens = np.array([one.output_tokens for one in every])
+    return counts if counts.any() else tokens / _TOKENS_OF_A_REQUEST
+
+
+def batch_elasticity(every: Sequence[Counted]) -> float:
     """A step grows at most with this power of the batch, by each replica's own windows."""
     n, x, y, xx, xy, yy = np.array([one.moments for one in every], float).T
     xx, xy, yy = ((ab - ratio(a * b, n)).sum() for ab, a, b in ((xx, x, x), (xy, x, y), (yy, y, y)))

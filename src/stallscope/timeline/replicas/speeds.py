@@ -27,9 +27,9 @@ class Steps(NamedTuple):
     step_s: Floats
 
 
-def step_slowness(timelines: Sequence[RequestTimeline]) -> Floats:
+def step_slowness(timelines: Sequence[RequestTimeline], elasticity: float) -> Floats:
     """Net of the known losses."""
-    return compare_steps([_by_size(timeline) for timeline in timelines])
+    return compare_steps([_by_size(timeline) for timeline in timelines], elasticity)
 
 
 def among_peers(
@@ -42,7 +42,7 @@ def among_peers(
     return slowness
 
 
-def compare_steps(measured: Sequence[Steps], elasticity: float = 1.0) -> Floats:
+def compare_steps(measured: Sequence[Steps], elasticity: float) -> Floats:
     """At least so many times as long as the usual replica's. NaN for one with too few steps.
 
     A replica that is sent more has larger batches, and for that alone longer steps. So it is

@@ -1,10 +1,12 @@
 """Relabels work that the engine need not have done, or could have done for less."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from stallscope.run.reader import Run
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
+from stallscope.signals.series import Ints
 from stallscope.timeline.assumptions import NUMA_DISTANCE
 from stallscope.timeline.gauges.timeline import GaugeTimeline
 from stallscope.timeline.requests import RequestTimeline
@@ -42,11 +44,14 @@ def waste_under_load(
     sent: Requests,
     metrics: Metrics,
     probed: ProbedSteps | None,
+    known_reuse: Callable[[PrefixReuse, Ints], PrefixReuse] | None = None,
 ) -> tuple[RequestTimeline, Waste]:
+    """`known_reuse` corrects the cache's misses, given the requests' ids."""
     host, bandwidth = timeline.host, None
     if not probed and heavy_choices(timeline.requests, metrics):
         timeline = timeline.relabelled(State.OTHER_CLIENT_PREFILL, State.HEAVY_SAMPLING, 1.0)
     if reuse := find_reuse(run, timeline, metrics):
+        reuse = known_reuse(reuse, timeline.requests.id) if known_reuse else reuse
         timeline = with_prefix_misses(timeline, reuse)
     layer_share = run.manifest.server.output_layer_share
     if drafts := measure_speculation(timeline, sent, metrics, layer_share, probed):

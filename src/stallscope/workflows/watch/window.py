@@ -92,12 +92,14 @@ def sample_window(path: Path, window: str | None) -> RunSample:
         # A damaged segment shows as time that is missing.
         with suppress(InputError):
             if run := _cut(folder, manifest, span_s):
-                _add_gains(blocks, run, edges_s - _offset_s(run.manifest, manifest))
-                servers.append(_server(run))
+                every = [one.run for one in run.engines] or [run]
+                for own in every:
+                    _add_gains(blocks, own, edges_s - _offset_s(run.manifest, manifest))
+                servers.append(_server(every[0]))
                 if window is not None:
                     enter_segment(totals, run, manifest.started_ns)
     if has_mixed_replicas(totals):
-        raise InputError(f"the counters of {name} kept falling; watch one replica with --metrics")
+        raise InputError(f"the counters of {name} kept falling; name each replica with --metrics")
     if not totals.watched_s:
         raise InputError(f"nothing of {name} is stored; a watch deletes its quiet segments first")
     if window is not None:
@@ -127,15 +129,21 @@ def _cut(folder: Path, watch: WatchManifest, span_s: tuple[float, float]) -> Run
     length_s = float(segment_edges(run)[-1])
     if (kept_s := min(until_s, length_s) - (from_s := max(from_s, 0.0))) <= 0:
         return None
-    started_ns, times_ns = own.started_ns + round(from_s * NS_PER_S), run.column(Metric, "time_ns")
+    return _from(run, own.started_ns + round(from_s * NS_PER_S), kept_s, until_s >= length_s - 1e-3)
+
+
+def _from(run: Run, started_ns: int, kept_s: float, to_its_end: bool) -> Run:
+    own, times_ns = run.manifest, run.column(Metric, "time_ns")
     kept = times_ns <= started_ns + kept_s * NS_PER_S
     # Each series opens with its last reading before the span.
     for rows in groups(run.column(Metric, "name") + "\0" + run.column(Metric, "engine")).values():
         kept[rows[times_ns[rows] <= started_ns][:-1]] = False
     workload = structs.replace(own.workload, stages=(Stage(None, duration_s=kept_s),))
-    ending = own.ending if until_s >= length_s - 1e-3 else Ending.COMPLETE
+    ending = own.ending if to_its_end else Ending.COMPLETE
     cut = structs.replace(own, started_ns=started_ns, workload=workload, ending=ending)
-    return replace(run, manifest=cut, tables=run.tables | {Metric: run.tables[Metric].filter(kept)})
+    parts = (replace(e, run=_from(e.run, started_ns, kept_s, to_its_end)) for e in run.engines)
+    tables = run.tables | {Metric: run.tables[Metric].filter(kept)}
+    return replace(run, manifest=cut, tables=tables, engines=tuple(parts))
 
 
 def _add_gains(blocks: list[_Block], run: Run, edges_s: Floats) -> None:
