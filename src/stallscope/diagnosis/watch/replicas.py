@@ -12,6 +12,8 @@ import msgspec
 import numpy as np
 
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate
+from stallscope.causes.base.cause import Source
+from stallscope.causes.base.registry import CAUSES
 from stallscope.diagnosis.accounts import Account
 from stallscope.diagnosis.fleet.counted import causes_in
 from stallscope.diagnosis.fleet.remarks import listed, with_remarks
@@ -32,6 +34,7 @@ from stallscope.timeline.replicas.speeds import SLOWER
 
 # A period is judged once it has this many requests for each replica, or has lasted this long.
 _ENOUGH_REQUESTS, _LONGEST_S = 30, 600.0
+_COMPARED = {cause.id for cause in CAUSES.values() if cause.needs is Source.REPLICAS}
 _Result = TypeVar("_Result", bound=Diagnosis)
 
 
@@ -207,7 +210,13 @@ def located(result: _Result, totals: WatchTotals) -> _Result:
         rows.append(row)
     first = next((one for one in findings[:1] if one.replica), None)
     left = [name for name, one in every.items() if not one.listed]
-    warnings = [*totals.notes.values(), *[f"{listed(left)} left the list."] * bool(left)]
+    brief = (
+        f"At times, {cause} cost {account.lost_s:,.0f} s in all. {account.evidence}"
+        for cause, account in totals.accounts.items()
+        if cause in _COMPARED and account.lost_s >= 1
+        if all(one.cause != cause for one in findings)
+    )
+    warnings = [*totals.notes.values(), *brief, *[f"{listed(left)} left the list."] * bool(left)]
     result = msgspec.structs.replace(
         result,
         verdict=result.verdict

@@ -83,7 +83,7 @@ def find_affinity(
         missed = np.minimum(missed, elsewhere)
     each, total = np.bincount(later, missed, len(sent)), np.nansum(prompts)
     shares = (min(float(n / total), 1.0) for n in (hits.sum(), hits.sum() + missed.sum()))
-    return Affinity(sent.id, hits, each, len(later), moved, *shares)
+    return Affinity(sent.id, hits, each.astype(float), len(later), moved, *shares)
 
 
 def _conversations(run: Run, sent: Requests) -> list[list[int]]:
@@ -93,7 +93,9 @@ def _conversations(run: Run, sent: Requests) -> list[list[int]]:
     rows: dict[tuple[int, str, int], list[int]] = {}
     if sent.turn.any():
         for row in np.flatnonzero(np.isin(sent.id, sent.answered_load().id) & (number >= 0)):
-            rows.setdefault((sent.stage[row], sent.class_name[row], number[row]), []).append(row)
+            rows.setdefault((sent.stage[row], sent.class_name[row], number[row]), []).append(
+                int(row)
+            )
     return [sorted(turns, key=sent.turn.__getitem__) for turns in rows.values() if len(turns) > 1]
 
 

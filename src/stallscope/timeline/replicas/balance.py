@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import stdtrit
 
 from stallscope.engines.engine import Signal
 from stallscope.run.manifest import ServingRole
@@ -14,12 +15,12 @@ from stallscope.timeline.replicas.counted import Counted
 from stallscope.timeline.replicas.routing import Routing
 from stallscope.timeline.replicas.speeds import Steps, among_peers, compare_steps, steps_by_size
 
-_LEAST_STEPS, _LEAST_REQUESTS, _LEAST_WINDOWS = 30, 5, 12
+_LEAST_STEPS, _LEAST_REQUESTS, _LEAST_WINDOWS = 30, 5, 8
 # Means of few requests are this far off, over the root of their number, and more with prefills.
 _SCATTER = 0.25
 # Steps without a prefill stand for all, if they are this share of them.
 _PLAIN_SHARE = 0.15
-_ELASTICITY_MARGIN = 0.1
+_CONFIDENCE, _ELASTICITY_MARGIN = 0.975, 0.1
 # The weights cost a step at least as much as this much context does.
 _WEIGHTS_AS_TOKENS = 256
 # For an engine that counts no requests, and whose gauges were not followed.
@@ -149,14 +150,23 @@ def _counts(every: Sequence[Counted]) -> Floats:
 
 
 def batch_elasticity(every: Sequence[Counted]) -> float:
-    """A step grows at most with this power of the batch, by each replica's own windows."""
-    n, x, y, xx, xy, yy = np.array([one.moments for one in every], float).T
+    """A step grows at most with this power of the batch, by each replica's own windows.
+
+    The slowest is also left out, since its stalls make both its steps and its batches grow.
+    """
+    return min(_elasticity(every), _elasticity(sorted(every, key=lambda c: c.token_gap_s)[:-1]))
+
+
+def _elasticity(every: Sequence[Counted]) -> float:
+    n, x, y, xx, xy, yy = np.array([one.moments for one in every], float).reshape(-1, 6).T
     xx, xy, yy = ((ab - ratio(a * b, n)).sum() for ab, a, b in ((xx, x, x), (xy, x, y), (yy, y, y)))
     freedom = n.sum() - np.count_nonzero(n) - 1
     if freedom < _LEAST_WINDOWS or xx < 1e-3:
         return 1.0
     error = np.sqrt(max(yy - xy * xy / xx, 0) / freedom / xx)
-    return float(min(max(xy / xx, 0) + 2 * error + _ELASTICITY_MARGIN, 1))
+    return float(
+        min(max(xy / xx, 0) + stdtrit(freedom, _CONFIDENCE) * error + _ELASTICITY_MARGIN, 1)
+    )
 
 
 def _speedup_if_even(every: Sequence[Counted], routing: Routing, slowness: Floats) -> float:
