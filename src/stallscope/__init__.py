@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from stallscope.workflows.experiment.api import dry_run, experiment
     from stallscope.workflows.explaining import explain
     from stallscope.workflows.exporting import Export, export, tables
+    from stallscope.workflows.history import history
     from stallscope.workflows.regression.bisect_api import bisect
     from stallscope.workflows.regression.gating import gate
     from stallscope.workflows.roofline import roofline
@@ -61,6 +62,7 @@ __all__ = [
     "explain",
     "export",
     "gate",
+    "history",
     "roofline",
     "storage",
     "tables",
@@ -88,6 +90,7 @@ _HOMES = {
     "workflows.experiment.api": ("dry_run", "experiment"),
     "workflows.explaining": ("explain",),
     "workflows.exporting": ("Export", "export", "tables"),
+    "workflows.history": ("history",),
     "workflows.regression.bisect_api": ("bisect",),
     "workflows.regression.gating": ("gate",),
     "workflows.roofline": ("roofline",),

@@ -1,5 +1,9 @@
 """Times and sizes as people read them."""
 
+from datetime import UTC, datetime
+
+_LAST_DATE_S = 250e9
+
 
 def duration(seconds: float) -> str:
     if seconds < 0.9995e-3:
@@ -18,6 +22,11 @@ def long_duration(seconds: float) -> str:
         if seconds >= 2 * unit_s:
             return f"{seconds / unit_s:.1f} {name}"
     return f"{seconds:.1f} s" if seconds >= 1 else duration(seconds)
+
+
+def clock_time(unix_s: float) -> str:
+    """RFC 3339, in UTC."""
+    return f"{datetime.fromtimestamp(min(max(unix_s, 0), _LAST_DATE_S), UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def counted(count: float, noun: str) -> str:

@@ -94,7 +94,7 @@ def test_counters_exist_at_once_outlive_their_segments_and_end_at_the_verdict(hu
 
 
 def test_the_budget_is_shown_before_a_segment_closes_but_not_counted(hurried, mock, monkeypatch):
-    monkeypatch.setattr(recorder, "_FIRST_PREVIEW_S", 0.1)
+    monkeypatch.setattr(recorder, "_PREVIEW_EVERY_S", 0.1)
     port, seen = free_port(), []
 
     def stop_at_a_budget(line, budget):

@@ -4,15 +4,13 @@ import json
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
-from urllib.parse import urlencode
 
+import monitoring
 import msgspec
 import pytest
 from prometheus_client import generate_latest
 
 from stallscope import analyse
-from stallscope.engines.address import parse_address
-from stallscope.lab.processes import child
 from stallscope.lab.servers import free_port
 from stallscope.run.stored import read_manifest
 from stallscope.run.watch import WatchManifest
@@ -30,16 +28,7 @@ MODEL = 'a"} 1\nstallscope_server_up 0 \\ \x1b[2J <b>模型</b>'
 
 
 def ask(url, path, **parameters):
-    reply = parse_address(url).get(f"/api/v1/{path}?{urlencode(parameters)}", 30)
-    assert reply.status == 200, reply.body
-    return json.loads(reply.body)["data"]
-
-
-def is_ready(url):
-    try:
-        return parse_address(url).get("/-/ready", 30).status == 200
-    except OSError:
-        return False
+    return json.loads(monitoring.ask(url, path, **parameters))["data"]
 
 
 def start_prometheus(stack, directory, ports):
@@ -51,15 +40,7 @@ def start_prometheus(stack, directory, ports):
         "rule_files": [str(DEPLOY / "alerts.yml")],
         "scrape_configs": [{"job_name": "w", "scrape_interval": "1s", "static_configs": targets}],
     }
-    (directory / "config.yml").write_text(json.dumps(config))
-    address = f"127.0.0.1:{free_port()}"
-    command = [
-        *("prometheus", f"--config.file={directory / 'config.yml'}"),
-        *(f"--storage.tsdb.path={directory / 'data'}", f"--web.listen-address={address}"),
-    ]
-    stack.enter_context(child(command))
-    wait_until(lambda: is_ready(f"http://{address}"))
-    return f"http://{address}"
+    return stack.enter_context(monitoring.prometheus(directory, config))
 
 
 def test_the_rules_and_the_dashboard_agree_with_the_verdicts(tmp_path):

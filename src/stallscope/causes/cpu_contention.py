@@ -10,7 +10,8 @@ from collections import Counter
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.cpu import widen_for_cold_caches
-from stallscope.causes.base.evidence import LiveEvidence
+from stallscope.causes.base.evidence import HistoryEvidence, LiveEvidence
+from stallscope.run.history import HostSignal
 from stallscope.run.tables import CgroupCpu, Neighbour
 from stallscope.signals.series import run_seconds
 from stallscope.timeline.host import Host
@@ -64,11 +65,35 @@ def _neighbours(seen: LiveEvidence, host: Host) -> str:
     return ", ".join(parts)
 
 
+def detect_in_history(seen: HistoryEvidence) -> Candidate | None:
+    if not seen.change_with(State.CPU_WAIT):
+        return None
+    host, evidence = seen.timeline.on_host, []
+    if host.rise(HostSignal.NODE_BUSY) > 0:
+        evidence.append(
+            f"Its host had {host.now[HostSignal.NODE_BUSY]:.1f} of "
+            f"{host.now.get(HostSignal.NODE_CPUS, 0):.0f} CPUs busy, and normally "
+            f"{host.normal[HostSignal.NODE_BUSY]:.1f}."
+        )
+    now, normal = host.others_cpus()
+    if now > normal:
+        evidence.append(f"Other processes used {now - normal:.1f} CPUs more than normally.")
+    pressures = {HostSignal.CPU_WAITING: "Its container", HostSignal.NODE_WAITING: "Tasks there"}
+    for signal in [one for one in pressures if host.rise(one) > 0][:1]:
+        evidence.append(f"{pressures[signal]} waited for a CPU {host.now[signal]:.0%} of the time.")
+    return Candidate(
+        " ".join(evidence),
+        "Find what else ran on that host, and move it or give the engine CPUs of its own (a "
+        "cpuset; CPU requests in Kubernetes).",
+        culprit="other processes on its host",
+    )
+
+
 CAUSE = Cause(
     "cpu-contention",
     __doc__,
     Source.HOST,
     tested_on="llama.cpp, vLLM on a CPU and a GPU",
-    detectors=(detect,),
+    detectors=(detect, detect_in_history),
     states=(State.CPU_WAIT,),
 )

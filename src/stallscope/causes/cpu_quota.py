@@ -13,9 +13,11 @@ import math
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.cpu import widen_for_cold_caches
-from stallscope.causes.base.evidence import LiveEvidence
+from stallscope.causes.base.evidence import HistoryEvidence, LiveEvidence
+from stallscope.run.history import HostSignal
 from stallscope.run.tables import CgroupCpu
 from stallscope.signals.quotas import Quota
+from stallscope.timeline.history.host import throttled_share
 from stallscope.timeline.host import Host
 from stallscope.timeline.state import State
 
@@ -49,11 +51,25 @@ def _raise_quota(seen: LiveEvidence, host: Host, quota: Quota) -> str:
     )
 
 
+def detect_in_history(seen: HistoryEvidence) -> Candidate | None:
+    if not seen.change_with(State.THROTTLED):
+        return None
+    host = seen.timeline.on_host
+    limit = host.now.get(HostSignal.CPU_LIMIT)
+    return Candidate(
+        f"Its container was throttled in {throttled_share(host.now):.0%} of periods, and normally "
+        f"in {throttled_share(host.normal):.0%}.",
+        "Raise the container's CPU limit, or remove it (docker update --cpus; resources.limits.cpu "
+        "in Kubernetes).",
+        culprit="its container's CPU limit" + (f" of {limit:.3g}" if limit else ""),
+    )
+
+
 CAUSE = Cause(
     "cpu-quota",
     __doc__,
     Source.HOST,
     tested_on="llama.cpp, vLLM on a CPU",
-    detectors=(detect,),
+    detectors=(detect, detect_in_history),
     states=(State.THROTTLED,),
 )

@@ -11,10 +11,15 @@ import numpy as np
 
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import LiveEvidence
+from stallscope.causes.base.evidence import HistoryEvidence, LiveEvidence
+from stallscope.run.history import HostSignal
 from stallscope.run.tables import Gpu
 from stallscope.signals.gpus import THROTTLE_REASONS, fixable_reasons, throttled_share
 from stallscope.timeline.state import State
+
+_ADVICE = (
+    "Check its cooling and power supply, and the limits that nvidia-smi -q -d CLOCK,POWER shows."
+)
 
 
 def detect(seen: LiveEvidence) -> Candidate | None:
@@ -35,11 +40,29 @@ def detect(seen: LiveEvidence) -> Candidate | None:
     return Candidate(
         f"In {held.mean():.0%} of the readings the GPU ran at {clock:.0f} of "
         f"{most:.0f} MHz, because of {reasons}.",
-        "Check its cooling and power supply, and the limits that nvidia-smi -q -d "
-        "CLOCK,POWER shows. The prediction takes kernels to scale with the clock.",
+        f"{_ADVICE} The prediction takes kernels to scale with the clock.",
         ruled_out_reason=f"the clock was lowered by {reasons}, which cost {share:.0%}",
         uncertainty=lambda gain: replace(gain, low=min(gain.low, 1.0)),
         culprit=f"the GPU, because of {reasons}",
+    )
+
+
+def detect_in_history(seen: HistoryEvidence) -> Candidate | None:
+    if not seen.change_with(State.GPU_THROTTLED):
+        return None
+    host = seen.timeline.on_host
+    clock, heat = HostSignal.GPU_CLOCK, HostSignal.GPU_TEMPERATURE
+    evidence = (
+        f"A busy GPU ran at {host.now[clock]:.0f} MHz, and normally {host.normal[clock]:.0f}."
+    )
+    if heat in host.now and heat in host.normal:
+        evidence += (
+            f" The hottest had {host.now[heat]:.0f} C, and normally {host.normal[heat]:.0f}."
+        )
+    return Candidate(
+        evidence,
+        _ADVICE,
+        culprit="a GPU's clock",
     )
 
 
@@ -48,6 +71,6 @@ CAUSE = Cause(
     __doc__,
     Source.PROBE,
     tested_on="**constructed readings only**",
-    detectors=(detect,),
+    detectors=(detect, detect_in_history),
     states=(State.GPU_THROTTLED,),
 )

@@ -17,7 +17,7 @@ from dataclasses import replace
 
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import Evidence, LiveEvidence, LoadEvidence
+from stallscope.causes.base.evidence import Evidence, HistoryEvidence, LiveEvidence, LoadEvidence
 from stallscope.causes.base.overheads import overhead, unless_tried
 from stallscope.engines.option_kinds import Kind
 from stallscope.signals.series import ratio
@@ -100,11 +100,22 @@ def _step_comparison(probed: ProbedSteps) -> str:
     return f"A decode step takes {with_ms:.1f} ms; none ran without them, so the gain is rough."
 
 
+def detect_in_history(seen: HistoryEvidence) -> Candidate | None:
+    if not (change := seen.change_with(State.HEAVY_SAMPLING)):
+        return None
+    now, usual = (one.choices / one.choosers for one in (change.now, change.usual))
+    return Candidate(
+        f"Requests asked for {now:.1f} choices on average, and normally for {usual:.1f}.",
+        _ask_for_less(seen),
+        culprit=f"requests with n={now:.1f} on average",
+    )
+
+
 CAUSE = Cause(
     "heavy-sampling",
     __doc__,
     Source.PROBE,
     tested_on="llama.cpp, vLLM on a CPU and a GPU",
-    detectors=(detect, detect_under_load),
+    detectors=(detect, detect_under_load, detect_in_history),
     states=(State.HEAVY_SAMPLING,),
 )

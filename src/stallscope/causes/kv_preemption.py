@@ -15,6 +15,7 @@ from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate
 from stallscope.causes.base.cause import Cause, Proposal, Source
 from stallscope.causes.base.evidence import (
     Evidence,
+    HistoryEvidence,
     LiveEvidence,
     LoadEvidence,
     LogEvidence,
@@ -169,12 +170,25 @@ def _largest_holder(seen: LoadEvidence) -> str | None:
     return f"{whose}, of which the cache took {most} at once at most"
 
 
+def detect_in_history(seen: HistoryEvidence) -> Candidate | None:
+    if not seen.timeline.share(*_STATES):
+        return None
+    period = seen.timeline.period
+    return Candidate(
+        f"The KV cache was {period.per_s(period.kv_s):.0%} full on average, with "
+        f"{counted(period.preemptions, 'preemption')} and {period.per_s(period.waiting_s):.1f} "
+        "requests waiting.",
+        _advice(seen),
+        culprit=seen.restart,
+    )
+
+
 CAUSE = Cause(
     "kv-preemption",
     __doc__,
     Source.METRICS,
     tested_on="vLLM on a CPU and a GPU, SGLang on a CPU",
-    detectors=(detect, detect_under_load, detect_in_pages, detect_in_log),
+    detectors=(detect, detect_under_load, detect_in_pages, detect_in_log, detect_in_history),
     states=_STATES,
     remedy=remedy,
 )

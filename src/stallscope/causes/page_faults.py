@@ -8,8 +8,9 @@ just read are also cold in the CPU's caches. That counts as computing, so the pr
 
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import LiveEvidence
+from stallscope.causes.base.evidence import HistoryEvidence, LiveEvidence
 from stallscope.engines.knobs import Feature
+from stallscope.run.history import HostSignal
 from stallscope.signals.memory import Churn, churned_files, memory_pressure
 from stallscope.timeline.state import State
 from stallscope.units import duration, size
@@ -76,12 +77,24 @@ def _why_not_resident(seen: LiveEvidence, file: Churn | None) -> tuple[str, str]
     )
 
 
+def detect_in_history(seen: HistoryEvidence) -> Candidate | None:
+    if not seen.change_with(State.PAGING):
+        return None
+    host = seen.timeline.on_host
+    whose = "container" if host.faults is HostSignal.MAJOR_FAULTS else "host"
+    return Candidate(
+        f"Its {whose} took {host.now[host.faults]:,.0f} major faults a second, and normally "
+        f"{host.normal[host.faults]:,.0f}.",
+        f"Check its memory limit and what else needed memory then, or {seen.advice.keep_resident}.",
+    )
+
+
 CAUSE = Cause(
     "page-faults",
     __doc__,
     Source.HOST,
     tested_on="llama.cpp, vLLM on a CPU and a GPU",
-    detectors=(detect,),
+    detectors=(detect, detect_in_history),
     states=(State.PAGING,),
     settings=("weights_on_cpu",),
     feature=Feature.LOCKED_WEIGHTS,

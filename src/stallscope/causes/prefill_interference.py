@@ -17,6 +17,7 @@ from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Proposal, Source
 from stallscope.causes.base.evidence import (
     Evidence,
+    HistoryEvidence,
     LiveEvidence,
     LoadEvidence,
     LogEvidence,
@@ -156,12 +157,24 @@ def _of_our_load(timeline: RequestTimeline) -> str:
     )
 
 
+def detect_in_history(seen: HistoryEvidence) -> Candidate | None:
+    if not (change := seen.change_with(State.OTHER_PREFILL)):
+        return None
+    now, usual = (one.per_s(one.computed_tokens) for one in (change.now, change.usual))
+    return Candidate(
+        f"The engine prefilled {now:,.0f} tokens a second, and normally {usual:,.0f}. That took "
+        f"{change.now.per_s(change.more_prefill_s):.0%} of its time, for which streams waited.",
+        _advice(seen, moved=True),
+        culprit=f"prompts with {change.prefill_growth:.1f} times the usual tokens to compute",
+    )
+
+
 CAUSE = Cause(
     "prefill-interference",
     __doc__,
     Source.METRICS,
     tested_on="llama.cpp, vLLM on a CPU and a GPU",
-    detectors=(detect, detect_in_watch, detect_in_pages, detect_in_log),
+    detectors=(detect, detect_in_watch, detect_in_pages, detect_in_log, detect_in_history),
     states=(State.LONG_PREFILL, State.OTHER_CLIENT_PREFILL, State.OTHER_PREFILL),
     remedy=remedy,
 )

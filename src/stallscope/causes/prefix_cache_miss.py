@@ -20,7 +20,7 @@ import numpy as np
 
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import LoadEvidence, LogEvidence
+from stallscope.causes.base.evidence import HistoryEvidence, LoadEvidence, LogEvidence
 from stallscope.engines.knobs import Feature
 from stallscope.run.tables import PromptMatch
 from stallscope.signals.series import ratio
@@ -111,12 +111,26 @@ def detect_in_log(seen: LogEvidence) -> Candidate | None:
     return Candidate(evidence, advice, f"prefill of shared tokens took {share:.0%} of request time")
 
 
+def detect_in_history(seen: HistoryEvidence) -> Candidate | None:
+    if not (change := seen.change_with(State.PREFIX_MISS)):
+        return None
+    now, usual = (1 - one.computed_tokens / one.prompt_tokens for one in (change.now, change.usual))
+    return Candidate(
+        f"The prefix cache had {now:.0%} of the prompts' tokens, and normally {usual:.0%}, though "
+        "the prompts were no longer.",
+        "Check whether the prompts began to differ early, as with a time in a system prompt, and "
+        "whether the router still sends a prefix to the same replica. Else "
+        f"{seen.advice.larger_prefix_cache}.",
+        culprit=seen.restart,
+    )
+
+
 CAUSE = Cause(
     "prefix-cache-miss",
     __doc__,
     Source.LOAD,
     tested_on="llama.cpp, vLLM on a CPU and a GPU",
-    detectors=(detect, detect_in_log),
+    detectors=(detect, detect_in_log, detect_in_history),
     states=(State.PREFIX_MISS,),
     settings=("prefix_caching",),
     feature=Feature.PREFIX_CACHING,

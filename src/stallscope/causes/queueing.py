@@ -18,6 +18,7 @@ import numpy as np
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate
 from stallscope.causes.base.cause import Cause, Proposal, Source
 from stallscope.causes.base.evidence import (
+    HistoryEvidence,
     LiveEvidence,
     LoadEvidence,
     LogEvidence,
@@ -241,12 +242,29 @@ def _more_room(seen: LoadEvidence) -> str:
     return advice
 
 
+def detect_in_history(seen: HistoryEvidence) -> Candidate | None:
+    if not seen.timeline.share(State.WAITING):
+        return None
+    period, change = seen.timeline.period, seen.timeline.change
+    evidence = (
+        f"On average {period.per_s(period.queue_s):.1f} requests waited, while "
+        f"{period.per_s(period.running_s):.1f} ran."
+    )
+    if not change:
+        evidence += " The engine was no faster at any other time, but may be slow at all times."
+    return Candidate(
+        evidence,
+        f"Add replicas for such traffic. If the KV cache has room, {seen.advice.more_slots}.",
+        culprit=seen.restart,
+    )
+
+
 CAUSE = Cause(
     "queueing",
     __doc__,
     Source.METRICS,
     tested_on="llama.cpp, vLLM on a CPU and a GPU",
-    detectors=(detect, detect_in_watch, detect_in_pages, detect_in_log),
+    detectors=(detect, detect_in_watch, detect_in_pages, detect_in_log, detect_in_history),
     states=(State.WAITING,),
     remedy=remedy,
 )

@@ -9,10 +9,11 @@ from dataclasses import replace
 
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import LoadEvidence, LogEvidence
+from stallscope.causes.base.evidence import HistoryEvidence, LoadEvidence, LogEvidence
 from stallscope.causes.base.logged import slowed
 from stallscope.causes.base.overheads import overhead
 from stallscope.timeline.state import State
+from stallscope.units import long_duration
 
 
 def detect(seen: LoadEvidence) -> Candidate | None:
@@ -47,11 +48,28 @@ def detect_in_log(seen: LogEvidence) -> Candidate:
     return replace(slowed(seen, State.SLOW_STEPS, fact, advice), warning=None)
 
 
+def detect_in_history(seen: HistoryEvidence) -> Candidate | None:
+    if not (change := seen.change_with(State.SLOW_STEPS)):
+        return None
+    evidence = (
+        f"Steps took at least {change.least_slowness:.1f} times what their batch and prompts "
+        "normally take."
+    )
+    if change.now.silent_s:
+        evidence += f" For {long_duration(change.now.silent_s)} requests ran and got no token."
+    if seen.restart:
+        advice = "Compare the two starts' commands and logs; `stallscope bisect` finds the setting."
+    else:
+        evidence += " No series shows why."
+        advice = "To see the cause next time, leave `stallscope watch URL` running on its host."
+    return Candidate(evidence, advice, culprit=seen.restart)
+
+
 CAUSE = Cause(
     "slow-steps",
     __doc__,
     Source.LOAD_AND_HOST,
     tested_on="llama.cpp, vLLM and SGLang on a CPU; vLLM on a GPU",
-    detectors=(detect, detect_in_log),
+    detectors=(detect, detect_in_log, detect_in_history),
     states=(State.SLOW_STEPS,),
 )

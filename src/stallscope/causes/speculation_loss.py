@@ -10,7 +10,7 @@ engine.
 
 from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
-from stallscope.causes.base.evidence import LiveEvidence, LogEvidence
+from stallscope.causes.base.evidence import HistoryEvidence, LiveEvidence, LogEvidence
 from stallscope.causes.base.logged import slowed
 from stallscope.engines.knobs import Feature
 from stallscope.timeline.state import State
@@ -51,12 +51,23 @@ def detect_in_log(seen: LogEvidence) -> Candidate | None:
     return slowed(seen, State.SPECULATING, fact, advice)
 
 
+def detect_in_history(seen: HistoryEvidence) -> Candidate | None:
+    if not (change := seen.change_with(State.SPECULATING)):
+        return None
+    now, usual = (one.tokens / one.sequences for one in (change.now, change.usual))
+    return Candidate(
+        f"Fewer drafts were accepted: a step gave each stream {now:.2f} tokens, and normally "
+        f"{usual:.2f}.",
+        f"Find which prompts were new. For such prompts, {seen.advice.less_speculation}.",
+    )
+
+
 CAUSE = Cause(
     "speculation-loss",
     __doc__,
     Source.METRICS,
     tested_on="llama.cpp, vLLM on a GPU",
-    detectors=(detect, detect_in_log),
+    detectors=(detect, detect_in_log, detect_in_history),
     states=(State.SPECULATING,),
     feature=Feature.SPECULATION,
 )

@@ -24,6 +24,11 @@ EXAMPLES = {
         f"stallscope watch {_URL} --duration 600",
         "stallscope watch --pid 4242",
     ),
+    "history": (
+        "stallscope history http://prometheus:9090",
+        "stallscope history http://prometheus:9090 --start 7d --match namespace=chat",
+        "stallscope history http://mimir/prometheus --start 12h --end 6h -H 'X-Scope-OrgID: a'",
+    ),
     "doctor": (
         "stallscope doctor",
         f"stallscope doctor {_URL} --pid 4242",

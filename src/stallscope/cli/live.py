@@ -59,6 +59,11 @@ class _Screen:
         # A recorder that is killed could not restore a hidden cursor.
         live.console.show_cursor()
 
+    def tell(self, line: str) -> None:
+        """It stays, above the status."""
+        with suppress(OSError):
+            self._live.console.print(Text(printable(line)), soft_wrap=True)
+
     def show(self, status: str, budget: _Budget = ()) -> None:
         shares = _shares(budget)
         width = max((len(name) for name, _ in shares), default=0)
@@ -84,9 +89,11 @@ class _Lines:
             return
         self._due_s = elapsed_s + min(max(elapsed_s / 4, _MIN_GAP_S), _MAX_GAP_S)
         parts = ", ".join(f"{name} {share:.0%}" for name, share in _shares(budget))
-        line = printable(status) + f" | {_HEADING}: {parts}" * bool(parts)
+        self.tell(status + f" | {_HEADING}: {parts}" * bool(parts))
+
+    def tell(self, line: str) -> None:
         with suppress(OSError):  # And a pipe whose reader has left.
-            print(line, file=sys.stderr, flush=True)
+            print(printable(line), file=sys.stderr, flush=True)
 
 
 def _shares(budget: _Budget) -> list[tuple[str, float]]:

@@ -11,6 +11,7 @@ import stallscope
 from stallscope.cli.compare import compare, experiment
 from stallscope.cli.files import explain, roofline, storage, trace
 from stallscope.cli.help_format import App
+from stallscope.cli.history import history
 from stallscope.cli.lab import demo, lab
 from stallscope.cli.regression import bisect, gate
 from stallscope.cli.runs import export, report, schema
@@ -20,7 +21,7 @@ from stallscope.cli.tune import tune
 
 app = App()
 for command in (
-    *(diagnose, bench, watch, doctor, explain, report, export, compare, experiment),
+    *(diagnose, bench, watch, history, doctor, explain, report, export, compare, experiment),
     *(bisect, gate),
     *(trace, roofline, storage, schema, demo),
 ):

@@ -4,6 +4,7 @@ from stallscope.cli.json_output import NoRun
 from stallscope.comparison.experiment_results import DryRun, Experiment, ProvedDiagnosis
 from stallscope.comparison.regression_results import Bisection, Gate
 from stallscope.comparison.results import Comparison
+from stallscope.diagnosis.history.results import HistoryDiagnosis
 from stallscope.diagnosis.results import Diagnosis, Measurement
 from stallscope.diagnosis.storage import Storage
 from stallscope.diagnosis.trace.results import TraceDiagnosis
@@ -26,13 +27,17 @@ OUTPUTS: dict[str, tuple[type, ...]] = {
     "diagnose": (Diagnosis, ProvedDiagnosis, NoRun),
     "doctor": (Checkup, NoRun),
     "experiment": (Experiment, DryRun, NoRun),
-    "explain": (Diagnosis,),
+    "explain": (Diagnosis, HistoryDiagnosis),
     "export": (Export, NoRun),
     "gate": (Gate, NoRun),
+    "history": (HistoryDiagnosis, NoRun),
     "lab run": (Scorecard, NoRun),
     "lab random": (Scorecard, NoRun),
     "lab score": (Scorecard,),
-    "report": (Diagnosis, ProvedDiagnosis, WatchDiagnosis, TraceDiagnosis, Experiment, Tuning),
+    "report": (
+        *(Diagnosis, ProvedDiagnosis, WatchDiagnosis, HistoryDiagnosis),
+        *(TraceDiagnosis, Experiment, Tuning),
+    ),
     "roofline": (Roofline, Oversized),
     "storage": (Storage,),
     "trace": (TraceDiagnosis,),

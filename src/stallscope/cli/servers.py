@@ -88,7 +88,7 @@ def watch(json: bool, **given: Any) -> None:
     from stallscope.cli.live import live_view
 
     with live_view("Watching") as view:
-        result = stallscope.watch(progress=view.show, **given)
+        result = stallscope.watch(progress=view.show, announce=view.tell, **given)
     output.finish_recording(result, json)
 
 

@@ -62,6 +62,11 @@ class Signal(StrEnum):
 
 
 GAUGES = (Signal.RUNNING, Signal.WAITING, Signal.DEFERRED, Signal.KV_USAGE, Signal.IDENTITY)
+# An engine lists these only from their first event on.
+LAZY = (
+    *(Signal.PREEMPTIONS, Signal.CACHED_PROMPT_TOKENS, Signal.CACHE_HIT_TOKENS, Signal.ANSWERS),
+    *(Signal.FAILED_ANSWERS, Signal.REFUSED_ANSWERS, Signal.FAILED_STREAMS, Signal.ABORTED_STREAMS),
+)
 
 
 class Series:
@@ -85,6 +90,11 @@ class MetricNames:
     rank_labels: tuple[str, ...] = ()
     # The engine refreshes its gauges only periodically.
     gauges_lag: bool = False
+    # Series whose labels are the server's settings, and those of the labels that bear on its speed.
+    settings_series: tuple[str, ...] = ()
+    settings_labels: tuple[str, ...] = ()
+    # The legends of its own Grafana dashboard, each to its query.
+    legends: Mapping[str, str] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.series)

@@ -42,4 +42,16 @@ METRICS = MetricNames(
         Series(Signal.IDENTITY, "process_start_time_seconds"),
     ),
     engine_label="engine",
+    settings_series=("vllm:cache_config_info",),
+    settings_labels=(
+        *("block_size", "cache_dtype", "enable_prefix_caching", "gpu_memory_utilization"),
+        *("kv_cache_size_tokens", "kv_offloading_size", "num_gpu_blocks"),
+    ),
+    legends={
+        "Num Running": "vllm:num_requests_running",
+        "Num Waiting": "vllm:num_requests_waiting",
+        "GPU Cache Usage": "vllm:kv_cache_usage_perc",
+        "Prompt Tokens/Sec": "rate(vllm:prompt_tokens_total)",
+        "Generation Tokens/Sec": "rate(vllm:generation_tokens_total)",
+    },
 )

@@ -63,7 +63,7 @@ def text_array(texts: Sequence[str]) -> pa.Array:
 
 def numbers_of(values: pa.Array) -> NDArray[Any]:
     """A read-only view of integers or floats. `to_numpy` would import pandas too."""
-    kind = np.dtype(str(values.type))
+    kind = np.dtype("float32" if values.type == pa.float32() else str(values.type))
     data = values.buffers()[1] or b""
     numbers = np.frombuffer(data, kind, len(values), values.offset * kind.itemsize)
     numbers.flags.writeable = False

@@ -117,14 +117,14 @@ def load_tables(
     with reading(path):
         for row_type in row_types:
             file, expected = path / file_name(row_type), written.get(row_type.table, FileChecksum())
-            batches, whole = _read_batches(file, expected, may_grow)
+            batches, whole = read_batches(file, expected, may_grow)
             tables[row_type] = join(file, batches, row_type)
             if not whole:
                 damaged.append(row_type.table)
     return tables, tuple(damaged)
 
 
-def _read_batches(
+def read_batches(
     file: Path, expected: FileChecksum, may_grow: bool
 ) -> tuple[Iterable[pa.RecordBatch], bool]:
     """A table's batches that can be trusted, and whether its file is undamaged."""

@@ -17,6 +17,10 @@ from stallscope.signals.series import row_times_s
 FAILING_SHARE = 0.01
 _TOO_MANY_REQUESTS = 429
 ABORTED = "aborted"
+FAILURES = (
+    *(Signal.FAILED_ANSWERS, Signal.REFUSED_ANSWERS),
+    *(Signal.FAILED_STREAMS, Signal.ABORTED_STREAMS),
+)
 
 # Clients cancel and send bad requests to a healthy server too, so it takes more of those.
 _MANY_SHARE, _MANY = 0.1, 3

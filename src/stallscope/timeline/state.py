@@ -50,6 +50,7 @@ class State(StrEnum):
     OTHER_PREFILL = "other-prefill"
     WAITING = "waiting"
     PREEMPTED = "preempted"
+    LARGER_BATCH = "larger-batch"
     # And these lie outside the engine.
     UNSENT = "unsent"
     TRANSIT = "transit"

@@ -17,6 +17,7 @@ from stallscope.engines.replica_list import MetricsUrls, ReplicaList, ReplicaSou
 from stallscope.errors import InputError
 from stallscope.load.options import Load, PathLike
 from stallscope.run.experiment import BISECT_COMMAND, EXPERIMENT_COMMAND, PROOF_FILE
+from stallscope.run.history import HISTORY_COMMAND
 from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
 from stallscope.run.reader import read_run
 from stallscope.run.saved import EXPLAIN_COMMAND
@@ -173,6 +174,10 @@ def analyse(
         from stallscope.workflows.explaining import analyse_explained
 
         return analyse_explained(path, page_directory)
+    if command == HISTORY_COMMAND:
+        from stallscope.workflows.history import analyse_history
+
+        return analyse_history(path, page_directory)
     if command in (WATCH_COMMAND, SEGMENT_COMMAND):
         from stallscope.workflows.watch.summary import analyse_watch
 

@@ -16,6 +16,7 @@ from stallscope.errors import InputError
 from stallscope.floors.bandwidths import bandwidth_of
 from stallscope.launch.cleanup import temporary_folder
 from stallscope.load.options import PathLike, paths_of
+from stallscope.monitoring.files import has_series, is_table, read_files
 from stallscope.run.saved import SavedManifest, write_saved
 from stallscope.run.served import Log
 from stallscope.run.stored import read_manifest
@@ -38,13 +39,18 @@ def explain(
 ) -> Diagnosis:
     """Diagnose servers from their logs, saved /metrics pages and benchmark results, in any order.
 
+    Series that were saved from Prometheus or Grafana give the result of `history` instead.
     `-` is standard input. `device` or `bandwidth_gbs` describes a GPU that the logs do not name.
     The numbers that were read are kept as a run in the directory `out`.
     """
     path = new_run_path() if out is None else Path(out)
     check_unused(path)
     given = _device(device, bandwidth_gbs)
-    manifest = _read(paths_of(files))
+    with temporary_folder() as scratch:
+        named = _as_files(paths_of(files), Path(scratch))
+        if series := {name: file for name, file in named if has_series(file)}:
+            return _explain_series(series, len(series) < len(dict(named)), path, html)
+        manifest = _read(named)
     if given:
         manifest = replace(manifest, logs=tuple(_on_gpu(log, given) for log in manifest.logs))
     # Files that do not belong together are refused here, and leave no run behind.
@@ -77,23 +83,35 @@ def _on_gpu(log: Log, fields: dict[str, object]) -> Log:
     return replace(log, deployment=replace(own, platform=own.platform or "gpu", **fields))
 
 
-def _read(paths: list[Path]) -> SavedManifest:
+def _as_files(paths: list[Path], scratch: Path) -> list[tuple[str, Path]]:
+    """Each with its name."""
     if not 1 <= len(paths) <= MAX_PAGES:
         raise InputError(f"{len(paths):,} files were given; {_WANTED}, at most {MAX_PAGES:,}")
+    if folders := [path for path in paths if path != STDIN and path.is_dir()]:
+        raise InputError(f"{run_name(folders[0])} is not a regular file; {_WANTED}")
+    return [("standard input" if p == STDIN else run_name(p), as_file(p, scratch)) for p in paths]
+
+
+def _explain_series(files: dict[str, Path], others: bool, path: Path, html: bool) -> Diagnosis:
+    from stallscope.workflows.history import store_history
+
+    notes = ["Only the files with series over time were read; give the others apart."] * others
+    return store_history(read_files(files, notes), path, html)
+
+
+def _read(named: list[tuple[str, Path]]) -> SavedManifest:
     pasted = Pasted()
-    with temporary_folder() as scratch:
-        for path in paths:
-            name = "standard input" if path == STDIN else run_name(path)
-            if path != STDIN and path.is_dir():
-                raise InputError(f"{name} is not a regular file; {_WANTED}")
-            if not pasted.add(file := as_file(path, Path(scratch)), name):
-                if not file.stat().st_size:
-                    raise InputError(f"{name} is empty; {_WANTED}")
-                raise InputError(
-                    f"{name} has {NO_KNOWN_LINE} at level INFO, and no benchmark table. It is not "
-                    "a whole /metrics page either"
-                )
-        logs = tuple(pasted.logs())
+    for name, file in named:
+        if not pasted.add(file, name):
+            if not file.stat().st_size:
+                raise InputError(f"{name} is empty; {_WANTED}")
+            if is_table(file):
+                read_files({name: file})
+            raise InputError(
+                f"{name} has {NO_KNOWN_LINE} at level INFO, and no benchmark table. It is not "
+                "a whole /metrics page either"
+            )
+    logs = tuple(pasted.logs())
     return SavedManifest(
         versions={"stallscope": __version__},
         pages=tuple(pasted.pages),

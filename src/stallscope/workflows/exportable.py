@@ -18,6 +18,7 @@ from stallscope.report.render.markdown import markdown
 from stallscope.report.results import conditions
 from stallscope.report.results.any_result import document_of
 from stallscope.run.experiment import BASELINE, EXPERIMENT_COMMAND, read_experiment
+from stallscope.run.history import HISTORY_COMMAND
 from stallscope.run.manifest import Ending, Manifest
 from stallscope.run.probe_tables import Kernel
 from stallscope.run.reader import Run, read_run
@@ -29,6 +30,7 @@ from stallscope.run.trace_tables import TRACE_COMMAND, HostSpan
 from stallscope.run.tuning import TUNE_COMMAND
 from stallscope.run.watch import SEGMENT_COMMAND, WATCH_COMMAND, segment_name, stored_segments
 from stallscope.workflows.api import analyse
+from stallscope.workflows.history import analyse_history
 from stallscope.workflows.pages import run_name
 from stallscope.workflows.watch.summary import analyse_watch
 
@@ -172,6 +174,12 @@ class _Watch(Exportable):
                 self.warnings.append(f"Segment {number} is left out: {error}.")
 
 
+class _History(Exportable):
+    def tables(self) -> dict[str, pa.Table]:
+        result = analyse_history(self.path, None)
+        return result_tables(result) | {"history": history_table(result.history)}
+
+
 class _Experiment(Exportable):
     def tables(self) -> dict[str, pa.Table]:
         trials = ((labels, self._measure(path)) for labels, path in self._trials())
@@ -202,6 +210,7 @@ class _Experiment(Exportable):
 _KINDS: dict[str, type[Exportable]] = {
     EXPERIMENT_COMMAND: _Experiment,
     EXPLAIN_COMMAND: Exportable,
+    HISTORY_COMMAND: _History,
     SEGMENT_COMMAND: _Watch,
     TRACE_COMMAND: _Traced,
     TUNE_COMMAND: Exportable,

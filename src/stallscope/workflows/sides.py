@@ -13,6 +13,7 @@ from stallscope.comparison.sources.benchmarks import sample_benchmarks
 from stallscope.comparison.sources.counters import sample_saved
 from stallscope.engines.pasted import Pasted
 from stallscope.errors import InputError
+from stallscope.run.history import HISTORY_COMMAND
 from stallscope.run.inputs import open_input
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
@@ -27,6 +28,7 @@ from stallscope.workflows.piped import STDIN, as_file
 
 _MAX_RUNS = 1000
 _WATCHES = (WATCH_COMMAND, SEGMENT_COMMAND)
+_OVER_TIME = (*_WATCHES, HISTORY_COMMAND)
 # The trace readers also say what to do with a binary file that they cannot take.
 _TRACE = re.compile(
     rb'\A[\s[]*{.*"(?:traceEvents|schemaVersion|deviceProperties|ph)"\s*:|\A.{0,256}\0', re.DOTALL
@@ -74,8 +76,10 @@ class Side:
         self._runs = list(runs.values())
         if (count := len(self._runs) + len(self.files.results)) > _MAX_RUNS or not paths:
             raise InputError(f"a side must have 1 to {_MAX_RUNS:,} runs, not {count:,}")
-        if window is not None and [command_of(run) in _WATCHES for run in self._runs] != [True]:
-            raise InputError(f"a window is a part of one watch, and {self._name} is none")
+        if window is not None and [command_of(run) in _OVER_TIME for run in self._runs] != [True]:
+            raise InputError(
+                f"a window is a part of one watch or history, and {self._name} is none"
+            )
 
     def samples(self) -> list[RunSample]:
         samples = [*self._of_files(), *(one for run in self._runs for one in self._of_run(run))]
@@ -128,6 +132,10 @@ class Side:
             from stallscope.workflows.watch.window import sample_window
 
             return [sample_window(path, self._window)]
+        if command == HISTORY_COMMAND:
+            from stallscope.workflows.history import sample_span
+
+            return [sample_span(path, self._window)]
         if command == EXPLAIN_COMMAND:
             return [sample_saved(read_manifest(path, SavedManifest), name)]
         if command == TRACE_COMMAND:

@@ -29,6 +29,7 @@ class Source(StrEnum):
     LOAD_AND_HOST = "a load and the host"
     LOAD_AND_PROBE = "a load and the probe"
     REPLICAS = "several replicas"
+    HISTORY = "a history"
     TRACE = "a trace"
     LOG = "a log of the start"
 

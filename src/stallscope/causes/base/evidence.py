@@ -12,11 +12,13 @@ from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.timeline.costs.account import Account
 from stallscope.timeline.gauges.timeline import GaugeTimeline
+from stallscope.timeline.history.change import Change
 from stallscope.timeline.replicas.affinity import Affinity
 from stallscope.timeline.replicas.replicas import Replica
 from stallscope.timeline.replicas.routing import Routing
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.sources.counters import CounterTimeline
+from stallscope.timeline.sources.history import PeriodTimeline
 from stallscope.timeline.sources.logs import LogTimeline
 from stallscope.timeline.state import UNATTRIBUTED, State
 from stallscope.timeline.steps.probed import ProbedSteps
@@ -47,6 +49,18 @@ class LogEvidence(Evidence):
     """Of a log, or of a benchmark's result."""
 
     timeline: LogTimeline
+
+
+@dataclass(frozen=True)
+class HistoryEvidence(Evidence):
+    """Of one period of a replica. `restart` names one with which the period began."""
+
+    timeline: PeriodTimeline
+    restart: str | None = None
+
+    def change_with(self, *states: State) -> Change | None:
+        """How the period differs from normal ones, if it lost time to those states."""
+        return self.timeline.change if self.timeline.share(*states) else None
 
 
 @dataclass(frozen=True)

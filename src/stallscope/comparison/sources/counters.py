@@ -31,6 +31,9 @@ from stallscope.timeline.state import HOST_LOSSES, UNATTRIBUTED, State
 
 _ENOUGH_REPORTS, _NO_QUEUE = 5, 1.05
 _FINISHED = f"{Signal.E2E_S}.count"
+# The parts of its time, by whose differences a watch shows its noise.
+BLOCKS = 8
+_SLOWDOWNS = {*HOST_LOSSES, State.GPU_THROTTLED, State.SLOW_STEPS} - UNATTRIBUTED
 
 
 def sample_watch(
@@ -39,10 +42,11 @@ def sample_watch(
     blocks: Sequence[Counters],
     setup: Setup,
     conditions: Conditions,
+    source: str = "a watch",
 ) -> RunSample:
     """`blocks` are what the counters gained in equal parts of the time."""
     summary, running_s = _counted(totals, diagnosis), sum(totals.running.values())
-    lost_s = sum(totals.running.get(s, 0.0) for s in HOST_LOSSES if s not in UNATTRIBUTED)
+    lost_s = sum(totals.running.get(s, 0.0) for s in _SLOWDOWNS)
     figures, traffic, sd = summary.figures, summary.traffic, _noise(blocks)
     if running_s and totals.busy_s and not totals.ungauged:
         held = (totals.total_s / totals.busy_s, running_s / totals.busy_s)
@@ -52,7 +56,7 @@ def sample_watch(
             figures = {E2E_PER_TOKEN: running_ms * totals.total_s / running_s} | figures
         if RUNNING_PER_TOKEN in sd and totals.total_s < _NO_QUEUE * running_s:
             sd = {E2E_PER_TOKEN: sd[RUNNING_PER_TOKEN]} | sd
-    source = "a watch" if totals.saw_host else "a watch without its host"
+    source += " without its host" * (not totals.saw_host)
     summary = replace(summary, source=source, figures=figures, traffic=traffic, sd=sd)
     # The gauges miss requests that end together.
     summary = replace(summary, least_requests=totals.finished)

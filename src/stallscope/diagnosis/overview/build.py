@@ -28,6 +28,8 @@ class TimelineView(msgspec.Struct, frozen=True):
     moments: dict[str, Moment] = {}
     requests: Sequence[RequestView] = ()
     request_count: int = 0
+    # The Unix time at which it begins, for an axis that is a clock.
+    started_s: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """From a watch's totals to its result."""
 
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
 from functools import partial
 
 import msgspec
@@ -35,11 +34,10 @@ from stallscope.timeline.budget import BudgetLine, Phase, add_lines
 from stallscope.timeline.gauges.concurrency import SILENCE_S
 from stallscope.timeline.gauges.timeline import Basis
 from stallscope.timeline.state import State
-from stallscope.units import long_duration
+from stallscope.units import clock_time, long_duration
 
 # A few readings of a gauge say nothing. The probe times each request, so their seconds count.
 _LEAST_BUSY_S = 2.0
-_LAST_DATE_S = 250e9
 
 
 def judge_watch(
@@ -137,8 +135,7 @@ def _coverage(manifest: WatchManifest, totals: WatchTotals, kept: int) -> Covera
 
 
 def _date(manifest: WatchManifest, at_s: float) -> str:
-    unix_s = (manifest.started_ns + manifest.wall_clock.offset_ns) / NS_PER_S + at_s
-    return f"{datetime.fromtimestamp(min(max(unix_s, 0), _LAST_DATE_S), UTC):%Y-%m-%dT%H:%M:%SZ}"
+    return clock_time((manifest.started_ns + manifest.wall_clock.offset_ns) / NS_PER_S + at_s)
 
 
 def watch_budget(totals: WatchTotals) -> tuple[BudgetLine, ...]:
@@ -194,10 +191,8 @@ def _not_judged(totals: WatchTotals, basis: Basis) -> str:
 
 
 def _of_incidents(totals: WatchTotals, incidents: tuple[Incident, ...]) -> str:
-    if not incidents:
+    if not (stalls := [one for one in incidents if not one.failed_requests]):
         return ""
-    worst = max(incidents, key=lambda incident: incident.lost_seconds)
-    return (
-        f" It stalled {totals.incident_count} time(s), at worst for "
-        f"{long_duration(worst.duration_s)} ({worst.cause})."
-    )
+    worst = max(stalls, key=lambda incident: incident.lost_seconds)
+    how = "once" if totals.stall_count == 1 else f"{totals.stall_count:,} times, at worst"
+    return f" It stalled {how} for {long_duration(worst.duration_s)} ({worst.cause})."

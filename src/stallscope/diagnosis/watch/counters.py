@@ -56,7 +56,7 @@ def take_totals(totals: WatchTotals, before: Totals | None = None) -> Totals:
         watched_s=totals.watched_s,
         busy_s=totals.busy_s,
         host_busy_s=totals.host_busy_s,
-        stalls=totals.incident_count,
+        stalls=totals.stall_count,
         mixed_replicas=has_mixed_replicas(totals),
     )
 

@@ -1,4 +1,4 @@
-"""The stalls of an engine, whatever they add up to over days."""
+"""The stalls of an engine and its failing requests, whatever they add up to over days."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,10 +6,16 @@ import msgspec
 import numpy as np
 
 from stallscope.causes.base.candidate import Candidate
-from stallscope.diagnosis.watch.results import Incident
+from stallscope.diagnosis.verdict import say_failed
+from stallscope.diagnosis.watch.results import FAILED_REQUESTS, QUIET_S, Incident
 from stallscope.diagnosis.watch.totals import MAX_INCIDENTS, WatchTotals
+from stallscope.engines.engine import Signal
+from stallscope.signals.counters import as_count
+from stallscope.signals.failures import FAILURES, FailureCounts, counted_failures
+from stallscope.signals.metrics import Metrics
 from stallscope.signals.series import around, true_runs
 from stallscope.timeline.gauges.timeline import GaugeTimeline
+from stallscope.timeline.replicas.data_parallel import EngineTotals
 from stallscope.timeline.state import State
 
 _STALLED_SHARE = 0.5
@@ -17,8 +23,11 @@ _LEAST_STALL_S = 1.0
 # Stalls of one cause that are nearer to each other than this are one.
 _NEAR_S = 1.0
 _UNEXPLAINED = Candidate(
-    "The engine made no progress, and what was seen names no cause.", cause=State.UNEXPLAINED.value
+    "The engine made no progress, and what was seen names no cause.",
+    "`stallscope doctor URL` lists what else could be seen.",
+    cause=State.UNEXPLAINED.value,
 )
+_FINISHED = f"{Signal.E2E_S}.count"
 
 
 def find_incidents(
@@ -45,7 +54,40 @@ def find_incidents(
             if engine_s[:, inside].sum() >= _LEAST_STALL_S:
                 start_s, end_s = float(edges[inside[0]]), float(edges[inside[-1] + 1])
                 cost_s = float(lost_s[inside[0] : inside[-1] + 1].sum())
-                yield Incident(start_s, end_s - start_s, cost_s, one.cause, one.evidence, segment)
+                words = {"culprit": one.culprit, "advice": one.advice}
+                stall = Incident(start_s, end_s - start_s, cost_s, one.cause, one.evidence, segment)
+                yield msgspec.structs.replace(stall, **words)
+
+
+def find_failures(metrics: Metrics, segment: int) -> Iterator[Incident]:
+    """Where failures follow each other, and are many of the answers between them."""
+    if not (failing := [metrics.series[s] for s in FAILURES if metrics.gained(s)]):
+        return
+    rose = [one.time_s[np.diff(one.increase(), prepend=0) > 0] for one in failing]
+    times_s = np.unique(np.concatenate(rose))
+    for own_s in np.split(times_s, np.flatnonzero(np.diff(times_s) > QUIET_S) + 1):
+        span_s = np.array([own_s[0] - 1e-3, own_s[-1]])
+        gains = {
+            name: float(metrics.series[name].growth_at(span_s)[1])
+            for name in metrics.series.keys() & {*FAILURES, Signal.ANSWERS, _FINISHED}
+        }
+        if (counted := counted_failures(EngineTotals(gains), gains.get(_FINISHED, 0))).failing:
+            start_s = max(float(own_s[0]), 0.0)
+            found = failure_candidate(counted)
+            yield Incident(
+                *(start_s, max(float(own_s[-1]) - start_s, 0.0), 0.0, found.cause, found.evidence),
+                segment=segment,
+                advice=found.advice,
+                failed_requests=as_count(sum(counted.kinds.values())),
+            )
+
+
+def failure_candidate(counted: FailureCounts) -> Candidate:
+    advice = "The engine's log for that time has the errors."
+    if sum(counted.others.values()) > sum(counted.errors.values()):
+        advice = "Find the client that sent them; HTTP 400 often means a prompt that is too long."
+    evidence = f"{say_failed(counted.kinds, counted.requests)}."
+    return Candidate(evidence, advice, cause=FAILED_REQUESTS)
 
 
 def note_incident(totals: WatchTotals, new: Incident) -> None:
@@ -53,17 +95,22 @@ def note_incident(totals: WatchTotals, new: Incident) -> None:
     kept = totals.incidents
     if account := totals.accounts.get(new.cause):
         account.stalled_s += new.lost_seconds
+    near_s = QUIET_S if new.failed_requests else _NEAR_S
     for place, last in enumerate(kept):
-        if last.cause == new.cause and 0 <= new.start_s - last.start_s < last.duration_s + _NEAR_S:
+        alike = (last.cause, last.replica) == (new.cause, new.replica)
+        if alike and 0 <= new.start_s - last.start_s < last.duration_s + near_s:
             denser = new.lost_seconds * last.duration_s > last.lost_seconds * new.duration_s
+            worse = denser and new.duration_s > _LEAST_STALL_S
             kept[place] = msgspec.structs.replace(
-                new if denser and new.duration_s > _LEAST_STALL_S else last,
+                new if worse or new.failed_requests > last.failed_requests else last,
                 start_s=last.start_s,
-                duration_s=max(new.start_s + new.duration_s - last.start_s, last.duration_s),
+                duration_s=max(new.end_s - last.start_s, last.duration_s),
                 lost_seconds=last.lost_seconds + new.lost_seconds,
+                failed_requests=as_count(last.failed_requests + new.failed_requests),
             )
             return
     totals.incident_count += 1
+    totals.failure_count += bool(new.failed_requests)
     if len(kept) >= MAX_INCIDENTS:
-        kept.remove(min(kept, key=lambda incident: incident.lost_seconds))
+        kept.remove(min(kept, key=lambda one: one.lost_seconds + one.failed_requests))
     kept.append(new)

@@ -6,11 +6,18 @@ from stallscope.diagnosis.results import Diagnosis
 from stallscope.diagnosis.watch.history import History
 from stallscope.timeline.gauges.timeline import Basis
 
+# Incidents in which requests got no answer, so that no time of theirs is counted.
+FAILED_REQUESTS, SERVER_DOWN = "failed-requests", "server-down"
+# Trouble that stays away for so long is over.
+QUIET_S = 10.0
+
 
 class Incident(msgspec.Struct, frozen=True):
-    """A stall of the engine. `cause` may be `unexplained`.
+    """A stall of the engine, or a slow period. `cause` may be `unexplained`, or one of the above.
 
-    `detail` is the run that holds its worst part, while that is kept.
+    `detail` is the run that holds its worst part, while a watch keeps that. In a history,
+    `slowdown` is its requests' time over their normal time, and `traffic` its tokens a second over
+    the usual. `replica` is the one of its `replicas` on which it cost most.
     """
 
     start_s: float
@@ -18,10 +25,20 @@ class Incident(msgspec.Struct, frozen=True):
     lost_seconds: float
     cause: str
     evidence: str
-    segment: int
+    segment: int = 0
     time: str = ""
     detail: str | None = None
+    culprit: str | None = None
+    advice: str = ""
+    slowdown: float | None = None
+    traffic: float | None = None
     replica: str | None = None
+    replicas: tuple[str, ...] = ()
+    failed_requests: int = 0
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.duration_s
 
 
 class Coverage(msgspec.Struct, frozen=True):

@@ -11,7 +11,7 @@ from stallscope.causes.base.evidence import WatchEvidence
 from stallscope.causes.base.registry import CAUSES, detect_all
 from stallscope.diagnosis.accounts import Account
 from stallscope.diagnosis.startup.analysis import judge_startup, slow_settings
-from stallscope.diagnosis.watch.incidents import find_incidents, note_incident
+from stallscope.diagnosis.watch.incidents import find_failures, find_incidents, note_incident
 from stallscope.diagnosis.watch.replicas import enter_counts, enter_replicas, replica_runs
 from stallscope.diagnosis.watch.results import Incident
 from stallscope.diagnosis.watch.totals import MAX_NAMES, SEVERAL_RESETS, WatchTotals, add_to
@@ -84,7 +84,7 @@ def enter_segment(totals: WatchTotals, run: Run, watch_started_ns: int) -> float
         enter_counts(totals, run, metrics)
     # What led up to a server's death is worth as much as a stall of all that time.
     dying_s = length_s * any(one.manifest.ending is Ending.SERVER_GONE for one in servers.values())
-    return sum(incident.lost_seconds for incident in incidents) + silent_s + dying_s
+    return sum(one.lost_seconds + one.failed_requests for one in incidents) + silent_s + dying_s
 
 
 class _Server(NamedTuple):
@@ -99,7 +99,7 @@ class _Server(NamedTuple):
 def _enter_server(
     totals: WatchTotals, server: _Server, backlogs: dict[str, int], at_s: float
 ) -> tuple[list[Incident], float]:
-    """Returns its stalls, and for how long it was silent."""
+    """Returns its incidents, and for how long it was silent."""
     name, run, metrics, weight = server
     engines = engine_runs(run, metrics)
     every = {label: _evidence(totals, own, Metrics(own)) for label, own in engines.items()}
@@ -109,22 +109,21 @@ def _enter_server(
     totals.ungauged += timelines[0].basis is Basis.BUSY
     if totals.basis is not Basis.REQUESTS:
         totals.basis = timelines[0].basis
-    incidents: list[Incident] = []
+    incidents = list(find_failures(metrics, totals.last_segment))
     for label, seen in every.items():
         found = detect_all(seen)
         if who := " of ".join(filter(None, (label and engine_title(label), name))):
             found = [replace(one, evidence=f"On {who}: {one.evidence}") for one in found]
         if label and not name and (label in totals.engines or len(totals.engines) < MOST_ENGINES):
             totals.engines[label] = totals.engines.get(label, EngineTotals()) + add_up(seen.metrics)
-        for incident in find_incidents(seen.timeline, found, totals.last_segment):
-            incidents.append(msgspec.structs.replace(incident, replica=name or None))
+        incidents += find_incidents(seen.timeline, found, totals.last_segment)
         replay = GaugeReplay(seen.timeline, _ENGINE_LOSSES, name + label, backlogs)
         _enter_accounts(totals, seen.timeline, replay, found, at_s, name)
         _enter_budget(totals, seen, at_s, weight / len(every))
         _enter_engine(totals, seen, weight / len(every))
     edges, busy_s = timelines[0].edges, np.max([one.busy_s for one in timelines], axis=0)
     silent_s = (np.diff(edges) - busy_s).clip(min=0)[silent_slices(metrics, edges)].sum()
-    return incidents, float(silent_s)
+    return [msgspec.structs.replace(i, replica=name or None) for i in incidents], float(silent_s)
 
 
 def _evidence(totals: WatchTotals, run: Run, metrics: Metrics) -> WatchEvidence:

@@ -106,6 +106,8 @@ class WatchTotals(Counters, msgspec.Struct):
     period_at_s: Amount = 0.0
     notes: dict[str, str] = {}
     incident_count: Number = 0
+    # Those of them that are failing requests, and no stalls.
+    failure_count: Number = 0
     incidents: list[Incident] = []
     not_seen: dict[str, str] = {}
     history: History = msgspec.field(default_factory=History)
@@ -113,6 +115,10 @@ class WatchTotals(Counters, msgspec.Struct):
     @property
     def total_s(self) -> float:
         return sum(sum(part.values()) for part in (self.outside, self.queue, self.running))
+
+    @property
+    def stall_count(self) -> int:
+        return self.incident_count - self.failure_count
 
     def in_state(self, state: State) -> float:
         return sum(part.get(state, 0.0) for part in (self.outside, self.queue, self.running))

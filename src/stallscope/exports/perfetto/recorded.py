@@ -30,7 +30,7 @@ def watch_trace(
     """Of a watch's segments. `started_ns` is what the incidents' times count from."""
     trace, about = _new_trace(first)
     since_s = (first.manifest.started_ns - started_ns) / 1e9
-    stalls = [i for i in incidents if i.start_s + i.duration_s > since_s]
+    stalls = [i for i in incidents if i.end_s > since_s and not i.failed_requests]
     events = (block for run in chain([first], later) for block in _segment_events(trace, run))
     return trace.json(chain(stall_events(trace, started_ns, stalls), events), about)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from stallscope.comparison.experiment_results import DryRun, Experiment
 from stallscope.comparison.regression_results import Bisection, Gate
 from stallscope.comparison.results import Comparison
+from stallscope.diagnosis.history.results import HistoryDiagnosis
 from stallscope.diagnosis.overview.build import Overview
 from stallscope.diagnosis.results import Measurement
 from stallscope.diagnosis.storage import Storage
@@ -15,6 +16,7 @@ from stallscope.report.document import Document, Section
 from stallscope.report.results import (
     comparison,
     experiment,
+    history,
     load,
     regression,
     roofline,
@@ -49,6 +51,8 @@ def document_of(
 
 def _build(result: Result | DryRun, overview: Overview | None) -> Document:
     match result:
+        case HistoryDiagnosis():
+            return history.document(result)
         case WatchDiagnosis():
             return watch.document(result)
         case Measurement():

@@ -15,7 +15,7 @@ def document(result: WatchDiagnosis) -> Document:
     subject = f"{what}, watched from {result.coverage.started}"
     timeline = [InteractiveTimeline(view)] if (view := watch_view(result)) else []
     engine = [*replicas.sections(result), *startup.sections(result.startup)]
-    body = [*timeline, *_incidents(result), *_traffic(result), *engine]
+    body = [*timeline, *_incidents(result), *traffic(result), *engine]
     return verdict.document(result, subject, result.basis, body)
 
 
@@ -42,10 +42,10 @@ def _incidents(result: WatchDiagnosis) -> list[Section]:
         Text(f"The costliest: {incidents[by_cost[0]].evidence}"),
         Text("`stallscope report DETAIL` explains that minute."),
     ]
-    return [Section(f"Stalls ({len(incidents)} of {result.coverage.incidents})", blocks)]
+    return [Section(f"Incidents ({len(incidents)} of {result.coverage.incidents})", blocks)]
 
 
-def _traffic(result: WatchDiagnosis) -> list[Section]:
+def traffic(result: WatchDiagnosis) -> list[Section]:
     if not (result.stages and result.stages[0].output_tokens):
         return []
     stage = result.stages[0]

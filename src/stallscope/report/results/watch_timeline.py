@@ -1,5 +1,7 @@
 """A watch's history as a timeline."""
 
+from datetime import datetime
+
 import numpy as np
 
 from stallscope.causes.base.registry import cause_of
@@ -31,15 +33,23 @@ def watch_view(result: WatchDiagnosis) -> TimelineView | None:
     lanes = [Lane("Engine state", "%", top=100, stack=Stack(edges_s, shares))]
     lanes += [Lane("Running and waiting requests", "", stack=Stack(edges_s, counts))] * bool(counts)
     lanes += [Lane("Stalls", "ms", spikes=[_stalls(result)])] * bool(result.incidents)
-    by_cost = sorted(result.incidents, key=lambda incident: incident.lost_seconds)
-    moments = {i.cause: Moment(i.start_s, i.start_s + i.duration_s) for i in by_cost}
+    moments = worst_moments(result)
     if WAITING in requests:
         first, end = densest(requests[WAITING])
         moments |= dict.fromkeys(map(cause_of, QUEUES), Moment(edges_s[first], edges_s[end]))
-    return TimelineView(edges_s[-1], lanes, moments)
+    return TimelineView(edges_s[-1], lanes, moments, started_s=started_s(result))
+
+
+def worst_moments(result: WatchDiagnosis) -> dict[str, Moment]:
+    by_cost = sorted(result.incidents, key=lambda incident: incident.lost_seconds)
+    return {one.cause: Moment(one.start_s, one.end_s) for one in by_cost}
+
+
+def started_s(result: WatchDiagnosis) -> float:
+    return datetime.fromisoformat(result.coverage.started).timestamp()
 
 
 def _stalls(result: WatchDiagnosis) -> Spikes:
-    every = result.incidents
+    every = [one for one in result.incidents if not one.failed_requests]
     notes = [f"{i.cause}, {i.time}" for i in every]
     return Spikes("stall", [i.start_s for i in every], [1000 * i.duration_s for i in every], notes)

@@ -4,22 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from stallscope.engines.engine import Signal
+from stallscope.engines.engine import LAZY, Signal
 from stallscope.run.saved import Page
 from stallscope.signals.counters import Counters
 from stallscope.signals.pages.pairing import Span, counters, pair, size
 
-# An engine lists these only from their first event on.
-_LAZY = {
-    Signal.PREEMPTIONS,
-    Signal.CACHED_PROMPT_TOKENS,
-    Signal.CACHE_HIT_TOKENS,
-    Signal.ANSWERS,
-    Signal.FAILED_ANSWERS,
-    Signal.REFUSED_ANSWERS,
-    Signal.FAILED_STREAMS,
-    Signal.ABORTED_STREAMS,
-}
 _NEGLIGIBLE_SHARE = 0.05
 
 
@@ -78,7 +67,7 @@ def _lazy_series(before: Mapping[str, float], after: Mapping[str, float]) -> lis
     total = f"{Signal.E2E_S}.sum"
     early = before.get(total, math.inf) <= _NEGLIGIBLE_SHARE * after.get(total, 0)
     gaps = early and not any(name.startswith(Signal.TOKEN_GAP_S) for name in before)
-    return [n for n in after if n in _LAZY or (gaps and n.startswith(Signal.TOKEN_GAP_S))]
+    return [n for n in after if n in LAZY or (gaps and n.startswith(Signal.TOKEN_GAP_S))]
 
 
 def shows_a_queue(window: Window) -> bool:

@@ -20,6 +20,8 @@ class Basis(StrEnum):
     # Of a server that does not say how many requests it holds.
     BUSY = "the busy time"
     JOB = "the job's time"
+    # Of a history in which something happened.
+    INCIDENTS = "request time in incidents"
 
 
 @dataclass(frozen=True)

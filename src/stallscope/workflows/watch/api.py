@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,7 @@ from stallscope.workflows.watch.target import Target, TargetFinder
 if TYPE_CHECKING:
     from stallscope.diagnosis.watch.results import WatchDiagnosis
     from stallscope.timeline.budget import BudgetLine
+    from stallscope.workflows.watch.announcer import Announcer
 
 DEFAULT_DISK_MB = 500
 
@@ -55,6 +57,7 @@ def watch(
     ca_file: PathLike | None = None,
     prometheus: int | str | None = None,
     progress: Callable[[str, Sequence[BudgetLine]], None] | None = None,
+    announce: Callable[[str], None] | None = None,
 ) -> WatchDiagnosis:
     """Explain the traffic that the server at `url` already has, or the job `pid`. Sends no load.
 
@@ -63,6 +66,7 @@ def watch(
     replica. `replicas` finds them instead, and follows them: a file, `dns:NAME:PORT` or `router`.
     `prometheus` is the port on loopback, or the `HOST:PORT`, at which the figures are served.
     `progress` gets a line of status and the budget so far, about once a second.
+    `announce` gets a line as each incident begins, and as it ends.
     """
     if duration is not None and not _DURATION_S[0] <= duration <= _DURATION_S[1]:
         raise InputError("--duration must be from {:g} to {:,} seconds".format(*_DURATION_S))
@@ -79,15 +83,38 @@ def watch(
     )
     path = new_run_path() if out is None else Path(out)
     status = Status()
-    report = (lambda: progress(status.line(duration), status.budget)) if progress else None
+    reporter = _Reporter(status, duration, progress, announce)
+    report = reporter.report if progress or announce else None
     with _exporting(prometheus, status, address):
         if prometheus is not None and duration is None:
             check_unused(path)
             _wait_for_server(finder, status, report)
         record_watch(path, finder, Limits(duration, int(max_disk_mb * 1e6)), status, report)
+    reporter.announce(last=True)
     from stallscope.workflows.watch.summary import analyse_watch
 
     return analyse_watch(path, path if html else None, anew=False)
+
+
+@dataclass
+class _Reporter:
+    status: Status
+    duration_s: float | None
+    progress: Callable[[str, Sequence[BudgetLine]], None] | None
+    tell: Callable[[str], None] | None
+    announcer: Announcer | None = None
+
+    def report(self) -> None:
+        self.announce()
+        if self.progress:
+            self.progress(self.status.line(self.duration_s), self.status.budget)
+
+    def announce(self, *, last: bool = False) -> None:
+        if self.tell:
+            from stallscope.workflows.watch.announcer import Announcer
+
+            self.announcer = self.announcer or Announcer(self.status, self.tell)
+            self.announcer.update(last=last)
 
 
 @contextmanager

@@ -31,8 +31,8 @@ _RETRY_TIMEOUT_S = 5.0
 _GONE_AFTER_S = GONE_AFTER_S
 # A remainder of less than this share of a segment is added to the last one.
 _MAX_LAST_SEGMENT = 1.25
-# Until the first segment closes, it is previewed after this long, and then at doubling times.
-_FIRST_PREVIEW_S = 5.0
+# The open segment is previewed this often, if that takes no more than this share of the time.
+_PREVIEW_EVERY_S, _PREVIEW_SHARE = 5.0, 0.02
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Recorder:
         self, path: Path, finder: TargetFinder, limits: Limits, status: Status, previews: bool
     ) -> None:
         self._path, self._finder, self._limits, self._status = path, finder, limits, status
-        self._preview_s = _FIRST_PREVIEW_S if previews else math.inf
+        self._preview_s = _PREVIEW_EVERY_S if previews else math.inf
+        self._previewed_ns = 0
         self._summary: Summary | None = None
         self.stopping = threading.Event()
         self.ended_ns: int | None = None
@@ -133,12 +134,16 @@ class Recorder:
         return Ending.INTERRUPTED if early else Ending.COMPLETE
 
     def _preview_if_due(self, segment: Segment) -> None:
-        due_ns = segment.started_ns + self._preview_s * NS_PER_S
+        due_ns = max(segment.started_ns, self._previewed_ns) + self._preview_s * NS_PER_S
         # Near the deadline it would only delay the end.
-        if segment.number == 1 and due_ns <= now_ns() < self._deadline_ns - 2e9:
-            (draft := self._new_summary()).fold(segment.number)
-            self._status.preview(draft.totals)
-            self._preview_s *= 2
+        if due_ns <= now_ns() < self._deadline_ns - 2e9:
+            began_s, first = time.thread_time(), self._summary is None
+            self._summary = self._summary or self._new_summary()
+            self._status.preview(self._summary.draft(segment.number))
+            # The first one also imports the analysis.
+            took_s = 0 if first else time.thread_time() - began_s
+            self._preview_s = max(_PREVIEW_EVERY_S, took_s / _PREVIEW_SHARE)
+            self._previewed_ns = now_ns()
 
     def _close(self, segment: Segment, ended_ns: int, ending: Ending) -> None:
         segment.close(ended_ns, ending)

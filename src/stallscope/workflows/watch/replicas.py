@@ -162,6 +162,9 @@ class ReplicaRecorder(Recorder):
         self._status.is_up = lambda: any(
             m.scraper and m.scraper.is_answered() for m in members.current
         )
+        self._status.lost_replicas = lambda: [
+            m.listed.name for m in members.current if not m.target
+        ]
         try:
             while ending is None:
                 previous, current = segment, members.current

@@ -7,9 +7,11 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from stallscope.run.clock import NS_PER_S, now_ns
+from stallscope.units import counted
 
 if TYPE_CHECKING:
     from stallscope.diagnosis.watch.counters import Totals
+    from stallscope.diagnosis.watch.results import Incident
     from stallscope.diagnosis.watch.totals import WatchTotals
     from stallscope.run.manifest import Server
     from stallscope.timeline.budget import BudgetLine
@@ -22,10 +24,13 @@ class Status:
         self.server: Server | None = None
         self.problem: str | None = None
         self.is_up: Callable[[], bool] = lambda: False
+        self.lost_replicas: Callable[[], list[str]] = list
+        # With the time up to which they were looked for.
+        self.incidents: tuple[tuple[Incident, ...], float] = (), 0.0
         self.budget: tuple[BudgetLine, ...] = ()
         self.totals: Totals | None = None
         self.started_ns = now_ns()
-        self._analysed_s = 0.0
+        self._analysed_s, self._count = 0.0, 0
 
     @property
     def elapsed_s(self) -> float:
@@ -47,6 +52,10 @@ class Status:
         from stallscope.diagnosis.watch.analysis import watch_budget
 
         self.budget = watch_budget(summed)
+        self.incidents, self._count = (
+            (tuple(summed.incidents), summed.until_s),
+            summed.incident_count,
+        )
 
     def line(self, duration_s: float | None) -> str:
         of = f" of {_clock(duration_s)}" if duration_s else ""
@@ -55,8 +64,8 @@ class Status:
             return f"{parts[0]}; {self.problem}"
         if not self.is_up():
             parts.append("no answer from the server")
-        if self.totals and self.totals.stalls:
-            parts.append(f"{self.totals.stalls} stall(s)")
+        if self._count:
+            parts.append(counted(self._count, "incident"))
         if not duration_s:
             parts.append("Ctrl-C gives the verdict")
         return "; ".join(parts)

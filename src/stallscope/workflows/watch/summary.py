@@ -45,6 +45,13 @@ class Summary:
         self.totals = totals
         return cost_s
 
+    def draft(self, number: int) -> WatchTotals:
+        """With a segment that is still open."""
+        draft = copy.copy(self)
+        draft.totals = copy.copy(self.totals)
+        draft.fold(number)
+        return draft.totals
+
     def fold_and_save(self, number: int) -> float:
         cost_s = self.fold(number)
         replace_file(self._path / SUMMARY_FILE, self.totals)

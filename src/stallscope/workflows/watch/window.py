@@ -12,7 +12,7 @@ from msgspec import structs
 from stallscope.comparison.conditions import Conditions, stated_conditions
 from stallscope.comparison.parts import Setup, add
 from stallscope.comparison.samples import RunSample
-from stallscope.comparison.sources.counters import sample_watch
+from stallscope.comparison.sources.counters import BLOCKS, sample_watch
 from stallscope.diagnosis.watch.analysis import judge_watch
 from stallscope.diagnosis.watch.caveats import has_mixed_replicas
 from stallscope.diagnosis.watch.segment import enter_segment
@@ -32,11 +32,10 @@ from stallscope.signals.series import Floats, Level, groups
 from stallscope.signals.settings import every_setting
 from stallscope.timeline.costs.suspects import changed_in
 from stallscope.timeline.sources.gauges import segment_edges
-from stallscope.units import long_duration
+from stallscope.units import clock_time, long_duration
 from stallscope.workflows.pages import run_name
 from stallscope.workflows.watch.summary import read_totals
 
-_BLOCKS = 8
 _UNITS_S = {"": 1.0, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _UNITS_S |= {word: NS_PER_UNIT[unit] / NS_PER_S for word, unit in TIME_UNITS.items()}
 _FORM = "a window is FROM..TO, such as 10m..1h, -5m.. or 2025-06-01T14:00Z..2025-06-01T14:30Z"
@@ -59,10 +58,9 @@ def parse_window(text: str, started_s: float, length_s: float) -> tuple[float, f
         for end, edge in zip(ends, (0.0, length_s), strict=True)
     )
     if until_s - from_s < 0.5:
-        began = f"{datetime.fromtimestamp(min(max(started_s, 0), 2e11), UTC):%Y-%m-%dT%H:%M:%SZ}"
         raise InputError(
-            f"the window {text!r:.80} holds nothing of the watch, which began at {began} and "
-            f"lasted {long_duration(length_s)}"
+            f"the window {text!r:.80} holds nothing of the run, which began at "
+            f"{clock_time(started_s)} and lasted {long_duration(length_s)}"
         )
     return from_s, until_s
 
@@ -86,7 +84,7 @@ def sample_window(path: Path, window: str | None) -> RunSample:
         started_s = (manifest.started_ns + manifest.wall_clock.offset_ns) / NS_PER_S
         span_s, totals = parse_window(window, started_s, totals.until_s), WatchTotals()
         name += f" from {span_s[0]:,.1f} s to {span_s[1]:,.1f} s"
-    blocks, edges_s = [_Block() for _ in range(_BLOCKS)], np.linspace(*span_s, _BLOCKS + 1)
+    blocks, edges_s = [_Block() for _ in range(BLOCKS)], np.linspace(*span_s, BLOCKS + 1)
     servers: list[tuple[Setup, Conditions]] = []
     for folder in [path / segment_name(number) for number in stored_segments(path)] or [path]:
         # A damaged segment shows as time that is missing.

@@ -46,13 +46,27 @@ function show(canvas, height, shapes) {
   canvas.replaceChildren(ground, ...shapes, moment);
 }
 
+// A time of day in UTC, with its date.
+const clock = (time) => new Date(1000 * (timeline.started_s + time)).toISOString();
+const CLOCK_STEPS_S = [1, 5, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
+
+// The ticks' distance, the time that they count from, and their text.
+function ticks(least) {
+  if (timeline.started_s === null) {
+    const step = roundUp(least), digits = Math.max(0, -Math.floor(Math.log10(step)));
+    return {unit: "seconds", step, zero: 0, text: (time) => Math.abs(time).toFixed(digits)};
+  }
+  const step = CLOCK_STEPS_S.find((one) => one >= least) ?? 86400 * Math.ceil(least / 86400);
+  const text = (time) => clock(time).includes("T00:00:00") ? clock(time).slice(0, 10) : clock(time).slice(11, step < 60 ? 19 : 16);
+  return {unit: "UTC", step, zero: -timeline.started_s, text};
+}
+
 function drawAxis(canvas) {
-  const step = roundUp((view.until - view.from) * 80 / (view.right - view.left));
-  const digits = Math.max(0, -Math.floor(Math.log10(step)));
-  const shapes = [svg("text", {x: view.left - 12, y: 12, "text-anchor": "end"}, "seconds")];
-  for (let count = Math.ceil(view.from / step); toX(count * step) < view.right - 12; count++) {
-    const x = toX(count * step);
-    shapes.push(svg("text", {x, y: 12, "text-anchor": "middle"}, Math.abs(count * step).toFixed(digits)));
+  const {unit, step, zero, text} = ticks((view.until - view.from) * 80 / (view.right - view.left));
+  const shapes = [svg("text", {x: view.left - 12, y: 12, "text-anchor": "end"}, unit)];
+  for (let count = Math.ceil((view.from - zero) / step); toX(zero + count * step) < view.right - 12; count++) {
+    const x = toX(zero + count * step), fits = unit === "seconds" || (x > view.left + 24 && x < view.right - 32);
+    if (fits) shapes.push(svg("text", {x, y: 12, "text-anchor": "middle"}, text(zero + count * step)));
     shapes.push(svg("path", {d: `M${x} 15v5`, stroke: "var(--quiet)"}));
   }
   canvas.setAttribute("viewBox", `0 0 ${view.right + 1} 20`);

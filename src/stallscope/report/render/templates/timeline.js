@@ -58,7 +58,8 @@ function hover(event) {
   Object.assign(brush.style, {left: `${Math.min(from, x)}px`, width: `${Math.abs(x - from)}px`});
   tip.hidden = Boolean(press) || !canvas?.describe;
   if (tip.hidden) return;
-  tip.replaceChildren(...[`At ${toTime(x).toFixed(3)} s`, ...canvas.describe(x, y)].map((line) => html("div", {}, line)));
+  const at = timeline.started_s === null ? `${toTime(x).toFixed(3)} s` : `${clock(toTime(x)).slice(0, 19)}Z`;
+  tip.replaceChildren(...[`At ${at}`, ...canvas.describe(x, y)].map((line) => html("div", {}, line)));
   tip.style.left = `${Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20)}px`;
   tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight)}px`;
 }

@@ -1,0 +1,114 @@
+"""The document of `history`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stallscope.diagnosis.history.bins import DECODING, NORMAL_DECODING, TOKENS
+from stallscope.diagnosis.history.results import HistoryDiagnosis
+from stallscope.diagnosis.history.sentences import where
+from stallscope.diagnosis.overview.build import TimelineView
+from stallscope.diagnosis.overview.lanes import Curve, Lane, Spikes, Stack, rounded
+from stallscope.diagnosis.watch.segment import RUNNING, WAITING, WATCHED
+from stallscope.report.document import Detail, Document, InteractiveTimeline, Items, Section, Table
+from stallscope.report.results import replicas, verdict, watch
+from stallscope.report.results.watch_timeline import started_s, worst_moments
+from stallscope.signals.series import Floats, ratio
+from stallscope.units import long_duration
+
+_BRIEF_INCIDENTS, _BRIEF_EVENTS = 12, 6
+
+
+def document(result: HistoryDiagnosis) -> Document:
+    what = " ".join(filter(None, (result.model, f"({result.engine})")))
+    subject = f"{what}, from {result.coverage.started} to {result.ended}"
+    body = [
+        *_each(result),
+        InteractiveTimeline(_view(result)),
+        *_events(result),
+        *watch.traffic(result),
+        *replicas.sections(result),
+    ]
+    whole = verdict.document(result, subject, result.basis, body)
+    return replace(whole, findings=[*_incidents(result), *whole.findings])
+
+
+def _incidents(result: HistoryDiagnosis) -> list[Section]:
+    if not (incidents := result.incidents):
+        return []
+    rows = [
+        (
+            one.time,
+            one.cause,
+            where(one).removeprefix(" on ") or "-",
+            long_duration(one.duration_s),
+            f"{one.slowdown:.1f}x" if one.slowdown else "-",
+            "-" if one.traffic is None else f"{one.traffic:.1f}x",
+        )
+        for one in incidents
+    ]
+    # Failures come first, though they cost no request time.
+    order = sorted(range(len(rows)), key=lambda n: -(incidents[n].lost_seconds or np.inf))
+    headings = ("Began", "Cause", "Where", "Lasted", "Slower", "Traffic")
+    table = Table(headings, rows, text_columns=3, brief_rows=order[:_BRIEF_INCIDENTS])
+    findings = {finding.cause for finding in result.findings}
+    worst = {incidents[n].cause: incidents[n] for n in order[::-1]}
+    others = [
+        (f"{one.cause} at {one.time}", f"{one.evidence} {one.advice}")
+        for one in incidents
+        if one.cause not in findings and worst[one.cause] is one
+    ]
+    return [
+        Section(f"Incidents ({len(rows)} of {result.coverage.incidents})", [table, Items(others)])
+    ]
+
+
+def _each(result: HistoryDiagnosis) -> list[Section]:
+    each = [(f"{i.time}, {i.cause}{where(i)}", i.evidence) for i in result.incidents]
+    return [Section("Each incident", [Items(each)], detail=Detail.FULL)] * bool(each)
+
+
+def _events(result: HistoryDiagnosis) -> list[Section]:
+    rows = [(one.time, one.replica, f"{one.kind} {one.detail}".strip()) for one in result.events]
+    latest = range(max(len(rows) - _BRIEF_EVENTS, 0), len(rows))
+    table = Table(("Time", "Replica", "Event"), rows, text_columns=3, brief_rows=latest)
+    return [Section("Restarts and changes", [table])] * bool(rows)
+
+
+def _view(result: HistoryDiagnosis) -> TimelineView:
+    series: dict[str, Floats] = {
+        name: np.array(values) for name, values in result.history.series.items()
+    }
+    lengths_s: Floats = series.pop(WATCHED, np.array([result.history.bin_s]))
+    edges_s = rounded(np.append(0, np.cumsum(lengths_s)), 1)
+
+    def take(name: str) -> Floats:
+        return series.pop(name, 0 * lengths_s)
+
+    def curve(name: str, values: Floats) -> Curve:
+        return Curve(name, edges_s, rounded(values, 2))
+
+    tokens = take(TOKENS)
+    token_ms = {"taken": take(DECODING), "normal for such traffic": take(NORMAL_DECODING)}
+    counts = {name: rounded(ratio(take(name), lengths_s), 2) for name in (RUNNING, WAITING)}
+    states = {name: rounded(ratio(seconds, lengths_s), 2) for name, seconds in series.items()}
+    kinds = dict.fromkeys(one.cause for one in result.incidents)
+    lanes = [
+        Lane("Request time by state", "s a second", stack=Stack(edges_s, states)),
+        Lane(
+            "A token's time",
+            "ms",
+            curves=[curve(n, 1000 * ratio(s, tokens)) for n, s in token_ms.items()],
+        ),
+        Lane("Traffic", "tokens a second", curves=[curve("output", ratio(tokens, lengths_s))]),
+        Lane("Running and waiting requests", "", stack=Stack(edges_s, counts)),
+    ]
+    if kinds:
+        lanes.insert(0, Lane("Incidents", "", top=1, spikes=[_spikes(result, k) for k in kinds]))
+    return TimelineView(edges_s[-1], lanes, worst_moments(result), started_s=started_s(result))
+
+
+def _spikes(result: HistoryDiagnosis, cause: str) -> Spikes:
+    own = [one for one in result.incidents if one.cause == cause]
+    notes = [f"From {one.time}{where(one)}" for one in own]
+    return Spikes(cause, [i.start_s for i in own], [1000 * i.duration_s for i in own], notes)

@@ -1,0 +1,1 @@
+"""A replica's slow periods, set against its normal ones."""
