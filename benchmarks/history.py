@@ -66,8 +66,9 @@ def measure(url, scratch):
         for number, first, _ in faults()
     )
     print(
-        f"{ours_s:.1f} s, {ours_s / peer_s:.1f}x curl's {peer_s:.1f} s; {usage.ru_maxrss / 1e3:.0f} "
-        f"MB; {len(queries)} queries at a step of {step_s:g} s; a run of {size / 1e6:.0f} MB\n"
+        f"{ours_s:.1f} s, {ours_s / peer_s:.1f}x curl's {peer_s:.1f} s; "
+        f"{usage.ru_maxrss / 1e3:.0f} MB; {len(queries)} queries at a step of {step_s:g} s; "
+        f"a run of {size / 1e6:.0f} MB\n"
         f"{count} incidents, {dated} of {FAULTS} dated to a step: {sorted({c for *_, c in found})}"
     )
 

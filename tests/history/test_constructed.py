@@ -240,7 +240,7 @@ def test_match_chooses_replicas_and_its_value_stays_a_value(read):
     odd = 'a"} or up{x="\\ <b>.*'
     replicas = slowed(team=odd), Replica("qwen-1", 3 * HOUR, 1, {"team": "b"})
     assert [one.name for one in read(*replicas, match=[f"team={odd}"]).replicas] == ["qwen-0"]
-    with pytest.raises(InputError, match="no series of an engine .* that fit --match"):
+    with pytest.raises(InputError, match=r"no series of an engine .* that fit --match"):
         read(*replicas, match={"team": ".*"})
 
 

@@ -1,4 +1,4 @@
-"""`explain` on what people save from Prometheus and Grafana. A real Prometheus gives the answers."""
+"""`explain` on what people save from Prometheus and Grafana. A real Prometheus answers."""
 
 import csv
 import gzip

@@ -69,7 +69,7 @@ class PeriodTimeline(Timeline):
 def slow_timeline(
     change: Change, onset: Change, host: HostChange, *, restarted: bool
 ) -> PeriodTimeline:
-    """An engine that was slow at the `onset` is taken to stay so, as its traffic goes up and down."""
+    """An engine that was slow at the `onset` is taken to stay so, whatever its traffic does."""
     at_onset = _state(onset, host, restarted)
     now, state = change.now, _state(change, host, restarted)
     if at_onset in _OF_THE_ENGINE and state in (None, State.PREEMPTED):
