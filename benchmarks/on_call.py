@@ -8,7 +8,6 @@ quiet ones. OUT also gets the server's metrics, which `history` can be given thr
 
 import json
 import lzma
-import os
 import signal
 import subprocess
 import sys
@@ -89,5 +88,5 @@ def main(server, out, seconds, names):
 
 if __name__ == "__main__":
     url, pid, folder, length_s, *chosen = sys.argv[1:]
-    os.makedirs(folder)
+    Path(folder).mkdir(parents=True)
     main(LabServer(url, int(pid), sys.stdin.buffer), Path(folder), float(length_s), chosen)
