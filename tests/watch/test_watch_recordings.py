@@ -67,3 +67,15 @@ def test_each_pause_is_an_incident(watched):
 def test_tokens_are_counted_across_a_restart(watched):
     result = watched("restart")
     assert (result.coverage.restarts, result.stages[0].output_tokens) == (1, 2 * 4 * 24)
+
+
+def test_each_fault_of_a_server_on_a_gpu_is_an_incident(tmp_path):
+    """Of `benchmarks/on_call.py`, without the probe. Each fault lasted 18 s."""
+    result = analyse(unpack("watch-h200", tmp_path) / "run", html=False)
+    named = ["process-paused", "gpu-contention", "failed-requests", "prefill-interference"]
+    assert [one.cause for one in result.incidents] == named
+    assert [one.start_s for one in result.incidents] == pytest.approx([36, 72, 108, 144], abs=1.5)
+    assert [one.duration_s for one in result.incidents] == pytest.approx([18] * 4, abs=1.5)
+    assert result.incidents[2].failed_requests == 59
+    # Its four streams got 484 tokens a second, and otherwise 990.
+    assert result.incidents[1].lost_seconds == pytest.approx(4 * 18 * (1 - 484 / 990), rel=0.1)

@@ -2,7 +2,8 @@
 
 NVML shows that process's kernels; one that only holds memory does not count. With the probe, the
 slowdown is the mean of the engine's short GPU spans over their median. Without it, it is the other
-process's share of the GPU's busy time.
+process's share of the GPU's busy time or, in a watch where that comes and goes, the change in the
+engine's steps a second.
 """
 
 from stallscope.causes.base.candidate import Candidate

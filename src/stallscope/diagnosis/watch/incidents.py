@@ -20,6 +20,8 @@ from stallscope.timeline.state import State
 
 _STALLED_SHARE = 0.5
 _LEAST_STALL_S = 1.0
+# One neighbour on the CPU or the GPU takes just under half, and does so steadily.
+_SLOWED_SHARE, _LEAST_SLOWED_S = 1 / 3, 5.0
 # Stalls of one cause that are nearer to each other than this are one.
 _NEAR_S = 1.0
 _UNEXPLAINED = Candidate(
@@ -33,9 +35,10 @@ _FINISHED = f"{Signal.E2E_S}.count"
 def find_incidents(
     timeline: GaugeTimeline, found: Sequence[Candidate], segment: int
 ) -> Iterator[Incident]:
-    """Where the engine lost half its time. Each slice goes to the cause that took most of it.
+    """Where the engine lost half its time, or a third of it for long.
 
-    An incident's seconds are its cause's own in those slices, so they are a part of the finding's.
+    Each slice goes to the cause that took most of it. An incident's seconds are its cause's own in
+    those slices, so they are a part of the finding's.
     """
     edges, losses = timeline.edges, set(timeline.losses)
     named = {state for one in found for state in one.scenario.removed}
@@ -44,7 +47,10 @@ def find_incidents(
     holding_s = {s: timeline.seconds[s] * (timeline.lost_s(s) > 0) for s in losses}
     none_s = 0 * timeline.busy_s
     engine_s = np.array([sum((holding_s[s] for s in own & losses), none_s) for own in states])
-    stalled = engine_s.sum(axis=0) >= _STALLED_SHARE * np.diff(edges)
+    shares = engine_s.sum(axis=0) / np.diff(edges)
+    stalled = shares >= _STALLED_SHARE
+    for start, end in true_runs(shares >= _SLOWED_SHARE):
+        stalled[start:end] |= edges[end] - edges[start] >= _LEAST_SLOWED_S
     for place, (one, own) in enumerate(zip((*found, _UNEXPLAINED), states, strict=True)):
         if not (slices := stalled & (engine_s.argmax(axis=0) == place)).any():
             continue

@@ -6,7 +6,15 @@ import numpy as np
 
 from stallscope.engines.engine import Signal
 from stallscope.signals.metrics import Metrics
-from stallscope.signals.series import Floats, Level, Total, ratio, true_runs, weighted_quantile
+from stallscope.signals.series import (
+    Flags,
+    Floats,
+    Level,
+    Total,
+    ratio,
+    true_runs,
+    weighted_quantile,
+)
 from stallscope.timeline.gauges.concurrency import RequestGauges, counted, spread_over
 from stallscope.timeline.timeline import LONG_PROMPT_STEPS, LONG_PROMPT_TOKENS
 
@@ -97,6 +105,20 @@ def find_pace(ticks: Ticks, edges: Floats, work_s: Floats) -> Pace | None:
         streams=Level(ticks.time_s, np.append(streams, 0.0)).at((edges[:-1] + edges[1:]) / 2),
         long_tokens=float(long_tokens),
     )
+
+
+def share_lost_while(ticks: Ticks, edges: Floats, work_s: Floats, during: Flags) -> float:
+    """Of the work in the ticks `during`, by the steps of the same batch size in the others."""
+    took_s = Total.of_slices(edges, work_s).per_slice(ticks.time_s)
+    plain = (ticks.long_tokens == 0) & (ticks.steps > 0) & (took_s > 0) & (ticks.streams > 0)
+    spent_s = due_s = 0.0
+    for batch in np.unique(ticks.batch[plain & during]):
+        alike = plain & (ticks.batch == batch)
+        if ticks.steps[usual := alike & ~during].sum() >= _LEAST_STEPS:
+            step_s = weighted_quantile(ratio(took_s, ticks.steps)[usual], ticks.steps[usual], 0.5)
+            spent_s += took_s[alike & during].sum()
+            due_s += step_s * ticks.steps[alike & during].sum()
+    return max(1 - due_s / spent_s, 0.0) if spent_s else 0.0
 
 
 def stalled_streams(

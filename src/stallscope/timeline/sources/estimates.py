@@ -15,7 +15,7 @@ _HOST_BOUND = 0.7
 
 def with_estimates(timeline: AnyTimeline, server: Server, neighbours: GpuNeighbours) -> AnyTimeline:
     host = timeline.host
-    if not host or host.gpu_busy_s is None:
+    if not host or host.gpu_busy_s is None or timeline.seconds[State.GPU_SHARED].any():
         return timeline
     net_s = timeline.busy_s.sum() - host.lost_s.sum()
     on_cpu = float(ratio(host.run_s.sum(), net_s))

@@ -8,12 +8,18 @@ from stallscope.run.probe_tables import Step
 from stallscope.run.reader import Run
 from stallscope.run.tables import TICK_S, CpuTime, Metric, Process
 from stallscope.run.watch import SEGMENT_COMMAND
+from stallscope.signals.gpus import GpuNeighbours
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.series import Floats, Intervals, around, ratio, run_seconds
 from stallscope.signals.slicer import Slicer
 from stallscope.timeline.gauges.concurrency import Concurrency, gauged_concurrency
 from stallscope.timeline.gauges.demand import engine_demand_s
-from stallscope.timeline.gauges.pace import find_pace, scraped_ticks, stalled_streams
+from stallscope.timeline.gauges.pace import (
+    find_pace,
+    scraped_ticks,
+    share_lost_while,
+    stalled_streams,
+)
 from stallscope.timeline.gauges.timeline import Basis, GaugeTimeline, LongPrefills
 from stallscope.timeline.gauges.waits import find_queues
 from stallscope.timeline.host import Host, explain_host
@@ -28,6 +34,8 @@ _ENGINE_MIN_SHARE = 0.25
 # Without a gauge, threads that want less than this share of a second only keep house.
 _WORKING_SHARE = 0.2
 _UNANSWERED_S = 2.0
+# Processes that take turns on a GPU also lose time in each switch.
+_SWITCHING = 1.3
 
 
 def segment_edges(run: Run) -> Floats:
@@ -35,7 +43,7 @@ def segment_edges(run: Run) -> Floats:
     return np.linspace(0, end_s, int(np.clip(round(end_s / TICK_S), 1, _MAX_SLICES)) + 1)
 
 
-def gauge_timeline(run: Run, metrics: Metrics) -> GaugeTimeline:
+def gauge_timeline(run: Run, metrics: Metrics, neighbours: GpuNeighbours) -> GaugeTimeline:
     edges = segment_edges(run)
     concurrency = gauged_concurrency(metrics, edges)
     basis = Basis.REQUESTS if concurrency else Basis.BUSY if run.manifest.server.url else Basis.JOB
@@ -44,6 +52,12 @@ def gauge_timeline(run: Run, metrics: Metrics) -> GaugeTimeline:
     for state, paused_s in pauses_in(run, Intervals(edges[:-1], edges[1:])).items():
         lost[state] = np.minimum(paused_s, _left_s(busy_s, lost))
     ticks = scraped_ticks(metrics, concurrency.gauges) if concurrency else None
+    if ticks and neighbours.busiest:
+        shared = neighbours.busy_near((ticks.time_s[:-1] + ticks.time_s[1:]) / 2)
+        taken = share_lost_while(ticks, edges, work_s := _left_s(busy_s, lost), shared)
+        # Slower steps than taking turns can make have another cause.
+        taken = min(taken, 1 - (1 - neighbours.share_of_busy) / _SWITCHING)
+        lost[State.GPU_SHARED] = taken * work_s * neighbours.busy_near(edges[:-1])
     pace = find_pace(ticks, edges, _left_s(busy_s, lost)) if ticks else None
     stopped_s = pace.stopped_s if pace else np.zeros_like(busy_s)
     if concurrency and not host:

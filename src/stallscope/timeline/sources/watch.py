@@ -18,7 +18,7 @@ def watch_timeline(
     if isinstance(built, tuple):
         return *built, None
     return (
-        with_estimates(gauge_timeline(run, metrics), run.manifest.server, neighbours),
+        with_estimates(gauge_timeline(run, metrics, neighbours), run.manifest.server, neighbours),
         None,
         built,
     )
