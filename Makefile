@@ -4,10 +4,11 @@ INSTALL = $(BIN)/pip install
 ENGINES := .venv-vllm/.installed .venv-vllm-0.26/.installed .venv-sglang/.installed
 # uv shares the files that the engines' environments have in common, and takes seconds for each.
 UV := UV_FIND_LINKS="$(or $(UV_FIND_LINKS),$(PIP_FIND_LINKS))" $(BIN)/uv --quiet
+SEED ?= 1
 NOT_RUN := .venv/not-run.txt
 PYTEST = $(BIN)/pytest --not-run=$(NOT_RUN) $(TEST_FLAGS)
 
-.PHONY: defaults demo docs test lint test-cluster test-vllm
+.PHONY: defaults demo docs test lint test-cluster test-history test-vllm
 
 demo: .venv/.installed
 	$(BIN)/stallscope demo
@@ -18,7 +19,7 @@ test: .venv/.installed $(ENGINES)
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m 'not (llama or engines or vllm or cluster)'
 	$(PYTEST) -m 'llama or engines'
 	@cat $(NOT_RUN)
-	@echo 'Not run: the slow tests of `make test-vllm` and `make test-cluster`'
+	@echo 'Not run: the slow tests of `make test-vllm`, `make test-cluster` and `make test-history`'
 
 docs: .venv/.installed
 	$(BIN)/python tests/causes_page.py > docs/causes.md
@@ -35,6 +36,12 @@ lint: .venv/.installed
 
 test-cluster: .venv/.installed
 	$(BIN)/pytest -m cluster
+
+# Half an hour, as root. It needs prometheus, prometheus-node-exporter and cadvisor on the PATH.
+test-history: .venv/.installed $(ENGINES)
+	$(BIN)/python -c 'from stallscope.lab.downloads import *; fetch_gguf(); fetch_llama_server(); fetch_model_files()'
+	out=$$(mktemp -d)/lab; HF_HUB_OFFLINE=1 unshare --net sh -c "ip link set lo up && \
+		$(BIN)/python tests/incident_lab.py $$out $(SEED) && $(BIN)/python tests/incident_scores.py $$out"
 
 test-vllm: .venv/.installed $(ENGINES)
 	$(BIN)/pytest -m vllm

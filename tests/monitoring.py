@@ -74,6 +74,16 @@ def write(url, series):
                 assert (response.read(), response.status) == (b"", 204)
 
 
+def save(folder, series):
+    rows = [(one.labels, one.time_s.round(3).tolist(), one.values.tolist()) for one in series]
+    (folder / "series.json").write_text(json.dumps(rows))
+
+
+def load(folder):
+    rows = json.loads((folder / "series.json").read_text())
+    return [Stored(labels, np.array(time_s), np.array(values)) for labels, time_s, values in rows]
+
+
 def _with_stale_marks(series):
     gone = np.isnan(series.values)
     if not gone.any():

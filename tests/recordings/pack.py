@@ -5,23 +5,32 @@
     python tests/recordings/pack.py proof RUN_DIR          of `diagnose --prove`
     python tests/recordings/pack.py tuning RUN_DIR...      of `benchmarks/tuning/server.py`
     python tests/recordings/pack.py watch OUT_DIR          of `benchmarks/watching.py`
+    python tests/recordings/pack.py history OUT_DIR...     of `incident_lab.py` and `on_call.py`
 
-Directories, cgroups and bystanders of the recording host get neutral names; every number stays as
-recorded. What was injected goes into `truth.json`, which the analysis never sees.
+It needs `tests` in PYTHONPATH. Directories, cgroups and bystanders of the recording host get
+neutral names; every number stays as recorded. What was injected goes into `truth.json`, which the
+analysis never sees.
 """
 
+import json
 import lzma
 import re
 import shutil
 import sys
 import tarfile
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import msgspec
+import numpy as np
+from monitoring import Stored, ask, prometheus, save
 from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
 
 from stallscope.lab.scoring.truth import RUN_DIRECTORY, TRUTH_FILE
+from stallscope.monitoring.hosts import HOST_NAMES
+from stallscope.monitoring.names import known_as
 from stallscope.run.catalogue import TABLES
 from stallscope.run.documents import replace_file
 from stallscope.run.experiment import PROOF_FILE
@@ -146,7 +155,47 @@ def pack_watch(out):
         archive(scratch, HERE / "watch.tar.xz")
 
 
+def pack_history(*outs):
+    """Only the series that `history` reads."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for out in map(Path, outs):
+            (folder := Path(scratch, out.name)).mkdir()
+            shutil.copy(out / TRUTH_FILE, folder)
+            series = list(scraped(out) if (out / "data").exists() else in_pages(out))
+            read = known_as({one.labels["__name__"] for one in series}, HOST_NAMES)
+            save(folder, [one for one in series if one.labels["__name__"] in read])
+        with tarfile.open(HERE / "history.tar.xz", "w:xz") as file:
+            for path in sorted(Path(scratch).iterdir()):
+                file.add(path, path.name, filter=without_owner)
+
+
+def scraped(out):
+    """A series is marked as gone at each scrape of its target that lacks it."""
+    end_s = max(one["end_s"] for one in json.loads((out / TRUTH_FILE).read_text()))
+    with prometheus(out) as url:
+        answer = json.loads(ask(url, "query", query='{job!=""}[2h]', time=end_s + 60))
+    every = [Stored(s["metric"], *np.array(s["values"], float).T) for s in answer["data"]["result"]]
+    scrapes_s = {one.labels["job"]: one.time_s for one in every if one.labels["__name__"] == "up"}
+    for one in every:
+        # cAdvisor gives its own times.
+        if np.isin(one.time_s, time_s := scrapes_s[one.labels["job"]]).all():
+            values = np.nan * time_s
+            values[np.isin(time_s, one.time_s)] = one.values
+            one = Stored(one.labels, time_s, values)
+        yield one
+
+
+def in_pages(out):
+    samples = defaultdict(list)
+    with lzma.open(out / "pages.jsonl.xz", "rt") as file:
+        for time_s, page in map(json.loads, file):
+            for one in (s for f in text_string_to_metric_families(page) for s in f.samples):
+                labels = one.labels | {"__name__": one.name, "job": "vllm", "instance": "vllm:8000"}
+                samples[tuple(labels.items())].append((time_s, one.value))
+    return [Stored(dict(labels), *np.array(own).T) for labels, own in samples.items()]
+
+
 if __name__ == "__main__":
     packers = {"lab": pack_lab, "proof": pack_proof, "tuning": pack_tuning, "watch": pack_watch}
-    packers["runs"] = pack_runs
+    packers |= {"runs": pack_runs, "history": pack_history}
     packers[sys.argv[1]](*sys.argv[2:])

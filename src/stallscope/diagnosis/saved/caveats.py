@@ -40,7 +40,7 @@ def warnings_of(server: SavedServer) -> Iterator[str]:
             f"The log shows {counted(compiles, 'kernel compile')} after the start, but not what "
             "that cost."
         )
-    if log.deployment.host_share and not (log.requests.rows or log.reports):
+    if log.deployment.host_share and server.window and not (log.requests.rows or log.reports):
         yield (
             f"{log.deployment.host_share:.0%} of the weights are not on the GPU, but the log times "
             "no request. Add the lines of a slow one."

@@ -149,6 +149,11 @@ def _of_requests(timelines: Sequence[CounterTimeline]) -> str:
 
 def of_no_time(server: SavedServer) -> str:
     if not (window := server.window):
+        if server.log and (share := server.log.deployment.host_share):
+            return (
+                f"{share:.0%} of the weights are not on the GPU, which slows every token. The log "
+                "times no request, so add the lines of one to see what that costs."
+            )
         return "The log times no request." if server.log else "The benchmark times no request."
     if window.span in (Span.SINCE_START, Span.SINCE_RESTART):
         return "The page times no finished request."

@@ -20,7 +20,7 @@ from stallscope.lab.random.bench import Bench
 from stallscope.lab.random.draws import Drawn, draw_field, draw_option, drawable, list_fields
 from stallscope.lab.random.options import EngineOption, read_options
 from stallscope.lab.random.servers import Servers, Start, start_for
-from stallscope.lab.scoring.truth import DRAWN, RUN_DIRECTORY, TRUTH_FILE, Truth
+from stallscope.lab.scoring.truth import DRAWN, LOG_FILE, RUN_DIRECTORY, TRUTH_FILE, Truth
 from stallscope.lab.servers import LabServer
 from stallscope.load.options import Load
 from stallscope.run.documents import replace_file
@@ -110,6 +110,7 @@ class RandomCases:
             if not (is_slow or (first_ms < _DECOY * plain_ms and is_kept)):
                 return None
             took_ms = self._bench.diagnose(server, work.load, settings, directory / RUN_DIRECTORY)
+            (directory / LOG_FILE).write_text(server.read_log())
             # Judged by its diagnosed run, a decoy would drop out whenever the machine was slow.
             second_ms = took_ms if is_slow else self._bench.time(server, work.load, settings)
         controls_ms = plain_ms, self._control(work)

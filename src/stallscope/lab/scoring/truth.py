@@ -5,6 +5,7 @@ import msgspec
 TRUTH_FILE = "truth.json"
 RUN_DIRECTORY = "run"
 METRICS_FILE = "metrics.prom"
+LOG_FILE = "server.log"
 # Opens the kind of a case whose settings were drawn at random.
 DRAWN = "random-"
 
