@@ -1,0 +1,34 @@
+"""What Prometheus scraped of real engines, written into another. No rule was developed on it."""
+
+import json
+
+import pytest
+from incident_scores import score
+from monitoring import load, prometheus, write
+
+from stallscope import history
+from support import unpack
+
+pytestmark = pytest.mark.needs("prometheus")
+
+
+def scored(name, tmp_path):
+    folder = unpack("history", tmp_path) / name
+    series, periods = load(folder), json.loads((folder / "truth.json").read_text())
+    with prometheus(tmp_path / "prometheus") as url:
+        write(url, series)
+        return score(history(url, end=periods[-1]["end_s"] + 12, html=False), periods)
+
+
+def test_the_labs_incidents_are_dated_and_all_but_pauses_are_named(tmp_path):
+    scores, false = scored("cpu", tmp_path)
+    assert (len(scores), false) == (22, [])
+    assert all(one.dated and not one.wrong for one in scores)
+    assert [one.period["kind"] for one in scores if not one.named] == ["pauses"] * 2
+
+
+def test_on_a_gpu_what_no_series_shows_is_slow_steps(tmp_path):
+    scores, false = scored("h200", tmp_path)
+    named = ["slow-steps", "slow-steps", "failed-requests", "prefill-interference"]
+    assert ([one.cause for one in scores], false) == (named, [])
+    assert max(abs(s) for one in scores for s in (one.start_error_s, one.end_error_s)) <= 6
