@@ -62,6 +62,7 @@ class Client:
     def __init__(self, address: Address) -> None:
         self._address = address
         self.warnings: list[str] = []
+        self._rested_s = 0.0
 
     def names(self, selector: str, start_s: float, end_s: float) -> list[str]:
         asked = {"match[]": selector, "start": int(start_s), "end": int(end_s) + 1}
@@ -137,6 +138,7 @@ class Client:
         raise kind(explain_status(self._address, reply.status, reply.body))
 
     def _get(self, route: str) -> Reply:
+        time.sleep(max(self._rested_s - time.monotonic(), 0))
         began_s = time.monotonic()
         try:
             reply = self._address.get(route, _REPLY_TIMEOUT_S)
@@ -144,7 +146,7 @@ class Client:
             too_large = isinstance(error, TimeoutError) or "over the limit" in str(error)
             kind = _TooLargeError if too_large else ServerError
             raise kind(explain_connection(self._address, error)) from error
-        time.sleep(_REST * (time.monotonic() - began_s))
+        self._rested_s = time.monotonic() + _REST * (time.monotonic() - began_s)
         return reply
 
     def _not_prometheus(self) -> ServerError:
