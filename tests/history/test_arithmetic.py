@@ -118,3 +118,9 @@ def test_a_run_that_was_cut_keeps_its_whole_replicas(tmp_path):
     file.unlink()
     with pytest.raises(InputError, match="missing or damaged"):
         read_history(tmp_path / "run")
+
+
+def test_a_sample_that_a_step_repeats_is_no_pause():
+    time_s = 15.0 * np.arange(8)
+    series = Samples("a", {}, time_s, np.array([0, 15, 15, 45, 60, 60, 60, 75.0]))
+    assert rates(series, time_s)[1:] == pytest.approx([1, 1, 1, 1, 0, 0, 1])

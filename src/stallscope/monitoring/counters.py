@@ -36,7 +36,10 @@ def gains(values: Floats, restarted: Flags, *, from_zero: bool = False) -> Float
 def rates(series: Samples, time_s: Floats) -> Floats:
     """A counter's rise per second up to each time from the one before, or NaN if not known."""
     rise = gains(series.values, np.zeros(len(series.values), bool))
-    return _means(series.time_s, rise[1:], time_s)
+    # cAdvisor samples at its own pace, so a step may repeat the last, and the next gain double.
+    rose = np.append(True, rise[1:] > 0)
+    kept = rose | ~(np.append(False, rose[:-1]) & np.append(rose[1:], False))
+    return _means(series.time_s[kept], rise[kept][1:], time_s)
 
 
 def levels(series: Samples, time_s: Floats) -> Floats:

@@ -81,7 +81,7 @@ EXPERTS_START_US = Assumption(
 DECODE_KERNEL_PEAK_SHARE = Assumption(
     0.87,
     "stallscope's decode kernel reaches {} of the memory bandwidth",
-    "fitted in a server on an H200, within 3% at 1, 2, 8 and 32 tokens",
+    "fitted in a server on an H200, at 1 to 32 tokens, to a version that was up to 6% slower",
 )
 LINK_PEAK_SHARE = Assumption(0.6, "Collectives reach {} of their link's peak", _A_GUESS)
 KERNELS_FUSED = Assumption(3, "Fusion turns {} small kernels into one", _A_GUESS)
