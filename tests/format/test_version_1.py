@@ -60,6 +60,14 @@ def test_the_results_hold(runs):
     assert compare(runs / "experiment/0-baseline/short", runs / "experiment/1-slots/short").verdict
 
 
+def test_a_history_opens_whole(tmp_path):
+    run = unpack("format-1-history", tmp_path) / "history"
+    result = analyse(run, html=False)
+    assert (len(result.incidents), len(result.events), result.cut_short) == (22, 7, False)
+    assert [one.name for one in result.replicas] == ["llama-0", "vllm-0"]
+    assert result.stages[0].requests.ok == 2329
+
+
 def test_a_tuning_table_is_read_whole(runs):
     stored = json.loads((runs / "tune/table.json").read_text())
     read = json.loads(msgspec.json.encode(read_table(runs / "tune")))

@@ -129,6 +129,7 @@ RESULTS = {
     "cluster": lambda: stored("cluster", "ranks-late"),
     "profile": lambda: stored("profiled-h200-0.5b"),
     "watch": lambda: stored("watch", "paused"),
+    "history": lambda: stored("format-1-history", "history"),
     "explain": explained,
     "trace": lambda: stored("traces-h200", "0.5b-eager"),
     "compare": compared,

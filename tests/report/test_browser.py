@@ -102,6 +102,16 @@ def test_it_is_dark_on_a_dark_screen_and_light_on_paper(recorded):
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
 
+def test_a_history_is_drawn_on_the_clock_and_a_finding_leads_to_its_incident(recorded):
+    result, page = recorded("format-1-history", "history")
+    assert {"UTC", "20:00", "20:10"} <= set(page.locator(".axis text").all_text_contents())
+    page.click(".finding button")
+    worst = max(result.incidents, key=lambda incident: incident.lost_seconds)
+    from_s, until_s = in_view(page)
+    assert 0 < from_s <= worst.start_s < worst.end_s <= until_s < result.coverage.watched_s
+    assert "20:04" in " ".join(page.locator(".axis text").all_text_contents())
+
+
 def test_names_from_the_run_stay_text_in_the_timeline(visit, tmp_path):
     run = read_run(unpack("llama-neighbour", tmp_path))
     analysis = Analysis(run, "")

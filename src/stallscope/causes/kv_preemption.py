@@ -173,11 +173,16 @@ def _largest_holder(seen: LoadEvidence) -> str | None:
 def detect_in_history(seen: HistoryEvidence) -> Candidate | None:
     if not seen.timeline.share(*_STATES):
         return None
-    period = seen.timeline.period
-    return Candidate(
+    period, change = seen.timeline.period, seen.timeline.change
+    evidence = (
         f"The KV cache was {period.per_s(period.kv_s):.0%} full on average, with "
         f"{counted(period.preemptions, 'preemption')} and {period.per_s(period.waiting_s):.1f} "
-        "requests waiting.",
+        "requests waiting."
+    )
+    if change and change.full_kv_share:
+        evidence += f" In {change.full_kv_share:.0%} of that wait it had no room for one more."
+    return Candidate(
+        evidence,
         _advice(seen),
         culprit=seen.restart,
     )

@@ -23,7 +23,8 @@ def _replicas(replicas: Sequence[ReplicaResult], detailed: str | None) -> list[S
     rows = [
         (
             f"{replica.name} ({replica.role})" if replica.role else replica.name,
-            str(replica.requests),
+            # An engine that counts no requests has taken time all the same.
+            "-" if replica.time_share and not replica.requests else str(replica.requests),
             f"{replica.time_share:.0%}",
             *map(number, (replica.ttft_ms, replica.tpot_ms, replica.e2e_ms)),
             "-" if replica.step_slowness is None else f"{replica.step_slowness:.1f}x",
