@@ -1,4 +1,4 @@
-"""What Prometheus scraped of real engines, written into another. No rule was developed on it."""
+"""What Prometheus scraped of real engines, written into another."""
 
 import json
 
@@ -32,3 +32,15 @@ def test_on_a_gpu_what_no_series_shows_is_slow_steps(tmp_path):
     named = ["slow-steps", "slow-steps", "failed-requests", "prefill-interference"]
     assert ([one.cause for one in scores], false) == (named, [])
     assert max(abs(s) for one in scores for s in (one.start_error_s, one.end_error_s)) <= 6
+
+
+def test_a_quiet_span_between_two_incidents_has_none(tmp_path):
+    """Nothing after its end is read, so the early ones have only minutes to go by."""
+    folder, found = unpack("history", tmp_path) / "cpu", []
+    quiet = [p for p in json.loads((folder / "truth.json").read_text()) if not p["cause"]]
+    with prometheus(tmp_path / "prometheus") as url:
+        write(url, load(folder))
+        for number, one in enumerate(quiet):
+            span = {"start": one["start_s"], "end": one["end_s"], "out": str(number)}
+            found += history(url, **span, match=[f"pod={one['replica']}-0"], html=False).incidents
+    assert (len(quiet), found) == (24, [])

@@ -69,21 +69,23 @@ class ReplicaHistory:
         self.place, self.replica, self._manifest = place, run.manifest.replicas[place], run.manifest
         self.slices = slices = _slices(run, place)
         self.events = happenings(run, place, next(iter(earlier), None))
-        self.period = slices.during(*span_s)
+        self.period, self._asked_s = slices.during(*span_s), span_s
         self.within = self._flags(self.period)
         found = find_normal(
             Work.concatenate([slices.work, *(_slices(run, n).work for n in earlier)])
         )
         self.normal: Normal | None = found[0] if found else None
         self._is_normal = found[1][: len(slices.work)] if found else np.ones(len(slices.work), bool)
+        self._left_out = np.zeros(len(slices.work), bool)
         self.troubles = self._find_troubles()
 
     def _find_troubles(self) -> list[Trouble]:
         slices, manifest = self.slices, self._manifest
+        down = list(periods.outages(slices, manifest.step_s))
         return [
-            *self._slow_periods(),
+            *(one for one in self._slow_periods() if one.slices not in down),
             *map(self._failing, self._cut(periods.failing_periods(slices))),
-            *map(self._down, self._cut(periods.outages(slices, manifest.step_s))),
+            *map(self._down, self._cut(iter(down))),
         ]
 
     def _slow_periods(self) -> list[Trouble]:
@@ -105,7 +107,7 @@ class ReplicaHistory:
     @property
     def calm(self) -> Flags:
         """The slices within the span that are in no slow period."""
-        calm = self.within.copy()
+        calm = self.within & ~self._left_out
         for one in self.troubles:
             calm[one.slices] &= one.timeline is None
         return calm
@@ -128,9 +130,17 @@ class ReplicaHistory:
         return Trouble(self.place, period, span_s, (found,), timeline) if found.lost_s else None
 
     def _cut(self, found: Iterator[slice]) -> Iterator[slice]:
+        """One that only reaches in by the error of its dates is not of this span."""
         for period in found:
-            if len(kept := period.start + np.flatnonzero(self.within[period])):
+            kept = period.start + np.flatnonzero(self.within[period])
+            start_s, end_s = self._span_s(period)
+            inside_s = min(end_s, self._asked_s[1]) - max(start_s, self._asked_s[0])
+            asked_s = self._asked_s[1] - self._asked_s[0]
+            least_s = min(1.5 * self._manifest.step_s, (end_s - start_s) / 2, asked_s / 2)
+            if len(kept) and inside_s >= least_s:
                 yield slice(kept[0], kept[-1] + 1)
+            else:
+                self._left_out[period] = True
 
     def _slow(self, period: slice) -> Trouble | None:
         chosen, restart = self._flags(period), self._restart_at(period)
@@ -168,6 +178,9 @@ class ReplicaHistory:
         of_traffic = losses.get(State.WAITING, 0) + losses.get(State.LARGER_BATCH, 0)
         if change and change.least_slowness < periods.SLOWDOWN:
             of_traffic += losses.get(State.UNEXPLAINED, 0) * (not period.stuck_s)
+        # What such traffic should take is only extrapolated.
+        if change and change.is_beyond_normal and timeline.slowdown < periods.BUSIER_SLOWDOWN:
+            of_traffic += losses.get(State.SLOW_STEPS, 0)
         if of_traffic < sum(losses.values()) / 2:
             return False
         if timeline.slowdown >= 2 * periods.BUSIER_SLOWDOWN:
