@@ -35,7 +35,6 @@ CONTROLS = {
 MEASURED = {"quota-least-conn": 1.65, "quota-rate": 5.81}
 NEVER_MEASURED = {"far-away"}
 MISSED_GAINS = {"quota-rate": 0.774}
-MISSED_INTERVALS = {"weights"}
 MISSED_REPLAYS = {
     "h200-paused": 0.0655,
     "quota-least-conn": 0.1515,
@@ -104,7 +103,7 @@ def test_the_gains_and_the_replays_are_near_what_was_measured(runs):
     gains = {name: (first_gain(results[name]), gain) for name, gain in measured.items()}
     assert_gains(gains, within=0.2, misses=MISSED_GAINS)
     best = {name: results[name].findings[0] for name in measured}
-    assert outside_interval(best, measured) == MISSED_INTERVALS
+    assert outside_interval(best, measured) == set()
     assert_replays(results, misses=MISSED_REPLAYS)
 
 

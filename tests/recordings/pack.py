@@ -39,7 +39,7 @@ from stallscope.run.memory_tables import MappedFile
 from stallscope.run.probe_tables import Execution, LoopTick, Sequence, Step
 from stallscope.run.reader import read_tables
 from stallscope.run.stored import command_of, read_manifest
-from stallscope.run.tables import Neighbour, ThreadState, ThreadTime
+from stallscope.run.tables import Metric, Neighbour, ThreadState, ThreadTime
 from stallscope.run.watch import WatchManifest, segment_name, stored_segments
 from stallscope.run.writer import RunWriter
 from stallscope.tuning.messages import PREFIX
@@ -82,7 +82,7 @@ def copy_run(source, target, without=()):
             writer.emit(anonymous(row, aliases))
     writer.close(run.manifest.ending)
     for part in Path(source).glob("parts/*"):
-        copy_run(part, target / "parts" / part.name)
+        copy_run(part, target / "parts" / part.name, without)
 
 
 def archive(directory, target):
@@ -103,10 +103,12 @@ def pack_lab(name, *cases):
 
 
 def pack_runs(name, *runs):
+    """A run whose name ends in `-metrics` keeps no other table."""
     with tempfile.TemporaryDirectory() as scratch:
         for run in map(Path, runs):
             copy = copy_watch if command_of(run) == "watch" else copy_run
-            copy(run, Path(scratch, run.name))
+            without = [one for one in TABLES if one is not Metric] * run.name.endswith("-metrics")
+            copy(run, Path(scratch, run.name), without)
         archive(scratch, HERE / f"{name}.tar.xz")
 
 
@@ -140,10 +142,10 @@ def pack_tuning(*runs):
         archive(scratch, HERE / "tuning-h200.tar.xz")
 
 
-def copy_watch(source, target):
+def copy_watch(source, target, without=()):
     """Without the summary, so that each segment is analysed again."""
     for name in map(segment_name, stored_segments(source)):
-        copy_run(source / name, target / name)
+        copy_run(source / name, target / name, without)
     manifest = without_directories(read_manifest(source, WatchManifest), WatchManifest)
     replace_file(target / MANIFEST_FILE, manifest)
 

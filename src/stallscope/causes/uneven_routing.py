@@ -52,6 +52,6 @@ CAUSE = Cause(
     "uneven-routing",
     __doc__,
     Source.REPLICAS,
-    tested_on="llama.cpp behind nginx",
+    tested_on="llama.cpp and vLLM on a CPU, behind nginx",
     detectors=(detect,),
 )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -48,7 +48,8 @@ def as_arrived(workload: Workload) -> Workload:
 
 
 class FleetReplay:
-    """A replica without a timeline is taken to be like the one that served most.
+    """A replica without a timeline is taken to be like the one that served most. So is one that
+    served few and is to get more, if both are `sound`: its own steps say little of larger batches.
 
     `shared` is false for an only replica. Unless all are `whole`, requests arrive as they did.
     """
@@ -60,7 +61,9 @@ class FleetReplay:
         *,
         shared: bool,
         whole: bool,
+        sound: Collection[int],
     ) -> None:
+        self._sound = sound
         self._timelines, self._stages = timelines, workload.stages
         self._workload = as_arrived(workload) if shared else workload
         self._shared, self._whole = shared, whole
@@ -77,7 +80,11 @@ class FleetReplay:
         got = routing.requests / routing.requests.sum()
         shares = np.full(len(got), 1 / len(got)) if plan.even else got
         used = np.flatnonzero(shares).tolist()
-        like = [place if got[place] else int(got.argmax()) for place in used]
+        most, few = int(got.argmax()), got < shares / 2
+        like = [
+            most if not got[place] or (few[place] and {place, most} <= {*self._sound}) else place
+            for place in used
+        ]
         shares = shares[used]
         if not (stage.closed_loop and self._shared and self._whole):
             shifts = [Shift(number, rate_factor=shares[n] / got[p]) for n, p in enumerate(like)]

@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from stallscope.causes.base.candidate import Candidate
+from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate
 from stallscope.causes.base.evidence import (
     AffinityEvidence,
     ReplicaEvidence,
@@ -30,10 +30,10 @@ from stallscope.signals.requests import Requests, ends_s, prompt_sizes
 from stallscope.timeline.replicas.affinity import Affinity
 from stallscope.timeline.replicas.balance import batch_elasticity
 from stallscope.timeline.replicas.counted import count_windows
-from stallscope.timeline.replicas.differences import find_differences
+from stallscope.timeline.replicas.differences import Difference, find_differences
 from stallscope.timeline.replicas.replicas import Fleet
 from stallscope.timeline.replicas.routing import Routing, blind_share
-from stallscope.timeline.replicas.speeds import among_peers, step_slowness
+from stallscope.timeline.replicas.speeds import SLOWER, among_peers, step_slowness
 from stallscope.timeline.state import OF_A_RANK, State
 from stallscope.units import duration
 from stallscope.whatif.fleet import FleetReplay, Plan
@@ -138,8 +138,10 @@ class Deployment:
         times_s = self._sent.sent_s[rows], ends_s(self._run, self._sent)[rows]
         blind = blind_share(self._fleet.placement.replica[rows], *times_s)
         self._routing = routing = Routing(got[:, 0], got[:, 1], weights, blind)
+        sound = [place for place in engines if self._is_sound(place)]
+        workload = self._run.manifest.workload
         replay = FleetReplay(
-            timelines, self._run.manifest.workload, shared=self._shared, whole=self._whole
+            timelines, workload, shared=self._shared, whole=self._whole, sound=sound
         )
         self.replay_error = replay.outlook(Plan()).e2e_s / mean_request_s(engines.values()) - 1
         total_s = float((ok.last_s - ok.scheduled_s).sum())
@@ -169,6 +171,20 @@ class Deployment:
         first = [self._worst_place(one.cause) for one in self.ranking.confirmed[:1]]
         place = max(engines, key=lambda p: (p in first, engines[p].total_s))
         self.focus, self._focused = engines[place], self._fleet.replicas[place]
+
+    def _is_sound(self, place: int) -> bool:
+        """Nothing shows that it would serve a load otherwise than the rest."""
+        own = self._differences.get(self._fleet.replicas[place].name, Difference())
+        found = (
+            one.candidate
+            for one in self._engines[place].ranking.ranked
+            if one.share >= NOTICEABLE_SHARE
+        )
+        return (
+            own == Difference()
+            and (self._slowness[place] or 1) < SLOWER
+            and not any(one.scenario.removed & OF_A_RANK for one in found)
+        )
 
     def _of_replica(self, place: int) -> list[Candidate]:
         """Its own findings, and then each cause that compares it with the usual replica."""

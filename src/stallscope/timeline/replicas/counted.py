@@ -11,7 +11,7 @@ import numpy as np
 from stallscope.engines.engine import Signal
 from stallscope.signals.counters import Counters
 from stallscope.signals.metrics import Metrics
-from stallscope.signals.series import Floats, ratio
+from stallscope.signals.series import Flags, Floats, ratio
 from stallscope.timeline.gauges.concurrency import read_gauges
 from stallscope.timeline.replicas.speeds import SIZES_PER_DOUBLING
 
@@ -130,14 +130,25 @@ def count_windows(metrics: Metrics) -> Counted:
         )
         for n, period_s in enumerate(np.diff(gauges.time_s).tolist())
     ]
-    # A prompt is counted when its prefill ends, which may have begun in the window before.
+    prefilling = _may_prefill(metrics, gauges.time_s)
     for n, (own, following) in enumerate(pairwise(windows)):
-        if own.steps and not (own.prompt_tokens or following.prompt_tokens):
+        if own.steps and not (own.prompt_tokens or following.prompt_tokens or prefilling[n]):
             if gap_s := own.mean(Signal.TOKEN_GAP_S):
                 own._note_steps(own.batch, gap_s, plain=True)
             elif gauges.running[n] == gauges.running[n + 1] >= 1:
                 own._note_steps(running[n], own.period_s / own.steps, plain=True)
     return sum(windows, Counted(seen_leaving=float(np.ptp(gauges.left))))
+
+
+def _may_prefill(metrics: Metrics, time_s: Floats) -> Flags:
+    """A prompt is counted when its prefill ends, which may have begun many windows before."""
+    first_s, firsts, prefill_s = (
+        metrics.series[name].growth_at(time_s)[1:] if name in metrics.series else 0 * time_s[1:]
+        for name in (f"{Signal.TTFT_S}.sum", f"{Signal.TTFT_S}.count", Signal.PREFILL_TOTAL_S)
+    )
+    took_s = np.maximum(ratio(first_s, firsts), prefill_s)
+    began_s = np.where(took_s > 0, time_s[:-1] - took_s, np.inf)
+    return np.asarray(np.minimum.accumulate(began_s[::-1])[::-1] < time_s[1:])
 
 
 def _between(gauge: Floats) -> list[float]:

@@ -16,6 +16,7 @@ SLOWER = 1.3
 SIZES_PER_DOUBLING = 4
 
 _LEAST_STEPS = 10
+_BUFFERED_SHARE = 0.02
 _Replica = TypeVar("_Replica")
 
 
@@ -81,6 +82,9 @@ def _ceiling_s(sizes: Floats, own: Steps, elasticity: float) -> Floats:
 
 
 def _by_size(timeline: RequestTimeline) -> Steps:
+    # Tokens that a proxy held do not time the steps.
+    if timeline.share(State.BUFFERED) >= _BUFFERED_SHARE:
+        return steps_by_size({})
     steps, batch = timeline.progress.per_slice(timeline.edges)
     batch += timeline.traffic.occupancy.others_at(timeline.edges[:-1])
     spent_s = timeline.seconds[State.DECODE] + timeline.seconds[State.UNEXPLAINED]
