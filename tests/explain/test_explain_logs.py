@@ -219,6 +219,7 @@ PAIRS = {
     ],
     "thread-oversubscription": [
         [THREADS.format(32, 32) + task(ms) for ms in (900, 30)],
+        [THREADS.format(n, n) + task(100) for n in (64, 9)],
         [THREADS.format(4, 32) + task(30, prompt_ms=ms) for ms in (90, 4)],
     ],
     "small-prefill-chunks": [

@@ -117,6 +117,11 @@ SLOWEST_CPU_GBS = Assumption(
 )
 USUAL_GPU_GBS = Assumption(450, "The GPU reads {} GB/s", "a mid-range card's")
 HOST_GBS = Assumption(50, "Weights on the host are read at {} GB/s", "two channels of DDR4-3200")
+THREAD_TURN_MS = Assumption(
+    5,
+    "Each further thread on a CPU adds {} ms to a step",
+    "the least in llama.cpp, for 30 layers and 8 to 32 threads a CPU",
+)
 LONGEST_STEP_S = Assumption(
     0.65, "No healthy decode step on a GPU takes over {} s", "a GB10 that reads all its memory"
 )

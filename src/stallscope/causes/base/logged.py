@@ -43,6 +43,9 @@ def say_slowness(timeline: LogTimeline, found: Slowness) -> str:
             f"Prefill takes {duration(found.token_s)} for each token of a prompt, where this "
             f"server's decode steps suggest {usual} at most."
         )
+    if found.basis is Basis.THREADS:
+        turns = duration(found.token_s * (1 - 1 / found.times))
+        return f"{took}, of which threads that take turns on a CPU likely cost {turns} or more."
     if found.basis is Basis.LAYERS:
         mean = duration(timeline.work.running_s.mean() / timeline.work.weight)
         opening = took if found.token_s else f"A request takes {mean} on average"

@@ -8,7 +8,7 @@ import numpy as np
 
 from stallscope.run.served import Deployment
 from stallscope.signals.series import Flags, Floats, ratio
-from stallscope.timeline.assumptions import HOST_GBS, PROMPT_TOKEN_COST, USUAL_GPU_GBS, Assumption
+from stallscope.timeline.assumptions import (HOST_GBS, PROMPT_TOKEN_COST, THREAD_TURN_MS, USUAL_GPU_GBS, Assumption,)
 from stallscope.timeline.budget import Phase
 from stallscope.timeline.logged.expectation import Expected, bandwidth_named, by_reference
 from stallscope.timeline.logged.ledger import Ledger
@@ -37,6 +37,7 @@ class Basis(Enum):
     ITSELF = auto()
     LAYERS = auto()
     PREFILL = auto()
+    THREADS = auto()
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class SpeedCheck:
             self._beside_device(ledger)
             or self._by_layers(ledger)
             or self._of_prefills(ledger)
+            or self._by_threads(ledger)
             or self._beside_peers(ledger, peers)
             or self._beside_itself(ledger)
         )
@@ -203,6 +205,28 @@ class SpeedCheck:
         ledger.book_with_queue(Phase.PREFILL, state, work.prefill_s * (1 - 1 / times))
         token_s = float(np.median(each_s[rows]))
         return Slowness(state, Basis.PREFILL, times, token_s, 1, (PROMPT_TOKEN_COST,))
+
+    def _by_threads(self, ledger: Ledger) -> Slowness | None:
+        """No log says how fast its CPU is, but threads that share one take turns at each barrier.
+
+        A step of several tokens has the threads of a prefill.
+        """
+        work, own = self.work, self.deployment
+        if not (work.kind is Kind.REQUESTS and own.platform == "cpu" and own.cpus and own.threads):
+            return None
+        lone_s, batched_s = (
+            THREAD_TURN_MS.value / 1000 * max(threads / own.cpus - 1, 0)
+            for threads in (own.threads, own.prefill_threads or own.threads)
+        )
+        added_s = np.where(work.batch >= 2, batched_s, lone_s)
+        rows = work.measured & self.rows & (work.token_s >= _QUICK_TOKEN_S)
+        if not (rows := rows & (added_s > 0) & (added_s < work.token_s)).any():
+            return None
+        ledger.book_with_queue(Phase.DECODE, State.OVERSUBSCRIBED, work.tokens * added_s * rows)
+        ledger.book_with_queue(Phase.PREFILL, State.OVERSUBSCRIBED, batched_s * work.weight * rows)
+        columns = ratio(work.token_s, work.token_s - added_s), work.token_s, work.batch
+        times, token_s, batch = (float(np.median(column[rows])) for column in columns)
+        return Slowness(State.OVERSUBSCRIBED, Basis.THREADS, times, token_s, batch, (THREAD_TURN_MS,))
 
     def _beside_itself(self, ledger: Ledger) -> Slowness | None:
         work = self.work
