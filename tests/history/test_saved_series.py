@@ -143,3 +143,13 @@ def test_what_cannot_be_read_is_refused_with_the_reason(url):
         with pytest.raises(InputError, match=reason):
             explain(saved(content))
     assert not Path("stallscope-runs").exists()
+
+
+def test_a_spreadsheets_days_and_missing_cells_make_no_difference(url):
+    header, *rows = table(url, PANELS)
+    rows[5][-1], rows[6][-1], rows[-1][-1] = "", "#N/A", ""
+    days = ([f"{at / 86400 + 25569:.8f}", *cells] for at, *cells in rows)
+    text = "".join(",".join(row) + "\n" for row in (header, *days))
+    result = explain(saved(f"```\n{text}```\n".encode()), html=False)
+    assert summary(result) == [("slow-steps", 30, 10)]
+    assert result.incidents[0].time == "2026-06-01T00:30:00Z"

@@ -34,7 +34,9 @@ _QUERY = re.compile(
 )
 _FACTORS = {"": 1, "%": 0.01, "k": 1e3, "mil": 1e6, "m": 1e6, "bil": 1e9}
 _CELL = re.compile(r"(.*?\d) ?(%|k|mil|m|bil|)", re.IGNORECASE)
-_EMPTY = ("", "null", "nan", "undefined", "-")
+_EMPTY = ("", "null", "nan", "undefined", "-", "n/a", "#n/a", "inf", "+inf")
+# A spreadsheet counts days, and this is its 1 January 1970. No Unix time in a file is as small.
+_SERIAL_EPOCH, _LAST_SERIAL = 25_569, 100_000
 _RAW = "in Grafana's inspector, switch off Formatted data and download it again"
 
 
@@ -107,7 +109,7 @@ def _rows(path: Path, header: Header) -> Iterator[list[str]]:
             row = [cell.strip() for cell in row] + [""] * (width - len(row))
             if any(row[width:]):
                 raise BadRow(header.line + reader.line_num, "it has more cells than the header")
-            if row[header.time] and row[:width] != header.cells:
+            if row[header.time].strip("`") and row[:width] != header.cells:
                 yield row
     except csv.Error as error:
         raise BadRow(header.line + reader.line_num, f"it is not CSV ({error})") from error
@@ -127,6 +129,8 @@ def _times(path: Path, texts: Sequence[str]) -> tuple[Floats, bool]:
     if any(np.ptp(own) == np.ptp(time_s) and abs(own - time_s).max() >= 86400 for own in each):
         raise InputError(f"{path} has dates that may have the day or the month first; {_RAW}")
     is_local = read[texts[0]][1] and not re.search(r"(Z|:\d\d(\.\d+)?[-+]\d\d(:?\d\d)?)$", texts[0])
+    if time_s.min() > _SERIAL_EPOCH and time_s.max() < _LAST_SERIAL:
+        return np.round((time_s - _SERIAL_EPOCH) * 86400), True
     return time_s / (1000 if time_s.max() > 1e11 else 1), is_local
 
 

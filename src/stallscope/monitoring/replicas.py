@@ -236,6 +236,9 @@ def _column(
     for series, reading in each:
         values = read = counters.at_times(series, asked_s)
         if series.per_s:
+            # A cell that is missing from a rate is no stall.
+            beyond = None if len(each) == 1 else np.nan
+            read = np.interp(asked_s, series.time_s, series.values, beyond, beyond)
             values = read * np.diff(asked_s, prepend=asked_s[0])
         elif not reading.is_gauge:
             values = counters.gains(read, restarted, from_zero=reading.series.signal in LAZY)
