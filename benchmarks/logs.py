@@ -25,7 +25,7 @@ def answer(log):
 
 
 if __name__ == "__main__":
-    for log in sorted(log for lab in sys.argv[1:] for log in Path(lab).glob(f"*/{LOG_FILE}")):
-        truth = json.loads(log.with_name(TRUTH_FILE).read_text())
+    for file in sorted(one for lab in sys.argv[1:] for one in Path(lab).glob(f"*/{TRUTH_FILE}")):
+        truth, log = json.loads(file.read_text()), file.with_name(LOG_FILE)
         case = f"{truth['measured_speedup']:.1f}x {' '.join(truth['culprits']) or 'decoy'}"
         print(log.parent.name, case, answer(log), truth["how"], sep=" | ")

@@ -109,7 +109,7 @@ def _read(named: list[tuple[str, Path]]) -> SavedManifest:
                 read_files({name: file})
             raise InputError(
                 f"{name} has {NO_KNOWN_LINE} at level INFO, and no benchmark table. It is not "
-                "a whole /metrics page either"
+                "a whole /metrics page or answer of Prometheus's API either"
             )
     logs = tuple(pasted.logs())
     return SavedManifest(

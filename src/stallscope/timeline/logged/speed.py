@@ -8,7 +8,13 @@ import numpy as np
 
 from stallscope.run.served import Deployment
 from stallscope.signals.series import Flags, Floats, ratio
-from stallscope.timeline.assumptions import (HOST_GBS, PROMPT_TOKEN_COST, THREAD_TURN_MS, USUAL_GPU_GBS, Assumption,)
+from stallscope.timeline.assumptions import (
+    HOST_GBS,
+    PROMPT_TOKEN_COST,
+    THREAD_TURN_MS,
+    USUAL_GPU_GBS,
+    Assumption,
+)
 from stallscope.timeline.budget import Phase
 from stallscope.timeline.logged.expectation import Expected, bandwidth_named, by_reference
 from stallscope.timeline.logged.ledger import Ledger
@@ -223,10 +229,14 @@ class SpeedCheck:
         if not (rows := rows & (added_s > 0) & (added_s < work.token_s)).any():
             return None
         ledger.book_with_queue(Phase.DECODE, State.OVERSUBSCRIBED, work.tokens * added_s * rows)
-        ledger.book_with_queue(Phase.PREFILL, State.OVERSUBSCRIBED, batched_s * work.weight * rows)
+        ledger.book_with_queue(
+            Phase.PREFILL, State.OVERSUBSCRIBED, np.where(rows, batched_s * work.weight, 0)
+        )
         columns = ratio(work.token_s, work.token_s - added_s), work.token_s, work.batch
         times, token_s, batch = (float(np.median(column[rows])) for column in columns)
-        return Slowness(State.OVERSUBSCRIBED, Basis.THREADS, times, token_s, batch, (THREAD_TURN_MS,))
+        return Slowness(
+            State.OVERSUBSCRIBED, Basis.THREADS, times, token_s, batch, (THREAD_TURN_MS,)
+        )
 
     def _beside_itself(self, ledger: Ledger) -> Slowness | None:
         work = self.work
