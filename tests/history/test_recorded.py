@@ -15,9 +15,10 @@ pytestmark = pytest.mark.needs("prometheus")
 def scored(name, tmp_path):
     folder = unpack("history", tmp_path) / name
     series, periods = load(folder), json.loads((folder / "truth.json").read_text())
+    end_s = max(one["end_s"] for one in periods)
     with prometheus(tmp_path / "prometheus") as url:
         write(url, series)
-        return score(history(url, end=periods[-1]["end_s"] + 12, html=False), periods)
+        return score(history(url, end=end_s + 12, html=False), periods)
 
 
 def test_the_labs_incidents_are_dated_and_all_but_pauses_are_named(tmp_path):
@@ -44,3 +45,10 @@ def test_a_quiet_span_between_two_incidents_has_none(tmp_path):
             span = {"start": one["start_s"], "end": one["end_s"], "out": str(number)}
             found += history(url, **span, match=[f"pod={one['replica']}-0"], html=False).incidents
     assert (len(quiet), found) == (24, [])
+
+
+def test_sglang_times_no_gaps_of_answers_that_are_not_streamed(tmp_path):
+    scores, false = scored("sglang", tmp_path)
+    assert (len(scores), false) == (8, [])
+    assert all(one.dated and not one.wrong for one in scores)
+    assert [one.period["kind"] for one in scores if not one.named] == ["pauses"]

@@ -14,6 +14,10 @@ from stallscope.signals.series import Columns, Flags, Floats, Ints, ratio
 # Requests that get no token for so long, until a restart or the end, are stuck.
 _STUCK_S, _STUCK_READINGS = 60, 4
 _NO_COUNTERS = {*GAUGES, *HostSignal, RESTARTED, DOWN_S}
+_GAPS, _ENDED, _FIRSTS = (
+    f"{name}.count" for name in (Signal.TOKEN_GAP_S, Signal.E2E_S, Signal.TTFT_S)
+)
+_MOST_GAPS = 0.7
 
 
 @dataclass(frozen=True)
@@ -150,7 +154,8 @@ def slice_up(manifest: HistoryManifest, replica: Replica, scrapes: Scrapes) -> S
     every = np.arange(1, len(scrapes.time_s))
     lags = engine_named(replica.engine).metrics.gauges_lag
     running = scrapes.column(Signal.RUNNING)
-    tokens = _tokens(scrapes, every)
+    by_request = lags and _times_few_gaps(scrapes)
+    tokens = _tokens(scrapes, every, by_request=by_request)
     silent = (tokens == 0) & (running[1:] > 0) & tokens.any() & (not lags)
     last = np.append(_gained(scrapes, every, RESTARTED)[1:] > 0, True)
     last[:-1] |= np.isnan(running[2:])
@@ -160,12 +165,18 @@ def slice_up(manifest: HistoryManifest, replica: Replica, scrapes: Scrapes) -> S
     # What a stuck engine holds is never timed.
     stuck = silent[readings - 1] & (silent_s >= max(_STUCK_S, _STUCK_READINGS * manifest.step_s))
     averaged = manifest.step_s >= 2 * manifest.scrape_s
-    work = _work(scrapes, readings, silent_s, stuck, averaged=averaged)
+    work = _work(scrapes, readings, silent_s, stuck, averaged=averaged, by_request=by_request)
     return Slices(edges, readings, scrapes, work)
 
 
 def _work(
-    scrapes: Scrapes, readings: Ints, silent_s: Floats, stuck: Flags, *, averaged: bool
+    scrapes: Scrapes,
+    readings: Ints,
+    silent_s: Floats,
+    stuck: Flags,
+    *,
+    averaged: bool,
+    by_request: bool,
 ) -> Work:
     def gained(*names: str) -> Floats:
         """The first that it has."""
@@ -181,10 +192,14 @@ def _work(
         seen = _gained(scrapes, np.arange(1, len(levels)), RESTARTED) == 0
         return _summed(within * seen * np.diff(scrapes.time_s), readings)
 
-    length_s, tokens = _summed(np.diff(scrapes.time_s), readings), _tokens(scrapes, readings)
+    length_s = _summed(np.diff(scrapes.time_s), readings)
+    tokens = _tokens(scrapes, readings, by_request=by_request)
     running_s, waiting_s = integral(Signal.RUNNING), integral(Signal.WAITING)
     sure_queue_s = integral(Signal.WAITING, least=True)
     decode_names = f"{Signal.TOKEN_GAP_S}.sum", Signal.DECODE_TOTAL_S
+    decode_s = gained(*decode_names) if has(*decode_names) else running_s * ~stuck
+    if by_request:
+        decode_s = _after_first_tokens_s(scrapes, readings)
     requests, prefill_s = gained(f"{Signal.TTFT_S}.count"), gained(Signal.PREFILL_TOTAL_S)
     first_s, queue_s = prefill_s + waiting_s, waiting_s
     if has(f"{Signal.TTFT_S}.sum"):
@@ -201,7 +216,7 @@ def _work(
     return Work(
         length_s=length_s,
         tokens=tokens,
-        decode_s=gained(*decode_names) if has(*decode_names) else running_s * ~stuck,
+        decode_s=decode_s,
         requests=requests,
         first_s=first_s,
         queue_s=queue_s,
@@ -223,11 +238,33 @@ def _work(
     )
 
 
-def _tokens(scrapes: Scrapes, readings: Ints) -> Floats:
+def _tokens(scrapes: Scrapes, readings: Ints, *, by_request: bool) -> Floats:
     """Those that followed a gap, which is timed with them."""
-    if (gaps := f"{Signal.TOKEN_GAP_S}.count") not in scrapes.columns:
-        return _gained(scrapes, readings, Signal.OUTPUT_TOKENS)
-    return _gained(scrapes, readings, gaps) + _gained(scrapes, readings, Signal.ACCEPTED_TOKENS)
+    output = _gained(scrapes, readings, Signal.OUTPUT_TOKENS)
+    if by_request:
+        return (output - _gained(scrapes, readings, _ENDED)).clip(min=0)
+    if _GAPS not in scrapes.columns:
+        return output
+    return _gained(scrapes, readings, _GAPS) + _gained(scrapes, readings, Signal.ACCEPTED_TOKENS)
+
+
+def _times_few_gaps(scrapes: Scrapes) -> bool:
+    """So it is with requests that are not streamed, in an engine that counts tokens at their end."""
+    gaps, accepted, output, ended, firsts = (
+        np.nansum(scrapes.columns.get(name, 0))
+        for name in (_GAPS, Signal.ACCEPTED_TOKENS, Signal.OUTPUT_TOKENS, _ENDED, _FIRSTS)
+    )
+    return bool(ended and firsts and gaps + accepted < _MOST_GAPS * (output - ended))
+
+
+def _after_first_tokens_s(scrapes: Scrapes, readings: Ints) -> Floats:
+    """Of the requests that ended. Their first tokens are taken to be like the latest ones."""
+    whole_s, ended, first_s, firsts = (
+        _gained(scrapes, readings, name)
+        for name in (f"{Signal.E2E_S}.sum", _ENDED, f"{Signal.TTFT_S}.sum", _FIRSTS)
+    )
+    latest = np.maximum.accumulate(np.arange(len(firsts)) * (firsts > 0))
+    return np.asarray((whole_s - ended * ratio(first_s, firsts)[latest]).clip(min=0))
 
 
 def _gained(scrapes: Scrapes, readings: Ints, name: str) -> Floats:
