@@ -249,7 +249,7 @@ def _tokens(scrapes: Scrapes, readings: Ints, *, by_request: bool) -> Floats:
 
 
 def _times_few_gaps(scrapes: Scrapes) -> bool:
-    """So it is with requests that are not streamed, in an engine that counts tokens at their end."""
+    """As when requests are not streamed, in an engine that counts tokens at their end."""
     gaps, accepted, output, ended, firsts = (
         np.nansum(scrapes.columns.get(name, 0))
         for name in (_GAPS, Signal.ACCEPTED_TOKENS, Signal.OUTPUT_TOKENS, _ENDED, _FIRSTS)
