@@ -52,3 +52,11 @@ def test_sglang_times_no_gaps_of_answers_that_are_not_streamed(tmp_path):
     assert (len(scores), false) == (8, [])
     assert all(one.dated and not one.wrong for one in scores)
     assert [one.period["kind"] for one in scores if not one.named] == ["pauses"]
+
+
+def test_replicas_of_one_job_are_set_against_each_other(tmp_path):
+    scores, false = scored("fleet", tmp_path)
+    assert (len(scores), false) == (6, [])
+    assert [one.cause for one in scores] == [one.period["cause"] for one in scores]
+    # Its backlog outlasted it.
+    assert [one.period["kind"] for one in scores if not one.dated] == ["surge"]

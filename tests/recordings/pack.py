@@ -20,6 +20,7 @@ import sys
 import tarfile
 import tempfile
 from collections import defaultdict
+from operator import itemgetter
 from pathlib import Path
 
 import msgspec
@@ -177,10 +178,11 @@ def scraped(out):
     with prometheus(out) as url:
         answer = json.loads(ask(url, "query", query='{job!=""}[2h]', time=end_s + 60))
     every = [Stored(s["metric"], *np.array(s["values"], float).T) for s in answer["data"]["result"]]
-    scrapes_s = {one.labels["job"]: one.time_s for one in every if one.labels["__name__"] == "up"}
+    target = itemgetter("job", "instance")
+    scrapes_s = {target(one.labels): one.time_s for one in every if one.labels["__name__"] == "up"}
     for one in every:
         # cAdvisor gives its own times.
-        if np.isin(one.time_s, time_s := scrapes_s[one.labels["job"]]).all():
+        if np.isin(one.time_s, time_s := scrapes_s[target(one.labels)]).all():
             values = np.nan * time_s
             values[np.isin(time_s, one.time_s)] = one.values
             one = Stored(one.labels, time_s, values)
