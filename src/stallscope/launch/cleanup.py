@@ -8,12 +8,13 @@ import itertools
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 # A service manager signals every process of a job at once.
@@ -74,9 +75,9 @@ def if_killed(function: Callable[..., object], *arguments: object) -> Iterator[N
 
 @contextmanager
 def temporary_folder(parent: Path | None = None) -> Iterator[str]:
-    """It is removed even if this process is killed."""
+    """It is removed even if this process is killed, but on Windows, which has no shell for that."""
     folder = str(Path(tempfile.mkdtemp(prefix="stallscope-", dir=parent)).absolute())
-    with if_killed(_remove, folder):
+    with if_killed(_remove, folder) if hasattr(signal, "SIGKILL") else nullcontext():
         try:
             yield folder
         finally:
