@@ -55,7 +55,9 @@ def behind_nginx(replicas, weights=(), **load):
 @pytest.mark.needs("nginx")
 def test_like_replicas_are_blamed_for_nothing_but_their_machine(pair):
     result = behind_nginx(pair, concurrency=2, requests=12)
-    assert [one.requests for one in result.replicas] == [6, 6]
+    # A request that the sockets' counters do not place is in neither row.
+    assert [one.name for one in result.replicas] == [one.url.partition("//")[2] for one in pair]
+    assert min(one.requests for one in result.replicas) >= 3
     assert set(causes(result)) <= OF_A_SHARED_MACHINE | {"slow-replica"}
 
 
