@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-_LAST_DATE_S = 250e9
+LAST_UNIX_S = 250e9
 
 
 def duration(seconds: float) -> str:
@@ -26,7 +26,7 @@ def long_duration(seconds: float) -> str:
 
 def clock_time(unix_s: float) -> str:
     """RFC 3339, in UTC."""
-    return f"{datetime.fromtimestamp(min(max(unix_s, 0), _LAST_DATE_S), UTC):%Y-%m-%dT%H:%M:%SZ}"
+    return f"{datetime.fromtimestamp(min(max(unix_s, 0), LAST_UNIX_S), UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def counted(count: float, noun: str) -> str:

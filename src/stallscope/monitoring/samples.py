@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import msgspec
 import numpy as np
 
-from stallscope.run.history import LAST_UNIX_S
 from stallscope.signals.series import Floats
+from stallscope.units import LAST_UNIX_S
 
 NAME = "__name__"
 # DCGM writes a huge number for a field that it could not read.

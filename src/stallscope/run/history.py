@@ -18,12 +18,12 @@ from stallscope.run.manifest import FORMAT_VERSION, MANIFEST_FILE, FileChecksum
 from stallscope.run.schema import numbers_of
 from stallscope.run.stored import read_batches, read_manifest, reading
 from stallscope.run.writer import creating_run
+from stallscope.units import LAST_UNIX_S
 
 HISTORY_COMMAND = "history"
 SCRAPES_FILE = "scrapes.arrows"
 # 1 at the first reading after a restart; and the seconds for which scrapes failed before a reading.
 RESTARTED, DOWN_S = "restarted", "down_s"
-LAST_UNIX_S = 250e9
 
 UnixTime = Annotated[float, msgspec.Meta(ge=0, le=LAST_UNIX_S)]
 _TIME = "time_s"

@@ -1,6 +1,6 @@
 """One replica's history: its normal periods, its incidents, and the cause of each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -85,7 +85,7 @@ class ReplicaHistory:
         return [
             *(one for one in self._slow_periods() if one.slices not in down),
             *map(self._failing, self._cut(periods.failing_periods(slices))),
-            *map(self._down, self._cut(iter(down))),
+            *map(self._down, self._cut(down)),
         ]
 
     def _slow_periods(self) -> list[Trouble]:
@@ -129,7 +129,7 @@ class ReplicaHistory:
         )
         return Trouble(self.place, period, span_s, (found,), timeline) if found.lost_s else None
 
-    def _cut(self, found: Iterator[slice]) -> Iterator[slice]:
+    def _cut(self, found: Iterable[slice]) -> Iterator[slice]:
         """One that only reaches in by the error of its dates is not of this span."""
         for period in found:
             kept = period.start + np.flatnonzero(self.within[period])

@@ -43,10 +43,11 @@ class CountedReplicas:
         totals, segment = WatchTotals(), _as_segment(run)
         enter_segment(totals, segment, segment.manifest.started_ns)
         # An engine that counts no requests was seen to end only some of ours.
+        succeeded = sent.answered_load().ok.sum()
         for every in (totals.replicas.values(), totals.period.values()):
             tokens = sum(one.counted.output_tokens for one in every)
             for own in (one.counted for one in every if tokens):
-                ours = sent.answered_load().ok.sum() * own.output_tokens / tokens
+                ours = succeeded * own.output_tokens / tokens
                 own.seen_leaving = max(own.seen_leaving, float(ours))
         self.totals = replicas.closed(totals)
 

@@ -60,9 +60,11 @@ def find_incidents(
             if engine_s[:, inside].sum() >= _LEAST_STALL_S:
                 start_s, end_s = float(edges[inside[0]]), float(edges[inside[-1] + 1])
                 cost_s = float(lost_s[inside[0] : inside[-1] + 1].sum())
-                words = {"culprit": one.culprit, "advice": one.advice}
-                stall = Incident(start_s, end_s - start_s, cost_s, one.cause, one.evidence, segment)
-                yield msgspec.structs.replace(stall, **words)
+                yield Incident(
+                    *(start_s, end_s - start_s, cost_s, one.cause, one.evidence, segment),
+                    culprit=one.culprit,
+                    advice=one.advice,
+                )
 
 
 def find_failures(metrics: Metrics, segment: int) -> Iterator[Incident]:

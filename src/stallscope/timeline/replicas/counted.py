@@ -12,7 +12,7 @@ from stallscope.engines.engine import Signal
 from stallscope.signals.counters import Counters
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.series import Flags, Floats, ratio
-from stallscope.timeline.gauges.concurrency import read_gauges
+from stallscope.timeline.gauges.concurrency import counted, read_gauges
 from stallscope.timeline.replicas.speeds import SIZES_PER_DOUBLING
 
 _HISTOGRAMS = (Signal.E2E_S, Signal.QUEUE_S, Signal.PREFILL_S, Signal.TOKEN_GAP_S)
@@ -143,7 +143,7 @@ def count_windows(metrics: Metrics) -> Counted:
 def _may_prefill(metrics: Metrics, time_s: Floats) -> Flags:
     """A prompt is counted when its prefill ends, which may have begun many windows before."""
     first_s, firsts, prefill_s = (
-        metrics.series[name].growth_at(time_s)[1:] if name in metrics.series else 0 * time_s[1:]
+        np.diff(counted(metrics, time_s, name))
         for name in (f"{Signal.TTFT_S}.sum", f"{Signal.TTFT_S}.count", Signal.PREFILL_TOTAL_S)
     )
     took_s = np.maximum(ratio(first_s, firsts), prefill_s)
