@@ -31,6 +31,7 @@ from stallscope.run.reader import read_run
 from stallscope.run.schema import file_name
 from stallscope.run.tables import ClientTime
 from stallscope.run.writer import RunWriter
+from stallscope.units import counted
 from stallscope.workflows.recording import record
 
 WORKERS, HOSTS, ROUNDS = (1, 2, 4, 8), (2, 4, 8, 16, 32, 64), 3
@@ -73,10 +74,13 @@ def driver():
             return [float(word) for word in subprocess.check_output(command).split()]
 
         cases = {
-            f"{n} worker(s), {RATE_EACH * n} a second": (ray, n, RATE_EACH * n) for n in WORKERS
+            f"{counted(n, 'worker')}, {RATE_EACH * n} a second": (ray, n, RATE_EACH * n)
+            for n in WORKERS
         }
         most = RATE_EACH * WORKERS[-1]
-        cases |= {f"{n} worker(s), {most} a second in all": (ray, n, most) for n in WORKERS}
+        cases |= {
+            f"{counted(n, 'worker')}, {most} a second in all": (ray, n, most) for n in WORKERS
+        }
         cases[f"no Ray, 8 processes, {most} a second"] = ("", 8, most)
         with serving(head, server, 8000):
             rounds = [{name: measure(*case) for name, case in cases.items()} for _ in range(ROUNDS)]

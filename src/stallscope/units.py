@@ -31,4 +31,5 @@ def clock_time(unix_s: float) -> str:
 
 def counted(count: float, noun: str) -> str:
     """Such as `1 request` or `1,200 requests`."""
-    return f"{count:,.0f} {noun}{'s' * (round(count) != 1)}"
+    ending = "es" if noun.endswith(("s", "x", "ch")) else "s"
+    return f"{count:,.0f} {noun}{ending * (round(count) != 1)}"

@@ -177,7 +177,7 @@ def test_slots_show_in_the_streams_alone(tmp_path):
     manifest = msgspec.structs.replace(run.manifest, server=server)
     for without in ([], [Metric]):
         (finding,) = examined(replace(run, manifest=manifest), without).findings
-        assert "runs 2 request(s)" in finding.evidence
+        assert "runs 2 requests" in finding.evidence
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_the_budget_is_the_time_that_the_engine_gives_its_requests(explained):
 
 def test_a_queue_that_is_seen_but_not_timed_is_a_warning(explained):
     result = explained(*pair("llama-one-slot", "during"))
-    assert warns(result, "3 request(s) were waiting, with 1 running")
+    assert warns(result, "3 requests waiting and 1 running")
     assert not result.findings
     assert not result.ruled_out
 

@@ -97,7 +97,7 @@ def test_requests_that_reach_a_stopped_server_count_without_the_probe(card):
         ("llama.cpp-441", "came in bursts", "gzip_types"),
         ("llama.cpp-443", "never had more than 1 request", "maxconn"),
         ("llama.cpp-444", "--concurrency allows", "Raise --concurrency"),
-        ("llama.cpp-445", "runs 1 request(s) at a time", "each stream will then be slower"),
+        ("llama.cpp-445", "runs 1 request at a time", "each stream will then be slower"),
         ("llama.cpp-447", "stop matching after 55 characters", "character 56"),
         ("llama.cpp-448", "began with 216 tokens", "cache_prompt"),
         ("llama.cpp-449", "stopped matching after 4", "--cache-ram"),

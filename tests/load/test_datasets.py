@@ -177,7 +177,7 @@ def test_a_recorded_conversation_gives_its_turns_and_the_lengths_of_its_answers(
     rows = [chat("one", "x" * 8, "two", "x" * 20), {"conversations": []}]
     result = send(mock, "a.json", json.dumps(rows), turns=9, output_tokens=None)
     assert (mock.prompts, [body["max_tokens"] for body in mock.bodies]) == (["one", "two"], [2, 5])
-    assert warns(result, "1 row(s) of a.json")
+    assert warns(result, "1 row of a.json")
 
 
 def test_a_mooncake_trace_keeps_its_times_lengths_and_shared_blocks(mock):

@@ -46,7 +46,7 @@ def test_failures_repeats_and_other_figures_are_no_tiles():
     result = read(csv([[*HEADER, "spread", "notes"], *rows, [8, 64, 64, "OOM", "", "too large"]]))
     assert result.table == TABLE
     assert result.warnings == (
-        "1 row(s) without a time were skipped.",
+        "Skipped 1 row without a time.",
         "These columns are no knobs: spread, notes.",
     )
 
@@ -107,4 +107,4 @@ def test_the_cliff_between_four_and_five_tokens_is_found():
     found = [(r["min_tokens"], r["max_tokens"], r["config"]["block_n"]) for r in result["table"]]
     assert found == [(1, 1, 32), (2, 4, 32), (5, 8, 128)]
     assert [(c["below_tokens"], c["above_tokens"]) for c in result["cliffs"]] == [(4, 5)]
-    assert "above 8 token(s), the engine keeps its default" in result["beyond"]
+    assert "above 8 tokens, the engine keeps its default" in result["beyond"]

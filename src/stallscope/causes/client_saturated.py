@@ -15,7 +15,7 @@ from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.run.tables import ClientTime
 from stallscope.signals.series import Floats, slot_free_s
 from stallscope.timeline.state import State
-from stallscope.units import duration
+from stallscope.units import counted, duration
 
 _BUSY_CLIENT = 0.8
 _NOTABLE_SHARE = 0.01
@@ -35,7 +35,7 @@ def detect(seen: LoadEvidence) -> Candidate:
         > (seen.load.sent_s - seen.load.scheduled_s)[seen.load.ok].sum() / 2
     ):
         cap = max(stage.concurrency or 0 for stage in seen.run.manifest.workload.stages)
-        evidence += f"They waited for one of the {cap} place(s) that --concurrency allows."
+        evidence += f"They waited for the {counted(cap, 'place')} that --concurrency allows."
         advice = "Raise --concurrency or leave it out, unless your real client has such a limit."
         culprit = f"--concurrency {cap}"
     else:

@@ -13,7 +13,7 @@ from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.timeline.state import State
-from stallscope.units import duration
+from stallscope.units import counted, duration
 
 
 def detect(seen: LoadEvidence) -> Candidate | None:
@@ -29,7 +29,7 @@ def detect(seen: LoadEvidence) -> Candidate | None:
         return replayed.slot_wait_s / replayed.e2e_s
 
     return Candidate(
-        f"The engine never had more than {admission.cap} request(s){slots}. The others "
+        f"The engine never had more than {counted(admission.cap, 'request')}{slots}. The others "
         f"reached it only as one ended, after {duration(waited_s.mean())} on average, so they "
         "waited before it and not in its queue.",
         "Raise the limit on connections or workers in what lies before the engine (maxconn "
@@ -37,7 +37,7 @@ def detect(seen: LoadEvidence) -> Candidate | None:
         ruled_out_reason=f"waiting before the engine took {timeline.share(State.CAPPED):.0%} "
         "of request time",
         share_left=share_left,
-        culprit=f"a limit of {admission.cap} connection(s)",
+        culprit=f"a limit of {counted(admission.cap, 'connection')}",
     )
 
 

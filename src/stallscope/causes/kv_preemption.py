@@ -51,7 +51,7 @@ def detect(seen: LiveEvidence) -> Candidate | None:
     if not (count or share or cache_ran_out(seen.metrics)):
         return Candidate(ruled_out_reason="the KV cache never ran out")
     return Candidate(
-        f"{cache} ran out, and the engine preempted a request {count:.0f} time(s)."
+        f"{cache} ran out, and the engine preempted a request {counted(count, 'time')}."
         if count
         else f"{cache} had no room for more requests.",
         _advice(seen),
@@ -86,8 +86,8 @@ def detect_in_pages(seen: SavedEvidence) -> Candidate | None:
     evidence = "Requests were waiting, and the KV cache was full."
     if count:
         evidence = (
-            f"The KV cache ran out, and the engine preempted a request {count:,.0f} time(s) while "
-            f"{finished(window):,.0f} finished."
+            f"The KV cache ran out, and the engine preempted a request {counted(count, 'time')} "
+            f"while {finished(window):,.0f} finished."
         )
     least_s, _, most_s = timeline.gaps.preempted_s if timeline.gaps else NOTHING
     if most_s:

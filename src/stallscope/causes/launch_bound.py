@@ -28,7 +28,7 @@ from stallscope.timeline.costs.suspects import changed_of_kind
 from stallscope.timeline.sources.estimates import runs_eagerly
 from stallscope.timeline.state import State
 from stallscope.timeline.trace.assembly import Rank
-from stallscope.units import duration
+from stallscope.units import counted, duration
 from stallscope.whatif.graph import changes
 from stallscope.whatif.graph.analysis import TraceAnalysis
 
@@ -143,22 +143,23 @@ def _around_graphs(trace: TraceAnalysis, rank: Rank, replayed: Flags) -> Candida
     )
 
 
-def _figures(rank: Rank, counted: Flags) -> str:
-    host, steps, count = rank.host, rank.steps, counted.sum()
+def _figures(rank: Rank, chosen: Flags) -> str:
+    host, steps, count = rank.host, rank.steps, chosen.sum()
 
     def inside(times_s: Floats) -> Flags:
-        return np.append(counted, False)[steps.at(times_s)]
+        return np.append(chosen, False)[steps.at(times_s)]
 
     launches = inside(rank.issue_s[~np.isnan(rank.issue_s)]).sum()
     host_s = (host.dispatch_s - host.profiler_s)[inside(host.time_s)].sum()
     return (
-        f"{launches / count:,.0f} launch(es){' a step' * bool(steps.source)} take the host about "
-        f"{duration(host_s / count)}, for {duration(_device_s(rank, counted) / count)} of kernels"
+        f"{counted(launches / count, 'launch')}{' a step' * bool(steps.source)} cost the host "
+        f"about {duration(host_s / count)}, "
+        f"for {duration(_device_s(rank, chosen) / count)} of kernels"
     )
 
 
-def _device_s(rank: Rank, counted: Flags) -> float:
-    return float(rank.streams.work_s[np.append(counted, False)[rank.steps.of_operation]].sum())
+def _device_s(rank: Rank, chosen: Flags) -> float:
+    return float(rank.streams.work_s[np.append(chosen, False)[rank.steps.of_operation]].sum())
 
 
 def detect_in_log(seen: LogEvidence) -> Candidate | None:

@@ -33,7 +33,7 @@ from stallscope.timeline.counters.phases import finished
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
 from stallscope.timeline.steps.culprits import name_costliest
-from stallscope.units import duration
+from stallscope.units import counted, duration
 
 # In steps of 16, llama.cpp on a CPU took six times as long for a prefill.
 _LEAST_STEP_TOKENS = 64
@@ -78,8 +78,9 @@ def detect_in_pages(seen: SavedEvidence) -> Candidate | None:
         return None
     return Candidate(
         f"{gaps.stalls:,.0f} gaps between tokens took {duration(gaps.long_s)} or more, against a "
-        f"normal {duration(gaps.normal_s)}. The prefill of {gaps.prompts.count:,.0f} long "
-        f"prompt(s) of about {gaps.prompts.mean_tokens:,.0f} tokens can account for them. The "
+        f"normal {duration(gaps.normal_s)}. The prefill of "
+        f"{counted(gaps.prompts.count, 'long prompt')} of about {gaps.prompts.mean_tokens:,.0f} "
+        "tokens can account for them. The "
         "prediction counts those requests too; the others gain more.",
         _advice(seen, moved=True),
     )

@@ -81,13 +81,13 @@ def detect(seen: LoadEvidence) -> Candidate:
         return float(replayed.slot_wait_s / replayed.e2e_s + ratio(behind_s, working_s))
 
     found = Candidate(
-        f"The server runs {admission.slots.count} request(s) at a time "
+        f"The server runs {counted(admission.slots.count, 'request')} at a time "
         f"({admission.slots.source}). Requests waited {waited_s.mean():.2f} s on average for a "
         f"slot, {waited_s.max():.2f} s at most"
         + (f", with up to {waiting.max():.0f} in its queue" if waiting.any() else "")
         + (", mostly behind other clients." if mostly_others else "."),
         _more_room(seen),
-        f"waiting for one of {admission.slots.count} slot(s) took "
+        f"waiting for its {counted(admission.slots.count, 'slot')} took "
         f"{timeline.share(State.WAITING):.0%} of request time by itself",
         uncertainty=lambda gain: _widen_for_batched_prefill(gain, timeline),
         share_left=share_left,
@@ -126,7 +126,7 @@ def detect_in_watch(seen: WatchEvidence) -> Candidate | None:
     elif timeline.on_cpu:
         advice += " A CPU gains little from larger batches: to finish them sooner, add a replica."
     found = Candidate(
-        f"The server runs {timeline.queues.slots} request(s) at a time "
+        f"The server runs {counted(timeline.queues.slots or 0, 'request')} at a time "
         f"({'its own setting' if told else 'the most that was seen'}). While it was busy, "
         f"{mean:.1f} more waited on average, and {timeline.waiting.max():.0f} at most.",
         advice,
@@ -150,7 +150,9 @@ def detect_in_pages(seen: SavedEvidence) -> Candidate | None:
         "worked at full speed meanwhile."
     )
     if not timeline.kv_share and (count := window.gained(Signal.PREEMPTIONS)):
-        evidence += f" It also preempted {count:,.0f} request(s), so the KV cache may be the limit."
+        evidence += (
+            f" It also preempted {counted(count, 'request')}, so the KV cache may be the limit."
+        )
     mostly_prefill = split.prefill_s > split.phases[Phase.DECODE]
     advice = _BEHIND_PREFILLS if mostly_prefill else _IF_ROOM.format(seen.advice.more_slots)
     if share >= NOTICEABLE_SHARE and timeline.queue_s < _BEYOND_STALLS * timeline.stalled_s:

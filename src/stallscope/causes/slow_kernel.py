@@ -33,7 +33,7 @@ from stallscope.timeline.assumptions import (
 from stallscope.timeline.state import State
 from stallscope.timeline.trace.floors import SLOW, Basis
 from stallscope.timeline.trace.names import Family, family_of, label_of, tile_of
-from stallscope.units import duration
+from stallscope.units import counted, duration
 from stallscope.whatif.gains import Gain
 from stallscope.whatif.graph import changes
 from stallscope.whatif.graph.analysis import TraceAnalysis
@@ -53,7 +53,7 @@ def detect(seen: LiveEvidence) -> Candidate | None:
         return None
     own, tile = kernels.experts, "x".join(map(str, tile_of(kernels.experts.name)))
     figures = (
-        f"in a step of {kernels.tokens} token(s) the experts' kernels take "
+        f"in a step of {counted(kernels.tokens, 'token')} the experts' kernels take "
         f"{duration(own.seconds)}, {own.seconds / own.floor_s:.1f}x their floor"
     )
     reason = figures + ", but the dense layers are as slow" * (

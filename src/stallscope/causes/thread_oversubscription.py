@@ -32,7 +32,8 @@ def detect(seen: LiveEvidence) -> Candidate | None:
     )
     return Candidate(
         f"{crowd} and wait for each other, not for other processes. {how}",
-        f"Run {len(host.cpus)} thread(s): {seen.advice.fewer_threads}. Or allow it more CPUs.",
+        f"Run {counted(len(host.cpus), 'thread')}: {seen.advice.fewer_threads}. Or allow it more "
+        "CPUs.",
         ruled_out_reason=f"{crowd}, which wastes {share:.0%} of its time",
         # Spinning looks like work, so it is estimated.
         uncertainty=lambda gain: gain.widened(10.0 if pool.spins else 1.4),

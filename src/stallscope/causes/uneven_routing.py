@@ -9,6 +9,7 @@ that is not meant to serve this URL looks like one that the router neglects.
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE, Candidate
 from stallscope.causes.base.cause import Cause, Source
 from stallscope.causes.base.evidence import RouterEvidence
+from stallscope.units import counted
 from stallscope.whatif.gains import saved_s
 from stallscope.whatif.scenario import Scenario
 
@@ -32,8 +33,8 @@ def detect(seen: RouterEvidence) -> Candidate:
         evidence += f" For the same batch its steps take {slowness:.1f} times the usual."
     if idle := [name for name, count in zip(seen.replicas, counts, strict=True) if not count]:
         evidence += (
-            f" {len(idle)} replica(s) of the model got none, such as {idle[0]}; the prediction "
-            "holds if they are meant to serve this URL, and are as fast."
+            f" {counted(len(idle), 'replica')} of the model got none, such as {idle[0]}; the "
+            "prediction holds if they are meant to serve this URL, and are as fast."
         )
     return Candidate(
         evidence,

@@ -11,6 +11,7 @@ from stallscope.cli import options as o
 from stallscope.cli import output
 from stallscope.cli.commands import argument, option, takes
 from stallscope.cli.help_format import App
+from stallscope.units import counted
 
 lab = App(help="Score the diagnosis on real faults in real engines.")
 _DOCTOR = option("--vllm-doctor", Path, "PROGRAM", "Also score this vllm-doctor.")
@@ -43,7 +44,7 @@ def run(engine: str, json: bool, html: bool, only: Sequence[str] = (), **given: 
 
     cases = choose_cases(engine, given.pop("seeds", None), only)
     out = given.setdefault("out", new_run_path())
-    output.announce(f"{len(cases)} case(s) on {cases[0].engine}, into {out}")
+    output.announce(f"{counted(len(cases), 'case')} on {cases[0].engine}, into {out}")
     card = run_lab(cases, progress=lambda case: output.tell(case_line(case)), **given)
     output.print_result(card, json, describe=card_document)
     if not card.cases:

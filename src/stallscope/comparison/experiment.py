@@ -22,6 +22,7 @@ from stallscope.comparison.sentences import failed, times
 from stallscope.comparison.took_effect import check_settings, intended_conditions
 from stallscope.comparison.verdict import compare_sides, overall_verdict, side_effects
 from stallscope.run.experiment import BASELINE, ExperimentManifest, Standing, Trial, VariantSpec
+from stallscope.units import counted
 
 # A prediction within this factor of the interval counts as confirmed.
 _PREDICTION_TOLERANCE = 1.1
@@ -192,7 +193,7 @@ def _failures(variants: Sequence[VariantResult]) -> Iterator[str]:
     clauses += [failed(f"{name}'s", failures) for name, failures in some]
     if clauses:
         left = len(clauses) - _MAX_NAMED
-        more = [f"{left} more variant(s) had failures"] * (left > 0)
+        more = [f"{counted(left, 'more variant')} had failures"] * (left > 0)
         yield f"{'; '.join(clauses[:_MAX_NAMED] + more)}."
 
 

@@ -13,6 +13,7 @@ import msgspec
 
 from stallscope.errors import InputError
 from stallscope.run.inputs import InputFile
+from stallscope.units import counted
 
 MAX_HEADER_BYTES = 100 * 2**20
 MAX_LAYERS = 1024
@@ -90,8 +91,10 @@ def shards_of(name: str) -> list[str]:
 
 def require_shards(store: Store, shards: list[str], remedy: str = "") -> None:
     if missing := sorted(set(shards) - set(store.names())):
-        count = f"{len(missing)} of {len(shards)} file(s) of weights"
-        raise InputError(f"{count} are missing, such as {missing[0][:200]}{remedy}")
+        count = f"{len(missing)} of {counted(len(shards), 'file')} of weights"
+        raise InputError(
+            f"{count} {'are' if missing[1:] else 'is'} missing, such as {missing[0][:200]}{remedy}"
+        )
 
 
 def cut_short(store: Store, name: str, needed_bytes: int) -> list[str]:

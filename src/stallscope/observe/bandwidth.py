@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from stallscope.errors import InputError
+from stallscope.units import counted
 
 _MEASURE_S = 0.5
 # Far more than the caches hold.
@@ -34,7 +35,7 @@ def measure_cpu() -> tuple[str, float]:
         # Filled, since untouched pages are all the same page of zeros.
         blocks = list(pool.map(lambda _: np.ones(each_bytes // 4, np.int32), range(threads)))
         best_s = _best_time_s(lambda: list(pool.map(np.max, blocks)))
-    return f"this host's memory, {threads} thread(s)", threads * each_bytes / best_s
+    return f"this host's memory, {counted(threads, 'thread')}", threads * each_bytes / best_s
 
 
 def measure_gpu() -> tuple[str, float]:

@@ -21,6 +21,7 @@ from stallscope.tuning.worker.protocol import (
     Screen,
     TimeDense,
 )
+from stallscope.units import counted
 
 T = TypeVar("T")
 # Tokens, a projection, and a configuration for it.
@@ -55,7 +56,7 @@ class Measurer:
                 self.journal.add(self._worker.ask(Describe(tokens), Size, _COMPARE_S))
             except WorkerLost as lost:
                 raise InputError(
-                    f"the engine's default fails at {tokens} token(s); {lost}"
+                    f"the engine's default fails at {counted(tokens, 'token')}; {lost}"
                 ) from None
 
     def screen(self, jobs: Sequence[Job], deadline: float) -> bool:

@@ -26,6 +26,7 @@ from stallscope.run.quantities import (
 from stallscope.run.tuning import MAX_TOKENS
 from stallscope.tuning.configs import Key
 from stallscope.tuning.ranges import DEFAULT, Times
+from stallscope.units import counted
 
 MAX_BYTES = 64 * 2**20
 _MAX_COLUMNS = 200
@@ -107,7 +108,9 @@ def _read(file: Path, ignore: set[str]) -> tuple[Times, list[str]]:
         for tokens, own in samples.items()
     }
     ignored = [name for name in others if name and name not in knobs]
-    warnings = [f"{len(rows) - len(timed)} row(s) without a time were skipped."] * (rows != timed)
+    warnings = [f"Skipped {counted(len(rows) - len(timed), 'row')} without a time."] * (
+        rows != timed
+    )
     warnings += [f"These columns are no knobs: {', '.join(ignored)[:200]}."] * bool(ignored)
     return times_us, warnings
 

@@ -25,6 +25,7 @@ from stallscope.tuning.ranges import (
     ranges_of,
 )
 from stallscope.tuning.results import Backend, HeatMap, SizeResult, Skipped, Tuning, Validation
+from stallscope.units import counted
 
 COMPLETE, OUT_OF_TIME = "complete", "out-of-time"
 
@@ -43,8 +44,8 @@ def judge_sweep(times_us: Times, warnings: Sequence[str]) -> Tuning:
     table = ranges_of(times_us, chosen)
     return Tuning(
         run=None,
-        verdict=f"{len(table)} range(s) stay within {TOLERANCE:.0%} of the best at all "
-        f"{len(chosen)} measured size(s).",
+        verdict=f"With {counted(len(table), 'range')}, the table stays within {TOLERANCE:.0%} of "
+        f"the best at {counted(len(chosen), 'measured size')}.",
         table=table,
         beyond=_beyond(table),
         sizes=tuple(_size(tokens, times_us, key) for tokens, key in chosen.items()),
@@ -158,8 +159,8 @@ def _sentences(
     elif gains:
         speedup, tokens = gains[-1]
         yield (
-            f"Tuned, {kernel} makes a layer up to {speedup:.2f}x as fast, at {tokens} token(s), "
-            f"and gains at {len(gains)} of {len(sizes)} sizes."
+            f"Tuned, {kernel} makes a layer up to {speedup:.2f}x as fast, at "
+            f"{counted(tokens, 'token')}, and gains at {len(gains)} of {len(sizes)} sizes."
         )
     elif not table.tuned and manifest.ending == COMPLETE and 0 < len(manifest.tokens) <= len(sizes):
         yield (
@@ -206,9 +207,8 @@ def _of_backends(backends: Sequence[Backend]) -> str:
 
 def _beyond(table: Sequence[Range]) -> str:
     first, last = (table[0].min_tokens, table[-1].max_tokens) if table else (1, None)
-    sides = [f"below {first}"] * (first > 1) + [f"above {last}"] * bool(last)
+    sides = [f"below {first} tokens"] * (first > 1)
+    sides += [f"above {counted(last, 'token')}"] if last else []
     if not sides:
         return "The engine keeps its default wherever the table has no configuration."
-    return (
-        f"Beyond the measured sizes, {' and '.join(sides)} token(s), the engine keeps its default."
-    )
+    return f"Beyond the measured sizes, {' and '.join(sides)}, the engine keeps its default."

@@ -25,6 +25,7 @@ from stallscope.observe.affinity import away_from
 from stallscope.run.clock import map_wall_clock, now_ns
 from stallscope.run.manifest import Caches, Ending, Hardware, Manifest, MissingSignal
 from stallscope.run.writer import RunWriter, check_unused, new_run_path
+from stallscope.units import counted
 from stallscope.workflows import startup_facts
 from stallscope.workflows.instruments import Access, Instruments
 from stallscope.workflows.load_runner import LoadRunner, Progress
@@ -175,7 +176,7 @@ def _manifest(
         caches=Caches(
             prefix=describe_isolation(plan, found.engine),
             page=conditions.describe_page_cache(False),
-            compile=f"left as found, then warmed by {plan.workload.warmup} request(s)",
+            compile=f"left as found, then warmed by {counted(plan.workload.warmup, 'request')}",
         ),
         deep=bool(access and access.deep),
     )

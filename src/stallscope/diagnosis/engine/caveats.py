@@ -37,7 +37,7 @@ def analysis_warnings(seen: LoadEvidence) -> Iterator[str]:
             "a LoRA adapter. More slots would not help them."
         )
     if (others := seen.timeline.others_in_batch) >= 0.5:
-        yield f"Other clients had {others:.1f} request(s) in our batches on average."
+        yield f"Other clients had {others:.1f} requests in our batches on average."
 
 
 def not_seen(run: Run, seen: LoadEvidence | None, steps_unused: str | None) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from stallscope.diagnosis.findings import Limit
 from stallscope.diagnosis.limit import saturated
 from stallscope.run.probe_tables import Setting
 from stallscope.signals.footprint import GpuUse
+from stallscope.units import counted
 
 # Of the peak, while kernels run.
 _BANDWIDTH_BOUND = 0.5
@@ -21,7 +22,7 @@ def find_limit(seen: LoadEvidence, gpu: GpuUse | None) -> Limit | None:
     limit = saturated(host.run_s.sum() / busy_s, on_gpu, accelerated=host.uses_accelerator)
     if not limit or (on_gpu is not None and seen.gpu_neighbours.busiest):
         return None
-    step = f"a step of {cost.batch:.0f} stream(s) takes {cost.step_s * 1000:.1f} ms"
+    step = f"a step of {counted(cost.batch, 'stream')} takes {cost.step_s * 1000:.1f} ms"
     evidence = f"{limit.evidence}, and {step}"
     if limit.kind == "gpu":
         return _on_gpu(seen, gpu, evidence)

@@ -10,6 +10,7 @@ from stallscope.run.reader import Run
 from stallscope.run.tables import WORKER_LOST
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import run_seconds
+from stallscope.units import counted
 
 # A tenth of the time between two readings of a thread.
 _NOTABLE_ERROR_MS = 10.0
@@ -73,10 +74,10 @@ def _shortfall(run: Run, sent: Requests) -> Iterator[str]:
     stages, last = run.manifest.workload.stages, int(sent.stage.max(initial=0))
     own, stage = sent.stage == last, stages[min(last, len(stages) - 1)]
     lost = int(np.sum(sent.failure[own] == WORKER_LOST))
-    text = f"{lost} request(s) were in flight there, and count as failed."
+    text = f"It had {counted(lost, 'request')} in flight, counted as failed."
     if stage.requests and (short := stage.requests - int(own.sum())) > 0:
         text += f" {short} of the stage's {stage.requests} are not in the run."
     text += " No other worker took over, so the load was lighter from then on."
     if later := len(stages) - last - 1:
-        text += f" The {later} later stage(s) were not run."
+        text += f" Not run: {counted(later, 'later stage')}."
     yield text

@@ -9,7 +9,7 @@ from stallscope.diagnosis.fleet.model import mean_request_s
 from stallscope.diagnosis.results import Finding
 from stallscope.run.manifest import Manifest
 from stallscope.timeline.replicas.replicas import Fleet
-from stallscope.units import duration
+from stallscope.units import counted, duration
 
 _SLOWER = 1.3
 
@@ -45,7 +45,7 @@ def warnings(
             "the server's own balancing was not tested. With the probe, the server chooses."
         )
     if idle := fleet.unused:
-        yield f"{len(idle)} engine(s), such as {idle[0]}, got no request and are left out."
+        yield f"Left out: {counted(len(idle), 'engine')}, such as {idle[0]}, that got no request."
     if unplaced := ok - sum(len(one.served) for one in engines.values()):
         yield (
             f"{unplaced} of {ok} requests were not seen on a replica, and their time counts as "

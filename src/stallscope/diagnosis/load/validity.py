@@ -11,6 +11,7 @@ from stallscope.run.tables import Purpose, Refusal, TokenSource
 from stallscope.signals.cache import PrefixCache
 from stallscope.signals.latency import StageResult
 from stallscope.signals.requests import Requests
+from stallscope.units import counted
 
 _ENDINGS = {
     Ending.INTERRUPTED: "it was interrupted",
@@ -53,15 +54,18 @@ def load_warnings(
         yield f"The run was cut short by damage to its files: {', '.join(run.damaged)}."
     if failures := sum((Counter(stage.requests.failures) for stage in stages), Counter[str]()):
         kinds = ", ".join(f"{count} {kind}" for kind, count in failures.items())
-        yield f"{failures.total()} request(s) failed ({kinds}) and are left out of the figures."
+        yield (
+            f"{counted(failures.total(), 'request')} failed ({kinds}); the figures are of the "
+            "others."
+        )
     for field in dict.fromkeys(run.column(Refusal, "field")):
         cost = _COST_WITHOUT.get(field, "some figures are less exact")
         yield f"The server refused the optional field {field}, so it was left out: {cost}."
     for file in {spec.dataset for spec in manifest.workload.classes}:
         if file and file.skipped:
             yield (
-                f"{file.skipped} row(s) of {file.name} have no user turn or a length of 0, and "
-                f"were skipped; the first is {file.first_skipped}."
+                f"Skipped {counted(file.skipped, 'row')} of {file.name} with no user turn or a "
+                f"length of 0; the first is {file.first_skipped}."
             )
         if file and file.unsent:
             yield (
@@ -122,7 +126,10 @@ def _answer_warnings(manifest: Manifest, ok: Requests) -> Iterator[str]:
             f"{limited.asked_tokens.mean():.0f} requested."
         )
     if unanswered := int(np.isnan(ok.answer_s).sum() * bool(manifest.workload.classes)):
-        yield f"{unanswered} request(s) ended before any answer text, so have no first_answer_ms."
+        yield (
+            f"{counted(unanswered, 'request')} ended before any answer text, so had no "
+            "first_answer_ms."
+        )
     if ok.tokens.mean() >= 8 and np.median((ok.last_s - ok.first_s) / ok.tokens) < 2e-5:
         yield "Each answer came in one burst: something buffers the stream, so TTFT holds decoding."
 
@@ -150,4 +157,7 @@ def _search_warnings(stages: tuple[StageResult, ...]) -> Iterator[str]:
     if len(met) == len(stages):
         yield "No rate that was tried missed the SLO, so the highest may be higher still."
     if met and (count := max(stage.requests.ok for stage in met)) < _LEAST_REQUESTS_FOR_SEARCH:
-        yield f"The highest rate rests on {count} request(s); raise --duration or --requests."
+        yield (
+            f"The highest rate rests on {counted(count, 'request')}; raise --duration or "
+            "--requests."
+        )

@@ -12,6 +12,7 @@ from stallscope.timeline.state import QUEUES, State
 from stallscope.timeline.steps.culprits import name_request
 from stallscope.timeline.steps.members import NOBODY
 from stallscope.timeline.steps.probed import ProbedSteps
+from stallscope.units import counted
 
 _MOST_NAMED = 3
 _LEAST_SHARE = 0.005
@@ -74,8 +75,8 @@ class Delays:
             if seconds[i] > least_s:
                 yield self._ours(others[i], "Stalled by its prefill", seconds[i])
                 seconds[i] = 0
-        count = np.count_nonzero(seconds > 1e-6)
-        who = f"{count:,} other request(s) of this load"
+        count = int(np.count_nonzero(seconds > 1e-6))
+        who = f"{counted(count, 'other request')} of this load"
         yield Delay(who, "Stalled by their prefills", seconds.sum())
 
     def _ours(self, place: int, why: str, seconds: float) -> Delay:

@@ -15,6 +15,7 @@ from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import WORK
 from stallscope.timeline.steps.device import utilisation
 from stallscope.timeline.steps.probed import ProbedSteps
+from stallscope.units import counted
 
 _MOST_SPIKES = 12_000
 
@@ -59,7 +60,9 @@ def _steps_lane(axis: Axis, probed: ProbedSteps) -> Lane:
     main = np.argmax([seconds[shown] for seconds in probed.seconds.values()], axis=0)
 
     def note(step: int) -> str:
-        text = f"step {probed.steps.number[step]}: {probed.steps.sequences[step]} sequence(s)"
+        text = (
+            f"step {probed.steps.number[step]}: {counted(probed.steps.sequences[step], 'sequence')}"
+        )
         tokens = batches.prompt_tokens[step]
         return text + f", {tokens:,.0f} prompt tokens" * bool(tokens)
 

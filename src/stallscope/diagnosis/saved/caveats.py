@@ -77,13 +77,11 @@ def window_warnings(window: Window) -> Iterator[str]:
     open_requests = sum(running + waiting) * min(2 / pages, 1)
     if open_requests > _MANY_OPEN * finished(window) > 0:
         yield (
-            f"{open_requests:,.0f} request(s) were under way when a page was saved, and only "
+            f"A page was saved with {counted(open_requests, 'request')} under way, and only "
             f"{finished(window):,.0f} finished, so the figures are rough. Save them further apart."
         )
     most, beside = max(zip(waiting, running, strict=True))
-    seen = (
-        f"{most:,.0f} request(s) were waiting, with {beside:,.0f} running, when a page was saved."
-    )
+    seen = f"A page was saved with {counted(most, 'request')} waiting and {beside:,.0f} running."
     if (queue_s := window.mean(Signal.QUEUE_S)) is None:
         if most:
             yield f"{seen} The pages do not say for how long; {_WATCH} to see what that costs."

@@ -136,7 +136,7 @@ def _of_logged(timelines: Sequence[LogTimeline]) -> str:
 def _of_requests(timelines: Sequence[CounterTimeline]) -> str:
     total_s = sum(timeline.total_s for timeline in timelines)
     if count := sum(finished(timeline.window) for timeline in timelines):
-        opening = f"{count:,.0f} request(s) took {duration(total_s / count)} on average"
+        opening = f"{counted(count, 'request')} took {duration(total_s / count)} on average"
     else:
         tokens = max(sum(i.window.gained(Signal.OUTPUT_TOKENS) for i in timelines), 1)
         decode_s = sum(timeline.split.phases[Phase.DECODE] for timeline in timelines)

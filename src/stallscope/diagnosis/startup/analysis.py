@@ -15,7 +15,7 @@ from stallscope.engines.catalogue import engine_named
 from stallscope.run.manifest import Server
 from stallscope.run.startup import LogFacts, Phase, Setting
 from stallscope.signals.series import NOTHING, Range
-from stallscope.units import duration
+from stallscope.units import counted, duration
 from stallscope.whatif.gains import Savings
 
 _NOTICEABLE_S = 2.0
@@ -96,7 +96,7 @@ def _notes(log: LogFacts, server: Server | None) -> Iterator[str]:
     if log.starts > 1:
         yield f"The log holds {log.starts} starts; this is the last."
     if log.earlier_crashes:
-        yield f"In {log.earlier_crashes:,} earlier start(s) the engine died of an error."
+        yield f"In {counted(log.earlier_crashes, 'earlier start')} the engine died of an error."
     if not log.starts:
         yield "The log lacks the beginning of the start, so phases or settings may be missing."
     elif not log.phases_s:

@@ -10,7 +10,7 @@ from stallscope.run.trace_reader import TraceRun
 from stallscope.run.trace_tables import KernelCounters
 from stallscope.timeline.trace.floors import ranks_of
 from stallscope.timeline.trace.names import Call, Family
-from stallscope.units import duration
+from stallscope.units import counted, duration
 from stallscope.whatif.graph.analysis import TraceAnalysis
 
 _TRUSTED_REPLAY_ERROR = 0.02
@@ -23,7 +23,7 @@ def file_warnings(run: TraceRun) -> Iterator[str]:
         if file.cut_short:
             yield f"{file.name} is cut off; it was analysed as far as it goes."
         if file.skipped_events:
-            yield f"{file.name} has {file.skipped_events:,} event(s) that could not be read."
+            yield f"{file.name} has {counted(file.skipped_events, 'event')} that could not be read."
     yield from (f"Left out: {note}." for note in run.manifest.left_out)
     yield from (f"The run's {table} were damaged after it was written." for table in run.damaged)
     if len(run.tables[KernelCounters]) and not run.manifest.processes:

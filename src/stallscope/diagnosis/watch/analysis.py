@@ -34,7 +34,7 @@ from stallscope.timeline.budget import BudgetLine, Phase, add_lines
 from stallscope.timeline.gauges.concurrency import SILENCE_S
 from stallscope.timeline.gauges.timeline import Basis
 from stallscope.timeline.state import State
-from stallscope.units import clock_time, long_duration
+from stallscope.units import clock_time, counted, long_duration
 
 # A few readings of a gauge say nothing. The probe times each request, so their seconds count.
 _LEAST_BUSY_S = 2.0
@@ -108,12 +108,13 @@ def _failures(
     """The sentences, and whether they make the server a failing one."""
     gone = manifest.ending is Ending.SERVER_GONE
     sentences = ["The server stopped answering."] * gone
-    sentences += [f"The server went away {totals.restarts} time(s)."] * bool(totals.restarts)
+    if totals.restarts:
+        sentences.append(f"The server went away {counted(totals.restarts, 'time')}.")
     sentences += (outages := list(replicas.outages(totals)))
-    counted = counted_failures(totals, finished)
-    if counted.kinds:
-        sentences.append(f"{say_failed(counted.kinds, counted.requests)}.")
-    return sentences, counted.failing or gone or bool(totals.restarts or outages)
+    failed = counted_failures(totals, finished)
+    if failed.kinds:
+        sentences.append(f"{say_failed(failed.kinds, failed.requests)}.")
+    return sentences, failed.failing or gone or bool(totals.restarts or outages)
 
 
 def _coverage(manifest: WatchManifest, totals: WatchTotals, kept: int) -> Coverage:

@@ -18,6 +18,7 @@ from stallscope.timeline.gauges.pace import STEP_COUNTERS
 from stallscope.timeline.gauges.timeline import Basis
 from stallscope.timeline.state import State
 from stallscope.timeline.stepcost import cheapest_step_tokens
+from stallscope.units import counted
 from stallscope.whatif.scenario import together
 
 _ENDINGS = {
@@ -65,8 +66,8 @@ def warnings(manifest: WatchManifest, totals: WatchTotals, coverage: Coverage) -
         yield _ENDINGS[manifest.ending]
     if totals.restarts:
         yield (
-            f"The server went away and came back {totals.restarts} time(s). It was unreachable "
-            f"for {coverage.unreachable_s:.1f} s, which is in no figure."
+            f"The server went away and came back {counted(totals.restarts, 'time')}. It was "
+            f"unreachable for {coverage.unreachable_s:.1f} s, which is in no figure."
         )
     if totals.silent_s > SILENCE_S:
         yield (
@@ -79,13 +80,22 @@ def warnings(manifest: WatchManifest, totals: WatchTotals, coverage: Coverage) -
             "replicas in turn, and nothing is drawn from it. Name each replica with --metrics."
         )
     elif totals.resets:
-        yield f"The counters were reset {totals.resets} time(s), and were counted on from zero."
+        yield (
+            f"The counters were reset {counted(totals.resets, 'time')}, and were counted on from "
+            "zero."
+        )
     if totals.unreadable:
-        yield f"{totals.unreadable} segment(s) could not be read, and are left out."
+        yield f"Left out: {counted(totals.unreadable, 'segment')} that could not be read."
     if totals.ungauged and totals.basis is Basis.REQUESTS:
-        yield f"{totals.ungauged} segment(s) lack usable metrics, and count one request at a time."
+        yield (
+            f"In {counted(totals.ungauged, 'segment')} without usable metrics, one request at a "
+            "time is counted."
+        )
     if totals.damaged:
-        yield f"In {totals.damaged} segment(s), a table was cut or changed after it was written."
+        yield (
+            f"In {counted(totals.damaged, 'segment')}, a table was cut or changed after it was "
+            "written."
+        )
 
 
 def not_seen(manifest: WatchManifest, totals: WatchTotals, basis: Basis) -> Iterator[str]:

@@ -9,6 +9,7 @@ from stallscope.lab.cases.loads import with_model, with_streams
 from stallscope.lab.cases.setup import GPU, Kind, Setup, Target, Variants
 from stallscope.lab.gpu_servers import LARGE, SMALL
 from stallscope.lab.timing import draw_timing, switched
+from stallscope.units import counted
 
 
 def heavy_neighbour(rng: Random, setup: Setup) -> Variants:
@@ -20,7 +21,9 @@ def heavy_neighbour(rng: Random, setup: Setup) -> Variants:
             at.server, input_tokens=128, output_tokens=128, streams=streams, sampling=sampling
         )
     )
-    return Variants(f"{streams} other client(s) with n={choices} and logprobs", faulty, setup)
+    return Variants(
+        f"{counted(streams, 'other client')} with n={choices} and logprobs", faulty, setup
+    )
 
 
 def eager(rng: Random, setup: Setup) -> Variants:

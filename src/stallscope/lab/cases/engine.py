@@ -19,6 +19,7 @@ from stallscope.lab.cases.setup import (
 from stallscope.lab.gpu_servers import LARGE, SMALL
 from stallscope.lab.servers import SMALL_CPU_CACHE, SMALL_SGLANG_CACHE
 from stallscope.load.words import Words
+from stallscope.units import counted
 
 # vLLM on the CPU has blocks of 128 tokens.
 _PREFIX_TOKENS = {LLAMA: (130, 220), VLLM: (260, 300), GPU: (2000, 6000), SGLANG: (130, 220)}
@@ -35,7 +36,7 @@ def few_slots(rng: Random, setup: Setup) -> Variants:
     slots = rng.choice([1, 2]) if setup.engine == LLAMA else 1 + (setup.engine == GPU)
     streams = rng.randint(slots + 1, 8 if setup.engine == GPU else 4)
     setup = with_streams(with_model(setup, SMALL), streams)
-    return Variants(f"{slots} slot(s)", setup.with_server(slots=slots), setup)
+    return Variants(f"{counted(slots, 'slot')}", setup.with_server(slots=slots), setup)
 
 
 def long_prompts(rng: Random, setup: Setup) -> Variants:

@@ -8,6 +8,7 @@ from stallscope.lab import cgroups, faults, proxies
 from stallscope.lab.cases.engine import shared_prefix
 from stallscope.lab.cases.setup import GPU, LLAMA, Kind, Setup, Variants
 from stallscope.lab.processes import other_cpus
+from stallscope.units import counted
 
 
 def no_fault(rng: Random, setup: Setup) -> Variants:
@@ -30,7 +31,7 @@ def idle_limit(rng: Random, setup: Setup) -> Variants:
 def distant_hog(rng: Random, setup: Setup) -> Variants:
     count = rng.randint(1, 2)
     crowded = setup.with_fault(lambda _: faults.busy_loops(min(other_cpus()), count))
-    return _harmless(f"{count} loop(s) on another CPU", crowded)
+    return _harmless(f"{counted(count, 'loop')} on another CPU", crowded)
 
 
 def scary_warning(rng: Random, setup: Setup) -> Variants:

@@ -15,6 +15,7 @@ from stallscope.lab.page_cache import page_out, rows_per_s
 from stallscope.lab.processes import spare_cpu
 from stallscope.lab.timing import draw_timing, switched
 from stallscope.load.background import Background
+from stallscope.units import counted
 
 _NEIGHBOURS = {"spinning": faults.SPINNING, "copying": faults.COPYING, "calling": faults.CALLING}
 
@@ -30,7 +31,9 @@ def neighbours(rng: Random, setup: Setup) -> Variants:
             with switched(lambda on: stop(not on), timing, target.began):
                 yield
 
-    return Variants(f"{count} {doing} loop(s) on its CPU {timing}", setup.with_fault(inject), setup)
+    return Variants(
+        f"{counted(count, f'{doing} loop')} on its CPU {timing}", setup.with_fault(inject), setup
+    )
 
 
 def quota(rng: Random, setup: Setup) -> Variants:

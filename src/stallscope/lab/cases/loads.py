@@ -97,7 +97,7 @@ def step_s(setup: Setup) -> float:
 
 def describe(setup: Setup) -> str:
     load, model = setup.load, setup.server.model
-    arrivals = f"{load.rate}/s {load.arrival}" if load.rate else f"{load.concurrency} stream(s)"
+    arrivals = f"{load.rate}/s {load.arrival}" if load.rate else f"{load.concurrency} at once"
     return f"{load.requests} {load.endpoint} requests{model and ' to '}{model}, {arrivals}"
 
 

@@ -9,6 +9,7 @@ from stallscope.lab import proxies
 from stallscope.lab.cases.loads import round_s, streams_of, with_rate, with_streams
 from stallscope.lab.cases.setup import GPU, PROBED, Kind, Setup, Variants
 from stallscope.lab.vllm_faults import BLOCK_HEADER
+from stallscope.units import counted
 
 
 def compressing(rng: Random, setup: Setup) -> Variants:
@@ -28,7 +29,7 @@ def few_connections(rng: Random, setup: Setup) -> Variants:
     most = rng.choice([1, 1, 2])
     setup = replace(with_streams(setup, 4), passes_metrics_url=rng.random() < 0.5)
     faulty = replace(setup, proxy=partial(proxies.gateway, connections=most))
-    how = f"a gateway with {most} connection(s)"
+    how = f"a gateway with {counted(most, 'connection')}"
     return Variants(how, faulty, replace(setup, proxy=proxies.gateway))
 
 

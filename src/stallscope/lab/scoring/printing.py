@@ -3,6 +3,7 @@
 from stallscope.lab.scoring.card import Score, Scorecard, ScoredCase, is_right
 from stallscope.lab.scoring.levels import HOST, LAUNCHED, URL
 from stallscope.report.document import Document, Section, Table, Text
+from stallscope.units import counted
 
 _LEVELS = (URL, HOST, LAUNCHED)
 _ROWS = {
@@ -56,7 +57,7 @@ def card_document(card: Scorecard) -> Document:
     if card.too_weak:
         named = sum(bool(c.answers[LAUNCHED].found) for c in card.cases if c.truth.too_weak)
         notes.append(
-            f"{card.too_weak} fault(s) cost too little to count, and are not scored; "
+            f"Not scored: {counted(card.too_weak, 'fault')} that cost too little to count; "
             f"{named} of them had a finding."
         )
     if card.median_control_ratio:

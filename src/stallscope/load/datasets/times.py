@@ -8,6 +8,7 @@ from stallscope.errors import InputError
 from stallscope.load.datasets import columns
 from stallscope.load.datasets.numbers import ambiguous, read_time
 from stallscope.run.quantities import NS_PER_UNIT
+from stallscope.units import counted
 
 _UNITS_S = {unit: ns / 1e9 for unit, ns in NS_PER_UNIT.items()}
 # Unix times from 1998 to 2096. A clock that counts from its boot stays below them in its own unit,
@@ -91,7 +92,7 @@ class Times:
             return _UNITS_S[unit]
         raise InputError(
             f"the unit of {self._name} is not known, which runs from {self._earliest:.15g} to "
-            f"{self._latest:.15g} in {self._count:,} row(s); {_ASK}"
+            f"{self._latest:.15g} in {counted(self._count, 'row')}; {_ASK}"
         )
 
     def _named(self) -> str:

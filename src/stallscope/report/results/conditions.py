@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from stallscope.report.document import Detail, Items, Section
 from stallscope.run.manifest import Manifest, RequestClass
 from stallscope.run.saved import SavedManifest
+from stallscope.units import counted
 from stallscope.version import __version__
 
 
@@ -52,7 +53,7 @@ def _request_class(spec: RequestClass) -> str:
         if spec.dataset
         else f"{spec.endpoint}, {spec.input_tokens} tokens in",
         f"{spec.output_tokens} out" if spec.output_tokens else "",
-        f"{spec.prefixes} prefix(es) of {spec.prefix_tokens}" if spec.prefix_tokens else "",
+        f"{counted(spec.prefixes, 'prefix')} of {spec.prefix_tokens}" if spec.prefix_tokens else "",
         f"{spec.turns} turns, {spec.think_s:g} s apart" if spec.turns > 1 else "",
         *(name if value is None else f"{name} {value:g}" for name, value in spec.sampling.items()),
     ]

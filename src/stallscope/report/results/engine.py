@@ -13,7 +13,7 @@ from stallscope.signals.deep import Deep
 from stallscope.signals.footprint import GpuUse, PhaseMemory, Window
 from stallscope.signals.links import Link
 from stallscope.signals.memory import ProcessFootprint
-from stallscope.units import duration, size
+from stallscope.units import counted, duration, size
 
 _BRIEF_SECONDS, _PAGE_SECONDS = 12, 30
 _BRIEF_ITEMS = 3
@@ -112,7 +112,7 @@ def _stalls(stalls: Sequence[Stall]) -> Section:
         text = (
             f"At {stall.start_s:.2f} s, {duration(stall.seconds)} of {stall.cause}"
             + (f": {stall.culprit}" if stall.culprit else "")
-            + f". It delayed request(s) {requests}."
+            + f". It delayed request{'s' * (stall.victim_count != 1)} {requests}."
             + (f" The engine was in {stall.stack.splitlines()[0]}." if stall.stack else "")
         )
         lines.append(Text(text, detail=Detail.BRIEF if stall in worst else Detail.FULL))
@@ -157,7 +157,7 @@ def _host_memory(processes: Sequence[ProcessFootprint]) -> Section:
 
     held = totals(_HOST_MEMORY)
     among = f"; of that {fixed}" if (fixed := totals(_UNSWAPPABLE)) else ""
-    line = f"PSS of the server's {len(processes)} process(es): {held}{among}."
+    line = f"PSS of the server's {counted(len(processes), 'process')}: {held}{among}."
     return Section("Host memory", [Text(line)] if held else [])
 
 
@@ -200,11 +200,13 @@ def _engine_thread(deep: Deep) -> Section:
         work = f"{deep.host_work_s:.2f} s of work, and {deep.polling_s:.2f} s of polling"
         blocks.append(Text(f"On the CPU: {work} for the GPU."))
     for heading, spans in (("Preempted by", deep.preempted_by), ("Blocked in", deep.blocked_in)):
-        if off_cpu := [f"{one.name}, {one.count} time(s), {one.seconds:.3f} s" for one in spans]:
+        if off_cpu := [
+            f"{one.name}, {counted(one.count, 'time')}, {one.seconds:.3f} s" for one in spans
+        ]:
             blocks.append(_listing(heading, off_cpu, "; "))
     for index, stack in enumerate(deep.stacks):
         state = f"running in {stack.library or 'unknown code'}" if stack.on_cpu else "asleep"
-        heading = f"In stalls, {stack.count} time(s), {state}"
+        heading = f"In stalls, {counted(stack.count, 'time')}, {state}"
         blocks.append(_listing(heading, stack.frames, " < ", detail_of(index, _BRIEF_ITEMS)))
     return Section("The engine's thread", blocks)
 

@@ -5,6 +5,7 @@ from stallscope.comparison.regression_results import Bisection, Gate
 from stallscope.report.bars import intervals
 from stallscope.report.document import Detail, Document, Section, Table, Text
 from stallscope.report.results.latency import number
+from stallscope.units import counted
 
 
 def bisect_document(result: Bisection) -> Document:
@@ -21,7 +22,7 @@ def bisect_document(result: Bisection) -> Document:
     terms = [(name_of(term), f"{term.share:.0%}") for term in result.explanation]
     body = [
         Section(
-            f"{result.starts} start(s)",
+            f"{counted(result.starts, 'start')}",
             [Table(("Changed", "Starts", f"{result.metric} over the good"), rows, bars), *errors],
         ),
         Section("Where the change is", [Table(("Term", "Share"), terms, brief_rows=range(3))]),
@@ -37,7 +38,7 @@ def bisect_document(result: Bisection) -> Document:
 
 
 def gate_document(result: Gate) -> Document:
-    taken = f"{result.pairs} pair(s) of blocks in {result.seconds:.0f} s"
+    taken = f"{counted(result.pairs, 'pair')} of blocks in {result.seconds:.0f} s"
     if ratio := result.ratio:
         taken += f"; {result.metric} {number(ratio.a)} on A, and {number(ratio.b)} on B"
     return Document(headline=result.summary, body=[Text(f"{taken}.")], warnings=result.warnings)

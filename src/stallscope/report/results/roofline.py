@@ -7,6 +7,7 @@ from stallscope.floors.realistic import Basis
 from stallscope.floors.results import Oversized, Roofline, Work
 from stallscope.report.document import Block, Document, Items, Plots, Section, Table, Text
 from stallscope.report.results import charts
+from stallscope.units import counted
 
 _SOURCES = {
     "safetensors": "its safetensors headers",
@@ -49,7 +50,7 @@ def _step(result: Work) -> str:
     if step.sequences:
         context = f"{step.context_tokens:,} tokens of context"
         context = context if step.context_tokens else "no context (see --context)"
-        parts.append(f"decodes {step.sequences:,} sequence(s) with {context}")
+        parts.append(f"decodes {counted(step.sequences, 'sequence')} with {context}")
     if step.prefill_tokens:
         parts.append(f"prefills {step.prefill_tokens:,} tokens")
     return f"One step {' and '.join(parts)}"
@@ -107,7 +108,7 @@ def _room(result: Work, room: KvRoom) -> str:
     if room.tokens is not None:
         text += f": {room.tokens:,} tokens"
     if room.sequences is not None:
-        text += f", or {room.sequences:,} sequence(s) of {step.context_tokens:,}"
+        text += f", or {counted(room.sequences, 'sequence')} of {step.context_tokens:,}"
     return f"{text}."
 
 

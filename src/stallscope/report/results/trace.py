@@ -8,7 +8,7 @@ from stallscope.report.document import Detail, Document, Section, Table, Text, d
 from stallscope.report.results import verdict
 from stallscope.timeline.trace.lines import KernelLine, Layer
 from stallscope.timeline.trace.names import label_of
-from stallscope.units import duration
+from stallscope.units import counted, duration
 
 _BRIEF_ROWS, _BRIEF_LINES = range(8), 3
 _MAX_LABEL_CHARACTERS = 64
@@ -155,7 +155,7 @@ def _layer(layer: Layer) -> Section:
 
 def _small_kernels(result: TraceDiagnosis) -> Section:
     lines = [
-        f"{run.length} kernels in {_us(run.mean_us)}, {run.count:,} time(s): "
+        f"{run.length} kernels in {_us(run.mean_us)}, {counted(run.count, 'time')}: "
         + ", ".join(name[:_MAX_LABEL_CHARACTERS] for name in run.kernels)
         for run in result.fusable_runs
     ]

@@ -11,6 +11,7 @@ from stallscope.report.document import Detail, Document, Section, Shade, Table, 
 from stallscope.run.tuning import Range
 from stallscope.tuning.configs import tile_for
 from stallscope.tuning.results import Backend, HeatMap, ServerLoad, SizeResult, Tuning, Validation
+from stallscope.units import counted
 
 # A tile that takes this many times the best has the palest colour.
 _PALEST = 2.0
@@ -154,7 +155,9 @@ def _validation(found: Validation) -> Section:
     if found.kv_tokens:
         lines.append("The KV cache holds {:,} tokens, and {:,} with it.".format(*found.kv_tokens))
     if found.confirmed:
-        lines.append(f"{len(found.confirmed)} launched kernel(s) were seen to follow the table.")
+        lines.append(
+            f"The table was followed by {counted(len(found.confirmed), 'launched kernel')}."
+        )
     if found.untested:
         lines.append(
             f"No load's batch had {', '.join(found.untested)}; only the layer was timed there."

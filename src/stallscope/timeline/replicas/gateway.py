@@ -13,6 +13,7 @@ from stallscope.signals.chunks import Streams
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import Floats, Level, Total, groups, row_times_s
+from stallscope.units import counted
 
 _COUNTED_SHARE = 0.9
 # The share of the streaming time that must have more streams than the engine has slots.
@@ -30,15 +31,18 @@ _EVEN_GAPS = 0.08
 def find_other_engines(run: Run, sent: Requests, streams: Streams, metrics: Metrics) -> str | None:
     """The evidence, as a clause."""
     if changes := metrics.server_changes():
-        return f"/metrics answered for another server, or one that restarted, {changes} time(s)"
-    counted = counted_share(run, sent, metrics)
-    if counted is not None and counted < _COUNTED_SHARE:
-        return f"/metrics counted only {counted:.0%} of the tokens that this run received"
-    if counted is not None or metrics.engines or len(run.tables[Step]):
+        return (
+            "/metrics answered for another server, or one that restarted, "
+            f"{counted(changes, 'time')}"
+        )
+    share = counted_share(run, sent, metrics)
+    if share is not None and share < _COUNTED_SHARE:
+        return f"/metrics counted only {share:.0%} of the tokens that this run received"
+    if share is not None or metrics.engines or len(run.tables[Step]):
         return None
     load = sent.answered_load()
     if (slots := run.manifest.server.slots) and _over_slots(load, slots):
-        return f"more streams advanced at once than the server's {slots} slot(s) allow"
+        return f"more streams advanced at once than a server of {counted(slots, 'slot')} allows"
     if _out_of_step(load, streams):
         return "streams that ran at the same time did not advance in the same steps"
     return None

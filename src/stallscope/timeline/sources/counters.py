@@ -17,6 +17,7 @@ from stallscope.timeline.counters.phases import Split, finished, split_time
 from stallscope.timeline.preemption import KV_FULL
 from stallscope.timeline.state import State
 from stallscope.timeline.timeline import Timeline, every_state
+from stallscope.units import counted
 
 _OF_PHASE = {Phase.OUTSIDE: State.TRANSIT, Phase.QUEUE: State.WAITING}
 # With this many preemptions for each request that queued, it was the cache that held the queue.
@@ -61,8 +62,8 @@ class CounterTimeline(Timeline):
         levels = map(self.window.levels, (Signal.WAITING, Signal.RUNNING))
         waiting, running = max(zip(*levels, strict=True))
         return (
-            f" That is an estimate, since no series times the queue: {waiting:,.0f} request(s) "
-            f"were waiting behind {running:,.0f}."
+            f" That is an estimate, since no series times the queue: {counted(waiting, 'request')} "
+            f"waited behind {running:,.0f}."
         )
 
     def queue_is_under(self, share: float) -> bool:

@@ -25,6 +25,7 @@ from stallscope.tuning.worker.protocol import (
     TimeDense,
     in_brief,
 )
+from stallscope.units import counted
 
 # The weights read between two uses of the same ones, as a multiple of the L2 cache.
 _TIMES_L2 = 3
@@ -150,6 +151,6 @@ class Bench:
         if (error := self._error(tokens, {})) > _FARTHEST_DEFAULT:
             raise InputError(
                 f"the engine's own {self._family.name} is {error:.0%} from the reference at "
-                f"{tokens} token(s), so no result of it can be checked"
+                f"{counted(tokens, 'token')}, so no result of it can be checked"
             )
         return max(TIMES_DEFAULT * error, _LEAST_LIMIT)

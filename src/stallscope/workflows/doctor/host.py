@@ -14,6 +14,7 @@ from stallscope.observe.listener import HOST_SIGNALS
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.checkup import Check, Level
 from stallscope.run.manifest import MissingSignal
+from stallscope.units import counted
 from stallscope.workflows.doctor.target import Target, check_from, untried
 
 _PROCESS = "server process"
@@ -56,7 +57,7 @@ def checks(target: Target, unseen: MissingSignal | None) -> Iterator[Check]:
 def _process(target: Target, unseen: MissingSignal | None) -> Check:
     if target.root and target.tree:
         name, count = files.process_name(target.root), len(target.tree.members)
-        detail = f"pid {target.root} ({name}), {count} process(es)"
+        detail = f"pid {target.root} ({name}), {counted(count, 'process')}"
         hint = "" if target.given_pid else "; if that is a proxy, pass the engine's --pid"
         return Check(Level.HOST, _PROCESS, True, detail + hint)
     if unseen:

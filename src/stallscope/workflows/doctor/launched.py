@@ -9,6 +9,7 @@ from stallscope.observe.gpus import Gpus, open_gpus
 from stallscope.observe.listener import command_line
 from stallscope.observe.probe_reader import find_spools
 from stallscope.run.checkup import Check, Level
+from stallscope.units import counted
 from stallscope.workflows.doctor.target import Target, untried
 
 _START_UP = "start-up and log"
@@ -34,7 +35,9 @@ def _steps(target: Target, launch: str) -> Check:
     engine, tree = target.engine, target.tree
     if spools := find_spools(tree.members) if tree else []:
         if all(os.access(spool.directory, os.W_OK) for spool in spools):
-            return Check(Level.LAUNCHED, _STEPS, True, f"{len(spools)} process(es) have the probe")
+            return Check(
+                Level.LAUNCHED, _STEPS, True, f"the probe is in {counted(len(spools), 'process')}"
+            )
         reason = "this user may not write to the probe's directory"
         return Check(Level.LAUNCHED, _STEPS, False, reason, target.as_owner())
     if engine and engine.owner and not engine.plugin_group:

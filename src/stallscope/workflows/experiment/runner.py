@@ -30,6 +30,7 @@ from stallscope.run.reader import read_run
 from stallscope.run.stored import read_manifest
 from stallscope.run.tuning import TuningManifest
 from stallscope.run.writer import check_unused, new_run_path
+from stallscope.units import counted
 from stallscope.workflows.experiment.trial import Client, TrialRunner
 from stallscope.workflows.pages import run_name
 
@@ -97,7 +98,7 @@ class ExperimentRunner:
         repeats, failed = self._plan.repeats, {t.variant for t in self._trials if t.failure}
         done = sum(t.repeat <= repeats and t.variant not in failed for t in self._trials)
         due = repeats * (len(self._plan.variants()) - len(failed)) - done
-        return f" (at most {due} trial(s) of about {fmean(took_s):.0f} s to go)"
+        return f" (at most {counted(due, 'trial')} of about {fmean(took_s):.0f} s to go)"
 
     def _move_aside(self, paths: list[Path]) -> None:
         """What an unfinished trial left is kept, but must not be taken for a whole one."""

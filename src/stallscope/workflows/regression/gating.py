@@ -27,6 +27,7 @@ from stallscope.launch.server import DEFAULT_READY_TIMEOUT_S, check_launch, laun
 from stallscope.load.options import Load, PathLike, listed
 from stallscope.run.reader import read_run
 from stallscope.signals.requests import read_requests
+from stallscope.units import counted
 from stallscope.workflows.pages import with_markdown_and_page
 from stallscope.workflows.recording import record
 
@@ -147,7 +148,9 @@ class _Gating:
                     if result.verdict != "inconclusive" or took_s * (1 + 1 / number) > budget_s:
                         return result
                     if number.bit_count() == 1 and result.ratio:
-                        announce(f"After {number} pair(s): {sentences.change(result.ratio)}")
+                        announce(
+                            f"After {counted(number, 'pair')}: {sentences.change(result.ratio)}"
+                        )
         except _NoStart as error:
             return self._ended("no-start", f"B cannot be judged: {error}.")
         except _Failing as error:
