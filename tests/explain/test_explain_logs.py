@@ -240,7 +240,8 @@ def test_a_cause_is_found_and_its_look_alike_is_not(explained, cause, slow, alik
 def test_a_speed_is_normal_only_on_a_device_that_is_known(explained):
     text = case("vllm-large-dense-normal")
     assert "197 GB/s" in explained(text).verdict
-    assert explained(text, device="GB10").assessment == "healthy"
+    named = explained(text, device="GB10")
+    assert named.assessment == "healthy" and 1 < named.floor.step_ms / named.floor.floor_ms < 2
     assert explained(f"GPU 0: NVIDIA GB10\n{text}").assessment == "healthy"
     assert causes(explained(text, bandwidth_gbs=3350)) == ["slow-steps"]
     assert explained(loaded() + task(8)).assessment == "healthy"

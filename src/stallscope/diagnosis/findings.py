@@ -28,6 +28,13 @@ class Limit(msgspec.Struct, frozen=True):
     evidence: str
 
 
+class FloorDistance(msgspec.Struct, frozen=True):
+    """The usual decode step, and the least that the device's bandwidth and peak allow for it."""
+
+    step_ms: float
+    floor_ms: float
+
+
 def pointer(cause: str) -> str:
     """From the root of the repository, and of the installed package."""
     return f"docs/causes.md#{cause}"

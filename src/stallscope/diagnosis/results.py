@@ -5,7 +5,7 @@ import msgspec
 from stallscope.diagnosis.engine.device_time import DeviceSecond
 from stallscope.diagnosis.engine.stalls import Stall
 from stallscope.diagnosis.engine.step_costs import ChangedSetting, StepTerm
-from stallscope.diagnosis.findings import Limit, Remedy, RuledOut, SpeedupFinding
+from stallscope.diagnosis.findings import FloorDistance, Limit, Remedy, RuledOut, SpeedupFinding
 from stallscope.diagnosis.rank import Ranking
 from stallscope.diagnosis.replicas import HostResult, ReplicaResult
 from stallscope.diagnosis.startup.results import Startup
@@ -87,6 +87,7 @@ class Diagnosis(Measurement, frozen=True, kw_only=True):
     remedies: tuple[Remedy, ...] = ()
     ruled_out: tuple[RuledOut, ...] = ()
     limit: Limit | None = None
+    floor: FloorDistance | None = None
     not_seen: tuple[str, ...] = ()
     unexplained_share: float | None = None
     replay_error: float | None = None

@@ -12,7 +12,7 @@ from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.causes.base.registry import CAUSES, detect_all
 from stallscope.diagnosis.engine.caveats import analysis_warnings, not_seen
 from stallscope.diagnosis.engine.device_time import split_seconds
-from stallscope.diagnosis.engine.floor import gpu_roofline
+from stallscope.diagnosis.engine.floor import floor_distance, gpu_roofline
 from stallscope.diagnosis.engine.limit import find_limit
 from stallscope.diagnosis.engine.speed import check_speed
 from stallscope.diagnosis.engine.stalls import Stall, find_stalls
@@ -142,6 +142,7 @@ class EngineAnalysis:
         explained = self.ranking.ranked or unexplained_losses(self.budget)
         return {
             "limit": None if explained else find_limit(self.seen, gpu),
+            "floor": floor_distance(self.seen),
             "device_seconds": split_seconds(run, timeline, probed) if probed else (),
             "step_costs": step_terms(self.seen.account),
             "changed_settings": changed_settings(run),

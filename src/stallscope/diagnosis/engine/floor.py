@@ -3,10 +3,15 @@
 from dataclasses import dataclass
 
 from stallscope.causes.base.evidence import LoadEvidence
+from stallscope.diagnosis.findings import FloorDistance
 from stallscope.floors.cost import Cost, Step, distinct_experts, step_cost
 from stallscope.floors.results import Peaks, PeakSource, Roofline, build_roofline
 from stallscope.run.model import ModelShape
+from stallscope.run.probe_tables import Setting
 from stallscope.timeline.costs.expected import gpu_rates, usual_step
+
+# Of the peak, while kernels run.
+BANDWIDTH_BOUND = 0.5
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,20 @@ class StepFloor:
 
     memory_s: float
     evidence: str
+
+
+def floor_distance(seen: LoadEvidence) -> FloorDistance | None:
+    """None where the step beats its floor, which proves an assumption wrong."""
+    decode, step_s = seen.account.phases[0], seen.timeline.step_cost.step_s
+    if decode.expected:
+        step_s, floor_s = decode.seconds, decode.expected.floor_s
+    elif roofline := gpu_roofline(seen):
+        floor_s = roofline.floor_ms / 1000
+    elif not seen.run.manifest.decoding_model and (weights := weights_floor(seen)):
+        floor_s = weights.memory_s
+    else:
+        return None
+    return FloorDistance(1000 * step_s, 1000 * floor_s) if 0 < floor_s <= step_s else None
 
 
 def gpu_roofline(seen: LoadEvidence) -> Roofline | None:
@@ -50,6 +69,31 @@ def gpu_floor(seen: LoadEvidence) -> StepFloor | None:
     surely_bytes = cost.traffic.kv + cost.traffic.state + step_cost(model, Step()).traffic.weights
     memory_s = surely_bytes / cost.devices_at_once / bandwidth
     return StepFloor(0.0 if floor.bound == "compute" else memory_s, evidence)
+
+
+def fills_the_steps(seen: LoadEvidence, each_s: float) -> bool:
+    timeline = seen.timeline
+    steps = timeline.progress.steps.per_slice(timeline.edges).sum()
+    return bool(each_s * steps / timeline.busy_s.sum() >= BANDWIDTH_BOUND)
+
+
+def weights_floor(seen: LoadEvidence) -> StepFloor | None:
+    """Without the model's shape, only where reading every weight is most of a step.
+
+    A step of experts reads far fewer.
+    """
+    bandwidth = seen.run.manifest.hardware.gpu_bytes_per_s
+    weights = seen.probed.steps.settings.get(Setting.WEIGHT_BYTES) if seen.probed else None
+    if not (bandwidth and weights):
+        return None
+    floor_s = weights / bandwidth
+    if floor_s > seen.timeline.step_cost.step_s or not fills_the_steps(seen, floor_s):
+        return None
+    evidence = (
+        f". Reading the {weights / 1e9:.1f} GB of weights at {bandwidth / 1e12:.2f} TB/s takes "
+        f"{floor_s * 1000:.1f} ms"
+    )
+    return StepFloor(floor_s, evidence)
 
 
 def cpu_bandwidth(seen: LoadEvidence) -> str:

@@ -161,7 +161,8 @@ class Analysis:
             not_seen=focus.not_seen if focus else not_seen(run, None, None),
         )
         if self._pooled:
-            result = replace(result, limit=None, replicas=tuple(list_engines(self._pooled.engines)))
+            listed = tuple(list_engines(self._pooled.engines))
+            result = replace(result, limit=None, floor=None, replicas=listed)
         timing: Timing | str = (
             "No request that finished was seen on a replica."
             if self.failures.ok

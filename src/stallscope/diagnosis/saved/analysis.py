@@ -107,6 +107,7 @@ def _with_parts(
     result = replace(
         result,
         budget=budget,
+        floor=conclusion.floor_distance([*parts, *unused]),
         findings=tuple(_placed(one, parts, unused) for one in findings_of(ranking)),
         ruled_out=tuple(ruled_out_by_all(own, busiest.ranking)),
         warnings=(*result.warnings, *noticed, *(loss.sentence for loss in losses)),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from stallscope.diagnosis.findings import FloorDistance
 from stallscope.diagnosis.rank import Ranking
 from stallscope.diagnosis.saved.parts import Part
 from stallscope.diagnosis.saved.servers import SavedServer
@@ -79,6 +80,18 @@ def of_parts(
     elif whose:
         speed = Speed(speed.assessment, f"on {whose}, {speed.reason}")
     return Timing(opening, ranking, losses, speed, basis="that" if paged else "request time")
+
+
+def floor_distance(parts: Sequence[Part]) -> FloorDistance | None:
+    """Of the log that is farthest from its floor. With drafts, a token is not a step."""
+    logs = [part.timeline for part in parts if isinstance(part.timeline, LogTimeline)]
+    known = [
+        FloorDistance(1000 * log.pace.token_s, 1000 * log.expected.floor_s)
+        for log in logs
+        if log.pace and log.expected and log.deployment.accepted_share is None
+        if 0 < log.expected.floor_s <= log.pace.token_s
+    ]
+    return max(known, key=lambda one: one.step_ms / one.floor_ms, default=None)
 
 
 def _speed(part: Part) -> Speed:

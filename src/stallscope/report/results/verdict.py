@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from stallscope.diagnosis.findings import about
 from stallscope.diagnosis.results import Diagnosis, Finding, Measurement
 from stallscope.diagnosis.trace.results import TraceDiagnosis, TraceFinding
+from stallscope.diagnosis.watch.results import WatchDiagnosis
 from stallscope.report.bars import stacks
 from stallscope.report.document import (
     Block,
@@ -65,9 +66,30 @@ def _what_to_fix(result: Diagnosis | TraceDiagnosis, basis: str) -> Section:
     blocks: list[Block] = [_card(rank, one, basis) for rank, one in enumerate(findings, 1)]
     if not findings:
         blocks.append(Text("No known cause was found.", detail=Detail.SUMMARY))
+        blocks += [_floor(result)] if isinstance(result, Diagnosis) and result.budget else []
     if result.limit:
         blocks.append(Text(f"Limit: {result.limit.kind}; {result.limit.evidence}."))
     return Section("What to fix", blocks, Detail.SUMMARY)
+
+
+def _floor(result: Diagnosis) -> Text:
+    if floor := result.floor:
+        whose = f" on {result.detailed_replica}" * (len(result.replicas) > 1)
+        return Text(
+            f"Floor: a decode step{whose} takes {duration(floor.step_ms / 1000)}, "
+            f"{floor.step_ms / floor.floor_ms:.1f}x the {duration(floor.floor_ms / 1000)} that "
+            "this model needs at the device's peak rates."
+        )
+    is_watched = isinstance(result, WatchDiagnosis)
+    if is_watched and not result.stages:  # A job, which has no decode step.
+        return Text("")
+    if not (is_watched or result.url):
+        how = "it needs a GPU server's log from its start, and the device's name (--device)"
+    elif is_watched or not (result.host_memory or result.limit):
+        how = "`stallscope diagnose` on the engine's host measures the distance from it"
+    else:
+        how = "`stallscope roofline MODEL` gives it from the model's files, to set beside TPOT"
+    return Text(f"Floor: not known; {how}.")
 
 
 def _budget(result: Diagnosis | TraceDiagnosis, basis: str) -> list[Block]:
