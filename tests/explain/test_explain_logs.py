@@ -356,7 +356,7 @@ def test_pages_may_be_a_series_or_the_pairs_of_several_servers(explained):
     series = [page(f"llama-one-slot.{when}") for when in ("after", "before", "during")]
     result = explained(*series)
     assert (result.budget, result.replicas) == (explained(*series[:2]).budget, ())
-    assert warns(result, "were waiting")
+    assert warns(result, "waiting and")
     named = [
         (f"{n}.{w}", page(f"gpu-{n}.{w}"))
         for w in ("before", "after")
