@@ -195,7 +195,7 @@ def test_a_mooncake_trace_keeps_its_times_lengths_and_shared_blocks(mock):
 
 def test_block_ids_may_have_a_point_unless_digits_were_lost():
     row = {"timestamp": 0, "input_length": 600, "output_length": 2}
-    assert read("a.jsonl", lines(row | {"hash_ids": [0.0, 7.0]}))[0].blocks == (0, 7)
+    assert list(read("a.jsonl", lines(row | {"hash_ids": [0.0, 7.0]}))[0].blocks) == [0, 7]
     with pytest.raises(InputError, match="line 1: hash_ids must be whole"):
         read("a.jsonl", lines(row | {"hash_ids": [0, 1e19]}))
 

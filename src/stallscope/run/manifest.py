@@ -53,6 +53,10 @@ class DatasetFile(msgspec.Struct, frozen=True):
     unsent: tuple[str, ...] = ()
     # Whether a request holds an image, audio or video. None if that was not recorded.
     has_media: bool | None = None
+    # How many rows were skipped for each reason, in words.
+    skipped_for: str = "with no user turn or a length of 0"
+    # Where the replay may differ from what the file records.
+    notes: tuple[str, ...] = ()
 
 
 class RequestClass(msgspec.Struct, frozen=True):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stallscope.run.manifest import Ending, Manifest
+from stallscope.run.manifest import Ending, Manifest, Workload
 from stallscope.run.reader import Run
 from stallscope.run.tables import Purpose, Refusal, TokenSource
 from stallscope.signals.cache import PrefixCache
@@ -61,17 +61,7 @@ def load_warnings(
     for field in dict.fromkeys(run.column(Refusal, "field")):
         cost = _COST_WITHOUT.get(field, "some figures are less exact")
         yield f"The server refused the optional field {field}, so it was left out: {cost}."
-    for file in {spec.dataset for spec in manifest.workload.classes}:
-        if file and file.skipped:
-            yield (
-                f"Skipped {counted(file.skipped, 'row')} of {file.name} with no user turn or a "
-                f"length of 0; the first is {file.first_skipped}."
-            )
-        if file and file.unsent:
-            yield (
-                f"The text in {', '.join(file.unsent)} of {file.name} was not sent. If it is part "
-                "of the prompt, name all its columns with --column A,B."
-            )
+    yield from dataset_warnings(manifest.workload)
     for number, stage in enumerate(stages, 1):
         for warning in _client_warnings(stage):
             yield f"Stage {number}: {warning}" if len(stages) > 1 else warning
@@ -81,6 +71,21 @@ def load_warnings(
         yield from _cache_warnings(manifest, cache, len(stages))
     if manifest.workload.find_max_rate:
         yield from _search_warnings(stages)
+
+
+def dataset_warnings(workload: Workload) -> Iterator[str]:
+    for file in dict.fromkeys(spec.dataset for spec in workload.classes if spec.dataset):
+        if file.skipped:
+            yield (
+                f"Skipped {counted(file.skipped, 'row')} of {file.name} ({file.skipped_for}); "
+                f"the first is {file.first_skipped}."
+            )
+        if file.unsent:
+            yield (
+                f"The text in {', '.join(file.unsent)} of {file.name} was not sent. If it is part "
+                "of the prompt, name all its columns with --column A,B."
+            )
+        yield from (f"{file.name}: {note}." for note in file.notes)
 
 
 def _client_warnings(stage: StageResult) -> Iterator[str]:

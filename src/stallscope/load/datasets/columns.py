@@ -18,25 +18,43 @@ CONVERSATION = ("conversations", "conversation", "messages", "turns")
 INPUT_TOKENS = (
     *("input_length", "request_tokens", "input_tokens", "prompt_tokens", "contexttokens"),
     *("num_prefill_tokens", "input_len", "prompt_len", "prompt_length", "num_input_tokens"),
+    *("request_num_prefill_tokens", "prompt_token_count", "prefill_tokens", "num_prompt_tokens"),
 )
-OUTPUT_TOKENS = (
-    *("max_tokens", "max_completion_tokens", "max_new_tokens", "output_tokens", "output_length"),
-    *("output_len", "output_tokens_count", "response_tokens", "completion_tokens"),
-    *("generatedtokens", "num_decode_tokens", "num_output_tokens"),
+# What a request allows, and what its answer had.
+LIMIT_TOKENS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
+ANSWER_TOKENS = (
+    *("output_tokens", "output_length", "output_len", "output_tokens_count", "response_tokens"),
+    *("completion_tokens", "generatedtokens", "num_decode_tokens", "num_output_tokens"),
+    *("request_num_decode_tokens", "completion_token_count", "decode_tokens"),
 )
-BODY, BLOCKS = "body", "hash_ids"
+OUTPUT_TOKENS = (*LIMIT_TOKENS, *ANSWER_TOKENS)
+BODY, BLOCK_SIZE, REQUEST_ID = "body", "block_size", "request_id"
+BLOCKS = ("hash_ids", "block_hash_ids")
+# A row with one of these adds up several requests.
+REQUEST_COUNT = (
+    *("requests", "api_requests", "total_requests", "num_requests", "request_count"),
+    *("successful_requests", "num_model_requests", "count"),
+)
+# Columns that tell a format.
+VIDUR = frozenset({"num_prefill_tokens", "request_num_prefill_tokens", "prompt_token_count"})
+BAILIAN = frozenset({"chat_id", "parent_chat_id"})
+LOGGED = frozenset(
+    {"starttime", "call_type", "cache_hit", "model_group", "spend", "spend_(usd)", "response_cost"}
+)
 
 ARRIVAL = (
     *("timestamp", "time_stamp", "@timestamp", "unix_timestamp", "arrived_at", "arrival_time"),
     *("arrivaltime", "arrival_timestamp", "arrival", "start_time", "starttime", "started_at"),
-    *("sent_at", "send_time", "request_timestamp"),
+    *("sent_at", "send_time", "request_timestamp", "request_arrived_at"),
 )
+# The time since the request before.
+GAP = ("request_inter_arrival_delay", "inter_arrival_time", "inter_request_time")
 # These may hold something else, and count only where they read as a time.
 _MAYBE_ARRIVAL = ("ts", "time", "unix_time", "datetime", "date_time", "created_at", "created")
 # Each with the unit that it states, or else with "".
 TIME = {
     name: unit
-    for stem in (*ARRIVAL, *_MAYBE_ARRIVAL)
+    for stem in (*ARRIVAL, *GAP, *_MAYBE_ARRIVAL)
     for name, unit in (
         *(
             (form.format(stem, word), unit)
@@ -47,8 +65,17 @@ TIME = {
     )
     if name != f"{stem}s"
 } | {"timestamps": ""}
-KNOWN = frozenset({*PROMPT, *SYSTEM, *CONVERSATION, *INPUT_TOKENS, *OUTPUT_TOKENS, *TIME})
-KNOWN |= {BODY, BLOCKS}
+REQUEST = frozenset({*PROMPT, *CONVERSATION, *INPUT_TOKENS, BODY})
+KNOWN = REQUEST | {*SYSTEM, *OUTPUT_TOKENS, *TIME, *BLOCKS}
+# For names in camel case, such as promptTokens.
+_WITH_SEPARATORS = {
+    name.replace("_", ""): name
+    for name in (
+        *(*INPUT_TOKENS, *OUTPUT_TOKENS, *BLOCKS, *BAILIAN, *LOGGED, *REQUEST_COUNT, *GAP),
+        *(BLOCK_SIZE, REQUEST_ID, "arrived_at"),
+    )
+    if name != "starttime"
+}
 
 # Columns that go before the question in a prompt, and after it.
 BEFORE = re.compile(
@@ -71,7 +98,8 @@ NOT_PROMPT = re.compile(
 
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+    plain = re.sub(r"[\s_-]+", "_", name.strip().lower())
+    return _WITH_SEPARATORS.get(plain.replace("_", ""), plain)
 
 
 def first_of(present: Container[str], names: Iterable[str]) -> str | None:

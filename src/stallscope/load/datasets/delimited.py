@@ -2,11 +2,12 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
-from stallscope.load.datasets.columns import AFTER, BEFORE, KNOWN, plain_name
+from stallscope.load.datasets.columns import AFTER, BEFORE, INPUT_TOKENS, KNOWN, PROMPT, plain_name
 from stallscope.load.datasets.files import MAX_ROW_BYTES, BadRow, Rows, text_lines
 
 _SEPARATORS = ",;\t|"
@@ -14,6 +15,8 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _HEADER_WITHIN = 50
 _LONGEST_HEADER = 64 * 1024
+# The rule, the count and the sums that a database's client or a spreadsheet adds to a table.
+_NOT_DATA = re.compile(r"(?i)[-+=:]{3,}|\(\d+ rows?\)|(?:grand )?(?:totals?|sum):?")
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,20 @@ class Header:
 
 def has_header(file: Path) -> bool:
     """Whether a file of unknown format starts with a header of several known columns."""
-    first = next((line for line in text_lines(file) if line.strip()), "")
-    return any(sum(map(_is_known, h.names)) > 1 for h in _candidates([first]))
+    lines = itertools.islice(filter(str.strip, text_lines(file)), _HEADER_WITHIN)
+    # Further down, a prompt may be a list of such words, but hardly of a trace's columns.
+    return any(
+        sum(map(_is_known, h.names)) > 1 and (h.line == 1 or _has_lengths(h))
+        for h in _candidates(lines)
+    )
 
 
 def table_rows(file: Path, chosen: Sequence[str]) -> Rows:
-    yield from rows_under(file, _dataset_header(file, chosen))
+    header = _dataset_header(file, chosen)
+    is_trace = _has_lengths(header) and set(header.names).isdisjoint(PROMPT)
+    for line, row in rows_under(file, header):
+        if not (is_trace and _NOT_DATA.fullmatch(next(filter(None, row.values()), ""))):
+            yield line, row
 
 
 def find_header(file: Path, wanted: Set[str]) -> Header:
@@ -63,6 +74,10 @@ def rows_under(file: Path, header: Header) -> Iterator[tuple[int, dict[str, str]
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise BadRow(line, f"its quotes do not match ({error})") from error
+
+
+def _has_lengths(header: Header) -> bool:
+    return not set(header.names).isdisjoint(INPUT_TOKENS)
 
 
 def _is_known(name: str) -> bool:

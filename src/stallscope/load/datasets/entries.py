@@ -1,4 +1,4 @@
-"""Reads one row of a dataset as a prompt, a conversation, a whole body or a trace's lengths."""
+"""Reads one row of a dataset as a prompt, a conversation or a whole body."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -35,7 +35,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     body: dict[str, Any] | None = None
     input_tokens: int = 0
     output_tokens: int = 0
-    blocks: tuple[int | str, ...] = ()
+    blocks: Sequence[int | str] = ()
     time_s: float | None = None
 
     def requests(self, max_turns: int) -> int:
@@ -71,14 +71,12 @@ def read_entry(
         return _conversation_entry(cells, name)
     if name := first_of(cells, columns.PROMPT):
         return _prompt_entry(cells, with_parts(cells, name, _text(name, cells[name])))
-    if name := first_of(cells, columns.INPUT_TOKENS):
-        return _trace_entry(cells, name)
     names = {columns.plain_name(name) for name in row}
-    if name := first_of(names, (*columns.PROMPT, *columns.CONVERSATION, *columns.INPUT_TOKENS)):
+    if name := first_of(names, (*columns.PROMPT, *columns.CONVERSATION)):
         raise InputError(f"{name} is empty")
     raise InputError(
-        f"found no prompt, messages or conversations among {', '.join(row)[:200] or 'no fields'}; "
-        "name the prompt's with --column"
+        f"found no prompt, messages, conversations or input_tokens among "
+        f"{', '.join(row)[:200] or 'no fields'}; name the prompt's with --column"
     )
 
 
@@ -198,29 +196,6 @@ def _role_and_text(name: str, message: object) -> tuple[str, str]:
 
 def _role(message: dict[str, Any]) -> str:
     return str(message.get("from") or message.get("role") or "").strip().lower()
-
-
-def _trace_entry(cells: dict[str, Any], name: str) -> Entry | None:
-    output = first_of(cells, columns.OUTPUT_TOKENS)
-    blocks = _nested(columns.BLOCKS, cells.get(columns.BLOCKS, []))
-    if not isinstance(blocks, list):
-        raise InputError("hash_ids must be a list")
-    entry = Entry(
-        input_tokens=read_count(name, cells[name]),
-        output_tokens=read_count(output, cells[output]) if output else 0,
-        blocks=tuple(map(_block_id, blocks)),
-    )
-    # Traces keep the requests that failed, with a length of 0.
-    return entry if entry.input_tokens and (entry.output_tokens or not output) else None
-
-
-def _block_id(value: object) -> int | str:
-    # Above 2**53, a float has lost the digits that tell two hashes apart.
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return int(value)
-    if isinstance(value, bool) or not isinstance(value, int | str):
-        raise InputError(f"hash_ids must be whole numbers, not {value!r:.40}")
-    return value
 
 
 def _output_tokens(cells: dict[str, Any]) -> int:

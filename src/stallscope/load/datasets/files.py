@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 
 from stallscope.errors import InputError
+from stallscope.load.datasets.columns import INPUT_TOKENS, REQUEST, plain_name
 from stallscope.run.inputs import open_input
 
 MAX_ROW_BYTES = 64 * 2**20
@@ -15,9 +17,19 @@ MAX_FILE_BYTES = 2 * 2**30
 _JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _WRAPPERS = ("data", "rows", "prompts", "requests")
+_LOGGED_WRAPPER = "standard_logging_object"
+# `decode_lines` takes any white space between values, or none, as `cat *.json` leaves it.
+_VALUES, _RAW_VALUES = msgspec.json.Decoder(), msgspec.json.Decoder(msgspec.Raw)
 
 # A line number, or for Parquet a row number, and the row.
 Rows = Iterator[tuple[int, object]]
+
+
+class Page(NamedTuple):
+    """Comes before the rows of one page of an API's reply."""
+
+    number: int
+    total: int
 
 
 class BadRow(Exception):
@@ -42,44 +54,77 @@ def text_rows(file: Path) -> Rows:
 
 
 def json_lines_rows(file: Path) -> Rows:
-    return ((n, _decode_row(line, n)) for n, line in enumerate(text_lines(file), 1) if line.strip())
+    for number, line in enumerate(text_lines(file), 1):
+        if line.strip():
+            yield from _decode_rows(line, number)
 
 
 def json_rows(file: Path) -> Rows:
-    """One document, which is a list of rows, an object around such a list, or a single row."""
+    """Documents, each of which is a list of rows, an object around such a list, or one row."""
     with open_input(file, MAX_FILE_BYTES) as opened:
         data, first = opened.map_all()
     start, line = first, 1
     try:
-        for piece in map(bytes, _pieces(memoryview(data)[first:])):
-            at = data.find(piece, start)
-            line += data[start:at].count(b"\n")
-            if len(piece) > MAX_ROW_BYTES:
-                raise BadRow(line, "it is over the limit of 64 MiB")
-            yield line, _decode_row(piece, line)
-            line, start = line + piece.count(b"\n"), at + len(piece)
+        for document in _RAW_VALUES.decode_lines(memoryview(data)[first:]):
+            page, pieces = _pieces(document)
+            if page:
+                yield line, page
+            for piece in map(bytes, pieces):
+                at = data.find(piece, start)
+                line += data[start:at].count(b"\n")
+                if len(piece) > MAX_ROW_BYTES:
+                    raise BadRow(line, "it is over the limit of 64 MiB")
+                yield from _decode_rows(piece, line)
+                line, start = line + piece.count(b"\n"), at + len(piece)
     except _JSON_ERRORS as error:
         found = re.search(r"\(byte (\d+)\)", str(error))
         at = first + int(found[1]) if found else len(data)
         raise BadRow(data[:at].rstrip().count(b"\n") + 1, _not_json(error)) from error
 
 
-def _pieces(document: memoryview) -> list[msgspec.Raw]:
+def _pieces(document: msgspec.Raw) -> tuple[Page | None, list[msgspec.Raw]]:
     top: list[msgspec.Raw] | dict[str, msgspec.Raw]
     top = msgspec.json.decode(document, type=list[msgspec.Raw] | dict[str, msgspec.Raw])
     if isinstance(top, list):
-        return top
-    for name in _WRAPPERS:
+        return None, top
+    # A database's client names the list after its table or query.
+    only = [name for name in top if len(top) == 1 and plain_name(name) not in REQUEST]
+    for name in (*_WRAPPERS, *only):
         if name in top and memoryview(top[name])[0] == ord("["):
-            return msgspec.json.decode(top[name], type=list[msgspec.Raw])
-    return [msgspec.json.decode(document, type=msgspec.Raw)]
+            paging = {key: _VALUES.decode(top[key]) for key in top.keys() & {"page", "total_pages"}}
+            return _page(paging), msgspec.json.decode(top[name], type=list[msgspec.Raw])
+    return None, [document]
 
 
-def _decode_row(piece: bytes | str, line: int) -> object:
+def _decode_rows(piece: bytes | str, line: int) -> Rows:
     try:
-        return msgspec.json.decode(piece)
+        rows = [row for value in _VALUES.decode_lines(piece) for row in _unwrapped(value)]
     except _JSON_ERRORS as error:
         raise BadRow(line, _not_json(error)) from error
+    return ((line, row) for row in rows)
+
+
+def _unwrapped(value: object) -> list[Any]:
+    """Where a row is expected, there may be a page or a batch of a trace's rows."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) and _is_trace(value) else [value]
+    if isinstance(logged := value.get(_LOGGED_WRAPPER), dict):
+        return [logged]
+    if not REQUEST.isdisjoint(map(plain_name, value)):
+        return [value]
+    if (page := _page(value)) and isinstance(value.get("data"), list):
+        return [page, *value["data"]]
+    return next((v for v in value.values() if isinstance(v, list) and _is_trace(v)), [value])
+
+
+def _is_trace(rows: list[Any]) -> bool:
+    names = set(map(plain_name, rows[0])) if rows and isinstance(rows[0], dict) else set()
+    return not names.isdisjoint(INPUT_TOKENS) and names.isdisjoint(("role", "from"))
+
+
+def _page(reply: dict[str, Any]) -> Page | None:
+    number, total = reply.get("page"), reply.get("total_pages")
+    return Page(number, total) if isinstance(number, int) and isinstance(total, int) else None
 
 
 def _not_json(error: Exception) -> str:

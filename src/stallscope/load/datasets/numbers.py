@@ -11,8 +11,16 @@ from stallscope.load.checks import MAX_TOKENS
 from stallscope.run.quantities import parse_number
 
 # A spreadsheet may drop the seconds, which would turn each minute's requests into one burst.
-_LOCAL_TIME = re.compile(r"(.{6,20}?),? (\d\d?):(\d\d):(\d\d(?:\.\d+)?)\s?([AP]M)?")
-_DATE_FORMATS = ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y")
+_LOCAL_TIME = re.compile(
+    r"(?:[A-Z]{3,9},? (?=\d\d? |[A-Z]))?(.{6,20}?)(?:,| AT| @)? "
+    r"(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?) ?([AP]M)?"
+)
+_ZONE = re.compile(r"(?<=[\dM]) ?(?:Z|UTC|GMT|(?:UTC|GMT)?([-+])(\d\d?):?(\d\d)?(?: UTC)?)$")
+_DATE_FORMATS = (
+    *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d/%m/%y", "%m/%d/%y", "%d.%m.%Y"),
+    *("%Y-%m-%d", "%Y/%m/%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"),
+    "%b %d %Y",
+)
 
 
 def read_count(name: str, value: object) -> int:
@@ -55,10 +63,14 @@ def read_time(name: str, value: object) -> tuple[dict[str, float], bool]:
 def _dates(text: str) -> dict[str, float]:
     with suppress(ValueError):
         return {"": _unix_s(datetime.fromisoformat(text.replace("/", "-")))}
-    if not (found := _LOCAL_TIME.fullmatch(text)):
+    text, ahead_s = " ".join(text.upper().split()), 0
+    if zone := _ZONE.search(text):
+        text = text[: zone.start()]
+        ahead_s = int(f"{zone[1] or ''}1") * (int(zone[2] or 0) * 3600 + int(zone[3] or 0) * 60)
+    if not (found := _LOCAL_TIME.fullmatch(re.sub(r"(?<=\d)T(?=\d)", " ", text))):
         return {}
     hour = int(found[2]) % 12 + 12 * (found[5] == "PM") if found[5] else int(found[2])
-    clock_s = hour * 3600 + int(found[3]) * 60 + float(found[4])
+    clock_s = hour * 3600 + int(found[3]) * 60 + float(found[4].replace(",", ".")) - ahead_s
     days_s = {form: _midnight_s(found[1], form) for form in _DATE_FORMATS}
     return {form: day_s + clock_s for form, day_s in days_s.items() if day_s}
 

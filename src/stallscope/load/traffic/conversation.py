@@ -147,7 +147,8 @@ class Conversation:
         ours: dict[str, Any] = {**_STREAMING, **self._engine.counting_fields, **isolation.fields}
         variation = self._variation
         extra = variation.kept(self._source.extra_body)
-        if self._entry.body is None:
+        # A logged request has the length that its answer had.
+        if self._entry.body is None or self._entry.output_tokens:
             ours |= self._engine.full_length_fields
             if extra.get("n") in (None, 1):  # Engines refuse several greedy choices.
                 ours["temperature"] = 0

@@ -1,7 +1,7 @@
 """The lengths of a conversation's requests, which are the same whether it is sent or simulated."""
 
 import random
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from stallscope.load.datasets.bodies import asked_tokens
@@ -67,7 +67,7 @@ def _shared(scheduled: Scheduled, tokens: int) -> Iterator[tuple[Hashable, int]]
     # Each pass through a dataset has a cache of its own.
     key = key, scheduled.ordinal // len(source.dataset.entries)
     text, size = text_of(entry), source.dataset.block_tokens or 0
-    parts: tuple[Hashable, ...] = entry.blocks
+    parts: Sequence[Hashable] = entry.blocks
     if text:
         parts = tuple(text[at : at + _PIECE_CHARS] for at in range(0, len(text), _PIECE_CHARS))
         size = tokens * _PIECE_CHARS // len(text)
