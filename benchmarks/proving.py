@@ -15,7 +15,7 @@ from pathlib import Path
 import tomli_w
 
 from stallscope import Load, diagnose, experiment
-from stallscope.cli.output import print_result
+from stallscope.cli.output import Form, print_result
 from stallscope.lab.downloads import fetch_gguf, fetch_llama_server
 from stallscope.lab.gpu_servers import SMALL, vllm_gpu_command
 from stallscope.lab.processes import spare_cpu
@@ -53,7 +53,7 @@ def prove(out, bad, load):
     launch = [*bad, "--host", "127.0.0.1", "--port", str(port)]
     options = {"prove": True, "time_budget": BUDGET_S, "announce": print, "html": False}
     result = diagnose(f"127.0.0.1:{port}", load, launch=launch, out=out / "proof", **options)
-    print_result(result, as_json=False)
+    print_result(result, Form(verbose=True))
     return shlex.split(result.proof.command)
 
 
@@ -71,7 +71,9 @@ def side_by_side(out, good, chosen, load):
             "factors": {"chosen": {"url": chosen_url}},
         }
         (out / "plan.toml").write_text(tomli_w.dumps(plan))
-        print_result(experiment(out / "plan.toml", out=out / "against", html=False), as_json=False)
+        print_result(
+            experiment(out / "plan.toml", out=out / "against", html=False), Form(verbose=True)
+        )
 
 
 def main(out, engine, *more):

@@ -21,7 +21,7 @@ import moe_lab
 from msgspec.structs import replace
 
 from stallscope import Load, diagnose, tune, validate_table
-from stallscope.cli.output import print_result
+from stallscope.cli.output import Form, print_result
 from stallscope.lab.servers import free_port
 from stallscope.run.tuning import Range
 from stallscope.tuning.tables import read_table, write_table
@@ -42,7 +42,7 @@ def command(model, **variables):
 
 
 def shown(result):
-    print_result(result, as_json=False)
+    print_result(result, Form(verbose=True))
     sys.stdout.flush()
     return result
 

@@ -203,7 +203,7 @@ def test_the_reports_show_it_all_and_an_id_stays_text(tmp_path):
     with pa.ipc.new_stream(file, sequences.schema) as stream:
         stream.write_table(with_columns(sequences, name=hostile))
     manifest.write_text(manifest.read_text().replace('"sequences"', '"unchecked"'))
-    printed = stallscope("report", run).stdout
+    printed = stallscope("report", run, "--verbose").stdout
     page = (run / "report.html").read_text()
     for heading in ("utilization.gpu", "The costliest stalls", "Memory, MiB", "cudaGraphLaunch"):
         assert heading in printed and heading in page

@@ -183,7 +183,7 @@ def test_a_hosts_name_stays_text(runs, tmp_path):
     run, name = shutil.copytree(runs / "quota", tmp_path / "run"), "<script>x</script>\x1b[2J"
     manifest = run / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"host3"', json.dumps(name)))
-    done = command("report", run)
+    done = command("report", run, "--verbose")
     assert "Replicas" in done.stdout and "<script>x" in done.stdout and "\x1b" not in done.stdout
     page = (run / "report.html").read_text()
     assert SECOND in page and "<script>x" not in page

@@ -65,9 +65,9 @@ def without_bar(row):
     return re.sub(r" [.#]+$", "", words(row))
 
 
-def printed(document, *detail):
+def printed(document):
     console = Console(file=io.StringIO(), width=400)
-    terminal.show(document, console, *detail)
+    terminal.show(document, console)
     return console.file.getvalue()
 
 
@@ -151,12 +151,10 @@ def check_tables(document):
     # On the page, the headings may end with one for the bars.
     bodies = [rows[1:] for rows in page]
     assert sorted(rows[1:] for rows in as_markdown(document, Detail.FULL).tables) == sorted(bodies)
-    lines = set(map(without_bar, printed(document, Detail.FULL).splitlines()))
-    assert page and {row for rows in bodies for row in rows} <= lines
     lines = set(map(without_bar, printed(document).splitlines()))
+    assert page and {row for rows in bodies for row in rows} <= lines
     for heading, *rows in as_markdown(document).tables:
         assert any(whole[0].startswith(heading) and set(rows) <= set(whole) for whole in page)
-        assert set(rows) <= lines
 
 
 def expected_of(result):
@@ -211,10 +209,10 @@ def test_a_gain_names_its_source_and_its_assumptions(given, shown):
         assert ("Assumed: A draft takes 1 ms." in text) == ("assumptions" in given)
 
 
-def test_only_the_page_has_all_of_a_long_table_and_the_others_say_so():
+def test_markdown_has_a_part_of_a_long_table_and_says_so():
     result = stored("proof-h100", "first")
     caption = f"12 of {len(result.device_seconds)} rows"
-    assert [caption in text for text in texts(document_of(result))] == [True, True, False]
+    assert [caption in text for text in texts(document_of(result))] == [False, True, False]
 
 
 def test_a_budgets_bars_begin_in_one_column():
@@ -240,5 +238,5 @@ def test_a_time_of_a_second_or_more_has_no_exponent():
 def test_the_renderers_know_no_kind_of_result():
     for file in Path(html.__file__).parent.glob("*.py"):
         imports = re.findall(r"from stallscope\.(\S+ import .*)", file.read_text())
-        allowed = r"report(\.| import )(document|plain|render)\b"
+        allowed = r"report(\.| import )(document|plain|render)\b|units "
         assert [line for line in imports if not re.match(allowed, line)] == []

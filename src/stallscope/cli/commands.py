@@ -11,6 +11,8 @@ from typer import Argument, Option
 from stallscope.cli import output
 from stallscope.errors import InputError
 
+_PRINTING = ("json", "markdown", "verbose")
+
 _Function = Callable[..., None]
 _Number = TypeVar("_Number", int, float)
 
@@ -52,12 +54,21 @@ def switch(flag: str, text: str, panel: str | None = None) -> Parameter:
 
 
 def takes(*parameters: Parameter) -> Callable[[_Function], _Function]:
-    """The command gets those that have a value as keywords. Its errors become exit statuses."""
+    """The command gets those that have a value as keywords, and those on printing as its `form`.
+
+    Its errors become exit statuses.
+    """
 
     def declare(command: _Function) -> _Function:
         def run(**given: Any) -> None:
-            with output.exit_statuses(bool(given.get("json")), html=not given.get("no_html")):
-                command(**_for_api(given))
+            printing = {name: given.pop(name) for name in _PRINTING if name in given}
+            form = output.Form(**printing, html=not given.get("no_html"), out=given.get("out"))
+            with output.exit_statuses(form):
+                if form.json and form.markdown:
+                    raise InputError(
+                        "choose --json or --markdown; --out DIR writes the Markdown too"
+                    )
+                command(**({"form": form} if printing else {}), **_for_api(given))
 
         run.__name__, run.__doc__ = command.__name__, command.__doc__
         cast(Any, run).__signature__ = Signature(parameters)
@@ -75,8 +86,6 @@ def parse_numbers(flag: str, text: str, number: Callable[[str], _Number]) -> lis
 
 def _for_api(options: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value not in (None, [])}
-    if given.get("json") and given.get("markdown"):
-        raise InputError("choose --json or --markdown; --out DIR writes the Markdown too")
     if "launch" in given:
         _check_after_dashes(given["launch"])
     if "api_key_env" in given:

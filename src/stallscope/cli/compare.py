@@ -7,6 +7,7 @@ import stallscope
 from stallscope.cli import options as o
 from stallscope.cli import output
 from stallscope.cli.commands import argument, option, switch, takes
+from stallscope.cli.output import Failure, Form
 from stallscope.errors import InputError
 
 _SIDE = (
@@ -29,23 +30,26 @@ _FAIL_ON = "Exit 1 if B fails requests or is slower at any load; or also if not 
     ),
     option("--fail-on", str, "|".join(_GATES), _FAIL_ON, choices=_GATES),
     o.MARKDOWN,
-    o.JSON,
+    *o.PRINTED,
     o.DOCUMENTS_OUT,
     o.NO_HTML,
 )
-def compare(json: bool, markdown: bool, fail_on: str | None = None, **given: Any) -> None:
-    """Say whether B is faster than A, how sure that is, and what else differs."""
+def compare(form: Form, fail_on: str | None = None, **given: Any) -> None:
+    """Say whether B is faster than A, how surely, and what differs."""
     if (gate := fail_on and fail_on.lower()) not in (None, *_GATES):
         raise InputError(f"--fail-on takes {' or '.join(_GATES)}")
     result = stallscope.compare(**given)
-    output.print_result(result, json, markdown)
-    if gate and result.failures[1].failing:
-        output.fail("B's requests fail", output.GATE_FAILED)
-    if gate and result.regression:
-        output.fail("B is a regression", output.GATE_FAILED)
+    reason = _why_it_fails(result, gate) if gate else None
+    output.print_result(result, form, Failure(reason, output.GATE_FAILED) if reason else None)
+
+
+def _why_it_fails(result: "stallscope.Comparison", gate: str) -> str | None:
+    if result.failures[1].failing:
+        return "B's requests fail"
+    if result.regression:
+        return "B is a regression"
     verdicts = {result.verdict, *(stage.verdict for stage in result.stages)}
-    if gate == "inconclusive" and gate in verdicts:
-        output.fail("a regression is not ruled out", output.GATE_FAILED)
+    return "a regression is not ruled out" if gate == "inconclusive" and gate in verdicts else None
 
 
 @takes(
@@ -54,16 +58,14 @@ def compare(json: bool, markdown: bool, fail_on: str | None = None, **given: Any
     switch("--dry-run", "Check the plan, and show its schedule and length."),
     *o.CREDENTIALS,
     o.MARKDOWN,
-    o.JSON,
+    *o.PRINTED,
     o.out("A new directory, or this plan's, to resume it."),
     o.NO_HTML,
 )
-def experiment(plan: Path, dry_run: bool, json: bool, markdown: bool, **given: Any) -> None:
-    """Start each variant of a plan in turn, check it, measure it, and judge the hypothesis."""
+def experiment(plan: Path, dry_run: bool, form: Form, **given: Any) -> None:
+    """Start, check and measure each variant of a plan, and judge it."""
     if dry_run:
-        output.print_result(stallscope.dry_run(plan, launch=given.get("launch")), json, markdown)
+        output.print_result(stallscope.dry_run(plan, launch=given.get("launch")), form)
         return
     result = stallscope.experiment(plan, announce=output.tell, **given)
-    output.print_result(result, json, markdown)
-    if result.error:
-        output.fail(result.error, output.SERVER_FAILED)
+    output.print_result(result, form, output.server_failure(result.error))

@@ -4,10 +4,7 @@ _URL = "http://127.0.0.1:8000"
 
 EXAMPLES = {
     "": (
-        "stallscope demo",
-        f"stallscope doctor {_URL}",
         f"stallscope diagnose {_URL}",
-        f"stallscope watch {_URL} --duration 600",
         "stallscope diagnose --help",
     ),
     "diagnose": (
@@ -43,7 +40,7 @@ EXAMPLES = {
         "stallscope explain server.log before.prom after.prom",
     ),
     "report": (
-        "stallscope report run/",
+        "stallscope report run/ --verbose",
         "stallscope report run/ --json --no-html",
     ),
     "export": (

@@ -9,6 +9,7 @@ import stallscope
 from stallscope.cli import options as o
 from stallscope.cli import output
 from stallscope.cli.commands import argument, option, takes
+from stallscope.cli.output import Form
 
 _ROOFLINE_FILE, _STORAGE_FILE = "roofline.json", "storage.json"
 _SAVED = (
@@ -36,11 +37,11 @@ _step = partial(option, panel="Step")
     _peak("--bandwidth-gbs", float, "X", "Its memory bandwidth, in GB/s."),
     *o.NEW_RUN,
 )
-def explain(json: bool, files: list[Path] | None = None, **given: Any) -> None:
-    """Diagnose servers from their logs and saved /metrics pages, without the servers."""
+def explain(form: Form, files: list[Path] | None = None, **given: Any) -> None:
+    """Diagnose servers from their logs and saved /metrics pages."""
     if not files and os.isatty(0):
         raise stallscope.InputError("give a log or a saved /metrics page, or pipe one in")
-    output.print_result(stallscope.explain(files or ["-"], **given), json)
+    output.print_result(stallscope.explain(files or ["-"], **given), form)
 
 
 @takes(
@@ -54,11 +55,11 @@ def explain(json: bool, files: list[Path] | None = None, **given: Any) -> None:
     option("--workers", int, "N", "Files read at once, with --ray.", "its CPUs"),
     *o.NEW_RUN,
 )
-def trace(files: list[Path], json: bool, **given: Any) -> None:
-    """Read a profiler's trace, and say where the time went and what a fix would gain."""
+def trace(files: list[Path], form: Form, **given: Any) -> None:
+    """Find the time lost in a profiler's trace, and each fix's gain."""
     with output.progress_bar() as progress:
         result = stallscope.trace(files, progress=progress, **given)
-    output.print_result(result, json)
+    output.print_result(result, form)
 
 
 @takes(
@@ -74,12 +75,12 @@ def trace(files: list[Path], json: bool, **given: Any) -> None:
     _step("--pipeline-parallel", int, "N", "Stages that split the layers.", default=1),
     _step("--dtype", str, "TYPE", "Cast to bfloat16, float16 or float32."),
     _step("--kv-dtype", str, "TYPE", "One of those, or fp8, q8_0 or q4_0."),
-    o.JSON,
+    *o.PRINTED,
     option("--out", Path, "DIR", f"Write {_ROOFLINE_FILE} and report.html there."),
     o.NO_HTML,
 )
-def roofline(json: bool, html: bool, out: Path | None = None, **given: Any) -> None:
-    """Give the least time that a step of a model can take, from its config and headers."""
+def roofline(form: Form, html: bool, out: Path | None = None, **given: Any) -> None:
+    """Say whether a model fits a device, and its step's least time."""
     from stallscope.cli.json_output import write_result
     from stallscope.workflows.pages import PAGE_FILE, check_replaceable, with_page
 
@@ -89,18 +90,18 @@ def roofline(json: bool, html: bool, out: Path | None = None, **given: Any) -> N
             check_replaceable(out / PAGE_FILE)
         write_result(result, out / _ROOFLINE_FILE)
         result = with_page(result, out) if html else result
-    output.print_result(result, json)
+    output.print_result(result, form)
 
 
 @takes(
     argument("file", Path, "FILE", _MAPPED, readable=False),
     option("--seconds", float, "S", "How long to read at each depth.", default=5),
-    o.JSON,
+    *o.PRINTED,
     option("--out", Path, "DIR", f"Also write {_STORAGE_FILE} there."),
     o.NO_HTML_IGNORED,
 )
-def storage(json: bool, html: bool, out: Path | None = None, **given: Any) -> None:
-    """Say how much of a file is in memory, time its drive, and predict what prefetching gains."""
+def storage(form: Form, html: bool, out: Path | None = None, **given: Any) -> None:
+    """Time a mapped file's drive, and predict what prefetching gains."""
     from stallscope.cli.json_output import write_result
     from stallscope.run.writer import check_unused
 
@@ -109,4 +110,4 @@ def storage(json: bool, html: bool, out: Path | None = None, **given: Any) -> No
     result = stallscope.storage(**given)
     if out:
         write_result(result, out / _STORAGE_FILE)
-    output.print_result(result, json)
+    output.print_result(result, form)

@@ -11,6 +11,19 @@ from stallscope.cli.examples import EXAMPLES
 
 _WIDEST = 100
 _FIRST_SECTIONS = ("Arguments", "Options")
+_QUESTIONS = {
+    "Why is it slow, and is this speed normal?": ("diagnose", "watch", "history", "explain"),
+    "Did my change help, and which setting is to blame?": (
+        "compare",
+        "experiment",
+        "bisect",
+        "gate",
+    ),
+    "How much can it take?": ("bench", "predict", "roofline"),
+    "Can the kernels or the drive be faster?": ("trace", "tune", "storage"),
+    "How do I read or share a run?": ("report", "export", "schema"),
+    "Does stallscope work here?": ("demo", "doctor", "lab"),
+}
 _WRAPPED_DEFAULT = re.compile(r"(?<=default: )\((.*)\)(?=]$)")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -48,9 +61,23 @@ class Group(_PlainHelp, TyperGroup):
         return super().parse_args(ctx, args)
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        """With whole summaries, which the parser would cut at the end of a line."""
-        with formatter.section("Commands"):
-            formatter.write_dl([(name, sub.help or "") for name, sub in self.commands.items()])
+        """By the question that they answer, each with the first line of its help."""
+        sections: dict[str, list[tuple[str, str]]] = {}
+        width = max(map(len, self.commands))
+        for name in sorted(self.commands, key=_place):
+            summary = (self.commands[name].help or "").partition("\n")[0]
+            title = next((q for q, names in _QUESTIONS.items() if name in names), "Commands")
+            sections.setdefault(title, []).append((name.ljust(width), summary))
+        for title, records in sections.items():
+            formatter.write_paragraph()
+            formatter.write_text(title if title.endswith("?") else f"{title}:")
+            with formatter.indentation():
+                formatter.write_dl(records)
+
+
+def _place(name: str) -> int:
+    every = [one for names in _QUESTIONS.values() for one in names]
+    return every.index(name) if name in every else len(every)
 
 
 class App(Typer):

@@ -6,6 +6,7 @@ import stallscope
 from stallscope.cli import options as o
 from stallscope.cli import output
 from stallscope.cli.commands import argument, option, takes
+from stallscope.cli.output import Form
 
 _TOKEN = "The variable that holds the token or password."
 
@@ -21,10 +22,10 @@ _TOKEN = "The variable that holds the token or password."
     o.CA_FILE,
     *o.NEW_RUN,
 )
-def history(json: bool, **given: Any) -> None:
-    """Find when the servers were slow, and why, in the series that Prometheus kept."""
+def history(form: Form, **given: Any) -> None:
+    """Find in Prometheus's series when servers were slow, and why."""
     from stallscope.cli.live import live_view
 
     with live_view("Contacting Prometheus") as view:
         result = stallscope.history(progress=view.show, **given)
-    output.print_result(result, json)
+    output.print_result(result, form)

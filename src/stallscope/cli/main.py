@@ -22,9 +22,8 @@ from stallscope.cli.tune import tune
 
 app = App()
 for command in (
-    *(diagnose, bench, watch, history, doctor, explain, report, export, compare, experiment),
-    *(bisect, gate, predict),
-    *(trace, roofline, storage, schema, demo),
+    *(diagnose, watch, history, explain, compare, experiment, bisect, gate, bench, predict),
+    *(roofline, trace, storage, report, export, schema, demo, doctor),
 ):
     app.command()(command)
 app.add_typer(tune, name="tune")
@@ -44,7 +43,10 @@ def _root(
         typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
     ] = False,
 ) -> None:
-    """Says where a slow LLM server's time went, why, and what a fix would gain."""
+    """Says where a slow LLM server's time went, why, and what a fix would gain.
+
+    Begin with `diagnose`. Each result names the command to run next.
+    """
 
 
 def main() -> None:

@@ -10,7 +10,9 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NoReturn
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import typer
 
@@ -32,6 +34,22 @@ INTERRUPTED = 130
 _NOT_ASCII = re.compile(r"[^\x00-~]+")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    """How a result is printed. With `html` it has a page, in `out` or else in its run."""
+
+    json: bool = False
+    markdown: bool = False
+    verbose: bool = False
+    html: bool = True
+    out: Path | None = None
+
+
+class Failure(NamedTuple):
+    message: str
+    status: int
+
+
 def print_json(document: object) -> None:
     """In ASCII: JSON itself lets C1 and bidi controls through to the terminal."""
     from stallscope.run.documents import pretty_json
@@ -44,64 +62,100 @@ def print_json(document: object) -> None:
 
 def print_result(
     result: Any,
-    as_json: bool,
-    as_markdown: bool = False,
+    form: Form,
+    failure: Failure | None = None,
     describe: Callable[[Any], Document] | None = None,
 ) -> None:
-    """`describe` is for a result that has no page, and that `document_of` does not know."""
-    if as_json:
+    """Then it exits with the `failure`, for which a screen leaves room.
+
+    `describe` is for a result that has no page, and that `document_of` does not know.
+    """
+    if form.json:
         print_json(result)
-        return
-    from stallscope.report.render.markdown import markdown
-    from stallscope.report.results.any_result import document_of
-
-    document = (describe or document_of)(result)
-    if as_markdown:
-        print(markdown(document), end="")
     else:
-        print_document(document)
+        from stallscope.report.results.any_result import document_of
+
+        _print_document((describe or document_of)(result), form, failure)
+    if failure:
+        fail(*failure)
 
 
-def print_document(document: Document, *, stderr: bool = False) -> None:
+def _print_document(document: Document, form: Form, failure: Failure | None) -> None:
+    from stallscope.report.document import Detail
     from stallscope.report.render import terminal
+    from stallscope.report.render.markdown import markdown
 
-    terminal.show(document, open_console(stderr=stderr))
+    if form.markdown:
+        print(markdown(document, Detail.FULL if form.verbose else Detail.SUMMARY), end="")
+    elif form.verbose:
+        terminal.show(document, open_console(), _page(document, form))
+    else:
+        error = _error_line(failure.message) if failure else ""
+        closing = terminal.Closing(_how_to_see_all(document), _page(document, form), error)
+        terminal.show_screen(document, open_console(), closing)
+
+
+def _page(document: Document, form: Form) -> str:
+    from stallscope.workflows.pages import PAGE_FILE, run_name
+
+    if not (form.html and (directory := form.out or document.run)):
+        return ""
+    return run_name(file) if (file := Path(directory, PAGE_FILE)).is_file() else ""
+
+
+def _how_to_see_all(document: Document) -> str:
+    from stallscope.report.results.next_steps import as_argument, command
+    from stallscope.run.experiment import BISECT_COMMAND
+    from stallscope.run.stored import command_of
+
+    if not document.run or command_of(Path(document.run)) in (None, BISECT_COMMAND):
+        return "add --verbose"
+    return command("report", as_argument(document.run), "--verbose")
 
 
 def tell(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
 
 
-def finish_recording(result: Measurement, as_json: bool) -> None:
+def finish_recording(result: Measurement, form: Form) -> None:
     from stallscope.comparison.experiment_results import ProvedDiagnosis
+
+    proof = result.proof if isinstance(result, ProvedDiagnosis) else None
+    interrupted = proof and proof.ending == "interrupted"
+    failure, slo = _failure_of(result), (proof.after if proof else result).slo
+    if slo and not (slo.met or failure or interrupted):
+        failure = Failure("the SLO was not met", GATE_FAILED)
+    print_result(result, form, failure)
+    if interrupted:
+        raise typer.Exit(INTERRUPTED)
+
+
+def _failure_of(result: Measurement) -> Failure | None:
     from stallscope.run.manifest import Ending
 
-    print_result(result, as_json)
     if result.error:
-        fail(result.error, SERVER_FAILED)
-    if result.ending is Ending.WRITE_FAILED:
-        fail(f"cannot write to {result.run}; free some space or choose another --out", BAD_INPUT)
-    if result.ending is Ending.WORKER_GONE:
-        fail(
-            "one of the load's processes died or was cut off; it may have run out of memory",
-            BAD_INPUT,
-        )
-    if isinstance(result, ProvedDiagnosis):
-        if result.proof.ending == "interrupted":
-            raise typer.Exit(INTERRUPTED)
-        result = result.proof.after
-    if result.slo and not result.slo.met:
-        fail("the SLO was not met", GATE_FAILED)
+        return server_failure(result.error)
+    message = {
+        Ending.WRITE_FAILED: f"cannot write to {result.run}; free some space or choose another "
+        "--out",
+        Ending.WORKER_GONE: "one of the load's processes died or was cut off; it may have run out "
+        "of memory",
+    }.get(result.ending)
+    return Failure(message, BAD_INPUT) if message else None
+
+
+def server_failure(error: str | None) -> Failure | None:
+    return Failure(error, SERVER_FAILED) if error else None
 
 
 @contextmanager
-def exit_statuses(as_json: bool, *, html: bool) -> Iterator[None]:
+def exit_statuses(form: Form) -> Iterator[None]:
     try:
         yield
     except InputError as error:
         fail(str(error), BAD_INPUT)
     except ServerError as error:
-        if as_json:
+        if form.json:
             from stallscope.cli.json_output import NoRun
 
             print_json(NoRun(error=str(error)))
@@ -109,7 +163,7 @@ def exit_statuses(as_json: bool, *, html: bool) -> Iterator[None]:
     except Interrupted as interrupted:
         from stallscope.workflows.api import analyse
 
-        print_result(analyse(interrupted.run, html=html), as_json)
+        print_result(analyse(interrupted.run, html=form.html), form)
         raise typer.Exit(INTERRUPTED) from None
 
 
@@ -137,18 +191,27 @@ def announce(heading: str) -> None:
     open_console(stderr=True).print(f"\n{printable(heading)}", style="bold cyan")
 
 
-def present_step(diagnosis: Diagnosis, as_json: bool) -> None:
+def present_step(diagnosis: Diagnosis, form: Form) -> None:
     """The verdict and the findings alone."""
     from stallscope.report.document import Document
+    from stallscope.report.render import terminal
     from stallscope.report.results.any_result import document_of
 
-    whole = document_of(diagnosis)
-    print_document(Document(headline=whole.headline, findings=whole.findings), stderr=as_json)
+    whole, console = document_of(diagnosis), open_console(stderr=form.json)
+    if form.verbose:
+        terminal.show(whole, console)
+    else:
+        short = Document(headline=whole.headline, findings=whole.findings)
+        terminal.show_screen(short, console, terminal.Closing(more=""))
+
+
+def _error_line(message: str) -> str:
+    return f"stallscope: {printable(message)}"
 
 
 def fail(message: str, status: int, quoted: str = "") -> NoReturn:
     console = open_console(stderr=True)
-    console.print(f"stallscope: {printable(message)}", style="red", soft_wrap=True)
+    console.print(_error_line(message), style="red", soft_wrap=True)
     for line in quoted.splitlines():
         console.print(f"  | {printable(line)}", soft_wrap=True)
     raise typer.Exit(status)

@@ -7,6 +7,7 @@ from stallscope.cli import options as o
 from stallscope.cli import output
 from stallscope.cli.commands import argument, option, switch, takes
 from stallscope.cli.load_options import LOAD, pop_load_options
+from stallscope.cli.output import Failure, Form
 
 _SOURCE = "A run of diagnose, bench, watch or history; or a server, which first gets a short load."
 _ROUTING = ("least-requests", "round-robin", "random", "prefix")
@@ -48,14 +49,15 @@ _NOT_SIMULATED = ("find_max_rate", "ray")
     *o.CREDENTIALS,
     *o.NEW_RUN,
 )
-def predict(json: bool, **given: Any) -> None:
-    """Say how much a server can take, and what other load, settings or GPUs would do."""
+def predict(form: Form, **given: Any) -> None:
+    """Predict a server's capacity, also with other settings or GPUs."""
     from stallscope.cli.live import live_view
     from stallscope.workflows.live_stats import LiveStats
 
     with live_view("Preparing") as view:
         load, progress = pop_load_options(given), LiveStats(view.show)
         result = stallscope.predict(load=load, progress=progress, announce=view.show, **given)
-    output.print_result(result, json)
-    if result.slo and not result.slo.max_rate_per_s:
-        output.fail("no rate is expected to meet the SLO", output.GATE_FAILED)
+    missed = Failure("no rate is expected to meet the SLO", output.GATE_FAILED)
+    output.print_result(
+        result, form, missed if result.slo and not result.slo.max_rate_per_s else None
+    )

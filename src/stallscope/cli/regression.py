@@ -9,6 +9,7 @@ from stallscope.cli import options as o
 from stallscope.cli import output
 from stallscope.cli.commands import argument, option, takes
 from stallscope.cli.load_options import LOAD, pop_load
+from stallscope.cli.output import Form
 from stallscope.errors import InputError
 
 _READY_TIMEOUT = option("--ready-timeout", float, "S", "How long a start may take.", "1800")
@@ -25,17 +26,17 @@ _STATUSES = {"pass": 0, "no-start": output.UNTESTABLE}
     *LOAD,
     *o.CREDENTIALS,
     o.MARKDOWN,
-    o.JSON,
+    *o.PRINTED,
     o.out("A new directory, or this search's, to resume it."),
     o.NO_HTML,
 )
-def bisect(json: bool, markdown: bool, over: str | None = None, **given: Any) -> None:
-    """Restart a server until it is known which flag, variable or version made it slow."""
+def bisect(form: Form, over: str | None = None, **given: Any) -> None:
+    """Restart a server to find the flag or version that slowed it."""
     if "bad" not in given:
         raise InputError("give --bad 'COMMAND', which starts the slow server")
     load, values = pop_load(given), () if over is None else over.split(",")
     result = stallscope.bisect(load=load, over=values, announce=output.tell, **given)
-    output.print_result(result, json, markdown)
+    output.print_result(result, form)
     if result.ending == "interrupted":
         raise Exit(output.INTERRUPTED)
 
@@ -52,13 +53,13 @@ def bisect(json: bool, markdown: bool, over: str | None = None, **given: Any) ->
     *LOAD,
     *o.CREDENTIALS,
     o.MARKDOWN,
-    o.JSON,
+    *o.PRINTED,
     o.DOCUMENTS_OUT,
     o.NO_HTML,
 )
-def gate(json: bool, markdown: bool, **given: Any) -> None:
-    """For CI: load two servers in turns until it is settled whether B is slower. Exit 1 if so."""
+def gate(form: Form, **given: Any) -> None:
+    """For CI: load two servers in turns, and exit 1 if B is slower."""
     load = pop_load(given)
     result = stallscope.gate(load=load, announce=output.tell, **given)
-    output.print_result(result, json, markdown)
+    output.print_result(result, form)
     raise Exit(_STATUSES.get(result.verdict, output.GATE_FAILED))

@@ -9,6 +9,7 @@ import stallscope
 from stallscope.cli import options as o
 from stallscope.cli import output
 from stallscope.cli.commands import argument, option, takes
+from stallscope.cli.output import Form
 from stallscope.errors import InputError
 from stallscope.report.plain import printable
 
@@ -18,10 +19,12 @@ _OUT = "A file, or - for stdout. For csv and parquet, a new or empty directory."
 _ENDPOINT = "Send the spans to this OTLP/HTTP receiver, such as http://127.0.0.1:4318."
 
 
-@takes(_RUN, o.JSON, option("--out", Path, "DIR", "Where to write report.html.", "RUN"), o.NO_HTML)
-def report(json: bool, **given: Any) -> None:
+@takes(
+    _RUN, *o.PRINTED, option("--out", Path, "DIR", "Where to write report.html.", "RUN"), o.NO_HTML
+)
+def report(form: Form, **given: Any) -> None:
     """Analyse a stored run again."""
-    output.print_result(stallscope.analyse(**given), json)
+    output.print_result(stallscope.analyse(**given), form)
 
 
 @takes(
@@ -33,14 +36,14 @@ def report(json: bool, **given: Any) -> None:
     o.CA_FILE,
     o.JSON,
 )
-def export(json: bool, **given: Any) -> None:
-    """Write a run for Perfetto, a spreadsheet, a bug report or OpenTelemetry."""
+def export(form: Form, **given: Any) -> None:
+    """Write a run for Perfetto, a spreadsheet, a bug report or OTLP."""
     from stallscope.exports.files import STDOUT
 
-    if json and given.get("out") == STDOUT:
+    if form.json and given.get("out") == STDOUT:
         raise InputError("--json and --out - would both write to stdout; choose one")
     done = stallscope.export(**given)
-    if json:
+    if form.json:
         output.print_json(done)
         return
     for warning in done.warnings:

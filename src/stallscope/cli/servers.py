@@ -8,6 +8,7 @@ from stallscope.cli import options as o
 from stallscope.cli import output
 from stallscope.cli.commands import argument, option, switch, takes
 from stallscope.cli.load_options import LOAD, pop_load
+from stallscope.cli.output import Form
 
 _SERVER = "The server, such as http://127.0.0.1:8000."
 _URL = argument("url", str, "URL", _SERVER)
@@ -44,8 +45,8 @@ _INSIDE, _PROVING = "Looking inside", "Proving the fix"
     ),
     *o.NEW_RUN,
 )
-def diagnose(json: bool, **given: Any) -> None:
-    """Load a server, watch it, and say where the time went and what a fix would gain."""
+def diagnose(form: Form, **given: Any) -> None:
+    """Load a server, and say why it is slow and what a fix would gain."""
     from stallscope.cli.live import live_view
     from stallscope.workflows.live_stats import LiveStats
 
@@ -56,11 +57,11 @@ def diagnose(json: bool, **given: Any) -> None:
     with live_view("Starting the server" if "launch" in given else "Contacting the server") as view:
         load, progress = pop_load(given), LiveStats(view.show)
         result = stallscope.diagnose(load=load, progress=progress, announce=announce, **given)
-    output.finish_recording(result, json)
+    output.finish_recording(result, form)
 
 
 @takes(_URL, *LOAD, *o.CREDENTIALS, *_ENGINES, *o.NEW_RUN)
-def bench(json: bool, **given: Any) -> None:
+def bench(form: Form, **given: Any) -> None:
     """Load a server and measure its latency and throughput."""
     from stallscope.cli.live import live_view
     from stallscope.workflows.live_stats import LiveStats
@@ -68,7 +69,7 @@ def bench(json: bool, **given: Any) -> None:
     with live_view("Contacting the server") as view:
         load = pop_load(given)
         result = stallscope.bench(load=load, progress=LiveStats(view.show), **given)
-    output.finish_recording(result, json)
+    output.finish_recording(result, form)
 
 
 @takes(
@@ -83,13 +84,13 @@ def bench(json: bool, **given: Any) -> None:
     *o.CREDENTIALS,
     *o.NEW_RUN,
 )
-def watch(json: bool, **given: Any) -> None:
+def watch(form: Form, **given: Any) -> None:
     """Explain a server's own traffic, or a running job. Sends no load."""
     from stallscope.cli.live import live_view
 
     with live_view("Watching") as view:
         result = stallscope.watch(progress=view.show, announce=view.tell, **given)
-    output.finish_recording(result, json)
+    output.finish_recording(result, form)
 
 
 @takes(
@@ -97,11 +98,14 @@ def watch(json: bool, **given: Any) -> None:
     _PID,
     _METRICS,
     *o.CREDENTIALS,
-    o.JSON,
+    *o.PRINTED,
 )
-def doctor(json: bool, **given: Any) -> None:
-    """List what can be seen from here, and how to unlock the rest. Sends no load."""
+def doctor(form: Form, **given: Any) -> None:
+    """List what can be seen from here, and how to unlock the rest.
+
+    It sends no load.
+    """
     from stallscope.report.results.doctor import document
     from stallscope.workflows.doctor import api
 
-    output.print_result(api.doctor(**given), json, describe=document)
+    output.print_result(api.doctor(**given), form, describe=document)

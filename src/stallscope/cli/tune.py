@@ -8,6 +8,7 @@ from stallscope.cli import options as o
 from stallscope.cli import output
 from stallscope.cli.commands import argument, option, parse_numbers, switch, takes
 from stallscope.cli.help_format import App, Group
+from stallscope.cli.output import Form
 from stallscope.errors import InputError
 
 
@@ -19,7 +20,7 @@ class _SearchByDefault(Group):
 
 tune = App(
     cls=_SearchByDefault,
-    help="Find faster kernels or tiles for a model's experts. `tune MODEL` is `tune search`.",
+    help="Find faster kernels or tiles for a model's experts.\n\n`tune MODEL` is `tune search`.",
 )
 _VALIDATION = (
     o.launch("Validate the table by starting this server with and without it."),
@@ -29,7 +30,7 @@ _VALIDATION = (
     o.READY_TIMEOUT,
     o.API_KEY_ENV,
 )
-_RUN = (o.JSON, o.out("A new directory, or that of the same command to go on with."), o.NO_HTML)
+_RUN = (*o.PRINTED, o.out("A new directory, or that of the same command to go on with."), o.NO_HTML)
 
 
 @tune.command()
@@ -45,39 +46,38 @@ _RUN = (o.JSON, o.out("A new directory, or that of the same command to go on wit
     *_VALIDATION,
     *_RUN,
 )
-def search(json: bool, tokens: str | None = None, **given: Any) -> None:
+def search(form: Form, tokens: str | None = None, **given: Any) -> None:
     """Time tiles and kernels for the experts on this GPU, and write a table of those that win."""
     sizes = None if tokens is None else parse_numbers("--tokens", tokens, int)
-    _finish(stallscope.tune(tokens=sizes, **_arguments(**given)), json)
+    _finish(stallscope.tune(tokens=sizes, **_arguments(**given)), form)
 
 
 @tune.command()
 @takes(
     argument("sweep", Path, "SWEEP.csv", "Columns for tokens, each knob, and ms."),
     option("--ignore", str, "COLUMN[,COLUMN...]", "Further columns that are not knobs."),
-    o.JSON,
+    *o.PRINTED,
     o.DOCUMENTS_OUT,
     o.NO_HTML,
 )
-def table(json: bool, ignore: str = "", **given: Any) -> None:
+def table(form: Form, ignore: str = "", **given: Any) -> None:
     """Turn a sweep into the fewest ranges that stay within 3% of the best. It needs no GPU."""
-    _finish(stallscope.tune_table(ignore=ignore.split(",") if ignore else (), **given), json)
+    _finish(stallscope.tune_table(ignore=ignore.split(",") if ignore else (), **given), form)
 
 
 @tune.command()
 @takes(argument("table", Path, "TABLE", "A table.json, or the run with one."), *_VALIDATION, *_RUN)
-def validate(json: bool, **given: Any) -> None:
+def validate(form: Form, **given: Any) -> None:
     """Start a server with and without a table, and cut the table back to what holds."""
     if "launch" not in given:
         raise InputError("give the server's command after --")
-    _finish(stallscope.validate_table(**_arguments(**given)), json)
+    _finish(stallscope.validate_table(**_arguments(**given)), form)
 
 
 def _arguments(backends: str = "", **given: Any) -> dict[str, Any]:
     return given | {"backends": backends.split(",") if backends else (), "announce": output.tell}
 
 
-def _finish(result: "stallscope.Tuning", as_json: bool) -> None:
-    output.print_result(result, as_json)
-    if result.validation and result.validation.error:
-        output.fail(result.validation.error, output.SERVER_FAILED)
+def _finish(result: "stallscope.Tuning", form: Form) -> None:
+    error = result.validation.error if result.validation else None
+    output.print_result(result, form, output.server_failure(error))

@@ -55,8 +55,10 @@ class Bisection(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Gate(msgspec.Struct, frozen=True, kw_only=True):
-    """`ratio` is B over A. Its interval holds however often it was looked at."""
+    """`a` and `b` are URLs. `ratio` is B over A; its interval holds however often it was read."""
 
+    a: str
+    b: str
     verdict: GateVerdict
     summary: str
     metric: str

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
@@ -16,9 +16,14 @@ if TYPE_CHECKING:
 
 _Row = TypeVar("_Row")
 
+# Of plain text under a title, and under a finding's name.
+INDENT = 3
+# A table of more columns has one space between them, so that it fits.
+_MAX_SPACED_COLUMNS = 5
+
 
 class Detail(IntEnum):
-    """How much is shown. By default: BRIEF in a terminal, SUMMARY in Markdown, FULL on the page."""
+    """A screen has what fits of BRIEF, Markdown has SUMMARY, and the page and --verbose FULL."""
 
     BRIEF = 0
     SUMMARY = 1
@@ -27,19 +32,24 @@ class Detail(IntEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Block:
-    """It is shown at `detail` and above. A `private` block may hold a key, and is not exported."""
+    """Shown from `detail` to `until`. A `private` block may hold a key, and is not exported."""
 
     detail: Detail = Detail.BRIEF
+    until: Detail = Detail.FULL
     private: bool = False
 
 
 @dataclass(frozen=True)
 class Text(Block):
-    """A paragraph. `rest` continues it at full detail. A command is never wrapped."""
+    """A paragraph. `rest` continues it at full detail. A command is never wrapped or cut.
+
+    A screen keeps room for what is `essential` to a result's meaning, as it does for a warning.
+    """
 
     text: str
     style: Literal["plain", "strong", "quiet", "warning", "command"] = "plain"
     rest: str = ""
+    essential: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,8 +88,9 @@ class Shade(NamedTuple):
 class Table(Block):
     """The first `text_columns` are aligned left. `bars` and `shades` go row by row.
 
-    Below full detail only the rows at `brief_rows` are shown. `total_rows` counts those of the
-    JSON, if it has more. Plain text shows the bars if `bar_characters` gives them a width.
+    Below full detail only the rows at `brief_rows` are shown, and a full screen drops the last of
+    those first. `total_rows` counts those of the JSON, if it has more. Plain text shows the bars if
+    `bar_characters` gives them a width.
     """
 
     headings: tuple[str, ...]
@@ -90,13 +101,16 @@ class Table(Block):
     bar_characters: float = 0
     shades: Sequence[Sequence[Shade]] = ()
     text_columns: int = 1
-    brief_rows: Collection[int] | None = None
+    brief_rows: Sequence[int] | None = None
     total_rows: int = 0
 
     @property
     def caption(self) -> str:
-        cut = len(self.rows) < self.total_rows
-        return f"{len(self.rows)} of {self.total_rows} rows; --json has all." if cut else ""
+        if len(self.rows) >= self.total_rows:
+            return ""
+        # A screen says once where the rest is.
+        where = "; --json has all" * (self.until > Detail.BRIEF)
+        return f"{len(self.rows)} of {self.total_rows} rows{where}."
 
     @property
     def with_text_bars(self) -> Table:
@@ -112,9 +126,18 @@ class Table(Block):
         bar = len(self.headings) - 1 if self.bar_characters else None
         return [i < self.text_columns or i == bar for i in range(len(self.headings))]
 
-    def shortened(self) -> Table:
-        if (kept := self.brief_rows) is None:
-            return self
+    @property
+    def spacing(self) -> int:
+        """Between the columns of plain text."""
+        return 1 if len(self.headings) > _MAX_SPACED_COLUMNS else 2
+
+    @property
+    def ranked_rows(self) -> Sequence[int]:
+        every = range(len(self.rows))
+        return every if self.brief_rows is None else [n for n in self.brief_rows if n in every]
+
+    def shortened(self, count: int | None = None) -> Table:
+        kept = set(self.ranked_rows[:count])
 
         def pick(rows: Sequence[_Row]) -> list[_Row]:
             return [row for index, row in enumerate(rows) if index in kept]
@@ -149,7 +172,7 @@ class FindingCard(Block):
     @property
     def lines(self) -> list[str]:
         assumed = (f"Assumed: {assumption}" for assumption in self.assumptions)
-        return [*self.evidence, self.advice, self.gain, *assumed]
+        return [*self.evidence, self.advice and f"Fix: {self.advice}", self.gain, *assumed]
 
 
 class Chart(Block):
@@ -208,8 +231,8 @@ class Document(Block):
         """What is shown at `detail` of the blocks that `keep` accepts, without empty ones."""
 
         def shown(blocks: Sequence[Block]) -> list[Block]:
-            kept = (cut(block) for block in blocks if block.detail <= detail and keep(block))
-            return [block for block in kept if not _is_empty(block)]
+            kept = (cut(one) for one in blocks if one.detail <= detail <= one.until and keep(one))
+            return [block for block in kept if not is_empty(block)]
 
         def cut(block: Block) -> Block:
             match block:
@@ -255,7 +278,11 @@ def detail_of(index: int, brief_count: int) -> Detail:
     return Detail.BRIEF if index < brief_count else Detail.FULL
 
 
-def _is_empty(block: Block) -> bool:
+def off_screen(blocks: Sequence[Block]) -> list[Block]:
+    return [replace(block, detail=max(block.detail, Detail.SUMMARY)) for block in blocks]
+
+
+def is_empty(block: Block) -> bool:
     match block:
         case Text(content) | Table(rows=content) | Section(blocks=content):
             return not content

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from stallscope.comparison.explanation.build import name_of
-from stallscope.comparison.results import Comparison, Ratio, StageComparison
+from stallscope.comparison.results import Comparison, Ratio, StageComparison, Verdict
 from stallscope.comparison.sentences import percent
 from stallscope.comparison.stacks import Stacks
 from stallscope.report.bars import changes, intervals, spans
 from stallscope.report.document import Detail, Document, FlameGraph, Section, Table, Text
 from stallscope.report.flames import Flames
+from stallscope.report.results import next_steps
 from stallscope.report.results.latency import number
 from stallscope.signals.spread import LEAST_SAMPLES
 from stallscope.timeline.state import State
@@ -32,6 +34,7 @@ _NAMES = {
     "kv_usage": "KV cache used, %",
 }
 _FACTORS = {"gpu_memory_bytes": 2**-20, "host_memory_bytes": 2**-20, "kv_usage": 100}
+_VERDICTS = (Verdict.SLOWER, Verdict.FASTER, Verdict.INCONCLUSIVE, Verdict.SAME)
 _MAX_MOVES = 6
 _ENOUGH_FOR_P99 = math.ceil(LEAST_SAMPLES["p99"])
 
@@ -41,8 +44,13 @@ def document(comparison: Comparison) -> Document:
         f"{name}: {runs[0]}" + f" and {len(runs) - 1} more" * (len(runs) > 1)
         for name, runs in (("A", comparison.a), ("B", comparison.b))
     ]
-    every = [*sections(comparison, ("A", "B")), Section("Runs", list(map(Text, sides)))]
-    return Document(headline=comparison.summary, body=every, warnings=comparison.warnings)
+    return Document(
+        headline=comparison.summary,
+        findings=[Text("; ".join(sides), "quiet")],
+        body=sections(comparison, ("A", "B")),
+        warnings=comparison.warnings,
+        next_steps=next_steps.sections(comparison),
+    )
 
 
 def flame_graph(a: Sequence[Stacks], b: Sequence[Stacks]) -> Section | None:
@@ -52,7 +60,12 @@ def flame_graph(a: Sequence[Stacks], b: Sequence[Stacks]) -> Section | None:
 
 def sections(comparison: Comparison, names: tuple[str, str], title: str = "") -> list[Section]:
     runs = len(comparison.a), len(comparison.b)
-    every = [_stage(stage, names, title, runs) for stage in comparison.stages]
+    every = [_stage(stage, names, title, runs, comparison.metric) for stage in comparison.stages]
+    if len(every) > 1:
+        every = [
+            _stages(comparison, names, title),
+            *(replace(one, detail=Detail.SUMMARY) for one in every),
+        ]
     every += [_waterfall(comparison, names, title)] if comparison.explanation else []
     if moves := comparison.budget[:_MAX_MOVES]:
         rows = [
@@ -98,13 +111,35 @@ def _waterfall(comparison: Comparison, names: tuple[str, str], title: str) -> Se
         spans([(whole, 0.0, a_ms), *steps, (whole, 0.0, ends_ms[-1])]),
         bar_legend=False,
         text_columns=3,
-        brief_rows=[*range(min(len(terms), _MAX_MOVES) + 1), len(rows) - 2, len(rows) - 1],
+        brief_rows=[1, len(rows) - 2, *range(2, min(len(terms), _MAX_MOVES) + 1), 0, len(rows) - 1],
     )
     return Section(f"{title}Where the change is", [table])
 
 
+def _stages(comparison: Comparison, names: tuple[str, str], title: str) -> Section:
+    """A screen has a row for each stage, and drops those without a clear change first."""
+    stages, metric = comparison.stages, comparison.metric
+    failing = any(any(stage.failed) for stage in stages)
+    rows = [
+        (
+            stage.load,
+            stage.verdict,
+            *(_row(metric, stage.metrics[metric])[1:] if metric in stage.metrics else ["-"] * 4),
+            *[" / ".join(map(percent, stage.failed))] * failing,
+        )
+        for stage in stages
+    ]
+    order = sorted(
+        range(len(stages)),
+        key=lambda n: (not any(stages[n].failed), _VERDICTS.index(stages[n].verdict)),
+    )
+    headings = ("Load", "Verdict", *names, "Ratio", "Interval", *["Failed"] * failing)
+    table = Table(headings, rows, text_columns=2, brief_rows=order)
+    return Section(f"{title}{_NAMES[metric]}", [table], until=Detail.BRIEF)
+
+
 def _stage(
-    stage: StageComparison, names: tuple[str, str], title: str, runs: tuple[int, int]
+    stage: StageComparison, names: tuple[str, str], title: str, runs: tuple[int, int], metric: str
 ) -> Section:
     failed = [("Failed", *map(percent, stage.failed), "", "")] * any(stage.failed)
     rows = [*failed, *(_row(name, ratio) for name, ratio in stage.metrics.items())]
@@ -118,7 +153,10 @@ def _stage(
         note += " With so few, a p99 is little more than a run's largest value."
     ratios = [(each.ratio, each.low, each.high) for each in stage.metrics.values()]
     bars = intervals([*[None] * len(failed), *ratios])
-    table = Table(("", *names, "Ratio", "Interval"), rows, bars, "Lower, the same, higher")
+    first = ("Failed", _NAMES[metric], "Within the SLO")
+    order = sorted(range(len(rows)), key=lambda n: rows[n][0] not in first)
+    headings = ("", *names, "Ratio", "Interval")
+    table = Table(headings, rows, bars, "Lower, the same, higher", brief_rows=order)
     verdict = (
         f"{stage.verdict}, since not all requests succeeded" if stage.withheld else stage.verdict
     )

@@ -6,7 +6,7 @@ from stallscope.diagnosis.engine.device_time import BUSY_PARTS, DeviceSecond
 from stallscope.diagnosis.engine.stalls import Stall
 from stallscope.diagnosis.results import Diagnosis
 from stallscope.report.bars import stacks
-from stallscope.report.document import Block, Detail, Section, Table, Text, detail_of
+from stallscope.report.document import Block, Detail, Section, Table, Text, detail_of, off_screen
 from stallscope.report.results import startup
 from stallscope.report.results.verdict import MIN_SHARE
 from stallscope.signals.deep import Deep
@@ -30,9 +30,9 @@ _UNSWAPPABLE = {"locked_bytes": "locked", "pinned_bytes": "pinned"}
 _NOTICEABLE_BYTES = 10**6
 
 
-def sections(diagnosis: Diagnosis) -> list[Section]:
+def sections(diagnosis: Diagnosis) -> list[Block]:
     windows = enumerate(diagnosis.kernel_windows)
-    return [
+    recorded = [
         _gpu_time(diagnosis.device_seconds, diagnosis.gpu),
         Section("The GPUs' links", [Text(_link(link)) for link in diagnosis.gpu_links]),
         _stalls(diagnosis.stalls),
@@ -40,8 +40,9 @@ def sections(diagnosis: Diagnosis) -> list[Section]:
         _host_memory(diagnosis.host_memory),
         *(_kernels(window, detail_of(index, _BRIEF_ITEMS)) for index, window in windows),
         *([_engine_thread(diagnosis.deep)] if diagnosis.deep else []),
-        *startup.sections(diagnosis.startup),
     ]
+    # Logs that time no request are about the start.
+    return [*off_screen(recorded), *startup.sections(diagnosis.startup, brief=not diagnosis.budget)]
 
 
 def _gpu_time(seconds: Sequence[DeviceSecond], gpu: GpuUse | None) -> Section:

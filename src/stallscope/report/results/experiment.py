@@ -1,7 +1,6 @@
 """The documents of `experiment` and its dry run, and the sections that `--prove` adds."""
 
 import itertools
-import shlex
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -10,16 +9,14 @@ from stallscope.comparison.experiment_results import (
     Effect,
     Experiment,
     Proof,
-    ProvedDiagnosis,
     Status,
     VariantResult,
 )
 from stallscope.comparison.results import Verdict
 from stallscope.comparison.sentences import times
-from stallscope.diagnosis.results import Diagnosis
 from stallscope.report.bars import intervals
 from stallscope.report.document import Document, Section, Table, Text
-from stallscope.report.results import comparison
+from stallscope.report.results import comparison, next_steps
 from stallscope.run.experiment import Standing
 
 _FEW_VARIANTS = 4
@@ -55,7 +52,13 @@ def document(result: Experiment) -> Document:
         sections += comparison.sections(found, ("baseline", variant.name), title)
     unfinished = ["It is not complete; the same command goes on with it."] * (not result.complete)
     warnings = [*result.warnings, *unfinished]
-    return Document(headline=result.summary, body=sections, warnings=warnings, run=result.run)
+    return Document(
+        headline=result.summary,
+        body=sections,
+        warnings=warnings,
+        next_steps=next_steps.sections(result),
+        run=result.run,
+    )
 
 
 def dry_run_document(plan: DryRun) -> Document:
@@ -72,19 +75,7 @@ def dry_run_document(plan: DryRun) -> Document:
     return Document(headline=headline, body=sections)
 
 
-def next_steps(diagnosis: Diagnosis) -> list[Section]:
-    if isinstance(diagnosis, ProvedDiagnosis):
-        return _proof_sections(diagnosis.proof)
-    lines = [
-        f"{remedy.cause}: stallscope experiment {shlex.quote(remedy.plan)}"
-        + " -- SERVER COMMAND" * (not remedy.has_command)
-        for remedy in diagnosis.remedies
-        if remedy.plan
-    ]
-    return [Section("To test a fix", list(map(_command, lines)))]
-
-
-def _proof_sections(proof: Proof) -> list[Section]:
+def proof_sections(proof: Proof) -> list[Section]:
     rows = [
         (
             f"{step.cause}: {step.change}",

@@ -14,6 +14,7 @@ from stallscope.diagnosis.prediction.results import (
 )
 from stallscope.report.document import Block, Detail, Document, Items, Plots, Section, Table, Text
 from stallscope.report.plots import Plot, Series, plot
+from stallscope.report.results import next_steps
 from stallscope.report.results.latency import number, stage_label
 from stallscope.units import counted
 
@@ -30,11 +31,13 @@ _CURVES = {"ttft_ms": "Mean TTFT", "tpot_ms": "Mean TPOT", "e2e_ms": "Mean reque
 
 
 def document(result: Prediction) -> Document:
-    body = [
+    answers = [
         Text(f"{result.traffic} {_settings(result)}", "quiet"),
-        *_stages(result.stages),
-        *([_check(result.check, result.stages)] if result.check else []),
         *([_objective(result.slo, result)] if result.slo else []),
+        *([_check(result.check, result.stages)] if result.check else []),
+    ]
+    body = [
+        Section("", list(_stages(result.stages))),
         Section("Latency against throughput", [Plots(list(_curves(result)))]),
         Section("The fit", list(_fit(result)), detail=Detail.FULL),
     ]
@@ -42,9 +45,10 @@ def document(result: Prediction) -> Document:
         subject=" ".join(filter(None, (result.engine, result.model)))
         + f", fitted on {result.fitted_on}",
         headline=_headline(result),
+        findings=answers,
         body=body,
         warnings=result.warnings,
-        next_steps=[Text(_next_step(result), "quiet")],
+        next_steps=next_steps.sections(result),
         run=result.run,
     )
 
@@ -123,13 +127,14 @@ def _stages(stages: Sequence[PredictedStage]) -> Iterator[Block]:
     more = ("TTFT p99", "TPOT p99", "E2E p99", "Mean batch", "Preemptions", "Prompts cached")
     yield Table(("Load", *more), tails, detail=Detail.FULL)
     yield Text("Times are in ms, with 95% intervals.", "quiet")
-    for stage in stages:
-        if stage.overloaded:
-            yield Text(
-                f"At {stage_label(stage)} more comes than it can serve, so the queue grows for as "
-                f"long as that lasts. These times are of {stage.requests.ok:,} requests.",
-                "warning",
-            )
+    if overloaded := [stage for stage in stages if stage.overloaded]:
+        least = min(overloaded, key=lambda stage: stage.load_share)
+        yield Text(
+            f"At {stage_label(least)}{' and above' * (len(overloaded) > 1)} more comes than it can "
+            "serve, so the queue grows for as long as that lasts. These times are of "
+            f"{least.requests.ok:,} requests.",
+            "warning",
+        )
     reasons = [(stage_label(s), " ".join(s.outside_measured_range)) for s in stages]
     yield Section("* Outside the measured range", [Items([one for one in reasons if one[1]])])
 
@@ -233,13 +238,3 @@ def _fit(result: Prediction) -> Iterator[Block]:
     for heading, times_ms in (("Sequences", fit.decode_ms), ("Prompt tokens", fit.prefill_ms)):
         row = ("A step, in ms", *map(number, times_ms.values()))
         yield Table((heading, *(f"{size:,}" for size in times_ms)), [row])
-
-
-def _next_step(result: Prediction) -> str:
-    if not result.slo:
-        return "For the greatest rate and the best settings, add a limit: --slo ttft=1s,tpot=50ms"
-    return (
-        ""
-        if result.check
-        else "To measure it: stallscope predict URL --check, with this load and SLO."
-    )

@@ -4,6 +4,7 @@ from stallscope.comparison.explanation.build import name_of
 from stallscope.comparison.regression_results import Bisection, Gate
 from stallscope.report.bars import intervals
 from stallscope.report.document import Detail, Document, Section, Table, Text
+from stallscope.report.results import next_steps
 from stallscope.report.results.latency import number
 from stallscope.units import counted
 
@@ -27,7 +28,11 @@ def bisect_document(result: Bisection) -> Document:
         ),
         Section("Where the change is", [Table(("Term", "Share"), terms, brief_rows=range(3))]),
     ]
-    mended = [Section("Mended", [Text(result.mended, "command")])] if result.mended else []
+    mended = (
+        [Section("Next, start the server with this command:", [Text(result.mended, "command")])]
+        if result.mended
+        else []
+    )
     return Document(
         headline=result.summary,
         body=body,
@@ -41,4 +46,9 @@ def gate_document(result: Gate) -> Document:
     taken = f"{counted(result.pairs, 'pair')} of blocks in {result.seconds:.0f} s"
     if ratio := result.ratio:
         taken += f"; {result.metric} {number(ratio.a)} on A, and {number(ratio.b)} on B"
-    return Document(headline=result.summary, body=[Text(f"{taken}.")], warnings=result.warnings)
+    return Document(
+        headline=result.summary,
+        body=[Text(f"{taken}.")],
+        warnings=result.warnings,
+        next_steps=next_steps.sections(result),
+    )

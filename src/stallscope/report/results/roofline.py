@@ -6,7 +6,7 @@ from stallscope.floors.fit import USABLE_SHARE, KvRoom, WouldFit
 from stallscope.floors.realistic import Basis
 from stallscope.floors.results import Oversized, Roofline, Work
 from stallscope.report.document import Block, Document, Items, Plots, Section, Table, Text
-from stallscope.report.results import charts
+from stallscope.report.results import charts, next_steps
 from stallscope.units import counted
 
 _SOURCES = {
@@ -35,6 +35,7 @@ def document(result: Roofline | Oversized) -> Document:
         findings=findings,
         body=[Section(_step(result), [_table(result), Text(_parameters(result))]), Plots(plots)],
         warnings=result.warnings,
+        next_steps=next_steps.sections(result),
     )
 
 

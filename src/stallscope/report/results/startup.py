@@ -3,20 +3,25 @@
 from stallscope.diagnosis.findings import about
 from stallscope.diagnosis.startup.results import Startup, StartupFinding
 from stallscope.report.bars import waterfall
-from stallscope.report.document import Block, FindingCard, Section, Table, Text
+from stallscope.report.document import Block, Detail, FindingCard, Section, Table, Text, off_screen
 from stallscope.run.startup import Setting
 
 _BAR_CHARACTERS = 40
 
 
-def sections(startup: Startup | None) -> list[Section]:
-    return [_phases(startup), _settings(startup.settings)] if startup else []
+def sections(startup: Startup | None, *, brief: bool = False) -> list[Block]:
+    """Unless it is `brief`, a screen has only its findings."""
+    if not startup:
+        return []
+    every: list[Block] = [phases := _phases(startup), _settings(startup.settings)]
+    cards = Section(phases.title, list(map(_card, startup.findings)), until=Detail.BRIEF)
+    return every if brief else [cards, *off_screen(every)]
 
 
 def _phases(startup: Startup) -> Section:
     blocks: list[Block] = [
         *map(_card, startup.findings),
-        *(Text(f"Ruled out: {one.cause} ({one.reason}).") for one in startup.ruled_out),
+        *off_screen([Text(f"Ruled out: {one.cause} ({one.reason}).") for one in startup.ruled_out]),
         *map(Text, startup.notes),
     ]
     if not (total_s := startup.total_s):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stallscope.diagnosis.engine.step_costs import ChangedSetting, StepTerm
 from stallscope.diagnosis.results import Diagnosis
 from stallscope.report import bars
-from stallscope.report.document import Detail, Section, Table
+from stallscope.report.document import Block, Detail, Section, Table, off_screen
 from stallscope.timeline.budget import Phase
 from stallscope.timeline.state import State
 
@@ -14,12 +14,12 @@ _BAR_CHARACTERS = 30
 _BRIEF_SHARE = 0.05
 
 
-def sections(diagnosis: Diagnosis) -> list[Section]:
+def sections(diagnosis: Diagnosis) -> list[Block]:
     found = [
         _waterfall(title, [one for one in diagnosis.step_costs if one.phase is phase])
         for phase, title in _TITLES.items()
     ]
-    return [*found, _settings(diagnosis.changed_settings)]
+    return [*off_screen(found), _settings(diagnosis.changed_settings)]
 
 
 def _waterfall(title: str, terms: Sequence[StepTerm]) -> Section:

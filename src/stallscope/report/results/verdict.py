@@ -1,6 +1,9 @@
 """What every diagnosis has: its findings, its time budget, and what was ruled out or not seen."""
 
+import shlex
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from stallscope.diagnosis.findings import about
 from stallscope.diagnosis.results import Diagnosis, Finding, Measurement
@@ -17,8 +20,11 @@ from stallscope.report.document import (
     StackedBar,
     Table,
     Text,
+    off_screen,
 )
+from stallscope.report.results import next_steps
 from stallscope.report.results.latency import slo_sentence
+from stallscope.run.experiment import Change
 from stallscope.units import duration
 
 # A smaller share gets no row, column or layer of its own.
@@ -26,6 +32,7 @@ MIN_SHARE = 0.005
 # A second speedup is named if it is so many times the first.
 _DIFFERENT = 1.15
 _BAR_CHARACTERS = 30
+_BRIEF_STATES = 4
 # In a shorter budget, hundredths of a second would hide the small rows.
 _SHORT_S = 2.0
 
@@ -34,18 +41,22 @@ def document(
     result: Diagnosis | TraceDiagnosis, subject: str, basis: str, body: Sequence[Block]
 ) -> Document:
     """`basis` names the time that shares are of."""
-    ruled_out = Section("Ruled out", [Items([(one.cause, one.reason) for one in result.ruled_out])])
+    reasons = Items([(one.cause, one.reason) for one in result.ruled_out])
+    ruled_out = Section("Ruled out", [reasons], detail=Detail.SUMMARY)
+    # With no finding, what was not seen is where the cause may be.
+    unseen = [not_seen(result.not_seen)]
     above = notices(result) if isinstance(result, Diagnosis) else []
     budget = Section("Where the time went", _budget(result, basis), Detail.SUMMARY)
     if isinstance(result, TraceDiagnosis):
-        budget = Section("The critical path", budget.blocks)
+        budget = replace(budget, title="The critical path")
     return Document(
         subject=subject,
         headline=result.verdict,
         findings=[*above, _what_to_fix(result, basis)],
         budget=[budget],
-        body=[*body, ruled_out, not_seen(result.not_seen)],
+        body=[*body, ruled_out, *(off_screen(unseen) if result.findings else unseen)],
         warnings=result.warnings,
+        next_steps=next_steps.sections(result),
         run=result.run,
     )
 
@@ -63,12 +74,17 @@ def notices(result: Measurement) -> list[Block]:
 
 def _what_to_fix(result: Diagnosis | TraceDiagnosis, basis: str) -> Section:
     findings: Sequence[Finding | TraceFinding] = result.findings
-    blocks: list[Block] = [_card(rank, one, basis) for rank, one in enumerate(findings, 1)]
+    changes = {one.cause: one.changes for one in getattr(result, "remedies", ())}
+    blocks: list[Block] = [
+        _card(rank, one, basis, changes.get(one.cause, ())) for rank, one in enumerate(findings, 1)
+    ]
     if not findings:
         blocks.append(Text("No known cause was found.", detail=Detail.SUMMARY))
         blocks += [_floor(result)] if isinstance(result, Diagnosis) and result.budget else []
     if result.limit:
-        blocks.append(Text(f"Limit: {result.limit.kind}; {result.limit.evidence}."))
+        # The estimate repeats the floor, and adds how it was worked out.
+        seen, lead, estimate = f"{result.limit.evidence}.".partition(" Estimated from")
+        blocks.append(Text(f"Limit: {result.limit.kind}; {seen}", rest=lead + estimate))
     return Section("What to fix", blocks, Detail.SUMMARY)
 
 
@@ -78,7 +94,7 @@ def _floor(result: Diagnosis) -> Text:
         return Text(
             f"Floor: a decode step{whose} takes {duration(floor.step_ms / 1000)}, "
             f"{floor.step_ms / floor.floor_ms:.1f}x the {duration(floor.floor_ms / 1000)} that "
-            "this model needs at the device's peak rates."
+            "it would take at the device's peak."
         )
     is_watched = isinstance(result, WatchDiagnosis)
     if is_watched and not result.stages:  # A job, which has no decode step.
@@ -106,21 +122,52 @@ def _budget(result: Diagnosis | TraceDiagnosis, basis: str) -> list[Block]:
         bar_legend=False,
         bar_characters=_BAR_CHARACTERS * max(shares.values(), default=0),
         text_columns=2,
+        detail=Detail.SUMMARY,
     )
     errors = []
     if result.unexplained_share is not None:
         errors.append(f"Unexplained: {result.unexplained_share:.0%}.")
     if result.replay_error is not None:
         errors.append(f"Replay error: {result.replay_error:.1%}.")
+    phases = _shares_by(result, "phase")
+    by_phase = ", ".join(f"{name} {s:.0%}" for name, s in phases.items() if s >= MIN_SHARE)
+    in_short = " ".join([f"By phase: {by_phase}."] * (len(phases) > 1) + errors)
+    is_unexplained = (result.unexplained_share or 0) >= MIN_SHARE
     return [
+        _largest_states(_shares_by(result, "state")),
+        Text(in_short, essential=is_unexplained, until=Detail.BRIEF),
         StackedBar(stacks([shares])[0]),
         table,
         Text(f"Of {basis}, without rows under {MIN_SHARE:.1%}.", "quiet", detail=Detail.SUMMARY),
-        Text("   ".join(errors)),
+        Text("   ".join(errors), detail=Detail.SUMMARY),
     ]
 
 
-def _card(rank: int, finding: Finding | TraceFinding, basis: str) -> FindingCard:
+def _shares_by(result: Diagnosis | TraceDiagnosis, field: str) -> dict[str, float]:
+    total_s, shares = sum(line.seconds for line in result.budget), defaultdict[str, float](float)
+    for line in result.budget:
+        shares[getattr(line, field)] += line.seconds / total_s
+    return shares
+
+
+def _largest_states(shares: dict[str, float]) -> Table:
+    ranked = sorted(shares.items(), key=lambda state: -state[1])
+    shown = [state for state in ranked if state[1] >= MIN_SHARE]
+    if len(shown) > _BRIEF_STATES:
+        rest = sum(share for _, share in ranked[_BRIEF_STATES - 1 :])
+        shown[_BRIEF_STATES - 1 :] = [("the rest", rest)]
+    return Table(
+        ("Where the time went", "Share"),
+        [(name, f"{share:.0%}") for name, share in shown],
+        stacks([{name: share} for name, share in shown]),
+        bar_characters=_BAR_CHARACTERS * max(share for _, share in shown),
+        until=Detail.BRIEF,
+    )
+
+
+def _card(
+    rank: int, finding: Finding | TraceFinding, basis: str, changes: Sequence[Change]
+) -> FindingCard:
     evidence = [finding.evidence]
     named = finding.culprit is None or finding.culprit in finding.evidence + finding.advice
     if isinstance(finding, Finding) and not named:
@@ -130,11 +177,18 @@ def _card(rank: int, finding: Finding | TraceFinding, basis: str) -> FindingCard
         cause=finding.cause,
         cost=_cost(finding, basis),
         evidence=evidence,
-        advice=finding.advice,
+        advice=finding.advice + _to_try(changes, finding.advice),
         gain=_gain(finding),
         assumptions=finding.assumptions,
         about=about(finding.cause),
     )
+
+
+def _to_try(changes: Sequence[Change], advice: str) -> str:
+    """The values that the advice does not name."""
+    each = [shlex.join([*map("=".join, one.env.items()), *one.flags]) for one in changes]
+    new = [f"`{words}`" for words in each if words not in advice]
+    return f" Try {' or '.join(new)}." if new else ""
 
 
 def _cost(finding: Finding | TraceFinding, basis: str) -> str:

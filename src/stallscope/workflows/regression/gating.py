@@ -221,6 +221,8 @@ class _Gating:
 
     def _ended(self, verdict: GateVerdict, summary: str, found: Estimate | None = None) -> Gate:
         return Gate(
+            a=self.sides[0].address.url,
+            b=self.sides[1].address.url,
             verdict=verdict,
             summary=summary,
             metric=self.metric,

@@ -1,0 +1,250 @@
+"""The command to run after each result: from a slow server to its cause, fix, proof and capacity.
+
+A result does not say which load was sent, so that is read from its run's manifest. No manifest
+holds a key.
+"""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from stallscope.comparison.experiment_results import Experiment, ProvedDiagnosis
+from stallscope.comparison.regression_results import Gate
+from stallscope.comparison.results import Comparison, Verdict
+from stallscope.diagnosis.history.results import HistoryDiagnosis
+from stallscope.diagnosis.prediction.results import Prediction
+from stallscope.diagnosis.results import Diagnosis, Measurement
+from stallscope.diagnosis.trace.results import TraceDiagnosis
+from stallscope.diagnosis.verdict import Assessment
+from stallscope.diagnosis.watch.results import WatchDiagnosis
+from stallscope.engines.catalogue import engine_named
+from stallscope.errors import InputError
+from stallscope.floors.results import Roofline
+from stallscope.report.document import Detail, Section, Text
+from stallscope.report.results import load_flags
+from stallscope.run.checkup import Checkup
+from stallscope.run.manifest import Manifest, SloMetric
+from stallscope.run.stored import command_of, read_manifest
+
+_USUAL_PORT = 8000
+_LEAST_WATCH_S, _MOST_WATCH_S = 10, 600
+_CHECK_S = 120
+# The limits that are offered as an example, in times the latency of a nearly idle server.
+_EXAMPLE_SLO: dict[SloMetric, int] = {"ttft": 4, "tpot": 3}
+
+
+def sections(result: object) -> list[Section]:
+    match result:
+        case ProvedDiagnosis():
+            return _capacity(result.proof.after.run) if result.proof.comparison else []
+        case HistoryDiagnosis():
+            return _capacity(result.run) if _has_tokens(result) else []
+        case WatchDiagnosis():
+            return _after_watch(result)
+        case Diagnosis():
+            return _after_diagnose(result) if result.url else _after_explain(result)
+        case Measurement():
+            return _after_bench(result)
+        case TraceDiagnosis():
+            return _after_trace(result)
+        case Comparison():
+            return _after_compare(result)
+        case Experiment():
+            return _after_experiment(result)
+        case Prediction():
+            return _after_predict(result)
+        case Gate() if result.verdict in ("slower", "failing"):
+            return _next("with B running, find the cause", ["diagnose", result.b])
+        case Checkup(url=str(url)):
+            return _next("send it a load and see where the time goes", ["diagnose", url])
+        case Roofline():
+            return _next("set a server's steps beside this floor", ["diagnose", _local_url("")])
+    return []
+
+
+def command(*words: str) -> str:
+    return shlex.join(["stallscope", *words])
+
+
+def as_argument(path: str) -> str:
+    """Such that it cannot be taken for an option."""
+    return f"./{path}" if path.startswith("-") else path
+
+
+def _next(purpose: str, *commands: Sequence[str]) -> list[Section]:
+    lines = [Text(command(*words), "command", private=True) for words in commands]
+    return [Section(f"Next, {purpose}:", lines)]
+
+
+def _capacity(run: str) -> list[Section]:
+    return _next("see how much more it can take", ["predict", as_argument(run)])
+
+
+def _and_compare(purpose: str, run: str, record: Sequence[str] | None) -> list[Section]:
+    after = as_argument(f"{os.path.normpath(run)}-after")
+    compare = ["compare", as_argument(run), after]
+    if record is None:
+        return _next(f"{purpose}, repeat your command with --out {after}, and compare", compare)
+    return _next(f"{purpose}, and see what it gained", [*record, "--out", after], compare)
+
+
+def _after_bench(result: Measurement) -> list[Section]:
+    if result.error:
+        return _next("check that the server answers", ["doctor", result.url])
+    again = _again(result.run)
+    words = ["diagnose", *again] if again else ["report", as_argument(result.run)]
+    return _next("see where the time goes", words)
+
+
+def _after_diagnose(result: Diagnosis) -> list[Section]:
+    run, again = as_argument(result.run), _again(result.run)
+    record = ["diagnose", *again] if again else None
+    if result.error:
+        return _next("check that the server answers", ["doctor", result.url])
+    if not result.findings:
+        if result.assessment is Assessment.FAILING:
+            return _and_compare("stop the failures", result.run, record)
+        if result.assessment is Assessment.SLOW and not (result.slo and not result.slo.met):
+            return _next("see what else could be recorded", ["doctor", result.url])
+        return _capacity(result.run) if _has_tokens(result) else []
+    first = result.findings[0]
+    plans = {one.cause: one for one in result.remedies if one.plan}
+    tests = [
+        Text(
+            command("experiment", as_argument(one.plan or ""))
+            + " -- SERVER COMMAND" * (not one.has_command),
+            "command",
+            private=True,
+        )
+        for one in plans.values()
+    ]
+    every = Section("To test a fix by restarting the server", tests, detail=Detail.SUMMARY)
+    if (remedy := plans.get(first.cause)) and remedy.plan and remedy.has_command:
+        test = _next(
+            "restart the server with the fix, and measure it",
+            ["experiment", as_argument(remedy.plan)],
+        )
+        return [*test, every] if len(tests) > 1 else test
+    if "`stallscope tune`" in first.advice:
+        return [*_next("search for faster kernels", ["tune", run]), every]
+    return [*_and_compare("make the change", result.run, record), every]
+
+
+def _after_watch(result: WatchDiagnosis) -> list[Section]:
+    kept = [one for one in result.incidents if one.detail]
+    worst = max(kept, key=lambda one: one.lost_seconds, default=None)
+    if result.findings:
+        seconds = min(max(round(result.coverage.watched_s), _LEAST_WATCH_S), _MOST_WATCH_S)
+        is_alone = result.url and len(result.replicas) < 2
+        record = ["watch", result.url, "--duration", str(seconds)] if is_alone else None
+        return _and_compare("make the change", result.run, record)
+    if worst and worst.detail and worst.detail != result.run:
+        return _next("look at the costliest incident", ["report", as_argument(worst.detail)])
+    if not result.url:
+        return _next("see what else could be recorded", ["doctor"])
+    return _next("send a load to see whether its speed is normal", ["diagnose", result.url])
+
+
+def _after_explain(result: Diagnosis) -> list[Section]:
+    if result.findings:
+        compare = ["compare", as_argument(result.run), "after.txt"]
+        return _next("make the change, save the same output as after.txt, and compare", compare)
+    words = ["diagnose", _local_url(result.engine)]
+    return _next("on the server's host and with its port, measure it under a load", words)
+
+
+def _after_trace(result: TraceDiagnosis) -> list[Section]:
+    if not result.run:
+        return []
+    run = as_argument(result.run)
+    if result.findings:
+        return _next(
+            "make the change, profile into after/, and compare", ["compare", run, "after/"]
+        )
+    return _next("look through it in Perfetto", ["export", run, "--format", "perfetto"])
+
+
+def _after_compare(result: Comparison) -> list[Section]:
+    b = result.b[-1]
+    if not command_of(Path(b)):
+        return []
+    if result.verdict is Verdict.INCONCLUSIVE and not result.regression and (again := _again(b)):
+        runs = [*result.b, more := f"{os.path.normpath(b)}-again"]
+        sides = (",".join(map(as_argument, side)) for side in (result.a, runs))
+        record = ["diagnose", *again, "--out", as_argument(more)]
+        return _next(
+            "narrow the interval with more runs of each side, such as", record, ["compare", *sides]
+        )
+    if result.regression or result.failures[1].failing or not _manifest(b):
+        return _next("see where B's time goes", ["report", as_argument(b)])
+    return _capacity(b)
+
+
+def _after_experiment(result: Experiment) -> list[Section]:
+    compared = [(v.name, one) for v in result.variants for one in v.comparisons.values()]
+    if won := next((one for name, one in compared if name == result.winner), None):
+        return _next(
+            f"see what is left to fix with {result.winner}", ["report", as_argument(won.b[-1])]
+        )
+    if compared:
+        return _next(
+            "see where the baseline's time goes", ["report", as_argument(compared[0][1].a[-1])]
+        )
+    return []
+
+
+def _after_predict(result: Prediction) -> list[Section]:
+    manifest, stage, slo = _manifest(result.fitted_on), result.stages[0], result.slo
+    lengths = {"input-tokens": stage.input_length.real, "output-tokens": stage.output_length.real}
+    sizes = load_flags.flags({name: round(one.mean or 0) for name, one in lengths.items()})
+    is_recorded = result.traffic.startswith("The run's")
+    if not slo:
+        idle = result.curve[0]
+        limits = {n: float(f"{x * getattr(idle, f'{n}_ms'):.1g}") for n, x in _EXAMPLE_SLO.items()}
+        changed = {
+            name.replace("_", "-"): getattr(result.settings, name)
+            for name in ("slots", "batch_tokens", "kv_tokens", "replicas", "routing", "device")
+            if getattr(result.settings, name) != getattr(result.recorded, name)
+        }
+        words = ["predict", as_argument(result.run), *sizes * (not is_recorded)]
+        words += [
+            *load_flags.flags(changed),
+            *load_flags.of_slo({n: ms for n, ms in limits.items() if ms}),
+        ]
+        return _next("find the greatest rate and the best settings within limits, such as", words)
+    if result.check or not (slo.max_rate_per_s and manifest):
+        return []
+    requests = (is_recorded and load_flags.of_requests(manifest)) or sizes
+    arrivals = load_flags.flags({"rate": float(f"{slo.max_rate_per_s:.3g}"), "duration": _CHECK_S})
+    words = [
+        "bench",
+        manifest.server.url,
+        *arrivals,
+        *requests,
+        *load_flags.of_slo(slo.limits_ms, slo.share),
+    ]
+    where = "the server" if result.settings == result.recorded else "a server with these changes"
+    return _next(f"check that rate on {where}", words)
+
+
+def _has_tokens(result: Measurement) -> bool:
+    return any(stage.output_tokens for stage in result.stages)
+
+
+def _local_url(engine: str) -> str:
+    return f"http://127.0.0.1:{engine_named(engine).port or _USUAL_PORT}"
+
+
+def _manifest(run: str) -> Manifest | None:
+    """Of a load."""
+    try:
+        manifest = read_manifest(Path(run), Manifest)
+    except InputError:
+        return None
+    return manifest if manifest.command in ("bench", "diagnose") else None
+
+
+def _again(run: str) -> list[str] | None:
+    manifest = _manifest(run)
+    return load_flags.again(manifest) if manifest else None
