@@ -31,7 +31,7 @@ TESTS = Path(__file__).parents[1]
 
 
 def words(text):
-    return " ".join(text.replace("\u200b", "").split())
+    return " ".join(text.replace("\u200b", "").replace("`", "").split())
 
 
 class Parsed(HTMLParser):
@@ -50,7 +50,7 @@ class Parsed(HTMLParser):
         elif tag == "tr":
             self.tables[-1].append([])
         self._in_cell = tag in ("td", "th")
-        self._text += " " * (tag != "strong")
+        self._text += " " * (tag not in ("strong", "span", "code", "a"))
 
     def handle_endtag(self, tag):
         self._in_cell = False

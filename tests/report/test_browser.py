@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from report.viewing import in_view, place, seconds
 
 from stallscope import Load, compare, diagnose
 from stallscope.diagnosis.load.analysis import Analysis
@@ -14,23 +15,6 @@ from stallscope.run.reader import read_run
 from support import unpack
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!--\u202e"
-
-
-def in_view(page):
-    return [float(page.get_attribute("#lanes", f"data-{end}")) for end in ("from", "until")]
-
-
-def seconds(text):
-    figure, unit = re.search(r"([\d,.]+) (m?s)$", text).groups()
-    return float(figure.replace(",", "")) / (1000 if unit == "ms" else 1)
-
-
-def place(page, time_s, height=0.5):
-    """The point of the requests' lane at that time."""
-    page.locator("#requests").scroll_into_view_if_needed()
-    box, (from_s, until_s) = page.locator("#requests .ground").bounding_box(), in_view(page)
-    share = (time_s - from_s) / (until_s - from_s)
-    return box["x"] + share * box["width"], box["y"] + height * box["height"]
 
 
 def test_the_first_screen_has_the_verdict_the_budget_and_the_fixes(recorded):
@@ -52,7 +36,7 @@ def test_a_finding_leads_to_its_stall_and_to_the_request_behind_it(recorded):
     for lane in ("Requests", "Engine steps", "GPU time", "Host threads", "Memory", "I/O"):
         assert lane in titles
     whole = in_view(page)
-    page.click(".finding h3")
+    page.click(".finding button")
     stall = max(result.stalls, key=lambda stall: stall.seconds * stall.victim_count)
     from_s, until_s = in_view(page)
     assert from_s <= stall.start_s < stall.start_s + stall.seconds <= until_s < whole[1]

@@ -8,18 +8,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stallscope.diagnosis.engine.stalls import find_stalls
 from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.overview.lanes import MOST_PIECES, Axis
 from stallscope.diagnosis.overview.moments import densest
+from stallscope.diagnosis.trace.analysis import DiagnosedTrace
 from stallscope.report.plots import Series, plot
 from stallscope.report.render import html
 from stallscope.report.results.load import document
 from stallscope.run.reader import read_run
 from stallscope.run.tables import Chunk, Outcome, Request
+from stallscope.run.trace_reader import read_trace_run
 from stallscope.signals.packing import Lanes, NestingLanes
-from support import unpack
+from stallscope.signals.series import Intervals
+from support import cases_in, recordings, unpack
 
 AMOUNTS = st.lists(st.floats(0, 1e6), min_size=1, max_size=30).map(np.array)
+WORDED = {"queueing": "a slot", "kv-preemption": "KV cache", "prefill-interference": "prefill"}
 
 
 def examined(name, directory):
@@ -79,6 +84,68 @@ def test_the_requests_own_budgets_add_up_to_the_runs(name, tmp_path):
     for request in timeline.requests:
         assert request.id not in [delay.request for delay in request.delays]
         assert sum(d.seconds for d in request.delays) < request.parts[-1][2] - request.parts[0][1]
+
+
+def check_timeline(result, timeline):
+    by_id = {request.id: request for request in timeline.requests}
+    for request in filter(lambda one: one.budget, timeline.requests):
+        own = {"computing", "host-work"}
+        lost_s = sum(
+            seconds
+            for phase, state, seconds in request.budget
+            if state != "transit" and (state not in own or phase == "queue")
+        )
+        took_s, named_s = sum(s for *_, s in request.budget), sum(d.seconds for d in request.delays)
+        assert named_s == pytest.approx(lost_s, abs=0.015 * took_s), request
+    for cause, moment in timeline.moments.items():
+        victim = by_id[moment.request]
+        assert victim.parts[0][1] < moment.end_s and moment.start_s < victim.parts[-1][2]
+        whys = " ".join(delay.why for delay in victim.delays)
+        assert WORDED.get(cause, cause) in whys
+    ends_s = [stall.start_s + stall.seconds for stall in result.stalls]
+    for spikes in (spikes for lane in timeline.lanes for spikes in lane.spikes):
+        ends_s += list(np.add(spikes.starts_s, np.divide(spikes.lengths_ms, 1000)))
+    assert max(ends_s) <= timeline.length_s + 1e-3
+
+
+@pytest.mark.parametrize(
+    "name", [*recordings("h100-*"), *recordings("llama-*"), "vllm-cpu-small-kv"]
+)
+def test_delays_add_up_to_the_budget_and_each_moment_has_a_victim(name, tmp_path):
+    check_timeline(*examined(name, tmp_path))
+
+
+def test_so_on_each_replica(tmp_path):
+    folder = unpack("cluster", tmp_path)
+    for case in cases_in("cluster"):
+        analysis = Analysis(read_run(folder / case), "")
+        result, timeline = analysis.diagnose(), analysis.overview().timeline
+        check_timeline(result, timeline)
+        assert set(timeline.moments) == {finding.cause for finding in result.findings}
+
+
+def test_a_stall_ends_with_the_load(tmp_path):
+    engine = Analysis(read_run(unpack("h100-8b-long-prompts-kernels", tmp_path)), "").engines[0]
+    seen, last = engine.seen, engine.stalls[-1]
+    from_s = seen.load.span_s[0]
+    until_s = from_s + last.start_s + last.seconds / 2
+    cut = find_stalls(seen.run, seen.timeline, seen.probed, (from_s, until_s))[-1]
+    assert cut.seconds == pytest.approx(last.seconds / 2, abs=1e-3)
+    spikes = Axis(1, 2).spikes("", Intervals(np.array([0.5, 1.5]), np.array([1.25, 9])), ())
+    assert (spikes.starts_s, spikes.lengths_ms) == ([0, 0.5], [250, 500])
+
+
+def test_a_large_trace_is_thinned_but_keeps_its_longest_gap_and_its_moment(tmp_path, monkeypatch):
+    monkeypatch.setattr("stallscope.diagnosis.trace.timeline._MOST_EVENTS", 400)
+    run = read_trace_run(unpack("traces-h200", tmp_path) / "0.5b-eager")
+    traced = DiagnosedTrace(run, "", drawn=True)
+    lanes = {lane.title: lane for lane in traced.timeline.lanes}
+    starts_s = np.concatenate([spikes.starts_s for spikes in lanes["Kernels"].spikes])
+    moment = traced.timeline.moments["launch-bound"]
+    assert len(starts_s) <= 400 < traced.result.kernels and lanes["Kernels"].note
+    assert ((starts_s >= moment.start_s) & (starts_s < moment.end_s)).sum() >= 200
+    longest_ms = 1000 * traced.result.longest_gaps[0].seconds
+    assert lanes["Idle gaps"].highest == pytest.approx(longest_ms, abs=1e-3)
 
 
 def test_a_pauses_worst_moment_is_a_gap_between_chunks(tmp_path):

@@ -9,12 +9,13 @@ HOSTILE = "</script><img src=x onerror=alert(1)>[bold red]\x1b[2J"
 class Page(HTMLParser):
     def __init__(self, file):
         super().__init__()
-        self.tags, self.attributes, self.text = [], set(), ""
+        self.tags, self.attributes, self.text, self.links = [], set(), "", []
         self.feed(file.read_text())
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
         self.attributes |= {name for name, _ in attributes}
+        self.links += [value for name, value in attributes if name == "href"]
 
     def handle_data(self, data):
         self.text += data if self.lasttag != "script" else ""
@@ -34,7 +35,7 @@ def test_a_servers_text_stays_text(mock, tmp_path):
 def test_the_page_stands_alone_with_its_budget_and_timeline(mock, tmp_path):
     diagnosis = diagnose(mock.url, Load(requests=2), out="run")
     page = Page(tmp_path / "run/report.html")
-    assert not page.attributes & {"src", "href"}
+    assert "src" not in page.attributes and all(link.startswith("#") for link in page.links)
     assert diagnosis.verdict in page.text
     largest = max(diagnosis.budget, key=lambda line: line.seconds)
     assert largest.phase + largest.state in page.text

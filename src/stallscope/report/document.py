@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 from stallscope.report.bars import Bar, as_text
 
 if TYPE_CHECKING:
-    from stallscope.diagnosis.overview.build import TimelineView
+    from stallscope.diagnosis.overview.view import TimelineView
     from stallscope.report.flames import Flames
     from stallscope.report.plots import Plot
 

@@ -74,13 +74,15 @@ def _readers(ray: str | None, workers: int | None) -> AbstractContextManager[Rem
 
 
 def analyse_trace(path: Path, page_folder: Path | None) -> TraceDiagnosis:
+    from stallscope.diagnosis.overview.build import Overview
     from stallscope.diagnosis.trace.analysis import DiagnosedTrace
 
-    analysis = DiagnosedTrace(read_trace_run(path), run_name(path))
+    analysis = DiagnosedTrace(read_trace_run(path), run_name(path), drawn=bool(page_folder))
     result = analysis.result
     if is_trace_run(other := path / _AGAINST):
         result = analysis.against(DiagnosedTrace(read_trace_run(other), run_name(other)))
-    return with_page(result, page_folder) if page_folder else result
+    overview = Overview(analysis.timeline) if analysis.timeline else None
+    return with_page(result, page_folder, overview=overview) if page_folder else result
 
 
 def _question(

@@ -127,7 +127,9 @@ class EngineAnalysis:
     @cached_property
     def stalls(self) -> tuple[Stall, ...]:
         seen = self.seen
-        return find_stalls(seen.run, seen.timeline, seen.probed) if seen.probed else ()
+        if not seen.probed:
+            return ()
+        return find_stalls(seen.run, seen.timeline, seen.probed, seen.load.span_s)
 
     def remedies(self) -> Iterator[Remedy]:
         for one in self.ranking.ranked:

@@ -1,7 +1,7 @@
 """The costliest stalls of a load: their causes, their culprits and the requests they delayed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
@@ -53,17 +53,23 @@ class _RawStall:
     victims: Ints
 
 
-def find_stalls(run: Run, timeline: RequestTimeline, probed: ProbedSteps) -> tuple[Stall, ...]:
-    """The costliest, in the order of time."""
+def find_stalls(
+    run: Run, timeline: RequestTimeline, probed: ProbedSteps, load_s: tuple[float, float]
+) -> tuple[Stall, ...]:
+    """The costliest, in the order of time. They are cut off at the ends of the whole load."""
     least_s = max(_SHORTEST_S, _STEPS * timeline.step_cost.step_s)
     stalls = [
         *_slow_steps(timeline, probed, least_s),
         *_preemptions(timeline, least_s),
         *_blocked_event_loop(run, timeline, probed, least_s),
     ]
+    stalls = [
+        replace(one, start_s=max(one.start_s, load_s[0]), end_s=min(one.end_s, load_s[1]))
+        for one in stalls
+    ]
     stalls.sort(key=lambda stall: (stall.start_s - stall.end_s) * len(stall.victims))
     worst = sorted((s for s in stalls[:MAX_STALLS] if len(s.victims)), key=lambda s: s.start_s)
-    return tuple(_describe(run, timeline, probed, stall) for stall in worst)
+    return tuple(_describe(run, timeline, probed, stall, load_s[0]) for stall in worst)
 
 
 def _slow_steps(
@@ -133,7 +139,9 @@ def _present(requests: Intervals, start_s: float, end_s: float) -> Ints:
     return np.flatnonzero(requests.clipped(start_s, end_s).length_s > (end_s - start_s) / 10)
 
 
-def _describe(run: Run, timeline: RequestTimeline, probed: ProbedSteps, stall: _RawStall) -> Stall:
+def _describe(
+    run: Run, timeline: RequestTimeline, probed: ProbedSteps, stall: _RawStall, from_s: float
+) -> Stall:
     requests, blamed = timeline.requests, stall.blamed
     if isinstance(blamed, PauseKind):
         pauses = longest_pauses(run, blamed, stall.start_s, stall.end_s)
@@ -143,7 +151,7 @@ def _describe(run: Run, timeline: RequestTimeline, probed: ProbedSteps, stall: _
     taken_s = row_times_s(run, Stack, "start_ns")
     stacks = run.column(Stack, "frames")[(taken_s >= stall.start_s) & (taken_s < stall.end_s)]
     return Stall(
-        start_s=round(stall.start_s - float(requests.scheduled_s.min()), 4),
+        start_s=round(stall.start_s - from_s, 4),
         seconds=round(stall.end_s - stall.start_s, 4),
         cause=cause_of(stall.state),
         culprit=blamed,

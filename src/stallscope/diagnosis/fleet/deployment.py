@@ -129,6 +129,11 @@ class Deployment:
         )
         return with_remarks(result, self._differences)
 
+    def findings_on(self, place: int) -> list[Candidate]:
+        """The findings of the whole that cost time on that replica, as they were found there."""
+        every = (self._model.found[one.cause] for one in self.ranking.confirmed)
+        return [found[place] for found in every if place in found]
+
     def _rank(self, ok: Requests, *, routed: bool) -> None:
         engines, places = self._engines, range(len(self._fleet.replicas))
         timelines = [engines[p].seen.timeline if p in engines else None for p in places]

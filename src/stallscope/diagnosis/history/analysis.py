@@ -241,7 +241,9 @@ class HistoryAnalysis:
         )
         restarts = sum(event.kind is EventKind.RESTART for event in self._events)
         started, incidents = clock_time(self.span_s[0]), len(self.incidents)
-        return Coverage(started, watched_s, busy_s, down_s, restarts, restarts, 0, 0, incidents)
+        return Coverage(
+            started, watched_s, busy_s, down_s, restarts, restarts, 0, 0, incidents, self.span_s[0]
+        )
 
 
 def _totals(replica: ReplicaHistory) -> EngineTotals:

@@ -1,12 +1,12 @@
 """A history's requests over time, in the bins of its page."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import numpy as np
 
 from stallscope.diagnosis.history.replica import ReplicaHistory, Span
-from stallscope.diagnosis.watch.history import History
+from stallscope.diagnosis.watch.history import MAX_REPLICAS, History
 from stallscope.diagnosis.watch.segment import RUNNING, WAITING, WATCHED
 from stallscope.signals.series import Floats, Total
 from stallscope.timeline.state import State
@@ -17,16 +17,26 @@ TOKENS, DECODING, NORMAL_DECODING = "tokens", "decoding", "normal-decoding"
 _MOST_BINS = 720
 
 
-def binned(replicas: Iterable[ReplicaHistory], span_s: Span, step_s: float) -> History:
+def binned(replicas: Collection[ReplicaHistory], span_s: Span, step_s: float) -> History:
     length_s = span_s[1] - span_s[0]
     bin_s = max(step_s * math.ceil(length_s / step_s / _MOST_BINS), 0.5)
     edges = (span_s[0] + bin_s * np.arange(math.ceil(length_s / bin_s) + 1)).clip(max=span_s[1])
     series: dict[str, Floats] = {WATCHED: np.diff(edges)}
+    held: dict[str, dict[str, Floats]] = {}
     for one in replicas:
-        for name, amounts in _amounts(one).items():
-            added = Total.of_slices(one.slices.edges, amounts).per_slice(edges)
-            series[name] = series.get(name, 0) + added
-    return History(bin_s, {n: own.round(2).tolist() for n, own in series.items() if own.any()})
+        own = {
+            n: Total.of_slices(one.slices.edges, a).per_slice(edges)
+            for n, a in _amounts(one).items()
+        }
+        series |= {name: series.get(name, 0) + added for name, added in own.items()}
+        if len(replicas) > 1:
+            held[one.replica.name] = {name: own[name] for name in (RUNNING, WAITING)}
+    busiest = sorted(held, key=lambda name: -sum(map(np.sum, held[name].values())))[:MAX_REPLICAS]
+    return History(bin_s, _listed(series), {name: _listed(held[name]) for name in busiest})
+
+
+def _listed(series: dict[str, Floats]) -> dict[str, list[float]]:
+    return {name: own.round(2).tolist() for name, own in series.items() if own.any()}
 
 
 def _amounts(replica: ReplicaHistory) -> dict[str, Floats]:

@@ -1,11 +1,13 @@
 """From the run of a load to its result, as a pure function of the run."""
 
+import dataclasses
 from collections import Counter
 from functools import cached_property
 
 import msgspec
 from msgspec.structs import replace
 
+from stallscope.causes.base.candidate import Candidate
 from stallscope.causes.base.evidence import LoadEvidence
 from stallscope.diagnosis.engine.analysis import EngineAnalysis
 from stallscope.diagnosis.engine.caveats import not_seen, replay_warnings
@@ -18,6 +20,7 @@ from stallscope.diagnosis.fleet.totals import list_engines
 from stallscope.diagnosis.load.counted import CountedReplicas
 from stallscope.diagnosis.load.validity import load_warnings
 from stallscope.diagnosis.overview.build import Overview, build_overview
+from stallscope.diagnosis.overview.engine import ShownEngine
 from stallscope.diagnosis.rank import Ranking
 from stallscope.diagnosis.results import Diagnosis, Measurement, findings_of
 from stallscope.diagnosis.startup.analysis import judge_startup
@@ -71,6 +74,8 @@ class Analysis:
             self._shared = len(fleet.replicas) > 1 or UNPLACED in fleet.placement.replica[self._ok]
             self.run = run if self._shared else fleet.replicas[0].run
         self.metrics, self.failures = Metrics(self.run), find_failures(run, self.sent)
+        # Once diagnosed: the findings on each engine, beginning with the engine in focus.
+        self._found: dict[int, list[Candidate]] = {}
 
     def _count_replicas(self) -> CountedReplicas | None:
         """For named replicas, unless each request is known to have been served by one of them."""
@@ -174,7 +179,13 @@ class Analysis:
                 self._counted.ranking(focus, self._affinity) if self._counted else whole.ranking
             )
             result = self._with_findings(result, whole, focus, ranking)
-            timing = self._timing(whole, ranking)
+            timing, causes = self._timing(whole, ranking), {one.cause for one in result.findings}
+            self._found = {
+                place: deployment.findings_on(place)
+                if deployment
+                else [found for found in one.ranking.confirmed if found.cause in causes]
+                for place, one in sorted(self.engines.items(), key=lambda e: e[1] is not focus)
+            }
         assessment, verdict = self._conclude(measured, timing)
         result = replace(result, assessment=assessment, verdict=verdict)
         several = deployment or self._counted
@@ -184,9 +195,32 @@ class Analysis:
         return list(untested_settings(self.seen)) if self.seen and not self._counted else []
 
     def overview(self) -> Overview | None:
-        """Has the engine's timeline only after `diagnose`, since `bench` analyses nothing."""
-        engine = self.engines[0] if "engines" in vars(self) and self.seen else None
-        return build_overview(self.run, self.sent, self.streams, self.metrics, engine)
+        """Has the engines' timelines only after `diagnose`, since `bench` analyses nothing."""
+        return build_overview(self.run, self.sent, self.streams, self._shown_engines())
+
+    def _shown_engines(self) -> list[ShownEngine]:
+        """The one in focus, then those with findings, then the rest."""
+
+        def shown(place: int, run: Run) -> ShownEngine:
+            if place not in self._found:
+                return ShownEngine(run, Metrics(run))
+            analysed = self.engines[place]
+            return ShownEngine(run, analysed.seen.metrics, analysed, self._found[place])
+
+        if not (self.fleet and self._shared):
+            parts = self._recorded.engines if self._counted else ()
+            counted = (ShownEngine(e.run, Metrics(e.run), name=e.part.replica) for e in parts)
+            return [shown(0, self.run), *counted]
+        replicas, served = self.fleet.replicas, self.fleet.placement.replica
+        with_findings = (place for place, found in self._found.items() if found)
+        return [
+            dataclasses.replace(
+                shown(place, replicas[place].run),
+                name=replicas[place].name,
+                request_ids=self.sent.id[served == place],
+            )
+            for place in dict.fromkeys([*[*self._found][:1], *with_findings, *range(len(replicas))])
+        ]
 
     def _with_findings(
         self,

@@ -1,71 +1,74 @@
 """Builds the data of a load's page: its timeline, distributions and roofline."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import msgspec
+import numpy as np
 
-from stallscope.diagnosis.engine.analysis import EngineAnalysis
-from stallscope.diagnosis.overview import engine
+from stallscope.diagnosis.overview import engine, replicas
 from stallscope.diagnosis.overview.delays import Delays
 from stallscope.diagnosis.overview.distributions import Distribution, distributions
+from stallscope.diagnosis.overview.engine import ShownEngine
 from stallscope.diagnosis.overview.host import host_lanes
 from stallscope.diagnosis.overview.lanes import Axis, Lane
 from stallscope.diagnosis.overview.moments import Moment, worst_moment
-from stallscope.diagnosis.overview.requests import RequestView, choose, client_view, with_budgets
+from stallscope.diagnosis.overview.requests import choose, client_view, with_budgets
+from stallscope.diagnosis.overview.view import TimelineView
 from stallscope.floors.results import Roofline
 from stallscope.run.reader import Run
 from stallscope.signals.chunks import Streams
-from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, ends_s
-
-
-class TimelineView(msgspec.Struct, frozen=True):
-    """What the page's timeline draws. `requests` are some of the `request_count`."""
-
-    length_s: float
-    lanes: list[Lane]
-    moments: dict[str, Moment] = {}
-    requests: Sequence[RequestView] = ()
-    request_count: int = 0
-    # The Unix time at which it begins, for an axis that is a clock.
-    started_s: float | None = None
 
 
 @dataclass(frozen=True)
 class Overview:
     timeline: TimelineView
-    distributions: list[Distribution]
+    distributions: Sequence[Distribution] = ()
     # The floor of the usual decode step, and the milliseconds that it took.
-    step: tuple[Roofline, float] | None
+    step: tuple[Roofline, float] | None = None
 
 
 def build_overview(
-    run: Run, sent: Requests, streams: Streams, metrics: Metrics, analysed: EngineAnalysis | None
+    run: Run, sent: Requests, streams: Streams, engines: Sequence[ShownEngine]
 ) -> Overview | None:
+    """The first of the `engines` is drawn in detail."""
     load = sent.load()
     if not load.answered.any():
         return None
     ended_s = ends_s(run, load)
     # Stalls and the device's seconds count from the first request that was answered.
     axis = Axis(sent.answered_load().span_s[0], float(ended_s.max()))
-    lanes, moments = [engine.gaps_lane(axis, streams, load.id)], dict[str, Moment]()
-    if analysed:
-        timeline, probed = analysed.seen.timeline, analysed.seen.probed
-        lanes += engine.engine_lanes(axis, run, timeline, probed)
-        moments = {
-            found.cause: worst_moment(axis, timeline, found, analysed.stalls)
-            for found in analysed.ranking.confirmed
-        }
-    lanes += [*engine.metrics_lanes(axis, metrics), *host_lanes(axis, run)]
+    moments = dict(_moments(axis, engines))
     chosen = choose(load, ended_s, [moment.request for moment in moments.values()])
-    shown = client_view(axis, load, ended_s, chosen)
-    if analysed:
-        delays = Delays(timeline, probed, analysed.ranking.confirmed)
-        shown = list(with_budgets(shown, axis, timeline, delays))
-    lanes = [lane for lane in lanes if lane.stack or lane.spikes or lane.curves]
-    view = TimelineView(axis.length_s, lanes, moments, shown, len(load))
+    bands, band = replicas.bands(load.id, engines)
+    shown = client_view(axis, load, ended_s, chosen, band)
+    for one in engines:
+        if one.analysed:
+            seen = one.analysed.seen
+            delays = Delays(seen.timeline, seen.probed, one.found)
+            shown = list(with_budgets(shown, axis, seen.timeline, delays))
+    every = engine.gaps_lane(axis, streams, load.id), *_engine_lanes(axis, engines)
+    view = TimelineView(
+        axis.length_s, [lane for lane in every if lane.is_drawn], moments, shown, len(load), bands
+    )
     step = None
-    if analysed and analysed.floor:
+    if (analysed := engines[0].analysed) and analysed.floor:
         step = analysed.floor, 1000 * analysed.seen.timeline.step_cost.step_s
     return Overview(view, list(distributions(load, streams)), step)
+
+
+def _moments(axis: Axis, engines: Sequence[ShownEngine]) -> Iterator[tuple[str, Moment]]:
+    """Each on the engine where its cause cost most."""
+    every = [(found, one.analysed) for one in engines if one.analysed for found in one.found]
+    lost_s = np.array([found.lost_s for found, _ in every])
+    for found, analysed in {every[i][0].cause: every[i] for i in lost_s.argsort()}.values():
+        yield found.cause, worst_moment(axis, analysed.seen.timeline, found, analysed.stalls)
+
+
+def _engine_lanes(axis: Axis, engines: Sequence[ShownEngine]) -> list[Lane]:
+    first = engines[0]
+    details = [*engine.step_lanes(axis, first), *host_lanes(axis, first.run)]
+    if len(engines) == 1 and not first.name:
+        return [*engine.occupancy_lanes(axis, first), *details]
+    side_by_side = replicas.lanes(axis, [one for one in engines if one.name])
+    return [*side_by_side, *replicas.of_one(first.name, details)] if first.name else side_by_side

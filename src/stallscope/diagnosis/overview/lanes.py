@@ -1,21 +1,25 @@
 """The lanes of a timeline, and thinning that keeps their spikes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import numpy as np
 
-from stallscope.signals.series import Floats, Ints, Total, ratio
+from stallscope.signals.series import Floats, Intervals, Ints, Total, ratio
+from stallscope.units import counted
 
 MOST_PIECES = 3000
+# Of replicas or ranks in one lane.
+MOST_ROWS = 8
 
 
 class Curve(msgspec.Struct, frozen=True):
-    """`values[i]` holds from `edges_s[i]` to the next."""
+    """`values[i]` holds from `edges_s[i]` to the next, or if `sampled`, only at that moment."""
 
     name: str
     edges_s: list[float]
     values: list[float]
+    sampled: bool = False
 
 
 class Stack(msgspec.Struct, frozen=True):
@@ -24,16 +28,20 @@ class Stack(msgspec.Struct, frozen=True):
 
 
 class Spikes(msgspec.Struct, frozen=True):
-    """Events of one kind. Each is drawn as high as it is long."""
+    """Events of one kind. They have the fill of `state`, or else that of their name."""
 
     name: str
     starts_s: list[float]
     lengths_ms: list[float]
     notes: Sequence[str] = ()
+    state: str = ""
 
 
 class Lane(msgspec.Struct, frozen=True):
-    """Without a `top`, the scale follows what is in view. Lanes of one title are drawn together."""
+    """Without a `top`, the scale follows what is in view. Lanes of one title are drawn together.
+
+    A spike is as high as it is long, unless the lane is `flat`.
+    """
 
     title: str
     unit: str
@@ -43,20 +51,38 @@ class Lane(msgspec.Struct, frozen=True):
     spikes: Sequence[Spikes] = ()
     curves: Sequence[Curve] = ()
     note: str = ""
+    flat: bool = False
+
+    @property
+    def is_drawn(self) -> bool:
+        return bool((self.stack and self.stack.layers) or self.spikes or self.curves)
+
+    @property
+    def highest(self) -> float:
+        layers = list(self.stack.layers.values()) if self.stack else []
+        others = [*(curve.values for curve in self.curves), *(s.lengths_ms for s in self.spikes)]
+        return float(np.concatenate([[0], np.sum(layers or [[0]], axis=0), *others]).max())
 
 
 class Axis(msgspec.Struct, frozen=True):
-    """The span of the load, in the run's seconds."""
+    """The span that is drawn, in the run's seconds, and the digits that those keep."""
 
     from_s: float
     until_s: float
+    digits: int = 5
 
     @property
     def length_s(self) -> float:
         return self.until_s - self.from_s
 
     def place(self, times_s: Floats) -> list[float]:
-        return rounded(times_s - self.from_s, 5)
+        return rounded(times_s - self.from_s, self.digits)
+
+    def spikes(self, name: str, spans: Intervals, notes: Sequence[str]) -> Spikes:
+        """Cut off at the ends of the axis."""
+        inside = spans.clipped(self.from_s, self.until_s)
+        lengths_ms = rounded(1000 * inside.length_s, max(self.digits - 3, 3))
+        return Spikes(name, self.place(inside.start_s), lengths_ms, notes)
 
     def inner(self, edges: Floats) -> Floats:
         return np.unique(
@@ -87,15 +113,47 @@ class Axis(msgspec.Struct, frozen=True):
         """Each reading holds until the next. None unless one falls before the axis ends."""
         first = max(int(np.searchsorted(times_s, self.from_s, "right")) - 1, 0)
         kept = np.arange(first, np.searchsorted(times_s, self.until_s))
-        if len(kept) > MOST_PIECES:
-            bins = self.bins(times_s[kept], MOST_PIECES // 2)
-            kept = kept[np.union1d(peaks(bins, values[kept]), peaks(bins, -values[kept]))]
+        kept = self._extremes(kept, times_s, values)
         edges = np.append(times_s[kept].clip(min=self.from_s), self.until_s)
         return [Curve(name, self.place(edges), rounded(values[kept], 3))] * bool(len(kept))
+
+    def samples(self, name: str, times_s: Floats, values: Floats) -> list[Curve]:
+        """For what changes much between two readings, so that none may be taken to hold."""
+        kept = np.flatnonzero((times_s >= self.from_s) & (times_s <= self.until_s))
+        kept = self._extremes(kept[times_s[kept].argsort()], times_s, values)
+        curve = Curve(name, self.place(times_s[kept]), rounded(values[kept], 3), sampled=True)
+        return [curve] * bool(len(kept))
+
+    def _extremes(self, kept: Ints, times_s: Floats, values: Floats) -> Ints:
+        if len(kept) <= MOST_PIECES:
+            return kept
+        bins = self.bins(times_s[kept], MOST_PIECES // 2)
+        return kept[np.union1d(peaks(bins, values[kept]), peaks(bins, -values[kept]))]
 
     def rate(self, name: str, total: Total, factor: float) -> list[Curve]:
         edges = self.inner(total.times)
         return self.gauge(name, edges[:-1], factor * ratio(total.per_slice(edges), np.diff(edges)))
+
+
+def side_by_side(own: Mapping[str, Sequence[Lane]], count: int, noun: str) -> list[Lane]:
+    """The lanes of some of `count` replicas or ranks, as rows that share a title and a scale."""
+    by_title: dict[str, list[Lane]] = {}
+    for name, lanes in own.items():
+        for lane in lanes:
+            row = msgspec.structs.replace(lane, label=" ".join(filter(None, (name, lane.label))))
+            by_title.setdefault(lane.title, []).extend([row] * lane.is_drawn)
+    every = []
+    for rows in filter(None, by_title.values()):
+        top = rows[0].top or max(row.highest for row in rows) or 1
+        scale = f"{top:.3g}" if top < 100 else f"{top:,.0f}"
+        notes = [
+            next(filter(None, (row.note for row in rows)), ""),
+            f"each from 0 to {scale}" * (not rows[0].flat and top != 100),
+            f"{len(own)} of {counted(count, noun)}" * (len(own) < count),
+        ]
+        note = "; ".join(filter(None, notes))
+        every += [msgspec.structs.replace(row, top=top, note=note) for row in rows]
+    return every
 
 
 def peaks(bins: Ints, values: Floats) -> Ints:

@@ -5,6 +5,7 @@ import msgspec
 from stallscope.causes.base.candidate import NOTICEABLE_SHARE
 from stallscope.diagnosis.findings import Limit
 from stallscope.diagnosis.limit import HOST_BOUND
+from stallscope.diagnosis.overview.view import TimelineView
 from stallscope.diagnosis.rank import Ranking, rank
 from stallscope.diagnosis.trace import caveats
 from stallscope.diagnosis.trace.difference import with_difference
@@ -14,6 +15,7 @@ from stallscope.diagnosis.trace.model import GraphModel
 from stallscope.diagnosis.trace.results import TraceDiagnosis
 from stallscope.diagnosis.trace.steps import mean_steps
 from stallscope.diagnosis.trace.summary import summarise_ranks, summarise_steps
+from stallscope.diagnosis.trace.timeline import trace_view
 from stallscope.diagnosis.trace.what_ifs import replay_what_ifs
 from stallscope.diagnosis.verdict import Assessment, Speed, Timing, UnexplainedLoss, conclude
 from stallscope.run.trace_reader import TraceRun
@@ -30,9 +32,12 @@ _DOMINANT_SHARE = 0.4
 
 
 class DiagnosedTrace:
-    """Keeps none of the trace, so that another can be examined to compare with."""
+    """Keeps none of the trace, so that another can be examined to compare with.
 
-    def __init__(self, run: TraceRun, name: str) -> None:
+    It has a `timeline` only if it is to be `drawn`.
+    """
+
+    def __init__(self, run: TraceRun, name: str, *, drawn: bool = False) -> None:
         busy_us, model = gpu_busy_us(run), build_model(run)
         trace = TraceAnalysis(run, model) if model else None
         trace = trace if trace and min(trace.unprofiled_s, trace.traced_s) > _SHORTEST_S else None
@@ -49,8 +54,13 @@ class DiagnosedTrace:
             gpu_busy_us=busy_us,
             top_kernels=totals.largest(totals.total_us),
         )
+        self.timeline: TimelineView | None = None
         if trace:
-            self.result = _diagnosed(self.result, trace, totals)
+            graph = GraphModel(trace)
+            ranking = rank(graph.candidates, graph)
+            self.result = _diagnosed(self.result, trace, totals, graph, ranking)
+            fixes = {one.cause: graph.change([one]) for one in ranking.confirmed}
+            self.timeline = trace_view(trace, fixes) if drawn else None
         self.mean_steps = list(mean_steps(trace)) if trace else []
         steps = sum(len(rank.steps) for rank in trace.ranks) if trace else 1
         self._kernel_us = dict(zip(totals.names, (totals.total_us / steps).tolist(), strict=True))
@@ -60,10 +70,13 @@ class DiagnosedTrace:
 
 
 def _diagnosed(
-    opening: TraceDiagnosis, trace: TraceAnalysis, totals: KernelTotals
+    opening: TraceDiagnosis,
+    trace: TraceAnalysis,
+    totals: KernelTotals,
+    model: GraphModel,
+    ranking: Ranking,
 ) -> TraceDiagnosis:
-    model, first = GraphModel(trace), trace.ranks[0]
-    ranking = rank(model.candidates, model)
+    first = trace.ranks[0]
     # Off the critical path, the longer kernel comes first.
     critical_kernels = totals.largest(totals.critical_us + totals.total_us / 100)
     limit = find_limit(trace, model.change(ranking.confirmed))

@@ -59,7 +59,12 @@ def judge_watch(
         ranking, losses = rank(model.candidates, model), unexplained_losses(budget, basis)
         losses += map(UnexplainedLoss, caveats.untimed(totals, ranking))
     incidents = tuple(
-        msgspec.structs.replace(i, time=_date(manifest, i.start_s), detail=kept.get(i.segment))
+        msgspec.structs.replace(
+            i,
+            time=_date(manifest, i.start_s),
+            detail=kept.get(i.segment),
+            evidence=_evidence(i, basis),
+        )
         for i in totals.incidents
     )
     finished = totals.gains.get(f"{Signal.E2E_S}.count", totals.finished)
@@ -132,11 +137,29 @@ def _coverage(manifest: WatchManifest, totals: WatchTotals, kept: int) -> Covera
         segments=totals.segments,
         segments_kept=kept,
         incidents=totals.incident_count,
+        started_unix_s=_started_s(manifest),
     )
 
 
+def _started_s(manifest: WatchManifest) -> float:
+    return (manifest.started_ns + manifest.wall_clock.offset_ns) / NS_PER_S
+
+
 def _date(manifest: WatchManifest, at_s: float) -> str:
-    return clock_time((manifest.started_ns + manifest.wall_clock.offset_ns) / NS_PER_S + at_s)
+    return clock_time(_started_s(manifest) + at_s)
+
+
+def _evidence(incident: Incident, basis: Basis) -> str:
+    """A cause's own words are of a whole segment, which may hold several incidents."""
+    if incident.failed_requests:
+        return incident.evidence
+    lost = []
+    if engine_s := min(incident.engine_lost_s, incident.duration_s):
+        lost.append(f"the {'job' if basis is Basis.JOB else 'engine'} lost {engine_s:,.1f} s")
+    if basis is Basis.REQUESTS or not lost:
+        lost.append(f"its requests together lost {incident.lost_seconds:,.1f} s")
+    own = f"In these {long_duration(incident.duration_s)}, {' and '.join(lost)}."
+    return f"{own} (In all of its segment: {incident.evidence})"
 
 
 def watch_budget(totals: WatchTotals) -> tuple[BudgetLine, ...]:

@@ -57,13 +57,14 @@ def find_incidents(
         lost_s = timeline.lost_to(own)
         for start, end in true_runs(around(edges, slices.astype(float), _NEAR_S / 2) > 0):
             inside = start + np.flatnonzero(slices[start:end])
-            if engine_s[:, inside].sum() >= _LEAST_STALL_S:
+            if (engine_lost_s := float(engine_s[:, inside].sum())) >= _LEAST_STALL_S:
                 start_s, end_s = float(edges[inside[0]]), float(edges[inside[-1] + 1])
                 cost_s = float(lost_s[inside[0] : inside[-1] + 1].sum())
                 yield Incident(
                     *(start_s, end_s - start_s, cost_s, one.cause, one.evidence, segment),
                     culprit=one.culprit,
                     advice=one.advice,
+                    engine_lost_s=engine_lost_s,
                 )
 
 
@@ -114,6 +115,7 @@ def note_incident(totals: WatchTotals, new: Incident) -> None:
                 start_s=last.start_s,
                 duration_s=max(new.end_s - last.start_s, last.duration_s),
                 lost_seconds=last.lost_seconds + new.lost_seconds,
+                engine_lost_s=last.engine_lost_s + new.engine_lost_s,
                 failed_requests=as_count(last.failed_requests + new.failed_requests),
             )
             return

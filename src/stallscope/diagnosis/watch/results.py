@@ -17,7 +17,8 @@ class Incident(msgspec.Struct, frozen=True):
 
     `detail` is the run that holds its worst part, while a watch keeps that. In a history,
     `slowdown` is its requests' time over their normal time, and `traffic` its tokens a second over
-    the usual. `replica` is the one of its `replicas` on which it cost most.
+    the usual. `replica` is the one of its `replicas` on which it cost most. In a watch,
+    `engine_lost_s` is the part of `duration_s` that the engine lost.
     """
 
     start_s: float
@@ -35,6 +36,7 @@ class Incident(msgspec.Struct, frozen=True):
     replica: str | None = None
     replicas: tuple[str, ...] = ()
     failed_requests: int = 0
+    engine_lost_s: float = 0.0
 
     @property
     def end_s(self) -> float:
@@ -51,6 +53,8 @@ class Coverage(msgspec.Struct, frozen=True):
     segments: int
     segments_kept: int
     incidents: int
+    # `started`, to a fraction of a second.
+    started_unix_s: float = 0.0
 
 
 class WatchDiagnosis(Diagnosis, frozen=True, kw_only=True):

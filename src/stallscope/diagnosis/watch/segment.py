@@ -119,7 +119,7 @@ def _enter_server(
         incidents += find_incidents(seen.timeline, found, totals.last_segment)
         replay = GaugeReplay(seen.timeline, _ENGINE_LOSSES, name + label, backlogs)
         _enter_accounts(totals, seen.timeline, replay, found, at_s, name)
-        _enter_budget(totals, seen, at_s, weight / len(every))
+        _enter_budget(totals, seen, at_s, weight / len(every), who)
         _enter_engine(totals, seen, weight / len(every))
     edges, busy_s = timelines[0].edges, np.max([one.busy_s for one in timelines], axis=0)
     silent_s = (np.diff(edges) - busy_s).clip(min=0)[silent_slices(metrics, edges)].sum()
@@ -208,7 +208,10 @@ def _enter_missing(totals: WatchTotals, run: Run) -> None:
             totals.not_seen[spot.signal] = f"{spot.reason}; {spot.unlock}"
 
 
-def _enter_budget(totals: WatchTotals, seen: WatchEvidence, at_s: float, weight: float) -> None:
+def _enter_budget(
+    totals: WatchTotals, seen: WatchEvidence, at_s: float, weight: float, who: str
+) -> None:
+    """`who` names one of several engines."""
     timeline = seen.timeline
     states = {state: timeline.seconds[state] for state in timeline.losses}
     prefill_s = states.pop(State.LONG_PREFILL, 0 * timeline.busy_s)
@@ -233,6 +236,10 @@ def _enter_budget(totals: WatchTotals, seen: WatchEvidence, at_s: float, weight:
     if timeline.concurrency:
         series[RUNNING] = timeline.running * timeline.busy_s
         series[WAITING] = timeline.waiting * timeline.busy_s
+        if who:
+            totals.history.add(
+                at_s + timeline.edges, {n: series[n] for n in (RUNNING, WAITING)}, who
+            )
     totals.history.add(at_s + timeline.edges, series)
 
 

@@ -9,8 +9,8 @@ import msgspec
 from markupsafe import Markup
 
 from stallscope.report.document import Detail, Document, InteractiveTimeline, walk
-from stallscope.report.plain import printable
 from stallscope.report.render.palette import HATCHES, Palette
+from stallscope.report.render.prose import Prose, printable_lines
 
 _SCRIPTS = ("drawing.js", "lanes.js", "request.js", "timeline.js")
 
@@ -21,7 +21,7 @@ def page(document: Document) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
-        finalize=_printable_lines,
+        finalize=lambda value: printable_lines(value) if type(value) is str else value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -33,6 +33,7 @@ def page(document: Document) -> str:
         "kind_of": lambda block: type(block).__name__,
         "hatches": HATCHES,
         "palette": Palette(),
+        "prose": Prose(),
         "timeline": msgspec.to_builtins(timeline),
     }
     return environment.get_template("page.html").render(
@@ -45,7 +46,3 @@ def page(document: Document) -> str:
 
 def _asset(name: str) -> str:
     return (resources.files(__package__) / "templates" / name).read_text("utf-8")
-
-
-def _printable_lines(value: object) -> object:
-    return "\n".join(map(printable, value.split("\n"))) if type(value) is str else value

@@ -61,7 +61,7 @@ def _build(result: Result | DryRun, overview: Overview | None) -> Document:
         case Measurement():
             return load.document(result, overview)
         case TraceDiagnosis():
-            return trace.document(result)
+            return trace.document(result, overview.timeline if overview else None)
         case Comparison():
             return comparison.document(result)
         case Bisection():

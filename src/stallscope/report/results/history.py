@@ -7,12 +7,12 @@ import numpy as np
 from stallscope.diagnosis.history.bins import DECODING, NORMAL_DECODING, TOKENS
 from stallscope.diagnosis.history.results import HistoryDiagnosis
 from stallscope.diagnosis.history.sentences import where
-from stallscope.diagnosis.overview.build import TimelineView
-from stallscope.diagnosis.overview.lanes import Curve, Lane, Spikes, Stack, rounded
+from stallscope.diagnosis.overview.lanes import Curve, Lane, Stack, rounded
+from stallscope.diagnosis.overview.view import TimelineView
 from stallscope.diagnosis.watch.segment import RUNNING, WAITING, WATCHED
 from stallscope.report.document import Detail, Document, InteractiveTimeline, Items, Section, Table
 from stallscope.report.results import replicas, verdict, watch
-from stallscope.report.results.watch_timeline import started_s, worst_moments
+from stallscope.report.results.watch_timeline import incident_lanes, on_the_clock, replica_lanes
 from stallscope.signals.series import Floats, ratio
 from stallscope.units import long_duration
 
@@ -92,8 +92,8 @@ def _view(result: HistoryDiagnosis) -> TimelineView:
     token_ms = {"taken": take(DECODING), "normal for such traffic": take(NORMAL_DECODING)}
     counts = {name: rounded(ratio(take(name), lengths_s), 2) for name in (RUNNING, WAITING)}
     states = {name: rounded(ratio(seconds, lengths_s), 2) for name, seconds in series.items()}
-    kinds = dict.fromkeys(one.cause for one in result.incidents)
     lanes = [
+        *incident_lanes(result),
         Lane("Request time by state", "s a second", stack=Stack(edges_s, states)),
         Lane(
             "A token's time",
@@ -102,13 +102,6 @@ def _view(result: HistoryDiagnosis) -> TimelineView:
         ),
         Lane("Traffic", "tokens a second", curves=[curve("output", ratio(tokens, lengths_s))]),
         Lane("Running and waiting requests", "", stack=Stack(edges_s, counts)),
+        *replica_lanes(result, edges_s),
     ]
-    if kinds:
-        lanes.insert(0, Lane("Incidents", "", top=1, spikes=[_spikes(result, k) for k in kinds]))
-    return TimelineView(edges_s[-1], lanes, worst_moments(result), started_s=started_s(result))
-
-
-def _spikes(result: HistoryDiagnosis, cause: str) -> Spikes:
-    own = [one for one in result.incidents if one.cause == cause]
-    notes = [f"From {one.time}{where(one)}" for one in own]
-    return Spikes(cause, [i.start_s for i in own], [1000 * i.duration_s for i in own], notes)
+    return on_the_clock(result, edges_s[-1], lanes, {})

@@ -2,9 +2,18 @@
 
 from collections.abc import Sequence
 
+from stallscope.diagnosis.overview.view import TimelineView
 from stallscope.diagnosis.trace.results import Difference, Shift, TraceDiagnosis
 from stallscope.report.bars import stacks
-from stallscope.report.document import Detail, Document, Section, Table, Text, detail_of
+from stallscope.report.document import (
+    Detail,
+    Document,
+    InteractiveTimeline,
+    Section,
+    Table,
+    Text,
+    detail_of,
+)
 from stallscope.report.results import verdict
 from stallscope.timeline.trace.lines import KernelLine, Layer
 from stallscope.timeline.trace.names import label_of
@@ -26,8 +35,9 @@ _CHANGES = {
 }
 
 
-def document(result: TraceDiagnosis) -> Document:
+def document(result: TraceDiagnosis, timeline: TimelineView | None = None) -> Document:
     body = [
+        *([InteractiveTimeline(timeline)] if timeline else []),
         *(_difference(result.diff) if result.diff else []),
         _what_ifs(result),
         _steps(result),

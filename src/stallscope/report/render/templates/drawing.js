@@ -3,6 +3,9 @@
 const timeline = JSON.parse(document.getElementById("timeline-data").textContent);
 const $ = (selector) => document.querySelector(selector);
 
+// The width of a character of a label.
+const LABEL_PX = 6.6;
+
 // The seconds in view, and the pixels that they take.
 const view = {from: 0, until: timeline.length_s, left: 0, right: 0, moment: null, request: null};
 const toX = (time) => view.left + (view.right - view.left) * (time - view.from) / (view.until - view.from);
@@ -12,7 +15,7 @@ const within = (time) => clamp(toX(time), view.left, view.right);
 const fill = (name) => `url(#${timeline.fills[name]})`;
 const box = (x, y, width, height) => `M${x.toFixed(1)} ${y.toFixed(1)}h${width.toFixed(1)}v${height.toFixed(1)}h${(-width).toFixed(1)}z`;
 const figure = (value) => (value < 100 ? Number(value.toPrecision(3)) : Math.round(value)).toLocaleString("en");
-const duration = (seconds) => seconds < 1 ? `${figure(seconds * 1000)} ms` : `${figure(seconds)} s`;
+const duration = (seconds) => seconds < 1e-3 ? `${figure(seconds * 1e6)} µs` : seconds < 1 ? `${figure(seconds * 1000)} ms` : `${figure(seconds)} s`;
 
 // Strings become text nodes, so nothing from the run is ever parsed as markup.
 function filled(node, attributes, children) {
@@ -38,6 +41,13 @@ function roundUp(value) {
   return power * [1, 2, 5, 10].find((digit) => digit * power >= value);
 }
 
+// A label that is too long loses its middle, since names differ at either end.
+function rowLabel(text, y) {
+  const room = Math.floor((view.left - 5) / LABEL_PX), half = (room - 1) >> 1;
+  const shown = text.length > room ? `${text.slice(0, half)}…${text.slice(half + 1 - room)}` : text;
+  return svg("text", {x: view.left - 5, y, "text-anchor": "end"}, shown);
+}
+
 function show(canvas, height, shapes) {
   const ground = svg("path", {class: "ground", d: box(view.left, 0, view.right - view.left, height)});
   const edges = view.moment ? [view.moment.start_s, view.moment.end_s].filter((time) => time >= view.from && time <= view.until) : [];
@@ -47,14 +57,18 @@ function show(canvas, height, shapes) {
 }
 
 // A time of day in UTC, with its date.
-const clock = (time) => new Date(1000 * (timeline.started_s + time)).toISOString();
-const CLOCK_STEPS_S = [1, 5, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
+const clock = (time) => new Date(Math.round(1000 * (timeline.started_s + time))).toISOString();
+const CLOCK_STEPS_S = [1, 2, 5, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
+
+// The unit of an axis that is no clock, and how many of it make a second.
+const [UNIT, PER_S] = timeline.origin_s + timeline.length_s < 1 ? ["ms", 1000] : ["s", 1];
+const counted = (time, step) => Math.abs((timeline.origin_s + time) * PER_S).toFixed(Math.max(0, -Math.floor(Math.log10(step * PER_S) + 1e-9)));
 
 // The ticks' distance, the time that they count from, and their text.
 function ticks(least) {
   if (timeline.started_s === null) {
-    const step = roundUp(least), digits = Math.max(0, -Math.floor(Math.log10(step)));
-    return {unit: "seconds", step, zero: 0, text: (time) => Math.abs(time).toFixed(digits)};
+    const step = roundUp(least);
+    return {unit: UNIT === "s" ? "seconds" : UNIT, step, zero: -timeline.origin_s, text: (time) => counted(time, step)};
   }
   const step = CLOCK_STEPS_S.find((one) => one >= least) ?? 86400 * Math.ceil(least / 86400);
   const text = (time) => clock(time).includes("T00:00:00") ? clock(time).slice(0, 10) : clock(time).slice(11, step < 60 ? 19 : 16);
@@ -63,10 +77,10 @@ function ticks(least) {
 
 function drawAxis(canvas) {
   const {unit, step, zero, text} = ticks((view.until - view.from) * 80 / (view.right - view.left));
-  const shapes = [svg("text", {x: view.left - 12, y: 12, "text-anchor": "end"}, unit)];
+  const shapes = [svg("text", {x: 0, y: 12}, unit)], taken = LABEL_PX * unit.length + 4;
   for (let count = Math.ceil((view.from - zero) / step); toX(zero + count * step) < view.right - 12; count++) {
-    const x = toX(zero + count * step), fits = unit === "seconds" || (x > view.left + 24 && x < view.right - 32);
-    if (fits) shapes.push(svg("text", {x, y: 12, "text-anchor": "middle"}, text(zero + count * step)));
+    const x = toX(zero + count * step), label = text(zero + count * step), half = LABEL_PX * label.length / 2;
+    if (x - half > taken && x + half <= view.right) shapes.push(svg("text", {x, y: 12, "text-anchor": "middle"}, label));
     shapes.push(svg("path", {d: `M${x} 15v5`, stroke: "var(--quiet)"}));
   }
   canvas.setAttribute("viewBox", `0 0 ${view.right + 1} 20`);

@@ -1,12 +1,13 @@
 // Zooming, pointing and choosing.
 
 const lanes = $("#lanes"), brush = $("#brush"), tip = $("#tip");
-const NARROWEST_S = 0.002, DRAG_PX = 5;
+const DRAG_PX = 5;
+const longestLabel = Math.max(...[...timeline.bands, ...timeline.lanes.map((lane) => lane.label)].map((label) => label.length));
 let press = null;
 
 function draw() {
   view.right = lanes.clientWidth - 1;
-  view.left = Math.min(timeline.lanes.some((lane) => lane.label) ? 140 : 60, view.right / 4);
+  view.left = clamp(LABEL_PX * longestLabel + 6, 56, Math.max(Math.min(170, view.right / 4), 56));
   drawAxis($(".axis"));
   if (requests.length) drawRequests($("#requests"));
   document.querySelectorAll(".lane").forEach((canvas, i) => drawLane(canvas, timeline.lanes[i]));
@@ -14,7 +15,7 @@ function draw() {
 }
 
 function look(from, until) {
-  const length = Math.min(Math.max(until - from, NARROWEST_S), timeline.length_s);
+  const length = Math.min(Math.max(until - from, timeline.finest_s), timeline.length_s);
   view.from = clamp(from, 0, timeline.length_s - length);
   view.until = view.from + length;
   draw();
@@ -24,7 +25,7 @@ const zoom = (factor, at = (view.from + view.until) / 2) => look(at - (at - view
 const pan = (share) => look(view.from + share * (view.until - view.from), view.until + share * (view.until - view.from));
 
 function lookAround(from, until) {
-  const margin = Math.max(until - from, 0.25);
+  const margin = Math.max(until - from, Math.min(0.25, timeline.length_s / 200));
   look(from - margin, until + margin);
 }
 
@@ -43,6 +44,7 @@ function showMoment(moment) {
   view.moment = moment;
   if (byNumber.has(moment.request)) choose(byNumber.get(moment.request));
   lookAround(moment.start_s, moment.end_s);
+  lanes.focus({preventScroll: true});
   $("#timeline").scrollIntoView();
 }
 
@@ -58,9 +60,9 @@ function hover(event) {
   Object.assign(brush.style, {left: `${Math.min(from, x)}px`, width: `${Math.abs(x - from)}px`});
   tip.hidden = Boolean(press) || !canvas?.describe;
   if (tip.hidden) return;
-  const at = timeline.started_s === null ? `${toTime(x).toFixed(3)} s` : `${clock(toTime(x)).slice(0, 19)}Z`;
-  tip.replaceChildren(...[`At ${at}`, ...canvas.describe(x, y)].map((line) => html("div", {}, line)));
-  tip.style.left = `${Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20)}px`;
+  const at = timeline.started_s === null ? `${counted(toTime(x), (view.until - view.from) / 1000)} ${UNIT}` : `${clock(toTime(x)).slice(0, 19)}Z`;
+  tip.replaceChildren(...[`At ${at}`, ...canvas.describe(x, y)].filter(Boolean).map((line) => html("div", {}, line)));
+  tip.style.left = `${clamp(event.clientX + 14, 0, Math.max(innerWidth - tip.offsetWidth - 20, 0))}px`;
   tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight)}px`;
 }
 
@@ -75,13 +77,24 @@ function release(event) {
 }
 
 function click({target}) {
-  const {zoom: factor, pan: share, request: id} = target.dataset, finding = target.closest("[data-cause]");
+  const {zoom: factor, pan: share, request: id, cause} = target.dataset;
   if (factor) zoom(Number(factor));
   else if (share) pan(Number(share));
-  else if (id) goTo(byNumber.get(Number(id)));
+  else if (cause) showMoment(timeline.moments[cause]);
   else if (target.id === "whole") look(0, Infinity);
-  // Opening the evidence, or selecting a command to copy, should not jump to the timeline.
-  else if (finding && !target.closest("summary") && getSelection().isCollapsed) showMoment(timeline.moments[finding.dataset.cause]);
+  else if (id) {
+    goTo(byNumber.get(Number(id)));
+    // The button has gone with the panel's old content.
+    $("#request").focus({preventScroll: true});
+  }
+}
+
+const KEYS = {"ArrowLeft": () => pan(-0.25), "ArrowRight": () => pan(0.25), "+": () => zoom(0.5), "=": () => zoom(0.5), "-": () => zoom(2), "0": () => look(0, Infinity)};
+
+function key(event) {
+  if (!Object.hasOwn(KEYS, event.key) || event.ctrlKey || event.metaKey || event.altKey) return;
+  KEYS[event.key]();
+  event.preventDefault();
 }
 
 // A number that the page does not hold stands for the next one that it does, in that direction.
@@ -100,6 +113,7 @@ function wheel(event) {
 
 lanes.addEventListener("pointerdown", (event) => { press = event.button ? null : pointed(event); });
 lanes.addEventListener("dblclick", () => look(0, Infinity));
+lanes.addEventListener("keydown", key);
 lanes.addEventListener("wheel", wheel, {passive: false});
 addEventListener("pointermove", hover);
 addEventListener("pointerup", release);
