@@ -126,7 +126,7 @@ def test_rows_that_no_model_answered_are_counted(write):
     dataset = read(write(rows), "a")
     assert requests(dataset) == sample("litellm-spend-logs.json")
     assert dataset.file.skipped_for == (
-        "3 of other calls than completions, 2 with a length of 0, 1 that failed, "
+        "3 of other calls than completions, 2 with a length of 0 or none, 1 that failed, "
         "1 that the gateway's cache answered"
     )
 
@@ -224,6 +224,7 @@ def test_a_stated_block_size_holds():
         (started(lambda time: f"{time:%Y-%m-%d %H:%M}"), "only whole minutes"),
         ([row | {"hash_ids": [0, 1]} for row in BAILIAN], "16 were assumed; .* block_size"),
         ([{"input_tokens": 9, "tokens_out": 3}], "tokens_out was not read"),
+        ([{"num_prefill_tokens": 9}], "lengths are missing"),
         ([{"input_tokens": 9, "endTime": 3}], "endtime was not read"),
     ],
 )
@@ -245,6 +246,7 @@ def test_what_the_replay_may_miss_is_said(rows, note):
         ([{"inter_request_time": gap, "input_tokens": 9} for gap in (0, 400)], "--time-unit s"),
         ([{"inter_request_time": gap, "input_tokens": 9} for gap in (0.5, None)], "do not add up"),
         ([BAILIAN[0] | {"hash_ids": "[0 1 ... 7 8]"}], "must be a whole list"),
+        ([LOGS[0] | {"spend": float("nan")}], "line 1: it is not valid JSON .* at 'NaN"),
         ([BAILIAN[0] | {"hash_ids": "[0, 1, 2"}], "must be a whole list"),
     ],
 )

@@ -41,10 +41,12 @@ def _listed(name: str, text: str) -> object:
     words = _ID.findall("".join(found.groups(""))) if found else []
     if not found or not all(map(_PLAIN_ID.fullmatch, words)):
         raise InputError(f"{name} must be a whole list of ids, like [1, 2, 3], not {text!r:.40}")
-    return [int(word) if word.isdecimal() and len(word) < 40 else word for word in words]
+    return words
 
 
 def _block_id(name: str, value: object) -> int | str:
+    if isinstance(value, str) and value.isdecimal() and len(value) < 40:
+        return int(value)
     # Above 2**53, a float has lost the digits that tell two hashes apart.
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)

@@ -1,5 +1,6 @@
 """The rows of a text, JSON or Parquet file, each with its line or row number."""
 
+import mmap
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ import msgspec
 
 from stallscope.errors import InputError
 from stallscope.load.datasets.columns import INPUT_TOKENS, REQUEST, plain_name
+from stallscope.load.datasets.numbers import read_count
 from stallscope.run.inputs import open_input
 
 MAX_ROW_BYTES = 64 * 2**20
@@ -16,6 +18,7 @@ MAX_FILE_BYTES = 2 * 2**30
 
 _JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_AT_BYTE = re.compile(r" \(byte (\d+)\)")
 _WRAPPERS = ("data", "rows", "prompts", "requests")
 _LOGGED_WRAPPER = "standard_logging_object"
 # `decode_lines` takes any white space between values, or none, as `cat *.json` leaves it.
@@ -77,9 +80,9 @@ def json_rows(file: Path) -> Rows:
                 yield from _decode_rows(piece, line)
                 line, start = line + piece.count(b"\n"), at + len(piece)
     except _JSON_ERRORS as error:
-        found = re.search(r"\(byte (\d+)\)", str(error))
+        found = _AT_BYTE.search(str(error))
         at = first + int(found[1]) if found else len(data)
-        raise BadRow(data[:at].rstrip().count(b"\n") + 1, _not_json(error)) from error
+        raise BadRow(data[:at].rstrip().count(b"\n") + 1, _not_json(error, data, first)) from error
 
 
 def _pieces(document: msgspec.Raw) -> tuple[Page | None, list[msgspec.Raw]]:
@@ -100,7 +103,9 @@ def _decode_rows(piece: bytes | str, line: int) -> Rows:
     try:
         rows = [row for value in _VALUES.decode_lines(piece) for row in _unwrapped(value)]
     except _JSON_ERRORS as error:
-        raise BadRow(line, _not_json(error)) from error
+        raise BadRow(
+            line, _not_json(error, piece.encode() if isinstance(piece, str) else piece)
+        ) from error
     return ((line, row) for row in rows)
 
 
@@ -123,16 +128,20 @@ def _is_trace(rows: list[Any]) -> bool:
 
 
 def _page(reply: dict[str, Any]) -> Page | None:
-    number, total = reply.get("page"), reply.get("total_pages")
-    return Page(number, total) if isinstance(number, int) and isinstance(total, int) else None
+    try:
+        return Page(*(read_count(name, reply[name]) for name in ("page", "total_pages")))
+    except (KeyError, InputError):
+        return None
 
 
-def _not_json(error: Exception) -> str:
+def _not_json(error: Exception, data: bytes | mmap.mmap, first: int = 0) -> str:
     if isinstance(error, UnicodeDecodeError):
         return "it is not UTF-8 text; save the file as UTF-8"
     if isinstance(error, RecursionError):
         return "it is nested too deeply"
-    return f"it is not valid JSON ({re.sub(r' [(]byte [0-9]+[)]', '', str(error))})"
+    found = _AT_BYTE.search(str(error))
+    near = data[(at := first + int(found[1])) : at + 12].decode(errors="replace") if found else ""
+    return f"it is not valid JSON ({_AT_BYTE.sub('', str(error))})" + f" at {near!r}" * bool(near)
 
 
 def parquet_rows(file: Path) -> Rows:

@@ -16,6 +16,7 @@ from stallscope.units import counted
 _NULLS = frozenset({"null", "\\n", "none", "nan", "n/a", "na", "<na>", "-"})
 _MAYBE_OUTPUT = re.compile(r"(?=.*(?:out|decod|complet|gen|respon|answer)).*(?:tok|len)|osl$")
 _MAYBE_TIME = re.compile(r"stamp|date|arriv|offset|_at$|^t$|^(?:\w+_)?(?:start|end|request)_?time")
+_WITH_ANSWERS = columns.VIDUR | columns.BAILIAN | columns.LOGGED
 
 
 class Layout(NamedTuple):
@@ -45,6 +46,7 @@ class Trace:
     def __init__(self, lengths_only: bool) -> None:
         self._lengths_only = lengths_only
         self._first: tuple[str, ...] = ()
+        self._lacks_answers = False
         self._stated_block_tokens = self._partial_texts = 0
         self._models: dict[str, None] = {}
 
@@ -58,17 +60,18 @@ class Trace:
 
     def read(self, layout: Layout, cells: dict[str, Any]) -> Entry | str:
         """The request, or why the row is skipped."""
-        self._first = self._first or tuple(cells)
+        if not self._first:
+            self._first, self._lacks_answers = tuple(cells), layout.answer is None
         if (requests := _count(cells, layout.requests) or 0) > 1:
             raise InputError(f"it adds up {requests:,} requests; {gateway.ASK_FOR_REQUESTS}")
         if layout.logged and (reason := gateway.not_generated(cells)):
             return reason
         prompt, answer = _count(cells, layout.prompt), _count(cells, layout.answer)
         if prompt is None and not layout.logged:
-            raise InputError(f"{layout.prompt} is empty")
+            raise InputError(f"{layout.prompt} is empty; remove the rows that are not requests")
         # Traces keep the requests that failed, with a length of 0 or none.
         if not prompt or answer == 0 or (not answer and layout.answer in columns.ANSWER_TOKENS):
-            return "with a length of 0"
+            return "with a length of 0 or none"
         if layout.logged:
             if len(self._models) < 2 and (model := gateway.model_of(cells)):
                 self._models[model] = None
@@ -99,9 +102,11 @@ class Trace:
     def notes(self, lacks_times: bool) -> Iterator[str]:
         """Where the replay may differ from what the file records."""
         unread = [name[:80] for name in self._first if name not in columns.KNOWN]
-        if set(self._first).isdisjoint(columns.OUTPUT_TOKENS):
-            for name in list(filter(_MAYBE_OUTPUT.match, unread))[:1]:
+        if self._lacks_answers:
+            if name := next(filter(_MAYBE_OUTPUT.match, unread), None):
                 yield f"{name} was not read; if it is the answer's length, call it output_tokens"
+            elif not _WITH_ANSWERS.isdisjoint(self._first):
+                yield "the answers' lengths are missing, so --output-tokens or its default applies"
         for name in list(filter(_MAYBE_TIME.search, unread))[:lacks_times]:
             yield f"{name} was not read; if requests arrived then, call it arrival_time"
         if len(self._models) > 1:
