@@ -110,6 +110,8 @@ def test_a_bucket_is_read_as_a_folder():
         (day := Path("bucket", str(number % 2))).mkdir(parents=True, exist_ok=True)
         (day / f"{number}.json.gz").write_bytes(gzip.compress(json.dumps(row).encode()))
     assert requests(read_dataset(Path("bucket"), None, None)) == sample("litellm-spend-logs.json")
+    shutil.copy(SAMPLES / "litellm-spend-logs.json", "bucket")
+    assert read_dataset(Path("bucket"), None, None).file.skipped_for == "10 exported twice"
     shutil.copy(SAMPLES / "vidur.csv", "bucket")
     with pytest.raises(InputError, match=r"vidur\.csv, line 2: a folder may hold only"):
         read_dataset(Path("bucket"), None, None)
@@ -140,15 +142,16 @@ def test_a_log_sends_its_whole_prompts_and_nothing_else(mock):
             row | {"proxy_server_request": json.dumps({"messages": SAID, "metadata": "secret"})},
             row | {"messages": cut},
             row | {"messages": SAID, "prompt_tokens": 900},
+            row | {"messages": SAID, "call_type": "atext_completion"},
         ]
     )
     result = measure(mock, dataset="a.json", time_unit="none")
-    assert [len(prompt.split()) for prompt in mock.prompts] == [210, 210, 241, 900]
+    assert [len(prompt.split()) for prompt in mock.prompts] == [210, 210, 241, 900, 241]
     assert {(body["model"], body["max_tokens"]) for body in mock.bodies} == {("mock", 2)}
     assert mock.bodies[0].keys() == mock.bodies[3].keys()
     assert warns(result, "a.json: made-up text of the logged length replaces 2 prompts")
     lengths = read_dataset(Path("a.json"), "prompt_tokens", None).entries
-    assert [entry.input_tokens for entry in lengths] == [241, 241, 241, 900]
+    assert [entry.input_tokens for entry in lengths] == [241, 241, 241, 900, 241]
 
 
 @pytest.mark.parametrize(
@@ -253,3 +256,17 @@ def test_what_the_replay_may_miss_is_said(rows, note):
 def test_what_could_be_misread_is_refused(rows, message):
     with pytest.raises(InputError, match=message):
         read(rows)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--\n-- PostgreSQL database dump\n--\n",
+        "-[ RECORD 1 ]---\nprompt_tokens | 9\n",
+        "0,338,10\n0.346,346,53\n",
+        "a1\tacompletion\t241\t10\tchat\na2\tacompletion\t289\t72\tchat\n",
+    ],
+)
+def test_a_table_without_a_header_is_not_sent_as_prompts(text):
+    with pytest.raises(InputError, match=r"as CSV|without a header"):
+        read(text, "a.txt")

@@ -16,7 +16,9 @@ _NO_SEPARATOR = "\x1f"
 _HEADER_WITHIN = 50
 _LONGEST_HEADER = 64 * 1024
 # The rule, the count and the sums that a database's client or a spreadsheet adds to a table.
-_NOT_DATA = re.compile(r"(?i)[-+=:]{3,}|\(\d+ rows?\)|(?:grand )?(?:totals?|sum):?")
+_NOT_DATA = re.compile(r"(?i)[-+=:]{3,}|\(\d+ rows?\)|(?:grand )?(?:totals?|sum):?|")
+_DUMP = re.compile(r"--\s+-- PostgreSQL database dump|-\[ RECORD 1 \]")
+_NUMBERS = re.compile(r"[\d.]+(?:[,;][\d.]+){2,}|(?:[^\t]*\t)+\d+\t\d+(?:\t.*)?")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,16 @@ def has_header(file: Path) -> bool:
         sum(map(_is_known, h.names)) > 1 and (h.line == 1 or _has_lengths(h))
         for h in _candidates(lines)
     )
+
+
+def unreadable_table(head: str) -> str | None:
+    """What a file without a header is, if its lines are not prompts."""
+    if _DUMP.match(head):
+        return "a database's dump or a list of its records; export the table as CSV"
+    lines = head[:_LONGEST_HEADER].splitlines()[:3]
+    if len(lines) > 1 and all(map(_NUMBERS.fullmatch, lines)):
+        return "a table of numbers without a header; add one that names its columns"
+    return None
 
 
 def table_rows(file: Path, chosen: Sequence[str]) -> Rows:

@@ -16,6 +16,7 @@ ASK_FOR_REQUESTS = (
 )
 
 _GENERATES = re.compile(r"completion|chat|responses|messages|generate_?content|pass_?through")
+_CHAT = re.compile(r"a?completion|.*chat.*|")
 _LOOKS_UP = re.compile(r"a?(?:get|list|delete|cancel)_")
 _FAILED = re.compile(r"fail|error|[45]\d\d$")
 _TRUE = frozenset({"true", "t", "1", "1.0", "yes"})
@@ -64,8 +65,8 @@ def logged_request(cells: Cells) -> dict[str, Any] | None:
         parameters = _value(cells.get("model_parameters"))
         request = parameters if isinstance(parameters, dict) else {}
         request = request | {"messages": _value(cells.get("messages"))}
-    # Other APIs have their own kinds of messages, which a chat endpoint refuses.
-    if not request["messages"] or "completion" not in (_word(cells, "call_type") or "completion"):
+    # Other APIs have their own kinds of messages, and a plain prompt is logged as a chat.
+    if not (request["messages"] and _CHAT.fullmatch(_word(cells, "call_type"))):
         return None
     return {name: request[name] for name in ("messages", "tools") if request.get(name)}
 

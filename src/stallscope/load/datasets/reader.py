@@ -117,7 +117,7 @@ class _Reading:
         self.times, self.unsent = times, Unsent(bool(self._chosen))
         self.trace = Trace(self._lengths_only)
         self._pages: set[Page] = set()
-        self._paged_ids: set[str] = set()
+        self._request_ids: set[str] = set()
 
     def __iter__(self) -> Iterator[Entry]:
         timed = None
@@ -172,8 +172,8 @@ class _Reading:
         # Other traces count time and hash ids each from its own start.
         if self._is_folder and not (layout and layout.logged):
             raise InputError("a folder may hold only a gateway's logs; give this file by itself")
-        if self._pages and self._was_on_a_page(cells):
-            return "repeated on a later page"
+        if (self._pages or self._is_folder) and self._is_repeated(cells):
+            return "exported twice"
         gap = self.times.gap_column(header)
         time = self.times.read_gap(gap, cells) if gap else None
         if layout and (self._lengths_only or not self._chosen) and self.trace.takes(layout, cells):
@@ -189,13 +189,13 @@ class _Reading:
             time = self.times.read(timing, strict=layout is not None)
         return entry if time is None else replace(entry, time_s=time)
 
-    def _was_on_a_page(self, cells: dict[str, object]) -> bool:
-        """Requests that come in during an export push rows on to the next page."""
+    def _is_repeated(self, cells: dict[str, object]) -> bool:
+        """Exports overlap, and requests that come in during one push rows on to the next page."""
         if columns.REQUEST_ID not in cells:
             return False
-        seen = len(self._paged_ids)
-        self._paged_ids.add(str(cells[columns.REQUEST_ID]))
-        return len(self._paged_ids) == seen
+        seen = len(self._request_ids)
+        self._request_ids.add(str(cells[columns.REQUEST_ID]))
+        return len(self._request_ids) == seen
 
     def _open(self) -> tuple[Rows, bool]:
         """The rows, and whether they are JSON as the user wrote it."""
@@ -213,6 +213,8 @@ class _Reading:
         if suffix in _JSON_SUFFIXES or squeezed.startswith(('{"', '[{"')):
             whole = text.startswith(("[", "{")) and not _is_json_lines(text, suffix)
             return (files.json_rows if whole else files.json_lines_rows)(file), True
+        if kind := delimited.unreadable_table(text):
+            raise InputError(f"{file} is {kind}")
         if self._chosen or delimited.has_header(file):
             return delimited.table_rows(file, self._chosen), False
         return files.text_rows(file), False
