@@ -9,7 +9,7 @@ import pytest
 import stallscope
 from stallscope.units import counted
 
-BRACKETED_PLURAL = re.compile(r"[a-z]\((s|es|ies)\)(?![?*])")
+BRACKETED_PLURAL = re.compile(r"[A-Za-z]\((s|es|ies)\)(?![?*])")
 
 
 def test_no_text_in_the_source_has_a_bracketed_plural():

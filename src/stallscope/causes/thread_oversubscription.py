@@ -23,7 +23,7 @@ def detect(seen: LiveEvidence) -> Candidate | None:
         return None
     if not (pool := host.pool):
         return Candidate(ruled_out_reason="each working thread has a CPU")
-    crowd = f"{pool.threads} working threads share {len(host.cpus)} CPU(s)"
+    crowd = f"{pool.threads} working threads share {counted(len(host.cpus), 'CPU')}"
     how = (
         "None sleeps or yields, so each spins at a barrier until its time slice ends."
         if pool.spins

@@ -17,7 +17,7 @@ from stallscope.report.plain import printable, shorten
 
 _FEWEST_ROWS, _USUAL_ROWS, _MOST_ROWS = 3, 6, 35
 _FIRST_FINDINGS = 4
-_LEAST_CELL = 16
+_LEAST_CELL = 28
 _MANY_ALIKE = 3
 # What an indent, a label and the ragged end of a line take.
 _MARGIN = 12
@@ -30,8 +30,8 @@ class Need(IntEnum):
     NOTICE = auto()
     WARNING = auto()
     CAVEAT = auto()
-    VERDICT = auto()
     FINDING_NAMES = auto()
+    VERDICT = auto()
     LONGER_WARNINGS = auto()
     LEADING = auto()
     FIXES = auto()
@@ -236,7 +236,7 @@ class _Layout:
         ]
 
     def _narrowed(self, table: doc.Table) -> doc.Table:
-        """Its widest cells are shortened, so that each row is one line."""
+        """Its widest cells are shortened, so that a row is seldom more than one line."""
         drawn = table.with_text_bars
         headings = [max(heading.split("\n"), key=len) for heading in drawn.headings]
         widths = [

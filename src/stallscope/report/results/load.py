@@ -68,7 +68,8 @@ def _figures(result: Measurement) -> list[Block]:
     ranked = _ranked_rows(result)
     tables = [replace(one, brief_rows=ranked, until=Detail.BRIEF) for one in (speeds, *objective)]
     starred = any(cell.endswith("*") for row in speeds.rows for cell in row)
-    note = "Times are in ms." + " * Too few samples: it may well be higher." * starred
+    note = "Times are in ms." * bool(speeds.rows)
+    note += " * Too few samples: it may well be higher." * starred
     return [*tables, Text(note, "quiet", until=Detail.BRIEF), *off_screen([speeds, *others])]
 
 

@@ -9,9 +9,12 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stallscope.comparison.experiment_results import Experiment, ProvedDiagnosis
 from stallscope.comparison.regression_results import Gate
 from stallscope.comparison.results import Comparison, Verdict
+from stallscope.diagnosis.findings import Remedy
 from stallscope.diagnosis.history.results import HistoryDiagnosis
 from stallscope.diagnosis.prediction.results import Prediction
 from stallscope.diagnosis.results import Diagnosis, Measurement
@@ -29,7 +32,7 @@ from stallscope.run.stored import command_of, read_manifest
 
 _USUAL_PORT = 8000
 _LEAST_WATCH_S, _MOST_WATCH_S = 10, 600
-_CHECK_S = 120
+_CHECK_S, _CHECKED_REQUESTS = 120, 60
 # The limits that are offered as an example, in times the latency of a nearly idle server.
 _EXAMPLE_SLO: dict[SloMetric, int] = {"ttft": 4, "tpot": 3}
 
@@ -82,7 +85,7 @@ def _capacity(run: str) -> list[Section]:
 
 
 def _and_compare(purpose: str, run: str, record: Sequence[str] | None) -> list[Section]:
-    after = as_argument(f"{os.path.normpath(run)}-after")
+    after = _beside(run, "after")
     compare = ["compare", as_argument(run), after]
     if record is None:
         return _next(f"{purpose}, repeat your command with --out {after}, and compare", compare)
@@ -92,14 +95,15 @@ def _and_compare(purpose: str, run: str, record: Sequence[str] | None) -> list[S
 def _after_bench(result: Measurement) -> list[Section]:
     if result.error:
         return _next("check that the server answers", ["doctor", result.url])
-    again = _again(result.run)
+    again = load_flags.again(manifest) if (manifest := _manifest(result.run)) else None
     words = ["diagnose", *again] if again else ["report", as_argument(result.run)]
     return _next("see where the time goes", words)
 
 
 def _after_diagnose(result: Diagnosis) -> list[Section]:
-    run, again = as_argument(result.run), _again(result.run)
-    record = ["diagnose", *again] if again else None
+    manifest = _manifest(result.run)
+    record = ["diagnose", *again] if manifest and (again := load_flags.again(manifest)) else None
+    start = ", start the server" if manifest and manifest.server.ready_after_s else ""
     if result.error:
         return _next("check that the server answers", ["doctor", result.url])
     if not result.findings:
@@ -108,27 +112,21 @@ def _after_diagnose(result: Diagnosis) -> list[Section]:
         if result.assessment is Assessment.SLOW and not (result.slo and not result.slo.met):
             return _next("see what else could be recorded", ["doctor", result.url])
         return _capacity(result.run) if _has_tokens(result) else []
-    first = result.findings[0]
-    plans = {one.cause: one for one in result.remedies if one.plan}
-    tests = [
-        Text(
-            command("experiment", as_argument(one.plan or ""))
-            + " -- SERVER COMMAND" * (not one.has_command),
-            "command",
-            private=True,
-        )
-        for one in plans.values()
-    ]
-    every = Section("To test a fix by restarting the server", tests, detail=Detail.SUMMARY)
-    if (remedy := plans.get(first.cause)) and remedy.plan and remedy.has_command:
-        test = _next(
-            "restart the server with the fix, and measure it",
-            ["experiment", as_argument(remedy.plan)],
-        )
-        return [*test, every] if len(tests) > 1 else test
+    first, planned = result.findings[0], [one for one in result.remedies if one.plan]
+    own = next((one for one in planned if one.cause == first.cause and one.has_command), None)
+    others = [_experiment(one) for one in planned if one is not own]
+    rest = Section("To test a fix by restarting the server", others, detail=Detail.SUMMARY)
+    if own:
+        title = "Next, restart the server with the fix, and measure it:"
+        return [Section(title, [_experiment(own)]), rest]
     if "`stallscope tune`" in first.advice:
-        return [*_next("search for faster kernels", ["tune", run]), every]
-    return [*_and_compare("make the change", result.run, record), every]
+        return [*_next("search for faster kernels", ["tune", as_argument(result.run)]), rest]
+    return [*_and_compare(f"make the change{start}", result.run, record), rest]
+
+
+def _experiment(remedy: Remedy) -> Text:
+    line = command("experiment", as_argument(remedy.plan or ""))
+    return Text(line + " -- SERVER COMMAND" * (not remedy.has_command), "command", private=True)
 
 
 def _after_watch(result: WatchDiagnosis) -> list[Section]:
@@ -166,19 +164,21 @@ def _after_trace(result: TraceDiagnosis) -> list[Section]:
 
 
 def _after_compare(result: Comparison) -> list[Section]:
-    b = result.b[-1]
-    if not command_of(Path(b)):
+    if not command_of(Path(b := result.b[-1])):
         return []
-    if result.verdict is Verdict.INCONCLUSIVE and not result.regression and (again := _again(b)):
-        runs = [*result.b, more := f"{os.path.normpath(b)}-again"]
-        sides = (",".join(map(as_argument, side)) for side in (result.a, runs))
-        record = ["diagnose", *again, "--out", as_argument(more)]
-        return _next(
-            "narrow the interval with more runs of each side, such as", record, ["compare", *sides]
-        )
-    if result.regression or result.failures[1].failing or not _manifest(b):
+    before, after = _manifest(result.a[-1]), _manifest(b)
+    if result.regression or result.failures[1].failing or not after:
         return _next("see where B's time goes", ["report", as_argument(b)])
-    return _capacity(b)
+    if result.verdict is not Verdict.INCONCLUSIVE or not before:
+        return _capacity(b)
+    workload = replace(before.workload, model=after.workload.model)
+    if not (again := load_flags.again(replace(after, workload=workload))):
+        return _next("see where B's time goes", ["report", as_argument(b)])
+    is_alike = again == load_flags.again(after)
+    more = _beside(b, "again")
+    sides = (",".join(map(as_argument, side)) for side in (result.a, [*result.b * is_alike, more]))
+    purpose = "add runs to narrow the interval, such as" if is_alike else "send A's load to B"
+    return _next(purpose, [after.command, *again, "--out", more], ["compare", *sides])
 
 
 def _after_experiment(result: Experiment) -> list[Section]:
@@ -216,7 +216,9 @@ def _after_predict(result: Prediction) -> list[Section]:
     if result.check or not (slo.max_rate_per_s and manifest):
         return []
     requests = (is_recorded and load_flags.of_requests(manifest)) or sizes
-    arrivals = load_flags.flags({"rate": float(f"{slo.max_rate_per_s:.3g}"), "duration": _CHECK_S})
+    rate = float(f"{slo.max_rate_per_s:.3g}")
+    seconds = max(_CHECK_S, round(_CHECKED_REQUESTS / rate))
+    arrivals = load_flags.flags({"rate": rate, "duration": seconds})
     words = [
         "bench",
         manifest.server.url,
@@ -226,6 +228,12 @@ def _after_predict(result: Prediction) -> list[Section]:
     ]
     where = "the server" if result.settings == result.recorded else "a server with these changes"
     return _next(f"check that rate on {where}", words)
+
+
+def _beside(run: str, suffix: str) -> str:
+    """Outside the run, also if that is given as `.`."""
+    path = os.path.normpath(run)
+    return as_argument(f"{Path(path).resolve() if path.endswith('.') else path}-{suffix}")
 
 
 def _has_tokens(result: Measurement) -> bool:
@@ -243,8 +251,3 @@ def _manifest(run: str) -> Manifest | None:
     except InputError:
         return None
     return manifest if manifest.command in ("bench", "diagnose") else None
-
-
-def _again(run: str) -> list[str] | None:
-    manifest = _manifest(run)
-    return load_flags.again(manifest) if manifest else None
