@@ -1,5 +1,7 @@
 """A real proof on an H100, from eager mode and a small KV cache, judged again."""
 
+import shutil
+
 import pytest
 
 from stallscope import analyse, compare
@@ -30,3 +32,23 @@ def test_nothing_is_left_after_the_last_step(first):
     (last,) = first.glob("proof/2-*/1-*/load/1")
     assert causes(analyse(last, html=False)) == []
     assert compare(first, last).budget[0].state == "launching"
+
+
+def test_without_its_file_a_proof_is_judged_from_its_trials(first):
+    result = analyse(first, html=False)
+    proof, (last,) = result.proof, first.glob("proof/2-*/1-*/load/1")
+    assert [(step.cause, step.kept) for step in proof.steps] == [
+        ("launch-bound", True),
+        ("kv-preemption", True),
+    ]
+    assert (proof.comparison.a, proof.comparison.b) == ((str(first),), (str(last),))
+    assert (proof.command, proof.ending, proof.after.run) == ("", "not-stored", str(last))
+    assert result.findings[0].measured_speedup == proof.steps[0].measured.speedup
+
+
+def test_a_step_that_was_cut_off_is_left_out(first, tmp_path):
+    killed = shutil.copytree(first, tmp_path / "killed")
+    next(killed.glob("proof/2-*/1-*/trial-1.json")).unlink()
+    proof = analyse(killed, html=False).proof
+    assert [step.cause for step in proof.steps] == ["launch-bound"]
+    assert causes(proof.after) == ["kv-preemption"]

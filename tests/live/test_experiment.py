@@ -52,6 +52,9 @@ def test_too_many_threads_are_found_fixed_and_proved():
     assert (proof.steps[0].cause, proof.steps[0].kept) == ("thread-oversubscription", True)
     assert proof.command.endswith("--threads 1")
     assert analyse("run").proof == proof
+    Path("run/proof.json").unlink()
+    judged = analyse("run", html=False).proof
+    assert (judged.steps, judged.comparison) == (proof.steps, proof.comparison)
     assert "The command to use" in Path("run/report.html").read_text()
 
 

@@ -49,16 +49,18 @@ class Parsed(HTMLParser):
             self.tables.append([])
         elif tag == "tr":
             self.tables[-1].append([])
-        self._in_cell = tag in ("td", "th")
+        elif tag in ("td", "th"):
+            self.tables[-1][-1].append("")
+            self._in_cell = True
         self._text += " " * (tag not in ("strong", "span", "code", "a"))
 
     def handle_endtag(self, tag):
-        self._in_cell = False
+        self._in_cell &= tag not in ("td", "th", "table")
 
     def handle_data(self, data):
         self._text += data
         if self._in_cell:
-            self.tables[-1][-1].append(data)
+            self.tables[-1][-1][-1] += data
 
 
 def without_bar(row):

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from report.viewing import in_view, place, seconds
+from playwright.sync_api import expect
+from report.viewing import contrast, in_view, place, seconds
 
-from stallscope import Load, compare, diagnose
+from stallscope import Load, analyse, compare, diagnose
 from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.report.render import html
 from stallscope.report.results.load import document
 from stallscope.run.reader import read_run
+from stallscope.workflows.experiment.proof_file import ProofRecord
 from support import unpack
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!--\u202e"
@@ -28,6 +30,107 @@ def test_the_first_screen_has_the_verdict_the_budget_and_the_fixes(recorded):
     fills = page.eval_on_selector_all("#budget rect", "all => all.map(r => r.getAttribute('fill'))")
     hatches = {fill.split("-")[-1] for fill in fills}
     assert len(hatches) == len(set(fills)) == 3
+
+
+@pytest.mark.parametrize("command", ["", "vllm serve m --kv-cache-memory-bytes 240123904"])
+def test_a_proof_leads_with_its_result_and_its_command(visit, tmp_path, command):
+    run = unpack("proof-h100", tmp_path) / "first"
+    if command:
+        (last,) = run.glob("proof/2-*/1-*/load/1")
+        steps, after = analyse(run, html=False).proof.steps, (str(last.relative_to(run)),)
+        ProofRecord(steps, command, "nothing-left", 1.0, (".",), after).store(run)
+    result, page = analyse(run), visit(run / "report.html")
+    assert "requests take 808 ms instead of 6.77 s" in page.inner_text("h1")
+    commands = page.locator(".opening").first.locator(".command")
+    changes = ["without --enforce-eager", "--kv-cache-memory-bytes 240123904"]
+    assert commands.all_inner_texts() == ([command] if command else changes)
+    assert commands.last.bounding_box()["y"] < 300
+    text = page.inner_text("body")
+    assert text.index("Before the changes") < text.index(result.verdict)
+
+
+def test_a_healthy_page_gives_the_distance_to_the_floor(recorded):
+    result, page = recorded("h100-8b-healthy")
+    said = page.get_by_text("Floor: a decode step")
+    assert f"{result.floor.step_ms / result.floor.floor_ms:.1f}x" in said.inner_text()
+    assert said.bounding_box()["y"] < page.viewport_size["height"]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        "h100-0.5b-small-kv/",
+        "proof-h100/first",
+        "cluster/h200-paused",
+        "format-1/experiment",
+        "format-1/explain",
+        "format-1-history/history",
+        "traces-h200/8b-graph",
+        "tuning-h200/whole",
+        "watch-h200/run",
+    ],
+)
+def test_each_kind_of_page_fits_a_phone_and_shows_no_markup(recorded, run):
+    _, page = recorded(*run.split("/"))
+    page.set_viewport_size({"width": 390, "height": 700})
+    page.eval_on_selector_all("details", "all => all.forEach(one => { one.open = true; })")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert not re.search(r"`|docs/\w+\.md", page.inner_text("body"))
+    dead = "all => all.filter(a => !document.getElementById(a.hash.slice(1))).map(a => a.href)"
+    assert page.eval_on_selector_all("a", dead) == []
+
+
+def test_on_a_phone_the_chosen_request_stays_in_view(recorded):
+    _, page = recorded("h100-8b-sync")
+    page.set_viewport_size({"width": 390, "height": 700})
+    page.click(".finding button")
+    expect(page.locator("#requests")).to_be_in_viewport(ratio=1)
+    expect(page.locator("#request h3").first).to_be_in_viewport()
+
+
+def test_a_pointer_to_the_docs_leads_to_the_causes_text(recorded):
+    _, page = recorded("llama-paused")
+    page.get_by_role("link", name="More on process-paused").click()
+    expect(page.get_by_text("Threads are sampled about ten times a second")).to_be_in_viewport()
+    page.get_by_role("link", name="cpu-quota").click()
+    expect(page.locator("#about-cpu-quota")).to_be_in_viewport()
+
+
+def test_the_keyboard_keeps_its_place(recorded):
+    _, page = recorded("h200-0.5b-two-slots")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(page.locator("#lanes")).to_be_focused()
+    page.keyboard.press("0")
+    _, whole_s = in_view(page)
+    for key in ("+", "ArrowRight"):
+        page.keyboard.press(key)
+    assert in_view(page) == pytest.approx([3 / 8 * whole_s, 7 / 8 * whole_s])
+    for _ in range(2):
+        number = page.input_value("#number")
+        page.keyboard.press("Tab")
+        delayer = page.locator("#request button:focus").inner_text()
+        page.keyboard.press("Enter")
+        assert delayer == f"request {page.input_value('#number')}" != f"request {number}"
+        expect(page.locator("#request")).to_be_focused()
+
+
+def test_a_heat_map_and_its_legend_can_be_read_on_either_paper(recorded):
+    _, page = recorded("tuning-h200", "whole")
+    colours = "all => all.map(e => ['color', 'backgroundColor'].map(p => getComputedStyle(e)[p]))"
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        ((_, paper),) = page.eval_on_selector_all("body", colours)
+        scale = [
+            fill for _, fill in page.locator(".scale").first.locator("i").evaluate_all(colours)
+        ]
+        cells = page.eval_on_selector_all(".heat td[class^=shade]:not(.shadeNone)", colours)
+        assert {fill for _, fill in cells} == set(scale)
+        assert min(contrast(*cell) for cell in cells) >= 4.5
+        apart = [contrast(fill, paper) for fill in scale]
+        assert apart == sorted(apart, reverse=True) and apart[-1] > 1.15
+        words = page.eval_on_selector_all(".scale span", colours)
+        assert min(contrast(ink, paper) for ink, _ in words) >= 4.5
 
 
 def test_a_finding_leads_to_its_stall_and_to_the_request_behind_it(recorded):

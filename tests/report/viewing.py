@@ -44,3 +44,16 @@ def panel(page, table):
         for row in page.locator(f"#request {table} tr").all_inner_texts()
     )
     return [(row[0].strip(), seconds(row[1].strip())) for row in rows if len(row) > 1]
+
+
+def contrast(*colours):
+    """As WCAG defines it, of two colours such as `rgb(1, 2, 3)`."""
+
+    def luminance(colour):
+        parts = (int(part) / 255 for part in re.findall(r"\d+", colour)[:3])
+        red, green, blue = (
+            p / 12.92 if p <= 0.04045 else ((p + 0.055) / 1.055) ** 2.4 for p in parts
+        )
+        return 0.2126 * red + 0.7152 * green + 0.0722 * blue + 0.05
+
+    return max(map(luminance, colours)) / min(map(luminance, colours))

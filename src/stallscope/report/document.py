@@ -77,7 +77,7 @@ class Check(Block):
 
 
 class Shade(NamedTuple):
-    """A cell of a heat map. Level 0 is the darkest."""
+    """A cell of a heat map. Level 0 is the best."""
 
     level: int | None = None
     is_default: bool = False

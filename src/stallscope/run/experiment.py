@@ -15,8 +15,8 @@ from stallscope.run.stored import command_of, read_document, read_manifest, read
 EXPERIMENT_COMMAND = "experiment"
 BASELINE = "baseline"
 BISECT_COMMAND, BISECT_FILE = "bisect", "bisect.json"
-# In the run of `diagnose --prove`.
-PROOF_FILE = "proof.json"
+# In the run of `diagnose --prove`: its decisions, and the folder of its experiments.
+PROOF_FILE, PROOF_FOLDER = "proof.json", "proof"
 
 
 class Change(msgspec.Struct, frozen=True):

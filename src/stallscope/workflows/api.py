@@ -16,7 +16,7 @@ from stallscope.engines.api_keys import secrets_of, server_address
 from stallscope.engines.replica_list import MetricsUrls, ReplicaList, ReplicaSource
 from stallscope.errors import InputError
 from stallscope.load.options import Load, PathLike
-from stallscope.run.experiment import BISECT_COMMAND, EXPERIMENT_COMMAND, PROOF_FILE
+from stallscope.run.experiment import BISECT_COMMAND, EXPERIMENT_COMMAND, PROOF_FILE, PROOF_FOLDER
 from stallscope.run.history import HISTORY_COMMAND
 from stallscope.run.manifest import PROFILE_LOAD, PROFILE_TRACE, Manifest
 from stallscope.run.prediction import PREDICT_COMMAND
@@ -194,7 +194,7 @@ def analyse(
         from stallscope.workflows.experiment.remedy_plans import with_stored_plans
 
         result = with_stored_plans(result, path)
-    if (path / PROOF_FILE).exists():
+    if (path / PROOF_FILE).exists() or (path / PROOF_FOLDER).is_dir():
         from stallscope.workflows.experiment.proof_file import with_stored_proof
 
         result = with_stored_proof(result, path)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stallscope.comparison.experiment_results import DryRun, Experiment
+from stallscope.comparison.experiment_results import DryRun, Experiment, ProvedDiagnosis
 from stallscope.comparison.regression_results import Bisection, Gate
 from stallscope.comparison.results import Comparison
 from stallscope.diagnosis.history.results import HistoryDiagnosis
@@ -20,6 +20,7 @@ from stallscope.report.results import (
     history,
     load,
     prediction,
+    proof,
     regression,
     roofline,
     storage,
@@ -58,6 +59,8 @@ def _build(result: Result | DryRun, overview: Overview | None) -> Document:
             return history.document(result)
         case WatchDiagnosis():
             return watch.document(result)
+        case ProvedDiagnosis():
+            return proof.document(result, overview)
         case Measurement():
             return load.document(result, overview)
         case TraceDiagnosis():

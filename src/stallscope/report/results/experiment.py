@@ -1,4 +1,4 @@
-"""The documents of `experiment` and its dry run, and the sections that `--prove` adds."""
+"""The documents of `experiment` and its dry run."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,7 +8,6 @@ from stallscope.comparison.experiment_results import (
     DryRun,
     Effect,
     Experiment,
-    Proof,
     Status,
     VariantResult,
 )
@@ -21,11 +20,6 @@ from stallscope.run.experiment import Standing
 
 _FEW_VARIANTS = 4
 _KINDS = {"alone": "alone", "after-others": "added to the others", "interaction": "interaction"}
-_ENDINGS = {
-    "nothing-left": "Nothing is left that a setting would fix.",
-    "out-of-time": "The time budget ended before all was tried; see --time-budget.",
-    "interrupted": "It was interrupted before all was tried.",
-}
 
 
 def document(result: Experiment) -> Document:
@@ -67,46 +61,14 @@ def dry_run_document(plan: DryRun) -> Document:
     servers = {trial.variant: trial.command or trial.url for trial in plan.schedule}
     headline = f"{len(plan.schedule)} trials, in about {timedelta(seconds=round(plan.estimated_s))}"
     headline += f" if {' and '.join(plan.assumptions)}." if plan.assumptions else "."
-    commands = [_command(f"{variant}: {server}") for variant, server in servers.items()]
+    commands = [
+        Text(f"{name}: {server}", "command", private=True) for name, server in servers.items()
+    ]
     sections = [
         Section(f"Hypothesis: {plan.hypothesis}", commands),
         Section(f"Each trial runs {', '.join(plan.workloads)}", list(map(Text, order))),
     ]
     return Document(headline=headline, body=sections)
-
-
-def proof_sections(proof: Proof) -> list[Section]:
-    rows = [
-        (
-            f"{step.cause}: {step.change}",
-            f"{step.predicted_speedup:.2f}x" + f" in {step.metric}" * (step.metric != "e2e_ms"),
-            times(step.measured) if step.measured else "-",
-            "kept" if step.kept else "not kept",
-        )
-        for step in proof.steps
-    ]
-    lines = [f"{step.change}: {step.reason}." for step in proof.steps if step.reason != "faster"]
-    table = Table(("Change", "Predicted", "Measured", ""), rows)
-    lines.append(_ENDINGS.get(proof.ending, proof.ending))
-    sections = [Section("What was tried", [table, *map(Text, lines)])]
-    command = [_command(proof.command)]
-    if not proof.comparison:
-        return [*sections, Section("No change was kept; the command stays", command)]
-    if any(side.any for side in proof.comparison.failures):
-        sections.insert(0, Section("Before (A) and after (B)", [Text(proof.comparison.summary)]))
-    after = proof.after
-    left = [f"{f.cause}, {f.lost_share:.0%} of request time. {f.advice}" for f in after.findings]
-    limit = [f"Limit: {after.limit.kind}; {after.limit.evidence}."] if after.limit else []
-    return [
-        *sections,
-        *comparison.sections(proof.comparison, ("Before", "After")),
-        Section("The diagnosis now", list(map(Text, (after.verdict, *left, *limit)))),
-        Section("The command to use", command),
-    ]
-
-
-def _command(text: str) -> Text:
-    return Text(text, "command", private=True)
 
 
 def _speed(variant: VariantResult) -> str:

@@ -22,15 +22,19 @@ _BRIEF_INCIDENTS, _BRIEF_EVENTS = 12, 6
 def document(result: HistoryDiagnosis) -> Document:
     what = " ".join(filter(None, (result.model, f"({result.engine})")))
     subject = f"{what}, from {result.coverage.started} to {result.ended}"
+    # Text begins with the incidents. The page has them under the timeline that shows them.
+    incidents = _incidents(result)
     body = [
-        *_each(result),
         InteractiveTimeline(_view(result)),
+        *(replace(one, detail=Detail.FULL) for one in incidents),
+        *_each(result),
         *_events(result),
         *watch.traffic(result),
         *replicas.sections(result),
     ]
     whole = verdict.document(result, subject, result.basis, body)
-    return replace(whole, findings=[*_incidents(result), *whole.findings])
+    first = (replace(one, until=Detail.SUMMARY) for one in incidents)
+    return replace(whole, findings=[*first, *whole.findings])
 
 
 def _incidents(result: HistoryDiagnosis) -> list[Section]:
@@ -47,10 +51,12 @@ def _incidents(result: HistoryDiagnosis) -> list[Section]:
         )
         for one in incidents
     ]
-    # Failures come first, though they cost no request time.
+    # After the costliest come failures, though they cost no request time.
     order = sorted(range(len(rows)), key=lambda n: -(incidents[n].lost_seconds or np.inf))
+    costliest = max(order, key=lambda n: incidents[n].lost_seconds)
+    brief = list(dict.fromkeys([costliest, *order]))[:_BRIEF_INCIDENTS]
     headings = ("Began", "Cause", "Where", "Lasted", "Slower", "Traffic")
-    table = Table(headings, rows, text_columns=3, brief_rows=order[:_BRIEF_INCIDENTS])
+    table = Table(headings, rows, text_columns=3, brief_rows=brief)
     findings = {finding.cause for finding in result.findings}
     worst = {incidents[n].cause: incidents[n] for n in order[::-1]}
     others = [
@@ -58,9 +64,7 @@ def _incidents(result: HistoryDiagnosis) -> list[Section]:
         for one in incidents
         if one.cause not in findings and worst[one.cause] is one
     ]
-    return [
-        Section(f"Incidents ({len(rows)} of {result.coverage.incidents})", [table, Items(others)])
-    ]
+    return [Section(watch.incidents_title(result), [table, Items(others)])]
 
 
 def _each(result: HistoryDiagnosis) -> list[Section]:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from stallscope.comparison.experiment_results import ProvedDiagnosis
 from stallscope.diagnosis.overview.build import Overview
 from stallscope.diagnosis.results import Diagnosis, Measurement, Profile
 from stallscope.report.document import (
@@ -19,7 +18,6 @@ from stallscope.report.document import (
 from stallscope.report.results import (
     charts,
     engine,
-    experiment,
     latency,
     next_steps,
     replicas,
@@ -56,8 +54,7 @@ def document(result: Measurement, overview: Overview | None = None) -> Document:
     body = [*over_time, *figures, *plots, *details]
     shared = verdict.document(result, subject, "request time", body)
     profile = [_profile(result.profile)] if result.profile else []
-    proof = experiment.proof_sections(result.proof) if isinstance(result, ProvedDiagnosis) else []
-    return replace(shared, body=[*shared.body, *profile], next_steps=[*proof, *shared.next_steps])
+    return replace(shared, body=[*shared.body, *profile])
 
 
 def _figures(result: Measurement) -> list[Block]:

@@ -35,9 +35,9 @@ def _replicas(replicas: Sequence[ReplicaResult], detailed: str | None) -> list[S
     ]
     headings = ("Replica", "OK", "Time", "TTFT", "TPOT", "E2E", "Step", "KV", "Causes")
     legend = (
-        "Step is its step time over the typical replica's for the same work; "
-        "where each request's replica is known, "
-        "without what its causes cost. KV is its peak KV cache usage."
+        "Times are means, in ms. Step is its step time over the typical replica's for the same "
+        "work; where each request's replica is known, without what its causes cost. "
+        "KV is its peak KV cache usage."
     )
     details = f"The engine's details below are those of {detailed}." if detailed else ""
     differences = (f"{r.name} has {', '.join(r.differences)}." for r in replicas if r.differences)

@@ -13,8 +13,8 @@ from stallscope.tuning.configs import tile_for
 from stallscope.tuning.results import Backend, HeatMap, ServerLoad, SizeResult, Tuning, Validation
 from stallscope.units import counted
 
-# A tile that takes this many times the best has the palest colour.
-_PALEST = 2.0
+# A tile that takes this many times the best has the faintest colour.
+_FAINTEST = 2.0
 _SHADES = 6
 _LEGEND = (
     "Each figure is a tile's best time over the best at that size, and * marks the default's "
@@ -53,7 +53,7 @@ def _heat_map(one: HeatMap, is_last: bool) -> Section:
         shades=[[shade for _, shade in row] for row in rows],
     )
     detail = Detail.BRIEF if is_last else Detail.FULL
-    legend = Text(_LEGEND, "quiet", rest=" Darker is faster.", detail=detail)
+    legend = Text(_LEGEND, "quiet", detail=detail)
     title = f"Tiles{f' of {one.part}' * bool(one.part)}: {' x '.join(one.knobs) or 'none tried'}"
     return Section(title, [table, legend])
 
@@ -75,7 +75,7 @@ def _cell(us: float | None, best_us: float, is_default: bool) -> tuple[str, Shad
         return "", Shade()
     factor = us / best_us
     level = (
-        min(int(math.sqrt(math.log(factor, _PALEST)) * _SHADES), _SHADES) if factor >= 1 else None
+        min(int(math.sqrt(math.log(factor, _FAINTEST)) * _SHADES), _SHADES) if factor >= 1 else None
     )
     return f"{'*' * is_default}{factor:.2f}", Shade(level, is_default, f"{_us(us)} µs")
 

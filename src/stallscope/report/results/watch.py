@@ -1,8 +1,10 @@
 """The document of `watch`."""
 
+import os
+
 from stallscope.diagnosis.watch.results import WatchDiagnosis
-from stallscope.report.document import Document, InteractiveTimeline, Section, Table, Text
-from stallscope.report.results import replicas, startup, verdict
+from stallscope.report.document import Detail, Document, InteractiveTimeline, Section, Table, Text
+from stallscope.report.results import next_steps, replicas, startup, verdict
 from stallscope.report.results.watch_timeline import watch_view
 from stallscope.signals.spread import Spread
 from stallscope.units import long_duration
@@ -23,26 +25,38 @@ def _incidents(result: WatchDiagnosis) -> list[Section]:
     if not (incidents := result.incidents):
         return []
     by_cost = sorted(range(len(incidents)), key=lambda index: -incidents[index].lost_seconds)
-    table = Table(
-        ("Began", "Lasted", "Seconds lost", "Cause", "Detail"),
-        [
-            (
-                i.time,
-                long_duration(i.duration_s),
-                f"{i.lost_seconds:,.1f}",
-                i.cause,
-                i.detail or "deleted",
-            )
-            for i in incidents
-        ],
-        brief_rows=by_cost[:_BRIEF_INCIDENTS],
+    rows = [
+        (
+            i.time,
+            i.cause + f" on {i.replica}" * bool(i.replica),
+            os.path.relpath(i.detail, result.run) if i.detail else "deleted",
+            long_duration(i.duration_s),
+            f"{i.failed_requests:,} failed" if i.failed_requests else f"{i.lost_seconds:,.1f} s",
+        )
+        for i in incidents
+    ]
+    headings = ("Began", "Cause", "Segment", "Lasted", "Lost")
+    table = Table(headings, rows, text_columns=3, brief_rows=by_cost[:_BRIEF_INCIDENTS])
+    worst = incidents[by_cost[0]]
+    kept = next((incidents[n].detail for n in by_cost if incidents[n].detail), None)
+    again = (
+        kept and kept != result.run and next_steps.command("report", next_steps.as_argument(kept))
     )
     blocks = [
         table,
-        Text(f"The costliest: {incidents[by_cost[0]].evidence}"),
-        Text("`stallscope report DETAIL` explains that minute."),
+        Text(f"The costliest began at {worst.time}. {worst.evidence}"),
+        Text(
+            f"A segment is a run of its own: `{again}`" if again else "",
+            detail=Detail.SUMMARY,
+            private=True,
+        ),
     ]
-    return [Section(f"Incidents ({len(incidents)} of {result.coverage.incidents})", blocks)]
+    return [Section(incidents_title(result), blocks)]
+
+
+def incidents_title(result: WatchDiagnosis) -> str:
+    shown, count = len(result.incidents), result.coverage.incidents
+    return "Incidents" + f", the {shown} costliest of {count:,}" * (shown < count)
 
 
 def traffic(result: WatchDiagnosis) -> list[Section]:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,10 +20,17 @@ from stallscope.experiments.commands import shell_line
 from stallscope.experiments.plan import Level, Plan
 from stallscope.experiments.writing import UNWRITABLE, write_plan
 from stallscope.run.documents import replace_file
-from stallscope.run.experiment import BASELINE, Answer, Change, Trial, write_trial
+from stallscope.run.experiment import BASELINE, PROOF_FOLDER, Answer, Change, Trial, write_trial
 from stallscope.run.manifest import MANIFEST_FILE
 from stallscope.run.reader import read_run
 from stallscope.workflows.experiment.proof_file import ProofRecord
+from stallscope.workflows.experiment.proof_steps import (
+    BEFORE,
+    CONFIRMATION,
+    cured,
+    steps_of,
+    whole_trials,
+)
 from stallscope.workflows.experiment.remedy_plans import WORKLOAD, DiagnosedSetup
 from stallscope.workflows.experiment.runner import (
     Announce,
@@ -34,7 +41,6 @@ from stallscope.workflows.experiment.runner import (
 )
 from stallscope.workflows.experiment.trial import Client
 
-_PROOF = "proof"
 _MAX_ROUNDS = 6
 
 
@@ -59,7 +65,7 @@ class Prover:
     ) -> None:
         self._started = time.monotonic() - first.trial_s
         self._deadline = self._started + budget_s
-        self._directory, self._client, self._announce = directory / _PROOF, client, announce
+        self._directory, self._client, self._announce = directory / PROOF_FOLDER, client, announce
         self._run = directory
         self._first = self._best = first
         self._run_cache = RunCache()
@@ -74,13 +80,18 @@ class Prover:
                     ending = "out-of-time"
                     break
                 self._test(remedy)
+                self._stored("unfinished")
             self._confirm()
         except KeyboardInterrupt:
             ending = "interrupted"
+        return self._stored(ending).added_to(diagnosis, self._run, self._run_cache)
+
+    def _stored(self, ending: str) -> ProofRecord:
+        """After each step too, since nothing else holds the command if the process is killed."""
         proof_record = self._proof_record(ending)
         with suppress(*UNWRITABLE):
             proof_record.store(self._run)
-        return proof_record.added_to(diagnosis, self._run, self._run_cache)
+        return proof_record
 
     def _proof_record(self, ending: str) -> ProofRecord:
         before, after = (
@@ -99,12 +110,12 @@ class Prover:
         first, best = self._first, self._best
         if so_far and so_far.verdict is Verdict.INCONCLUSIVE and self._has_time_for(3):
             self._announce("Comparing with the first command again")
-            level = Level("before", "before", command=first.setup.command)
-            plan = best.setup.plan_for(Remedy("before", (), 1.0), self._latest())
-            directory = self._directory / "before-and-after"
+            level = Level(BEFORE, BEFORE, command=first.setup.command)
+            plan = best.setup.plan_for(Remedy(BEFORE, (), 1.0), self._latest())
+            directory = self._directory / CONFIRMATION
             tried = self._run_experiment(replace(plan, factors=[[level]], repeats=2), directory)
-            self._first = _with_runs(first, directory, tried.trials, level.label)
-            self._best = _with_runs(best, directory, tried.trials, BASELINE)
+            self._first = _with_runs(first, directory, tried, BEFORE)
+            self._best = _with_runs(best, directory, tried, BASELINE)
 
     def _latest(self) -> Diagnosis:
         return self._run_cache.sample(self._best.runs[-1]).diagnosis
@@ -144,29 +155,17 @@ class Prover:
         directory = self._directory / f"{number}-{remedy.cause}"
         self._announce(f"Testing {remedy.cause}, predicted at {remedy.predicted_speedup:.2f}x")
         tried = self._run_experiment(plan, directory)
-        result, trials = tried.judge(), tried.trials
         with suppress(*UNWRITABLE):
             write_plan(plan, directory / "plan.toml", best.setup.secrets)
-        chosen, reasons = selection.choose(result, _cured(plan, tried))
-        self._steps += [
-            ProofStep(
-                cause=remedy.cause,
-                change=variant.name,
-                metric=remedy.metric,
-                predicted_speedup=remedy.predicted_speedup,
-                measured=variant.measured,
-                kept=variant.name == chosen,
-                reason=reasons[variant.name],
-                run=directory.relative_to(self._run).as_posix(),
-            )
-            for variant in result.variants[1:]
-        ]
-        self._best = _with_runs(best, directory, trials, BASELINE)
+        steps = steps_of(tried, remedy.cause, directory.relative_to(self._run))
+        self._steps += steps
+        chosen = next((step.change for step in steps if step.kept), None)
+        self._best = _with_runs(best, directory, tried, BASELINE)
         self._first = self._best if best is self._first else self._first
         if winner := next((v for v in plan.variants() if v.spec.name == chosen), None):
             self._announce(f"Kept {chosen}")
             fresh = CommandRuns(replace(best.setup, command=winner.command), (), (), 0.0)
-            self._best = _with_runs(fresh, directory, trials, winner.spec.name)
+            self._best = _with_runs(fresh, directory, tried, winner.spec.name)
 
     def _run_experiment(self, plan: Plan, directory: Path) -> ExperimentAnalysis:
         """The latest run of the best command so far is the baseline's first."""
@@ -180,7 +179,9 @@ class Prover:
             write_trial(directory, manifest.variants[0], first)
             for rounds in runner.rounds():
                 so_far = self._run_cache.analysis(directory)
-                settled = selection.is_settled(so_far.judge(), _cured(plan, so_far), rounds)
+                settled = selection.is_settled(
+                    so_far.judge(), cured(so_far, plan.factors[0][0].factor), rounds
+                )
                 if settled or not self._has_time_for(len(manifest.variants)):
                     replace_file(
                         directory / MANIFEST_FILE, replace(plan, repeats=rounds).manifest()
@@ -189,22 +190,10 @@ class Prover:
         return self._run_cache.analysis(directory)
 
 
-def _cured(plan: Plan, tried: ExperimentAnalysis) -> set[str]:
-    cause, variants = plan.factors[0][0].factor, {trial.variant for trial in tried.trials}
-    still_found = {
-        variant
-        for variant in variants
-        for run in tried.runs(variant, WORKLOAD)
-        if any(finding.cause == cause for finding in run.diagnosis.findings)
-    }
-    return variants - still_found if BASELINE in still_found else set()
-
-
 def _with_runs(
-    runs_so_far: CommandRuns, directory: Path, trials: Sequence[Trial], variant: str
+    runs_so_far: CommandRuns, directory: Path, tried: ExperimentAnalysis, variant: str
 ) -> CommandRuns:
-    own = [trial for trial in trials if trial.variant == variant and not trial.failure]
-    if not own:
+    if not (own := whole_trials(tried, variant)):
         return runs_so_far
     runs = [normalised_path(directory, trial.runs[WORKLOAD]) for trial in own]
     return replace(
