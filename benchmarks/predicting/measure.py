@@ -7,12 +7,17 @@
 Each setup is a server of its own. Only the first is fitted on. The points are drawn from `--seed`,
 at shares of the throughput that a short saturating load of their lengths is expected to reach.
 `score.py` compares them with the predictions.
+
+gpt-oss's routing kernels compile anew for each multiple of 32 tokens in a step. To measure a server
+that has run for long, first take `tl.constexpr` off `stride_rn` and `stride_bn` in its
+`triton_kernels`.
 """
 
 import argparse
 import itertools
 import json
 import math
+import os
 import random
 import sys
 import tempfile
@@ -29,8 +34,9 @@ from stallscope import Load, bench, predict
 from stallscope.engines.api_keys import server_address
 from stallscope.errors import ServerError
 from stallscope.lab import servers
-from stallscope.lab.gpu_servers import warmed
+from stallscope.lab.gpu_servers import engine_pid, warmed
 from stallscope.lab.processes import spare_cpu
+from stallscope.observe.host_speed import measure_host_work_us
 from stallscope.workflows.instruments import Access
 from stallscope.workflows.recording import record
 
@@ -105,6 +111,7 @@ def command(name, setup, options):
         *("--load-format", "dummy", "--attention-backend", "TRITON_ATTN"),
         *("--max-model-len", "10240", "--max-num-seqs", str(slots)),
         *("--kv-cache-memory-bytes", str(kv), "--gpu-memory-utilization", "0.1"),
+        "--jit-monitor-verbose",
     ]
 
 
@@ -116,7 +123,7 @@ def warm_ups(target, slots):
     common = {"endpoint": "completions", "workers": 1}
     return [
         *(Load(concurrency=n, requests=n, output_tokens="4-24", **common) for n in levels),
-        Load(dataset=every_size(slots, 1.1 if "oss" in target.model else 1.6), **common),
+        Load(dataset=every_size(slots, 1.2 if "oss" in target.model else 1.6), **common),
         *(
             Load(concurrency=n, requests=3 * n, input_tokens=size, output_tokens="4-24", **common)
             for n, size in ((4, "900-3000"), (16, "100-900"), (64, "20-130"), (160, "20-100"))
@@ -141,6 +148,7 @@ def measure(url, load, folder):
     kv_tokens = int(settings.get("kv_tokens", 0)) or None
     figures = {name: stage[name] for name in FIGURES}
     figures["longest_gap_ms"] = stage["chunk_gap_ms"]["max"]
+    figures["host_work_us"] = round(measure_host_work_us({spare_cpu()}))
     return {"run": Path(out).name, "load": load, "kv_tokens": kv_tokens, **figures}
 
 
@@ -149,7 +157,7 @@ def lengths(draws, mean):
     return draws.choice(forms)
 
 
-def points(measure, target, slots, draws, count):
+def points(measure, target, slots, draws, count, shared=False):
     """In threes: a closed loop that saturates, then two other loads of its lengths."""
     for _ in range(-(-count // 3)):
         prompt = draws.choice(target.prompts)
@@ -160,6 +168,10 @@ def points(measure, target, slots, draws, count):
             "duration": target.point_s,
             "seed": draws.randrange(10**6),
         }
+        if shared:
+            shape |= {"prefix_tokens": draws.choice(target.prompts[1:])}
+            shape |= {"prefixes": draws.choice((1, 4, 40))}
+            prompt += shape["prefix_tokens"]
         many = round(min(slots * draws.choice((1, 1.5)), target.prompt_tokens_at_once / prompt))
         full = measure(shape | {"concurrency": many})
         yield full
@@ -196,17 +208,23 @@ def run(name, started, options):
         with serving as server, (out / "points.jsonl").open("a", buffering=1) as file:
             if not target.model:
                 warmed(server, warm_ups(target, slots))
+            else:
+                os.sched_setaffinity(engine_pid(server), {spare_cpu()})
             if number == 0:
                 address, access = server_address(server.url, None, None, None), Access(trials=False)
                 record(address, fields, access, out=out / "fit", progress=None, fitting_s=FITTING_S)
             measuring = partial(measure, server.url, folder=out / "runs")
             every = points(measuring, target, slots, draws, options.targets[name][number])
+            if number == 0:
+                sharing = points(measuring, target, slots, draws, options.shared, shared=True)
+                every = itertools.chain(every, sharing)
             if number == 0 and options.long:
                 longer = around_greatest_rate(measuring, target, out / "fit", options.long)
                 every = itertools.chain(every, longer)
             for point in every:
                 limits = {"setup": number, "slots": slots, "batch_tokens": batch_tokens}
                 print(json.dumps(limits | point), file=file)
+            (out / f"server-{number}.log").write_text(server.read_log())
             print(name, setup, f"done after {time.monotonic() - STARTED_S:.0f} s", flush=True)
 
 
@@ -254,6 +272,7 @@ def main():
     parser.add_argument("--vllm", type=Path)
     parser.add_argument("--models", type=Path)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--shared", type=int, default=0, help="more points, with shared prefixes")
     parser.add_argument("--long", type=float, help="seconds of a stage near the greatest rate")
     options = parser.parse_args()
     options.targets = dict(options.targets)

@@ -38,9 +38,10 @@ def errors_of(basis, point, device=None):
     return found
 
 
-def read_points(folder):
+def read_points(folder, shared=False):
     points = map(json.loads, (folder / "points.jsonl").read_text().splitlines())
-    return [point for point in points if "slo" not in point["load"]]
+    short = (point for point in points if "slo" not in point["load"])
+    return [point for point in short if ("prefix_tokens" in point["load"]) == shared]
 
 
 def print_greatest_rate(basis, folder):
@@ -58,10 +59,11 @@ def main():
     parser.add_argument("--fit", type=Path)
     parser.add_argument("--device")
     parser.add_argument("--each", action="store_true")
+    parser.add_argument("--shared", action="store_true", help="the points with shared prefixes")
     parser.add_argument("--longest-gap-ms", type=float, help="leave out points with a longer stall")
     options = parser.parse_args()
     basis, every = read_basis(options.fit or options.folder / "fit"), []
-    for point in read_points(options.folder):
+    for point in read_points(options.folder, options.shared):
         if options.longest_gap_ms and point["longest_gap_ms"] > options.longest_gap_ms:
             continue
         every.append(found := errors_of(basis, point, options.device))
@@ -69,6 +71,7 @@ def main():
             load = point["load"]
             level = f"{load['rate']}/s" if "rate" in load else load["concurrency"]
             shape = f"{point['setup']} {load['input_tokens']} {load['output_tokens']} {level}"
+            shape += f" {point.get('host_work_us', '')} µs"
             print(
                 f"{shape:44}", *(f"{e:+6.0%}{' ' if held else '!'}" for e, held in found.values())
             )
