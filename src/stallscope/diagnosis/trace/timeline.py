@@ -10,9 +10,10 @@ from stallscope.diagnosis.overview.view import TimelineView
 from stallscope.signals.series import Floats, Intervals, Ints, Total, groups
 from stallscope.timeline.trace.assembly import Rank
 from stallscope.timeline.trace.events import Codes
-from stallscope.timeline.trace.gaps import long_gaps
+from stallscope.timeline.trace.gaps import Reason, long_gaps
 from stallscope.timeline.trace.names import Family, label_of
 from stallscope.timeline.trace.steps import Phase
+from stallscope.units import duration
 from stallscope.whatif.graph.analysis import TraceAnalysis
 from stallscope.whatif.graph.replay import Change, Path
 
@@ -80,11 +81,14 @@ def _moments(
 
 
 class _Drawer:
-    """A lane has `most` events. Of more, it has the longest at each time, and a moment's first."""
+    """A lane has `most` events. Of more, it has the longest at each time, and a few stretches in
+    full: from each moment on, or else from the middle.
+    """
 
     def __init__(self, axis: Axis, most: int, moments: Sequence[Moment]) -> None:
         self._axis, self._most = axis, most
-        self._moments_s = [axis.from_s + moment.start_s for moment in moments]
+        starts_s = {moment.start_s for moment in moments} or {axis.length_s / 2}
+        self._in_full_s = sorted(axis.from_s + start_s for start_s in starts_s)
 
     def steps(self, rank: Rank) -> Lane:
         steps = rank.steps
@@ -106,7 +110,8 @@ class _Drawer:
             spans = Intervals(operations.start_s[chosen], operations.end_s[chosen])
             family, name = operations.family[chosen], operations.name[chosen]
             yield self._events(title, spans, family, _FAMILIES, _named(labels, name), flat=True)
-        yield self._events("Idle gaps", gaps, reason, idle)
+        lost = names[reason] != Reason.NO_REQUEST.label
+        yield self._events("Idle gaps", gaps.where(lost), reason[lost], idle)
 
     def exchanges(self, spans: Intervals, waiting_s: Floats) -> Lane:
         met_s = spans.start_s + waiting_s
@@ -162,16 +167,16 @@ class _Drawer:
             for kind, places in groups(kinds[kept]).items()
             for own in [kept[places]]
         ]
-        cut = f"{len(kept):,} of {len(spans):,}: the longest at each time"
-        cut += ", and all from each finding's worst moment on" * bool(self._moments_s)
+        cut = f"{len(kept):,} of {len(spans):,}: the longest at each time, and a stretch in full"
+        cut += f" from {', '.join(map(duration, self._in_full_s))}"
         unit = "" if flat else "ms"
         return Lane(title, unit, spikes=spikes, note=cut * (len(spans) > self._most), flat=flat)
 
     def _thinned(self, spans: Intervals) -> Ints:
         if len(spans) <= self._most:
             return np.arange(len(spans))
-        order, each = spans.start_s.argsort(), self._most // 2 // max(len(self._moments_s), 1)
-        firsts = spans.start_s[order].searchsorted(self._moments_s)
+        order, each = spans.start_s.argsort(), self._most // 2 // len(self._in_full_s)
+        firsts = spans.start_s[order].searchsorted(self._in_full_s)
         longest = peaks(self._axis.bins(spans.start_s, self._most // 2), spans.length_s)
         return np.unique(np.concatenate([longest, *(order[n : n + each] for n in firsts)]))
 

@@ -54,6 +54,7 @@ def _subject(result: TraceDiagnosis) -> str:
     more = f" and {len(result.files) - 1} more" * (len(result.files) > 1)
     device = f" on {result.device}" if result.device else ""
     work = f"{result.kernels:,} kernels, GPU busy for {duration(result.gpu_busy_us / 1e6)}"
+    work = work if result.gpu_busy_us else "no work on a GPU"
     return f"{result.files[0] if result.files else 'No file'}{more}{device}: {work}"
 
 
