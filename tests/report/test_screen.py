@@ -43,6 +43,10 @@ def check(result):
     text = screen(document)
     assert rows(text) < 35 and "Ruled out" not in text and not re.search(r"\w\(e?s\)", text)
     whole = [document.headline, *document.warnings]
+    # What a proof has mended is no longer news: its screen has the changes, and what is left.
+    if (proof := getattr(result, "proof", None)) and proof.comparison:
+        whole += [proof.command, *(step.change for step in proof.steps if step.kept)]
+        result = proof.after
     for first in getattr(result, "findings", ())[:1]:
         whole += [f"1. {first.cause}", first.evidence, first.advice]
         whole += [f"{first.predicted_speedup:.2f}x as fast", first.gain_source]

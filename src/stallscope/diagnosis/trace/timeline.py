@@ -123,15 +123,15 @@ class _Drawer:
     def host(self, rank: Rank) -> Lane:
         host, axis = rank.host, self._axis
         amounts_s = {
-            "launching": host.dispatch_s - host.profiler_s,
-            "host-work": host.other_s * (~host.loading & ~host.idle),
-            "input": host.other_s * host.loading,
-            "profiler": host.profiler_s,
+            Reason.LAUNCHING: host.dispatch_s - host.profiler_s,
+            Reason.HOST_WORK: host.other_s * (~host.loading & ~host.idle),
+            Reason.INPUT: host.other_s * host.loading,
+            Reason.PROFILER: host.profiler_s,
         }
         edges = axis.edges(host.time_s, np.diff(host.time_s))
         seconds = {
-            name: Total(host.time_s, np.cumsum(each, dtype=float)).per_slice(edges)
-            for name, each in amounts_s.items()
+            part.label: Total(host.time_s, np.cumsum(each, dtype=float)).per_slice(edges)
+            for part, each in amounts_s.items()
         }
         stack = axis.percentages(edges, seconds)
         return Lane("Host time", "%", top=100, stack=stack, note="it waits in the rest")
