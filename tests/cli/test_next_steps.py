@@ -66,6 +66,7 @@ def test_a_finding_names_a_second_run_and_its_comparison(run):
     assert (again[0], again[-2:]) == ("diagnose", ["--out", compare[-1]])
     unpack("llama-healthy", Path()).rename(compare[-1])
     assert "Request, ms" in run(*compare)
+    assert named(run("report", f"./{ODD}"))[1][-1] == f"{compare[-1]}2"
     assert text.endswith(f"Page: {ODD}/report.html\nRun: {ODD}\n")
     whole = run(*shlex.split(re.search(r"(?m)^More.*?: stallscope (.*)$", text)[1]))
     assert "Ruled out" in whole and "Ruled out" not in text

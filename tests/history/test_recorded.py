@@ -5,6 +5,7 @@ import json
 import pytest
 from incident_scores import score
 from monitoring import load, prometheus, write
+from report.test_screen import check_screen
 
 from stallscope import history
 from support import unpack
@@ -18,7 +19,9 @@ def scored(name, tmp_path):
     end_s = max(one["end_s"] for one in periods)
     with prometheus(tmp_path / "prometheus") as url:
         write(url, series)
-        return score(history(url, end=end_s + 12, html=False), periods)
+        result = history(url, end=end_s + 12, html=False)
+    check_screen(result)
+    return score(result, periods)
 
 
 def test_the_labs_incidents_are_dated_and_all_but_pauses_are_named(tmp_path):

@@ -22,8 +22,6 @@ from stallscope.signals.latency import ClassResult
 from support import recordings, unpack
 
 CLOSING = terminal.Closing("stallscope report run --verbose", "run/report.html")
-# They hold no run that `report` opens.
-NO_RUNS = ("history",)
 
 
 def screen(document, closing=CLOSING, *, columns=100, is_terminal=True):
@@ -38,7 +36,7 @@ def rows(text, columns=100):
     return sum(math.ceil(cell_len(line) / columns) or 1 for line in text.splitlines())
 
 
-def check(result):
+def check_screen(result):
     document = document_of(result)
     text = screen(document)
     assert rows(text) < 35 and "Ruled out" not in text and not re.search(r"\w\(e?s\)", text)
@@ -53,24 +51,26 @@ def check(result):
     whole += [f"{n}. {one.cause}" for n, one in enumerate(getattr(result, "findings", ())[:4], 1)]
     if hasattr(result, "findings") and (result.unexplained_share or 0) >= 0.01:
         whole.append(f"Unexplained: {result.unexplained_share:.0%}")
+    assert ("Req/s" in text) == ("Times are in ms." in text)
     assert [part for part in whole if words(part) not in words(text)] == []
     return text
 
 
-@pytest.mark.parametrize("name", [name for name in recordings() if name not in NO_RUNS])
+# The series in `history` need a Prometheus, and tests/history checks their screens.
+@pytest.mark.parametrize("name", [name for name in recordings() if name != "history"])
 def test_every_recorded_run_fits_with_its_verdict_fix_and_warnings(name):
     folders = {file.parent for file in unpack(name, Path()).rglob("manifest.json")}
     runs = sorted(folder for folder in folders if not folders & set(folder.parents))
     assert runs
     for run in runs:
         assert re.search(
-            r"(?m)^   (stallscope|STALLSCOPE_TABLE)\b", check(analyse(run, html=False))
+            r"(?m)^   (stallscope|STALLSCOPE_TABLE)\b", check_screen(analyse(run, html=False))
         )
 
 
 @pytest.mark.parametrize("kind", ["bench", "explain", "compare", "roofline", "storage"])
 def test_so_does_a_result_that_no_recording_holds(kind):
-    check(RESULTS[kind]())
+    check_screen(RESULTS[kind]())
 
 
 def test_a_crowded_diagnosis_keeps_its_failures_objective_and_unexplained_time():

@@ -74,7 +74,7 @@ def _shortfall(run: Run, sent: Requests) -> Iterator[str]:
     stages, last = run.manifest.workload.stages, int(sent.stage.max(initial=0))
     own, stage = sent.stage == last, stages[min(last, len(stages) - 1)]
     lost = int(np.sum(sent.failure[own] == WORKER_LOST))
-    text = f"It had {counted(lost, 'request')} in flight, counted as failed."
+    text = f"In flight there, and counted as failed: {counted(lost, 'request')}."
     if stage.requests and (short := stage.requests - int(own.sum())) > 0:
         text += f" {short} of the stage's {stage.requests} are not in the run."
     text += " No other worker took over, so the load was lighter from then on."

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
-from functools import cached_property
 
 from stallscope.report import document as doc
 from stallscope.report.plain import printable, shorten
@@ -18,10 +17,10 @@ from stallscope.report.plain import printable, shorten
 _FEWEST_ROWS, _USUAL_ROWS, _MOST_ROWS = 3, 6, 35
 _FIRST_FINDINGS = 4
 _LEAST_CELL = 28
-_MANY_ALIKE = 3
 # What an indent, a label and the ragged end of a line take.
 _MARGIN = 12
-_FIGURE = re.compile(r"\S*\d\S*")
+# A figure or a numbered name, but not a metric such as e2e_ms.
+_FIGURE = re.compile(r"(?<!\S)(?=\S*\d)[^\s_]+(?!\S)")
 
 
 class Need(IntEnum):
@@ -60,7 +59,7 @@ class Screen:
 
 def fit(document: doc.Document, columns: int, fits: Callable[[Screen], bool]) -> Screen:
     layout = _Layout(document, columns)
-    # All of a section begins before a table of it grows, so that the table has its notes.
+    # All of a section begins before a table of it grows, so that its notes have room.
     offers = sorted(
         (need, layout.sections[place], step, place)
         for place, forms in enumerate(layout.forms)
@@ -91,14 +90,11 @@ class _Layout:
         self.sections: list[int] = []
         self._section = 0
         self._columns, self._cards, self._warnings = columns, 0, dict[int, int]()
-        self._whole = document.without_charts(doc.Detail.FULL)
-        every = list(doc.walk(self._whole))
-        self._every_card = sum(isinstance(block, doc.FindingCard) for block in every)
-        self._every_section = _count_sections(every)
-        subject, headline = (
-            doc.Text(document.subject, "quiet"),
-            doc.Text(document.headline, "strong"),
-        )
+        whole = list(doc.walk(document.without_charts(doc.Detail.FULL)))
+        self._every_section = _count_sections(whole)
+        self._contents = _contents(whole)
+        subject = doc.Text(document.subject, "quiet")
+        headline = doc.Text(document.headline, "strong")
         opening = [
             self._add(self._text(subject, {Need.ALWAYS: 1, Need.WHOLE_TEXT: 2})),
             self._add(self._text(headline, {Need.ALWAYS: 3, Need.VERDICT: 7})),
@@ -123,15 +119,11 @@ class _Layout:
         every = list(doc.walk(shown))
         return Screen(
             shown,
-            findings=self._every_card - sum(isinstance(one, doc.FindingCard) for one in every),
+            findings=self._cards - sum(isinstance(one, doc.FindingCard) for one in every),
             warnings=sum(count for place, count in self._warnings.items() if place not in chosen),
             sections=self._every_section - _count_sections(every),
-            is_whole=_contents(every) >= self._whole_contents,
+            is_whole=_contents(every) >= self._contents,
         )
-
-    @cached_property
-    def _whole_contents(self) -> set[str]:
-        return _contents(list(doc.walk(self._whole)))
 
     def _add(self, forms: _Forms) -> _Place:
         self.forms.append(forms)
@@ -139,9 +131,9 @@ class _Layout:
         return _Place(len(self.forms) - 1)
 
     def _place(self, blocks: Sequence[doc.Block], need: Need) -> Iterator[doc.Block]:
-        for block in blocks:
-            if block.detail > doc.Detail.BRIEF or isinstance(block, doc.Chart):
-                continue
+        brief = [b for b in blocks if b.detail is doc.Detail.BRIEF and not isinstance(b, doc.Chart)]
+        while brief:
+            block = brief.pop(0)
             if isinstance(block, doc.Document):
                 yield from self._place(block.blocks, need)
             elif isinstance(block, doc.Section):
@@ -149,24 +141,30 @@ class _Layout:
                 title = self._cut(block.title, 2) * (block.title_detail is doc.Detail.BRIEF)
                 yield doc.Section(title, list(self._place(block.blocks, need)))
             elif not doc.is_empty(block):
-                place = self._add(self._forms(block, need))
+                forms = self._forms(block, need)
+                if isinstance(block, doc.Table) and brief and _is_legend(brief[0]):
+                    legend = self._forms(brief.pop(0), need)[0][1]
+                    forms = [(one, doc.Document(body=[table, legend])) for one, table in forms]
+                place = self._add(forms)
                 if isinstance(block, doc.Text) and block.style == "warning":
                     self._warnings[place.index] = 1
                 yield place
 
     def _place_warnings(self, warnings: Sequence[str]) -> Iterator[_Place]:
-        """Many that differ only in their figures and numbered names are shown as the first."""
+        """The first of several that differ only in their figures may stand for all of them."""
         alike = defaultdict(list)
         for warning in warnings:
             alike[_FIGURE.sub("", warning)].append(warning)
         for group in alike.values():
-            many = len(group) >= _MANY_ALIKE
-            for warning in group[:1] if many else group:
-                text = f"Warning{f' (1 of {len(group):,} like it)' * many}: {warning}"
-                rows = {Need.WARNING: 1, Need.LONGER_WARNINGS: 3, Need.WHOLE_TEXT: _MOST_ROWS}
-                place = self._add(self._text(doc.Text(text, "warning"), rows))
-                self._warnings[place.index] = len(group) if many else 1
-                yield place
+            many = len(group) > 1
+            first = f"Warning{f' (1 of {len(group):,} like it)' * many}: {group[0]}"
+            rows = {Need.WARNING: 1, Need.LONGER_WARNINGS: 3}
+            forms = self._text(doc.Text(first, "warning"), rows)
+            if len(group) <= _USUAL_ROWS:
+                every = [doc.Text(f"Warning: {one}", "warning") for one in group]
+                forms.append((Need.WHOLE_TEXT, doc.Document(body=every)))
+            self._warnings[(place := self._add(forms)).index] = len(group)
+            yield place
 
     def _forms(self, block: doc.Block, need: Need) -> _Forms:
         leads = need is Need.LEADING
@@ -251,6 +249,11 @@ class _Layout:
             "\n".join(shorten(line, most) for line in h.split("\n")) for h in table.headings
         ]
         return replace(table, headings=tuple(headings), rows=rows, until=doc.Detail.BRIEF)
+
+
+def _is_legend(block: doc.Block) -> bool:
+    """Of the table before it, which cannot be read without it."""
+    return isinstance(block, doc.Text) and block.style == "quiet" and bool(block.text)
 
 
 def _counts(rows: int, need: Need) -> list[tuple[Need, int]]:

@@ -63,11 +63,14 @@ def _figures(result: Measurement) -> list[Block]:
     assert isinstance(speeds, Table)
     objective = [one for one in others if isinstance(one, Table) and "SLO" in one.headings]
     ranked = _ranked_rows(result)
-    tables = [replace(one, brief_rows=ranked, until=Detail.BRIEF) for one in (speeds, *objective)]
+    tables: list[Block] = [
+        replace(one, brief_rows=ranked, until=Detail.BRIEF) for one in (speeds, *objective)
+    ]
     starred = any(cell.endswith("*") for row in speeds.rows for cell in row)
     note = "Times are in ms." * bool(speeds.rows)
     note += " * Too few samples: it may well be higher." * starred
-    return [*tables, Text(note, "quiet", until=Detail.BRIEF), *off_screen([speeds, *others])]
+    tables.insert(1, Text(note, "quiet", until=Detail.BRIEF))
+    return [*tables, *off_screen([speeds, *others])]
 
 
 def _ranked_rows(result: Measurement) -> list[int]:

@@ -4,7 +4,9 @@ A result does not say which load was sent, so that is read from its run's manife
 holds a key.
 """
 
+import itertools
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,7 +42,7 @@ _EXAMPLE_SLO: dict[SloMetric, int] = {"ttft": 4, "tpot": 3}
 def sections(result: object) -> list[Section]:
     match result:
         case ProvedDiagnosis():
-            return _capacity(result.proof.after.run) if result.proof.comparison else []
+            return _capacity(result.proof.after.run)
         case HistoryDiagnosis():
             return _capacity(result.run) if _has_tokens(result) else []
         case WatchDiagnosis():
@@ -85,7 +87,7 @@ def _capacity(run: str) -> list[Section]:
 
 
 def _and_compare(purpose: str, run: str, record: Sequence[str] | None) -> list[Section]:
-    after = _beside(run, "after")
+    after = _beside(run)
     compare = ["compare", as_argument(run), after]
     if record is None:
         return _next(f"{purpose}, repeat your command with --out {after}, and compare", compare)
@@ -107,6 +109,8 @@ def _after_diagnose(result: Diagnosis) -> list[Section]:
     if result.error:
         return _next("check that the server answers", ["doctor", result.url])
     if not result.findings:
+        if result.cut_short and record:
+            return _next("send the whole load", record)
         if result.assessment is Assessment.FAILING:
             return _and_compare("stop the failures", result.run, record)
         if result.assessment is Assessment.SLOW and not (result.slo and not result.slo.met):
@@ -132,7 +136,8 @@ def _experiment(remedy: Remedy) -> Text:
 def _after_watch(result: WatchDiagnosis) -> list[Section]:
     kept = [one for one in result.incidents if one.detail]
     worst = max(kept, key=lambda one: one.lost_seconds, default=None)
-    if result.findings:
+    # A job has no requests to compare.
+    if result.findings and result.stages:
         seconds = min(max(round(result.coverage.watched_s), _LEAST_WATCH_S), _MOST_WATCH_S)
         is_alone = result.url and len(result.replicas) < 2
         record = ["watch", result.url, "--duration", str(seconds)] if is_alone else None
@@ -175,7 +180,7 @@ def _after_compare(result: Comparison) -> list[Section]:
     if not (again := load_flags.again(replace(after, workload=workload))):
         return _next("see where B's time goes", ["report", as_argument(b)])
     is_alike = again == load_flags.again(after)
-    more = _beside(b, "again")
+    more = _beside(b)
     sides = (",".join(map(as_argument, side)) for side in (result.a, [*result.b * is_alike, more]))
     purpose = "add runs to narrow the interval, such as" if is_alike else "send A's load to B"
     return _next(purpose, [after.command, *again, "--out", more], ["compare", *sides])
@@ -230,10 +235,13 @@ def _after_predict(result: Prediction) -> list[Section]:
     return _next(f"check that rate on {where}", words)
 
 
-def _beside(run: str, suffix: str) -> str:
-    """Outside the run, also if that is given as `.`."""
-    path = os.path.normpath(run)
-    return as_argument(f"{Path(path).resolve() if path.endswith('.') else path}-{suffix}")
+def _beside(run: str) -> str:
+    """A free name for the next run, outside this one and any that holds it."""
+    around = (one for one in reversed(Path(run).parents) if command_of(one))
+    path = os.path.normpath(next(around, run))
+    stem = re.sub(r"-after\d*$", "", str(Path(path).resolve()) if path.endswith(".") else path)
+    names = (f"{stem}-after{number if number > 1 else ''}" for number in itertools.count(1))
+    return as_argument(next(name for name in names if not os.path.lexists(name)))
 
 
 def _has_tokens(result: Measurement) -> bool:

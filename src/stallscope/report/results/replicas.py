@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from stallscope.diagnosis.replicas import HostResult, ReplicaResult
 from stallscope.diagnosis.results import Diagnosis, Measurement
-from stallscope.report.document import Section, Table, Text
+from stallscope.report.document import Section, Table, Text, off_screen
 from stallscope.report.results.latency import number
 
 _BRIEF_ROWS = range(12)
@@ -87,4 +87,4 @@ def _section(
     title: str, headings: tuple[str, ...], rows: Sequence[tuple[str, ...]], *notes: str
 ) -> list[Section]:
     table = Table(headings, rows, brief_rows=_BRIEF_ROWS)
-    return [Section(title, [table, *map(Text, notes)])] if rows else []
+    return [Section(title, [table, *off_screen([Text(note) for note in notes])])] if rows else []

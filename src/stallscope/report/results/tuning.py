@@ -4,6 +4,7 @@ import math
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from stallscope.comparison.sentences import change
 from stallscope.report.bars import intervals
@@ -34,6 +35,8 @@ def document(result: Tuning) -> Document:
         if sizes
     ]
     if result.validation:
+        # What the server measured says more than the layer's own times.
+        sections = [replace(one, detail=Detail.SUMMARY) for one in sections]
         sections += [_validation(result.validation), *map(_backend, result.validation.backends)]
     sections += [_heat_map(one, one is result.heat_maps[-1]) for one in result.heat_maps]
     return Document(
@@ -55,7 +58,7 @@ def _heat_map(one: HeatMap, is_last: bool) -> Section:
     detail = Detail.BRIEF if is_last else Detail.FULL
     legend = Text(_LEGEND, "quiet", detail=detail)
     title = f"Tiles{f' of {one.part}' * bool(one.part)}: {' x '.join(one.knobs) or 'none tried'}"
-    return Section(title, [table, legend])
+    return Section(title, [table, legend], detail=Detail.SUMMARY)
 
 
 def _heat_rows(one: HeatMap) -> Iterator[tuple[str, list[tuple[str, Shade]]]]:
@@ -177,7 +180,9 @@ def _loads(loads: Sequence[ServerLoad], first: str) -> Table:
     headings = ("Load", "Figure", first, "With", "Change", "Verdict")
     ratios = [load.ratio for load in loads]
     bars = intervals([(r.ratio, r.low, r.high) if r else None for r in ratios])
-    return Table(headings, list(map(_load, loads)), bars, "Faster, the same, slower")
+    order = sorted(range(len(loads)), key=lambda index: loads[index].verdict != "slower")
+    rows = list(map(_load, loads))
+    return Table(headings, rows, bars, "Faster, the same, slower", brief_rows=order)
 
 
 def _load(load: ServerLoad) -> tuple[str, ...]:

@@ -131,11 +131,11 @@ def _budget(result: Diagnosis | TraceDiagnosis, basis: str) -> list[Block]:
         errors.append(f"Replay error: {result.replay_error:.1%}.")
     phases = _shares_by(result, "phase")
     by_phase = ", ".join(f"{name} {s:.0%}" for name, s in phases.items() if s >= MIN_SHARE)
-    in_short = " ".join([f"By phase: {by_phase}."] * (len(phases) > 1) + errors)
+    in_short = " ".join([f"Where the time went: {by_phase}.", *errors[:1]])
     is_unexplained = (result.unexplained_share or 0) >= MIN_SHARE
     return [
-        _largest_states(_shares_by(result, "state")),
         Text(in_short, essential=is_unexplained, until=Detail.BRIEF),
+        _largest_states(_shares_by(result, "state")),
         StackedBar(stacks([shares])[0]),
         table,
         Text(f"Of {basis}, without rows under {MIN_SHARE:.1%}.", "quiet", detail=Detail.SUMMARY),
@@ -157,7 +157,7 @@ def _largest_states(shares: dict[str, float]) -> Table:
         rest = sum(share for _, share in ranked[_BRIEF_STATES - 1 :])
         shown[_BRIEF_STATES - 1 :] = [("the rest", rest)]
     return Table(
-        ("Where the time went", "Share"),
+        ("State", "Share"),
         [(name, f"{share:.0%}") for name, share in shown],
         stacks([{name: share} for name, share in shown]),
         bar_characters=_BAR_CHARACTERS * max(share for _, share in shown),
