@@ -43,7 +43,8 @@ def test_json_has_the_contracts_keys_and_report_gives_the_same():
 def test_a_name_stays_text():
     shown = stallscope("trace", write_trace(name=MARKUP), "--out", "run").stdout
     assert "\x1b" not in shown and "[bold]" in shown
-    assert "<script" not in Path("run/report.html").read_text()
+    page = Path("run/report.html").read_text()
+    assert "<script>" not in page and page.count("</script") == page.count("<script type=") == 2
 
 
 def test_a_cut_trace_is_analysed_as_far_as_it_goes():

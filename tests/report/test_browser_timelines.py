@@ -52,6 +52,16 @@ def test_a_cluster_has_its_replicas_side_by_side(recorded):
     assert slow in page.inner_text("#request") and "cpu-quota" in panel(page, ".delays")[0][0]
 
 
+def test_without_a_place_for_each_request_the_replicas_have_their_gauges(recorded, monkeypatch):
+    monkeypatch.setattr("stallscope.diagnosis.load.analysis.MOST_UNPLACED", -1)
+    result, page = recorded("replicas", "weights-vllm-run")
+    rows = labels(lane(page, "Running and waiting"))
+    assert sorted(rows) == sorted(replica.name for replica in result.replicas)
+    busiest = rows.index(result.findings[0].replica)
+    assert "waiting, all clients" in tip_at(page, "Running and waiting", 10, busiest)
+    assert "Engine state" not in page.inner_text("#lanes")
+
+
 def test_so_has_a_watch_of_replicas(recorded):
     result, page = recorded("replicas", "turns-vllm-watch-metrics")
     names = sorted(replica.name for replica in result.replicas)

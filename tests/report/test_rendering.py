@@ -1,6 +1,12 @@
+import html
+import re
 from html.parser import HTMLParser
 
+from hypothesis import given
+from hypothesis import strategies as st
+
 from stallscope import Load, diagnose
+from stallscope.report.render.prose import Prose
 from support import stallscope
 
 HOSTILE = "</script><img src=x onerror=alert(1)>[bold red]\x1b[2J"
@@ -19,6 +25,14 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text += data if self.lasttag != "script" else ""
+
+
+@given(st.lists(st.sampled_from([*"`<>&\"' a-", "--b", "<b>", "&lt;", "See docs/causes.md#"])))
+def test_a_sentence_gains_no_markup_but_that_of_its_code_and_flags(parts):
+    text = "".join(parts)
+    bare = re.sub(r'</?code>|<span class="word">|</span>', "", Prose()(text))
+    assert not set(bare) & set("<>")
+    assert html.unescape(bare).replace("`", "") == text.replace("`", "")
 
 
 def test_a_servers_text_stays_text(mock, tmp_path):
