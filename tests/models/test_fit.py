@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from models.checkpoints import CONFIGS, write_model
+from report.test_agreement import Parsed
 
 from stallscope import roofline
 from stallscope.observe import bandwidth, capacity
@@ -69,7 +70,7 @@ def test_the_hosts_memory_is_a_limit_too(monkeypatch):
 def test_the_command_gives_no_speed_anywhere():
     command = "roofline", write_model(LARGE["llama-4-scout"]), "--device", "H100"
     assert stallscope_json(*command, "--out", "o")["max_tokens_per_s"] is None
-    for text in (stallscope(*command).stdout, Path("o/report.html").read_text()):
+    for text in (stallscope(*command).stdout, Parsed(Path("o/report.html").read_text()).text):
         assert "does not fit" in text and "--tensor-parallel 4" in text and "tokens/s" not in text
 
 
