@@ -202,7 +202,7 @@ def run(name, started, options):
     target, out = TARGETS[name], options.out / name
     (out / "runs").mkdir(parents=True)
     draws = random.Random(f"{name}/{options.seed}")
-    fields = Load(endpoint="completions" if target.model else "chat")
+    fields = Load(**target.objective)
     for number, serving in started.items():
         slots, batch_tokens, _ = setup = target.setups[number]
         with serving as server, (out / "points.jsonl").open("a", buffering=1) as file:

@@ -188,3 +188,6 @@ class Engine:
     in_effect: Callable[[Sequence[str], str, Fetch], Iterable[Setting]] = lambda *given: ()
     # None if a setting changes the bytes of a step in a way that is not known.
     serving: Callable[[Invocation, Fetch], ServedModel | None] = lambda invocation, fetch: None
+
+    def mixes_steps(self, settings: Settings) -> bool:
+        return self.mixed_steps_setting is None or self.mixed_steps_setting in settings

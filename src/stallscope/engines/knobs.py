@@ -64,3 +64,5 @@ class Knobs:
     kv_tokens: NumericKnob = _no_knob
     # The settings that limit a step's tokens, to their flags.
     step_limits: Mapping[str, str] = field(default_factory=dict)
+    # The settings that give the KV cache a size, which otherwise takes the free memory.
+    kv_sizes: tuple[str, ...] = ()

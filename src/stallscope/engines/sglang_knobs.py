@@ -89,5 +89,6 @@ KNOBS = Knobs(
     slots=numeric_flag("--max-running-requests"),
     step_tokens=_step_tokens,
     kv_tokens=_kv_tokens,
+    kv_sizes=("max_total_tokens",),
     step_limits={"chunked_prefill_size": "--chunked-prefill-size"},
 )

@@ -6,11 +6,12 @@ from stallscope.engines.knobs import Feature, Knobs, Settings, Switch, numeric_f
 from stallscope.run.experiment import Change
 
 _MIB = 2**20
+_KV_SIZES = "num_gpu_blocks_override", "kv_cache_memory_bytes"
 
 
 def kv_limit(settings: Settings) -> str | None:
     """The flag that sizes the KV cache. None if it is extensible, and takes all free memory."""
-    for name in ("num_gpu_blocks_override", "kv_cache_memory_bytes"):
+    for name in _KV_SIZES:
         if name in settings:
             return f"--{name.replace('_', '-')}"
     whole = settings.get("gpu_memory_utilization", "1") in ("1", "1.0")
@@ -90,5 +91,6 @@ KNOBS = Knobs(
     threads=lambda count, settings: Change(env={"OMP_NUM_THREADS": str(count)}),
     step_tokens=_step_tokens,
     kv_tokens=_kv_tokens,
+    kv_sizes=_KV_SIZES,
     step_limits={"max_num_batched_tokens": "--max-num-batched-tokens"},
 )

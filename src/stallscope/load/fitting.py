@@ -1,7 +1,8 @@
 """A short load that shows what a step costs at each batch size, context and prompt length.
 
 Each round has some streams, and single prompts that are prefilled beside them. Lengths follow the
-speed that the server has shown so far, so the rounds suit a CPU as well as a GPU.
+speed that the server has shown so far, so the rounds suit a CPU as well as a GPU. The last rounds
+keep the server busy with the load's own lengths, which is where its capacity is decided.
 """
 
 import asyncio
@@ -10,10 +11,12 @@ import math
 import random
 import time
 from dataclasses import dataclass
+from statistics import fmean
 
 from msgspec.structs import replace
 
 from stallscope.engines.engine import Engine
+from stallscope.load.datasets.entries import Entry
 from stallscope.load.mix import Source
 from stallscope.load.plan import Plan
 from stallscope.load.sender import LoadPhase, Sender
@@ -22,7 +25,8 @@ from stallscope.load.traffic.schedule import Scheduled
 from stallscope.run.clock import now_ns
 from stallscope.run.tables import Purpose
 
-_ROUNDS = 14
+_ROUNDS = 16
+_STEADY_SHARE = 0.3
 _MOST_STREAMS = 256
 _SHORT_PROMPT, _LONGEST_PROMPT = 8, 20_000
 _LEAST_STEPS, _MOST_STEPS = 8, 128
@@ -57,9 +61,13 @@ class FittingLoad:
         self._step_s: dict[int, float] = {}
 
     async def run(self, budget_s: float) -> None:
+        end_s, round_s = time.monotonic() + budget_s, budget_s / _ROUNDS
         try:
             async with asyncio.timeout(budget_s):
-                await self._rounds(time.monotonic() + budget_s, budget_s / _ROUNDS)
+                await self._rounds(end_s - _STEADY_SHARE * budget_s, round_s)
+                most = self._levels(round_s)[-1]
+                await self._steady(most, 0.4, (end_s - time.monotonic()) / 2)
+                await self._steady(most, 0.1, end_s - time.monotonic())
         except* (TimeoutError, _RefusedError):
             pass
 
@@ -127,6 +135,38 @@ class FittingLoad:
                 _, going = await asyncio.wait(going, timeout=self._draws.uniform(2, 6) * step_s)
         took_s = time.monotonic() - began_s
         self._step_s[streams] = max(took_s - prefill_s - beside_s, took_s / 4) / steps
+
+    async def _steady(self, most: float, share: float, span_s: float) -> None:
+        """Each stream sends its next request soon after the last has ended."""
+        first, end_s = self._plan.sources[0], time.monotonic() + span_s
+        entries = first.dataset.entries if first.dataset else [Entry()]
+
+        def prompt() -> float:
+            tokens = self._draws.choice(entries).input_tokens or first.input_tokens.draw(
+                self._draws
+            )
+            return min(tokens, span_s / 10 / self._token_s, self._longest)
+
+        usual = fmean(prompt() for _ in range(20))
+        most = min(
+            most, self._kv_tokens / (usual + self._most_steps), span_s / 3 / self._prefill_s(usual)
+        )
+        streams = max(round(most * share ** (1 if most > 16 else 0.5)), 1)
+        step_s = self._step_s[min(self._step_s, key=lambda level: abs(level - streams))]
+        asked = first.output_tokens.mean if first.output_tokens else math.inf
+        steps = max(min(asked, self._most_steps, span_s / 8 / step_s), 3)
+        request_s = steps * step_s + streams * self._prefill_s(usual)
+
+        async def stream() -> None:
+            await asyncio.sleep(self._draws.random() * request_s)
+            took_s = request_s
+            while time.monotonic() + 1.2 * took_s < end_s:
+                took_s = await self._send(prompt(), steps * self._draws.uniform(0.5, 1.5))
+                await asyncio.sleep(self._draws.random() * step_s)
+
+        async with asyncio.TaskGroup() as group:
+            for _ in range(streams):
+                group.create_task(stream())
 
     def _prefill_s(self, tokens: float) -> float:
         return (tokens + self._template_tokens) * self._token_s

@@ -15,8 +15,9 @@ _METRICS: tuple[SloMetric, ...] = get_args(SloMetric)
 _LIMIT = re.compile(r"([a-z0-9_]+)\s*(?:<=|[=:<])\s*(\d{0,9}\.?\d{1,9})\s*(ms|s)")
 
 DEFAULT_DURATION_S = 10.0
+LEAST_STRIDE = 1.09
 
-_CLOSE_ENOUGH, _LEAST_STRIDE, _MOST_STRIDE = 1.1, 1.09, 16
+_CLOSE_ENOUGH, _MOST_STRIDE = 1.1, 16
 _OF_WAITS = ("ttft", "first_answer", "e2e")
 _LIMITS_IN_A_STAGE, _LONGEST_S = 30, 120
 _MAX_INITIAL_FAILURES = 6
@@ -44,14 +45,14 @@ def next_rate(met_at: Mapping[float, bool], highest: float, guess: float | None)
     """
     good = max((rate for rate, met in met_at.items() if met), default=None)
     bad = min((rate for rate, met in met_at.items() if not met), default=None)
-    stride = min(_LEAST_STRIDE ** (2 ** min(len(met_at) - 1, 8)), 2) if guess else 2
+    stride = min(LEAST_STRIDE ** (2 ** min(len(met_at) - 1, 8)), 2) if guess else 2
     rate = guess
     if good and bad:
         inside = guess and good * stride < guess < bad / stride
         rate = (guess if inside else (good * bad) ** 0.5) if bad / good > _CLOSE_ENOUGH else None
     elif good:
         rate = min(max(good * stride, min(guess or 0, _MOST_STRIDE * good)), highest)
-        rate = rate if rate >= good * _LEAST_STRIDE * 0.99 else None
+        rate = rate if rate >= good * LEAST_STRIDE * 0.99 else None
     elif bad:
         rate = max(min(bad / stride, guess or bad), bad / _MOST_STRIDE)
         rate = rate if len(met_at) < _MAX_INITIAL_FAILURES else None

@@ -93,7 +93,6 @@ PROFILER_WITH_STACKS = Assumption(
 )
 
 CPU_SCALING = Assumption(0.8, "N threads multiply N to the power {} times as fast as one", _A_GUESS)
-REQUEST_MS = Assumption(1, "An API server works {} ms on a request", "vLLM took 0.7 to 2 in bursts")
 OUTPUT_TOKENS = Assumption(128, "An answer has {} tokens", "a guess, since no request was counted")
 LENGTH_SPREAD = Assumption(
     0.5, "Lengths vary by {} of their mean", "a guess, since only their sums were recorded"

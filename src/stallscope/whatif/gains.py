@@ -7,8 +7,8 @@ from stallscope.signals.series import Range
 from stallscope.timeline.assumptions import Assumption
 
 _MOST_SPEEDUP = 1000
-# Chosen so that the intervals of the lab's recorded cases hold the measured gain 9 times in 10.
-_FIXED_RUN_ERROR, _ERROR_OF_GAIN = 0.1, 0.25
+# Chosen so that the intervals of the lab's recorded cases hold 90 to 97% of the measured gains.
+_FIXED_RUN_ERROR, _ERROR_OF_GAIN = 0.1, 0.3
 
 
 @dataclass(frozen=True)

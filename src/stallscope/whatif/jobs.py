@@ -1,4 +1,4 @@
-"""What a replay is given: the requests, the engine's limits, and the time of its steps."""
+"""What a replay is given: requests, an engine's limits and its steps' times. And what it notes."""
 
 import math
 from bisect import bisect_right
@@ -10,9 +10,6 @@ import msgspec
 
 # A part of a prompt that other requests may have too, with its tokens.
 Segment = tuple[Hashable, int]
-
-# Of the API server's event loop, until a request's first token has left.
-_TURNS = 10
 
 
 class Job(msgspec.Struct, frozen=True, gc=False):
@@ -69,18 +66,23 @@ class StepTimes:
     graph_floor_s: float = 0.0
     graph_tokens: int = 0
     launch_sequence_s: float = 0.0
+    # For the first decode step after prefills, if the host is not that far ahead of the device.
+    decode_launch_s: float = 0.0
     # The API server takes requests one at a time, and needs so long for one and for each token.
+    # It first reads all those of a burst, which takes as long again.
     request_s: float = 0.0
     tokenizing_s: float = 0.0
     # It passes on a sequence's token in this time, which delays new requests as it fills a step.
     streaming_s: float = 0.0
+    # The turns of its event loop that a new request needs, each with a step's tokens.
+    turns: float = 0.0
     # From the engine to the client.
     return_s: float = 0.0
 
-    def streaming_delay_s(self, batch: Any, step_s: Any) -> Any:
-        """Of numbers or of arrays."""
-        turn_s = self.streaming_s * batch
-        return _TURNS * turn_s / (1 + (step_s / (turn_s + 1e-9)) ** 4)
+
+def streaming_delay_s(turns: float, turn_s: Any, step_s: Any) -> Any:
+    """Of a new request, if the API server passes on a step's tokens in `turn_s`. Takes arrays."""
+    return turns * turn_s / (1 + (step_s / (turn_s + 1e-9)) ** 4)
 
 
 class Limits(msgspec.Struct, frozen=True):
@@ -116,6 +118,23 @@ class Pace:
 
     def work_at(self, time_s: float) -> float:
         return _follow(self.time_s, self.work_s, time_s)
+
+
+class Served:
+    """Each request's times, and each engine's runs of like steps.
+
+    A run is seven numbers: its end, a step's time, its steps that decode, their batch, its context,
+    its prompt tokens, and what `Held` others back.
+    """
+
+    def __init__(self, requests: int, engines: int) -> None:
+        self.arrived_s = [math.nan] * requests
+        self.first_s = [math.nan] * requests
+        self.last_s = [math.nan] * requests
+        self.preempted_s: dict[int, float] = {}
+        self.preemptions = self.cached_tokens = 0
+        self.work_s = 0.0
+        self.steps: list[list[float]] = [[] for _ in range(engines)]
 
 
 def _follow(xs: Sequence[float], ys: Sequence[float], x: float) -> float:

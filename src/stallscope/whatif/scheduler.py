@@ -9,18 +9,9 @@ from collections.abc import Callable, Generator, Sequence
 from enum import IntEnum
 from heapq import heapify, heappop, heappush
 
-from stallscope.whatif.jobs import Job, Limits, Pace, StepTimes
+from stallscope.whatif.api_server import TIE_S, ApiServer, Inbox
+from stallscope.whatif.jobs import Job, Limits, Pace, Served, StepTimes
 from stallscope.whatif.prefix_cache import PrefixCache
-
-BURST_S = 0.02
-
-_TIE_S = 1e-9
-# Of the delay that streaming causes a request, the part in which no other request is taken in.
-_SERIAL_SHARE = 0.03
-_QUIET_TURN_S = 0.001
-
-# The time at which a request reaches the server, and its number.
-Inbox = list[tuple[float, int]]
 
 
 class Held(IntEnum):
@@ -30,23 +21,6 @@ class Held(IntEnum):
     SLOTS = 1
     KV_CACHE = 2
     BATCH_TOKENS = 3
-
-
-class Served:
-    """Each request's times, and each engine's runs of like steps.
-
-    A run is seven numbers: its end, a step's time, its steps that decode, their batch, its context,
-    its prompt tokens, and what `Held` others back.
-    """
-
-    def __init__(self, requests: int, engines: int) -> None:
-        self.arrived_s = [math.nan] * requests
-        self.first_s = [math.nan] * requests
-        self.last_s = [math.nan] * requests
-        self.preempted_s: dict[int, float] = {}
-        self.preemptions = self.cached_tokens = 0
-        self.work_s = 0.0
-        self.steps: list[list[float]] = [[] for _ in range(engines)]
 
 
 def schedule(
@@ -62,7 +36,9 @@ def schedule(
     """An only engine runs until its inbox is empty. One of several yields the time at which its
     steps will end, and is sent whether a request came before that."""
     among_others, log = len(served.steps) > 1, served.steps[engine].extend
-    arrived_s, first_s, last_s = served.arrived_s, served.first_s, served.last_s
+    api, arrived_s = ApiServer(jobs, times, inbox, served, ended), served.arrived_s
+    firsts, lasts = api.firsts, api.lasts
+    not_held, for_slots, for_kv_cache, for_batch_tokens = map(int, Held)
     slots, budget, capacity = limits.slots, limits.batch_tokens, limits.kv_tokens
     slack, mixes, overlaps = limits.block_tokens // 2, limits.mixed_steps, limits.overlaps
     decode_s, mixed_s, sequence_s = times.decode_s, times.mixed_s, times.sequence_s
@@ -70,8 +46,7 @@ def schedule(
     prefill_floor_s, graph_floor_s = times.prefill_floor_s, times.graph_floor_s
     graph_tokens, launch_sequence_s = times.graph_tokens, times.launch_sequence_s
     mixed_sequence_s, few_tokens = sequence_s + times.beside_prefill_s, limits.few_tokens
-    request_s, tokenizing_s = times.request_s, times.tokenizing_s
-    busy_batch = _QUIET_TURN_S / times.streaming_s if times.streaming_s else math.inf
+    request_s, streaming_s = times.request_s, times.streaming_s
     cache, caches = PrefixCache(), limits.caches_prefixes
     shares = caches and any(job.segments for job in jobs)
     waiting = deque[int]()
@@ -83,38 +58,33 @@ def schedule(
     preempted: dict[int, tuple[int, float]] = {}
     # A prompt whose chunks are under way: its request, its tokens so far, and all of them.
     chunked, chunked_at, chunked_of = -1, 0.0, 0.0
-    now_s = began_s = frontend_s = -math.inf
+    now_s = -math.inf
     work_s = step_s = 0.0
     # How long before the end of a step the host is free to launch the next.
     lead_s = 0.0
     batch: float = 0
     context: float = 0
     step = just_ended = 0
+    after_prefill = False
 
     while True:
         if not running:
+            api.hand_over()
             while not (waiting or inbox):
                 if not among_others:
                     served.work_s = work_s
                     return
                 yield math.inf
-            next_s = arrived_s[waiting[0]] if waiting else _wake_s(jobs, inbox, limits, times)
-            now_s = began_s = max(now_s, next_s)
+            now_s = max(now_s, arrived_s[waiting[0]] if waiting else api.wake_s(limits))
             just_ended, lead_s = 0, 0.0
-        while inbox and inbox[0][0] <= now_s:
-            at_s, index = heappop(inbox)
-            frontend_s = at_s if at_s > frontend_s else frontend_s
-            frontend_s += request_s + tokenizing_s * jobs[index].prompt_tokens
-            delay_s = times.streaming_delay_s(batch, step_s) if batch > busy_batch else 0.0
-            frontend_s += delay_s * _SERIAL_SHARE
-            arrived_s[index] = frontend_s + delay_s
-            waiting.append(index)
+        if inbox and inbox[0][0] <= now_s:
+            api.take_in(now_s, batch, step_s, waiting)
 
         free = capacity - context - chunked_of - slack * len(running) + cache.shared_tokens
-        held = 0
+        held = not_held
         while free < batch and len(running) > 1:
             index, last_step = running.popitem()
-            job, held = jobs[index], 2
+            job, held = jobs[index], for_kv_cache
             if index == chunked:
                 kept, free, chunked, chunked_of = chunked_at, free + chunked_of, -1, 0
             else:
@@ -142,13 +112,13 @@ def schedule(
             if chunked_at >= chunked_of:
                 prefilled.append(chunked)
                 chunked, chunked_of = -1, 0
-        known_s = began_s if overlaps else now_s
+        known_s = now_s - lead_s
         while waiting and not held and arrived_s[waiting[0]] <= known_s:
             if len(running) + just_ended >= slots:
-                held = 1
+                held = for_slots
                 break
             if tokens >= room:
-                held = 3
+                held = for_batch_tokens
                 break
             job = jobs[index := waiting[0]]
             length: float = job.prompt_tokens
@@ -161,7 +131,7 @@ def schedule(
                 found, in_use = cache.find((*job.segments, (index, int(length) - _tokens_in(job))))
                 cached, needed = min(max(cached, found), length - 1), needed - in_use
             if needed > free - batch and running:
-                held = 2
+                held = for_kv_cache
                 break
             if shares or cache.idle:
                 cache.hold(job.segments)
@@ -198,23 +168,34 @@ def schedule(
                 own_s = [jobs[i].prefill_s for i in prefilled if not jobs[i].prefilled_elsewhere]
                 step_s = max(step_s + sum(own_s), prefill_floor_s if own_s else 0.0)
                 extra_s = pace.time_at(work_s + step_s) - pace.time_at(work_s) - step_s
+                lead_s = step_s * overlaps
             else:
                 floor_s = graph_floor_s if tokens + beside <= graph_tokens else prefill_floor_s
                 floor_s += launch_sequence_s * beside
                 step_s = step_s if step_s > floor_s - lead_s else floor_s - lead_s
+                # The host takes the last step's tokens only when it has launched this one.
+                if overlaps:
+                    api.passed_s = max(api.passed_s, now_s - lead_s + floor_s)
                 lead_s = (lead_s + step_s - floor_s) * overlaps
                 lead_s = lead_s if lead_s < step_s else step_s
+            if firsts or lasts:
+                api.hand_over()
             end_s, spent_s = now_s + step_s + extra_s, step_s
             while among_others and (yield end_s):
                 pass
         elif decoding:
+            if after_prefill and lead_s < times.decode_launch_s:
+                now_s += times.decode_launch_s - lead_s
+                api.passed_s = max(api.passed_s, now_s)
+            if firsts or lasts:
+                api.hand_over()
             beside, step_s = batch, decode_s[batch] + sequence_s * batch + context_s * context
             most = decoding[0][0] - step
             if starting:
                 most = min(most, starting[0][0] - step)
             if most * batch > free:
                 most = max(int(free / batch), 1)
-            if just_ended and held == 1:
+            if just_ended and held == for_slots:
                 most = 1
             while True:
                 steps = most
@@ -228,7 +209,7 @@ def schedule(
                     if until_s < steps * (step_s + context_s * batch * steps):
                         # Steps grow with the context. Too few only mean one more turn of the loop.
                         mean_s = step_s + context_s * batch * max(until_s / step_s, 0) / 2
-                        steps = min(max(math.ceil(until_s / mean_s - _TIE_S) + overlaps, 1), most)
+                        steps = min(max(math.ceil(until_s / mean_s - TIE_S) + overlaps, 1), most)
                 spent_s = steps * (step_s + context_s * batch * (steps - 1) / 2)
                 end_s = now_s + spent_s
                 if pace:
@@ -241,7 +222,9 @@ def schedule(
             continue
 
         log((end_s, step_s, steps, beside, context, tokens, held))
-        now_s, began_s, work_s = end_s, end_s - step_s, work_s + spent_s
+        now_s, work_s, after_prefill = end_s, work_s + spent_s, tokens > 0
+        passed_s = api.passed_s + streaming_s * beside * steps
+        api.passed_s = passed_s if passed_s > now_s else now_s
         step, context, just_ended = step + steps, context + steps * batch, 0
         for index in prefilled:
             job = jobs[index]
@@ -251,7 +234,7 @@ def schedule(
                 served.preempted_s[index] = max(served.preempted_s.get(index, 0), now_s - stopped_s)
                 context += (job.decode_steps - left) * job.sequences
             else:
-                first_s[index] = now_s
+                firsts.append(index)
             batch, context = batch + job.sequences, context + job.prompt_tokens
             running[index] = step + left
             heappush(decoding, (step + left, index))
@@ -262,29 +245,9 @@ def schedule(
                 cache.trim(capacity - context - chunked_of + cache.shared_tokens)
                 cache.release(job.segments, (index, int(length) + 1 - _tokens_in(job)))
             del running[index]
-            batch, context, last_s[index] = batch - job.sequences, context - length, now_s
+            batch, context = batch - job.sequences, context - length
             just_ended += overlaps
-            if ended:
-                ended(index, now_s)
-
-
-def _wake_s(jobs: Sequence[Job], inbox: Inbox, limits: Limits, times: StepTimes) -> float:
-    """Which of a burst make an idle engine's first step is a race; the recording decides it."""
-    ready_s, index = inbox[0]
-    if (together := len(inbox) if limits.gathers_bursts else jobs[index].batched_together) == 1:
-        return ready_s
-    burst, places = [], [0]
-    for place in places:
-        if place < len(inbox) and inbox[place][0] <= ready_s + BURST_S:
-            burst.append(inbox[place])
-            places += [2 * place + 1, 2 * place + 2]
-    if not limits.gathers_bursts:
-        return sorted(burst)[:together][-1][0]
-    for at_s, index in sorted(burst):
-        # Until the API server has a moment without a request to take in.
-        if at_s <= ready_s:
-            ready_s += times.request_s + times.tokenizing_s * jobs[index].prompt_tokens
-    return ready_s + _TIE_S
+            lasts.append(index)
 
 
 def _tokens_in(job: Job) -> int:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import Literal
 
-from stallscope.whatif.jobs import Job, Limits, Pace, StepTimes
-from stallscope.whatif.scheduler import Inbox, Served, schedule
+from stallscope.whatif.api_server import Inbox
+from stallscope.whatif.jobs import Job, Limits, Pace, Served, StepTimes
+from stallscope.whatif.scheduler import schedule
 
 Routing = Literal["least-requests", "round-robin", "random", "prefix"]
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from msgspec import structs
 
+from stallscope.diagnosis.fleet.deployment import MOST_UNPLACED
 from stallscope.diagnosis.fleet.pooled import separate_engines
 from stallscope.diagnosis.prediction.readings import SLICE_S, answer_tokens, as_scrapes, engines_of
 from stallscope.diagnosis.prediction.results import Settings
@@ -36,8 +37,10 @@ from stallscope.whatif.jobs import Limits
 # Stand-ins for limits that are not known.
 MOST_SLOTS, MOST_BATCH_TOKENS = 4096, 2**17
 
-_OTHERS_SHARE = _MOST_UNPLACED = 0.1
+_OTHERS_SHARE = 0.1
 _QUICKEST_CPU_STEP_S = 0.008
+# Some models and GPUs get CUDA graphs for so many tokens, whatever the slots. The steps show it.
+_WIDE_GRAPHS, _CLEARLY = 1024, 20
 _NO_STEPS = "the run has no steps to fit: no answer of several tokens was recorded"
 
 
@@ -61,7 +64,11 @@ class Basis:
     few_tokens: int = 0
 
     def graph_tokens(self, settings: Settings) -> int:
-        return engine_named(self.engine).graph_tokens(settings.slots or MOST_SLOTS, self.settings)
+        usual = engine_named(self.engine).graph_tokens
+        before, after = (
+            usual(s.slots or MOST_SLOTS, self.settings) for s in (self.recorded, settings)
+        )
+        return after if before == self.fit.model.graph_tokens else self.fit.model.graph_tokens
 
     def context_tokens(self, settings: Settings) -> float:
         """The most that one request may hold. Some engines give each slot a part of the cache."""
@@ -95,7 +102,7 @@ def of_load(run: Run) -> Basis:
     if separated.engines:
         fleet = split_replicas(separated, sent, streams)
         engines = [replica.run for replica in fleet.replicas]
-        placed = (fleet.placement.replica[sent.answered] == UNPLACED).mean() <= _MOST_UNPLACED
+        placed = (fleet.placement.replica[sent.answered] == UNPLACED).mean() <= MOST_UNPLACED
     basis = _of_streams(engines, load) if placed else of_watch([run])
     if pooled and pooled.evidence:
         basis.warnings.append(
@@ -121,10 +128,11 @@ def _of_streams(engines: Sequence[Run], load: Requests) -> Basis:
     seen = each[0].slots_seen(), each[0].batch_tokens_seen()
     recorded = _on_device(_recorded(engine, settings, *seen, len(engines)), busiest.manifest)
     processes, few_tokens = busiest.column(Process, "uses_accelerator"), 0
-    if len(processes) and not processes.any():
+    if on_cpu := bool(len(processes) and not processes.any()):
         reference = reference_for(engine, busiest.manifest.hardware.cpu_model, on_gpu=False)
         few_tokens = reference.few_tokens if reference else 0
-    limits = structs.replace(_limits(engine, settings, recorded), few_tokens=few_tokens)
+    limits = _limits(engine, settings, recorded, _schedules_ahead(engine, settings) and not on_cpu)
+    limits = structs.replace(limits, few_tokens=few_tokens)
     windows = Windows.joined([steps.windows(limits, load.span_s) for steps in each])
     fit = _fit(windows, busiest, engine, settings, recorded)
     basis = Basis(
@@ -222,19 +230,25 @@ def _fit(
     processes = run.column(Process, "uses_accelerator") if run else ()
     # Then the device is of the kind that explains the steps better.
     from_afar = [True] if least_step_s(windows) < _QUICKEST_CPU_STEP_S else [False, True]
-    # The engines that schedule ahead do so on a GPU, unless they were told not to.
-    told_off = settings.get("async_scheduling") == "off" or settings.get(Setting.OVERLAP) == "0"
+    usual = engine_named(engine).graph_tokens(recorded.slots or MOST_SLOTS, settings)
     fits = (
         fit_model(
             windows,
             run.manifest.model if run else None,
             on_accelerator=accelerated,
-            graph_tokens=engine_named(engine).graph_tokens(recorded.slots or MOST_SLOTS, settings),
-            overlaps=accelerated and engine_named(engine).overlaps_steps and not told_off,
+            graph_tokens=graph_tokens,
+            overlaps=accelerated and _schedules_ahead(engine, settings),
         )
         for accelerated in ([any(processes)] if len(processes) else from_afar)
+        for graph_tokens in (usual, _WIDE_GRAPHS)[: 1 + (accelerated and 0 < usual < _WIDE_GRAPHS)]
     )
-    return min(fits, key=lambda fit: fit.misfit)
+    return min(fits, key=lambda fit: fit.misfit + _CLEARLY * (fit.model.graph_tokens != usual))
+
+
+def _schedules_ahead(engine: str, settings: Mapping[str, str]) -> bool:
+    """On a GPU."""
+    told_off = settings.get("async_scheduling") == "off" or settings.get(Setting.OVERLAP) == "0"
+    return engine_named(engine).overlaps_steps and not told_off
 
 
 def _recorded(
@@ -258,13 +272,12 @@ def _recorded(
 def _limits(
     engine: str, stated: Mapping[str, str], given: Settings, overlaps: bool = False
 ) -> Limits:
-    mixing = engine_named(engine).mixed_steps_setting
     return Limits(
         slots=min(given.slots or MOST_SLOTS, MOST_SLOTS),
         batch_tokens=min(given.batch_tokens or MOST_BATCH_TOKENS, MOST_BATCH_TOKENS),
         kv_tokens=given.kv_tokens or math.inf,
         block_tokens=number_in(stated, "block_size") or number_in(stated, "page_size"),
-        mixed_steps=mixing is None or mixing in stated,
+        mixed_steps=engine_named(engine).mixes_steps(stated),
         overlaps=overlaps,
         caches_prefixes=stated.get("enable_prefix_caching") != "False"
         and stated.get("prefix_caching") != "off",

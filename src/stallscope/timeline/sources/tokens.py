@@ -6,7 +6,6 @@ import numpy as np
 
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.engine import Signal
-from stallscope.run.manifest import Server
 from stallscope.run.reader import Run
 from stallscope.signals.chunks import Gaps, Streams
 from stallscope.signals.metrics import Metrics
@@ -101,13 +100,10 @@ def infer_timeline(run: Run, sent: Requests, chunks: Streams, metrics: Metrics) 
         host=host,
         traffic=traffic,
         buffered_s=buffered_s,
-        mixed_steps=_mixes_steps(run.manifest.server),
+        mixed_steps=engine_named(run.manifest.server.engine).mixes_steps(
+            run.manifest.server.settings
+        ),
     )
-
-
-def _mixes_steps(server: Server) -> bool:
-    setting = engine_named(server.engine).mixed_steps_setting
-    return setting is None or setting in server.settings
 
 
 def _with_wait_for_kv(

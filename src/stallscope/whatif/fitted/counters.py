@@ -96,7 +96,7 @@ class CountedSteps:
         bursts = mean_batch > 1.5 and traffic.streams and alone_s > whole.prefill_s / mean_batch / 2
         together = min(max(over(whole.prefill_s, alone_s), 1), mean_batch) if bursts else 1.0
         context = traffic.prompt_tokens + traffic.output_tokens / 2
-        windows: list[tuple[float, float, float]] = []
+        windows: list[list[float]] = []
         rows: list[list[float]] = []
         for at, end_s in enumerate(self._slices.edges[1:][self._usable].tolist()):
             sequences, requests = batch[at], self._requests[at]
@@ -106,15 +106,15 @@ class CountedSteps:
             size, cached = over(tokens * together, chunks), traffic.cached_share * context
             prefills = requests / together * chunks
             mixed = [beside, beside * context, size, size * (cached + tokens / 2)]
-            mixed += [over(together, chunks), 0, beside >= 1 and chunks == 1]
+            mixed += [over(together, chunks), 0]
             among = prefills * min(max(sequences - together, 0), 1)
             plain = max(work.tokens[at] / sequences - among * limits.mixed_steps, 0)
-            rows.append([len(windows), plain, sequences, sequences * context, 0, 0, 0, 0, 0])
+            rows.append([len(windows), plain, sequences, sequences * context, 0, 0, 0, 0])
             rows.append([len(windows), among, *mixed])
-            windows.append((end_s, work.decode_s[at] / sequences, 0))
+            windows.append([end_s, work.decode_s[at] / sequences, 0, 0])
             if prefills and work.prefill_s[at] > 0:
                 rows.append([len(windows), prefills, *mixed])
-                windows.append((end_s, work.prefill_s[at] / together, 0))
+                windows.append([end_s, work.prefill_s[at] / together, 0, 0])
         return Windows.of_rows(windows, rows)
 
     def _batch(self) -> Floats:

@@ -7,7 +7,7 @@ from scipy.optimize import least_squares
 
 from stallscope.floors.cost import Step, step_cost
 from stallscope.run.model import ModelShape
-from stallscope.signals.series import Floats, ratio, weighted_quantile
+from stallscope.signals.series import Flags, Floats, Ints, ratio, weighted_quantile
 from stallscope.whatif.fitted.model import (
     DECODE_FACTORS,
     MIXED_FACTORS,
@@ -16,6 +16,7 @@ from stallscope.whatif.fitted.model import (
     weights_read,
 )
 from stallscope.whatif.fitted.windows import Windows
+from stallscope.whatif.jobs import streaming_delay_s
 
 _MAX_WINDOWS = 5000
 # A machine's speed drifts, so the steps of this much time are only one observation.
@@ -27,7 +28,9 @@ _ROUGHNESS_ON_GPU, _ROUGHNESS_ON_CPU = 0.08, 0.2
 _STALL = 2.5
 _PASSES, _SHARPER, _MANY_PREFILLS = 4, 6, 30
 _OF_DECODE = np.r_[Term.READING, Term.DECODED_TOKEN, Term.SEQUENCE, Term.CONTEXT]
-_OF_PREFILL = np.r_[Term.MIXED_READING, Term.TOKEN, Term.PAIR : Term.TRANSIT]
+_OF_DEVICE = np.r_[Term.MIXED_READING, Term.TOKEN, Term.PAIR : Term.LAUNCH]
+_OF_HOST = np.r_[Term.LAUNCH : Term.TRANSIT]
+_OF_PREFILL = np.r_[_OF_DEVICE, _OF_HOST]
 
 
 @dataclass(frozen=True)
@@ -108,9 +111,9 @@ def fit_model(
     own_s = windows.length_s * (1 - windows.overlapping)
     usual = _errors(model, windows) < np.log(_STALL)
     expected_s = _expected_s(model, windows) * (1 - windows.overlapping)
-    # The fit follows the usual step, and a queue the mean one.
-    mean = float(ratio(own_s[usual].sum(), expected_s[usual].sum())) or 1.0
-    model = model.slowed(mean, mean)
+    kept = usual & (windows.overlapping == 0)
+    model = _on_average(model, windows, kept & ~prefills, _OF_DECODE)
+    model = _on_average(model, windows, kept & prefills, _OF_DEVICE, _OF_HOST)
     stalled_share = float(ratio((own_s - expected_s)[~usual].sum(), own_s.sum()))
     drift = _spread(model, windows, own_s.sum() / 5)
     misfit = np.log1p((_errors(model, windows) / _FIRST_NOISE) ** 2).sum()
@@ -145,6 +148,24 @@ def _solve(
     return replace(model, logs=found.x), np.linalg.inv(slopes.T @ slopes).astype(float)
 
 
+def _on_average(model: StepModel, windows: Windows, kept: Flags, *groups: Ints) -> StepModel:
+    """The fit follows the usual step, and a queue the mean one. The host varies most."""
+
+    def scaled(moves: Floats) -> StepModel:
+        logs = model.logs.copy()
+        for terms, move in zip(groups, moves, strict=True):
+            logs[terms] += move
+        return replace(model, logs=logs)
+
+    spread = np.sqrt(_expected_s(model, windows).clip(min=1e-9))
+
+    def residuals(moves: Floats) -> Floats:
+        errors = (windows.length_s - _expected_s(scaled(moves), windows)) / spread
+        return np.append(errors[kept], 0.1 * moves)
+
+    return scaled(np.asarray(least_squares(residuals, np.zeros(len(groups))).x, float))
+
+
 def _weights(windows: Windows, counted_s: Floats) -> Floats:
     """Only a request's own way to the engine shows the transit, however short that is."""
     counted_s = np.maximum(counted_s, _BLOCK_S / 30 * (windows.sent_tokens > 0))
@@ -155,9 +176,31 @@ def _expected_s(model: StepModel, windows: Windows) -> Floats:
     steps, sent = windows.steps, windows.sent_tokens
     counts = steps.count * (1 - steps.ahead * (not model.overlaps))
     transit_s = model.seconds(Term.TRANSIT) * (sent > 0) + model.seconds(Term.TRANSIT_TOKEN) * sent
+    transit_s += model.seconds(Term.REQUEST) * windows.sent_beside
     step_s = model.step_s(steps)
-    delay_s = steps.ahead * model.times(0, 0).streaming_delay_s(steps.batch, step_s)
-    return windows.total(counts * step_s + delay_s) + transit_s
+    streaming_s = model.seconds(Term.STREAMING)
+    delay_s = steps.ahead * streaming_delay_s(
+        model.seconds(Term.INTAKE) / streaming_s, streaming_s * steps.batch, step_s
+    )
+    engine_s = windows.total(counts * step_s + delay_s) + transit_s
+    if not windows.at_client:
+        return engine_s
+    passing_s = streaming_s * steps.batch + 2 * model.seconds(Term.REQUEST) * steps.prompts
+    return engine_s + _backlog_growth_s(windows, windows.total(counts * passing_s) - engine_s)
+
+
+def _backlog_growth_s(windows: Windows, excess_s: Floats) -> Floats:
+    """The API server falls behind by what its work exceeds the engine's, and then catches up."""
+    own = np.flatnonzero(windows.overlapping == 0)
+    between_s = np.diff(windows.end_s[own], prepend=0) - windows.length_s[own]
+    # Nothing is left over after a window without streams, or from another engine.
+    streams = windows.total(windows.steps.batch)[own] > 0
+    between_s = np.where(streams & (between_s > -1e-6), between_s, excess_s.clip(min=0).sum())
+    behind_s = np.cumsum(np.stack([-between_s, excess_s[own]], axis=1))
+    behind_s -= np.minimum.accumulate(behind_s.clip(max=0))
+    growth_s = np.zeros(len(windows))
+    growth_s[own] = behind_s[1::2] - behind_s[::2]
+    return growth_s
 
 
 def _errors(model: StepModel, windows: Windows) -> Floats:
@@ -203,9 +246,12 @@ def _prior(step_s: float, shape: ModelShape | None, on_accelerator: bool) -> tup
         (Term.LAUNCH, Term.GRAPH_LAUNCH, 1.5, 0.3),
         (Term.GRAPH_LAUNCH, None, 0.01 if on_accelerator else 1e-4, 0.8),
         (Term.LAUNCH_SEQUENCE, None, 2e-5, 0.8),
+        (Term.DECODE_LAUNCH, Term.GRAPH_LAUNCH, 0.25, 0.3),
         (Term.TRANSIT, None, 0.004, 1.2),
         (Term.TRANSIT_TOKEN, None, 2e-6, 0.7),
         (Term.STREAMING, None, 5e-5, 0.8),
+        (Term.REQUEST, Term.STREAMING, 12.0, 0.8),
+        (Term.INTAKE, Term.STREAMING, 22.0, 0.3),
     ]
     unit, rows, means = np.eye(MIXED_FACTORS.stop), [], []
     for term, beside, value, error in beliefs:

@@ -13,7 +13,6 @@ import numpy as np
 from stallscope.floors.cost import Step, step_cost
 from stallscope.run.model import ModelShape
 from stallscope.signals.series import Floats
-from stallscope.timeline.assumptions import REQUEST_MS
 from stallscope.whatif.fitted.windows import Steps
 from stallscope.whatif.jobs import StepTimes
 
@@ -39,10 +38,16 @@ class Term(IntEnum):
     LAUNCH = 9
     GRAPH_LAUNCH = 10
     LAUNCH_SEQUENCE = 11
+    # To launch the first decode step after prefills.
+    DECODE_LAUNCH = 12
     # The way to the engine and back, and what each token of the prompt adds to it.
-    TRANSIT = 12
-    TRANSIT_TOKEN = 13
-    STREAMING = 14
+    TRANSIT = 13
+    TRANSIT_TOKEN = 14
+    STREAMING = 15
+    # By which each other request of a burst delays the first. That is half the API server's work.
+    REQUEST = 16
+    # By which each stream delays a new request, when streaming keeps the API server busy.
+    INTAKE = 17
 
 
 DECODE_FACTORS = slice(len(Term), len(Term) + len(BATCHES))
@@ -70,24 +75,21 @@ class StepModel:
         return self._curve(tokens, Term.MIXED_READING, Term.TOKEN, MIXED_FACTORS)
 
     def step_s(self, steps: Steps) -> Floats:
-        decode_s = self.decode_s(steps.batch)
-        weights_s = np.where(steps.tokens > 0, self.mixed_s(steps.tokens + steps.batch), decode_s)
-        amounts = (
-            steps.batch,
-            steps.context,
-            steps.pairs,
-            steps.prompts,
-            steps.batch * (steps.tokens > 0),
-        )
+        prefills, tokens = steps.tokens > 0, steps.tokens + steps.batch
+        weights_s = np.where(prefills, self.mixed_s(tokens), self.decode_s(steps.batch))
+        amounts = steps.batch, steps.context, steps.pairs, steps.prompts, steps.batch * prefills
         device_s = weights_s + np.exp(self.logs[Term.SEQUENCE : Term.LAUNCH]) @ amounts
-        graphed = steps.tokens + steps.batch <= self.graph_tokens
+        graphed = tokens <= self.graph_tokens
         host_s = np.where(graphed, self.seconds(Term.GRAPH_LAUNCH), self.seconds(Term.LAUNCH))
-        decode_s += (
-            self.seconds(Term.SEQUENCE) * steps.batch + self.seconds(Term.CONTEXT) * steps.context
-        )
-        host_s += self.seconds(Term.LAUNCH_SEQUENCE) * steps.batch
-        host_s -= decode_s * steps.follows_decode * self.overlaps
-        return np.asarray(np.maximum(device_s, host_s * (steps.tokens > 0)))
+        host_s = (host_s + self.seconds(Term.LAUNCH_SEQUENCE) * steps.batch) * prefills
+        if not self.overlaps:
+            return np.asarray(np.maximum(device_s, host_s))
+        # The host begins to launch a step while the device is still at the one before.
+        last = np.diff(steps.window, append=-1) != 0
+        spare_s = (device_s - host_s).clip(min=0) * (steps.count >= 0.5)
+        host_s[1:] -= (spare_s * ~last)[:-1]
+        host_s += self.seconds(Term.DECODE_LAUNCH) * (last & prefills)
+        return np.asarray(np.maximum(device_s, host_s))
 
     def times(self, most_sequences: int, most_tokens: int) -> StepTimes:
         return StepTimes(
@@ -101,10 +103,12 @@ class StepModel:
             prefill_floor_s=self.seconds(Term.LAUNCH),
             graph_floor_s=self.seconds(Term.GRAPH_LAUNCH),
             launch_sequence_s=self.seconds(Term.LAUNCH_SEQUENCE),
+            decode_launch_s=self.seconds(Term.DECODE_LAUNCH) * self.overlaps,
             graph_tokens=self.graph_tokens,
-            request_s=(request_s := min(self.seconds(Term.TRANSIT), REQUEST_MS.value / 1000)),
+            request_s=(request_s := min(self.seconds(Term.TRANSIT), self.seconds(Term.REQUEST))),
             tokenizing_s=self.seconds(Term.TRANSIT_TOKEN),
             streaming_s=self.seconds(Term.STREAMING),
+            turns=self.seconds(Term.INTAKE) / self.seconds(Term.STREAMING),
             return_s=self.seconds(Term.TRANSIT) - request_s,
         )
 

@@ -5,6 +5,7 @@ prompts are prefilled in that order, a step's budget of tokens at a time.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,9 +14,9 @@ from stallscope.signals.chunks import Streams
 from stallscope.signals.requests import Requests, prompt_sizes
 from stallscope.signals.series import Floats, Intervals, Ints, Level, ratio, slot_free_s
 from stallscope.timeline.progress import track_progress
+from stallscope.whatif.api_server import BURST_S
 from stallscope.whatif.fitted.windows import Windows
 from stallscope.whatif.jobs import Limits
-from stallscope.whatif.scheduler import BURST_S
 
 # First tokens of one step reach the client within this share of the shortest time to one.
 _SAME_STEP = 0.3
@@ -63,10 +64,10 @@ class StreamedSteps:
 
     def gathers_bursts(self) -> bool:
         """Whether requests that came at once to an idle engine got their first tokens together."""
-        requests, sent_s = self._requests, np.sort(self._requests.sent_s)
+        requests = self._requests
         first_s = np.array([requests.sent_s[group].min() for group in self._groups])
         end_s = np.array([requests.first_s[group[0]] for group in self._groups])
-        came = np.searchsorted(sent_s, first_s + BURST_S) - np.searchsorted(sent_s, first_s)
+        came = self._came_at_once(first_s)
         bursts = (self._decoding.between(first_s, end_s) < _IDLE * (end_s - first_s)) & (came > 1)
         whole = np.array(list(map(len, self._groups))) >= came
         return bool(bursts.any() and whole[bursts].mean() > 0.5)
@@ -117,41 +118,50 @@ class StreamedSteps:
         chunks = self._chunks(limits, ready_s, ends_s, batch[place])
         ending = dict(zip(place.tolist(), range(len(place)), strict=True))
         opened = prefilling.level().at(edges[:-1] - 1e-9) == 0
-        windows: list[tuple[float, float, float]] = []
+        plain = steps.copy()
+        plain[place] = (steps[place] - np.array([*map(len, chunks)]) * limits.mixed_steps).clip(0)
+        # An engine that schedules ahead hands over a step's tokens once it has launched the next.
+        # So prefills that follow one another are timed together.
+        continued = np.zeros(len(steps), bool)
+        continued[place[:-1]] = (np.diff(place) == 1) & (plain[place[1:]] < 0.5) & limits.overlaps
+        came = self._came_at_once(edges)
+        windows: list[list[float]] = []
         rows: list[list[float]] = []
 
-        def add(at: int, length_s: float, sent: float, *parts: tuple[float, _Chunk, int]) -> None:
-            after_decode = False
-            for count, chunk, ahead in parts:
+        def add(at: int, opening: Sequence[float], *parts: tuple[float, _Chunk, int]) -> None:
+            """`opening` is the window's time before this slice, and what was sent as it began."""
+            for count, chunk, ahead in (part for part in parts if part[0]):
                 beside = limits.mixed_steps or not chunk.tokens
                 few = chunk.tokens / max(chunk.prompts, 1) < limits.few_tokens
                 decoded = batch[at] * beside, context[at] * beside + chunk.pairs * few
-                rows.append(
-                    [len(windows), count, *decoded, *vars(chunk).values(), ahead, after_decode]
-                )
-                after_decode = not chunk.tokens and count >= 0.5
-            windows.append((edges[at + 1], length_s, sent))
+                rows.append([len(windows), count, *decoded, *vars(chunk).values(), ahead])
+            windows.append([edges[at + 1], opening[0] + edges[at + 1] - edges[at], *opening[1:]])
 
-        decode = _Chunk(0, 0, 0)
+        decode, nothing = _Chunk(0, 0, 0), (0.0, 0.0, 0.0)
         for at, length_s in enumerate(np.diff(edges).tolist()):
             if edges[at] < span_s[0] or edges[at + 1] > span_s[1]:
                 continue
             streamed = decoding_s[at] >= 0.999 * length_s
             if at not in ending:
                 if streamed and steps[at] >= 1:
-                    add(at, length_s, 0, (steps[at], decode, 0))
+                    add(at, nothing, (steps[at], decode, 0))
                 continue
             group, own = self._groups[ending[at]], [(1.0, c, 0) for c in chunks[ending[at]]]
-            alone = len(group) == 1 and opened[at] and requests.sent_s[group[0]] == edges[at]
-            sent = self._prompt[group[0]] if alone else 0.0
-            if streamed:
-                plain = max(steps[at] - len(own) * limits.mixed_steps, 0)
-                add(at, length_s, 0, (plain, decode, 0), *own)
-                if alone:
-                    add(at, length_s, sent, (0.5, decode, 0), (1, decode, 1), *own)
+            sent = self._prompt[group].sum()
+            if streamed and continued[at - 1] and windows and windows[-1][0] == edges[at]:
+                add(at, windows.pop()[1:], (plain[at], decode, 0), *own)
+            elif streamed:
+                add(at, nothing, (plain[at], decode, 0), *own)
+                alone = len(group) == 1 and opened[at] and requests.sent_s[group[0]] == edges[at]
+                if alone and not continued[at]:
+                    add(at, (0, sent, 0), (0.5, decode, 0), (1, decode, 1), *own)
             elif idle[at]:
-                add(at, length_s, self._prompt[group].sum() * opened[at], *own)
-        return Windows.of_rows(windows, rows)
+                add(at, (0, sent, max(came[at] - 1, 0)) if opened[at] else nothing, *own)
+        return Windows.of_rows(windows, rows, at_client=True)
+
+    def _came_at_once(self, from_s: Floats) -> Ints:
+        sent_s = np.sort(self._requests.sent_s)
+        return np.searchsorted(sent_s, from_s + BURST_S) - np.searchsorted(sent_s, from_s)
 
     def _by_step(self) -> list[Ints]:
         """The requests whose first tokens came from one step."""
@@ -159,6 +169,12 @@ class StreamedSteps:
         # An engine may hand over its first step's tokens only when it has launched the second.
         opens = self._progress.streams.at(first_s - 1e-4) == 0
         near_s = np.maximum(_SAME_STEP * ttft_s.min(), _SAME_STEP / 2 * ttft_s * opens)[:-1]
+        # Or a first token may be held so long that its second comes with those of the next step.
+        gaps, order = self._gaps, np.argsort(self._requests.id)
+        second_s = np.full(len(first_s), np.inf)
+        own = order[np.searchsorted(self._requests.id, gaps.request, sorter=order)]
+        np.minimum.at(second_s, own, gaps.end_s)
+        near_s = np.minimum(near_s, (second_s - first_s)[:-1].clip(min=1e-3) / 2)
         return np.split(np.arange(len(first_s)), np.flatnonzero(np.diff(first_s) > near_s) + 1)
 
     def _chunks(

@@ -9,7 +9,7 @@ from stallscope.diagnosis.prediction.basis import of_load
 from stallscope.errors import InputError
 from stallscope.load.options import MAX_RATE_PER_S
 from stallscope.load.plan import Plan
-from stallscope.load.slo import next_rate, search_stage
+from stallscope.load.slo import LEAST_STRIDE, next_rate, search_stage
 from stallscope.run.manifest import Slo, Stage
 from stallscope.run.reader import Run
 from stallscope.signals.goodput import enough_requests
@@ -18,7 +18,7 @@ from stallscope.signals.requests import read_requests
 from stallscope.workflows.simulated.setup import Changes, prepare
 
 _MOST_STAGES = 16
-_LONG, _SAME = 10, 1.09
+_LONG = 10
 # Times the highest rate that has not failed: the most that is tried, and the most for a long stage.
 _FURTHEST, _NEAR = 3, 2
 
@@ -37,7 +37,12 @@ def next_stage(run: Run, plan: Plan) -> Stage | None:
     best = max(held, key=lambda stage: stage.rate_per_s or 0, default=None)
     # Near saturation a short stage may pass by the luck of its arrivals, where a long one fails.
     is_short = best and best.requests.ok < _LONG * enough_requests(slo)
-    if best and is_short and is_trusted and (predicted or 0) < _SAME * (best.rate_per_s or 0):
+    if (
+        best
+        and is_short
+        and is_trusted
+        and (predicted or 0) < LEAST_STRIDE * (best.rate_per_s or 0)
+    ):
         return None
     guess = predicted or (None if met_at else first.rate_per_s)
     # A prediction from small batches may be far too high, and a long overload takes long to drain.

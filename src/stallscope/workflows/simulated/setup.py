@@ -14,11 +14,12 @@ from stallscope.diagnosis.prediction.basis import MOST_BATCH_TOKENS, MOST_SLOTS,
 from stallscope.diagnosis.prediction.capacity import Traffic, saturate
 from stallscope.diagnosis.prediction.results import Settings
 from stallscope.diagnosis.prediction.simulation import Demand, Server
+from stallscope.engines.catalogue import engine_named
 from stallscope.errors import InputError
 from stallscope.floors.calibration import Rates, reference_for
-from stallscope.floors.cost import Step, cached_bytes
+from stallscope.floors.cost import Step
 from stallscope.floors.devices import DevicePeaks, find_device
-from stallscope.floors.fit import USABLE_SHARE, memory_for
+from stallscope.floors.fit import kv_room, memory_for
 from stallscope.load.checks import check_choice, check_count, check_name, check_number
 from stallscope.load.options import Load
 from stallscope.run.history import HISTORY_COMMAND, read_history
@@ -167,13 +168,11 @@ def _on_device(basis: Basis, settings: Settings, changes: Changes) -> tuple[Devi
             "run `stallscope predict URL` on the server's host, or see `stallscope roofline`"
         )
     shape, split = manifest.model, manifest.server.tensor_parallel
-    weight_bytes = memory_for(shape, Step(tensor_parallel=split), None).weight_bytes
-    token_bytes = (
-        cached_bytes(shape, Step(context_tokens=4096, tensor_parallel=split)) / 4096 / split
-    )
+    step = Step(context_tokens=4096, tensor_parallel=split)
 
     def room(device: DevicePeaks) -> float:
-        return (USABLE_SHARE * (device.memory_bytes or 0) - weight_bytes) / max(token_bytes, 1)
+        found = kv_room(shape, step, memory_for(shape, step, device.memory_bytes))
+        return (found.bytes if found.tokens is None else found.tokens) if found else 0
 
     def rates(device: DevicePeaks) -> Rates:
         return Rates(device.bytes_per_s * split, device.flops_for(shape) * split)
@@ -182,11 +181,7 @@ def _on_device(basis: Basis, settings: Settings, changes: Changes) -> tuple[Devi
         raise InputError(f"the model does not fit the {after.name}; see `stallscope roofline`")
     kv_tokens = settings.kv_tokens
     if kv_tokens and not changes.kv_tokens and "context_per_slot" not in basis.settings:
-        sized = basis.settings.keys() & {
-            "kv_cache_memory_bytes",
-            "num_gpu_blocks_override",
-            "max_total_tokens",
-        }
+        sized = basis.settings.keys() & engine_named(basis.engine).knobs.kv_sizes
         grown = kv_tokens * (1 if sized else room(after) / max(room(before), 1))
         kv_tokens = max(
             int(min(grown, max(room(after), kv_tokens * (room(after) >= room(before))))), 1
