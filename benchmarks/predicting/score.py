@@ -5,6 +5,7 @@ python benchmarks/predicting/score.py OUT/dense [--fit OTHER/dense/fit --device 
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,13 @@ def read_points(folder, shared=False):
     return [point for point in short if ("prefix_tokens" in point["load"]) == shared]
 
 
+def on_host_of(points, basis, fitted_beside):
+    """`--device` takes the host to stay the same. This moves its terms with its measured speed."""
+    now, before = (np.mean([p["host_work_us"] for p in each]) for each in (points, fitted_beside))
+    print(f"The host's work took {now:.0f} µs, and {before:.0f} where the fit was made")
+    return replace(basis, fit=replace(basis.fit, model=basis.fit.model.slowed(1, now / before)))
+
+
 def print_greatest_rate(basis, folder):
     points = map(json.loads, (folder / "points.jsonl").read_text().splitlines())
     if long := sorted((p for p in points if "slo" in p["load"]), key=lambda p: p["load"]["rate"]):
@@ -58,12 +66,16 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--fit", type=Path)
     parser.add_argument("--device")
+    parser.add_argument("--host-speed", action="store_true", help="with --fit")
     parser.add_argument("--each", action="store_true")
     parser.add_argument("--shared", action="store_true", help="the points with shared prefixes")
     parser.add_argument("--longest-gap-ms", type=float, help="leave out points with a longer stall")
     options = parser.parse_args()
     basis, every = read_basis(options.fit or options.folder / "fit"), []
-    for point in read_points(options.folder, options.shared):
+    points = read_points(options.folder, options.shared)
+    if options.host_speed:
+        basis = on_host_of(points, basis, read_points(options.fit.parent))
+    for point in points:
         if options.longest_gap_ms and point["longest_gap_ms"] > options.longest_gap_ms:
             continue
         every.append(found := errors_of(basis, point, options.device))

@@ -17,7 +17,7 @@ MISSED_GAINS = {
 }
 MISSED_INTERVALS = {
     LAUNCHED: {83},
-    HOST: {83, 88},
+    HOST: {88},
     URL: {88},
 }
 

@@ -30,9 +30,9 @@ MISSED_GAINS = {
     LAUNCHED: _AT_ANY_LEVEL | _WITH_THE_HOST,
 }
 MISSED_INTERVALS = {
-    LAUNCHED: {301, 438, 444},
-    HOST: {301, 438, 444},
-    URL: {301, 444},
+    LAUNCHED: {438, 444},
+    HOST: {438, 444},
+    URL: {444},
 }
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from stallscope import InputError, Load, predict
+from stallscope.diagnosis.prediction.results import Settings
 from stallscope.workflows.simulated.setup import read_basis
 from support import unpack, warns
 
@@ -49,11 +50,20 @@ def test_a_step_on_another_gpu_follows_its_bandwidth(gpu):
 
 def test_stalls_of_compilation_are_left_out_of_the_fit_and_said(recorded):
     """Without a stall, prompts of 2,827 and 4,380 tokens took 70 and 113 ms on this server,
-    and with one about 900. The fit is 29% high there, which is pinned."""
+    and with one about 900. The fit is 18% high there, which is pinned."""
     load = {"concurrency": 1, "input_tokens": 4380, "output_tokens": 2}
     result = predict(recorded / "h200-moe/fit", load, html=False)
-    assert result.stages[0].ttft_ms.mean == pytest.approx(1.29 * 113, rel=0.05)
+    assert result.stages[0].ttft_ms.mean == pytest.approx(1.18 * 113, rel=0.05)
     assert warns(result, "Stalls took")
+
+
+def test_graphs_for_more_tokens_than_the_slots_give_are_found_from_the_steps(recorded, gpu):
+    """vLLM captures gpt-oss's for 1,024 tokens. A longer step took the host about 100 ms."""
+    basis = read_basis(recorded / "h200-moe-warm/fit")
+    assert basis.graph_tokens(Settings(16, None, None, 1)) == 1024
+    assert read_basis(gpu).graph_tokens(Settings(16, None, None, 1)) == 32
+    found = [errors_of(basis, point) for point in read_points(recorded / "h200-moe-warm")]
+    assert np.median([abs(one["ttft_ms.mean"][0]) for one in found]) <= 0.1
 
 
 @pytest.mark.parametrize(

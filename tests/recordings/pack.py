@@ -9,8 +9,8 @@
     python tests/recordings/pack.py history OUT_DIR...     of `incident_lab.py` and `on_call.py`
 
 It needs `tests` in PYTHONPATH. Directories, cgroups and bystanders of the recording host get
-neutral names; every number stays as recorded. What was injected goes into `truth.json`, which the
-analysis never sees.
+neutral names. Chunks' times are cut to a microsecond, and every other number stays as recorded.
+What was injected goes into `truth.json`, which the analysis never sees.
 """
 
 import json
@@ -57,6 +57,8 @@ FILTERS = [
 
 
 def anonymous(row, aliases):
+    if isinstance(row, Chunk):
+        return replace(row, time_ns=row.time_ns & -1024)
     if isinstance(row, Neighbour) and not row.name.startswith("python"):
         return replace(row, name="other")
     if isinstance(row, MappedFile):

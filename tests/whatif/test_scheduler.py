@@ -187,3 +187,23 @@ def test_an_engine_that_schedules_ahead_takes_a_request_a_step_later():
 def test_a_closed_loop_sends_nothing_after_its_end():
     played = serve([prompt(8, 0)] * 9, Limits(4), Clients(True, 1, end_s=5))
     assert played.scheduled_s[:3] == [0, 2, 4] and all(map(math.isnan, played.scheduled_s[3:]))
+
+
+def predicted(jobs, *, overlaps, **times):
+    """Every step takes the device 1 s."""
+    engine = Engines(Limits(8, overlaps=overlaps), StepTimes([1.0] * 99, [1.0] * 99, 0, **times))
+    served = play_stage(jobs, Clients(False, len(jobs)), engine).served
+    return served.first_s, served.last_s
+
+
+def test_a_first_token_waits_while_the_host_launches_the_next_prefill():
+    jobs = [job(at_s, 0, prompt_tokens=4) for at_s in (0, 2)]
+    assert predicted(jobs, overlaps=False, prefill_floor_s=5)[0] == [5, 10]
+    assert predicted(jobs, overlaps=True, prefill_floor_s=5)[0] == [10, 10]
+    assert predicted(jobs[:1], overlaps=True, prefill_floor_s=5)[0] == [5]
+
+
+def test_an_api_server_that_is_slower_than_the_steps_sets_the_pace():
+    jobs = [job(0, 0, steps=10, prompt_tokens=1)] * 4
+    assert predicted(jobs, overlaps=False, streaming_s=0.1)[1] == [11] * 4
+    assert predicted(jobs, overlaps=False, streaming_s=0.5)[1] == [21] * 4

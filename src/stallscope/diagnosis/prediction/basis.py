@@ -122,17 +122,20 @@ def of_load(run: Run) -> Basis:
 def _of_streams(engines: Sequence[Run], load: Requests) -> Basis:
     read = [(run, *read_requests(run)) for run in engines]
     read = sorted((one for one in read if (one[1].tokens > 1).any()), key=lambda one: -len(one[1]))
-    each = [StreamedSteps(sent.where(sent.answered), streams) for _, sent, streams in read]
     busiest, sent, _ = read[0]
     engine, settings = busiest.manifest.server.engine, every_setting(busiest)
-    seen = each[0].slots_seen(), each[0].batch_tokens_seen()
-    recorded = _on_device(_recorded(engine, settings, *seen, len(engines)), busiest.manifest)
     processes, few_tokens = busiest.column(Process, "uses_accelerator"), 0
     if on_cpu := bool(len(processes) and not processes.any()):
         reference = reference_for(engine, busiest.manifest.hardware.cpu_model, on_gpu=False)
         few_tokens = reference.few_tokens if reference else 0
-    limits = _limits(engine, settings, recorded, _schedules_ahead(engine, settings) and not on_cpu)
-    limits = structs.replace(limits, few_tokens=few_tokens)
+    overlaps = _schedules_ahead(engine, settings) and not on_cpu
+    each = [
+        StreamedSteps(own.where(own.answered), streams, overlaps=overlaps)
+        for _, own, streams in read
+    ]
+    seen = each[0].slots_seen(), each[0].batch_tokens_seen()
+    recorded = _on_device(_recorded(engine, settings, *seen, len(engines)), busiest.manifest)
+    limits = structs.replace(_limits(engine, settings, recorded, overlaps), few_tokens=few_tokens)
     windows = Windows.joined([steps.windows(limits, load.span_s) for steps in each])
     fit = _fit(windows, busiest, engine, settings, recorded)
     basis = Basis(

@@ -76,10 +76,15 @@ def fit_model(
     windows = windows.thinned(_MAX_WINDOWS)
     rows, means = _prior(least_step_s(windows), shape, on_accelerator)
     start = np.linalg.lstsq(rows, means, rcond=None)[0].astype(np.float64)
-    # A floor that binds nowhere has no slope to follow, so it starts too high.
-    start[[Term.LAUNCH, Term.GRAPH_LAUNCH]] += on_accelerator
     tokens = windows.total(windows.steps.count * windows.steps.tokens)
-    if (prefills := tokens > 0).any():
+    prefills = tokens > 0
+    if on_accelerator:
+        # A floor that binds nowhere has no slope to follow, so it starts too high.
+        start[[Term.LAUNCH, Term.GRAPH_LAUNCH]] += 1
+        if windows.at_client and (eager := tokens > graph_tokens).sum() >= _MANY_PREFILLS:
+            quickest_s = np.quantile(windows.length_s[eager], 0.1)
+            start[Term.LAUNCH] = max(start[Term.LAUNCH], np.log(quickest_s))
+    if prefills.any():
         # From the quickest prefills: beside a prior that is far too low, all would look stalled.
         token_s = weighted_quantile(
             windows.length_s[prefills] / tokens[prefills], tokens[prefills], 0.03
@@ -104,14 +109,13 @@ def fit_model(
             quickest=number < _PASSES // 2 and prefills.sum() >= _MANY_PREFILLS,
         )
         noise = float(np.clip(_spread(model, windows, _BLOCK_S), _LEAST_NOISE, _MOST_NOISE))
-        stalled = _errors(model, windows) >= np.log(_STALL)
-        counted_s = np.minimum(windows.length_s, _expected_s(model, windows)) * np.where(
-            stalled, 0.01, 1
-        )
+        clean = _without_stall(model, windows)
+        counted_s = np.minimum(windows.length_s, _expected_s(model, windows))
+        counted_s *= np.where(clean, 1, 0.01)
     own_s = windows.length_s * (1 - windows.overlapping)
-    usual = _errors(model, windows) < np.log(_STALL)
+    usual = ~_stalled(model, windows)
     expected_s = _expected_s(model, windows) * (1 - windows.overlapping)
-    kept = usual & (windows.overlapping == 0)
+    kept = clean & (windows.overlapping == 0)
     model = _on_average(model, windows, kept & ~prefills, _OF_DECODE)
     model = _on_average(model, windows, kept & prefills, _OF_DEVICE, _OF_HOST)
     stalled_share = float(ratio((own_s - expected_s)[~usual].sum(), own_s.sum()))
@@ -207,9 +211,22 @@ def _errors(model: StepModel, windows: Windows) -> Floats:
     return np.asarray(np.log(windows.length_s / _expected_s(model, windows).clip(min=1e-9)))
 
 
+def _stalled(model: StepModel, windows: Windows) -> Flags:
+    """One stall is a smaller part of a window of several prefills."""
+    reach = (_STALL - 1) / np.sqrt(windows.prefills.clip(min=1))
+    return np.asarray(_errors(model, windows) >= np.log1p(reach))
+
+
+def _without_stall(model: StepModel, windows: Windows) -> Flags:
+    """Where stalls are common, a window of several prefills probably has one that does not show."""
+    stalled = _stalled(model, windows)
+    share = float(ratio(windows.length_s @ stalled, windows.length_s.sum()))
+    return np.asarray(~stalled & ((1 - share) ** (windows.prefills - 1).clip(min=0) > 0.5))
+
+
 def _spread(model: StepModel, windows: Windows, block_s: float) -> float:
     """The relative error over blocks of time."""
-    kept = (_errors(model, windows) < np.log(_STALL)) & (windows.overlapping == 0)
+    kept = ~_stalled(model, windows) & (windows.overlapping == 0)
     took_s, expected_s = windows.length_s[kept], _expected_s(model, windows)[kept]
     _, block = np.unique(np.cumsum(took_s) // max(block_s, 1e-9), return_inverse=True)
     if len(sums_s := np.bincount(block, took_s)) < 3:
@@ -243,7 +260,7 @@ def _prior(step_s: float, shape: ModelShape | None, on_accelerator: bool) -> tup
         (Term.PAIR, Term.TOKEN, pair, sure),
         (Term.PROMPT, Term.TOKEN, 3.0, 1.5),
         (Term.BESIDE_PREFILL, Term.SEQUENCE, 0.2, 1.5),
-        (Term.LAUNCH, Term.GRAPH_LAUNCH, 1.5, 0.3),
+        (Term.LAUNCH, Term.GRAPH_LAUNCH, 2.0, 0.5),
         (Term.GRAPH_LAUNCH, None, 0.01 if on_accelerator else 1e-4, 0.8),
         (Term.LAUNCH_SEQUENCE, None, 2e-5, 0.8),
         (Term.DECODE_LAUNCH, Term.GRAPH_LAUNCH, 0.25, 0.3),

@@ -38,7 +38,7 @@ class _Chunk:
 class StreamedSteps:
     """Of requests that were answered by one engine."""
 
-    def __init__(self, requests: Requests, streams: Streams) -> None:
+    def __init__(self, requests: Requests, streams: Streams, *, overlaps: bool) -> None:
         self._requests = requests = requests.where(np.argsort(requests.first_s, kind="stable"))
         by_id = requests.where(np.argsort(requests.id))
         self._gaps = gaps = streams.all_gaps(by_id.id, by_id.chunk_scale)
@@ -49,7 +49,7 @@ class StreamedSteps:
         at_zero = (self._prompt - progress.steps.at(requests.first_s)) * requests.choices
         self._at_zero = Level.of_intervals(requests.first_s, requests.last_s, at_zero)
         self._decoding = progress.streams.occupied().integral()
-        self._groups = self._by_step()
+        self._groups = self._by_step(overlaps)
 
     def most_running(self) -> int:
         return round(float(self._progress.streams.levels.max(initial=1)))
@@ -69,6 +69,7 @@ class StreamedSteps:
         end_s = np.array([requests.first_s[group[0]] for group in self._groups])
         came = self._came_at_once(first_s)
         bursts = (self._decoding.between(first_s, end_s) < _IDLE * (end_s - first_s)) & (came > 1)
+        bursts &= first_s > np.append(-np.inf, end_s[:-1])
         whole = np.array(list(map(len, self._groups))) >= came
         return bool(bursts.any() and whole[bursts].mean() > 0.5)
 
@@ -121,9 +122,9 @@ class StreamedSteps:
         plain = steps.copy()
         plain[place] = (steps[place] - np.array([*map(len, chunks)]) * limits.mixed_steps).clip(0)
         # An engine that schedules ahead hands over a step's tokens once it has launched the next.
-        # So prefills that follow one another are timed together.
-        continued = np.zeros(len(steps), bool)
-        continued[place[:-1]] = (np.diff(place) == 1) & (plain[place[1:]] < 0.5) & limits.overlaps
+        # So prefills that follow one another are timed together. After a pause, any engine's are.
+        continued, within = np.zeros(len(steps), bool), np.where(idle, 1, 0.5 * limits.overlaps)
+        continued[place[:-1]] = (np.diff(place) == 1) & (plain[place[1:]] < within[place[:-1]])
         came = self._came_at_once(edges)
         windows: list[list[float]] = []
         rows: list[list[float]] = []
@@ -163,18 +164,19 @@ class StreamedSteps:
         sent_s = np.sort(self._requests.sent_s)
         return np.searchsorted(sent_s, from_s + BURST_S) - np.searchsorted(sent_s, from_s)
 
-    def _by_step(self) -> list[Ints]:
+    def _by_step(self, overlaps: bool) -> list[Ints]:
         """The requests whose first tokens came from one step."""
         first_s, ttft_s = self._requests.first_s, self._requests.first_s - self._requests.sent_s
         # An engine may hand over its first step's tokens only when it has launched the second.
         opens = self._progress.streams.at(first_s - 1e-4) == 0
         near_s = np.maximum(_SAME_STEP * ttft_s.min(), _SAME_STEP / 2 * ttft_s * opens)[:-1]
-        # Or a first token may be held so long that its second comes with those of the next step.
-        gaps, order = self._gaps, np.argsort(self._requests.id)
-        second_s = np.full(len(first_s), np.inf)
-        own = order[np.searchsorted(self._requests.id, gaps.request, sorter=order)]
-        np.minimum.at(second_s, own, gaps.end_s)
-        near_s = np.minimum(near_s, (second_s - first_s)[:-1].clip(min=1e-3) / 2)
+        if overlaps:
+            # Then a request's second token comes with the first ones of the next step.
+            gaps, order = self._gaps, np.argsort(self._requests.id)
+            own = order[np.searchsorted(self._requests.id, gaps.request, sorter=order)]
+            second_s = np.full(len(first_s), np.inf)
+            np.minimum.at(second_s, own, gaps.end_s)
+            near_s = np.minimum(near_s, (second_s - first_s)[:-1].clip(min=1e-3) / 2)
         return np.split(np.arange(len(first_s)), np.flatnonzero(np.diff(first_s) > near_s) + 1)
 
     def _chunks(

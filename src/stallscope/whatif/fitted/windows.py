@@ -48,6 +48,11 @@ class Windows:
         return np.bincount(self.steps.window, each, len(self)).astype(float)
 
     @property
+    def prefills(self) -> Floats:
+        """The rows with a prefill."""
+        return self.total((self.steps.tokens > 0).astype(float))
+
+    @property
     def overlapping(self) -> Floats:
         """1 for a window of one request's first token, whose time other windows have too."""
         return self.total(self.steps.ahead).clip(max=1)

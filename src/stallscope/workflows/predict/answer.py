@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from stallscope.diagnosis.load.validity import dataset_warnings
 from stallscope.diagnosis.prediction.analysis import curve_point
 from stallscope.diagnosis.prediction.basis import Basis
 from stallscope.diagnosis.prediction.results import Prediction
@@ -47,6 +48,7 @@ def answer(
 
 
 def _caveats(wanted: Requested) -> Iterator[str]:
+    yield from dataset_warnings(wanted.plan.workload)
     if wanted.too_long:
         yield (
             f"Up to {wanted.too_long:.1%} of the requests are longer than the context of "
