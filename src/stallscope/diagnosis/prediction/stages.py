@@ -130,6 +130,6 @@ def _outside(outcome: Outcome, seen: MeasuredRange) -> Iterator[str]:
         yield f"Steps of {tokens:,.0f} prompt tokens; the run had none under {least:,.0f}."
     streaming = server.engines.times.streaming_s * log.batch > log.step_s
     if log.length_s[streaming].sum() > log.length_s.sum() / 2:
-        yield "The API server would be saturated by streaming, so times may be far longer."
+        yield "The API server would be saturated by streaming, so these times are less sure."
     if server.settings.device != server.basis.recorded.device:
         yield f"Steps on the {server.settings.device} are scaled from its published peaks."
