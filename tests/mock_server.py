@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 DONE = b"data: [DONE]\n\n"
 # In a script: drop the connection without ending the reply.
 HANG_UP = object()
+ENDPOINTS = ("completions", "responses", "messages", "embeddings", "rerank")
 
 
 def data(document):
@@ -50,7 +51,9 @@ class MockServer(ThreadingHTTPServer):
         # Replaces the normal answer: takes the request's number and yields the stream's bytes.
         self.script = None
         # Takes a request's body, and returns the status to refuse it with, if any.
-        self.refusal = lambda body: None
+        self.refusal, self.refusal_headers = lambda body: None, {}
+        # Takes the body of a request that is not streamed, and returns the answer.
+        self.document = None
         self.bodies, self.paths, self.headers, self.ports, self.times_s = [], [], [], [], []
         self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
@@ -100,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server = self.server
-        if not self.path.endswith("completions"):
+        if not self.path.endswith(ENDPOINTS):
             server.paths.append(self.path)
             self._reply(server.orders.get(self.path, lambda: 404)(), {})
             return
@@ -117,7 +120,9 @@ class _Handler(BaseHTTPRequestHandler):
         elif server.models and body["model"] not in server.models:
             self._reply(404, {"error": {"message": "The model does not exist."}})
         elif status := server.refusal(body):
-            self._reply(status, {"error": {"message": "Bad request."}})
+            self._reply(status, {"error": {"message": "Bad request."}}, server.refusal_headers)
+        elif server.document and not body.get("stream"):
+            self._reply(200, server.document(body))
         elif not body.get("stream"):
             logprobs = {"tokens": ["x"], "top_logprobs": [{"x": server.logprob}]}
             self._reply(200, {"choices": [{"logprobs": logprobs if server.logprob else None}]})
@@ -150,10 +155,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"0\r\n\r\n")
         self.close_connection |= server.closes or not whole
 
-    def _reply(self, status, document):
+    def _reply(self, status, document, headers=None):
         body = document if isinstance(document, bytes) else json.dumps(document).encode()
         self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
+        for name, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
 

@@ -153,3 +153,25 @@ def test_a_prediction_is_checked_on_the_server(roomy):
     figures = {one["figure"]: one for one in result["check"]["figures"]}
     assert (result["recorded"]["slots"], result["recorded"]["batch_tokens"]) == (4, 2048)
     assert 1 / 2 < figures["e2e_ms.mean"]["predicted"] / figures["e2e_ms.mean"]["measured"] < 2
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("endpoint", ["chat", "responses", "messages"])
+def test_every_api_is_read_with_the_servers_own_counts(roomy, endpoint, stream):
+    load = Load(
+        endpoint=endpoint, stream=stream, requests=2, turns=2, input_tokens=2, output_tokens=2
+    )
+    (stage,) = bench(roomy.url, load, html=False).stages
+    assert stage.token_sources == {"server": 2} and stage.ttft_ms.count == 2 * stream
+    assert stage.input_length.real.max > stage.input_length.real.mean > 2
+
+
+def test_embeddings_queue_behind_other_requests_and_not_behind_their_own_inputs():
+    load = Load(endpoint="embeddings", input_tokens=4, duration=3, warmup=0)
+    with llama_server("--embeddings", "--pooling", "mean", slots=2) as server:
+        alone, crowded = (
+            diagnose(server.url, replace(load, **more), html=False)
+            for more in ({"inputs": 8}, {"concurrency": 8})
+        )
+    assert "queueing" in causes(crowded) and "queueing" not in causes(alone)
+    assert alone.assessment != "healthy" and alone.stages[0].input_tokens_per_s > 0

@@ -2,6 +2,7 @@
 
 import pytest
 
+from mock_server import event, usage
 from stallscope import Load, diagnose
 from support import measure, warns
 
@@ -75,3 +76,35 @@ def test_a_refusal_for_another_reason_stays_a_failure(mock):
     result = measure(mock, requests=3)
     assert result.stages[0].requests.failures == {"http-error": 3}
     assert len(mock.bodies) == 3 + 1 and not warns(result, "refused")
+
+
+def test_a_reasoning_model_gets_the_new_name_of_the_length_and_no_temperature(mock):
+    mock.refusal = lambda body: bool(body.keys() & {"max_tokens", "temperature"}) and 400
+    result = measure(mock, requests=3, concurrency=2)
+    assert (result.stages[0].requests.ok, result.stages[0].requests.failed) == (3, 0)
+    assert mock.bodies[-1]["max_completion_tokens"] == 3 and "stream_options" in mock.bodies[-1]
+    assert warns(result, "max_completion_tokens was sent") and warns(result, "field temperature")
+
+
+def test_an_old_server_that_knows_only_the_old_name_keeps_it(mock):
+    mock.refusal = lambda body: (
+        bool(body.keys() & {"max_completion_tokens", "stream_options"}) and 400
+    )
+    assert measure(mock, requests=2).stages[0].requests.ok == 2
+
+
+def test_a_check_of_fields_that_is_turned_away_is_made_again(mock):
+    mock.refusal = lambda body: 429 if len(mock.bodies) == 2 else "temperature" in body and 400
+    assert measure(mock, requests=2).stages[0].requests.ok == 2
+
+
+@pytest.mark.parametrize("visible", [0, 3])
+def test_hidden_reasoning_counts_as_output_and_not_in_tpot(mock, visible):
+    counts = usage(90 + visible, completion_tokens_details={"reasoning_tokens": 90})
+    mock.script = lambda _: [*list(mock.answer(visible))[:-2], event("", "length"), counts]
+    result = diagnose(mock.url, Load(requests=1, slo="ttft=1ms"), html=False)
+    (stage,) = result.stages
+    assert (stage.requests.ok, stage.output_tokens) == (1, 90 + visible)
+    assert stage.ttft_ms.count == bool(visible) and not result.slo.met
+    assert stage.tpot_ms.mean == pytest.approx(stage.chunk_gap_ms.mean, abs=1e-3)
+    assert warns(result, "reasoning that was not sent") and not result.findings

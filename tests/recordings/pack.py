@@ -38,6 +38,7 @@ from stallscope.run.documents import replace_file
 from stallscope.run.experiment import PROOF_FILE
 from stallscope.run.manifest import MANIFEST_FILE, Manifest
 from stallscope.run.memory_tables import MappedFile
+from stallscope.run.probe_tables import BatchMember, EngineSetting, Sequence, Step
 from stallscope.run.reader import read_tables
 from stallscope.run.stored import command_of, read_manifest
 from stallscope.run.tables import Chunk, Metric, Neighbour, Outcome, Process, Request
@@ -48,6 +49,7 @@ from stallscope.tuning.messages import PREFIX
 HERE = Path(__file__).parent
 DIRECTORIES = re.compile(r"/(?:root|home|work|tmp)/(?:[\w.-]+/)*")
 _WORDS = {"id": lzma.FILTER_LZMA2, "lc": 0, "lp": 3, "pb": 3, "nice_len": 128}
+REMOTE = Request, Chunk, Outcome, Metric, Step, Sequence, BatchMember, EngineSetting
 FILTERS = [
     # For 64-bit times and counters that grow slowly, for other columns, and for text.
     [{"id": lzma.FILTER_DELTA, "dist": 8}, _WORDS],
@@ -116,11 +118,14 @@ def pack_lab(name, *cases):
 
 
 def pack_runs(name, *runs):
-    """A run whose name ends in `-metrics` keeps no other table."""
+    """A run whose name ends in `-metrics` keeps no other table; with `-remote`, only what a
+    client on another host has, and the probe's steps."""
     with tempfile.TemporaryDirectory() as scratch:
         for run in map(Path, runs):
             copy = copy_watch if command_of(run) == "watch" else copy_run
             without = [one for one in TABLES if one is not Metric] * run.name.endswith("-metrics")
+            if run.name.endswith("-remote"):
+                without = [one for one in TABLES if one not in REMOTE]
             copy(run, Path(scratch, run.name), without)
         archive(scratch, HERE / f"{name}.tar.xz")
 

@@ -11,6 +11,7 @@ import pytest
 
 from misses import assert_gains
 from stallscope.causes.base.cause import Source
+from stallscope.causes.base.evidence import RateLimitEvidence
 from stallscope.causes.base.registry import CAUSES
 from stallscope.diagnosis.load.analysis import Analysis
 from stallscope.diagnosis.watch.analysis import judge_watch
@@ -75,7 +76,7 @@ def test_both_name_the_same_first_cause_where_both_can_see_it(probed):
     for name, run in probed.items():
         analysis = Analysis(run, name)
         found = [one for one in causes(analysis.diagnose()) if CAUSES[one].needs not in WITH_LOAD]
-        found = found[:1]
+        found = [one for one in found if not CAUSES[one].looks_at(RateLimitEvidence)][:1]
         # A watch would also count the warm-up, in which kernels compile.
         from_s, until_s = analysis.sent.answered_load().span_s
         seen = causes(watched(segment(run, from_s, until_s - from_s) if not found else run))[:1]

@@ -121,8 +121,11 @@ def detect_in_watch(seen: WatchEvidence) -> Candidate | None:
     told = seen.probed or seen.run.manifest.server.slots
     mean = ratio(timeline.waiting @ timeline.busy_s, timeline.busy_s.sum())
     advice = f"To start requests sooner, {seen.advice.more_slots}."
+    inputs = max((spec.inputs for spec in seen.run.manifest.workload.classes), default=0)
+    if inputs:
+        advice += " Each input takes a slot, and must fit among the tokens of a step."
     if not timeline.host:
-        advice += " But first watch on its host: an engine that is slowed there has a queue too."
+        advice += " But first look on its host: an engine that is slowed there has a queue too."
     elif timeline.on_cpu:
         advice += " A CPU gains little from larger batches: to finish them sooner, add a replica."
     found = Candidate(

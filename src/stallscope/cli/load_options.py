@@ -19,6 +19,7 @@ _slo = partial(option, panel="Objective")
 _ARRIVAL = "poisson, constant or bursty, with --rate."
 _TIME_UNIT = "Of a trace's times: s, ms, us, ns; none ignores them."
 _LENGTH = "N, LOW-HIGH, normal:MEAN,SD or lognormal:MEAN,SD."
+_ENDPOINTS = ("chat", "completions", "responses", "messages", "embeddings", "rerank")
 _CACHE = "The server's prefix cache: auto, cold or warm."
 
 LOAD = (
@@ -33,9 +34,11 @@ LOAD = (
     _when("--duration", float, "S", "Seconds that a stage sends.", "10, or a whole dataset"),
     _when("--warmup", int, "N", "Requests sent first and not counted.", "bench 0, diagnose 1"),
     _what("--model", str, "NAME", "The model to ask for.", "the first listed"),
-    _what(
-        "--endpoint", str, "KIND", "chat or completions.", "chat", choices=("chat", "completions")
-    ),
+    _what("--endpoint", str, "KIND", f"{', '.join(_ENDPOINTS)}.", "chat", choices=_ENDPOINTS),
+    _what("--stream/--no-stream", bool, None, "Stream the answers.", "on"),
+    _what("--inputs", int, "N", "Texts in a request to embed or rerank.", "1; rerank 10"),
+    _what("--images", int, "N", "Made-up images in each request.", "0"),
+    _what("--image-size", str, "WxH", "Their size in pixels.", "512x512"),
     _what("--input-tokens", str, "LENGTH", _LENGTH, "32"),
     _what("--output-tokens", str, "LENGTH", "Tokens in an answer, in the same forms.", "32"),
     _what("--prefix-tokens", int, "N", "Shared tokens before each prompt.", "0"),

@@ -73,8 +73,8 @@ def _p99(values: Floats) -> float:
 
 
 def _throughput(served: Served) -> float:
-    lasted_s = served.lasted_s.sum()
-    return float(served.tokens.sum() / lasted_s) if lasted_s > 0 else np.nan
+    lasted_s, tokens = served.lasted_s.sum(), served.tokens.sum()
+    return float(tokens / lasted_s) if lasted_s > 0 and tokens > 0 else np.nan
 
 
 METRICS = {

@@ -110,4 +110,5 @@ def _best(variants: list[VariantResult]) -> str:
     left = {
         name: c for name, c in left.items() if c.metrics["e2e_ms"].ratio <= least * (1 + c.margin)
     }
-    return min(left, key=lambda name: left[name].metrics["ttft_ms"].ratio)
+    metric = "ttft_ms" if all("ttft_ms" in c.metrics for c in left.values()) else "e2e_ms"
+    return min(left, key=lambda name: left[name].metrics[metric].ratio)

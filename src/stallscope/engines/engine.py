@@ -119,6 +119,8 @@ class Advice:
     larger_prefix_cache: str = "enlarge the KV cache"
     less_speculation: str = "draft fewer tokens, or turn speculation off"
     more_connections: str = ""
+    # The flag that makes it answer 503 when its queue is full.
+    queue_limit: str = ""
     more_states: str = "enlarge that cache"
     all_on_gpu: str = ""
     bind_memory: str = "start it under numactl --cpunodebind=N --membind=N"
@@ -162,6 +164,8 @@ class Engine:
     request_id_header: str | None = None
     # Or the field of the body that it takes as that id.
     request_id_field: str | None = None
+    # The Responses API has one of its own, and heeds neither.
+    response_id_field: str | None = None
     # The header that sends a request to one data-parallel engine, by its rank.
     rank_header: str | None = None
     # The entry point group through which the engine loads the probe.

@@ -11,7 +11,7 @@ ADAPTER = "adapter"
 _NEEDED = {
     *("model", "messages", "prompt", "max_tokens", "max_completion_tokens", "n_predict"),
     *("ignore_eos", "stream", "stream_options", "timings_per_token", "cache_prompt", "cache_salt"),
-    *("user", "rid", "request_id", "metadata", "store"),
+    *("user", "rid", "request_id", "metadata", "store", "system", "max_output_tokens"),
 }
 # A server refuses one of these without the others.
 _TOGETHER = ({"logprobs", "top_logprobs"}, {"tools", "tool_choice", "parallel_tool_calls"})

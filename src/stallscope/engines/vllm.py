@@ -100,6 +100,7 @@ ENGINE = Engine(
     port=8000,
     advice=Advice(
         enable_metrics="start vLLM without --disable-log-stats, and let /metrics through any proxy",
+        queue_limit="--max-num-queued-reqs",
         more_slots="raise --max-num-seqs",
         smaller_prefill_steps="lower --max-num-batched-tokens or --long-prefill-token-threshold",
         more_kv=f"{_RAISE_EITHER}, {_OTHER_ROOM}",
@@ -152,6 +153,7 @@ ENGINE = Engine(
     cache_salt_field="cache_salt",
     rank_header="X-Data-Parallel-Rank",
     request_id_header="X-Request-Id",
+    response_id_field="request_id",
     plugin_group="vllm.platform_plugins",
     plugins={
         "stallscope": "stallscope.probe:register",

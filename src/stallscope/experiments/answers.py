@@ -14,6 +14,7 @@ from stallscope.engines.engine import Engine
 from stallscope.engines.replies import decoded
 from stallscope.load.words import Words
 from stallscope.run.experiment import Answer, Position
+from stallscope.run.manifest import POOLING
 
 _ANSWER_TOKENS, _TOP_LOGPROBS = 12, 5
 _PROMPTS = (
@@ -65,6 +66,9 @@ class AnswerSampler:
 
     def ask_all(self) -> tuple[Answer, ...]:
         """Each prompt alone with a full prefill; then batched, with any prefix caching."""
+        if self.endpoint in POOLING:
+            # Such a model gives no logprobs, and is not asked to generate.
+            return (Answer(0, False),)
         salt = secrets.token_hex(16)
         alone = [self._ask(number, False, salt) for number in range(len(_PROMPTS))]
         pool = ThreadPoolExecutor(len(_PROMPTS))

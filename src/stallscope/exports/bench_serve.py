@@ -13,6 +13,8 @@ from stallscope.signals.requests import UNFINISHED, Requests
 from stallscope.signals.series import Floats, ratio
 
 _Keys = dict[str, object]
+_CHAT = "openai-chat"
+_BACKENDS = {"completions": "openai", "embeddings": "openai-embeddings", "rerank": "vllm-rerank"}
 
 
 def result_lines(manifest: Manifest, sent: Requests, streams: Streams) -> Iterator[bytes]:
@@ -27,8 +29,8 @@ def result_lines(manifest: Manifest, sent: Requests, streams: Streams) -> Iterat
 
 def _setup(manifest: Manifest, stage: Stage, sent: Requests) -> _Keys:
     workload = manifest.workload
-    chat = not workload.classes or any(spec.endpoint == "chat" for spec in workload.classes)
-    backend = "openai-chat" if chat else "openai"
+    endpoints = {spec.endpoint for spec in workload.classes}
+    backend = _BACKENDS.get(endpoints.pop(), _CHAT) if len(endpoints) == 1 else _CHAT
     began_s = (manifest.started_ns + manifest.wall_clock.offset_ns) / NS_PER_S
     ended = datetime.fromtimestamp(began_s + np.fmax(sent.sent_s, sent.last_s).max())
     keys: _Keys = {
@@ -61,8 +63,7 @@ def _figures(sent: Requests, streams: Streams, slo: Slo | None) -> _Keys:
         "e2e": ok.last_s - ok.sent_s,
     }
     limits_ms = {n: ms for n, ms in (slo.limits_ms if slo else {}).items() if n in times_s}
-    good = np.all([1000 * times_s[name] <= ms for name, ms in limits_ms.items()], axis=0)
-    gaps = streams.all_gaps(ok.id, np.ones(len(ok))) if len(ok) else None
+    good = ~np.any([1000 * times_s[name] > ms for name, ms in limits_ms.items()], axis=0)
     return {
         "duration": duration_s,
         "completed": len(ok),
@@ -73,13 +74,22 @@ def _figures(sent: Requests, streams: Streams, slo: Slo | None) -> _Keys:
         "request_goodput": float(ratio(good.sum(), duration_s)) if limits_ms else None,
         "output_throughput": float(ratio(tokens_out, duration_s)),
         "total_token_throughput": float(ratio(tokens_in + tokens_out, duration_s)),
-        "max_output_tokens_per_s": _peak_chunks(ok, gaps.end_s) if gaps else 0.0,
         "max_concurrent_requests": _peak_requests(ok) if len(ok) else 0,
         "rtfx": 0.0,
-        **_spread("ttft", times_s["ttft"]),
-        **_spread("tpot", times_s["tpot"][ok.tokens > 1]),
-        **_spread("itl", gaps.end_s - gaps.start_s if gaps else np.zeros(0)),
+        **({} if len(ok) and ok.whole.all() else _of_streams(ok, times_s, streams)),
         **_spread("e2el", times_s["e2e"]),
+    }
+
+
+def _of_streams(ok: Requests, times_s: dict[str, Floats], streams: Streams) -> _Keys:
+    """vLLM leaves these out for embeddings too."""
+    streamed = ok.where(~ok.whole)
+    gaps = streams.all_gaps(streamed.id, np.ones(len(streamed))) if len(streamed) else None
+    return {
+        "max_output_tokens_per_s": _peak_chunks(streamed, gaps.end_s) if gaps else 0.0,
+        **_spread("ttft", times_s["ttft"][~ok.whole]),
+        **_spread("tpot", times_s["tpot"][~ok.whole & (ok.tokens > 1)]),
+        **_spread("itl", gaps.end_s - gaps.start_s if gaps else np.zeros(0)),
     }
 
 

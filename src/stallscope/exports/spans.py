@@ -20,7 +20,7 @@ from stallscope.version import __version__
 _BATCH_REQUESTS = 128
 _INTERNAL, _CLIENT = 1, 3
 _ERROR = 2
-_OPERATIONS = {"chat": "chat", "completions": "text_completion"}
+_OPERATIONS = {"completions": "text_completion", "embeddings": "embeddings", "rerank": "rerank"}
 
 _Attributes = list[dict[str, object]]
 
@@ -127,7 +127,7 @@ def _class_attributes(manifest: Manifest) -> dict[str | None, dict[str, object]]
     by_class: dict[str | None, dict[str, object]] = {None: common}
     for spec in manifest.workload.classes:
         by_class[spec.name] = common | {
-            "gen_ai.operation.name": _OPERATIONS[spec.endpoint],
+            "gen_ai.operation.name": _OPERATIONS.get(spec.endpoint, "chat"),
             "gen_ai.request.model": spec.model or manifest.workload.model,
         }
     return by_class

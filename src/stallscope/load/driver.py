@@ -29,8 +29,6 @@ from stallscope.run.clock import NS_PER_S, now_ns
 from stallscope.run.manifest import Stage
 from stallscope.run.tables import ClientTime, Emit, Purpose
 
-# A stream pauses after a failure, so that a server that refuses at once is not flooded.
-_PAUSE_AFTER_FAILURE_S = 0.1
 _CHECK_CLIENT_EVERY_S = 0.1
 # The loop's timers count whole milliseconds.
 _TIMER_NS = 1_000_000
@@ -119,7 +117,9 @@ class Driver:
             await self._pool.fill(streams if stage.closed_loop else 1)
             await _sleep_until(start_ns := start_ns or now_ns())
             end_ns = start_ns + (stage.duration_s or float("inf")) * NS_PER_S
-            phase = LoadPhase(str(number), Purpose.LOAD, number, end_ns)
+            phase = LoadPhase(
+                str(number), Purpose.LOAD, number, end_ns, closed_loop=stage.closed_loop
+            )
             async with self._monitoring_client(number):
                 if stage.closed_loop:
                     await asyncio.gather(*(self._stream(ours, phase) for _ in range(streams)))
@@ -183,15 +183,15 @@ class Driver:
         await asyncio.gather(*(stream() for _ in range(self._max_concurrency)))
 
     async def _stream(self, waiting: Iterator[Scheduled], phase: LoadPhase) -> None:
-        always_free = asyncio.Semaphore(0)
+        always_free, rested_ns = asyncio.Semaphore(0), 0
         for scheduled in waiting:
+            await _sleep_until(rested_ns)
             conversation = self._begin(scheduled, phase)
             post = conversation.next_post()
-            if await self._run_conversation(
+            rested_ns = await self._run_conversation(
                 conversation, post, scheduled, phase, now_ns(), always_free
-            ):
-                await asyncio.sleep(_PAUSE_AFTER_FAILURE_S)
-            if now_ns() >= phase.end_ns:
+            )
+            if rested_ns >= phase.end_ns:
                 return
 
     async def _open_loop(
@@ -220,22 +220,23 @@ class Driver:
         phase: LoadPhase,
         due_ns: int,
         free: asyncio.Semaphore,
-    ) -> bool:
+    ) -> int:
         """Sends each turn. It starts holding the semaphore, and releases it during think time.
 
-        Returns whether the last request failed.
+        Returns when a stream has rested from the last one.
         """
         for turn in itertools.count():
             reply = await self._sender.send(post, phase, due_ns, scheduled.source.spec.name, turn)
             free.release()
-            due_ns = now_ns() + round(scheduled.source.spec.think_s * NS_PER_S)
+            rest_s = reply.rest_s * phase.closed_loop
+            due_ns = now_ns() + round(max(scheduled.source.spec.think_s, rest_s) * NS_PER_S)
             if turn + 1 == scheduled.turns or due_ns >= phase.end_ns or self.tally.server_gone:
                 break
             conversation.add_reply(reply)
             post = conversation.next_post()
             await _sleep_until(due_ns)
             await free.acquire()
-        return reply.failure is not None
+        return now_ns() + round(rest_s * NS_PER_S)
 
     def _begin(self, scheduled: Scheduled, phase: LoadPhase) -> Conversation:
         variation = Variation(phase.max_tokens)

@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from stallscope.errors import InputError, errors_at
 from stallscope.load.checks import MAX_REQUESTS, check_count
 from stallscope.load.datasets.bodies import checked_fields
+from stallscope.load.datasets.entries import Entry
 from stallscope.load.datasets.reader import Dataset, read_dataset
 from stallscope.load.lengths import Lengths, parse_lengths
 from stallscope.load.matching import compare_prompts, have_text_in_common
-from stallscope.load.options import Load
+from stallscope.load.options import Load, parse_image_size
 from stallscope.load.toml import plain_keys, read_toml
 from stallscope.run.manifest import RequestClass
 from stallscope.run.tables import PromptMatch
@@ -23,7 +25,9 @@ _MAX_NAME = 64
 _CLASS_OPTIONS = (
     *("model", "endpoint", "input_tokens", "output_tokens", "prefix_tokens", "prefixes"),
     *("turns", "think_time", "dataset", "column", "extra_body"),
+    *("stream", "inputs", "images", "image_size"),
 )
+_DEFAULT_INPUTS = {"embeddings": 1, "rerank": 10}
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,13 @@ class Source:
         """Whether prompts share prefixes on purpose."""
         blocks = self.dataset is not None and self.dataset.block_tokens is not None
         return self.spec.prefix_tokens > 0 or self.spec.turns > 1 or blocks or bool(self.matches)
+
+    def streams(self, entry: Entry) -> bool:
+        return self.spec.stream and (entry.body or {}).get("stream") is not False
+
+    @cached_property
+    def streamed_share(self) -> float:
+        return fmean(map(self.streams, self.dataset.entries if self.dataset else [Entry()]))
 
 
 def read_sources(load: Load) -> tuple[Source, ...]:
@@ -98,12 +109,16 @@ def _class_source(name: str, given: object, load: Load, folder: Path) -> Source:
 
 def _source(name: str, load: Load, weight: float = 1, requests: int | None = None) -> Source:
     extra_body = checked_fields(load.extra_body or {})
-    if taken := extra_body.keys() & {"messages", "prompt", "stream"}:
+    if "stream" in extra_body:
+        raise InputError("--extra-body cannot set 'stream'; see --no-stream")
+    inputs = load.inputs or _DEFAULT_INPUTS.get(load.endpoint, 0)
+    own = {"messages", "prompt", "input", *["query", "documents"] * bool(inputs)}
+    if taken := extra_body.keys() & own:
         raise InputError(f"--extra-body cannot set {min(taken)!r}; see --dataset for whole bodies")
     dataset = None
     if load.dataset is not None:
         # The warm-up takes its rows from the end, so that the stage's own stay unseen.
-        needed = load.requests and load.requests + (load.warmup or 1)
+        needed = load.requests and (load.requests + (load.warmup or 1)) * (inputs or 1)
         replayed = load.rate is None and load.mix is None and not load.find_max_rate
         unit = load.time_unit if replayed else "none"
         dataset = read_dataset(Path(load.dataset), load.column, needed, unit)
@@ -121,5 +136,9 @@ def _source(name: str, load: Load, weight: float = 1, requests: int | None = Non
         think_s=load.think_time,
         sampling={k: v if isinstance(v, int | float) else None for k, v in extra_body.items()},
         dataset=dataset.file if dataset else None,
+        stream=load.stream and not inputs,
+        inputs=inputs,
+        images=load.images,
+        image_size=parse_image_size(load.image_size) if load.images else None,
     )
     return Source(spec, extra_body, dataset)

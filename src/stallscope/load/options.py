@@ -1,6 +1,7 @@
 """The load that a user asks for, checked before anything is sent."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from stallscope.load.checks import (
 )
 from stallscope.load.lengths import parse_lengths
 from stallscope.load.slo import parse_slo
-from stallscope.run.manifest import Arrival, CacheMode, Endpoint
+from stallscope.run.manifest import POOLING, Arrival, CacheMode, Endpoint
 from stallscope.run.quantities import NS_PER_UNIT
 
 # Windows' select() takes 512 sockets.
@@ -30,6 +31,9 @@ MAX_IN_FLIGHT = 500 if sys.platform == "win32" else 10_000
 MAX_RATE_PER_S = 100_000
 _MAX_STAGES = 100
 _MAX_TURNS = 1000
+_MAX_INPUTS, _MAX_IMAGES = 2048, 64
+_IMAGE_SIDE, _MAX_IMAGE_SIDE, _MAX_PIXELS = 512, 8192, 2**27
+_IMAGE_SIZE = re.compile(r"([1-9]\d{0,4})(?:\s*[xX*]\s*([1-9]\d{0,4}))?")
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
@@ -47,6 +51,10 @@ class Load:
 
     model: str | None = None
     endpoint: Endpoint = "chat"
+    stream: bool = True
+    inputs: int | None = None
+    images: int = 0
+    image_size: int | str | None = None
     input_tokens: int | str = 32
     output_tokens: int | str | None = None
     prefix_tokens: int = 0
@@ -83,6 +91,7 @@ class Load:
 
     def __post_init__(self) -> None:
         _check_requests(self)
+        _check_endpoint(self)
         _check_arrivals(self)
         check_number("slo-share", self.slo_share, 1)
         if self.slo is not None:
@@ -103,6 +112,37 @@ def parse_extra_body(text: str) -> dict[str, Any]:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise InputError(f"--extra-body must be a JSON object: {error}") from error
+
+
+def parse_image_size(given: int | str | None) -> tuple[int, int]:
+    match = _IMAGE_SIZE.fullmatch(str(_IMAGE_SIDE if given is None else given).strip())
+    size = (int(match[1]), int(match[2] or match[1])) if match else None
+    if not size or max(size) > _MAX_IMAGE_SIDE:
+        raise InputError(
+            f"--image-size must be WIDTHxHEIGHT or one side, in pixels up to {_MAX_IMAGE_SIDE:,}, "
+            f"not {given!r:.40}"
+        )
+    return size
+
+
+def _check_endpoint(load: Load) -> None:
+    if not isinstance(load.stream, bool):
+        raise InputError(f"stream must be true or false, not {load.stream!r:.40}")
+    check_count("inputs", load.inputs, 1, _MAX_INPUTS)
+    check_count("images", load.images, 0, _MAX_IMAGES)
+    width, height = parse_image_size(load.image_size)
+    if load.image_size is not None and not load.images:
+        raise InputError("--image-size needs --images")
+    if load.images and load.images * width * height > _MAX_PIXELS:
+        raise InputError(f"a request's images may have {_MAX_PIXELS:,} pixels together at most")
+    if load.images and load.endpoint in ("completions", *POOLING):
+        raise InputError("--images needs --endpoint chat, responses or messages")
+    if load.endpoint not in POOLING:
+        if load.inputs:
+            raise InputError("--inputs needs --endpoint embeddings or rerank")
+    elif load.output_tokens is not None or load.turns > 1:
+        option = "--turns" if load.turns > 1 else "--output-tokens"
+        raise InputError(f"--endpoint {load.endpoint} generates nothing, so it takes no {option}")
 
 
 def _check_requests(load: Load) -> None:

@@ -12,7 +12,7 @@ from stallscope.load.mix import Source, read_sources
 from stallscope.load.options import Load, listed
 from stallscope.load.slo import DEFAULT_DURATION_S, parse_slo
 from stallscope.load.words import Words, load_words
-from stallscope.run.manifest import Stage, Workload
+from stallscope.run.manifest import Slo, Stage, Workload
 
 _DEFAULT_BURSTINESS = 0.25
 _FIRST_SEARCH_RATE_PER_S = 1.0
@@ -41,6 +41,14 @@ class Plan:
         """None if some class leaves the choice to the server."""
         models = [source.spec.model for source in self.sources]
         return self.workload.model or (models[0] if all(models) else None)
+
+    @property
+    def generates(self) -> bool:
+        return any(not source.spec.inputs for source in self.sources)
+
+    @property
+    def all_streamed(self) -> bool:
+        return all(source.streamed_share == 1 for source in self.sources)
 
     def for_engines(self, engines: int, *, pinned: bool) -> "Plan":
         return replace(self, engines=engines, pinned=pinned and engines > 0)
@@ -73,7 +81,7 @@ def plan_load(load: Load, default_warmup: int) -> Plan:
         burstiness=(load.burstiness or _DEFAULT_BURSTINESS) if bursty else None,
         classes=tuple(source.spec for source in sources),
         cache=load.cache,
-        slo=None if load.slo is None else parse_slo(load.slo, load.slo_share),
+        slo=_slo(load, sources),
         find_max_rate=load.find_max_rate,
         workers=load.workers or _enough_workers(stages, on_cluster=load.ray is not None),
         keep_alive=load.keep_alive,
@@ -81,6 +89,16 @@ def plan_load(load: Load, default_warmup: int) -> Plan:
         request_tag=f"stallscope-{secrets.token_hex(4)}-",
     )
     return Plan(workload, sources, words, secrets.token_urlsafe(32))
+
+
+def _slo(load: Load, sources: tuple[Source, ...]) -> Slo | None:
+    if load.slo is None:
+        return None
+    slo = parse_slo(load.slo, load.slo_share)
+    of_streams = sorted(slo.limits_ms.keys() - {"e2e"})
+    if of_streams and not any(source.streamed_share for source in sources):
+        raise InputError(f"no answer is streamed, so --slo can limit only e2e, not {of_streams[0]}")
+    return slo
 
 
 def _stages(load: Load, sources: tuple[Source, ...]) -> tuple[Stage, ...]:
@@ -93,6 +111,7 @@ def _stages(load: Load, sources: tuple[Source, ...]) -> tuple[Stage, ...]:
     if requests is None and duration_s is None:
         if dataset and not load.find_max_rate:
             requests = sum(entry.requests(load.turns) for entry in dataset.entries)
+            requests = requests if replayed else -(-requests // (sources[0].spec.inputs or 1))
         else:
             duration_s = DEFAULT_DURATION_S
     speed = (load.speed or 1.0) if replayed else None

@@ -1,6 +1,7 @@
 """Sends one request of a load: chooses its engine, its optional fields and its number."""
 
 import asyncio
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -25,6 +26,12 @@ class LoadPhase:
     max_tokens: int | None = None
     engine: int | None = None
     trial: int = UNKNOWN
+    closed_loop: bool = False
+
+
+_FIELD_CHECK = LoadPhase("", Purpose.FIELD_CHECK)
+# A check that is turned away says nothing of its fields.
+_FIELD_CHECK_TRIES = 3
 
 
 class Sender:
@@ -35,24 +42,24 @@ class Sender:
     ) -> None:
         self._client, self._tally, self._emit = client, tally, client.emit
         self._engine, self._pinned = engine, plan.pinned
-        self._id_field, self._tag = engine.request_id_field, plan.workload.request_tag
+        self._tag = plan.workload.request_tag
         self._worker, self._workers = worker, workers
         self._in_flight, self._in_flight_by_engine = 0, [0] * plan.engines
         self._last_engine = worker - 1
-        # For each path, the search for the fields that it rejects. None once a request succeeded.
-        self._searches: dict[str, asyncio.Task[list[str]] | None] = {}
-        self._refused: dict[str, list[str]] = {}
+        # For each kind of request, the search for the rejected fields. None once one succeeded.
+        self._searches: dict[Hashable, asyncio.Task[list[str]] | None] = {}
+        self._refused: dict[Hashable, list[str]] = {}
         self._ignored = plan.ignored_fields
 
     async def send(
         self, post: Post, phase: LoadPhase, due_ns: int, class_name: str = "", turn: int = 0
     ) -> Reply:
-        if self._id_field:
-            post = replace(post, optional=(*post.optional, self._id_field))
-        sent = without(post, (*self._ignored, *self._refused.get(post.path, ())))
+        if id_field := self._id_field(post):
+            post = replace(post, optional=(*post.optional, id_field))
+        sent = without(post, (*self._ignored, *self._refused.get(post.kind, ())))
         request, reply = await self._send(sent, phase, due_ns, class_name, turn)
         if reply.failure is None:
-            self._searches.setdefault(post.path, None)
+            self._searches.setdefault(post.kind, None)
         elif reply.status in REFUSING_STATUSES and (refused := await self._find_refused(sent)):
             for field in refused:
                 self._emit(Refusal(request, field))
@@ -64,14 +71,18 @@ class Sender:
         """Requests that are refused meanwhile wait for the one search."""
 
         async def is_refused(trial: Post) -> bool:
-            _, reply = await self._send(trial, LoadPhase("", Purpose.FIELD_CHECK), now_ns(), "", 0)
+            for _ in range(_FIELD_CHECK_TRIES):
+                reply = (await self._send(trial, _FIELD_CHECK, now_ns(), "", 0))[1]
+                if not reply.rate_limited:
+                    break
+                await asyncio.sleep(reply.rest_s)
             return reply.status in REFUSING_STATUSES
 
-        if post.optional and post.path not in self._searches:
-            self._searches[post.path] = asyncio.create_task(find_refused(post, is_refused))
-        if search := self._searches.get(post.path):
-            self._refused[post.path] = search.result() if search.done() else await search
-        return [field for field in self._refused.get(post.path, ()) if field in post.optional]
+        if post.optional and post.kind not in self._searches:
+            self._searches[post.kind] = asyncio.create_task(find_refused(post, is_refused))
+        if search := self._searches.get(post.kind):
+            self._refused[post.kind] = search.result() if search.done() else await search
+        return [field for field in self._refused.get(post.kind, ()) if field in post.optional]
 
     async def _send(
         self, post: Post, phase: LoadPhase, due_ns: int, class_name: str, turn: int
@@ -80,14 +91,14 @@ class Sender:
         request = tally.next_request + self._worker
         tally.next_request += self._workers
         name = f"{self._tag}{request}"
-        if self._id_field and self._id_field in post.optional:
-            post = post.with_id(self._id_field, name)
+        if (id_field := self._id_field(post)) and id_field in post.optional:
+            post = post.with_id(id_field, name)
         engine = self._least_busy() if self._pinned and phase.engine is None else phase.engine
         label = "" if engine is None else str(engine)
         what = phase.stage, phase.purpose, due_ns, now_ns(), class_name, turn
         lengths = post.input_tokens, post.shared_tokens, post.output_tokens, post.choices
         sent_as = len(post.body), label, phase.trial, post.conversation
-        self._emit(Request(request, *what, *lengths, *sent_as))
+        self._emit(Request(request, *what, *lengths, *sent_as, post.streamed, post.inputs))
         self._count_in_flight(engine, 1)
         tally.overlapped |= self._in_flight > 1 and phase.engine is None
         named = {self._engine.request_id_header: name, self._engine.rank_header: label}
@@ -95,6 +106,10 @@ class Sender:
         reply = await self._client.send(request, post, headers)
         self._count_in_flight(engine, -1)
         return request, reply
+
+    def _id_field(self, post: Post) -> str | None:
+        engine = self._engine
+        return engine.response_id_field if post.endpoint == "responses" else engine.request_id_field
 
     def _least_busy(self) -> int:
         """Ties are broken round-robin."""
@@ -115,6 +130,7 @@ class Sender:
             tally.ok += failure is None
             tally.request_ns += took_ns * (failure is None)
             tally.failed += failure is not None
+            tally.rate_limited += reply.rate_limited
         if failure and purpose in (Purpose.LOAD, Purpose.WARMUP):
             tally.first_failure = tally.first_failure or failure
             tally.timed_out += failure.kind == "timeout"

@@ -15,6 +15,7 @@ class Tally:
     ok: int = 0
     failed: int = 0
     timed_out: int = 0
+    rate_limited: int = 0
     first_failure: Failure | None = None
     server_gone: bool = False
     # Requests were in flight together, or would have been but for a cap.
@@ -27,8 +28,11 @@ class Tally:
     request_ns: int = 0
 
     def gives_up(self, counted: bool) -> bool:
-        """A stage with a fixed request count goes on through errors, but not through timeouts."""
-        failures = self.timed_out if counted else self.failed
+        """A stage with a fixed request count goes on through errors, but not through timeouts.
+
+        A server that turns requests away may be busy with our first ones.
+        """
+        failures = self.timed_out if counted else self.failed - self.rate_limited
         return self.server_gone or (not self.ok and failures >= _MAX_INITIAL_FAILURES)
 
     def add_up(self, before: "Tally", workers: list["Tally"]) -> None:
@@ -36,6 +40,7 @@ class Tally:
         parts = [before, *workers]
         self.ok = sum(part.ok for part in parts)
         self.failed = sum(part.failed for part in parts)
+        self.rate_limited = sum(part.rate_limited for part in parts)
         self.workers_ns = sum(part.workers_ns for part in parts)
         self.request_ns = sum(part.request_ns for part in parts)
         self.first_failure = next(filter(None, (part.first_failure for part in parts)), None)

@@ -82,7 +82,7 @@ class Trials:
             async with asyncio.timeout(BUDGET_S + _GRACE_S):
                 await self._vary_fields()
                 if self._engine.owner and any(
-                    s.spec.endpoint == "chat" for s in self._plan.sources
+                    s.spec.endpoint != "completions" for s in self._plan.sources
                 ):
                     chat = short_prompt(self._plan, self._engine, "template", 1, chat=True)
                     await self._round(TrialKind.TEMPLATE, [chat], self._next_phase())

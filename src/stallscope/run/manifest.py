@@ -17,7 +17,9 @@ PROFILE_TRACE = "profile/trace"
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
-Endpoint = Literal["chat", "completions"]
+Endpoint = Literal["chat", "completions", "responses", "messages", "embeddings", "rerank"]
+# These read several inputs and generate nothing.
+POOLING: tuple[Endpoint, ...] = ("embeddings", "rerank")
 Arrival = Literal["poisson", "constant", "bursty"]
 CacheMode = Literal["auto", "cold", "warm"]
 # Empty for a server that does both.
@@ -60,7 +62,11 @@ class DatasetFile(msgspec.Struct, frozen=True):
 
 
 class RequestClass(msgspec.Struct, frozen=True):
-    """Lengths are spelled as on the command line. `sampling` keeps only numbers and switches."""
+    """Lengths are spelled as on the command line. `sampling` keeps only numbers and switches.
+
+    `inputs` are the texts in a request for embeddings or a ranking. Where `stream` is true, a
+    dataset's request may still turn it off.
+    """
 
     name: str
     weight: float
@@ -75,6 +81,10 @@ class RequestClass(msgspec.Struct, frozen=True):
     think_s: float
     sampling: dict[str, float | bool | None]
     dataset: DatasetFile | None
+    stream: bool = True
+    inputs: int = 0
+    images: int = 0
+    image_size: tuple[int, int] | None = None
 
 
 class Slo(msgspec.Struct, frozen=True):

@@ -43,6 +43,7 @@ class Request(Row, frozen=True):
     The lengths are those requested, with `output_tokens` for each of the `choices`. `shared_tokens`
     of the prompt are meant to be in earlier prompts too. `engine` is the data-parallel engine that
     it was sent to, unless the server chose. The turns of a class's `conversation` share its number.
+    `inputs` are the texts to embed or rank.
     """
 
     table = "requests"
@@ -61,6 +62,8 @@ class Request(Row, frozen=True):
     engine: str = ""
     trial: int = UNKNOWN
     conversation: int = UNKNOWN
+    streamed: bool = True
+    inputs: int = 0
 
 
 class TrialKind(StrEnum):
@@ -109,13 +112,17 @@ class TokenSource(StrEnum):
 
 
 WORKER_LOST = "worker-lost"
+RATE_LIMITED = "rate-limited"
+# The least that a stream waits, so that a server that refuses at once is not flooded.
+REST_AFTER_FAILURE_S = 0.1
 
 
 class Outcome(Row, frozen=True):
-    """How a request ended. `failure` is empty for a stream that finished.
+    """How a request ended. `failure` is empty for an answer that finished.
 
     `answer_ns` is the time of the first token that was not reasoning. `counted_by` is the source of
-    `output_tokens`, where that is known.
+    `output_tokens`, where that is known. An answer that came in one piece has no chunks, and came
+    at `whole_ns`. `hidden_tokens` are reasoning that a stream counted and did not send.
     """
 
     table = "outcomes"
@@ -134,6 +141,9 @@ class Outcome(Row, frozen=True):
     kernel_stamped: bool = False
     draft_tokens: int = UNKNOWN
     accepted_tokens: int = UNKNOWN
+    whole_ns: int = UNKNOWN
+    hidden_tokens: int = 0
+    retry_after_ns: int = UNKNOWN
 
 
 class PromptMatch(Row, frozen=True):

@@ -78,12 +78,15 @@ def judge(
 
 
 def _over(sent: Requests, metric: SloMetric, limit_s: float) -> Flags:
-    """An answer of one chunk has no TPOT to miss; one that was all reasoning never began."""
+    """An answer of one chunk has no TPOT to miss; one that was all reasoning never began.
+
+    One that was not to be streamed has only its `e2e`.
+    """
     seconds = {
-        "ttft": sent.first_s - sent.scheduled_s,
+        "ttft": np.fmin(sent.first_s, sent.last_s) - sent.scheduled_s,
         "first_answer": np.nan_to_num(sent.answer_s - sent.scheduled_s, nan=np.inf),
         "tpot": sent.tpot_s,
         "e2e": sent.last_s - sent.scheduled_s,
         "chunk_gap": sent.longest_gap_s,
     }
-    return np.asarray(seconds[metric] > limit_s)
+    return np.asarray((seconds[metric] > limit_s) & np.logical_or(sent.streamed, metric == "e2e"))

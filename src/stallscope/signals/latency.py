@@ -40,7 +40,11 @@ class Length(msgspec.Struct, frozen=True):
 
 
 class Figures(msgspec.Struct, frozen=True, kw_only=True):
-    """Of the requests that succeeded. `token_sources` counts them by who counted their tokens."""
+    """Of the requests that succeeded. `token_sources` counts them by who counted their tokens.
+
+    `inputs_per_s` are texts that were embedded or ranked. It is None without such requests, and
+    `input_tokens_per_s` is if the server did not count.
+    """
 
     requests: RequestCounts
     requests_per_s: float
@@ -57,6 +61,8 @@ class Figures(msgspec.Struct, frozen=True, kw_only=True):
     input_length: Length
     output_length: Length
     goodput: Goodput | None
+    inputs_per_s: float | None = None
+    input_tokens_per_s: float | None = None
 
 
 class ClassResult(Figures, frozen=True, kw_only=True):
@@ -117,13 +123,14 @@ class Summariser:
         ok = sent.where(sent.ok)
         failures = Counter(str(kind) for kind in sent.failure if kind)
         unfinished = failures.pop(UNFINISHED, 0)
+        read, pooled = ok.prompt_tokens.sum(), (sent.inputs > 0).any()
         figures = Figures(
             requests=RequestCounts(len(ok), failures.total(), unfinished, dict(failures)),
             requests_per_s=float(ratio(len(ok), duration_s)),
             output_tokens=round(ok.tokens.sum()),
             output_tokens_per_s=float(ratio(ok.tokens.sum(), duration_s)),
             user_tokens_per_s=spread_of(1 / ok.tpot_s[ok.tpot_s >= _SHORTEST_TPOT_S]),
-            token_sources=dict(Counter(map(str, ok.counted_by))),
+            token_sources=dict(Counter(map(str, filter(None, ok.counted_by)))),
             ttft_ms=spread_of(1000 * (ok.first_s - ok.scheduled_s)),
             first_answer_ms=spread_of(1000 * (ok.answer_s - ok.scheduled_s)),
             tpot_ms=spread_of(1000 * ok.tpot_s),
@@ -131,8 +138,10 @@ class Summariser:
             chunk_gap_ms=self.gaps_ms(ok),
             client_wait_ms=spread_of(1000 * (ok.sent_s - ok.scheduled_s)),
             input_length=Length(spread_of(ok.asked_prompt_tokens), spread_of(ok.prompt_tokens)),
-            output_length=Length(spread_of(ok.asked_tokens), spread_of(ok.tokens)),
+            output_length=Length(spread_of(ok.asked_tokens), spread_of(ok.tokens[ok.tokens > 0])),
             goodput=goodput(sent, self.slo, duration_s) if self.slo else None,
+            inputs_per_s=float(ratio(ok.inputs.sum(), duration_s)) if pooled else None,
+            input_tokens_per_s=float(ratio(read, duration_s)) if read > 0 else None,
         )
         return msgspec.structs.asdict(figures)
 

@@ -17,7 +17,11 @@ UNFINISHED = "unfinished"
 
 @dataclass(frozen=True)
 class Requests(Columns):
-    """Times and counts that are not known are NaN. `failure` is empty for a request that worked."""
+    """Times and counts that are not known are NaN. `failure` is empty for a request that worked.
+
+    An answer that came `whole` has no chunks, and ends at `whole_s`. One may, although it was
+    to be `streamed`.
+    """
 
     id: Ints
     stage: Ints
@@ -55,14 +59,28 @@ class Requests(Columns):
     server_decode_s: Floats
     draft_tokens: Floats
     accepted_tokens: Floats
+    streamed: Flags
+    whole_s: Floats
+    # Reasoning that was counted in `tokens` and not sent.
+    hidden_tokens: Floats
+    inputs: Ints
 
     @property
     def ok(self) -> Flags:
         return np.asarray(self.failure == "")
 
     @property
+    def whole(self) -> Flags:
+        return ~np.isnan(self.whole_s)
+
+    @property
     def answered(self) -> Flags:
-        return np.asarray(self.tokens > 0)
+        return np.asarray((self.tokens > 0) | self.whole)
+
+    @property
+    def show_steps(self) -> bool:
+        """Whether every token came in a stream, whose timing then shows the engine's steps."""
+        return not (self.whole.any() or (self.hidden_tokens > 0).any())
 
     @property
     def span_s(self) -> tuple[float, float]:
@@ -97,8 +115,12 @@ def read_requests(run: Run) -> tuple[Requests, Streams]:
 
     streams = Streams(run, ids)
     seen, counted = streams.per_request(np.add, streams.tokens), reported("output_tokens")
-    total = np.where((seen > 0) & (counted > 0), counted, seen)
-    later = np.nan_to_num(streams.tokens - streams.first_tokens) * ratio(total, seen)[streams.owner]
+    whole_ns, hidden = outcome("whole_ns", UNKNOWN, np.int64), outcome("hidden_tokens", 0, float)
+    whole = whole_ns > UNKNOWN
+    whole_s = np.where(whole, run_seconds(run, whole_ns), np.nan)
+    total = np.where(((seen > 0) | whole) & (counted > 0), counted, seen)
+    scale = ratio(np.where(hidden > 0, np.maximum(total - hidden, seen), total), seen)
+    later = np.nan_to_num(streams.tokens - streams.first_tokens) * scale[streams.owner]
     streamed_s = streams.per_request(np.add, np.nan_to_num(streams.last_s - streams.first_s))
     all_later = streams.per_request(np.add, later)
 
@@ -107,7 +129,7 @@ def read_requests(run: Run) -> tuple[Requests, Streams]:
     if Chunk.table in run.damaged:
         kept_until_ns = run.column(Chunk, "time_ns").max(initial=0)
         failure[reported("end_ns") > kept_until_ns] = UNFINISHED
-    failure[(failure == "") & (seen == 0)] = UNFINISHED
+    failure[(failure == "") & (seen == 0) & ~whole] = UNFINISHED
     answer_ns = outcome("answer_ns", UNKNOWN, np.int64)
     sent_again = np.isin(ids, run.column(Refusal, "request"))
     requests = Requests(
@@ -123,10 +145,10 @@ def read_requests(run: Run) -> tuple[Requests, Streams]:
         sent_s=run_seconds(run, asked("sent_ns")),
         first_s=streams.per_request(np.fmin, streams.first_s),
         answer_s=np.where(answer_ns > UNKNOWN, run_seconds(run, answer_ns), np.nan),
-        last_s=streams.per_request(np.fmax, streams.last_s),
+        last_s=np.fmax(whole_s, streams.per_request(np.fmax, streams.last_s)),
         connect_s=reported("connect_ns") / NS_PER_S,
         tpot_s=np.where(all_later > 0, ratio(streamed_s, all_later), np.nan),
-        longest_gap_s=streams.per_request(np.fmax, streams.longest_gap_s),
+        longest_gap_s=np.where(whole, np.nan, streams.per_request(np.fmax, streams.longest_gap_s)),
         asked_prompt_tokens=_known(asked("input_tokens")),
         prompt_tokens=reported("prompt_tokens"),
         shared_tokens=asked("shared_tokens").astype(float),
@@ -136,15 +158,21 @@ def read_requests(run: Run) -> tuple[Requests, Streams]:
         tokens=total,
         chunks=streams.per_request(np.add, streams.chunks),
         later_tokens=streams.per_request(np.fmax, later),
-        chunk_scale=ratio(total, seen),
+        chunk_scale=scale,
         counted_by=np.where(
-            counted > 0, outcome("counted_by", "", object), TokenSource.CHUNKS.value
+            counted > 0,
+            outcome("counted_by", "", object),
+            np.where(whole, "", TokenSource.CHUNKS.value),
         ),
         kernel_stamped=outcome("kernel_stamped", False, bool),
         server_prefill_s=reported("server_prefill_ns") / NS_PER_S,
         server_decode_s=reported("server_decode_ns") / NS_PER_S,
         draft_tokens=reported("draft_tokens"),
         accepted_tokens=reported("accepted_tokens"),
+        streamed=asked("streamed"),
+        whole_s=whole_s,
+        hidden_tokens=hidden,
+        inputs=asked("inputs"),
     )
     return requests, streams
 

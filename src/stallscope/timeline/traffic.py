@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stallscope.engines.engine import Signal
+from stallscope.run.tables import RATE_LIMITED
 from stallscope.signals.metrics import Metrics, Scraped
 from stallscope.signals.requests import UNFINISHED, Requests, prompt_sizes
 from stallscope.signals.series import Flags, Floats, Level, Total
@@ -83,7 +84,8 @@ def find_traffic(metrics: Metrics, requests: Requests, load_end_s: float) -> Tra
 def _other_prompts(counter: Scraped, requests: Requests, sizes: Floats) -> OtherPrompts:
     # Engines count a prompt as they sample its first token. One of ours that is answered during
     # a scrape looks like someone else's there, until a later scrape takes it back.
-    during = (requests.sent_s > counter.asked_s[0]) & (requests.failure != "http-error")
+    refused = np.isin(requests.failure, ("http-error", RATE_LIMITED))
+    during = (requests.sent_s > counter.asked_s[0]) & ~refused
     answered = during & requests.answered
     ours = Level.of_events(requests.first_s[answered], sizes[answered]).at(counter.asked_s)
     ours[-1] = sizes[during & (requests.sent_s < counter.time_s[-1])].sum()

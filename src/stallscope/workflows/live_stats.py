@@ -20,7 +20,8 @@ _BEFORE_PREFILL = "outside or queue"
 _PREFILL = "prefill"
 _BEFORE_TOKENS = "outside, queue or prefill"
 _DECODE = "decode"
-_PHASES = (_CLIENT, _BEFORE_PREFILL, _PREFILL, _BEFORE_TOKENS, _DECODE)
+_UNSTREAMED = "outside, queue or running"
+_PHASES = (_CLIENT, _BEFORE_PREFILL, _PREFILL, _BEFORE_TOKENS, _DECODE, _UNSTREAMED)
 
 _FRESH_NS = 3 * NS_PER_S
 
@@ -116,7 +117,9 @@ def _add_phases(
 ) -> None:
     spent_ns[_CLIENT] += max(request.sent_ns - request.scheduled_ns, 0)
     before_ns = max(first_ns - request.sent_ns, 0)
-    if prefill_ns < 0:
+    if not request.streamed:
+        spent_ns[_UNSTREAMED] += before_ns
+    elif prefill_ns < 0:
         spent_ns[_BEFORE_TOKENS] += before_ns
     else:
         spent_ns[_PREFILL] += min(prefill_ns, before_ns)

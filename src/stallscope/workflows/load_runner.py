@@ -43,7 +43,7 @@ class LoadRunner:
         send_in_workers: SendInWorkers | None = None,
     ) -> None:
         self.tally = tally
-        self._plan, self._writer, self._progress = plan, writer, progress
+        self.plan, self._writer, self._progress = plan, writer, progress
         self._begun = False
         self.load_s = 0.0
         self._live_stats = progress if isinstance(progress, LiveStats) else None
@@ -67,14 +67,14 @@ class LoadRunner:
             self._report()
 
     def warm_up(self) -> None:
-        for source in self._plan.sources:
+        for source in self.plan.sources:
             for match in source.matches:
                 self._emit(match)
-        self.show_phase("Warming up" if self._plan.workload.warmup else "Starting the load")
+        self.show_phase("Warming up" if self.plan.workload.warmup else "Starting the load")
         self.run(self.driver.warm_up)
 
     def run_stages(self) -> None:
-        workload, self._begun = self._plan.workload, True
+        workload, self._begun = self.plan.workload, True
         self._report()
         stages = self._search() if workload.find_max_rate else iter(workload.stages)
         total = "" if workload.find_max_rate else f" of {len(workload.stages)}"
@@ -92,7 +92,7 @@ class LoadRunner:
         self.run(self.driver.check_server)
 
     def _search(self) -> Iterator[Stage]:
-        workload = self._plan.workload
+        workload = self.plan.workload
         while True:
             yield workload.stages[-1]
             self._writer.flush()
@@ -101,7 +101,7 @@ class LoadRunner:
             from stallscope.workflows.simulated.max_rate import next_stage
 
             self.show_phase("Predicting the next rate")
-            if (stage := next_stage(read_run(self._writer.path), self._plan)) is None:
+            if (stage := next_stage(read_run(self._writer.path), self.plan)) is None:
                 return
             workload = msgspec.structs.replace(workload, stages=(*workload.stages, stage))
             self._writer.amend(workload=workload)

@@ -125,7 +125,7 @@ def record(
         runner = LoadRunner(address, found.engine, plan, writer, tally, progress, emit, send)
         with away_from((several or instruments).engine_cpus):
             questions = None
-            if access and access.trials:
+            if access and access.trials and plan.all_streamed:
                 shapes = bool(manifest.model) and not instruments.probed
                 questions = partial(Questions, base_model=found.base_model(), shapes=shapes)
             _run(writer, runner, deployment or several or observer, access, questions, measured)
@@ -199,7 +199,8 @@ def _run(
         batched = observer.end_load(not runner.stopped) or tally.overlapped or tally.drafted
         if tally.ok and not runner.stopped and measured:
             writer.amend(hardware=measured(writer.manifest.hardware))
-        if access and tally.ok and batched and not writer.manifest.workload.fitting:
+        batched &= runner.plan.generates and not writer.manifest.workload.fitting
+        if access and tally.ok and batched:
             runner.run(runner.driver.probe_batch_cost)
         # A server that fails requests is given no more of them.
         if questions and tally.ok and not tally.failed:

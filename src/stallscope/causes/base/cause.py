@@ -13,6 +13,7 @@ from stallscope.engines.catalogue import engine_named
 from stallscope.engines.knobs import Feature, Knobs, Settings
 from stallscope.engines.variables import SWITCHES
 from stallscope.run.experiment import Change
+from stallscope.run.reader import Run
 from stallscope.run.startup import Setting
 from stallscope.signals.settings import every_setting
 from stallscope.timeline.state import State
@@ -92,12 +93,15 @@ class Cause:
         )
 
     def propose(self, found: Candidate, seen: LoadEvidence) -> Proposal:
-        knobs = engine_named(seen.run.manifest.server.engine).knobs
-        settings = every_setting(seen.run)
         if found.changes:
             return Proposal(found.changes)
         if self.remedy:
-            return self.remedy(seen, knobs, settings)
+            knobs = engine_named(seen.run.manifest.server.engine).knobs
+            return self.remedy(seen, knobs, every_setting(seen.run))
+        return self.undo(found, seen.run)
+
+    def undo(self, found: Candidate, run: Run) -> Proposal:
+        knobs, settings = engine_named(run.manifest.server.engine).knobs, every_setting(run)
         changes = [
             s.change for s in knobs.switches if s.feature is self.feature and s.fits(settings)
         ]

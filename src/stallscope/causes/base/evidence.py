@@ -9,6 +9,7 @@ from stallscope.run.reader import Run
 from stallscope.run.startup import LogFacts, Setting
 from stallscope.signals.gpus import GpuNeighbours
 from stallscope.signals.metrics import Metrics
+from stallscope.signals.rate_limits import RateLimits
 from stallscope.signals.requests import Requests
 from stallscope.timeline.costs.account import Account
 from stallscope.timeline.gauges.timeline import GaugeTimeline
@@ -154,6 +155,12 @@ class RouterEvidence:
     step_slowness: Mapping[int, float | None]
     total_s: float
     speedup_if_even: Callable[[], float]
+
+
+@dataclass(frozen=True)
+class RateLimitEvidence:
+    limits: RateLimits
+    advice: Advice
 
 
 @dataclass(frozen=True)

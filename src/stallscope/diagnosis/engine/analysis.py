@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -53,7 +54,8 @@ class RequestModel(Model):
         return self._replay.speedup(together(one.scenario for one in fixed))
 
     def gain(self, candidate: Candidate, confirmed: Sequence[Candidate]) -> Gain:
-        return candidate.uncertainty(self._replay.gain(candidate.scenario)).with_fix_error()
+        gain = candidate.uncertainty(self._replay.gain(candidate.scenario)).with_fix_error()
+        return replace(gain, ttft_speedup=1.0) if self._timeline.requests.whole.all() else gain
 
     def matters_anyway(self, candidate: Candidate, earlier: Sequence[Candidate]) -> bool:
         """It accounts for most of what the slowest requests take beyond the median."""

@@ -18,6 +18,8 @@ from stallscope.diagnosis.fleet.hosts import cluster_warnings, describe_hosts
 from stallscope.diagnosis.fleet.pooled import separate_engines
 from stallscope.diagnosis.fleet.totals import list_engines
 from stallscope.diagnosis.load.counted import CountedReplicas
+from stallscope.diagnosis.load.rate_limits import rate_limit_findings
+from stallscope.diagnosis.load.unstreamed import CountedLoad
 from stallscope.diagnosis.load.validity import load_warnings
 from stallscope.diagnosis.overview.build import Overview, build_overview
 from stallscope.diagnosis.overview.engine import ShownEngine
@@ -28,6 +30,7 @@ from stallscope.diagnosis.verdict import (
     Assessment,
     Speed,
     Timing,
+    UnexplainedLoss,
     conclude,
     failures_sentence,
     unexplained_losses,
@@ -50,6 +53,7 @@ from stallscope.timeline.replicas.balance import find_roles
 from stallscope.timeline.replicas.counted import count_windows
 from stallscope.timeline.replicas.placing import UNPLACED
 from stallscope.timeline.replicas.replicas import split_replicas
+from stallscope.timeline.sources.load import has_request_steps
 from stallscope.timeline.state import State
 from stallscope.units import duration
 
@@ -63,9 +67,15 @@ class Analysis:
     def __init__(self, run: Run, name: str) -> None:
         self._name = name
         self.sent, self.streams = read_requests(run)
-        self._recorded, self._pooled = separate_engines(run, self.sent, self.streams)
+        load = self.sent.answered_load()
+        self._has_timeline = load.show_steps or has_request_steps(run, load)
+        self._recorded, self._pooled = run, None
+        if load.show_steps or run.engines:
+            self._recorded, self._pooled = separate_engines(run, self.sent, self.streams)
         self.run = run = self._recorded
-        self.fleet = split_replicas(run, self.sent, self.streams) if run.engines else None
+        self.fleet = None
+        if run.engines and self._has_timeline:
+            self.fleet = split_replicas(run, self.sent, self.streams)
         self._ok = self.sent.sent_for(Purpose.LOAD) & self.sent.ok
         self._shared, self._counted = False, self._count_replicas()
         if self._counted:
@@ -109,7 +119,7 @@ class Analysis:
         return {
             place: EngineAnalysis(run, sent, streams, metrics, load, self._affinity)
             for place, (run, sent, streams, metrics) in enumerate(read)
-            if sent.answered_load().ok.any()
+            if self._has_timeline and sent.answered_load().ok.any()
         }
 
     @property
@@ -179,17 +189,24 @@ class Analysis:
                 self._counted.ranking(focus, self._affinity) if self._counted else whole.ranking
             )
             result = self._with_findings(result, whole, focus, ranking)
-            timing, causes = self._timing(whole, ranking), {one.cause for one in result.findings}
+            timing = self._timing(ranking, *self._losses_and_speed(whole))
+            causes = {one.cause for one in result.findings}
             self._found = {
                 place: deployment.findings_on(place)
                 if deployment
                 else [found for found in one.ranking.confirmed if found.cause in causes]
                 for place, one in sorted(self.engines.items(), key=lambda e: e[1] is not focus)
             }
+        elif self.failures.ok and not self._has_timeline:
+            counted = CountedLoad(self._recorded, self.sent)
+            result = counted.with_findings(result)
+            timing = self._timing(counted.ranking, counted.losses, counted.speed)
         assessment, verdict = self._conclude(measured, timing)
         result = replace(result, assessment=assessment, verdict=verdict)
         several = deployment or self._counted
-        return several.located(result) if several else result
+        result = several.located(result) if several else result
+        refused = rate_limit_findings(self._recorded, self.sent)
+        return replace(result, findings=(*refused, *result.findings))
 
     def untested_settings(self) -> list[Remedy]:
         return list(untested_settings(self.seen)) if self.seen and not self._counted else []
@@ -242,9 +259,14 @@ class Analysis:
             joint_speedup=ranking.joint_speedup,
         )
 
-    def _timing(self, whole: EngineAnalysis | Deployment, ranking: Ranking) -> Timing:
+    def _timing(self, ranking: Ranking, losses: list[UnexplainedLoss], speed: Speed) -> Timing:
         mean_s = float((self.sent.last_s - self.sent.scheduled_s)[self._ok].mean())
         subject = "Those that succeeded" if self.failures.count else "Requests"
+        return Timing(f"{subject} take {duration(mean_s)}", ranking, losses, speed, mean_s)
+
+    def _losses_and_speed(
+        self, whole: EngineAnalysis | Deployment
+    ) -> tuple[list[UnexplainedLoss], Speed]:
         speed = whole.speed
         if self._counted:
             speed = Speed(Assessment.UNKNOWN, "the replicas were only compared with each other")
@@ -252,8 +274,7 @@ class Analysis:
             speed = Speed(Assessment.UNKNOWN, "several engines seem to answer behind this URL")
         losses = unexplained_losses(add_budgets(*(one.budget for one in self.engines.values())))
         # To the client, the steps of several engines look like stalls of one.
-        losses *= not self._counted
-        return Timing(f"{subject} take {duration(mean_s)}", ranking, losses, speed, mean_s)
+        return losses * (not self._counted), speed
 
     def _conclude(self, measured: Measurement, timing: Timing | str) -> tuple[Assessment, str]:
         gone = measured.ending is Ending.SERVER_GONE

@@ -38,18 +38,23 @@ _UNPLACED = (
 _OF_STEPS = frozenset(ENGINE_STATES) - {State.PREFIX_MISS, State.TEMPLATE} | QUEUES
 
 
+def count_load(run: Run, sent: Requests) -> WatchTotals:
+    """What a watch of the engines would have summed up during the load."""
+    totals, segment = WatchTotals(), _as_segment(run, sent)
+    enter_segment(totals, segment, segment.manifest.started_ns)
+    # An engine that counts no requests was seen to end only some of ours.
+    succeeded = sent.answered_load().ok.sum()
+    for every in (totals.replicas.values(), totals.period.values()):
+        tokens = sum(one.counted.output_tokens for one in every)
+        for own in (one.counted for one in every if tokens):
+            ours = succeeded * own.output_tokens / tokens
+            own.seen_leaving = max(own.seen_leaving, float(ours))
+    return replicas.closed(totals)
+
+
 class CountedReplicas:
     def __init__(self, run: Run, sent: Requests) -> None:
-        totals, segment = WatchTotals(), _as_segment(run)
-        enter_segment(totals, segment, segment.manifest.started_ns)
-        # An engine that counts no requests was seen to end only some of ours.
-        succeeded = sent.answered_load().ok.sum()
-        for every in (totals.replicas.values(), totals.period.values()):
-            tokens = sum(one.counted.output_tokens for one in every)
-            for own in (one.counted for one in every if tokens):
-                ours = succeeded * own.output_tokens / tokens
-                own.seen_leaving = max(own.seen_leaving, float(ours))
-        self.totals = replicas.closed(totals)
+        self.totals = count_load(run, sent)
 
     @property
     def has_roles(self) -> bool:
@@ -93,9 +98,14 @@ def _of_client(client: EngineAnalysis, affinity: Affinity | None) -> Ranking:
     return rank(found, client.model)
 
 
-def _as_segment(run: Run) -> Run:
-    """From the first scrape to the last, which leaves out the warm-up and the trials."""
+def _as_segment(run: Run, sent: Requests) -> Run:
+    """From the first scrape to the last, which leaves out the warm-up and the trials.
+
+    Without replicas that were scraped, from the load's first request to its last.
+    """
     scraped_ns = np.concatenate([[], *(one.run.column(Metric, "time_ns") for one in run.engines)])
+    if not len(scraped_ns) and len(load := sent.answered_load()):
+        scraped_ns = run.manifest.started_ns + NS_PER_S * np.array(load.span_s)
     from_ns = int(scraped_ns.min()) if len(scraped_ns) else run.manifest.started_ns
     stage = Stage(None, duration_s=max(scraped_ns.max(initial=0) - from_ns, 1) / NS_PER_S)
 
@@ -106,6 +116,7 @@ def _as_segment(run: Run) -> Run:
             command=SEGMENT_COMMAND,
             started_ns=from_ns,
             workload=structs.replace(manifest.workload, stages=(stage,)),
+            parts=tuple(part for part in manifest.parts if part.replica),
             ending=Ending.SERVER_GONE if gone else Ending.COMPLETE,
         )
 

@@ -25,6 +25,7 @@ _UNCOUNTED_CHUNKS = (
     "a chunk's tokens are not counted, so the total is spread evenly over the chunks"
 )
 _MARKED = "each prompt begins with a few extra words instead, to keep it out of the prefix cache"
+_UNMATCHED = "the probe's steps cannot be matched to these requests"
 _COST_WITHOUT = {
     "stream_options": "the server may not count tokens, and a prompt's length is then not known",
     "stream_options.continuous_usage_stats": _UNCOUNTED_CHUNKS,
@@ -33,7 +34,9 @@ _COST_WITHOUT = {
     "temperature": "answers are sampled at the server's default, and differ from run to run",
     "cache_salt": _MARKED,
     "cache_prompt": _MARKED,
-    "rid": "the probe's steps cannot be matched to these requests",
+    "rid": _UNMATCHED,
+    "request_id": _UNMATCHED,
+    "store": "the server may keep these requests",
 }
 
 _CLOSE = 0.1
@@ -59,6 +62,9 @@ def load_warnings(
             "others."
         )
     for field in dict.fromkeys(run.column(Refusal, "field")):
+        if field == "max_tokens":
+            yield "The server refused max_tokens, so max_completion_tokens was sent instead."
+            continue
         cost = _COST_WITHOUT.get(field, "some figures are less exact")
         yield f"The server refused the optional field {field}, so it was left out: {cost}."
     yield from dataset_warnings(manifest.workload)
@@ -124,18 +130,30 @@ def _answer_warnings(manifest: Manifest, ok: Requests) -> Iterator[str]:
             "The server reported no token counts, so each chunk is counted as one token"
             f"{'' if manifest.workload.tokenizer else '; --tokenizer would count them'}."
         )
-    limited = ok.where(ok.asked_tokens > 0)
+    if (ok.whole & (ok.tokens == 0) & (ok.inputs == 0)).any():
+        yield (
+            "The server reported no token counts, so answers that came whole count as none"
+            f"{'' if manifest.workload.tokenizer else '; --tokenizer would count them'}."
+        )
+    if ok.hidden_tokens.any():
+        yield (
+            f"{ok.hidden_tokens.sum() / ok.tokens.sum():.0%} of the output tokens were reasoning "
+            "that was not sent. Its time is in TTFT, and TPOT is of the other tokens."
+        )
+    limited = ok.where((ok.asked_tokens > 0) & (ok.tokens > 0))
     if len(limited) and abs(limited.tokens.sum() / limited.asked_tokens.sum() - 1) > _CLOSE:
         yield (
             f"Answers had {limited.tokens.mean():.0f} tokens on average, not the "
             f"{limited.asked_tokens.mean():.0f} requested."
         )
-    if unanswered := int(np.isnan(ok.answer_s).sum() * bool(manifest.workload.classes)):
+    streamed = ok.where(ok.streamed)
+    if unanswered := int(np.isnan(streamed.answer_s).sum() * bool(manifest.workload.classes)):
         yield (
             f"{counted(unanswered, 'request')} ended before any answer text, so had no "
-            "first_answer_ms."
+            f"first_answer_ms{'; raise --output-tokens' * bool(streamed.whole.any())}."
         )
-    if ok.tokens.mean() >= 8 and np.median((ok.last_s - ok.first_s) / ok.tokens) < 2e-5:
+    burst = ok.show_steps and np.median((ok.last_s - ok.first_s) / ok.tokens) < 2e-5
+    if burst and ok.tokens.mean() >= 8:
         yield "Each answer came in one burst: something buffers the stream, so TTFT holds decoding."
 
 

@@ -37,7 +37,7 @@ from stallscope.timeline.state import State
 from stallscope.units import clock_time, counted, long_duration
 
 # A few readings of a gauge say nothing. The probe times each request, so their seconds count.
-_LEAST_BUSY_S = 2.0
+LEAST_BUSY_S = 2.0
 
 
 def judge_watch(
@@ -54,7 +54,7 @@ def judge_watch(
         totals = WatchTotals(**{name: getattr(totals, name) for name in kept_fields})
     timed_s = max(totals.busy_s, totals.total_s * bool(totals.steps))
     budget, ranking, losses = watch_budget(totals), Ranking(), []
-    if judged := timed_s >= _LEAST_BUSY_S and totals.total_s > 0:
+    if judged := timed_s >= LEAST_BUSY_S and totals.total_s > 0:
         model = WatchModel(totals, basis, partial(_date, manifest))
         ranking, losses = rank(model.candidates, model), unexplained_losses(budget, basis)
         losses += map(UnexplainedLoss, caveats.untimed(totals, ranking))
@@ -94,7 +94,7 @@ def judge_watch(
         budget=budget,
         findings=findings_of(ranking),
         ruled_out=ranking.ruled_out,
-        limit=_limit(totals) if judged and not (ranking.ranked or losses) else None,
+        limit=watch_limit(totals) if judged and not (ranking.ranked or losses) else None,
         not_seen=tuple(caveats.not_seen(manifest, totals, basis)),
         unexplained_share=totals.in_state(State.UNEXPLAINED) / totals.total_s if judged else None,
         joint_speedup=ranking.joint_speedup if judged else None,
@@ -177,7 +177,7 @@ def watch_budget(totals: WatchTotals) -> tuple[BudgetLine, ...]:
     return add_lines([*lines, (Phase.DECODE, State.OTHER_PREFILL, stalled_s)])
 
 
-def _limit(totals: WatchTotals) -> Limit | None:
+def watch_limit(totals: WatchTotals) -> Limit | None:
     busy_s = totals.host_busy_s + totals.in_state(State.ASLEEP)
     if not busy_s or totals.host_busy_s < totals.busy_s / 2:
         return None

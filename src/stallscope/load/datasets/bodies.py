@@ -9,7 +9,7 @@ from stallscope.errors import InputError
 from stallscope.load.checks import MAX_CHOICES, MAX_TOKENS
 
 MAX_DEPTH = 64
-_LENGTH_FIELDS = ("max_completion_tokens", "max_tokens")
+LENGTH_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 def checked_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -23,8 +23,10 @@ def checked_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     else:
         raise InputError(f"the request is nested over the limit of {MAX_DEPTH} levels")
     # llama.cpp takes -1 for an answer without a limit.
-    bounds = {"n": (1, MAX_CHOICES), **dict.fromkeys(_LENGTH_FIELDS, (-1, MAX_TOKENS))}
+    bounds = {"n": (1, MAX_CHOICES), **dict.fromkeys(LENGTH_FIELDS, (-1, MAX_TOKENS))}
     checked = dict(fields)
+    if not isinstance(stream := checked.get("stream"), bool | None):
+        raise InputError(f"stream must be true or false, not {stream!r:.40}")
     for name, (low, high) in bounds.items():
         if isinstance(value := checked.get(name), float) and value.is_integer():
             value = checked[name] = int(value)
@@ -38,7 +40,11 @@ def checked_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def asked_tokens(body: Mapping[str, Any]) -> int | None:
-    return next((body[name] for name in _LENGTH_FIELDS if (body.get(name) or 0) > 0), None)
+    return next((body[name] for name in LENGTH_FIELDS if (body.get(name) or 0) > 0), None)
+
+
+def prompt_field(body: Mapping[str, Any]) -> str:
+    return next(name for name in ("messages", "prompt", "input", "query") if name in body)
 
 
 def has_media(body: Mapping[str, Any]) -> bool:
@@ -49,9 +55,15 @@ def has_media(body: Mapping[str, Any]) -> bool:
 
 def with_prompt_prefix(body: dict[str, Any], text: str) -> dict[str, Any]:
     """Puts `text` before the prompt. A prompt of token ids stays as it is."""
-    if "messages" not in body:
-        return body | {"prompt": text + body["prompt"]} if type(body["prompt"]) is str else body
-    first, *rest = body["messages"]
+    name = prompt_field(body)
+    if type(body[name]) is str:
+        return body | {name: text + body[name]}
+    if name == "prompt":
+        return body
+    first, *rest = body[name]
+    if type(first) is str:
+        return body | {name: [text + one for one in body[name]]}
     content = first.get("content") or ""
-    parts = [{"type": "text", "text": text}, *content] if isinstance(content, list) else None
-    return body | {"messages": [first | {"content": parts or f"{text}{content}"}, *rest]}
+    part = {"type": "text" if name == "messages" else "input_text", "text": text}
+    content = [part, *content] if isinstance(content, list) else f"{text}{content}"
+    return body | {name: [first | {"content": content}, *rest]}

@@ -28,6 +28,11 @@ def isolate(plan: Plan, engine: Engine, source: Source, cycle: str, request: str
         return Isolation(_switch(engine, True))
     alone = mode == "cold" or not (source.shares or source.dataset)
     salt = f"{plan.nonce}/{request if alone else cycle}"
+    if source.spec.endpoint == "messages" and (
+        engine.cache_salt_field or engine.cache_switch_field
+    ):
+        # There llama.cpp ignores its field without a word, and so does vLLM 0.26.
+        return Isolation({}, unique_prefix(salt))
     if engine.cache_salt_field:
         # vLLM refuses a long salt, or one with a `/`, and `cycle` holds a class's name.
         digest = hashlib.blake2s(salt.encode(errors="replace"), digest_size=16).hexdigest()

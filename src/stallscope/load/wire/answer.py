@@ -1,4 +1,4 @@
-"""Reads the events of one streamed response, and emits a chunk for each that has tokens."""
+"""Reads the events of one response, and emits a chunk for each that has tokens."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Answer:
     """`text` collects the first choice's text if `keep_text`, and is never stored."""
 
     def __init__(self, request: int, emit: Emit, *, keep_text: bool = False) -> None:
-        self.tokens = 0
+        self.tokens = self.reasoning_tokens = 0
         self.aborted = False
         self.latest_ns = self.answer_ns = UNKNOWN
         self.prompt_tokens = self.cached_tokens = UNKNOWN
@@ -44,6 +44,12 @@ class Answer:
     def is_plain_text(self) -> bool:
         """Whether `text` holds all that the server generated."""
         return self.choices == 1 and not self._reasoned and bool(self.text)
+
+    @property
+    def hidden_tokens(self) -> int:
+        """Reasoning that only the last count showed."""
+        counted = any(sequence.counted for sequence in self._sequences.values())
+        return 0 if self._reasoned or counted else self.reasoning_tokens
 
     def count(self) -> tuple[int, TokenSource]:
         """The output tokens of all choices, by the best measure that the stream offered."""
@@ -89,7 +95,8 @@ class Answer:
         if choice.finish_reason:
             sequence.finished = True
             self.aborted |= choice.finish_reason in _ABORTS
-        if counted > 0 and sequence.finished and not sequence.counted and self.tokens:
+        last = counted > 0 and sequence.finished and not sequence.counted
+        if last and (self.tokens or self.reasoning_tokens):
             # A total at the end says nothing of when its tokens came.
             self._note_total(counted)
             counted = 0
@@ -144,6 +151,8 @@ class Answer:
             self.prompt_tokens = usage.prompt_tokens or self.prompt_tokens
             if (details := usage.prompt_tokens_details) and details.cached_tokens is not None:
                 self.cached_tokens = details.cached_tokens
+            if output := usage.completion_tokens_details:
+                self.reasoning_tokens = max(output.reasoning_tokens or 0, 0)
         return counted
 
 

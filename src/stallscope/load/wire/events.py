@@ -1,12 +1,13 @@
-"""The fields of an OpenAI-style stream event that matter. Decoding skips all the others."""
+"""The fields that matter in a chat's or a completion's events. Decoding skips all the others."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
 
 from stallscope.load.checks import MAX_CHOICES
 
-_Tokens = Annotated[int, msgspec.Meta(ge=-1, lt=2**31)]
+Tokens = Annotated[int, msgspec.Meta(ge=-1, lt=2**31)]
 _Millis = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 
 
@@ -30,27 +31,34 @@ class Choice(msgspec.Struct, gc=False):
     index: Annotated[int, msgspec.Meta(ge=0, lt=MAX_CHOICES)] | None = None
     text: str | None = None
     delta: Delta | None = None
+    # In place of `delta`, if the answer is not streamed.
+    message: Delta | None = None
     logprobs: Logprobs | None = None
     token_ids: list[msgspec.Raw] | None = None
     finish_reason: str | None = None
 
 
 class PromptDetails(msgspec.Struct, gc=False):
-    cached_tokens: _Tokens | None = None
+    cached_tokens: Tokens | None = None
+
+
+class CompletionDetails(msgspec.Struct, gc=False):
+    reasoning_tokens: Tokens | None = None
 
 
 class Usage(msgspec.Struct, gc=False):
-    prompt_tokens: _Tokens | None = None
-    completion_tokens: _Tokens | None = None
+    prompt_tokens: Tokens | None = None
+    completion_tokens: Tokens | None = None
     prompt_tokens_details: PromptDetails | None = None
+    completion_tokens_details: CompletionDetails | None = None
 
 
 class Timings(msgspec.Struct, gc=False):
     prompt_ms: _Millis | None = None
     predicted_ms: _Millis | None = None
-    predicted_n: _Tokens | None = None
-    draft_n: _Tokens | None = None
-    draft_n_accepted: _Tokens | None = None
+    predicted_n: Tokens | None = None
+    draft_n: Tokens | None = None
+    draft_n_accepted: Tokens | None = None
 
 
 class RequestMetrics(msgspec.Struct, gc=False):
@@ -70,4 +78,5 @@ class Event(msgspec.Struct, gc=False):
     kind: object = msgspec.field(default=None, name="object")
 
 
-decode_event = msgspec.json.Decoder(Event).decode
+Decode = Callable[[bytes], Event]
+decode_event: Decode = msgspec.json.Decoder(Event).decode

@@ -11,13 +11,17 @@ import httptools
 from stallscope.engines.address import Address
 from stallscope.engines.http_errors import explain_status, quote_error
 from stallscope.load.wire.answer import Answer
-from stallscope.load.wire.stream import StreamError, StreamParser
+from stallscope.load.wire.apis import Api
+from stallscope.load.wire.rate_limits import LIMITING_STATUSES, is_rate_limit, retry_after_s
+from stallscope.load.wire.stream import DocumentParser, StreamError, StreamParser
 from stallscope.run.clock import NS_PER_S, now_ns
-from stallscope.run.tables import UNKNOWN
+from stallscope.run.tables import RATE_LIMITED, UNKNOWN
 
 _MAX_ERROR_BYTES = 64 * 1024
 _MAX_HEADER_BYTES = 2**20
 _MAX_BYTES_WITHOUT_TOKEN = 32 * 2**20
+# An embedding of 8,192 numbers, written out.
+_BYTES_PER_INPUT = 2**18
 _INFLATE_BYTES = 2**20
 _ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 # How long a server may take over the usage after the last finish reason, and over the end of the
@@ -45,14 +49,17 @@ class Failure:
 class Expected:
     """`request` is the body that was sent, which an error may echo."""
 
+    api: Api
+    streamed: bool
     choices: int
+    inputs: int
     max_tokens: int
     timeout_s: float
-    request: bytes = b""
+    request: bytes
 
 
 class Response:
-    """Resolves `ended` with the failure, or with None for a stream that finished."""
+    """Resolves `ended` with the failure, or with None for an answer that finished."""
 
     def __init__(self, address: Address, answer: Answer, expected: Expected) -> None:
         self._loop = asyncio.get_running_loop()
@@ -61,19 +68,30 @@ class Response:
         self.reusable = False
         self.silent = True
         self._address, self._answer, self._expected = address, answer, expected
-        self._stream = StreamParser(answer)
+        self._stream = (
+            StreamParser(answer, expected.api.event)
+            if expected.streamed
+            else DocumentParser(answer, expected.api.document)
+        )
         self._http = httptools.HttpResponseParser(self)
-        self._headers = {b"content-encoding": b"identity", b"content-type": b""}
+        self._headers = dict.fromkeys(
+            (b"content-encoding", b"content-type", b"retry-after", b"date"), b""
+        )
         self._inflater: zlib._Decompress | None = None
         self._streaming = self._complete = False
-        self._started_ns = self._received_ns = now_ns()
+        self._started_ns = self.received_ns = now_ns()
         self._tokens = self._bytes_without_token = 0
         self._error_body = bytearray()
         self._timer = self._loop.call_later(0, self._check_timeout)
         self.ended.add_done_callback(self._release)
 
+    @property
+    def retry_after_s(self) -> float | None:
+        value = self._headers[b"retry-after"]
+        return retry_after_s(value, self._headers[b"date"]) if value else None
+
     def receive(self, data: bytes, time_ns: int) -> None:
-        self._received_ns = time_ns
+        self.received_ns = time_ns
         self._bytes_without_token += len(data)
         try:
             self._http.feed_data(data)
@@ -119,29 +137,45 @@ class Response:
             self.reusable = self._http.should_keep_alive() and not self.ended.done()
             self._complete = True
             if self._streaming:
-                self._read(b"\n\n")
+                self._close_body()
             self.end()
 
     def end(self) -> None:
         """Decides the outcome, once no more data will come or be waited for."""
+        if self._streaming and not (self._expected.streamed or self._complete):
+            # Without a length, the body ends with the connection.
+            self._close_body(cut=True)
         answer, whole = self._answer, self._complete or self._stream.done
         if self.status not in (200, UNKNOWN):
             refusal, request = bytes(self._error_body), self._expected.request
             wording = partial(explain_status, self._address, self.status, refusal, request)
-            self._fail("http-error", wording)
+            self._fail(RATE_LIMITED if self.status in LIMITING_STATUSES else "http-error", wording)
         elif answer.aborted:
             self._fail("error-event", "the server aborted the request")
-        elif not answer.choices and self._headers[b"content-type"].startswith(b"application/json"):
-            self._fail("bad-stream", "the server answered with a JSON document, not a stream")
+        elif not answer.choices and whole and not self._expected.streamed:
+            self._fail("empty", "the answer holds no result")
+        elif not answer.choices and whole and self._is_json:
+            self._fail("bad-stream", "the server answered with JSON, not a stream; try --no-stream")
         elif not answer.finished and whole:
             self._fail("no-finish", "the stream ended without a finish reason")
         elif not answer.finished or (not whole and answer.choices < self._expected.choices):
-            self._fail("cut", "the connection closed before the stream had finished")
-        elif not answer.tokens:
-            self._fail("empty", "the stream finished without any output")
+            self._fail("cut", "the connection closed before the answer had finished")
+        elif not (answer.tokens or answer.reasoning_tokens or self._expected.inputs):
+            self._fail("empty", "the answer finished without any output")
         elif not self.ended.done():
             self._streaming = False
             self.ended.set_result(None)
+
+    @property
+    def _is_json(self) -> bool:
+        return self._headers[b"content-type"].startswith(b"application/json")
+
+    def _close_body(self, *, cut: bool = False) -> None:
+        try:
+            self._stream.close(self.received_ns)
+        except StreamError as error:
+            if not cut:
+                self._fail_with(error)
 
     def _read(self, body: bytes) -> None:
         if not self._streaming:
@@ -150,9 +184,9 @@ class Response:
                 self.end()
             return
         try:
-            self._stream.feed(body, self._received_ns)
+            self._stream.feed(body, self.received_ns)
         except StreamError as error:
-            self._fail(error.kind, self._wording(error))
+            self._fail_with(error)
         if (tokens := self._answer.tokens) > self._tokens:
             self._tokens, self._bytes_without_token = tokens, 0
             if tokens > self._expected.max_tokens:
@@ -162,16 +196,19 @@ class Response:
             self._timer.cancel()
             self._timer = self._loop.call_later(_CLOSING_WAIT_S, self.end)
 
-    def _wording(self, error: StreamError) -> Callable[[], str]:
-        address, said = self._address, error.said
-        request = None if self._answer.tokens else self._expected.request
-        return lambda: f"the stream failed: {quote_error(address, said, request)}"
+    def _fail_with(self, error: StreamError) -> None:
+        address, said, begun = self._address, error.said, self._answer.tokens > 0
+        # A document may hold output beside its error.
+        request = None if begun or not self._expected.streamed else self._expected.request
+        kind = RATE_LIMITED if not begun and is_rate_limit(said) else error.kind
+        self._fail(kind, lambda: f"the answer failed: {quote_error(address, said, request)}")
 
     def _check_size(self) -> None:
+        most = _MAX_BYTES_WITHOUT_TOKEN + self._expected.inputs * _BYTES_PER_INPUT
         if self.status < 200 and self._bytes_without_token > _MAX_HEADER_BYTES:
             self._fail("bad-stream", "the reply's headers are over the limit of 1 MiB")
-        elif self._bytes_without_token > _MAX_BYTES_WITHOUT_TOKEN:
-            self._fail("endless", "the stream sent 32 MiB without a token")
+        elif self._bytes_without_token > most:
+            self._fail("endless", f"the server sent {most // 2**20} MiB without a token")
 
     def _check_timeout(self) -> None:
         """Comments and empty events are not progress: a server can send them for ever."""
@@ -182,7 +219,8 @@ class Response:
         if settled and silent_s >= min(_USAGE_WAIT_S, timeout_s):
             self.end()
         elif silent_s >= timeout_s:
-            self._fail("timeout", f"no token came for {timeout_s:g} s (--timeout)")
+            awaited = "token" if self._expected.streamed else "answer"
+            self._fail("timeout", f"no {awaited} came for {timeout_s:g} s (--timeout)")
         else:
             wait_s = min(timeout_s - silent_s + 0.001, _USAGE_WAIT_S)
             self._timer = self._loop.call_later(wait_s, self._check_timeout)

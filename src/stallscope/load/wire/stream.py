@@ -1,10 +1,10 @@
-"""Splits a response body into server-sent events, wherever its reads end."""
+"""Reads a response's body: server-sent events, wherever its reads end, or one document."""
 
 import msgspec
 import webencodings
 
 from stallscope.load.wire.answer import Answer
-from stallscope.load.wire.events import Event, decode_event
+from stallscope.load.wire.events import Decode, Event, decode_event
 
 MAX_EVENT_BYTES = 16 * 2**20
 
@@ -24,9 +24,9 @@ class StreamError(Exception):
 class StreamParser:
     """An event is read as soon as its data line is whole, without waiting for the blank line."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: Answer, decode: Decode = decode_event) -> None:
         self.done = False
-        self._answer = answer
+        self._answer, self._decode = answer, decode
         self._partial = bytearray()
         # The data so far of an event that spans several lines, or is an error.
         self._held = bytearray()
@@ -43,7 +43,7 @@ class StreamParser:
             and _RETURN not in data
         ):
             try:
-                event = decode_event(payload := data[5:])
+                event = self._decode(payload := data[5:])
             except _MALFORMED:
                 pass
             else:
@@ -53,6 +53,9 @@ class StreamParser:
         self._between_events = not (
             self._partial or self._held or self._is_error or self._after_return or self.done
         )
+
+    def close(self, time_ns: int) -> None:
+        self.feed(b"\n\n", time_ns)
 
     def _feed_lines(self, data: bytes, time_ns: int) -> None:
         if self._after_return or _RETURN in data:
@@ -89,7 +92,7 @@ class StreamParser:
         payload = line[5:]
         if not (self._held or self._is_error):
             try:
-                event = decode_event(payload)
+                event = self._decode(payload)
             except _MALFORMED:
                 self.done = payload.strip() == b"[DONE]"
             else:
@@ -102,7 +105,7 @@ class StreamParser:
     def _read_other_field(self, line: bytes, time_ns: int) -> None:
         field, _, value = line.partition(b":")
         # The protocol allows a byte order mark before the first field.
-        name, _ = webencodings.decode(field, "utf-8")
+        name = "event" if field == b"event" else webencodings.decode(field, "utf-8")[0]
         if name == "error":
             raise StreamError("error-event", value)
         if name == "event":
@@ -116,7 +119,7 @@ class StreamParser:
         if self._is_error:
             raise StreamError("error-event", payload)
         try:
-            event = decode_event(payload)
+            event = self._decode(payload)
         except _MALFORMED as error:
             raise StreamError("bad-stream", f"an event is malformed: {error}".encode()) from error
         self._read_event(event, payload, time_ns)
@@ -127,6 +130,29 @@ class StreamParser:
         # Progress events can carry the timings of the slot's previous request.
         if not event.prompt_progress:
             self._answer.read(event, time_ns)
+
+
+class DocumentParser:
+    """For an answer that is not streamed."""
+
+    done = False
+
+    def __init__(self, answer: Answer, decode: Decode) -> None:
+        self._answer, self._decode, self._pieces = answer, decode, list[bytes]()
+
+    def feed(self, data: bytes, time_ns: int) -> None:
+        self._pieces.append(data)
+
+    def close(self, time_ns: int) -> None:
+        body = b"".join(self._pieces)
+        self._pieces.clear()
+        try:
+            event = self._decode(body)
+        except _MALFORMED as error:
+            raise StreamError("bad-stream", f"the answer is malformed: {error}".encode()) from error
+        if event.error or event.kind == "error":
+            raise StreamError("error-event", body)
+        self._answer.read(event, time_ns)
 
 
 def _check_size(size_bytes: int) -> None:

@@ -81,7 +81,7 @@ def account_for_steps(
         timeline = with_loss(
             timeline, excess.state, excess.shares, on_host=excess.on_host, assumed=LIKE_REFERENCE
         )
-    template = trials.template_tokens(rounds, requests)
+    template = trials.template_tokens(rounds, requests, has_media=shape.has_media)
     # Without a round for it, tools among the fields would pass for the template.
     if rounds or not any(spec.sampling for spec in run.manifest.workload.classes):
         timeline = with_template(timeline, template, shape.computed, expectation, shape.step)
@@ -129,4 +129,5 @@ def _may_hold_media(run: Run) -> bool:
     """An encoder's work would count as prefill, and the model's shape leaves it out."""
     model, classes = run.manifest.model, run.manifest.workload.classes
     stated = [spec.dataset.has_media for spec in classes if spec.dataset]
+    stated += [spec.images > 0 for spec in classes]
     return any(stated) or bool(None in stated and model and model.skipped_parameters)

@@ -121,11 +121,12 @@ def short_step_s(rounds: Sequence[Round], sequences: float) -> float | None:
     return float(np.interp(sequences, [n for n, _ in timed], [step_s for _, step_s in timed]))
 
 
-def template_tokens(rounds: Sequence[Round], requests: Requests) -> Floats:
-    """For each request. Without a round for it, what the server counted beyond the words sent."""
+def template_tokens(rounds: Sequence[Round], requests: Requests, *, has_media: bool) -> Floats:
+    """For each request. Without a round for it, what the server counted beyond the words sent,
+    unless that may be an image's."""
     counted = prompt_sizes(requests)
     timed = [one.prompt_tokens - 1 for one in rounds if one.kind == TrialKind.TEMPLATE]
     asked = np.nan_to_num(requests.asked_prompt_tokens, nan=0.0 if timed else np.inf)
     if timed:
         return np.asarray(np.minimum(timed[0], counted - asked).clip(min=0))
-    return np.asarray((counted - _TOKENS_PER_WORD * asked).clip(min=0))
+    return np.asarray((counted - _TOKENS_PER_WORD * asked).clip(min=0) * (not has_media))

@@ -20,6 +20,7 @@ from stallscope.timeline.gauges.pace import (
     share_lost_while,
     stalled_streams,
 )
+from stallscope.timeline.gauges.requests import pooling_cost
 from stallscope.timeline.gauges.timeline import Basis, GaugeTimeline, LongPrefills
 from stallscope.timeline.gauges.waits import find_queues
 from stallscope.timeline.host import Host, explain_host
@@ -85,6 +86,7 @@ def gauge_timeline(run: Run, metrics: Metrics, neighbours: GpuNeighbours) -> Gau
         concurrency=concurrency,
         queues=find_queues(edges, running * (busy_s > 0), metrics, run.manifest.server.slots),
         long_prefills=long_prefills,
+        step_cost=pooling_cost(run, host),
     )
 
 

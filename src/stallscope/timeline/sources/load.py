@@ -18,7 +18,14 @@ from stallscope.timeline.sources.estimates import with_estimates
 from stallscope.timeline.sources.probe import probed_timeline
 from stallscope.timeline.sources.tokens import infer_timeline
 from stallscope.timeline.state import State
-from stallscope.timeline.steps.probed import ProbedSteps
+from stallscope.timeline.steps.probed import ProbedSteps, read_records
+
+
+def has_request_steps(run: Run, load: Requests) -> bool:
+    """Whether the probe timed each request's tokens in the one engine."""
+    if run.engines or load.inputs.any() or not len(run.tables[Step]):
+        return False
+    return not isinstance(read_records(run, load), str)
 
 
 def load_timeline(
@@ -32,6 +39,8 @@ def load_timeline(
             timeline = _with_lag(timeline)
         return with_estimates(timeline, run.manifest.server, neighbours), None, built
     timeline, probed = built
+    if not timeline.requests.show_steps:
+        return timeline, probed, None
     held_s = find_buffering(run, timeline.requests, streams, metrics, timeline.times.first_s)
     timeline = replace(timeline, buffered_s=held_s)
     requests, times = timeline.requests, timeline.times

@@ -49,12 +49,26 @@ def probed_timeline(
         return records
     steps, periods = records.steps, records.periods
     paused = paused_s(run, engine_pids(run), *PauseKind)
+    requests = replace(requests, first_s=np.fmin(requests.first_s, requests.last_s))
     admission, times = time_requests(
         requests, steps, records.members, periods, records.frontend, paused
     )
+    requests = _as_stepped(requests, times)
     slices = _cut(periods, admission, times)
     probed, host = time_steps(run, records, slices, neighbours, time_short_prompts(sent))
     return _timeline(requests, admission, times, slices, probed, host), probed
+
+
+def _as_stepped(requests: Requests, times: RequestTimes) -> Requests:
+    """An answer that came whole gets the times at which the engine made its tokens."""
+    whole, steps = requests.whole, times.decode_steps
+    tpot_s = np.where(steps > 0, ratio(times.left_s - times.first_s, steps), np.nan)
+    return replace(
+        requests,
+        first_s=np.where(whole, times.first_s, requests.first_s),
+        tpot_s=np.where(whole, tpot_s, requests.tpot_s),
+        later_tokens=np.where(whole, steps, requests.later_tokens),
+    )
 
 
 def time_steps(
