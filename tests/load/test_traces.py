@@ -14,8 +14,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallscope import InputError
+from stallscope import InputError, Load
 from stallscope.load.datasets.reader import read_dataset
+from stallscope.load.plan import plan_load
 from support import measure, warns
 
 SAMPLES = Path(__file__).with_name("traces")
@@ -270,3 +271,13 @@ def test_what_could_be_misread_is_refused(rows, message):
 def test_a_table_without_a_header_is_not_sent_as_prompts(text):
     with pytest.raises(InputError, match=r"as CSV|without a header"):
         read(text, "a.txt")
+
+
+def test_a_log_is_replayed_as_it_was_served(mock):
+    row = LOGS[0] | {"completion_tokens": 2}
+    embedding = row | {"call_type": "aembedding", "prompt_tokens": 7, "completion_tokens": 0}
+    read([row, row | {"stream": False}, row | {"model_parameters": {"stream": False}}, embedding])
+    measure(mock, dataset="a.json", time_unit="none")
+    assert [body["stream"] for body in mock.bodies] == [True, False, False]
+    (source,) = plan_load(Load(dataset="a.json", endpoint="embeddings"), 0).sources
+    assert [entry.input_tokens for entry in source.dataset.entries] == [7]

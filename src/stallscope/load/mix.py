@@ -60,7 +60,7 @@ class Source:
         return self.spec.prefix_tokens > 0 or self.spec.turns > 1 or blocks or bool(self.matches)
 
     def streams(self, entry: Entry) -> bool:
-        return self.spec.stream and (entry.body or {}).get("stream") is not False
+        return self.spec.stream and entry.streamed and (entry.body or {}).get("stream") is not False
 
     @cached_property
     def streamed_share(self) -> float:
@@ -121,7 +121,7 @@ def _source(name: str, load: Load, weight: float = 1, requests: int | None = Non
         needed = load.requests and (load.requests + (load.warmup or 1)) * (inputs or 1)
         replayed = load.rate is None and load.mix is None and not load.find_max_rate
         unit = load.time_unit if replayed else "none"
-        dataset = read_dataset(Path(load.dataset), load.column, needed, unit)
+        dataset = read_dataset(Path(load.dataset), load.column, needed, unit, load.endpoint)
     spec = RequestClass(
         name=name,
         weight=weight,

@@ -37,6 +37,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     output_tokens: int = 0
     blocks: Sequence[int | str] = ()
     time_s: float | None = None
+    streamed: bool = True
 
     def requests(self, max_turns: int) -> int:
         return min(len(self.turns) or 1, max_turns)

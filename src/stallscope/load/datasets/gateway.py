@@ -9,6 +9,7 @@ import msgspec
 from stallscope.engines.replies import decoded
 from stallscope.load.datasets import columns
 from stallscope.load.datasets.bodies import checked_fields, has_media
+from stallscope.run.manifest import POOLING
 
 ASK_FOR_REQUESTS = (
     "a trace needs a row for each request. From LiteLLM, export the Logs page, /spend/logs/v2, "
@@ -36,16 +37,24 @@ def is_summary(cells: Cells) -> bool:
     return "spend" in cells and cells.keys().isdisjoint(columns.REQUEST)
 
 
-def not_generated(cells: Cells) -> str | None:
-    """Why no model generated this row's tokens as one answer."""
+def not_served(cells: Cells, endpoint: str) -> str | None:
+    """Why the row is no request that a model answered at such an endpoint."""
     if _FAILED.match(_word(cells, "status")):
         return "that failed"
     if _word(cells, "cache_hit") in _TRUE:
         return "that the gateway's cache answered"
     call = _word(cells, "call_type")
+    if endpoint in POOLING:
+        return f"of other calls than {endpoint}" if call and endpoint[:5] not in call else None
     if call and (_LOOKS_UP.match(call) or not _GENERATES.search(call)):
         return "of other calls than completions"
     return None
+
+
+def was_streamed(cells: Cells) -> bool:
+    """True unless the row or its logged request says otherwise."""
+    own = (cells, *(_value(cells.get(n)) for n in ("proxy_server_request", "model_parameters")))
+    return not any(isinstance(one, dict) and _word(one, "stream") == "false" for one in own)
 
 
 def model_of(cells: Cells) -> str:

@@ -53,10 +53,11 @@ def read_dataset(
     column: str | None,
     needed: int | None,
     time_unit: str | None = None,
+    endpoint: str = "chat",
     notation: str = ".",
 ) -> Dataset:
     """Keeps only the first `needed` entries. `file` may be a folder of a gateway's logs."""
-    reading = _Reading(file, column, Times(time_unit, notation))
+    reading = _Reading(file, column, Times(time_unit, notation), endpoint)
     try:
         entries = (
             heapq.nsmallest(needed, reading, _by_time) if needed else sorted(reading, key=_by_time)
@@ -79,7 +80,7 @@ def read_dataset(
             raise InputError(f"no row has the column {min(missing)!r} of --column")
     if proved != notation:
         entries.clear()
-        return read_dataset(file, column, needed, time_unit, proved)
+        return read_dataset(file, column, needed, time_unit, endpoint, proved)
     for number, time_s in enumerate(times_s):
         entries[number] = replace(entries[number], time_s=time_s)
     block_tokens, shown = reading.trace.block_tokens(entries)
@@ -106,7 +107,7 @@ def read_dataset(
 class _Reading:
     """One pass over a file or a folder. Its entries have their times as `Times` read them."""
 
-    def __init__(self, path: Path, column: str | None, times: Times) -> None:
+    def __init__(self, path: Path, column: str | None, times: Times, endpoint: str) -> None:
         self.rows = self.crc32 = 0
         self.skipped, self.first_skipped = Counter[str](), ""
         self._path, self._is_folder = path, os.path.isdir(path)  # noqa: PTH112
@@ -115,7 +116,7 @@ class _Reading:
         self.missing = set(self._chosen)
         self._lengths_only = len(self._chosen) == 1 and self._chosen[0] in columns.INPUT_TOKENS
         self.times, self.unsent = times, Unsent(bool(self._chosen))
-        self.trace = Trace(self._lengths_only)
+        self.trace = Trace(self._lengths_only, endpoint)
         self._pages: set[Page] = set()
         self._request_ids: set[str] = set()
 

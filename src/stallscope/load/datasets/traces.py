@@ -10,6 +10,7 @@ from stallscope.load.datasets import blocks, columns, gateway
 from stallscope.load.datasets.columns import first_of
 from stallscope.load.datasets.entries import Entry
 from stallscope.load.datasets.numbers import read_count
+from stallscope.run.manifest import POOLING
 from stallscope.units import counted
 
 # As databases and data frames write an empty cell.
@@ -43,7 +44,8 @@ def layout_of(header: tuple[str, ...]) -> Layout | None:
 class Trace:
     """One file's rows of lengths. With `lengths_only`, a log's messages are not sent."""
 
-    def __init__(self, lengths_only: bool) -> None:
+    def __init__(self, lengths_only: bool, endpoint: str) -> None:
+        self._endpoint = endpoint
         self._lengths_only = lengths_only
         self._first: tuple[str, ...] = ()
         self._lacks_answers = False
@@ -60,11 +62,13 @@ class Trace:
 
     def read(self, layout: Layout, cells: dict[str, Any]) -> Entry | str:
         """The request, or why the row is skipped."""
+        answers = self._endpoint not in POOLING
+        layout = layout if answers else layout._replace(answer=None)
         if not self._first:
-            self._first, self._lacks_answers = tuple(cells), layout.answer is None
+            self._first, self._lacks_answers = tuple(cells), answers and layout.answer is None
         if (requests := _count(cells, layout.requests) or 0) > 1:
             raise InputError(f"it adds up {requests:,} requests; {gateway.ASK_FOR_REQUESTS}")
-        if layout.logged and (reason := gateway.not_generated(cells)):
+        if layout.logged and (reason := gateway.not_served(cells, self._endpoint)):
             return reason
         prompt, answer = _count(cells, layout.prompt), _count(cells, layout.answer)
         if prompt is None and not layout.logged:
@@ -72,15 +76,16 @@ class Trace:
         # Traces keep the requests that failed, with a length of 0 or none.
         if not prompt or answer == 0 or (not answer and layout.answer in columns.ANSWER_TOKENS):
             return "with a length of 0 or none"
+        streamed = gateway.was_streamed(cells) if layout.logged or "stream" in cells else True
         if layout.logged:
             if len(self._models) < 2 and (model := gateway.model_of(cells)):
                 self._models[model] = None
-            if not self._lengths_only and (request := gateway.logged_request(cells)):
+            if answers and not self._lengths_only and (request := gateway.logged_request(cells)):
                 if gateway.is_whole(request, prompt):
-                    return Entry(body=request, output_tokens=answer or 0)
+                    return Entry(body=request, output_tokens=answer or 0, streamed=streamed)
                 self._partial_texts += 1
         ids = self._blocks(layout.blocks, cells) if layout.blocks in cells else ()
-        return Entry(input_tokens=prompt, output_tokens=answer or 0, blocks=ids)
+        return Entry(input_tokens=prompt, output_tokens=answer or 0, blocks=ids, streamed=streamed)
 
     def _blocks(self, name: str, cells: Mapping[str, object]) -> Sequence[int | str]:
         if size := _count(cells, columns.BLOCK_SIZE):
