@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from load.test_endpoints import DOCUMENTS
 from msgspec.structs import replace
 from report.test_screen import rows
 from typer.main import get_command
@@ -40,10 +41,12 @@ def named(text):
         "--concurrency 1,2 --requests 2 --input-tokens 5-9 --seed 0 --slo e2e=90s --slo-share 0.5",
         "--rate 50 --concurrency 1 --arrival bursty --requests 2 --duration 10 --turns 2 "
         """--prefix-tokens 8 --cache cold --extra-body '{"temperature": 0.5}'""",
+        "--requests 1 --no-stream --images 2 --image-size 16x8",
     ],
 )
 def test_bench_names_a_diagnosis_of_the_same_load_without_the_key(run, mock, monkeypatch, load):
     monkeypatch.setenv("STALLSCOPE_API_KEY", "hush-hush")
+    mock.document = lambda body: DOCUMENTS["chat"]
     options = [*shlex.split(load), "--output-tokens", 2, "-H", "X-Key: hush-hush"]
     text = run("bench", mock.url, *options, f"--out={ODD}", "--no-html")
     (again,) = named(text)

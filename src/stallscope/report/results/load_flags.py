@@ -38,10 +38,15 @@ def of_requests(manifest: Manifest) -> list[str] | None:
     if spec.dataset or None in spec.sampling.values():
         return None
     is_first = manifest.server.models[:1] == (workload.model,)
-    return flags(
+    # A request that generates nothing is never streamed.
+    whole = ["--no-stream"] * (not spec.stream and not spec.inputs)
+    return whole + flags(
         {
             "model": None if is_first else workload.model,
             "endpoint": spec.endpoint,
+            "inputs": spec.inputs,
+            "images": spec.images,
+            "image-size": spec.image_size and "x".join(map(str, spec.image_size)),
             "input-tokens": spec.input_tokens,
             "output-tokens": spec.output_tokens,
             "prefix-tokens": spec.prefix_tokens,

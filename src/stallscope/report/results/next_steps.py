@@ -33,6 +33,7 @@ from stallscope.run.manifest import Manifest, SloMetric
 from stallscope.run.stored import command_of, read_manifest
 
 _USUAL_PORT = 8000
+_SWEEP = "1,4,16,64"
 _LEAST_WATCH_S, _MOST_WATCH_S = 10, 600
 _CHECK_S, _CHECKED_REQUESTS = 120, 60
 # The limits that are offered as an example, in times the latency of a nearly idle server.
@@ -44,7 +45,7 @@ def sections(result: object) -> list[Section]:
         case ProvedDiagnosis():
             return _capacity(result.proof.after.run)
         case HistoryDiagnosis():
-            return _capacity(result.run) if _has_tokens(result) else []
+            return _capacity(result.run) if _has_steps(result) else []
         case WatchDiagnosis():
             return _after_watch(result)
         case Diagnosis():
@@ -115,7 +116,7 @@ def _after_diagnose(result: Diagnosis) -> list[Section]:
             return _and_compare("stop the failures", result.run, record)
         if result.assessment is Assessment.SLOW and not (result.slo and not result.slo.met):
             return _next("see what else could be recorded", ["doctor", result.url])
-        return _capacity(result.run) if _has_tokens(result) else []
+        return _capacity(result.run) if _has_steps(result) else _sweep(manifest)
     first, planned = result.findings[0], [one for one in result.remedies if one.plan]
     own = next((one for one in planned if one.cause == first.cause and one.has_command), None)
     others = [_experiment(one) for one in planned if one is not own]
@@ -126,6 +127,13 @@ def _after_diagnose(result: Diagnosis) -> list[Section]:
     if "`stallscope tune`" in first.advice:
         return [*_next("search for faster kernels", ["tune", as_argument(result.run)]), rest]
     return [*_and_compare(f"make the change{start}", result.run, record), rest]
+
+
+def _sweep(manifest: Manifest | None) -> list[Section]:
+    if not (manifest and (requests := load_flags.of_requests(manifest)) is not None):
+        return []
+    words = ["bench", manifest.server.url, "--concurrency", _SWEEP, *requests]
+    return _next("measure how much more it can take", words)
 
 
 def _experiment(remedy: Remedy) -> Text:
@@ -244,8 +252,9 @@ def _beside(run: str) -> str:
     return as_argument(next(name for name in names if not os.path.lexists(name)))
 
 
-def _has_tokens(result: Measurement) -> bool:
-    return any(stage.output_tokens for stage in result.stages)
+def _has_steps(result: Measurement) -> bool:
+    """What `predict` is fitted to: tokens that were timed as they were made."""
+    return any(stage.tpot_ms.mean for stage in result.stages)
 
 
 def _local_url(engine: str) -> str:

@@ -97,12 +97,15 @@ def _floor(result: Diagnosis) -> Text:
             "it would take at the device's peak."
         )
     is_watched = isinstance(result, WatchDiagnosis)
-    if is_watched and not result.stages:  # A job, which has no decode step.
+    # Neither a job nor a load of embeddings has a decode step.
+    if (is_watched or result.url) and not any(stage.output_tokens for stage in result.stages):
         return Text("")
     if not (is_watched or result.url):
         how = "it needs a GPU server's log from its start, and the device's name (--device)"
     elif is_watched or not (result.host_memory or result.limit):
         how = "`stallscope diagnose` on the engine's host measures the distance from it"
+    elif not any(stage.tpot_ms.count for stage in result.stages):
+        how = "steps are timed only in streamed answers of several tokens"
     else:
         how = "`stallscope roofline MODEL` gives it from the model's files, to set beside TPOT"
     return Text(f"Floor: not known; {how}.")
