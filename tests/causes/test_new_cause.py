@@ -42,4 +42,6 @@ def test_it_is_found_ranked_priced_and_explained_in_every_mode(tmp_path):
         assert abs(found["lost_seconds"] / in_budget_s - 1) < 0.01
         assert found["predicted_speedup"] > 1.1 and found["gain_source"] == "modelled"
         assert not any("held by the server's threads" in text for text in result["warnings"])
-    assert "The server's own threads take the engine's CPU." in " ".join(report(name).split())
+    assert "The server's own threads take the engine's CPU." in " ".join(
+        report(name, "--verbose").split()
+    )
