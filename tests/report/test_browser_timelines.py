@@ -55,11 +55,19 @@ def test_a_cluster_has_its_replicas_side_by_side(recorded):
 def test_without_a_place_for_each_request_the_replicas_have_their_gauges(recorded, monkeypatch):
     monkeypatch.setattr("stallscope.diagnosis.load.analysis.MOST_UNPLACED", -1)
     result, page = recorded("replicas", "weights-vllm-run")
-    rows = labels(lane(page, "Running and waiting"))
-    assert sorted(rows) == sorted(replica.name for replica in result.replicas)
+    rows = labels(lane(page, "Requests on each"))
+    assert rows == sorted(replica.name for replica in result.replicas)
     busiest = rows.index(result.findings[0].replica)
-    assert "waiting, all clients" in tip_at(page, "Running and waiting", 10, busiest)
-    assert "Engine state" not in page.inner_text("#lanes")
+    assert "waiting" in tip_at(page, "Requests on each", 10, busiest)
+    assert "waiting" not in tip_at(page, "Requests on each", 10, 1 - busiest)
+
+
+def test_answers_that_came_whole_have_no_first_token_and_show_their_queue(recorded):
+    _, page = recorded("unstreamed", "llama-embeddings-16-streams")
+    assert panel(page, ".own")[-1][0] == "whole answer"
+    assert not re.search("first token|TTFT|Inter-chunk| out\\b", page.inner_text("#timeline"))
+    page.click(".finding button")
+    assert "waiting" in tip_at(page, "Running and waiting", sum(in_view(page)) / 2)
 
 
 def test_so_has_a_watch_of_replicas(recorded):

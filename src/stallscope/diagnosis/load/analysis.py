@@ -17,7 +17,7 @@ from stallscope.diagnosis.fleet.deployment import MOST_UNPLACED, Deployment
 from stallscope.diagnosis.fleet.hosts import cluster_warnings, describe_hosts
 from stallscope.diagnosis.fleet.pooled import separate_engines
 from stallscope.diagnosis.fleet.totals import list_engines
-from stallscope.diagnosis.load.counted import CountedReplicas
+from stallscope.diagnosis.load.counted import CountedReplicas, counted_from_s
 from stallscope.diagnosis.load.rate_limits import rate_limit_findings
 from stallscope.diagnosis.load.unstreamed import CountedLoad
 from stallscope.diagnosis.load.validity import load_warnings
@@ -35,6 +35,7 @@ from stallscope.diagnosis.verdict import (
     failures_sentence,
     unexplained_losses,
 )
+from stallscope.diagnosis.watch.binned import Binned
 from stallscope.run.manifest import Ending, Workload
 from stallscope.run.probe_tables import Step
 from stallscope.run.reader import Run
@@ -86,6 +87,7 @@ class Analysis:
         self.metrics, self.failures = Metrics(self.run), find_failures(run, self.sent)
         # Once diagnosed: the findings on each engine, beginning with the engine in focus.
         self._found: dict[int, list[Candidate]] = {}
+        self._bins: Binned | None = None
 
     def _count_replicas(self) -> CountedReplicas | None:
         """For named replicas, unless each request is known to have been served by one of them."""
@@ -183,6 +185,7 @@ class Analysis:
             if self.failures.ok
             else "No request finished, so no time is accounted for."
         )
+        totals = self._counted.totals if self._counted else None
         if focus:
             whole = deployment or focus
             ranking = (
@@ -199,12 +202,17 @@ class Analysis:
             }
         elif self.failures.ok and not self._has_timeline:
             counted = CountedLoad(self._recorded, self.sent)
-            result = counted.with_findings(result)
+            result, totals = (
+                counted.with_findings(result),
+                counted.totals if counted.budget else None,
+            )
             timing = self._timing(counted.ranking, counted.losses, counted.speed)
         assessment, verdict = self._conclude(measured, timing)
         result = replace(result, assessment=assessment, verdict=verdict)
         several = deployment or self._counted
         result = several.located(result) if several else result
+        if totals:
+            self._bins = Binned(result, totals.history, counted_from_s(self._recorded, self.sent))
         refused = rate_limit_findings(self._recorded, self.sent)
         return replace(result, findings=(*refused, *result.findings))
 
@@ -213,7 +221,7 @@ class Analysis:
 
     def overview(self) -> Overview | None:
         """Has the engines' timelines only after `diagnose`, since `bench` analyses nothing."""
-        return build_overview(self.run, self.sent, self.streams, self._shown_engines())
+        return build_overview(self.run, self.sent, self.streams, self._shown_engines(), self._bins)
 
     def _shown_engines(self) -> list[ShownEngine]:
         """The one in focus, then those with findings, then the rest."""
@@ -225,7 +233,7 @@ class Analysis:
             return ShownEngine(run, analysed.seen.metrics, analysed, self._found[place])
 
         if not (self.fleet and self._shared):
-            parts = self._recorded.engines if self._counted else ()
+            parts = () if self.fleet else self._recorded.engines
             counted = (ShownEngine(e.run, Metrics(e.run), name=e.part.replica) for e in parts)
             return [shown(0, self.run), *counted]
         replicas, served = self.fleet.replicas, self.fleet.placement.replica

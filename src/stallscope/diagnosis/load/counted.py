@@ -26,6 +26,7 @@ from stallscope.run.reader import Run
 from stallscope.run.tables import Metric
 from stallscope.run.watch import SEGMENT_COMMAND
 from stallscope.signals.requests import Requests
+from stallscope.signals.series import run_seconds
 from stallscope.timeline.gauges.timeline import Basis
 from stallscope.timeline.replicas.affinity import Affinity
 from stallscope.timeline.state import ENGINE_STATES, QUEUES, State
@@ -96,6 +97,11 @@ def _of_client(client: EngineAnalysis, affinity: Affinity | None) -> Ranking:
         found = [one for one in found if State.PREFIX_MISS not in one.scenario.removed]
         found += detect_all(AffinityEvidence(affinity, lost_s, client.total_s))
     return rank(found, client.model)
+
+
+def counted_from_s(run: Run, sent: Requests) -> float:
+    """Where in the run the sums of `count_load` begin."""
+    return float(run_seconds(run, _as_segment(run, sent).manifest.started_ns))
 
 
 def _as_segment(run: Run, sent: Requests) -> Run:

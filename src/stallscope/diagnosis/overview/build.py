@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -28,8 +29,16 @@ class Overview:
     step: tuple[Roofline, float] | None = None
 
 
+class Bins(Protocol):
+    """What the engines did, where that is not known request by request."""
+
+    def lanes(self, axis: Axis) -> list[Lane]: ...
+
+    def moments(self, axis: Axis) -> Iterator[tuple[str, Moment]]: ...
+
+
 def build_overview(
-    run: Run, sent: Requests, streams: Streams, engines: Sequence[ShownEngine]
+    run: Run, sent: Requests, streams: Streams, engines: Sequence[ShownEngine], bins: Bins | None
 ) -> Overview | None:
     """The first of the `engines` is drawn in detail."""
     load = sent.load()
@@ -38,7 +47,7 @@ def build_overview(
     ended_s = ends_s(run, load)
     # Stalls and the device's seconds count from the first request that was answered.
     axis = Axis(sent.answered_load().span_s[0], float(ended_s.max()))
-    moments = dict(_moments(axis, engines))
+    moments = dict(_moments(axis, engines)) | dict(bins.moments(axis) if bins else ())
     chosen = choose(load, ended_s, [moment.request for moment in moments.values()])
     bands, band = replicas.bands(load.id, engines)
     shown = client_view(axis, load, ended_s, chosen, band)
@@ -47,7 +56,7 @@ def build_overview(
             seen = one.analysed.seen
             delays = Delays(seen.timeline, seen.probed, one.found)
             shown = list(with_budgets(shown, axis, seen.timeline, delays))
-    every = engine.gaps_lane(axis, streams, load.id), *_engine_lanes(axis, engines)
+    every = engine.gaps_lane(axis, streams, load.id), *_engine_lanes(axis, engines, bins)
     view = TimelineView(
         axis.length_s, [lane for lane in every if lane.is_drawn], moments, shown, len(load), bands
     )
@@ -65,10 +74,15 @@ def _moments(axis: Axis, engines: Sequence[ShownEngine]) -> Iterator[tuple[str, 
         yield found.cause, worst_moment(axis, analysed.seen.timeline, found, analysed.stalls)
 
 
-def _engine_lanes(axis: Axis, engines: Sequence[ShownEngine]) -> list[Lane]:
-    first = engines[0]
+def _engine_lanes(axis: Axis, engines: Sequence[ShownEngine], bins: Bins | None) -> list[Lane]:
+    def own(one: ShownEngine) -> list[Lane]:
+        return [engine.kv_lane(axis, one)] if bins else engine.occupancy_lanes(axis, one)
+
+    first, counted = engines[0], bins.lanes(axis) if bins else []
+    if len(engines) > 1 and not first.name:
+        # To the client, the steps of several engines look like those of one.
+        return [*counted, *replicas.lanes(engines, own)]
     details = [*engine.step_lanes(axis, first), *host_lanes(axis, first.run)]
-    if len(engines) == 1 and not first.name:
-        return [*engine.occupancy_lanes(axis, first), *details]
-    side_by_side = replicas.lanes(axis, [one for one in engines if one.name])
-    return [*side_by_side, *replicas.of_one(first.name, details)] if first.name else side_by_side
+    if first.name:
+        return [*replicas.lanes(engines, own), *replicas.of_one(first.name, details)]
+    return [*counted, *own(first), *details]

@@ -60,7 +60,7 @@ def gaps_lane(axis: Axis, streams: Streams, ids: Ints) -> Lane:
 def occupancy_lanes(axis: Axis, shown: ShownEngine) -> list[Lane]:
     """What it held, and what it did."""
     timeline = shown.analysed.seen.timeline if shown.analysed else None
-    lanes = [_requests_lane(axis, shown.metrics, timeline), _kv_lane(axis, shown, timeline)]
+    lanes = [_requests_lane(axis, shown.metrics, timeline), kv_lane(axis, shown, timeline)]
     if not timeline:
         return lanes
     edges = _state_edges(axis, timeline)
@@ -148,7 +148,7 @@ def _requests_lane(axis: Axis, metrics: Metrics, timeline: RequestTimeline | Non
     return Lane(_REQUESTS, "", stack=Stack(axis.place(edges), layers), curves=gauges, note=note)
 
 
-def _kv_lane(axis: Axis, shown: ShownEngine, timeline: RequestTimeline | None) -> Lane:
+def kv_lane(axis: Axis, shown: ShownEngine, timeline: RequestTimeline | None = None) -> Lane:
     """The scrapes, and what the probe read in each step that left a request waiting."""
     run, scraped = shown.run, shown.metrics.series.get(Signal.KV_USAGE)
     read = (run.column(Step, "waiting") > 0) & (run.column(Step, "kv_usage") > 0)

@@ -1,12 +1,12 @@
 """Sets the replicas of a load side by side: their requests, and a row for each in a few lanes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
-from stallscope.diagnosis.overview.engine import ShownEngine, occupancy_lanes
-from stallscope.diagnosis.overview.lanes import MOST_ROWS, Axis, Lane, side_by_side
+from stallscope.diagnosis.overview.engine import ShownEngine
+from stallscope.diagnosis.overview.lanes import MOST_ROWS, Lane, side_by_side
 from stallscope.signals.series import Ints
 from stallscope.units import counted
 
@@ -25,9 +25,13 @@ def bands(ids: Ints, engines: Sequence[ShownEngine]) -> tuple[list[str], Ints]:
     return [names[place] for place in used], band
 
 
-def lanes(axis: Axis, engines: Sequence[ShownEngine]) -> list[Lane]:
-    own = {one.name: occupancy_lanes(axis, one) for one in engines[:MOST_ROWS]}
-    return side_by_side(own, len(engines), "replica")
+def lanes(
+    engines: Sequence[ShownEngine], lanes_of: Callable[[ShownEngine], list[Lane]]
+) -> list[Lane]:
+    named = [one for one in engines if one.name]
+    return side_by_side(
+        {one.name: lanes_of(one) for one in named[:MOST_ROWS]}, len(named), "replica"
+    )
 
 
 def of_one(name: str, details: Sequence[Lane]) -> list[Lane]:

@@ -14,12 +14,12 @@ from stallscope.timeline.budget import Phase, request_budgets
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import State
 
-FAILED = "failed"
+FAILED, WHOLE = "failed", "whole answer"
 
 _SAMPLE, _OF_EACH_WORST = 1200, 200
 _LEAST_SHARE = 0.001
-# All that the client's own clock tells apart.
-_UNDIAGNOSED = ("client", "first token", "decode")
+# What the client's own clock tells apart, before the answer.
+_UNDIAGNOSED = ("client", "first token")
 _PHASES = (Phase.CLIENT, Phase.OUTSIDE, Phase.QUEUE, Phase.PREFILL, Phase.DECODE, Phase.OUTSIDE)
 
 Part = tuple[str, float, float]
@@ -63,14 +63,16 @@ def client_view(
     rows = np.zeros(len(load), np.int64)
     for own in (chosen[places] for places in groups(bands[chosen]).values()):
         rows[own] = Lanes().place(load.scheduled_s[own], ended_s[own])
-    first_s, last_s = (np.where(load.answered, s, load.sent_s) for s in (load.first_s, load.last_s))
+    first_s = np.where(np.isnan(load.first_s) | load.whole, load.sent_s, load.first_s)
+    last_s = np.where(load.answered, load.last_s, load.sent_s)
     marks_s = np.array([load.scheduled_s, load.sent_s, first_s, last_s, ended_s])
+    names = {False: (*_UNDIAGNOSED, "decode", FAILED), True: (*_UNDIAGNOSED, WHOLE, FAILED)}
     return [
         RequestView(
             id=int(load.id[i]),
             band=int(bands[i]),
             row=int(rows[i]),
-            parts=list(_parts((*_UNDIAGNOSED, FAILED), axis.place(marks_s[:, i]))),
+            parts=list(_parts(names[bool(load.whole[i])], axis.place(marks_s[:, i]))),
             class_name=load.class_name[i],
             failure=load.failure[i],
             prompt_tokens=int(load.prompt_tokens[i]) if load.prompt_tokens[i] >= 0 else None,

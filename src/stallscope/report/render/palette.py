@@ -37,6 +37,7 @@ _FIXED = {
         "kernel time",
         "kernels",
         "busy",
+        "whole answer",
         "step",
         "matmul",
         "whole graph",

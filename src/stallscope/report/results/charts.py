@@ -20,17 +20,19 @@ _MAX_LINES = 6
 
 def sweeps(stages: Sequence[StageResult]) -> Iterator[Plot]:
     ordered = sorted(stages, key=lambda stage: (stage.rate_per_s or 0, stage.concurrency or 0))
+    by_tokens = any(stage.output_tokens for stage in stages)
     for metric in ("ttft_ms", "tpot_ms", "e2e_ms"):
         measured = [stage for stage in ordered if getattr(stage, metric).count]
         if len(measured) > 1:
-            series = [_sweep(measured, metric, percentile) for percentile in ("p50", "p99")]
-            yield plot(_NAMES[metric], series, "Output tokens a second", "ms")
+            series = [_sweep(measured, metric, one, by_tokens) for one in ("p50", "p99")]
+            across = "Output tokens a second" if by_tokens else "Requests a second"
+            yield plot(_NAMES[metric], series, across, "ms")
 
 
-def _sweep(stages: Sequence[StageResult], metric: str, percentile: str) -> Series:
+def _sweep(stages: Sequence[StageResult], metric: str, percentile: str, by_tokens: bool) -> Series:
     spreads = [getattr(stage, metric) for stage in stages]
     rough = any(percentile in spread.too_few_for for spread in spreads)
-    rates = [stage.output_tokens_per_s for stage in stages]
+    rates = [s.output_tokens_per_s if by_tokens else s.requests_per_s for s in stages]
     points = list(zip(rates, (getattr(spread, percentile) for spread in spreads), strict=True))
     return Series(percentile + " (too few samples)" * rough, points, list(map(stage_label, stages)))
 

@@ -7,12 +7,13 @@ import numpy as np
 from stallscope.diagnosis.history.bins import DECODING, NORMAL_DECODING, TOKENS
 from stallscope.diagnosis.history.results import HistoryDiagnosis
 from stallscope.diagnosis.history.sentences import where
-from stallscope.diagnosis.overview.lanes import Curve, Lane, Stack, rounded
+from stallscope.diagnosis.overview.lanes import Axis, Curve, Lane, Stack, rounded
 from stallscope.diagnosis.overview.view import TimelineView
+from stallscope.diagnosis.watch.binned import Binned
 from stallscope.diagnosis.watch.segment import RUNNING, WAITING, WATCHED
 from stallscope.report.document import Detail, Document, InteractiveTimeline, Items, Section, Table
 from stallscope.report.results import replicas, verdict, watch
-from stallscope.report.results.watch_timeline import incident_lanes, on_the_clock, replica_lanes
+from stallscope.report.results.watch_timeline import incident_lanes, on_the_clock
 from stallscope.signals.series import Floats, ratio
 from stallscope.units import long_duration
 
@@ -81,7 +82,9 @@ def _events(result: HistoryDiagnosis) -> list[Section]:
 
 def _view(result: HistoryDiagnosis) -> TimelineView:
     series: dict[str, Floats] = {
-        name: np.array(values) for name, values in result.history.series.items()
+        name: np.array(values)
+        for name, values in result.history.series.items()
+        if name not in (RUNNING, WAITING)
     }
     lengths_s: Floats = series.pop(WATCHED, np.array([result.history.bin_s]))
     edges_s = rounded(np.append(0, np.cumsum(lengths_s)), 1)
@@ -94,7 +97,7 @@ def _view(result: HistoryDiagnosis) -> TimelineView:
 
     tokens = take(TOKENS)
     token_ms = {"taken": take(DECODING), "normal for such traffic": take(NORMAL_DECODING)}
-    counts = {name: rounded(ratio(take(name), lengths_s), 2) for name in (RUNNING, WAITING)}
+    axis, bins = Axis(0, edges_s[-1]), Binned(result, result.history)
     states = {name: rounded(ratio(seconds, lengths_s), 2) for name, seconds in series.items()}
     lanes = [
         *incident_lanes(result),
@@ -105,7 +108,7 @@ def _view(result: HistoryDiagnosis) -> TimelineView:
             curves=[curve(n, 1000 * ratio(s, tokens)) for n, s in token_ms.items()],
         ),
         Lane("Traffic", "tokens a second", curves=[curve("output", ratio(tokens, lengths_s))]),
-        Lane("Running and waiting requests", "", stack=Stack(edges_s, counts)),
-        *replica_lanes(result, edges_s),
+        bins.requests_lane(axis),
+        *bins.replica_lanes(axis),
     ]
     return on_the_clock(result, edges_s[-1], lanes, {})

@@ -3,61 +3,32 @@
 import numpy as np
 
 from stallscope.causes.base.registry import CAUSES
-from stallscope.diagnosis.overview.lanes import (
-    MOST_ROWS,
-    Lane,
-    Spikes,
-    Stack,
-    rounded,
-    side_by_side,
-)
-from stallscope.diagnosis.overview.moments import Moment, densest
+from stallscope.diagnosis.overview.lanes import Axis, Lane, Spikes
+from stallscope.diagnosis.overview.moments import Moment
 from stallscope.diagnosis.overview.view import TimelineView
+from stallscope.diagnosis.watch.binned import Binned
 from stallscope.diagnosis.watch.results import (
     FAILED_REQUESTS,
     SERVER_DOWN,
     Incident,
     WatchDiagnosis,
 )
-from stallscope.diagnosis.watch.segment import RUNNING, WAITING, WATCHED
-from stallscope.report.results.verdict import MIN_SHARE
+from stallscope.diagnosis.watch.segment import WATCHED
 from stallscope.signals.packing import Lanes
-from stallscope.signals.series import Floats, groups, ratio
-from stallscope.timeline.state import QUEUES, State
-
-_WORK = ("computing", State.ASLEEP)
+from stallscope.signals.series import groups
 
 
 def watch_view(result: WatchDiagnosis) -> TimelineView | None:
     if not (watched_s := result.history.series.get(WATCHED)):
         return None
-    edges = result.history.bin_s * np.arange(len(watched_s) + 1.0)
     # The last bin is seldom full.
-    until_s = max([edges[-2] + watched_s[-1], *(one.end_s for one in result.incidents)])
-    edges_s = rounded(edges.clip(max=until_s), 3)
-    states = {
-        name: _means(seconds, watched_s)
-        for name, seconds in sorted(result.history.series.items(), key=lambda s: s[0] not in _WORK)
-        if name != WATCHED
-    }
-    requests = {name: states.pop(name) for name in (RUNNING, WAITING) if name in states}
-    shares = {name: rounded(100 * s, 1) for name, s in states.items() if s.max() >= MIN_SHARE}
-    counts = {name: rounded(means, 2) for name, means in requests.items()}
-    lanes = [
-        *incident_lanes(result),
-        Lane("Engine state", "%", top=100, stack=Stack(edges_s, shares)),
-        Lane("Running and waiting requests", "", stack=Stack(edges_s, counts)),
-        *replica_lanes(result, edges_s),
-    ]
-    if not (edges_s[-1] and any(lane.is_drawn for lane in lanes)):
+    until_s = result.history.bin_s * (len(watched_s) - 1) + watched_s[-1]
+    axis = Axis(0, max([until_s, *(one.end_s for one in result.incidents)]))
+    bins = Binned(result, result.history)
+    lanes = [*incident_lanes(result), *bins.lanes(axis)]
+    if not (axis.length_s and any(lane.is_drawn for lane in lanes)):
         return None
-    states |= dict.fromkeys(QUEUES, requests[WAITING]) if WAITING in requests else {}
-    moments = {}
-    for cause in (finding.cause for finding in result.findings):
-        if own := [states[state] for state in CAUSES[cause].states if state in states]:
-            first, end = densest(np.sum(own, axis=0) * np.diff(edges_s))
-            moments[cause] = Moment(edges_s[first], edges_s[end])
-    return on_the_clock(result, edges_s[-1], lanes, moments)
+    return on_the_clock(result, axis.length_s, lanes, dict(bins.moments(axis)))
 
 
 def on_the_clock(
@@ -86,22 +57,6 @@ def incident_lanes(result: WatchDiagnosis) -> list[Lane]:
             spikes = [_spikes(row, cause) for cause in dict.fromkeys(one.cause for one in row)]
             lanes.append(Lane("Incidents", "", name, spikes=spikes, flat=True))
     return lanes
-
-
-def replica_lanes(result: WatchDiagnosis, edges_s: list[float]) -> list[Lane]:
-    """Those with a cause first, and then those that held most."""
-    held, watched_s = result.history.replicas, result.history.series.get(WATCHED, [])
-    blamed = {one.name for one in result.replicas if one.causes}
-    order = sorted(held, key=lambda n: (n not in blamed, -sum(map(sum, held[n].values()))))
-    own = {}
-    for name in sorted(order[:MOST_ROWS]):
-        layers = {kind: rounded(_means(each, watched_s), 2) for kind, each in held[name].items()}
-        own[name] = [Lane("Requests on each replica", "", stack=Stack(edges_s, layers))]
-    return side_by_side(own, max(len(held), len(result.replicas)), "replica")
-
-
-def _means(seconds: list[float], watched_s: list[float]) -> Floats:
-    return ratio([*seconds, *[0.0] * len(watched_s)][: len(watched_s)], watched_s)
 
 
 def _spikes(incidents: list[Incident], cause: str) -> Spikes:

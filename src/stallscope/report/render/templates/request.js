@@ -59,7 +59,8 @@ function describeRequest(request) {
     request.failure && `failed: ${request.failure}`,
     timeline.bands[request.band],
     request.class_name && `class ${request.class_name}`,
-    `${request.prompt_tokens === null ? "" : `${figure(request.prompt_tokens)} tokens in, `}${figure(request.tokens)} out`,
+    request.prompt_tokens && `${figure(request.prompt_tokens)} tokens in`,
+    request.tokens && `${figure(request.tokens)} out`,
     request.ttft_s !== null && `TTFT ${duration(request.ttft_s)}`,
     request.longest_gap_s && `longest gap ${duration(request.longest_gap_s)}`,
   ];
