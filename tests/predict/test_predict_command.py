@@ -90,3 +90,18 @@ def test_the_fitting_load_ends_on_time_and_quietly_with_requests_under_way(mock)
     mock.script = script
     result = stallscope_json("predict", mock.url, "--fit-duration", 3, "--concurrency", 1)
     assert analyse(result["fitted_on"], html=False).stages[0].requests.unfinished > 0
+
+
+@pytest.mark.parametrize("load", [{"endpoint": "embeddings"}, {"images": 1}])
+def test_a_load_without_a_model_is_refused_before_anything_is_sent(load, mock):
+    with pytest.raises(InputError, match="no model of embeddings, rankings or images"):
+        predict(mock.url, load, html=False)
+    assert not mock.bodies
+
+
+def test_the_fit_streams_and_ends_with_the_lengths_of_the_loads_texts(mock):
+    Path("texts.jsonl").write_text(json.dumps({"prompt": "word " * 20}))
+    load = {"dataset": "texts.jsonl", "stream": False, "output_tokens": 4}
+    result = predict(mock.url, load, fit_duration=4, html=False)
+    assert all(body["stream"] for body in mock.bodies[1:]) and result.stages[0].e2e_ms.mean > 0
+    assert max(body["max_tokens"] for body in mock.bodies[-3:]) <= 6

@@ -16,18 +16,18 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from stallscope.engines.engine import Engine
-from stallscope.load.datasets.entries import Entry
 from stallscope.load.mix import Source
 from stallscope.load.plan import Plan
 from stallscope.load.sender import LoadPhase, Sender
 from stallscope.load.traffic.conversation import Conversation
 from stallscope.load.traffic.schedule import Scheduled
+from stallscope.load.traffic.turns import Turn, turns_of
 from stallscope.run.clock import now_ns
 from stallscope.run.tables import Purpose
 
 _ROUNDS = 16
 _STEADY_SHARE = 0.3
-_MOST_STREAMS = 256
+_FEW_STREAMS, _MOST_STREAMS = 16, 256
 _SHORT_PROMPT, _LONGEST_PROMPT = 8, 20_000
 _LEAST_STEPS, _MOST_STEPS = 8, 128
 # Of the context and of the KV cache, which leaves room for a template and for other clients.
@@ -106,7 +106,7 @@ class FittingLoad:
             max(round_s / self._prefill_s(4 * _SHORT_PROMPT), 8),
             self._kv_tokens / (8 * _SHORT_PROMPT),
         )
-        sizes = [*(2**power for power in range(9)), *((3, 6) if most <= 16 else ())]
+        sizes = [*(2**power for power in range(9)), *((3, 6) if most <= _FEW_STREAMS else ())]
         return sorted({max(min(size, int(most)), 1) for size in sizes})
 
     async def _round(self, streams: int, round_s: float, long: bool, at_once: bool) -> None:
@@ -137,23 +137,22 @@ class FittingLoad:
         self._step_s[streams] = max(took_s - prefill_s - beside_s, took_s / 4) / steps
 
     async def _steady(self, most: float, share: float, span_s: float) -> None:
-        """Each stream sends its next request soon after the last has ended."""
+        """`share` of the `most` streams each send a request soon after their last has ended."""
         first, end_s = self._plan.sources[0], time.monotonic() + span_s
-        entries = first.dataset.entries if first.dataset else [Entry()]
+
+        def drawn() -> Turn:
+            return next(turns_of(self._plan, Scheduled(first, self._draws.randrange(2**30), 1)))
 
         def prompt() -> float:
-            tokens = self._draws.choice(entries).input_tokens or first.input_tokens.draw(
-                self._draws
-            )
-            return min(tokens, span_s / 10 / self._token_s, self._longest)
+            return min(drawn().tokens, span_s / 10 / self._token_s, self._longest)
 
         usual = fmean(prompt() for _ in range(20))
         most = min(
             most, self._kv_tokens / (usual + self._most_steps), span_s / 3 / self._prefill_s(usual)
         )
-        streams = max(round(most * share ** (1 if most > 16 else 0.5)), 1)
+        streams = max(round(most * (share if most > _FEW_STREAMS else share**0.5)), 1)
         step_s = self._step_s[min(self._step_s, key=lambda level: abs(level - streams))]
-        asked = first.output_tokens.mean if first.output_tokens else math.inf
+        asked = fmean(drawn().output_tokens for _ in range(20))
         steps = max(min(asked, self._most_steps, span_s / 8 / step_s), 3)
         request_s = steps * step_s + streams * self._prefill_s(usual)
 
@@ -181,7 +180,7 @@ class FittingLoad:
         first = self._plan.sources[0]
         tokens = max(int(min(prompt_tokens, self._longest)), 1)
         lengths = {"input_tokens": str(tokens), "output_tokens": str(max(round(output_tokens), 1))}
-        spec = replace(first.spec, **lengths, prefix_tokens=0, turns=1, dataset=None)
+        spec = replace(first.spec, **lengths, prefix_tokens=0, turns=1, dataset=None, stream=True)
         if bare := bare and self._completes:
             spec = replace(spec, endpoint="completions")
         one = Scheduled(Source(spec, first.extra_body, None), next(self._ordinals), 1)

@@ -93,13 +93,16 @@ class Basis:
 
 
 def of_load(run: Run) -> Basis:
-    """From the streams, if it is known which engine made each. Otherwise from the counters."""
+    """From the streams, if there are any and it is known which engine made each.
+
+    Otherwise from the counters."""
     sent, streams = read_requests(run)
     if not ((load := sent.answered_load()).tokens > 1).any():
         raise InputError(_NO_STEPS)
-    separated, pooled = separate_engines(run, sent, streams)
-    engines, placed = [separated], not (pooled and pooled.engines)
-    if separated.engines:
+    streamed = bool(load.streamed.all())
+    separated, pooled = separate_engines(run, sent, streams) if streamed else (run, None)
+    engines, placed = [separated], streamed and not (pooled and pooled.engines)
+    if streamed and separated.engines:
         fleet = split_replicas(separated, sent, streams)
         engines = [replica.run for replica in fleet.replicas]
         placed = (fleet.placement.replica[sent.answered] == UNPLACED).mean() <= MOST_UNPLACED

@@ -34,7 +34,7 @@ from stallscope.workflows.predict.answer import answer
 from stallscope.workflows.predict.command import changed_command
 from stallscope.workflows.recording import record
 from stallscope.workflows.simulated.setup import Changes, prepare, read_basis
-from stallscope.workflows.simulated.traffic import as_load
+from stallscope.workflows.simulated.traffic import as_load, check_simulated
 from stallscope.workflows.stored_prediction import analyse_prediction, store_prediction
 
 FIT_DURATION_S = 60.0
@@ -141,7 +141,7 @@ def _check_load(load: Load, changes: Changes, check: bool) -> None:
         )
     if check and changes.of_server:
         raise InputError("--check measures the server as it is; leave it or the changes to it out")
-    plan_load(load, default_warmup=0)
+    check_simulated(plan_load(load, default_warmup=0))
 
 
 def _fitted_run(path: Path) -> Path:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from msgspec import structs
@@ -18,7 +18,7 @@ from stallscope.load.options import Load
 from stallscope.load.plan import Plan, plan_load
 from stallscope.load.traffic.schedule import Scheduled, stage_schedule
 from stallscope.load.traffic.turns import turns_of
-from stallscope.run.manifest import DatasetFile, RequestClass, Stage
+from stallscope.run.manifest import POOLING, DatasetFile, Endpoint, RequestClass, Stage
 from stallscope.signals.requests import Requests, prompt_sizes
 from stallscope.timeline.assumptions import LENGTH_SPREAD, OUTPUT_TOKENS, TEMPLATE_TOKENS
 from stallscope.whatif.jobs import Job, Segment
@@ -146,10 +146,19 @@ def requested(basis: Basis, load: Load | Mapping[str, Any] | None, scale: float)
         levels = sorted({min(4**power, most) for power in range(5)})
         stages = (structs.replace(plan.workload.stages[0], concurrency=n) for n in levels)
         found.plan = _with(plan, stages=tuple(stages))
+    check_simulated(found.plan)
     found.plan = _with(
         found.plan, stages=tuple(_scaled(s, scale) for s in found.plan.workload.stages)
     )
     return found
+
+
+def check_simulated(plan: Plan) -> None:
+    if any(one.spec.endpoint in POOLING or one.spec.images for one in plan.sources):
+        raise InputError(
+            "predict has no model of embeddings, rankings or images; "
+            "measure their capacity with `stallscope bench URL --slo e2e=1s --find-max-rate`"
+        )
 
 
 def as_load(options: Mapping[str, Any] | None) -> Load:
@@ -251,7 +260,7 @@ def _scaled(stage: Stage, scale: float) -> Stage:
 
 def _template_tokens(basis: Basis) -> dict[str, int]:
     """What the server counted beyond the words that were sent."""
-    found = {"chat": round(TEMPLATE_TOKENS.value), "completions": 0}
+    found = dict.fromkeys(get_args(Endpoint), round(TEMPLATE_TOKENS.value)) | {"completions": 0}
     if (load := basis.requests) is None or not basis.manifest:
         return found
     for spec in basis.manifest.workload.classes:
