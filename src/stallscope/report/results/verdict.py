@@ -205,6 +205,11 @@ def _cost(finding: Finding | TraceFinding, basis: str) -> str:
 
 def _gain(finding: Finding | TraceFinding) -> str:
     speedup = finding.predicted_speedup
+    if (
+        isinstance(finding, Finding)
+        and finding.predicted_speedup_high == 1 == finding.predicted_ttft_speedup
+    ):
+        return "The requests that succeeded would be no faster."
     bounds = f"{finding.predicted_speedup_low:.2f} to {finding.predicted_speedup_high:.2f}"
     source = finding.gain_source.value
     if isinstance(finding, Finding) and finding.measured_speedup:
