@@ -9,6 +9,7 @@ from stallscope.run.clock_map import TIMESTAMP_COLUMNS, fit_clock
 WAYS_NS = st.integers(1_000, 50_000_000)
 LENGTHS = {"connect", "server_prefill", "server_decode", "elapsed", "run", "late", "wait"}
 LENGTHS |= {"system", "throttled", "some", "full", "busy", "stolen", "clock_error", "round_trip"}
+LENGTHS |= {"retry_after"}
 
 
 def readings(clock, ways_ns, every_ns=2 * 10**9):

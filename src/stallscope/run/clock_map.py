@@ -13,7 +13,7 @@ TIMESTAMP_COLUMNS = frozenset(
     f"{name}_ns"
     for name in (
         *("time", "since", "start", "end", "asked", "answered", "answer", "scheduled", "sent"),
-        *("arrived", "collected", "forward", "launched", "sample"),
+        *("whole", "arrived", "collected", "forward", "launched", "sample"),
         *("device_forward", "device_launched", "device_end"),
     )
 )
