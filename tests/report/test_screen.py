@@ -47,7 +47,10 @@ def check_screen(result):
         result = proof.after
     for first in getattr(result, "findings", ())[:1]:
         whole += [f"1. {first.cause}", first.evidence, first.advice]
-        whole += [f"{first.predicted_speedup:.2f}x as fast", first.gain_source]
+        if first.cause == "turned-away":
+            whole.append("The requests that succeeded would be no faster.")
+        else:
+            whole += [f"{first.predicted_speedup:.2f}x as fast", first.gain_source]
     whole += [f"{n}. {one.cause}" for n, one in enumerate(getattr(result, "findings", ())[:4], 1)]
     if hasattr(result, "findings") and (result.unexplained_share or 0) >= 0.01:
         whole.append(f"Unexplained: {result.unexplained_share:.0%}")
