@@ -1,6 +1,7 @@
 """Real fitting runs, against points that `benchmarks/predicting/measure.py` then measured."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,8 @@ import pytest
 
 from stallscope import InputError, Load, predict
 from stallscope.diagnosis.prediction.results import Settings
-from stallscope.workflows.simulated.setup import read_basis
-from support import unpack, warns
+from stallscope.workflows.simulated.setup import Changes, prepare, read_basis
+from support import stallscope, unpack, warns
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks/predicting"))
 from score import errors_of, read_points
@@ -37,6 +38,27 @@ def test_other_loads_and_settings_are_predicted(name, most, recorded):
     assert len(found) > 20 and max(errors["e2e_ms.mean"], errors["tpot_ms.mean"]) <= most
     assert max(errors["ttft_ms.mean"], errors["ttft_ms.p99"], errors["e2e_ms.p99"]) <= 0.2
     assert np.mean([held for one in found for _, held in one.values()]) >= 0.85
+
+
+def test_a_small_error_does_not_pile_up_over_requests_that_followed_each_other(recorded):
+    basis = read_basis(recorded / "llama.cpp/fit")
+    slower = replace(basis, fit=replace(basis.fit, model=basis.fit.model.slowed(1.1, 1.1)))
+    before, after = (prepare(one, None, Changes())[0].replay_error for one in (basis, slower))
+    assert 0.08 < after - before < 0.2
+
+
+def test_the_next_command_asks_for_prompts_without_their_chat_template(recorded):
+    load = {"endpoint": "chat", "input_tokens": 40, "slo": "e2e=30s"}
+    result = predict(recorded / "llama.cpp/fit", load, html=False)
+    assert result.stages[0].input_length.real.mean > 60
+    assert "--input-tokens 40 " in stallscope("report", result.run).stdout
+
+
+def test_users_are_told_from_streams_that_begin_together(gpu):
+    load = {"concurrency": 16, "input_tokens": 500, "output_tokens": 200, "slo": "ttft=100ms"}
+    result = predict(gpu, load, html=False)
+    assert result.slo.max_users >= 16 and not result.stages[0].goodput.met
+    assert "16 streams that begin together miss it" in stallscope("report", result.run).stdout
 
 
 def test_a_step_on_another_gpu_follows_its_bandwidth(gpu):

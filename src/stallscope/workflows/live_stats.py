@@ -88,7 +88,8 @@ class LiveStats:
     def _progress(self, stage: Stage, failed: int) -> Iterator[str]:
         total = f" of {stage.requests:,}" if stage.requests else ""
         # The rows of a cluster's workers do not pass here.
-        yield f"{max(self._ended, self._reported) - self._ended_before:,}{total} requests done"
+        done = max(self._ended, self._reported) - self._ended_before
+        yield f"{done:,}{total} request{'s' * ((stage.requests or done) != 1)} done"
         if stage.duration_s:
             left_s = stage.duration_s - (now_ns() - self._begun_ns) / NS_PER_S
             yield f"{math.ceil(left_s):,} s left" if left_s > 0 else "waiting for the last"

@@ -1,8 +1,8 @@
 """Plays traffic on a fitted server, and reads the outcome as a client's records."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -21,16 +21,17 @@ from stallscope.whatif.serving import Clients, Engines, Played, play
 
 @dataclass(frozen=True)
 class Demand:
-    """A stage's requests, with the class of each."""
+    """A stage's requests, with the class of each, and what a chat template adds in each class."""
 
     stage: Stage
     jobs: Sequence[Job]
     classes: Sequence[str]
+    template_tokens: Mapping[str, int] = field(default_factory=dict)
 
     def first(self, count: int) -> "Demand":
         jobs = [*self.jobs[:count]]
         jobs[-1] = structs.replace(jobs[-1], continues=False)
-        return Demand(self.stage, jobs, self.classes[:count])
+        return replace(self, jobs=jobs, classes=self.classes[:count])
 
     @property
     def turns(self) -> float:
@@ -105,10 +106,13 @@ class Outcome:
             ],
             float,
         )
-        out_s = self.server.engines.times.return_s
+        out_s, names = self.server.engines.times.return_s, np.array(self.demand.classes, object)
+        asked = prompt.copy()
+        for name, tokens in self.demand.template_tokens.items():
+            asked[names == name] -= tokens
         known = {
             "id": np.arange(len(jobs)),
-            "class_name": np.array(self.demand.classes, object),
+            "class_name": names,
             "turn": np.array([False, *(job.continues for job in jobs[:-1])], int),
             "failure": np.full(len(jobs), "", object),
             "counted_by": np.full(len(jobs), "simulation", object),
@@ -117,7 +121,8 @@ class Outcome:
             "last_s": last_s + out_s,
             "tpot_s": np.where(steps > 0, ratio(last_s - first_s, steps), np.nan),
             "longest_gap_s": self._longest_gaps_s(first_s, last_s),
-            **dict.fromkeys(("prompt_tokens", "asked_prompt_tokens"), prompt),
+            "prompt_tokens": prompt,
+            "asked_prompt_tokens": asked,
             **dict.fromkeys(("tokens", "asked_tokens"), (steps + 1) * choices),
         }
         unknown = dict.fromkeys((one.name for one in fields(Requests)), np.full(len(jobs), np.nan))

@@ -209,7 +209,7 @@ def _after_experiment(result: Experiment) -> list[Section]:
 
 def _after_predict(result: Prediction) -> list[Section]:
     manifest, stage, slo = _manifest(result.fitted_on), result.stages[0], result.slo
-    lengths = {"input-tokens": stage.input_length.real, "output-tokens": stage.output_length.real}
+    lengths = {"input-tokens": stage.input_length.asked, "output-tokens": stage.output_length.real}
     sizes = load_flags.flags({name: round(one.mean or 0) for name, one in lengths.items()})
     is_recorded = result.traffic.startswith("The run's")
     if not slo:
@@ -228,7 +228,7 @@ def _after_predict(result: Prediction) -> list[Section]:
         return _next("find the greatest rate and the best settings within limits, such as", words)
     if result.check or not (slo.max_rate_per_s and manifest):
         return []
-    requests = (is_recorded and load_flags.of_requests(manifest)) or sizes
+    requests = load_flags.of_requests(manifest) if is_recorded else None
     rate = float(f"{slo.max_rate_per_s:.3g}")
     seconds = max(_CHECK_S, round(_CHECKED_REQUESTS / rate))
     arrivals = load_flags.flags({"rate": rate, "duration": seconds})
@@ -236,7 +236,7 @@ def _after_predict(result: Prediction) -> list[Section]:
         "bench",
         manifest.server.url,
         *arrivals,
-        *requests,
+        *(sizes if requests is None else requests),
         *load_flags.of_slo(slo.limits_ms, slo.share),
     ]
     where = "the server" if result.settings == result.recorded else "a server with these changes"

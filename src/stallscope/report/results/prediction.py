@@ -174,6 +174,14 @@ def _objective(slo: SloPrediction, result: Prediction) -> Section:
     if slo.for_rate_per_s and slo.replicas_needed:
         needed = counted(slo.replicas_needed, "replica")
         blocks.append(Text(f"A rate of {_short(slo.for_rate_per_s)} a second needs {needed}."))
+    missed = (s for s in result.stages if not s.offered_per_s and s.goodput and not s.goodput.met)
+    if together := next((s for s in missed if 1 < (s.concurrency or 0) <= slo.max_users), None):
+        blocks.append(
+            Text(
+                f"Users begin at different times. {together.concurrency:,} streams that begin "
+                "together miss it, since their prompts wait for each other."
+            )
+        )
     if cost := slo.cost_per_million_tokens:
         blocks.append(Text(f"At the greatest rate, a million output tokens cost {cost:,.3g}."))
     if beyond := " ".join(slo.outside_measured_range):

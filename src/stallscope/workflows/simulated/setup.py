@@ -27,7 +27,8 @@ from stallscope.run.manifest import Stage
 from stallscope.run.reader import read_run
 from stallscope.run.stored import command_of
 from stallscope.run.watch import SEGMENT_COMMAND, WATCH_COMMAND, segment_name, stored_segments
-from stallscope.signals.requests import prompt_sizes
+from stallscope.signals.requests import Requests, prompt_sizes
+from stallscope.signals.series import Floats
 from stallscope.whatif.fitted.device import DeviceChange
 from stallscope.whatif.jobs import Job
 from stallscope.whatif.serving import Routing
@@ -128,8 +129,9 @@ def _replay_error(basis: Basis) -> float:
         if not len(own := own.where(np.argsort(own.sent_s)[:_MOST_REPLAYED])):
             continue
         prompts = np.minimum(prompt_sizes(own), basis.context_tokens(basis.recorded))
+        closed = stage.closed_loop and not own.turn.any()
         rows = (
-            own.sent_s,
+            own.sent_s if closed else _busy_periods_apart_s(own),
             own.tokens / own.choices,
             own.choices,
             prompts,
@@ -148,11 +150,20 @@ def _replay_error(basis: Basis) -> float:
             )
             for s, o, n, p, c in zip(*(row.tolist() for row in rows), strict=True)
         ]
-        closed = stage.closed_loop and not own.turn.any()
         as_sent = Stage(stage.concurrency) if closed else Stage(None, trace_speed=1.0)
         played = server.serve(Demand(as_sent, jobs, [""] * len(jobs))).requests
         ratios += ((played.last_s - played.sent_s) / (own.last_s - own.sent_s)).tolist()
     return float(np.median(ratios)) - 1
+
+
+def _busy_periods_apart_s(requests: Requests) -> Floats:
+    """The times of sending, such that a request that found the server idle does so again.
+
+    It may have been sent because the last had ended, and a small error would then grow to a queue.
+    """
+    ended_s = np.append(-np.inf, np.maximum.accumulate(requests.last_s)[:-1])
+    longest_s = (requests.last_s - requests.sent_s).max()
+    return np.asarray(requests.sent_s + longest_s * np.cumsum(requests.sent_s >= ended_s))
 
 
 def _on_device(basis: Basis, settings: Settings, changes: Changes) -> tuple[DeviceChange, Settings]:

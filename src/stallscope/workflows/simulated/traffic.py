@@ -84,7 +84,10 @@ class Requested:
                 f"no request fits the server's context of {self.context_tokens:,.0f} tokens"
             )
         self.too_long = max(self.too_long, refused / (refused + len(jobs)))
-        return Demand(stage, jobs, classes)
+        specs = (source.spec for source in self.plan.sources)
+        return Demand(
+            stage, jobs, classes, {s.name: self.template_tokens[s.endpoint] for s in specs}
+        )
 
     def at_unit_rate(self, count: int) -> Demand:
         """Conversations do not begin faster because some were too long."""
