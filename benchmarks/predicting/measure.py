@@ -186,16 +186,13 @@ def points(measure, target, slots, draws, count, shared=False):
             yield measure(shape | level)
 
 
-def around_greatest_rate(measure, target, fit, seconds):
-    """Long stages: at the predicted rate, a tenth beyond it, and then further or between."""
-    good, bad = 0, None
+def around_greatest_rate(measure, target, fit, seconds, seed):
+    """A tenth below the predicted rate, and a tenth above. Under some 500 requests, the luck of
+    the arrivals decides, so `score.py` also simulates those same arrivals."""
     predicted = predict(fit, Load(**target.objective), out=tempfile.mkdtemp(), html=False)
-    rate = predicted.slo.max_rate_per_s
-    for _ in range(3):
-        point = measure(target.objective | {"rate": round(rate, 3), "duration": seconds, "seed": 7})
-        yield point
-        good, bad = (rate, bad) if point["goodput"]["met"] else (good, rate)
-        rate = (good * bad) ** 0.5 if good and bad else rate * (1.1 if good else 1 / 1.1)
+    for factor in (1 / 1.1, 1.1):
+        rate = round(factor * predicted.slo.max_rate_per_s, 3)
+        yield measure(target.objective | {"rate": rate, "duration": seconds, "seed": seed})
 
 
 def run(name, started, options):
@@ -219,7 +216,9 @@ def run(name, started, options):
                 sharing = points(measuring, target, slots, draws, options.shared, shared=True)
                 every = itertools.chain(every, sharing)
             if number == 0 and options.long:
-                longer = around_greatest_rate(measuring, target, out / "fit", options.long)
+                longer = around_greatest_rate(
+                    measuring, target, out / "fit", options.long, options.seed
+                )
                 every = itertools.chain(every, longer)
             for point in every:
                 limits = {"setup": number, "slots": slots, "batch_tokens": batch_tokens}

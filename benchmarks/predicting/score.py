@@ -55,10 +55,16 @@ def on_host_of(points, basis, fitted_beside):
 def print_greatest_rate(basis, folder):
     points = map(json.loads, (folder / "points.jsonl").read_text().splitlines())
     if long := sorted((p for p in points if "slo" in p["load"]), key=lambda p: p["load"]["rate"]):
-        predictor, wanted = prepare(basis, Load(**long[0]["load"]), Changes())
-        met = (f"{p['goodput']['share']:.0%} at {p['load']['rate']:.3g}" for p in long)
-        rate = predictor.greatest_rate(wanted.plan.workload.slo)
-        print(f"  The greatest rate: {rate:.3g} predicted; within the SLO were {', '.join(met)}")
+        predictor, wanted = prepare(basis, Load(**long[0]["load"] | {"seed": None}), Changes())
+        slo = wanted.plan.workload.slo
+        print(f"  The greatest rate: {predictor.greatest_rate(slo):.3g} predicted")
+        for point in long:
+            _, same = prepare(basis, Load(**point["load"]), Changes())
+            share = predictor.server.serve(same.demand(same.plan.workload.stages[0])).within(slo)
+            print(
+                f"  At {point['load']['rate']:.3g}, {point['goodput']['share']:.0%} of "
+                f"{point['requests']['ok']} met the SLO; simulated, {share:.0%}"
+            )
 
 
 def main():

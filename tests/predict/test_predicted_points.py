@@ -40,6 +40,16 @@ def test_other_loads_and_settings_are_predicted(name, most, recorded):
     assert np.mean([held for one in found for _, held in one.values()]) >= 0.85
 
 
+def test_chunks_too_small_for_blas_are_found_from_the_steps(recorded, gpu):
+    assert read_basis(gpu).fit.model.small_tokens == 0
+    load = {"concurrency": 1, "endpoint": "completions", "output_tokens": 2}
+    small, larger = (
+        predict(recorded / "llama.cpp/fit", load | {"input_tokens": tokens}, html=False).stages[0]
+        for tokens in (30, 34)
+    )
+    assert small.ttft_ms.mean > 1.5 * larger.ttft_ms.mean
+
+
 def test_a_small_error_does_not_pile_up_over_requests_that_followed_each_other(recorded):
     basis = read_basis(recorded / "llama.cpp/fit")
     slower = replace(basis, fit=replace(basis.fit, model=basis.fit.model.slowed(1.1, 1.1)))

@@ -62,6 +62,9 @@ class StepTimes:
     prompt_s: float = 0.0
     # More for each sequence in a step with a prefill, which an engine may run in several passes.
     beside_prefill_s: float = 0.0
+    # More for each token of a prompt's chunk of fewer than `small_tokens`.
+    small_tokens: int = 0
+    small_token_s: float = 0.0
     prefill_floor_s: float = 0.0
     graph_floor_s: float = 0.0
     graph_tokens: int = 0

@@ -46,6 +46,7 @@ def schedule(
     prefill_floor_s, graph_floor_s = times.prefill_floor_s, times.graph_floor_s
     graph_tokens, launch_sequence_s = times.graph_tokens, times.launch_sequence_s
     mixed_sequence_s, few_tokens = sequence_s + times.beside_prefill_s, limits.few_tokens
+    small_tokens, small_token_s = times.small_tokens, times.small_token_s
     request_s, streaming_s = times.request_s, times.streaming_s
     cache, caches = PrefixCache(), limits.caches_prefixes
     shares = caches and any(job.segments for job in jobs)
@@ -102,12 +103,12 @@ def schedule(
             served.preemptions += 1
 
         room = budget - batch if mixes else budget
-        tokens = pairs = few_pairs = extra_s = 0.0
+        tokens = pairs = few_pairs = small = extra_s = 0.0
         prefilled = []
         if chunked >= 0 and room > 0:
             tokens = min(chunked_of - chunked_at, room)
             pairs = tokens * (chunked_at + tokens / 2)
-            few_pairs = pairs * (tokens < few_tokens)
+            few_pairs, small = pairs * (tokens < few_tokens), tokens * (tokens < small_tokens)
             chunked_at += tokens
             if chunked_at >= chunked_of:
                 prefilled.append(chunked)
@@ -153,6 +154,8 @@ def schedule(
             pairs += new * (cached + new / 2)
             if new < few_tokens:
                 few_pairs += new * (cached + new / 2)
+            if new < small_tokens:
+                small += new
         if starting and not (decoding or prefilled):
             step = max(step, starting[0][0])
         while starting and starting[0][0] <= step:
@@ -161,7 +164,7 @@ def schedule(
         if prefilled or tokens:
             steps, beside = (1, batch) if mixes and decoding else (0, 0)
             step_s = mixed_s[int(tokens) + beside] + pair_s * pairs + prompt_s * len(prefilled)
-            step_s += context_s * few_pairs
+            step_s += context_s * few_pairs + small_token_s * small
             if steps:
                 step_s += mixed_sequence_s * batch + context_s * context
             if pace:

@@ -144,7 +144,8 @@ class Predictor:
         decode_s = model.decode_s(batches) + model.seconds(Term.SEQUENCE) * batches
         times = self.server.engines.times
         launch_s = np.where(sizes <= times.graph_tokens, times.graph_floor_s, times.prefill_floor_s)
-        prefill_s = np.maximum(model.mixed_s(sizes), launch_s)
+        small_s = times.small_token_s * sizes * (sizes < times.small_tokens)
+        prefill_s = np.maximum(model.mixed_s(sizes) + small_s, launch_s)
         return StepFit(
             source="counters" if self.basis.counted else "streams",
             seconds=float(fit.windows.length_s @ (1 - fit.windows.overlapping)),

@@ -41,6 +41,8 @@ _OTHERS_SHARE = 0.1
 _QUICKEST_CPU_STEP_S = 0.008
 # Some models and GPUs get CUDA graphs for so many tokens, whatever the slots. The steps show it.
 _WIDE_GRAPHS, _CLEARLY = 1024, 20
+# On a CPU, a BLAS library may multiply only chunks of so many tokens. The steps show that too.
+_SMALL_TOKENS, _ONE_MORE_TERM = 32, 4
 _NO_STEPS = "the run has no steps to fit: no answer of several tokens was recorded"
 
 
@@ -244,11 +246,18 @@ def _fit(
             on_accelerator=accelerated,
             graph_tokens=graph_tokens,
             overlaps=accelerated and _schedules_ahead(engine, settings),
+            small_tokens=small_tokens,
         )
         for accelerated in ([any(processes)] if len(processes) else from_afar)
         for graph_tokens in (usual, _WIDE_GRAPHS)[: 1 + (accelerated and 0 < usual < _WIDE_GRAPHS)]
+        for small_tokens in (0, _SMALL_TOKENS)[: 1 + (windows.at_client and not accelerated)]
     )
-    return min(fits, key=lambda fit: fit.misfit + _CLEARLY * (fit.model.graph_tokens != usual))
+
+    def misfit(fit: Fit) -> float:
+        wide, small = fit.model.graph_tokens != usual, fit.model.small_tokens > 0
+        return fit.misfit + _CLEARLY * wide + _ONE_MORE_TERM * small
+
+    return min(fits, key=misfit)
 
 
 def _schedules_ahead(engine: str, settings: Mapping[str, str]) -> bool:

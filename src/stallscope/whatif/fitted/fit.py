@@ -71,6 +71,7 @@ def fit_model(
     on_accelerator: bool,
     graph_tokens: int,
     overlaps: bool,
+    small_tokens: int = 0,
 ) -> Fit:
     """Some window must have a step."""
     windows = windows.thinned(_MAX_WINDOWS)
@@ -93,7 +94,7 @@ def fit_model(
             np.log(token_s / 2) - start[Term.TOKEN], 0
         )
     model, noise = (
-        StepModel(start, weights_read(shape), on_accelerator, graph_tokens, overlaps),
+        StepModel(start, weights_read(shape), on_accelerator, graph_tokens, overlaps, small_tokens),
         _FIRST_NOISE,
     )
     # By the time that a window should take, so that a stall does not add to its own weight.
@@ -260,6 +261,7 @@ def _prior(step_s: float, shape: ModelShape | None, on_accelerator: bool) -> tup
         (Term.PAIR, Term.TOKEN, pair, sure),
         (Term.PROMPT, Term.TOKEN, 3.0, 1.5),
         (Term.BESIDE_PREFILL, Term.SEQUENCE, 0.2, 1.5),
+        (Term.SMALL_TOKEN, Term.TOKEN, 2.0, 1.0),
         (Term.LAUNCH, Term.GRAPH_LAUNCH, 2.0, 0.5),
         (Term.GRAPH_LAUNCH, None, 0.01 if on_accelerator else 1e-4, 0.8),
         (Term.LAUNCH_SEQUENCE, None, 2e-5, 0.8),

@@ -34,20 +34,22 @@ class Term(IntEnum):
     PAIR = 6
     PROMPT = 7
     BESIDE_PREFILL = 8
+    # More for each token of a chunk that is too small for the kernels of a prefill.
+    SMALL_TOKEN = 9
     # The least that a step with a prefill takes the host, without CUDA graphs and with them.
-    LAUNCH = 9
-    GRAPH_LAUNCH = 10
-    LAUNCH_SEQUENCE = 11
+    LAUNCH = 10
+    GRAPH_LAUNCH = 11
+    LAUNCH_SEQUENCE = 12
     # To launch the first decode step after prefills.
-    DECODE_LAUNCH = 12
+    DECODE_LAUNCH = 13
     # The way to the engine and back, and what each token of the prompt adds to it.
-    TRANSIT = 13
-    TRANSIT_TOKEN = 14
-    STREAMING = 15
+    TRANSIT = 14
+    TRANSIT_TOKEN = 15
+    STREAMING = 16
     # By which each other request of a burst delays the first. That is half the API server's work.
-    REQUEST = 16
+    REQUEST = 17
     # By which each stream delays a new request, when streaming keeps the API server busy.
-    INTAKE = 17
+    INTAKE = 18
 
 
 DECODE_FACTORS = slice(len(Term), len(Term) + len(BATCHES))
@@ -64,6 +66,8 @@ class StepModel:
     # The most tokens of a step that has CUDA graphs.
     graph_tokens: int = 0
     overlaps: bool = False
+    # A prompt's chunk of fewer tokens is small.
+    small_tokens: int = 0
 
     def seconds(self, term: Term) -> float:
         return float(np.exp(self.logs[term]))
@@ -77,7 +81,9 @@ class StepModel:
     def step_s(self, steps: Steps) -> Floats:
         prefills, tokens = steps.tokens > 0, steps.tokens + steps.batch
         weights_s = np.where(prefills, self.mixed_s(tokens), self.decode_s(steps.batch))
-        amounts = steps.batch, steps.context, steps.pairs, steps.prompts, steps.batch * prefills
+        small = steps.tokens * (steps.tokens < self.small_tokens * steps.prompts.clip(min=1))
+        beside = steps.batch * prefills
+        amounts = steps.batch, steps.context, steps.pairs, steps.prompts, beside, small
         device_s = weights_s + np.exp(self.logs[Term.SEQUENCE : Term.LAUNCH]) @ amounts
         graphed = tokens <= self.graph_tokens
         host_s = np.where(graphed, self.seconds(Term.GRAPH_LAUNCH), self.seconds(Term.LAUNCH))
@@ -100,6 +106,8 @@ class StepModel:
             pair_s=self.seconds(Term.PAIR),
             prompt_s=self.seconds(Term.PROMPT),
             beside_prefill_s=self.seconds(Term.BESIDE_PREFILL),
+            small_tokens=self.small_tokens,
+            small_token_s=self.seconds(Term.SMALL_TOKEN),
             prefill_floor_s=self.seconds(Term.LAUNCH),
             graph_floor_s=self.seconds(Term.GRAPH_LAUNCH),
             launch_sequence_s=self.seconds(Term.LAUNCH_SEQUENCE),

@@ -85,9 +85,8 @@ class Requested:
             )
         self.too_long = max(self.too_long, refused / (refused + len(jobs)))
         specs = (source.spec for source in self.plan.sources)
-        return Demand(
-            stage, jobs, classes, {s.name: self.template_tokens[s.endpoint] for s in specs}
-        )
+        templates = {spec.name: self.template_tokens[spec.endpoint] for spec in specs}
+        return Demand(stage, jobs, classes, templates)
 
     def at_unit_rate(self, count: int) -> Demand:
         """Conversations do not begin faster because some were too long."""
