@@ -181,3 +181,11 @@ def test_it_offers_more_only_where_there_is_more():
 )
 def test_text_ends_after_a_sentence_and_never_inside_a_command(text, short):
     assert shorten(text, 30) == short
+
+
+def test_the_short_budget_does_not_count_a_queue_as_computing(tmp_path):
+    result = analyse(unpack("llama-one-slot", tmp_path), html=False)
+    shares = dict(re.findall(r"^(queued|computing) +(\d+)%", screen(document_of(result)), re.M))
+    seconds = {(line.phase, line.state): line.seconds for line in result.budget}
+    queued = 100 * seconds["queue", "computing"] / sum(seconds.values())
+    assert int(shares["queued"]) == round(queued) > 40 and int(shares["computing"]) < 101 - queued

@@ -132,25 +132,23 @@ def _budget(result: Diagnosis | TraceDiagnosis, basis: str) -> list[Block]:
         errors.append(f"Unexplained: {result.unexplained_share:.0%}.")
     if result.replay_error is not None:
         errors.append(f"Replay error: {result.replay_error:.1%}.")
-    phases = _shares_by(result, "phase")
+    phases, states = defaultdict[str, float](float), defaultdict[str, float](float)
+    for line in result.budget:
+        phases[line.phase] += line.seconds / total_s
+        # The engine computes for others then, which is no work on this request.
+        is_queued = (line.phase, line.state) == ("queue", "computing")
+        states["queued" if is_queued else line.state] += line.seconds / total_s
     by_phase = ", ".join(f"{name} {s:.0%}" for name, s in phases.items() if s >= MIN_SHARE)
     in_short = " ".join([f"Where the time went: {by_phase}.", *errors[:1]])
     is_unexplained = (result.unexplained_share or 0) >= MIN_SHARE
     return [
         Text(in_short, essential=is_unexplained, until=Detail.BRIEF),
-        _largest_states(_shares_by(result, "state")),
+        _largest_states(states),
         StackedBar(stacks([shares])[0]),
         table,
         Text(f"Of {basis}, without rows under {MIN_SHARE:.1%}.", "quiet", detail=Detail.SUMMARY),
         Text("   ".join(errors), detail=Detail.SUMMARY),
     ]
-
-
-def _shares_by(result: Diagnosis | TraceDiagnosis, field: str) -> dict[str, float]:
-    total_s, shares = sum(line.seconds for line in result.budget), defaultdict[str, float](float)
-    for line in result.budget:
-        shares[getattr(line, field)] += line.seconds / total_s
-    return shares
 
 
 def _largest_states(shares: dict[str, float]) -> Table:
