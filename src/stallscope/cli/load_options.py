@@ -45,12 +45,7 @@ LOAD = (
     _what("--prefixes", int, "N", "How many different shared prefixes.", "1"),
     _what("--turns", int, "N", "Requests in a conversation; for a dataset, at most.", "1"),
     _what("--think-time", float, "S", "Seconds between an answer and the next turn.", "0"),
-    _what(
-        "--dataset",
-        Path,
-        "FILE",
-        "Text, CSV, JSON, Parquet, or a trace's file or folder.",
-    ),
+    _what("--dataset", Path, "FILE", "Text, CSV, JSON, Parquet, or a trace's file or folder."),
     _what("--column", str, "NAME[,...]", "The dataset's columns of a prompt.", "found by name"),
     _what("--extra-body", str, "JSON", 'More request fields, such as {"temperature": 0.7}.'),
     _what("--mix", Path, "FILE", "Named classes of requests, in TOML."),

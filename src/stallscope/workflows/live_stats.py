@@ -13,6 +13,7 @@ from stallscope.engines.engine import Signal
 from stallscope.run.clock import NS_PER_S, now_ns
 from stallscope.run.manifest import Stage
 from stallscope.run.tables import UNKNOWN, Chunk, Emit, Metric, Outcome, Purpose, Request, Row
+from stallscope.units import counted
 
 _CLIENT = "client"
 # A client cannot tell these apart, unless the server times its prefill.
@@ -86,10 +87,10 @@ class LiveStats:
                 )
 
     def _progress(self, stage: Stage, failed: int) -> Iterator[str]:
-        total = f" of {stage.requests:,}" if stage.requests else ""
         # The rows of a cluster's workers do not pass here.
         done = max(self._ended, self._reported) - self._ended_before
-        yield f"{done:,}{total} request{'s' * ((stage.requests or done) != 1)} done"
+        so_far = f"{done:,} of " if stage.requests else ""
+        yield f"{so_far}{counted(stage.requests or done, 'request')} done"
         if stage.duration_s:
             left_s = stage.duration_s - (now_ns() - self._begun_ns) / NS_PER_S
             yield f"{math.ceil(left_s):,} s left" if left_s > 0 else "waiting for the last"

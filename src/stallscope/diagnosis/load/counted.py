@@ -101,10 +101,10 @@ def _of_client(client: EngineAnalysis, affinity: Affinity | None) -> Ranking:
 
 def counted_from_s(run: Run, sent: Requests) -> float:
     """Where in the run the sums of `count_load` begin."""
-    return float(run_seconds(run, _as_segment(run, sent).manifest.started_ns))
+    return float(run_seconds(run, _counted_span_ns(run, sent)[0]))
 
 
-def _as_segment(run: Run, sent: Requests) -> Run:
+def _counted_span_ns(run: Run, sent: Requests) -> tuple[int, float]:
     """From the first scrape to the last, which leaves out the warm-up and the trials.
 
     Without replicas that were scraped, from the load's first request to its last.
@@ -113,7 +113,12 @@ def _as_segment(run: Run, sent: Requests) -> Run:
     if not len(scraped_ns) and len(load := sent.answered_load()):
         scraped_ns = run.manifest.started_ns + NS_PER_S * np.array(load.span_s)
     from_ns = int(scraped_ns.min()) if len(scraped_ns) else run.manifest.started_ns
-    stage = Stage(None, duration_s=max(scraped_ns.max(initial=0) - from_ns, 1) / NS_PER_S)
+    return from_ns, scraped_ns.max(initial=0)
+
+
+def _as_segment(run: Run, sent: Requests) -> Run:
+    from_ns, until_ns = _counted_span_ns(run, sent)
+    stage = Stage(None, duration_s=max(until_ns - from_ns, 1) / NS_PER_S)
 
     def cut(manifest: Manifest) -> Manifest:
         gone = any(spot.signal == ENDED_SIGNAL for spot in manifest.missing)
