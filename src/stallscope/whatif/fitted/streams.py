@@ -15,6 +15,7 @@ from stallscope.signals.requests import Requests, prompt_sizes
 from stallscope.signals.series import Floats, Intervals, Ints, Level, ratio, slot_free_s
 from stallscope.timeline.progress import track_progress
 from stallscope.whatif.api_server import BURST_S
+from stallscope.whatif.fitted.step_limit import prefill_pauses_s, tokens_per_step
 from stallscope.whatif.fitted.windows import Windows
 from stallscope.whatif.jobs import Limits
 
@@ -22,7 +23,6 @@ from stallscope.whatif.jobs import Limits
 _SAME_STEP = 0.3
 # The last tokens of one batch may still be on their way when the next is sent.
 _IDLE = 0.2
-_LONG_GAP = 2.5
 _PROMPTS_LOOKED_AT = 20
 
 
@@ -49,7 +49,8 @@ class StreamedSteps:
         at_zero = (self._prompt - progress.steps.at(requests.first_s)) * requests.choices
         self._at_zero = Level.of_intervals(requests.first_s, requests.last_s, at_zero)
         self._decoding = progress.streams.occupied().integral()
-        self._groups = self._by_step(overlaps)
+        self._overlaps = overlaps
+        self._groups = self._by_step()
 
     def most_running(self) -> int:
         return round(float(self._progress.streams.levels.max(initial=1)))
@@ -74,28 +75,20 @@ class StreamedSteps:
         return bool(bursts.any() and whole[bursts].mean() > 0.5)
 
     def batch_tokens_seen(self) -> int | None:
-        """From the pauses that a stream made while one long prompt was prefilled in chunks."""
-        new, found, most = self._prompt - self._cached, [], 0.0
-        for place in np.argsort(-new)[:_PROMPTS_LOOKED_AT].tolist():
-            if len(pauses_s := self._pauses_s(place)):
-                most = max(most, new[place] * pauses_s.max() / pauses_s.sum())
-            if len(pauses_s) > 1:
-                found.append(new[place] * np.median(pauses_s[:-1]) / pauses_s.sum())
-        size = 2 ** round(math.log2(np.median(found))) if found else 0
-        return size if most < 1.5 * size else None
+        new = self._prompt - self._cached
+        longest = np.argsort(-new)[:_PROMPTS_LOOKED_AT].tolist()
+        prompts = ((new[place], self._pauses_s(place)) for place in longest)
+        return tokens_per_step(prompts, overlaps=self._overlaps)
 
     def _pauses_s(self, place: int) -> Floats:
-        """Of one stream, if they are most of the time to this request's first token."""
+        """Of a stream beside this request's prefill, if no other prompt was prefilled with it."""
         requests, gaps = self._requests, self._gaps
         sent_s, first_s = requests.sent_s[place], requests.first_s[place]
         beside = (requests.first_s < sent_s) & (requests.last_s > first_s)
         rivals = ((requests.first_s > sent_s) & (requests.sent_s < first_s)).sum() - 1
         if rivals or not beside.any():
             return np.zeros(0)
-        own = gaps.where(gaps.request == requests.id[beside][0])
-        long = own.length_s > _LONG_GAP * np.quantile(own.length_s, 0.25)
-        pauses_s = own.length_s[long & (own.end_s > sent_s) & (own.start_s < first_s)]
-        return pauses_s if pauses_s.sum() > (first_s - sent_s) / 2 else np.zeros(0)
+        return prefill_pauses_s(gaps.where(gaps.request == requests.id[beside][0]), sent_s, first_s)
 
     def windows(self, limits: Limits, span_s: tuple[float, float]) -> Windows:
         """Those within the span."""
@@ -164,13 +157,13 @@ class StreamedSteps:
         sent_s = np.sort(self._requests.sent_s)
         return np.searchsorted(sent_s, from_s + BURST_S) - np.searchsorted(sent_s, from_s)
 
-    def _by_step(self, overlaps: bool) -> list[Ints]:
+    def _by_step(self) -> list[Ints]:
         """The requests whose first tokens came from one step."""
         first_s, ttft_s = self._requests.first_s, self._requests.first_s - self._requests.sent_s
         # An engine may hand over its first step's tokens only when it has launched the second.
         opens = self._progress.streams.at(first_s - 1e-4) == 0
         near_s = np.maximum(_SAME_STEP * ttft_s.min(), _SAME_STEP / 2 * ttft_s * opens)[:-1]
-        if overlaps:
+        if self._overlaps:
             # Then a request's second token comes with the first ones of the next step.
             gaps, order = self._gaps, np.argsort(self._requests.id)
             own = order[np.searchsorted(self._requests.id, gaps.request, sorter=order)]
