@@ -3,7 +3,7 @@
 import pytest
 
 from mock_server import event, usage
-from stallscope import Load, diagnose
+from stallscope import InputError, Load, diagnose, predict
 from support import measure, warns
 
 
@@ -108,3 +108,5 @@ def test_hidden_reasoning_counts_as_output_and_not_in_tpot(mock, visible):
     assert stage.ttft_ms.count == bool(visible) and not result.slo.met
     assert stage.tpot_ms.mean == pytest.approx(stage.chunk_gap_ms.mean, abs=1e-3)
     assert warns(result, "reasoning that was not sent") and not result.findings
+    with pytest.raises(InputError, match="no steps to fit"):
+        predict(result.run)

@@ -76,6 +76,64 @@ def test_a_run_that_the_simulation_does_not_explain_says_so(tmp_path):
     assert result.recorded.replicas == 2 and warns(result, "on the run's own load")
 
 
+@pytest.mark.parametrize(
+    ("recording", "case", "kept"),
+    [
+        # vLLM reports no cached tokens for a request, and llama.cpp does.
+        ("lab", "vllm-cpu-314", False),
+        ("lab-gpu", "vllm-gpu-100", False),
+        ("lab", "llama.cpp-460", False),
+        # The cache was switched off by a flag, or by the requests, or held one prefix of two.
+        ("lab", "vllm-cpu-304", False),
+        ("lab", "llama.cpp-448", True),
+        ("lab", "llama.cpp-449", True),
+    ],
+)
+def test_shared_prefixes_hit_as_they_did_in_the_run(recording, case, kept, tmp_path):
+    run = unpack(recording, tmp_path) / case / "run"
+    sent = len(of_load(read_run(run)).requests)
+    result = predict(run, {"requests": sent}, html=False)
+    assert result.stages[0].ttft_ms.mean == pytest.approx(result.measured[0].ttft_ms, rel=0.1)
+    assert warns(result, "keeps its share") == kept
+
+
+def test_cached_tokens_do_not_make_prefills_look_cheap(tmp_path):
+    lab, load = unpack("lab", tmp_path), {"prefix_tokens": 0, "input_tokens": 286}
+    predicted = predict(lab / "vllm-cpu-314/run", load, html=False).stages[0]
+    (without_cache,) = predict(lab / "vllm-cpu-304/run", html=False).measured
+    assert predicted.ttft_ms.mean == pytest.approx(without_cache.ttft_ms, rel=0.25)
+
+
+def test_a_full_kv_cache_is_not_taken_for_few_slots(tmp_path):
+    result = predict(unpack("sglang-cpu-small-kv", tmp_path), html=False)
+    assert (result.recorded.slots, result.capacity.saturates_first) == (4, "kv-cache")
+    assert result.stages[0].preemptions == 0
+
+
+@pytest.mark.parametrize(
+    ("recording", "case", "late"),
+    [
+        ("engines", "sglang-healthy", True),
+        ("engines", "h200-0.5b-eager", False),
+        # A stall came before each last token.
+        ("lab", "llama.cpp-442/run", False),
+        ("vllm-cpu-healthy", ".", False),
+    ],
+)
+def test_tokens_that_come_a_step_late_are_told_from_the_streams(recording, case, late, tmp_path):
+    run = read_run(unpack(recording, tmp_path) / case)
+    assert of_load(run).recorded_limits.late_tokens == late
+
+
+def test_late_tokens_are_fitted_and_mixed_steps_marked_as_unmeasured(tmp_path):
+    run = unpack("engines", tmp_path) / "sglang-healthy"
+    same, mixed = (predict(run, batch_tokens=tokens, html=False) for tokens in (None, 16))
+    assert same.stages[0].ttft_ms.mean == pytest.approx(same.measured[0].ttft_ms, rel=0.1)
+    assert same.stages[0].tpot_ms.mean == pytest.approx(same.measured[0].tpot_ms, rel=0.1)
+    marks = (" ".join(one.stages[0].outside_measured_range) for one in (same, mixed))
+    assert ["both prefill and decode" in mark for mark in marks] == [False, True]
+
+
 def test_a_watch_gives_its_traffic_and_its_speed(tmp_path):
     result = predict(unpack("watch-h200", tmp_path) / "run", html=False)
     assert (result.fit.source, result.stages[0].concurrency) == ("counters", 4)

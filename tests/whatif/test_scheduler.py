@@ -207,3 +207,32 @@ def test_an_api_server_that_is_slower_than_the_steps_sets_the_pace():
     jobs = [job(0, 0, steps=10, prompt_tokens=1)] * 4
     assert predicted(jobs, overlaps=False, streaming_s=0.1)[1] == [11] * 4
     assert predicted(jobs, overlaps=False, streaming_s=0.5)[1] == [21] * 4
+
+
+@given(REQUESTS, st.integers(1, 5), st.integers(6, 40), st.integers(51, 120), st.booleans())
+def test_an_engine_that_reserves_the_answers_never_preempts(jobs, slots, budget, capacity, mixed):
+    limits = Limits(slots, budget, capacity, mixed_steps=mixed, reserves_answers=True)
+    served = serve(jobs, limits).served
+    assert not served.preemptions
+    for at_s in served.first_s:
+        going = zip(jobs, served.first_s, served.last_s, strict=True)
+        held = [one.prompt_tokens + one.decode_steps for one, a, b in going if a <= at_s < b]
+        assert sum(held) <= capacity
+
+
+@pytest.mark.parametrize(("capacity", "together"), [(60, True), (59, False)])
+def test_reserved_answers_may_fill_the_cache(capacity, together):
+    jobs = [prompt(10, 20), prompt(10, 20, 5)]
+    served = serve(jobs, Limits(4, kv_tokens=capacity, reserves_answers=True)).served
+    assert (served.first_s[1] < served.last_s[0]) == together
+
+
+def test_a_cache_gives_back_whole_blocks():
+    jobs = [prompt(48, 0, at_s, segments=(("system", 40),)) for at_s in (0, 100)]
+    assert serve(jobs, Limits(4, block_tokens=16)).served.cached_tokens == 32
+
+
+def test_late_tokens_come_after_the_next_step_unless_there_is_none():
+    engine = Engines(Limits(8, late_tokens=True), StepTimes([1.0] * 99, [1.0] * 99, 0))
+    served = play_stage([prompt(4, 2), prompt(4, 5)], Clients(False, 2), engine).served
+    assert (served.first_s, served.last_s) == ([2, 2], [4, 6])

@@ -176,6 +176,8 @@ class Engine:
     mixed_steps_setting: str | None = None
     # On a GPU, it schedules a step while the one before runs.
     overlaps_steps: bool = False
+    # It admits a request only if the KV cache also has room for the answers to come.
+    reserves_answers: bool = False
     # The most tokens of a step for which it captures CUDA graphs, given its slots and settings.
     graph_tokens: Callable[[int, Settings], int] = lambda slots, settings: 0
     # Its probe can record kernels.

@@ -50,6 +50,7 @@ ENGINE = Engine(
     metrics=METRICS,
     slots_are_total=True,
     overlaps_steps=True,
+    reserves_answers=True,
     mixed_steps_setting="enable_mixed_chunk",
     rank_header="X-Data-Parallel-Rank",
     # Linux keeps 15 characters of a process's name.

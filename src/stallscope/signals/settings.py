@@ -6,6 +6,12 @@ from stallscope.engines.catalogue import engine_named
 from stallscope.run.probe_tables import EngineSetting, Memory, Setting
 from stallscope.run.reader import Run
 
+_NO_PREFIX_CACHE = {
+    ("prefix_caching", "off"),
+    ("enable_prefix_caching", "False"),
+    ("no_cache_prompt", "on"),
+}
+
 
 def reported_settings(run: Run) -> dict[str, str]:
     """What the engine says of itself: in its routes, in its log and to the probe."""
@@ -30,3 +36,7 @@ def every_setting(run: Run) -> dict[str, str]:
 def number_in(settings: Mapping[str, str], name: str) -> int:
     text = settings.get(name, "")
     return int(text) if text.isdecimal() else 0
+
+
+def caches_prefixes(settings: Mapping[str, str]) -> bool:
+    return not _NO_PREFIX_CACHE & settings.items()

@@ -99,6 +99,10 @@ class Limits(msgspec.Struct, frozen=True):
     mixed_steps: bool = True
     # A step is scheduled when the one before it begins.
     overlaps: bool = False
+    # A step's tokens are handed over when the next has ended.
+    late_tokens: bool = False
+    # A request is admitted only if every whole answer will fit the KV cache.
+    reserves_answers: bool = False
     caches_prefixes: bool = True
     # A chunk of fewer tokens attends as slowly as a decode step does.
     few_tokens: int = 0

@@ -41,13 +41,14 @@ def schedule(
     not_held, for_slots, for_kv_cache, for_batch_tokens = map(int, Held)
     slots, budget, capacity = limits.slots, limits.batch_tokens, limits.kv_tokens
     slack, mixes, overlaps = limits.block_tokens // 2, limits.mixed_steps, limits.overlaps
+    block = limits.block_tokens or 1
     decode_s, mixed_s, sequence_s = times.decode_s, times.mixed_s, times.sequence_s
     context_s, pair_s, prompt_s = times.context_s, times.pair_s, times.prompt_s
     prefill_floor_s, graph_floor_s = times.prefill_floor_s, times.graph_floor_s
     graph_tokens, launch_sequence_s = times.graph_tokens, times.launch_sequence_s
     mixed_sequence_s, few_tokens = sequence_s + times.beside_prefill_s, limits.few_tokens
     small_tokens, small_token_s = times.small_tokens, times.small_token_s
-    request_s, streaming_s = times.request_s, times.streaming_s
+    request_s, streaming_s, late = times.request_s, times.streaming_s, limits.late_tokens
     cache, caches = PrefixCache(), limits.caches_prefixes
     shares = caches and any(job.segments for job in jobs)
     waiting = deque[int]()
@@ -63,6 +64,8 @@ def schedule(
     work_s = step_s = 0.0
     # How long before the end of a step the host is free to launch the next.
     lead_s = 0.0
+    # The tokens that the running requests have yet to make, if the engine `reserves` them.
+    answers, reserves = 0.0, limits.reserves_answers
     batch: float = 0
     context: float = 0
     step = just_ended = 0
@@ -70,7 +73,8 @@ def schedule(
 
     while True:
         if not running:
-            api.hand_over()
+            if not (late and waiting):
+                api.hand_over()
             while not (waiting or inbox):
                 if not among_others:
                     served.work_s = work_s
@@ -130,8 +134,11 @@ def schedule(
             if shares or cache.idle:
                 cache.trim(free)
                 found, in_use = cache.find((*job.segments, (index, int(length) - _tokens_in(job))))
+                found -= found % block
                 cached, needed = min(max(cached, found), length - 1), needed - in_use
-            if needed > free - batch and running:
+            if running and (
+                needed > free - batch or (reserves and needed + answers + _answer(job) > free)
+            ):
                 held = for_kv_cache
                 break
             if shares or cache.idle:
@@ -140,6 +147,8 @@ def schedule(
             if cached and index not in preempted:
                 served.cached_tokens += int(cached)
             waiting.popleft()
+            if reserves:
+                answers += _answer(job)
             running[index], free = 0, free - needed
             if job.lag_steps:
                 heappush(starting, (step + job.lag_steps, index))
@@ -182,6 +191,8 @@ def schedule(
                 lead_s = (lead_s + step_s - floor_s) * overlaps
                 lead_s = lead_s if lead_s < step_s else step_s
             if firsts or lasts:
+                if late:
+                    api.passed_s = max(api.passed_s, now_s + step_s)
                 api.hand_over()
             end_s, spent_s = now_s + step_s + extra_s, step_s
             while among_others and (yield end_s):
@@ -190,9 +201,11 @@ def schedule(
             if after_prefill and lead_s < times.decode_launch_s:
                 now_s += times.decode_launch_s - lead_s
                 api.passed_s = max(api.passed_s, now_s)
-            if firsts or lasts:
-                api.hand_over()
             beside, step_s = batch, decode_s[batch] + sequence_s * batch + context_s * context
+            if firsts or lasts:
+                if late:
+                    api.passed_s = max(api.passed_s, now_s + step_s)
+                api.hand_over()
             most = decoding[0][0] - step
             if starting:
                 most = min(most, starting[0][0] - step)
@@ -229,6 +242,7 @@ def schedule(
         passed_s = api.passed_s + streaming_s * beside * steps
         api.passed_s = passed_s if passed_s > now_s else now_s
         step, context, just_ended = step + steps, context + steps * batch, 0
+        answers -= steps * batch
         for index in prefilled:
             job = jobs[index]
             left = job.decode_steps
@@ -249,8 +263,12 @@ def schedule(
                 cache.release(job.segments, (index, int(length) + 1 - _tokens_in(job)))
             del running[index]
             batch, context = batch - job.sequences, context - length
-            just_ended += overlaps
+            just_ended += overlaps or late
             lasts.append(index)
+
+
+def _answer(job: Job) -> float:
+    return job.decode_steps * job.sequences
 
 
 def _tokens_in(job: Job) -> int:

@@ -9,16 +9,23 @@ from msgspec import structs
 
 from stallscope.diagnosis.fleet.deployment import MOST_UNPLACED
 from stallscope.diagnosis.fleet.pooled import separate_engines
+from stallscope.diagnosis.prediction.cached import with_cached_tokens
+from stallscope.diagnosis.prediction.limits import (
+    MOST_SLOTS,
+    recorded_settings,
+    schedules_ahead,
+    shared_kv_tokens,
+    stated_limits,
+    with_settings,
+)
 from stallscope.diagnosis.prediction.readings import SLICE_S, answer_tokens, as_scrapes, engines_of
 from stallscope.diagnosis.prediction.results import Settings
 from stallscope.engines.catalogue import engine_named
-from stallscope.engines.defaults import defaults_of
 from stallscope.engines.engine import Signal
 from stallscope.errors import InputError
 from stallscope.floors.calibration import reference_for
 from stallscope.run.history import HistoryManifest, HistoryRun, Replica, Scrapes
 from stallscope.run.manifest import Manifest
-from stallscope.run.probe_tables import Setting
 from stallscope.run.reader import Run
 from stallscope.run.tables import Process
 from stallscope.signals.latency import StageResult, summarise_stages
@@ -33,9 +40,6 @@ from stallscope.whatif.fitted.fit import Fit, fit_model, least_step_s
 from stallscope.whatif.fitted.streams import StreamedSteps
 from stallscope.whatif.fitted.windows import Windows
 from stallscope.whatif.jobs import Limits
-
-# Stand-ins for limits that are not known.
-MOST_SLOTS, MOST_BATCH_TOKENS = 4096, 2**17
 
 _OTHERS_SHARE = 0.1
 _QUICKEST_CPU_STEP_S = 0.008
@@ -54,6 +58,7 @@ class Basis:
     model: str
     settings: Mapping[str, str]
     recorded: Settings
+    recorded_limits: Limits
     fit: Fit
     manifest: Manifest | None = None
     requests: Requests | None = None
@@ -62,8 +67,6 @@ class Basis:
     warnings: list[str] = field(default_factory=list)
     # That a request of the traffic asks for.
     most_choices: int = 1
-    gathers_bursts: bool = False
-    few_tokens: int = 0
 
     def graph_tokens(self, settings: Settings) -> int:
         usual = engine_named(self.engine).graph_tokens
@@ -81,10 +84,8 @@ class Basis:
         return min(stated or math.inf, settings.kv_tokens or math.inf)
 
     def limits(self, settings: Settings) -> Limits:
-        limits = _limits(self.engine, self.settings, settings, self.fit.model.overlaps)
-        limits = structs.replace(
-            limits, gathers_bursts=self.gathers_bursts, few_tokens=self.few_tokens
-        )
+        limits = with_settings(self.recorded_limits, settings)
+        limits = structs.replace(limits, overlaps=self.fit.model.overlaps)
         if settings.batch_tokens != self.recorded.batch_tokens:
             # Chunks spare the streams nothing otherwise, so the flag for them turns this on too.
             limits = structs.replace(limits, mixed_steps=True)
@@ -99,9 +100,9 @@ def of_load(run: Run) -> Basis:
 
     Otherwise from the counters."""
     sent, streams = read_requests(run)
-    if not ((load := sent.answered_load()).tokens > 1).any():
+    if not ((load := with_cached_tokens(run, sent).answered_load()).tokens > 1).any():
         raise InputError(_NO_STEPS)
-    streamed = bool(load.streamed.all())
+    streamed = load.show_steps
     separated, pooled = separate_engines(run, sent, streams) if streamed else (run, None)
     engines, placed = [separated], streamed and not (pooled and pooled.engines)
     if streamed and separated.engines:
@@ -133,26 +134,25 @@ def _of_streams(engines: Sequence[Run], load: Requests) -> Basis:
     if on_cpu := bool(len(processes) and not processes.any()):
         reference = reference_for(engine, busiest.manifest.hardware.cpu_model, on_gpu=False)
         few_tokens = reference.few_tokens if reference else 0
-    overlaps = _schedules_ahead(engine, settings) and not on_cpu
+    ahead = schedules_ahead(engine, settings) and not on_cpu
     each = [
-        StreamedSteps(own.where(own.answered), streams, overlaps=overlaps)
-        for _, own, streams in read
+        StreamedSteps(with_cached_tokens(run, own).where(own.answered), streams, overlaps=ahead)
+        for run, own, streams in read
     ]
-    seen = each[0].slots_seen(), each[0].batch_tokens_seen()
-    recorded = _on_device(_recorded(engine, settings, *seen, len(engines)), busiest.manifest)
-    limits = structs.replace(_limits(engine, settings, recorded, overlaps), few_tokens=few_tokens)
-    windows = Windows.joined([steps.windows(limits, load.span_s) for steps in each])
-    fit = _fit(windows, busiest, engine, settings, recorded)
-    basis = Basis(
-        engine,
-        "",
-        settings,
-        recorded,
-        fit,
-        busiest.manifest,
-        gathers_bursts=each[0].gathers_bursts(),
-        few_tokens=few_tokens,
+    seen = each[0].slots_seen(shared_kv_tokens(settings)), each[0].batch_tokens_seen()
+    recorded = _on_device(
+        recorded_settings(engine, settings, *seen, len(engines)), busiest.manifest
     )
+    limits = structs.replace(
+        stated_limits(engine, settings, recorded),
+        overlaps=each[0].overlaps,
+        late_tokens=each[0].late_tokens,
+        few_tokens=few_tokens,
+        gathers_bursts=each[0].gathers_bursts(),
+    )
+    windows = Windows.joined([steps.windows(limits, load.span_s) for steps in each])
+    fit = _fit(windows, busiest, engine, settings, limits)
+    basis = Basis(engine, "", settings, recorded, limits, fit, busiest.manifest)
     served = Metrics(busiest).gains.get(Signal.OUTPUT_TOKENS, 0)
     if served > (1 + _OTHERS_SHARE) * np.nansum(sent.tokens) + 100:
         basis.warnings.append(
@@ -213,12 +213,12 @@ def _of_counters(
 ) -> Basis:
     if not (each := [steps for steps in each if steps]):
         raise InputError(f"{_NO_STEPS}, or the engine's metrics were not read")
-    seen = max((steps.slots_seen() or 0 for steps in each), default=0)
-    recorded = _recorded(engine, settings, seen or None, None, replicas)
-    limits = _limits(engine, settings, recorded)
-    fit = _fit(
-        Windows.joined([steps.windows(limits) for steps in each]), run, engine, settings, recorded
-    )
+    seen = max((steps.slots_seen(shared_kv_tokens(settings)) or 0 for steps in each), default=0)
+    recorded = recorded_settings(engine, settings, seen or None, None, replicas)
+    limits = stated_limits(engine, settings, recorded)
+    windows = Windows.joined([steps.windows(limits) for steps in each])
+    limits = structs.replace(limits, overlaps=schedules_ahead(engine, settings))
+    fit = _fit(windows, run, engine, settings, limits)
     every = [steps.traffic() for steps in each]
     busiest = max(every, key=lambda traffic: traffic.requests)
     counted = replace(
@@ -227,25 +227,25 @@ def _of_counters(
         peak_per_s=sum(one.peak_per_s for one in every),
         streams=busiest.streams and sum(one.streams or 0 for one in every),
     )
-    return Basis(engine, "", settings, recorded, fit, counted=counted)
+    return Basis(engine, "", settings, recorded, limits, fit, counted=counted)
 
 
 def _fit(
-    windows: Windows, run: Run | None, engine: str, settings: Mapping[str, str], recorded: Settings
+    windows: Windows, run: Run | None, engine: str, settings: Mapping[str, str], limits: Limits
 ) -> Fit:
     if not (windows.steps.batch > 0).any():
         raise InputError(f"{_NO_STEPS} as they were made")
     processes = run.column(Process, "uses_accelerator") if run else ()
     # Then the device is of the kind that explains the steps better.
     from_afar = [True] if least_step_s(windows) < _QUICKEST_CPU_STEP_S else [False, True]
-    usual = engine_named(engine).graph_tokens(recorded.slots or MOST_SLOTS, settings)
+    usual = engine_named(engine).graph_tokens(limits.slots, settings)
     fits = (
         fit_model(
             windows,
             run.manifest.model if run else None,
             on_accelerator=accelerated,
             graph_tokens=graph_tokens,
-            overlaps=accelerated and _schedules_ahead(engine, settings),
+            overlaps=accelerated and limits.overlaps,
             small_tokens=small_tokens,
         )
         for accelerated in ([any(processes)] if len(processes) else from_afar)
@@ -258,45 +258,6 @@ def _fit(
         return fit.misfit + _CLEARLY * wide + _ONE_MORE_TERM * small
 
     return min(fits, key=misfit)
-
-
-def _schedules_ahead(engine: str, settings: Mapping[str, str]) -> bool:
-    """On a GPU."""
-    told_off = settings.get("async_scheduling") == "off" or settings.get(Setting.OVERLAP) == "0"
-    return engine_named(engine).overlaps_steps and not told_off
-
-
-def _recorded(
-    engine: str,
-    settings: Mapping[str, str],
-    slots_seen: int | None,
-    batch_tokens_seen: int | None,
-    replicas: int = 1,
-) -> Settings:
-    """What the engine states, else what it was seen to do, else its default."""
-    name, flag = next(iter(engine_named(engine).knobs.step_limits.items()), ("", ""))
-    stated = number_in(settings, Setting.STEP_TOKENS) or number_in(settings, name)
-    batch_tokens = stated or batch_tokens_seen or number_in(defaults_of(engine).values, flag)
-    slots = number_in(settings, Setting.SLOTS)
-    slots = min(slots or MOST_SLOTS, slots_seen) if slots_seen else slots
-    kv_tokens = number_in(settings, Setting.KV_TOKENS)
-    kv_tokens = kv_tokens or slots * number_in(settings, "context_per_slot")
-    return Settings(slots or None, batch_tokens or None, kv_tokens or None, replicas)
-
-
-def _limits(
-    engine: str, stated: Mapping[str, str], given: Settings, overlaps: bool = False
-) -> Limits:
-    return Limits(
-        slots=min(given.slots or MOST_SLOTS, MOST_SLOTS),
-        batch_tokens=min(given.batch_tokens or MOST_BATCH_TOKENS, MOST_BATCH_TOKENS),
-        kv_tokens=given.kv_tokens or math.inf,
-        block_tokens=number_in(stated, "block_size") or number_in(stated, "page_size"),
-        mixed_steps=engine_named(engine).mixes_steps(stated),
-        overlaps=overlaps,
-        caches_prefixes=stated.get("enable_prefix_caching") != "False"
-        and stated.get("prefix_caching") != "off",
-    )
 
 
 def _on_device(recorded: Settings, manifest: Manifest) -> Settings:

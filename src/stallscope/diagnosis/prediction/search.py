@@ -7,8 +7,8 @@ from statistics import fmean
 
 from msgspec import structs
 
-from stallscope.diagnosis.prediction.basis import MOST_SLOTS
 from stallscope.diagnosis.prediction.capacity import Traffic, greatest_rate
+from stallscope.diagnosis.prediction.limits import MOST_SLOTS
 from stallscope.diagnosis.prediction.results import MeasuredRange, Settings
 from stallscope.diagnosis.prediction.simulation import Server
 from stallscope.engines.catalogue import engine_named

@@ -35,7 +35,7 @@ _JOBS_OF_A_DRAW = 2000
 _GAP_SAMPLES = 2000
 _BEYOND = 1.25
 _MOST_TIME = 0.9
-_ERROR_OF_REACH = 0.15
+_ERROR_OF_REACH, _ERROR_OF_MIXING = 0.15, 0.15
 
 
 def summarise(outcome: Outcome, slo: Slo | None) -> StageResult:
@@ -96,9 +96,15 @@ def measured_range(windows: Windows) -> MeasuredRange:
 
 
 def error_beyond(outcome: Outcome, seen: MeasuredRange) -> float:
-    """A standard error for steps that are larger than any that was fitted."""
+    """A standard error for steps that are larger than any that was fitted, or of another kind."""
     furthest = max(usual / max(most, 1) for usual, most, _ in _sizes(outcome, seen))
-    return _ERROR_OF_REACH * math.log(max(furthest / _BEYOND, 1))
+    beyond = _ERROR_OF_REACH * math.log(max(furthest / _BEYOND, 1))
+    return math.hypot(beyond, _ERROR_OF_MIXING * _newly_mixed(outcome))
+
+
+def _newly_mixed(outcome: Outcome) -> bool:
+    log = outcome.log
+    return not outcome.server.basis.recorded_limits.mixed_steps and bool(log.batch @ log.tokens)
 
 
 def outside(outcome: Outcome, seen: MeasuredRange) -> tuple[str, ...]:
@@ -128,6 +134,8 @@ def _outside(outcome: Outcome, seen: MeasuredRange) -> Iterator[str]:
     if 0 < tokens < seen.least_step_tokens / _BEYOND:
         least = seen.least_step_tokens
         yield f"Steps of {tokens:,.0f} prompt tokens; the run had none under {least:,.0f}."
+    if _newly_mixed(outcome):
+        yield "Steps that both prefill and decode; the run had none."
     streaming = server.engines.times.streaming_s * log.batch > log.step_s
     if log.length_s[streaming].sum() > log.length_s.sum() / 2:
         yield "The API server would be saturated by streaming, so these times are less sure."

@@ -12,7 +12,7 @@ from stallscope.run.tables import Request
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import Floats, Ints, Level, ratio
-from stallscope.signals.settings import every_setting, number_in
+from stallscope.signals.settings import caches_prefixes, every_setting, number_in
 from stallscope.timeline.replicas.counted import count_windows
 from stallscope.timeline.waste.prefix_misses import PrefixReuse
 
@@ -20,7 +20,6 @@ from stallscope.timeline.waste.prefix_misses import PrefixReuse
 _WORKING = 0.25
 # A chat template may rewrite an answer and the words before it, so misses must reach further back.
 _REWRITTEN_TOKENS, _PROMPTS_FOUND = 16, 0.9
-_OFF = {("prefix_caching", "off"), ("enable_prefix_caching", "False"), ("no_cache_prompt", "on")}
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def find_affinity(
 ) -> Affinity | None:
     """`replica` goes with `sent`, if requests were placed. None unless the router is to blame."""
     conversations, settings = _conversations(run, sent), list(map(every_setting, replicas))
-    off = run.manifest.workload.cache == "cold" or any(_OFF & own.items() for own in settings)
+    off = run.manifest.workload.cache == "cold" or not all(map(caches_prefixes, settings))
     # If we chose the data-parallel engines ourselves, the moves are ours.
     if off or len(replicas) < 2 or not conversations or sent.load().engine.any():
         return None

@@ -57,11 +57,13 @@ class CountedSteps:
     def most_running(self) -> int:
         return round(float(self._running.max(initial=self._batch().max())))
 
-    def slots_seen(self) -> int | None:
-        """A full KV cache also makes requests wait, but at no one number of them."""
+    def slots_seen(self, kv_tokens: float) -> int | None:
+        """A full KV cache makes requests wait too, and at one number of them if they are alike."""
         queued = self._running[self._waiting > 0]
-        full = (queued == self._running.max(initial=0)).sum()
-        return self.most_running() if full >= max(3, len(queued) / 2) else None
+        most, traffic = self.most_running(), self.traffic()
+        full = (queued == self._running.max(initial=0)).sum() >= max(3, len(queued) / 2)
+        length = traffic.prompt_tokens * (1 - traffic.cached_share) + traffic.output_tokens
+        return most if full and (most + 1) * length <= kv_tokens else None
 
     def traffic(self) -> CountedTraffic:
         work, requests = self._work.summed(), float(self._requests.sum())

@@ -15,6 +15,7 @@ from stallscope.signals.requests import Requests, prompt_sizes
 from stallscope.signals.series import Floats, Intervals, Ints, Level, ratio, slot_free_s
 from stallscope.timeline.progress import track_progress
 from stallscope.whatif.api_server import BURST_S
+from stallscope.whatif.fitted.late_tokens import as_made, hands_over_late
 from stallscope.whatif.fitted.step_limit import prefill_pauses_s, tokens_per_step
 from stallscope.whatif.fitted.windows import Windows
 from stallscope.whatif.jobs import Limits
@@ -39,9 +40,13 @@ class StreamedSteps:
     """Of requests that were answered by one engine."""
 
     def __init__(self, requests: Requests, streams: Streams, *, overlaps: bool) -> None:
-        self._requests = requests = requests.where(np.argsort(requests.first_s, kind="stable"))
         by_id = requests.where(np.argsort(requests.id))
-        self._gaps = gaps = streams.all_gaps(by_id.id, by_id.chunk_scale)
+        gaps = streams.all_gaps(by_id.id, by_id.chunk_scale)
+        self.late_tokens = hands_over_late(requests, gaps)
+        if self.late_tokens:
+            requests, gaps = as_made(requests, gaps)
+        self._requests = requests = requests.where(np.argsort(requests.first_s, kind="stable"))
+        self._gaps, self.overlaps = gaps, overlaps and not self.late_tokens
         self._progress = progress = track_progress(gaps)
         self._prompt = prompt_sizes(requests)
         self._cached = np.minimum(np.nan_to_num(requests.cached_tokens), self._prompt - 1)
@@ -49,19 +54,21 @@ class StreamedSteps:
         at_zero = (self._prompt - progress.steps.at(requests.first_s)) * requests.choices
         self._at_zero = Level.of_intervals(requests.first_s, requests.last_s, at_zero)
         self._decoding = progress.streams.occupied().integral()
-        self._overlaps = overlaps
         self._groups = self._by_step()
 
     def most_running(self) -> int:
         return round(float(self._progress.streams.levels.max(initial=1)))
 
-    def slots_seen(self) -> int | None:
-        """The most streams at once, if requests then waited for one to end."""
+    def slots_seen(self, kv_tokens: float) -> int | None:
+        """The most streams at once, if requests that the KV cache had room for then waited."""
         requests, most = self._requests, self.most_running()
         free_s = slot_free_s(requests.first_s, requests.last_s, most)
         passed = self._progress.steps.between(requests.sent_s, np.maximum(free_s, requests.sent_s))
-        full = self._progress.streams.at((requests.sent_s + free_s).clip(min=0) / 2) >= most
-        return most if ((passed > 4) & full).sum() >= 2 else None
+        waiting_s = (requests.sent_s + free_s).clip(min=0) / 2
+        length = self._prompt - self._cached + requests.tokens
+        full = self._progress.streams.at(waiting_s) >= most
+        held = Level.of_intervals(requests.first_s, requests.last_s, length).at(waiting_s)
+        return most if ((passed > 4) & full & (held + length <= kv_tokens)).sum() >= 2 else None
 
     def gathers_bursts(self) -> bool:
         """Whether requests that came at once to an idle engine got their first tokens together."""
@@ -78,7 +85,7 @@ class StreamedSteps:
         new = self._prompt - self._cached
         longest = np.argsort(-new)[:_PROMPTS_LOOKED_AT].tolist()
         prompts = ((new[place], self._pauses_s(place)) for place in longest)
-        return tokens_per_step(prompts, overlaps=self._overlaps)
+        return tokens_per_step(prompts, overlaps=self.overlaps)
 
     def _pauses_s(self, place: int) -> Floats:
         """Of a stream beside this request's prefill, if no other prompt was prefilled with it."""
@@ -116,7 +123,8 @@ class StreamedSteps:
         plain[place] = (steps[place] - np.array([*map(len, chunks)]) * limits.mixed_steps).clip(0)
         # An engine that schedules ahead hands over a step's tokens once it has launched the next.
         # So prefills that follow one another are timed together. After a pause, any engine's are.
-        continued, within = np.zeros(len(steps), bool), np.where(idle, 1, 0.5 * limits.overlaps)
+        within = np.where(idle, 1, 0.5 * (limits.overlaps or limits.late_tokens))
+        continued = np.zeros(len(steps), bool)
         continued[place[:-1]] = (np.diff(place) == 1) & (plain[place[1:]] < within[place[:-1]])
         came = self._came_at_once(edges)
         windows: list[list[float]] = []
@@ -163,7 +171,7 @@ class StreamedSteps:
         # An engine may hand over its first step's tokens only when it has launched the second.
         opens = self._progress.streams.at(first_s - 1e-4) == 0
         near_s = np.maximum(_SAME_STEP * ttft_s.min(), _SAME_STEP / 2 * ttft_s * opens)[:-1]
-        if self._overlaps:
+        if self.overlaps:
             # Then a request's second token comes with the first ones of the next step.
             gaps, order = self._gaps, np.argsort(self._requests.id)
             own = order[np.searchsorted(self._requests.id, gaps.request, sorter=order)]

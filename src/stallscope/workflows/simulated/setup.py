@@ -10,8 +10,9 @@ from msgspec import structs
 
 from stallscope.diagnosis.prediction import basis as bases
 from stallscope.diagnosis.prediction.analysis import Predictor
-from stallscope.diagnosis.prediction.basis import MOST_BATCH_TOKENS, MOST_SLOTS, Basis
+from stallscope.diagnosis.prediction.basis import Basis
 from stallscope.diagnosis.prediction.capacity import Traffic, saturate
+from stallscope.diagnosis.prediction.limits import MOST_BATCH_TOKENS, MOST_SLOTS
 from stallscope.diagnosis.prediction.results import Settings
 from stallscope.diagnosis.prediction.simulation import Demand, Server
 from stallscope.engines.catalogue import engine_named
@@ -39,6 +40,8 @@ _MOST_REPLICAS = 256
 _SEARCHED_REQUESTS = 4000
 _MOST_SEGMENTS = 120
 _MOST_REPLAYED = 20_000
+# Of the prompt tokens: a difference in hits that the order of the requests does not explain.
+_OTHER_HITS = 0.2
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ def prepare(
         raise InputError("--batch-tokens must be at least --slots, since each sequence takes one")
     wanted = requested(basis, load, changes.scale)
     wanted.context_tokens = basis.context_tokens(settings)
+    basis = _with_recorded_hits(basis, wanted)
     usual = wanted.at_unit_rate(_SEARCHED_REQUESTS).jobs
     choices = max(job.sequences for job in usual)
     basis = replace(basis, most_choices=max(basis.most_choices, int(choices)))
@@ -114,12 +118,35 @@ def demand_of(predictor: Predictor, wanted: Requested, stage: Stage) -> Demand:
     return wanted.demand(stage, per_s)
 
 
+def _with_recorded_hits(basis: Basis, wanted: Requested) -> Basis:
+    """Where the simulated prefix cache does not give the run's own hits, their share is kept."""
+    if basis.requests is None or not basis.manifest:
+        return basis
+    own = basis.requests.where(basis.requests.stage == basis.requests.stage[0])
+    if not ((own.shared_tokens > 0).any() or basis.manifest.workload.cache == "warm"):
+        return basis
+    again = requested(basis, {"requests": min(len(own), _SEARCHED_REQUESTS)}, 1.0)
+    server = Server(basis, basis.fit.model, basis.recorded)
+    simulated = server.serve(again.demand(again.plan.workload.stages[0])).cached_share
+    measured = float(np.nansum(own.cached_tokens) / prompt_sizes(own).sum())
+    if abs(simulated - measured) < _OTHER_HITS:
+        return basis
+    wanted.cached_share = measured * wanted.as_recorded
+    wanted.caches_prefixes = measured > simulated
+    warning = (
+        f"The server had {measured:.0%} of the run's prompt tokens in its prefix cache, and the "
+        f"simulated cache {simulated:.0%}. So the run's traffic keeps its share, whatever the "
+        "settings. `stallscope diagnose` looks for the cause of misses."
+    )
+    limits = structs.replace(basis.recorded_limits, caches_prefixes=wanted.caches_prefixes)
+    return replace(basis, recorded_limits=limits, warnings=[*basis.warnings, warning])
+
+
 def _replay_error(basis: Basis) -> float:
     server = Server(basis, basis.fit.model, basis.recorded)
     if basis.requests is None or not basis.manifest:
         assert basis.counted
         wanted = requested(basis, None, 1.0)
-        wanted.context_tokens = basis.context_tokens(basis.recorded)
         played = server.serve(wanted.demand(wanted.plan.workload.stages[0])).requests
         tpot_s = (played.last_s - played.first_s).sum() / max((played.tokens - 1).sum(), 1)
         return float(tpot_s / basis.counted.tpot_s - 1)

@@ -28,6 +28,8 @@ MOST_REQUESTS = 1_000_000
 _STEADY_REQUESTS, _STEADY_ROUNDS = 3000, 10
 # What a template adds for each later turn, at most.
 _TURN_TOKENS = 10
+# What it adds after the prompt. The rest comes before a shared prefix, and is cached with it.
+_CLOSING_TOKENS = 5
 _PEAK = 1.3
 # A load's options, to the fields of a class.
 _OF_A_CLASS = {
@@ -52,6 +54,7 @@ class Requested:
     assumed: list[str] = field(default_factory=list)
     context_tokens: float = math.inf
     too_long: float = 0.0
+    caches_prefixes: bool = True
     _unit: dict[int, Demand] = field(default_factory=dict)
 
     def demand(self, stage: Stage, per_s: float = 0.0) -> Demand:
@@ -110,9 +113,11 @@ class Requested:
             prompt = history + own.tokens + (min(template, _TURN_TOKENS) if turn else template)
             if prompt + own.output_tokens > self.context_tokens:
                 return
-            segments = segments if turn or cache == "cold" else own.shared
+            if own.shared and cache != "cold":
+                (key, tokens), *others = own.shared
+                segments = ((key, tokens + max(template - _CLOSING_TOKENS, 0)), *others)
             cached = int(self.cached_share * prompt)
-            if cache == "warm":
+            if cache == "warm" and self.caches_prefixes:
                 cached = spec.prefix_tokens or prompt - 1
             yield Job(
                 *(one.offset_s, spec.think_s if turn else 0.0, 0.0, 0.0, own.output_tokens - 1),
@@ -140,7 +145,12 @@ def requested(basis: Basis, load: Load | Mapping[str, Any] | None, scale: float)
     if given.requests is None and given.duration is None:
         endless = (structs.replace(s, requests=None, duration_s=None) for s in plan.workload.stages)
         plan = _with(plan, stages=tuple(endless))
-    found = Requested(plan, _template_tokens(basis))
+    found = Requested(
+        plan,
+        _template_tokens(basis),
+        context_tokens=basis.context_tokens(basis.recorded),
+        caches_prefixes=basis.recorded_limits.caches_prefixes,
+    )
     if not (isinstance(load, Load) or fitting):
         found = _as_recorded(found, basis, changed)
     elif not (isinstance(load, Load) or changed.keys() & {"concurrency", "rate", "dataset"}):

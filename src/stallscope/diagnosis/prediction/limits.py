@@ -1,0 +1,66 @@
+"""An engine's limits and its way of scheduling, from its settings and what it was seen to do."""
+
+import math
+from collections.abc import Mapping
+
+from msgspec import structs
+
+from stallscope.diagnosis.prediction.results import Settings
+from stallscope.engines.catalogue import engine_named
+from stallscope.engines.defaults import defaults_of
+from stallscope.run.probe_tables import Setting
+from stallscope.signals.settings import caches_prefixes, number_in
+from stallscope.whatif.jobs import Limits
+
+# Stand-ins for limits that are not known.
+MOST_SLOTS, MOST_BATCH_TOKENS = 4096, 2**17
+
+
+def schedules_ahead(engine: str, settings: Mapping[str, str]) -> bool:
+    """On a GPU."""
+    told_off = settings.get("async_scheduling") == "off" or settings.get(Setting.OVERLAP) == "0"
+    return engine_named(engine).overlaps_steps and not told_off
+
+
+def shared_kv_tokens(settings: Mapping[str, str]) -> float:
+    """Of a cache that requests may have to wait for, unlike one that each slot has a part of."""
+    divided = "context_per_slot" in settings
+    return (0 if divided else number_in(settings, Setting.KV_TOKENS)) or math.inf
+
+
+def recorded_settings(
+    engine: str,
+    settings: Mapping[str, str],
+    slots_seen: int | None,
+    batch_tokens_seen: int | None,
+    replicas: int = 1,
+) -> Settings:
+    """What the engine states, else what it was seen to do, else its default."""
+    name, flag = next(iter(engine_named(engine).knobs.step_limits.items()), ("", ""))
+    stated = number_in(settings, Setting.STEP_TOKENS) or number_in(settings, name)
+    batch_tokens = stated or batch_tokens_seen or number_in(defaults_of(engine).values, flag)
+    slots = number_in(settings, Setting.SLOTS)
+    slots = min(slots or MOST_SLOTS, slots_seen) if slots_seen else slots
+    kv_tokens = number_in(settings, Setting.KV_TOKENS)
+    kv_tokens = kv_tokens or slots * number_in(settings, "context_per_slot")
+    return Settings(slots or None, batch_tokens or None, kv_tokens or None, replicas)
+
+
+def stated_limits(engine: str, stated: Mapping[str, str], recorded: Settings) -> Limits:
+    limits = Limits(
+        MOST_SLOTS,
+        block_tokens=number_in(stated, "block_size") or number_in(stated, "page_size"),
+        mixed_steps=engine_named(engine).mixes_steps(stated),
+        reserves_answers=engine_named(engine).reserves_answers,
+        caches_prefixes=caches_prefixes(stated),
+    )
+    return with_settings(limits, recorded)
+
+
+def with_settings(limits: Limits, given: Settings) -> Limits:
+    return structs.replace(
+        limits,
+        slots=min(given.slots or MOST_SLOTS, MOST_SLOTS),
+        batch_tokens=min(given.batch_tokens or MOST_BATCH_TOKENS, MOST_BATCH_TOKENS),
+        kv_tokens=given.kv_tokens or math.inf,
+    )
