@@ -31,7 +31,7 @@ from pathlib import Path
 
 import msgspec
 
-from stallscope import Load, bench, predict
+from stallscope import Load, bench, diagnose, predict
 from stallscope.engines.api_keys import server_address
 from stallscope.errors import ServerError
 from stallscope.lab import servers
@@ -198,6 +198,22 @@ def points(measure, target, slots, draws, count, shared=False):
             yield measure(shape | level)
 
 
+def diagnose_some(url, target, slots, draws, count, folder):
+    """Runs of one load each, as a user has them. `score.py --diagnosed` fits on these."""
+    for number in range(count):
+        prompt = draws.choice(target.prompts)
+        most = min(1.5 * slots, target.prompt_tokens_at_once / prompt)
+        load = Load(
+            endpoint=draws.choice(("chat", "completions")),
+            input_tokens=lengths(draws, prompt),
+            output_tokens=lengths(draws, draws.choice(target.outputs)),
+            prefix_tokens=target.prompts[-1] if number % 4 == 3 else 0,
+            concurrency=round(most ** draws.random()),
+            duration=1.5 * target.point_s,
+        )
+        diagnose(url, load, out=folder / str(number), html=False, trials=False)
+
+
 def around_greatest_rate(measure, target, fit, seconds, seed):
     """A tenth below the predicted rate, and a tenth above. Under some 500 requests, the luck of
     the arrivals decides, so `score.py` also simulates those same arrivals."""
@@ -222,6 +238,8 @@ def run(name, started, options):
             if number == 0:
                 address, access = server_address(server.url, None, None, None), Access(trials=False)
                 record(address, fields, access, out=out / "fit", progress=None, fitting_s=FITTING_S)
+                own = random.Random(f"{name}/{options.seed}/diagnosed")
+                diagnose_some(server.url, target, slots, own, options.diagnosed, out / "diagnosed")
             measuring = partial(measure, server.url, folder=out / "runs")
             every = points(measuring, target, slots, draws, options.targets[name][number])
             if number == 0:
@@ -285,6 +303,7 @@ def main():
     parser.add_argument("--models", type=Path)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--shared", type=int, default=0, help="more points, with shared prefixes")
+    parser.add_argument("--diagnosed", type=int, default=0, help="runs of diagnose to fit on")
     parser.add_argument("--long", type=float, help="seconds of a stage near the greatest rate")
     options = parser.parse_args()
     options.targets = dict(options.targets)

@@ -27,7 +27,7 @@ from stallscope.floors.calibration import reference_for
 from stallscope.run.history import HistoryManifest, HistoryRun, Replica, Scrapes
 from stallscope.run.manifest import Manifest
 from stallscope.run.reader import Run
-from stallscope.run.tables import Process
+from stallscope.run.tables import Process, Purpose
 from stallscope.signals.latency import StageResult, summarise_stages
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, read_requests
@@ -37,12 +37,13 @@ from stallscope.timeline.replicas.placing import UNPLACED
 from stallscope.timeline.replicas.replicas import split_replicas
 from stallscope.whatif.fitted.counters import CountedSteps, CountedTraffic
 from stallscope.whatif.fitted.fit import Fit, fit_model, least_step_s
+from stallscope.whatif.fitted.model import Term
 from stallscope.whatif.fitted.streams import StreamedSteps
 from stallscope.whatif.fitted.windows import Windows
 from stallscope.whatif.jobs import Limits
 
 _OTHERS_SHARE = 0.1
-_QUICKEST_CPU_STEP_S = 0.008
+_QUICKEST_CPU_STEP_S, _SLOW_GPU_TOKEN_S = 0.008, 0.0005
 # Some models and GPUs get CUDA graphs for so many tokens, whatever the slots. The steps show it.
 _WIDE_GRAPHS, _CLEARLY = 1024, 20
 # On a CPU, a BLAS library may multiply only chunks of so many tokens. The steps show that too.
@@ -109,7 +110,7 @@ def of_load(run: Run) -> Basis:
         fleet = split_replicas(separated, sent, streams)
         engines = [replica.run for replica in fleet.replicas]
         placed = (fleet.placement.replica[sent.answered] == UNPLACED).mean() <= MOST_UNPLACED
-    basis = _of_streams(engines, load) if placed else of_watch([run])
+    basis = _of_streams(engines, _fitted_spans_s(sent)) if placed else of_watch([run])
     if pooled and pooled.evidence:
         basis.warnings.append(
             f"Several engines seem to answer behind this URL: {pooled.evidence}. They are fitted "
@@ -125,7 +126,13 @@ def of_load(run: Run) -> Basis:
     )
 
 
-def _of_streams(engines: Sequence[Run], load: Requests) -> Basis:
+def _fitted_spans_s(sent: Requests) -> list[tuple[float, float]]:
+    """Of the load, and of the tiny prompts after it, which show what a step costs by itself."""
+    parts = (sent.sent_for(one) & sent.answered for one in (Purpose.LOAD, Purpose.BATCH_PROBE))
+    return [sent.where(part).span_s for part in parts if part.any()]
+
+
+def _of_streams(engines: Sequence[Run], spans_s: list[tuple[float, float]]) -> Basis:
     read = [(run, *read_requests(run)) for run in engines]
     read = sorted((one for one in read if (one[1].tokens > 1).any()), key=lambda one: -len(one[1]))
     busiest, sent, _ = read[0]
@@ -150,7 +157,7 @@ def _of_streams(engines: Sequence[Run], load: Requests) -> Basis:
         few_tokens=few_tokens,
         gathers_bursts=each[0].gathers_bursts(),
     )
-    windows = Windows.joined([steps.windows(limits, load.span_s) for steps in each])
+    windows = Windows.joined([steps.windows(limits, spans_s) for steps in each])
     fit = _fit(windows, busiest, engine, settings, limits)
     basis = Basis(engine, "", settings, recorded, limits, fit, busiest.manifest)
     served = Metrics(busiest).gains.get(Signal.OUTPUT_TOKENS, 0)
@@ -255,7 +262,9 @@ def _fit(
 
     def misfit(fit: Fit) -> float:
         wide, small = fit.model.graph_tokens != usual, fit.model.small_tokens > 0
-        return fit.misfit + _CLEARLY * wide + _ONE_MORE_TERM * small
+        slow = max(math.log(fit.model.seconds(Term.TOKEN) / _SLOW_GPU_TOKEN_S), 0) ** 2
+        unusual = small + slow * fit.model.on_accelerator
+        return fit.misfit + _CLEARLY * wide + _ONE_MORE_TERM * unusual
 
     return min(fits, key=misfit)
 

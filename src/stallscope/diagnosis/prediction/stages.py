@@ -35,7 +35,9 @@ _JOBS_OF_A_DRAW = 2000
 _GAP_SAMPLES = 2000
 _BEYOND = 1.25
 _MOST_TIME = 0.9
-_ERROR_OF_REACH, _ERROR_OF_MIXING = 0.15, 0.15
+# Standard errors for each factor of e. A CPU's kernels differ more from one size to another.
+_REACH_ON_GPU, _REACH_ON_CPU = 0.15, 0.3
+_ERROR_OF_MIXING = 0.15
 
 
 def summarise(outcome: Outcome, slo: Slo | None) -> StageResult:
@@ -96,9 +98,11 @@ def measured_range(windows: Windows) -> MeasuredRange:
 
 
 def error_beyond(outcome: Outcome, seen: MeasuredRange) -> float:
-    """A standard error for steps that are larger than any that was fitted, or of another kind."""
-    furthest = max(usual / max(most, 1) for usual, most, _ in _sizes(outcome, seen))
-    beyond = _ERROR_OF_REACH * math.log(max(furthest / _BEYOND, 1))
+    """A standard error for steps of another size than any that was fitted, or of another kind."""
+    larger = (usual / max(most, 1) for usual, most, _ in _sizes(outcome, seen))
+    smaller = (least / usual for usual, least, _ in _small_sizes(outcome, seen))
+    error = _REACH_ON_GPU if outcome.server.model.on_accelerator else _REACH_ON_CPU
+    beyond = error * math.log(max(_BEYOND, *larger, *smaller) / _BEYOND)
     return math.hypot(beyond, _ERROR_OF_MIXING * _newly_mixed(outcome))
 
 
@@ -122,18 +126,25 @@ def _sizes(outcome: Outcome, seen: MeasuredRange) -> Iterator[tuple[float, float
         yield weighted_quantile(values, log.length_s, _MOST_TIME), most, what
 
 
+def _small_sizes(outcome: Outcome, seen: MeasuredRange) -> Iterator[tuple[float, float, str]]:
+    """Of the median step that has any, each with the least that was fitted."""
+    log = outcome.log
+    for values, least, what in (
+        (log.batch, seen.least_batch, "Batches of {:,.0f}"),
+        (log.tokens, seen.least_step_tokens, "Steps of {:,.0f} prompt tokens"),
+    ):
+        if (usual := weighted_quantile(values, log.length_s * (values > 0), 0.5)) > 0:
+            yield usual, least, what
+
+
 def _outside(outcome: Outcome, seen: MeasuredRange) -> Iterator[str]:
     log, server = outcome.log, outcome.server
     for usual, most, what in _sizes(outcome, seen):
         if usual > _BEYOND * most + 0.5:
             yield f"{what.format(usual)}; the run had up to {most:,.0f}."
-    batch = weighted_quantile(log.batch, log.length_s * (log.batch > 0), 0.5)
-    if 0 < batch < seen.least_batch / _BEYOND:
-        yield f"Batches of {batch:,.0f}; the run had none under {seen.least_batch:,.0f}."
-    tokens = weighted_quantile(log.tokens, log.length_s * (log.tokens > 0), 0.5)
-    if 0 < tokens < seen.least_step_tokens / _BEYOND:
-        least = seen.least_step_tokens
-        yield f"Steps of {tokens:,.0f} prompt tokens; the run had none under {least:,.0f}."
+    for usual, least, what in _small_sizes(outcome, seen):
+        if usual < least / _BEYOND:
+            yield f"{what.format(usual)}; the run had none under {least:,.0f}."
     if _newly_mixed(outcome):
         yield "Steps that both prefill and decode; the run had none."
     streaming = server.engines.times.streaming_s * log.batch > log.step_s

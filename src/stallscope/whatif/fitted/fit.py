@@ -75,7 +75,7 @@ def fit_model(
 ) -> Fit:
     """Some window must have a step."""
     windows = windows.thinned(_MAX_WINDOWS)
-    rows, means = _prior(least_step_s(windows), shape, on_accelerator)
+    rows, means = _prior(windows, shape, on_accelerator, bool(small_tokens))
     start = np.linalg.lstsq(rows, means, rcond=None)[0].astype(np.float64)
     tokens = windows.total(windows.steps.count * windows.steps.tokens)
     prefills = tokens > 0
@@ -241,7 +241,9 @@ def least_step_s(windows: Windows) -> float:
     return weighted_quantile(windows.length_s / counts.clip(min=1e-9), counts, 0.1)
 
 
-def _prior(step_s: float, shape: ModelShape | None, on_accelerator: bool) -> tuple[Floats, Floats]:
+def _prior(
+    windows: Windows, shape: ModelShape | None, on_accelerator: bool, small_chunks: bool
+) -> tuple[Floats, Floats]:
     """Rows and means, each divided by its standard deviation. Most terms are set beside another."""
     context, pair, sure = (1e-5, 1e-4, 1.5) if on_accelerator else (5e-4, 1e-3, 1.5)
     if shape and (one := step_cost(shape, Step(context_tokens=1000))).traffic.kv:
@@ -251,12 +253,21 @@ def _prior(step_s: float, shape: ModelShape | None, on_accelerator: bool) -> tup
         )
         pair = 2 * max(prompt.attention, 1) / 500 / max(prompt.total - prompt.attention, 1)
         sure = 0.7 if on_accelerator else 1.2
+    step_s, steps = least_step_s(windows), windows.steps
+    if not on_accelerator:
+        # Its step may take the same at any batch, or grow with it.
+        step_s /= (
+            max(weighted_quantile(steps.batch, steps.count * (steps.batch > 0), 0.1), 1) ** 0.5
+        )
     beliefs: list[tuple[Term, Term | None, float, float]] = [
         (Term.READING, None, step_s, 1.5),
         (Term.MIXED_READING, Term.READING, 1.1, 0.3),
         (Term.TOKEN, Term.READING, 1 / 250 if on_accelerator else 1 / 10, 1.5),
         (Term.DECODED_TOKEN, Term.TOKEN, 1.0, 0.4),
-        (Term.SEQUENCE, Term.TOKEN, 0.5 if on_accelerator else 1.0, 1.2),
+        # A batch is multiplied in the kernels of a small chunk.
+        (Term.SEQUENCE, Term.SMALL_TOKEN, 1.3, 0.5)
+        if small_chunks
+        else (Term.SEQUENCE, Term.TOKEN, 0.5 if on_accelerator else 1.0, 1.2),
         (Term.CONTEXT, Term.READING, context, sure),
         (Term.PAIR, Term.TOKEN, pair, sure),
         (Term.PROMPT, Term.TOKEN, 3.0, 1.5),

@@ -97,8 +97,8 @@ class StreamedSteps:
             return np.zeros(0)
         return prefill_pauses_s(gaps.where(gaps.request == requests.id[beside][0]), sent_s, first_s)
 
-    def windows(self, limits: Limits, span_s: tuple[float, float]) -> Windows:
-        """Those within the span."""
+    def windows(self, limits: Limits, spans_s: Sequence[tuple[float, float]]) -> Windows:
+        """Those within one of the spans."""
         requests, progress = self._requests, self._progress
         free_s = slot_free_s(requests.first_s, requests.last_s, limits.slots)
         ready_s = np.clip(free_s, requests.sent_s, requests.first_s)
@@ -141,7 +141,9 @@ class StreamedSteps:
 
         decode, nothing = _Chunk(0, 0, 0), (0.0, 0.0, 0.0)
         for at, length_s in enumerate(np.diff(edges).tolist()):
-            if edges[at] < span_s[0] or edges[at + 1] > span_s[1]:
+            if not any(
+                start_s <= edges[at] and edges[at + 1] <= end_s for start_s, end_s in spans_s
+            ):
                 continue
             streamed = decoding_s[at] >= 0.999 * length_s
             if at not in ending:
