@@ -1,11 +1,12 @@
 """Compares the points of `measure.py` with what `predict` makes of the fitted run.
 
 python benchmarks/predicting/score.py OUT/dense [--fit OTHER/dense/fit --device H200] [--each]
+python benchmarks/predicting/score.py OUT/llama.cpp --diagnosed
 """
 
 import argparse
+import itertools
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +24,10 @@ FIGURES = (
 )
 
 
-def errors_of(basis, point, device=None):
+def errors_of(basis, point, **changes):
     """For each figure: the error, and whether the interval held the measurement."""
     limits = {name: point[name] for name in ("slots", "batch_tokens", "kv_tokens")}
-    predictor, wanted = prepare(basis, Load(**point["load"]), Changes(**limits, device=device))
+    predictor, wanted = prepare(basis, Load(**point["load"]), Changes(**limits, **changes))
     stage = predictor.stage(demand_of(predictor, wanted, wanted.plan.workload.stages[0]), None)
     found = {}
     for name in FIGURES:
@@ -45,11 +46,10 @@ def read_points(folder, shared=False):
     return [point for point in short if ("prefix_tokens" in point["load"]) == shared]
 
 
-def on_host_of(points, basis, fitted_beside):
-    """`--device` takes the host to stay the same. This moves its terms with its measured speed."""
+def host_speed_of(points, fitted_beside):
     now, before = (np.mean([p["host_work_us"] for p in each]) for each in (points, fitted_beside))
     print(f"The host's work took {now:.0f} µs, and {before:.0f} where the fit was made")
-    return replace(basis, fit=replace(basis.fit, model=basis.fit.model.slowed(1, now / before)))
+    return float(before / now)
 
 
 def print_greatest_rate(basis, folder):
@@ -73,18 +73,22 @@ def main():
     parser.add_argument("--fit", type=Path)
     parser.add_argument("--device")
     parser.add_argument("--host-speed", action="store_true", help="with --fit")
+    parser.add_argument("--diagnosed", action="store_true", help="fit on each run of diagnose")
     parser.add_argument("--each", action="store_true")
     parser.add_argument("--shared", action="store_true", help="the points with shared prefixes")
     parser.add_argument("--longest-gap-ms", type=float, help="leave out points with a longer stall")
     options = parser.parse_args()
-    basis, every = read_basis(options.fit or options.folder / "fit"), []
-    points = read_points(options.folder, options.shared)
+    fits = [options.fit or options.folder / "fit"]
+    if options.diagnosed:
+        fits = sorted((options.folder / "diagnosed").iterdir())
+    bases, every = list(map(read_basis, fits)), []
+    points, changes = read_points(options.folder, options.shared), {"device": options.device}
     if options.host_speed:
-        basis = on_host_of(points, basis, read_points(options.fit.parent))
-    for point in points:
+        changes["host_speed"] = host_speed_of(points, read_points(options.fit.parent))
+    for basis, point in itertools.product(bases, points):
         if options.longest_gap_ms and point["longest_gap_ms"] > options.longest_gap_ms:
             continue
-        every.append(found := errors_of(basis, point, options.device))
+        every.append(found := errors_of(basis, point, **changes))
         if options.each:
             load = point["load"]
             level = f"{load['rate']}/s" if "rate" in load else load["concurrency"]
@@ -98,8 +102,8 @@ def main():
         errors, held = np.array([found[name] for found in every]).T
         middle, high = np.quantile(abs(errors), [0.5, 0.9])
         print(f"  {name:13} {middle:6.1%} {high:6.1%} {np.median(errors):+6.1%} {held.mean():5.0%}")
-    if not options.fit:
-        print_greatest_rate(basis, options.folder)
+    if not (options.fit or options.diagnosed):
+        print_greatest_rate(bases[0], options.folder)
 
 
 if __name__ == "__main__":

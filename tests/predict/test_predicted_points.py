@@ -80,6 +80,16 @@ def test_a_step_on_another_gpu_follows_its_bandwidth(gpu):
         predict(gpu, device="RTX 3080 Ti")
 
 
+def test_a_slower_host_delays_short_prompts_and_not_decode_steps(gpu):
+    load = {"concurrency": 1, "input_tokens": 32}
+    same, slower = (predict(gpu, load, device="H200", host_speed=x) for x in (None, 0.5))
+    assert warns(same, "--host-speed") and not warns(slower, "--host-speed")
+    (before,), (after,) = same.stages, slower.stages
+    assert 1.5 < after.ttft_ms.mean / before.ttft_ms.mean <= 2
+    assert after.tpot_ms.mean == pytest.approx(before.tpot_ms.mean, rel=0.03)
+    assert "host 0.5 times as fast" in " ".join(stallscope("report", slower.run).stdout.split())
+
+
 def test_stalls_of_compilation_are_left_out_of_the_fit_and_said(recorded):
     """Without a stall, prompts of 2,827 and 4,380 tokens took 70 and 113 ms on this server,
     and with one about 900. The fit is 18% high there, which is pinned."""

@@ -160,6 +160,8 @@ def test_requests_beyond_the_context_are_left_out_and_said(tmp_path):
         ("format-1", "trace", {}, "is no run of diagnose"),
         ("format-1", "missing", {}, "does not exist"),
         ("llama-healthy", ".", {"device": "H200"}, "does not show both"),
+        ("llama-healthy", ".", {"host_speed": 2}, "steps are a CPU's"),
+        ("h100-8b-healthy", ".", {"host_speed": 0}, "--host-speed"),
         ("llama-healthy", ".", {"check": True}, "needs the server's URL"),
         ("llama-healthy", ".", {"slots": 0}, "--slots"),
         ("llama-healthy", ".", {"routing": "best"}, "--routing"),

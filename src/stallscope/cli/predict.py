@@ -32,6 +32,7 @@ _NOT_SIMULATED = ("find_max_rate", "ray")
         choices=_ROUTING,
     ),
     option("--device", str, "NAME", "Another GPU, such as H200.", panel=_CHANGE),
+    option("--host-speed", float, "X", "Of its host's CPU, against the run's.", "1", panel=_CHANGE),
     *(each for each in LOAD if each.name not in _NOT_SIMULATED),
     option(
         "--price-per-hour",

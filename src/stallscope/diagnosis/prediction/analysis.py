@@ -182,6 +182,11 @@ class Predictor:
         ]
         if unknown:
             yield f"The run does not show {', '.join(unknown)}, so no such limit was simulated."
+        if settings.device != basis.recorded.device and not settings.host_speed:
+            yield (
+                "The other GPU is taken to be in a host as fast as the run's. Another host can "
+                "matter more than the GPU: `doctor --verbose` times each, for --host-speed."
+            )
         if basis.manifest and basis.manifest.server.speculates:
             yield "Speculation is fitted as quicker steps, and may gain less in larger batches."
 
@@ -208,7 +213,7 @@ class Predictor:
             error = math.hypot(error, _GUESSED_LENGTHS)
         # Evenly spaced quantiles, so that a few draws have the whole spread.
         places = ndtri((np.arange(_DRAWS) + 0.5) / _DRAWS)
-        host_error = _OTHER_HOST if self.device else _HOST_LATER
+        host_error = _OTHER_HOST if self.device and not self.settings.host_speed else _HOST_LATER
         factors = np.exp([error * places, host_error * np.roll(places, _DRAWS // 4)]).T
         # The run's stalls may go on.
         factors[-2] /= max(1 - fit.stalled_share, 0.05)
@@ -216,6 +221,7 @@ class Predictor:
         return [self._server(model.slowed(*factor)) for model, factor in models]
 
     def _server(self, model: StepModel) -> Server:
+        model = model.slowed(1, 1 / (self.settings.host_speed or 1))
         return Server(
             self.basis, self.device.applied(model) if self.device else model, self.settings
         )

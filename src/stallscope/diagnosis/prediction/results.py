@@ -25,6 +25,8 @@ class Settings(msgspec.Struct, frozen=True):
     replicas: int = 1
     routing: Routing = "least-requests"
     device: str | None = None
+    # Of a GPU's host, as a multiple of the run's. None is the same host.
+    host_speed: float | None = None
 
 
 class MeasuredRange(msgspec.Struct, frozen=True):

@@ -89,6 +89,7 @@ def _settings(result: Prediction) -> str:
     ]
     parts = ["1 slot" if part == "1 slots" else part for part in parts]
     parts += [now.device] if now.device else []
+    parts += [f"a host {now.host_speed:g} times as fast"] if now.host_speed else []
     if now.replicas == 1:
         return f"The server has {', '.join(parts)}." if parts else ""
     each = ", ".join(parts) or "no known limit"

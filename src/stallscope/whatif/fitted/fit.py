@@ -256,9 +256,8 @@ def _prior(
     step_s, steps = least_step_s(windows), windows.steps
     if not on_accelerator:
         # Its step may take the same at any batch, or grow with it.
-        step_s /= (
-            max(weighted_quantile(steps.batch, steps.count * (steps.batch > 0), 0.1), 1) ** 0.5
-        )
+        batch = weighted_quantile(steps.batch, steps.count * (steps.batch > 0), 0.1)
+        step_s /= max(batch, 1) ** 0.5
     beliefs: list[tuple[Term, Term | None, float, float]] = [
         (Term.READING, None, step_s, 1.5),
         (Term.MIXED_READING, Term.READING, 1.1, 0.3),

@@ -141,9 +141,7 @@ class StreamedSteps:
 
         decode, nothing = _Chunk(0, 0, 0), (0.0, 0.0, 0.0)
         for at, length_s in enumerate(np.diff(edges).tolist()):
-            if not any(
-                start_s <= edges[at] and edges[at + 1] <= end_s for start_s, end_s in spans_s
-            ):
+            if not any(since <= edges[at] and edges[at + 1] <= until for since, until in spans_s):
                 continue
             streamed = decoding_s[at] >= 0.999 * length_s
             if at not in ending:

@@ -10,6 +10,7 @@ from stallscope.observe import files
 from stallscope.observe.gpm import COUNTERS_SIGNAL, open_counters
 from stallscope.observe.gpus import GPU_SIGNAL, local_gpus
 from stallscope.observe.host import HostSampler
+from stallscope.observe.host_speed import measure_host_work_us
 from stallscope.observe.listener import HOST_SIGNALS
 from stallscope.observe.tree import ProcessTree
 from stallscope.run.checkup import Check, Level
@@ -41,6 +42,8 @@ def checks(target: Target, unseen: MissingSignal | None) -> Iterator[Check]:
     for name, detail in _SAMPLED.items():
         yield target.qualified(check_from(Level.HOST, name, missing.get(name), detail))
     yield _files(target)
+    took = f"a fixed piece of work takes {measure_host_work_us(()):.0f} us"
+    yield Check(Level.HOST, "host speed", True, took)
     gpus = sampler.gpus if target.tree else local_gpus()
     if gpus is None:
         reason = missing[GPU_SIGNAL].reason if GPU_SIGNAL in missing else "none found"

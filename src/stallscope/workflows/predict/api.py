@@ -54,6 +54,7 @@ def predict(
     replicas: int | None = None,
     routing: Routing | None = None,
     device: str | None = None,
+    host_speed: float | None = None,
     price_per_hour: float | None = None,
     check: bool = False,
     fit_duration: float | None = None,
@@ -73,7 +74,7 @@ def predict(
     A `Load` is taken whole. A mapping has only those of its options that differ from the run's.
     """
     changes = Changes(
-        scale, slots, batch_tokens, kv_tokens, replicas, routing, device, price_per_hour
+        scale, slots, batch_tokens, kv_tokens, replicas, routing, device, price_per_hour, host_speed
     )
     given, path = load if isinstance(load, Load) else as_load(load), Path(out or new_run_path())
     _check_load(given, changes, check)

@@ -56,6 +56,7 @@ class Changes:
     routing: Routing | None = None
     device: str | None = None
     price_per_hour: float | None = None
+    host_speed: float | None = None
 
     def __post_init__(self) -> None:
         check_number("scale", self.scale, 10_000, low=0.001)
@@ -64,6 +65,7 @@ class Changes:
         check_count("kv-tokens", self.kv_tokens, 1, 10**10)
         check_count("replicas", self.replicas, 1, _MOST_REPLICAS)
         check_number("price-per-hour", self.price_per_hour, 10**9)
+        check_number("host-speed", self.host_speed, 10, low=0.1)
         check_name("device", self.device)
         if self.routing is not None:
             check_choice("routing", self.routing, get_args(Routing))
@@ -97,6 +99,8 @@ def prepare(
     settings, device = structs.replace(basis.recorded, **changes.of_server), None
     if changes.device:
         device, settings = _on_device(basis, settings, changes)
+    if changes.host_speed and not basis.fit.model.on_accelerator:
+        raise InputError("--host-speed is for the host of a GPU, and this run's steps are a CPU's")
     if (settings.batch_tokens or MOST_BATCH_TOKENS) < (changes.slots or 0) and changes.batch_tokens:
         raise InputError("--batch-tokens must be at least --slots, since each sequence takes one")
     wanted = requested(basis, load, changes.scale)
