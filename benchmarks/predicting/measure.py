@@ -36,7 +36,8 @@ from stallscope.engines.api_keys import server_address
 from stallscope.errors import ServerError
 from stallscope.lab import servers
 from stallscope.lab.gpu_servers import engine_pid, warmed
-from stallscope.lab.processes import spare_cpu
+from stallscope.lab.processes import other_cpus, spare_cpu
+from stallscope.lab.proxies import balancer
 from stallscope.observe.host_speed import measure_host_work_us
 from stallscope.workflows.instruments import Access
 from stallscope.workflows.recording import record
@@ -257,6 +258,26 @@ def run(name, started, options):
             print(name, setup, f"done after {time.monotonic() - STARTED_S:.0f} s", flush=True)
 
 
+def run_replicas(name, options):
+    """Two servers like the first, each on a CPU of its own, behind nginx."""
+    target, out = TARGETS[name], options.out / name
+    slots, batch_tokens, _ = setup = target.setups[0]
+    draws = random.Random(f"{name}/{options.seed}/replicas")
+    with ExitStack() as stack, (out / "points.jsonl").open("a", buffering=1) as file:
+        each = [
+            stack.enter_context(servers.serve(command(name, setup, options), cpus={cpu}))
+            for cpu in (spare_cpu(), max(other_cpus()))
+        ]
+        for server in each:
+            warmed(server, warm_ups(target, slots))
+        for routing, policy in (("least-requests", "least_conn;"), ("round-robin", "")):
+            with balancer(*each, policy=policy) as url:
+                measuring = partial(measure, url, folder=out / "runs")
+                limits = {"setup": 0, "slots": slots, "batch_tokens": batch_tokens}
+                for point in points(measuring, target, 2 * slots, draws, options.replicated // 2):
+                    print(json.dumps(limits | point | {"routing": routing}), file=file)
+
+
 def start(options, stack):
     """On a GPU all servers start together, since that takes minutes. On a CPU, one at a time."""
     started, pool = {name: {} for name in options.targets}, ThreadPoolExecutor(8)
@@ -304,12 +325,15 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--shared", type=int, default=0, help="more points, with shared prefixes")
     parser.add_argument("--diagnosed", type=int, default=0, help="runs of diagnose to fit on")
+    parser.add_argument("--replicated", type=int, default=0, help="more points, on two CPUs")
     parser.add_argument("--long", type=float, help="seconds of a stage near the greatest rate")
     options = parser.parse_args()
     options.targets = dict(options.targets)
     with ExitStack() as stack:
         for name, started in start(options, stack).items():
             run(name, started, options)
+            if options.replicated:
+                run_replicas(name, options)
 
 
 STARTED_S = time.monotonic()

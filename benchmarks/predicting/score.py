@@ -27,6 +27,8 @@ FIGURES = (
 def errors_of(basis, point, **changes):
     """For each figure: the error, and whether the interval held the measurement."""
     limits = {name: point[name] for name in ("slots", "batch_tokens", "kv_tokens")}
+    if "routing" in point:
+        limits |= {"replicas": 2, "routing": point["routing"]}
     predictor, wanted = prepare(basis, Load(**point["load"]), Changes(**limits, **changes))
     stage = predictor.stage(demand_of(predictor, wanted, wanted.plan.workload.stages[0]), None)
     found = {}
@@ -40,9 +42,10 @@ def errors_of(basis, point, **changes):
     return found
 
 
-def read_points(folder, shared=False):
+def read_points(folder, shared=False, replicated=False):
     points = map(json.loads, (folder / "points.jsonl").read_text().splitlines())
     short = (point for point in points if "slo" not in point["load"])
+    short = (point for point in short if ("routing" in point) == replicated)
     return [point for point in short if ("prefix_tokens" in point["load"]) == shared]
 
 
@@ -76,13 +79,15 @@ def main():
     parser.add_argument("--diagnosed", action="store_true", help="fit on each run of diagnose")
     parser.add_argument("--each", action="store_true")
     parser.add_argument("--shared", action="store_true", help="the points with shared prefixes")
+    parser.add_argument("--replicated", action="store_true", help="the points of two replicas")
     parser.add_argument("--longest-gap-ms", type=float, help="leave out points with a longer stall")
     options = parser.parse_args()
     fits = [options.fit or options.folder / "fit"]
     if options.diagnosed:
         fits = sorted((options.folder / "diagnosed").iterdir())
     bases, every = list(map(read_basis, fits)), []
-    points, changes = read_points(options.folder, options.shared), {"device": options.device}
+    points = read_points(options.folder, options.shared, options.replicated)
+    changes = {"device": options.device}
     if options.host_speed:
         changes["host_speed"] = host_speed_of(points, read_points(options.fit.parent))
     for basis, point in itertools.product(bases, points):
