@@ -152,7 +152,8 @@ def test_a_prediction_is_checked_on_the_server(roomy):
     result = stallscope_json("predict", roomy.url, *load, *stage, "--fit-duration", 20, "--check")
     figures = {one["figure"]: one for one in result["check"]["figures"]}
     assert (result["recorded"]["slots"], result["recorded"]["batch_tokens"]) == (4, 2048)
-    assert 1 / 2 < figures["e2e_ms.mean"]["predicted"] / figures["e2e_ms.mean"]["measured"] < 2
+    # A shared machine's speed may halve between the two. Recordings test the accuracy.
+    assert 1 / 3 < figures["e2e_ms.mean"]["predicted"] / figures["e2e_ms.mean"]["measured"] < 3
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -87,7 +87,8 @@ def test_a_slower_host_delays_short_prompts_and_not_decode_steps(gpu):
     (before,), (after,) = same.stages, slower.stages
     assert 1.5 < after.ttft_ms.mean / before.ttft_ms.mean <= 2
     assert after.tpot_ms.mean == pytest.approx(before.tpot_ms.mean, rel=0.03)
-    assert "host 0.5 times as fast" in " ".join(stallscope("report", slower.run).stdout.split())
+    shown = " ".join(stallscope("report", slower.run).stdout.split())
+    assert "host 0.5 times as fast" in shown and "--host-speed 0.5" in shown
 
 
 def test_stalls_of_compilation_are_left_out_of_the_fit_and_said(recorded):

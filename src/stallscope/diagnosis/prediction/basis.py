@@ -48,7 +48,7 @@ _QUICKEST_CPU_STEP_S, _SLOW_GPU_TOKEN_S = 0.008, 0.0005
 _WIDE_GRAPHS, _CLEARLY = 1024, 20
 # On a CPU, a BLAS library may multiply only chunks of so many tokens. The steps show that too.
 _SMALL_TOKENS, _ONE_MORE_TERM = 32, 4
-_NO_STEPS = "the run has no steps to fit: no answer of several tokens was recorded"
+_NO_STEPS = "the run has no steps to fit: no answer of several tokens was timed"
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,7 @@ def _of_counters(
     run: Run | None,
 ) -> Basis:
     if not (each := [steps for steps in each if steps]):
-        raise InputError(f"{_NO_STEPS}, or the engine's metrics were not read")
+        raise InputError(f"{_NO_STEPS} in full, in a stream or in the engine's metrics")
     seen = max((steps.slots_seen(shared_kv_tokens(settings)) or 0 for steps in each), default=0)
     recorded = recorded_settings(engine, settings, seen or None, None, replicas)
     limits = stated_limits(engine, settings, recorded)

@@ -217,7 +217,7 @@ def _after_predict(result: Prediction) -> list[Section]:
         limits = {n: float(f"{x * getattr(idle, f'{n}_ms'):.1g}") for n, x in _EXAMPLE_SLO.items()}
         changed = {
             name.replace("_", "-"): getattr(result.settings, name)
-            for name in ("slots", "batch_tokens", "kv_tokens", "replicas", "routing", "device")
+            for name in result.settings.__struct_fields__
             if getattr(result.settings, name) != getattr(result.recorded, name)
         }
         words = ["predict", as_argument(result.run), *sizes * (not is_recorded)]
