@@ -21,7 +21,7 @@ from stallscope.run.tables import Chunk, Outcome, Request
 from stallscope.run.trace_reader import read_trace_run
 from stallscope.signals.packing import Lanes, NestingLanes
 from stallscope.signals.series import Intervals
-from support import cases_in, recordings, unpack
+from support import cases_in, causes, recordings, unpack
 
 AMOUNTS = st.lists(st.floats(0, 1e6), min_size=1, max_size=30).map(np.array)
 WORDED = {"queueing": "a slot", "kv-preemption": "KV cache", "prefill-interference": "prefill"}
@@ -105,7 +105,7 @@ def check_timeline(result, timeline):
     ends_s = [stall.start_s + stall.seconds for stall in result.stalls]
     for spikes in (spikes for lane in timeline.lanes for spikes in lane.spikes):
         ends_s += list(np.add(spikes.starts_s, np.divide(spikes.lengths_ms, 1000)))
-    assert max(ends_s) <= timeline.length_s + 1e-3
+    assert max(ends_s, default=0) <= timeline.length_s + 1e-3
 
 
 @pytest.mark.parametrize(
@@ -113,6 +113,14 @@ def check_timeline(result, timeline):
 )
 def test_delays_add_up_to_the_budget_and_each_moment_has_a_victim(name, tmp_path):
     check_timeline(*examined(name, tmp_path))
+
+
+@pytest.mark.parametrize("case", ["llama.cpp-441", "llama.cpp-442", "vllm-cpu-296", "vllm-cpu-316"])
+def test_so_behind_a_proxy_that_buffers(case, tmp_path):
+    analysis = Analysis(read_run(unpack("lab", tmp_path) / case / "run"), "")
+    result = analysis.diagnose()
+    assert "proxy-buffering" in causes(result)
+    check_timeline(result, analysis.overview().timeline)
 
 
 def test_so_on_each_replica(tmp_path):

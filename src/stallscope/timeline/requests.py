@@ -99,6 +99,11 @@ class RequestTimeline(Timeline):
         """Whether what holds slots besides our requests is only their further choices."""
         return bool(self.traffic.alone and (self.requests.choices > 1).any())
 
+    @property
+    def unbuffered_s(self) -> Floats:
+        """When a buffer passed the first token on, or the engine was through with the request."""
+        return np.minimum(self.times.first_s + self.buffered_s, self.times.left_s)
+
     def lost_s(self, state: State) -> Floats:
         requests, admission, times = self.requests, self.admission, self.times
         match state:
@@ -150,7 +155,6 @@ class RequestTimeline(Timeline):
 
     def while_buffered_s(self, amounts_s: Floats) -> Floats:
         """Of an amount for each slice, while a buffer held the first token."""
-        total, times = Total.of_slices(self.edges, amounts_s), self.times
-        until_s = np.minimum(times.first_s + self.buffered_s, times.left_s)
-        held_s = total.between(times.first_s, until_s)[self.requests.ok]
+        total = Total.of_slices(self.edges, amounts_s)
+        held_s = total.between(self.times.first_s, self.unbuffered_s)[self.requests.ok]
         return (held_s - self.while_preempted_s(amounts_s)).clip(min=0)

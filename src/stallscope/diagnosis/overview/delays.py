@@ -1,7 +1,6 @@
 """What delayed one request: the queue, other requests' prefills, and the engine's losses.
 
-Together they are all of its budget but its own work and its transit. Only the time for which a
-buffer held its tokens may be in two of them.
+Together they are all of its budget but its own work and its transit.
 """
 
 from collections.abc import Iterator, Sequence
@@ -150,6 +149,7 @@ class _OurPrefills:
     def __init__(self, timeline: RequestTimeline) -> None:
         self._times = timeline.times
         self._starts_s, self._ends_s = timeline.admission.started_s, timeline.times.first_s
+        self._unbuffered_s = timeline.unbuffered_s
         # Prompts that added nothing to a step's cost still made it a prefill, and share it evenly.
         self._weights = ratio(timeline.prefill_s, self._ends_s - self._starts_s).clip(min=1e-3)
         prefilling = Level.of_intervals(self._starts_s, self._ends_s, self._weights)
@@ -178,6 +178,7 @@ class _OurPrefills:
         return others, seconds
 
     def _exposed_s(self, place: int) -> list[tuple[float, float]]:
-        """A request's time outside its own prefill, and its wait for a slot and KV cache."""
+        """A request's time outside its own prefill, its wait for a slot and KV cache, and the time
+        for which a buffer held its tokens."""
         before_s = self._times.kv_ready_s[place], self._starts_s[place]
-        return [before_s, (self._ends_s[place], self._times.left_s[place])]
+        return [before_s, (self._unbuffered_s[place], self._times.left_s[place])]
