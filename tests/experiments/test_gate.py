@@ -11,6 +11,7 @@ from mock_server import MockServer
 from stallscope import InputError, Load, gate
 from stallscope.comparison.intervals import at_any_look
 from stallscope.lab.servers import free_port
+from stallscope.report.results.regression import gate_document
 from support import stallscope_json
 
 LOAD = Load(output_tokens=4)
@@ -37,7 +38,8 @@ def test_a_slower_server_fails_and_a_faster_one_passes(mock, other):
     other.first_s = 0.1
     result = stallscope_json("gate", mock.url, other.url, "--output-tokens", 4, status=1)
     assert result["verdict"] == "slower" and result["ratio"]["low"] > 1
-    assert gate(other.url, mock.url, LOAD).verdict == "pass"
+    assert (faster := gate(other.url, mock.url, LOAD)).verdict == "pass"
+    assert gate_document(faster).next_steps[0].blocks[0].text == f"stallscope predict {mock.url}"
 
 
 def test_a_gate_that_could_not_look_long_enough_does_not_pass(mock, other):

@@ -40,7 +40,10 @@ def test_a_url_is_fitted_checked_and_stored(mock):
     )
     assert {one["figure"] for one in result["check"]["figures"]} >= {"ttft_ms.p99", "e2e_ms.mean"}
     assert stallscope_json("report", "p") == result
-    assert "Checked on the server" in stallscope("report", "p").stdout
+    shown = stallscope("report", "p").stdout
+    (took,) = (one for one in result["check"]["figures"] if one["figure"] == "e2e_ms.mean")
+    following = "predict p " if took["within_interval"] else "report p/check"
+    assert "Checked on the server" in shown and f"   stallscope {following}" in shown
     assert "predicted, for requests at random times" in Path("p/report.html").read_text()
     assert export("p", "csv", out="tables").files and export("p", "markdown", out="p.md").files
     assert predict("p", html=False).fitted_on == str(Path("p/fit"))

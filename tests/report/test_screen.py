@@ -73,7 +73,7 @@ def test_every_recorded_run_fits_with_its_verdict_fix_and_warnings(name):
 
 @pytest.mark.parametrize("kind", ["bench", "explain", "compare", "roofline", "storage"])
 def test_so_does_a_result_that_no_recording_holds(kind):
-    check_screen(RESULTS[kind]())
+    assert "\n   stallscope " in check_screen(RESULTS[kind]())
 
 
 def test_a_crowded_diagnosis_keeps_its_failures_objective_and_unexplained_time():

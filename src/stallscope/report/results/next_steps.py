@@ -20,6 +20,7 @@ from stallscope.diagnosis.findings import Remedy
 from stallscope.diagnosis.history.results import HistoryDiagnosis
 from stallscope.diagnosis.prediction.results import Prediction
 from stallscope.diagnosis.results import Diagnosis, Measurement
+from stallscope.diagnosis.storage import Storage
 from stallscope.diagnosis.trace.results import TraceDiagnosis
 from stallscope.diagnosis.verdict import Assessment
 from stallscope.diagnosis.watch.results import WatchDiagnosis
@@ -62,6 +63,11 @@ def sections(result: object) -> list[Section]:
             return _after_predict(result)
         case Gate() if result.verdict in ("slower", "failing"):
             return _next("with B running, find the cause", ["diagnose", result.b])
+        case Gate(verdict="pass"):
+            return _next("with B running, see how much it can take", ["predict", result.b])
+        case Storage():
+            purpose = "see whether a program waits for this drive, with its process's id"
+            return _next(purpose, ["watch", "--pid", "PID"])
         case Checkup(url=str(url)):
             return _next("send it a load and see where the time goes", ["diagnose", url])
         case Roofline():
@@ -212,6 +218,10 @@ def _after_predict(result: Prediction) -> list[Section]:
     lengths = {"input-tokens": stage.input_length.asked, "output-tokens": stage.output_length.real}
     sizes = load_flags.flags({name: round(one.mean or 0) for name, one in lengths.items()})
     is_recorded = result.traffic.startswith("The run's")
+    figures = result.check.figures if result.check else ()
+    if result.check and any(x.figure == "e2e_ms.mean" and not x.within_interval for x in figures):
+        purpose = "see where the time went in the load that the prediction missed"
+        return _next(purpose, ["report", as_argument(result.check.run)])
     if not slo:
         idle = result.curve[0]
         limits = {n: float(f"{x * getattr(idle, f'{n}_ms'):.1g}") for n, x in _EXAMPLE_SLO.items()}
@@ -226,8 +236,10 @@ def _after_predict(result: Prediction) -> list[Section]:
             *load_flags.of_slo({n: ms for n, ms in limits.items() if ms}),
         ]
         return _next("find the greatest rate and the best settings within limits, such as", words)
-    if result.check or not (slo.max_rate_per_s and manifest):
+    if not (slo.max_rate_per_s and manifest):
         return []
+    if result.check:
+        return _next("see where the time goes in its own traffic", ["watch", manifest.server.url])
     requests = load_flags.of_requests(manifest) if is_recorded else None
     rate = float(f"{slo.max_rate_per_s:.3g}")
     seconds = max(_CHECK_S, round(_CHECKED_REQUESTS / rate))

@@ -2,6 +2,7 @@
 
 from stallscope.diagnosis.storage import Storage
 from stallscope.report.document import Block, Document, Section, Table, Text
+from stallscope.report.results import next_steps
 from stallscope.report.results.verdict import not_seen
 from stallscope.run.storage import RandomReads
 
@@ -28,6 +29,7 @@ def document(result: Storage) -> Document:
             not_seen(result.not_seen),
         ],
         warnings=result.warnings,
+        next_steps=next_steps.sections(result),
     )
 
 
