@@ -85,7 +85,7 @@ def test_a_slower_host_delays_short_prompts_and_not_decode_steps(gpu):
     same, slower = (predict(gpu, load, device="H200", host_speed=x) for x in (None, 0.5))
     assert warns(same, "--host-speed") and not warns(slower, "--host-speed")
     (before,), (after,) = same.stages, slower.stages
-    assert 1.5 < after.ttft_ms.mean / before.ttft_ms.mean <= 2
+    assert 1.5 < round(after.ttft_ms.mean / before.ttft_ms.mean, 6) <= 2
     assert after.tpot_ms.mean == pytest.approx(before.tpot_ms.mean, rel=0.03)
     shown = " ".join(stallscope("report", slower.run).stdout.split())
     assert "host 0.5 times as fast" in shown and "--host-speed 0.5" in shown
