@@ -63,11 +63,17 @@ JOB_CASES = {
 
 @contextmanager
 def watching(out, *target, duration_s=WATCH_S):
+    """Without a duration, until the block ends."""
     command = [sys.executable, "-m", "stallscope", "watch", *map(str, target), "--out", str(out)]
-    with subprocess.Popen([*command, f"--duration={duration_s}"], stdout=subprocess.DEVNULL) as p:
+    command += [f"--duration={duration_s}"] * bool(duration_s)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as p:
         while p.poll() is None and not (out / "segments/000001").exists():
             time.sleep(0.05)
-        yield
+        try:
+            yield
+        finally:
+            if not duration_s:
+                p.terminate()
 
 
 def latency_ms(server, load, out):

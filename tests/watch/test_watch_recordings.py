@@ -58,6 +58,18 @@ def test_the_predicted_gains_are_near_the_clients(watched):
     assert outside_interval(best, MEASURED) == set()
 
 
+def test_more_slots_gain_what_a_server_with_them_did(tmp_path):
+    """Of `benchmarks/watched_queues.py`. SGLang has 13 streams, and the others a rate."""
+    measured = {"llama.cpp-111": 0.70, "vllm-cpu-102": 2.18, "sglang-101": 1.73}
+    folder = unpack("watched-queues", tmp_path)
+    best = {name: analyse(folder / name, html=False).findings[0] for name in measured}
+    gains = {name: (best[name].predicted_speedup, gain) for name, gain in measured.items()}
+    assert_gains(gains, within=0.2, misses={})
+    assert outside_interval(best, measured) == set()
+    assert [name for name in best if "add a replica" in best[name].advice] == ["llama.cpp-111"]
+    assert min(one.predicted_ttft_speedup for one in best.values()) >= 1
+
+
 def test_each_pause_is_an_incident(watched):
     incidents = watched("paused").incidents
     assert [incident.cause for incident in incidents] == ["process-paused"] * 3

@@ -126,7 +126,7 @@ def detect_in_watch(seen: WatchEvidence) -> Candidate | None:
         advice += " Each input takes a slot, and must fit among the tokens of a step."
     if not timeline.host:
         advice += " But first look on its host: an engine that is slowed there has a queue too."
-    elif timeline.on_cpu:
+    elif timeline.on_cpu and (not (cost := timeline.step_cost) or cost.share > _POOR_BATCHING):
         advice += " A CPU gains little from larger batches: to finish them sooner, add a replica."
     found = Candidate(
         f"The server runs {counted(timeline.queues.slots or 0, 'request')} at a time "
@@ -237,9 +237,8 @@ def _widen_for_batched_prefill(gain: Gain, timeline: RequestTimeline) -> Gain:
 def _more_room(seen: LoadEvidence) -> str:
     if cache_ran_out(seen.metrics):
         return "The KV cache was full, so more slots will not help: enlarge it, or add a replica."
-    cost = seen.timeline.step_cost
     advice = f"To start requests sooner, {seen.advice.more_slots}."
-    if cost.slope_s > _POOR_BATCHING * (cost.base_s + cost.slope_s):
+    if seen.timeline.step_cost.share > _POOR_BATCHING:
         advice += (
             " This engine gains little from larger batches, so each stream will then be slower; "
             "to finish requests sooner, add a replica or compute."

@@ -79,7 +79,7 @@ class SumsModel(Model):
     """For candidates that come with their savings.
 
     Several fixes together save what each does last, from `base_s`. That is `total_s`, unless the
-    losses overlap. Without a `first_token_s`, no more is claimed for TTFT than for whole requests.
+    losses overlap. Without a `first_token_s`, TTFT gains as whole requests do, and loses nothing.
     """
 
     def __init__(
@@ -102,7 +102,7 @@ class SumsModel(Model):
         savings = candidate.savings or Savings(NOTHING)
         low, speedup, high = self._alone(savings)
         if self._first_token_s is None:
-            return Gain(speedup, low, high, speedup)
+            return Gain(speedup, low, high, max(speedup, 1.0))
         return Gain(speedup, low, high, speedup_from(self._first_token_s, savings.first_token_s))
 
     def _alone(self, savings: Savings) -> Range:

@@ -69,6 +69,11 @@ BATCH_COST_UNKNOWN = Assumption(0.3, f"On this device, {_EACH_SEQUENCE}", _NO_OT
 SEQUENCE_AS_TOKEN = Assumption(
     1, "One more sequence in a step costs as much as {} prompt token", _A_MODEL
 )
+SEQUENCE_AS_TOKENS = Assumption(
+    4,
+    "On a CPU, one more sequence in a step costs as much as {} prompt tokens",
+    "SmolLM2-135M in three engines",
+)
 # A load's own steps and short prompts outweigh these, where it has any.
 BATCH_PRIOR_ON_GPU = Assumption(0.01, f"On a GPU, {_EACH_SEQUENCE}", _NO_OTHER_BATCH)
 BATCH_PRIOR = Assumption(0.5, "{} of a decode step grows with its batch", _NO_OTHER_BATCH)

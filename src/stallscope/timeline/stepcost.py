@@ -50,6 +50,11 @@ class StepCost:
     def base_s(self) -> float:
         return self.step_s - self.slope_s * self.batch
 
+    @property
+    def share(self) -> float:
+        """What each further sequence adds to a step of one."""
+        return float(ratio(self.slope_s, self.base_s + self.slope_s))
+
     def work_s(self, steps: Floats, batch: Floats | float) -> Floats:
         return steps * (self.base_s + self.slope_s * batch)
 

@@ -1,17 +1,22 @@
 """The request-seconds that a watch's segment would have taken with some losses removed."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stallscope.signals.series import Floats, Range, ratio
+from stallscope.signals.series import Floats, Range, Total, ratio
 from stallscope.signals.slicer import Slicer
-from stallscope.timeline.assumptions import BATCH_COST_ON_CPU, BATCH_COST_ON_GPU, BATCH_COST_UNKNOWN
+from stallscope.timeline.assumptions import (
+    BATCH_COST_ON_CPU,
+    BATCH_COST_ON_GPU,
+    BATCH_COST_UNKNOWN,
+    Assumption,
+)
 from stallscope.timeline.gauges.timeline import GaugeTimeline
 from stallscope.timeline.state import QUEUES, UNATTRIBUTED, State
 from stallscope.whatif.gains import Gain, Savings, saved_s, speedup_from
-from stallscope.whatif.queue import is_steady, rebuild_queue
+from stallscope.whatif.queue import Queue, Replayed, is_steady, rebuild_queue
 
 # Gauges are read twice a second, and it is not known how the clients would react.
 _MODEL_ERROR = 1.2
@@ -50,6 +55,9 @@ class GaugeReplay:
         self._queue = (
             rebuild_queue(gauges, timeline.span_s[1]) if gauges and arrives_anyway else None
         )
+        self._replayed_wait_s = (
+            queue.replay(queue.service_s, queue.slots).waited_s if (queue := self._queue) else 0.0
+        )
         self._outcomes: dict[str, _Outcome] = {}
         self.undisturbed_s = self._without(named).total_s
 
@@ -67,24 +75,35 @@ class GaugeReplay:
         return Savings(alone_s, self._without(self._named - removed).total_s - self.undisturbed_s)
 
     def _of_queue(self, removed: frozenset[State]) -> Savings:
-        """Those who waited would join the batch. Unless the probe timed larger ones, their cost is
-        assumed."""
-        timeline, host, on_gpu = self._timeline, self._timeline.host, self._timeline.on_gpu
-        cost = BATCH_COST_ON_GPU if on_gpu else BATCH_COST_ON_CPU if host else BATCH_COST_UNKNOWN
+        """Those who waited would join the batch."""
+        timeline, (slopes, prior) = self._timeline, self._slopes()
         waited_s = np.sum([timeline.lost_s(state) for state in removed & QUEUES], axis=0)
-        slopes = _MOST_BATCH_COST_ON_GPU if on_gpu else MOST_BATCH_COST, cost.value, 0.0
-        if (timed := timeline.step_cost) and timed.step_s:
-            each = [timed.with_slope(timed.slope_s + n * timed.slope_error_s) for n in (2, 0, -2)]
-            slopes = Range(*(one.slope_s / (one.base_s + one.slope_s) for one in each))
         redone_s = sum(float(timeline.lost_s(state).sum()) for state in removed - QUEUES)
-        alone_s = Range(*(self._joining_s(waited_s, slope) + redone_s for slope in slopes))
+        low_s, likely_s, high_s = (self._joining_s(waited_s, slope) for slope in slopes)
+        if drained_s := self._draining_s(removed, waited_s, slopes):
+            # Clients that wait for each answer are not always recognised, so both kinds count.
+            low_s, high_s = min(low_s, drained_s.low), max(high_s, drained_s.high)
+            likely_s = drained_s.likely
+        alone_s = Range(low_s + redone_s, likely_s + redone_s, high_s + redone_s)
         # Stalls without a cause make a queue as well.
         undisturbed = self._without(self._named | UNATTRIBUTED)
         work_share = ratio(timeline.work_s.sum(), timeline.busy_s.sum())
         left = min(undisturbed.queue_left / max(float(work_share), 1e-9), 1.0)
         left_s = float(waited_s.sum()) * left + redone_s
-        prior = timed.prior if timed else cost
         return Savings(alone_s, alone_s.likely * left, left_s, assumed=(prior,) if prior else ())
+
+    def _slopes(self) -> tuple[Range, Assumption | None]:
+        """What each further sequence adds to a step of one, for each end of the gain."""
+        timed, host, on_gpu = self._timeline.step_cost, self._timeline.host, self._timeline.on_gpu
+        most = _MOST_BATCH_COST_ON_GPU if on_gpu else MOST_BATCH_COST
+        if not (timed and timed.step_s):
+            cost = (
+                BATCH_COST_ON_GPU if on_gpu else BATCH_COST_ON_CPU if host else BATCH_COST_UNKNOWN
+            )
+            return Range(most, cost.value, 0.0), cost
+        each = [timed.with_slope(timed.slope_s + n * timed.slope_error_s) for n in (2, 0, -2)]
+        steep, likely, flat = (one.share for one in each)
+        return Range(max(steep, most) if timed.prior else steep, likely, flat), timed.prior
 
     def _joining_s(self, waited_s: Floats, slope: float) -> float:
         timeline = self._timeline
@@ -92,6 +111,33 @@ class GaugeReplay:
         batch = now + ratio(waited_s, timeline.work_s).clip(max=timeline.waiting)
         speedup = batch / now * (1 + slope * (now - 1)) / (1 + slope * (batch - 1))
         return float((timeline.work_s * batch * (1 - 1 / speedup)).sum())
+
+    def _draining_s(
+        self, removed: frozenset[State], waited_s: Floats, slopes: Range
+    ) -> Range | None:
+        """Where requests come anyway, a little more throughput keeps a queue from building up."""
+        timeline = self._timeline
+        if not (self._queue and timeline.concurrency):
+            return None
+        # Stalls stay, so the replay's clock stands still in them.
+        stalled_s = (timeline.busy_s - timeline.work_s).clip(min=0)
+        clock = Total.of_slices(timeline.edges, np.diff(timeline.edges) - stalled_s)
+        gauges = timeline.concurrency.gauges
+        queue = rebuild_queue(replace(gauges, time_s=clock.at(gauges.time_s)), clock.values[-1])
+        if not queue:
+            return None
+        share = min(float(ratio(waited_s.sum(), timeline.waiting @ timeline.work_s)), 1.0)
+        speedups = []
+        for end, slope in zip(Range._fields, slopes, strict=True):
+            name, alone_s = " ".join([self._engine, end, *sorted(removed)]), queue.alone_s(slope)
+            now_s = queue.replay(alone_s, queue.slots, slope).total_s
+            after_s = self._replay(name, queue, alone_s, len(alone_s), slope).total_s
+            speedups.append(speedup_from(now_s, now_s - after_s))
+        low, likely, high = speedups
+        # Neither end says how the requests' arrivals and lengths differ from the rebuilt ones.
+        low, high = min(low, low**_MODEL_ERROR), max(high, high**_MODEL_ERROR)
+        total_s = float(timeline.held @ timeline.work_s) * share
+        return Range(*(saved_s(total_s, speedup) for speedup in (low, likely, high)))
 
     def _of_long_prefills(self) -> Savings:
         timeline, prefills = self._timeline, self._timeline.long_prefills
@@ -112,14 +158,21 @@ class GaugeReplay:
         if queue := self._queue:
             lost = ratio(removed_s, timeline.busy_s)
             faster = queue.share_lost(timeline.edges, timeline.busy_s, lost)
-            after_s, self.backlogs[name] = queue.replay(faster, self._before.get(name))
+            after = self._replay(name, queue, queue.service_s * (1 - faster), queue.slots)
             # A ratio of two replays, so that an error common to both cancels.
-            if (now_s := queue.replay(0 * faster)[0]) > 0:
-                queue_left = min(queue_left, after_s / now_s)
+            if self._replayed_wait_s > 0:
+                queue_left = min(queue_left, after.waited_s / self._replayed_wait_s)
         outside_s = sum(s.sum() for state, s in timeline.frontend_s.items() if state in states)
         gone_s = timeline.running @ removed_s + waited_s * (1 - queue_left) + outside_s
         self._outcomes[name] = _Outcome(timeline.total_s - float(gone_s), queue_left)
         return self._outcomes[name]
+
+    def _replay(
+        self, name: str, queue: Queue, alone_s: Floats, slots: int, slope: float = 0.0
+    ) -> Replayed:
+        held = queue.replay(alone_s, slots, slope, self._before.get(name))
+        self.backlogs[name] = held.remaining
+        return held
 
     def _removable_s(self, states: frozenset[State]) -> Floats:
         timeline, host = self._timeline, self._timeline.host

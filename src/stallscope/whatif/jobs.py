@@ -46,6 +46,16 @@ class ByTokens(Protocol):
 
 
 @dataclass(frozen=True)
+class Flat:
+    """What a step takes beside its sequences and its recorded prefills."""
+
+    base_s: float
+
+    def __getitem__(self, sequences: float) -> float:
+        return self.base_s if sequences else 0.0
+
+
+@dataclass(frozen=True)
 class StepTimes:
     """A step takes `decode_s` by its sequences, or with a prefill `mixed_s` by all its tokens.
 

@@ -1,17 +1,31 @@
-"""Rebuilds the requests from the engine's gauges, and replays their queue on a faster engine."""
+"""Rebuilds the requests from the engine's gauges, and replays them on a changed engine."""
 
-import heapq
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from stallscope.signals.series import Floats, Total, ratio, weighted_quantile
+from stallscope.signals.series import Floats, Level, Total, ratio, weighted_quantile
 from stallscope.timeline.gauges.concurrency import RequestGauges
+from stallscope.whatif.jobs import Flat, Job, Limits, StepTimes
+from stallscope.whatif.serving import Clients, Engines, play
 
 _MAX_REQUESTS = 20_000
 # Clients that wait for each answer keep the number of requests the same most of the time.
 _STEADY_SHARE = 0.7
 _STEADY_WITHIN = 0.05
+# That number is the most that they have, so it lies above the median.
+_USUAL = 0.75
+# Gauges show no request's tokens, so its work is played as steps too short to matter.
+_STEP_S = 1e-5
+
+
+class Replayed(NamedTuple):
+    """Request-seconds until the segment's end, and the requests that are still there then."""
+
+    waited_s: float
+    total_s: float
+    remaining: int
 
 
 @dataclass(frozen=True)
@@ -25,18 +39,29 @@ class Queue:
     inherited: int
     end_s: float
 
-    def replay(self, faster: Floats, backlog: int | None = None) -> tuple[float, int]:
-        """Seconds waited, and the requests still there at the end, with each one's service
-        shortened by the share `faster`. Only `backlog` of those already there take part."""
+    def replay(
+        self, alone_s: Floats, slots: int, slope: float = 0.0, backlog: int | None = None
+    ) -> Replayed:
+        """Each request takes `alone_s` by itself, and each further one in the batch adds the share
+        `slope` to a step. Only `backlog` of those already there take part."""
         first = 0 if backlog is None else max(self.inherited - backlog, 0)
-        free_s, waited_s, remaining = [-np.inf] * self.slots, 0.0, 0
-        service_s = (self.service_s * (1 - faster))[first:].tolist()
-        for arrived_s, takes_s in zip(self.arrived_s[first:].tolist(), service_s, strict=True):
-            start_s = max(arrived_s, free_s[0])
-            heapq.heapreplace(free_s, start_s + takes_s)
-            waited_s += min(start_s, self.end_s) - arrived_s
-            remaining += start_s + takes_s > self.end_s
-        return waited_s, remaining
+        arrived_s, steps = self.arrived_s[first:], np.rint(alone_s[first:] / _STEP_S).astype(int)
+        each = zip(arrived_s.tolist(), steps.tolist(), strict=True)
+        if not (jobs := [Job(at_s, 0.0, 0.0, 0.0, count) for at_s, count in each]):
+            return Replayed(0.0, 0.0, 0)
+        base = Flat((1 - slope) * _STEP_S)
+        engine = Engines(Limits(slots), StepTimes(base, base, slope * _STEP_S))
+        served = play(jobs, Clients(closed_loop=False, in_flight=len(jobs)), engine).served
+        ends_s = np.array([served.first_s, served.last_s])
+        waited_s, total_s = (ends_s.clip(max=self.end_s) - arrived_s).sum(axis=1).tolist()
+        return Replayed(waited_s, total_s, int((ends_s[1] > self.end_s).sum()))
+
+    def alone_s(self, slope: float) -> Floats:
+        """What each request would have taken without the others in its batch."""
+        spans = self.started_s, self.started_s + self.service_s
+        batch = Level.of_intervals(*spans)
+        speed = 1 / (1 + slope * (batch.levels.clip(min=1, max=self.slots) - 1))
+        return Level(batch.times, speed).integral().between(*spans)
 
     def share_lost(self, edges: Floats, busy_s: Floats, lost: Floats) -> Floats:
         """For each request, from the share of each slice that was `lost`."""
@@ -48,18 +73,24 @@ class Queue:
 
 
 def is_steady(gauges: RequestGauges) -> bool:
+    """Leaves out the end of a load, in which any queue drains."""
     held = (gauges.running + gauges.waiting)[:-1]
     weights = np.diff(gauges.time_s) * (held > 0)
     if not weights.sum() > 0:
         return True
-    return steady_count(held, weights) is not None
+    until = np.flatnonzero(held >= weighted_quantile(held, weights, _USUAL))[-1] + 1
+    return steady_count(held[:until], weights[:until]) is not None
 
 
 def steady_count(held: Floats, weights: Floats) -> float | None:
-    """The number of requests in the engine, if it was about the same most of the time."""
-    usual = weighted_quantile(held, weights, 0.5)
+    """The number of requests in the engine, if it was about the same most of the time.
+
+    One fewer counts half, since a gauge often catches a client between two requests.
+    """
+    usual = weighted_quantile(held, weights, _USUAL)
     near = np.abs(held - usual) <= _STEADY_WITHIN * usual
-    return usual if weights[near].sum() >= _STEADY_SHARE * weights.sum() else None
+    share = np.average(np.maximum(near, (held == usual - 1) * (held > 0) / 2), weights=weights)
+    return usual if share >= _STEADY_SHARE else None
 
 
 def rebuild_queue(gauges: RequestGauges, end_s: float) -> Queue | None:

@@ -11,7 +11,7 @@ from stallscope.signals.series import Floats, Ints, ratio, slot_free_s
 from stallscope.timeline.requests import RequestTimeline
 from stallscope.timeline.state import HOST_LOSSES, STEP_OVERHEADS, State
 from stallscope.timeline.stepcost import StepCost
-from stallscope.whatif.jobs import Job, Limits, Pace, StepTimes
+from stallscope.whatif.jobs import Flat, Job, Limits, Pace, StepTimes
 from stallscope.whatif.scenario import Scenario, Shift
 from stallscope.whatif.serving import Clients, Engines, Played, play
 
@@ -149,16 +149,6 @@ def _time_s(timeline: RequestTimeline, removed: Collection[State]) -> Floats:
     return (time_s * (1 - ratio(gone_s, net_s))).clip(min=0)
 
 
-@dataclass(frozen=True)
-class _Flat:
-    """What a step takes beside its sequences and its recorded prefills."""
-
-    base_s: float
-
-    def __getitem__(self, sequences: float) -> float:
-        return self.base_s if sequences else 0.0
-
-
 def _engine(timeline: RequestTimeline, jobs: int, cost: StepCost, scenario: Scenario) -> Engines:
     slots, others, removed = timeline.admission.slots, timeline.others_in_batch, scenario.removed
     if State.WAITING in removed:
@@ -168,7 +158,7 @@ def _engine(timeline: RequestTimeline, jobs: int, cost: StepCost, scenario: Scen
         others = 0.0
     cap = None if State.CAPPED in removed else timeline.admission.cap
     most = min(slots.count if slots else jobs, cap or jobs, scenario.slots or jobs)
-    base = _Flat(cost.base_s + cost.slope_s * others)
+    base = Flat(cost.base_s + cost.slope_s * others)
     return Engines(
         Limits(most, mixed_steps=timeline.mixed_steps),
         StepTimes(base, base, cost.slope_s, prefill_floor_s=timeline.prefill_floor_s),

@@ -59,7 +59,7 @@ class GaugeTimeline(Timeline):
     queues: Queues
     # None if too few steps were seen to tell.
     long_prefills: LongPrefills | None
-    # Where the probe, or a load's prompts, show what a larger batch costs.
+    # Where the probe or the prompts show what a larger batch costs.
     step_cost: StepCost | None = None
     # Request-seconds in the API server.
     frontend_s: dict[State, Floats] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from stallscope.signals.gpus import GpuNeighbours
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.series import Floats, Intervals, around, ratio, run_seconds
 from stallscope.signals.slicer import Slicer
+from stallscope.timeline.gauges.batch_cost import scraped_cost
 from stallscope.timeline.gauges.concurrency import Concurrency, gauged_concurrency
 from stallscope.timeline.gauges.demand import engine_demand_s
 from stallscope.timeline.gauges.pace import (
@@ -68,6 +69,9 @@ def gauge_timeline(run: Run, metrics: Metrics, neighbours: GpuNeighbours) -> Gau
     else:
         lost[State.UNEXPLAINED] = stopped_s
     running = concurrency.running if concurrency else np.ones_like(busy_s)
+    step_cost = pooling_cost(run, host)
+    if ticks and host and not (step_cost or host.uses_accelerator):
+        step_cost = scraped_cost(ticks, edges, _left_s(busy_s, lost))
     long_prefills = None
     if pace:
         work_s = _left_s(busy_s, lost)
@@ -86,7 +90,7 @@ def gauge_timeline(run: Run, metrics: Metrics, neighbours: GpuNeighbours) -> Gau
         concurrency=concurrency,
         queues=find_queues(edges, running * (busy_s > 0), metrics, run.manifest.server.slots),
         long_prefills=long_prefills,
-        step_cost=pooling_cost(run, host),
+        step_cost=step_cost,
     )
 
 

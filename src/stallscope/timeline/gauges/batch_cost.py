@@ -1,0 +1,51 @@
+"""What a larger batch would cost on a CPU, from what the tokens of prompts cost.
+
+Smaller batches do not tell: vLLM took 65 ms for one sequence, and 120 for two or three. On a GPU
+prompts do not tell either, since a short one takes as long as its launch.
+"""
+
+import math
+
+import numpy as np
+
+from stallscope.signals.series import Floats, Total
+from stallscope.timeline.assumptions import SEQUENCE_AS_TOKENS
+from stallscope.timeline.gauges.pace import Ticks
+from stallscope.timeline.stepcost import Estimate, StepCost
+
+_LEAST_TICKS = 12
+_NEARLY_FULL = 0.75
+
+
+def cost_by_prompts(step_s: float, batch: float, prefill_s: float, token_s: Estimate) -> StepCost:
+    """Of steps that take `step_s` and, on average, `prefill_s` for new requests.
+
+    A further sequence costs at least a prompt's token, and brings its own prefill.
+    """
+    likely_s = min(SEQUENCE_AS_TOKENS.value * max(token_s.value, token_s.error), step_s / batch)
+    least_s = min(max(token_s.value - 2 * token_s.error, 0), likely_s)
+    slope_s, error_s = likely_s + prefill_s / batch, (likely_s - least_s) / 2
+    return StepCost(step_s + prefill_s, batch, slope_s, error_s, prior=SEQUENCE_AS_TOKENS)
+
+
+def scraped_cost(ticks: Ticks, edges: Floats, work_s: Floats) -> StepCost | None:
+    """From the steps that prompts displaced between two scrapes, while the batch was full.
+
+    None if that was too brief, or the prompts too few or too regular to tell.
+    """
+    took_s = Total.of_slices(edges, work_s).per_slice(ticks.time_s)
+    inside = (ticks.time_s[:-1] >= edges[0]) & (ticks.time_s[1:] <= edges[-1])
+    full = inside & (ticks.streams > 0) & (ticks.batch >= _NEARLY_FULL * ticks.batch.max())
+    terms, steps = np.column_stack([took_s, ticks.prompt_tokens])[full], ticks.steps[full]
+    if len(steps) < _LEAST_TICKS:
+        return None
+    (per_s, per_token), squares, rank, _ = np.linalg.lstsq(terms, steps)
+    if rank < 2 or not per_s > 0:
+        return None
+    mean_s, batch = float(took_s[full].sum() / steps.sum()), float(ticks.batch[full].mean())
+    step_s = min(1 / float(per_s), mean_s)
+    variance = np.linalg.pinv(terms.T @ terms)[1, 1] * squares[0] / (len(steps) - rank)
+    token_s = Estimate(-step_s * float(per_token), step_s * math.sqrt(variance))
+    if SEQUENCE_AS_TOKENS.value * token_s.error > step_s / batch:
+        return None
+    return cost_by_prompts(step_s, batch, mean_s - step_s, token_s)
