@@ -24,7 +24,7 @@ from support import unpack
         ("lab-gpu", "vllm-gpu-85/run", "assumed", "0.7 ms"),
         ("lab-gpu", "vllm-gpu-88/run", "assumed", "0.333 of the sampler's time"),
         ("watch", "quota", "modelled", None),
-        ("watch", "one-slot", "assumed", "On a CPU, each further sequence adds 0.6"),
+        ("watch", "one-slot", "assumed", "as much as 4 prompt tokens"),
         ("traces-h200", "0.5b-eager", "assumed", "1.8 times as long"),
         ("programs-h200", "starving_loader/faulty", "modelled", None),
     ],
@@ -38,7 +38,7 @@ def test_a_constant_that_sets_the_loss_is_named(archive, run, source, said, tmp_
 def test_every_assumption_is_used_and_made_in_one_place():
     source = Path(stallscope.__file__).parent
     names = {
-        file.name: {
+        file: {
             node.id for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.Name)
         }
         for file in source.rglob("*.py")

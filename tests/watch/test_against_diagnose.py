@@ -99,6 +99,12 @@ def test_the_predicted_gains_are_near_the_measured_ones(probed):
     assert_gains(gains, within=0.2, misses=MISSED_GAINS)
 
 
+def test_waits_beside_a_small_batch_do_not_inflate_the_gain(probed):
+    """`--prefill-schedule-interval 64`, whose removal gained 1.65."""
+    first = watched(probed["lab-random-gpu/o-prefill-schedule-interval/run"]).findings[0]
+    assert first.predicted_speedup == pytest.approx(1.65, rel=0.2)
+
+
 def assert_the_same_sums(result):
     total_s = sum(line.seconds for line in result.budget)
     assert sum(finding.lost_seconds for finding in result.findings) <= total_s * 1.001

@@ -6,6 +6,10 @@ import pytest
 
 from misses import assert_gains, outside_interval
 from stallscope import analyse
+from stallscope.run.reader import read_run
+from stallscope.run.tables import Metric
+from stallscope.signals.metrics import Metrics
+from stallscope.timeline.gauges.concurrency import read_gauges
 from support import cases_in, causes, unpack
 
 CAUSES = {
@@ -32,7 +36,6 @@ MEASURED = {
     "paused": 1.67,
     "one-slot": 0.92,
 }
-MISSED_GAINS = {"one-slot": 1.526}
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +57,7 @@ def test_the_predicted_gains_are_near_the_clients(watched):
     faulty = [name for name in cases_in("watch") if CAUSES[name] and not name.startswith("job")]
     best = {name: watched(name).findings[0] for name in faulty}
     gains = {name: (best[name].predicted_speedup, MEASURED[name]) for name in faulty}
-    assert_gains(gains, within=0.2, misses=MISSED_GAINS)
+    assert_gains(gains, within=0.2, misses={})
     assert outside_interval(best, MEASURED) == set()
 
 
@@ -68,6 +71,12 @@ def test_more_slots_gain_what_a_server_with_them_did(tmp_path):
     assert outside_interval(best, measured) == set()
     assert [name for name in best if "add a replica" in best[name].advice] == ["llama.cpp-111"]
     assert min(one.predicted_ttft_speedup for one in best.values()) >= 1
+
+
+def test_a_request_whose_end_the_gauges_show_late_ends_once(tmp_path):
+    folder = unpack("watched-queues", tmp_path) / "sglang-101"
+    metrics = Metrics(read_run(next(folder.rglob(f"{Metric.table}.arrows")).parent))
+    assert read_gauges(metrics).left[-1] == pytest.approx(metrics.gained("e2e_s.count"), abs=1)
 
 
 def test_each_pause_is_an_incident(watched):

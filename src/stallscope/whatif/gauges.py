@@ -23,6 +23,8 @@ _MODEL_ERROR = 1.2
 # The most that one more sequence adds to a step of one. On a CPU, a batch was seen to be slower
 # than its sequences one by one.
 _MOST_BATCH_COST_ON_GPU, MOST_BATCH_COST = 0.25, 1.25
+# How much slower and faster than expected the steps of a server with more slots were.
+_CHANGED_STEPS = Range(1.2, 1.0, 1 / 1.1)
 # What requests cost each other. The rest is lost by the engine, and so by every request in it.
 AMONG_REQUESTS = QUEUES | {State.LONG_PREFILL}
 
@@ -33,6 +35,16 @@ class _Outcome:
 
     total_s: float
     queue_left: float
+
+
+@dataclass(frozen=True)
+class _End:
+    """Of a queue's gain. The gain holds for `span_s` of each slice."""
+
+    name: str
+    slope: float
+    slower: float
+    span_s: Floats
 
 
 class GaugeReplay:
@@ -79,8 +91,11 @@ class GaugeReplay:
         timeline, (slopes, prior) = self._timeline, self._slopes()
         waited_s = np.sum([timeline.lost_s(state) for state in removed & QUEUES], axis=0)
         redone_s = sum(float(timeline.lost_s(state).sum()) for state in removed - QUEUES)
-        low_s, likely_s, high_s = (self._joining_s(waited_s, slope) for slope in slopes)
-        if drained_s := self._draining_s(removed, waited_s, slopes):
+        # Whether more slots would also shorten the wait through a stall is not known.
+        spans_s = timeline.busy_s, timeline.work_s, timeline.busy_s
+        ends = list(map(_End, Range._fields, slopes, _CHANGED_STEPS, spans_s))
+        low_s, likely_s, high_s = (self._joining_s(waited_s, end) for end in ends)
+        if drained_s := self._draining_s(removed, waited_s, ends):
             # Clients that wait for each answer are not always recognised, so both kinds count.
             low_s, high_s = min(low_s, drained_s.low), max(high_s, drained_s.high)
             likely_s = drained_s.likely
@@ -105,15 +120,16 @@ class GaugeReplay:
         steep, likely, flat = (one.share for one in each)
         return Range(max(steep, most) if timed.prior else steep, likely, flat), timed.prior
 
-    def _joining_s(self, waited_s: Floats, slope: float) -> float:
-        timeline = self._timeline
+    def _joining_s(self, waited_s: Floats, end: _End) -> float:
+        """Clients that wait for each answer gain what the throughput does."""
+        timeline, slope = self._timeline, end.slope
         now = timeline.running.clip(min=1)
         batch = now + ratio(waited_s, timeline.work_s).clip(max=timeline.waiting)
         speedup = batch / now * (1 + slope * (now - 1)) / (1 + slope * (batch - 1))
-        return float((timeline.work_s * batch * (1 - 1 / speedup)).sum())
+        return float((end.span_s * batch * (1 - end.slower / speedup)).sum())
 
     def _draining_s(
-        self, removed: frozenset[State], waited_s: Floats, slopes: Range
+        self, removed: frozenset[State], waited_s: Floats, ends: list[_End]
     ) -> Range | None:
         """Where requests come anyway, a little more throughput keeps a queue from building up."""
         timeline = self._timeline
@@ -127,17 +143,18 @@ class GaugeReplay:
         if not queue:
             return None
         share = min(float(ratio(waited_s.sum(), timeline.waiting @ timeline.work_s)), 1.0)
-        speedups = []
-        for end, slope in zip(Range._fields, slopes, strict=True):
-            name, alone_s = " ".join([self._engine, end, *sorted(removed)]), queue.alone_s(slope)
-            now_s = queue.replay(alone_s, queue.slots, slope).total_s
-            after_s = self._replay(name, queue, alone_s, len(alone_s), slope).total_s
-            speedups.append(speedup_from(now_s, now_s - after_s))
-        low, likely, high = speedups
-        # Neither end says how the requests' arrivals and lengths differ from the rebuilt ones.
-        low, high = min(low, low**_MODEL_ERROR), max(high, high**_MODEL_ERROR)
-        total_s = float(timeline.held @ timeline.work_s) * share
-        return Range(*(saved_s(total_s, speedup) for speedup in (low, likely, high)))
+        # Waits beside a free slot are in no queue's state, and may go with the queue all the same.
+        most = float(ratio(waited_s.sum(), sum(timeline.lost_s(state).sum() for state in QUEUES)))
+        saved = []
+        for end, drained in zip(ends, (share, share, most), strict=True):
+            name = " ".join([self._engine, end.name, *sorted(removed)])
+            alone_s = queue.alone_s(end.slope)
+            # Requests may also wait beside a small batch, which makes the slots seem too few.
+            now_s = min(queue.replay(alone_s, queue.slots, end.slope).total_s, queue.total_s)
+            after = self._replay(name, queue, alone_s * end.slower, len(alone_s), end.slope)
+            total_s = float(timeline.held @ end.span_s) * drained
+            saved.append(saved_s(total_s, speedup_from(now_s, now_s - after.total_s)))
+        return Range(*saved)
 
     def _of_long_prefills(self) -> Savings:
         timeline, prefills = self._timeline, self._timeline.long_prefills

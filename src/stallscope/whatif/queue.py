@@ -39,6 +39,12 @@ class Queue:
     inherited: int
     end_s: float
 
+    @property
+    def total_s(self) -> float:
+        return float(
+            ((self.started_s + self.service_s).clip(max=self.end_s) - self.arrived_s).sum()
+        )
+
     def replay(
         self, alone_s: Floats, slots: int, slope: float = 0.0, backlog: int | None = None
     ) -> Replayed:

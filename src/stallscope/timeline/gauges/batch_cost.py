@@ -17,17 +17,6 @@ _LEAST_TICKS = 12
 _NEARLY_FULL = 0.75
 
 
-def cost_by_prompts(step_s: float, batch: float, prefill_s: float, token_s: Estimate) -> StepCost:
-    """Of steps that take `step_s` and, on average, `prefill_s` for new requests.
-
-    A further sequence costs at least a prompt's token, and brings its own prefill.
-    """
-    likely_s = min(SEQUENCE_AS_TOKENS.value * max(token_s.value, token_s.error), step_s / batch)
-    least_s = min(max(token_s.value - 2 * token_s.error, 0), likely_s)
-    slope_s, error_s = likely_s + prefill_s / batch, (likely_s - least_s) / 2
-    return StepCost(step_s + prefill_s, batch, slope_s, error_s, prior=SEQUENCE_AS_TOKENS)
-
-
 def scraped_cost(ticks: Ticks, edges: Floats, work_s: Floats) -> StepCost | None:
     """From the steps that prompts displaced between two scrapes, while the batch was full.
 
@@ -48,4 +37,8 @@ def scraped_cost(ticks: Ticks, edges: Floats, work_s: Floats) -> StepCost | None
     token_s = Estimate(-step_s * float(per_token), step_s * math.sqrt(variance))
     if SEQUENCE_AS_TOKENS.value * token_s.error > step_s / batch:
         return None
-    return cost_by_prompts(step_s, batch, mean_s - step_s, token_s)
+    # A further sequence costs at least a prompt's token, and brings its own prefill.
+    likely_s = min(SEQUENCE_AS_TOKENS.value * max(token_s.value, token_s.error), step_s / batch)
+    least_s = min(max(token_s.value - 2 * token_s.error, 0), likely_s)
+    slope_s = likely_s + (mean_s - step_s) / batch
+    return StepCost(mean_s, batch, slope_s, (likely_s - least_s) / 2, prior=SEQUENCE_AS_TOKENS)

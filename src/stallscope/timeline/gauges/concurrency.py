@@ -57,12 +57,17 @@ def read_gauges(metrics: Metrics) -> RequestGauges | None:
     queue = metrics.series.get(Signal.WAITING)
     waiting = Level(queue.time_s, queue.values).at(time_s) if queue else np.zeros(len(time_s))
     waiting = waiting.clip(max=_MAX_REQUESTS)
-    ended = np.diff(counted(metrics, time_s, f"{Signal.E2E_S}.count"))
-    if f"{Signal.E2E_S}.count" not in metrics.series:
+    fell = (-np.diff(running + waiting)).clip(min=0)
+    if f"{Signal.E2E_S}.count" in metrics.series:
+        ended = np.diff(counted(metrics, time_s, f"{Signal.E2E_S}.count"))
+        if metrics.gauges_lag:
+            # They show a request's end a scrape after it was counted.
+            fell[1:] -= (ended - fell).clip(min=0)[:-1]
+    else:
         # Without a count of requests, this one at least moves whenever one ends.
         ended = (np.diff(counted(metrics, time_s, Signal.DECODE_TOTAL_S)) > 0).astype(float)
-    ended = np.maximum(ended, -np.diff(running + waiting))
-    return RequestGauges(time_s, running, waiting, np.concatenate([[0.0], np.cumsum(ended)]))
+    left = np.cumsum(np.maximum(ended, fell))
+    return RequestGauges(time_s, running, waiting, np.concatenate([[0.0], left]))
 
 
 def gauged_concurrency(metrics: Metrics, edges: Floats) -> Concurrency | None:

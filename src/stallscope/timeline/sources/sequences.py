@@ -1,5 +1,7 @@
 """A watched engine's timeline from the probe's steps, which are costed as those of a load are."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from stallscope.engines.engine import Signal
@@ -8,8 +10,7 @@ from stallscope.run.reader import Run
 from stallscope.signals.gpus import GpuNeighbours
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.series import Intervals, Level, ratio
-from stallscope.timeline.assumptions import LOOP_TURNS, WAIT_IN_PAUSE
-from stallscope.timeline.gauges.batch_cost import cost_by_prompts
+from stallscope.timeline.assumptions import LOOP_TURNS, SEQUENCE_AS_TOKEN, WAIT_IN_PAUSE
 from stallscope.timeline.gauges.concurrency import timed_concurrency
 from stallscope.timeline.gauges.frontend import frontend_waits_s
 from stallscope.timeline.gauges.timeline import Basis, GaugeTimeline, LongPrefills, Queues
@@ -17,7 +18,7 @@ from stallscope.timeline.host import Host
 from stallscope.timeline.sources.gauges import segment_edges
 from stallscope.timeline.sources.probe import StepSlices, slice_steps, time_steps
 from stallscope.timeline.state import State
-from stallscope.timeline.stepcost import Estimate, StepCost
+from stallscope.timeline.stepcost import StepCost
 from stallscope.timeline.steps.probed import ProbedSteps, Records, read_records
 from stallscope.timeline.steps.request_times import blocked_steps, passing_over, preempted_intervals
 
@@ -68,7 +69,7 @@ def sequence_timeline(
         concurrency=concurrency,
         queues=Queues(no_slot > no_room, (no_room >= no_slot) & (no_room > 0), slots),
         long_prefills=_long_prefills(probed, slices, present, running),
-        step_cost=_step_cost(probed, host),
+        step_cost=_step_cost(probed, host, run.manifest.server.output_layer_share),
         frontend_s=frontend_s,
     )
     return timeline, probed
@@ -119,14 +120,15 @@ def _long_prefills(
     )
 
 
-def _step_cost(probed: ProbedSteps, host: Host | None) -> StepCost | None:
+def _step_cost(
+    probed: ProbedSteps, host: Host | None, output_layer_share: float | None
+) -> StepCost | None:
     """None unless the cost of a larger batch was timed, or follows from a CPU's prefills."""
-    cost, tokens = probed.work.cost, float(probed.batches.our_tokens.sum())
+    cost, tokens = probed.work.cost, probed.batches.our_tokens.sum()
     if not cost.prior:
         return cost
     if not tokens or not host or host.uses_accelerator:
         return None
-    prefill_s = float(probed.prefill_s.sum())
-    # Any part of a prompt's time may be the same for each prompt.
-    token_s = Estimate(prefill_s / tokens, prefill_s / tokens / 2)
-    return cost_by_prompts(cost.step_s, cost.batch, prefill_s / probed.members.step_count, token_s)
+    # A prompt's tokens skip the output layer, which every decoding sequence goes through.
+    token_s = probed.prefill_s.sum() / tokens / (1 - (output_layer_share or 0.0))
+    return replace(cost.with_slope(SEQUENCE_AS_TOKEN.value * token_s), prior=SEQUENCE_AS_TOKEN)
