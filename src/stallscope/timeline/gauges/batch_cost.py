@@ -11,7 +11,7 @@ import numpy as np
 from stallscope.signals.series import Floats, Total
 from stallscope.timeline.assumptions import SEQUENCE_AS_TOKENS
 from stallscope.timeline.gauges.pace import Ticks
-from stallscope.timeline.stepcost import Estimate, StepCost
+from stallscope.timeline.stepcost import StepCost
 
 _LEAST_TICKS = 12
 _NEARLY_FULL = 0.75
@@ -34,11 +34,11 @@ def scraped_cost(ticks: Ticks, edges: Floats, work_s: Floats) -> StepCost | None
     mean_s, batch = float(took_s[full].sum() / steps.sum()), float(ticks.batch[full].mean())
     step_s = min(1 / float(per_s), mean_s)
     variance = np.linalg.pinv(terms.T @ terms)[1, 1] * squares[0] / (len(steps) - rank)
-    token_s = Estimate(-step_s * float(per_token), step_s * math.sqrt(variance))
-    if SEQUENCE_AS_TOKENS.value * token_s.error > step_s / batch:
+    token_s, error_s = -step_s * float(per_token), step_s * math.sqrt(variance)
+    if SEQUENCE_AS_TOKENS.value * error_s > step_s / batch:
         return None
     # A further sequence costs at least a prompt's token, and brings its own prefill.
-    likely_s = min(SEQUENCE_AS_TOKENS.value * max(token_s.value, token_s.error), step_s / batch)
-    least_s = min(max(token_s.value - 2 * token_s.error, 0), likely_s)
+    likely_s = min(SEQUENCE_AS_TOKENS.value * max(token_s, error_s), step_s / batch)
+    least_s = min(max(token_s - 2 * error_s, 0), likely_s)
     slope_s = likely_s + (mean_s - step_s) / batch
     return StepCost(mean_s, batch, slope_s, (likely_s - least_s) / 2, prior=SEQUENCE_AS_TOKENS)
