@@ -216,12 +216,19 @@ def diagnose_some(url, target, slots, draws, count, folder):
 
 
 def around_greatest_rate(measure, target, fit, seconds, seed):
-    """A tenth below the predicted rate, and a tenth above. Under some 500 requests, the luck of
-    the arrivals decides, so `score.py` also simulates those same arrivals."""
+    """A tenth below the predicted rate and a tenth above, and further out if those two agree.
+    Under some 500 requests, the luck of the arrivals decides, so `score.py` also simulates those
+    same arrivals."""
     predicted = predict(fit, Load(**target.objective), out=tempfile.mkdtemp(), html=False)
-    for factor in (1 / 1.1, 1.1):
+    met = set()
+    for power in (-1, 1, 2.5, 4):
+        factor = 1.1 ** (-power if met == {False} and power > 1 else power)
         rate = round(factor * predicted.slo.max_rate_per_s, 3)
-        yield measure(target.objective | {"rate": rate, "duration": seconds, "seed": seed})
+        point = measure(target.objective | {"rate": rate, "duration": seconds, "seed": seed})
+        yield point
+        met.add(point["goodput"]["share"] >= 0.95)
+        if len(met) == 2:
+            return
 
 
 def run(name, started, options):
