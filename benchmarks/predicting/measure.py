@@ -157,12 +157,22 @@ def every_size(seed, factor):
 def measure(url, load, folder):
     out = tempfile.mkdtemp(dir=folder)
     stage = msgspec.to_builtins(bench(url, Load(**load), out=out, html=False).stages[0])
-    settings = json.loads((Path(out) / "manifest.json").read_text())["server"]["settings"]
-    kv_tokens = int(settings.get("kv_tokens", 0)) or None
+    kv_tokens = counted_kv_tokens(Path(out), folder.parent / "fit")
     figures = {name: stage[name] for name in FIGURES}
     figures["longest_gap_ms"] = stage["chunk_gap_ms"]["max"]
     figures["host_work_us"] = round(measure_host_work_us({spare_cpu()}))
     return {"run": Path(out).name, "load": load, "kv_tokens": kv_tokens, **figures}
+
+
+def counted_kv_tokens(run, fit):
+    """As the fitted server counts them. With sliding windows, vLLM's count of the same memory
+    depends on the tokens of a step."""
+    own, fitted = (
+        json.loads((one / "manifest.json").read_text())["server"]["settings"] for one in (run, fit)
+    )
+    if "num_gpu_blocks" not in own:
+        return int(own.get("kv_tokens", 0)) or None
+    return int(fitted["kv_tokens"]) * int(own["num_gpu_blocks"]) // int(fitted["num_gpu_blocks"])
 
 
 def lengths(draws, mean):

@@ -45,7 +45,7 @@ class ApiServer:
             at_s, index = heappop(inbox)
             own_s = times.request_s + times.tokenizing_s * self._jobs[index].prompt_tokens
             self._taken_s = max(at_s, self._taken_s) + own_s + delay_s * _SERIAL_SHARE
-            self._served.arrived_s[index] = self._taken_s + delay_s
+            self._served.arrived_s[index] = self._taken_s + delay_s + times.quiet_delay_s * batch
             self.passed_s += 2 * times.request_s * (self.passed_s > now_s)
             waiting.append(index)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import msgspec
+import numpy as np
 
 # A part of a prompt that other requests may have too, with its tokens.
 Segment = tuple[Hashable, int]
@@ -89,6 +90,8 @@ class StepTimes:
     streaming_s: float = 0.0
     # The turns of its event loop that a new request needs, each with a step's tokens.
     turns: float = 0.0
+    # By which each stream delays a new request, however much time the API server has to spare.
+    quiet_delay_s: float = 0.0
     # From the engine to the client.
     return_s: float = 0.0
 
@@ -98,12 +101,28 @@ def streaming_delay_s(turns: float, turn_s: Any, step_s: Any) -> Any:
     return turns * turn_s / (1 + (step_s / (turn_s + 1e-9)) ** 4)
 
 
+class KvUse(msgspec.Struct, frozen=True):
+    """What a request holds of the KV cache: `token` for each of its tokens, `windowed` more for
+    each of the last `window_tokens`, and a `fixed` amount for a state and for unused blocks."""
+
+    token: float = 1.0
+    windowed: float = 0.0
+    window_tokens: int = 0
+    fixed: float = 0.0
+
+    def held(self, tokens: Any) -> Any:
+        """Takes arrays."""
+        in_window = np.minimum(tokens, self.window_tokens)
+        return self.token * tokens + self.windowed * in_window + self.fixed
+
+
 class Limits(msgspec.Struct, frozen=True):
-    """Of one engine. Each running request leaves half a block of the KV cache unused."""
+    """Of one engine."""
 
     slots: int
     batch_tokens: float = math.inf
     kv_tokens: float = math.inf
+    kv_use: KvUse = KvUse()
     block_tokens: int = 0
     # Sequences go on decoding in a step with a prefill.
     mixed_steps: bool = True

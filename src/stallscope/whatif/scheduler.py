@@ -39,9 +39,11 @@ def schedule(
     api, arrived_s = ApiServer(jobs, times, inbox, served, ended), served.arrived_s
     firsts, lasts = api.firsts, api.lasts
     not_held, for_slots, for_kv_cache, for_batch_tokens = map(int, Held)
-    slots, budget, capacity = limits.slots, limits.batch_tokens, limits.kv_tokens
-    slack, mixes, overlaps = limits.block_tokens // 2, limits.mixed_steps, limits.overlaps
-    block = limits.block_tokens or 1
+    slots, budget, block = limits.slots, limits.batch_tokens, limits.block_tokens or 1
+    mixes, overlaps, use = limits.mixed_steps, limits.overlaps, limits.kv_use
+    # The KV cache is counted in tokens of the layers that keep the whole context.
+    capacity, slack = limits.kv_tokens / use.token, use.fixed / use.token
+    windowed, window, in_windows = use.windowed / use.token, use.window_tokens, 0.0
     decode_s, mixed_s, sequence_s = times.decode_s, times.mixed_s, times.sequence_s
     context_s, pair_s, prompt_s = times.context_s, times.pair_s, times.prompt_s
     prefill_floor_s, graph_floor_s = times.prefill_floor_s, times.graph_floor_s
@@ -86,6 +88,7 @@ def schedule(
             api.take_in(now_s, batch, step_s, waiting)
 
         free = capacity - context - chunked_of - slack * len(running) + cache.shared_tokens
+        free -= in_windows
         held = not_held
         while free < batch and len(running) > 1:
             index, last_step = running.popitem()
@@ -102,7 +105,8 @@ def schedule(
                 free -= cache.shared_tokens
                 cache.release(job.segments, (index, max(int(kept) - _tokens_in(job), 0)))
                 free += cache.shared_tokens
-            free += slack
+            in_window = windowed * _in_window(job, window)
+            free, in_windows = free + slack + in_window, in_windows - in_window
             waiting.appendleft(index)
             served.preemptions += 1
 
@@ -131,6 +135,9 @@ def schedule(
                 length += (job.decode_steps - preempted[index][0]) * job.sequences
             cached: float = job.cached_tokens
             needed = length + slack
+            if windowed:
+                # A chunk's tokens leave the window only after its step.
+                needed += windowed * max(min(length, window + room), _in_window(job, window))
             if shares or cache.idle:
                 cache.trim(free)
                 found, in_use = cache.find((*job.segments, (index, int(length) - _tokens_in(job))))
@@ -147,6 +154,8 @@ def schedule(
             if cached and index not in preempted:
                 served.cached_tokens += int(cached)
             waiting.popleft()
+            if windowed:
+                in_windows += windowed * _in_window(job, window)
             if reserves:
                 answers += _answer(job)
             running[index], free = 0, free - needed
@@ -259,8 +268,10 @@ def schedule(
             job = jobs[index := heappop(decoding)[1]]
             length = job.prompt_tokens + job.decode_steps * job.sequences
             if shares:
-                cache.trim(capacity - context - chunked_of + cache.shared_tokens)
+                cache.trim(capacity - context - chunked_of - in_windows + cache.shared_tokens)
                 cache.release(job.segments, (index, int(length) + 1 - _tokens_in(job)))
+            if windowed:
+                in_windows -= windowed * _in_window(job, window)
             del running[index]
             batch, context = batch - job.sequences, context - length
             just_ended += overlaps or late
@@ -269,6 +280,11 @@ def schedule(
 
 def _answer(job: Job) -> float:
     return job.decode_steps * job.sequences
+
+
+def _in_window(job: Job, window: int) -> float:
+    """Halfway through its answer, which is what it holds on average."""
+    return min(job.prompt_tokens + job.decode_steps / 2, window) * job.sequences
 
 
 def _tokens_in(job: Job) -> int:

@@ -12,6 +12,7 @@ from stallscope.diagnosis.fleet.pooled import separate_engines
 from stallscope.diagnosis.prediction.cached import with_cached_tokens
 from stallscope.diagnosis.prediction.limits import (
     MOST_SLOTS,
+    kv_use_in,
     recorded_settings,
     schedules_ahead,
     shared_kv_tokens,
@@ -146,12 +147,14 @@ def _of_streams(engines: Sequence[Run], spans_s: list[tuple[float, float]]) -> B
         StreamedSteps(with_cached_tokens(run, own).where(own.answered), streams, overlaps=ahead)
         for run, own, streams in read
     ]
-    seen = each[0].slots_seen(shared_kv_tokens(settings)), each[0].batch_tokens_seen()
+    kv_use = kv_use_in(busiest, with_cached_tokens(busiest, sent).where(sent.answered), settings)
+    seen = each[0].slots_seen(shared_kv_tokens(settings), kv_use), each[0].batch_tokens_seen()
     recorded = _on_device(
         recorded_settings(engine, settings, *seen, len(engines)), busiest.manifest
     )
     limits = structs.replace(
         stated_limits(engine, settings, recorded),
+        kv_use=kv_use,
         overlaps=each[0].overlaps,
         late_tokens=each[0].late_tokens,
         few_tokens=few_tokens,

@@ -74,7 +74,7 @@ def saturate(server: Server, traffic: Traffic) -> Saturated:
     """Leaves out the start and the end, when the batches are not full."""
     limits, usual = server.engines.limits, traffic.at_unit_rate(traffic.requests)
     length = np.mean([job.prompt_tokens + job.decode_steps / 2 for job in usual.jobs])
-    each = min(limits.slots, 2 * limits.kv_tokens / length + 1, 1024)
+    each = min(limits.slots, 2 * limits.kv_tokens / limits.kv_use.held(length) + 1, 1024)
     users = min(math.ceil(1.25 * each + 1) * server.settings.replicas, MOST_USERS)
     outcome = server.serve(traffic.of_users(server, users, 0, thinking=False))
     requests = outcome.requests

@@ -8,9 +8,14 @@ from msgspec import structs
 from stallscope.diagnosis.prediction.results import Settings
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.defaults import defaults_of
+from stallscope.engines.engine import Signal
 from stallscope.run.probe_tables import Setting
+from stallscope.run.reader import Run
+from stallscope.signals.metrics import Metrics
+from stallscope.signals.requests import Requests
 from stallscope.signals.settings import caches_prefixes, number_in
-from stallscope.whatif.jobs import Limits
+from stallscope.whatif.fitted.kv_use import fit_kv_use, kv_readings
+from stallscope.whatif.jobs import KvUse, Limits
 
 # Stand-ins for limits that are not known.
 MOST_SLOTS, MOST_BATCH_TOKENS = 4096, 2**17
@@ -26,6 +31,16 @@ def shared_kv_tokens(settings: Mapping[str, str]) -> float:
     """Of a cache that requests may have to wait for, unlike one that each slot has a part of."""
     divided = "context_per_slot" in settings
     return (0 if divided else number_in(settings, Setting.KV_TOKENS)) or math.inf
+
+
+def kv_use_in(run: Run, requests: Requests, stated: Mapping[str, str]) -> KvUse:
+    """A gauge that lags is not read, since it may be of other lengths."""
+    metrics, block, size = Metrics(run), _block_tokens(stated), shared_kv_tokens(stated)
+    usage, running = (metrics.series.get(one) for one in (Signal.KV_USAGE, Signal.RUNNING))
+    readings = []
+    if usage and running and size < math.inf and not metrics.gauges_lag:
+        readings = kv_readings(requests, usage, running, size)
+    return fit_kv_use(readings, run.manifest.model, block) or KvUse(fixed=block // 2)
 
 
 def recorded_settings(
@@ -49,7 +64,8 @@ def recorded_settings(
 def stated_limits(engine: str, stated: Mapping[str, str], recorded: Settings) -> Limits:
     limits = Limits(
         MOST_SLOTS,
-        block_tokens=number_in(stated, "block_size") or number_in(stated, "page_size"),
+        kv_use=KvUse(fixed=_block_tokens(stated) // 2),
+        block_tokens=_block_tokens(stated),
         mixed_steps=engine_named(engine).mixes_steps(stated),
         reserves_answers=engine_named(engine).reserves_answers,
         caches_prefixes=caches_prefixes(stated),
@@ -64,3 +80,7 @@ def with_settings(limits: Limits, given: Settings) -> Limits:
         batch_tokens=min(given.batch_tokens or MOST_BATCH_TOKENS, MOST_BATCH_TOKENS),
         kv_tokens=given.kv_tokens or math.inf,
     )
+
+
+def _block_tokens(stated: Mapping[str, str]) -> int:
+    return number_in(stated, "block_size") or number_in(stated, "page_size")

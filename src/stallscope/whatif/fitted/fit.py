@@ -187,6 +187,7 @@ def _expected_s(model: StepModel, windows: Windows) -> Floats:
     delay_s = steps.ahead * streaming_delay_s(
         model.seconds(Term.INTAKE) / streaming_s, streaming_s * steps.batch, step_s
     )
+    delay_s += steps.ahead * steps.batch * model.seconds(Term.QUIET_INTAKE)
     engine_s = windows.total(counts * step_s + delay_s) + transit_s
     if not windows.at_client:
         return engine_s
@@ -281,6 +282,7 @@ def _prior(
         (Term.STREAMING, None, 5e-5, 0.8),
         (Term.REQUEST, Term.STREAMING, 12.0, 0.8),
         (Term.INTAKE, Term.STREAMING, 22.0, 0.3),
+        (Term.QUIET_INTAKE, Term.STREAMING, 2.0, 0.5),
     ]
     unit, rows, means = np.eye(MIXED_FACTORS.stop), [], []
     for term, beside, value, error in beliefs:

@@ -50,6 +50,8 @@ class Term(IntEnum):
     REQUEST = 17
     # By which each stream delays a new request, when streaming keeps the API server busy.
     INTAKE = 18
+    # And before that, since its way in and its first token each wait for some step's tokens.
+    QUIET_INTAKE = 19
 
 
 DECODE_FACTORS = slice(len(Term), len(Term) + len(BATCHES))
@@ -117,6 +119,7 @@ class StepModel:
             tokenizing_s=self.seconds(Term.TRANSIT_TOKEN),
             streaming_s=self.seconds(Term.STREAMING),
             turns=self.seconds(Term.INTAKE) / self.seconds(Term.STREAMING),
+            quiet_delay_s=self.seconds(Term.QUIET_INTAKE),
             return_s=self.seconds(Term.TRANSIT) - request_s,
         )
 

@@ -18,7 +18,7 @@ from stallscope.whatif.api_server import BURST_S
 from stallscope.whatif.fitted.late_tokens import as_made, hands_over_late
 from stallscope.whatif.fitted.step_limit import prefill_pauses_s, tokens_per_step
 from stallscope.whatif.fitted.windows import Windows
-from stallscope.whatif.jobs import Limits
+from stallscope.whatif.jobs import KvUse, Limits
 
 # First tokens of one step reach the client within this share of the shortest time to one.
 _SAME_STEP = 0.3
@@ -59,13 +59,13 @@ class StreamedSteps:
     def most_running(self) -> int:
         return round(float(self._progress.streams.levels.max(initial=1)))
 
-    def slots_seen(self, kv_tokens: float) -> int | None:
+    def slots_seen(self, kv_tokens: float, kv_use: KvUse) -> int | None:
         """The most streams at once, if requests that the KV cache had room for then waited."""
         requests, most = self._requests, self.most_running()
         free_s = slot_free_s(requests.first_s, requests.last_s, most)
         passed = self._progress.steps.between(requests.sent_s, np.maximum(free_s, requests.sent_s))
         waiting_s = (requests.sent_s + free_s).clip(min=0) / 2
-        length = self._prompt - self._cached + requests.tokens
+        length = kv_use.held(self._prompt - self._cached + requests.tokens)
         full = self._progress.streams.at(waiting_s) >= most
         held = Level.of_intervals(requests.first_s, requests.last_s, length).at(waiting_s)
         return most if ((passed > 4) & full & (held + length <= kv_tokens)).sum() >= 2 else None

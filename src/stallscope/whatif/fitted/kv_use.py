@@ -1,0 +1,84 @@
+"""What a request holds of the KV cache, fitted to the engine's gauge of its use.
+
+An engine states its cache in tokens of the longest request. With layers that keep only a window of
+the context, or a recurrent state, a short request holds several times more or less than its tokens.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import lsq_linear
+
+from stallscope.run.model import ModelShape
+from stallscope.signals.metrics import Scraped
+from stallscope.signals.requests import Requests, prompt_sizes
+from stallscope.signals.series import Floats, ratio
+from stallscope.whatif.jobs import KvUse
+
+_WINDOWS = tuple(128 * 2**power for power in range(7))
+_LEAST_SCRAPES, _MOST_SCRAPES = 5, 300
+_NOISE = 0.03
+# The stated size stands unless it is this far off, and the fit a third as far at most.
+_CLEARLY_OFF = 0.1
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The cache's use, in its stated tokens, while requests of these `lengths` were decoding."""
+
+    used: float
+    lengths: Floats
+
+
+def fit_kv_use(readings: list[Reading], shape: ModelShape | None, block: int) -> KvUse | None:
+    """None if a request holds its tokens in whole blocks, as in a model of full attention."""
+    windows = sorted({layers.window_tokens or 0 for layers in shape.attention}) if shape else None
+    if len(readings) < _LEAST_SCRAPES or (shape and windows == [0] and not shape.state_bytes):
+        return None
+    # Only a state takes much more than the unused part of a block.
+    fixed_sd = block / 2 + 8 if shape and not shape.state_bytes else 1000
+    error, fitted = min(
+        (_fit(readings, window + block, block, fixed_sd) for window in windows or _WINDOWS),
+        key=lambda found: found[0],
+    )
+    stated = _error(readings, KvUse(fixed=block / 2))
+    return fitted if stated > max(_CLEARLY_OFF, 3 * error) else None
+
+
+def kv_readings(requests: Requests, usage: Scraped, running: Scraped, size: float) -> list[Reading]:
+    """Of the scrapes at which all that ran were our own requests, past their prefill.
+
+    A prefill holds more for a moment, and requests with a common prefix hold it once."""
+    readings, prompts = [], prompt_sizes(requests)
+    plain = (np.nan_to_num(requests.cached_tokens) < prompts / 10) & (requests.choices == 1)
+    counts, busy = running.at(usage.time_s), np.flatnonzero(usage.values > 0)
+    for at in busy[:: len(busy) // _MOST_SCRAPES + 1]:
+        sent = (requests.sent_s < usage.time_s[at]) & (requests.last_s > usage.asked_s[at])
+        own = requests.where(sent)
+        decoding = (own.first_s < usage.asked_s[at]) & (own.last_s > usage.time_s[at])
+        if 0 < counts[at] == len(own) and (decoding & plain[sent]).all():
+            done = ratio(usage.time_s[at] - own.first_s, own.last_s - own.first_s)
+            readings.append(Reading(usage.values[at] * size, prompts[sent] + own.tokens * done))
+    return readings
+
+
+def _fit(readings: list[Reading], window: int, block: int, fixed_sd: float) -> tuple[float, KvUse]:
+    """Where the lengths were all alike, the prior divides the use among the three terms."""
+    amounts = np.array([_amounts(one.lengths, window) / one.used for one in readings]) / _NOISE
+    prior, sd = np.array([1, 0, block / 2]), np.array([0.3, 3, fixed_sd])
+    rows, wanted = (
+        np.vstack([amounts, np.diag(1 / sd)]),
+        np.r_[[1 / _NOISE] * len(amounts), prior / sd],
+    )
+    token, windowed, fixed = lsq_linear(rows, wanted, ([0.01, 0, 0], [1, np.inf, np.inf])).x
+    fitted = KvUse(float(token), float(windowed), window, float(fixed))
+    return _error(readings, fitted), fitted
+
+
+def _amounts(lengths: Floats, window: int) -> Floats:
+    return np.array([lengths.sum(), lengths.clip(max=window).sum(), len(lengths)])
+
+
+def _error(readings: list[Reading], use: KvUse) -> float:
+    held = [use.held(one.lengths).sum() / one.used for one in readings]
+    return float(np.abs(np.log(held)).mean())
