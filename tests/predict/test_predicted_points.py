@@ -1,5 +1,6 @@
 """Real fitting runs, against points that `benchmarks/predicting/measure.py` then measured."""
 
+import json
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +31,9 @@ def gpu(recorded):
     return recorded / "h100-dense/fit"
 
 
-@pytest.mark.parametrize(("name", "most"), [("h100-dense", 0.05), ("llama.cpp", 0.1)])
+@pytest.mark.parametrize(
+    ("name", "most"), [("h100-dense", 0.05), ("h100-moe", 0.05), ("llama.cpp", 0.1)]
+)
 def test_other_loads_and_settings_are_predicted(name, most, recorded):
     basis = read_basis(recorded / name / "fit")
     found = [errors_of(basis, point) for point in read_points(recorded / name)]
@@ -95,18 +98,47 @@ def test_stalls_of_compilation_are_left_out_of_the_fit_and_said(recorded):
     """Without a stall, prompts of 2,827 and 4,380 tokens took 70 and 113 ms on this server,
     and with one about 900. The fit is 18% high there, which is pinned."""
     load = {"concurrency": 1, "input_tokens": 4380, "output_tokens": 2}
-    result = predict(recorded / "h200-moe/fit", load, html=False)
+    result = predict(recorded / "h200-moe-compiling/fit", load, html=False)
     assert result.stages[0].ttft_ms.mean == pytest.approx(1.18 * 113, rel=0.05)
     assert warns(result, "Stalls took")
 
 
 def test_graphs_for_more_tokens_than_the_slots_give_are_found_from_the_steps(recorded, gpu):
-    """vLLM captures gpt-oss's for 1,024 tokens. A longer step took the host about 100 ms."""
-    basis = read_basis(recorded / "h200-moe-warm/fit")
+    """vLLM captures gpt-oss's for 1,024 tokens. A longer step took the host about 70 ms."""
+    basis = read_basis(recorded / "h100-moe/fit")
     assert basis.graph_tokens(Settings(16, None, None, 1)) == 1024
     assert read_basis(gpu).graph_tokens(Settings(16, None, None, 1)) == 32
-    found = [errors_of(basis, point) for point in read_points(recorded / "h200-moe-warm")]
-    assert np.median([abs(one["ttft_ms.mean"][0]) for one in found]) <= 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "pool", "window_groups"), [("h100-moe", 1907 * 64, 1), ("cpu-gemma", 900 * 32, 5)]
+)
+def test_the_gauge_shows_what_sliding_windows_hold(name, pool, window_groups, recorded):
+    """A block of the pool is of one group of layers. Each model's windows are of 128 tokens."""
+    limits = read_basis(recorded / name / "fit").recorded_limits
+    lengths, block = np.array([300, 1000, 4000]), limits.block_tokens
+    blocks = (lengths + block / 2 + window_groups * (128 + block)) / pool
+    assert limits.kv_use.held(lengths) / limits.kv_tokens == pytest.approx(blocks, rel=0.05)
+
+
+@pytest.mark.parametrize("model", ["dense", "moe"])
+def test_an_h200_is_predicted_from_an_h100(model, recorded):
+    basis = read_basis(recorded / f"h100-{model}/fit")
+    found = [errors_of(basis, p, device="H200") for p in read_points(recorded / f"h200-{model}")]
+    for figure in "e2e_ms.mean", "tpot_ms.mean":
+        assert np.median([abs(one[figure][0]) for one in found]) <= 0.15
+
+
+@pytest.mark.parametrize("name", ["h100-dense", "h100-moe"])
+def test_the_greatest_rate_lies_between_one_that_met_the_objective_and_one_that_did_not(
+    name, recorded
+):
+    points = map(json.loads, (recorded / name / "points.jsonl").read_text().splitlines())
+    lower, higher = (point for point in points if "slo" in point["load"])
+    assert lower["goodput"]["share"] >= 0.95 > higher["goodput"]["share"]
+    load = CHAT | {"endpoint": "completions", "slo": lower["load"]["slo"]}
+    predicted = predict(recorded / name / "fit", load, html=False).slo.max_rate_per_s
+    assert lower["load"]["rate"] < predicted < higher["load"]["rate"]
 
 
 @pytest.mark.parametrize(

@@ -131,12 +131,13 @@ def pack_runs(name, *runs):
 
 
 def pack_predict(*folders):
-    """Each fitting run with what the fit reads of it, and its points."""
-    read = Request, Chunk, Outcome, Process
+    """Each fitting run with what the fit reads of it, and its points. A folder may lack the run."""
+    read = Request, Chunk, Outcome, Process, Metric
     with tempfile.TemporaryDirectory() as scratch:
         for folder in map(Path, folders):
-            target = Path(scratch, folder.name)
-            copy_run(folder / "fit", target / "fit", [one for one in TABLES if one not in read])
+            (target := Path(scratch, folder.name)).mkdir()
+            if (folder / "fit").exists():
+                copy_run(folder / "fit", target / "fit", [one for one in TABLES if one not in read])
             shutil.copy(folder / "points.jsonl", target)
         archive(scratch, HERE / "predict.tar.xz")
 

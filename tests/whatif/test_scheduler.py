@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from stallscope.whatif.jobs import Job, Limits, Pace, StepTimes
+from stallscope.whatif.jobs import Job, KvUse, Limits, Pace, StepTimes
 from stallscope.whatif.serving import Clients, Engines
 from stallscope.whatif.serving import play as play_stage
 
@@ -209,6 +209,12 @@ def test_an_api_server_that_is_slower_than_the_steps_sets_the_pace():
     assert predicted(jobs, overlaps=False, streaming_s=0.5)[1] == [21] * 4
 
 
+def test_each_stream_delays_a_new_request():
+    jobs = [*[job(0, 0, steps=30, prompt_tokens=1)] * 4, job(9.5, 0, prompt_tokens=1)]
+    plain, delayed = (predicted(jobs, overlaps=False, quiet_delay_s=s)[0][-1] for s in (0, 0.5))
+    assert delayed - plain == 2
+
+
 @given(REQUESTS, st.integers(1, 5), st.integers(6, 40), st.integers(51, 120), st.booleans())
 def test_an_engine_that_reserves_the_answers_never_preempts(jobs, slots, budget, capacity, mixed):
     limits = Limits(slots, budget, capacity, mixed_steps=mixed, reserves_answers=True)
@@ -225,6 +231,26 @@ def test_reserved_answers_may_fill_the_cache(capacity, together):
     jobs = [prompt(10, 20), prompt(10, 20, 5)]
     served = serve(jobs, Limits(4, kv_tokens=capacity, reserves_answers=True)).served
     assert (served.first_s[1] < served.last_s[0]) == together
+
+
+@pytest.mark.parametrize(
+    ("use", "together"),
+    [(KvUse(), 9), (KvUse(fixed=150), 3), (KvUse(1, 5, 20), 2), (KvUse(0.5), 19)],
+)
+def test_states_and_windows_set_how_many_requests_the_cache_holds(use, together):
+    """With the windows, a request holds 600 during its prefill, and about 200 afterwards."""
+    jobs = [prompt(100, 9, number / 64) for number in range(30)]
+    served = serve(jobs, Limits(30, 400, 990, use, caches_prefixes=False)).served
+    spans = list(zip(served.first_s, served.last_s, strict=True))
+    assert max(sum(a <= at_s < b for a, b in spans) for at_s in served.first_s) == together
+
+
+@given(REQUESTS, st.integers(1, 5), st.integers(6, 40), st.integers(40, 300), st.integers(1, 30))
+def test_the_windows_of_preempted_and_ended_requests_are_freed(jobs, slots, budget, size, window):
+    limits = Limits(slots, budget, size, KvUse(0.5, 2, window, 3), caches_prefixes=False)
+    again = [replace(job, scheduled_s=job.scheduled_s + 8192) for job in jobs]
+    last_s = serve(jobs + again, limits).served.last_s
+    assert [at_s + 8192 for at_s in last_s[: len(jobs)]] == last_s[len(jobs) :]
 
 
 def test_a_cache_gives_back_whole_blocks():

@@ -34,11 +34,11 @@ def shared_kv_tokens(settings: Mapping[str, str]) -> float:
 
 
 def kv_use_in(run: Run, requests: Requests, stated: Mapping[str, str]) -> KvUse:
-    """A gauge that lags is not read, since it may be of other lengths."""
+    """A gauge that lags, or is the fullest of several engines, may be of other requests."""
     metrics, block, size = Metrics(run), _block_tokens(stated), shared_kv_tokens(stated)
     usage, running = (metrics.series.get(one) for one in (Signal.KV_USAGE, Signal.RUNNING))
     readings = []
-    if usage and running and size < math.inf and not metrics.gauges_lag:
+    if usage and running and size < math.inf and not (metrics.gauges_lag or metrics.engines):
         readings = kv_readings(requests, usage, running, size)
     return fit_kv_use(readings, run.manifest.model, block) or KvUse(fixed=block // 2)
 

@@ -7,7 +7,8 @@ the context, or a recurrent state, a short request holds several times more or l
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import lsq_linear
+from msgspec.structs import replace
+from scipy.optimize import least_squares
 
 from stallscope.run.model import ModelShape
 from stallscope.signals.metrics import Scraped
@@ -17,7 +18,7 @@ from stallscope.whatif.jobs import KvUse
 
 _WINDOWS = tuple(128 * 2**power for power in range(7))
 _LEAST_SCRAPES, _MOST_SCRAPES = 5, 300
-_NOISE = 0.03
+_NOISE, _USUAL_STATE_TOKENS = 0.03, 1000
 # The stated size stands unless it is this far off, and the fit a third as far at most.
 _CLEARLY_OFF = 0.1
 
@@ -35,14 +36,14 @@ def fit_kv_use(readings: list[Reading], shape: ModelShape | None, block: int) ->
     windows = sorted({layers.window_tokens or 0 for layers in shape.attention}) if shape else None
     if len(readings) < _LEAST_SCRAPES or (shape and windows == [0] and not shape.state_bytes):
         return None
-    # Only a state takes much more than the unused part of a block.
-    fixed_sd = block / 2 + 8 if shape and not shape.state_bytes else 1000
-    error, fitted = min(
-        (_fit(readings, window + block, block, fixed_sd) for window in windows or _WINDOWS),
-        key=lambda found: found[0],
-    )
-    stated = _error(readings, KvUse(fixed=block / 2))
-    return fitted if stated > max(_CLEARLY_OFF, 3 * error) else None
+    block = max(block, 1)
+    readings = [Reading(one.used, np.ceil(one.lengths / block) * block) for one in readings]
+    fixed_sd = block / 2 if shape and not shape.state_bytes else _USUAL_STATE_TOKENS
+    fits = (_fit(readings, window + block, fixed_sd) for window in windows or _WINDOWS)
+    fitted = min(fits, key=lambda one: _error(readings, one))
+    if _error(readings, KvUse()) < max(_CLEARLY_OFF, 3 * _error(readings, fitted)):
+        return None
+    return replace(fitted, fixed=fitted.fixed + fitted.token * block / 2)
 
 
 def kv_readings(requests: Requests, usage: Scraped, running: Scraped, size: float) -> list[Reading]:
@@ -62,17 +63,19 @@ def kv_readings(requests: Requests, usage: Scraped, running: Scraped, size: floa
     return readings
 
 
-def _fit(readings: list[Reading], window: int, block: int, fixed_sd: float) -> tuple[float, KvUse]:
+def _fit(readings: list[Reading], window: int, fixed_sd: float) -> KvUse:
     """Where the lengths were all alike, the prior divides the use among the three terms."""
-    amounts = np.array([_amounts(one.lengths, window) / one.used for one in readings]) / _NOISE
-    prior, sd = np.array([1, 0, block / 2]), np.array([0.3, 3, fixed_sd])
-    rows, wanted = (
-        np.vstack([amounts, np.diag(1 / sd)]),
-        np.r_[[1 / _NOISE] * len(amounts), prior / sd],
-    )
-    token, windowed, fixed = lsq_linear(rows, wanted, ([0.01, 0, 0], [1, np.inf, np.inf])).x
-    fitted = KvUse(float(token), float(windowed), window, float(fixed))
-    return _error(readings, fitted), fitted
+    amounts = np.array([_amounts(one.lengths, window) / one.used for one in readings])
+    prior, sd = np.array([1.0, 0, 0]), np.array([0.3, 3, fixed_sd])
+
+    def residuals(terms: Floats) -> Floats:
+        return np.append((amounts @ terms - 1) / _NOISE, (terms - prior) / sd)
+
+    # A length that is estimated across the end of a block makes a reading far off.
+    bounds = [0.01, 0, 0], [1, np.inf, np.inf]
+    found = least_squares(residuals, [0.9, 0.1, 1], bounds=bounds, loss="soft_l1", x_scale=sd)
+    token, windowed, fixed = found.x
+    return KvUse(float(token), float(windowed), window, float(fixed))
 
 
 def _amounts(lengths: Floats, window: int) -> Floats:
@@ -81,4 +84,4 @@ def _amounts(lengths: Floats, window: int) -> Floats:
 
 def _error(readings: list[Reading], use: KvUse) -> float:
     held = [use.held(one.lengths).sum() / one.used for one in readings]
-    return float(np.abs(np.log(held)).mean())
+    return float(np.sqrt(np.mean(np.log(held) ** 2)))
