@@ -9,12 +9,15 @@ import numpy as np
 import pytest
 
 from stallscope import InputError, Load, predict
+from stallscope.diagnosis.prediction.basis import of_load
+from stallscope.diagnosis.prediction.own_load import with_api_server_work
 from stallscope.diagnosis.prediction.results import Settings
+from stallscope.run.reader import read_run
 from stallscope.workflows.simulated.setup import Changes, prepare, read_basis
 from support import stallscope, unpack, warns
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks/predicting"))
-from score import errors_of, read_points
+from score import errors_of, host_speed_of, read_points
 
 pytestmark = [pytest.mark.xdist_group("predicted"), pytest.mark.filterwarnings("error")]
 
@@ -123,10 +126,29 @@ def test_the_gauge_shows_what_sliding_windows_hold(name, pool, window_groups, re
 
 @pytest.mark.parametrize("model", ["dense", "moe"])
 def test_an_h200_is_predicted_from_an_h100(model, recorded):
-    basis = read_basis(recorded / f"h100-{model}/fit")
-    found = [errors_of(basis, p, device="H200") for p in read_points(recorded / f"h200-{model}")]
-    for figure in "e2e_ms.mean", "tpot_ms.mean":
-        assert np.median([abs(one[figure][0]) for one in found]) <= 0.15
+    """The H200's host was a third faster. Without that knowledge, only the intervals hold."""
+    basis, points = (
+        read_basis(recorded / f"h100-{model}/fit"),
+        read_points(recorded / f"h200-{model}"),
+    )
+    speed = host_speed_of(points, read_points(recorded / f"h100-{model}"))
+    told = [errors_of(basis, point, device="H200", host_speed=speed) for point in points]
+    for figure in "e2e_ms.mean", "tpot_ms.mean", "ttft_ms.mean":
+        assert np.median([abs(one[figure][0]) for one in told]) <= 0.15
+    untold = [errors_of(basis, point, device="H200") for point in points[::3]]
+    assert np.mean([held for one in untold for _, held in one.values()]) >= 0.85
+
+
+def test_the_api_servers_work_is_corrected_by_the_largest_batches(recorded, gpu):
+    """At 256 streams of short prompts, vLLM's API server set the pace."""
+    (point,) = (p for p in read_points(gpu.parent) if p["load"].get("concurrency") == 256)
+    fitted, corrected = (
+        abs(errors_of(basis, point)["tpot_ms.mean"][0])
+        for basis in (of_load(read_run(gpu)), read_basis(gpu))
+    )
+    assert corrected < 0.1 < fitted
+    few_streams = of_load(read_run(recorded / "llama.cpp/fit"))
+    assert with_api_server_work(few_streams) is few_streams
 
 
 @pytest.mark.parametrize("name", ["h100-dense", "h100-moe"])

@@ -129,6 +129,11 @@ class StepModel:
         logs[Term.LAUNCH : len(Term)] += np.log(host)
         return replace(self, logs=logs)
 
+    def with_api_work(self, factor: float) -> "StepModel":
+        logs = self.logs.copy()
+        logs[[Term.STREAMING, Term.REQUEST]] += np.log(factor)
+        return replace(self, logs=logs)
+
     def _curve(self, tokens: Floats, reading: Term, token: Term, factors: slice) -> Floats:
         place, knots = (
             np.log2(np.maximum(tokens, 1)),

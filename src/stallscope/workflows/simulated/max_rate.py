@@ -5,7 +5,6 @@ from contextlib import suppress
 from msgspec import structs
 
 from stallscope.diagnosis.prediction.analysis import TRUSTED_ERROR
-from stallscope.diagnosis.prediction.basis import of_load
 from stallscope.errors import InputError
 from stallscope.load.options import MAX_RATE_PER_S
 from stallscope.load.plan import Plan
@@ -15,7 +14,7 @@ from stallscope.run.reader import Run
 from stallscope.signals.goodput import enough_requests
 from stallscope.signals.latency import searched_rates, summarise_stages
 from stallscope.signals.requests import read_requests
-from stallscope.workflows.simulated.setup import Changes, prepare
+from stallscope.workflows.simulated.setup import Changes, prepare, read_load
 
 _MOST_STAGES = 16
 _LONG = 10
@@ -57,7 +56,7 @@ def next_stage(run: Run, plan: Plan) -> Stage | None:
 def _predicted(run: Run, slo: Slo) -> tuple[float | None, bool]:
     """And whether the simulation explains the run. Answers of one token give nothing to fit."""
     with suppress(InputError):
-        predictor, _ = prepare(of_load(run), None, Changes())
+        predictor, _ = prepare(read_load(run), None, Changes())
         rate = predictor.greatest_rate(slo)
         return rate, bool(rate) and abs(predictor.replay_error) <= TRUSTED_ERROR
     return None, False

@@ -13,6 +13,7 @@ from stallscope.diagnosis.prediction.analysis import Predictor
 from stallscope.diagnosis.prediction.basis import Basis
 from stallscope.diagnosis.prediction.capacity import Traffic, saturate
 from stallscope.diagnosis.prediction.limits import MOST_BATCH_TOKENS, MOST_SLOTS
+from stallscope.diagnosis.prediction.own_load import own_load_error, with_api_server_work
 from stallscope.diagnosis.prediction.results import Settings
 from stallscope.diagnosis.prediction.simulation import Demand, Server
 from stallscope.engines.catalogue import engine_named
@@ -25,13 +26,11 @@ from stallscope.load.checks import check_choice, check_count, check_name, check_
 from stallscope.load.options import Load
 from stallscope.run.history import HISTORY_COMMAND, read_history
 from stallscope.run.manifest import Stage
-from stallscope.run.reader import read_run
+from stallscope.run.reader import Run, read_run
 from stallscope.run.stored import command_of
 from stallscope.run.watch import SEGMENT_COMMAND, WATCH_COMMAND, segment_name, stored_segments
-from stallscope.signals.requests import Requests, prompt_sizes
-from stallscope.signals.series import Floats
+from stallscope.signals.requests import prompt_sizes
 from stallscope.whatif.fitted.device import DeviceChange
-from stallscope.whatif.jobs import Job
 from stallscope.whatif.serving import Routing
 from stallscope.workflows.peaks import named_device
 from stallscope.workflows.simulated.traffic import Requested, requested
@@ -39,7 +38,6 @@ from stallscope.workflows.simulated.traffic import Requested, requested
 _MOST_REPLICAS = 256
 _SEARCHED_REQUESTS = 4000
 _MOST_SEGMENTS = 120
-_MOST_REPLAYED = 20_000
 # Of the prompt tokens: a difference in hits that the order of the requests does not explain.
 _OTHER_HITS = 0.2
 
@@ -90,7 +88,11 @@ def read_basis(path: Path) -> Basis:
         return bases.of_watch([read_run(path / segment_name(number)) for number in numbers])
     if command not in (None, "bench", "diagnose"):
         raise InputError(f"{path} is no run of diagnose, bench, watch, history or `predict URL`")
-    return bases.of_load(read_run(path))
+    return read_load(read_run(path))
+
+
+def read_load(run: Run) -> Basis:
+    return with_api_server_work(bases.of_load(run))
 
 
 def prepare(
@@ -147,54 +149,13 @@ def _with_recorded_hits(basis: Basis, wanted: Requested) -> Basis:
 
 
 def _replay_error(basis: Basis) -> float:
-    server = Server(basis, basis.fit.model, basis.recorded)
-    if basis.requests is None or not basis.manifest:
-        assert basis.counted
-        wanted = requested(basis, None, 1.0)
-        played = server.serve(wanted.demand(wanted.plan.workload.stages[0])).requests
-        tpot_s = (played.last_s - played.first_s).sum() / max((played.tokens - 1).sum(), 1)
-        return float(tpot_s / basis.counted.tpot_s - 1)
-    ratios = []
-    for number, stage in enumerate(basis.manifest.workload.stages):
-        own = basis.requests.where(basis.requests.stage == number)
-        if not len(own := own.where(np.argsort(own.sent_s)[:_MOST_REPLAYED])):
-            continue
-        prompts = np.minimum(prompt_sizes(own), basis.context_tokens(basis.recorded))
-        closed = stage.closed_loop and not own.turn.any()
-        rows = (
-            own.sent_s if closed else _busy_periods_apart_s(own),
-            own.tokens / own.choices,
-            own.choices,
-            prompts,
-            np.nan_to_num(own.cached_tokens),
-        )
-        jobs = [
-            Job(
-                s,
-                0,
-                0,
-                0,
-                max(round(o) - 1, 0),
-                sequences=n,
-                prompt_tokens=int(p),
-                cached_tokens=int(min(c, p - 1)),
-            )
-            for s, o, n, p, c in zip(*(row.tolist() for row in rows), strict=True)
-        ]
-        as_sent = Stage(stage.concurrency) if closed else Stage(None, trace_speed=1.0)
-        played = server.serve(Demand(as_sent, jobs, [""] * len(jobs))).requests
-        ratios += ((played.last_s - played.sent_s) / (own.last_s - own.sent_s)).tolist()
-    return float(np.median(ratios)) - 1
-
-
-def _busy_periods_apart_s(requests: Requests) -> Floats:
-    """The times of sending, such that a request that found the server idle does so again.
-
-    It may have been sent because the last had ended, and a small error would then grow to a queue.
-    """
-    ended_s = np.append(-np.inf, np.maximum.accumulate(requests.last_s)[:-1])
-    longest_s = (requests.last_s - requests.sent_s).max()
-    return np.asarray(requests.sent_s + longest_s * np.cumsum(requests.sent_s >= ended_s))
+    if basis.requests is not None:
+        return own_load_error(basis)
+    assert basis.counted
+    server, wanted = Server(basis, basis.fit.model, basis.recorded), requested(basis, None, 1.0)
+    played = server.serve(wanted.demand(wanted.plan.workload.stages[0])).requests
+    tpot_s = (played.last_s - played.first_s).sum() / max((played.tokens - 1).sum(), 1)
+    return float(tpot_s / basis.counted.tpot_s - 1)
 
 
 def _on_device(basis: Basis, settings: Settings, changes: Changes) -> tuple[DeviceChange, Settings]:
