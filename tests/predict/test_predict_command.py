@@ -46,7 +46,9 @@ def test_a_url_is_fitted_checked_and_stored(mock):
     assert "Checked on the server" in shown and f"   stallscope {following}" in shown
     assert "predicted, for requests at random times" in Path("p/report.html").read_text()
     assert export("p", "csv", out="tables").files and export("p", "markdown", out="p.md").files
-    assert predict("p", html=False).fitted_on == str(Path("p/fit"))
+    again = predict("p", {"slo": "e2e=9s"}, html=False)
+    assert (again.fitted_on, again.traffic) == (str(Path("p/fit")), result["traffic"])
+    assert " --output-tokens 8 --slo " in stallscope("report", again.run).stdout
     assert analyse("p/fit", html=False).stages[0].requests.failed == 0
 
 

@@ -139,13 +139,17 @@ class Check(msgspec.Struct, frozen=True):
 
 
 class Prediction(msgspec.Struct, frozen=True, kw_only=True):
-    """`fitted_on` is the run that the step costs are from, and `recorded` has its settings."""
+    """`fitted_on` is the run that the step costs are from, and `recorded` has its settings.
+
+    With `own_requests`, the load has that run's kinds of request.
+    """
 
     run: str
     fitted_on: str
     engine: str
     model: str
     traffic: str
+    own_requests: bool = False
     recorded: Settings
     settings: Settings
     stages: tuple[PredictedStage, ...]

@@ -54,7 +54,7 @@ def of_requests(manifest: Manifest) -> list[str] | None:
             "turns": spec.turns,
             "think-time": spec.think_s,
             "extra-body": spec.sampling and json.dumps(spec.sampling),
-            "cache": workload.cache,
+            "cache": None if workload.fitting else workload.cache,
             "seed": None if workload.seed is None else str(workload.seed),
         }
     )

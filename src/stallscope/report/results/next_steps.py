@@ -217,7 +217,6 @@ def _after_predict(result: Prediction) -> list[Section]:
     manifest, stage, slo = _manifest(result.fitted_on), result.stages[0], result.slo
     lengths = {"input-tokens": stage.input_length.asked, "output-tokens": stage.output_length.real}
     sizes = load_flags.flags({name: round(one.mean or 0) for name, one in lengths.items()})
-    is_recorded = result.traffic.startswith("The run's")
     figures = result.check.figures if result.check else ()
     if result.check and any(x.figure == "e2e_ms.mean" and not x.within_interval for x in figures):
         purpose = "see where the time went in the load that the prediction missed"
@@ -230,7 +229,7 @@ def _after_predict(result: Prediction) -> list[Section]:
             for name in result.settings.__struct_fields__
             if getattr(result.settings, name) != getattr(result.recorded, name)
         }
-        words = ["predict", as_argument(result.run), *sizes * (not is_recorded)]
+        words = ["predict", as_argument(result.run), *sizes * (not result.own_requests)]
         words += [
             *load_flags.flags(changed),
             *load_flags.of_slo({n: ms for n, ms in limits.items() if ms}),
@@ -240,7 +239,7 @@ def _after_predict(result: Prediction) -> list[Section]:
         return []
     if result.check:
         return _next("see where the time goes in its own traffic", ["watch", manifest.server.url])
-    requests = load_flags.of_requests(manifest) if is_recorded else None
+    requests = load_flags.of_requests(manifest) if result.own_requests else None
     rate = float(f"{slo.max_rate_per_s:.3g}")
     seconds = max(_CHECK_S, round(_CHECKED_REQUESTS / rate))
     arrivals = load_flags.flags({"rate": rate, "duration": seconds})

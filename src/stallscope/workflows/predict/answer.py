@@ -35,6 +35,7 @@ def answer(
         engine=basis.engine,
         model=basis.model,
         traffic=wanted.described(),
+        own_requests=wanted.own_requests,
         recorded=basis.recorded,
         settings=predictor.settings,
         stages=stages,

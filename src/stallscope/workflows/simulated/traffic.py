@@ -50,6 +50,8 @@ class Requested:
     plan: Plan
     template_tokens: Mapping[str, int]
     as_recorded: bool = False
+    # Its classes are the run's, which a fitting run has without having sent them.
+    own_requests: bool = False
     cached_share: float = 0.0
     assumed: list[str] = field(default_factory=list)
     context_tokens: float = math.inf
@@ -151,13 +153,8 @@ def requested(basis: Basis, load: Load | Mapping[str, Any] | None, scale: float)
         context_tokens=basis.context_tokens(basis.recorded),
         caches_prefixes=basis.recorded_limits.caches_prefixes,
     )
-    if not (isinstance(load, Load) or fitting):
-        found = _as_recorded(found, basis, changed)
-    elif not (isinstance(load, Load) or changed.keys() & {"concurrency", "rate", "dataset"}):
-        most = basis.recorded.slots or 64
-        levels = sorted({min(4**power, most) for power in range(5)})
-        stages = (structs.replace(plan.workload.stages[0], concurrency=n) for n in levels)
-        found.plan = _with(plan, stages=tuple(stages))
+    if not isinstance(load, Load):
+        found = (_as_fitted if fitting else _as_recorded)(found, basis, changed)
     check_simulated(found.plan)
     found.plan = _with(
         found.plan, stages=tuple(_scaled(s, scale) for s in found.plan.workload.stages)
@@ -179,6 +176,22 @@ def as_load(options: Mapping[str, Any] | None) -> Load:
     return Load(**options or {})
 
 
+def _as_fitted(given: Requested, basis: Basis, changed: Mapping[str, Any]) -> Requested:
+    """A fitting run has the classes of the load that it was made for, but not its stages."""
+    assert basis.manifest
+    plan, specs = given.plan, basis.manifest.workload.classes
+    if not (changed.keys() & {"dataset", "mix"} or any(spec.dataset for spec in specs)):
+        sources = (_changed(Source(spec, {}, None), plan.sources[0], changed) for spec in specs)
+        plan = replace(plan, sources=tuple(sources))
+        given.own_requests = tuple(source.spec for source in plan.sources) == specs
+    if not changed.keys() & {"concurrency", "rate", "dataset"}:
+        levels = sorted({min(4**power, basis.recorded.slots or 64) for power in range(5)})
+        stages = (structs.replace(plan.workload.stages[0], concurrency=n) for n in levels)
+        plan = _with(plan, stages=tuple(stages))
+    given.plan = plan
+    return given
+
+
 def _as_recorded(given: Requested, basis: Basis, changed: Mapping[str, Any]) -> Requested:
     plan, own = given.plan, given.plan.workload.stages
     if basis.requests is not None and basis.manifest:
@@ -195,7 +208,7 @@ def _as_recorded(given: Requested, basis: Basis, changed: Mapping[str, Any]) -> 
     if changed.keys() & {"dataset", "mix"}:
         given.cached_share, given.assumed, sources = 0.0, [], list(plan.sources)
     else:
-        given.as_recorded = not changed.keys() & _OF_A_CLASS.keys()
+        given.as_recorded = given.own_requests = not changed.keys() & _OF_A_CLASS.keys()
         if any(source.dataset for source in sources) or basis.counted:
             given.template_tokens = dict.fromkeys(given.template_tokens, 0)
         sources = [_changed(source, plan.sources[0], changed) for source in sources]
