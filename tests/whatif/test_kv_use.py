@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stallscope.load.fitting import tokens_within_windows
 from stallscope.run.model import Attention, ModelShape, Weights
 from stallscope.whatif.fitted.kv_use import Reading, fit_kv_use
 from stallscope.whatif.jobs import KvUse
@@ -57,3 +58,10 @@ def test_the_stated_size_stands_for_full_attention_and_for_a_gauge_that_fits_not
     assert fit_kv_use(readings(KvUse(fixed=500)), shape(None, state_bytes=9), BLOCK)
     scattered = [Reading(used, np.array([300.0])) for used in (300, 900, 200, 1500, 400, 310)]
     assert fit_kv_use(scattered, None, BLOCK) is None
+
+
+@pytest.mark.parametrize(
+    ("windows", "tokens"), [((None,), 600), ((128, None), 300), ((*[1024] * 5, None), 100)]
+)
+def test_a_fitting_load_counts_every_layer_of_its_short_requests(windows, tokens):
+    assert tokens_within_windows(shape(*windows), 600) == tokens

@@ -11,7 +11,7 @@ from stallscope.engines.address import Address
 from stallscope.engines.engine import Engine
 from stallscope.load.background import Background
 from stallscope.load.driver import Driver
-from stallscope.load.fitting import Room
+from stallscope.load.fitting import Room, tokens_within_windows
 from stallscope.load.plan import Plan
 from stallscope.load.tally import Tally
 from stallscope.load.workers import Assignment, run_in_workers
@@ -127,4 +127,8 @@ def _room(manifest: Manifest) -> Room:
     server = manifest.server
     settings = server.settings | {setting.name: setting.in_effect for setting in server.in_effect}
     context_tokens = server.context_tokens or number_in(settings, "context_per_slot")
-    return Room(server.slots, number_in(settings, "kv_tokens") or None, context_tokens or None)
+    kv_tokens = number_in(settings, "kv_tokens")
+    pool = number_in(settings, "num_gpu_blocks") * number_in(settings, "block_size")
+    if pool and manifest.model:
+        kv_tokens = min(kv_tokens, tokens_within_windows(manifest.model, pool))
+    return Room(server.slots, kv_tokens or None, context_tokens or None)
