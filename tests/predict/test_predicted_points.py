@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from stallscope import InputError, Load, predict
-from stallscope.diagnosis.prediction.basis import of_load
+from stallscope.diagnosis.prediction.basis import of_load, of_watch
 from stallscope.diagnosis.prediction.own_load import with_api_server_work
 from stallscope.diagnosis.prediction.results import Settings
 from stallscope.run.reader import read_run
@@ -116,12 +116,16 @@ def test_graphs_for_more_tokens_than_the_slots_give_are_found_from_the_steps(rec
 @pytest.mark.parametrize(
     ("name", "pool", "window_groups"), [("h100-moe", 1907 * 64, 1), ("cpu-gemma", 900 * 32, 5)]
 )
-def test_the_gauge_shows_what_sliding_windows_hold(name, pool, window_groups, recorded):
+def test_the_gauge_and_the_shape_show_what_sliding_windows_hold(
+    name, pool, window_groups, recorded
+):
     """A block of the pool is of one group of layers. Each model's windows are of 128 tokens."""
     limits = read_basis(recorded / name / "fit").recorded_limits
     lengths, block = np.array([300, 1000, 4000]), limits.block_tokens
     blocks = (lengths + block / 2 + window_groups * (128 + block)) / pool
-    assert limits.kv_use.held(lengths) / limits.kv_tokens == pytest.approx(blocks, rel=0.05)
+    counted = of_watch([read_run(recorded / name / "fit")]).recorded_limits
+    for use in limits.kv_use, counted.kv_use:
+        assert use.held(lengths) / limits.kv_tokens == pytest.approx(blocks, rel=0.05)
 
 
 @pytest.mark.parametrize("model", ["dense", "moe"])

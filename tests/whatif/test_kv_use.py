@@ -3,9 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallscope.load.fitting import tokens_within_windows
 from stallscope.run.model import Attention, ModelShape, Weights
-from stallscope.whatif.fitted.kv_use import Reading, fit_kv_use
+from stallscope.whatif.fitted.kv_use import Reading, fit_kv_use, kv_use_by_shape
 from stallscope.whatif.jobs import KvUse
 
 BLOCK = 16
@@ -60,8 +59,8 @@ def test_the_stated_size_stands_for_full_attention_and_for_a_gauge_that_fits_not
     assert fit_kv_use(scattered, None, BLOCK) is None
 
 
-@pytest.mark.parametrize(
-    ("windows", "tokens"), [((None,), 600), ((128, None), 300), ((*[1024] * 5, None), 100)]
-)
-def test_a_fitting_load_counts_every_layer_of_its_short_requests(windows, tokens):
-    assert tokens_within_windows(shape(*windows), 600) == tokens
+def test_without_a_gauge_the_layers_give_the_use():
+    gemma = shape(*[1024] * 5, None)
+    assert kv_use_by_shape(gemma, 0.5, BLOCK) == KvUse(0.5, 2.5, 1024 + BLOCK, 4)
+    for other, share in ((gemma, 0), (None, 0.5), (shape(None), 1), (shape(4096), 1)):
+        assert kv_use_by_shape(other, share, BLOCK) == KvUse(fixed=8)

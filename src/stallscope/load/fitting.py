@@ -10,7 +10,6 @@ import itertools
 import math
 import random
 import time
-from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -24,7 +23,6 @@ from stallscope.load.traffic.conversation import Conversation
 from stallscope.load.traffic.schedule import Scheduled
 from stallscope.load.traffic.turns import Turn, turns_of
 from stallscope.run.clock import now_ns
-from stallscope.run.model import ModelShape
 from stallscope.run.tables import Purpose
 
 _ROUNDS = 16
@@ -44,18 +42,6 @@ class Room:
     slots: int | None
     kv_tokens: int | None
     context_tokens: int | None
-
-
-def tokens_within_windows(model: ModelShape, pool_tokens: int) -> int:
-    """Of requests shorter than any sliding window, that vLLM's pool of blocks holds.
-
-    A block is of as many layers as the rarest kind has, and such a request needs all layers.
-    """
-    layers = Counter[int | None]()
-    for group in model.attention:
-        layers[group.window_tokens] += group.layers - group.shared_layers
-    caching = +layers
-    return pool_tokens * min(caching.values(), default=1) // max(caching.total(), 1)
 
 
 class _RefusedError(Exception):

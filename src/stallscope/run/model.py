@@ -1,5 +1,6 @@
 """The sizes that decide the cost of a model's step. No path or model name is stored."""
 
+from collections import Counter
 from typing import Annotated, Literal
 
 import msgspec
@@ -110,3 +111,15 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     # False if the architecture is unknown, and its tensors only look like those of a known one.
     recognised: bool = True
     caveats: tuple[str, ...] = ()
+
+    @property
+    def window_groups(self) -> dict[int | None, float]:
+        """The layers that cache each length of window, as multiples of the rarest kind's.
+
+        In vLLM, a block of the KV cache is of one such group.
+        """
+        layers = Counter[int | None]()
+        for kind in self.attention:
+            layers[kind.window_tokens] += kind.layers - kind.shared_layers
+        caching = +layers
+        return {window: count / min(caching.values()) for window, count in caching.items()}

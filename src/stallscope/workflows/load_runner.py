@@ -11,7 +11,7 @@ from stallscope.engines.address import Address
 from stallscope.engines.engine import Engine
 from stallscope.load.background import Background
 from stallscope.load.driver import Driver
-from stallscope.load.fitting import Room, tokens_within_windows
+from stallscope.load.fitting import Room
 from stallscope.load.plan import Plan
 from stallscope.load.tally import Tally
 from stallscope.load.workers import Assignment, run_in_workers
@@ -129,6 +129,7 @@ def _room(manifest: Manifest) -> Room:
     context_tokens = server.context_tokens or number_in(settings, "context_per_slot")
     kv_tokens = number_in(settings, "kv_tokens")
     pool = number_in(settings, "num_gpu_blocks") * number_in(settings, "block_size")
-    if pool and manifest.model:
-        kv_tokens = min(kv_tokens, tokens_within_windows(manifest.model, pool))
+    if pool and manifest.model and (groups := manifest.model.window_groups):
+        # A request that is shorter than the sliding windows has its tokens in every group.
+        kv_tokens = min(kv_tokens, int(pool / sum(groups.values())))
     return Room(server.slots, kv_tokens or None, context_tokens or None)

@@ -12,10 +12,11 @@ from stallscope.diagnosis.fleet.pooled import separate_engines
 from stallscope.diagnosis.prediction.cached import with_cached_tokens
 from stallscope.diagnosis.prediction.limits import (
     MOST_SLOTS,
-    kv_use_in,
+    measured_kv_use,
     recorded_settings,
     schedules_ahead,
     shared_kv_tokens,
+    stated_kv_use,
     stated_limits,
     with_settings,
 )
@@ -147,14 +148,15 @@ def _of_streams(engines: Sequence[Run], spans_s: list[tuple[float, float]]) -> B
         StreamedSteps(with_cached_tokens(run, own).where(own.answered), streams, overlaps=ahead)
         for run, own, streams in read
     ]
-    kv_use = kv_use_in(busiest, with_cached_tokens(busiest, sent).where(sent.answered), settings)
+    answered = with_cached_tokens(busiest, sent).where(sent.answered)
+    kv_use = measured_kv_use(busiest, answered, settings)
+    kv_use = kv_use or stated_kv_use(settings, busiest.manifest.model, len(engines))
     seen = each[0].slots_seen(shared_kv_tokens(settings), kv_use), each[0].batch_tokens_seen()
     recorded = _on_device(
         recorded_settings(engine, settings, *seen, len(engines)), busiest.manifest
     )
     limits = structs.replace(
-        stated_limits(engine, settings, recorded),
-        kv_use=kv_use,
+        stated_limits(engine, settings, recorded, kv_use),
         overlaps=each[0].overlaps,
         late_tokens=each[0].late_tokens,
         few_tokens=few_tokens,
@@ -225,7 +227,8 @@ def _of_counters(
         raise InputError(f"{_NO_STEPS} in full, in a stream or in the engine's metrics")
     seen = max((steps.slots_seen(shared_kv_tokens(settings)) or 0 for steps in each), default=0)
     recorded = recorded_settings(engine, settings, seen or None, None, replicas)
-    limits = stated_limits(engine, settings, recorded)
+    kv_use = stated_kv_use(settings, run.manifest.model if run else None, replicas)
+    limits = stated_limits(engine, settings, recorded, kv_use)
     windows = Windows.joined([steps.windows(limits) for steps in each])
     limits = structs.replace(limits, overlaps=schedules_ahead(engine, settings))
     fit = _fit(windows, run, engine, settings, limits)

@@ -9,12 +9,13 @@ from stallscope.diagnosis.prediction.results import Settings
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.defaults import defaults_of
 from stallscope.engines.engine import Signal
+from stallscope.run.model import ModelShape
 from stallscope.run.probe_tables import Setting
 from stallscope.run.reader import Run
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.signals.settings import caches_prefixes, number_in
-from stallscope.whatif.fitted.kv_use import fit_kv_use, kv_readings
+from stallscope.whatif.fitted.kv_use import fit_kv_use, kv_readings, kv_use_by_shape
 from stallscope.whatif.jobs import KvUse, Limits
 
 # Stand-ins for limits that are not known.
@@ -33,14 +34,21 @@ def shared_kv_tokens(settings: Mapping[str, str]) -> float:
     return (0 if divided else number_in(settings, Setting.KV_TOKENS)) or math.inf
 
 
-def kv_use_in(run: Run, requests: Requests, stated: Mapping[str, str]) -> KvUse:
+def stated_kv_use(stated: Mapping[str, str], shape: ModelShape | None, engines: int) -> KvUse:
+    """The stated blocks may be those of several engines together."""
+    block = _block_tokens(stated)
+    pool = number_in(stated, "num_gpu_blocks") * block * (engines == 1)
+    return kv_use_by_shape(shape, pool and number_in(stated, Setting.KV_TOKENS) / pool, block)
+
+
+def measured_kv_use(run: Run, requests: Requests, stated: Mapping[str, str]) -> KvUse | None:
     """A gauge that lags, or is the fullest of several engines, may be of other requests."""
     metrics, block, size = Metrics(run), _block_tokens(stated), shared_kv_tokens(stated)
     usage, running = (metrics.series.get(one) for one in (Signal.KV_USAGE, Signal.RUNNING))
     readings = []
     if usage and running and size < math.inf and not (metrics.gauges_lag or metrics.engines):
         readings = kv_readings(requests, usage, running, size)
-    return fit_kv_use(readings, run.manifest.model, block) or KvUse(fixed=block // 2)
+    return fit_kv_use(readings, run.manifest.model, block)
 
 
 def recorded_settings(
@@ -61,10 +69,12 @@ def recorded_settings(
     return Settings(slots or None, batch_tokens or None, kv_tokens or None, replicas)
 
 
-def stated_limits(engine: str, stated: Mapping[str, str], recorded: Settings) -> Limits:
+def stated_limits(
+    engine: str, stated: Mapping[str, str], recorded: Settings, kv_use: KvUse
+) -> Limits:
     limits = Limits(
         MOST_SLOTS,
-        kv_use=KvUse(fixed=_block_tokens(stated) // 2),
+        kv_use=kv_use,
         block_tokens=_block_tokens(stated),
         mixed_steps=engine_named(engine).mixes_steps(stated),
         reserves_answers=engine_named(engine).reserves_answers,

@@ -1,4 +1,4 @@
-"""What a request holds of the KV cache, fitted to the engine's gauge of its use.
+"""What a request holds of the KV cache, by the model's layers or fitted to the engine's gauge.
 
 An engine states its cache in tokens of the longest request. With layers that keep only a window of
 the context, or a recurrent state, a short request holds several times more or less than its tokens.
@@ -29,6 +29,15 @@ class Reading:
 
     used: float
     lengths: Floats
+
+
+def kv_use_by_shape(shape: ModelShape | None, stated_share: float, block: int) -> KvUse:
+    """`stated_share` is the cache's stated tokens over those of its blocks, or 0 if not known."""
+    groups = dict(shape.window_groups) if shape and stated_share else {}
+    if not ((whole := groups.pop(None, 0) * stated_share) and groups):
+        return KvUse(fixed=block // 2)
+    window = max(filter(None, groups)) + block
+    return KvUse(whole, sum(groups.values()) * stated_share, window, whole * block / 2)
 
 
 def fit_kv_use(readings: list[Reading], shape: ModelShape | None, block: int) -> KvUse | None:
