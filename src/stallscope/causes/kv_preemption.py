@@ -28,7 +28,7 @@ from stallscope.engines.knobs import Knobs, Settings
 from stallscope.run.probe_tables import Setting
 from stallscope.signals.requests import prompt_sizes
 from stallscope.signals.series import NOTHING, ratio
-from stallscope.signals.settings import number_in
+from stallscope.signals.settings import number_in, tokens_in_blocks
 from stallscope.timeline.counters.phases import finished
 from stallscope.timeline.preemption import cache_ran_out
 from stallscope.timeline.state import State
@@ -132,8 +132,8 @@ def detect_in_log(seen: LogEvidence) -> Candidate | None:
 
 def remedy(seen: LoadEvidence, knobs: Knobs, settings: Settings) -> Proposal:
     """Tokens for as many of the larger requests as gain from running together."""
-    blocks = number_in(settings, "num_gpu_blocks") * number_in(settings, "block_size")
-    now_tokens, requests = number_in(settings, "kv_tokens") or blocks, seen.requests
+    now_tokens = number_in(settings, "kv_tokens") or tokens_in_blocks(settings)
+    requests = seen.requests
     each = np.quantile(prompt_sizes(requests) + requests.tokens, 0.9) * _HEADROOM
     most = int(min(most_in_flight(seen), seen.run.manifest.server.slots or np.inf))
     enough_kv = Scenario(frozenset(_STATES))

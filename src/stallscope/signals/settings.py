@@ -38,5 +38,10 @@ def number_in(settings: Mapping[str, str], name: str) -> int:
     return int(text) if text.isdecimal() else 0
 
 
+def tokens_in_blocks(settings: Mapping[str, str]) -> int:
+    """Of vLLM's KV cache, for all its engines and groups of layers. 0 if that is not stated."""
+    return number_in(settings, "num_gpu_blocks") * number_in(settings, "block_size")
+
+
 def caches_prefixes(settings: Mapping[str, str]) -> bool:
     return not _NO_PREFIX_CACHE & settings.items()

@@ -122,13 +122,12 @@ class LoadRunner:
 
 
 def _room(manifest: Manifest) -> Room:
-    from stallscope.signals.settings import number_in
+    from stallscope.signals.settings import number_in, tokens_in_blocks
 
     server = manifest.server
     settings = server.settings | {setting.name: setting.in_effect for setting in server.in_effect}
     context_tokens = server.context_tokens or number_in(settings, "context_per_slot")
-    kv_tokens = number_in(settings, "kv_tokens")
-    pool = number_in(settings, "num_gpu_blocks") * number_in(settings, "block_size")
+    kv_tokens, pool = number_in(settings, "kv_tokens"), tokens_in_blocks(settings)
     if pool and manifest.model and (groups := manifest.model.window_groups):
         # A request that is shorter than the sliding windows has its tokens in every group.
         kv_tokens = min(kv_tokens, int(pool / sum(groups.values())))

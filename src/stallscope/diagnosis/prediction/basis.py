@@ -144,13 +144,11 @@ def _of_streams(engines: Sequence[Run], spans_s: list[tuple[float, float]]) -> B
         reference = reference_for(engine, busiest.manifest.hardware.cpu_model, on_gpu=False)
         few_tokens = reference.few_tokens if reference else 0
     ahead = schedules_ahead(engine, settings) and not on_cpu
-    each = [
-        StreamedSteps(with_cached_tokens(run, own).where(own.answered), streams, overlaps=ahead)
-        for run, own, streams in read
-    ]
-    answered = with_cached_tokens(busiest, sent).where(sent.answered)
-    kv_use = measured_kv_use(busiest, answered, settings)
-    kv_use = kv_use or stated_kv_use(settings, busiest.manifest.model, len(engines))
+    answered = [(with_cached_tokens(run, own).where(own.answered), s) for run, own, s in read]
+    each = [StreamedSteps(own, streams, overlaps=ahead) for own, streams in answered]
+    metrics, shape = Metrics(busiest), busiest.manifest.model
+    kv_use = measured_kv_use(settings, shape, metrics, answered[0][0])
+    kv_use = kv_use or stated_kv_use(settings, shape, len(engines))
     seen = each[0].slots_seen(shared_kv_tokens(settings), kv_use), each[0].batch_tokens_seen()
     recorded = _on_device(
         recorded_settings(engine, settings, *seen, len(engines)), busiest.manifest
@@ -165,7 +163,7 @@ def _of_streams(engines: Sequence[Run], spans_s: list[tuple[float, float]]) -> B
     windows = Windows.joined([steps.windows(limits, spans_s) for steps in each])
     fit = _fit(windows, busiest, engine, settings, limits)
     basis = Basis(engine, "", settings, recorded, limits, fit, busiest.manifest)
-    served = Metrics(busiest).gains.get(Signal.OUTPUT_TOKENS, 0)
+    served = metrics.gains.get(Signal.OUTPUT_TOKENS, 0)
     if served > (1 + _OTHERS_SHARE) * np.nansum(sent.tokens) + 100:
         basis.warnings.append(
             "Other clients used the server during the run. Their work counts as the cost of our "

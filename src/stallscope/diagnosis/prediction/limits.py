@@ -11,10 +11,9 @@ from stallscope.engines.defaults import defaults_of
 from stallscope.engines.engine import Signal
 from stallscope.run.model import ModelShape
 from stallscope.run.probe_tables import Setting
-from stallscope.run.reader import Run
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
-from stallscope.signals.settings import caches_prefixes, number_in
+from stallscope.signals.settings import caches_prefixes, number_in, tokens_in_blocks
 from stallscope.whatif.fitted.kv_use import fit_kv_use, kv_readings, kv_use_by_shape
 from stallscope.whatif.jobs import KvUse, Limits
 
@@ -36,19 +35,20 @@ def shared_kv_tokens(settings: Mapping[str, str]) -> float:
 
 def stated_kv_use(stated: Mapping[str, str], shape: ModelShape | None, engines: int) -> KvUse:
     """The stated blocks may be those of several engines together."""
-    block = _block_tokens(stated)
-    pool = number_in(stated, "num_gpu_blocks") * block * (engines == 1)
+    block, pool = _block_tokens(stated), tokens_in_blocks(stated) * (engines == 1)
     return kv_use_by_shape(shape, pool and number_in(stated, Setting.KV_TOKENS) / pool, block)
 
 
-def measured_kv_use(run: Run, requests: Requests, stated: Mapping[str, str]) -> KvUse | None:
+def measured_kv_use(
+    stated: Mapping[str, str], shape: ModelShape | None, metrics: Metrics, requests: Requests
+) -> KvUse | None:
     """A gauge that lags, or is the fullest of several engines, may be of other requests."""
-    metrics, block, size = Metrics(run), _block_tokens(stated), shared_kv_tokens(stated)
+    block, size = _block_tokens(stated), shared_kv_tokens(stated)
     usage, running = (metrics.series.get(one) for one in (Signal.KV_USAGE, Signal.RUNNING))
     readings = []
     if usage and running and size < math.inf and not (metrics.gauges_lag or metrics.engines):
         readings = kv_readings(requests, usage, running, size)
-    return fit_kv_use(readings, run.manifest.model, block)
+    return fit_kv_use(readings, shape, block)
 
 
 def recorded_settings(

@@ -12,7 +12,7 @@ from stallscope.run.tables import Request
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import Floats, Ints, Level, ratio
-from stallscope.signals.settings import caches_prefixes, every_setting, number_in
+from stallscope.signals.settings import caches_prefixes, every_setting, number_in, tokens_in_blocks
 from stallscope.timeline.replicas.counted import count_windows
 from stallscope.timeline.waste.prefix_misses import PrefixReuse
 
@@ -129,9 +129,7 @@ def _have_room(
     for own in replicas:
         counted, server = count_windows(Metrics(own)), own.manifest.server
         used += counted.prompt_tokens > 0
-        blocks = number_in(server.settings, "num_gpu_blocks")
-        room = number_in(server.settings, "kv_tokens")
-        if room := room or blocks * number_in(server.settings, "block_size"):
+        if room := number_in(server.settings, "kv_tokens") or tokens_in_blocks(server.settings):
             if (
                 counted.prefilled_tokens + counted.output_tokens
             ) * turn_s > room * counted.period_s:
