@@ -53,10 +53,17 @@ def test_a_url_is_fitted_checked_and_stored(mock):
 
 
 def test_a_prompt_that_is_refused_as_too_long_is_halved(mock):
-    mock.refusal = lambda body: 400 if len(json.dumps(body["messages"])) > 2000 else None
-    result = predict(mock.url, fit_duration=3, html=False)
-    refused = sum(len(prompt) > 2000 for prompt in mock.prompts)
-    assert 0 < refused < 40 and result.fit.measured_range.batch > 1
+    def refusal(body):
+        too_long = len(body["messages"][-1]["content"]) > 2000
+        return 429 if len(mock.bodies) > 60 else 400 if too_long else None
+
+    mock.refusal = refusal
+    # With so much time, the lengths do not depend on the machine's speed. The 429 ends the load.
+    result = predict(mock.url, {"concurrency": 1, "requests": 5}, fit_duration=3600, html=False)
+    lengths = [len(prompt.split()) for prompt in mock.prompts]
+    (refused,) = (place for place, prompt in enumerate(mock.prompts) if len(prompt) > 2000)
+    assert max(lengths[refused + 1 :]) == pytest.approx(lengths[refused] / 2, abs=2)
+    assert len(lengths) > 60 and result.fit.measured_range.batch > 1
 
 
 def test_a_server_that_turns_requests_away_gets_no_more(mock):
