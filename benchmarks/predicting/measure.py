@@ -76,6 +76,9 @@ TARGETS = {
         (8, 16, 24),
         8,
     ),
+    "llama.cpp-unified": Target(
+        ((4, 2048, 8192), (2, 2048, 8192), (8, 128, 8192)), (12, 40, 100, 220), (8, 16, 24), 8
+    ),
     "vllm-cpu": Target(
         ((8, 256, 160), (3, 64, 160), (12, 512, 34)), (12, 40, 100, 220), (8, 16, 24), 8
     ),
@@ -105,8 +108,9 @@ TARGETS = {
 
 def command(name, setup, options):
     slots, step_tokens, kv = setup
-    if name == "llama.cpp":
+    if name.startswith("llama.cpp"):
         flags = "--batch-size", str(step_tokens), "--ctx-size", str(kv)
+        flags += ("--kv-unified",) * name.endswith("unified")
         return servers.llama_command(*flags, slots=slots)
     if name == "sglang-cpu":
         flags = f"--chunked-prefill-size={step_tokens}", f"--max-total-tokens={kv}"

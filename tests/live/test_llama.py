@@ -11,7 +11,7 @@ import pytest
 from counters import counter
 from typer.testing import CliRunner
 
-from stallscope import Load, bench, diagnose
+from stallscope import Load, bench, diagnose, predict
 from stallscope.cli.main import app
 from stallscope.lab import demo
 from stallscope.lab.faults import busy_loops, cpu_quota, other_client
@@ -154,6 +154,20 @@ def test_a_prediction_is_checked_on_the_server(roomy):
     assert (result["recorded"]["slots"], result["recorded"]["batch_tokens"]) == (4, 2048)
     # A shared machine's speed may halve between the two. Recordings test the accuracy.
     assert 1 / 3 < figures["e2e_ms.mean"]["predicted"] / figures["e2e_ms.mean"]["measured"] < 3
+
+
+def test_a_cache_that_the_slots_share_is_not_filled_by_the_fit_and_fails_the_predicted_requests():
+    load = {"endpoint": "completions", "input_tokens": 100, "output_tokens": 24, "requests": 4}
+    with llama_server("--parallel", "-1", "--ctx-size", "256") as server:
+        asked = load | {"concurrency": (2, 4)}
+        result = predict(server.url, asked, fit_duration=15, html=False)
+        assert "exceeded" not in server.read_log()
+        measured = bench(server.url, Load(**asked), html=False)
+    assert result.recorded.kv_tokens == 256
+    for stages in (result.stages, measured.stages):
+        assert [bool(stage.requests.failed) for stage in stages] == [False, True]
+    assert "ends all running requests" in result.warnings[0]
+    assert not predict(result.run, {"concurrency": 4}, kv_tokens=512).stages[0].requests.failed
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -47,7 +47,7 @@ def test_other_loads_and_settings_are_predicted(name, most, recorded):
 
 
 def test_chunks_too_small_for_blas_are_found_from_the_steps(recorded, gpu):
-    assert read_basis(gpu).fit.model.small_tokens == 0
+    assert not read_basis(gpu).fit.model.small_passes
     load = {"concurrency": 1, "endpoint": "completions", "output_tokens": 2}
     small, larger = (
         predict(recorded / "llama.cpp/fit", load | {"input_tokens": tokens}, html=False).stages[0]

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from stallscope.whatif.jobs import Job, KvUse, Limits, Pace, StepTimes
+from stallscope.whatif.jobs import Job, KvUse, Limits, Pace, StepTimes, in_small_passes
 from stallscope.whatif.serving import Clients, Engines
 from stallscope.whatif.serving import play as play_stage
 
@@ -145,6 +145,34 @@ def test_replicas_in_turn_equal_servers_of_their_own(jobs, count):
     together = serve(jobs, limits, count=count, routing="round-robin").served
     for place in range(min(count, len(jobs))):
         assert together.last_s[place::count] == serve(jobs[place::count], limits).served.last_s
+
+
+def test_a_full_cache_that_none_waits_for_fails_all_that_run():
+    jobs = [prompt(20, 30), prompt(20, 30), prompt(20, 30, 1000)]
+    served = serve(jobs, Limits(4, kv_tokens=60, fails_when_full=True)).served
+    assert (served.failed, served.preemptions) == ([0, 1], 0)
+    assert served.last_s[0] == served.last_s[1] < served.last_s[2] - 1000
+
+
+@given(REQUESTS, st.integers(1, 5), st.integers(6, 40), st.integers(51, 120), st.booleans())
+def test_requests_fail_only_where_others_would_wait(jobs, slots, budget, capacity, shared):
+    jobs = [replace(one, segments=(("system", one.prompt_tokens // 2),) * shared) for one in jobs]
+    failing = serve(jobs, Limits(slots, budget, capacity, fails_when_full=True)).served
+    assert all(first <= last for first, last in zip(failing.first_s, failing.last_s, strict=True))
+    longest = sorted(one.prompt_tokens + one.decode_steps for one in jobs)[-slots:]
+    assert len(failing.failed) != 1 and not (failing.failed and sum(longest) <= capacity)
+    if not (failing.failed or shared):
+        assert failing.last_s == serve(jobs, Limits(slots, budget)).served.last_s
+
+
+@given(st.lists(st.integers(0, 50), max_size=8))
+def test_equal_passes_take_the_same_of_each_prompt_that_has_any_left(chunks):
+    left, small = chunks, 0
+    while left := [tokens for tokens in left if tokens]:
+        small += min(left) * len(left) * (min(left) * len(left) < 32)
+        left = [tokens - min(left) for tokens in left]
+    assert in_small_passes(chunks, equal=True) == small
+    assert in_small_passes(chunks, equal=False) == sum(chunks) * (sum(chunks) < 32)
 
 
 def test_a_router_sends_to_the_replica_with_the_fewest_requests():

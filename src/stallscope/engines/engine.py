@@ -190,6 +190,8 @@ class Engine:
     advise: Callable[[Advice, Settings], Advice] = lambda advice, settings: advice
     # Adds the version and settings that the engine's API reports.
     describe: Callable[[Server, Fetch], Server] = lambda server, fetch: server
+    # Settings that follow from those that were seen, and that it does not state.
+    implied: Callable[[Server], Settings] = lambda server: {}
     # The effective settings from its API, given its command line, if known, and the model's name.
     in_effect: Callable[[Sequence[str], str, Fetch], Iterable[Setting]] = lambda *given: ()
     # None if a setting changes the bytes of a step in a way that is not known.

@@ -8,6 +8,8 @@ from stallscope.run.experiment import Change
 
 # The run's settings by name: those of the command line, and those that the engine reported.
 Settings = Mapping[str, str]
+# Implied settings: the size of a KV cache that all slots share, and whether that is certain.
+UNIFIED_TOKENS, UNIFIED = "unified_kv_tokens", "kv_unified"
 NumericKnob = Callable[[int, Settings], Change | None]
 
 

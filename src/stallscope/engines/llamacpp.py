@@ -7,6 +7,7 @@ import msgspec
 
 from stallscope.engines.engine import Advice, Engine, Fetch, MetricNames, Series, Signal
 from stallscope.engines.flags import flag_values
+from stallscope.engines.knobs import UNIFIED, UNIFIED_TOKENS
 from stallscope.engines.llamacpp_knobs import KNOBS
 from stallscope.engines.replies import decoded, listed_models
 from stallscope.engines.serving import Invocation, ServedModel
@@ -18,6 +19,8 @@ from stallscope.run.startup import Amount
 _OTHER_STEPS = re.compile(
     r"--(spec-draft-(model|hf)|(model|hf-repo)-draft|fim-.*-spec|override-kv)|-(md|hfd|hfrd)"
 )
+_AUTOMATIC_SLOTS = 4
+_OFF = ("0", "false", "off", "disabled")
 # Bytes in a block of 32 elements.
 _KV_BLOCKS = {"q4_1": 20, "iq4_nl": 18, "q5_0": 22, "q5_1": 24, "f16": 64, "bf16": 64, "f32": 128}
 _KV_BYTES = KV_BYTES | {kind: size / 32 for kind, size in _KV_BLOCKS.items()}
@@ -62,6 +65,21 @@ def _describe(server: Server, fetch: Fetch) -> Server:
         if (share := shape.n_vocab * shape.n_embd / shape.n_params) < 1:
             server = msgspec.structs.replace(server, output_layer_share=share)
     return server
+
+
+def _implied(server: Server) -> dict[str, str]:
+    """Without a number of slots there are four that share one KV cache, whatever else is given.
+
+    The API does not show it. Each slot then states the whole cache, or the model's context."""
+    given = {one.name: one.value or "" for one in server.options or ()}
+    counted = "--parallel" in given or server.settings.get("parallel", "").isdecimal()
+    automatic = server.slots == _AUTOMATIC_SLOTS and not counted
+    asked = given.get("--kv-unified", "0").lower() not in _OFF and "--no-kv-unified" not in given
+    each, whole = server.settings.get("context_per_slot", ""), given.get("--ctx-size", "")
+    if not ((automatic or asked) and each.isdecimal()):
+        return {}
+    tokens = max(int(size) for size in (each, whole) if size.isdecimal())
+    return {UNIFIED_TOKENS: str(tokens)} | ({} if server.options is None else {UNIFIED: "on"})
 
 
 def _serving(invocation: Invocation, fetch: Fetch) -> ServedModel | None:
@@ -128,5 +146,6 @@ ENGINE = Engine(
     cache_switch_field="cache_prompt",
     knobs=KNOBS,
     describe=_describe,
+    implied=_implied,
     serving=_serving,
 )

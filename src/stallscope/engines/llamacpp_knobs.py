@@ -1,11 +1,23 @@
 """The `llama-server` flags that experiments may change."""
 
-from stallscope.engines.knobs import Feature, Knobs, Settings, Switch, numeric_flag
+from stallscope.engines.knobs import (
+    UNIFIED,
+    UNIFIED_TOKENS,
+    Feature,
+    Knobs,
+    Settings,
+    Switch,
+    numeric_flag,
+)
 from stallscope.run.experiment import Change
 
 
 def _slots(count: int, settings: Settings) -> Change:
-    """The slots share --ctx-size, so it grows with them to keep each slot's context."""
+    """The slots share --ctx-size, so it grows with them to keep each slot's part."""
+    if UNIFIED in settings:
+        tokens = int(settings[UNIFIED_TOKENS])
+        tokens = max(tokens, tokens * count // int(settings.get("slots", count)))
+        return Change(("--parallel", str(count), "--ctx-size", str(tokens), "--kv-unified"))
     each = settings.get("context_per_slot", "")
     context = ("--ctx-size", str(count * int(each))) if each.isdecimal() else ()
     return Change(("--parallel", str(count), *context))

@@ -33,6 +33,12 @@ def every_setting(run: Run) -> dict[str, str]:
     return settings
 
 
+def settings_with_implied(run: Run) -> dict[str, str]:
+    """Also those that only follow from others, which a comparison would count twice."""
+    server = run.manifest.server
+    return {**every_setting(run), **engine_named(server.engine).implied(server)}
+
+
 def number_in(settings: Mapping[str, str], name: str) -> int:
     text = settings.get(name, "")
     return int(text) if text.isdecimal() else 0

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Protocol
 
 import msgspec
@@ -11,6 +12,8 @@ import numpy as np
 
 # A part of a prompt that other requests may have too, with its tokens.
 Segment = tuple[Hashable, int]
+# On a CPU, a BLAS library may multiply only passes of at least so many tokens.
+SMALL_TOKENS = 32
 
 
 class Job(msgspec.Struct, frozen=True, gc=False):
@@ -73,8 +76,7 @@ class StepTimes:
     prompt_s: float = 0.0
     # More for each sequence in a step with a prefill, which an engine may run in several passes.
     beside_prefill_s: float = 0.0
-    # More for each token of a prompt's chunk of fewer than `small_tokens`.
-    small_tokens: int = 0
+    # More for each prompt token in a small pass.
     small_token_s: float = 0.0
     prefill_floor_s: float = 0.0
     graph_floor_s: float = 0.0
@@ -99,6 +101,16 @@ class StepTimes:
 def streaming_delay_s(turns: float, turn_s: Any, step_s: Any) -> Any:
     """Of a new request, if the API server passes on a step's tokens in `turn_s`. Takes arrays."""
     return turns * turn_s / (1 + (step_s / (turn_s + 1e-9)) ** 4)
+
+
+def in_small_passes(chunks: Sequence[float], *, equal: bool) -> float:
+    """The tokens of a step's chunks that are multiplied in passes of under `SMALL_TOKENS`.
+
+    An `equal` pass takes as many tokens of each prompt that has any left as the shortest has."""
+    lengths = sorted(chunks) if equal else [sum(chunks)]
+    parts = enumerate(pairwise([0, *lengths]))
+    passes = ((len(lengths) - ended) * (length - before) for ended, (before, length) in parts)
+    return sum(tokens for tokens in passes if tokens < SMALL_TOKENS)
 
 
 class KvUse(msgspec.Struct, frozen=True):
@@ -137,6 +149,10 @@ class Limits(msgspec.Struct, frozen=True):
     few_tokens: int = 0
     # Requests that come at once to an idle engine all make its first step.
     gathers_bursts: bool = False
+    # A step runs in passes that have equally many tokens of each prompt.
+    equal_passes: bool = False
+    # No request waits for the KV cache. When that is full, all that are running fail.
+    fails_when_full: bool = False
 
 
 @dataclass(frozen=True)
@@ -168,6 +184,7 @@ class Served:
         self.first_s = [math.nan] * requests
         self.last_s = [math.nan] * requests
         self.preempted_s: dict[int, float] = {}
+        self.failed: list[int] = []
         self.preemptions = self.cached_tokens = 0
         self.work_s = 0.0
         self.steps: list[list[float]] = [[] for _ in range(engines)]

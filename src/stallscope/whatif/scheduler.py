@@ -10,7 +10,7 @@ from enum import IntEnum
 from heapq import heapify, heappop, heappush
 
 from stallscope.whatif.api_server import TIE_S, ApiServer, Inbox
-from stallscope.whatif.jobs import Job, Limits, Pace, Served, StepTimes
+from stallscope.whatif.jobs import Job, Limits, Pace, Served, StepTimes, in_small_passes
 from stallscope.whatif.prefix_cache import PrefixCache
 
 
@@ -49,7 +49,7 @@ def schedule(
     prefill_floor_s, graph_floor_s = times.prefill_floor_s, times.graph_floor_s
     graph_tokens, launch_sequence_s = times.graph_tokens, times.launch_sequence_s
     mixed_sequence_s, few_tokens = sequence_s + times.beside_prefill_s, limits.few_tokens
-    small_tokens, small_token_s = times.small_tokens, times.small_token_s
+    small_token_s, fails = times.small_token_s, limits.fails_when_full
     request_s, streaming_s, late = times.request_s, times.streaming_s, limits.late_tokens
     cache, caches = PrefixCache(), limits.caches_prefixes
     shares = caches and any(job.segments for job in jobs)
@@ -88,9 +88,10 @@ def schedule(
             api.take_in(now_s, batch, step_s, waiting)
 
         free = capacity - context - chunked_of - slack * len(running) + cache.shared_tokens
-        free -= in_windows
+        # Each of llama.cpp's slots has its own copy of a shared prefix.
+        free -= cache.shared_tokens if fails else in_windows
         held = not_held
-        while free < batch and len(running) > 1:
+        while free < batch and len(running) > 1 and not fails:
             index, last_step = running.popitem()
             job, held = jobs[index], for_kv_cache
             if index == chunked:
@@ -111,12 +112,12 @@ def schedule(
             served.preemptions += 1
 
         room = budget - batch if mixes else budget
-        tokens = pairs = few_pairs = small = extra_s = 0.0
-        prefilled = []
+        tokens = pairs = few_pairs = extra_s = 0.0
+        prefilled, chunks = [], []
         if chunked >= 0 and room > 0:
             tokens = min(chunked_of - chunked_at, room)
             pairs = tokens * (chunked_at + tokens / 2)
-            few_pairs, small = pairs * (tokens < few_tokens), tokens * (tokens < small_tokens)
+            few_pairs, chunks = pairs * (tokens < few_tokens), [tokens]
             chunked_at += tokens
             if chunked_at >= chunked_of:
                 prefilled.append(chunked)
@@ -143,9 +144,8 @@ def schedule(
                 found, in_use = cache.find((*job.segments, (index, int(length) - _tokens_in(job))))
                 found -= found % block
                 cached, needed = min(max(cached, found), length - 1), needed - in_use
-            if running and (
-                needed > free - batch or (reserves and needed + answers + _answer(job) > free)
-            ):
+            lacks = needed > free - batch or (reserves and needed + answers + _answer(job) > free)
+            if lacks and running and not fails:
                 held = for_kv_cache
                 break
             if shares or cache.idle:
@@ -172,8 +172,7 @@ def schedule(
             pairs += new * (cached + new / 2)
             if new < few_tokens:
                 few_pairs += new * (cached + new / 2)
-            if new < small_tokens:
-                small += new
+            chunks.append(new)
         if starting and not (decoding or prefilled):
             step = max(step, starting[0][0])
         while starting and starting[0][0] <= step:
@@ -182,7 +181,9 @@ def schedule(
         if prefilled or tokens:
             steps, beside = (1, batch) if mixes and decoding else (0, 0)
             step_s = mixed_s[int(tokens) + beside] + pair_s * pairs + prompt_s * len(prefilled)
-            step_s += context_s * few_pairs + small_token_s * small
+            step_s += context_s * few_pairs
+            if small_token_s:
+                step_s += small_token_s * in_small_passes(chunks, equal=limits.equal_passes)
             if steps:
                 step_s += mixed_sequence_s * batch + context_s * context
             if pace:
@@ -264,6 +265,13 @@ def schedule(
             batch, context = batch + job.sequences, context + job.prompt_tokens
             running[index] = step + left
             heappush(decoding, (step + left, index))
+        if fails and context + chunked_at * (chunked >= 0) > capacity:
+            for index in running if shares else ():
+                cache.release(jobs[index].segments, (index, 0))
+            served.failed += running
+            firsts += [chunked] * (chunked >= 0)
+            lasts += running
+            running, decoding, chunked, chunked_of, batch, context = {}, [], -1, 0, 0, 0
         while decoding and decoding[0][0] <= step:
             job = jobs[index := heappop(decoding)[1]]
             length = job.prompt_tokens + job.decode_steps * job.sequences

@@ -8,7 +8,9 @@ from typing import Any
 import msgspec
 
 from stallscope.engines.address import Address
+from stallscope.engines.catalogue import engine_named
 from stallscope.engines.engine import Engine
+from stallscope.engines.knobs import UNIFIED_TOKENS
 from stallscope.load.background import Background
 from stallscope.load.driver import Driver
 from stallscope.load.fitting import Room
@@ -128,6 +130,7 @@ def _room(manifest: Manifest) -> Room:
     settings = server.settings | {setting.name: setting.in_effect for setting in server.in_effect}
     context_tokens = server.context_tokens or number_in(settings, "context_per_slot")
     kv_tokens, pool = number_in(settings, "kv_tokens"), tokens_in_blocks(settings)
+    kv_tokens = kv_tokens or number_in(engine_named(server.engine).implied(server), UNIFIED_TOKENS)
     if pool and manifest.model and (groups := manifest.model.window_groups):
         # A request that is shorter than the sliding windows has its tokens in every group.
         kv_tokens = min(kv_tokens, int(pool / sum(groups.values())))

@@ -15,7 +15,7 @@ from stallscope.engines.variables import SWITCHES
 from stallscope.run.experiment import Change
 from stallscope.run.reader import Run
 from stallscope.run.startup import Setting
-from stallscope.signals.settings import every_setting
+from stallscope.signals.settings import settings_with_implied
 from stallscope.timeline.state import State
 from stallscope.whatif.scenario import Scenario
 
@@ -97,11 +97,11 @@ class Cause:
             return Proposal(found.changes)
         if self.remedy:
             knobs = engine_named(seen.run.manifest.server.engine).knobs
-            return self.remedy(seen, knobs, every_setting(seen.run))
+            return self.remedy(seen, knobs, settings_with_implied(seen.run))
         return self.undo(found, seen.run)
 
     def undo(self, found: Candidate, run: Run) -> Proposal:
-        knobs, settings = engine_named(run.manifest.server.engine).knobs, every_setting(run)
+        knobs, settings = engine_named(run.manifest.server.engine).knobs, settings_with_implied(run)
         changes = [
             s.change for s in knobs.switches if s.feature is self.feature and s.fits(settings)
         ]

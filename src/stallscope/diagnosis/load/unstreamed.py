@@ -28,7 +28,7 @@ from stallscope.run.reader import Run
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests
 from stallscope.signals.series import Level, ratio
-from stallscope.signals.settings import every_setting
+from stallscope.signals.settings import settings_with_implied
 from stallscope.timeline.budget import Phase, add_lines, share_in
 from stallscope.timeline.gauges.requests import with_request_gauges
 from stallscope.timeline.gauges.timeline import Basis
@@ -137,7 +137,7 @@ class CountedLoad:
 
     def _remedies(self) -> Iterator[Remedy]:
         """Without a replay of requests, a queue gets a slot for each that was sent at once."""
-        server, ok, settings = self._run.manifest.server, self._ok, every_setting(self._run)
+        server, ok, settings = self._run.manifest.server, self._ok, settings_with_implied(self._run)
         knobs = engine_named(server.engine).knobs
         sequences = np.maximum(ok.inputs, ok.choices).astype(float)
         most = round(Level.of_intervals(ok.sent_s, ok.last_s, sequences).levels.max())

@@ -29,6 +29,7 @@ from stallscope.run.manifest import Slo
 from stallscope.signals.latency import StageResult
 from stallscope.whatif.fitted.device import DeviceChange
 from stallscope.whatif.fitted.model import SIZES, StepModel, Term
+from stallscope.whatif.jobs import SMALL_TOKENS
 
 _DRAWS = 16
 # Standard errors of a step's time that no run shows: of the machine at another time, and of
@@ -144,7 +145,7 @@ class Predictor:
         decode_s = model.decode_s(batches) + model.seconds(Term.SEQUENCE) * batches
         times = self.server.engines.times
         launch_s = np.where(sizes <= times.graph_tokens, times.graph_floor_s, times.prefill_floor_s)
-        small_s = times.small_token_s * sizes * (sizes < times.small_tokens)
+        small_s = times.small_token_s * sizes * (sizes < SMALL_TOKENS)
         prefill_s = np.maximum(model.mixed_s(sizes) + small_s, launch_s)
         return StepFit(
             source="counters" if self.basis.counted else "streams",
@@ -256,6 +257,8 @@ class Predictor:
 
     def _cost(self, tokens_per_s: float) -> float | None:
         price = self.price_per_hour
+        if not tokens_per_s:
+            return None
         return price and price * self.settings.replicas / 3600 / tokens_per_s * 1e6
 
 

@@ -12,6 +12,8 @@ from stallscope.diagnosis.fleet.pooled import separate_engines
 from stallscope.diagnosis.prediction.cached import with_cached_tokens
 from stallscope.diagnosis.prediction.limits import (
     MOST_SLOTS,
+    as_seen,
+    divides_cache,
     measured_kv_use,
     recorded_settings,
     schedules_ahead,
@@ -34,7 +36,7 @@ from stallscope.signals.latency import StageResult, summarise_stages
 from stallscope.signals.metrics import Metrics
 from stallscope.signals.requests import Requests, read_requests
 from stallscope.signals.scrapes import slice_up
-from stallscope.signals.settings import every_setting, number_in
+from stallscope.signals.settings import number_in, settings_with_implied
 from stallscope.timeline.replicas.placing import UNPLACED
 from stallscope.timeline.replicas.replicas import split_replicas
 from stallscope.whatif.fitted.counters import CountedSteps, CountedTraffic
@@ -48,8 +50,8 @@ _OTHERS_SHARE = 0.1
 _QUICKEST_CPU_STEP_S, _SLOW_GPU_TOKEN_S = 0.008, 0.0005
 # Some models and GPUs get CUDA graphs for so many tokens, whatever the slots. The steps show it.
 _WIDE_GRAPHS, _CLEARLY = 1024, 20
-# On a CPU, a BLAS library may multiply only chunks of so many tokens. The steps show that too.
-_SMALL_TOKENS, _ONE_MORE_TERM = 32, 4
+# They also show whether small passes cost a CPU more.
+_ONE_MORE_TERM = 4
 _NO_STEPS = "the run has no steps to fit: no answer of several tokens was timed"
 
 
@@ -80,7 +82,12 @@ class Basis:
 
     def context_tokens(self, settings: Settings) -> float:
         """The most that one request may hold. Some engines give each slot a part of the cache."""
-        if each := number_in(self.settings, "context_per_slot"):
+        each = number_in(self.settings, "context_per_slot")
+        if self.recorded_limits.fails_when_full:
+            # A slot states less than the whole cache only if the model's context is shorter.
+            whole = settings.kv_tokens or each
+            return min(each, whole) if each < (self.recorded.kv_tokens or 0) else whole
+        if each:
             divided = settings.kv_tokens != self.recorded.kv_tokens and settings.slots
             return (settings.kv_tokens or 0) // (settings.slots or 1) if divided else each
         stated = self.manifest.server.context_tokens if self.manifest else None
@@ -92,7 +99,7 @@ class Basis:
         if settings.batch_tokens != self.recorded.batch_tokens:
             # Chunks spare the streams nothing otherwise, so the flag for them turns this on too.
             limits = structs.replace(limits, mixed_steps=True)
-        if "context_per_slot" not in self.settings:
+        if not divides_cache(self.settings):
             return limits
         kv_tokens = limits.slots * (self.context_tokens(settings) + 1)
         return structs.replace(limits, kv_tokens=kv_tokens)
@@ -138,7 +145,8 @@ def _of_streams(engines: Sequence[Run], spans_s: list[tuple[float, float]]) -> B
     read = [(run, *read_requests(run)) for run in engines]
     read = sorted((one for one in read if (one[1].tokens > 1).any()), key=lambda one: -len(one[1]))
     busiest, sent, _ = read[0]
-    engine, settings = busiest.manifest.server.engine, every_setting(busiest)
+    engine = busiest.manifest.server.engine
+    settings = as_seen(settings_with_implied(busiest), sent.where(sent.answered))
     processes, few_tokens = busiest.column(Process, "uses_accelerator"), 0
     if on_cpu := bool(len(processes) and not processes.any()):
         reference = reference_for(engine, busiest.manifest.hardware.cpu_model, on_gpu=False)
@@ -187,7 +195,7 @@ def of_watch(segments: Sequence[Run]) -> Basis:
         for name in latest
         if (scrapes := as_scrapes(by_engine[name]))
     ]
-    basis = _of_counters(each, len(latest), server.engine, every_setting(last), last)
+    basis = _of_counters(each, len(latest), server.engine, settings_with_implied(last), last)
     recorded = _on_device(basis.recorded, last.manifest)
     model = next(iter(server.models), "")
     return replace(basis, model=model, recorded=recorded, manifest=last.manifest)
@@ -223,9 +231,9 @@ def _of_counters(
 ) -> Basis:
     if not (each := [steps for steps in each if steps]):
         raise InputError(f"{_NO_STEPS} in full, in a stream or in the engine's metrics")
-    seen = max((steps.slots_seen(shared_kv_tokens(settings)) or 0 for steps in each), default=0)
-    recorded = recorded_settings(engine, settings, seen or None, None, replicas)
     kv_use = stated_kv_use(settings, run.manifest.model if run else None, replicas)
+    seen = max(steps.slots_seen(shared_kv_tokens(settings), kv_use) or 0 for steps in each)
+    recorded = recorded_settings(engine, settings, seen or None, None, replicas)
     limits = stated_limits(engine, settings, recorded, kv_use)
     windows = Windows.joined([steps.windows(limits) for steps in each])
     limits = structs.replace(limits, overlaps=schedules_ahead(engine, settings))
@@ -257,15 +265,15 @@ def _fit(
             on_accelerator=accelerated,
             graph_tokens=graph_tokens,
             overlaps=accelerated and limits.overlaps,
-            small_tokens=small_tokens,
+            small_passes=small_passes,
         )
         for accelerated in ([any(processes)] if len(processes) else from_afar)
         for graph_tokens in (usual, _WIDE_GRAPHS)[: 1 + (accelerated and 0 < usual < _WIDE_GRAPHS)]
-        for small_tokens in (0, _SMALL_TOKENS)[: 1 + (windows.at_client and not accelerated)]
+        for small_passes in (False, True)[: 1 + (windows.at_client and not accelerated)]
     )
 
     def misfit(fit: Fit) -> float:
-        wide, small = fit.model.graph_tokens != usual, fit.model.small_tokens > 0
+        wide, small = fit.model.graph_tokens != usual, fit.model.small_passes
         slow = max(math.log(fit.model.seconds(Term.TOKEN) / _SLOW_GPU_TOKEN_S), 0) ** 2
         unusual = small + slow * fit.model.on_accelerator
         return fit.misfit + _CLEARLY * wide + _ONE_MORE_TERM * unusual

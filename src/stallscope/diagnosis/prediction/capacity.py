@@ -75,7 +75,13 @@ def saturate(server: Server, traffic: Traffic) -> Saturated:
     limits, usual = server.engines.limits, traffic.at_unit_rate(traffic.requests)
     length = np.mean([job.prompt_tokens + job.decode_steps / 2 for job in usual.jobs])
     each = min(limits.slots, 2 * limits.kv_tokens / limits.kv_use.held(length) + 1, 1024)
-    users = min(math.ceil(1.25 * each + 1) * server.settings.replicas, MOST_USERS)
+    users = math.ceil(1.25 * each + 1)
+    if limits.fails_when_full:
+        # More at once than fit would all fail.
+        longer = np.quantile([job.prompt_tokens + job.decode_steps for job in usual.jobs], 0.75)
+        fitting = max(int(limits.kv_tokens / longer), 1)
+        users = fitting if fitting < limits.slots else users
+    users = min(users * server.settings.replicas, MOST_USERS)
     outcome = server.serve(traffic.of_users(server, users, 0, thinking=False))
     requests = outcome.requests
     # Work is counted by the tokens decoded, since whole batches may end at one moment.
@@ -85,7 +91,7 @@ def saturate(server: Server, traffic: Traffic) -> Saturated:
     during = (log.end_s > from_s) & (log.end_s <= until_s)
     decoded = float((log.steps * log.batch)[during].sum() / max((log.steps * log.batch).sum(), 1))
     share = decoded or float(((requests.last_s > from_s) & (requests.last_s <= until_s)).mean())
-    per_s = share * len(requests) / float(until_s - from_s)
+    per_s = share * max(int(requests.ok.sum()), 1) / float(until_s - from_s)
     return Saturated(
         outcome, per_s / outcome.demand.turns, per_s, per_s * float(requests.tokens.mean())
     )
@@ -95,6 +101,7 @@ def bottleneck(full: Saturated, traffic: Traffic) -> Bottleneck:
     """A limit, if doubling it would help. Otherwise the work that takes most of the time."""
     server, log = full.outcome.server, full.outcome.log
     held_s = np.bincount(log.held.astype(int), log.length_s, len(Held))
+    held_s[Held.KV_CACHE] += log.length_s.sum() * server.engines.limits.fails_when_full
     for held in sorted(_LIMITS, key=lambda held: -held_s[held])[:2]:
         name, setting = _LIMITS[held]
         if held_s[held] and (now := getattr(server.settings, setting)):

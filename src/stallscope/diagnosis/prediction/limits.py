@@ -9,10 +9,12 @@ from stallscope.diagnosis.prediction.results import Settings
 from stallscope.engines.catalogue import engine_named
 from stallscope.engines.defaults import defaults_of
 from stallscope.engines.engine import Signal
+from stallscope.engines.knobs import UNIFIED, UNIFIED_TOKENS
 from stallscope.run.model import ModelShape
 from stallscope.run.probe_tables import Setting
 from stallscope.signals.metrics import Metrics
-from stallscope.signals.requests import Requests
+from stallscope.signals.requests import Requests, prompt_sizes
+from stallscope.signals.series import Level
 from stallscope.signals.settings import caches_prefixes, number_in, tokens_in_blocks
 from stallscope.whatif.fitted.kv_use import fit_kv_use, kv_readings, kv_use_by_shape
 from stallscope.whatif.jobs import KvUse, Limits
@@ -27,10 +29,23 @@ def schedules_ahead(engine: str, settings: Mapping[str, str]) -> bool:
     return engine_named(engine).overlaps_steps and not told_off
 
 
+def divides_cache(settings: Mapping[str, str]) -> bool:
+    """Whether each slot has a part of the KV cache to itself."""
+    return "context_per_slot" in settings and UNIFIED_TOKENS not in settings
+
+
+def as_seen(settings: Mapping[str, str], requests: Requests) -> Mapping[str, str]:
+    """A cache that was only assumed to be unified is not, if it held more than its size."""
+    held = Level.of_intervals(requests.first_s, requests.last_s, prompt_sizes(requests))
+    if UNIFIED in settings or held.levels.max(initial=0) <= number_in(settings, UNIFIED_TOKENS):
+        return settings
+    return {name: value for name, value in settings.items() if name != UNIFIED_TOKENS}
+
+
 def shared_kv_tokens(settings: Mapping[str, str]) -> float:
-    """Of a cache that requests may have to wait for, unlike one that each slot has a part of."""
-    divided = "context_per_slot" in settings
-    return (0 if divided else number_in(settings, Setting.KV_TOKENS)) or math.inf
+    """Of a cache that requests may have to wait for. They never do for llama.cpp's."""
+    waits = "context_per_slot" not in settings
+    return number_in(settings, Setting.KV_TOKENS) * waits or math.inf
 
 
 def stated_kv_use(stated: Mapping[str, str], shape: ModelShape | None, engines: int) -> KvUse:
@@ -64,7 +79,7 @@ def recorded_settings(
     batch_tokens = stated or batch_tokens_seen or number_in(defaults_of(engine).values, flag)
     slots = number_in(settings, Setting.SLOTS)
     slots = min(slots or MOST_SLOTS, slots_seen) if slots_seen else slots
-    kv_tokens = number_in(settings, Setting.KV_TOKENS)
+    kv_tokens = number_in(settings, Setting.KV_TOKENS) or number_in(settings, UNIFIED_TOKENS)
     kv_tokens = kv_tokens or slots * number_in(settings, "context_per_slot")
     return Settings(slots or None, batch_tokens or None, kv_tokens or None, replicas)
 
@@ -79,6 +94,8 @@ def stated_limits(
         mixed_steps=engine_named(engine).mixes_steps(stated),
         reserves_answers=engine_named(engine).reserves_answers,
         caches_prefixes=caches_prefixes(stated),
+        equal_passes=divides_cache(stated),
+        fails_when_full=UNIFIED_TOKENS in stated,
     )
     return with_settings(limits, recorded)
 

@@ -8,10 +8,11 @@ from statistics import fmean
 from msgspec import structs
 
 from stallscope.diagnosis.prediction.capacity import Traffic, greatest_rate
-from stallscope.diagnosis.prediction.limits import MOST_SLOTS
+from stallscope.diagnosis.prediction.limits import MOST_SLOTS, divides_cache
 from stallscope.diagnosis.prediction.results import MeasuredRange, Settings
 from stallscope.diagnosis.prediction.simulation import Server
 from stallscope.engines.catalogue import engine_named
+from stallscope.engines.knobs import UNIFIED, UNIFIED_TOKENS
 from stallscope.run.experiment import Change
 from stallscope.run.manifest import Slo
 
@@ -55,6 +56,8 @@ def change_to(settings: Settings, server: Server) -> Change:
     slots_changed = settings.slots != basis.recorded.slots
     if "context_per_slot" in stated:
         stated["context_per_slot"] = str(int(basis.context_tokens(settings)))
+        if UNIFIED_TOKENS in stated:
+            stated |= {UNIFIED: "on", UNIFIED_TOKENS: str(settings.kv_tokens)}
         slots_changed |= settings.kv_tokens != basis.recorded.kv_tokens
     for knob, value, changed in (
         (knobs.slots, settings.slots, slots_changed),
@@ -79,7 +82,7 @@ def _variations(
         values = [2**power for power in range(13) if most / 256 <= 2**power <= most]
     elif name == "batch_tokens":
         values = [size for size in _BATCH_TOKENS if size >= (best.slots or seen.batch)]
-    elif start.kv_tokens and "context_per_slot" not in server.basis.settings:
+    elif start.kv_tokens and not divides_cache(server.basis.settings):
         values = [2 * start.kv_tokens]
     return (structs.replace(best, **{name: value}) for value in values)
 

@@ -110,11 +110,13 @@ class Outcome:
         asked = prompt.copy()
         for name, tokens in self.demand.template_tokens.items():
             asked[names == name] -= tokens
+        failure = np.full(len(jobs), "", object)
+        failure[served.failed] = "error-event"
         known = {
             "id": np.arange(len(jobs)),
             "class_name": names,
             "turn": np.array([False, *(job.continues for job in jobs[:-1])], int),
-            "failure": np.full(len(jobs), "", object),
+            "failure": failure,
             "counted_by": np.full(len(jobs), "simulation", object),
             **dict.fromkeys(("scheduled_s", "sent_s"), scheduled_s),
             **dict.fromkeys(("first_s", "answer_s"), first_s + out_s),

@@ -111,7 +111,7 @@ def _stages(stages: Sequence[PredictedStage]) -> Iterator[Block]:
             number(stage.output_tokens_per_s),
             *(figure(stage, metric) for metric in _CURVES),
             *([f"{stage.goodput.share:.0%}"] if judged and stage.goodput else []),
-            *([f"{stage.cost_per_million_tokens:,.3g}"] if priced else []),
+            *[f"{cost:,.3g}" if (cost := stage.cost_per_million_tokens) else "-"] * priced,
         )
         for stage in stages
     ]
@@ -175,7 +175,8 @@ def _objective(slo: SloPrediction, result: Prediction) -> Section:
     if slo.for_rate_per_s and slo.replicas_needed:
         needed = counted(slo.replicas_needed, "replica")
         blocks.append(Text(f"A rate of {_short(slo.for_rate_per_s)} a second needs {needed}."))
-    missed = (s for s in result.stages if not s.offered_per_s and s.goodput and not s.goodput.met)
+    closed = (s for s in result.stages if not (s.offered_per_s or s.requests.failed))
+    missed = (s for s in closed if s.goodput and not s.goodput.met)
     if together := next((s for s in missed if 1 < (s.concurrency or 0) <= slo.max_users), None):
         blocks.append(
             Text(
@@ -220,7 +221,8 @@ def _curves(result: Prediction) -> Iterator[Plot]:
         *result.measured,
         *(curve_point(s, stage_label(s)) for s in checked if s.requests.ok),
     ]
-    asked = [curve_point(s, stage_label(s)) for s in result.stages if not s.overloaded]
+    served = (s for s in result.stages if s.requests.ok and not s.overloaded)
+    asked = [curve_point(s, stage_label(s)) for s in served]
 
     def series(name: str, points: Sequence[CurvePoint], metric: str, *, joined: bool) -> Series:
         places = [(point.output_tokens_per_s, getattr(point, metric)) for point in points]

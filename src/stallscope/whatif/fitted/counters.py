@@ -10,7 +10,7 @@ from stallscope.signals.scrapes import Slices, over
 from stallscope.signals.series import Floats, Total, ratio
 from stallscope.timeline.assumptions import OUTPUT_TOKENS
 from stallscope.whatif.fitted.windows import Windows
-from stallscope.whatif.jobs import Limits
+from stallscope.whatif.jobs import KvUse, Limits
 from stallscope.whatif.queue import steady_count
 
 _LEAST_TOKENS = 5
@@ -57,13 +57,13 @@ class CountedSteps:
     def most_running(self) -> int:
         return round(float(self._running.max(initial=self._batch().max())))
 
-    def slots_seen(self, kv_tokens: float) -> int | None:
+    def slots_seen(self, kv_tokens: float, kv_use: KvUse) -> int | None:
         """A full KV cache makes requests wait too, and at one number of them if they are alike."""
         queued = self._running[self._waiting > 0]
         most, traffic = self.most_running(), self.traffic()
         full = (queued == self._running.max(initial=0)).sum() >= max(3, len(queued) / 2)
         length = traffic.prompt_tokens * (1 - traffic.cached_share) + traffic.output_tokens
-        return most if full and (most + 1) * length <= kv_tokens else None
+        return most if full and (most + 1) * kv_use.held(length) <= kv_tokens else None
 
     def traffic(self) -> CountedTraffic:
         work, requests = self._work.summed(), float(self._requests.sum())
@@ -108,10 +108,10 @@ class CountedSteps:
             size, cached = over(tokens * together, chunks), traffic.cached_share * context
             prefills = requests / together * chunks
             mixed = [beside, beside * context, size, size * (cached + tokens / 2)]
-            mixed += [over(together, chunks), 0]
+            mixed += [over(together, chunks), 0, 0]
             among = prefills * min(max(sequences - together, 0), 1)
             plain = max(work.tokens[at] / sequences - among * limits.mixed_steps, 0)
-            rows.append([len(windows), plain, sequences, sequences * context, 0, 0, 0, 0])
+            rows.append([len(windows), plain, sequences, sequences * context, 0, 0, 0, 0, 0])
             rows.append([len(windows), among, *mixed])
             windows.append([end_s, work.decode_s[at] / sequences, 0, 0])
             if prefills and work.prefill_s[at] > 0:

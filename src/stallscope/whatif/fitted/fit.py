@@ -71,11 +71,11 @@ def fit_model(
     on_accelerator: bool,
     graph_tokens: int,
     overlaps: bool,
-    small_tokens: int = 0,
+    small_passes: bool = False,
 ) -> Fit:
     """Some window must have a step."""
     windows = windows.thinned(_MAX_WINDOWS)
-    rows, means = _prior(windows, shape, on_accelerator, bool(small_tokens))
+    rows, means = _prior(windows, shape, on_accelerator, small_passes)
     start = np.linalg.lstsq(rows, means, rcond=None)[0].astype(np.float64)
     tokens = windows.total(windows.steps.count * windows.steps.tokens)
     prefills = tokens > 0
@@ -94,7 +94,7 @@ def fit_model(
             np.log(token_s / 2) - start[Term.TOKEN], 0
         )
     model, noise = (
-        StepModel(start, weights_read(shape), on_accelerator, graph_tokens, overlaps, small_tokens),
+        StepModel(start, weights_read(shape), on_accelerator, graph_tokens, overlaps, small_passes),
         _FIRST_NOISE,
     )
     # By the time that a window should take, so that a stall does not add to its own weight.
@@ -243,7 +243,7 @@ def least_step_s(windows: Windows) -> float:
 
 
 def _prior(
-    windows: Windows, shape: ModelShape | None, on_accelerator: bool, small_chunks: bool
+    windows: Windows, shape: ModelShape | None, on_accelerator: bool, small_passes: bool
 ) -> tuple[Floats, Floats]:
     """Rows and means, each divided by its standard deviation. Most terms are set beside another."""
     context, pair, sure = (1e-5, 1e-4, 1.5) if on_accelerator else (5e-4, 1e-3, 1.5)
@@ -264,9 +264,9 @@ def _prior(
         (Term.MIXED_READING, Term.READING, 1.1, 0.3),
         (Term.TOKEN, Term.READING, 1 / 250 if on_accelerator else 1 / 10, 1.5),
         (Term.DECODED_TOKEN, Term.TOKEN, 1.0, 0.4),
-        # A batch is multiplied in the kernels of a small chunk.
+        # A batch is multiplied in the kernels of a small pass.
         (Term.SEQUENCE, Term.SMALL_TOKEN, 1.3, 0.5)
-        if small_chunks
+        if small_passes
         else (Term.SEQUENCE, Term.TOKEN, 0.5 if on_accelerator else 1.0, 1.2),
         (Term.CONTEXT, Term.READING, context, sure),
         (Term.PAIR, Term.TOKEN, pair, sure),

@@ -34,7 +34,7 @@ class Term(IntEnum):
     PAIR = 6
     PROMPT = 7
     BESIDE_PREFILL = 8
-    # More for each token of a chunk that is too small for the kernels of a prefill.
+    # More for each token of a pass that is too small for the kernels of a prefill.
     SMALL_TOKEN = 9
     # The least that a step with a prefill takes the host, without CUDA graphs and with them.
     LAUNCH = 10
@@ -68,8 +68,8 @@ class StepModel:
     # The most tokens of a step that has CUDA graphs.
     graph_tokens: int = 0
     overlaps: bool = False
-    # A prompt's chunk of fewer tokens is small.
-    small_tokens: int = 0
+    # Whether small passes cost more for each token.
+    small_passes: bool = False
 
     def seconds(self, term: Term) -> float:
         return float(np.exp(self.logs[term]))
@@ -83,8 +83,7 @@ class StepModel:
     def step_s(self, steps: Steps) -> Floats:
         prefills, tokens = steps.tokens > 0, steps.tokens + steps.batch
         weights_s = np.where(prefills, self.mixed_s(tokens), self.decode_s(steps.batch))
-        small = steps.tokens * (steps.tokens < self.small_tokens * steps.prompts.clip(min=1))
-        beside = steps.batch * prefills
+        small, beside = steps.small * self.small_passes, steps.batch * prefills
         amounts = steps.batch, steps.context, steps.pairs, steps.prompts, beside, small
         device_s = weights_s + np.exp(self.logs[Term.SEQUENCE : Term.LAUNCH]) @ amounts
         graphed = tokens <= self.graph_tokens
@@ -108,8 +107,7 @@ class StepModel:
             pair_s=self.seconds(Term.PAIR),
             prompt_s=self.seconds(Term.PROMPT),
             beside_prefill_s=self.seconds(Term.BESIDE_PREFILL),
-            small_tokens=self.small_tokens,
-            small_token_s=self.seconds(Term.SMALL_TOKEN),
+            small_token_s=self.seconds(Term.SMALL_TOKEN) * self.small_passes,
             prefill_floor_s=self.seconds(Term.LAUNCH),
             graph_floor_s=self.seconds(Term.GRAPH_LAUNCH),
             launch_sequence_s=self.seconds(Term.LAUNCH_SEQUENCE),

@@ -7,6 +7,7 @@ prompts are prefilled in that order, a step's budget of tokens at a time.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from stallscope.whatif.api_server import BURST_S
 from stallscope.whatif.fitted.late_tokens import as_made, hands_over_late
 from stallscope.whatif.fitted.step_limit import prefill_pauses_s, tokens_per_step
 from stallscope.whatif.fitted.windows import Windows
-from stallscope.whatif.jobs import KvUse, Limits
+from stallscope.whatif.jobs import KvUse, Limits, in_small_passes
 
 # First tokens of one step reach the client within this share of the shortest time to one.
 _SAME_STEP = 0.3
@@ -34,6 +35,7 @@ class _Chunk:
     tokens: float
     pairs: float
     prompts: float
+    small: float
 
 
 class StreamedSteps:
@@ -139,7 +141,7 @@ class StreamedSteps:
                 rows.append([len(windows), count, *decoded, *vars(chunk).values(), ahead])
             windows.append([edges[at + 1], opening[0] + edges[at + 1] - edges[at], *opening[1:]])
 
-        decode, nothing = _Chunk(0, 0, 0), (0.0, 0.0, 0.0)
+        decode, nothing = _Chunk(0, 0, 0, 0), (0.0, 0.0, 0.0)
         for at, length_s in enumerate(np.diff(edges).tolist()):
             if not any(since <= edges[at] and edges[at + 1] <= until for since, until in spans_s):
                 continue
@@ -200,6 +202,10 @@ class StreamedSteps:
             ):
                 tokens, pairs = tokens + spare, pairs + spare * (done[following] + spare / 2)
                 done[following] += spare
-            sizes = [room] * (count - 1) + [tokens - room * (count - 1) if count > 1 else tokens]
-            every.append([_Chunk(n, pairs * n / tokens, len(group) / count) for n in sizes])
+            edges, own = np.r_[0, np.cumsum(left), tokens], []
+            for start, end in pairwise([*(room * np.arange(count)).tolist(), tokens]):
+                size, chunks = end - start, np.diff(edges.clip(start, end)).tolist()
+                small = in_small_passes(chunks, equal=limits.equal_passes)
+                own.append(_Chunk(size, pairs * size / tokens, len(group) / count, small))
+            every.append(own)
         return every

@@ -13,6 +13,7 @@ class Steps(Columns):
     """Each row is `count` like steps in a window, in order. `prompts` end with a first token.
 
     `context` is the tokens of all its `batch` sequences, and `tokens` those that it prefills.
+    Of those, `small` are in small passes.
     A row that is `ahead` counts only in an engine that schedules a step before the last one ends.
     """
 
@@ -23,6 +24,7 @@ class Steps(Columns):
     tokens: Floats
     pairs: Floats
     prompts: Floats
+    small: Floats
     ahead: Floats
 
 
@@ -61,7 +63,7 @@ class Windows:
     def of_rows(
         windows: list[list[float]], steps: list[list[float]], at_client: bool = False
     ) -> "Windows":
-        window, *columns = np.array(steps, float).reshape(-1, 8).T
+        window, *columns = np.array(steps, float).reshape(-1, 9).T
         end_s, length_s, tokens, beside = np.array(windows, float).reshape(-1, 4).T
         return Windows(
             end_s, length_s, tokens, beside, Steps(window.astype(np.int64), *columns), at_client

@@ -1,12 +1,13 @@
 """Puts the result of `predict` together."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from stallscope.diagnosis.load.validity import dataset_warnings
-from stallscope.diagnosis.prediction.analysis import curve_point
+from stallscope.diagnosis.prediction.analysis import Predictor, curve_point
 from stallscope.diagnosis.prediction.basis import Basis
-from stallscope.diagnosis.prediction.results import Prediction
+from stallscope.diagnosis.prediction.results import PredictedStage, Prediction
+from stallscope.engines.knobs import UNIFIED
 from stallscope.load.options import Load
 from stallscope.report.results.latency import stage_label
 from stallscope.run.experiment import Change
@@ -44,7 +45,7 @@ def answer(
         curve=tuple(predictor.curve()),
         measured=tuple(curve_point(one, stage_label(one)) for one in measured),
         fit=predictor.describe_fit(),
-        warnings=(*_caveats(wanted), *predictor.caveats()),
+        warnings=(*_full_cache(predictor, stages), *_caveats(wanted), *predictor.caveats()),
     )
 
 
@@ -57,3 +58,19 @@ def _caveats(wanted: Requested) -> Iterator[str]:
         )
     if wanted.assumed:
         yield f"Assumed: {' '.join(wanted.assumed)} --input-tokens and --output-tokens set them."
+
+
+def _full_cache(predictor: Predictor, stages: Sequence[PredictedStage]) -> Iterator[str]:
+    basis, tokens = predictor.basis, predictor.settings.kv_tokens
+    counts = [stage.requests for stage in stages]
+    if share := max(one.failed / (one.ok + one.failed) for one in counts):
+        yield (
+            f"{100 * share:.3g}% of a stage's requests would fail; its times are of the others. "
+            f"The slots share a KV cache of {tokens:,} tokens, and llama.cpp ends all running "
+            "requests when it is full. Raise --ctx-size; --kv-tokens predicts that."
+        )
+    if basis.recorded_limits.fails_when_full and UNIFIED not in basis.settings:
+        yield (
+            "The four slots are taken to share one KV cache, as they do without --parallel. If the "
+            f"server has that flag, give --kv-tokens {4 * (basis.recorded.kv_tokens or 0)}."
+        )
