@@ -5,10 +5,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from heapq import heappop
 
-from stallscope.whatif.jobs import Job, Limits, Served, StepTimes, streaming_delay_s
+from stallscope.whatif.jobs import Job, Served, StepTimes, streaming_delay_s
 
 BURST_S = 0.02
-TIE_S = 1e-9
 
 # Of the delay that streaming causes a request, the part in which no other request is taken in.
 _SERIAL_SHARE = 0.03
@@ -58,19 +57,13 @@ class ApiServer:
                 self._ended(index, self.passed_s)
         self.lasts.clear()
 
-    def wake_s(self, limits: Limits) -> float:
+    def wake_s(self) -> float:
         """Which of a burst make an idle engine's first step is a race; the recording decides it."""
         (ready_s, index), times = self._inbox[0], self._times
         burst = self._burst()
-        if not limits.gathers_bursts:
-            if times.request_s:
-                self._taken_s = max(self._taken_s, ready_s + times.request_s * (len(burst) - 1))
-            return burst[: self._jobs[index].batched_together][-1][0]
-        for at_s, index in burst:
-            # Until it has a moment without a request to take in.
-            if at_s <= ready_s:
-                ready_s += times.request_s + times.tokenizing_s * self._jobs[index].prompt_tokens
-        return ready_s + TIE_S * (len(self._inbox) > 1)
+        if times.request_s:
+            self._taken_s = max(self._taken_s, ready_s + times.request_s * (len(burst) - 1))
+        return burst[: self._jobs[index].batched_together][-1][0]
 
     def _burst(self) -> Inbox:
         inbox, burst, places = self._inbox, [], [0]

@@ -147,8 +147,6 @@ class Limits(msgspec.Struct, frozen=True):
     caches_prefixes: bool = True
     # A chunk of fewer tokens attends as slowly as a decode step does.
     few_tokens: int = 0
-    # Requests that come at once to an idle engine all make its first step.
-    gathers_bursts: bool = False
     # A step runs in passes that have equally many tokens of each prompt.
     equal_passes: bool = False
     # No request waits for the KV cache. When that is full, all that are running fail.

@@ -9,9 +9,11 @@ from collections.abc import Callable, Generator, Sequence
 from enum import IntEnum
 from heapq import heapify, heappop, heappush
 
-from stallscope.whatif.api_server import TIE_S, ApiServer, Inbox
+from stallscope.whatif.api_server import ApiServer, Inbox
 from stallscope.whatif.jobs import Job, Limits, Pace, Served, StepTimes, in_small_passes
 from stallscope.whatif.prefix_cache import PrefixCache
+
+_TIE_S = 1e-9
 
 
 class Held(IntEnum):
@@ -82,7 +84,7 @@ def schedule(
                     served.work_s = work_s
                     return
                 yield math.inf
-            now_s = max(now_s, arrived_s[waiting[0]] if waiting else api.wake_s(limits))
+            now_s = max(now_s, arrived_s[waiting[0]] if waiting else api.wake_s())
             just_ended, lead_s = 0, 0.0
         if inbox and inbox[0][0] <= now_s:
             api.take_in(now_s, batch, step_s, waiting)
@@ -235,7 +237,7 @@ def schedule(
                     if until_s < steps * (step_s + context_s * batch * steps):
                         # Steps grow with the context. Too few only mean one more turn of the loop.
                         mean_s = step_s + context_s * batch * max(until_s / step_s, 0) / 2
-                        steps = min(max(math.ceil(until_s / mean_s - TIE_S) + overlaps, 1), most)
+                        steps = min(max(math.ceil(until_s / mean_s - _TIE_S) + overlaps, 1), most)
                 spent_s = steps * (step_s + context_s * batch * (steps - 1) / 2)
                 end_s = now_s + spent_s
                 if pace:

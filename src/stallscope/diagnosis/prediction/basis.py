@@ -166,7 +166,6 @@ def _of_streams(engines: Sequence[Run], spans_s: list[tuple[float, float]]) -> B
         overlaps=each[0].overlaps,
         late_tokens=each[0].late_tokens,
         few_tokens=few_tokens,
-        gathers_bursts=each[0].gathers_bursts(),
     )
     windows = Windows.joined([steps.windows(limits, spans_s) for steps in each])
     fit = _fit(windows, busiest, engine, settings, limits)

@@ -72,17 +72,6 @@ class StreamedSteps:
         held = Level.of_intervals(requests.first_s, requests.last_s, length).at(waiting_s)
         return most if ((passed > 4) & full & (held + length <= kv_tokens)).sum() >= 2 else None
 
-    def gathers_bursts(self) -> bool:
-        """Whether requests that came at once to an idle engine got their first tokens together."""
-        requests = self._requests
-        first_s = np.array([requests.sent_s[group].min() for group in self._groups])
-        end_s = np.array([requests.first_s[group[0]] for group in self._groups])
-        came = self._came_at_once(first_s)
-        bursts = (self._decoding.between(first_s, end_s) < _IDLE * (end_s - first_s)) & (came > 1)
-        bursts &= first_s > np.append(-np.inf, end_s[:-1])
-        whole = np.array(list(map(len, self._groups))) >= came
-        return bool(bursts.any() and whole[bursts].mean() > 0.5)
-
     def batch_tokens_seen(self) -> int | None:
         new = self._prompt - self._cached
         longest = np.argsort(-new)[:_PROMPTS_LOOKED_AT].tolist()
