@@ -96,7 +96,7 @@ class Predictor:
         )
 
     def greatest_rate(self, slo: Slo) -> float | None:
-        return capacity.greatest_rate(self.server, self.traffic, slo)
+        return capacity.greatest_rate(self.server, self._long, slo)
 
     def within_slo(
         self,
@@ -105,7 +105,7 @@ class Predictor:
         fixed: Collection[str],
         command: Callable[[Change], str | None],
     ) -> SloPrediction:
-        server, traffic, rate = self.server, self.traffic, self.greatest_rate(slo)
+        server, traffic, rate = self.server, self._long, self.greatest_rate(slo)
         wanted = max(s.ramp_to_per_s or s.rate_per_s or s.offered_per_s or 0 for s in predicted)
         interval = None
         if rate:
@@ -196,6 +196,11 @@ class Predictor:
         return replace(self.traffic, requests=self.traffic.requests // 4)
 
     @cached_property
+    def _long(self) -> Traffic:
+        """Misses come in bursts, so the luck of 4,000 arrivals moves the greatest rate by 5%."""
+        return replace(self.traffic, least=4 * self.traffic.requests)
+
+    @cached_property
     def _full(self) -> Saturated:
         return capacity.saturate(self.server, self.traffic)
 
@@ -236,9 +241,7 @@ class Predictor:
     ) -> BestSettings | None:
         settings = best_settings(self.server, self._quick, slo, self.seen, fixed)
         best = replace(self.server, settings=settings)
-        most = (
-            rate if settings == self.settings else capacity.greatest_rate(best, self.traffic, slo)
-        )
+        most = rate if settings == self.settings else capacity.greatest_rate(best, self._long, slo)
         if rate and (most or 0) <= rate:
             best, most = self.server, rate
         if not most:

@@ -30,11 +30,12 @@ _LIMITS: dict[Held, tuple[Bottleneck, str]] = {
 class Traffic:
     """`at_unit_rate` gives so many requests whose conversations begin at one a second.
 
-    A search plays `requests` of them for each replica.
+    A search plays `requests` of them for each replica, and `least` in all.
     """
 
     at_unit_rate: Callable[[int], Demand]
     requests: int
+    least: int = 0
 
     def at_rate(self, server: Server, rate_per_s: float) -> Demand:
         unit = self._for(server)
@@ -56,7 +57,7 @@ class Traffic:
         usual = self.at_unit_rate(self.requests)
         replicas = server.settings.replicas
         return self.at_unit_rate(
-            round(max(self.requests * replicas**0.7, conversations * usual.turns))
+            round(max(self.requests * replicas**0.7, conversations * usual.turns, self.least))
         )
 
 
@@ -126,7 +127,7 @@ def greatest_rate(
     def meets(rate_per_s: float) -> bool:
         return server.serve(traffic.at_rate(server, rate_per_s)).within(slo) >= slo.share
 
-    most = saturate(server, traffic).rate_per_s
+    most = saturate(server, replace(traffic, least=0)).rate_per_s
     high, low = most, min(near or most, most / 1.1)
     while not meets(low):
         if low < most * _LOWEST_SHARE:
