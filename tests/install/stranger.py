@@ -5,6 +5,7 @@ Other packages are imported first, since their Linux builds are not what a user 
 """
 
 import asyncio
+import ctypes.util  # noqa: F401
 import json
 import os
 import select
