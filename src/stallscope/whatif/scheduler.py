@@ -89,9 +89,9 @@ def schedule(
         if inbox and inbox[0][0] <= now_s:
             api.take_in(now_s, batch, step_s, waiting)
 
-        free = capacity - context - chunked_of - slack * len(running) + cache.shared_tokens
         # Each of llama.cpp's slots has its own copy of a shared prefix.
-        free -= cache.shared_tokens if fails else in_windows
+        saved = 0 if fails else cache.shared_tokens
+        free = capacity - context - chunked_of - slack * len(running) + saved - in_windows
         held = not_held
         while free < batch and len(running) > 1 and not fails:
             index, last_step = running.popitem()

@@ -146,7 +146,7 @@ def _of_streams(engines: Sequence[Run], spans_s: list[tuple[float, float]]) -> B
     read = sorted((one for one in read if (one[1].tokens > 1).any()), key=lambda one: -len(one[1]))
     busiest, sent, _ = read[0]
     engine = busiest.manifest.server.engine
-    settings = as_seen(settings_with_implied(busiest), sent.where(sent.answered))
+    settings = as_seen(settings_with_implied(busiest), sent)
     processes, few_tokens = busiest.column(Process, "uses_accelerator"), 0
     if on_cpu := bool(len(processes) and not processes.any()):
         reference = reference_for(engine, busiest.manifest.hardware.cpu_model, on_gpu=False)

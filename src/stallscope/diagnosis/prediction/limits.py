@@ -34,10 +34,13 @@ def divides_cache(settings: Mapping[str, str]) -> bool:
     return "context_per_slot" in settings and UNIFIED_TOKENS not in settings
 
 
-def as_seen(settings: Mapping[str, str], requests: Requests) -> Mapping[str, str]:
+def as_seen(settings: Mapping[str, str], sent: Requests) -> Mapping[str, str]:
     """A cache that was only assumed to be unified is not, if it held more than its size."""
-    held = Level.of_intervals(requests.first_s, requests.last_s, prompt_sizes(requests))
-    if UNIFIED in settings or held.levels.max(initial=0) <= number_in(settings, UNIFIED_TOKENS):
+    if UNIFIED in settings or UNIFIED_TOKENS not in settings:
+        return settings
+    answered = sent.where(sent.answered)
+    held = Level.of_intervals(answered.first_s, answered.last_s, prompt_sizes(answered))
+    if held.levels.max(initial=0) <= number_in(settings, UNIFIED_TOKENS):
         return settings
     return {name: value for name, value in settings.items() if name != UNIFIED_TOKENS}
 
